@@ -1,0 +1,119 @@
+"""All use of JAX's private API, each with a public fallback or a way to tell that it is gone."""
+
+import functools
+import importlib
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+logger = logging.getLogger("hostglobal")
+
+# Takes a block for each local device, in mesh order and already of the device dtype. JAX may
+# alias the blocks, and holds a reference to each for as long as it reads or aliases it.
+Put = Callable[[Sequence[np.ndarray]], jax.Array]
+
+
+def _private(module: str, name: str) -> Any:
+    return getattr(importlib.import_module(module), name)
+
+
+def _private_put(sharding: NamedSharding, shape: tuple[int, ...], dtype: np.dtype) -> Put:
+    put = _private("jax._src.lib.xla_client", "batched_device_put")
+    with_sharding = _private("jax._src.core", "update_aval_with_sharding")
+    aval = with_sharding(jax.core.ShapedArray(shape, dtype), sharding)
+    devices = _local_devices(sharding.mesh)
+    return lambda blocks: put(aval, sharding, blocks, devices, True, enable_x64=True)
+
+
+def _public_put(sharding: NamedSharding, shape: tuple[int, ...], dtype: np.dtype) -> Put:
+    def corner(index: Any) -> tuple[int, ...]:
+        return tuple(part.start or 0 for part in index)
+
+    indices = sharding.addressable_devices_indices_map(shape)
+    position = {corner(indices[d]): i for i, d in enumerate(_local_devices(sharding.mesh))}
+
+    def put(blocks: Sequence[np.ndarray]) -> jax.Array:
+        with jax.enable_x64(True):  # the dtype is settled, whatever this thread's setting
+            return jax.make_array_from_callback(
+                shape, sharding, lambda index: blocks[position[corner(index)]], dtype=dtype
+            )
+
+    return put
+
+
+@functools.lru_cache(maxsize=32)
+def _local_devices(mesh: Any) -> list[Any]:
+    return list(mesh.local_devices)
+
+
+@functools.cache
+def _private_put_works() -> bool:
+    """Whether the private put exists and builds the array that the public route builds."""
+    devices = jax.local_devices()[:2][::-1]
+    sharding = NamedSharding(Mesh(np.array(devices), ("rows",)), PartitionSpec("rows"))
+    value = np.arange(6 * len(devices), dtype=np.int32).reshape(-1, 3)
+    blocks = np.split(value, len(devices))
+    expected = _public_put(sharding, value.shape, value.dtype)(blocks)
+    try:
+        found = _private_put(sharding, value.shape, value.dtype)(blocks)
+        if (
+            found.aval == expected.aval
+            and found.sharding == sharding
+            and found.committed
+            and np.array_equal(found, value)
+        ):
+            return True
+        reason = "it built another array"
+    except Exception as error:
+        reason = repr(error)
+    logger.info("JAX's batched put is unusable (%s); lifting takes the public route.", reason)
+    return False
+
+
+def make_put(sharding: NamedSharding, shape: tuple[int, ...], dtype: np.dtype) -> Put:
+    """A function from this host's blocks to the global array. It does not communicate."""
+    route = _private_put if _private_put_works() else _public_put
+    return route(sharding, shape, dtype)
+
+
+def context_manager_mesh() -> Mesh | None:
+    """The mesh of the enclosing `with mesh:`, which no public function shows."""
+    try:
+        mesh: Mesh = _private("jax._src.mesh", "thread_resources").env.physical_mesh
+    except (ImportError, AttributeError):
+        return None
+    return None if mesh.empty else mesh
+
+
+_STORE_METHODS = (
+    "blocking_key_value_get",
+    "key_value_delete",
+    "key_value_dir_get",
+    "key_value_increment",
+    "key_value_set",
+    "key_value_try_get",
+)
+
+
+def coordinator_client() -> Any | None:
+    """The client of the coordinator's key-value store, or None if it is out of reach."""
+    try:
+        client = _private("jax._src.distributed", "global_state").client
+    except (ImportError, AttributeError):
+        return None
+    return client if all(hasattr(client, method) for method in _STORE_METHODS) else None
+
+
+def keep_cpu_collectives_on_loopback() -> None:
+    """Makes Gloo listen on 127.0.0.1. Left alone, it takes the address of the machine's name."""
+    try:
+        bindings = _private("jax._src.lib", "_jax")
+        bindings.make_gloo_tcp_collectives = functools.partial(
+            bindings.make_gloo_tcp_collectives, hostname="127.0.0.1"
+        )
+    except (ImportError, AttributeError):
+        logger.warning("CPU collectives will listen on this machine's own address.")

@@ -1,0 +1,33 @@
+"""Checks on arguments, made when they are passed rather than when they are first used."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from fractions import Fraction
+
+from hostglobal.errors import ConfigError, suggest
+
+
+def whole_number(name: str, value: object, *, least: int) -> int:
+    """`value` as an int, if it is a whole number from `least` up."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise ConfigError(f"{name} must be a whole number, {least} or more, but is {value!r}.")
+    return int(value)
+
+
+def one_of(name: str, value: object, choices: Sequence[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ConfigError(f"{name} cannot be {value!r}. {suggest(value, choices)}")
+
+
+def weight(name: str, value: object) -> Fraction:
+    """A positive, finite weight as the exact number that its writer meant: 0.1 is a tenth."""
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, numbers.Real)
+        or not 0 < float(value) < math.inf
+    ):
+        raise ConfigError(f"{name} must be a positive, finite number, but is {value!r}.")
+    written = Fraction(str(value))
+    simple = written.limit_denominator(10**6)
+    return simple if float(simple) == float(value) else written

@@ -1,0 +1,1 @@
+"""One batch: from host arrays to global arrays, and back. Nothing here communicates."""

@@ -1,0 +1,75 @@
+"""Which values can go to a device, and as what."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from hostglobal.errors import DtypeError, PartitionError
+
+_ASIDE = 'Give it the partition "host" to keep it on the host, or "skip" to leave it out.'
+_X64 = "or turn on jax_enable_x64"
+_NARROWED = {"int64": "int32", "uint64": "uint32", "float64": "float32", "complex128": "complex64"}
+
+
+def as_array(leaf: Any, path: str) -> np.ndarray:
+    """A leaf as a plain numpy array, with no copy where that is possible."""
+    if isinstance(leaf, jax.Array):
+        if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            raise DtypeError(f"{path} is a random key. Lift jax.random.key_data(key) instead.")
+        if isinstance(leaf, jax.core.Tracer):
+            raise PartitionError(f"{path} is being traced. Lift batches outside jit.")
+        if not (leaf.is_fully_addressable or leaf.is_fully_replicated):
+            raise PartitionError(f"{path} is already a global array. Pass this host's own data.")
+    if isinstance(leaf, np.ma.MaskedArray) and np.ma.is_masked(leaf):
+        raise DtypeError(f"{path} has masked values, which JAX cannot mask. Pass its .filled(...).")
+    if isinstance(leaf, Mapping):
+        raise DtypeError(
+            f"{path} is a {type(leaf).__name__}, which JAX does not know as a pytree. "
+            "Convert it with dict(...)."
+        )
+    try:
+        return np.asarray(leaf)
+    except (ValueError, TypeError) as error:
+        raise DtypeError(f"{path} is not one array ({error}). {_ASIDE}") from None
+
+
+def device_dtype(dtype: np.dtype, x64: bool, path: str) -> np.dtype:
+    """The dtype that a leaf has on a device."""
+    numeric = dtype.kind == "b" or (dtype.kind != "m" and jnp.issubdtype(dtype, jnp.number))
+    if not numeric or dtype.char in "gG":
+        what = {"S": "byte strings", "U": "strings", "T": "strings", "O": "Python objects"}
+        raise DtypeError(
+            f"{path} holds {what.get(dtype.kind, 'values')} of dtype {dtype}, which cannot go to "
+            f"a device. {_ASIDE}"
+        )
+    return np.dtype(dtype.name if x64 else _NARROWED.get(dtype.name, dtype.name))
+
+
+def narrow(target: np.ndarray, source: np.ndarray, path: str) -> None:
+    """Copies `source` into `target`, whose dtype may be narrower, or raises if a value is lost.
+
+    Floats round as usual, but a finite one must stay finite.
+    """
+    if source.dtype.kind in "iu":
+        if source.size and source.itemsize > target.itemsize:
+            limits = np.iinfo(target.dtype)
+            for value in (int(source.max()), int(source.min())):
+                if not limits.min <= value <= limits.max:
+                    raise DtypeError(
+                        f"{path} holds {value}, which does not fit {target.dtype}, the device "
+                        f'dtype of {source.dtype}. Give it the partition "host", {_X64}.'
+                    )
+        np.copyto(target, source, casting="unsafe")
+        return
+    try:
+        with np.errstate(all="ignore", over="raise"):
+            np.copyto(target, source, casting="unsafe")
+    except FloatingPointError:
+        largest = np.abs(source[np.isfinite(source)]).max(initial=0)
+        raise DtypeError(
+            f"{path} holds a value of size {largest:g}, which would be infinite as {target.dtype}, "
+            f"the device dtype of {source.dtype}. Scale or clip it, {_X64}."
+        ) from None

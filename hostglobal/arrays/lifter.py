@@ -1,0 +1,116 @@
+"""Lifts batches under one partition and mesh, planning once for each tree, shape and dtype."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+from jax.tree_util import PyTreeDef
+
+from hostglobal import arguments
+from hostglobal.arrays.dtypes import as_array, device_dtype
+from hostglobal.arrays.staging import StagedLeaf
+from hostglobal.errors import DtypeError, PartitionError
+from hostglobal.mesh import grid_of, resolve_mesh
+from hostglobal.plan import trees
+from hostglobal.plan.leaves import Holds, plan_leaves
+from hostglobal.plan.partitions import Partition
+from hostglobal.plan.rules import Rule, assign, parse_rule, set_aside
+from hostglobal.plan.trees import OnHost
+
+_MOST_PLANS = 128
+_Value = TypeVar("_Value")
+_cache_lock = threading.RLock()
+
+
+class BatchPlan:
+    """How each leaf of a flattened batch is lifted; None for one that stays on the host."""
+
+    def __init__(self, leaves: Sequence[StagedLeaf | None]) -> None:
+        self.leaves = tuple(leaves)
+        self.lifted = tuple(leaf for leaf in leaves if leaf is not None)
+
+    def lift(self, arrays: Sequence[Any], copy: bool) -> list[Any]:
+        return [x if leaf is None else leaf.lift(x, copy) for leaf, x in zip(self.leaves, arrays)]
+
+    def structs(self, arrays: Sequence[Any]) -> list[Any]:
+        return [x if leaf is None else leaf.struct for leaf, x in zip(self.leaves, arrays)]
+
+
+class Lifter:
+    """Safe on any thread: it reads the ambient mesh and the x64 setting only when it is made."""
+
+    def __init__(self, rule: Rule, mesh: Mesh, holds: Holds, x64: bool) -> None:
+        self.rule = rule
+        self.mesh = mesh
+        self.holds = holds
+        self.x64 = x64
+        self.grid = grid_of(mesh)
+        self.host = jax.process_index()
+        self.grid.devices_of(self.host)
+        self._plans: dict[Hashable, BatchPlan] = {}
+        self._partitions: dict[Hashable, list[tuple[str, Partition]]] = {}
+
+    def flatten(self, batch: Any, *, copy: bool) -> tuple[list[Any], PyTreeDef]:
+        """Leaves as numpy arrays, `OnHost`s or `ShapeDtypeStruct`s, without the skipped ones."""
+        leaves, treedef = trees.flatten(set_aside(batch, self.rule, copy=copy))
+        for i, leaf in enumerate(leaves):
+            if type(leaf) is not np.ndarray and not isinstance(leaf, OnHost | jax.ShapeDtypeStruct):
+                leaves[i] = as_array(leaf, self.partitions(leaves, treedef)[i][0])
+        return leaves, treedef
+
+    def partitions(self, leaves: Sequence[Any], treedef: PyTreeDef) -> list[tuple[str, Partition]]:
+        """The name and partition of each leaf."""
+        found = self._partitions.get(treedef)
+        if found is None:
+            found = assign(treedef.unflatten(leaves), self.rule)
+            _remember(self._partitions, treedef, found)
+        return found
+
+    def plan(self, leaves: Sequence[Any], treedef: PyTreeDef) -> BatchPlan:
+        key = (treedef, *[None if type(x) is OnHost else (x.shape, x.dtype) for x in leaves])
+        plan = self._plans.get(key)
+        if plan is None:
+            plan = self._make_plan(leaves, treedef)
+            _remember(self._plans, key, plan)
+        return plan
+
+    def _make_plan(self, leaves: Sequence[Any], treedef: PyTreeDef) -> BatchPlan:
+        named = self.partitions(leaves, treedef)
+        lifted = [i for i, leaf in enumerate(leaves) if type(leaf) is not OnHost]
+        dtypes = [device_dtype(leaves[i].dtype, self.x64, named[i][0]) for i in lifted]
+        shapes = [(*named[i], leaves[i].shape) for i in lifted]
+        plans = plan_leaves(shapes, self.grid, self.host, self.holds)
+        staged = {i: StagedLeaf(p, dtype, self.mesh) for i, p, dtype in zip(lifted, plans, dtypes)}
+        return BatchPlan([staged.get(i) for i in range(len(leaves))])
+
+    @contextlib.contextmanager
+    def naming_host(self) -> Iterator[None]:
+        """Says on which host a batch was refused."""
+        try:
+            yield
+        except (PartitionError, DtypeError) as error:
+            error.args = (f"on host {self.host}, {error}",)
+            raise
+
+
+def _remember(cache: dict[Hashable, _Value], key: Hashable, value: _Value) -> None:
+    with _cache_lock:
+        if len(cache) >= _MOST_PLANS:
+            del cache[next(iter(cache))]
+        cache[key] = value
+
+
+_shared_lifter = functools.lru_cache(maxsize=32)(Lifter)
+
+
+def lifter_for(partition: Any, mesh: Mesh | None, holds: Any, default: Holds) -> Lifter:
+    """The lifter for a caller's arguments. `default` stands for `holds=None`."""
+    if holds is not None:
+        arguments.one_of("holds", holds, ("examples", "blocks"))
+    x64 = bool(jax.config.jax_enable_x64)
+    return _shared_lifter(parse_rule(partition), resolve_mesh(mesh), holds or default, x64)

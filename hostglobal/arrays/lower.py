@@ -1,0 +1,59 @@
+"""From global arrays back to what this host holds of them."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding
+
+from hostglobal.errors import PartitionError
+from hostglobal.mesh import grid_of
+from hostglobal.plan import trees
+from hostglobal.plan.leaves import plan_leaves
+from hostglobal.plan.partitions import split_of
+from hostglobal.plan.trees import OnHost
+
+
+def global_to_host_array(global_arrays: Any, *, partition: Any = None) -> Any:
+    """This host's blocks of each array, packed in ascending order, with no communication.
+
+    It inverts lifting with `holds="blocks"`. `partition` is ignored: the arrays know theirs.
+    """
+    leaves, treedef = trees.flatten(global_arrays)
+    paths = trees.leaf_paths(global_arrays)
+    return treedef.unflatten([_lower(leaf, path) for leaf, path in zip(leaves, paths)])
+
+
+def is_partial(x: jax.Array) -> bool:
+    return isinstance(x.sharding, NamedSharding) and bool(x.sharding.spec.unreduced)
+
+
+def device_blocks(x: jax.Array) -> dict[Any, np.ndarray]:
+    """What each local device stores. Unlike `addressable_shards`, it reads partial sums too."""
+    pieces = [x.addressable_data(i) for i in range(len(x.sharding.addressable_devices))]
+    return {next(iter(piece.devices())): np.asarray(piece) for piece in pieces}
+
+
+def _lower(x: Any, path: str) -> Any:
+    if isinstance(x, OnHost):
+        return x.value
+    if not isinstance(x, jax.Array):
+        return np.asarray(x)
+    if is_partial(x):
+        raise PartitionError(
+            f"{path} is a partial sum. hg.to_numpy gives its value, and hg.local_shards its pieces."
+        )
+    if x.is_fully_addressable:
+        return np.array(x)
+    if not isinstance(x.sharding, NamedSharding):
+        raise PartitionError(f"{path} is not on a named mesh. Read it with hg.local_shards.")
+    mesh: Any = x.sharding.mesh
+    grid, host, spec = grid_of(mesh), jax.process_index(), x.sharding.spec
+    dims = [grid.shares(axes) for axes in split_of(spec, x.ndim)]
+    shape = tuple(len(shares.held(host)) * n // shares.count for n, shares in zip(x.shape, dims))
+    (plan,) = plan_leaves([(path, spec, shape)], grid, host, "blocks")
+    stored = device_blocks(x)
+    packed = np.empty(shape, x.dtype)
+    for block, device in dict(zip(plan.device_blocks, mesh.local_devices)).items():
+        packed[plan.blocks[block]] = stored[device]
+    return packed

@@ -1,0 +1,72 @@
+"""One leaf's way to its devices: cut into blocks, narrowed and checked in a single copy."""
+
+import functools
+import math
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+
+from hostglobal import _jax
+from hostglobal.arrays import buffers
+from hostglobal.arrays.dtypes import narrow
+from hostglobal.plan.leaves import LeafPlan
+
+_CACHE_SIZED = 256 << 10
+
+
+class StagedLeaf:
+    """All that can be worked out about lifting a leaf before its values are known."""
+
+    def __init__(self, plan: LeafPlan, dtype: np.dtype, mesh: Mesh) -> None:
+        self.plan = plan
+        self.dtype = dtype
+        self.sharding = NamedSharding(mesh, plan.spec)
+        # Blocks lie one after another, each starting on an aligned address.
+        block = plan.block_shape
+        size = math.prod(block) * dtype.itemsize
+        self._shape = (len(plan.blocks), *block)
+        self._strides = (
+            -(-size // buffers.ALIGNMENT) * buffers.ALIGNMENT,
+            *(math.prod(block[dim + 1 :]) * dtype.itemsize for dim in range(len(block))),
+        )
+        self._whole_rows = block[1:] == plan.local_shape[1:]
+        in_order = plan.device_blocks == tuple(range(len(plan.blocks)))
+        self._order = None if in_order else plan.device_blocks
+
+    @property
+    def struct(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(self.plan.global_shape, self.dtype, sharding=self.sharding)
+
+    @functools.cached_property
+    def _put(self) -> _jax.Put:
+        return _jax.make_put(self.sharding, self.plan.global_shape, self.dtype)
+
+    def lift(self, array: np.ndarray, copy: bool) -> jax.Array:
+        if copy or array.dtype != self.dtype or not (self._whole_rows and array.flags.c_contiguous):
+            staged = self._stage(array)
+        else:
+            staged = array.reshape(self._shape)
+        blocks = list(staged) if array.ndim else [staged.reshape(())]
+        return self._put(blocks if self._order is None else [blocks[i] for i in self._order])
+
+    def _stage(self, array: np.ndarray) -> np.ndarray:
+        staged = buffers.empty(self._shape, self.dtype, self._strides)
+        same = array.dtype == self.dtype
+        if self._whole_rows and same:
+            staged[...] = array.reshape(self._shape)
+        elif self._whole_rows and array.nbytes <= _CACHE_SIZED:
+            narrow(staged, array.reshape(self._shape), self.plan.path)
+        else:
+            for target, region in zip(staged, self.plan.blocks):
+                if same:
+                    target[...] = array[region]
+                else:
+                    self._narrow_in_pieces(target, array[region])
+        return staged
+
+    def _narrow_in_pieces(self, target: np.ndarray, source: np.ndarray) -> None:
+        """Checks and copies each piece while it is in the cache, so that memory is read once."""
+        rows = max(1, _CACHE_SIZED * len(source) // max(1, source.nbytes))
+        for start in range(0, len(source), rows):
+            narrow(target[start : start + rows], source[start : start + rows], self.plan.path)

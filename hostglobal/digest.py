@@ -1,0 +1,26 @@
+"""Short digests that are the same in every process and on every version."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+
+def digest_of(data: Any) -> str:
+    """A digest of JSON-able data."""
+    return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def digest_of_arrays(arrays: Iterable[np.ndarray]) -> str:
+    """A digest of values, whatever their layout in memory. All NaNs are equal, as are zeros."""
+    running = hashlib.sha256()
+    for array in arrays:
+        if array.dtype.kind in "fcV" and array.dtype.names is None:
+            with np.errstate(invalid="ignore"):
+                zero, nan = np.zeros((), array.dtype), np.array(np.nan).astype(array.dtype)
+                array = np.where(array != array, nan, array + zero)
+        values = np.ascontiguousarray(array, array.dtype.newbyteorder("="))
+        running.update(values.reshape(-1).view(np.uint8).data)
+    return running.hexdigest()[:16]

@@ -1,0 +1,1 @@
+"""Partitions, and who holds what: numpy on a grid of host numbers, with no devices."""

@@ -1,0 +1,65 @@
+"""A pytree's structure as plain data, for a host that has never seen the tree.
+
+Nothing is imported or unpickled: a class is found by name among those already loaded.
+"""
+
+import ast
+import re
+from typing import Any
+
+import jax
+from jax.tree_util import PyTreeDef
+
+from hostglobal.errors import PartitionError
+
+Skeleton = list[Any] | None  # None for a leaf, else [class name, repr of static data, children]
+
+
+def to_skeleton(treedef: PyTreeDef) -> Skeleton:
+    """Equal trees give equal skeletons in any process."""
+    node = treedef.node_data()
+    if node is None:
+        return None
+    kind, static = node
+    text = re.sub(r" at 0x[0-9a-fA-F]+", "", repr(static))
+    return [_class_name(kind), text, [to_skeleton(child) for child in treedef.children()]]
+
+
+def from_skeleton(skeleton: Skeleton) -> PyTreeDef:
+    if skeleton is None:
+        return jax.tree.structure(0)
+    name, text, parts = skeleton
+    advice = "Use dicts, tuples, or a registered class with literal static fields."
+    try:
+        static = ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        raise PartitionError(
+            f"cannot rebuild a peer's {name}: its static data {text} is not a literal. {advice}"
+        ) from None
+    kind = _loaded_class(name)
+    if kind is None:
+        raise PartitionError(f"cannot rebuild a peer's {name}: it is not defined here. {advice}")
+    return PyTreeDef.from_node_data_and_children(
+        jax.tree_util.default_registry, (kind, static), [from_skeleton(part) for part in parts]
+    )
+
+
+def _class_name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+def _loaded_class(name: str) -> type | None:
+    for common in (dict, list, tuple, type(None)):
+        if name == _class_name(common):
+            return common
+    found = None
+    seen: set[int] = set()
+    stack: list[type] = [object]
+    while stack:
+        for kind in type.__subclasses__(stack.pop()):
+            if id(kind) not in seen:
+                seen.add(id(kind))
+                stack.append(kind)
+                if _class_name(kind) == name and jax.tree_util.is_tree_node(kind):
+                    found = kind  # the newest, if a class was defined twice
+    return found

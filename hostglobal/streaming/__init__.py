@@ -1,0 +1,1 @@
+"""Streams of global batches, on which hosts agree step by step."""

@@ -1,0 +1,45 @@
+"""The options that iterators and loaders have in common."""
+
+import numbers
+from dataclasses import dataclass
+
+from hostglobal import arguments
+from hostglobal.errors import ConfigError
+
+REMAINDERS = ("error", "drop", "pad")
+CHECKS = ("none", "shapes", "sampled", "all")
+
+
+@dataclass(frozen=True)
+class Options:
+    prefetch: int
+    batch_size: int | None
+    remainder: str
+    with_valid: bool
+    check: str
+    timeout: float
+    name: str
+
+    def __post_init__(self) -> None:
+        arguments.whole_number("prefetch", self.prefetch, least=0)
+        arguments.one_of("remainder", self.remainder, REMAINDERS)
+        arguments.one_of("check", self.check, CHECKS)
+        if self.batch_size is not None:
+            size = arguments.whole_number("batch_size", self.batch_size, least=1)
+            object.__setattr__(self, "batch_size", size)
+        if not isinstance(self.timeout, numbers.Real) or not self.timeout > 0:
+            raise ConfigError(
+                f"timeout must be a positive number of seconds, not {self.timeout!r}."
+            )
+        if not isinstance(self.name, str):
+            raise ConfigError(f"name must be a string, but is {self.name!r}.")
+        if self.remainder != "error" and self.batch_size is None:
+            raise ConfigError(
+                f'remainder="{self.remainder}" must know what a full batch is. '
+                "Pass the global batch_size."
+            )
+        if self.remainder == "pad" and not self.with_valid:
+            raise ConfigError(
+                'remainder="pad" adds rows of zeros, which a loss or a metric must leave out. '
+                "Pass with_valid=True, and loop over (batch, valid)."
+            )

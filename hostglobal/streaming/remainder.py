@@ -1,0 +1,91 @@
+"""Counts a host batch's rows, pads short ones, and makes the mask of valid rows."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import PartitionSpec
+from jax.tree_util import PyTreeDef
+
+from hostglobal.arrays.lifter import Lifter
+from hostglobal.errors import PartitionError
+from hostglobal.plan.partitions import is_lifted, row_axes
+from hostglobal.plan.rows import check_batch_size, leading_shares, row_shares
+from hostglobal.plan.trees import OnHost
+
+
+class Rows:
+    """The rows that one host supplies to a stream."""
+
+    def __init__(self, lifter: Lifter, batch_size: int | None) -> None:
+        self._lifter = lifter
+        self._batch_size = batch_size
+        self.by_partition = row_shares(lifter.rule, lifter.grid)
+        self.shares = leading_shares(self.by_partition, lifter.grid)
+        self.indices: np.ndarray | None = None  # of a full batch
+        if batch_size is not None:
+            check_batch_size(batch_size, self.by_partition)
+            self.indices = self.shares.indices(lifter.host, batch_size)
+        self._masks = Lifter(PartitionSpec(self.shares.axes), lifter.mesh, "examples", lifter.x64)
+
+    def check_can_pad(self) -> None:
+        whole = [path for path, shares in self.by_partition.items() if not shares.axes]
+        if whole and self.shares.axes:
+            raise PartitionError(
+                f'remainder="pad" cannot be used with {whole[0]}, whose rows are not split: a host '
+                'that has run dry could only supply zeros for it. Make that leaf "host" or "skip", '
+                "and lift it apart from the iterator."
+            )
+
+    def count(self, leaves: Sequence[Any], treedef: PyTreeDef) -> int:
+        """How many rows a host batch has."""
+        names = self._lifter.grid.axis_names
+        found: dict[int, str] = {}
+        for (path, partition), leaf in zip(self._lifter.partitions(leaves, treedef), leaves):
+            has_rows = is_lifted(partition) and not isinstance(leaf, OnHost) and leaf.ndim
+            if has_rows and (not self.shares.axes or row_axes(partition, names, path)):
+                found.setdefault(len(leaf), path)
+        if len(found) != 1:
+            self._lifter.plan(leaves, treedef)  # its error, if it has one, is nearer the cause
+            lengths = ", ".join(f"{path} has {rows}" for rows, path in found.items())
+            raise PartitionError(
+                "batch_size, remainder and with_valid need one number of rows, but "
+                f"{lengths or 'no lifted leaf has rows'}. Give a leaf that is not one row to an "
+                'example the partition "replicated" or "host".'
+            )
+        return next(iter(found))
+
+    def is_short(self, rows: int, *, allowed: bool) -> bool:
+        if self.indices is None or rows == len(self.indices):
+            return False
+        found = (
+            f"the batch has {rows} rows, but this host's part of batch_size={self._batch_size} is "
+            f"{len(self.indices)}."
+        )
+        if rows > len(self.indices):
+            raise PartitionError(
+                f"{found} batch_size is global: batch each host's data by "
+                "hg.host_shard(partition=...).batch_size(batch_size)."
+            )
+        if not allowed:
+            raise PartitionError(
+                f'{found} Pass remainder="drop" to skip a short batch, or remainder="pad" and '
+                "with_valid=True to keep its rows."
+            )
+        return True
+
+    def valid(self, rows: int, real: int) -> jax.Array:
+        """The global mask, where the first `real` of this host's `rows` rows are not padding."""
+        leaves, treedef = jax.tree.flatten(np.arange(rows) < real)
+        mask: jax.Array = self._masks.plan(leaves, treedef).lift(leaves, copy=False)[0]
+        return mask
+
+
+def pad_rows(leaf: Any, rows: int) -> Any:
+    """`leaf` with zeros after its rows, up to `rows` of them."""
+    if isinstance(leaf, OnHost) or not leaf.ndim or len(leaf) == rows:
+        return leaf
+    padded = np.zeros((rows, *leaf.shape[1:]), leaf.dtype)
+    padded[: len(leaf)] = leaf
+    return padded

@@ -1,0 +1,59 @@
+"""Runs a Python function on every host."""
+
+import importlib.machinery
+import os
+import pickle
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from hostglobal.testing.processes import Hosts
+
+Result = TypeVar("Result")
+TIMEOUT = 300.0
+
+
+def run_hosts(
+    fn: Callable[..., Result],
+    *,
+    hosts: int = 2,
+    devices: int = 1,
+    args: Sequence[Any] = (),
+    timeout: float | None = TIMEOUT,
+) -> list[Result]:
+    """Calls `fn(*args)` in each of `hosts` new, initialised JAX processes on this machine's CPU.
+
+    Returns each host's result, in host order. The function, which may be a closure, and the
+    results travel by pickle, so return numpy rather than global arrays. Raises `HostExitError`
+    with the first failure's traceback, or `HostTimeoutError`; no process is left behind.
+    """
+    job = function_job(fn, args)
+    with Hosts(hosts, devices) as processes:
+        return results(processes.run(job, timeout, last=True))
+
+
+def function_job(fn: Callable[..., Any], args: Sequence[Any]) -> tuple[Any, ...]:
+    import cloudpickle
+
+    # Hosts import the function's module if they can, so that its pytree registrations run.
+    module = sys.modules.get(getattr(fn, "__module__", None) or "")
+    by_value = module is not None and not _importable(module)
+    if by_value:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        return "function", sys.path, os.getcwd(), cloudpickle.dumps((fn, tuple(args)))
+    finally:
+        if by_value:
+            cloudpickle.unregister_pickle_by_value(module)
+
+
+def results(answers: Sequence[bytes | None]) -> list[Any]:
+    """None for a host that called `sys.exit(0)`."""
+    return [answer and pickle.loads(answer) for answer in answers]
+
+
+def _importable(module: Any) -> bool:
+    top = module.__name__.partition(".")[0]
+    if top in ("__main__", "hostglobal") or top in sys.stdlib_module_names:
+        return True  # cloudpickle knows what to do with these
+    return importlib.machinery.PathFinder.find_spec(top) is not None
