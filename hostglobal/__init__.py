@@ -1,6 +1,6 @@
 """Input for multi-host JAX: host batches to global arrays, checked on every step."""
 
-from hostglobal import testing
+from hostglobal import sources, testing
 from hostglobal.arrays.lift import (
     complete_partition_spec_tree,
     data_partition_type_to_spec,
@@ -10,6 +10,7 @@ from hostglobal.arrays.lift import (
     host_to_global_specs,
 )
 from hostglobal.arrays.lower import global_to_host_array
+from hostglobal.config import Config, load_config
 from hostglobal.errors import (
     ConfigError,
     DtypeError,
@@ -21,13 +22,21 @@ from hostglobal.errors import (
     SourceError,
     StateError,
 )
+from hostglobal.explaining.explanation import explain
+from hostglobal.loading.loader import Loader
+from hostglobal.loading.mix import Mix
 from hostglobal.mesh import device_groups
+from hostglobal.placement.partial import to_numpy, to_partial
+from hostglobal.placement.reduce import all_reduce
+from hostglobal.placement.scatter import empty_on_host, gather_to_host, scatter_from_host
+from hostglobal.placement.shards import from_shards, local_shards
 from hostglobal.plan.partitions import BatchAxes, DataPartitionType
 from hostglobal.plan.trees import OnHost
 from hostglobal.streaming.iterator import GlobalIterator
 
 __all__ = [
     "BatchAxes",
+    "Config",
     "ConfigError",
     "DataPartitionType",
     "DtypeError",
@@ -36,17 +45,30 @@ __all__ = [
     "HostGlobalError",
     "HostMismatchError",
     "HostTimeoutError",
+    "Loader",
+    "Mix",
     "OnHost",
     "PartitionError",
     "SourceError",
     "StateError",
+    "all_reduce",
     "complete_partition_spec_tree",
     "data_partition_type_to_spec",
     "device_groups",
+    "empty_on_host",
+    "explain",
+    "from_shards",
+    "gather_to_host",
     "global_to_host_array",
     "host_shard",
     "host_to_global_array",
     "host_to_global_device_array",
     "host_to_global_specs",
+    "load_config",
+    "local_shards",
+    "scatter_from_host",
+    "sources",
     "testing",
+    "to_numpy",
+    "to_partial",
 ]

@@ -22,7 +22,7 @@ def _private(module: str, name: str) -> Any:
 
 
 def _private_put(sharding: NamedSharding, shape: tuple[int, ...], dtype: np.dtype) -> Put:
-    put = _private("jax._src.lib.xla_client", "batched_device_put")
+    put = _private("jax._src.lib", "xla_client").batched_device_put
     with_sharding = _private("jax._src.core", "update_aval_with_sharding")
     aval = with_sharding(jax.core.ShapedArray(shape, dtype), sharding)
     devices = _local_devices(sharding.mesh)

@@ -36,6 +36,11 @@ def as_array(leaf: Any, path: str) -> np.ndarray:
         raise DtypeError(f"{path} is not one array ({error}). {_ASIDE}") from None
 
 
+def x64_enabled() -> bool:
+    """The setting on the calling thread."""
+    return bool(jax.enable_x64.value)
+
+
 def device_dtype(dtype: np.dtype, x64: bool, path: str) -> np.dtype:
     """The dtype that a leaf has on a device."""
     numeric = dtype.kind == "b" or (dtype.kind != "m" and jnp.issubdtype(dtype, jnp.number))

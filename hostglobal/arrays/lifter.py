@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from jax.tree_util import PyTreeDef
 
 from hostglobal import arguments
-from hostglobal.arrays.dtypes import as_array, device_dtype
+from hostglobal.arrays.dtypes import as_array, device_dtype, x64_enabled
 from hostglobal.arrays.staging import StagedLeaf
 from hostglobal.errors import DtypeError, PartitionError
 from hostglobal.mesh import grid_of, resolve_mesh
@@ -112,5 +112,6 @@ def lifter_for(partition: Any, mesh: Mesh | None, holds: Any, default: Holds) ->
     """The lifter for a caller's arguments. `default` stands for `holds=None`."""
     if holds is not None:
         arguments.one_of("holds", holds, ("examples", "blocks"))
-    x64 = bool(jax.config.jax_enable_x64)
-    return _shared_lifter(parse_rule(partition), resolve_mesh(mesh), holds or default, x64)
+    return _shared_lifter(
+        parse_rule(partition), resolve_mesh(mesh), holds or default, x64_enabled()
+    )

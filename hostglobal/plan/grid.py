@@ -65,7 +65,7 @@ class Shares:
     def indices(self, host: int, size: int) -> np.ndarray:
         """The indices that `host` holds of a dimension of this size, ascending."""
         each = size // self.count
-        return (self.held(host)[:, None] * each + np.arange(each)).ravel()
+        return np.ravel(self.held(host)[:, None] * each + np.arange(each))
 
     @functools.cached_property
     def held_counts(self) -> np.ndarray:

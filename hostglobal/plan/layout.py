@@ -34,13 +34,8 @@ class MeshLayout:
         return self.join([part.reshape(self.within) for part in np.split(owners, self.slices)])
 
 
-def fit_layout(
-    mesh: Mapping[str, int], dcn_mesh: Mapping[str, int], *, devices: int, slices: int
-) -> MeshLayout:
-    """Fills in each -1. An axis that only `dcn_mesh` has comes first."""
-    across = fit_sizes(dcn_mesh, slices, "slices") if dcn_mesh else {}
-    per_slice = devices // math.prod(across.values())
-    within = fit_sizes(mesh, per_slice, "devices of a slice" if dcn_mesh else "devices")
+def combine(across: Mapping[str, int], within: Mapping[str, int]) -> MeshLayout:
+    """An axis that only `across` has comes first."""
     names = (*(name for name in across if name not in within), *within)
     return MeshLayout(
         names, tuple(across.get(n, 1) for n in names), tuple(within.get(n, 1) for n in names)
@@ -48,6 +43,7 @@ def fit_layout(
 
 
 def fit_sizes(sizes: Mapping[str, int], total: int, unit: str) -> dict[str, int]:
+    """Fills in a size of -1, so that the sizes multiply to `total`."""
     fixed = math.prod(size for size in sizes.values() if size != -1)
     if -1 in sizes.values() and total % fixed:
         raise ConfigError(

@@ -1,5 +1,6 @@
 """Which rows of the global batch a host supplies."""
 
+import itertools
 import math
 from collections.abc import Mapping
 
@@ -24,7 +25,7 @@ def row_shares(rule: Rule, grid: HostGrid) -> dict[str, Shares]:
 def check_same_rows(leaves: Mapping[str, Shares]) -> None:
     """Raises, on every host alike, unless the row-split leaves give each host the same rows."""
     split = [(path, shares) for path, shares in leaves.items() if shares.axes]
-    for (path, shares), (other_path, other) in zip(split, split[1:]):
+    for (path, shares), (other_path, other) in itertools.pairwise(split):
         if shares is other or np.array_equal(shares.runs, other.runs):
             continue
         size = math.lcm(shares.count, other.count)

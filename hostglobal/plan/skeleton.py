@@ -56,7 +56,8 @@ def _loaded_class(name: str) -> type | None:
     seen: set[int] = set()
     stack: list[type] = [object]
     while stack:
-        for kind in type.__subclasses__(stack.pop()):
+        subclasses: list[type] = type.__subclasses__(stack.pop())
+        for kind in subclasses:
             if id(kind) not in seen:
                 seen.add(id(kind))
                 stack.append(kind)

@@ -24,7 +24,7 @@ class GlobalIterator(Stream):
       host_batches: This host's batches: a Grain dataset or iterator, or any iterable.
       mesh: The ambient mesh by default.
       partition: A partition, or a prefix tree of them.
-      holds: `"examples"` or `"blocks"`; needed if a bare spec splits a later dimension across hosts.
+      holds: `"examples"` or `"blocks"`; for when a bare spec splits a later axis across hosts.
       prefetch: How many steps to keep ready. With 0, all happens on the caller's thread.
       batch_size: The global number of rows, which every batch must then have.
       remainder: `"error"`, `"drop"` or `"pad"`, for short batches and hosts that run dry early.

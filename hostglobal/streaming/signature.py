@@ -80,7 +80,7 @@ def _zeros(x: jax.ShapeDtypeStruct) -> jax.Array:
 
 @functools.lru_cache(maxsize=128)
 def signature_of(plan: BatchPlan, treedef: PyTreeDef) -> Signature:
-    return Signature(treedef, [leaf and leaf.struct for leaf in plan.leaves])
+    return Signature(treedef, [leaf.struct if leaf else None for leaf in plan.leaves])
 
 
 def describe(
@@ -93,4 +93,4 @@ def describe(
     leaves = {
         path: array_type(*leaf) if leaf else "on the host" for path, leaf in zip(paths, found)
     }
-    return Detail(str(treedef), leaves, signature and signature.layout)
+    return Detail(str(treedef), leaves, signature.layout if signature else None)

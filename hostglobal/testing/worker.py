@@ -29,7 +29,8 @@ def main() -> None:
         last = False
         while not last:
             last, (kind, *job) = connection.recv()
-            connection.send(_call(*job) if kind == "function" else _run_script(*job))
+            do: Any = _call if kind == "function" else _run_script
+            connection.send(do(*job))
     except KeyboardInterrupt:
         traceback.print_exc()
         connection.send(Failure(128 + signal.SIGINT, "It was interrupted."))

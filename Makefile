@@ -1,0 +1,35 @@
+# Every target installs what it needs into $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+# Further requirements for `make test`, such as jax==0.10.2 or torch.
+WITH ?=
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint bench soak dev
+
+demo: $(VENV)/.demo
+	$(BIN)/hostglobal launch --hosts 2 --devices 2 pipelines/digits.py
+
+test: dev
+	$(BIN)/python -m pytest -n 2 --dist loadfile $(PYTEST_ARGS)
+
+lint: dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: dev
+	$(BIN)/python -m benchmarks.speed $(BENCH_ARGS)
+
+soak: dev
+	$(BIN)/python -m benchmarks.reliability $(BENCH_ARGS)
+
+dev: $(VENV)/.dev
+	$(if $(WITH),$(BIN)/python -m pip install --quiet $(WITH))
+
+$(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*]" $(WITH)
+	touch $@
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)

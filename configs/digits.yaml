@@ -1,0 +1,4 @@
+# yaml-language-server: $schema=schema.json
+mesh: {data: -1}
+partition: full
+batch_size: 64

@@ -1,0 +1,5 @@
+import sys
+
+from hostglobal.cli import main
+
+sys.exit(main())

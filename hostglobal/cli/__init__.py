@@ -1,0 +1,41 @@
+"""The `hostglobal` command."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from hostglobal.cli import explain, launch, run, schema
+from hostglobal.errors import HostGlobalError, HostTimeoutError
+from hostglobal.testing import HostExitError
+
+_TIMED_OUT = 124  # as timeout(1) has it
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser("hostglobal", description="Input for multi-host JAX.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for module in (launch, run, explain, schema):
+        name, about = module.__name__.rpartition(".")[2], module.__doc__
+        command = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
+        module.add_arguments(command)
+        command.set_defaults(main=module.main)
+    args = parser.parse_args(argv)
+    for number in (signal.SIGTERM, signal.SIGHUP):  # unwind, so that the hosts are ended too
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
+    try:
+        args.main(args)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except (HostGlobalError, ModuleNotFoundError, OSError) as error:
+        print(f"hostglobal: {error}", file=sys.stderr)
+        if isinstance(error, HostExitError):
+            return error.exit_code
+        return _TIMED_OUT if isinstance(error, HostTimeoutError) else 1
+    return 0

@@ -1,0 +1,14 @@
+"""Print the JSON Schema of the YAML files, for editors."""
+
+import argparse
+import json
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It has none."""
+
+
+def main(args: argparse.Namespace) -> None:
+    from hostglobal.config.schema import json_schema
+
+    print(json.dumps(json_schema(), indent=2))

@@ -1,0 +1,152 @@
+"""`Config`: the mesh, partition, source and loader that a file describes."""
+
+import functools
+import glob
+import math
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import jax
+from jax.sharding import AxisType, Mesh
+
+from hostglobal import sources
+from hostglobal.arrays.lift import host_shard
+from hostglobal.errors import ConfigError
+from hostglobal.loading.loader import Loader
+from hostglobal.loading.mix import Mix
+from hostglobal.mesh import build_mesh, slices_of
+from hostglobal.plan.grid import HostGrid
+from hostglobal.plan.layout import MeshLayout, combine, fit_sizes
+from hostglobal.plan.rows import HostShard
+from hostglobal.sources.base import PathLike
+from hostglobal.streaming.iterator import GlobalIterator
+
+if TYPE_CHECKING:
+    from hostglobal.config.document import Document
+
+_STREAM_KEYS = ("batch_size", "remainder", "prefetch", "check", "timeout", "name")
+_LOADER_KEYS = ("shuffle", "seed", "epochs", "read_threads")
+
+
+def load_config(path: PathLike, *, overrides: Sequence[str] = ()) -> "Config":
+    """Reads and checks a YAML file. It touches no device and opens no data.
+
+    Each of `overrides` is `key=value`, such as `"mesh.data=4"`, as for `--set`.
+    """
+    from hostglobal.config.document import Document
+
+    document = Document(Path(path).expanduser())
+    for assignment in [overrides] if isinstance(overrides, str) else overrides:
+        document.override(assignment)
+    return Config(document)
+
+
+class Config:
+    """Made by `load_config`."""
+
+    def __init__(self, document: "Document") -> None:
+        from hostglobal.config.partition import read_partition
+        from hostglobal.config.schema import validate
+
+        self._document = document
+        self._folder = document.path.absolute().parent
+        self._settings = settings = validate(document)
+        self.partition: Any = read_partition(settings, document)
+        self.batch_size: int | None = settings.batch_size
+        if settings.source is not None and settings.source.kind == "mix":
+            if "epochs" in settings.model_fields_set and settings.epochs is not None:
+                raise document.error(["epochs"], "a mix never ends. Write null, or leave it out.")
+            self._settings = settings.model_copy(update={"epochs": None})
+
+    @functools.cached_property
+    def mesh(self) -> Mesh:
+        """Built from all devices on first use, which must follow `jax.distributed.initialize`."""
+        layout = self._layout(jax.device_count(), len(slices_of(jax.devices())))
+        kind = AxisType.Explicit if self._settings.axis_types == "explicit" else AxisType.Auto
+        return build_mesh(layout, [kind] * len(layout.axis_names))
+
+    def host_shard(self) -> HostShard:
+        """Which part of the data this host should read."""
+        return host_shard(partition=self.partition, mesh=self.mesh)
+
+    def wrap(self, host_batches: Iterable[Any], **overrides: Any) -> GlobalIterator:
+        """A `GlobalIterator` with this file's settings, and then `overrides`."""
+        return GlobalIterator(host_batches, **self._arguments(("holds",), overrides))
+
+    def loader(self, **overrides: Any) -> Loader:
+        """A `Loader` with this file's settings, and then `overrides`, which may have a `source`."""
+        if self.batch_size is None and "batch_size" not in overrides:
+            raise self._document.error(["batch_size"], "is missing, and a loader needs it. Add it.")
+        source = overrides.pop("source") if "source" in overrides else open_source(self)
+        return Loader(source, **self._arguments(_LOADER_KEYS, overrides))
+
+    def _arguments(self, keys: Sequence[str], overrides: dict[str, Any]) -> dict[str, Any]:
+        arguments = {key: getattr(self._settings, key) for key in (*_STREAM_KEYS, *keys)}
+        if "mesh" not in overrides:
+            arguments["mesh"] = self.mesh
+        return arguments | {"partition": self.partition} | overrides
+
+    def _layout(self, devices: int, slices: int) -> MeshLayout:
+        if not self._settings.dcn_mesh:
+            return combine({}, self._fit("mesh", devices, "devices"))
+        across = self._fit("dcn_mesh", slices, "slices (or hosts, where there are no slices)")
+        return combine(across, self._fit("mesh", devices // slices, "devices in a slice"))
+
+    def _fit(self, key: str, total: int, unit: str) -> dict[str, int]:
+        try:
+            return fit_sizes(getattr(self._settings, key), total, unit)
+        except ConfigError as error:
+            raise self._document.error([key], str(error)) from None
+
+    def __repr__(self) -> str:
+        return f"Config({str(self._document.path)!r})"
+
+
+# For the command line, which needs more of a file than programs do.
+
+
+def setting(config: Config, key: str) -> Any:
+    return getattr(config._settings, key)
+
+
+def assumed_grid(config: Config, hosts: int, devices: int) -> HostGrid:
+    """The file's mesh on a cluster that need not exist, with devices in order.
+
+    It has as many slices as `dcn_mesh` asks for, or with a -1 there, one for each host.
+    """
+    asked = math.prod(config._settings.dcn_mesh.values())
+    layout = config._layout(hosts * devices, asked if asked > 0 and not hosts % asked else hosts)
+    return HostGrid(layout.axis_names, layout.hosts_in_order(hosts, devices))
+
+
+def open_source(config: Config) -> Any:
+    if config._settings.source is None:
+        raise config._document.error(
+            ["source"], "is missing. Add one, such as `source: {kind: arrays, path: data}`."
+        )
+    return _open(config._settings.source, config._folder)
+
+
+def _open(source: Any, folder: Path) -> Any:
+    if source.kind == "mix":
+        parts = {name: _open(part, folder) for name, part in source.sources.items()}
+        return Mix(parts, weights=source.weights)
+    if source.kind == "arrays":
+        return sources.arrays(_beside(folder, source.path))
+    if source.kind == "tfds" and source.data_dir:
+        data_dir = _beside(folder, source.data_dir)
+        return sources.tfds(source.name or source.path, split=source.split, data_dir=data_dir)
+    if source.kind == "tfds":
+        return sources.tfds(_beside(folder, source.path), split=source.split)
+    paths = []
+    for given in source.paths or source.path:
+        # The pattern is the writer's, but the name of the file's folder is only text.
+        is_glob = glob.escape(given) != given and not os.path.exists(_beside(folder, given))
+        paths.append(_beside(Path(glob.escape(str(folder))) if is_glob else folder, given))
+    return sources.tokens(paths, seq_len=source.seq_len, dtype=source.dtype, eod_id=source.eod_id)
+
+
+def _beside(folder: Path, path: str) -> str:
+    return path if "://" in path else os.path.join(folder, os.path.expanduser(path))

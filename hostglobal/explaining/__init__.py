@@ -1,0 +1,1 @@
+"""Who holds what, in words and as a picture, with or without a cluster."""

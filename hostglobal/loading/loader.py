@@ -1,0 +1,160 @@
+"""`Loader`: global batches that depend on the source and the seed alone."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any, Self
+
+from jax.sharding import Mesh
+
+from hostglobal import arguments
+from hostglobal.arrays.lifter import lifter_for
+from hostglobal.errors import ConfigError, StateError
+from hostglobal.loading import state as states
+from hostglobal.loading.batches import HostBatches
+from hostglobal.loading.examples import Examples, Transform
+from hostglobal.loading.mix import Mix
+from hostglobal.streaming.options import Options
+from hostglobal.streaming.stream import Stream
+
+logger = logging.getLogger("hostglobal")
+
+
+class Loader(Stream):
+    """Each batch is the next `batch_size` examples of one stream, on any mesh and host count.
+
+    Args:
+      source: Anything with `__len__` and `__getitem__`, a mapping of arrays, or a `Mix`. Every host
+        passes the whole of it, and reads only its own rows.
+      batch_size: The global number of rows.
+      shuffle: Whether each epoch has a random order of its own.
+      epochs: None repeats for ever. Batches straddle epochs.
+      remainder: `"error"`, `"drop"` or `"pad"`, for a last batch that the stream does not fill.
+      transform: Called as `transform(example, rng)`. The generator depends only on the seed and on
+        the example's position in the stream.
+      read_threads: Threads that decode and transform a batch. They change no result.
+
+    The other arguments are `GlobalIterator`'s.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        *,
+        batch_size: int,
+        mesh: Mesh | None = None,
+        partition: Any = "full",
+        shuffle: bool = False,
+        seed: int = 0,
+        epochs: int | None = 1,
+        remainder: str = "error",
+        with_valid: bool = False,
+        transform: Transform | None = None,
+        read_threads: int = 1,
+        prefetch: int = 2,
+        check: str = "sampled",
+        timeout: float = 600.0,
+        name: str = "input",
+    ) -> None:
+        self._batch_size = arguments.whole_number("batch_size", batch_size, least=1)
+        seed = arguments.whole_number("seed", seed, least=0)
+        threads = arguments.whole_number("read_threads", read_threads, least=1)
+        if epochs is not None:
+            epochs = arguments.whole_number("epochs", epochs, least=1)
+            if isinstance(source, Mix):
+                raise ConfigError("a Mix never ends, so it has no epochs. Pass epochs=None.")
+        if transform is not None and not callable(transform):
+            raise ConfigError(f"transform must be a function of (example, rng), not {transform!r}.")
+        options = Options(prefetch, batch_size, remainder, with_valid, check, timeout, name)
+        super().__init__(lifter_for(partition, mesh, None, "own rows"), options)
+        self._examples = Examples(
+            source, shuffle=bool(shuffle), seed=seed, transform=transform, threads=threads
+        )
+        length = self._examples.length
+        self._epochs = epochs
+        self._total = None if length is None or epochs is None else length * epochs
+        self._fingerprint = {
+            "length": length,
+            "seed": seed,
+            "shuffle": bool(shuffle),
+            "source": self._examples.fingerprint,
+        }
+        if problem := self._remainder_problem(0):
+            raise ConfigError(problem)
+        if self._end_from(0) == 0:
+            raise ConfigError(
+                f'remainder="drop" would drop all {self._total} examples, since batch_size is '
+                f'{batch_size}. Lower it, or pass remainder="pad" and with_valid=True.'
+            )
+        self._resume(0)
+
+    def __len__(self) -> int:
+        """The number of steps in the whole stream, at this batch size."""
+        end = self._end_from(0)
+        if end is None:
+            raise TypeError("this loader never ends, so it has no length.")
+        return -(-end // self._batch_size)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Self:
+        if self._state == self._end_from(self._state):
+            raise StateError(
+                f"this loader is exhausted, at position {self._state}, so a loop over it would run "
+                "no steps. Call reset() to go through it again, or raise epochs."
+            )
+        return self
+
+    def get_state(self) -> dict[str, Any]:
+        """A small JSON-able dict, the same on every host, as of the last batch consumed."""
+        return states.make_state(self._state, self._fingerprint)
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """Goes on from a state saved on any topology and batch size. Call it on every host."""
+        position = states.read_position(state, self._fingerprint)
+        if self._total is not None and position > self._total:
+            raise StateError(
+                f"this state is at position {position}, but the stream ends at {self._total}. "
+                "Raise epochs."
+            )
+        if problem := self._remainder_problem(position):
+            raise StateError(problem)
+        self._stop()
+        self._resume(position)
+
+    def reset(self) -> None:
+        """Rewinds to the start of the stream. Call it on every host."""
+        self._stop()
+        self._resume(0)
+
+    def _resume(self, position: int) -> None:
+        end = self._end_from(position)
+        if end is not None and self._total is not None and end < self._total:
+            dropped = self._total - end
+            logger.info(
+                '%s: remainder="drop" drops the last %d examples.', self._options.name, dropped
+            )
+        batches = HostBatches(self._examples, self._lifter, self._batch_size, position, end)
+        self._start(
+            batches.fetch,
+            state=position,
+            step=position // self._batch_size,
+            settings=states.settings(position, self._epochs, self._fingerprint),
+        )
+
+    def _end_from(self, position: int) -> int | None:
+        if self._total is None or self._options.remainder != "drop":
+            return self._total
+        return self._total - (self._total - position) % self._batch_size
+
+    def _remainder_problem(self, position: int) -> str | None:
+        if self._total is None or self._options.remainder != "error":
+            return None
+        left = (self._total - position) % self._batch_size
+        if not left:
+            return None
+        return (
+            f"{self._total - position} examples leave {left} over in batches of "
+            f'{self._batch_size}. Pass remainder="drop" to lose them, or remainder="pad" and '
+            "with_valid=True to keep them."
+        )

@@ -1,0 +1,118 @@
+"""Reads examples from one source, whichever kind of object that is."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from hostglobal.digest import digest_of
+from hostglobal.errors import SourceError
+from hostglobal.loading import order
+from hostglobal.plan import trees
+from hostglobal.sources.base import BatchSource
+from hostglobal.sources.batches import unstack
+from hostglobal.sources.memory import ArraySource
+
+
+class Part:
+    """A source with its order. `key` is None to read it in sequence."""
+
+    def __init__(self, source: Any, key: int | None, label: str = "the source") -> None:
+        if isinstance(source, Mapping | np.ndarray):
+            source = ArraySource(source)
+        if isinstance(source, str) or not all(
+            hasattr(source, m) for m in ("__len__", "__getitem__")
+        ):
+            raise SourceError(
+                f"{label} is a {type(source).__name__}, but a source has __len__ and __getitem__. "
+                "Open files with hg.sources, and wrap an iterable in hg.GlobalIterator."
+            )
+        self._source = source
+        self._key = key
+        self._label = label
+        grain = sys.modules.get("grain")
+        self._is_grain = grain is not None and isinstance(source, grain.MapDataset)
+        self.length = len(source)
+        self.endless = self._is_grain and self.length == sys.maxsize
+        if self.endless and key is not None:
+            raise SourceError(
+                f"{label} is an infinite Grain dataset, which cannot be shuffled. Leave out its "
+                ".repeat() and pass epochs=None, or pass shuffle=False."
+            )
+        if not self.endless and not 0 < self.length <= order.LONGEST:
+            raise SourceError(f"{label} has {self.length} examples; it needs from 1 to 2**60.")
+        self.reads_batches = hasattr(source, "read_batch")
+        self.gives_new_arrays = isinstance(source, BatchSource)
+        self.decodes = source.decodes if isinstance(source, BatchSource) else not self.reads_batches
+
+    @property
+    def fingerprint(self) -> str | None:
+        found = getattr(self._source, "fingerprint", None)
+        found = found() if callable(found) else found
+        if found is None or isinstance(found, str):
+            return found
+        try:
+            return found.hex() if isinstance(found, bytes) else digest_of(found)
+        except TypeError:
+            raise SourceError(f"the fingerprint of {self._label} must be JSON-able.") from None
+
+    def indices(self, positions: np.ndarray) -> np.ndarray:
+        """What to read for these positions of the part's stream."""
+        places = positions % self.length
+        indices = places if self._key is None else order.shuffled(positions, self.length, self._key)
+        # Grain takes the epoch from the index, and seeds its random maps with it.
+        return positions - places + indices if self._is_grain else indices
+
+    def read_batch(self, indices: np.ndarray) -> Any:
+        batch = self._source.read_batch(indices)
+        if not self.gives_new_arrays:
+            for path, leaf in zip(trees.leaf_paths(batch), trees.flatten(batch)[0]):
+                rows = len(leaf) if isinstance(leaf, list) or np.ndim(leaf) else "no"
+                if rows != len(indices):
+                    raise SourceError(
+                        f"read_batch of {self._label} gave {path} {rows} rows for {len(indices)} "
+                        f"indices, from index {indices[0]}. It must give one row for each."
+                    )
+        return batch
+
+    def read_examples(self, indices: np.ndarray) -> list[Any]:
+        if self.reads_batches:
+            return unstack(self.read_batch(indices), len(indices))
+        wanted = indices.tolist()
+        if hasattr(self._source, "__getitems__"):  # TFDS and Hugging Face
+            examples = list(self._source.__getitems__(wanted))
+        else:
+            examples = [self._read_example(index) for index in wanted]
+        if len(examples) != len(wanted):
+            raise SourceError(f"{self._label} gave {len(examples)} examples for {len(wanted)}.")
+        for index, example in zip(wanted, examples):
+            check_not_filtered(example, f"{self._label} gave None at index {index}")
+        return examples
+
+    def _read_example(self, index: int) -> Any:
+        try:
+            return snapshot(self._source[index])
+        except Exception as error:
+            error.add_note(f"(while reading index {index} of {self._label})")
+            raise
+
+
+def snapshot(example: Any) -> Any:
+    """A copy, since a source may reuse its buffer, and a transform may write to its argument."""
+    if type(example) is dict:
+        return {key: snapshot(value) for key, value in example.items()}
+    if isinstance(example, np.ndarray):
+        return example.copy()
+    if trees.is_leaf(example):
+        return example.copy() if type(example) is list else example
+    return jax.tree.map(snapshot, example, is_leaf=trees.is_value_list)
+
+
+def check_not_filtered(example: Any, found: str) -> None:
+    if example is None:
+        raise SourceError(
+            f"{found}, as a filter does. A loader needs an example at every index: filter and "
+            "batch in Grain, and wrap that in hg.GlobalIterator."
+        )

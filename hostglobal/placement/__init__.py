@@ -1,0 +1,1 @@
+"""Other placements: shards, partial sums, and data that starts or ends on one host."""

@@ -1,0 +1,97 @@
+"""Partial sums, and the whole value of any global array."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+from hostglobal.arrays.lower import is_partial
+from hostglobal.errors import DtypeError, PartitionError, name_hosts, suggest
+from hostglobal.placement.blocks import collect
+from hostglobal.placement.wire import Wire
+from hostglobal.plan import trees
+from hostglobal.plan.partitions import split_of
+from hostglobal.plan.trees import OnHost
+
+
+def to_partial(x: jax.Array, axis: str | Sequence[str]) -> jax.Array:
+    """`x` as JAX's unreduced array: coordinate 0 of `axis` keeps the value, the rest hold zeros."""
+    sharding = getattr(x, "sharding", None)
+    if not isinstance(sharding, NamedSharding):
+        raise PartitionError("to_partial needs an array on a mesh. Lift it first.")
+    mesh: Any = sharding.mesh
+    spec = sharding.spec
+    axes = (axis,) if isinstance(axis, str) else tuple(axis)
+    for name in axes:
+        if name not in mesh.axis_names:
+            raise PartitionError(f'the mesh has no axis "{name}". {suggest(name, mesh.axis_names)}')
+        if name in spec.unreduced or any(name in used for used in split_of(spec)):
+            raise PartitionError(
+                f'x has the spec {spec}, but must be replicated over "{name}" to become a partial '
+                "sum over it. Choose another axis, or jax.reshard it first."
+            )
+    if any(kind != AxisType.Explicit for kind in mesh.axis_types):
+        raise PartitionError(
+            f"JAX keeps partial sums only on Explicit axes, but this mesh has {mesh.axis_types}. "
+            "Make it with jax.make_mesh, or with `axis_types: explicit` in YAML."
+        )
+    if not jnp.issubdtype(x.dtype, jnp.number):
+        raise DtypeError(f"x is {x.dtype}, which cannot be summed. Cast it to a number first.")
+    unreduced = tuple(name for name in mesh.axis_names if name in (*axes, *spec.unreduced))
+    with jax.set_mesh(mesh):
+        return _partial_maker(mesh, spec.partitions, unreduced)(reduced(x))
+
+
+@functools.lru_cache(maxsize=64)
+def _partial_maker(
+    mesh: Any, partitions: tuple[Any, ...], axes: tuple[str, ...]
+) -> Callable[[jax.Array], jax.Array]:
+    def keep_first(block: jax.Array) -> Any:
+        kept = jnp.where(jax.lax.axis_index(axes) == 0, block, jnp.zeros_like(block))
+        return jax.lax.pcast(kept, axes, to="unreduced")
+
+    before, after = PartitionSpec(*partitions), PartitionSpec(*partitions, unreduced=set(axes))
+    return jax.jit(jax.shard_map(keep_first, mesh=mesh, in_specs=before, out_specs=after))
+
+
+def reduced(x: jax.Array) -> jax.Array:
+    """`x`, summed if it is a partial sum."""
+    if not is_partial(x):
+        return x
+    sharding: Any = x.sharding
+    with jax.set_mesh(sharding.mesh):
+        summed = NamedSharding(sharding.mesh, PartitionSpec(*sharding.spec.partitions))
+        result: jax.Array = jax.reshard(x, summed)
+    return result
+
+
+def to_numpy(tree: Any) -> Any:
+    """The whole value of each array, with partial sums reduced.
+
+    Every host of an array's mesh must call it, unless the array is fully replicated.
+    """
+    leaves, treedef = trees.flatten(tree)
+    paths = trees.leaf_paths(tree, "tree")
+    return treedef.unflatten([_whole(leaf, path) for leaf, path in zip(leaves, paths)])
+
+
+def _whole(x: Any, path: str) -> Any:
+    if isinstance(x, OnHost):
+        return x.value
+    if not isinstance(x, jax.Array):
+        return np.asarray(x)
+    if not x.sharding.addressable_devices:
+        devices: set[Any] = x.sharding.device_set
+        owners = name_hosts(device.process_index for device in devices)
+        raise PartitionError(f"{path} lives on {owners}, not on host {jax.process_index()}.")
+    x = reduced(x)
+    if x.is_fully_addressable or x.is_fully_replicated:
+        return np.array(x)
+    if not isinstance(x.sharding, NamedSharding):
+        raise PartitionError(f"{path} is not on a named mesh. Read it with hg.local_shards.")
+    mesh: Any = x.sharding.mesh
+    return collect([x], Wire(mesh), keep=True)[0]

@@ -1,0 +1,91 @@
+"""Combines small per-host values, such as metrics and counts, exactly."""
+
+from typing import Any
+
+import numpy as np
+from jax.sharding import Mesh
+
+from hostglobal import arguments
+from hostglobal.arrays.dtypes import as_array, device_dtype
+from hostglobal.digest import digest_of_arrays
+from hostglobal.errors import DtypeError, HostMismatchError, PartitionError, array_type, host_table
+from hostglobal.mesh import resolve_mesh
+from hostglobal.placement.wire import Inbox, Wire, check_alike
+from hostglobal.plan import trees
+from hostglobal.plan.grid import Shares
+from hostglobal.plan.partitions import is_lifted, row_axes
+from hostglobal.plan.rules import assign, parse_rule
+
+
+def all_reduce(
+    tree: Any, op: str = "sum", *, mesh: Mesh | None = None, partition: Any = "full"
+) -> Any:
+    """The `"sum"`, `"mean"`, `"min"` or `"max"` of hosts' values, as numpy, the same on each.
+
+    `partition` is that of the batch which the values came from. Hosts that hold the same rows
+    under it are replicas: they must pass equal values, which count once. The arithmetic is
+    numpy's, so int64 and float64 stay as they are with x64 off.
+    """
+    wire = Wire(resolve_mesh(mesh))
+
+    def announce() -> tuple[Any, str]:
+        arguments.one_of("op", op, ("sum", "mean", "min", "max"))
+        leaves, treedef = trees.flatten(tree)
+        parts = []
+        for (path, part), leaf in zip(assign(tree, parse_rule(partition), "tree"), leaves):
+            if not is_lifted(part):
+                raise PartitionError(f"{path} has the partition {part!r}. Leave it out of tree.")
+            value = as_array(leaf, path)
+            value = value.astype(device_dtype(value.dtype, True, path))
+            parts.append(
+                (path, value, wire.grid.shares(row_axes(part, wire.grid.axis_names, path)))
+            )
+        note = [f"{p} {array_type(x.dtype, x.shape)} over {list(s.axes)}" for p, x, s in parts]
+        return (parts, treedef), ", ".join(note)
+
+    (parts, treedef), notes = wire.exchange(f"all_reduce(op={op!r})", announce)
+    check_alike(notes, "the values to reduce")
+    values = [value for _, value, _ in parts]
+    stacks = [np.empty((len(wire.hosts), *x.shape), x.dtype) for x in values]
+    inboxes = [Inbox([stack[i, ...] for stack in stacks]) for i in range(len(wire.hosts))]
+    for rows in wire.gather(values, sum(x.nbytes for x in values)):
+        for inbox, row in zip(inboxes, rows):
+            inbox.write(row)
+    return treedef.unflatten(
+        [
+            _reduce(_one_for_each_share(stack, shares, path), op, path)
+            for (path, _, shares), stack in zip(parts, stacks)
+        ]
+    )
+
+
+def _one_for_each_share(stack: np.ndarray, shares: Shares, path: str) -> np.ndarray:
+    if shares.overlaps:
+        raise PartitionError(
+            f"hosts hold partly the same rows under the partition of {path}, so some would count "
+            'twice. Reduce inside jit, or pass partition="full" if the values do not overlap.'
+        )
+    row = {host: i for i, host in enumerate(shares.grid.hosts)}
+    for hosts in shares.groups.values():
+        if len(hosts) > 1 and len({digest_of_arrays([stack[row[h], ...]]) for h in hosts}) > 1:
+            found = {h: np.array2string(stack[row[h], ...], threshold=6) for h in hosts}
+            raise HostMismatchError(
+                f"replicas passed different values for {path}:\n{host_table(found)}\n"
+                'If each host\'s value is its own, pass partition="full".'
+            )
+    return stack[[row[hosts[0]] for hosts in shares.groups.values()]]
+
+
+def _reduce(stack: np.ndarray, op: str, path: str) -> Any:
+    if op in ("min", "max"):
+        return getattr(stack, op)(axis=0)
+    if stack.dtype.kind not in "biu":
+        wide = stack.astype(np.complex128 if stack.dtype.kind == "c" else np.float64)
+        return getattr(wide, op)(axis=0).astype(stack.dtype)
+    exact = stack.astype(object).sum(axis=0, initial=0)
+    if op == "mean":
+        return np.asarray(exact / len(stack), np.float64)[()]
+    try:
+        return np.asarray(exact, np.uint64 if stack.dtype == np.uint64 else np.int64)[()]
+    except OverflowError:
+        raise DtypeError(f"the sum of {path} does not fit 64 bits. Pass it as float64.") from None

@@ -1,0 +1,101 @@
+"""The digits as a TFDS dataset, with no TensorFlow, on a mesh whose model axis spans the hosts.
+
+hostglobal launch --hosts 2 --devices 2 pipelines/digits_tfds.py
+"""
+
+import argparse
+import io
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import tensorflow_datasets as tfds
+from jax.experimental.multihost_utils import sync_global_devices
+from PIL import Image
+from sklearn.datasets import load_digits
+from tqdm import tqdm
+
+import hostglobal as hg
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+def prepare(data_dir):
+    """Writes the dataset as ArrayRecord files, unless it is there."""
+
+    def examples():
+        digits = load_digits()
+        for key, (pixels, label) in enumerate(zip(digits.images, digits.target)):
+            png = io.BytesIO()  # TFDS would need TensorFlow to encode an array
+            Image.fromarray(pixels.astype(np.uint8)).save(png, "PNG")
+            yield key, {"image": png.getvalue(), "label": label}
+
+    features = {
+        "image": tfds.features.Image(shape=(8, 8, 1)),
+        "label": tfds.features.ClassLabel(num_classes=10),
+    }
+    tfds.dataset_builders.store_as_tfds_dataset(
+        "digits",
+        "1.0.0",
+        tfds.features.FeaturesDict(features),
+        {"train": examples()},
+        data_dir=data_dir,
+        file_format="array_record",
+        download_config=tfds.download.DownloadConfig(try_download_gcs=False),
+    )
+
+
+def init():
+    first, second = jax.random.split(jax.random.key(0))
+    return jax.random.normal(first, (64, 256)) / 8, jax.random.normal(second, (256, 10)) / 16
+
+
+def predict(params, images):
+    return jax.nn.relu(images.reshape(-1, 64) / 16 @ params[0]) @ params[1]
+
+
+@jax.jit
+def train_step(params, batch):
+    def loss(params):
+        logits = predict(params, batch["image"])
+        return optax.softmax_cross_entropy_with_integer_labels(logits, batch["label"]).mean()
+
+    value, grads = jax.value_and_grad(loss)(params)
+    return jax.tree.map(lambda weight, grad: weight - 0.3 * grad, params, grads), value
+
+
+@jax.jit
+def count_correct(params, batch, valid):
+    return jnp.sum(valid & (predict(params, batch["image"]).argmax(-1) == batch["label"]))
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--data-dir", type=Path, default=ROOT / "data", help="shared by the hosts")
+    data_dir = parser.parse_args().data_dir.resolve()
+    if not jax.distributed.is_initialized():
+        jax.distributed.initialize()
+    if jax.process_index() == 0:
+        prepare(data_dir)
+    sync_global_devices("prepared")
+
+    config = hg.load_config(ROOT / "configs/digits_tfds.yaml")
+    jax.set_mesh(config.mesh)
+    params = jax.jit(init, out_shardings=(jax.P(None, "model"), jax.P("model", None)))()
+    training = hg.sources.tfds("digits", data_dir=data_dir, split="train[:80%]")
+    progress = tqdm(config.loader(source=training), disable=jax.process_index() != 0)
+    for batch in progress:
+        params, loss = train_step(params, batch)
+        progress.set_postfix(loss=f"{float(loss):.3f}", refresh=False)
+
+    held_out = hg.sources.tfds("digits", data_dir=data_dir, split="train[80%:]")
+    evaluation = config.loader(source=held_out, epochs=1, remainder="pad", with_valid=True)
+    correct = sum(int(count_correct(params, batch, valid)) for batch, valid in evaluation)
+    if jax.process_index() == 0:
+        print(f"held-out accuracy: {correct / len(held_out):.1%} ({correct} of {len(held_out)})")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,79 @@
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, Mesh
+
+ROOT = Path(__file__).parents[1]
+FIXTURES = ROOT / "tests/fixtures"
+COMMAND = [sys.executable, "-m", "hostglobal"]
+
+
+def make_mesh(order=None, explicit=False, **sizes):
+    """Devices fill the mesh in order, or in `order`. With no sizes, all are on `data`."""
+    sizes = sizes or {"data": jax.device_count()}
+    order = range(np.prod(list(sizes.values()))) if order is None else order
+    devices = np.array([jax.devices()[i] for i in order]).reshape(list(sizes.values()))
+    kind = AxisType.Explicit if explicit else AxisType.Auto
+    return Mesh(devices, tuple(sizes), axis_types=(kind,) * len(sizes))
+
+
+def assert_stores(array, whole):
+    """The oracle: each local device stores what JAX's index map says it should of `whole`."""
+    assert array.shape == whole.shape
+    assert array.addressable_shards
+    for shard in array.addressable_shards:
+        np.testing.assert_array_equal(np.asarray(shard.data), whole[shard.index])
+
+
+def whole_of(array):
+    """The value of a global array, through JAX alone."""
+    replicated = jax.NamedSharding(array.sharding.mesh, jax.P())
+    return np.asarray(jax.jit(lambda x: x, out_shardings=replicated)(array))
+
+
+def outcome(function):
+    """The result of `function`, or the exception that it raised."""
+    try:
+        return function()
+    except Exception as error:
+        return error
+
+
+def drain(stream, read=lambda batch: batch):
+    """What `read` makes of each step, and the exception that ended the stream, if any."""
+    steps = []
+    return steps, outcome(lambda: steps.extend(map(read, stream)))
+
+
+def eventually(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.01)
+
+
+def command(*args, **options):
+    return subprocess.run(
+        [*COMMAND, *map(str, args)], capture_output=True, text=True, timeout=240, **options
+    )
+
+
+def check_resumes_exactly(make, read, *, steps, after):
+    """The one checker for every resumable stream: `make()` builds it anew."""
+    unbroken = make()
+    expected = [read(next(unbroken)) for _ in range(steps)]
+    first = make()
+    seen = [read(next(first)) for _ in range(after)]
+    state = first.get_state()
+    second = make()
+    second.set_state(state)
+    assert seen + [read(next(second)) for _ in range(steps - after)] == expected
+    first.set_state(state)  # in mid-run, with batches prefetched
+    next(first)
+    first.set_state(state)
+    assert read(next(first)) == expected[after]
+    return expected
