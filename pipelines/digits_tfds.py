@@ -22,29 +22,25 @@ import hostglobal as hg
 ROOT = Path(__file__).resolve().parents[1]
 
 
-def prepare(data_dir):
-    """Writes the dataset as ArrayRecord files, unless it is there."""
+class Digits(tfds.core.GeneratorBasedBuilder):
+    VERSION = tfds.core.Version("1.0.0")
 
-    def examples():
+    def _info(self):
+        features = {
+            "image": tfds.features.Image(shape=(8, 8, 1)),
+            "label": tfds.features.ClassLabel(num_classes=10),
+        }
+        return tfds.core.DatasetInfo(builder=self, features=tfds.features.FeaturesDict(features))
+
+    def _split_generators(self, dl_manager):
+        return {"train": self._generate_examples()}
+
+    def _generate_examples(self):
         digits = load_digits()
         for key, (pixels, label) in enumerate(zip(digits.images, digits.target)):
             png = io.BytesIO()  # TFDS would need TensorFlow to encode an array
             Image.fromarray(pixels.astype(np.uint8)).save(png, "PNG")
             yield key, {"image": png.getvalue(), "label": label}
-
-    features = {
-        "image": tfds.features.Image(shape=(8, 8, 1)),
-        "label": tfds.features.ClassLabel(num_classes=10),
-    }
-    tfds.dataset_builders.store_as_tfds_dataset(
-        "digits",
-        "1.0.0",
-        tfds.features.FeaturesDict(features),
-        {"train": examples()},
-        data_dir=data_dir,
-        file_format="array_record",
-        download_config=tfds.download.DownloadConfig(try_download_gcs=False),
-    )
 
 
 def init():
@@ -78,7 +74,9 @@ def main():
     if not jax.distributed.is_initialized():
         jax.distributed.initialize()
     if jax.process_index() == 0:
-        prepare(data_dir)
+        locally = tfds.download.DownloadConfig(try_download_gcs=False)
+        builder = Digits(data_dir=data_dir, file_format="array_record")
+        builder.download_and_prepare(download_config=locally)
     sync_global_devices("prepared")
 
     config = hg.load_config(ROOT / "configs/digits_tfds.yaml")

@@ -29,7 +29,9 @@ def is_partial(x: jax.Array) -> bool:
 
 
 def device_blocks(x: jax.Array) -> dict[Any, np.ndarray]:
-    """What each local device stores. Unlike `addressable_shards`, it reads partial sums too."""
+    """What each local device stores."""
+    if not is_partial(x):  # of which JAX gives no `addressable_shards`
+        return {shard.device: np.asarray(shard.data) for shard in x.addressable_shards}
     pieces = [x.addressable_data(i) for i in range(len(x.sharding.addressable_devices))]
     return {next(iter(piece.devices())): np.asarray(piece) for piece in pieces}
 

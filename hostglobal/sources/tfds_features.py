@@ -26,7 +26,7 @@ class Decoder:
     def __init__(self, features: Any) -> None:
         self._features = features
         self._kinds = require("tensorflow_datasets", extra="tfds").features
-        self._parse = require("tensorflow_datasets.proto.tf_example_pb2", extra="tfds").Example
+        self._parse = require("tensorflow_datasets.proto", extra="tfds").tf_example_pb2.Example
         try:
             is_dict = type(features) is self._kinds.FeaturesDict
             self._decode = self._compile(features, "") if is_dict else None

@@ -45,6 +45,9 @@ class Step:
 
 
 def failed_step(error: BaseException) -> Step:
+    if isinstance(error, StopIteration):  # raised from `next`, it would pass for the end
+        cause, error = error, RuntimeError("a source or a transform raised StopIteration")
+        error.__cause__ = cause
     return Step(StepReport("failed", error=summarise(error)), error=error)
 
 

@@ -1,0 +1,81 @@
+"""Times contenders in turns, so that a noisy machine treats them alike."""
+
+import os
+import platform
+import time
+
+import jax
+import numpy as np
+from jax.experimental.multihost_utils import process_allgather, sync_global_devices
+
+
+def all_devices():
+    return jax.sharding.Mesh(np.array(jax.devices()), ("data",))
+
+
+def machine():
+    device = jax.devices()[0]
+    return {
+        "jax": jax.__version__,
+        "numpy": np.__version__,
+        "python": platform.python_version(),
+        "cores": os.cpu_count(),
+        "device": device.device_kind,
+        "hosts": jax.process_count(),
+        "devices a host": jax.local_device_count(),
+    }
+
+
+def per_call(function, calls):
+    """A sampler of the seconds that `function` takes, with its result blocked on."""
+
+    def sample():
+        start = time.perf_counter()
+        for _ in range(calls):
+            jax.block_until_ready(function())
+        return (time.perf_counter() - start) / calls
+
+    return sample
+
+
+def in_turns(samplers, rounds):
+    """Each sampler's value in each round, on the slowest host. A first round warms up."""
+    names, samples = list(samplers), np.zeros((rounds + 1, len(samplers)), np.float32)
+    for number in range(rounds + 1):
+        for i in np.roll(np.arange(len(names)), number):
+            sync_global_devices("sample")
+            samples[number, i] = samplers[names[i]]()
+    slowest = process_allgather(samples[None], tiled=True).max(0)
+    return dict(zip(names, slowest[1:].T.astype(float)))
+
+
+def fastest(samplers):
+    """The name and sampler of a peer's best setting, the same on every host."""
+    medians = {name: np.median(found) for name, found in in_turns(samplers, 2).items()}
+    best = min(medians, key=medians.get)
+    return best, samplers[best]
+
+
+def compare(work, samples, targets, ours="hostglobal"):
+    """A result for each peer in `targets`: its time over ours, round by round."""
+    results = []
+    for peer, target in targets.items():
+        low, median, high = np.percentile(samples[peer] / samples[ours], [25, 50, 75])
+        results.append(
+            {
+                "work": work,
+                "peer": peer,
+                "ours_ms": 1e3 * np.median(samples[ours]),
+                "peer_ms": 1e3 * np.median(samples[peer]),
+                "ratio": median,
+                "quartiles": [low, high],
+                "target": target,
+            }
+        )
+    return results
+
+
+def resident_mib(field="RssAnon"):
+    """A line of Linux's memory figures for this process."""
+    with open("/proc/self/status") as status:
+        return next(int(line.split()[1]) for line in status if line.startswith(field)) / 1024

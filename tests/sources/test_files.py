@@ -1,0 +1,133 @@
+"""Arrays and token files."""
+
+import pickle
+
+import numpy as np
+import pytest
+
+import hostglobal as hg
+
+COLUMNS = {"image": np.arange(60.0).reshape(10, 2, 3), "label": np.arange(10)}
+
+
+def write(path, values, dtype="<u2"):
+    np.asarray(values, dtype).tofile(path)
+    return path
+
+
+def cut(path, count):
+    path.write_bytes(path.read_bytes()[:-count])
+
+
+def test_a_folder_and_an_npz_hold_the_same_source(tmp_path):
+    np.save(tmp_path / "image.npy", np.asfortranarray(COLUMNS["image"]))
+    np.save(tmp_path / "label.npy", COLUMNS["label"].astype(">i8"))
+    (tmp_path / "._label.npy").write_bytes(b"left by macOS")
+    np.savez_compressed(tmp_path / "both.npz", **COLUMNS)
+    folder, archive = hg.sources.arrays(tmp_path), hg.sources.arrays(tmp_path / "both.npz")
+    assert folder.fingerprint == archive.fingerprint
+    for source in (folder, archive):
+        np.testing.assert_equal(
+            source.read_batch([7, 0, 7]), {k: v[[7, 0, 7]] for k, v in COLUMNS.items()}
+        )
+        assert [example["label"] for example in source] == list(range(10))
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda path: cut(path, 3), "is cut short or damaged"),
+        (lambda path: path.write_bytes(b""), "is empty"),
+        (lambda path: path.write_bytes(pickle.dumps([1])), "does not start as a .npy"),
+        (lambda path: path.write_bytes(path.read_bytes() * 2), "bytes after its array"),
+        (lambda path: path.write_bytes(path.read_bytes().replace(b"(", b"[")), "damaged"),
+        (lambda path: np.save(path, np.array([{}] * 10)), "never loaded"),
+        (lambda path: np.save(path, np.arange(9)), "has 9"),
+        (lambda path: np.save(path, 3), "is a scalar"),
+    ],
+)
+def test_a_bad_npy_is_named(tmp_path, damage, message):
+    for name, column in COLUMNS.items():
+        np.save(tmp_path / name, column)
+    damage(tmp_path / "label.npy")
+    with pytest.raises(hg.SourceError, match=f"label.*{message}"):
+        hg.sources.arrays(tmp_path)
+
+
+def test_a_bad_npz_or_folder_is_named(tmp_path):
+    path = tmp_path / "data.npz"
+    with pytest.raises(hg.SourceError, match="data.npz is missing"):
+        hg.sources.arrays(path)
+    with pytest.raises(hg.SourceError, match="no .npy files"):
+        hg.sources.arrays(tmp_path)
+    np.savez(path, x=np.array([None]))
+    with pytest.raises(hg.SourceError, match="never loaded"):
+        hg.sources.arrays(path)
+    np.savez(path, x=np.full(100, 7, np.uint8))
+    path.write_bytes(path.read_bytes().replace(b"\7" * 50, b"\7" * 49 + b"\6", 1))
+    with pytest.raises(hg.SourceError, match="data.npz is cut short or damaged"):
+        hg.sources.arrays(path)
+
+
+def test_tokens_give_inputs_and_next_token_targets_across_files(tmp_path):
+    write(tmp_path / "b.bin", range(100, 108))
+    write(tmp_path / "a.bin", range(7))
+    np.save(tmp_path / "c.npy", np.arange(200, 204, dtype=np.uint16))
+    source = hg.sources.tokens([tmp_path / "*.bin", tmp_path / "c.npy"], seq_len=3, dtype="uint16")
+    batch = pickle.loads(pickle.dumps(source)).read_batch([4, 0, 3, 1, 2])
+    assert len(source) == 5
+    assert batch["inputs"].tolist() == [
+        [200, 201, 202],
+        [0, 1, 2],
+        [103, 104, 105],
+        [3, 4, 5],
+        [100, 101, 102],
+    ]
+    assert (batch["targets"] == batch["inputs"] + 1).all()
+    assert batch["inputs"].dtype == np.int32
+
+
+def test_an_end_of_document_id_gives_segments_and_positions(tmp_path):
+    path = write(tmp_path / "t.bin", [5, 0, 6, 7, 0, 0, 8, 0, 9])
+    example = hg.sources.tokens(path, seq_len=8, dtype="uint16", eod_id=0)[0]
+    assert example["segment_ids"].tolist() == [1, 1, 2, 2, 2, 3, 4, 4]
+    assert example["positions"].tolist() == [0, 1, 0, 1, 2, 0, 0, 1]
+
+
+def test_more_files_than_can_be_open_and_one_larger_than_memory(tmp_path):
+    for i in range(1100):
+        write(tmp_path / f"{i:04}.bin", [i, i, i])
+    with (tmp_path / "large.bin").open("wb") as file:
+        file.truncate(1 << 36)
+    source = hg.sources.tokens(tmp_path / "*.bin", seq_len=2, dtype="uint16")
+    assert source.read_batch(np.arange(1100))["inputs"][:, 0].tolist() == list(range(1100))
+    assert source[-1]["targets"].tolist() == [0, 0]
+
+
+def test_the_header_of_an_llm_c_file_is_not_read_as_tokens(tmp_path):
+    path = write(tmp_path / "t.bin", [20240520, 1, 3] + [0] * 253, "<i4")
+    path.write_bytes(path.read_bytes() + np.uint16([7, 8, 9]).tobytes())
+    assert [x["inputs"].tolist() for x in hg.sources.tokens(path, seq_len=2, dtype="uint16")] == [
+        [7, 8]
+    ]
+    cut(path, 2)
+    with pytest.raises(hg.SourceError, match="declares 3 tokens"):
+        hg.sources.tokens(path, seq_len=1, dtype="uint16")
+
+
+@pytest.mark.parametrize(
+    ("damage", "options", "message"),
+    [
+        (lambda path: path.unlink(), {}, "is missing"),
+        (lambda path: cut(path, 20), {}, "is empty"),
+        (lambda path: cut(path, 1), {}, "no whole number"),
+        (lambda path: cut(path, 12), {}, "has 4 tokens, but one example needs 5"),
+        (lambda path: None, {"dtype": None}, "does not record its dtype"),
+        (lambda path: write(path, [2**31] * 5, "<u4"), {"dtype": "uint32"}, "no token id"),
+    ],
+)
+def test_a_bad_token_file_is_named(tmp_path, damage, options, message):
+    path = write(tmp_path / "train.bin", range(10))
+    damage(path)
+    with pytest.raises(hg.SourceError, match=f"train.bin.*{message}"):
+        hg.sources.tokens(path, **{"seq_len": 4, "dtype": "uint16"} | options)[0]

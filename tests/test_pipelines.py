@@ -1,0 +1,89 @@
+"""Each program in `pipelines/`, run as its docstring says."""
+
+import re
+import subprocess
+
+import numpy as np
+import psutil
+from sklearn.datasets import load_digits
+
+from tests.helpers import COMMAND, ROOT, command, eventually
+
+
+def launch(name, hosts, devices, *args):
+    done = command(
+        "launch", "--hosts", hosts, "--devices", devices, ROOT / "pipelines" / name, *args
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def numbers(pattern, text):
+    return [float(number) for number in re.search(pattern, text).groups()]
+
+
+def test_digits_counts_on_two_hosts_what_one_process_counts():
+    counts = [numbers(r"\((\d+) of (\d+)", launch("digits.py", n, n)) for n in (2, 1)]
+    assert counts[0] == counts[1]
+    assert counts[0][0] > 0.9 * 360
+    assert counts[0][1] == 360
+
+
+def test_digits_from_tfds(tmp_path):
+    correct, rows = numbers(
+        r"\((\d+) of (\d+)", launch("digits_tfds.py", 2, 1, "--data-dir", tmp_path)
+    )
+    assert rows == 359
+    assert correct > 0.9 * rows
+
+
+def test_the_byte_model_learns():
+    start, end = numbers(r"([\d.]+) at the start, ([\d.]+) at", launch("byte_lm.py", 2, 1))
+    assert start > 7.5
+    assert end < 4.2
+
+
+def test_a_run_killed_on_four_hosts_resumes_on_two_with_the_batches_of_an_unbroken_run(tmp_path):
+    def steps(text):
+        found = re.findall(r"step (\d+) batch (\w+) loss ([\d.]+)", text)
+        return {int(step): (digest, float(loss)) for step, digest, loss in found}
+
+    folder, options = tmp_path / "killed", ["--log", "--save-every", "20"]
+    args = [*COMMAND, "launch", "--hosts", "4", ROOT / "pipelines/resume.py", folder, *options]
+    with subprocess.Popen(
+        args, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
+    ) as run:
+        try:
+            eventually(lambda: (folder / "40").exists() or run.poll(), seconds=180)
+            psutil.Process(run.pid).children()[2].kill()
+            before = steps(run.communicate(timeout=60)[0])
+        finally:
+            run.terminate()
+    assert run.returncode
+
+    options += ["--steps", max(before) + 30]
+    after = steps(launch("resume.py", 2, 2, folder, "--set", "mesh.model=2", *options))
+    unbroken = steps(launch("resume.py", 1, 1, tmp_path / "unbroken", *options))
+    assert 40 < min(after) <= max(before) + 1
+    assert set(before | after) == set(unbroken)
+    for step, (digest, loss) in [*before.items(), *after.items()]:
+        assert digest == unbroken[step][0]
+        assert abs(loss - unbroken[step][1]) < 1e-4
+
+
+def test_hosts_predictions_reassemble_to_the_one_process_result(tmp_path):
+    launch("batch_inference.py", 2, 2, tmp_path)
+    files = [np.loadtxt(tmp_path / f"host-{host}.csv", int, delimiter=",") for host in (0, 1)]
+    images, labels = load_digits(return_X_y=True)
+    centroids = np.stack([images[labels == digit].mean(0) for digit in range(10)])
+    expected = ((images[:, None] - centroids) ** 2).sum(-1).argmin(-1)
+    assert [len(rows) for rows in files] == [14 * 64 + 5, 14 * 64]
+    assert sorted(np.concatenate(files).tolist()) == [
+        [i, guess] for i, guess in enumerate(expected)
+    ]
+
+
+def test_three_hosts_train_while_one_evaluates():
+    output = launch("train_and_eval.py", 4, 1)
+    assert numbers(r"host 0\] round 4, train: .* (\d+) more rows", output) == [60 * 48]
+    assert numbers(r"host 3\] round 4, eval: (\d+) of 360", output)[0] > 0.9 * 360
