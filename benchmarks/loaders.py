@@ -50,13 +50,13 @@ def ours(source, **options):
     return hg.Loader(source, **options)
 
 
-def with_grain(source, threads, buffer=2):
+def with_grain(source, threads):
     import grain
 
     own = grain.MapDataset.source(source).shuffle(seed=0)[
         jax.process_index() :: jax.process_count()
     ]
-    options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=buffer if threads else 0)
+    options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=threads)
     return lifted(iter(own.repeat().batch(ROWS).to_iter_dataset(options)))
 
 
@@ -144,7 +144,7 @@ def arrays_and_tokens(rounds, folder):
             check_rows(make, data)
             return per_batch(make, steps)
 
-        settings = {n: sampler(with_grain, data, n, steps=4) for n in (0, 1, 2, 4)}
+        settings = {n: sampler(with_grain, data, n, steps=8) for n in (0, 1, 2, 4)}
         threads, best = fastest(settings)
         peers = {
             f"Grain (best: {threads} threads), then JAX": (best, 10),

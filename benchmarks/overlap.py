@@ -53,7 +53,7 @@ def latency(rounds):
     samplers = {
         "hostglobal": lambda: beside(lambda: ours(data.source, prefetch=256)),
         idle: lambda: time.sleep(0.3) or calls(),
-        grain: lambda: beside(lambda: with_grain(data, 16, buffer=16)),
+        grain: lambda: beside(lambda: with_grain(data, 16)),
     }
     work = "a small jitted call while prefetching"
     return compare(work, in_turns(samplers, rounds), {idle: 0.5, grain: None})

@@ -4,7 +4,7 @@ import tensorflow_datasets as tfds
 def prepare(data_dir, features, example, count=12):
     """A builder whose `train` split has `example(i)` for each i, in two ArrayRecord files."""
 
-    with tfds.core.registered.skip_registering():
+    with tfds.core.registered.skip_registration():
 
         class Made(tfds.core.GeneratorBasedBuilder):
             VERSION = tfds.core.Version("1.0.0")

@@ -20,6 +20,7 @@ MOST_DEPTH = 32
 MOST_NODES = 10_000  # with aliases expanded
 
 Keys = tuple[str | int, ...]
+_TOO_DEEP = f"nested more than {MOST_DEPTH} deep. Flatten it."
 _NULLS = ("~", "null", "Null", "NULL")
 _PLAIN_TAGS = {
     f"tag:yaml.org,2002:{t}" for t in ("str", "int", "float", "bool", "null", "map", "seq")
@@ -190,7 +191,7 @@ class _Builder:
         self._nodes += nodes
         self._deepest = max(self._deepest, depth)
         if depth > MOST_DEPTH:
-            raise self._error(mark, f"nested more than {MOST_DEPTH} deep. Flatten it.")
+            raise self._error(mark, _TOO_DEEP)
         if self._nodes > MOST_NODES:
             raise self._error(
                 mark,
@@ -205,6 +206,8 @@ class _Builder:
 
     def _syntax_error(self, error: yaml.MarkedYAMLError) -> ConfigError:
         mark: Any = error.problem_mark or error.context_mark
+        if "nesting depth" in str(error.problem):  # libyaml looks ahead, and has a limit too
+            return self._error(mark, _TOO_DEEP)
         near = "\n".join(self._text.splitlines()[max(0, mark.line - 1) : mark.line + 1])
         hints = [hint for pattern, hint in _HINTS if re.search(pattern, near[:2000], re.MULTILINE)]
         if odd := _LOOKALIKES.search(near):

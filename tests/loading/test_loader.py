@@ -233,7 +233,7 @@ def test_ragged_examples_are_named_by_index(odd, message):
 
 
 def test_a_stop_iteration_in_a_transform_is_an_error_and_not_the_end():
-    steps, error = drain(load(np.arange(8), transform=lambda x, rng: next(iter([x][: x < 5]))))
+    steps, error = drain(load(np.arange(8), transform=lambda x, rng: next(iter([x] * int(x < 5)))))
     assert (len(steps), type(error)) == (1, RuntimeError)
 
 

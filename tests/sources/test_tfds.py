@@ -47,10 +47,14 @@ def test_it_reads_what_tensorflow_wrote_in_the_order_that_tensorflow_reads(split
 
 
 def test_it_needs_no_tensorflow():
-    script = (
-        "import sys; sys.modules['tensorflow'] = None; import hostglobal as hg; "
-        "print(hg.sources.tfds(sys.argv[1], split='train')[0]['id'])"
-    )
+    script = """
+import sys, hostglobal as hg
+class Refuses:
+    def find_spec(name, *rest):
+        assert name != "tensorflow"
+sys.meta_path.insert(0, Refuses)
+print(hg.sources.tfds(sys.argv[1], split="train")[0]["id"])
+"""
     output = subprocess.check_output([sys.executable, "-c", script, FIXTURES / "tfds/squares"])
     assert int(output) == ORDER["train"][0]
 
