@@ -8,9 +8,10 @@ from jax.experimental.multihost_utils import host_local_array_to_global_array
 
 import hostglobal as hg
 from benchmarks.timing import all_devices, compare, in_turns, per_call
+from hostglobal._jax import make_put
 
 JAX, HOST_LOCAL = "make_array_from_process_local_data", "host_local_array_to_global_array"
-SPLIT = "split and device_put"
+SPLIT, FLOOR = "split and device_put", "the floor: one copy and one put a leaf"
 
 
 def random_array(shape, dtype, offset):
@@ -31,12 +32,20 @@ def routes(batch, mesh):
         shape = (len(x) * jax.process_count(), *x.shape[1:])
         return jax.make_array_from_single_device_arrays(shape, sharding, parts)
 
+    def bare(x):
+        shape = (len(x) * jax.process_count(), *x.shape[1:])
+        warm, put = random_array(x.shape, x.dtype, 0), make_put(sharding, shape, x.dtype)
+        blocks = np.split(warm, len(devices))
+        return lambda: np.copyto(warm, x) or put(blocks)
+
+    floors = {key: bare(x) for key, x in batch.items()}
     local = functools.partial(jax.make_array_from_process_local_data, sharding)
     return {
         "hostglobal": lambda: hg.host_to_global_array(batch, mesh=mesh),
         JAX: lambda: jax.tree.map(local, batch),
         HOST_LOCAL: lambda: host_local_array_to_global_array(batch, mesh, jax.P("data")),
         SPLIT: lambda: jax.tree.map(split, batch),
+        FLOOR: lambda: {key: floor() for key, floor in floors.items()},
     }
 
 
@@ -60,7 +69,7 @@ def small_leaves(rounds):
             samplers = {name: per_call(f, 200 // leaves) for name, f in contenders.items()}
             work = f"lift {leaves} × {dtype}{list(shape)}, {layout}"
             results += compare(
-                work, in_turns(samplers, rounds), {JAX: 2.5, HOST_LOCAL: 1.7, SPLIT: 7}
+                work, in_turns(samplers, rounds), {JAX: 2.5, HOST_LOCAL: 1.7, SPLIT: 7, FLOOR: None}
             )
     return results
 

@@ -1,12 +1,13 @@
 """What prefetching costs the main thread."""
 
 import contextlib
+import threading
 import time
 
 import jax
 import numpy as np
 
-from benchmarks.loaders import Rows, ours, with_grain
+from benchmarks.loaders import Rows, bare_gather, ours, with_grain
 from benchmarks.timing import compare, in_turns
 
 STEP = 0.010
@@ -32,28 +33,48 @@ def training_loop(rounds):
 
 
 def latency(rounds):
-    """The median time of a small jitted call, while a deep buffer fills as fast as it can."""
+    """The mean time of a small jitted call. A median would hide stalls, which count only once."""
     data, small, x = Rows(), jax.jit(lambda x: x + 1), jax.device_put(np.ones(8, np.float32))
 
-    def calls():
-        times, stop = [], time.perf_counter() + 0.05
-        while (start := time.perf_counter()) < stop:
+    def calls(seconds=0.05):
+        count, start = 0, time.perf_counter()
+        while (elapsed := time.perf_counter() - start) < seconds:
             small(x).block_until_ready()
-            times.append(time.perf_counter() - start)
-        return np.median(times)
+            count += 1
+        return elapsed / max(count, 1)
 
-    def beside(make):
+    def beside(make, steps, seconds):
         with contextlib.closing(make()) as batches:
             next(batches)
-            seconds = calls()
+            means = [next(batches) and calls(seconds) for _ in range(steps)]
             next(batches)
+        return 1 / np.mean(np.reciprocal(means))
+
+    def beside_gather():
+        stop = threading.Event()
+        thread = threading.Thread(target=lambda: any(stop.is_set() for _ in bare_gather(data)))
+        thread.start()
+        seconds = calls()
+        stop.set()
+        thread.join()
         return seconds
 
-    idle, grain = "an idle process", "beside Grain's default 16 threads"
+    idle, grain = "an idle process", "the same beside Grain's default 16 threads"
+    gather = "the same beside one thread that only gathers"
     samplers = {
-        "hostglobal": lambda: beside(lambda: ours(data.source, prefetch=256)),
+        "steady": lambda: beside(lambda: ours(data.source), 10, STEP),
+        "filling": lambda: beside(lambda: ours(data.source, prefetch=256), 1, 0.05),
         idle: lambda: time.sleep(0.3) or calls(),
-        grain: lambda: beside(lambda: with_grain(data, 16)),
+        grain: lambda: beside(lambda: with_grain(data, 16), 1, 0.05),
+        gather: beside_gather,
     }
-    work = "a small jitted call while prefetching"
-    return compare(work, in_turns(samplers, rounds), {idle: 0.5, grain: None})
+    samples, work = in_turns(samplers, rounds), "a small jitted call, "
+    return [
+        *compare(work + "with a batch taken every 10 ms", samples, {idle: 0.5}, ours="steady"),
+        *compare(
+            work + "while a deep buffer fills",
+            samples,
+            {idle: 0.5, gather: None, grain: None},
+            ours="filling",
+        ),
+    ]

@@ -1,7 +1,6 @@
 """One leaf's way to its devices: cut into blocks, narrowed and checked in a single copy."""
 
 import functools
-import math
 
 import jax
 import numpy as np
@@ -22,14 +21,8 @@ class StagedLeaf:
         self.plan = plan
         self.dtype = dtype
         self.sharding = NamedSharding(mesh, plan.spec)
-        # Blocks lie one after another, each starting on an aligned address.
         block = plan.block_shape
-        size = math.prod(block) * dtype.itemsize
         self._shape = (len(plan.blocks), *block)
-        self._strides = (
-            -(-size // buffers.ALIGNMENT) * buffers.ALIGNMENT,
-            *(math.prod(block[dim + 1 :]) * dtype.itemsize for dim in range(len(block))),
-        )
         self._whole_rows = block[1:] == plan.local_shape[1:]
         in_order = plan.device_blocks == tuple(range(len(plan.blocks)))
         self._order = None if in_order else plan.device_blocks
@@ -44,26 +37,25 @@ class StagedLeaf:
 
     def lift(self, array: np.ndarray, copy: bool) -> jax.Array:
         if copy or array.dtype != self.dtype or not (self._whole_rows and array.flags.c_contiguous):
-            staged = self._stage(array)
+            blocks = self._stage(array)
         else:
-            staged = array.reshape(self._shape)
-        blocks = list(staged) if array.ndim else [staged.reshape(())]
+            blocks = list(array.reshape(self._shape)) if array.ndim else [array]
         return self._put(blocks if self._order is None else [blocks[i] for i in self._order])
 
-    def _stage(self, array: np.ndarray) -> np.ndarray:
-        staged = buffers.empty(self._shape, self.dtype, self._strides)
+    def _stage(self, array: np.ndarray) -> list[np.ndarray]:
+        staged, blocks = buffers.blocks(self.plan.path, self._shape, self.dtype)
         same = array.dtype == self.dtype
         if self._whole_rows and same:
             staged[...] = array.reshape(self._shape)
         elif self._whole_rows and array.nbytes <= _CACHE_SIZED:
             narrow(staged, array.reshape(self._shape), self.plan.path)
         else:
-            for target, region in zip(staged, self.plan.blocks):
+            for target, region in zip(blocks, self.plan.blocks):
                 if same:
                     target[...] = array[region]
                 else:
                     self._narrow_in_pieces(target, array[region])
-        return staged
+        return blocks
 
     def _narrow_in_pieces(self, target: np.ndarray, source: np.ndarray) -> None:
         """Checks and copies each piece while it is in the cache, so that memory is read once."""

@@ -40,6 +40,8 @@ logger = logging.getLogger("hostglobal")
 WARN_AFTER = 30.0  # seconds of waiting before the late hosts are logged, and again at each double
 _TICK = 0.25  # how often a long wait looks up
 _COORDINATOR_GRACE = 5.0  # how long the store may take to carry a timeout
+_HEAD_START = 0.001  # for the consumer to dispatch its step, when the reader has time to spare
+_LINGER = 0.002  # for a fast reader to add steps to a round, which takes about as long
 _MOST_SKIPS_IN_A_ROW = 100
 _ERRORS = {
     "mismatch": HostMismatchError,
@@ -172,12 +174,13 @@ class Prefetcher:
     def _read_loop(self) -> None:
         last = False
         while not last:
+            idle_since = time.perf_counter()
             with self._room:
-                while (reader := self._reader) is not None and not (
-                    self._reading and len(self._pending) + len(self._ready) < self._options.prefetch
-                ):
+                while self._reader is not None and not (self._reading and self._has_room()):
                     self._room.wait()
-            if reader is None:
+            if self._ready and time.perf_counter() - idle_since > 5 * _HEAD_START:
+                time.sleep(_HEAD_START)
+            if (reader := self._reader) is None:
                 return
             try:
                 step = reader.read()
@@ -194,6 +197,9 @@ class Prefetcher:
                     (self._work if self.agreeing else self._news).notify()
             del step
 
+    def _has_room(self) -> bool:
+        return len(self._pending) + len(self._ready) < self._options.prefetch
+
     def _agree_loop(self) -> None:
         while True:
             with self._work:
@@ -201,6 +207,10 @@ class Prefetcher:
                     self._work.wait(self._poll_interval())
                 elif self._outcome is None and not (self.agreeing and self._pending):
                     self._work.wait(min(_TICK, self._options.timeout / 4))
+                if self._pending and not self._agreement.arrived:
+                    self._work.wait_for(
+                        lambda: self._outcome is not None or not self._has_room(), _LINGER
+                    )
                 if self._outcome is not None:
                     break
             self._agree()

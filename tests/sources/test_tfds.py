@@ -49,11 +49,8 @@ def test_it_reads_what_tensorflow_wrote_in_the_order_that_tensorflow_reads(split
 def test_it_needs_no_tensorflow():
     script = """
 import sys, hostglobal as hg
-class Refuses:
-    def find_spec(name, *rest):
-        assert name != "tensorflow"
-sys.meta_path.insert(0, Refuses)
 print(hg.sources.tfds(sys.argv[1], split="train")[0]["id"])
+assert "tensorflow" not in sys.modules
 """
     output = subprocess.check_output([sys.executable, "-c", script, FIXTURES / "tfds/squares"])
     assert int(output) == ORDER["train"][0]

@@ -1,0 +1,83 @@
+"""Agreement over many steps, and among many hosts."""
+
+import itertools
+import threading
+import time
+
+import jax
+import numpy as np
+
+import hostglobal as hg
+from benchmarks.timing import all_devices, resident_mib
+from hostglobal._jax import coordinator_client
+from hostglobal.streaming.agreement import Agreement
+from hostglobal.streaming.contents import is_sampled
+from hostglobal.streaming.reports import StepReport
+from hostglobal.streaming.store import Rounds
+
+
+def soak_on_host(steps):
+    def batches():
+        for step in itertools.count():
+            if step % 5000 == 2500 and step // 5000 % 2 == jax.process_index():
+                time.sleep(0.7)  # long enough for the other host's blocking get to time out
+            yield {"x": np.full((2, 8), step + jax.process_index()), "step": step}
+
+    samples, partition = [], {"x": "full", "step": "replicated"}
+    with hg.GlobalIterator(batches(), mesh=all_devices(), partition=partition) as stream:
+        for step in range(1, steps + 1):
+            next(stream)
+            if step % (steps // 10) == 0:
+                keys = len(coordinator_client().key_value_dir_get("hostglobal"))
+                samples.append((round(resident_mib(), 1), keys, threading.active_count()))
+    return dict(zip(("resident MiB", "keys", "threads"), zip(*samples)))
+
+
+def soak(steps=100_000):
+    """Ten samples on each host. Host 0 is also the coordinator."""
+    hosts = hg.testing.run_hosts(soak_on_host, hosts=2, args=(steps,), timeout=1200)
+    growth = [round(each["resident MiB"][-1] - each["resident MiB"][0], 1) for each in hosts]
+    return {"steps": steps, "hosts": hosts, "growth MiB": growth, "passed": max(growth) < 5}
+
+
+def steps_a_second(hosts, ready, rounds):
+    """Each host is a thread that runs the real protocol, with `ready` steps in every round."""
+    marks = []
+
+    def simulate(host):
+        store = Rounds(f"simulated/{ready}", host, range(hosts), patience=30)
+        agreement = Agreement(store, host, step=0, settings={"check": "sampled"}, remainder=None)
+        for _ in range(rounds + 1):
+            steps = [
+                StepReport(
+                    "batch", "0" * 16, common=(("x", host // 2, f"{step:016}"),) * is_sampled(step)
+                )
+                for step in range(agreement.step, agreement.step + ready)
+            ]
+            verdict = agreement.offer(steps)
+            assert verdict.actions == "d" * ready, verdict
+            if host == 0:
+                marks.append(time.perf_counter())
+        agreement.leave()
+
+    threads = [threading.Thread(target=simulate, args=(host,)) for host in range(hosts)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    return round(rounds * ready / (marks[rounds] - marks[0]), 1)
+
+
+def crowd(hosts=1000):
+    """One process is the coordinator; the other has all the hosts, on one connection."""
+
+    def process():
+        if jax.process_index() == 1:
+            return {ready: steps_a_second(hosts, ready, rounds=24) for ready in (1, 8, 16, 32)}
+
+    rates = hg.testing.run_hosts(process, hosts=2, timeout=280)[1]
+    return {
+        "hosts": hosts,
+        "steps a second, by steps a round": rates,
+        "passed": max(rates.values()) >= 30,
+    }

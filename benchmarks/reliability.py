@@ -1,0 +1,36 @@
+"""Runs the fault campaign and the endurance benchmarks, and writes a JSON file for each."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+import jax
+
+from benchmarks import campaign, deaths, endurance
+
+PARTS = {
+    "campaign": campaign.run,
+    "deaths": deaths.run,
+    "soak": endurance.soak,
+    "crowd": endurance.crowd,
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--out", type=Path, default=Path("out"))
+    args = parser.parse_args()
+    args.out.mkdir(parents=True, exist_ok=True)
+    failed = []
+    for name in args.only:
+        report = {"jax": jax.__version__} | PARTS[name]()
+        (args.out / f"{name}.json").write_text(json.dumps(report, indent=1))
+        print(name, json.dumps(report), flush=True)
+        failed += [name] * (not report["passed"])
+    sys.exit(f"missed: {failed}" if failed else 0)
+
+
+if __name__ == "__main__":
+    main()
