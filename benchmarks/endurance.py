@@ -1,6 +1,7 @@
 """Agreement over many steps, and among many hosts."""
 
 import itertools
+import sys
 import threading
 import time
 
@@ -72,6 +73,9 @@ def crowd(hosts=1000):
     """One process is the coordinator; the other has all the hosts, on one connection."""
 
     def process():
+        # By default, each thread that wants the GIL wakes every 5 ms to ask for it. With a thousand
+        # of them, that takes more time than the protocol, and real hosts do not share a GIL.
+        sys.setswitchinterval(10)
         if jax.process_index() == 1:
             return {ready: steps_a_second(hosts, ready, rounds=24) for ready in (1, 8, 16, 32)}
 

@@ -13,6 +13,7 @@ from hostglobal.plan.grid import HostGrid
 from hostglobal.plan.leaves import block_shares
 from hostglobal.sources.base import PathLike
 
+_FEW_HOSTS = 12
 _MOST_LABELS = 64
 _MOST_STRIPES = 64
 
@@ -27,16 +28,24 @@ def draw(facts: Mapping[str, Any], grid: HostGrid, path: PathLike) -> None:
     with matplotlib.rc_context({"text.parse_math": False}):  # names are text, even with a $
         figure = require("matplotlib.figure", extra="plot").Figure((10, 5), layout="constrained")
         left, right = figure.subplots(1, 2)
-        last = grid.hosts[-1]
-        few = last < 12
-        colours = matplotlib.colormaps["Set3" if few else "turbo"]
-        style = {"cmap": colours, "vmin": -0.5, "vmax": 11.5 if few else last + 0.5}
+        hosts = grid.hosts[-1] + 1
+        style = {"cmap": _colours(matplotlib, hosts), "vmin": -0.5, "vmax": hosts - 0.5}
         style |= {"aspect": "auto", "interpolation": "nearest"}
         _draw_batch(left, max(lifted, key=lambda leaf: sum(map(bool, leaf["spec"]))), grid, style)
         image = _draw_mesh(right, grid, style)
-        if not few:
+        if hosts > _FEW_HOSTS:
             figure.colorbar(image, ax=right, label="host")
         figure.savefig(path, dpi=110)
+
+
+def _colours(matplotlib: Any, hosts: int) -> Any:
+    """For many hosts, a rainbow in which every other is paler, so that neighbours stand apart."""
+    if hosts <= _FEW_HOSTS:
+        colours = matplotlib.colormaps["Set3"](np.arange(hosts))
+    else:
+        colours = matplotlib.colormaps["turbo"](np.linspace(0.05, 0.95, hosts))
+        colours[1::2] = 0.6 * colours[1::2] + 0.4
+    return matplotlib.colors.ListedColormap(colours)
 
 
 def _draw_batch(axes: Any, leaf: Mapping[str, Any], grid: HostGrid, style: dict[str, Any]) -> None:

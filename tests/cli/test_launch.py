@@ -39,7 +39,8 @@ def test_a_script_for_a_real_cluster_runs_with_its_arguments_and_marked_output(t
         print(__name__, jax.process_index(), jax.device_count(), sys.argv[1:])
         import hostglobal as hg
         hg.all_reduce(1, mesh=jax.make_mesh((6,), ("data",)))
-        print({c.laddr.ip.removeprefix("::ffff:") for c in psutil.Process().net_connections()}, file=sys.stderr)
+        sockets = psutil.Process().net_connections()
+        print({each.laddr.ip.removeprefix("::ffff:") for each in sockets}, file=sys.stderr)
     """
     done = command("launch", "--hosts", 2, "--devices", 3, script(tmp_path, body), "--hosts", "a b")
     assert done.returncode == 0, done.stderr

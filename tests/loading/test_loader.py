@@ -112,10 +112,13 @@ def frozen_loader(name, folder):
     np.arange(9000, dtype="<u2").tofile(folder / "tokens.bin")
     source, read = {
         "arrays": ({"x": np.arange(3000, dtype=np.float32)}, lambda x: int(x["x"])),
-        "tokens": (hg.sources.tokens(folder / "tokens.bin", seq_len=4, dtype="<u2"), lambda x: x["inputs"][0]),
+        "tokens": (
+            hg.sources.tokens(folder / "tokens.bin", seq_len=4, dtype="<u2"),
+            lambda x: x["inputs"][0],
+        ),
         "tfds": (hg.sources.tfds(FIXTURES / "tfds/squares", split="train[5:]"), lambda x: x["id"]),
         "mix": (mix(small=0.3, large=0.7), int),
-    }[name]  # fmt: skip
+    }[name]
     options = {"shuffle": True, "seed": 11, "epochs": None}
     return load(source, transform=lambda x, rng: noisy(int(read(x)), rng), **options)
 

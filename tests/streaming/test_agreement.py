@@ -191,7 +191,10 @@ def test_a_host_with_no_batches_learns_the_tree_and_shapes_from_a_peer(run_hosts
         stream = wrap(
             [] if jax.process_index() == empty else batches,
             partition={"b": "full", "id": "host"},
-            batch_size=4, remainder="pad", with_valid=True, prefetch=prefetch,
+            batch_size=4,
+            remainder="pad",
+            with_valid=True,
+            prefetch=prefetch,
         )
         assert stream.element_spec[0]["b"].pair.x.shape == (4, 2)
         return [(valid_rows((b["b"].pair.x, v)), b["b"].task, b["id"].value) for b, v in stream]
