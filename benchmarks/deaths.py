@@ -30,6 +30,7 @@ def host(address, me, victim, fate, where):
             if step == 5 and me == victim:
                 time.sleep(1)  # so that the other host is already waiting
                 print("at", time.time(), flush=True)
+                assert fate != "an exception", "the loop body fails on this host alone"
                 os.kill(os.getpid(), signal.Signals[fate])
             if where == "a collective":
                 float(batch.sum())
@@ -63,7 +64,7 @@ def scenario(delay, victim, fate, where):
     raised = [line.split()[1:] for line in output.splitlines() if line[:3] == "at "]
     return {
         "victim": victim,
-        "signal": fate,
+        "fate": fate,
         "survivor is in": where,
         "raises": [(name, round(float(at) - start, 1)) for at, name in raised],
         "ends after seconds": round(ended, 1),
@@ -73,6 +74,7 @@ def scenario(delay, victim, fate, where):
 
 def run():
     cases = list(itertools.product((1, 0), ("SIGKILL", "SIGSTOP"), ("next()", "a collective")))
+    cases.insert(0, (1, "an exception", "a collective"))
     with concurrent.futures.ThreadPoolExecutor(len(cases)) as pool:  # they mostly wait
         found = list(pool.map(lambda i: scenario(4 * i, *cases[i]), range(len(cases))))
     return {"timeout": TIMEOUT, "cases": found, "passed": all(c["exit code"] for c in found)}

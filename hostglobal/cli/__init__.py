@@ -1,6 +1,7 @@
 """The `hostglobal` command."""
 
 import argparse
+import io
 import os
 import signal
 import sys
@@ -21,6 +22,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
         module.add_arguments(command)
         command.set_defaults(main=module.main)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a batch system's locale may be plain ASCII
     args = parser.parse_args(argv)
     for number in (signal.SIGTERM, signal.SIGHUP):  # unwind, so that the hosts are ended too
         if signal.getsignal(number) == signal.SIG_DFL:

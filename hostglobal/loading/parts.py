@@ -20,7 +20,8 @@ class Part:
     """A source with its order. `key` is None to read it in sequence."""
 
     def __init__(self, source: Any, key: int | None, label: str = "the source") -> None:
-        if isinstance(source, Mapping | np.ndarray):
+        columns = type(source) is tuple and all(isinstance(x, np.ndarray) for x in source)
+        if columns or isinstance(source, Mapping | np.ndarray):
             source = ArraySource(source)
         if isinstance(source, str) or not all(
             hasattr(source, m) for m in ("__len__", "__getitem__")

@@ -91,16 +91,18 @@ class Prefetcher:
             self._room.notify()
             return self._ready.popleft()
 
-    def peek(self) -> Step | None:
-        """The next step, agreed only if this host cannot tell its shapes alone."""
-        self._await(lambda: bool(self._pending or self._ready))
+    def peek(self, *, with_peers: bool) -> Step | None:
+        """The next step, or None at the end. Without peers, it is this host's own, not agreed."""
+        if with_peers:
+            self._await_ready()
+        else:
+            self._await(lambda: bool(self._pending or self._ready))
         with self._room:
-            if not self._ready and self._pending and self._pending[0].signature is not None:
-                return self._pending[0]
-        self._await_ready()
-        if not self._ready and not isinstance(self._outcome, StopIteration):
-            self.take()
-        return self._ready[0] if self._ready else None
+            step = next(iter(self._ready or self._pending), None)
+            error = self._outcome if step is None else step.error
+        if error is not None and not isinstance(error, StopIteration):
+            raise error
+        return step
 
     def close(self, *, tell_peers: bool = True) -> None:
         """Stops both threads, without waiting for them or for peers."""

@@ -115,7 +115,9 @@ class Stream:
         assert self._run is not None
         signature = self._signature
         if signature is None:
-            step = self._run.peek()
+            # Where a host may be short or dry, only its peers can tell it the shapes.
+            uneven = self._options.remainder != "error" and self._lifter.holds != "own rows"
+            step = self._run.peek(with_peers=uneven)
             if step is None or step.signature is None:
                 raise StateError("this stream has no batch, so it has no element_spec.")
             signature = step.signature

@@ -1,4 +1,5 @@
 import json
+import os
 import sys
 
 import jax
@@ -128,6 +129,11 @@ def test_the_plot_shows_each_host_and_a_missing_extra_is_named(config, cli, tmp_
     assert "<svg" in (tmp_path / "plan.svg").read_text()
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     assert ".[plot]" in cli("explain", config, "--hosts", 4, "--plot", tmp_path / "x.png", code=1)
+
+
+def test_explain_prints_in_an_ascii_locale(config):
+    done = command("explain", config, "--hosts", 4, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert done.stdout.startswith("mesh: seq 2 ? data 2")
 
 
 def test_explain_takes_structs():

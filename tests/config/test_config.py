@@ -92,6 +92,7 @@ def test_a_file_as_people_save_it_gives_the_clean_result(load, content):
         ("seq: 2", "seq: 3", ":1: mesh: .*multiple of 3 devices, but there are 8"),
         ("data: -1", "data: 2", ":1: mesh: .*needs 4 devices, but there are 8.*-1"),
         ('"*"', "*", ':3: .*in quotes: "\\*"'),
+        ("mesh:", "```yaml\nmesh:", ":1: .*Markdown fence"),
         ("  id", "\tid", ":6: .*not tabs"),
         ("  id", "\u00a0\u00a0id", ":6: found a no-break space"),
         ("true", "!!python/object/apply:os.getpid []", ":8: the tag .* is not allowed"),

@@ -45,6 +45,11 @@ def test_the_stream_depends_on_neither_batch_size_nor_threads_nor_kind_of_source
     assert stream(load(np.arange(12), **options | {"seed": 4})) != expected
 
 
+def test_a_tuple_of_arrays_is_a_tuple_of_columns():
+    ((images, labels),) = load((np.ones((4, 3)), np.arange(4)))
+    assert (images.shape, labels.tolist()) == ((4, 3), [0, 1, 2, 3])
+
+
 def test_read_threads_read_side_by_side():
     meeting = threading.Barrier(4, timeout=20)
 

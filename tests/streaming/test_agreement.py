@@ -197,6 +197,7 @@ def test_a_host_with_no_batches_learns_the_tree_and_shapes_from_a_peer(run_hosts
             prefetch=prefetch,
         )
         assert stream.element_spec[0]["b"].pair.x.shape == (4, 2)
+        sync_global_devices("as when a model is built from the spec")
         return [(valid_rows((b["b"].pair.x, v)), b["b"].task, b["id"].value) for b, v in stream]
 
     found = run_hosts(host, hosts=2)
