@@ -46,7 +46,7 @@ def steps_a_second(hosts, ready, rounds):
     marks = []
 
     def simulate(host):
-        store = Rounds(f"simulated/{ready}", host, range(hosts), patience=30)
+        store = Rounds(f"simulated/{ready}", host, range(hosts), timeout=600)
         agreement = Agreement(store, host, step=0, settings={"check": "sampled"}, remainder=None)
         for _ in range(rounds + 1):
             steps = [
@@ -56,6 +56,9 @@ def steps_a_second(hosts, ready, rounds):
                 for step in range(agreement.step, agreement.step + ready)
             ]
             verdict = agreement.offer(steps)
+            while verdict is None:
+                time.sleep(agreement.pause(0))
+                verdict = agreement.poll()
             assert verdict.actions == "d" * ready, verdict
             if host == 0:
                 marks.append(time.perf_counter())
@@ -77,7 +80,7 @@ def crowd(hosts=1000):
         # of them, that takes more time than the protocol, and real hosts do not share a GIL.
         sys.setswitchinterval(10)
         if jax.process_index() == 1:
-            return {ready: steps_a_second(hosts, ready, rounds=24) for ready in (1, 8, 16, 32)}
+            return {ready: steps_a_second(hosts, ready, rounds=24) for ready in (1, 8, 16, 32, 64)}
 
     rates = hg.testing.run_hosts(process, hosts=2, timeout=280)[1]
     return {

@@ -26,9 +26,10 @@ from hostglobal.explaining.explanation import explain
 from hostglobal.loading.loader import Loader
 from hostglobal.loading.mix import Mix
 from hostglobal.mesh import device_groups
-from hostglobal.placement.partial import to_numpy, to_partial
+from hostglobal.placement.gather import gather_to_host, to_numpy
+from hostglobal.placement.partial import to_partial
 from hostglobal.placement.reduce import all_reduce
-from hostglobal.placement.scatter import empty_on_host, gather_to_host, scatter_from_host
+from hostglobal.placement.scatter import empty_on_host, scatter_from_host
 from hostglobal.placement.shards import from_shards, local_shards
 from hostglobal.plan.partitions import BatchAxes, DataPartitionType
 from hostglobal.plan.trees import OnHost

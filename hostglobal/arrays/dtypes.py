@@ -1,5 +1,6 @@
 """Which values can go to a device, and as what."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from hostglobal.errors import DtypeError, PartitionError
+from hostglobal.plan import trees
 
 _ASIDE = 'Give it the partition "host" to keep it on the host, or "skip" to leave it out.'
 _X64 = "or turn on jax_enable_x64"
@@ -30,6 +32,8 @@ def as_array(leaf: Any, path: str) -> np.ndarray:
             f"{path} is a {type(leaf).__name__}, which JAX does not know as a pytree. "
             "Convert it with dict(...)."
         )
+    if dataclasses.is_dataclass(leaf):
+        raise DtypeError(f"{path} is a {type(leaf).__name__}. {trees.REGISTER}")
     try:
         return np.asarray(leaf)
     except (ValueError, TypeError) as error:

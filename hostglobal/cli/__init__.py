@@ -1,6 +1,7 @@
 """The `hostglobal` command."""
 
 import argparse
+import importlib.metadata
 import io
 import os
 import signal
@@ -16,6 +17,7 @@ _TIMED_OUT = 124  # as timeout(1) has it
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("hostglobal", description="Input for multi-host JAX.")
+    parser.add_argument("--version", action="version", version=_version())
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in (launch, run, explain, schema):
         name, about = module.__name__.rpartition(".")[2], module.__doc__
@@ -43,3 +45,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             return error.exit_code
         return _TIMED_OUT if isinstance(error, HostTimeoutError) else 1
     return 0
+
+
+def _version() -> str:
+    try:
+        return importlib.metadata.version("hostglobal")
+    except importlib.metadata.PackageNotFoundError:
+        return "unknown, since it is not installed"

@@ -35,6 +35,7 @@ _ENCODINGS = (
 _LOOKALIKES = re.compile("[\u00a0\u2000-\u200b\u202f\u3000\ufeff\u2018\u2019\u201c\u201d\u2212]")
 _HINTS = (
     (r"(^|[\s{,])\*\s*:", 'Put the key * in quotes: "*".'),
+    (r"[\s\[]\*\W", "Put a pattern that starts with * in quotes."),
     (r"^```", "Remove the Markdown fence, ```."),
     (r"\t", "Use spaces, not tabs."),
     (r'"[^"]*\\', "A backslash escapes within double quotes; use / or single quotes."),

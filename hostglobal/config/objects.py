@@ -4,7 +4,7 @@ import functools
 import glob
 import math
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -38,6 +38,9 @@ def load_config(path: PathLike, *, overrides: Sequence[str] = ()) -> "Config":
     from hostglobal.config.document import Document
 
     document = Document(Path(path).expanduser())
+    if isinstance(overrides, Mapping):
+        raise ConfigError(f'overrides is a list such as ["seed=1"], not the mapping {overrides}.')
+    document.data.setdefault("mesh", {"data": "-1"})  # so that `mesh.model=2` adds to the default
     for assignment in [overrides] if isinstance(overrides, str) else overrides:
         document.override(assignment)
     return Config(document)

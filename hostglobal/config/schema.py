@@ -229,6 +229,8 @@ def _explain(problem: Any) -> tuple[Keys, str]:
         advice = _IN_CODE_ONLY.get(keys[-1]) or suggest(keys[-1], model.model_fields)
         if model is not Settings and keys[-1] in Settings.model_fields:
             advice = "It belongs at the top level: remove its indentation."
+        if model is Settings and any(keys[-1] in each.model_fields for each in _SOURCES.values()):
+            advice = "It belongs under `source`: indent it."
         return keys, f"unknown key. {advice}"
     if kind == "missing":
         return keys, "is missing. Add it."
@@ -241,8 +243,12 @@ def _explain(problem: Any) -> tuple[Keys, str]:
         if not isinstance(found, dict) or "kind" not in found:
             return keys, f"needs to be a mapping with a `kind`, one of: {', '.join(kinds)}."
         return (*keys, "kind"), f"cannot be {found['kind']!r}. {suggest(found['kind'], kinds)}"
+    if found == "" and ":" in str(keys[-1]):
+        return keys, "has no value. Put a space after the colon."
     if found == "":
         return keys, "has no value. Give it one, or remove the line."
+    if keys == ("epochs",):
+        return keys, f"cannot be {found!r}. Give a whole number from 1, or null to repeat for ever."
     if kind == "literal_error":
         choices = context["expected"].replace(" or ", ", ").replace("'", "").split(", ")
         return keys, f"cannot be {found!r}. {suggest(found, choices)}"

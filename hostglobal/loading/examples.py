@@ -55,6 +55,9 @@ class Examples:
             self.length = None if part.endless else part.length
             self.fingerprint = part.fingerprint
 
+    def sample(self) -> str:
+        return digest_of([part.sample() for part in self._parts])
+
     def locate(self, positions: np.ndarray) -> Located:
         parts, places = interleave(positions, self._weights)
         indices = np.empty_like(positions)

@@ -1,5 +1,6 @@
 """`Loader`: global batches that depend on the source and the seed alone."""
 
+import inspect
 import logging
 from collections.abc import Mapping
 from typing import Any, Self
@@ -55,22 +56,39 @@ class Loader(Stream):
         timeout: float = 600.0,
         name: str = "input",
     ) -> None:
-        self._batch_size = arguments.whole_number("batch_size", batch_size, least=1)
+        with self._constructing(mesh, name, check) as mesh:
+            self._batch_size = arguments.whole_number("batch_size", batch_size, least=1)
+            options = Options(prefetch, batch_size, remainder, with_valid, check, timeout, name)
+            self._configure(lifter_for(partition, mesh, None, "own rows"), options)
+            self._open(source, shuffle, seed, epochs, transform, read_threads)
+            self._resume(0)
+
+    def _open(
+        self,
+        source: Any,
+        shuffle: bool,
+        seed: int,
+        epochs: int | None,
+        transform: Transform | None,
+        read_threads: int,
+    ) -> None:
         seed = arguments.whole_number("seed", seed, least=0)
         threads = arguments.whole_number("read_threads", read_threads, least=1)
         if epochs is not None:
             epochs = arguments.whole_number("epochs", epochs, least=1)
             if isinstance(source, Mix):
                 raise ConfigError("a Mix never ends, so it has no epochs. Pass epochs=None.")
-        if transform is not None and not callable(transform):
-            raise ConfigError(f"transform must be a function of (example, rng), not {transform!r}.")
-        options = Options(prefetch, batch_size, remainder, with_valid, check, timeout, name)
-        super().__init__(lifter_for(partition, mesh, None, "own rows"), options)
+        if shuffle not in (True, False):
+            raise ConfigError(f"shuffle must be True or False, but is {shuffle!r}.")
+        if transform is not None:
+            _check_transform(transform)
         self._examples = Examples(
             source, shuffle=bool(shuffle), seed=seed, transform=transform, threads=threads
         )
         length = self._examples.length
-        self._epochs = epochs
+        compares_contents = self._options.check in ("sampled", "all") and len(self._hosts) > 1
+        sample = self._examples.sample() if compares_contents else None
+        self._settings = {"epochs": epochs, "source's first, middle and last examples": sample}
         self._total = None if length is None or epochs is None else length * epochs
         self._fingerprint = {
             "length": length,
@@ -83,9 +101,8 @@ class Loader(Stream):
         if self._end_from(0) == 0:
             raise ConfigError(
                 f'remainder="drop" would drop all {self._total} examples, since batch_size is '
-                f'{batch_size}. Lower it, or pass remainder="pad" and with_valid=True.'
+                f'{self._batch_size}. Lower it, or pass remainder="pad" and with_valid=True.'
             )
-        self._resume(0)
 
     def __len__(self) -> int:
         """The number of steps in the whole stream, at this batch size."""
@@ -111,6 +128,15 @@ class Loader(Stream):
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Goes on from a state saved on any topology and batch size. Call it on every host."""
+        # Even a host that refuses the state starts over, from where it is, to meet its peers.
+        position = self._state
+        try:
+            position = self._position_in(state)
+        finally:
+            self._stop()
+            self._resume(position)
+
+    def _position_in(self, state: Mapping[str, Any]) -> int:
         position = states.read_position(state, self._fingerprint)
         if self._total is not None and position > self._total:
             raise StateError(
@@ -119,8 +145,7 @@ class Loader(Stream):
             )
         if problem := self._remainder_problem(position):
             raise StateError(problem)
-        self._stop()
-        self._resume(position)
+        return position
 
     def reset(self) -> None:
         """Rewinds to the start of the stream. Call it on every host."""
@@ -139,7 +164,7 @@ class Loader(Stream):
             batches.fetch,
             state=position,
             step=position // self._batch_size,
-            settings=states.settings(position, self._epochs, self._fingerprint),
+            settings=states.settings(position, self._fingerprint) | self._settings,
         )
 
     def _end_from(self, position: int) -> int | None:
@@ -155,6 +180,17 @@ class Loader(Stream):
             return None
         return (
             f"{self._total - position} examples leave {left} over in batches of "
-            f'{self._batch_size}. Pass remainder="drop" to lose them, or remainder="pad" and '
-            "with_valid=True to keep them."
+            f'{self._batch_size}. Set remainder to "drop" to lose them, or to "pad" to keep them '
+            "(in code, together with with_valid=True)."
         )
+
+
+def _check_transform(transform: Transform) -> None:
+    try:
+        inspect.signature(transform).bind("example", "rng")
+    except TypeError:
+        raise ConfigError(
+            f"transform must be a function of two arguments, (example, rng), but is {transform!r}."
+        ) from None
+    except ValueError:  # a built-in that does not tell its signature
+        pass

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from hostglobal.digest import digest_of
+from hostglobal.digest import digest_of, digest_of_arrays
 from hostglobal.errors import SourceError
 from hostglobal.loading import order
 from hostglobal.plan import trees
@@ -21,6 +21,15 @@ class Part:
 
     def __init__(self, source: Any, key: int | None, label: str = "the source") -> None:
         columns = type(source) is tuple and all(isinstance(x, np.ndarray) for x in source)
+        items = (
+            source.values()
+            if isinstance(source, Mapping)
+            else source[:1]
+            if type(source) is list
+            else ()
+        )
+        if any(isinstance(item, BatchSource) for item in items):
+            raise SourceError(f"{label} is a collection of sources. Combine them with hg.Mix.")
         if columns or isinstance(source, Mapping | np.ndarray):
             source = ArraySource(source)
         if isinstance(source, str) or not all(
@@ -58,6 +67,28 @@ class Part:
             return found.hex() if isinstance(found, bytes) else digest_of(found)
         except TypeError:
             raise SourceError(f"the fingerprint of {self._label} must be JSON-able.") from None
+
+    def sample(self) -> str | None:
+        """A digest of three examples, to show whether hosts were given the same data.
+
+        It is for the kinds of source that have no fingerprint, and that people shard or shuffle
+        before passing them. A source of the user's own class is never read beyond the host's rows.
+        """
+        source, datasets = self._source, sys.modules.get("datasets")
+        if (
+            datasets is not None
+            and hasattr(datasets, "Dataset")
+            and isinstance(source, datasets.Dataset)
+        ):
+            source = source.with_format(None)  # its transform may be random
+        elif not (self._is_grain or type(source) in (list, tuple, range)):
+            return None
+        last = 2 if self.endless else self.length - 1
+        try:
+            leaves = [x for i in (0, last // 2, last) for x in trees.flatten(source[i])[0]]
+            return digest_of_arrays(x for x in map(np.asarray, leaves) if not x.dtype.hasobject)
+        except Exception:  # it is reported when its step is read
+            return None
 
     def indices(self, positions: np.ndarray) -> np.ndarray:
         """What to read for these positions of the part's stream."""

@@ -38,7 +38,7 @@ def read_position(state: Any, fingerprint: Mapping[str, Any]) -> int:
     return int(position)
 
 
-def settings(position: int, epochs: int | None, fingerprint: Mapping[str, Any]) -> dict[str, Any]:
+def settings(position: int, fingerprint: Mapping[str, Any]) -> dict[str, Any]:
     """What hosts compare before the first step."""
     named = {_MEANINGS[key].removeprefix("the "): value for key, value in fingerprint.items()}
-    return named | {"epochs": epochs, "position to start at": position}
+    return named | {"position to start at": position}

@@ -84,6 +84,8 @@ def distribute(
 
 def collect(arrays: Sequence[Any], wire: Wire, *, keep: bool) -> list[np.ndarray]:
     """The whole of each global array where `keep` is set. Other hosts only send their blocks."""
+    if len(wire.hosts) == 1:
+        return [np.array(x) for x in arrays]
     leaves = [Blocks("x", x.shape, x.dtype, x.sharding.mesh, x.sharding.spec) for x in arrays]
     senders = [leaf.senders() for leaf in leaves]
     size = max(_size(leaves, [sent[host] for sent in senders]) for host in wire.hosts)

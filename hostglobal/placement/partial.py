@@ -1,4 +1,4 @@
-"""Partial sums, and the whole value of any global array."""
+"""Partial sums."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -6,16 +6,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from hostglobal.arrays.lower import is_partial
-from hostglobal.errors import DtypeError, PartitionError, name_hosts, suggest
-from hostglobal.placement.blocks import collect
-from hostglobal.placement.wire import Wire
-from hostglobal.plan import trees
+from hostglobal.errors import DtypeError, PartitionError, suggest
 from hostglobal.plan.partitions import split_of
-from hostglobal.plan.trees import OnHost
 
 
 def to_partial(x: jax.Array, axis: str | Sequence[str]) -> jax.Array:
@@ -67,31 +62,3 @@ def reduced(x: jax.Array) -> jax.Array:
         summed = NamedSharding(sharding.mesh, PartitionSpec(*sharding.spec.partitions))
         result: jax.Array = jax.reshard(x, summed)
     return result
-
-
-def to_numpy(tree: Any) -> Any:
-    """The whole value of each array, with partial sums reduced.
-
-    Every host of an array's mesh must call it, unless the array is fully replicated.
-    """
-    leaves, treedef = trees.flatten(tree)
-    paths = trees.leaf_paths(tree, "tree")
-    return treedef.unflatten([_whole(leaf, path) for leaf, path in zip(leaves, paths)])
-
-
-def _whole(x: Any, path: str) -> Any:
-    if isinstance(x, OnHost):
-        return x.value
-    if not isinstance(x, jax.Array):
-        return np.asarray(x)
-    if not x.sharding.addressable_devices:
-        devices: set[Any] = x.sharding.device_set
-        owners = name_hosts(device.process_index for device in devices)
-        raise PartitionError(f"{path} lives on {owners}, not on host {jax.process_index()}.")
-    x = reduced(x)
-    if x.is_fully_addressable or x.is_fully_replicated:
-        return np.array(x)
-    if not isinstance(x.sharding, NamedSharding):
-        raise PartitionError(f"{path} is not on a named mesh. Read it with hg.local_shards.")
-    mesh: Any = x.sharding.mesh
-    return collect([x], Wire(mesh), keep=True)[0]

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import numpy as np
 from jax.sharding import Mesh
 
@@ -22,7 +23,7 @@ def all_reduce(
 ) -> Any:
     """The `"sum"`, `"mean"`, `"min"` or `"max"` of hosts' values, as numpy, the same on each.
 
-    `partition` is that of the batch which the values came from. Hosts that hold the same rows
+    `partition` is that of the rows which the values came from. Hosts that hold the same rows
     under it are replicas: they must pass equal values, which count once. The arithmetic is
     numpy's, so int64 and float64 stay as they are with x64 off.
     """
@@ -35,11 +36,18 @@ def all_reduce(
         for (path, part), leaf in zip(assign(tree, parse_rule(partition), "tree"), leaves):
             if not is_lifted(part):
                 raise PartitionError(f"{path} has the partition {part!r}. Leave it out of tree.")
+            shares = wire.grid.shares(row_axes(part, wire.grid.axis_names, path))
+            if (
+                isinstance(leaf, jax.Array)
+                and not leaf.is_fully_addressable
+                and shares.crosses_hosts
+            ):
+                raise PartitionError(
+                    f"{path} is a global array, which would count once for each host. Read it "
+                    "with hg.to_numpy instead."
+                )
             value = as_array(leaf, path)
-            value = value.astype(device_dtype(value.dtype, True, path))
-            parts.append(
-                (path, value, wire.grid.shares(row_axes(part, wire.grid.axis_names, path)))
-            )
+            parts.append((path, value.astype(device_dtype(value.dtype, True, path)), shares))
         note = [f"{p} {array_type(x.dtype, x.shape)} over {list(s.axes)}" for p, x, s in parts]
         return (parts, treedef), ", ".join(note)
 
@@ -81,7 +89,7 @@ def _reduce(stack: np.ndarray, op: str, path: str) -> Any:
         return getattr(stack, op)(axis=0)
     if stack.dtype.kind not in "biu":
         wide = stack.astype(np.complex128 if stack.dtype.kind == "c" else np.float64)
-        return getattr(wide, op)(axis=0).astype(stack.dtype)
+        return getattr(wide, op)(axis=0).astype(stack.dtype if stack.itemsize >= 4 else np.float32)
     exact = stack.astype(object).sum(axis=0, initial=0)
     if op == "mean":
         return np.asarray(exact / len(stack), np.float64)[()]

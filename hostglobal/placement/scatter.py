@@ -1,21 +1,19 @@
-"""Data that starts or ends on one host, the root."""
+"""Data that starts on one host, the root."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, PartitionSpec
 from numpy.typing import DTypeLike
 
 from hostglobal.arrays.dtypes import device_dtype, narrow
 from hostglobal.arrays.lifter import Lifter, lifter_for
-from hostglobal.errors import PartitionError, array_type, name_hosts
-from hostglobal.mesh import grid_of, resolve_mesh
-from hostglobal.placement.blocks import Blocks, collect, distribute
-from hostglobal.placement.partial import reduced
-from hostglobal.placement.wire import Wire, check_alike
-from hostglobal.plan import trees
+from hostglobal.errors import PartitionError, name_hosts
+from hostglobal.mesh import resolve_mesh
+from hostglobal.placement.blocks import Blocks, distribute
+from hostglobal.placement.wire import Wire
 from hostglobal.plan.partitions import fit_spec, split_of
 from hostglobal.plan.skeleton import from_skeleton, to_skeleton
 from hostglobal.plan.trees import OnHost
@@ -25,7 +23,7 @@ def empty_on_host(
     shape: int | Sequence[int], dtype: DTypeLike, *, host: int = 0
 ) -> np.ndarray | None:
     """An uninitialised array on `host`, and None on the others."""
-    _check_root(host, range(jax.process_count()))
+    check_root(host, range(jax.process_count()))
     return np.empty(shape, dtype) if jax.process_index() == host else None
 
 
@@ -41,7 +39,7 @@ def scatter_from_host(
     wire, call = Wire(mesh), f"scatter_from_host(host={host})"
 
     def announce() -> tuple[list[Any], Any]:
-        _check_root(host, wire.hosts)
+        check_root(host, wire.hosts)
         if tree is None:
             return [], None
         if wire.host != host:
@@ -90,48 +88,7 @@ def _describe(tree: Any, lifter: Lifter) -> tuple[list[Any], Any]:
     return leaves, [to_skeleton(treedef), described]
 
 
-def gather_to_host(tree: Any, *, host: int = 0) -> Any:
-    """The whole value of each global array on `host`, and None on the mesh's other hosts.
-
-    Partial sums are reduced. Leaves that are not on a mesh keep the root's value.
-    """
-    leaves, treedef = trees.flatten(tree)
-    shardings: list[Any] = [getattr(leaf, "sharding", None) for leaf in leaves]
-    on_mesh = [i for i, sharding in enumerate(shardings) if isinstance(sharding, NamedSharding)]
-    wholes: dict[int, np.ndarray] = {}
-    if not on_mesh:
-        _check_root(host, range(jax.process_count()))
-    else:
-        wire, paths = Wire(shardings[on_mesh[0]].mesh), trees.leaf_paths(tree, "tree")
-
-        def announce() -> tuple[None, str]:
-            _check_root(host, wire.hosts)
-            for i in on_mesh:
-                if grid_of(shardings[i].mesh).hosts != wire.hosts:
-                    raise PartitionError(
-                        f"{paths[on_mesh[0]]} and {paths[i]} live on different hosts. "
-                        "Gather them in separate calls."
-                    )
-            types = [array_type(leaves[i].dtype, leaves[i].shape) for i in on_mesh]
-            return None, ", ".join(
-                f"{paths[i]} {text} {shardings[i].spec.partitions}"
-                for i, text in zip(on_mesh, types)
-            )
-
-        check_alike(wire.exchange(f"gather_to_host(host={host})", announce)[1], "what to gather")
-        arrays = [reduced(leaves[i]) for i in on_mesh]
-        wholes = dict(zip(on_mesh, collect(arrays, wire, keep=wire.host == host)))
-    if jax.process_index() != host:
-        return None
-    own = (x.value if isinstance(x, OnHost) else x for x in leaves)
-    return treedef.unflatten([wholes[i] if i in wholes else _to_host(x) for i, x in enumerate(own)])
-
-
-def _to_host(leaf: Any) -> Any:
-    return np.array(leaf) if isinstance(leaf, jax.Array) else leaf
-
-
-def _check_root(host: int, hosts: Sequence[int]) -> None:
+def check_root(host: int, hosts: Sequence[int]) -> None:
     if host not in hosts:
         raise PartitionError(
             f"host={host!r} cannot be the root. Pass the index of one of {name_hosts(hosts)}."

@@ -94,7 +94,10 @@ def from_shards(
 
 
 def _checked(pair: Pair, name: str, shape: Shape) -> Pair:
-    index, data = pair[0], as_array(pair[1], name)
+    if not isinstance(pair, tuple | list) or len(pair) != 2:
+        raise PartitionError(f"{name} is not a pair. Pass a list of (tuple of slices, array).")
+    index, data = pair[0] if isinstance(pair[0], tuple) else (pair[0],), as_array(pair[1], name)
+    index += (slice(None),) * (len(shape) - len(index))
     if len(index) == len(shape) and all(
         isinstance(part, slice) and part.step in (None, 1) for part in index
     ):

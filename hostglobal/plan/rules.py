@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from typing import Any
 
 import jax
@@ -10,7 +10,7 @@ import numpy as np
 
 from hostglobal.errors import PartitionError, suggest
 from hostglobal.plan.partitions import Partition, parse_partition
-from hostglobal.plan.trees import Child, OnHost, children, is_leaf, leaf_paths
+from hostglobal.plan.trees import REGISTER, Child, OnHost, children, is_leaf, leaf_paths
 
 
 @dataclass(frozen=True)
@@ -94,9 +94,10 @@ def _on_host(value: Any, copy: bool) -> OnHost:
 def _match(node: Any, rule: Branch, path: str, optional: str = "") -> list[tuple[Child, Rule]]:
     """Each child of `node` with its rule."""
     if is_leaf(node):
+        advice = REGISTER if is_dataclass(node) else "Give it one partition."
         raise PartitionError(
             f"the partition has the keys {[key for key, _ in rule.entries]} for {path}, which is "
-            f"a single {type(node).__name__}. Give it one partition."
+            f"a single {type(node).__name__}. {advice}"
         )
     parts = children(node)[0]
     # Keys match by their text, since YAML cannot tell 0 from "0". Any tuple also goes by position.

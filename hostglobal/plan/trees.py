@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax.tree_util import GetAttrKey, PyTreeDef
 
+REGISTER = "Make its class a pytree, with jax.tree_util.register_dataclass."
 _SCALARS = (bool, int, float, complex, str, bytes, np.generic)
 
 

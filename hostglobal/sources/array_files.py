@@ -23,6 +23,10 @@ def arrays(path: PathLike) -> BatchSource:
     """
     path = local_path(path)
     if not path.is_dir():
+        if "*" in path.name and not path.exists():
+            raise SourceError(
+                f"{path} is a pattern, but arrays takes a folder. Give {path.parent}."
+            )
         file_size(path)
         is_npz = path.suffix.lower() == ".npz"
         return ArraySource(_read_npz(path) if is_npz else {path.stem: map_npy(path)}, str(path))

@@ -62,7 +62,7 @@ def check_not_ragged(column: np.ndarray, path: str, names: Sequence[object]) -> 
     for name, found in zip(names, types):
         if found != types[0]:
             raise SourceError(
-                f"examples are ragged: {path} is {types[0]} at index {names[0]}, but {found} at "
+                f"examples are not alike: {path} is {types[0]} at index {names[0]}, but {found} at "
                 f"index {name}. Make them alike with a transform, or give that leaf the partition "
                 '"host" or "skip".'
             )

@@ -1,5 +1,6 @@
 """Flat files of tokens, cut into windows for next-token prediction."""
 
+import collections
 import functools
 import glob
 import mmap
@@ -148,6 +149,8 @@ def _expand(paths: PathLike | Sequence[PathLike]) -> list[Path]:
             raise SourceError(f"no file matches {path}. Check the pattern, on every host.")
     if not found:
         raise SourceError("paths is empty. Name at least one token file.")
+    if twice := [path for path, count in collections.Counter(found).items() if count > 1]:
+        raise SourceError(f"paths names {twice[0]} twice. Name it once; hg.Mix can weight it.")
     return found
 
 

@@ -37,6 +37,15 @@ class Agreement:
         """Whether this host has reported, and awaits the verdict."""
         return self._rounds is not None and self._rounds.arrived
 
+    @property
+    def slack(self) -> float:
+        """The longest that this host may go without looking at the clock."""
+        return 0.0 if self._rounds is None else self._rounds.patience + self._rounds.least_pause
+
+    def pause(self, wanted: float) -> float:
+        """How long to wait between polls, so that all hosts together do not poll too often."""
+        return wanted if self._rounds is None else max(wanted, self._rounds.least_pause)
+
     def offer(self, steps: Sequence[StepReport], detail: Detail | None = None) -> Verdict | None:
         """Reports the steps that are ready. Returns the verdict, if it comes soon."""
         report = Report(tuple(steps), self._settings, detail)

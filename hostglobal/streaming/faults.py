@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hostglobal.errors import host_table, name_hosts
+from hostglobal.errors import array_type, host_table, name_hosts
 from hostglobal.streaming.reports import Detail, Ending
 
 _REMAINDER = (
@@ -17,21 +17,25 @@ _SHARD = (
 )
 
 
-def different_settings(step: int, settings: Mapping[int, Mapping[str, Any]]) -> Ending | None:
+def different_settings(settings: Mapping[int, Mapping[str, Any]]) -> Ending | None:
     for key in dict.fromkeys(key for each in settings.values() for key in each):
         found = {host: json.dumps(each.get(key)) for host, each in settings.items()}
         if len(set(found.values())) > 1:
             return Ending(
                 "mismatch",
-                f"at step {step}, hosts disagree on the {key}:\n{host_table(found)}\n"
-                "Give every host the same arguments and the same source, and restore all of them "
-                "from the same step. A loader splits the data among hosts itself.",
+                f"before any step, hosts disagree on the {key}:\n{host_table(found)}\n"
+                "Give every host the same arguments, and restore all of them from the same step. "
+                "A loader needs the same whole source on each: it shards and shuffles it itself.",
             )
     return None
 
 
 def failed(step: int, errors: dict[int, str]) -> Ending:
     return Ending("failed", f"at step {step}, input failed on other hosts:\n{host_table(errors)}")
+
+
+def not_made(host: int, error: str) -> Ending:
+    return Ending("failed", f"host {host} could not make this iterator: {error}")
 
 
 def closed(step: int, host: int) -> Ending:
@@ -78,7 +82,7 @@ def _difference(details: Mapping[int, Detail]) -> tuple[str, dict[int, str], str
         if len(set(found.values())) > 1 and (differs or len(planned) < len(details)):
             return path, found, _fix_for(list(found.values()))
         if differs:
-            found = {h: f"{found[h]}, global {x and x[1:]}" for h, x in layouts.items()}
+            found = {h: f"{found[h]}, lifted as {_lifted(x)}" for h, x in layouts.items()}
             return (
                 path,
                 found,
@@ -86,6 +90,10 @@ def _difference(details: Mapping[int, Detail]) -> tuple[str, dict[int, str], str
             )
     found = {host: each.tree for host, each in details.items()}
     return "the batch's tree", found, "Use the same containers and partition on every host."
+
+
+def _lifted(leaf: Any) -> str:
+    return f"{array_type(leaf[0], leaf[1])} over {leaf[2]}" if leaf else "nothing"
 
 
 def _fix_for(types: Sequence[str]) -> str:
@@ -137,7 +145,7 @@ def end(copies: Sequence[int]) -> Ending:
 def timed_out(step: int, late: Sequence[int], waited: float) -> Ending:
     fix = "Look there for a stuck loader, or raise timeout if it is only slow."
     if step == 0:
-        fix += " Hosts also miss each other if their iterators differ in mesh, name or order made."
+        fix += " Hosts also miss each other if iterators differ in mesh, name, check or order made."
     return Ending(
         "timeout", f"at step {step}, {name_hosts(late)} had no batch after {waited:.1f} s. {fix}"
     )

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -49,24 +50,16 @@ class GlobalIterator(Stream):
         timeout: float = 600.0,
         name: str = "input",
     ) -> None:
-        options = Options(prefetch, batch_size, remainder, with_valid, check, timeout, name)
-        if check == "none" and remainder != "error":
-            raise ConfigError(
-                f'remainder="{remainder}" needs hosts to tell each other when they run short, '
-                'which check="none" forbids. Pass check="shapes".'
-            )
-        if isinstance(host_batches, Mapping):
-            raise ConfigError(
-                "host_batches is a mapping, not an iterable of batches. Lift one batch with "
-                "hg.host_to_global_array, or batch a mapping of arrays with hg.Loader."
-            )
-        super().__init__(lifter_for(partition, mesh, holds, "ask"), options)
-        if remainder == "pad":
-            self._rows.check_can_pad()
-        self._batches: Any = iter(host_batches)
-        self._type = type(self._batches).__name__
-        self._has_state = all(hasattr(self._batches, m) for m in ("get_state", "set_state"))
-        self._resume(0)
+        with self._constructing(mesh, name, check) as mesh:
+            options = Options(prefetch, batch_size, remainder, with_valid, check, timeout, name)
+            _check_arguments(host_batches, options)
+            self._configure(lifter_for(partition, mesh, holds, "ask"), options)
+            if remainder == "pad":
+                self._rows.check_can_pad()
+            self._batches: Any = iter(host_batches)
+            self._type = type(self._batches).__name__
+            self._has_state = all(hasattr(self._batches, m) for m in ("get_state", "set_state"))
+            self._resume(0)
 
     def get_state(self) -> dict[str, Any]:
         """This host's state, just after the last batch that was consumed."""
@@ -85,6 +78,17 @@ class GlobalIterator(Stream):
         self._require_state()
         if self._batches is None:
             raise StateError("this iterator is closed. Make a new one, and restore that.")
+        # Even a host that refuses the state starts over, from where it is, to meet its peers.
+        inner, step = self._state, self._step
+        try:
+            self._check_is_ours(state)
+            inner, step = state["iterator"], int(state["step"])
+        finally:
+            self._stop()
+            self._batches.set_state(copy.deepcopy(inner))
+            self._resume(step)
+
+    def _check_is_ours(self, state: Mapping[str, Any]) -> None:
         keys = ("shard_index", "shard_count", "step", "iterator")
         check_state(state, keys, STATE_VERSION, "GlobalIterator")
         index, count = self._shard()
@@ -94,9 +98,6 @@ class GlobalIterator(Stream):
                 f"host {self._lifter.host} reads shard {index} of {count}. Restore each host's own "
                 "state on the same topology, or use hg.Loader, whose state restores on any."
             )
-        self._stop()
-        self._batches.set_state(copy.deepcopy(state["iterator"]))
-        self._resume(int(state["step"]))
 
     def close(self) -> None:
         """Stops reading and frees what was prefetched. It never waits for other hosts."""
@@ -124,6 +125,21 @@ class GlobalIterator(Stream):
                 f"the wrapped {self._type} has no get_state and set_state. Wrap an iterator that "
                 "has them, such as Grain's, or use hg.Loader."
             )
+
+
+def _check_arguments(host_batches: Any, options: Options) -> None:
+    if options.check == "none" and options.remainder != "error":
+        raise ConfigError(
+            f'remainder="{options.remainder}" needs hosts to tell each other when they run short, '
+            'which check="none" forbids. Pass check="shapes".'
+        )
+    if isinstance(host_batches, Mapping):
+        raise ConfigError(
+            "host_batches is a mapping, not an iterable of batches. Lift one batch with "
+            "hg.host_to_global_array, or batch a mapping of arrays with hg.Loader."
+        )
+    if inspect.isroutine(host_batches):
+        raise ConfigError("host_batches is a function. Call it, and pass what it returns.")
 
 
 def _fetch(batches: Iterator[Any], lifter: Lifter, has_state: bool) -> HostBatch | None:

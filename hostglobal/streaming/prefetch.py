@@ -39,7 +39,7 @@ logger = logging.getLogger("hostglobal")
 
 WARN_AFTER = 30.0  # seconds of waiting before the late hosts are logged, and again at each double
 _TICK = 0.25  # how often a long wait looks up
-_COORDINATOR_GRACE = 5.0  # how long the store may take to carry a timeout
+_COORDINATOR_GRACE = 5.0
 _HEAD_START = 0.001  # for the consumer to dispatch its step, when the reader has time to spare
 _LINGER = 0.002  # for a fast reader to add steps to a round, which takes about as long
 _MOST_SKIPS_IN_A_ROW = 100
@@ -73,6 +73,7 @@ class Prefetcher:
         self._arrived_at = 0.0
         self._skips_in_a_row = self._dropped_rows = 0
         self.agreeing = False
+        self.grace = _COORDINATOR_GRACE + agreement.slack  # for the store to carry an ending
         # Both start idle: a thread cannot be started later, from a finalizer or at exit.
         self._read_thread = self._start(self._read_loop, "read") if options.prefetch else None
         shared = options.prefetch and not agreement.alone
@@ -145,7 +146,7 @@ class Prefetcher:
                         continue
                     if self._agree_thread is None:
                         self._follow(self._watch())
-                    elif (waited := self._waited()) > self._options.timeout + _COORDINATOR_GRACE:
+                    elif (waited := self._waited()) > self._options.timeout + self.grace:
                         self._end_with(faults.coordinator_silent(self._agreement.step, waited))
         finally:
             self._waiting_since = None
@@ -208,7 +209,7 @@ class Prefetcher:
                 if self._outcome is None and self._agreement.arrived:
                     self._work.wait(self._poll_interval())
                 elif self._outcome is None and not (self.agreeing and self._pending):
-                    self._work.wait(min(_TICK, self._options.timeout / 4))
+                    self._work.wait(self._agreement.pause(min(_TICK, self._options.timeout / 4)))
                 if self._pending and not self._agreement.arrived:
                     self._work.wait_for(
                         lambda: self._outcome is not None or not self._has_room(), _LINGER
@@ -262,8 +263,8 @@ class Prefetcher:
         return self._agreement.offer([step.report for step in steps], detail)
 
     def _poll_interval(self) -> float:
-        """Adds at most a twentieth to the wait so far."""
-        return min((time.perf_counter() - self._arrived_at) / 20, _TICK)
+        """Among few hosts, it adds at most a twentieth to the wait so far."""
+        return self._agreement.pause(min((time.perf_counter() - self._arrived_at) / 20, _TICK))
 
     def _waited(self) -> float:
         since = self._waiting_since
@@ -361,7 +362,8 @@ def _close_all() -> None:
     runs = list(_live)
     for run in runs:
         run.close()
-    for reader, seconds in ((False, _COORDINATOR_GRACE), (True, 2.0)):
+    grace = max((run.grace for run in runs), default=0.0)
+    for reader, seconds in ((False, grace), (True, 2.0)):
         deadline = time.monotonic() + seconds
         for run in runs:
             run.join(deadline - time.monotonic(), reader=reader)

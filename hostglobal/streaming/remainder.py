@@ -47,7 +47,8 @@ class Rows:
             if has_rows and (not self.shares.axes or row_axes(partition, names, path)):
                 found.setdefault(len(leaf), path)
         if len(found) != 1:
-            self._lifter.plan(leaves, treedef)  # its error, if it has one, is nearer the cause
+            if not found:
+                self._lifter.plan(leaves, treedef)  # its error, if it has one, is nearer the cause
             lengths = ", ".join(f"{path} has {rows}" for rows, path in found.items())
             raise PartitionError(
                 "batch_size, remainder and with_valid need one number of rows, but "

@@ -12,6 +12,7 @@ closes or times out writes a verdict too, and the first writer wins. The keys of
     left                    how many hosts are done; the last deletes everything
 """
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -22,23 +23,26 @@ from hostglobal import _jax
 from hostglobal.errors import ConfigError, HostFailedError
 
 _CHANGED = 1 << 15  # two counts share the store's 32-bit counter
-MOST_HOSTS = _CHANGED - 1
+_PATIENCE_A_HOST = 0.003
+_MOST_POLLS_A_SECOND = 2000  # by all hosts together
 _ROUNDS_A_PAGE = 32  # old rounds are deleted a page at a time
 
 
-def connect() -> Any:
-    """The store's client, for a new iterator."""
-    client = _jax.coordinator_client()
-    if client is None:
+def check_usable(hosts: int) -> None:
+    advice = 'To go on without any checks between hosts, pass check="none".'
+    if _jax.coordinator_client() is None:
         raise ConfigError(
             f"hosts cannot compare their batches: the coordinator's key-value store is out of "
             f"reach on jax {jax.__version__}, or jax.distributed.initialize() was not called. "
-            'To go on without any checks between hosts, pass check="none".'
+            + advice
         )
-    return client
+    if hosts >= _CHANGED:
+        raise ConfigError(
+            f"at most {_CHANGED - 1} hosts can agree, but there are {hosts}. {advice}"
+        )
 
 
-def current_client() -> Any:
+def _client() -> Any:
     """The store's client, looked up for each call, since calls hang once it has shut down."""
     client = _jax.coordinator_client()
     if client is None:
@@ -49,19 +53,14 @@ def current_client() -> Any:
 class Rounds:
     """One host's side of the rounds. Use it from one thread at a time."""
 
-    def __init__(
-        self,
-        prefix: str,
-        host: int,
-        hosts: Sequence[int],
-        patience: float,
-        client: Callable[[], Any] = current_client,
-    ) -> None:
+    def __init__(self, prefix: str, host: int, hosts: Sequence[int], timeout: float) -> None:
         self._prefix = prefix
         self._host = host
         self._hosts = hosts
-        self._patience_ms = max(1, int(patience * 1000))
-        self._client = client
+        # How long one call waits for peers: longer than a healthy round, whose time grows with
+        # the hosts, or their polling would swamp the coordinator just when it is busy.
+        self.patience = min(max(0.5, len(hosts) * _PATIENCE_A_HOST), 10.0, timeout / 4)
+        self.least_pause = min(len(hosts) / _MOST_POLLS_A_SECOND, timeout / 4)
         self._round = 0
         self._report: str | None = None
         self.arrived = False
@@ -71,7 +70,7 @@ class Rounds:
 
         The last host to arrive calls `decide` with all reports, or with None if none has changed.
         """
-        client = self._client()
+        client = _client()
         changed = report != self._report
         if changed:
             client.key_value_set(f"{self._prefix}/reports/{self._host}", report, True)
@@ -87,7 +86,9 @@ class Rounds:
         # Block only once: each get that times out stays on the coordinator until the key is set.
         found = _unless(
             "DEADLINE_EXCEEDED",
-            lambda: client.blocking_key_value_get(self._key("verdict"), self._patience_ms),
+            lambda: client.blocking_key_value_get(
+                self._key("verdict"), math.ceil(1e3 * self.patience)
+            ),
         )
         if found is None:
             client.key_value_set(f"{self._prefix}/present/{self._host}", str(self._round), True)
@@ -101,7 +102,7 @@ class Rounds:
         """Writes the round's verdict. Returns it, or the one that another host wrote first."""
 
         def write() -> str:
-            self._client().key_value_set(self._key("verdict"), verdict)
+            _client().key_value_set(self._key("verdict"), verdict)
             return verdict
 
         standing = _unless("ALREADY_EXISTS", write) or self._get("verdict")
@@ -116,11 +117,11 @@ class Rounds:
         if text is None:
             present = {h for h, at in self._by_host("present").items() if int(at) == self._round}
             text = " ".join(str(host) for host in self._hosts if host not in present)
-            self._client().key_value_set(self._key(name), text, True)
+            _client().key_value_set(self._key(name), text, True)
         return [int(host) for host in text.split()]
 
     def leave(self) -> None:
-        client = self._client()
+        client = _client()
         if client.key_value_increment(f"{self._prefix}/left", 1) == len(self._hosts):
             client.key_value_delete(self._prefix)
 
@@ -128,10 +129,10 @@ class Rounds:
         return f"{self._prefix}/rounds/{self._round // _ROUNDS_A_PAGE}/{self._round}/{name}"
 
     def _get(self, name: str) -> str | None:
-        return _unless("NOT_FOUND", lambda: self._client().key_value_try_get(self._key(name)))
+        return _unless("NOT_FOUND", lambda: _client().key_value_try_get(self._key(name)))
 
     def _by_host(self, folder: str) -> dict[int, str]:
-        entries = self._client().key_value_dir_get(f"{self._prefix}/{folder}")
+        entries = _client().key_value_dir_get(f"{self._prefix}/{folder}")
         return {int(key.rpartition("/")[2]): value for key, value in entries}
 
     def _finish(self, verdict: str | None) -> str | None:

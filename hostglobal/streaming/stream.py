@@ -1,10 +1,12 @@
 """The consumer's side of a stream of global batches, for iterators and loaders alike."""
 
 import collections
+import contextlib
 import functools
 import itertools
+import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import jax
@@ -12,18 +14,19 @@ from jax.sharding import Mesh
 
 from hostglobal.arrays.lifter import Lifter
 from hostglobal.digest import digest_of
-from hostglobal.errors import ConfigError, HostTimeoutError, StateError
-from hostglobal.streaming import store
+from hostglobal.errors import HostTimeoutError, StateError, summarise
+from hostglobal.mesh import grid_of, resolve_mesh
+from hostglobal.streaming import faults, store
 from hostglobal.streaming.agreement import Agreement
 from hostglobal.streaming.options import Options
 from hostglobal.streaming.prefetch import Prefetcher
 from hostglobal.streaming.remainder import Rows
+from hostglobal.streaming.reports import Verdict
 from hostglobal.streaming.signature import Signature
 from hostglobal.streaming.stats import Recorder, Stats
 from hostglobal.streaming.steps import HostBatch, StepReader
 from hostglobal.streaming.verdict import Remainder
 
-_PATIENCE = 0.5  # the longest that one call to the store waits for peers
 _made: dict[str, "itertools.count[int]"] = collections.defaultdict(itertools.count)
 
 
@@ -32,20 +35,42 @@ class Stream:
 
     _run: Prefetcher | None = None
 
-    def __init__(self, lifter: Lifter, options: Options) -> None:
+    @contextlib.contextmanager
+    def _constructing(self, mesh: Mesh | None, name: str, check: str) -> Iterator[Mesh]:
+        """Takes this stream's place in the order of creation, before anything else can fail.
+
+        Otherwise a host that failed would pair its next stream with its peers' present one.
+        """
+        mesh = resolve_mesh(mesh)
+        self._host, self._hosts = jax.process_index(), grid_of(mesh).hosts
+        self._restarts = 0
+        self._channel = None
+        if check != "none" and len(self._hosts) > 1 and self._host in self._hosts:
+            store.check_usable(len(self._hosts))
+            channel = digest_of([_mesh_digest(mesh), str(name)])
+            self._channel = f"hostglobal/{channel}/{next(_made[channel])}"
+        try:
+            yield mesh
+        except Exception as error:
+            if (rounds := self._rounds(math.inf)) is not None:
+                with contextlib.suppress(Exception):  # the first error is the one to report
+                    ending = faults.not_made(self._host, summarise(error))
+                    rounds.conclude(Verdict(ending=ending).encode())
+                    rounds.leave()
+            raise
+
+    def _rounds(self, timeout: float) -> store.Rounds | None:
+        if self._channel is None:
+            return None
+        return store.Rounds(f"{self._channel}/{self._restarts}", self._host, self._hosts, timeout)
+
+    def _configure(self, lifter: Lifter, options: Options) -> None:
         self._lifter = lifter
         self._options = options
         self._rows = Rows(lifter, options.batch_size)
         self._recorder = Recorder()
         self._signature: Signature | None = None
-        self._restarts = 0
         self._closed = False
-        self._channel = None
-        if options.check != "none" and len(lifter.grid.hosts) > 1:
-            store.connect()
-            if len(lifter.grid.hosts) > store.MOST_HOSTS:
-                raise ConfigError(f'at most {store.MOST_HOSTS} hosts can agree. Pass check="none".')
-            self._channel = digest_of([_mesh_digest(lifter.mesh), options.name])
 
     def _start(
         self,
@@ -58,21 +83,15 @@ class Stream:
         """Begins a run at `step`. Hosts compare `settings` before it."""
         lifter, options = self._lifter, self._options
         self._state, self._step = state, step
-        rounds = remainder = None
-        if self._channel is not None:
-            if self._run is None:
-                self._order = next(_made[self._channel])
-            prefix = f"hostglobal/{self._channel}/{self._order}/{self._restarts}"
-            patience = min(_PATIENCE, options.timeout / 4)
-            rounds = store.Rounds(prefix, lifter.host, lifter.grid.hosts, patience)
+        rounds, remainder = self._rounds(options.timeout), None
         if options.remainder != "error":
             assert options.batch_size is not None
             remainder = Remainder(options.remainder, options.batch_size, self._rows.shares)
         common = {
-            "batch_size": options.batch_size,
-            "remainder": options.remainder,
-            "with_valid": bool(options.with_valid),
-            "check": options.check,
+            "batch_size option": options.batch_size,
+            "remainder option": options.remainder,
+            "with_valid option": bool(options.with_valid),
+            "check option": options.check,
         }
         agreement = Agreement(
             rounds, lifter.host, step=step, settings=common | settings, remainder=remainder

@@ -27,7 +27,7 @@ def judge(reports: Mapping[int, Report], step: int, remainder: Remainder | None)
     `step` numbers the first of them, for messages. `remainder` is None for `"error"`.
     """
     settings = {host: report.settings for host, report in reports.items() if report.settings}
-    if fault := faults.different_settings(step, settings):
+    if fault := faults.different_settings(settings):
         return Verdict(ending=fault)
     groups: dict[tuple[StepReport, ...], list[int]] = {}
     for host, report in reports.items():

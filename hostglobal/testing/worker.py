@@ -37,8 +37,10 @@ def main() -> None:
         sys.exit(128 + signal.SIGINT)
     except SystemExit as stop:
         if stop.code:
-            code = stop.code if isinstance(stop.code, int) else 1
-            connection.send(Failure(code % 256 or 1, f"It called sys.exit({stop.code!r})."))
+            said = Failure(1, str(stop.code))
+            if isinstance(stop.code, int):
+                said = Failure(stop.code % 256 or 1, f"It called sys.exit({stop.code}).")
+            connection.send(said)
         raise
     except BaseException as error:
         text = _traceback(error)

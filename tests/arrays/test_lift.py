@@ -179,6 +179,12 @@ def test_strings_are_refused_and_the_advice_works():
         jax.jit(lambda batch: batch["image"])(lifted)
 
 
+@pytest.mark.parametrize("partition", ["full", {"x": "full"}])
+def test_a_dataclass_that_jax_does_not_know_says_how_to_register_it(partition):
+    with pytest.raises(hg.HostGlobalError, match="register_dataclass"):
+        lift(dataclasses.make_dataclass("Plain", ["x"])(ROWS), partition)
+
+
 def test_a_list_on_the_host_is_one_value_and_a_skipped_tuple_item_is_none():
     rows, ragged, skipped = lift((ROWS, [np.ones(1), np.ones(2)], "x"), ("full", "host", "skip"))
     assert (rows.shape, len(ragged.value), skipped) == ((4, 8), 2, None)

@@ -93,6 +93,10 @@ def test_a_file_as_people_save_it_gives_the_clean_result(load, content):
         ("data: -1", "data: 2", ":1: mesh: .*needs 4 devices, but there are 8.*-1"),
         ('"*"', "*", ':3: .*in quotes: "\\*"'),
         ("mesh:", "```yaml\nmesh:", ":1: .*Markdown fence"),
+        ("shuffle: true", "source: {paths: *.bin}", ":8: .*pattern that starts with"),
+        ("shuffle: true", "epochs: -1", ":8: epochs: .*null to repeat"),
+        ("shuffle: true", "seq_len: 4", ":8: seq_len: .*under `source`"),
+        ("seq: 2", "seq:2", ":1: .*space after the colon"),
         ("  id", "\tid", ":6: .*not tabs"),
         ("  id", "\u00a0\u00a0id", ":6: found a no-break space"),
         ("true", "!!python/object/apply:os.getpid []", ":8: the tag .* is not allowed"),
@@ -161,6 +165,7 @@ def test_overrides_replace_keys_and_are_named_in_errors(load):
         8,
         P("data"),
     )
+    assert dict(load("seed: 1", "mesh.model=2").mesh.shape) == {"data": 4, "model": 2}
     with pytest.raises(hg.ConfigError, match='--set sed=1: sed: unknown key. Did you mean "seed"'):
         load(CLEAN, "sed=1")
 

@@ -114,6 +114,23 @@ def test_hosts_with_other_seeds_sources_or_positions_fail_at_the_first_step(run_
             assert f"hosts disagree on the {what}" in str(error)
 
 
+def test_a_dataset_that_each_host_sharded_or_shuffled_itself_is_found(run_hosts):
+    def host():
+        import datasets
+
+        me, table = jax.process_index(), datasets.Dataset.from_dict({"x": list(range(32))})
+        sources = [
+            table.shuffle(seed=me),
+            grain.MapDataset.range(32)[me::2],
+            [{"x": i} for i in range(me, 32, 2)],
+            table.with_transform(lambda rows: {"x": [x + me for x in rows["x"]]}),
+        ]
+        loaders = [hg.Loader(source, batch_size=8, mesh=make_mesh()) for source in sources]
+        return [isinstance(outcome(each.__next__), hg.HostMismatchError) for each in loaders]
+
+    assert run_hosts(host, hosts=2) == [[True, True, True, False]] * 2
+
+
 def test_both_hosts_see_both_parts_of_a_mix(run_hosts):
     def host():
         mix = hg.Mix({"a": np.arange(10), "b": np.arange(100, 1100)}, weights={"a": 1, "b": 1})

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import hostglobal as hg
+from hostglobal.sources.memory import ArraySource
 from tests.helpers import FIXTURES, check_resumes_exactly, drain, make_mesh
 
 
@@ -173,6 +174,8 @@ def test_a_mix_of_arrays_equals_a_mix_of_lists_however_it_is_written():
         lambda: hg.Mix({"inner": mix()}),
         lambda: load(np.arange(3), remainder="drop"),
         lambda: load(np.arange(4), seed=0.5),
+        lambda: load(np.arange(4), shuffle="false"),
+        lambda: load(np.arange(4), transform=lambda example: example),
     ],
 )
 def test_bad_arguments_are_refused_at_once(make):
@@ -250,6 +253,7 @@ def test_a_stop_iteration_in_a_transform_is_an_error_and_not_the_end():
     [
         ({"x": np.ones(4), "y": np.ones(8)}, r'\["x"\] has 4 rows, but source\["y"\] has 8'),
         ([], "0 examples"),
+        ({"a": ArraySource(np.ones(4))}, "hg.Mix"),
         ("data/train", "hg.sources"),
         (iter([1]), "GlobalIterator"),
     ],

@@ -110,6 +110,7 @@ def test_a_mistake_on_one_host_raises_on_all_and_the_next_call_works(run_hosts):
     def host():
         mesh, me = make_mesh(), jax.process_index()
         x = hg.host_to_global_array(np.ones(2 + 2 * me), mesh=mesh)
+        same = hg.host_to_global_array(np.ones(2), mesh=mesh)
         errors = [
             outcome(lambda: hg.scatter_from_host(on_root({"x": ["a", "b"]}), mesh=mesh)),
             outcome(lambda: hg.scatter_from_host(on_root({"x": [2**40, 1]}), mesh=mesh)),
@@ -118,6 +119,9 @@ def test_a_mistake_on_one_host_raises_on_all_and_the_next_call_works(run_hosts):
             outcome(lambda: hg.scatter_from_host(np.ones(2), host=me, mesh=mesh)),
             outcome(lambda: hg.scatter_from_host(None, host=5, mesh=mesh)),
             outcome(lambda: hg.gather_to_host(x)),
+            outcome(lambda: hg.to_numpy(x)),
+            outcome(lambda: hg.to_numpy({"ab"[me]: same})),
+            outcome(lambda: hg.all_reduce(same.sum(), mesh=mesh)),
             outcome(lambda: hg.all_reduce({"ab"[me]: 1}, mesh=mesh)),
             outcome(lambda: hg.all_reduce(1, ["sum", "max"][me], mesh=mesh)),
             outcome(lambda: hg.all_reduce(2**62, mesh=mesh)),
@@ -126,7 +130,8 @@ def test_a_mistake_on_one_host_raises_on_all_and_the_next_call_works(run_hosts):
         assert_stores(hg.scatter_from_host(on_root(SLABS), mesh=mesh), SLABS)
         return " ".join(type(error).__name__.removesuffix("Error") for error in errors)
 
-    rest = "HostMismatch Partition HostMismatch HostMismatch HostMismatch Dtype HostMismatch"
+    rest = "HostMismatch Partition HostMismatch HostMismatch HostMismatch Partition"
+    rest += " HostMismatch HostMismatch Dtype HostMismatch"
     assert run_hosts(host, hosts=2) == [
         f"Dtype Dtype Partition HostFailed {rest}",
         f"HostFailed HostFailed Partition Partition {rest}",
@@ -139,7 +144,9 @@ def test_all_reduce_counts_replicas_once_and_keeps_64_bits(run_hosts):
         tree = {"tokens": 2**53 + 1 + shard, "loss": np.array([1 + 2.0**-40, shard]), "ok": True}
         ops = ("sum", "mean", "min", "max")
         by_op = [hg.all_reduce(tree, op, mesh=mesh, partition="batch") for op in ops]
-        return jax.tree.map(lambda x: x.tolist(), by_op), hg.all_reduce(np.int8(100), mesh=mesh)
+        return jax.tree.map(lambda x: x.tolist(), by_op), hg.all_reduce(
+            (np.int8(100), np.float16(60000)), mesh=mesh
+        )
 
     for by_op, every_host in run_hosts(host, hosts=4):
         assert by_op == [
@@ -148,7 +155,7 @@ def test_all_reduce_counts_replicas_once_and_keeps_64_bits(run_hosts):
             {"tokens": 2**53 + 1, "loss": [1 + 2.0**-40, 0], "ok": True},
             {"tokens": 2**53 + 2, "loss": [1 + 2.0**-40, 1], "ok": True},
         ]
-        assert every_host == 400
+        assert every_host == (400, 240000)
 
 
 def test_no_other_host_allocates_the_whole_array(run_hosts):

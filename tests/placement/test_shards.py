@@ -67,7 +67,7 @@ def test_an_unsharded_array_is_one_pair(x):
 
 def test_a_gap_or_a_conflict_is_named():
     def build(*pairs):
-        pairs = [((slice(start, start + len(data)),), np.array(data)) for start, data in pairs]
+        pairs = [(np.s_[start : start + len(data)], np.array(data)) for start, data in pairs]
         return hg.from_shards(pairs, shape=(4,), mesh=make_mesh(data=1))
 
     assert build((0, [1, 2, np.nan]), (2, [np.nan, 4]))[3] == 4

@@ -87,6 +87,12 @@ def test_tokens_give_inputs_and_next_token_targets_across_files(tmp_path):
     assert batch["inputs"].dtype == np.int32
 
 
+def test_a_file_that_two_patterns_match_is_not_read_twice(tmp_path):
+    path = write(tmp_path / "a.bin", range(7))
+    with pytest.raises(hg.SourceError, match="a.bin twice"):
+        hg.sources.tokens([path, tmp_path / "*.bin"], seq_len=3, dtype="uint16")
+
+
 def test_an_end_of_document_id_gives_segments_and_positions(tmp_path):
     path = write(tmp_path / "t.bin", [5, 0, 6, 7, 0, 0, 8, 0, 9])
     example = hg.sources.tokens(path, seq_len=8, dtype="uint16", eod_id=0)[0]

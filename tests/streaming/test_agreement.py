@@ -286,6 +286,38 @@ def test_options_and_restored_steps_must_match(run_hosts):
         assert "disagree on the step to start at" in restored
 
 
+def test_an_iterator_that_one_host_cannot_make_fails_everywhere_and_the_next_pairs_rightly(
+    run_hosts,
+):
+    class Unopenable:
+        def __iter__(self):
+            raise FileNotFoundError("shard 1")
+
+    def host():
+        first = outcome(lambda: list(wrap(Unopenable() if jax.process_index() else [own(0)])))
+        return first, [total(batch) for batch in wrap([own(1)])]
+
+    (elsewhere, sums), (there, same) = run_hosts(host, hosts=2)
+    assert (type(elsewhere), type(there)) == (hg.HostFailedError, FileNotFoundError)
+    assert "shard 1" in str(elsewhere)
+    assert sums == same == [132 + 12000 + 2400]
+
+
+def test_a_state_that_one_host_refuses_is_a_mismatch_and_one_that_all_refuse_changes_nothing(
+    run_hosts,
+):
+    def host():
+        loader = hg.Loader(np.arange(16), batch_size=2, mesh=make_mesh(), timeout=60)
+        state = loader.get_state()
+        next(loader)
+        outcome(lambda: loader.set_state({}))
+        second = whole_of(next(loader)).tolist()
+        outcome(lambda: loader.set_state({} if jax.process_index() else state))
+        return second, type(outcome(loader.__next__))
+
+    assert run_hosts(host, hosts=2) == [([2, 3], hg.HostMismatchError)] * 2
+
+
 def test_a_store_out_of_reach_is_an_error_and_the_advice_works(run_hosts):
     def host():
         real, _jax.coordinator_client = _jax.coordinator_client, lambda: None

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from hostglobal.errors import host_table
 from hostglobal.plan.grid import HostGrid
 from hostglobal.streaming.reports import Detail, Report, StepReport, Verdict
+from hostglobal.streaming.store import Rounds
 from hostglobal.streaming.verdict import Remainder, judge
 
 FULL = StepReport("batch", "sig")
@@ -28,7 +29,7 @@ def run_rounds(streams, remainder, rng):
         for host, stream in streams.items():
             steps = stream[len(actions) :][: rng.randint(1, 5)]
             text = "int32[3]" if steps[0].signature == "other" else "int32[2]"
-            detail = Detail("*", {"batch": text}, [None, [[text]]])
+            detail = Detail("*", {"batch": text}, [None, [["int32", [int(text[6])], []]]])
             wanted = verdict.wants_detail and steps[0].kind != "dry"
             report = Report(tuple(steps), None, detail if wanted else None)
             reports[host] = Report.decode(report.encode())
@@ -104,6 +105,13 @@ def test_one_replica_with_other_contents_is_found(shards, replicas, odd, spoiled
     verdict = judge({host: report(host) for host in range(shards * replicas)}, 0, None)
     assert verdict.actions == ("" if spoiled else "d")
     assert not spoiled or f"host {odd} " in verdict.ending.message
+
+
+def test_many_waiting_hosts_do_not_swamp_the_coordinator():
+    for hosts in (2, 1000, 4096):
+        rounds = Rounds("unused", 0, range(hosts), timeout=600)
+        assert hosts / rounds.least_pause <= 2000.001
+        assert hosts / 1000 <= rounds.patience <= 10
 
 
 def test_an_error_among_1000_hosts_fits_a_few_lines():
