@@ -16,7 +16,7 @@ from tqdm import tqdm
 import hostglobal as hg
 
 CONFIG = Path(__file__).parents[1] / "configs/digits.yaml"
-STEPS = 400
+STEPS = 200
 optimizer = optax.adam(3e-3)
 
 

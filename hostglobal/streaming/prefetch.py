@@ -293,18 +293,20 @@ class Prefetcher:
             if verdict.layout is not None:
                 self._reader.learn(verdict.layout)
             for action in verdict.actions:
+                if self._outcome is not None:  # by too many skips, or by a finalizer's `close`
+                    return
                 step = self._pending.popleft()
                 if action == DELIVER:
                     self._skips_in_a_row = 0
                     self._ready.append(step)
-                elif not self._skip(step):
-                    return
+                else:
+                    self._skip(step)
             if verdict.ending is not None:
                 self._end_with(verdict.ending)
             self._news.notify()
 
-    def _skip(self, step: Step) -> bool:
-        """Drops a step. False if the stream seems to have no full steps at all."""
+    def _skip(self, step: Step) -> None:
+        """Drops a step, and ends a stream that seems to have no full steps at all."""
         logger.info("%s: dropped a short step, with %d rows here.", self._options.name, step.rows)
         self._dropped_rows += step.rows
         self._skips_in_a_row += 1
@@ -317,7 +319,6 @@ class Prefetcher:
                     f"hg.host_shard(partition=...).batch_size({self._options.batch_size})."
                 )
             )
-        return self._outcome is None
 
     def _end_with(self, ending: Ending) -> None:
         name, own = self._options.name, self._pending[0] if self._pending else None
