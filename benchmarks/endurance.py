@@ -17,6 +17,18 @@ from hostglobal.streaming.reports import StepReport
 from hostglobal.streaming.store import Rounds
 
 
+def sample():
+    keys = len(coordinator_client().key_value_dir_get("hostglobal"))
+    return round(resident_mib(), 1), keys, threading.active_count()
+
+
+def growth(by_host):
+    """From the first of each host's ten samples to the last. Host 0 is also the coordinator."""
+    hosts = [dict(zip(("resident MiB", "keys", "threads"), zip(*samples))) for samples in by_host]
+    grown = [round(samples[-1][0] - samples[0][0], 1) for samples in by_host]
+    return {"hosts": hosts, "growth MiB": grown, "passed": max(grown) < 5}
+
+
 def soak_on_host(steps):
     def batches():
         for step in itertools.count():
@@ -29,16 +41,28 @@ def soak_on_host(steps):
         for step in range(1, steps + 1):
             next(stream)
             if step % (steps // 10) == 0:
-                keys = len(coordinator_client().key_value_dir_get("hostglobal"))
-                samples.append((round(resident_mib(), 1), keys, threading.active_count()))
-    return dict(zip(("resident MiB", "keys", "threads"), zip(*samples)))
+                samples.append(sample())
+    return samples
 
 
 def soak(steps=100_000):
-    """Ten samples on each host. Host 0 is also the coordinator."""
-    hosts = hg.testing.run_hosts(soak_on_host, hosts=2, args=(steps,), timeout=1200)
-    growth = [round(each["resident MiB"][-1] - each["resident MiB"][0], 1) for each in hosts]
-    return {"steps": steps, "hosts": hosts, "growth MiB": growth, "passed": max(growth) < 5}
+    by_host = hg.testing.run_hosts(soak_on_host, hosts=2, args=(steps,), timeout=1200)
+    return {"steps": steps} | growth(by_host)
+
+
+def churn(iterators=5000):
+    """Iterators that are dropped after one step, with no `close`."""
+
+    def host():
+        samples = []
+        for i in range(1, iterators + 1):
+            batches = itertools.repeat(np.ones((2, 4096), np.float32))
+            next(hg.GlobalIterator(batches, mesh=all_devices(), prefetch=i % 3))
+            if i % (iterators // 10) == 0:
+                samples.append(sample())
+        return samples
+
+    return {"iterators": iterators} | growth(hg.testing.run_hosts(host, hosts=2, timeout=1200))
 
 
 def steps_a_second(hosts, ready, rounds):

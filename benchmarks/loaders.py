@@ -154,6 +154,8 @@ def arrays_and_tokens(rounds, folder):
             by_example, by_batch = (sampler(with_torch, data, b, steps=20) for b in (False, True))
             peers["DataLoader by example, then JAX"] = by_example, 1
             peers["DataLoader with a batch sampler, then JAX"] = by_batch, 1
+        else:
+            print("skipping DataLoader, which needs torch")
         samplers = {peer: sample for peer, (sample, _) in peers.items()}
         samplers["hostglobal"] = sampler(ours, data.source, steps=150)
         samplers["deep"] = sampler(ours, data.source, steps=300, prefetch=DEEP)

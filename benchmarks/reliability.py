@@ -13,6 +13,7 @@ PARTS = {
     "campaign": campaign.run,
     "deaths": deaths.run,
     "soak": endurance.soak,
+    "churn": endurance.churn,
     "crowd": endurance.crowd,
 }
 

@@ -39,10 +39,6 @@ class LeafPlan:
     device_blocks: tuple[int, ...]  # for each local device, in mesh order, an index into `blocks`
     supplied: Split  # the leading dimensions of which a host supplies only its own part
 
-    @property
-    def splits_rows(self) -> bool:
-        return bool(self.split and self.split[0])
-
 
 def plan_leaves(
     leaves: Sequence[tuple[str, Partition, Shape]], grid: HostGrid, host: int, holds: Holds

@@ -19,18 +19,11 @@ from collections.abc import Callable
 
 from jax.profiler import TraceAnnotation
 
-from hostglobal.errors import (
-    HostFailedError,
-    HostMismatchError,
-    HostTimeoutError,
-    PartitionError,
-    StateError,
-    name_hosts,
-    summarise,
-)
+from hostglobal.errors import HostFailedError, StateError, name_hosts, summarise
 from hostglobal.streaming import faults
 from hostglobal.streaming.agreement import Agreement
 from hostglobal.streaming.options import Options
+from hostglobal.streaming.outcome import Outcomes
 from hostglobal.streaming.reports import DELIVER, Ending, Verdict
 from hostglobal.streaming.stats import Recorder
 from hostglobal.streaming.steps import Step, StepReader, failed_step
@@ -42,13 +35,6 @@ _TICK = 0.25  # how often a long wait looks up
 _COORDINATOR_GRACE = 5.0
 _HEAD_START = 0.001  # for the consumer to dispatch its step, when the reader has time to spare
 _LINGER = 0.002  # for a fast reader to add steps to a round, which takes about as long
-_MOST_SKIPS_IN_A_ROW = 100
-_ERRORS = {
-    "mismatch": HostMismatchError,
-    "failed": HostFailedError,
-    "closed": HostFailedError,
-    "timeout": HostTimeoutError,
-}
 
 
 class Prefetcher:
@@ -61,6 +47,7 @@ class Prefetcher:
         self._agreement = agreement
         self._options = options
         self._recorder = recorder
+        self._outcomes = Outcomes(options)
         lock = threading.RLock()  # reentrant, since the garbage collector can call `close`
         self._room, self._work, self._news = (threading.Condition(lock) for _ in range(3))
         self._pending: collections.deque[Step] = collections.deque()
@@ -71,7 +58,6 @@ class Prefetcher:
         self._waiting_since: float | None = None
         self._warn_after = WARN_AFTER
         self._arrived_at = 0.0
-        self._skips_in_a_row = self._dropped_rows = 0
         self.agreeing = False
         self.grace = _COORDINATOR_GRACE + agreement.slack  # for the store to carry an ending
         # Both start idle: a thread cannot be started later, from a finalizer or at exit.
@@ -297,47 +283,23 @@ class Prefetcher:
                     return
                 step = self._pending.popleft()
                 if action == DELIVER:
-                    self._skips_in_a_row = 0
+                    self._outcomes.delivered()
                     self._ready.append(step)
+                elif error := self._outcomes.skipped(step):
+                    self._end(error)
                 else:
-                    self._skip(step)
+                    self._room.notify()
             if verdict.ending is not None:
                 self._end_with(verdict.ending)
             self._news.notify()
 
-    def _skip(self, step: Step) -> None:
-        """Drops a step, and ends a stream that seems to have no full steps at all."""
-        logger.info("%s: dropped a short step, with %d rows here.", self._options.name, step.rows)
-        self._dropped_rows += step.rows
-        self._skips_in_a_row += 1
-        self._room.notify()
-        if self._skips_in_a_row == _MOST_SKIPS_IN_A_ROW:
-            self._end(
-                PartitionError(
-                    f"{_MOST_SKIPS_IN_A_ROW} steps in a row were dropped as short; in the last, "
-                    f"this host had {step.rows} rows. Batch each host's data by "
-                    f"hg.host_shard(partition=...).batch_size({self._options.batch_size})."
-                )
-            )
-
     def _end_with(self, ending: Ending) -> None:
-        name, own = self._options.name, self._pending[0] if self._pending else None
-        if ending.kind != "end":
-            own_error = own.error if own is not None and ending.kind == "failed" else None
-            prefix = "" if name == "input" else f"in {name!r}, "
-            self._end(own_error or _ERRORS[ending.kind](prefix + ending.message))
-            return
-        if ending.message:
-            logger.warning("%s: %s", name, ending.message)
-        unread = own is not None and own.report.kind != "dry"
-        if dropped := self._dropped_rows + (own.rows if own is not None else 0):
-            rest = ", and left unread whatever followed them" if unread else ""
-            logger.warning('%s: remainder="drop" dropped %d rows here%s.', name, dropped, rest)
-        self._end(StopIteration())
+        self._end(self._outcomes.ended(ending, self._pending[0] if self._pending else None))
 
     def _end(self, outcome: BaseException) -> None:
         with self._news:
-            self._outcome = self._outcome or outcome
+            if self._outcome is None:
+                self._outcome = outcome
             self._reader = None
             self._pending.clear()
             for condition in (self._room, self._work, self._news):
