@@ -20,30 +20,10 @@ class Part:
     """A source with its order. `key` is None to read it in sequence."""
 
     def __init__(self, source: Any, key: int | None, label: str = "the source") -> None:
-        columns = type(source) is tuple and all(isinstance(x, np.ndarray) for x in source)
-        items = (
-            source.values()
-            if isinstance(source, Mapping)
-            else source[:1]
-            if type(source) is list
-            else ()
-        )
-        if any(isinstance(item, BatchSource) for item in items):
-            raise SourceError(f"{label} is a collection of sources. Combine them with hg.Mix.")
-        if columns or isinstance(source, Mapping | np.ndarray):
-            source = ArraySource(source)
-        if isinstance(source, str) or not all(
-            hasattr(source, m) for m in ("__len__", "__getitem__")
-        ):
-            raise SourceError(
-                f"{label} is a {type(source).__name__}, but a source has __len__ and __getitem__. "
-                "Open files with hg.sources, and wrap an iterable in hg.GlobalIterator."
-            )
-        self._source = source
+        self._source = source = _as_source(source, label)
         self._key = key
         self._label = label
-        grain = sys.modules.get("grain")
-        self._is_grain = grain is not None and isinstance(source, grain.MapDataset)
+        self._is_grain = _is_a(source, "grain", "MapDataset")
         self.length = len(source)
         self.endless = self._is_grain and self.length == sys.maxsize
         if self.endless and key is not None:
@@ -74,12 +54,8 @@ class Part:
         It is for the kinds of source that have no fingerprint, and that people shard or shuffle
         before passing them. A source of the user's own class is never read beyond the host's rows.
         """
-        source, datasets = self._source, sys.modules.get("datasets")
-        if (
-            datasets is not None
-            and hasattr(datasets, "Dataset")
-            and isinstance(source, datasets.Dataset)
-        ):
+        source = self._source
+        if _is_a(source, "datasets", "Dataset"):
             source = source.with_format(None)  # its transform may be random
         elif not (self._is_grain or type(source) in (list, tuple, range)):
             return None
@@ -129,6 +105,28 @@ class Part:
         except Exception as error:
             error.add_note(f"(while reading index {index} of {self._label})")
             raise
+
+
+def _as_source(source: Any, label: str) -> Any:
+    first = source[:1] if type(source) is list else ()
+    items = source.values() if isinstance(source, Mapping) else first
+    if any(isinstance(item, BatchSource) for item in items):
+        raise SourceError(f"{label} is a collection of sources. Combine them with hg.Mix.")
+    columns = type(source) is tuple and all(isinstance(x, np.ndarray) for x in source)
+    if columns or isinstance(source, Mapping | np.ndarray):
+        return ArraySource(source)
+    indexable = hasattr(source, "__len__") and hasattr(source, "__getitem__")
+    if isinstance(source, str) or not indexable:
+        raise SourceError(
+            f"{label} is a {type(source).__name__}, but a source has __len__ and __getitem__. "
+            "Open files with hg.sources, and wrap an iterable in hg.GlobalIterator."
+        )
+    return source
+
+
+def _is_a(source: Any, package: str, name: str) -> bool:
+    """Whether `source` is of an optional package's class. It imports nothing."""
+    return isinstance(source, getattr(sys.modules.get(package), name, ()))
 
 
 def snapshot(example: Any) -> Any:

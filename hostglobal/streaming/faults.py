@@ -21,11 +21,13 @@ def different_settings(settings: Mapping[int, Mapping[str, Any]]) -> Ending | No
     for key in dict.fromkeys(key for each in settings.values() for key in each):
         found = {host: json.dumps(each.get(key)) for host, each in settings.items()}
         if len(set(found.values())) > 1:
+            by_chance = ' If its examples are random by design, pass check="shapes".'
             return Ending(
                 "mismatch",
                 f"before any step, hosts disagree on the {key}:\n{host_table(found)}\n"
                 "Give every host the same arguments, and restore all of them from the same step. "
-                "A loader needs the same whole source on each: it shards and shuffles it itself.",
+                "A loader needs the same whole source on each: it shards and shuffles it itself."
+                + (by_chance if key.endswith("examples") else ""),
             )
     return None
 

@@ -126,9 +126,10 @@ def test_a_dataset_that_each_host_sharded_or_shuffled_itself_is_found(run_hosts)
             table.with_transform(lambda rows: {"x": [x + me for x in rows["x"]]}),
         ]
         loaders = [hg.Loader(source, batch_size=8, mesh=make_mesh()) for source in sources]
+        loaders += [hg.Loader(sources[1], batch_size=8, mesh=make_mesh(), check="shapes")]
         return [isinstance(outcome(each.__next__), hg.HostMismatchError) for each in loaders]
 
-    assert run_hosts(host, hosts=2) == [[True, True, True, False]] * 2
+    assert run_hosts(host, hosts=2) == [[True, True, True, False, False]] * 2
 
 
 def test_both_hosts_see_both_parts_of_a_mix(run_hosts):
