@@ -27,10 +27,8 @@ soak: dev
 dev: $(VENV)/.dev
 	$(if $(WITH),$(BIN)/python -m pip install --quiet $(WITH))
 
-# The tests import little of what they install, so compiling it all would waste a minute.
-$(VENV)/.dev: PIP_FLAGS := --no-compile
 $(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet $(PIP_FLAGS) --editable ".[$*]" $(WITH)
+	$(BIN)/python -m pip install --quiet --editable ".[$*]" $(WITH)
 	touch $@
 
 $(BIN)/python:
