@@ -53,12 +53,16 @@ def _partial_maker(
     return jax.jit(jax.shard_map(keep_first, mesh=mesh, in_specs=before, out_specs=after))
 
 
+def summed_sharding(x: Any) -> NamedSharding:
+    """The sharding that a partial sum has once it is summed."""
+    return NamedSharding(x.sharding.mesh, PartitionSpec(*x.sharding.spec.partitions))
+
+
 def reduced(x: jax.Array) -> jax.Array:
     """`x`, summed if it is a partial sum."""
     if not is_partial(x):
         return x
-    sharding: Any = x.sharding
-    with jax.set_mesh(sharding.mesh):
-        summed = NamedSharding(sharding.mesh, PartitionSpec(*sharding.spec.partitions))
+    summed: Any = summed_sharding(x)
+    with jax.set_mesh(summed.mesh):
         result: jax.Array = jax.reshard(x, summed)
     return result

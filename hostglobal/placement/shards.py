@@ -5,13 +5,14 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding
 
 from hostglobal import _jax
 from hostglobal.arrays.dtypes import as_array, device_dtype, narrow, x64_enabled
 from hostglobal.arrays.lower import device_blocks, is_partial
 from hostglobal.errors import DtypeError, PartitionError
 from hostglobal.mesh import grid_of, resolve_mesh
+from hostglobal.placement.partial import summed_sharding
 from hostglobal.plan.leaves import Region, Shape, block_region, block_shares
 from hostglobal.plan.partitions import fit_spec, is_lifted, parse_partition, split_of
 
@@ -41,7 +42,7 @@ def local_shards(x: Any, *, shape: Sequence[int] | None = None, unique: bool = F
                 "x is a partial sum, whose pieces for one region differ, so none can stand for it. "
                 "Leave out unique=True, or take the sum with hg.to_numpy."
             )
-        sharding = NamedSharding(sharding.mesh, PartitionSpec(*sharding.spec.partitions))
+        sharding = summed_sharding(x)
     stored = device_blocks(x)
     pairs, seen = [], set()
     for device, index in sharding.devices_indices_map(x.shape).items():

@@ -4,7 +4,6 @@ A *block* is the part of a leaf that one device stores.
 """
 
 import functools
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -173,7 +172,7 @@ def common_regions(leaf: LeafPlan, grid: HostGrid, host: int) -> dict[int, list[
 def block_shape_of(path: str, shape: Shape, split: Split, grid: HostGrid) -> Shape:
     """The shape of each block of a global array."""
     for dim, (size, axes) in enumerate(zip(shape, split)):
-        count = math.prod(grid.shape[name] for name in axes)
+        count = grid.shares(axes).count
         if size % count:
             raise PartitionError(
                 f"{path} has size {size} in dimension {dim}, which does not divide into {count} "
