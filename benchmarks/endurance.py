@@ -11,10 +11,10 @@ import numpy as np
 import hostglobal as hg
 from benchmarks.timing import all_devices, resident_mib
 from hostglobal._jax import coordinator_client
-from hostglobal.streaming.agreement import Agreement
-from hostglobal.streaming.contents import is_sampled
-from hostglobal.streaming.reports import StepReport
-from hostglobal.streaming.store import Rounds
+from hostglobal.agreement.contents import is_sampled
+from hostglobal.agreement.member import Member
+from hostglobal.agreement.reports import StepReport
+from hostglobal.agreement.rounds import Rounds
 
 
 def sample():
@@ -71,7 +71,7 @@ def steps_a_second(hosts, ready, rounds):
 
     def simulate(host):
         store = Rounds(f"simulated/{ready}", host, range(hosts), timeout=600)
-        agreement = Agreement(store, host, step=0, settings={"check": "sampled"}, remainder=None)
+        agreement = Member(store, host, step=0, settings={"check": "sampled"}, remainder=None)
         for _ in range(rounds + 1):
             steps = [
                 StepReport(

@@ -26,7 +26,17 @@ def _private_put(sharding: NamedSharding, shape: tuple[int, ...], dtype: np.dtyp
     with_sharding = _private("jax._src.core", "update_aval_with_sharding")
     aval = with_sharding(jax.core.ShapedArray(shape, dtype), sharding)
     devices = _local_devices(sharding.mesh)
-    return lambda blocks: put(aval, sharding, blocks, devices, True, enable_x64=True)
+    guard_of_thread = _private("jax._src.lib", "guard_lib").thread_local_state
+
+    def explicit_put(blocks: Sequence[np.ndarray]) -> Any:
+        guard = guard_of_thread()  # the caller asked for this transfer, as with `device_put`
+        before, guard.explicit_device_put = guard.explicit_device_put, True
+        try:
+            return put(aval, sharding, blocks, devices, True, enable_x64=True)
+        finally:
+            guard.explicit_device_put = before
+
+    return explicit_put
 
 
 def _public_put(sharding: NamedSharding, shape: tuple[int, ...], dtype: np.dtype) -> Put:
@@ -37,7 +47,8 @@ def _public_put(sharding: NamedSharding, shape: tuple[int, ...], dtype: np.dtype
     position = {corner(indices[d]): i for i, d in enumerate(_local_devices(sharding.mesh))}
 
     def put(blocks: Sequence[np.ndarray]) -> jax.Array:
-        with jax.enable_x64(True):  # the dtype is settled, whatever this thread's setting
+        # The dtype is settled and the transfer is meant, whatever this thread's settings.
+        with jax.enable_x64(True), jax.transfer_guard_host_to_device("allow"):
             return jax.make_array_from_callback(
                 shape, sharding, lambda index: blocks[position[corner(index)]], dtype=dtype
             )
@@ -59,12 +70,14 @@ def _private_put_works() -> bool:
     blocks = np.split(value, len(devices))
     expected = _public_put(sharding, value.shape, value.dtype)(blocks)
     try:
-        found = _private_put(sharding, value.shape, value.dtype)(blocks)
+        with jax.transfer_guard("allow"):
+            found = _private_put(sharding, value.shape, value.dtype)(blocks)
+            stored = np.asarray(found)
         if (
             found.aval == expected.aval
             and found.sharding == sharding
             and found.committed
-            and np.array_equal(found, value)
+            and np.array_equal(stored, value)
         ):
             return True
         reason = "it built another array"

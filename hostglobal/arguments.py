@@ -7,12 +7,21 @@ from fractions import Fraction
 
 from hostglobal.errors import ConfigError, suggest
 
+MOST_ROWS = 1 << 28
+
 
 def whole_number(name: str, value: object, *, least: int) -> int:
     """`value` as an int, if it is a whole number from `least` up."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise ConfigError(f"{name} must be a whole number, {least} or more, but is {value!r}.")
     return int(value)
+
+
+def batch_size(value: object) -> int:
+    rows = whole_number("batch_size", value, least=1)
+    if rows > MOST_ROWS:
+        raise ConfigError(f"batch_size can be at most 2**28, but is {rows:.3g}. It counts rows.")
+    return rows
 
 
 def one_of(name: str, value: object, choices: Sequence[str]) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,6 +12,11 @@ import numpy as np
 def digest_of(data: Any) -> str:
     """A digest of JSON-able data."""
     return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def stable_repr(value: Any) -> str:
+    """`repr`, without the addresses that differ from one process to the next."""
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))
 
 
 def digest_of_arrays(arrays: Iterable[np.ndarray]) -> str:

@@ -7,6 +7,13 @@ from collections.abc import Iterable, Sequence
 class HostGlobalError(Exception):
     """The base of every error that hostglobal raises."""
 
+    _has_tables = False
+
+    def __str__(self) -> str:
+        """Messages quote users' names and paths, which must not drive a terminal or fake a line."""
+        text = super().__str__()
+        return "\n".join(map(printable, text.split("\n"))) if self._has_tables else printable(text)
+
 
 class PartitionError(HostGlobalError, ValueError):
     """A batch, a partition and a mesh do not fit each other."""
@@ -23,9 +30,13 @@ class ConfigError(HostGlobalError, ValueError):
 class HostMismatchError(HostGlobalError):
     """Hosts disagree on a step, a value or a setting."""
 
+    _has_tables = True
+
 
 class HostFailedError(HostGlobalError):
     """Another host raised, or closed its iterator."""
+
+    _has_tables = True
 
 
 class HostTimeoutError(HostGlobalError):
@@ -38,6 +49,13 @@ class StateError(HostGlobalError):
 
 class SourceError(HostGlobalError):
     """Data is missing, damaged or ragged."""
+
+
+def printable(text: str) -> str:
+    """`text` with its control characters, line breaks included, written as escapes."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def ranges(numbers: Iterable[int], *, most: int = 8) -> str:
@@ -69,7 +87,8 @@ def host_table(found: dict[int, str], *, most: int = 8) -> str:
     kept = {*by_size[: most - 1], by_size[-1]}
     rows = [(name_hosts(hosts), text) for text, hosts in groups.items() if text in kept]
     width = max(len(hosts) for hosts, _ in rows)
-    lines = [f"  {hosts:<{width}}   {text}" for hosts, text in rows]
+    below = "\n" + " " * (width + 5)
+    lines = [f"  {hosts:<{width}}   " + text.replace("\n", below) for hosts, text in rows]
     if len(groups) > len(kept):
         lines.append(f"  and {len(groups) - len(kept)} more variants")
     return "\n".join(lines)
@@ -88,8 +107,8 @@ def nearest_multiples(size: int, unit: int) -> str:
 
 def suggest(word: object, choices: Iterable[object]) -> str:
     """A sentence that offers the nearest of `choices`, or lists them."""
-    names = [str(choice) for choice in choices]
-    close = difflib.get_close_matches(str(word).lower(), names, n=1)
+    names = [str(choice)[:100] for choice in choices]
+    close = difflib.get_close_matches(str(word)[:100].lower(), names, n=1)
     if close:
         return f'Did you mean "{close[0]}"?'
     more = ", ..." if len(names) > 20 else ""

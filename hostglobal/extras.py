@@ -1,6 +1,7 @@
-"""Imports of optional packages."""
+"""Optional packages: importing them, and knowing their objects."""
 
 import importlib
+import sys
 from typing import Any
 
 
@@ -15,3 +16,8 @@ def require(module: str, *, extra: str) -> Any:
             f'pip install "hostglobal[{extra}] @ URL".',
             name=error.name,
         ) from error
+
+
+def is_a(value: Any, module: str, name: str) -> bool:
+    """Whether `value` is of an optional package's class. It imports nothing."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))

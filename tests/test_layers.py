@@ -4,12 +4,15 @@ from tests.helpers import ROOT
 
 LAYERS = [
     {"errors"},
-    {"_jax", "arguments", "digest", "extras"},
+    {"_jax", "arguments", "digest", "extras", "grouping"},
     {"plan"},
     {"mesh"},
     {"arrays"},
+    {"agreement"},
     {"streaming", "placement"},
+    {"storage"},
     {"sources"},
+    {"order"},
     {"loading"},
     {"config", "explaining", "testing"},
     {"cli"},

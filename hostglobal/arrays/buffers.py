@@ -1,84 +1,120 @@
 """Aligned host memory, which the CPU backend uses in place instead of copying it.
 
-Buffers are reused, since faulting in fresh pages costs more than filling them. One is free when
-nothing refers to it or to its views. On every backend, JAX either copies a view during the call
-or refers to it until the runtime is done with it (`HandleNumpyArray` in jaxlib's `py_values.cc`).
+Memory is reused, since faulting in fresh pages costs more than filling them. It is handed out on a
+*lease*: an object of its own that every array and view on that memory keeps alive. The memory
+comes back when the lease dies. On every backend, JAX either copies a view during the call or
+refers to it until the runtime is done with it (`HandleNumpyArray` in jaxlib's `py_values.cc`).
 """
 
+import collections
+import functools
 import math
-import sys
+import os
+import pickle
 import threading
-from collections.abc import Hashable
+import time
+import weakref
 
 import numpy as np
 
 ALIGNMENT = 64
-_MOST_BYTES = 256 << 20
-_MOST_BUFFERS = 4096
-_MOST_ALIKE = 64
+_SMALLEST = 1024
+_ALWAYS_KEPT = 256 << 20  # beyond this, no more lies idle than was lately in use at one time
+_SWEEP_SECONDS = 10.0
 
 
-class _Buffer:
-    def __init__(self, shape: tuple[int, ...], dtype: np.dtype, stride: int) -> None:
-        self._memory = np.empty(shape[0] * stride + ALIGNMENT, np.uint8)
-        inner = [math.prod(shape[dim + 1 :]) * dtype.itemsize for dim in range(1, len(shape))]
-        offset = -self._memory.ctypes.data % ALIGNMENT
-        self.stacked = np.ndarray(shape, dtype, self._memory, offset, (stride, *inner))
-        self.blocks = [self.stacked[i, ...] for i in range(shape[0])]
-        self._unused = self._references()
+class _Claim(weakref.ref[pickle.PickleBuffer]):
+    """The pool's end of a lease."""
 
-    def _references(self) -> int:
-        # A view of a view refers to the memory itself.
-        return sys.getrefcount(self._memory) + sum(map(sys.getrefcount, self.blocks))
-
-    def is_free(self) -> bool:
-        return self._references() == self._unused
+    __slots__ = ("memory",)
+    memory: np.ndarray
 
 
 class _Pool:
     def __init__(self) -> None:
-        self._kept: dict[Hashable, list[_Buffer]] = {}
-        self._bytes = self._count = 0
         self._lock = threading.RLock()
+        self._claims: dict[int, _Claim] = {}
+        # A lease can die on any thread and inside any code, so its end only joins this queue.
+        self._ended: collections.deque[_Claim] = collections.deque()
+        self._idle: dict[int, list[np.ndarray]] = {}  # by size, the last to be wanted last
+        self._idle_bytes = self._leased_bytes = self._peak_bytes = 0
+        self._sweeping = False
 
-    def take(
-        self, user: Hashable, shape: tuple[int, ...], dtype: np.dtype
-    ) -> tuple[np.ndarray, list[np.ndarray]]:
-        key = (user, shape, dtype)
-        with self._lock:  # until its blocks are in a new list, a buffer still looks free
-            for buffer in self._kept.get(key, ()):
-                if buffer.is_free():
-                    return buffer.stacked, buffer.blocks.copy()
-            stride = -(-math.prod(shape[1:]) * dtype.itemsize // ALIGNMENT) * ALIGNMENT
-            buffer = _Buffer(shape, dtype, stride)
-            self._keep(key, buffer, shape[0] * stride)
-            return buffer.stacked, buffer.blocks.copy()
+    def lease(self, size: int) -> pickle.PickleBuffer:
+        with self._lock:
+            self._take_back()
+            alike = self._idle[size] = self._idle.pop(size, [])
+            self._leased_bytes += size
+            if self._leased_bytes > self._peak_bytes:
+                self._peak_bytes = self._leased_bytes
+            if alike:
+                self._idle_bytes -= size
+                memory = alike.pop()
+            else:
+                memory = self._allocate(size)
+            lease = pickle.PickleBuffer(memory)
+            claim = _Claim(lease, self._ended.append)
+            claim.memory = memory
+            self._claims[id(claim)] = claim
+            return lease
 
-    def _keep(self, key: Hashable, buffer: _Buffer, size: int) -> None:
-        if size > _MOST_BYTES or len(self._kept.get(key, ())) == _MOST_ALIKE:
-            return
-        if self._bytes + size > _MOST_BYTES or self._count == _MOST_BUFFERS:
-            self._kept = {}  # buffers in use live on, and are freed in the ordinary way
-            self._bytes = self._count = 0
-        self._kept.setdefault(key, []).append(buffer)
-        self._bytes += size
-        self._count += 1
+    def _take_back(self) -> None:
+        while self._ended:
+            memory = self._claims.pop(id(self._ended.popleft())).memory
+            self._idle[len(memory)].append(memory)
+            self._leased_bytes -= len(memory)
+            self._idle_bytes += len(memory)
+
+    def _allocate(self, size: int) -> np.ndarray:
+        self._trim()
+        if self._is_large() and not self._sweeping:
+            self._sweeping = True
+            threading.Thread(target=self._sweep, name="host-buffer-sweeper", daemon=True).start()
+        memory = np.empty(size + ALIGNMENT, np.uint8)
+        start = -memory.ctypes.data % ALIGNMENT
+        return memory[start : start + size]
+
+    def _trim(self) -> None:
+        for size, alike in self._idle.items():
+            while alike and self._idle_bytes > max(_ALWAYS_KEPT, self._peak_bytes):
+                alike.pop()
+                self._idle_bytes -= size
+
+    def _is_large(self) -> bool:
+        return self._idle_bytes + self._leased_bytes > _ALWAYS_KEPT
+
+    def _sweep(self) -> None:
+        """Frees large buffers once they are no longer asked for, as after lifting a model."""
+        while True:
+            time.sleep(_SWEEP_SECONDS)
+            with self._lock:
+                self._take_back()
+                self._trim()
+                self._peak_bytes = self._leased_bytes
+                if not self._is_large():
+                    self._sweeping = False
+                    return
 
 
 _pool = _Pool()
+os.register_at_fork(after_in_child=lambda: _Pool.__init__(_pool))
 
 
-def blocks(
-    user: Hashable, shape: tuple[int, ...], dtype: np.dtype
-) -> tuple[np.ndarray, list[np.ndarray]]:
-    """An uninitialised array, and its `shape[0]` blocks, each contiguous and aligned.
+@functools.lru_cache(maxsize=4096)
+def _layout(shape: tuple[int, ...], itemsize: int) -> tuple[int, tuple[int, ...]]:
+    """Bytes and strides. Sizes are rounded up by an eighth at most, so that few occur."""
+    strides = [math.prod(shape[dim + 1 :]) * itemsize for dim in range(len(shape))]
+    strides[0] += -strides[0] % ALIGNMENT
+    size = max(shape[0] * strides[0], _SMALLEST)
+    return size + -size % (1 << size.bit_length() - 4), tuple(strides)
 
-    It is the caller's for as long as the blocks are referred to. Each `user` has its own buffers,
-    so that the search for a free one stays short.
-    """
-    return _pool.take(user, shape, dtype)
+
+def blocks(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """An uninitialised array whose `shape[0]` blocks are each contiguous and aligned."""
+    size, strides = _layout(shape, dtype.itemsize)
+    return np.ndarray(shape, dtype, _pool.lease(size), 0, strides)
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """An uninitialised, aligned array."""
-    return blocks(None, (1, *shape), dtype)[1][0].view()
+    return blocks((1, *shape), dtype)[0, ...]

@@ -1,7 +1,8 @@
 """Which values can go to a device, and as what."""
 
 import dataclasses
-from collections.abc import Mapping
+import sys
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
@@ -9,11 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from hostglobal.errors import DtypeError, PartitionError
+from hostglobal.extras import is_a
 from hostglobal.plan import trees
 
 _ASIDE = 'Give it the partition "host" to keep it on the host, or "skip" to leave it out.'
 _X64 = "or turn on jax_enable_x64"
 _NARROWED = {"int64": "int32", "uint64": "uint32", "float64": "float32", "complex128": "complex64"}
+_PYTHON_NUMBERS = (
+    ("bool", "int32", "float32", "complex64"),
+    ("bool", "int64", "float64", "complex128"),
+)
 
 
 def as_array(leaf: Any, path: str) -> np.ndarray:
@@ -35,9 +41,36 @@ def as_array(leaf: Any, path: str) -> np.ndarray:
     if dataclasses.is_dataclass(leaf):
         raise DtypeError(f"{path} is a {type(leaf).__name__}. {trees.REGISTER}")
     try:
-        return np.asarray(leaf)
+        return convert(leaf)
     except (ValueError, TypeError) as error:
         raise DtypeError(f"{path} is not one array ({error}). {_ASIDE}") from None
+
+
+def convert(value: Any) -> np.ndarray:
+    """`np.asarray`, also for the tensors that numpy refuses and the lists that it would round."""
+    if is_a(value, "torch", "Tensor"):
+        value, name = value.detach(), str(value.dtype).removeprefix("torch.")
+        if name.startswith(("bfloat", "float8")):  # numpy has these only through JAX
+            bits = getattr(sys.modules["torch"], f"int{8 * value.element_size()}")
+            return np.asarray(value.view(bits)).view(np.dtype(name))
+    array = np.asarray(value)
+    if type(value) is list and array.dtype == np.float64 and (array >= 2.0**63).any():
+        exact = np.array(value, object)
+        if all(isinstance(item, int) for item in exact.flat):
+            return exact if exact.min() < 0 else exact.astype(np.uint64)
+    return array
+
+
+def common_dtype(found: Collection[tuple[str, bool]]) -> str | None:
+    """The device dtype for values of these, each with whether it is only a Python number's.
+
+    Those widen from bool to int to float to complex. An array's dtype never changes.
+    """
+    names, fixed = {name for name, _ in found}, {name for name, loose in found if not loose}
+    for ladder in _PYTHON_NUMBERS:
+        if names <= set(ladder) and fixed <= {widest := max(names, key=ladder.index)}:
+            return widest
+    return next(iter(names)) if len(names) == 1 else None
 
 
 def x64_enabled() -> bool:

@@ -44,7 +44,10 @@ class BatchPlan:
 class Lifter:
     """Safe on any thread: it reads the ambient mesh and the x64 setting only when it is made."""
 
-    def __init__(self, rule: Rule, mesh: Mesh, holds: Holds, x64: bool) -> None:
+    def __init__(
+        self, rule: Rule, mesh: Mesh, holds: Holds, x64: bool, same_rows: bool = True
+    ) -> None:
+        self._same_rows = same_rows
         self.rule = rule
         self.mesh = mesh
         self.holds = holds
@@ -84,7 +87,7 @@ class Lifter:
         lifted = [i for i, leaf in enumerate(leaves) if type(leaf) is not OnHost]
         dtypes = [device_dtype(leaves[i].dtype, self.x64, named[i][0]) for i in lifted]
         shapes = [(*named[i], leaves[i].shape) for i in lifted]
-        plans = plan_leaves(shapes, self.grid, self.host, self.holds)
+        plans = plan_leaves(shapes, self.grid, self.host, self.holds, same_rows=self._same_rows)
         staged = {i: StagedLeaf(p, dtype, self.mesh) for i, p, dtype in zip(lifted, plans, dtypes)}
         return BatchPlan([staged.get(i) for i in range(len(leaves))])
 
@@ -108,10 +111,12 @@ def _remember(cache: dict[Hashable, _Value], key: Hashable, value: _Value) -> No
 _shared_lifter = functools.lru_cache(maxsize=32)(Lifter)
 
 
-def lifter_for(partition: Any, mesh: Mesh | None, holds: Any, default: Holds) -> Lifter:
+def lifter_for(
+    partition: Any, mesh: Mesh | None, holds: Any, default: Holds, *, same_rows: bool = True
+) -> Lifter:
     """The lifter for a caller's arguments. `default` stands for `holds=None`."""
     if holds is not None:
         arguments.one_of("holds", holds, ("examples", "blocks"))
     return _shared_lifter(
-        parse_rule(partition), resolve_mesh(mesh), holds or default, x64_enabled()
+        parse_rule(partition), resolve_mesh(mesh), holds or default, x64_enabled(), same_rows
     )

@@ -1,27 +1,58 @@
 """From global arrays back to what this host holds of them."""
 
+import contextlib
+import functools
+import logging
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
-from hostglobal.errors import PartitionError
+from hostglobal.errors import PartitionError, printable
 from hostglobal.mesh import grid_of
 from hostglobal.plan import trees
 from hostglobal.plan.leaves import plan_leaves
-from hostglobal.plan.partitions import split_of
+from hostglobal.plan.partitions import Axes, is_lifted, row_axes, split_of
+from hostglobal.plan.rules import assign, parse_rule
 from hostglobal.plan.trees import OnHost
+
+logger = logging.getLogger("hostglobal")
 
 
 def global_to_host_array(global_arrays: Any, *, partition: Any = None) -> Any:
     """This host's blocks of each array, packed in ascending order, with no communication.
 
-    It inverts lifting with `holds="blocks"`. `partition` is ignored: the arrays know theirs.
+    It inverts lifting with `holds="blocks"`. The arrays know their partitions, so `partition` is
+    only held against them, with a warning if the rows are not those that it would give.
     """
+    if partition is not None:
+        _warn_of_other_rows(global_arrays, partition)
     leaves, treedef = trees.flatten(global_arrays)
     paths = trees.leaf_paths(global_arrays)
     return treedef.unflatten([_lower(leaf, path) for leaf, path in zip(leaves, paths)])
+
+
+def _warn_of_other_rows(arrays: Any, partition: Any) -> None:
+    with contextlib.suppress(PartitionError):  # one that does not fit says nothing of the rows
+        for (path, part), x in zip(assign(arrays, parse_rule(partition)), trees.flatten(arrays)[0]):
+            sharding: Any = getattr(x, "sharding", None)
+            if isinstance(sharding, NamedSharding) and x.ndim and is_lifted(part):
+                sizes = sharding.mesh.shape
+                both = split_of(sharding.spec, 1)[0], row_axes(part, sharding.mesh.axis_names)
+                found, expected = (tuple(n for n in axes if sizes[n] > 1) for axes in both)
+                if found != expected:
+                    _warn_once(path, x.shape, found, expected)
+
+
+@functools.lru_cache(maxsize=256)
+def _warn_once(path: str, shape: tuple[int, ...], found: Axes, expected: Axes) -> None:
+    logger.warning(
+        "global_to_host_array: the rows of %s, of shape %s, are split over %s, and not over %s as "
+        "partition= says. So these may not be the rows that this host supplied. Give the step "
+        "out_shardings with that partition, or jax.device_put the array to it.",
+        *(printable(path), shape, list(found), list(expected)),
+    )
 
 
 def is_partial(x: jax.Array) -> bool:

@@ -43,7 +43,8 @@ class StagedLeaf:
         return self._put(blocks if self._order is None else [blocks[i] for i in self._order])
 
     def _stage(self, array: np.ndarray) -> list[np.ndarray]:
-        staged, blocks = buffers.blocks(self.plan.path, self._shape, self.dtype)
+        staged = buffers.blocks(self._shape, self.dtype)
+        blocks = list(staged) if array.ndim else [staged[0, ...]]
         same = array.dtype == self.dtype
         if self._whole_rows and same:
             staged[...] = array.reshape(self._shape)

@@ -12,8 +12,8 @@ from hostglobal.cli import options
 from hostglobal.config.objects import Config, assumed_grid, load_config, open_source, setting
 from hostglobal.errors import ConfigError
 from hostglobal.explaining.explanation import Explanation
-from hostglobal.loading.examples import Examples
-from hostglobal.sources.batches import unstack
+from hostglobal.loading.parts import open_parts
+from hostglobal.sources.examples import one_by_one
 
 _MOST_DEVICES = 1 << 20
 _ORDER = (
@@ -89,5 +89,5 @@ def _first_example(config: Config, path: str) -> Any:
             f"{path} has no source to take shapes from. Describe one example's leaves, as in "
             "--leaf 'tokens=int32[2048]'."
         )
-    examples = Examples(open_source(config), shuffle=False, seed=0, transform=None, threads=1)
-    return unstack(examples.read(examples.locate(np.zeros(1, np.int64)))[0], 1)[0]
+    first, zero = open_parts(open_source(config), shuffle=False, repeats=False)[0], np.zeros(1, int)
+    return one_by_one(first.source.fetch(zero, zero).part(0, 1))[0]

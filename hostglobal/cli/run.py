@@ -14,7 +14,7 @@ from hostglobal.cli import options
 from hostglobal.config.objects import assumed_grid, load_config, open_source, setting
 from hostglobal.digest import digest_of
 from hostglobal.errors import HostGlobalError
-from hostglobal.loading.order import derive_key, scramble
+from hostglobal.order.shuffle import derive_key, scramble
 from hostglobal.placement.reduce import all_reduce
 from hostglobal.placement.shards import local_shards
 from hostglobal.plan import trees

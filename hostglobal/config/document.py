@@ -17,6 +17,7 @@ from hostglobal.errors import ConfigError
 
 MOST_BYTES = 1 << 20
 MOST_DEPTH = 32
+MOST_CHARACTERS = 4096  # in one value; no path is longer
 MOST_NODES = 10_000  # with aliases expanded
 
 Keys = tuple[str | int, ...]
@@ -76,7 +77,14 @@ class Document:
         known = (keys[:n] for n in range(len(keys), 0, -1) if keys[:n] in self._places)
         place = self._places.get(next(known, ()), f"{self.path}:1")
         name = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in keys)
-        return ConfigError(f"{place}: {name.removeprefix('.')}: {message}")
+        return ConfigError(
+            _short(f"{_short(place)}: {_short(name.removeprefix('.'))}: {message}", 700)
+        )
+
+
+def _short(text: str, most: int = 250) -> str:
+    """Without its middle, if it is long. The place is at the start, and the fix at the end."""
+    return text if len(text) <= most else f"{text[: most // 2]} ... {text[-most // 2 :]}"
 
 
 def _read_text(path: Path) -> str:
@@ -107,8 +115,8 @@ class _Builder:
         self._text = text
         self._origin = origin
         self._places: dict[Keys, str] = {}
-        self._anchors: dict[str, tuple[Any, int, int]] = {}  # value, nodes and depth
-        self._nodes = self._deepest = 0
+        self._anchors: dict[str, tuple[Any, int, int, int]] = {}  # value, nodes, text, depth
+        self._nodes = self._characters = self._deepest = 0
 
     def build(self) -> tuple[Any, dict[Keys, str]]:
         data = None
@@ -131,17 +139,18 @@ class _Builder:
 
     def _node(self, event: Any, keys: Keys) -> Any:
         mark, nodes_before, deepest_before = event.start_mark, self._nodes, self._deepest
+        characters_before = self._characters
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
                 raise self._error(
                     mark,
                     f"*{event.anchor} has no &{event.anchor} above it. Quote it if it is text.",
                 )
-            value, nodes, depth = self._anchors[event.anchor]
-            self._count(mark, nodes, len(keys) + depth)
+            value, nodes, characters, depth = self._anchors[event.anchor]
+            self._count(mark, nodes, characters, len(keys) + depth)
             return value
         self._deepest = 0
-        self._count(mark, 1, len(keys))
+        self._count(mark, 1, len(getattr(event, "value", "")), len(keys))
         if event.tag not in (None, "!", *_PLAIN_TAGS):
             raise self._error(mark, f"the tag {event.tag} is not allowed. Write plain values.")
         if isinstance(event, yaml.ScalarEvent):
@@ -157,12 +166,24 @@ class _Builder:
             self._anchors[event.anchor] = (
                 value,
                 self._nodes - nodes_before,
+                self._characters - characters_before,
                 self._deepest - len(keys),
             )
         self._deepest = max(self._deepest, deepest_before)
         return value
 
     def _scalar(self, event: Any) -> str | None:
+        if len(event.value) > MOST_CHARACTERS:
+            found = f"{event.value[:20]!r}... has {len(event.value):,} characters"
+            raise self._error(
+                event.start_mark, f"{found}, but the most is {MOST_CHARACTERS:,}. Is a quote open?"
+            )
+        if "\0" in event.value:
+            raise self._error(
+                event.start_mark,
+                f"{event.value!r:.80} has a NUL character. Within double quotes, write \\\\0 for "
+                "a backslash and a zero.",
+            )
         if not event.style and (odd := _LOOKALIKES.search(event.value)):
             raise self._error(event.start_mark, _retype(odd.group()))
         return None if not event.style and event.value in _NULLS else str(event.value)
@@ -189,11 +210,14 @@ class _Builder:
             merged |= base
         return merged | own
 
-    def _count(self, mark: Any, nodes: int, depth: int) -> None:
+    def _count(self, mark: Any, nodes: int, characters: int, depth: int) -> None:
         self._nodes += nodes
+        self._characters += characters
         self._deepest = max(self._deepest, depth)
         if depth > MOST_DEPTH:
             raise self._error(mark, _TOO_DEEP)
+        if self._characters > MOST_BYTES:
+            raise self._error(mark, "more than 1 MiB of text, with aliases expanded. Use a glob.")
         if self._nodes > MOST_NODES:
             raise self._error(
                 mark,
@@ -204,7 +228,7 @@ class _Builder:
         return f"{self._origin}:{mark.line + 1}"
 
     def _error(self, mark: Any, message: str) -> ConfigError:
-        return ConfigError(f"{self._place(mark)}: {message}")
+        return ConfigError(f"{_short(self._place(mark))}: {_short(message, 500)}")
 
     def _syntax_error(self, error: yaml.MarkedYAMLError) -> ConfigError:
         mark: Any = error.problem_mark or error.context_mark

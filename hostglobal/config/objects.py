@@ -1,7 +1,6 @@
 """`Config`: the mesh, partition, source and loader that a file describes."""
 
 import functools
-import glob
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -20,7 +19,8 @@ from hostglobal.mesh import build_mesh, slices_of
 from hostglobal.plan.grid import HostGrid
 from hostglobal.plan.layout import MeshLayout, combine, fit_sizes
 from hostglobal.plan.rows import HostShard
-from hostglobal.sources.base import PathLike
+from hostglobal.storage.files import PathLike
+from hostglobal.storage.listing import expand
 from hostglobal.streaming.iterator import GlobalIterator
 
 if TYPE_CHECKING:
@@ -143,11 +143,7 @@ def _open(source: Any, folder: Path) -> Any:
         return sources.tfds(source.name or source.path, split=source.split, data_dir=data_dir)
     if source.kind == "tfds":
         return sources.tfds(_beside(folder, source.path), split=source.split)
-    paths = []
-    for given in source.paths or source.path:
-        # The pattern is the writer's, but the name of the file's folder is only text.
-        is_glob = glob.escape(given) != given and not os.path.exists(_beside(folder, given))
-        paths.append(_beside(Path(glob.escape(str(folder))) if is_glob else folder, given))
+    paths = expand(source.paths or source.path, folder)
     return sources.tokens(paths, seq_len=source.seq_len, dtype=source.dtype, eod_id=source.eod_id)
 
 

@@ -7,11 +7,14 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, WithJsonSchema
 
+from hostglobal.arguments import MOST_ROWS
 from hostglobal.config.document import Document, Keys
 from hostglobal.errors import suggest
 from hostglobal.plan.partitions import KINDS
-from hostglobal.sources.token_files import token_dtype
+from hostglobal.sources.formats.tokens import token_dtype
 
+MOST_AXES = 32  # numpy's limit on dimensions
+_MOST_DEVICES = 1 << 30
 _IN_CODE_ONLY = {
     "with_valid": "It changes the loop, so it is set in code: config.loader(with_valid=True).",
     "transform": "It is a function, so it is set in code: config.loader(transform=...).",
@@ -43,9 +46,9 @@ def _listed(value: Any) -> Any:
 
 
 def _check_size(size: int) -> int:
-    if size < 1 and size != -1:
+    if not 1 <= size <= _MOST_DEVICES and size != -1:
         raise ValueError(
-            f"an axis has a size of 1 or more, or -1 to take what remains, not {size}."
+            f"an axis has a size from 1 to 2**30, or -1 to take what remains, not {size}."
         )
     return size
 
@@ -63,7 +66,8 @@ def _check_dtype(name: str) -> str:
 Lower, Null = BeforeValidator(_lower), BeforeValidator(_null)
 Text = Annotated[str, Field(min_length=1)]
 Count = Annotated[int, Field(ge=0), BeforeValidator(_whole)]
-Positive = Annotated[int, Field(ge=1), BeforeValidator(_whole)]
+Positive = Annotated[int, Field(ge=1, le=1 << 62), BeforeValidator(_whole)]
+Rows = Annotated[int, Field(ge=1, le=MOST_ROWS), BeforeValidator(_whole)]
 Size = Annotated[int, BeforeValidator(_whole), AfterValidator(_check_size)]
 Sizes = Annotated[dict[Text, Size], AfterValidator(_check_sizes)]
 _TEXTS = {"anyOf": [{"type": "string"}, {"type": "array", "items": {"type": "string"}}]}
@@ -178,7 +182,7 @@ class Settings(_Model):
     holds: Annotated[Annotated[Literal["examples", "blocks"], Lower] | None, Null] = None
     """Whether a host supplies whole rows, or only its own piece of each dimension."""
     source: Source | None = None
-    batch_size: Annotated[Positive | None, Null] = None
+    batch_size: Annotated[Rows | None, Null] = None
     """The global number of rows."""
     shuffle: bool = False
     seed: Count = 0
@@ -214,11 +218,14 @@ def json_schema() -> dict[str, Any]:
 
 def validate(document: Document) -> Settings:
     try:
-        return Settings.model_validate(document.data)
+        settings = Settings.model_validate(document.data)
     except pydantic.ValidationError as failure:
         # A misspelt key is also a missing one, and the misspelling is the better thing to report.
         problem = min(failure.errors(), key=lambda each: each["type"] != "extra_forbidden")
         raise document.error(*_explain(problem)) from None
+    if (axes := len(settings.dcn_mesh | settings.mesh)) > MOST_AXES:
+        raise document.error(["mesh"], f"has {axes} axes, but the most is {MOST_AXES}. Use fewer.")
+    return settings
 
 
 def _explain(problem: Any) -> tuple[Keys, str]:

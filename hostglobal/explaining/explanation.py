@@ -18,10 +18,10 @@ from hostglobal.plan import trees
 from hostglobal.plan.grid import HostGrid, Shares
 from hostglobal.plan.leaves import block_shape_of, check_product
 from hostglobal.plan.partitions import Partition, Split, fit_spec, split_of
-from hostglobal.plan.rows import check_batch_size, check_same_rows, row_shares
+from hostglobal.plan.rows import all_split, check_batch_size, check_same_rows, row_shares
 from hostglobal.plan.rules import assign, parse_rule, set_aside
 from hostglobal.plan.trees import OnHost
-from hostglobal.sources.base import PathLike
+from hostglobal.storage.files import PathLike
 
 REPORT_VERSION = 1
 
@@ -54,7 +54,7 @@ class Explanation:
         holds: str | None,
         device_order: str,
     ) -> None:
-        batch_size = arguments.whole_number("batch_size", batch_size, least=1)
+        batch_size = arguments.batch_size(batch_size)
         if holds is not None:
             arguments.one_of("holds", holds, ("examples", "blocks"))
         rule = parse_rule(partition)
@@ -65,7 +65,7 @@ class Explanation:
             _leaf(path, part, leaf, batch_size, grid, holds)
             for (path, part), leaf in zip(assign(kept, rule), trees.flatten(kept)[0])
         ]
-        readers = _readers(list(shares.values()) or [grid.shares(())], batch_size)
+        readers = _readers(list(shares.values()) or [all_split(grid)], batch_size)
         read = sum(len(r["hosts"]) * sum(b - a for a, b in r["rows"]) for r in readers)
         self._grid = grid
         self._facts = {
@@ -139,7 +139,11 @@ def _readers(all_shares: Sequence[Shares], batch_size: int) -> list[dict[str, An
     runs = np.concatenate([shares.runs for shares in set(all_shares)])
     rows: dict[int, list[list[int]]] = collections.defaultdict(list)
     for host, start, stop in sorted(runs.tolist()):
-        start, stop, own = start * batch_size // devices, stop * batch_size // devices, rows[host]
+        start, stop, own = (
+            -(-start * batch_size // devices),
+            -(-stop * batch_size // devices),
+            rows[host],
+        )
         if own and start <= own[-1][1]:
             own[-1][1] = max(own[-1][1], stop)
         else:

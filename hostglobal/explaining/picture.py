@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from hostglobal.errors import ConfigError, array_type, name_hosts
+from hostglobal.errors import ConfigError, array_type, name_hosts, printable
 from hostglobal.extras import require
 from hostglobal.plan.grid import HostGrid
 from hostglobal.plan.leaves import block_shares
-from hostglobal.sources.base import PathLike
+from hostglobal.storage.files import PathLike
 
 _FEW_HOSTS = 12
 _MOST_LABELS = 64
@@ -78,7 +78,9 @@ def _draw_batch(axes: Any, leaf: Mapping[str, Any], grid: HostGrid, style: dict[
     axes.set_ylabel(_dimension("rows", split[0]))
     axes.set_xlabel(_dimension(f"dimension {across}", split[1]) if across else "")
     replicas = "\nstripes are hosts that store the same block" if stripes > 1 else ""
-    axes.set_title(f"{leaf['name']}: {array_type(leaf['dtype'], shape)}{replicas}", fontsize=11)
+    axes.set_title(
+        f"{printable(leaf['name'])}: {array_type(leaf['dtype'], shape)}{replicas}", fontsize=11
+    )
 
 
 def _draw_mesh(axes: Any, grid: HostGrid, style: dict[str, Any]) -> Any:
@@ -94,15 +96,15 @@ def _draw_mesh(axes: Any, grid: HostGrid, style: dict[str, Any]) -> Any:
             _label(axes, column, row, f"host {host}" if columns <= 4 else str(host))
     axes.set_xticks(range(0, columns, max(1, columns // 8)) if across else [])
     axes.set_yticks(range(0, rows, max(1, rows // 8)))
-    axes.set_xlabel(across)
-    axes.set_ylabel(" × ".join(down))
-    sizes = " × ".join(f"{name} {size}" for name, size in grid.shape.items())
+    axes.set_xlabel(printable(across))
+    axes.set_ylabel(printable(" × ".join(down)))
+    sizes = " × ".join(f"{printable(name)} {size}" for name, size in grid.shape.items())
     axes.set_title(f"mesh: {sizes}\neach cell is a device", fontsize=11)
     return image
 
 
 def _dimension(name: str, axes: tuple[str, ...]) -> str:
-    return f"{name}, split over {' × '.join(axes)}" if axes else f"{name}, not split"
+    return f"{name}, split over {printable(' × '.join(axes))}" if axes else f"{name}, not split"
 
 
 def _rule(axes: Any, xs: np.ndarray, ys: np.ndarray) -> None:

@@ -4,14 +4,14 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hostglobal.errors import array_type, ranges
+from hostglobal.errors import array_type, printable, ranges
 
 _MOST_READERS = 8
 _MOST_LEAVES = 12
 
 
 def render(facts: Mapping[str, Any]) -> str:
-    axes = " × ".join(f"{name} {size}" for name, size in facts["mesh"].items())
+    axes = " × ".join(f"{printable(name)} {size}" for name, size in facts["mesh"].items())
     leaves = [_leaf_row(leaf) for leaf in facts["leaves"]]
     readers = [_reader_row(reader) for reader in facts["readers"]]
     parts = [
@@ -22,7 +22,7 @@ def render(facts: Mapping[str, Any]) -> str:
         ),
         _table(["hosts", "read rows", ""], readers, _MOST_READERS),
         _repeats(facts),
-        *(textwrap.fill(note, 100) for note in facts["notes"]),
+        *(textwrap.fill(printable(note), 100) for note in facts["notes"]),
     ]
     return "\n\n".join(parts)
 
@@ -74,6 +74,7 @@ def _repeats(facts: Mapping[str, Any]) -> str:
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str]], most: int) -> str:
     shown = [header, *rows] if len(rows) <= most else [header, *rows[: most - 2], rows[-1]]
+    shown = [list(map(printable, row)) for row in shown]
     widths = [max(len(row[i]) for row in shown) for i in range(len(header))]
     lines = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in shown]
     if len(rows) > most:

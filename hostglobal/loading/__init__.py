@@ -1,1 +1,1 @@
-"""The loader: an order of examples that depends on the source and the seed alone."""
+"""The loader: global batches that depend on the source and the seed alone."""

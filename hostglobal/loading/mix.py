@@ -1,10 +1,8 @@
 """Several sources as one endless stream, interleaved evenly by weight."""
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from fractions import Fraction
 from typing import Any
-
-import numpy as np
 
 from hostglobal import arguments
 from hostglobal.errors import ConfigError
@@ -32,35 +30,12 @@ class Mix:
             raise ConfigError(
                 f"weights must map each of {sorted(sources)} to a number, but is {weights!r}."
             )
-        self._sources = {name: sources[name] for name in sorted(sources)}
-        exact = [arguments.weight(f'the weight of "{n}"', weights[n]) for n in self._sources]
-        scale = math.lcm(*(weight.denominator for weight in exact))
-        whole = [int(weight * scale) for weight in exact]
-        self._weights = [weight // math.gcd(*whole) for weight in whole]
+        self._parts = [
+            (name, sources[name], arguments.weight(f'the weight of "{name}"', weights[name]))
+            for name in sorted(sources)
+        ]
 
 
-def parts_of(mix: Mix) -> list[tuple[str, Any, int]]:
-    """The name, source and weight of each part, by name. The weights are coprime integers."""
-    return [(*part, weight) for part, weight in zip(mix._sources.items(), mix._weights)]
-
-
-def interleave(positions: np.ndarray, weights: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
-    """For each position of a mix, which part it takes from, and the position in that part.
-
-    Of the first n examples, the first half of the parts gets its exact share of n, rounded, and
-    so on within each half. So no count is ever further from its share than half an example for
-    each halving. Saved states rely on this order.
-    """
-    if len(weights) == 1 or not positions.size:
-        return np.zeros(len(positions), np.int64), positions
-    half = len(weights) // 2
-    share, total = sum(weights[:half]), sum(weights)
-    fits = (int(positions.max()) + 2) * total < 1 << 63
-    scaled = (positions if fits else positions.astype(object)) * share + total // 2
-    before = (scaled // total).astype(np.int64)
-    first = ((scaled + share) // total).astype(np.int64) > before
-    parts, places = np.empty_like(positions), np.empty_like(positions)
-    parts[first], places[first] = interleave(before[first], weights[:half])
-    later, places[~first] = interleave((positions - before)[~first], weights[half:])
-    parts[~first] = later + half
-    return parts, places
+def parts_of(source: Any) -> list[tuple[str | None, Any, Fraction]]:
+    """The name, source and weight of each part, by name. A bare source is one with no name."""
+    return list(source._parts) if isinstance(source, Mix) else [(None, source, Fraction(1))]

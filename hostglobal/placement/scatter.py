@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import Mesh
 from numpy.typing import DTypeLike
 
 from hostglobal.arrays.dtypes import device_dtype, narrow
@@ -14,7 +14,7 @@ from hostglobal.errors import PartitionError, name_hosts
 from hostglobal.mesh import resolve_mesh
 from hostglobal.placement.blocks import Blocks, distribute
 from hostglobal.placement.wire import Wire
-from hostglobal.plan.partitions import fit_spec, split_of
+from hostglobal.plan.partitions import fit_spec, spec_of, split_of
 from hostglobal.plan.skeleton import from_skeleton, to_skeleton
 from hostglobal.plan.trees import OnHost
 
@@ -57,7 +57,7 @@ def scatter_from_host(
 
     def plan() -> tuple[Any, None]:
         blocks = [
-            Blocks(path, shape, np.dtype(dtype), mesh, PartitionSpec(*map(tuple, split)))
+            Blocks(path, shape, np.dtype(dtype), mesh, spec_of(split))
             for path, dtype, shape, split in filter(None, described)
         ]
         treedef = from_skeleton(skeleton)

@@ -64,7 +64,9 @@ class Shares:
 
     def indices(self, host: int, size: int) -> np.ndarray:
         """The indices that `host` holds of a dimension of this size, ascending."""
-        each = size // self.count
+        each, rest = divmod(size, self.count)
+        if rest:  # only for leaves that stay on the host, whose shards may differ by a row
+            return np.flatnonzero(np.isin(np.arange(size) * self.count // size, self.held(host)))
         return np.ravel(self.held(host)[:, None] * each + np.arange(each))
 
     @functools.cached_property

@@ -22,8 +22,7 @@ Region = tuple[slice, ...]
 # The public `holds` values, and what stands for them inside:
 #   "jax"       holds=None for one batch: blocks for a bare PartitionSpec, else examples
 #   "ask"       holds=None for an iterator: examples, unless a bare spec makes that a guess
-#   "own rows"  examples, from a reader that gives each leaf the rows that it needs
-Holds = Literal["examples", "blocks", "jax", "ask", "own rows"]
+Holds = Literal["examples", "blocks", "jax", "ask"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,9 +39,17 @@ class LeafPlan:
 
 
 def plan_leaves(
-    leaves: Sequence[tuple[str, Partition, Shape]], grid: HostGrid, host: int, holds: Holds
+    leaves: Sequence[tuple[str, Partition, Shape]],
+    grid: HostGrid,
+    host: int,
+    holds: Holds,
+    *,
+    same_rows: bool = True,
 ) -> list[LeafPlan]:
-    """Plans a host batch, given the name, partition and shape of each lifted leaf."""
+    """Plans a host batch, given the name, partition and shape of each lifted leaf.
+
+    Leaves that are whole examples must hold the `same_rows`, unless each was read for its own.
+    """
     grid.devices_of(host)
     specs = [fit_spec(part, grid.axis_names, len(shape), path) for path, part, shape in leaves]
     splits = [split_of(spec, len(shape)) for spec, (_, _, shape) in zip(specs, leaves)]
@@ -50,7 +57,7 @@ def plan_leaves(
         _holds_examples(path, partition, split, grid, holds)
         for (path, partition, _), split in zip(leaves, splits)
     ]
-    if any(whole_rows) and holds != "own rows":
+    if any(whole_rows) and same_rows:
         check_same_rows(
             {path: grid.shares(split[0]) for (path, _, _), split in zip(leaves, splits) if split}
         )

@@ -106,6 +106,11 @@ def split_of(spec: PartitionSpec, ndim: int = 0) -> Split:
     return split + ((),) * (ndim - len(split))
 
 
+def spec_of(split: Sequence[Sequence[str]]) -> PartitionSpec:
+    """The inverse of `split_of`, also once the split has been through JSON."""
+    return PartitionSpec(*map(tuple, split))
+
+
 def row_axes(partition: Partition, axis_names: Axes, path: str = "the batch") -> Axes:
     """The axes that split dimension 0 under a lifted partition."""
     return split_of(to_spec(partition, axis_names, path), 1)[0]

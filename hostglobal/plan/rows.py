@@ -58,7 +58,7 @@ class HostShard:
         self._host = host
         self._leaves = row_shares(rule, grid)
         check_same_rows(self._leaves)
-        self._shares = leading_shares(self._leaves, grid)
+        self._shares = leading_shares(self._leaves, grid) if self._leaves else all_split(grid)
 
     @property
     def index(self) -> int:
@@ -98,3 +98,8 @@ class HostShard:
 def leading_shares(leaves: Mapping[str, Shares], grid: HostGrid) -> Shares:
     """The shares of the first row-split leaf; if there is none, every host holds every row."""
     return next((shares for shares in leaves.values() if shares.axes), grid.shares(()))
+
+
+def all_split(grid: HostGrid) -> Shares:
+    """How hosts share out the rows when no leaf is lifted: as under `"full"`."""
+    return grid.shares(grid.axis_names)

@@ -60,7 +60,7 @@ def assign(tree: Any, rule: Rule, path: str = "batch") -> list[tuple[str, Partit
     if not isinstance(rule, Branch):
         return [(name, rule) for name in leaf_paths(tree, path)]
     # `set_aside` has removed the skipped keys, after checking that they were there.
-    pairs = _match(tree, rule, path, optional="skip")
+    pairs = match(tree, rule, path, optional="skip")
     return [leaf for c, part in pairs for leaf in assign(c.node, part, path + c.step)]
 
 
@@ -73,7 +73,7 @@ def set_aside(tree: Any, rule: Rule, *, copy: bool, path: str = "batch") -> Any:
     if not isinstance(rule, Branch):
         # A list is one value here, since its length differs from host to host.
         return jax.tree.map(lambda x: _on_host(x, copy), tree, is_leaf=lambda x: type(x) is list)
-    pairs = _match(tree, rule, path)
+    pairs = match(tree, rule, path)
     kept = [set_aside(c.node, part, copy=copy, path=path + c.step) for c, part in pairs]
     result = children(tree)[1].unflatten(kept)
     if isinstance(result, dict):
@@ -91,7 +91,7 @@ def _on_host(value: Any, copy: bool) -> OnHost:
     return OnHost(value)
 
 
-def _match(node: Any, rule: Branch, path: str, optional: str = "") -> list[tuple[Child, Rule]]:
+def match(node: Any, rule: Branch, path: str, optional: str = "") -> list[tuple[Child, Rule]]:
     """Each child of `node` with its rule."""
     if is_leaf(node):
         advice = REGISTER if is_dataclass(node) else "Give it one partition."

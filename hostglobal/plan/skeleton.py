@@ -4,12 +4,12 @@ Nothing is imported or unpickled: a class is found by name among those already l
 """
 
 import ast
-import re
 from typing import Any
 
 import jax
 from jax.tree_util import PyTreeDef
 
+from hostglobal.digest import stable_repr
 from hostglobal.errors import PartitionError
 
 Skeleton = list[Any] | None  # None for a leaf, else [class name, repr of static data, children]
@@ -20,9 +20,11 @@ def to_skeleton(treedef: PyTreeDef) -> Skeleton:
     node = treedef.node_data()
     if node is None:
         return None
-    kind, static = node
-    text = re.sub(r" at 0x[0-9a-fA-F]+", "", repr(static))
-    return [_class_name(kind), text, [to_skeleton(child) for child in treedef.children()]]
+    return [*name_of_node(*node), [to_skeleton(child) for child in treedef.children()]]
+
+
+def name_of_node(kind: type, static: Any) -> tuple[str, str]:
+    return _class_name(kind), stable_repr(static)
 
 
 def from_skeleton(skeleton: Skeleton) -> PyTreeDef:

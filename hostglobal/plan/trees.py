@@ -56,6 +56,20 @@ def children(node: Any) -> tuple[list[Child], PyTreeDef]:
     return [_child(path[0], part) for path, part in pairs], treedef
 
 
+def one_level(node: Any) -> tuple[list[Any], PyTreeDef]:
+    """As `children`, without their names."""
+    return jax.tree_util.tree_flatten(node, lambda part: part is not node)
+
+
+def attributes(value: Any) -> dict[str, Any]:
+    """What an instance of a Python class holds, in its `__dict__` or in slots."""
+    if isinstance(value, type):
+        return {}
+    state: Any = object.__getstate__(value)
+    parts = state if isinstance(state, tuple) else (state,)
+    return {name: each for part in parts if part for name, each in part.items()}
+
+
 def leaf_paths(tree: Any, root: str = "batch") -> list[str]:
     """The name of each leaf, in `flatten`'s order."""
     pairs, _ = jax.tree_util.tree_flatten_with_path(tree, is_value_list)

@@ -1,7 +1,7 @@
 """Sources that open files, for `hg.Loader`."""
 
-from hostglobal.sources.array_files import arrays
-from hostglobal.sources.prepared_tfds import tfds
-from hostglobal.sources.token_files import tokens
+from hostglobal.sources.formats.npy import arrays
+from hostglobal.sources.formats.tfds import tfds
+from hostglobal.sources.formats.tokens import tokens
 
 __all__ = ["arrays", "tfds", "tokens"]

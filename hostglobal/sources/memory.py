@@ -1,21 +1,35 @@
-"""A source over arrays of equal length, in memory or memory-mapped."""
+"""A source over arrays of equal length, in memory or in files."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from hostglobal.arrays import buffers
+from hostglobal.arrays.dtypes import convert
 from hostglobal.digest import digest_of, digest_of_arrays
 from hostglobal.errors import SourceError
 from hostglobal.plan import trees
-from hostglobal.sources.base import BatchSource
-from hostglobal.sources.batches import stack_column
+from hostglobal.sources.collate import stack_column
+from hostglobal.sources.examples import Columns, own
+from hostglobal.sources.fingerprints import digest_of_examples, sampled_indices
+from hostglobal.sources.source import BuiltInSource
 
-_SAMPLED_VALUES = 256
+_OUTLINED_VALUES = 256
 
 
-class ArraySource(BatchSource):
+class Column:
+    """An array that is only ever read by copying from it."""
+
+    def __init__(self, array: np.ndarray) -> None:
+        self._array = array
+        self.shape = array.shape
+
+    def read(self, copy: Callable[[np.ndarray], Any]) -> Any:
+        return copy(self._array)
+
+
+class ArraySource(BuiltInSource):
     """Example i is row i of every leaf. `origin` names the data in errors."""
 
     def __init__(self, arrays: Any, origin: str = "source") -> None:
@@ -26,22 +40,32 @@ class ArraySource(BatchSource):
         if not leaves:
             raise SourceError(f"{origin} has no arrays.")
         for path, column in zip(paths, self._columns):
-            if not column.ndim:
+            if not column.shape:
                 raise SourceError(f"{origin}{path} is a scalar, not one row for each example.")
-            if len(column) != len(self):
+            if column.shape[0] != len(self):
                 raise SourceError(
                     f"{origin}{paths[0]} has {len(self)} rows, but {origin}{path} has "
-                    f"{len(column)}. Every array needs one row for each example."
+                    f"{column.shape[0]}. Every array needs one row for each example."
                 )
         if not len(self):
             raise SourceError(f"{origin} has no rows.")
-        self.fingerprint = digest_of([[p, _sample(c)] for p, c in zip(paths, self._columns)])
+        self.outline = digest_of([[p, c.read(_outline)] for p, c in zip(paths, self._columns)])
 
     def __len__(self) -> int:
-        return len(self._columns[0])
+        return int(self._columns[0].shape[0])
 
-    def _read(self, indices: np.ndarray) -> Any:
-        return self._treedef.unflatten([_gather(column, indices) for column in self._columns])
+    def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Columns:
+        leaves = [column.read(lambda array: _gather(array, indices)) for column in self._columns]
+        return Columns(self._treedef.unflatten(leaves), len(indices))
+
+    def sample(self) -> str:
+        rows = sampled_indices(len(self)).tolist()
+        return digest_of(
+            [
+                c.read(lambda array: digest_of_examples(array[i] for i in rows))
+                for c in self._columns
+            ]
+        )
 
 
 def _with_plain_dicts(node: Any) -> Any:
@@ -51,25 +75,24 @@ def _with_plain_dicts(node: Any) -> Any:
     return stack_column(node) if type(node) is list and node else node
 
 
-def _column(leaf: Any) -> np.ndarray:
+def _column(leaf: Any) -> Column:
     if np.ma.is_masked(leaf):
         raise SourceError("an array has masked values, which JAX cannot mask. Pass its .filled().")
-    return np.asarray(leaf)
+    return leaf if isinstance(leaf, Column) else Column(convert(leaf))
 
 
-def _sample(column: np.ndarray) -> list[Any]:
-    """A column's type and a few values: enough to tell most datasets apart, in constant time."""
+def _outline(column: np.ndarray) -> list[Any]:
     if column.dtype.kind in "OSUT":
         return []
     rows = (0, len(column) // 2, len(column) - 1)
-    values = digest_of_arrays(column[row : row + 1].flat[:_SAMPLED_VALUES] for row in rows)
+    values = digest_of_arrays(column[row : row + 1].flat[:_OUTLINED_VALUES] for row in rows)
     return [column.dtype.name, column.shape, values]
 
 
 def _gather(column: np.ndarray, indices: np.ndarray) -> np.ndarray:
     # `take` would first copy the whole of a column that is not laid out in order.
     if column.dtype.hasobject or not (column.flags.c_contiguous and column.flags.aligned):
-        rows: np.ndarray = column[indices]
-        return rows
+        rows: np.ndarray = own(column[indices]) if column.dtype == object else column[indices]
+        return np.ascontiguousarray(rows)
     out = buffers.empty((len(indices), *column.shape[1:]), column.dtype)
     return column.take(indices, axis=0, out=out, mode="clip")  # "raise" would copy `out`

@@ -2,9 +2,10 @@
 
 import numbers
 from dataclasses import dataclass
+from typing import Any
 
 from hostglobal import arguments
-from hostglobal.errors import ConfigError
+from hostglobal.errors import ConfigError, printable
 
 REMAINDERS = ("error", "drop", "pad")
 CHECKS = ("none", "shapes", "sampled", "all")
@@ -25,14 +26,14 @@ class Options:
         arguments.one_of("remainder", self.remainder, REMAINDERS)
         arguments.one_of("check", self.check, CHECKS)
         if self.batch_size is not None:
-            size = arguments.whole_number("batch_size", self.batch_size, least=1)
-            object.__setattr__(self, "batch_size", size)
+            object.__setattr__(self, "batch_size", arguments.batch_size(self.batch_size))
         if not isinstance(self.timeout, numbers.Real) or not self.timeout > 0:
             raise ConfigError(
                 f"timeout must be a positive number of seconds, not {self.timeout!r}."
             )
         if not isinstance(self.name, str):
             raise ConfigError(f"name must be a string, but is {self.name!r}.")
+        object.__setattr__(self, "name", printable(self.name))  # from here on it is only logged
         if self.remainder != "error" and self.batch_size is None:
             raise ConfigError(
                 f'remainder="{self.remainder}" must know what a full batch is. '
@@ -43,3 +44,12 @@ class Options:
                 'remainder="pad" adds rows of zeros, which a loss or a metric must leave out. '
                 "Pass with_valid=True, and loop over (batch, valid)."
             )
+
+    def settings(self) -> dict[str, Any]:
+        """Those that hosts must have in common, by name."""
+        return {
+            "batch_size option": self.batch_size,
+            "remainder option": self.remainder,
+            "with_valid option": bool(self.with_valid),
+            "check option": self.check,
+        }

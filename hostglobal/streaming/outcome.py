@@ -2,9 +2,9 @@
 
 import logging
 
+from hostglobal.agreement.reports import Ending
 from hostglobal.errors import HostFailedError, HostMismatchError, HostTimeoutError, PartitionError
 from hostglobal.streaming.options import Options
-from hostglobal.streaming.reports import Ending
 from hostglobal.streaming.steps import Step
 
 logger = logging.getLogger("hostglobal")
@@ -26,14 +26,14 @@ class Outcomes:
     def delivered(self) -> None:
         self._skips_in_a_row = 0
 
-    def skipped(self, step: Step) -> PartitionError | None:
-        """Counts a dropped step. Gives an error once the stream seems to have no full ones."""
+    def skipped(self, step: Step) -> None:
+        """Counts a dropped step. Raises once the stream seems to have no full ones."""
         logger.info("%s: dropped a short step, with %d rows here.", self._options.name, step.rows)
         self._dropped_rows += step.rows
         self._skips_in_a_row += 1
         if self._skips_in_a_row < _MOST_SKIPS_IN_A_ROW:
-            return None
-        return PartitionError(
+            return
+        raise PartitionError(
             f"{_MOST_SKIPS_IN_A_ROW} steps in a row were dropped as short; in the last, this host "
             f"had {step.rows} rows. Batch each host's data by "
             f"hg.host_shard(partition=...).batch_size({self._options.batch_size})."

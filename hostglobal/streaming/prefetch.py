@@ -1,38 +1,26 @@
-"""The threads between a host's reader and its consumer.
-
-    reader thread --pending--> agreeing thread --ready--> consumer
+"""The threads between a host's feed and its consumer.
 
 Reading and agreeing have a thread each, so that a stuck loader holds up neither the steps before
 it nor the news of a timeout. Only the agreeing thread calls the store, whose calls have no time
-limit, so the consumer can always be interrupted. A host that is alone agrees on the reader thread;
+limit, so the consumer can always be interrupted. A host that is alone agrees on the reading thread;
 with `prefetch=0` the consumer does it all.
 """
 
-import atexit
-import collections
 import contextlib
-import logging
-import threading
 import time
 import weakref
 from collections.abc import Callable
+from typing import Any
 
-from jax.profiler import TraceAnnotation
-
-from hostglobal.errors import HostFailedError, StateError, name_hosts, summarise
-from hostglobal.streaming import faults
-from hostglobal.streaming.agreement import Agreement
+from hostglobal.agreement.member import Member
+from hostglobal.errors import StateError
+from hostglobal.streaming import ambient, waiting
+from hostglobal.streaming.feed import Feed
+from hostglobal.streaming.ledger import Ledger
 from hostglobal.streaming.options import Options
-from hostglobal.streaming.outcome import Outcomes
-from hostglobal.streaming.reports import DELIVER, Ending, Verdict
 from hostglobal.streaming.stats import Recorder
-from hostglobal.streaming.steps import Step, StepReader, failed_step
+from hostglobal.streaming.steps import Step, StepMaker, failed_step
 
-logger = logging.getLogger("hostglobal")
-
-WARN_AFTER = 30.0  # seconds of waiting before the late hosts are logged, and again at each double
-_TICK = 0.25  # how often a long wait looks up
-_COORDINATOR_GRACE = 5.0
 _HEAD_START = 0.001  # for the consumer to dispatch its step, when the reader has time to spare
 _LINGER = 0.002  # for a fast reader to add steps to a round, which takes about as long
 
@@ -41,292 +29,175 @@ class Prefetcher:
     """One run of a stream, from its start or a restore to its end or `close`."""
 
     def __init__(
-        self, reader: StepReader, agreement: Agreement, options: Options, recorder: Recorder
+        self,
+        feed: Feed,
+        cursor: Any,
+        maker: StepMaker,
+        member: Member,
+        options: Options,
+        recorder: Recorder,
+        settings: ambient.Ambient,
     ) -> None:
-        self._reader: StepReader | None = reader
-        self._agreement = agreement
-        self._options = options
-        self._recorder = recorder
-        self._outcomes = Outcomes(options)
-        lock = threading.RLock()  # reentrant, since the garbage collector can call `close`
-        self._room, self._work, self._news = (threading.Condition(lock) for _ in range(3))
-        self._pending: collections.deque[Step] = collections.deque()
-        self._ready: collections.deque[Step] = collections.deque()
-        self._outcome: BaseException | None = None  # raised once the ready steps are consumed
-        self._reading = False
+        # A feed often leads back to the stream's owner, which idle threads must not keep alive.
+        self._feed = weakref.ref(feed)
+        self._cursor = cursor
+        self._maker = maker
+        self._member = member
+        self._settings = settings
+        self.patience = waiting.Patience(member, options)
+        self._ledger = Ledger(maker, member, self.patience, options, recorder)
+        self._room, self._work, self._news = (waiting.Bell() for _ in range(3))
+        self._halt: BaseException | None = None  # the consumer's, raised in place of ready steps
+        self._reading = self.agreeing = False
         self._tells_peers = True
-        self._waiting_since: float | None = None
-        self._warn_after = WARN_AFTER
-        self._arrived_at = 0.0
-        self.agreeing = False
-        self.grace = _COORDINATOR_GRACE + agreement.slack  # for the store to carry an ending
+        self.read_thread = self.agree_thread = None
         # Both start idle: a thread cannot be started later, from a finalizer or at exit.
-        self._read_thread = self._start(self._read_loop, "read") if options.prefetch else None
-        shared = options.prefetch and not agreement.alone
-        self._agree_thread = self._start(self._agree_loop, "agree") if shared else None
-        _live.add(self)
+        if options.prefetch:
+            self.read_thread = waiting.start_thread(self._read_loop, "read", options.name)
+        if options.prefetch and not member.alone:
+            self.agree_thread = waiting.start_thread(self._agree_loop, "agree", options.name)
+        waiting.close_at_exit(self)
+
+    def _over(self) -> bool:
+        return self._halt is not None or self._ledger.outcome is not None
 
     # The consumer's side.
 
-    def take(self) -> Step:
-        """The next agreed step. Raises StopIteration at the end, or the stream's fault."""
-        self._await_ready()
-        with self._room:
-            if not self._ready:
-                assert self._outcome is not None
-                raise StopIteration if isinstance(self._outcome, StopIteration) else self._outcome
-            self._room.notify()
-            return self._ready.popleft()
+    def head(self, *, agreed: bool = True) -> Step:
+        """The next step, which stays the next until it is released. Raises at the end."""
+        pending, ready = self._ledger.pending, self._ledger.ready
+        if not self._reading or (agreed and not self.agreeing):
+            self._settings = ambient.capture(self._settings)
+            self._reading, self.agreeing = True, agreed
+            self._wake_threads()
+        if not ready:
+            self._await(lambda: bool(ready or (pending and not agreed)))
+        # A step joins `ready` before it leaves `pending`, so in this order none is missed.
+        own = None if agreed else next(iter(pending.copy()), None)
+        step = ready[0] if ready else own
+        if self._halt is None and step is not None and step.error is None:
+            return step
+        error = self._halt or (step.error if step else self._ledger.outcome)
+        assert error is not None
+        raise StopIteration if isinstance(error, StopIteration) else error
 
-    def peek(self, *, with_peers: bool) -> Step | None:
-        """The next step, or None at the end. Without peers, it is this host's own, not agreed."""
-        if with_peers:
-            self._await_ready()
-        else:
-            self._await(lambda: bool(self._pending or self._ready))
-        with self._room:
-            step = next(iter(self._ready or self._pending), None)
-            error = self._outcome if step is None else step.error
-        if error is not None and not isinstance(error, StopIteration):
-            raise error
-        return step
+    def release(self, step: Step) -> None:
+        """Makes room for another step. Doing so twice is no harm."""
+        ready = self._ledger.ready
+        if ready and ready[0] is step:
+            ready.popleft()
+        self._room.ring()
 
     def close(self, *, tell_peers: bool = True) -> None:
         """Stops both threads, without waiting for them or for peers."""
-        with self._room:
-            self._tells_peers &= tell_peers
-            if self._ready:
-                self._outcome = None
-                self._ready.clear()
-            self._end(StateError("this iterator is closed. Make a new one."))
-        if self._agree_thread is None:
-            self._leave()
+        self._tells_peers &= tell_peers
+        if self._ledger.ready or not self._over():
+            self._stop(StateError("this iterator is closed. Make a new one."))
+        if self.read_thread is None:
+            self._finish()
 
-    def join(self, seconds: float, *, reader: bool) -> bool:
-        """Whether that thread has ended within so many seconds."""
-        thread = self._read_thread if reader else self._agree_thread
-        if thread is not None:
-            thread.join(min(max(seconds, 0), threading.TIMEOUT_MAX))
-        return thread is None or not thread.is_alive()
-
-    def _await_ready(self) -> None:
-        if not self.agreeing:
-            with self._work:
-                self.agreeing = True
-                self._work.notify()
-        if not self._ready:
-            self._await(lambda: bool(self._ready))
+    def _stop(self, error: BaseException) -> None:
+        self._halt = self._halt or error
+        self._ledger.ready.clear()
+        self._wake_threads()
 
     def _await(self, done: Callable[[], bool]) -> None:
-        self._waiting_since, self._warn_after = time.monotonic(), WARN_AFTER
         try:
-            if self._read_thread is None:
+            self.patience.start()
+            if self.read_thread is None:
                 self._do_it_all(done)
                 return
-            with self._news:
-                if not self._reading:
-                    self._reading = True
-                    self._room.notify()
-                while not done() and self._outcome is None:
-                    if self._news.wait(min(_TICK, self._options.timeout)):
-                        continue
-                    if self._agree_thread is None:
-                        self._follow(self._watch())
-                    elif (waited := self._waited()) > self._options.timeout + self.grace:
-                        self._end_with(faults.coordinator_silent(self._agreement.step, waited))
+            while not done() and not self._over():
+                if self._news.wait(self.patience.tick):
+                    continue
+                self._wake_threads()  # in case Ctrl-C came between a change and its bell
+                verdict = self.patience.watch() if self._member.alone else None
+                if ending := verdict.ending if verdict else self.patience.unanswered():
+                    self._stop(self._ledger.outcomes.ended(ending, None))
         finally:
-            self._waiting_since = None
+            self.patience.stop()
 
     def _do_it_all(self, done: Callable[[], bool]) -> None:
         try:
-            while (reader := self._reader) is not None and not done():
-                if not self._pending:
-                    self._pending.append(reader.read())
+            while not self._over() and not done():
+                if not self._ledger.pending:
+                    with ambient.applied(ambient.capture(self._settings)):
+                        self._read()
                     continue
-                if self._agreement.arrived:
-                    time.sleep(self._poll_interval())
-                self._agree()
-        except BaseException:  # Ctrl-C may have cut a round in half
+                if self._member.arrived:
+                    time.sleep(self._ledger.poll_interval())
+                self._ledger.agree(may_offer=True)
+        except BaseException:  # Ctrl-C may have cut a read or a round in half
             self.close()
             raise
-        if self._outcome is not None:
-            self._leave()
+        if self._over():
+            self._finish()
 
     # The threads.
 
-    def _start(self, target: Callable[[], None], job: str) -> threading.Thread:
-        name = f"hostglobal-{job}-{self._options.name}"
-        thread = threading.Thread(target=target, name=name, daemon=True)
-        thread.start()
-        return thread
+    def _read(self) -> bool:
+        """Adds a step to the pending ones. Returns whether more may follow."""
+        if (feed := self._feed()) is None:
+            return False
+        step = self._maker.read(feed, self._cursor)
+        self._cursor = step.cursor
+        if not self._over():
+            self._ledger.pending.append(step)
+        return not self._maker.is_last(step)
 
     def _read_loop(self) -> None:
-        last = False
-        while not last:
-            idle_since = time.perf_counter()
-            with self._room:
-                while self._reader is not None and not (self._reading and self._has_room()):
+        ledger, more = self._ledger, True
+        while not self._reading and not self._over():
+            self._room.wait()
+        with ambient.applied(self._settings):
+            while more:
+                idle_since = time.perf_counter()
+                while not ledger.has_room() and not self._over():
                     self._room.wait()
-            if self._ready and time.perf_counter() - idle_since > 5 * _HEAD_START:
-                time.sleep(_HEAD_START)
-            if (reader := self._reader) is None:
-                return
-            try:
-                step = reader.read()
-            except BaseException as error:  # SystemExit would end only this thread
-                step = failed_step(error)
-            last = reader.is_last(step)
-            with self._work:
-                if self._outcome is not None:
-                    return
-                self._pending.append(step)
-                if self._agreement.alone:
-                    self._agree()
-                else:
-                    (self._work if self.agreeing else self._news).notify()
-            del step
-
-    def _has_room(self) -> bool:
-        return len(self._pending) + len(self._ready) < self._options.prefetch
+                if ledger.ready and time.perf_counter() - idle_since > 5 * _HEAD_START:
+                    time.sleep(_HEAD_START)
+                if self._over():
+                    break
+                try:
+                    more = self._read()
+                except BaseException as error:  # SystemExit would end only this thread
+                    ledger.pending.append(failed_step(error))
+                    more = False
+                while self._member.alone and ledger.pending and not self._over():
+                    ledger.agree(may_offer=True)
+                (self._work if self.agreeing and not self._member.alone else self._news).ring()
+        if self._member.alone:
+            self._finish()
 
     def _agree_loop(self) -> None:
-        while True:
-            with self._work:
-                if self._outcome is None and self._agreement.arrived:
-                    self._work.wait(self._poll_interval())
-                elif self._outcome is None and not (self.agreeing and self._pending):
-                    self._work.wait(self._agreement.pause(min(_TICK, self._options.timeout / 4)))
-                if self._pending and not self._agreement.arrived:
-                    self._work.wait_for(
-                        lambda: self._outcome is not None or not self._has_room(), _LINGER
-                    )
-                if self._outcome is not None:
-                    break
-            self._agree()
-        self._leave()
+        ledger, member = self._ledger, self._member
+        while not self._over():
+            if member.arrived:
+                self._work.wait_for(self._over, ledger.poll_interval())
+            elif not (self.agreeing and ledger.pending):
+                self._work.wait(member.pause(self.patience.tick))
+            if ledger.pending and not member.arrived:
+                self._work.wait_for(lambda: self._over() or not ledger.has_room(), _LINGER)
+            if not self._over():
+                ledger.agree(may_offer=self.agreeing)
+            if ledger.ready:
+                self._news.ring()
+            if ledger.has_room():
+                self._room.ring()
+        self._finish()
 
-    # Agreement, on whichever thread has that job.
+    def _wake_threads(self) -> None:
+        self._room.ring()
+        self._work.ring()
 
-    def _agree(self) -> None:
-        """Does one bounded piece of work: a report, or a look for the verdict."""
-        start = time.perf_counter()
-        agreement = self._agreement
-        try:
-            if agreement.arrived:
-                with TraceAnnotation("hostglobal.agree"):
-                    verdict = agreement.poll() or self._watch()
-            elif self._pending and (self.agreeing or agreement.alone):
-                self._arrived_at = start
-                with TraceAnnotation("hostglobal.agree"):
-                    verdict = self._offer()
-            elif self._waited() > min(_TICK, self._options.timeout):  # on this host's own loader
-                self._arrived_at = start
-                verdict = agreement.poll() or self._watch()
-            else:
-                return
-        except Exception as cause:
-            error = HostFailedError(
-                f"at step {agreement.step}, lost the coordinator on host 0: {summarise(cause)}"
-            )
-            error.__cause__ = cause
-            self._end(error)
-            return
-        if verdict is not None:
-            self._recorder.agree_seconds += time.perf_counter() - self._arrived_at
-            self._follow(verdict)
-
-    def _offer(self) -> Verdict | None:
-        with self._work:
-            steps, reader = list(self._pending), self._reader
-        if reader is None:
-            return None
-        if self._options.remainder == "pad" and steps[-1].report.kind == "dry":
-            steps = [reader.fill(step) if step.report.kind == "dry" else step for step in steps]
-            with self._work:
-                for i, step in zip(range(len(self._pending)), steps):
-                    self._pending[i] = step
-        detail = steps[0].detail() if self._agreement.latest.wants_detail else None
-        return self._agreement.offer([step.report for step in steps], detail)
-
-    def _poll_interval(self) -> float:
-        """Among few hosts, it adds at most a twentieth to the wait so far."""
-        return self._agreement.pause(min((time.perf_counter() - self._arrived_at) / 20, _TICK))
-
-    def _waited(self) -> float:
-        since = self._waiting_since
-        return 0.0 if since is None else time.monotonic() - since
-
-    def _watch(self) -> Verdict | None:
-        """Logs a long wait of the consumer's, and ends one that is too long."""
-        waited = self._waited()
-        if waited > self._options.timeout:
-            return self._agreement.give_up(waited)
-        if waited > self._warn_after:
-            self._warn_after *= 2
-            late = name_hosts(self._agreement.late())
-            logger.warning(
-                "%s: step %d has waited %.0f s for %s; it times out at %g s.",
-                *(self._options.name, self._agreement.step, waited, late, self._options.timeout),
-            )
-        return None
-
-    def _follow(self, verdict: Verdict | None) -> None:
-        with self._news:
-            if verdict is None or self._reader is None:
-                return
-            if verdict.last_host is not None:
-                self._recorder.last_hosts[verdict.last_host] += 1
-            if verdict.layout is not None:
-                self._reader.learn(verdict.layout)
-            for action in verdict.actions:
-                if self._outcome is not None:  # by too many skips, or by a finalizer's `close`
-                    return
-                step = self._pending.popleft()
-                if action == DELIVER:
-                    self._outcomes.delivered()
-                    self._ready.append(step)
-                elif error := self._outcomes.skipped(step):
-                    self._end(error)
-                else:
-                    self._room.notify()
-            if verdict.ending is not None:
-                self._end_with(verdict.ending)
-            self._news.notify()
-
-    def _end_with(self, ending: Ending) -> None:
-        self._end(self._outcomes.ended(ending, self._pending[0] if self._pending else None))
-
-    def _end(self, outcome: BaseException) -> None:
-        with self._news:
-            if self._outcome is None:
-                self._outcome = outcome
-            self._reader = None
-            self._pending.clear()
-            for condition in (self._room, self._work, self._news):
-                condition.notify_all()
-
-    def _leave(self) -> None:
-        with self._work:
-            tells, self._tells_peers = self._tells_peers, False
+    def _finish(self) -> None:
+        """The last act of whichever thread agrees."""
+        self._ledger.pending.clear()
+        if self._halt is not None:
+            self._ledger.ready.clear()
+        self._room.ring()
+        self._news.ring()
+        tells, self._tells_peers = self._tells_peers, False
         if tells:
             with contextlib.suppress(Exception):  # with no coordinator, there is nobody to tell
-                self._agreement.leave()
-
-
-_live: "weakref.WeakSet[Prefetcher]" = weakref.WeakSet()
-
-
-@atexit.register
-def _close_all() -> None:
-    """Runs before JAX's own hook, which takes the coordinator away once all hosts reach it.
-
-    A thread that returns from the store or from JAX during finalization crashes the process.
-    """
-    runs = list(_live)
-    for run in runs:
-        run.close()
-    grace = max((run.grace for run in runs), default=0.0)
-    for reader, seconds in ((False, grace), (True, 2.0)):
-        deadline = time.monotonic() + seconds
-        for run in runs:
-            run.join(deadline - time.monotonic(), reader=reader)
+                self._member.leave(self._ledger.outcome)

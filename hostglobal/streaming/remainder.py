@@ -1,4 +1,4 @@
-"""Counts a host batch's rows, pads short ones, and makes the mask of valid rows."""
+"""Counts a host batch's rows against a full one's, and makes the mask of valid rows."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,7 +19,7 @@ class Rows:
     """The rows that one host supplies to a stream."""
 
     def __init__(self, lifter: Lifter, batch_size: int | None) -> None:
-        self._lifter = lifter
+        self.lifter = lifter
         self._batch_size = batch_size
         self.by_partition = row_shares(lifter.rule, lifter.grid)
         self.shares = leading_shares(self.by_partition, lifter.grid)
@@ -40,15 +40,15 @@ class Rows:
 
     def count(self, leaves: Sequence[Any], treedef: PyTreeDef) -> int:
         """How many rows a host batch has."""
-        names = self._lifter.grid.axis_names
+        names = self.lifter.grid.axis_names
         found: dict[int, str] = {}
-        for (path, partition), leaf in zip(self._lifter.partitions(leaves, treedef), leaves):
+        for (path, partition), leaf in zip(self.lifter.partitions(leaves, treedef), leaves):
             has_rows = is_lifted(partition) and not isinstance(leaf, OnHost) and leaf.ndim
             if has_rows and (not self.shares.axes or row_axes(partition, names, path)):
                 found.setdefault(len(leaf), path)
         if len(found) != 1:
             if not found:
-                self._lifter.plan(leaves, treedef)  # its error, if it has one, is nearer the cause
+                self.lifter.plan(leaves, treedef)  # its error, if it has one, is nearer the cause
             lengths = ", ".join(f"{path} has {rows}" for rows, path in found.items())
             raise PartitionError(
                 "batch_size, remainder and with_valid need one number of rows, but "
@@ -76,17 +76,25 @@ class Rows:
             )
         return True
 
-    def valid(self, rows: int, real: int) -> jax.Array:
-        """The global mask, where the first `real` of this host's `rows` rows are not padding."""
+    def own_among(self, real_rows: int) -> int:
+        """How many of the first `real_rows` rows of the global batch this host supplies."""
+        assert self.indices is not None
+        return int(self.indices.searchsorted(real_rows))
+
+    def when_full(self, leaves: Sequence[Any], treedef: PyTreeDef) -> list[int | None]:
+        """How many rows each leaf has in a full batch; None for one that is never padded."""
+        grid, host = self.lifter.grid, self.lifter.host
+        assert self._batch_size is not None
+        return [
+            len(grid.shares(row_axes(part, grid.axis_names, path)).indices(host, self._batch_size))
+            if is_lifted(part) and leaf.ndim
+            else None
+            for (path, part), leaf in zip(self.lifter.partitions(leaves, treedef), leaves)
+        ]
+
+    def valid(self, real: int) -> jax.Array:
+        """The global mask, where the first `real` of this host's rows are not padding."""
+        rows = real if self.indices is None else len(self.indices)
         leaves, treedef = jax.tree.flatten(np.arange(rows) < real)
         mask: jax.Array = self._masks.plan(leaves, treedef).lift(leaves, copy=False)[0]
         return mask
-
-
-def pad_rows(leaf: Any, rows: int) -> Any:
-    """`leaf` with zeros after its rows, up to `rows` of them."""
-    if isinstance(leaf, OnHost) or not leaf.ndim or len(leaf) == rows:
-        return leaf
-    padded = np.zeros((rows, *leaf.shape[1:]), leaf.dtype)
-    padded[: len(leaf)] = leaf
-    return padded

@@ -1,47 +1,35 @@
-"""Turns one host's batches into steps: read, lifted, and ready to be reported."""
+"""Turns one host's batches into steps: read, padded, lifted, and ready to be reported."""
 
+import dataclasses
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
 from jax.profiler import TraceAnnotation
-from jax.tree_util import PyTreeDef
 
-from hostglobal.arrays.lifter import Lifter
-from hostglobal.errors import DtypeError, PartitionError, summarise
+from hostglobal.agreement.contents import Contents
+from hostglobal.agreement.reports import ON_HOST, Detail, StepReport
+from hostglobal.agreement.signature import Signature, signature_of
+from hostglobal.errors import DtypeError, PartitionError, array_type, summarise
 from hostglobal.plan.trees import OnHost
-from hostglobal.streaming.contents import Contents
+from hostglobal.streaming.feed import Feed, HostBatch
 from hostglobal.streaming.options import Options
-from hostglobal.streaming.remainder import Rows, pad_rows
-from hostglobal.streaming.reports import Detail, StepReport
-from hostglobal.streaming.signature import Signature, describe, signature_of
+from hostglobal.streaming.padding import pad_rows, without_rows
+from hostglobal.streaming.remainder import Rows
 from hostglobal.streaming.stats import Recorder
 
 
-@dataclass
-class HostBatch:
-    leaves: list[Any]  # as `Lifter.flatten` gives them
-    treedef: PyTreeDef
-    state: Any  # the reader's, just after this batch
-    owned: bool = False  # nobody will write to these arrays again
-    real_rows: int | None = None  # of the global batch, if the reader has sized and padded it
-
-
-@dataclass
+@dataclasses.dataclass(eq=False)
 class Step:
     report: StepReport
-    state: Any = None
+    cursor: Any = None
     element: Any = None  # what `next` returns
     signature: Signature | None = None
     rows: int = 0  # this host's, where they were counted
     error: BaseException | None = None
-    # What `describe` needs of the host batch, whose arrays are not kept.
-    found: tuple[list[tuple[np.dtype, tuple[int, ...]] | None], PyTreeDef] | None = None
-
-    def detail(self) -> Detail | None:
-        return self.found and describe(*self.found, self.signature)
+    number: int = 0  # counts this run's reads, dropped ones too, and so is the same on every host
+    # Until it is agreed. Unless it is owned, its values may have changed, but not its shapes.
+    batch: HostBatch | None = None
 
 
 def failed_step(error: BaseException) -> Step:
@@ -51,49 +39,50 @@ def failed_step(error: BaseException) -> Step:
     return Step(StepReport("failed", error=summarise(error)), error=error)
 
 
-class StepReader:
-    """`fetch` gives the next host batch, or None at the end."""
+class StepMaker:
+    """Makes the steps of one run. `read` is for the reading thread; the rest, for the agreeing."""
 
     def __init__(
         self,
-        fetch: Callable[[], HostBatch | None],
-        lifter: Lifter,
         rows: Rows,
         options: Options,
         recorder: Recorder,
-        state: Any,
+        knows_rows: bool,
+        failure: Exception | None,
     ) -> None:
-        self._fetch = fetch
-        self._lifter = lifter
+        self._lifter = lifter = rows.lifter
+        self._failure = failure  # which stands in for the first step
         self._rows = rows
         self._options = options
         self._recorder = recorder
-        self._state = state
-        finds_copies = lifter.holds != "own rows"  # a loader's rows may repeat by right
-        self._contents = Contents(
-            options.check, lifter.grid, lifter.host, finds_copies=finds_copies
+        # A feed that knows its rows cannot be unsharded, and its rows may repeat by right.
+        self.contents = Contents(
+            options.check, lifter.grid, lifter.host, finds_copies=not knows_rows
         )
         self._counts_rows = options.with_valid or options.remainder != "error"
         self._counts_rows |= options.batch_size is not None and bool(rows.shares.axes)
+        self._number = -1
         self._dry = False
         self._last: Signature | None = None  # of the last batch read
         self._layout: list[Any] | None = None  # of the peers' batches, once a verdict gives it
 
-    def read(self) -> Step:
-        """The next step. An exception becomes a failed step, to be raised when that is consumed."""
+    def read(self, feed: Feed, cursor: Any) -> Step:
+        """The step after `cursor`. An exception becomes a failed step, to be raised in its turn."""
+        if self._failure is not None:
+            return failed_step(self._failure)
+        self._number += 1
         try:
             start = time.perf_counter()
             with TraceAnnotation("hostglobal.read"):
-                batch = None if self._dry else self._fetch()
+                batch = None if self._dry else feed.fetch()
             fetched = time.perf_counter()
             self._recorder.read_seconds += fetched - start
             if batch is None:
                 self._dry = True
-                opening = self._contents.unfinished_opening()
-                return Step(StepReport("dry", opening=opening), self._state)
-            self._state = batch.state
+                return Step(StepReport("dry", opening=self.contents.unfinished_opening()), cursor)
             with TraceAnnotation("hostglobal.lift"):
-                step = self._lift(batch)
+                step = self._lift(batch, self._number)
+            self._last = step.signature or self._last
             self._recorder.lift_seconds += time.perf_counter() - fetched
             return step
         except Exception as error:
@@ -104,37 +93,69 @@ class StepReader:
         kind = step.report.kind
         return kind in ("failed", "unfit") or (kind == "dry" and self._options.remainder != "pad")
 
-    def _lift(self, batch: HostBatch) -> Step:
+    def _lift(self, batch: HostBatch, number: int | None) -> Step:
+        """With no `number`, the batch is only padding, and its contents are not compared."""
         leaves, treedef, options = batch.leaves, batch.treedef, self._options
-        found = [None if type(x) is OnHost else (x.dtype, x.shape) for x in leaves], treedef
-        rows = size = 0
+        step = Step(StepReport("short"), batch.cursor, number=number or 0, batch=batch)
         try:
             with self._lifter.naming_host():
                 if batch.real_rows is not None:
-                    assert self._rows.indices is not None
-                    size = len(self._rows.indices)
-                    rows = int(np.searchsorted(self._rows.indices, batch.real_rows))
+                    step.rows = self._rows.own_among(batch.real_rows)
+                    short = batch.real_rows != options.batch_size
                 elif self._counts_rows:
-                    rows = size = self._rows.count(leaves, treedef)
-                    if self._rows.is_short(rows, allowed=options.remainder != "error"):
-                        if options.remainder == "drop":
-                            return Step(StepReport("short", rows=rows), rows=rows, found=found)
-                        assert self._rows.indices is not None
-                        size = len(self._rows.indices)
-                        leaves = [pad_rows(leaf, size) for leaf in leaves]
+                    step.rows = self._rows.count(leaves, treedef)
+                    short = self._rows.is_short(step.rows, allowed=options.remainder != "error")
+                else:
+                    short = False
+                if short and options.remainder == "drop":
+                    step.report = StepReport("short", rows=step.rows)
+                    return step
+                if short:
+                    leaves = pad_rows(leaves, self._rows.when_full(leaves, treedef))
                 plan = self._lifter.plan(leaves, treedef)
         except (PartitionError, DtypeError) as error:
-            return Step(StepReport("unfit", error=summarise(error)), error=error, found=found)
+            step.report, step.error = StepReport("unfit", error=summarise(error)), error
+            return step
 
         with self._lifter.naming_host():
-            element = treedef.unflatten(plan.lift(leaves, copy=not batch.owned))
+            step.element = treedef.unflatten(plan.lift(leaves, copy=not batch.owned))
         if options.with_valid:
-            element = element, self._rows.valid(size, rows)
-        self._last = signature = signature_of(plan, treedef)
-        report = StepReport("batch", signature.digest, 0, *self._contents.digest(plan, leaves))
-        if rows < size and batch.real_rows is None:
-            report = report._replace(kind="short", rows=rows)
-        return Step(report, batch.state, element, signature, rows, found=found)
+            step.element = step.element, self._rows.valid(step.rows)
+        step.signature = signature_of(plan, treedef)
+        digests = ((), ()) if number is None else self.contents.digest(number, plan, leaves)
+        step.report = StepReport("batch", step.signature.digest, 0, *digests)
+        if short and batch.real_rows is None:
+            step.report = step.report._replace(kind="short", rows=step.rows)
+        return step
+
+    def detail(self, step: Step) -> Detail | None:
+        """A step's host batch in words."""
+        if step.batch is None or step.report.kind == "dry":
+            return None
+        leaves = {
+            path: ON_HOST if type(x) is OnHost else array_type(x.dtype, x.shape)
+            for path, x in self._named(step.batch)
+        }
+        layout = step.signature.layout if step.signature else None
+        return Detail(str(step.batch.treedef), leaves, layout, sorted(step.batch.loose))
+
+    def _named(self, batch: HostBatch) -> Iterator[tuple[str, Any]]:
+        named = self._lifter.partitions(batch.leaves, batch.treedef)
+        return ((path, leaf) for (path, _), leaf in zip(named, batch.leaves))
+
+    def widen(self, step: Step, dtypes: Mapping[str, str]) -> Step:
+        """Lifts a step again, with its Python numbers in the dtypes that its peers' call for."""
+        batch = step.batch
+        if batch is None or dtypes.keys().isdisjoint(batch.loose):
+            return step
+        try:
+            leaves = [
+                leaf.astype(dtypes[path]) if path in dtypes and path in batch.loose else leaf
+                for path, leaf in self._named(batch)
+            ]
+            return self._lift(dataclasses.replace(batch, leaves=leaves), step.number)
+        except Exception as error:
+            return failed_step(error)
 
     def learn(self, layout: list[Any]) -> None:
         """Takes note of what the peers' batches look like."""
@@ -147,11 +168,16 @@ class StepReader:
                 with self._lifter.naming_host():
                     self._last = Signature.from_layout(self._layout, self._lifter.mesh)
                 self._layout = None
-            if self._last is None or step.signature is self._last:
+            if self._last is None or step.report.signature == self._last.digest:
                 return step
-            assert self._rows.indices is not None
-            element = self._last.zeros(), self._rows.valid(len(self._rows.indices), 0)
+            leaves = without_rows(self._last, self._lifter)
+            filled = self._lift(HostBatch(leaves, self._last.treedef, step.cursor, True, 0), None)
+            if filled.report.signature != self._last.digest:
+                raise filled.error or PartitionError(
+                    f"host {self._lifter.host} cannot pad to its peers' batches. Use the same "
+                    "partition and holds on every host."
+                )
         except Exception as error:
             return failed_step(error)
-        report = step.report._replace(signature=self._last.digest)
-        return Step(report, step.state, element, self._last)
+        filled.report = step.report._replace(signature=self._last.digest)
+        return filled

@@ -3,6 +3,7 @@
 import concurrent.futures
 import io
 import json
+import os
 import pickle
 import shutil
 import subprocess
@@ -14,8 +15,9 @@ import tensorflow_datasets as tfds
 from PIL import Image
 
 import hostglobal as hg
-from hostglobal.sources import tfrecord
-from hostglobal.sources.batches import stack
+from hostglobal.sources.collate import stack_column
+from hostglobal.sources.formats import tfrecord
+from hostglobal.storage.files import File
 from tests.helpers import FIXTURES, make_mesh
 from tests.tfds_builder import prepare
 
@@ -88,9 +90,9 @@ def test_a_batch_equals_what_tfds_decodes_record_by_record(tmp_path, kinds):
     ours = pickle.loads(pickle.dumps(hg.sources.tfds(builder.data_dir, split="train[3:]")))
     assert (ours._decode._decode is not None) == (kinds is COMMON)
     indices = [8, 0, 5, 5]
-    found, expected = ours.read_batch(indices), stack([theirs[i] for i in indices], indices)
+    found = ours.read_batch(indices)
     for name in kinds:
-        assert found[name].dtype == expected[name].dtype
+        assert found[name].dtype == stack_column([theirs[i][name] for i in indices]).dtype
         for row, index in enumerate(indices):
             np.testing.assert_array_equal(found[name][row], theirs[index][name])
 
@@ -104,13 +106,14 @@ def test_a_batch_equals_what_tfds_decodes_record_by_record(tmp_path, kinds):
 @pytest.mark.parametrize("indexed", [False, True])
 def test_any_flipped_bit_names_the_file(folder, indexed):
     path = folder / SHARD
-    intact = path.read_bytes()
+    intact, modified = path.read_bytes(), path.stat().st_mtime_ns
     if indexed:
-        opened = tfrecord.TFRecordFile(path)
+        opened = tfrecord.TFRecordFile(File(path))
     for byte in range(len(intact)):
         path.write_bytes(intact[:byte] + bytes([intact[byte] ^ 1 << byte % 8]) + intact[byte + 1 :])
-        with pytest.raises(hg.SourceError, match=SHARD):
-            (opened if indexed else tfrecord.TFRecordFile(path)).read(range(8))
+        os.utime(path, ns=(0, modified))  # as rot does, which leaves the stamp alone
+        with pytest.raises(hg.SourceError, match=f"{SHARD} is damaged"):
+            (opened if indexed else tfrecord.TFRecordFile(File(path))).read(range(8))
     with pytest.raises(hg.SourceError, match=SHARD):
         read_all(folder)
 
@@ -164,7 +167,7 @@ def test_a_damaged_index_is_built_again_even_by_racing_readers(folder, cache_fol
     for path, content in indexes.items():
         path.write_bytes(content[:30] + b"?" + content[31:])
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
-        files = pool.map(tfrecord.TFRecordFile, sorted(folder.glob("*-train.*")) * 8)
+        files = pool.map(tfrecord.TFRecordFile, [*map(File, folder.glob("*-train.*"))] * 8)
         assert [len(file) for file in files] == [8] * 24
     assert {path: path.read_bytes() for path in (cache_folder / "tfrecord").iterdir()} == indexes
     assert sorted(folder.iterdir()) == before  # nothing is written beside the data

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import hostglobal as hg
-from hostglobal.streaming import prefetch as prefetching
+from hostglobal.streaming import waiting
 from tests.helpers import FIXTURES, check_resumes_exactly, drain, eventually, make_mesh
 
 
@@ -147,7 +147,7 @@ def test_reading_lifting_and_agreeing_show_in_a_profile(tmp_path):
 
 
 def test_a_stuck_loader_is_logged_and_then_times_out(monkeypatch, caplog):
-    monkeypatch.setattr(prefetching, "WARN_AFTER", 0.1)
+    monkeypatch.setattr(waiting, "WARN_AFTER", 0.1)
     release = threading.Event()
     with pytest.raises(hg.HostTimeoutError, match="host 0 had no batch"):
         next(wrap((release.wait() for _ in range(1)), timeout=1.5))

@@ -1,0 +1,162 @@
+"""The words for each way in which a stream can end: what, on which hosts, and the fix."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from hostglobal.agreement.reports import ON_HOST, Detail, Ending
+from hostglobal.errors import array_type, host_table, name_hosts
+
+_REMAINDER = (
+    'Pass the global batch_size with remainder="drop" to skip what does not fill a step, or with '
+    'remainder="pad" and with_valid=True to keep every row.'
+)
+_SHARD = (
+    "Split the data by hg.host_shard(partition=...).index and .count, which replicas share, and "
+    "not by jax.process_index(); seed any randomness from that index too."
+)
+
+
+def different_settings(settings: Mapping[int, Mapping[str, Any]]) -> Ending | None:
+    for key in dict.fromkeys(key for each in settings.values() for key in each):
+        found = {host: json.dumps(each.get(key)) for host, each in settings.items()}
+        if len(set(found.values())) > 1:
+            by_chance = ' If its examples are random by design, pass check="shapes".'
+            return Ending(
+                "mismatch",
+                f"before any step, hosts disagree on the {key}:\n{host_table(found)}\n"
+                "Give every host the same arguments, and restore all of them from the same step. "
+                "A loader needs the same whole source on each: it shards and shuffles it itself."
+                + (by_chance if "sampled examples" in key else ""),
+            )
+    return None
+
+
+def failed(step: int, errors: dict[int, str]) -> Ending:
+    return Ending("failed", f"at step {step}, input failed on other hosts:\n{host_table(errors)}")
+
+
+def not_made(host: int, error: str) -> Ending:
+    return Ending("failed", f"host {host} could not make this iterator: {error}")
+
+
+def closed(step: int, host: int) -> Ending:
+    return Ending(
+        "closed",
+        f"host {host} closed this iterator, restored it or exited, and never agreed to step "
+        f"{step}. If it raised, its log says why. Otherwise, make every host break out of its "
+        "loop at the same step.",
+    )
+
+
+def uneven_end(step: int, dry: Sequence[int], others: Sequence[int]) -> Ending:
+    found = dict.fromkeys(dry, "ran out of batches") | dict.fromkeys(others, "another batch")
+    return Ending(
+        "mismatch", f"at step {step}, hosts disagree on the end:\n{host_table(found)}\n{_REMAINDER}"
+    )
+
+
+def different_batches(step: int, details: Mapping[int, Detail], errors: dict[int, str]) -> Ending:
+    subject, found, fix = _difference(details)
+    lines = [f"at step {step}, hosts disagree on {subject}:", host_table(found), fix]
+    if errors:
+        lines += ["These could not lift theirs:", host_table(errors, most=3)]
+    return Ending("mismatch", "\n".join(lines))
+
+
+def _difference(details: Mapping[int, Detail]) -> tuple[str, dict[int, str], str]:
+    """What to show of batches that differ, how each host has it, and the fix."""
+    lifted = (p for each in details.values() for p, text in each.leaves.items() if text != ON_HOST)
+    paths = list(dict.fromkeys(lifted))
+    odd = [path for path in paths if any(path not in each.leaves for each in details.values())]
+    if odd:
+        found = {
+            host: ", ".join(f"{path} {each.leaves.get(path, 'missing')}" for path in odd[:6])
+            for host, each in details.items()
+        }
+        return "the batch's leaves", found, "Give the batch the same keys on every host."
+
+    # Compare global layouts where there are any, since unequal shares differ locally by right.
+    planned = {host: each.lifted() for host, each in details.items() if each.layout}
+    for path in paths:
+        found = {host: each.leaves[path] for host, each in details.items()}
+        layouts = {host: each[path] for host, each in planned.items()}
+        differs = len(set(map(str, layouts.values()))) > 1
+        if len(set(found.values())) > 1 and (differs or len(planned) < len(details)):
+            return path, found, _fix_for(list(found.values()))
+        if differs:
+            found = {h: f"{found[h]}, lifted as {_lifted(x)}" for h, x in layouts.items()}
+            return (
+                path,
+                found,
+                "Use one partition on every host, and size batches by hg.host_shard.",
+            )
+    found = {host: each.tree for host, each in details.items()}
+    return "the batch's tree", found, "Use the same containers and partition on every host."
+
+
+def _lifted(leaf: Any) -> str:
+    return f"{array_type(leaf[0], leaf[1])} over {leaf[2]}" if leaf else "nothing"
+
+
+def _fix_for(types: Sequence[str]) -> str:
+    """The fix for a leaf that hosts have as these, each like `int32[8, 2048]`."""
+    if len({text.partition("[")[0] for text in types}) > 1:
+        return "Cast it to the same dtype on every host."
+    if len({text.partition(",")[2] for text in types}) > 1:
+        return "Pad or cut it to the same shape on every host."
+    return f"Some batch is short. {_REMAINDER}"
+
+
+def different_replica_rows(step: int, rows: Mapping[int, int]) -> Ending:
+    table = host_table({host: f"{count} rows" for host, count in rows.items()})
+    return Ending(
+        "mismatch",
+        f"at step {step}, replicas of the same rows have batches of different lengths:\n"
+        f"{table}\n{_SHARD}",
+    )
+
+
+def different_replicas(step: int, path: str, digests: Mapping[int, str]) -> Ending:
+    table = host_table({host: f"values with digest {digest}" for host, digest in digests.items()})
+    return Ending(
+        "mismatch",
+        f"at step {step}, replicas supply different values for the same part of {path}:\n{table}\n"
+        f'{_SHARD} A value that is meant to differ by host needs the partition "host".',
+    )
+
+
+def not_sharded(step: int, hosts: Sequence[int]) -> Ending:
+    return Ending(
+        "mismatch",
+        f"at step {step}, {name_hosts(hosts)} hold different rows but have supplied the same three "
+        "batches: the data was not sharded. Read only part hg.host_shard(partition=...).index of "
+        '.count. If the copies are meant, as with synthetic data, pass check="shapes".',
+    )
+
+
+def end(copies: Sequence[int]) -> Ending:
+    if not copies:
+        return Ending("end")
+    return Ending(
+        "end",
+        f"{name_hosts(copies)} hold different rows but supplied the same batches throughout. "
+        "Was the data sharded? See hg.host_shard.",
+    )
+
+
+def timed_out(step: int, late: Sequence[int], waited: float) -> Ending:
+    fix = "Look there for a stuck loader, or raise timeout if it is only slow."
+    if step == 0:
+        fix += " Hosts also miss each other if iterators differ in mesh, name, check or order made."
+    return Ending(
+        "timeout", f"at step {step}, {name_hosts(late)} had no batch after {waited:.1f} s. {fix}"
+    )
+
+
+def coordinator_silent(step: int, waited: float) -> Ending:
+    return Ending(
+        "timeout",
+        f"at step {step}, the coordinator on host 0 has not answered after {waited:.1f} s. "
+        "That host is frozen, gone or cut off; restart the job.",
+    )

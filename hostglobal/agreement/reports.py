@@ -1,0 +1,81 @@
+"""What hosts tell each other, as plain data: a report from each, and a verdict for all."""
+
+import itertools
+import json
+from typing import Any, Literal, NamedTuple
+
+
+class StepReport(NamedTuple):
+    """What one host has for one step."""
+
+    # "short" is only for drop and pad; "unfit" is a batch that could not be planned.
+    kind: Literal["batch", "short", "dry", "unfit", "failed"]
+    signature: str = ""  # its digest; on a dry host, that of the padding that it can make
+    rows: int = 0  # of a short batch
+    common: tuple[tuple[str, int, str], ...] = ()  # leaf, region and digest, for replicas
+    opening: tuple[str, ...] = ()  # digests of the host's share, and of its first batches
+    error: str = ""
+
+
+ON_HOST = "on the host"
+
+
+class Detail(NamedTuple):
+    """A host batch in full. It is sent only when a verdict asks for it."""
+
+    tree: str
+    leaves: dict[str, str]  # by name, the dtype and shape on that host
+    layout: list[Any] | None  # None if the batch could not be planned
+    loose: list[str] | None = None  # the leaves made of Python numbers, which can be widened
+
+    def lifted(self) -> dict[str, Any]:
+        """By name, the global dtype, shape and split of each leaf; None for one on the host."""
+        return dict(zip(self.leaves, self.layout[1])) if self.layout else {}
+
+
+class Report(NamedTuple):
+    """One host's part in a round: the steps that it has ready, from the first not agreed."""
+
+    steps: tuple[StepReport, ...]
+    settings: dict[str, Any] | None = None  # in the first round
+    detail: Detail | None = None  # of the first step
+
+    def encode(self) -> str:
+        runs = [(len(list(run)), step) for step, run in itertools.groupby(self.steps)]
+        return json.dumps([runs, self.settings, self.detail], separators=(",", ":"))
+
+    @classmethod
+    def decode(cls, text: str) -> "Report":
+        runs, settings, detail = json.loads(text)
+        steps: list[StepReport] = []
+        for count, (kind, signature, rows, common, opening, error) in runs:
+            common = tuple(map(tuple, common))
+            steps += [StepReport(kind, signature, rows, common, tuple(opening), error)] * count
+        return cls(tuple(steps), settings, detail and Detail(*detail))
+
+
+class Ending(NamedTuple):
+    """Why there are no more steps. With the kind "end", a message is only a warning."""
+
+    kind: Literal["end", "mismatch", "failed", "closed", "timeout"]
+    message: str = ""
+
+
+DELIVER, SKIP = "d", "s"
+
+
+class Verdict(NamedTuple):
+    actions: str = ""  # DELIVER or SKIP for each step that the round settles
+    ending: Ending | None = None  # what comes after them
+    wants_detail: bool = False  # of the next step
+    layout: list[Any] | None = None  # of the next step, for the hosts that must pad it
+    dtypes: dict[str, str] | None = None  # for leaves of the next step, which hosts must widen
+    last_host: int | None = None  # the last to arrive
+
+    def encode(self) -> str:
+        return json.dumps(self, separators=(",", ":"))
+
+    @classmethod
+    def decode(cls, text: str) -> "Verdict":
+        actions, ending, *rest = json.loads(text)
+        return cls(actions, ending and Ending(*ending), *rest)

@@ -1,0 +1,149 @@
+"""The verdict on a round: a pure function of the hosts' reports."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from hostglobal.agreement import messages
+from hostglobal.agreement.reports import DELIVER, SKIP, Detail, Ending, Report, StepReport, Verdict
+from hostglobal.arrays.dtypes import common_dtype
+from hostglobal.plan.grid import Shares
+
+Said = dict[StepReport, list[int]]  # each distinct report on a step, with the hosts that gave it
+
+
+@dataclass(frozen=True)
+class Remainder:
+    """What the verdict needs to know to drop or pad."""
+
+    mode: str
+    batch_size: int
+    shares: Shares
+
+
+def judge(reports: Mapping[int, Report], step: int, remainder: Remainder | None) -> Verdict:
+    """Settles as many steps as every host has ready, up to the first that ends the stream.
+
+    `step` numbers the first of them, for messages. `remainder` is None for `"error"`.
+    """
+    settings = {host: report.settings for host, report in reports.items() if report.settings}
+    if fault := messages.different_settings(settings):
+        return Verdict(ending=fault)
+    groups: dict[tuple[StepReport, ...], list[int]] = {}
+    for host, report in reports.items():
+        groups.setdefault(report.steps, []).append(host)
+    details = {host: report.detail for host, report in reports.items() if report.detail}
+
+    actions = ""
+    for i in range(min(map(len, groups))):
+        said: Said = {}
+        for steps, hosts in groups.items():
+            said.setdefault(steps[i], []).extend(hosts)
+        outcome = _judge_step(said, details if i == 0 else {}, step, remainder)
+        if isinstance(outcome, Verdict):
+            return outcome._replace(actions=actions)
+        actions += outcome
+        step += outcome == DELIVER
+    return Verdict(actions)
+
+
+def _judge_step(
+    said: Said, details: Mapping[int, Detail], step: int, remainder: Remainder | None
+) -> str | Verdict:
+    """An action, or a verdict that stops at this step."""
+    kinds = {report.kind for report in said}
+    if "failed" in kinds:
+        return Verdict(ending=messages.failed(step, _errors(said)))
+    if kinds == {"dry"}:
+        return Verdict(ending=messages.end(_copies(said)))
+    if "dry" in kinds and remainder is None:
+        return Verdict(
+            ending=messages.uneven_end(step, _hosts(said, dry=True), _hosts(said, False))
+        )
+
+    signatures = {report.signature for report in said if report.kind != "dry"} - {""}
+    if "unfit" in kinds and not signatures:
+        return Verdict(ending=messages.failed(step, _errors(said)))
+    if "unfit" in kinds or len(signatures) > 1:
+        if not details:
+            return Verdict(wants_detail=True)
+        if "unfit" not in kinds and (dtypes := _wider_dtypes(details)):
+            return Verdict(dtypes=dtypes)
+        return Verdict(ending=messages.different_batches(step, details, _errors(said)))
+
+    if remainder is not None and kinds != {"batch"}:
+        if rows := _unequal_replica_rows(said, remainder):
+            return Verdict(ending=messages.different_replica_rows(step, rows))
+        if remainder.mode == "drop":
+            return Verdict(ending=Ending("end")) if "dry" in kinds else SKIP
+        if any(report.signature not in signatures for report in said):
+            layouts = [detail.layout for detail in details.values()]
+            return Verdict(layout=layouts[0]) if layouts else Verdict(wants_detail=True)
+
+    if unequal := _unequal_replicas(said):
+        return Verdict(ending=messages.different_replicas(step, *unequal))
+    if "dry" not in kinds and (copies := _copies(said)):
+        return Verdict(ending=messages.not_sharded(step, copies))
+    return DELIVER
+
+
+def _wider_dtypes(details: Mapping[int, Detail]) -> dict[str, str]:
+    """For leaves of Python numbers on which hosts differ, the dtype that one host would find."""
+    found: dict[str, set[tuple[str, bool]]] = {}
+    for detail in details.values():
+        for path, leaf in detail.lifted().items():
+            if leaf is not None:
+                found.setdefault(path, set()).add((leaf[0], path in (detail.loose or ())))
+    joined = {p: common_dtype(each) for p, each in found.items() if len(dict(each)) > 1}
+    return {path: dtype for path, dtype in joined.items() if dtype is not None}
+
+
+def _hosts(said: Said, dry: bool) -> list[int]:
+    return [h for report, hosts in said.items() if (report.kind == "dry") == dry for h in hosts]
+
+
+def _errors(said: Said) -> dict[int, str]:
+    return {host: report.error for report, hosts in said.items() if report.error for host in hosts}
+
+
+def _unequal_replica_rows(said: Said, remainder: Remainder) -> dict[int, int]:
+    """How many rows each holder has, for the first row shard that its holders fill unequally."""
+    shares, each = remainder.shares, remainder.batch_size // remainder.shares.count
+    rows = np.zeros(shares.grid.hosts[-1] + 1, np.int64)
+    for report, hosts in said.items():
+        rows[hosts] = remainder.batch_size if report.kind == "batch" else report.rows
+    # A host's rows fill its shards in order.
+    rank = np.arange(len(shares.pair_hosts)) - np.searchsorted(shares.pair_hosts, shares.pair_hosts)
+    filled = np.clip(rows[shares.pair_hosts] - rank * each, 0, each)
+    some_holder = np.zeros(shares.count, np.int64)
+    some_holder[shares.pair_shards] = filled
+    unequal = shares.pair_shards[filled != some_holder[shares.pair_shards]]
+    if not unequal.size:
+        return {}
+    holders = shares.pair_hosts[shares.pair_shards == unequal.min()].tolist()
+    return {host: min(int(rows[host]), each * len(shares.held(host))) for host in holders}
+
+
+def _unequal_replicas(said: Said) -> tuple[str, dict[int, str]] | None:
+    """The first leaf with a region on which its suppliers differ, and each supplier's digest."""
+    regions: dict[tuple[str, int], dict[str, list[int]]] = {}
+    for report, hosts in said.items():
+        for path, region, digest in report.common:
+            regions.setdefault((path, region), {}).setdefault(digest, []).extend(hosts)
+    unequal = [key for key, digests in regions.items() if len(digests) > 1]
+    if not unequal:
+        return None
+    first = min(unequal)
+    return first[0], {host: digest for digest, hosts in regions[first].items() for host in hosts}
+
+
+def _copies(said: Said) -> list[int]:
+    """The hosts whose first batches equal those of a host with another share."""
+    by_contents: dict[str, dict[str, list[int]]] = {}
+    for report, hosts in said.items():
+        if report.opening:
+            share, contents = report.opening
+            by_contents.setdefault(contents, {}).setdefault(share, []).extend(hosts)
+    same = [shares for shares in by_contents.values() if len(shares) > 1]
+    return [host for shares in same for hosts in shares.values() for host in hosts]

@@ -1,0 +1,83 @@
+"""The order of examples, and each example's random numbers.
+
+Saved states rely on every value here, so none may change. That is why it is all plain integer
+arithmetic, with no use of numpy's samplers.
+"""
+
+import hashlib
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+LONGEST = 1 << 60
+_SORTED_UP_TO = 1024  # a Feistel network on so few values is measurably biased
+_ROUNDS = 8
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_HALF = np.uint64(32)
+
+
+def derive_key(seed: int, purpose: str) -> int:
+    """64 bits that are unrelated to those of any other seed or purpose."""
+    return int.from_bytes(hashlib.sha256(f"{seed}/{purpose}".encode()).digest()[:8], "little")
+
+
+def example_rng(key: int, position: int) -> np.random.Generator:
+    return np.random.Generator(np.random.Philox(key=np.array([key, position], np.uint64)))
+
+
+class Shuffles:
+    """For each of some parts, a permutation of its `length` records that is new in each epoch."""
+
+    def __init__(self, lengths: Sequence[int], keys: Sequence[int]) -> None:
+        self._lengths = np.array(lengths, np.uint64)
+        self._keys = np.array(keys, np.uint64)
+        self._sides = np.array([math.isqrt(length - 1) + 1 for length in lengths], np.uint64)
+
+    def indices(self, parts: np.ndarray, epochs: np.ndarray, places: np.ndarray) -> np.ndarray:
+        """The index at each of these places in an epoch."""
+        keys = scramble(self._keys[parts] + epochs.astype(np.uint64) * _GOLDEN)
+        lengths, sides = self._lengths[parts], self._sides[parts]
+        is_short = lengths <= _SORTED_UP_TO
+        if not is_short.any():
+            return _walk(places, lengths, sides, keys)
+        indices, long = np.empty(len(places), np.int64), ~is_short
+        indices[long] = _walk(places[long], lengths[long], sides[long], keys[long])
+        for length in np.unique(lengths[is_short]).tolist():
+            rows = np.flatnonzero(lengths == length)
+            distinct, which = np.unique(keys[rows], return_inverse=True)
+            ranks = scramble(
+                distinct[:, None] + np.arange(1, length + 1, dtype=np.uint64) * _GOLDEN
+            )
+            # No two ranks of an epoch are equal, so every way of sorting gives one order.
+            indices[rows] = np.argsort(ranks, axis=1)[which, places[rows]]
+        return indices
+
+
+def scramble(x: np.ndarray) -> np.ndarray:
+    """The SplitMix64 finaliser: a bijection in which each input bit affects every output bit."""
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return np.asarray(x ^ (x >> np.uint64(31)))
+
+
+def _walk(
+    places: np.ndarray, lengths: np.ndarray, sides: np.ndarray, keys: np.ndarray
+) -> np.ndarray:
+    indices = _feistel(places.astype(np.uint64), sides, keys)
+    # The network permutes slightly more than `length` values; step on from those past the end.
+    while (outside := np.flatnonzero(indices >= lengths)).size:
+        indices[outside] = _feistel(indices[outside], sides[outside], keys[outside])
+    return indices.astype(np.int64)
+
+
+def _feistel(values: np.ndarray, side: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    """A keyed permutation of the cells of a square."""
+    left = values // side
+    right = values - left * side
+    for _ in range(_ROUNDS):
+        keys = keys + _GOLDEN
+        left += ((scramble(right + keys) >> _HALF) * side) >> _HALF
+        left, right = right, np.minimum(left, left - side)  # modulo side, by unsigned wrap-around
+    result: np.ndarray = left * side + right
+    return result

@@ -1,0 +1,209 @@
+"""The door: whatever a loader is given becomes a `Source` here, and nowhere else is asked what."""
+
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from hostglobal.arrays import buffers
+from hostglobal.digest import digest_of
+from hostglobal.errors import SourceError
+from hostglobal.extras import is_a
+from hostglobal.plan import trees
+from hostglobal.sources.arrow import TableSource
+from hostglobal.sources.examples import Columns, Deferred, Examples, keep, own
+from hostglobal.sources.fingerprints import Fingerprint, digest_of_examples, sampled_indices
+from hostglobal.sources.memory import ArraySource
+from hostglobal.sources.source import Source
+
+
+def as_source(given: Any, label: str, *, repeats: bool) -> Source:
+    """`label` names it in errors. `repeats` is whether it will be read for more than an epoch."""
+    if isinstance(given, Source):
+        return given
+    _check_is_one_source(given, label)
+    if is_a(given, "pyarrow", "Table") or is_a(given, "pyarrow", "RecordBatch"):
+        return TableSource(given)
+    if is_a(given, "pandas", "DataFrame"):
+        return ArraySource({name: given[name].to_numpy() for name in given.columns})
+    columns = type(given) is tuple and all(isinstance(x, np.ndarray) for x in given)
+    if columns or isinstance(given, Mapping | np.ndarray):
+        return ArraySource(given)
+    indexable = hasattr(given, "__len__") and hasattr(given, "__getitem__")
+    if isinstance(given, str | bytes | os.PathLike) or not indexable:
+        raise SourceError(
+            f"{label} is a {type(given).__name__}, but a source has __len__ and __getitem__. "
+            "Open files with hg.sources, and wrap an iterable in hg.GlobalIterator."
+        )
+    if is_a(given, "grain", "MapDataset"):
+        return _Grain(given, label, repeats)
+    if hasattr(given, "read_batch"):
+        return _ReadsBatches(given, label)
+    if is_a(given, "datasets", "Dataset"):
+        return _Indexable(given, label, stored=given.with_format(None))  # no random transform
+    stores = type(given) in (list, tuple, range) or _is_tfds(given)
+    return _Indexable(given, label, stored=given if stores else None)
+
+
+def _is_tfds(given: Any) -> bool:
+    return is_a(given, "tensorflow_datasets.core.data_sources.base", "BaseDataSource")
+
+
+def _check_is_one_source(given: Any, label: str) -> None:
+    first = given[:1] if type(given) is list else ()
+    for item in given.values() if isinstance(given, Mapping) else first:
+        is_split = is_a(item, "datasets", "Dataset") or is_a(item, "datasets", "IterableDataset")
+        if isinstance(given, Mapping) and (is_split or _is_tfds(item)):
+            raise SourceError(
+                f"{label} is a whole dataset, with the splits {list(given)}; choose a split, as "
+                f"in dataset[{next(iter(given))!r}]."
+            )
+        if isinstance(item, Source) or is_a(item, "grain", "MapDataset"):
+            raise SourceError(f"{label} is a collection of sources. Combine them with hg.Mix.")
+
+
+class _Indexable(Source):
+    """Reads one example at a time, or many through `__getitems__`.
+
+    `stored` is where examples may be read in order to tell the source from others. A class of the
+    user's has none: its reads may be costly, counted, or random by design.
+    """
+
+    def __init__(self, given: Any, label: str, stored: Any = None) -> None:
+        self._given = given
+        self._label = label
+        self._stored = stored
+        self._length = len(given)
+        declared = getattr(given, "fingerprint", None)
+        declared = declared() if callable(declared) else declared
+        self.outline = _as_text(declared, label)
+        self._passed_on = [x.sample for x in jax.tree.leaves(declared) if type(x) is Fingerprint]
+
+    def __len__(self) -> int:
+        return self._length
+
+    def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Columns | Deferred:
+        return Deferred(self._read, indices.tolist())
+
+    def sample(self) -> str | None:
+        if self._stored is None:
+            ours = self._passed_on
+            return digest_of(ours) if len(ours) > 1 else next(iter(ours), None)
+        indices = sampled_indices(min(self._length, 1024) if self.endless else self._length)
+        try:
+            return digest_of_examples(self._stored[i] for i in indices.tolist())
+        except Exception:  # it is reported when its step is read
+            return None
+
+    def _read(self, indices: list[int]) -> Examples:
+        if hasattr(self._given, "__getitems__"):  # TFDS and Hugging Face
+            examples = keep(self._given.__getitems__(indices))
+        else:
+            examples = keep(map(self._read_one, indices))
+        if len(examples) != len(indices):
+            raise SourceError(f"{self._label} gave {len(examples)} examples for {len(indices)}.")
+        for index, example in zip(indices, examples):
+            if example is None:
+                raise filtered(f"{self._label} gave None at index {index}")
+        return examples
+
+    def _read_one(self, index: int) -> Any:
+        try:
+            return self._given[index]
+        except StopIteration as error:  # `map` would take it for the end
+            raise RuntimeError(f"{self._label} raised StopIteration at index {index}") from error
+        except Exception as error:
+            error.add_note(f"(while reading index {index} of {self._label})")
+            raise
+
+
+def _as_text(fingerprint: Any, label: str) -> str | None:
+    if fingerprint is None or isinstance(fingerprint, str):
+        return fingerprint and str.__str__(fingerprint)
+    try:
+        return fingerprint.hex() if isinstance(fingerprint, bytes) else digest_of(fingerprint)
+    except TypeError:
+        raise SourceError(f"the fingerprint of {label} must be JSON-able.") from None
+
+
+def filtered(found: str) -> SourceError:
+    return SourceError(
+        f"{found}, as a filter does. A loader needs an example at every index: filter and "
+        "batch in Grain, and wrap that in hg.GlobalIterator."
+    )
+
+
+class _ReadsBatches(_Indexable):
+    """A class with `read_batch`, which may reuse its buffers."""
+
+    def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Columns:
+        batch = self._given.read_batch(indices.copy())
+
+        def is_column(node: Any) -> bool:
+            return type(node) is list and len(node) == len(indices) and _has_null(node)
+
+        batch = jax.tree.map(
+            lambda x: np.fromiter(x, object, len(x)) if is_column(x) else x,
+            batch,
+            is_leaf=lambda node: is_column(node) or trees.is_value_list(node),
+        )
+        leaves, treedef = trees.flatten(batch)
+        for i, leaf in enumerate(leaves):
+            rows = len(leaf) if isinstance(leaf, list) or np.ndim(leaf) else "no"
+            if rows != len(indices):
+                raise SourceError(
+                    f"read_batch of {self._label} gave {trees.leaf_paths(batch)[i]} {rows} rows "
+                    f"for {len(indices)} indices, from index {indices[0]}. It must give one row "
+                    "for each."
+                )
+        return Columns(treedef.unflatten(map(_own_column, leaves)), len(indices))
+
+
+def _has_null(values: list[Any]) -> bool:
+    return any(value is None for value in values)
+
+
+def _own_column(leaf: Any) -> Any:
+    """Into aligned memory where it can be, so that lifting need not copy it again."""
+    if type(leaf) is not np.ndarray or leaf.dtype.hasobject:
+        return own(leaf)
+    column = buffers.empty(leaf.shape, leaf.dtype)
+    column[...] = leaf
+    return column
+
+
+class _Grain(_Indexable):
+    """Grain takes the epoch from the index, and seeds its shuffles and random maps with it."""
+
+    def __init__(self, given: Any, label: str, repeats: bool) -> None:
+        super().__init__(given, label, stored=given)
+        # Batching or slicing an infinite dataset leaves it a length that is merely huge.
+        infinite = (len(step) == sys.maxsize for step in _steps(given))
+        self.endless = len(given) > 1 << 40 and any(infinite)
+        if repeats and not self.endless and any(map(_cuts_a_shuffle, _steps(given))):
+            raise SourceError(
+                f"{label} is a Grain dataset that is sliced after a shuffle. Grain shuffles anew "
+                "in each epoch, so later epochs would take in the rows that the slice leaves out. "
+                "Fix the split with grain.MapDataset.source(dataset.shuffle(seed)[:n]), and add "
+                "random maps after that; or slice before shuffling."
+            )
+
+    def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Deferred:
+        return Deferred(self._read, (epochs * len(self) + indices).tolist())
+
+
+def _steps(dataset: Any) -> Iterator[Any]:
+    """A Grain dataset, and all that it is made from."""
+    yield dataset
+    for parent in dataset.parents:
+        yield from _steps(parent)
+
+
+def _cuts_a_shuffle(dataset: Any) -> bool:
+    if not type(dataset).__name__.startswith(("Slice", "Reindex")):
+        return False
+    parent = dataset.parents[0]
+    return len(dataset) < len(parent) and any("Shuffle" in type(s).__name__ for s in _steps(parent))

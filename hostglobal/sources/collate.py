@@ -1,0 +1,230 @@
+"""From examples to one batch, leaf by leaf, in a way that no split among hosts can change."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hostglobal.arrays import buffers
+from hostglobal.arrays.dtypes import as_array, common_dtype, convert, device_dtype
+from hostglobal.errors import DtypeError, SourceError, array_type
+from hostglobal.plan import trees
+from hostglobal.plan.rules import Branch, Rule, match
+from hostglobal.sources.examples import Columns, Examples, Unstacked, one_by_one
+
+Piece = tuple[np.ndarray, Examples | Columns]  # some rows of the batch, and their examples
+_NUMBERS = frozenset({bool, int, float, complex, list})
+
+
+class Collated(NamedTuple):
+    batch: Any  # with None for each skipped leaf
+    loose: set[str]  # the lifted leaves that are made of Python numbers alone
+
+
+def collate(
+    pieces: Sequence[Piece], rule: Rule, name: Callable[[int], object], *, x64: bool = True
+) -> Collated:
+    """One batch from pieces that have each row once between them. `name` is for errors.
+
+    Leaves that `rule` skips or keeps on the host may differ in any way; the others must be alike.
+    """
+    collator = _Collator(pieces, name, x64)
+    return Collated(collator.node(collator.roots, rule, "batch"), collator.loose)
+
+
+class _Collator:
+    """Walks all pieces' trees in step. A piece is one example, unless all came as columns."""
+
+    def __init__(self, pieces: Sequence[Piece], name: Callable[[int], object], x64: bool) -> None:
+        self._name = name
+        self._x64 = x64
+        self.loose: set[str] = set()
+        self._rows: list[np.ndarray] | None = None
+        if all(isinstance(examples, Columns) for _, examples in pieces):
+            self._rows = [rows for rows, _ in pieces]
+            self.roots = [examples.tree for _, examples in pieces]  # type: ignore[union-attr]
+        else:
+            self.roots = _in_row_order([(rows, one_by_one(each)) for rows, each in pieces])
+
+    def node(self, nodes: Sequence[Any], rule: Rule, path: str) -> Any:
+        if rule == "skip":
+            return None
+        if rule == "host":
+            return self._on_host(nodes, path)
+        first = nodes[0]
+        if first is None or (trees.is_leaf(first) and not isinstance(rule, Branch)):
+            if (merged := self._merged(nodes)) is not None and not merged.dtype.hasobject:
+                return merged
+            for i, node in enumerate(nodes if len(set(map(type, nodes))) > 1 else ()):
+                if (node is None) != (first is None) or not (node is None or trees.is_leaf(node)):
+                    raise self._unlike_structure(nodes, i, path)
+            return None if first is None else self._lifted(self._values(nodes), path)
+        if isinstance(rule, Branch) and type(first) is dict:
+            nodes = _without_skipped(nodes, rule)
+        if isinstance(rule, Branch):
+            pairs = match(nodes[0], rule, path)
+        else:
+            pairs = [(child, rule) for child in trees.children(first)[0]]
+        columns, treedef, odd = _transposed(nodes)
+        if odd is not None:
+            raise self._unlike_structure(nodes, odd, path)
+        return treedef.unflatten(
+            [self.node(each, part, path + c.step) for each, (c, part) in zip(columns, pairs)]
+        )
+
+    def _on_host(self, nodes: Sequence[Any], path: str) -> Any:
+        first = nodes[0]
+        # An example's list is one value here, since its length may differ from the next one's.
+        is_value = first is None or trees.is_leaf(first) or (type(first) is list and not self._rows)
+        if not is_value:
+            columns, treedef, odd = _transposed(nodes)
+            if odd is None:
+                return treedef.unflatten([self._on_host(each, path) for each in columns])
+        elif self._rows is not None and len(nodes) == 1 and not isinstance(first, Unstacked | None):
+            return first
+        elif (merged := self._merged(nodes)) is not None:
+            return merged
+        return stack_column(self._values(nodes))
+
+    def _merged(self, nodes: Sequence[Any]) -> np.ndarray | None:
+        """The pieces' columns as one, if they are columns and are alike."""
+        if self._rows is None or not all(hasattr(node, "__array__") for node in nodes):
+            return None
+        nodes = [node if isinstance(node, np.ndarray) else convert(node) for node in nodes]
+        first: np.ndarray = nodes[0]
+        if len(nodes) == 1:
+            return first
+        if len({(node.dtype, node.shape[1:]) for node in nodes}) > 1:
+            return None
+        merged = _empty((sum(map(len, self._rows)), *first.shape[1:]), first.dtype)
+        merged[np.concatenate(self._rows)] = np.concatenate(nodes)
+        return merged
+
+    def _values(self, nodes: Sequence[Any]) -> Sequence[Any]:
+        """Each row's value."""
+        if self._rows is None:
+            return nodes
+        return _in_row_order(
+            [(rows, one_by_one(Columns(x, len(rows)))) for rows, x in zip(self._rows, nodes)]
+        )
+
+    def _lifted(self, values: Sequence[Any], path: str) -> np.ndarray:
+        kinds = set(map(type, values))
+        if kinds <= _NUMBERS:
+            self.loose.add(path)
+        if kinds <= _NUMBERS or (len(kinds) == 1 and isinstance(values[0], np.generic)):
+            try:
+                return convert(list(values))
+            except ValueError:  # ragged, which is put into words below
+                pass
+        arrays = values if kinds == {np.ndarray} else [as_array(value, path) for value in values]
+        forms = {(array.dtype, array.shape) for array in arrays}
+        if len(forms) == 1 and not arrays[0].dtype.hasobject:
+            return _stacked(arrays, arrays[0].dtype)
+        try:
+            found = [
+                (device_dtype(array.dtype, self._x64, path).name, type(value) in _NUMBERS)
+                for array, value in zip(arrays, values)
+            ]
+        except DtypeError:  # strings or objects, which lifting refuses with the fix
+            return np.fromiter(values, object, len(values))
+        if len({shape for _, shape in forms}) == 1 and (common := common_dtype(set(found))):
+            return _stacked(arrays, np.result_type(*(dtype for dtype, _ in forms), common))
+        types = [array_type(array.dtype, array.shape) for array in arrays]
+        odd = next(row for row, each in enumerate(types) if each != types[0])
+        raise SourceError(
+            f"examples are not alike: {path} is {types[0]} at index {self._name(0)}, but "
+            f"{types[odd]} at index {self._name(odd)}. Make them alike with a transform, or give "
+            'that leaf the partition "host" or "skip".'
+        )
+
+    def _unlike_structure(self, nodes: Sequence[Any], odd: int, path: str) -> SourceError:
+        def example(i: int) -> str:
+            row = i if self._rows is None else int(self._rows[i][0])
+            return f"{trees.flatten(nodes[i])[1]} at index {self._name(row)}"
+
+        return SourceError(
+            f"examples differ in structure: {path} is {example(0)}, but {example(odd)}. Give "
+            "every example the same keys and no None, with a transform if need be, or give what "
+            'differs the partition "host" or "skip".'
+        )
+
+
+def _transposed(nodes: Sequence[Any]) -> tuple[list[Sequence[Any]], Any, int | None]:
+    """Each child across all nodes, and their structure; or the first node that has another."""
+    first = nodes[0]
+    parts, treedef = trees.one_level(first)
+    if len(nodes) == 1:
+        return [[part] for part in parts], treedef, None
+    if type(first) is dict and all(type(n) is dict and n.keys() == first.keys() for n in nodes):
+        keys = treedef.node_data()[1]
+        return [[node[key] for node in nodes] for key in keys], treedef, None
+    levels = [trees.one_level(node) for node in nodes]
+    odd = next((i for i, (_, other) in enumerate(levels) if other != treedef), None)
+    return list(zip(*(level for level, _ in levels))), treedef, odd
+
+
+def _without_skipped(nodes: Sequence[Any], rule: Branch) -> Sequence[Any]:
+    """Dicts in which the skipped keys, which any example may have or lack, are all None."""
+    skipped, kept, skips_rest = _skipped_keys(rule)
+    if not skipped and not skips_rest:
+        return nodes
+
+    def is_kept(key: Any) -> bool:
+        return str(key) in kept or not (skips_rest or str(key) in skipped)
+
+    return [
+        {k: v for k, v in node.items() if is_kept(k)} | _as_keys_of(node, skipped)
+        if type(node) is dict
+        else node
+        for node in nodes
+    ]
+
+
+def _as_keys_of(node: dict[Any, Any], skipped: dict[str, Any]) -> dict[Any, None]:
+    """Keys match by their text, but those of one dict must be of one type, to be sorted."""
+    by_text = isinstance(next(iter(node), ""), str)
+    return dict.fromkeys(skipped if by_text else skipped.values())
+
+
+@functools.lru_cache(maxsize=64)
+def _skipped_keys(rule: Branch) -> tuple[dict[str, Any], set[str], bool]:
+    named = [(key, part) for key, part in rule.entries if key != "*"]
+    skipped = {str(key): key for key, part in named if part == "skip"}
+    return skipped, {str(key) for key, _ in named} - set(skipped), ("*", "skip") in rule.entries
+
+
+def _in_row_order(groups: Sequence[tuple[np.ndarray, list[Any]]]) -> list[Any]:
+    values = [value for _, group in groups for value in group]
+    if len(groups) == 1:
+        return values
+    return [values[i] for i in np.argsort(np.concatenate([r for r, _ in groups])).tolist()]
+
+
+def _empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    return np.empty(shape, dtype) if dtype.hasobject else buffers.empty(shape, dtype)
+
+
+def _stacked(arrays: Sequence[np.ndarray], dtype: np.dtype) -> np.ndarray:
+    stacked = _empty((len(arrays), *arrays[0].shape), dtype)
+    stacked[...] = arrays
+    return stacked
+
+
+def stack_column(values: Sequence[Any]) -> np.ndarray:
+    """Any values as one array: of numbers if they are alike, and otherwise of objects."""
+    # Python numbers have no dtype of their own, so numpy may choose one for the column.
+    dtypes = {getattr(value, "dtype", None) for value in values}
+    try:
+        if len(dtypes) == 1 and not isinstance(values[0], str | bytes):
+            column = convert(list(values if None in dtypes else map(convert, values)))
+            if column.dtype.kind not in "OSU":
+                return column
+        elif all(type(value) in _NUMBERS for value in values if not hasattr(value, "dtype")):
+            arrays = [convert(value) for value in values]
+            if len({(array.dtype, array.shape) for array in arrays}) == 1:
+                return np.stack(arrays)
+    except (ValueError, TypeError):
+        pass
+    return np.fromiter(values, object, len(values))

@@ -1,0 +1,143 @@
+"""The forms in which a source hands examples over, and the copy that makes them the caller's."""
+
+import copy
+import dataclasses
+import enum
+import sys
+import types
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from hostglobal.extras import is_a
+from hostglobal.plan import trees
+
+_IMMUTABLE = frozenset({bool, int, float, complex, str, bytes, type(None)})
+_NEVER_COPIED: tuple[Any, ...] = (*_IMMUTABLE, np.generic, jax.Array, enum.Enum, types.ModuleType)
+# An object may point back at its dataset, which must not be copied for every example.
+_OBJECTS_DEEP = 2
+_SHARED_FROM_BYTES = 1 << 20
+_SHARED_FROM_ITEMS = 4096
+
+
+class Examples(list[Any]):
+    """Examples one by one."""
+
+    reused = False  # whether whatever made them wrote a later one over the first
+
+
+class Unstacked(list[Any]):
+    """A column whose values are not stacked yet. To a pytree it is one leaf."""
+
+    def __getitem__(self, index: Any) -> Any:
+        found = super().__getitem__(index)
+        return Unstacked(found) if isinstance(index, slice) else found
+
+
+class Columns(NamedTuple):
+    """Examples that lie side by side already: example i is row i of every leaf."""
+
+    tree: Any
+    rows: int
+
+    def part(self, start: int, stop: int) -> "Columns":
+        if (start, stop) == (0, self.rows):
+            return self
+        leaves, treedef = trees.flatten(self.tree)
+        return Columns(treedef.unflatten([leaf[start:stop] for leaf in leaves]), stop - start)
+
+
+class Deferred(NamedTuple):
+    """Examples that take work to make, which threads can share: `make` is given some `items`."""
+
+    make: Callable[[Any], Examples | Columns]
+    items: Any
+
+    def part(self, start: int, stop: int) -> Examples | Columns:
+        return self.make(self.items[start:stop])
+
+
+def one_by_one(examples: Examples | Columns) -> list[Any]:
+    if not isinstance(examples, Columns):
+        return examples
+    leaves, treedef = trees.flatten(examples.tree)
+    return [treedef.unflatten([leaf[i] for leaf in leaves]) for i in range(examples.rows)]
+
+
+def keep(results: Iterable[Any]) -> Examples:
+    """Copies what a user's code gives, each before it runs again and can reuse a buffer."""
+    kept, first = Examples(), None
+    for result in results:
+        first = first if kept else result
+        kept.append(own(result))
+    if kept:
+        pairs = zip(_arrays_in(first), _arrays_in(kept[0]))
+        kept.reused = any(now.tobytes() != then.tobytes() for now, then in pairs)
+    return kept
+
+
+def _arrays_in(example: Any) -> list[np.ndarray]:
+    if isinstance(example, dict | list | tuple):
+        parts = example.values() if isinstance(example, dict) else example
+        return [array for part in parts for array in _arrays_in(part)]
+    return [example] if isinstance(example, np.ndarray) and not example.dtype.hasobject else []
+
+
+def own(value: Any, depth: int = 0) -> Any:
+    """A copy that has nothing in common with `value` that could be written to."""
+    kind = type(value)
+    if kind in _IMMUTABLE:
+        return value
+    if kind is dict:
+        return {key: own(part, depth) for key, part in value.items()}
+    if isinstance(value, np.ndarray):
+        clone = value.copy()
+        if value.dtype == object and not _IMMUTABLE.issuperset(map(type, value.flat)):
+            for index, item in np.ndenumerate(value):
+                clone[index] = own(item, depth)
+        return clone
+    if kind is list or kind is tuple:
+        flat = _IMMUTABLE.issuperset(map(type, value))
+        return kind(value if flat else [own(item, depth) for item in value])
+    if isinstance(value, bytearray | set | np.void):
+        return value.copy()
+    if isinstance(value, _NEVER_COPIED):
+        return value
+    if jax.tree_util.is_tree_node(kind):
+        parts, treedef = trees.one_level(value)
+        return treedef.unflatten([own(part, depth) for part in parts])
+    if is_a(value, "torch", "Tensor"):
+        return value.clone()
+    if is_a(value, "PIL.Image", "Image"):
+        # One that is not decoded yet is left so, since its `draft` may decode it smaller.
+        return value if getattr(value, "tile", None) else copy.copy(value)
+    return _own_object(value, depth)
+
+
+def _own_object(value: Any, depth: int) -> Any:
+    """An instance of some other class: a copy with copies of its attributes."""
+    names = trees.attributes(value)
+    if depth >= _OBJECTS_DEEP or callable(value) or hasattr(value, "__del__"):
+        return value
+    if not names and not isinstance(value, Mapping | list):
+        return value
+    try:
+        clone = copy.copy(value)
+    except Exception:  # a handle of some kind, which is not data
+        return value
+    for name, part in names.items():
+        if (dataclasses.is_dataclass(value) and not depth) or not _is_large(part):
+            object.__setattr__(clone, name, own(part, depth + 1))
+    if isinstance(value, dict | list):
+        for key, part in value.items() if isinstance(value, dict) else enumerate(value):
+            clone[key] = own(part, depth + 1)
+    return clone
+
+
+def _is_large(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple | set):
+        return len(value) > _SHARED_FROM_ITEMS
+    is_array = isinstance(value, np.ndarray) or is_a(value, "torch", "Tensor")
+    return bool((value.nbytes if is_array else sys.getsizeof(value)) > _SHARED_FROM_BYTES)

@@ -1,0 +1,58 @@
+"""What a file is, by its first bytes, for when it is not what it was given as."""
+
+import re
+import zlib
+
+_RIEGELI = bytes.fromhex("83af70d10d884a3f")
+_OPENINGS = {
+    b"PAR1": "a Parquet file",
+    _RIEGELI: "an ArrayRecord file",
+    b"ARROW1": "an Arrow file",
+    b"MMIDIDX\0\0": "the index of a Megatron dataset",
+    b"PK\3\4": "a zip archive, such as an .npz or a PyTorch file",
+    b"\x89HDF\r\n": "an HDF5 file",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd",
+    b"\xfd7zXZ\0": "compressed with xz",
+    b"version https://git-lfs": "a Git LFS pointer, whose data has not been fetched",
+}
+
+
+def recognise(head: bytes, *, text_too: bool) -> str | None:
+    """The words for a well-known format. Each test is one that tokens pass only by a fluke."""
+    for opening, words in _OPENINGS.items():
+        if head.startswith(opening):
+            return words
+    if head[4:8] == b"\0\0\0\0" and head[8:12] == _masked_crc(head[:8]):
+        return "a TFRecord file"
+    if head.startswith(b"\xff\xff\xff\xff") and head[8:12] == b"\x10\0\0\0":
+        return "an Arrow stream, as Hugging Face datasets saves"
+    if head.startswith(b"\x1f\x8b\x08") and _inflates(head):
+        return "compressed with gzip"
+    if head[4:10] == b'\0\0\0\0{"':
+        return "a safetensors file"
+    if text_too and head[257:262] == b"ustar":
+        return "a tar archive"
+    if text_too and re.match(rb'(\xef\xbb\xbf)?[\s\[]*\{\s*"[ -~]+"\s*:', head):
+        return "JSON text"
+    return None
+
+
+def _inflates(head: bytes) -> bool:
+    try:
+        return bool(zlib.decompressobj(wbits=31).decompress(head, 16))
+    except zlib.error:
+        return False
+
+
+def _masked_crc(length: bytes) -> bytes:
+    """TFRecord's checksum of 8 bytes, which is too few to need the `tfds` extra for."""
+    crc = 0xFFFFFFFF
+    for byte in length:
+        crc ^= byte
+        for _ in range(8):
+            crc = crc >> 1 ^ 0x82F63B78 * (crc & 1)
+    return mask(crc ^ 0xFFFFFFFF).to_bytes(4, "little")
+
+
+def mask(crc: int) -> int:
+    return (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF

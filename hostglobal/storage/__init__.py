@@ -1,0 +1,1 @@
+"""Files: finding them, reading their bytes, and noticing when they change."""
