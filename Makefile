@@ -4,14 +4,21 @@ VENV ?= .venv
 # Further requirements for `make test`, such as jax==0.10.2 or torch.
 WITH ?=
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
+TOUCH_JAX := plan arrays agreement streaming placement loading/test_hosts.py test_torch.py \
+	"test_docs.py::test_the_examples_run[recipes-with_torch.py]"
 
-.PHONY: demo test lint bench soak dev
+.PHONY: demo test test-jax lint bench soak dev
 
 demo: $(VENV)/.demo
 	$(BIN)/hostglobal launch --hosts 2 --devices 2 pipelines/digits.py
 
 test: dev
-	$(BIN)/python -m pytest -n 2 --dist loadfile $(PYTEST_ARGS)
+	$(PYTEST) $(PYTEST_ARGS)
+
+# Only what another version of JAX could change, and what needs PyTorch.
+test-jax: $(VENV)/.test-jax
+	$(PYTEST) $(addprefix tests/,$(TOUCH_JAX)) $(PYTEST_ARGS)
 
 lint: dev
 	$(BIN)/ruff check .
@@ -27,7 +34,7 @@ soak: dev
 dev: $(VENV)/.dev
 	$(if $(WITH),$(BIN)/python -m pip install --quiet $(WITH))
 
-$(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/python
+$(VENV)/.demo $(VENV)/.dev $(VENV)/.test-jax: $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]" $(WITH)
 	touch $@
 

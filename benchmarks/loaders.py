@@ -17,12 +17,13 @@ ROWS, WIDTH, RECORDS = 1024, 512, 65536  # a host's batch is 1,024 rows of 2 KB
 DEEP = 16
 
 
-def per_batch(make, steps):
+def per_batch(make, steps, warm=3):
     """A sampler of a new stream's seconds a batch, after its first few."""
 
     def sample():
         batches = make()
-        jax.block_until_ready(list(itertools.islice(batches, 3)))
+        for _ in range(warm):
+            jax.block_until_ready(next(batches))
         start = time.perf_counter()
         for _ in range(steps):
             jax.block_until_ready(next(batches))

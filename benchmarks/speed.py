@@ -9,7 +9,7 @@ from pathlib import Path
 import jax
 
 import hostglobal as hg
-from benchmarks import lift, loaders, overlap, scale
+from benchmarks import cliffs, lift, loaders, overlap, scale
 from benchmarks.timing import machine
 
 # Each group's packages beyond jax and numpy, and its comparisons.
@@ -19,6 +19,7 @@ GROUPS = {
     "tfds": (["grain", "tensorflow_datasets"], loaders.tfds_records),
     "overlap": (["grain"], lambda n, _: overlap.training_loop(n) + overlap.latency(n)),
     "scale": ([], lambda n, folder: scale.many_hosts(n) + scale.restore_and_start(n, folder)),
+    "cliffs": (["tensorflow_datasets"], cliffs.run),
 }
 
 

@@ -1,7 +1,11 @@
+import contextlib
+import linecache
+import logging
 import subprocess
 import sys
 import time
 from pathlib import Path
+from traceback import walk_stack
 
 import jax
 import numpy as np
@@ -54,6 +58,42 @@ def eventually(condition, seconds=20):
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.01)
+
+
+@contextlib.contextmanager
+def interrupted_at_line(count):
+    """Ctrl-C, as this thread is about to run its `count`th line of hostglobal in the block."""
+
+    def trace(frame, event, _):
+        nonlocal count
+        if not frame.f_globals.get("__name__", "").startswith("hostglobal."):
+            return None
+        if event == "call" and "__del__" in (f.f_code.co_name for f, _ in walk_stack(frame)):
+            return None  # a finalizer would swallow it
+        # No signal is handled between a `with` block and its exit, where there is a line event.
+        text = linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
+        count -= event == "line" and not text.lstrip().startswith("with ")
+        if not count:
+            raise KeyboardInterrupt  # which also ends the tracing
+        return trace
+
+    sys.settrace(trace)
+    try:
+        yield
+    finally:
+        sys.settrace(None)
+
+
+@contextlib.contextmanager
+def logged():
+    """The library's warnings, on hosts too, where there is no `caplog`."""
+    lines, handler = [], logging.Handler(logging.WARNING)
+    handler.emit = lambda record: lines.append(record.getMessage())
+    logging.getLogger("hostglobal").addHandler(handler)
+    try:
+        yield lines
+    finally:
+        logging.getLogger("hostglobal").removeHandler(handler)
 
 
 def command(*args, **options):

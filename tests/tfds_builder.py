@@ -1,8 +1,8 @@
 import tensorflow_datasets as tfds
 
 
-def prepare(data_dir, features, example, count=12):
-    """A builder whose `train` split has `example(i)` for each i, in two ArrayRecord files."""
+def prepare(data_dir, features, example, count=12, shards=2):
+    """A builder whose `train` split has `example(i)` for each i, in ArrayRecord files."""
 
     with tfds.core.registered.skip_registration():
 
@@ -21,6 +21,6 @@ def prepare(data_dir, features, example, count=12):
                 return ((i, example(i)) for i in range(count))
 
     builder = Made(data_dir=data_dir, file_format="array_record")
-    locally = tfds.download.DownloadConfig(try_download_gcs=False, num_shards=2)
+    locally = tfds.download.DownloadConfig(try_download_gcs=False, num_shards=shards)
     builder.download_and_prepare(download_config=locally)
     return builder

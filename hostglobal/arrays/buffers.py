@@ -7,9 +7,9 @@ refers to it until the runtime is done with it (`HandleNumpyArray` in jaxlib's `
 """
 
 import collections
+import contextlib
 import functools
 import math
-import os
 import pickle
 import threading
 import time
@@ -19,85 +19,84 @@ import numpy as np
 
 ALIGNMENT = 64
 _SMALLEST = 1024
-_ALWAYS_KEPT = 256 << 20  # beyond this, no more lies idle than was lately in use at one time
+_ALWAYS_KEPT = 256 << 20  # beyond this, no more lies idle than has been in use at one time
 _SWEEP_SECONDS = 10.0
 
 
 class _Claim(weakref.ref[pickle.PickleBuffer]):
     """The pool's end of a lease."""
 
-    __slots__ = ("memory",)
+    __slots__ = ("memory", "sweeps")
     memory: np.ndarray
+    sweeps: int  # how many there had been when the lease began
+
+
+class _Shelf:
+    """The buffers of one size, each by the claim of its latest lease."""
+
+    def __init__(self) -> None:
+        self.all: dict[int, _Claim] = {}
+        self.idle: collections.deque[_Claim] = collections.deque()
 
 
 class _Pool:
+    """A lease can end on any thread and inside any code, so nothing here takes a lock.
+
+    A buffer is the one thread's that pops it from `idle`, and is only put there by a lease's end.
+    """
+
     def __init__(self) -> None:
-        self._lock = threading.RLock()
-        self._claims: dict[int, _Claim] = {}
-        # A lease can die on any thread and inside any code, so its end only joins this queue.
-        self._ended: collections.deque[_Claim] = collections.deque()
-        self._idle: dict[int, list[np.ndarray]] = {}  # by size, the last to be wanted last
-        self._idle_bytes = self._leased_bytes = self._peak_bytes = 0
-        self._sweeping = False
+        self._shelves: dict[int, _Shelf] = {}
+        self._peak_bytes = self._sweeps = 0
+        self._sweeper = threading.Thread()
 
     def lease(self, size: int) -> pickle.PickleBuffer:
-        with self._lock:
-            self._take_back()
-            alike = self._idle[size] = self._idle.pop(size, [])
-            self._leased_bytes += size
-            if self._leased_bytes > self._peak_bytes:
-                self._peak_bytes = self._leased_bytes
-            if alike:
-                self._idle_bytes -= size
-                memory = alike.pop()
-            else:
-                memory = self._allocate(size)
-            lease = pickle.PickleBuffer(memory)
-            claim = _Claim(lease, self._ended.append)
-            claim.memory = memory
-            self._claims[id(claim)] = claim
-            return lease
+        shelf = self._shelves.get(size) or self._shelves.setdefault(size, _Shelf())
+        try:
+            memory = shelf.all.pop(id(shelf.idle.pop())).memory
+        except LookupError:
+            memory = self._allocate(size)
+        lease = pickle.PickleBuffer(memory)
+        claim = _Claim(lease, shelf.idle.append)
+        claim.memory, claim.sweeps = memory, self._sweeps
+        shelf.all[id(claim)] = claim
+        return lease
 
-    def _take_back(self) -> None:
-        while self._ended:
-            memory = self._claims.pop(id(self._ended.popleft())).memory
-            self._idle[len(memory)].append(memory)
-            self._leased_bytes -= len(memory)
-            self._idle_bytes += len(memory)
+    def bytes(self) -> tuple[int, int]:
+        """Of all buffers, and of the idle ones."""
+        shelves = self._shelves.copy().items()
+        return sum(n * len(s.all) for n, s in shelves), sum(n * len(s.idle) for n, s in shelves)
 
     def _allocate(self, size: int) -> np.ndarray:
-        self._trim()
-        if self._is_large() and not self._sweeping:
-            self._sweeping = True
-            threading.Thread(target=self._sweep, name="host-buffer-sweeper", daemon=True).start()
+        total, idle = self.bytes()
+        self._peak_bytes = max(self._peak_bytes, total - idle + size)
+        self._free(idle - max(_ALWAYS_KEPT, self._peak_bytes), self._sweeps)
+        if total + size > _ALWAYS_KEPT and not self._sweeper.is_alive():
+            self._sweeper = threading.Thread(target=self._sweep, name="buffer-sweeper", daemon=True)
+            self._sweeper.start()
         memory = np.empty(size + ALIGNMENT, np.uint8)
         start = -memory.ctypes.data % ALIGNMENT
         return memory[start : start + size]
 
-    def _trim(self) -> None:
-        for size, alike in self._idle.items():
-            while alike and self._idle_bytes > max(_ALWAYS_KEPT, self._peak_bytes):
-                alike.pop()
-                self._idle_bytes -= size
-
-    def _is_large(self) -> bool:
-        return self._idle_bytes + self._leased_bytes > _ALWAYS_KEPT
+    def _free(self, excess: int, last_used_by: int) -> None:
+        for size, shelf in self._shelves.copy().items() if excess > 0 else ():
+            with contextlib.suppress(LookupError):
+                while excess > 0 and shelf.idle[0].sweeps <= last_used_by:
+                    del shelf.all[id(shelf.idle.popleft())]
+                    excess -= size
 
     def _sweep(self) -> None:
         """Frees large buffers once they are no longer asked for, as after lifting a model."""
         while True:
             time.sleep(_SWEEP_SECONDS)
-            with self._lock:
-                self._take_back()
-                self._trim()
-                self._peak_bytes = self._leased_bytes
-                if not self._is_large():
-                    self._sweeping = False
-                    return
+            self._free(self.bytes()[1] - _ALWAYS_KEPT, self._sweeps - 1)
+            self._sweeps += 1
+            if self.bytes()[0] <= _ALWAYS_KEPT:
+                self._peak_bytes = 0
+                return
 
 
 _pool = _Pool()
-os.register_at_fork(after_in_child=lambda: _Pool.__init__(_pool))
 
 
 @functools.lru_cache(maxsize=4096)

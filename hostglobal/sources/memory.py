@@ -59,13 +59,8 @@ class ArraySource(BuiltInSource):
         return Columns(self._treedef.unflatten(leaves), len(indices))
 
     def sample(self) -> str:
-        rows = sampled_indices(len(self)).tolist()
-        return digest_of(
-            [
-                c.read(lambda array: digest_of_examples(array[i] for i in rows))
-                for c in self._columns
-            ]
-        )
+        rows = sampled_indices(len(self))
+        return digest_of_examples(column.read(lambda x: x[rows]) for column in self._columns)
 
 
 def _with_plain_dicts(node: Any) -> Any:

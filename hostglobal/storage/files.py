@@ -15,7 +15,7 @@ from hostglobal.errors import SourceError
 from hostglobal.storage.handles import handles
 
 PathLike = str | os.PathLike[str]
-_WORTH_MAPPING = 8  # rows of one read, for which a file takes the place of another that is open
+_WORTH_MAPPING = 8  # rows of one read
 
 
 class Stamp(NamedTuple):
@@ -98,19 +98,23 @@ class File:
 
     def mapped(self) -> np.ndarray:
         """All its bytes. Copy what is wanted at once, and then `check`."""
-        memory, array = handles.find(self._key) or self.handle(File._map)
-        if memory.size() < self.size:  # touching a page past the end would kill the process
-            self.check()
+        return self._whole(self.handle(File._map))
+
+    def mapped_if_cheap(self, rows: int) -> np.ndarray | None:
+        """None for a few rows of a file that would take the place of another that is open."""
+        if (mapping := handles.find(self._key)) is not None:
+            return self._whole(mapping)
+        return self.mapped() if rows >= _WORTH_MAPPING or handles.has_room() else None
+
+    def _whole(self, mapping: tuple[mmap.mmap, np.ndarray]) -> np.ndarray:
+        if mapping[0].size() < self.size:  # touching a page past the end would kill the process
             raise self._changed("it has been cut short")
-        return array  # type: ignore[no-any-return]
+        return mapping[1]
 
     def _map(self) -> tuple[mmap.mmap, np.ndarray]:
         with self.reading() as file:
             memory = mmap.mmap(file.fileno(), self.size, access=mmap.ACCESS_READ)
         return memory, np.frombuffer(memory, np.uint8)
-
-    def is_worth_mapping(self, rows: int) -> bool:
-        return rows >= _WORTH_MAPPING or handles.find(self._key) is not None or handles.has_room()
 
     @contextlib.contextmanager
     def _naming_errors(self) -> Iterator[None]:
@@ -135,26 +139,26 @@ def read_rows(
     files: Sequence[File], numbers: np.ndarray, starts: np.ndarray, size: int
 ) -> np.ndarray:
     """A row of `size` bytes from each of `starts`, in the files with those `numbers`."""
-    distinct, counts = np.unique(numbers, return_counts=True) if len(files) > 1 else ([0], None)
-    if len(distinct) == 1:
-        file = files[distinct[0]]
-        rows: np.ndarray = np.ndarray(
-            (file.size - size + 1, size), np.uint8, file.mapped(), 0, (1, 1)
-        )[starts]
+    if not len(numbers):
+        return np.empty((0, size), np.uint8)
+    if len(files) == 1 or (numbers == numbers[0]).all():
+        file = files[numbers[0]]
+        every = np.ndarray((file.size - size + 1, size), np.uint8, file.mapped(), 0, (1, 1))
+        rows: np.ndarray = every[starts]
         file.check()
         return rows
-    assert counts is not None
     rows = np.empty((len(starts), size), np.uint8)
-    order = np.argsort(numbers, kind="stable")
-    places, offsets, stop = order.tolist(), starts[order].tolist(), 0
-    for number, count in zip(np.asarray(distinct).tolist(), counts.tolist()):
-        file, start, stop = files[number], stop, stop + count
-        if file.is_worth_mapping(count):
-            whole = file.mapped()
-            for i in range(start, stop):
-                rows[places[i]] = whole[offsets[i] : offsets[i] + size]
+    places: dict[int, list[tuple[int, int]]] = {}
+    for row, (number, start) in enumerate(zip(numbers.tolist(), starts.tolist())):
+        places.setdefault(number, []).append((row, start))
+    for number, wanted in places.items():
+        file = files[number]
+        if (whole := file.mapped_if_cheap(len(wanted))) is not None:
+            for row, start in wanted:
+                rows[row] = whole[start : start + size]
             file.check()
         else:
-            for i, data in enumerate(file.read(offsets[start:stop], [size] * count), start):
-                rows[places[i]] = np.frombuffer(data, np.uint8)
+            found = file.read([start for _, start in wanted], [size] * len(wanted))
+            for (row, _), data in zip(wanted, found):
+                rows[row] = np.frombuffer(data, np.uint8)
     return rows

@@ -2,9 +2,7 @@
 
 import collections
 import contextlib
-import os
 import resource
-import threading
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -12,32 +10,32 @@ _MOST = 1 << 15  # half of the mappings that Linux allows a process by default
 
 
 class _Handles:
-    """The files last used. One that is dropped closes once no reader refers to it."""
+    """The files last used. One that is dropped closes once no reader refers to it.
+
+    Each change is one call on a dict, so it needs no lock, which a finalizer could not take.
+    """
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()
         self._open: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
         self._has_raised_limit = False
 
     def find(self, key: Hashable) -> Any | None:
-        with self._lock:
-            if (handle := self._open.get(key)) is not None:
-                self._open.move_to_end(key)
-            return handle
+        try:
+            self._open.move_to_end(key)
+            return self._open[key]
+        except KeyError:
+            return None
 
     def open(self, key: Hashable, opener: Callable[[], Any]) -> Any:
         if (handle := self.find(key)) is None:
-            with self._lock:
-                while self._open and not self.has_room():
+            while not self.has_room():
+                with contextlib.suppress(KeyError):  # other threads have closed the rest
                     self._open.popitem(last=False)
-            handle = opener()
-            with self._lock:
-                self._open[key] = handle
+            handle = self._open[key] = opener()
         return handle
 
     def forget(self, key: Hashable) -> None:
-        with self._lock:
-            self._open.pop(key, None)
+        self._open.pop(key, None)
 
     def has_room(self) -> bool:
         """Half of the process's descriptors are left to the rest of the program."""
@@ -59,4 +57,3 @@ def _bounded(limit: int) -> int:
 
 
 handles = _Handles()
-os.register_at_fork(after_in_child=lambda: _Handles.__init__(handles))

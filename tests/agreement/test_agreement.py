@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import gc
-import logging
 import threading
 import time
 
@@ -16,7 +15,7 @@ from jax.experimental.multihost_utils import sync_global_devices
 import hostglobal as hg
 from hostglobal import _jax
 from hostglobal.streaming import waiting
-from tests.helpers import drain, eventually, make_mesh, outcome, whole_of
+from tests.helpers import drain, eventually, logged, make_mesh, outcome, whole_of
 
 Pair = collections.namedtuple("Pair", "x y")
 
@@ -401,15 +400,12 @@ def test_padding_sees_each_row_once_however_uneven_the_hosts(run_hosts):
 @pytest.mark.parametrize("prefetch", [0, 2])
 def test_a_late_host_is_logged_and_named_on_every_host(run_hosts, prefetch):
     def host():
-        lines, handler = [], logging.Handler()
-        handler.emit = lambda record: lines.append(record.getMessage())
-        logging.getLogger("hostglobal").addHandler(handler)
         usual, waiting.WARN_AFTER = waiting.WARN_AFTER, 1.0
         batches = (time.sleep(4.5 * (i == 2 == jax.process_index())) or own(i) for i in range(4))
         sync_global_devices("start")
-        found = drain(wrap(batches, timeout=2.5, prefetch=prefetch), len)
+        with logged() as lines:
+            found = drain(wrap(batches, timeout=2.5, prefetch=prefetch), len)
         waiting.WARN_AFTER = usual
-        logging.getLogger("hostglobal").removeHandler(handler)
         return *found, lines
 
     found = run_hosts(host, hosts=4)

@@ -281,3 +281,20 @@ def test_the_plan_cache_is_bounded():
     for width in range(300):
         assert lift(np.zeros((2, width), np.int8)).shape == (2, width)
     assert len(shared._plans) == 128
+
+
+def test_lifting_is_an_explicit_transfer():
+    with jax.transfer_guard("disallow"):
+        _jax._private_put_works.cache_clear()
+        options = {"batch_size": 4, "mesh": make_mesh(data=2), "prefetch": 0}
+        batch, valid = next(hg.Loader(ROWS[:3], remainder="pad", with_valid=True, **options))
+        lifted, scattered = lift(ROWS), hg.scatter_from_host(ROWS, mesh=make_mesh(data=2))
+        with pytest.raises(jax.errors.JaxRuntimeError, match="Disallowed"):
+            jax.jit(jnp.sum)(ROWS)
+    assert lifted.tolist() == scattered.tolist() == ROWS.tolist()
+    assert (batch[:3].tolist(), valid.tolist()) == (ROWS[:3].tolist(), [1, 1, 1, 0])
+
+
+def test_a_list_of_large_integers_is_not_rounded():
+    with jax.enable_x64(True):
+        assert lift([2**63 + 1, 1]).tolist() == [2**63 + 1, 1]

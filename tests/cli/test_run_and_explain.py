@@ -1,6 +1,7 @@
 import json
 import os
 import sys
+from xml.etree import ElementTree
 
 import jax
 import numpy as np
@@ -142,3 +143,20 @@ def test_explain_takes_structs():
     text = str(hg.explain(example, batch_size=16, mesh=mesh, partition=partition))
     assert "float32[16, 3] 192 B" in text
     assert "stays on the host" in text
+
+
+def test_names_with_control_characters_stay_text(tmp_path, cli):
+    path, picture, odd = tmp_path / "run.yaml", tmp_path / "plan.svg", r'"d\e[2J\nFAKE"'
+    path.write_text(f"mesh: {{{odd}: -1}}\nbatch_size: 8\npartition: [{odd}]")
+    options = ["explain", path, "--hosts", 2, "--leaf", "x\x9b2J=int32[3]"]
+    texts = [
+        cli(*options, "--plot", picture),
+        cli(*options, "--set", "partition=[other]", code=1),
+        cli(*options, "--set", f"mesh={{{odd}: 0}}", code=1),
+        picture.read_text(),
+    ]
+    for text in texts:
+        assert r"d\x1b[2J\nFAKE" in text
+        assert not {"\x1b", "\x9b"} & set(text)
+        assert "\nFAKE" not in text
+    ElementTree.parse(picture)

@@ -237,3 +237,32 @@ def test_the_schema_is_current_takes_every_example_and_refuses_mistakes():
     ):
         with pytest.raises(jsonschema.ValidationError):
             jsonschema.validate(bad, schema)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (f"name: &a {'x' * 100_000}\nbatch_axes: [{'*a, ' * 1000}]", "100,000 characters"),
+        (f"name: &a {'x' * 4000}\nbatch_axes: [{'*a, ' * 1000}]", "1 MiB of text"),
+        (f"{'x' * 1000}: {'y' * 4000}", "unknown key"),
+        (f"check: {'y' * 4000}", "The choices are"),
+        ("batch_size: 1e29", "batch_size"),
+        ("epochs: 1e29", "epochs"),
+        ("mesh: {data: 1e29}", "from 1 to"),
+        ("mesh: {" + ", ".join(f"a{i}: 1" for i in range(40)) + "}", "40 axes"),
+        ('source: {kind: arrays, path: "a\\0b"}', "NUL"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_value_past_a_limit_gets_a_short_error(load, content, message):
+    with pytest.raises(hg.ConfigError, match=f"run.yaml:.*{message}") as raised:
+        load(content)
+    assert len(str(raised.value)) < 800
+
+
+def test_the_most_axes_make_a_mesh_that_lifts(load):
+    config = load("mesh: {data: -1, " + ", ".join(f"a{i}: 1" for i in range(31)) + "}")
+    assert next(config.wrap([np.arange(8)])).tolist() == list(range(8))
+    assert len(assumed_grid(config, 2, 2).axis_names) == 32
+    with pytest.raises(hg.ConfigError, match=r"at most 2\*\*28"):
+        config.loader(source=range(8), batch_size=10**29)

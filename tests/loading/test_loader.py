@@ -261,3 +261,11 @@ def test_a_stop_iteration_in_a_transform_is_an_error_and_not_the_end():
 def test_what_is_no_source_says_so(source, message):
     with pytest.raises(hg.SourceError, match=message):
         load(source)
+
+
+def test_a_mix_of_thousands_of_parts_with_awkward_weights_runs_and_resumes():
+    sizes = {f"part {i}": 100_003 + 17 * i for i in range(3000)}
+    parts = {name: range(size) for name, size in sizes.items()}
+    mix = hg.Mix(parts, weights={name: 1 / size for name, size in sizes.items()})
+    options = {"shuffle": True, "epochs": None, "check": "shapes"}
+    check_resumes_exactly(lambda: load(mix, **options), lambda x: x.tolist(), steps=3, after=1)

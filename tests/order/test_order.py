@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from benchmarks.campaign import oracle
 from hostglobal.order.mix import Interleaving
 from hostglobal.order.positions import Order
 from hostglobal.order.shuffle import derive_key, example_rng
@@ -133,3 +134,20 @@ def test_a_mix_takes_each_part_in_turn_and_never_drifts(weights, start):
         [parts[77]],
         [places[77]],
     ]
+
+
+@pytest.mark.parametrize("start", [0, 2**61])
+@pytest.mark.parametrize(
+    "weights",
+    [
+        [Fraction(1, 1000 + 7 * i * i) for i in range(300)],
+        [1, 5],  # a share of exactly a half, again and again
+        [10**40 - 1, 5 * 10**40 + 1],
+        [10**40 + 1, 5 * 10**40 - 1],
+    ],
+    ids=["1/size", "ties", "just below ties", "just above ties"],
+)
+def test_weights_of_many_digits_interleave_exactly(weights, start):
+    parts, places = interleave(np.arange(start, start + 30), weights)
+    expected = [oracle.part_at(position, weights) for position in range(start, start + 30)]
+    assert list(zip(parts.tolist(), places.tolist())) == expected

@@ -1,11 +1,17 @@
 """Arrays and token files."""
 
+import gzip
 import pickle
+import shutil
+import tarfile
 
 import numpy as np
+import pyarrow
 import pytest
+from pyarrow import parquet
 
 import hostglobal as hg
+from tests.helpers import FIXTURES
 
 COLUMNS = {"image": np.arange(60.0).reshape(10, 2, 3), "label": np.arange(10)}
 
@@ -137,3 +143,64 @@ def test_a_bad_token_file_is_named(tmp_path, damage, options, message):
     damage(path)
     with pytest.raises(hg.SourceError, match=f"train.bin.*{message}"):
         hg.sources.tokens(path, **{"seq_len": 4, "dtype": "uint16"} | options)[0]
+
+
+def test_raw_tokens_named_npy_are_read_as_raw(tmp_path):
+    path = write(tmp_path / "part-0.npy", range(5), "<u4")
+    assert hg.sources.tokens(path, seq_len=4, dtype="uint32")[0]["targets"].tolist() == [1, 2, 3, 4]
+    with pytest.raises(hg.SourceError, match="does not record its dtype"):
+        hg.sources.tokens(path, seq_len=4)
+
+
+def test_files_of_different_dtypes_make_one_source(tmp_path):
+    np.save(tmp_path / "a.npy", np.uint8([1, 2, 3]))
+    np.save(tmp_path / "b.npy", np.array([70000, 5, 6], ">i8"))
+    batch = hg.sources.tokens(tmp_path / "*.npy", seq_len=2).read_batch([1, 0, 1])
+    assert batch["inputs"].tolist() == [[70000, 5], [1, 2], [70000, 5]]
+
+
+def write_array_record(path):
+    from array_record.python.array_record_module import ArrayRecordWriter
+
+    writer = ArrayRecordWriter(str(path), "group_size:1")
+    writer.write(b"a record")
+    writer.close()
+
+
+def write_tar(path):
+    with tarfile.open(path, "w") as archive:
+        archive.add(__file__, "member")
+
+
+def write_arrow(path):
+    table = pyarrow.table({"ids": range(100)})
+    with pyarrow.ipc.new_stream(path, table.schema) as writer:
+        writer.write(table)
+
+
+@pytest.mark.parametrize("dtype", ["uint16", "uint32", None])
+@pytest.mark.parametrize(
+    ("writer", "words"),
+    [
+        (write_array_record, "an ArrayRecord file"),
+        (lambda path: parquet.write_table(pyarrow.table({"ids": range(100)}), path), "a Parquet"),
+        (lambda path: shutil.copy(min(FIXTURES.glob("tfds/*/*/*.tfrecord-*")), path), "a TFRecord"),
+        (write_arrow, "an Arrow stream"),
+        (write_tar, "a tar archive"),
+        (lambda path: path.write_bytes(gzip.compress(bytes(range(200)))), "compressed with gzip"),
+        (lambda path: path.write_text('{"text": "abcd"}\n' * 64), "JSON text"),
+        (lambda path: np.savez(path.open("wb"), ids=np.arange(100)), "a zip archive"),
+    ],
+)
+def test_a_file_of_another_format_is_not_taken_for_tokens(tmp_path, writer, words, dtype):
+    writer(tmp_path / "train.bin")
+    with pytest.raises(hg.SourceError, match=f"train.bin is {words}"):
+        hg.sources.tokens(tmp_path / "train.bin", seq_len=4, dtype=dtype)
+
+
+def test_text_is_tokens_to_a_model_that_reads_bytes(tmp_path):
+    (tmp_path / "text").write_text('{"text": "abcd"}')
+    assert (
+        bytes(hg.sources.tokens(tmp_path / "text", seq_len=3, dtype="u1")[0]["inputs"].tolist())
+        == b'{"t'
+    )

@@ -1,0 +1,90 @@
+"""Other libraries' objects as sources."""
+
+import pickle
+
+import cloudpickle
+import datasets
+import grain
+import numpy as np
+import pandas
+import pyarrow
+import pytest
+
+import hostglobal as hg
+from tests.helpers import make_mesh
+
+
+def load(source, **options):
+    return hg.Loader(source, **{"mesh": make_mesh(data=2), "batch_size": 4} | options)
+
+
+def values(loader):
+    return [value for batch in loader for value in batch.tolist()]
+
+
+@pytest.mark.parametrize("cut", [np.s_[:32], np.s_[8:], np.s_[::2]])
+def test_a_grain_split_of_a_shuffle_never_takes_in_held_out_rows(cut):
+    split = grain.MapDataset.range(40).shuffle(1)[cut]
+    for source, epochs in [(split, 3), (split.map(int), None), (hg.Mix({"a": split}), None)]:
+        with pytest.raises(hg.SourceError, match=r"sliced after a shuffle.*MapDataset.source"):
+            load(source, epochs=epochs)
+    assert values(load(split)) == list(split)
+    assert values(load(grain.MapDataset.source(split), epochs=3)) == list(split) * 3
+    before = grain.MapDataset.range(40)[cut].shuffle(1)
+    assert sorted(values(load(before, epochs=2))) == sorted([*range(40)[cut]] * 2)
+
+
+@pytest.mark.parametrize("then", [lambda x: x.batch(16), lambda x: x.batch(16)[::2].map(abs)])
+def test_an_infinite_grain_dataset_is_known_whatever_follows(then):
+    source = then(grain.MapDataset.range(5).repeat())
+    loader = load(source, batch_size=6)
+    assert next(loader).tolist() == [source[i].tolist() for i in range(6)]
+    with pytest.raises(TypeError, match="never ends"):
+        len(loader)
+    with pytest.raises(hg.SourceError, match="infinite"):
+        load(source, shuffle=True)
+
+
+def test_a_dataset_with_splits_says_to_choose_one():
+    split = datasets.Dataset.from_dict({"x": [1, 2, 3, 4]})
+    with pytest.raises(hg.SourceError, match=r"choose a split, as in dataset\['train'\]"):
+        load(datasets.DatasetDict({"train": split, "test": split}))
+
+
+def test_a_pyarrow_table_gives_numpy_text_and_nulls():
+    columns = {
+        "label": pyarrow.array([1, 2, 3, 4], pyarrow.uint8()),
+        "ids": pyarrow.array([[1, 2], [3, 4], [5, 6], [7, 8]], pyarrow.list_(pyarrow.int16())),
+        "grid": [[[i, i], [i, i]] for i in range(4)],
+        "text": ["a", None, "c", "d"],
+        "ragged": [[1], None, [], [2, None]],
+        "nested": [{"score": i / 2} for i in range(4)],
+    }
+    table = pyarrow.table(columns)
+    chunked = pyarrow.concat_tables([table[:1], table[:0], table[1:]])
+    (batch,) = load(chunked, partition={"*": "full", "text": "host", "ragged": "host"})
+    assert (batch["label"].dtype, batch["ids"].dtype) == (np.uint8, np.int16)
+    for key in ("label", "ids", "grid"):
+        assert batch[key].tolist() == table[key].to_pylist()
+    assert batch["nested"]["score"].tolist() == [0, 0.5, 1, 1.5]
+    assert list(batch["text"].value) == columns["text"]
+    assert [x if x is None else list(x) for x in batch["ragged"].value] == columns["ragged"]
+
+
+def test_a_data_frames_rows_are_examples_whatever_its_labels():
+    frame = pandas.DataFrame(np.arange(16).reshape(4, 4), index=[3, 2, 1, 0])
+    assert next(load(frame))[1].tolist() == [1, 5, 9, 13]
+
+
+def test_the_read_function_can_be_sent_to_another_process(tmp_path):
+    np.arange(17, dtype=np.uint16).tofile(tmp_path / "t.bin")
+    np.save(tmp_path / "inputs.npy", np.full((4, 2), 100))
+    parts = {
+        "tokens": hg.sources.tokens(tmp_path / "t.bin", seq_len=2, dtype="uint16"),
+        "npy": hg.sources.arrays(tmp_path / "inputs.npy"),
+        "list": [{"inputs": [7, 7]}],
+    }
+    loader = load(hg.Mix(parts), epochs=None, transform=lambda x, rng: np.int32(x["inputs"]))
+    expected, feed = next(loader).tolist(), loader._feed
+    read = pickle.loads(cloudpickle.dumps(feed._read))
+    assert read(feed._order.locate(np.arange(4))).batch.tolist() == expected
