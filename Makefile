@@ -1,11 +1,11 @@
 # Every target installs what it needs into $(VENV).
 PYTHON ?= python3
 VENV ?= .venv
-# Further requirements for `make test`, such as jax==0.10.2 or torch.
+# Further requirements for `make test`, such as torch and torchdata.
 WITH ?=
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
-TOUCH_JAX := plan arrays agreement streaming placement loading/test_hosts.py test_torch.py \
+TOUCH_JAX := plan arrays agreement streaming placement stacks loading/test_hosts.py test_torch.py \
 	"test_docs.py::test_the_examples_run[recipes-with_torch.py]"
 
 .PHONY: demo test test-jax lint bench soak dev

@@ -1,6 +1,7 @@
-"""How long the survivor lasts when a host is killed or frozen, with no launcher to step in."""
+"""How long one host lasts when the other raises, is killed or is frozen, with no launcher."""
 
 import concurrent.futures
+import contextlib
 import itertools
 import os
 import signal
@@ -10,6 +11,7 @@ import sys
 import time
 
 TIMEOUT = 10
+TOGETHER = "an exception under fail_together"
 
 
 def host(address, me, victim, fate, where):
@@ -23,17 +25,18 @@ def host(address, me, victim, fate, where):
     jax.distributed.initialize(
         address, 2, int(me), cluster_detection_method="deactivate", coordinator_bind_address=address
     )
-    mesh = jax.sharding.Mesh(np.array(jax.devices()), ("data",))
+    mesh = hg.make_mesh({"data": -1})
     batches = hg.GlobalIterator(itertools.repeat(np.ones(2)), mesh=mesh, timeout=TIMEOUT)
     try:
-        for step, batch in enumerate(batches):
-            if step == 5 and me == victim:
-                time.sleep(1)  # so that the other host is already waiting
-                print("at", time.time(), flush=True)
-                assert fate != "an exception", "the loop body fails on this host alone"
-                os.kill(os.getpid(), signal.Signals[fate])
-            if where == "a collective":
-                float(batch.sum())
+        with hg.fail_together() if fate == TOGETHER else contextlib.nullcontext():
+            for step, batch in enumerate(batches):
+                if step == 5 and me == victim:
+                    time.sleep(1)  # so that the other host is already waiting
+                    print("at", time.time(), flush=True)
+                    assert fate.startswith("SIG"), "the loop body fails on this host alone"
+                    os.kill(os.getpid(), signal.Signals[fate])
+                if where == "a collective":
+                    float(batch.sum())
     except Exception as error:
         print("at", time.time(), type(error).__name__, flush=True)
         raise
@@ -75,9 +78,12 @@ def scenario(delay, victim, fate, where):
 def run():
     cases = list(itertools.product((1, 0), ("SIGKILL", "SIGSTOP"), ("next()", "a collective")))
     cases.insert(0, (1, "an exception", "a collective"))
+    cases += itertools.product((1, 0), [TOGETHER], ("next()", "a collective"))
     with concurrent.futures.ThreadPoolExecutor(len(cases)) as pool:  # they mostly wait
         found = list(pool.map(lambda i: scenario(4 * i, *cases[i]), range(len(cases))))
-    return {"timeout": TIMEOUT, "cases": found, "passed": all(c["exit code"] for c in found)}
+    in_time = all(c["ends after seconds"] < 5 for c in found if c["fate"] == TOGETHER)
+    passed = in_time and all(c["exit code"] for c in found)
+    return {"timeout": TIMEOUT, "cases": found, "passed": passed}
 
 
 if __name__ == "__main__":

@@ -70,7 +70,7 @@ def steps_a_second(hosts, ready, rounds):
     marks = []
 
     def simulate(host):
-        store = Rounds(f"simulated/{ready}", host, range(hosts), timeout=600)
+        store = Rounds(lambda _: f"simulated/{ready}", 0, host, range(hosts), timeout=600)
         agreement = Member(store, host, step=0, settings={"check": "sampled"}, remainder=None)
         for _ in range(rounds + 1):
             steps = [

@@ -7,6 +7,7 @@ import time
 import jax
 import numpy as np
 
+import hostglobal as hg
 from benchmarks.loaders import Rows, bare_gather, ours, with_grain
 from benchmarks.timing import compare, in_turns
 
@@ -30,6 +31,32 @@ def training_loop(rounds):
     peer = "the same loop on a resident batch"
     samples = in_turns({"hostglobal": lambda: loop(False), peer: lambda: loop(True)}, rounds)
     return compare("a loop with a 10 ms step", samples, {peer: 1 / 1.02})
+
+
+def failing_together(rounds):
+    """Steps that keep the GIL and the store busy, so that any cost would show."""
+    data, small = Rows(), jax.jit(lambda batch: batch["x"][0, 0])
+
+    def loop(block):
+        with block(), ours(data.source, batch_size=jax.device_count()) as loader:
+            small(next(loader))
+            start = time.perf_counter()
+            for _ in range(100):
+                small(next(loader)).block_until_ready()
+            return (time.perf_counter() - start) / 100
+
+    peer = "the same outside it"
+    samplers = {
+        "hostglobal": lambda: loop(hg.fail_together),
+        peer: lambda: loop(contextlib.nullcontext),
+    }
+    return compare(
+        "a loop of tiny steps in fail_together", in_turns(samplers, rounds), {peer: None}
+    )
+
+
+def run(rounds, _):
+    return training_loop(rounds) + failing_together(rounds) + latency(rounds)
 
 
 def latency(rounds):

@@ -17,7 +17,7 @@ GROUPS = {
     "lift": ([], lambda n, _: lift.small_leaves(2 * n) + lift.images(n)),
     "loader": (["grain"], loaders.arrays_and_tokens),
     "tfds": (["grain", "tensorflow_datasets"], loaders.tfds_records),
-    "overlap": (["grain"], lambda n, _: overlap.training_loop(n) + overlap.latency(n)),
+    "overlap": (["grain"], overlap.run),
     "scale": ([], lambda n, folder: scale.many_hosts(n) + scale.restore_and_start(n, folder)),
     "cliffs": (["tensorflow_datasets"], cliffs.run),
 }

@@ -8,9 +8,11 @@ import jax
 import numpy as np
 from jax.experimental.multihost_utils import process_allgather, sync_global_devices
 
+import hostglobal as hg
+
 
 def all_devices():
-    return jax.sharding.Mesh(np.array(jax.devices()), ("data",))
+    return hg.make_mesh({"data": -1})
 
 
 def machine():

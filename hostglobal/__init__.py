@@ -1,5 +1,8 @@
 """Input for multi-host JAX: host batches to global arrays, checked on every step."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from hostglobal import sources, testing
 from hostglobal.arrays.lift import (
     complete_partition_spec_tree,
@@ -23,9 +26,10 @@ from hostglobal.errors import (
     StateError,
 )
 from hostglobal.explaining.explanation import explain
+from hostglobal.failing import fail_together
 from hostglobal.loading.loader import Loader
 from hostglobal.loading.mix import Mix
-from hostglobal.mesh import device_groups
+from hostglobal.mesh import device_groups, make_mesh
 from hostglobal.placement.gather import gather_to_host, to_numpy
 from hostglobal.placement.partial import to_partial
 from hostglobal.placement.reduce import all_reduce
@@ -58,6 +62,7 @@ __all__ = [
     "device_groups",
     "empty_on_host",
     "explain",
+    "fail_together",
     "from_shards",
     "gather_to_host",
     "global_to_host_array",
@@ -67,9 +72,19 @@ __all__ = [
     "host_to_global_specs",
     "load_config",
     "local_shards",
+    "make_mesh",
     "scatter_from_host",
     "sources",
     "testing",
     "to_numpy",
     "to_partial",
 ]
+
+if TYPE_CHECKING:
+    from hostglobal import checkpoint as checkpoint
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name == "checkpoint":  # on first use, since it imports Orbax
+            return importlib.import_module("hostglobal.checkpoint")
+        raise AttributeError(f"module 'hostglobal' has no attribute {name!r}")

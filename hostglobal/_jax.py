@@ -15,13 +15,30 @@ logger = logging.getLogger("hostglobal")
 # Takes a block for each local device, in mesh order and already of the device dtype. JAX may
 # alias the blocks, and holds a reference to each for as long as it reads or aliases it.
 Put = Callable[[Sequence[np.ndarray]], jax.Array]
+_COPIES_ANYWAY = ("gpu",)
 
 
 def _private(module: str, name: str) -> Any:
     return getattr(importlib.import_module(module), name)
 
 
-def _private_put(sharding: NamedSharding, shape: tuple[int, ...], dtype: np.dtype) -> Put:
+def entries(spec: PartitionSpec) -> tuple[Any, ...]:
+    """A spec's entry for each dimension. Newer versions do not iterate over every spec."""
+    return tuple(getattr(spec, "partitions", spec))
+
+
+def _is_registered(kind: type) -> bool:
+    is_named_tuple = issubclass(kind, tuple) and hasattr(kind, "_fields")
+    return is_named_tuple or kind in _private("jax._src.tree_util", "_registry")
+
+
+# The private registry is asked only on the old versions that have no public way.
+is_tree_node: Callable[[type], bool] = getattr(jax.tree_util, "is_tree_node", _is_registered)
+
+
+def _private_put(
+    sharding: NamedSharding, shape: tuple[int, ...], dtype: np.dtype, copy: bool = False
+) -> Put:
     put = _private("jax._src.lib", "xla_client").batched_device_put
     with_sharding = _private("jax._src.core", "update_aval_with_sharding")
     aval = with_sharding(jax.core.ShapedArray(shape, dtype), sharding)
@@ -32,7 +49,7 @@ def _private_put(sharding: NamedSharding, shape: tuple[int, ...], dtype: np.dtyp
         guard = guard_of_thread()  # the caller asked for this transfer, as with `device_put`
         before, guard.explicit_device_put = guard.explicit_device_put, True
         try:
-            return put(aval, sharding, blocks, devices, True, enable_x64=True)
+            return put(aval, sharding, blocks, devices, True, copy, enable_x64=True)
         finally:
             guard.explicit_device_put = before
 
@@ -89,8 +106,38 @@ def _private_put_works() -> bool:
 
 def make_put(sharding: NamedSharding, shape: tuple[int, ...], dtype: np.dtype) -> Put:
     """A function from this host's blocks to the global array. It does not communicate."""
-    route = _private_put if _private_put_works() else _public_put
+    route = _private_put if _private_put_works() and _is_default_memory(sharding) else _public_put
     return route(sharding, shape, dtype)
+
+
+def make_copying_put(
+    sharding: NamedSharding, shape: tuple[int, ...], dtype: np.dtype
+) -> Put | None:
+    """A put that is done with the blocks when it returns, where that saves a copy of our own.
+
+    A GPU's runtime copies every transfer into pinned memory anyway, and `force_copy` has it do so
+    during the call (PJRT's `kImmutableOnlyDuringCall`).
+    """
+    saves = _local_devices(sharding.mesh)[0].platform in _COPIES_ANYWAY
+    if saves and _private_put_works() and _is_default_memory(sharding) and _forced_copy_works():
+        return _private_put(sharding, shape, dtype, True)
+    return None
+
+
+@functools.cache
+def _forced_copy_works() -> bool:
+    """Whether a block that is large and aligned, as aliasing needs, can be overwritten at once."""
+    sharding = NamedSharding(Mesh(np.array(jax.local_devices()[:1]), ("rows",)), PartitionSpec())
+    memory = np.ones((4 << 20) + 64, np.uint8)
+    block = memory[-memory.ctypes.data % 64 :][: 4 << 20]
+    with jax.transfer_guard("allow"):
+        array = _private_put(sharding, block.shape, block.dtype, True)([block])
+        block[...] = 0
+        return bool(np.asarray(array).all())
+
+
+def _is_default_memory(sharding: NamedSharding) -> bool:
+    return bool(sharding.memory_kind == _local_devices(sharding.mesh)[0].default_memory().kind)
 
 
 def context_manager_mesh() -> Mesh | None:

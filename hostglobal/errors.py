@@ -1,7 +1,8 @@
 """The library's errors, and the phrases that their messages share."""
 
 import difflib
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Callable, Iterable, Sequence
 
 
 class HostGlobalError(Exception):
@@ -75,6 +76,24 @@ def name_hosts(hosts: Iterable[int]) -> str:
     """`host 7`, or `hosts 0-6, 9`."""
     hosts = set(hosts)
     return f"{'host' if len(hosts) == 1 else 'hosts'} {ranges(hosts)}"
+
+
+def with_machines(message: str, name_of: Callable[[int], str | None], *, most: int = 8) -> str:
+    """`message`, and then the machine of each host that it names; the odd ones out first.
+
+    On a TPU pod, a host's number is not that of the worker which one logs in to.
+    """
+    groups = [
+        [range(int(a), int(b or a) + 1) for a, b in re.findall(r"(\d+)(?:-(\d+))?", listed)]
+        for listed in re.findall(r"\bhosts? (\d{1,5}\b(?:(?:-|, )\d{1,5}\b)*)", message)
+    ]
+    groups.sort(key=lambda runs: sum(map(len, runs)))
+    hosts = dict.fromkeys(host for runs in groups for run in runs for host in run[:most])
+    named = [f"host {h} ({printable(name)})" for h in list(hosts)[:most] if (name := name_of(h))]
+    if not named:
+        return message
+    more = ", and others" * (len(hosts) > most)
+    return message + ("\n" if "\n" in message else " ") + f"Machines: {', '.join(named)}{more}."
 
 
 def host_table(found: dict[int, str], *, most: int = 8) -> str:

@@ -1,23 +1,44 @@
 """JAX meshes: the ambient one, building one, and splitting devices into groups."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import mesh_utils
-from jax.sharding import AxisType, Mesh
+from jax.sharding import AxisType, Mesh, NamedSharding
 
 from hostglobal import _jax, arguments
 from hostglobal.errors import ConfigError, PartitionError
 from hostglobal.plan.grid import HostGrid
-from hostglobal.plan.layout import MeshLayout
+from hostglobal.plan.layout import MOST_AXES, Refuse, lay_out, pretended_slices
+from hostglobal.plan.rules import Rule, parse_rule, partitions_in
 
 
-def resolve_mesh(mesh: Mesh | None) -> Mesh:
-    """`mesh`, or else the calling thread's ambient mesh."""
+def resolve_mesh(mesh: Mesh | None, partition: Any = None) -> Mesh:
+    """`mesh`; or else that of a `NamedSharding` in `partition`, or this thread's ambient mesh.
+
+    Whatever else is wrong with `partition` is left for when hosts can tell each other.
+    """
+    return mesh_for(parse_rule(partition, leaf=_sharding_or_none), mesh)
+
+
+def _sharding_or_none(value: Any, _: str) -> NamedSharding | None:
+    return value if isinstance(value, NamedSharding) else None
+
+
+def mesh_for(rule: Rule, mesh: Mesh | None) -> Mesh:
+    """As `resolve_mesh`, for a partition that has been parsed."""
+    for path, part in partitions_in(rule):
+        if isinstance(part, NamedSharding) and isinstance(part.mesh, Mesh):
+            if mesh is not None and part.mesh != mesh:
+                raise PartitionError(
+                    f"{path} is on {part.mesh}, but the batch is to go on {mesh}, or on its "
+                    "devices in another order. Use one mesh, or pass the sharding's .spec."
+                )
+            mesh = part.mesh
     if mesh is None:
         ambient = jax.sharding.get_mesh()
         mesh = _jax.context_manager_mesh() if ambient.empty else ambient
@@ -36,25 +57,71 @@ def grid_of(mesh: Mesh) -> HostGrid:
     return HostGrid(mesh.axis_names, np.reshape(owners, mesh.devices.shape))
 
 
-def slices_of(devices: Sequence[Any]) -> list[list[Any]]:
-    """Devices by slice. Where the platform reports only one, each host stands for a slice."""
-    slices = _grouped(devices, lambda device: getattr(device, "slice_index", 0))
-    return slices if len(slices) > 1 else _grouped(devices, lambda device: device.process_index)
+def make_mesh(
+    sizes: Mapping[str, int], *, dcn: Mapping[str, int] | None = None, axis_types: str = "auto"
+) -> Mesh:
+    """A mesh of all devices, on one slice or on many.
+
+    Args:
+      sizes: Each axis's size, in order. One may be -1, and takes the devices that remain.
+      dcn: Axes across slices; `sizes` is then within a slice. An axis in both is multiplied, and
+        the others come first. Without it, slices go on the first axis that they divide.
+      axis_types: `"auto"` or `"explicit"`.
+    """
+    arguments.one_of("axis_types", axis_types, ("auto", "explicit"))
+    sizes, dcn = _checked("sizes", sizes), _checked("dcn", dcn) if dcn else {}
+    return build_mesh(sizes, dcn, axis_types, lambda key, problem: ConfigError(f"{key} {problem}"))
 
 
-def build_mesh(layout: MeshLayout, axis_types: Sequence[AxisType]) -> Mesh:
-    """A mesh of all devices, each slice's in the order that JAX picks for the hardware."""
-    slices = slices_of(jax.devices()) if layout.slices > 1 else [jax.devices()]
-    if len(set(map(len, slices))) > 1:
+def _checked(name: str, sizes: Any) -> dict[str, int]:
+    if not isinstance(sizes, Mapping) or not 0 < len(sizes) <= MOST_AXES:
         raise ConfigError(
-            f"slices have {sorted(set(map(len, slices)))} devices, but dcn_mesh needs equal ones. "
-            "Build the mesh in code."
+            f'{name} must map from 1 to {MOST_AXES} axes to their sizes, as {{"data": -1}} does, '
+            f"but is {sizes!r:.200}."
         )
-    parts = [
-        mesh_utils.create_device_mesh(layout.within, devices, allow_split_physical_axes=True)
-        for devices in slices
-    ]
-    return Mesh(layout.join(parts), layout.axis_names, axis_types=tuple(axis_types))
+    if list(sizes.values()).count(-1) > 1:
+        raise ConfigError(f"only one axis of {name} can be -1. Give the others their sizes.")
+    for axis in sizes:
+        if not isinstance(axis, str):
+            raise ConfigError(f"axes are named by strings, but {name} has the key {axis!r}.")
+    return {
+        axis: -1 if size == -1 else arguments.whole_number(f"{name}[{axis!r}]", size, least=1)
+        for axis, size in sizes.items()
+    }
+
+
+def build_mesh(
+    sizes: Mapping[str, int], dcn: Mapping[str, int], axis_types: str, refuse: Refuse
+) -> Mesh:
+    """Within a slice, devices are in the order that JAX picks for the hardware."""
+    devices = list(jax.devices())
+    slices = _grouped(sorted(devices, key=_slice_of), _slice_of)
+    is_even = len(set(map(len, slices))) == 1
+    if not dcn:
+        slices = slices if is_even else [devices]
+        layout = lay_out(sizes, {}, len(devices), len(slices), refuse)
+    else:
+        are_real = len(slices) > 1
+        slices = slices if are_real else _grouped(devices, lambda device: device.process_index)
+        if len(set(map(len, slices))) > 1:
+            found = sorted(set(map(len, slices)))
+            raise refuse("dcn", f"needs equal slices, but they have {found} devices.")
+        count = len(slices) if are_real else pretended_slices(dcn, len(slices), len(devices))
+        layout = lay_out(sizes, dcn, len(devices), count, refuse)
+    if layout.slices == len(slices):
+        parts = [
+            mesh_utils.create_device_mesh(layout.within, each, allow_split_physical_axes=True)
+            for each in slices
+        ]
+    else:  # slices that are only pretended have no wiring of their own
+        in_order = np.array([device for each in slices for device in each])
+        parts = list(in_order.reshape(layout.slices, *layout.within))
+    kind = AxisType.Explicit if axis_types == "explicit" else AxisType.Auto
+    return Mesh(layout.join(parts), layout.axis_names, axis_types=(kind,) * len(layout.axis_names))
+
+
+def _slice_of(device: Any) -> int:
+    return getattr(device, "slice_index", None) or 0
 
 
 def device_groups(

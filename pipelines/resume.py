@@ -52,15 +52,14 @@ def main():
     loader = config.loader(source={"image": images, "label": labels}, transform=add_noise)
     weights = jnp.zeros((64, 10), device=jax.NamedSharding(config.mesh, jax.P(None, "model")))
 
-    with ocp.CheckpointManager(args.folder.resolve()) as manager:
+    with ocp.CheckpointManager(args.folder.resolve()) as manager, hg.fail_together():
         done = manager.latest_step() or 0
         if done:
             items = ocp.args.Composite(
-                model=ocp.args.StandardRestore({"weights": weights}), loader=ocp.args.JsonRestore()
+                model=ocp.args.StandardRestore({"weights": weights}),
+                loader=hg.checkpoint.Restore(loader),
             )
-            restored = manager.restore(done, args=items)
-            weights = restored["model"]["weights"]
-            loader.set_state(restored["loader"])
+            weights = manager.restore(done, args=items)["model"]["weights"]
         steps = range(done + 1, args.steps + 1)
         for step in tqdm(steps, initial=done, total=args.steps, disable=args.log or not leader):
             batch = next(loader)
@@ -73,7 +72,7 @@ def main():
             if step % args.save_every == 0:
                 items = ocp.args.Composite(
                     model=ocp.args.StandardSave({"weights": weights}),
-                    loader=ocp.args.JsonSave(loader.get_state()),
+                    loader=hg.checkpoint.Save(loader),
                 )
                 manager.save(step, args=items)
     if leader:

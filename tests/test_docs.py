@@ -17,7 +17,7 @@ import jax
 import pytest
 
 import hostglobal as hg
-from tests.helpers import ROOT
+from tests.helpers import ROOT, make_mesh
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 OPTIONAL = {"with_tf_data.py": "tensorflow", "with_torch.py": "torch"}
@@ -55,8 +55,10 @@ def cases():
 def test_the_examples_run(run_hosts, tmp_path, files, program, commands):
     def host():
         os.chdir(tmp_path)
+        with (no_mesh := jax.set_mesh(make_mesh())):
+            pass  # leaving it again undoes whatever the examples set
         exec(compile(program, "the page's examples", "exec"), {"__name__": "examples"})
-        jax.set_mesh(None)
+        no_mesh.__exit__(None, None, None)
 
     for name, body in files.items():
         (tmp_path / name).write_text(body)
@@ -74,7 +76,8 @@ def test_the_examples_run(run_hosts, tmp_path, files, program, commands):
 
 def test_the_api_page_has_every_public_name_with_its_real_signature():
     text = " ".join((ROOT / "docs/api.md").read_text().split())
-    for prefix, module in {"hg": hg, "hg.sources": hg.sources, "hg.testing": hg.testing}.items():
+    modules = {"hg": hg} | {f"hg.{n}": getattr(hg, n) for n in ("sources", "testing", "checkpoint")}
+    for prefix, module in modules.items():
         for name in module.__all__:
             assert f"{prefix}.{name}" in text
             if f"{prefix}.{name}(" in text:

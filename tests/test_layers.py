@@ -14,7 +14,7 @@ LAYERS = [
     {"sources"},
     {"order"},
     {"loading"},
-    {"config", "explaining", "testing"},
+    {"config", "explaining", "testing", "checkpoint", "failing"},
     {"cli"},
     {"__init__", "__main__"},
 ]

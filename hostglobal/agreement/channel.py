@@ -10,12 +10,12 @@ from typing import Self
 import jax
 from jax.sharding import Mesh
 
-from hostglobal.agreement import messages
-from hostglobal.agreement.reports import Verdict
+from hostglobal.agreement import messages, roster
+from hostglobal.agreement.member import Member
 from hostglobal.agreement.rounds import Rounds, check_usable
 from hostglobal.digest import digest_of
 from hostglobal.errors import summarise
-from hostglobal.mesh import grid_of, resolve_mesh
+from hostglobal.mesh import grid_of
 
 _made: dict[str, "itertools.count[int]"] = collections.defaultdict(itertools.count)
 
@@ -26,24 +26,40 @@ class Channel:
     Otherwise a host that failed would pair its next stream with its peers' present one.
     """
 
-    def __init__(self, mesh: Mesh | None, name: str, check: str) -> None:
-        self.mesh = resolve_mesh(mesh)
-        self._host, self._hosts = jax.process_index(), grid_of(self.mesh).hosts
-        self._prefix = None
-        self._run = 0
-        if check != "none" and len(self._hosts) > 1 and self._host in self._hosts:
+    def __init__(self, mesh: Mesh, name: str, check: str) -> None:
+        self.mesh = mesh
+        self._host, self._hosts = jax.process_index(), grid_of(mesh).hosts
+        self._is_shared = check != "none" and len(self._hosts) > 1 and self._host in self._hosts
+        if self._is_shared:
             check_usable(len(self._hosts))
-            digest = digest_of([_mesh_digest(self.mesh), str(name)])
-            self._prefix = f"hostglobal/{digest}/{next(_made[digest])}"
+            self._digest = digest_of([_mesh_digest(mesh), str(name)])
+            self._join(0)
+            roster.sign_in()
+
+    def _join(self, generation: int) -> None:
+        self._generation, self._run = generation, 0
+        streams = f"hostglobal/{generation}/{self._digest}"
+        self._stream = f"{streams}/{next(_made[streams])}"
+
+    def _keys(self, generation: int) -> str:
+        """Where the present run's keys are.
+
+        A host that has started again has made none of its peers' old streams. So in a later
+        generation, streams are counted anew, in the order in which they come to their first step.
+        """
+        if generation != self._generation:
+            self._join(generation)
+        return f"{self._stream}/{self._run}"
 
     def rounds(self, timeout: float) -> Rounds | None:
         """This host's side of the present run, or None if it has nobody to agree with."""
-        if self._prefix is None:
+        if not self._is_shared:
             return None
-        return Rounds(f"{self._prefix}/{self._run}", self._host, self._hosts, timeout)
+        return Rounds(self._keys, self._generation, self._host, self._hosts, timeout)
 
     def next_run(self) -> None:
-        self._run += 1
+        if self._is_shared:
+            self._run += 1
 
     def __enter__(self) -> Self:
         return self
@@ -52,9 +68,9 @@ class Channel:
         """Tells the peers if the stream could not be made."""
         if error is not None and (rounds := self.rounds(math.inf)) is not None:
             with contextlib.suppress(Exception):  # the first error is the one to report
-                ending = messages.not_made(self._host, summarise(error))
-                rounds.conclude(Verdict(ending=ending).encode())
-                rounds.leave()
+                rounds.follow_restarts()
+                member = Member(rounds, self._host, step=0, settings={}, remainder=None)
+                member.leave(messages.not_made(self._host, summarise(error)))
 
 
 @functools.lru_cache(maxsize=32)

@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from hostglobal.agreement import messages
-from hostglobal.agreement.reports import DELIVER, Detail, Report, StepReport, Verdict
+from hostglobal.agreement import messages, roster
+from hostglobal.agreement.reports import DELIVER, Detail, Ending, Report, StepReport, Verdict
 from hostglobal.agreement.rounds import Rounds
 from hostglobal.agreement.verdict import Remainder, judge
-from hostglobal.errors import summarise
 
 
 class Member:
@@ -23,7 +22,7 @@ class Member:
         remainder: Remainder | None,
     ) -> None:
         self._rounds = rounds
-        self._host = host
+        self.host = host
         self._settings: dict[str, Any] | None = settings
         self._remainder = remainder
         self.step = step  # the first that is not agreed
@@ -50,34 +49,34 @@ class Member:
     def offer(self, steps: Sequence[StepReport], detail: Detail | None = None) -> Verdict | None:
         """Reports the steps that are ready. Returns the verdict, if it comes soon."""
         report = Report(tuple(steps), self._settings, detail)
-        self._settings = None
         if self._rounds is None:
-            return self._follow(judge({self._host: report}, self.step, self._remainder))
+            return self._follow(judge({self.host: report}, self.step, self._remainder))
         return self._read(self._rounds.arrive(report.encode(), self._decide))
 
     def poll(self) -> Verdict | None:
         return None if self._rounds is None else self._read(self._rounds.poll())
 
     def late(self) -> list[int]:
-        return [self._host] if self._rounds is None else self._rounds.late()
+        return [self.host] if self._rounds is None else self._rounds.late()
 
     def give_up(self, waited: float) -> Verdict | None:
         """Ends the stream on every host, unless the round has been settled meanwhile."""
         verdict = Verdict(ending=messages.timed_out(self.step, self.late(), waited))
         if self._rounds is None:
             return verdict
-        return self._read(self._rounds.conclude(verdict.encode()))
+        return self._read(self._rounds.conclude(_written(verdict)))
 
-    def leave(self, error: BaseException | None = None) -> None:
-        """Tells peers that this host agrees to no more steps, and why. It never waits for them."""
+    def leave(self, why: Ending | None = None) -> None:
+        """Tells peers that this host agrees to no more steps. It never waits for them."""
         if self._rounds is None:
             return
         while self.latest.ending is None:  # twice, if the round was settled just before
-            ending = messages.closed(self.step, self._host)
-            if error is not None:
-                ending = messages.failed(self.step, {self._host: summarise(error)})
-            self._read(self._rounds.conclude(Verdict(ending=ending).encode()))
+            verdict = Verdict(ending=why or messages.closed(self.step, self.host))
+            self._read(self._rounds.conclude(_written(verdict)))
         self._rounds.leave()
+
+    def with_machines(self, message: str) -> str:
+        return message if self._rounds is None else roster.name_machines(message)
 
     def _decide(self, texts: dict[int, str] | None) -> str:
         if texts is None:  # the same reports as last round give the same verdict
@@ -86,12 +85,20 @@ class Member:
             decoded = {text: Report.decode(text) for text in set(texts.values())}
             reports = {host: decoded[texts[host]] for host in sorted(texts)}
             verdict = judge(reports, self.step, self._remainder)
-        return verdict._replace(last_host=self._host).encode()
+        return _written(verdict._replace(last_host=self.host))
 
     def _read(self, text: str | None) -> Verdict | None:
         return None if text is None else self._follow(Verdict.decode(text))
 
     def _follow(self, verdict: Verdict) -> Verdict:
-        self.latest = verdict
+        self.latest, self._settings = verdict, None
         self.step += verdict.actions.count(DELIVER)
         return verdict
+
+
+def _written(verdict: Verdict) -> str:
+    """Only the host that writes an ending looks its machines up."""
+    if verdict.ending is not None and verdict.ending.message:
+        message = roster.name_machines(verdict.ending.message)
+        verdict = verdict._replace(ending=verdict.ending._replace(message=message))
+    return verdict.encode()

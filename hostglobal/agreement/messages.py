@@ -96,7 +96,9 @@ def _difference(details: Mapping[int, Detail]) -> tuple[str, dict[int, str], str
 
 
 def _lifted(leaf: Any) -> str:
-    return f"{array_type(leaf[0], leaf[1])} over {leaf[2]}" if leaf else "nothing"
+    return (
+        f"{array_type(leaf[0], leaf[1])} over {leaf[2]} in {leaf[3]} memory" if leaf else "nothing"
+    )
 
 
 def _fix_for(types: Sequence[str]) -> str:

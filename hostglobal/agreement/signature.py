@@ -27,7 +27,9 @@ class Signature:
     def layout(self) -> list[Any]:
         """The signature as plain data: the skeleton, and each leaf's dtype, shape and split."""
         leaves = [
-            None if x is None else [x.dtype.name, x.shape, split_of(x.sharding.spec)]
+            None
+            if x is None
+            else [x.dtype.name, x.shape, split_of(x.sharding.spec), x.sharding.memory_kind]
             for x in self.structs
         ]
         return [to_skeleton(self.treedef), leaves]
@@ -50,8 +52,10 @@ class Signature:
 
     @classmethod
     def from_layout(cls, layout: Sequence[Any], mesh: Mesh) -> "Signature":
-        def struct(dtype: str, shape: list[int], split: list[list[str]]) -> jax.ShapeDtypeStruct:
-            sharding = NamedSharding(mesh, spec_of(split))
+        def struct(
+            dtype: str, shape: list[int], split: list[list[str]], memory: str
+        ) -> jax.ShapeDtypeStruct:
+            sharding = NamedSharding(mesh, spec_of(split), memory_kind=memory)
             return jax.ShapeDtypeStruct(shape, np.dtype(dtype), sharding=sharding)
 
         skeleton, leaves = layout

@@ -9,7 +9,7 @@ from jax.tree_util import PyTreeDef
 from hostglobal.arrays.lifter import lifter_for
 from hostglobal.errors import DtypeError
 from hostglobal.mesh import grid_of, resolve_mesh
-from hostglobal.plan.partitions import is_lifted, parse_partition, to_spec
+from hostglobal.plan.partitions import bare_spec, is_lifted, parse_partition, to_spec
 from hostglobal.plan.rows import HostShard
 from hostglobal.plan.rules import assign, parse_rule
 
@@ -27,7 +27,7 @@ def host_to_global_array(
     Args:
       host_arrays: A pytree of numpy arrays, or of anything that converts to them.
       partition: A partition, or a prefix tree of them.
-      mesh: The ambient mesh by default.
+      mesh: By default that of a `NamedSharding` in `partition`, or else the ambient one.
       holds: `"examples"` if the host supplies whole rows, or `"blocks"` if only its own piece of
         every dimension. By default, blocks for a bare `PartitionSpec` and otherwise examples.
       copy: False promises that the caller will never write to these arrays again.
@@ -60,8 +60,8 @@ def data_partition_type_to_spec(partition: Any, *, mesh: Mesh | None = None) -> 
         parsed = parse_partition(leaf, "partition")
         if not is_lifted(parsed):
             return None
-        if isinstance(parsed, PartitionSpec) and mesh is None:
-            return parsed
+        if (spec := bare_spec(parsed)) is not None and mesh is None:
+            return spec
         names = () if parsed == "replicated" else resolve_mesh(mesh).axis_names
         return to_spec(parsed, names, "the batch")
 
@@ -77,4 +77,6 @@ def complete_partition_spec_tree(treedef: PyTreeDef, partition_spec_tree: Any) -
 
 def host_shard(*, partition: Any, mesh: Mesh | None = None) -> HostShard:
     """Which part of the data this host should read."""
-    return HostShard(parse_rule(partition), grid_of(resolve_mesh(mesh)), jax.process_index())
+    return HostShard(
+        parse_rule(partition), grid_of(resolve_mesh(mesh, partition)), jax.process_index()
+    )

@@ -15,10 +15,10 @@ from hostglobal import arguments
 from hostglobal.arrays.dtypes import as_array, device_dtype, x64_enabled
 from hostglobal.arrays.staging import StagedLeaf
 from hostglobal.errors import DtypeError, PartitionError
-from hostglobal.mesh import grid_of, resolve_mesh
+from hostglobal.mesh import grid_of, mesh_for
 from hostglobal.plan import trees
 from hostglobal.plan.leaves import Holds, plan_leaves
-from hostglobal.plan.partitions import Partition
+from hostglobal.plan.partitions import Partition, memory_of
 from hostglobal.plan.rules import Rule, assign, parse_rule, set_aside
 from hostglobal.plan.trees import OnHost
 
@@ -88,7 +88,10 @@ class Lifter:
         dtypes = [device_dtype(leaves[i].dtype, self.x64, named[i][0]) for i in lifted]
         shapes = [(*named[i], leaves[i].shape) for i in lifted]
         plans = plan_leaves(shapes, self.grid, self.host, self.holds, same_rows=self._same_rows)
-        staged = {i: StagedLeaf(p, dtype, self.mesh) for i, p, dtype in zip(lifted, plans, dtypes)}
+        staged = {
+            i: StagedLeaf(p, dtype, self.mesh, memory_of(named[i][1]))
+            for i, p, dtype in zip(lifted, plans, dtypes)
+        }
         return BatchPlan([staged.get(i) for i in range(len(leaves))])
 
     @contextlib.contextmanager
@@ -117,6 +120,5 @@ def lifter_for(
     """The lifter for a caller's arguments. `default` stands for `holds=None`."""
     if holds is not None:
         arguments.one_of("holds", holds, ("examples", "blocks"))
-    return _shared_lifter(
-        parse_rule(partition), resolve_mesh(mesh), holds or default, x64_enabled(), same_rows
-    )
+    rule = parse_rule(partition)
+    return _shared_lifter(rule, mesh_for(rule, mesh), holds or default, x64_enabled(), same_rows)

@@ -61,7 +61,9 @@ def is_partial(x: jax.Array) -> bool:
 
 def device_blocks(x: jax.Array) -> dict[Any, np.ndarray]:
     """What each local device stores."""
-    if not is_partial(x):  # of which JAX gives no `addressable_shards`
+    # Some versions give no shards of a partial sum; older ones take it for a replicated array,
+    # and so give its first piece for every device.
+    if not is_partial(x) or x.is_fully_replicated:
         return {shard.device: np.asarray(shard.data) for shard in x.addressable_shards}
     pieces = [x.addressable_data(i) for i in range(len(x.sharding.addressable_devices))]
     return {next(iter(piece.devices())): np.asarray(piece) for piece in pieces}

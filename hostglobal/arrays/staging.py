@@ -17,10 +17,12 @@ _CACHE_SIZED = 256 << 10
 class StagedLeaf:
     """All that can be worked out about lifting a leaf before its values are known."""
 
-    def __init__(self, plan: LeafPlan, dtype: np.dtype, mesh: Mesh) -> None:
+    def __init__(
+        self, plan: LeafPlan, dtype: np.dtype, mesh: Mesh, memory_kind: str | None = None
+    ) -> None:
         self.plan = plan
         self.dtype = dtype
-        self.sharding = NamedSharding(mesh, plan.spec)
+        self.sharding = NamedSharding(mesh, plan.spec, memory_kind=memory_kind)
         block = plan.block_shape
         self._shape = (len(plan.blocks), *block)
         self._whole_rows = block[1:] == plan.local_shape[1:]
@@ -35,12 +37,17 @@ class StagedLeaf:
     def _put(self) -> _jax.Put:
         return _jax.make_put(self.sharding, self.plan.global_shape, self.dtype)
 
+    @functools.cached_property
+    def _copying_put(self) -> _jax.Put | None:
+        return _jax.make_copying_put(self.sharding, self.plan.global_shape, self.dtype)
+
     def lift(self, array: np.ndarray, copy: bool) -> jax.Array:
-        if copy or array.dtype != self.dtype or not (self._whole_rows and array.flags.c_contiguous):
-            blocks = self._stage(array)
-        else:
+        put = self._copying_put if copy else self._put
+        if put and array.dtype == self.dtype and self._whole_rows and array.flags.c_contiguous:
             blocks = list(array.reshape(self._shape)) if array.ndim else [array]
-        return self._put(blocks if self._order is None else [blocks[i] for i in self._order])
+        else:
+            put, blocks = self._put, self._stage(array)
+        return put(blocks if self._order is None else [blocks[i] for i in self._order])
 
     def _stage(self, array: np.ndarray) -> list[np.ndarray]:
         staged = buffers.blocks(self._shape, self.dtype)

@@ -1,23 +1,21 @@
 """`Config`: the mesh, partition, source and loader that a file describes."""
 
 import functools
-import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import jax
-from jax.sharding import AxisType, Mesh
+from jax.sharding import Mesh
 
 from hostglobal import sources
 from hostglobal.arrays.lift import host_shard
 from hostglobal.errors import ConfigError
 from hostglobal.loading.loader import Loader
 from hostglobal.loading.mix import Mix
-from hostglobal.mesh import build_mesh, slices_of
+from hostglobal.mesh import build_mesh
 from hostglobal.plan.grid import HostGrid
-from hostglobal.plan.layout import MeshLayout, combine, fit_sizes
+from hostglobal.plan.layout import lay_out, pretended_slices
 from hostglobal.plan.rows import HostShard
 from hostglobal.storage.files import PathLike
 from hostglobal.storage.listing import expand
@@ -66,9 +64,8 @@ class Config:
     @functools.cached_property
     def mesh(self) -> Mesh:
         """Built from all devices on first use, which must follow `jax.distributed.initialize`."""
-        layout = self._layout(jax.device_count(), len(slices_of(jax.devices())))
-        kind = AxisType.Explicit if self._settings.axis_types == "explicit" else AxisType.Auto
-        return build_mesh(layout, [kind] * len(layout.axis_names))
+        settings = self._settings
+        return build_mesh(settings.mesh, settings.dcn_mesh, settings.axis_types, self._refuse)
 
     def host_shard(self) -> HostShard:
         """Which part of the data this host should read."""
@@ -91,17 +88,8 @@ class Config:
             arguments["mesh"] = self.mesh
         return arguments | {"partition": self.partition} | overrides
 
-    def _layout(self, devices: int, slices: int) -> MeshLayout:
-        if not self._settings.dcn_mesh:
-            return combine({}, self._fit("mesh", devices, "devices"))
-        across = self._fit("dcn_mesh", slices, "slices (or hosts, where there are no slices)")
-        return combine(across, self._fit("mesh", devices // slices, "devices in a slice"))
-
-    def _fit(self, key: str, total: int, unit: str) -> dict[str, int]:
-        try:
-            return fit_sizes(getattr(self._settings, key), total, unit)
-        except ConfigError as error:
-            raise self._document.error([key], str(error)) from None
+    def _refuse(self, key: str, problem: str) -> ConfigError:
+        return self._document.error(["dcn_mesh" if key == "dcn" else "mesh"], problem)
 
     def __repr__(self) -> str:
         return f"Config({str(self._document.path)!r})"
@@ -119,8 +107,9 @@ def assumed_grid(config: Config, hosts: int, devices: int) -> HostGrid:
 
     It has as many slices as `dcn_mesh` asks for, or with a -1 there, one for each host.
     """
-    asked = math.prod(config._settings.dcn_mesh.values())
-    layout = config._layout(hosts * devices, asked if asked > 0 and not hosts % asked else hosts)
+    sizes, dcn = config._settings.mesh, config._settings.dcn_mesh
+    slices = pretended_slices(dcn, hosts, hosts * devices)
+    layout = lay_out(sizes, dcn, hosts * devices, slices, config._refuse)
     return HostGrid(layout.axis_names, layout.hosts_in_order(hosts, devices))
 
 

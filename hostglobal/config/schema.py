@@ -10,10 +10,10 @@ from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag,
 from hostglobal.arguments import MOST_ROWS
 from hostglobal.config.document import Document, Keys
 from hostglobal.errors import suggest
+from hostglobal.plan.layout import MOST_AXES
 from hostglobal.plan.partitions import KINDS
 from hostglobal.sources.formats.tokens import token_dtype
 
-MOST_AXES = 32  # numpy's limit on dimensions
 _MOST_DEVICES = 1 << 30
 _IN_CODE_ONLY = {
     "with_valid": "It changes the loop, so it is set in code: config.loader(with_valid=True).",

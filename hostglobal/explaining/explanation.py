@@ -38,7 +38,7 @@ def explain(
 
     `example` is one example, with no batch dimension: a pytree of arrays or `ShapeDtypeStruct`s.
     """
-    grid = grid_of(resolve_mesh(mesh))
+    grid = grid_of(resolve_mesh(mesh, partition))
     return Explanation(example, batch_size, grid, partition, holds, "that of the live mesh")
 
 

@@ -55,19 +55,21 @@ class LoaderFeed:
         self._places = {axes: np.searchsorted(self._rows, each) for axes, each in held.items()}
         self._all_alike = all(len(each) == len(self._rows) for each in held.values())
         self._has_compared_parts = False
-        self.seek(Place(0, 0))
+        self.start = self.seek(None)
 
     def end_from(self, position: int) -> int | None:
         if self._total is None or self._options.remainder != "drop":
             return self._total
         return self._total - (self._total - position) % self.batch_size
 
-    def seek(self, place: Place) -> None:
+    def seek(self, place: Place | None) -> Place:
+        place = place or Place(0, 0)
         self._position, self._stop = place.cursor, self.end_from(place.cursor)
         self._ahead: Iterator[Located] = iter(())
         if self._total is not None and self._stop is not None and self._stop < self._total:
             name, dropped = self._options.name, self._total - self._stop
             logger.info('%s: remainder="drop" drops the last %d examples.', name, dropped)
+        return place
 
     def fetch(self) -> HostBatch | None:
         start, size = self._position, self.batch_size
@@ -136,6 +138,9 @@ class LoaderFeed:
         if problem := self.remainder_problem(position):
             raise StateError(problem)
         return Place(position, position // self.batch_size)
+
+    def state_file(self) -> tuple[str, int]:
+        return "loader.json", self._lifter.grid.hosts[0]
 
     def remainder_problem(self, position: int) -> str | None:
         if self._total is None or self._options.remainder != "error":

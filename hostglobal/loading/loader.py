@@ -14,12 +14,10 @@ from hostglobal.loading.mix import Mix
 from hostglobal.loading.parts import epoch_length, open_parts, order_of
 from hostglobal.loading.read import Reader, Transform
 from hostglobal.loading.state import Identity
-from hostglobal.streaming.feed import Place
+from hostglobal.mesh import resolve_mesh
 from hostglobal.streaming.options import Options
 from hostglobal.streaming.remainder import Rows
 from hostglobal.streaming.stream import Stream
-
-_START = Place(0, 0)
 
 
 class Loader(Stream[LoaderFeed]):
@@ -58,14 +56,14 @@ class Loader(Stream[LoaderFeed]):
         timeout: float = 600.0,
         name: str = "input",
     ) -> None:
-        with Channel(mesh, name, check) as channel:
+        with Channel(resolve_mesh(mesh, partition), name, check) as channel:
             batch_size = arguments.batch_size(batch_size)
             options = Options(prefetch, batch_size, remainder, with_valid, check, timeout, name)
             # Each leaf is read for the rows that it needs, so they need not be the same.
             lifter = lifter_for(partition, channel.mesh, None, "examples", same_rows=False)
             rows = Rows(lifter, batch_size)
             feed = _open(source, shuffle, seed, epochs, transform, read_threads, rows, options)
-            super().__init__(feed, _START, rows, options, channel)
+            super().__init__(feed, feed.start, rows, options, channel)
 
     def __len__(self) -> int:
         """The number of steps in the whole stream, at this batch size."""
@@ -85,10 +83,6 @@ class Loader(Stream[LoaderFeed]):
                 "no steps. Call reset() to go through it again, or raise epochs."
             )
         return self
-
-    def reset(self) -> None:
-        """Rewinds to the start of the stream. Call it on every host."""
-        self._restart(_START)
 
 
 def _open(

@@ -52,7 +52,7 @@ class Reader:
         threads = 1 if ready else min(self._threads, rows)
         shares = [(rows * i // threads, rows * (i + 1) // threads) for i in range(threads)]
         done = _in_threads([functools.partial(self._prepare, where, fetched, *s) for s in shares])
-        if threads > 1 and any(reused for _, reused in done):
+        if any(reused for _, reused in done):
             logger.warning(
                 "A source or a transform reuses one buffer for its results, which threads would "
                 "overwrite. Going on with read_threads=1; return new arrays to use more."
@@ -86,18 +86,20 @@ class Reader:
     ) -> tuple[list[Piece], bool]:
         """One thread's share of the fetched rows, and whether it saw a buffer being reused."""
         pieces: list[Piece] = []
+        is_shared = stop - start < len(where.indices)
         for rows, each in fetched:
             first, last = max(start, 0), min(stop, len(rows))
             if first < last:
                 pieces.append((rows[first:last], each.part(first, last)))
             start, stop = start - len(rows), stop - len(rows)
-        steps = list(pieces)
+        reused = is_shared and _any_written_over(pieces)
         if self._transform is not None:
             all_rows = np.concatenate([rows for rows, _ in pieces])
             examples = [example for _, each in pieces for example in one_by_one(each)]
             order = np.argsort(all_rows)
             pieces = [(all_rows[order], keep(self._transformed(where, all_rows, examples, order)))]
-        return pieces, any(type(each) is Examples and each.reused for _, each in steps + pieces)
+            reused |= is_shared and _any_written_over(pieces)
+        return pieces, reused
 
     def _transformed(
         self, where: Located, rows: np.ndarray, examples: list[Any], order: np.ndarray
@@ -120,6 +122,10 @@ class Reader:
         """What errors call an example."""
         name = self._parts[where.parts[row]].name
         return f"{where.indices[row]}" + ("" if name is None else f" of {label(name)}")
+
+
+def _any_written_over(pieces: Sequence[Piece]) -> bool:
+    return any(type(each) is Examples and each.were_written_over() for _, each in pieces)
 
 
 def _in_threads(jobs: Sequence[Callable[[], Any]]) -> list[Any]:

@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
 
 from hostglobal import _jax
 from hostglobal.arrays import buffers
@@ -20,11 +19,10 @@ from hostglobal.plan.partitions import split_of
 class Blocks:
     """The blocks of one global array, numbered in row-major order."""
 
-    def __init__(
-        self, path: str, shape: Sequence[int], dtype: np.dtype, mesh: Any, spec: PartitionSpec
-    ) -> None:
+    def __init__(self, path: str, shape: Sequence[int], dtype: np.dtype, sharding: Any) -> None:
+        mesh, spec = sharding.mesh, sharding.spec
         self.shape, self.dtype = tuple(shape), dtype
-        self.sharding = NamedSharding(mesh, spec)
+        self.sharding = sharding
         self._grid = grid_of(mesh)
         self._split = split_of(spec, len(shape))
         self._devices = mesh.local_devices
@@ -86,7 +84,7 @@ def collect(arrays: Sequence[Any], wire: Wire, *, keep: bool) -> list[np.ndarray
     """The whole of each global array where `keep` is set. Other hosts only send their blocks."""
     if len(wire.hosts) == 1:
         return [np.array(x) for x in arrays]
-    leaves = [Blocks("x", x.shape, x.dtype, x.sharding.mesh, x.sharding.spec) for x in arrays]
+    leaves = [Blocks("x", x.shape, x.dtype, x.sharding) for x in arrays]
     senders = [leaf.senders() for leaf in leaves]
     size = max(_size(leaves, [sent[host] for sent in senders]) for host in wire.hosts)
     wholes = [np.empty(leaf.shape, leaf.dtype) for leaf in leaves] if keep else []

@@ -12,7 +12,7 @@ from hostglobal.mesh import grid_of
 from hostglobal.placement.blocks import collect
 from hostglobal.placement.partial import reduced
 from hostglobal.placement.scatter import check_root
-from hostglobal.placement.wire import Wire, check_alike
+from hostglobal.placement.wire import Wire
 from hostglobal.plan import trees
 from hostglobal.plan.partitions import split_of
 from hostglobal.plan.trees import OnHost
@@ -75,7 +75,7 @@ def _gather(arrays: Named, root: int | None) -> Named:
         return None, ", ".join(f"{path} {_describe(x)}" for path, x in arrays.items())
 
     call = "to_numpy" if root is None else f"gather_to_host(host={root})"
-    check_alike(wire.exchange(call, announce)[1], "what to gather")
+    wire.check_alike(wire.exchange(call, announce)[1], "what to gather")
     wholes = collect([reduced(x) for x in arrays.values()], wire, keep=root in (None, wire.host))
     return dict(zip(arrays, wholes))
 

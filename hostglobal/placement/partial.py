@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
+from hostglobal import _jax
 from hostglobal.arrays.lower import is_partial
 from hostglobal.errors import DtypeError, PartitionError, suggest
 from hostglobal.plan.partitions import split_of
@@ -32,13 +33,13 @@ def to_partial(x: jax.Array, axis: str | Sequence[str]) -> jax.Array:
     if any(kind != AxisType.Explicit for kind in mesh.axis_types):
         raise PartitionError(
             f"JAX keeps partial sums only on Explicit axes, but this mesh has {mesh.axis_types}. "
-            "Make it with jax.make_mesh, or with `axis_types: explicit` in YAML."
+            'Pass axis_types="explicit" to hg.make_mesh, or write that key in YAML.'
         )
     if not jnp.issubdtype(x.dtype, jnp.number):
         raise DtypeError(f"x is {x.dtype}, which cannot be summed. Cast it to a number first.")
     unreduced = tuple(name for name in mesh.axis_names if name in (*axes, *spec.unreduced))
     with jax.set_mesh(mesh):
-        return _partial_maker(mesh, spec.partitions, unreduced)(reduced(x))
+        return _partial_maker(mesh, _jax.entries(spec), unreduced)(reduced(x))
 
 
 @functools.lru_cache(maxsize=64)
@@ -55,7 +56,7 @@ def _partial_maker(
 
 def summed_sharding(x: Any) -> NamedSharding:
     """The sharding that a partial sum has once it is summed."""
-    return NamedSharding(x.sharding.mesh, PartitionSpec(*x.sharding.spec.partitions))
+    return NamedSharding(x.sharding.mesh, PartitionSpec(*_jax.entries(x.sharding.spec)))
 
 
 def reduced(x: jax.Array) -> jax.Array:

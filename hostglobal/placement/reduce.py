@@ -11,7 +11,7 @@ from hostglobal.arrays.dtypes import as_array, device_dtype
 from hostglobal.digest import digest_of_arrays
 from hostglobal.errors import DtypeError, HostMismatchError, PartitionError, array_type, host_table
 from hostglobal.mesh import resolve_mesh
-from hostglobal.placement.wire import Inbox, Wire, check_alike
+from hostglobal.placement.wire import Inbox, Wire
 from hostglobal.plan import trees
 from hostglobal.plan.grid import Shares
 from hostglobal.plan.partitions import is_lifted, row_axes
@@ -27,7 +27,7 @@ def all_reduce(
     under it are replicas: they must pass equal values, which count once. The arithmetic is
     numpy's, so int64 and float64 stay as they are with x64 off.
     """
-    wire = Wire(resolve_mesh(mesh))
+    wire = Wire(resolve_mesh(mesh, partition))
 
     def announce() -> tuple[Any, str]:
         arguments.one_of("op", op, ("sum", "mean", "min", "max"))
@@ -52,7 +52,7 @@ def all_reduce(
         return (parts, treedef), ", ".join(note)
 
     (parts, treedef), notes = wire.exchange(f"all_reduce(op={op!r})", announce)
-    check_alike(notes, "the values to reduce")
+    wire.check_alike(notes, "the values to reduce")
     values = [value for _, value, _ in parts]
     stacks = [np.empty((len(wire.hosts), *x.shape), x.dtype) for x in values]
     inboxes = [Inbox([stack[i, ...] for stack in stacks]) for i in range(len(wire.hosts))]
@@ -61,13 +61,13 @@ def all_reduce(
             inbox.write(row)
     return treedef.unflatten(
         [
-            _reduce(_one_for_each_share(stack, shares, path), op, path)
+            _reduce(_one_for_each_share(stack, shares, path, wire), op, path)
             for (path, _, shares), stack in zip(parts, stacks)
         ]
     )
 
 
-def _one_for_each_share(stack: np.ndarray, shares: Shares, path: str) -> np.ndarray:
+def _one_for_each_share(stack: np.ndarray, shares: Shares, path: str, wire: Wire) -> np.ndarray:
     if shares.overlaps:
         raise PartitionError(
             f"hosts hold partly the same rows under the partition of {path}, so some would count "
@@ -78,8 +78,10 @@ def _one_for_each_share(stack: np.ndarray, shares: Shares, path: str) -> np.ndar
         if len(hosts) > 1 and len({digest_of_arrays([stack[row[h], ...]]) for h in hosts}) > 1:
             found = {h: np.array2string(stack[row[h], ...], threshold=6) for h in hosts}
             raise HostMismatchError(
-                f"replicas passed different values for {path}:\n{host_table(found)}\n"
-                'If each host\'s value is its own, pass partition="full".'
+                wire.named(
+                    f"replicas passed different values for {path}:\n{host_table(found)}\n"
+                    'If each host\'s value is its own, pass partition="full".'
+                )
             )
     return stack[[row[hosts[0]] for hosts in shares.groups.values()]]
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
 from numpy.typing import DTypeLike
 
 from hostglobal.arrays.dtypes import device_dtype, narrow
@@ -14,7 +14,7 @@ from hostglobal.errors import PartitionError, name_hosts
 from hostglobal.mesh import resolve_mesh
 from hostglobal.placement.blocks import Blocks, distribute
 from hostglobal.placement.wire import Wire
-from hostglobal.plan.partitions import fit_spec, spec_of, split_of
+from hostglobal.plan.partitions import fit_spec, memory_of, spec_of, split_of
 from hostglobal.plan.skeleton import from_skeleton, to_skeleton
 from hostglobal.plan.trees import OnHost
 
@@ -35,7 +35,7 @@ def scatter_from_host(
     `"replicated"` makes it a broadcast. None from the root gives None everywhere. A `"host"` leaf
     stays on the root, and is `OnHost(None)` elsewhere.
     """
-    mesh = resolve_mesh(mesh)
+    mesh = resolve_mesh(mesh, partition)
     wire, call = Wire(mesh), f"scatter_from_host(host={host})"
 
     def announce() -> tuple[list[Any], Any]:
@@ -57,8 +57,13 @@ def scatter_from_host(
 
     def plan() -> tuple[Any, None]:
         blocks = [
-            Blocks(path, shape, np.dtype(dtype), mesh, spec_of(split))
-            for path, dtype, shape, split in filter(None, described)
+            Blocks(
+                path,
+                shape,
+                np.dtype(dtype),
+                NamedSharding(mesh, spec_of(split), memory_kind=memory),
+            )
+            for path, dtype, shape, split, memory in filter(None, described)
         ]
         treedef = from_skeleton(skeleton)
         return (treedef, blocks), None
@@ -84,7 +89,7 @@ def _describe(tree: Any, lifter: Lifter) -> tuple[list[Any], Any]:
             leaves[i] = np.empty(leaf.shape, dtype)
             narrow(leaves[i], leaf, path)
         spec = fit_spec(partition, lifter.grid.axis_names, leaf.ndim, path)
-        described.append([path, dtype.name, leaf.shape, split_of(spec)])
+        described.append([path, dtype.name, leaf.shape, split_of(spec), memory_of(partition)])
     return leaves, [to_skeleton(treedef), described]
 
 

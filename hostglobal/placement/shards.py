@@ -14,7 +14,7 @@ from hostglobal.errors import DtypeError, PartitionError
 from hostglobal.mesh import grid_of, resolve_mesh
 from hostglobal.placement.partial import summed_sharding
 from hostglobal.plan.leaves import Region, Shape, block_region, block_shares
-from hostglobal.plan.partitions import fit_spec, is_lifted, parse_partition, split_of
+from hostglobal.plan.partitions import fit_spec, is_lifted, memory_of, parse_partition, split_of
 
 Pair = tuple[Region, np.ndarray]
 
@@ -68,7 +68,7 @@ def from_shards(
     Each host's pairs must cover what its own devices store; more do no harm. A dimension that
     does not divide among its shards is padded with zeros at its end.
     """
-    mesh, shape, host = resolve_mesh(mesh), tuple(map(int, shape)), jax.process_index()
+    mesh, shape, host = resolve_mesh(mesh, partition), tuple(map(int, shape)), jax.process_index()
     grid = grid_of(mesh)
     parsed = parse_partition(partition, "partition")
     if not is_lifted(parsed):
@@ -91,7 +91,9 @@ def from_shards(
         for number in set(numbers)
     }
     padded = tuple(size * count for size, count in zip(block, counts))
-    return _jax.make_put(NamedSharding(mesh, spec), padded, dtype)([blocks[n] for n in numbers])
+    return _jax.make_put(NamedSharding(mesh, spec, memory_kind=memory_of(parsed)), padded, dtype)(
+        [blocks[n] for n in numbers]
+    )
 
 
 def _checked(pair: Pair, name: str, shape: Shape) -> Pair:

@@ -7,6 +7,7 @@ arrives as it left. Every host of the mesh must make the same calls in the same 
 import contextlib
 import functools
 import json
+import socket
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -15,7 +16,13 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from hostglobal import _jax
-from hostglobal.errors import HostFailedError, HostMismatchError, host_table, summarise
+from hostglobal.errors import (
+    HostFailedError,
+    HostMismatchError,
+    host_table,
+    summarise,
+    with_machines,
+)
 from hostglobal.mesh import grid_of
 
 CHUNK_BYTES = 8 << 20  # about the most that one collective puts on a device
@@ -31,6 +38,7 @@ class Wire:
         self.grid.devices_of(self.host)
         self.hosts = self.grid.hosts
         self._line = _line_of(mesh)
+        self._machines: dict[int, str] = {}
 
     def exchange(
         self, call: str, prepare: Callable[[], tuple[Result, Any]]
@@ -41,15 +49,31 @@ class Wire:
         """
         try:
             result, note = prepare()
-            own = json.dumps([call, note, None])
+            own = json.dumps([call, note, None, socket.gethostname()])
         except Exception as error:
-            self._share(json.dumps([call, None, summarise(error)]).encode())
+            self._share(json.dumps([call, None, summarise(error), socket.gethostname()]).encode())
             raise
-        said = dict(zip(self.hosts, map(json.loads, self._share(own.encode()))))
-        if errors := {host: error for host, (_, _, error) in said.items() if error}:
-            raise HostFailedError(f"{call} failed on other hosts:\n{host_table(errors)}")
-        check_alike({host: each[0] for host, each in said.items()}, "which call they are in")
-        return result, {host: each[1] for host, each in said.items()}
+        said = zip(*map(json.loads, self._share(own.encode())))
+        calls, notes, errors, self._machines = (dict(zip(self.hosts, each)) for each in said)
+        if errors := {host: error for host, error in errors.items() if error}:
+            raise HostFailedError(
+                self.named(f"{call} failed on other hosts:\n{host_table(errors)}")
+            )
+        self.check_alike(calls, "which call they are in")
+        return result, notes
+
+    def check_alike(self, found: dict[int, str], what: str) -> None:
+        if len(set(found.values())) > 1:
+            raise HostMismatchError(
+                self.named(
+                    f"hosts disagree on {what}:\n{host_table(found)}\n"
+                    "Make the same call, with alike arguments, on every host of the mesh."
+                )
+            )
+
+    def named(self, message: str) -> str:
+        """`message` with its hosts' machines, which an exchange has told."""
+        return with_machines(message, self._machines.get)
 
     def _share(self, note: bytes) -> list[bytes]:
         """Every host's note: in one collective if all are short, and otherwise in two."""
@@ -81,14 +105,6 @@ class Wire:
         with jax.set_mesh(self._line):  # the caller's ambient mesh may be another
             result = _collective(self._line, kind)(_jax.make_put(sharding, shape, _WORD)([words]))
         return np.asarray(result.addressable_data(0)).view(np.uint8)
-
-
-def check_alike(found: dict[int, str], what: str) -> None:
-    if len(set(found.values())) > 1:
-        raise HostMismatchError(
-            f"hosts disagree on {what}:\n{host_table(found)}\n"
-            "Make the same call, with alike arguments, on every host of the mesh."
-        )
 
 
 @functools.lru_cache(maxsize=32)

@@ -1,12 +1,15 @@
 """The shape of a mesh from the sizes that a user gave, with no devices at hand."""
 
+import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from hostglobal.errors import ConfigError
+MOST_AXES = 32  # numpy's limit on dimensions
+# Makes the error for a problem with "sizes" or with "dcn", which a file has other names for.
+Refuse = Callable[[str, str], Exception]
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,38 @@ class MeshLayout:
         return self.join([part.reshape(self.within) for part in np.split(owners, self.slices)])
 
 
-def combine(across: Mapping[str, int], within: Mapping[str, int]) -> MeshLayout:
+def pretended_slices(dcn: Mapping[str, int], hosts: int, devices: int) -> int:
+    """Where the platform has one slice, as many as `dcn` asks for; with a -1, one for each host."""
+    asked = math.prod(dcn.values())
+    count = asked if asked > 0 else math.lcm(hosts, -asked)
+    return hosts if devices % count else count
+
+
+def lay_out(
+    sizes: Mapping[str, int], dcn: Mapping[str, int], devices: int, slices: int, refuse: Refuse
+) -> MeshLayout:
+    if not dcn:
+        whole = _fitted(sizes, devices, "devices", functools.partial(refuse, "sizes"))
+        across = _spread(slices, whole)
+        return _combined(across, {name: size // across[name] for name, size in whole.items()})
+    unit = "slices (or hosts, where there are no slices)"
+    across = _fitted(dcn, slices, unit, functools.partial(refuse, "dcn"))
+    unit = "devices in a slice"
+    return _combined(
+        across, _fitted(sizes, devices // slices, unit, functools.partial(refuse, "sizes"))
+    )
+
+
+def _spread(slices: int, sizes: Mapping[str, int]) -> dict[str, int]:
+    """All on the first axis that they divide; failing that, as many as fit on each in turn."""
+    across = dict.fromkeys(sizes, 1)
+    for name in [name for name, size in sizes.items() if not size % slices][:1] or sizes:
+        across[name] = math.gcd(slices, sizes[name])
+        slices //= across[name]
+    return across
+
+
+def _combined(across: Mapping[str, int], within: Mapping[str, int]) -> MeshLayout:
     """An axis that only `across` has comes first."""
     names = (*(name for name in across if name not in within), *within)
     return MeshLayout(
@@ -42,16 +76,18 @@ def combine(across: Mapping[str, int], within: Mapping[str, int]) -> MeshLayout:
     )
 
 
-def fit_sizes(sizes: Mapping[str, int], total: int, unit: str) -> dict[str, int]:
+def _fitted(
+    sizes: Mapping[str, int], total: int, unit: str, refuse: Callable[[str], Exception]
+) -> dict[str, int]:
     """Fills in a size of -1, so that the sizes multiply to `total`."""
     fixed = math.prod(size for size in sizes.values() if size != -1)
     if -1 in sizes.values() and total % fixed:
-        raise ConfigError(
+        raise refuse(
             f"{dict(sizes)} needs a multiple of {fixed} {unit}, but there are {total}. "
             f"Choose sizes whose product divides {total}."
         )
     if -1 not in sizes.values() and fixed != total:
-        raise ConfigError(
+        raise refuse(
             f"{dict(sizes)} needs {fixed} {unit}, but there are {total}. "
             "Give one axis the size -1, and it takes what remains."
         )

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec
 
 from hostglobal.errors import PartitionError, name_hosts, nearest_multiples
 from hostglobal.plan.grid import HostGrid, Shares
-from hostglobal.plan.partitions import Partition, Split, fit_spec, split_of
+from hostglobal.plan.partitions import Partition, Split, bare_spec, fit_spec, split_of
 from hostglobal.plan.rows import check_same_rows
 
 Shape = tuple[int, ...]
@@ -70,7 +70,8 @@ def plan_leaves(
 def _holds_examples(
     path: str, partition: Partition, split: Split, grid: HostGrid, holds: Holds
 ) -> bool:
-    bare = isinstance(partition, PartitionSpec)
+    spec = bare_spec(partition)
+    bare = spec is not None
     if holds == "blocks" or (holds == "jax" and bare):
         check_product(path, split, grid)
         return False
@@ -78,7 +79,7 @@ def _holds_examples(
         for dim, axes in enumerate(split[1:], start=1):
             if grid.shares(axes).crosses_hosts:
                 raise PartitionError(
-                    f"{partition} splits dimension {dim} of {path} across hosts, so its global "
+                    f"{spec} splits dimension {dim} of {path} across hosts, so its global "
                     'size depends on what each host supplies. Pass holds="examples" for whole '
                     'rows, or holds="blocks" for only the host\'s own piece of each dimension.'
                 )

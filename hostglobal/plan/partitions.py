@@ -1,13 +1,18 @@
 """The partitions that a leaf can have, and the mesh axes that each puts on its dimensions."""
 
 import enum
+import functools
+import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from jax.sharding import PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
-from hostglobal.errors import PartitionError, suggest
+from hostglobal import _jax
+from hostglobal.errors import PartitionError, printable, suggest
+
+logger = logging.getLogger("hostglobal")
 
 KINDS = ("full", "batch", "replicated", "host", "skip")
 
@@ -23,33 +28,42 @@ class DataPartitionType(enum.StrEnum):
     REPLICATED = "replicated"
 
 
+_ROWS, _SEQ = ("data", "fsdp"), ("seq",)
+
+
 @dataclass(frozen=True)
 class BatchAxes:
-    """`"batch"` with other axis names. Those that the mesh has are used, in mesh order."""
+    """`"batch"` with other axis names. Those that the mesh has are used, in mesh order.
 
-    rows: Sequence[str] = ("data", "fsdp")
-    seq: Sequence[str] = ("seq",)
+    A name that is given here and that the mesh lacks gets a warning.
+    """
+
+    rows: Sequence[str] = _ROWS
+    seq: Sequence[str] = _SEQ
+    _given: Axes = field(default=(), init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        for field in ("rows", "seq"):
-            names = getattr(self, field)
-            object.__setattr__(self, field, (names,) if isinstance(names, str) else tuple(names))
+        for key, default in (("rows", _ROWS), ("seq", _SEQ)):
+            if (given := getattr(self, key)) is not default:
+                names = (given,) if isinstance(given, str) else tuple(given)
+                object.__setattr__(self, key, names)
+                object.__setattr__(self, "_given", self._given + names)
 
 
-Partition = str | BatchAxes | PartitionSpec | None
+Partition = str | BatchAxes | PartitionSpec | NamedSharding | None
 
 
 def parse_partition(value: Any, path: str) -> Partition:
     """One leaf of a `partition=` argument, in its one canonical form."""
     if isinstance(value, enum.Enum):  # ours or AXLearn's
         value = value.value
-    if value is None or isinstance(value, BatchAxes | PartitionSpec):
+    if value is None or isinstance(value, BatchAxes | PartitionSpec | NamedSharding):
         return value
     if isinstance(value, str) and value.lower() in KINDS:
         return BatchAxes() if value.lower() == "batch" else value.lower()
     raise PartitionError(
         f"{path} is {value!r}, which is not a partition. {suggest(value, KINDS)} "
-        "To name mesh axes, pass a PartitionSpec."
+        "To name mesh axes, pass a PartitionSpec or a NamedSharding."
     )
 
 
@@ -57,11 +71,23 @@ def is_lifted(partition: Partition) -> bool:
     return partition not in (None, "host", "skip")
 
 
+def bare_spec(partition: Partition) -> PartitionSpec | None:
+    """The spec of a partition that names the axes of each dimension itself."""
+    if isinstance(partition, NamedSharding):
+        return partition.spec
+    return partition if isinstance(partition, PartitionSpec) else None
+
+
+def memory_of(partition: Partition) -> str | None:
+    """None for a device's default memory."""
+    return partition.memory_kind if isinstance(partition, NamedSharding) else None
+
+
 def to_spec(partition: Partition, axis_names: Axes, path: str) -> PartitionSpec:
     """The spec of a lifted partition on a mesh with these axes, for a leaf of enough dimensions."""
-    if isinstance(partition, PartitionSpec):
-        _check_spec(partition, axis_names, path)
-        return partition
+    if (spec := bare_spec(partition)) is not None:
+        _check_spec(spec, axis_names, path)
+        return spec
     if isinstance(partition, BatchAxes):
         rows = tuple(name for name in axis_names if name in partition.rows)
         seq = tuple(name for name in axis_names if name in partition.seq and name not in rows)
@@ -71,8 +97,18 @@ def to_spec(partition: Partition, axis_names: Axes, path: str) -> PartitionSpec:
                 f"only {list(axis_names)}. Name its batch axes with hg.BatchAxes(rows=...), or "
                 "with batch_axes in YAML."
             )
+        if missing := tuple(name for name in partition._given if name not in axis_names):
+            _warn_of_axes(missing, axis_names)
         return PartitionSpec(rows, seq) if seq else PartitionSpec(rows)
     return PartitionSpec(axis_names) if partition == "full" else PartitionSpec()
+
+
+@functools.lru_cache(maxsize=64)
+def _warn_of_axes(missing: Axes, axis_names: Axes) -> None:
+    logger.warning(
+        "BatchAxes names %s, which the mesh lacks, so nothing is split over that. %s",
+        *(list(missing), printable(suggest(missing[0], axis_names))),
+    )
 
 
 def fit_spec(partition: Partition, axis_names: Axes, ndim: int, path: str) -> PartitionSpec:
@@ -82,7 +118,7 @@ def fit_spec(partition: Partition, axis_names: Axes, ndim: int, path: str) -> Pa
             f'{path} is an array, but its partition is None. Give it one, such as "replicated".'
         )
     spec = to_spec(partition, axis_names, path)
-    if isinstance(partition, PartitionSpec):
+    if bare_spec(partition) is not None:
         for dim, axes in enumerate(split_of(spec)):
             if axes and dim >= ndim:
                 raise PartitionError(
@@ -94,14 +130,14 @@ def fit_spec(partition: Partition, axis_names: Axes, ndim: int, path: str) -> Pa
             f'{path} is a scalar, so it has no rows to split. Give it the partition "replicated" '
             'if it is the same on every host, or "host" if it is not.'
         )
-    return PartitionSpec(*spec.partitions[:ndim])
+    return PartitionSpec(*_jax.entries(spec)[:ndim])
 
 
 def split_of(spec: PartitionSpec, ndim: int = 0) -> Split:
     """The axes on each dimension, for at least `ndim` dimensions."""
     split = tuple(
         () if entry is None else entry if isinstance(entry, tuple) else (entry,)
-        for entry in spec.partitions
+        for entry in _jax.entries(spec)
     )
     return split + ((),) * (ndim - len(split))
 
@@ -117,7 +153,7 @@ def row_axes(partition: Partition, axis_names: Axes, path: str = "the batch") ->
 
 
 def _check_spec(spec: PartitionSpec, axis_names: Axes, path: str) -> None:
-    if spec.unreduced or spec.reduced or PartitionSpec.UNCONSTRAINED in spec.partitions:
+    if spec.unreduced or spec.reduced or PartitionSpec.UNCONSTRAINED in _jax.entries(spec):
         raise PartitionError(
             f"the partition of {path}, {spec}, does not say where the data goes. Use only axis "
             "names and None; hg.to_partial makes a partial sum afterwards."

@@ -103,3 +103,8 @@ def leading_shares(leaves: Mapping[str, Shares], grid: HostGrid) -> Shares:
 def all_split(grid: HostGrid) -> Shares:
     """How hosts share out the rows when no leaf is lifted: as under `"full"`."""
     return grid.shares(grid.axis_names)
+
+
+def first_replica(shard: HostShard) -> int:
+    """The lowest of the hosts that read this part."""
+    return list(shard._shares.groups.values())[shard.index][0]

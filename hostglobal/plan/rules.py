@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from hostglobal import _jax
 from hostglobal.errors import PartitionError, suggest
 from hostglobal.plan.partitions import Partition, parse_partition
 from hostglobal.plan.trees import REGISTER, Child, OnHost, children, is_leaf, leaf_paths
@@ -32,7 +33,7 @@ def parse_rule(
 ) -> Rule:
     if isinstance(tree, Mapping):
         return Branch(tuple((k, parse_rule(v, f"{path}[{k!r}]", leaf)) for k, v in tree.items()))
-    if tree is None or not jax.tree_util.is_tree_node(type(tree)):
+    if tree is None or not _jax.is_tree_node(type(tree)):
         partition: Partition = leaf(tree, path)
         return partition
     parts = children(tree)[0]

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 from jax.tree_util import PyTreeDef
 
+from hostglobal import _jax
 from hostglobal.digest import stable_repr
 from hostglobal.errors import PartitionError
 
@@ -63,6 +64,6 @@ def _loaded_class(name: str) -> type | None:
             if id(kind) not in seen:
                 seen.add(id(kind))
                 stack.append(kind)
-                if _class_name(kind) == name and jax.tree_util.is_tree_node(kind):
+                if _class_name(kind) == name and _jax.is_tree_node(kind):
                     found = kind  # the newest, if a class was defined twice
     return found

@@ -9,6 +9,8 @@ import jax
 import numpy as np
 from jax.tree_util import GetAttrKey, PyTreeDef
 
+from hostglobal import _jax
+
 REGISTER = "Make its class a pytree, with jax.tree_util.register_dataclass."
 _SCALARS = (bool, int, float, complex, str, bytes, np.generic)
 
@@ -32,7 +34,7 @@ def flatten(tree: Any) -> tuple[list[Any], PyTreeDef]:
 
 
 def is_leaf(node: Any) -> bool:
-    return is_value_list(node) or not jax.tree_util.is_tree_node(type(node))
+    return is_value_list(node) or not _jax.is_tree_node(type(node))
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sized
 from typing import Any
 
 import jax
@@ -19,6 +19,8 @@ from hostglobal.sources.fingerprints import Fingerprint, digest_of_examples, sam
 from hostglobal.sources.memory import ArraySource
 from hostglobal.sources.source import Source
 
+_MOST_COLUMNS = 8
+
 
 def as_source(given: Any, label: str, *, repeats: bool) -> Source:
     """`label` names it in errors. `repeats` is whether it will be read for more than an epoch."""
@@ -28,10 +30,15 @@ def as_source(given: Any, label: str, *, repeats: bool) -> Source:
     if is_a(given, "pyarrow", "Table") or is_a(given, "pyarrow", "RecordBatch"):
         return TableSource(given)
     if is_a(given, "pandas", "DataFrame"):
-        return ArraySource({name: given[name].to_numpy() for name in given.columns})
+        return ArraySource({name: _pandas_column(given[name]) for name in given.columns})
     columns = type(given) is tuple and all(isinstance(x, np.ndarray) for x in given)
     if columns or isinstance(given, Mapping | np.ndarray):
         return ArraySource(given)
+    if isinstance(given, tuple) and _look_like_columns(given):
+        raise SourceError(
+            f"{label} is a tuple of {len(given)} things of length {len(given[0])}, which could be "
+            "columns or examples. Pass columns as a dict, and examples as a list."
+        )
     indexable = hasattr(given, "__len__") and hasattr(given, "__getitem__")
     if isinstance(given, str | bytes | os.PathLike) or not indexable:
         raise SourceError(
@@ -46,6 +53,19 @@ def as_source(given: Any, label: str, *, repeats: bool) -> Source:
         return _Indexable(given, label, stored=given.with_format(None))  # no random transform
     stores = type(given) in (list, tuple, range) or _is_tfds(given)
     return _Indexable(given, label, stored=given if stores else None)
+
+
+def _look_like_columns(items: tuple[Any, ...]) -> bool:
+    arrays = [item for item in items[:_MOST_COLUMNS] if getattr(item, "ndim", 0)]
+    if not arrays or len(items) > _MOST_COLUMNS or len(arrays[0]) <= len(items):
+        return False
+    return all(isinstance(item, Sized) and len(item) == len(arrays[0]) for item in items)
+
+
+def _pandas_column(series: Any) -> Any:
+    """Left alone, pandas would make floats of integers in order to have NaN for a null."""
+    has_nulls = not isinstance(series.dtype, np.dtype) and series.hasnans
+    return series.to_numpy(object, na_value=None) if has_nulls else series.to_numpy()
 
 
 def _is_tfds(given: Any) -> bool:
@@ -183,7 +203,9 @@ class _Grain(_Indexable):
         # Batching or slicing an infinite dataset leaves it a length that is merely huge.
         infinite = (len(step) == sys.maxsize for step in _steps(given))
         self.endless = len(given) > 1 << 40 and any(infinite)
-        if repeats and not self.endless and any(map(_cuts_a_shuffle, _steps(given))):
+        repeated = [step for step in _steps(given) if _repeats_anew(step)]
+        repeated += [given] * (repeats and not self.endless)
+        if any(_cuts_a_shuffle(step) for each in repeated for step in _steps(each)):
             raise SourceError(
                 f"{label} is a Grain dataset that is sliced after a shuffle. Grain shuffles anew "
                 "in each epoch, so later epochs would take in the rows that the slice leaves out. "
@@ -200,6 +222,13 @@ def _steps(dataset: Any) -> Iterator[Any]:
     yield dataset
     for parent in dataset.parents:
         yield from _steps(parent)
+
+
+def _repeats_anew(dataset: Any) -> bool:
+    is_repeat = type(dataset).__name__.startswith("Repeat") and len(dataset) > len(
+        dataset.parents[0]
+    )
+    return is_repeat and getattr(dataset, "_reseed_each_epoch", True)
 
 
 def _cuts_a_shuffle(dataset: Any) -> bool:

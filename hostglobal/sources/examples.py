@@ -5,14 +5,17 @@ import dataclasses
 import enum
 import sys
 import types
-from collections.abc import Callable, Iterable, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, MutableSequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from hostglobal import _jax
 from hostglobal.extras import is_a
 from hostglobal.plan import trees
+from hostglobal.sources.fingerprints import digest_of_examples
 
 _IMMUTABLE = frozenset({bool, int, float, complex, str, bytes, type(None)})
 _NEVER_COPIED: tuple[Any, ...] = (*_IMMUTABLE, np.generic, jax.Array, enum.Enum, types.ModuleType)
@@ -25,7 +28,11 @@ _SHARED_FROM_ITEMS = 4096
 class Examples(list[Any]):
     """Examples one by one."""
 
-    reused = False  # whether whatever made them wrote a later one over the first
+    first_as_given: Any = None  # from `keep`
+
+    def were_written_over(self) -> bool:
+        """Whether whatever made these has since changed the first, as when it reuses a buffer."""
+        return self.first_as_given is not None and not _is_same(self.first_as_given, self[0])
 
 
 class Unstacked(list[Any]):
@@ -68,21 +75,22 @@ def one_by_one(examples: Examples | Columns) -> list[Any]:
 
 def keep(results: Iterable[Any]) -> Examples:
     """Copies what a user's code gives, each before it runs again and can reuse a buffer."""
-    kept, first = Examples(), None
+    kept = Examples()
     for result in results:
-        first = first if kept else result
+        if not kept:
+            kept.first_as_given = result
         kept.append(own(result))
-    if kept:
-        pairs = zip(_arrays_in(first), _arrays_in(kept[0]))
-        kept.reused = any(now.tobytes() != then.tobytes() for now, then in pairs)
     return kept
 
 
-def _arrays_in(example: Any) -> list[np.ndarray]:
-    if isinstance(example, dict | list | tuple):
-        parts = example.values() if isinstance(example, dict) else example
-        return [array for part in parts for array in _arrays_in(part)]
-    return [example] if isinstance(example, np.ndarray) and not example.dtype.hasobject else []
+def _is_same(now: Any, then: Any) -> bool:
+    if now is then:
+        return True
+    if isinstance(now, dict):
+        return now.keys() == then.keys() and all(_is_same(now[key], then[key]) for key in now)
+    if isinstance(now, list | tuple):
+        return len(now) == len(then) and all(map(_is_same, now, then))
+    return digest_of_examples([now]) == digest_of_examples([then])
 
 
 def own(value: Any, depth: int = 0) -> Any:
@@ -101,11 +109,11 @@ def own(value: Any, depth: int = 0) -> Any:
     if kind is list or kind is tuple:
         flat = _IMMUTABLE.issuperset(map(type, value))
         return kind(value if flat else [own(item, depth) for item in value])
-    if isinstance(value, bytearray | set | np.void):
+    if isinstance(value, bytearray | set | np.void) or is_a(value, "pandas", "Series"):
         return value.copy()
     if isinstance(value, _NEVER_COPIED):
         return value
-    if jax.tree_util.is_tree_node(kind):
+    if _jax.is_tree_node(kind):
         parts, treedef = trees.one_level(value)
         return treedef.unflatten([own(part, depth) for part in parts])
     if is_a(value, "torch", "Tensor"):
@@ -119,9 +127,12 @@ def own(value: Any, depth: int = 0) -> Any:
 def _own_object(value: Any, depth: int) -> Any:
     """An instance of some other class: a copy with copies of its attributes."""
     names = trees.attributes(value)
-    if depth >= _OBJECTS_DEEP or callable(value) or hasattr(value, "__del__"):
+    kind, is_container = type(value), isinstance(value, Mapping | MutableSequence)
+    if depth >= _OBJECTS_DEEP or callable(value) or hasattr(kind, "__del__"):
         return value
-    if not names and not isinstance(value, Mapping | list):
+    # A copy of a label or a sentinel, which only equals itself, would be another label.
+    has_equality = any("__eq__" in vars(base) for base in kind.__mro__[:-1])
+    if not is_container and not (names if has_equality else _has_numbers(names)):
         return value
     try:
         clone = copy.copy(value)
@@ -130,10 +141,21 @@ def _own_object(value: Any, depth: int) -> Any:
     for name, part in names.items():
         if (dataclasses.is_dataclass(value) and not depth) or not _is_large(part):
             object.__setattr__(clone, name, own(part, depth + 1))
-    if isinstance(value, dict | list):
+    if isinstance(value, dict | list | deque):
         for key, part in value.items() if isinstance(value, dict) else enumerate(value):
             clone[key] = own(part, depth + 1)
     return clone
+
+
+def _has_numbers(value: Any, depth: int = 4) -> bool:
+    """Whether there is an array or a list of numbers in it, which a transform might edit."""
+    if isinstance(value, dict):
+        return depth > 0 and any(_has_numbers(part, depth - 1) for part in value.values())
+    if isinstance(value, list) and value:
+        return isinstance(value[0], int | float) or (
+            depth > 0 and _has_numbers(value[0], depth - 1)
+        )
+    return isinstance(value, np.ndarray) or is_a(value, "torch", "Tensor")
 
 
 def _is_large(value: Any) -> bool:

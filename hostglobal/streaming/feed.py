@@ -36,8 +36,8 @@ class Feed(Protocol):
     def fetch(self) -> HostBatch | None:
         """The next batch, or None at the end. It runs on the stream's reading thread."""
 
-    def seek(self, place: Place) -> None:
-        """Makes `place` the next to be fetched. No fetch is under way."""
+    def seek(self, place: Place | None) -> Place:
+        """Goes to `place`, or with None to the start, and returns it. No fetch is under way."""
 
     def settings(self, place: Place) -> dict[str, Any]:
         """What hosts must have in common in order to go on from `place`, by name."""
@@ -47,6 +47,9 @@ class Feed(Protocol):
 
     def load(self, state: Any) -> Place:
         """The place in a state, or a `StateError` if it is no place in this feed."""
+
+    def state_file(self) -> tuple[str, int]:
+        """The name of this host's state in a checkpoint, and the host that writes it."""
 
 
 def check_state(state: Any, keys: Iterable[str], newest: int, owner: str) -> int:

@@ -1,18 +1,22 @@
 """`GlobalIterator`: any iterator of host batches, as an iterator of global batches."""
 
 import inspect
-from collections.abc import Iterable, Mapping
-from typing import Any
+import logging
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Self
 
 from jax.sharding import Mesh
 
 from hostglobal.agreement.channel import Channel
 from hostglobal.arrays.lifter import lifter_for
 from hostglobal.errors import ConfigError
+from hostglobal.mesh import resolve_mesh
 from hostglobal.streaming.options import Options
 from hostglobal.streaming.remainder import Rows
 from hostglobal.streaming.stream import Stream
 from hostglobal.streaming.wrapped import WrappedFeed
+
+logger = logging.getLogger("hostglobal")
 
 
 class GlobalIterator(Stream[WrappedFeed]):
@@ -20,7 +24,7 @@ class GlobalIterator(Stream[WrappedFeed]):
 
     Args:
       host_batches: This host's batches: a Grain dataset or iterator, or any iterable.
-      mesh: The ambient mesh by default.
+      mesh: By default that of a `NamedSharding` in `partition`, or else the ambient one.
       partition: A partition, or a prefix tree of them.
       holds: `"examples"` or `"blocks"`; for when a bare spec splits a later axis across hosts.
       prefetch: How many steps to keep ready. With 0, all happens on the caller's thread.
@@ -47,7 +51,7 @@ class GlobalIterator(Stream[WrappedFeed]):
         timeout: float = 600.0,
         name: str = "input",
     ) -> None:
-        with Channel(mesh, name, check) as channel:
+        with Channel(resolve_mesh(mesh, partition), name, check) as channel:
             options = Options(prefetch, batch_size, remainder, with_valid, check, timeout, name)
             _check_arguments(host_batches, options)
             rows = Rows(lifter_for(partition, channel.mesh, holds, "ask"), options.batch_size)
@@ -56,10 +60,23 @@ class GlobalIterator(Stream[WrappedFeed]):
             feed = WrappedFeed(host_batches, rows.lifter)
             super().__init__(feed, feed.start, rows, options, channel)
 
-    def set_state(self, state: Mapping[str, Any]) -> None:
-        """Goes on from a state that a host with the same shard saved. Call it on every host."""
+    def __iter__(self) -> Self:
+        if self._is_exhausted:
+            logger.warning(
+                "%s: this iterator is exhausted, so a loop over it runs no steps. Call reset() to "
+                "go through it again.",
+                self._options.name,
+            )
+        return self
+
+    def _restore(self, read_state: Callable[[], Any]) -> None:
         self._feed.check_restorable()
-        super().set_state(state)
+        super()._restore(read_state)
+
+    def reset(self) -> None:
+        """Starts again, if the iterable can: it calls `iter` on it anew. Call it on every host."""
+        self._feed.iteration.check_can_rewind()
+        super().reset()
 
     def close(self) -> None:
         """Stops reading and frees what was prefetched. It never waits for other hosts."""

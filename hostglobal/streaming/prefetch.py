@@ -12,8 +12,9 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from hostglobal.agreement import messages
 from hostglobal.agreement.member import Member
-from hostglobal.errors import StateError
+from hostglobal.errors import StateError, summarise
 from hostglobal.streaming import ambient, waiting
 from hostglobal.streaming.feed import Feed
 from hostglobal.streaming.ledger import Ledger
@@ -199,5 +200,7 @@ class Prefetcher:
         self._news.ring()
         tells, self._tells_peers = self._tells_peers, False
         if tells:
+            member, error = self._member, self._ledger.outcome
+            why = messages.failed(member.step, {member.host: summarise(error)}) if error else None
             with contextlib.suppress(Exception):  # with no coordinator, there is nobody to tell
-                self._member.leave(self._ledger.outcome)
+                member.leave(why)

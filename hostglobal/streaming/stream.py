@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Generic, Self, TypeVar
 
 import jax
@@ -12,7 +12,7 @@ from hostglobal.agreement.member import Member
 from hostglobal.agreement.signature import Signature
 from hostglobal.agreement.verdict import Remainder
 from hostglobal.errors import HostTimeoutError, StateError, summarise
-from hostglobal.streaming import ambient, waiting
+from hostglobal.streaming import ambient, state_files, waiting
 from hostglobal.streaming.feed import Feed, Place
 from hostglobal.streaming.options import Options
 from hostglobal.streaming.prefetch import Prefetcher
@@ -38,7 +38,7 @@ class Stream(Generic[SomeFeed]):
         self._recorder = Recorder()
         self._signature: Signature | None = None  # of the last step consumed
         self._owed: Step | None = None  # taken by a `next` that was then interrupted
-        self._closed = False
+        self._closed = self._is_exhausted = False
         self._run = self._last_to_read = self._new_run(start)
         self._process = os.getpid()
 
@@ -75,6 +75,9 @@ class Stream(Generic[SomeFeed]):
             waited = time.perf_counter() - start
             self._recorder.consumed(self._global_rows(signature), signature.nbytes, waited)
             return step.element
+        except StopIteration:
+            self._is_exhausted = True
+            raise
         except BaseException:  # at whichever line Ctrl-C strikes, the batch is not lost
             self._place, self._owed = before, step
             raise
@@ -85,14 +88,38 @@ class Stream(Generic[SomeFeed]):
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Goes on from a saved state. Call it on every host."""
+        self._restore(lambda: state)
+
+    def _restore(self, read_state: Callable[[], Any]) -> None:
         # Even a host that refuses the state starts over, from where it is, to meet its peers.
         place = self._place
         try:
-            place = self._feed.load(state)
+            place = self._feed.load(read_state())
         finally:
             self._restart(place)
 
-    def _restart(self, place: Place) -> None:
+    def reset(self) -> None:
+        """Rewinds to the start of the stream. Call it on every host."""
+        self._restart(None)
+
+    async def save(self, directory: Any) -> Awaitable[None]:
+        """For Orbax's v1 API, to which a stream is a checkpointable."""
+        write = snapshot(self)
+
+        async def in_background() -> None:
+            write(await directory.await_creation())
+
+        return in_background()
+
+    async def load(self, directory: Any) -> Awaitable[None]:
+        """For Orbax's v1 API."""
+
+        async def in_background() -> None:
+            restore_from(self, directory)
+
+        return in_background()
+
+    def _restart(self, place: Place | None) -> None:
         """Begins one new run, whatever fails, so that this host still pairs with its peers."""
         self._check_process()
         # A run of which peers have heard nothing hands its keys on. So a host that restores
@@ -101,7 +128,7 @@ class Stream(Generic[SomeFeed]):
         self._run.close(tell_peers=heard)
         if heard:
             self._channel.next_run()
-        self._owed, self._closed = None, False
+        self._owed, self._closed, self._is_exhausted = None, False, False
         try:
             if not waiting.join(self._last_to_read.read_thread, self._options.timeout):
                 raise HostTimeoutError(
@@ -109,13 +136,13 @@ class Stream(Generic[SomeFeed]):
                     f"one batch for {self._options.timeout:g} s. Look there for what is stuck, or "
                     "raise timeout."
                 )
-            self._feed.seek(place)
+            place = self._feed.seek(place)
         except BaseException as error:
             failure = StateError(
                 f"host {self._rows.lifter.host} does not know where it is, since its last restore "
-                f"failed ({summarise(error)}). Call set_state again."
+                f"failed ({summarise(error)}). Call set_state again, or reset."
             )
-            self._run = self._new_run(place, failure)
+            self._run = self._new_run(place or self._place._replace(step=0), failure)
             raise
         self._place = place
         self._run = self._last_to_read = self._new_run(place)
@@ -176,3 +203,19 @@ class Stream(Generic[SomeFeed]):
 
     def __del__(self) -> None:
         self._abandon()
+
+
+def snapshot(stream: Stream[Any]) -> Callable[[Any], None]:
+    """A function that writes this host's part of the present state to a checkpoint's folder."""
+    name, writer = stream._feed.state_file()
+    text = state_files.to_text(stream.get_state())  # on every host, so that all refuse alike
+
+    def write(folder: Any) -> None:
+        if jax.process_index() == writer:
+            (folder / name).write_text(text)
+
+    return write
+
+
+def restore_from(stream: Stream[Any], folder: Any) -> None:
+    stream._restore(lambda: state_files.read(folder, stream._feed.state_file()[0]))

@@ -78,10 +78,9 @@ class Patience:
         if waited > self._warn_after:
             self._warn_after *= 2
             late = name_hosts(self._member.late())
-            logger.warning(
-                "%s: step %d has waited %.0f s for %s; it times out at %g s.",
-                *(options.name, self._member.step, waited, late, options.timeout),
-            )
+            waits = f"step {self._member.step} has waited {waited:.0f} s for {late}"
+            text = self._member.with_machines(f"{waits}; it times out at {options.timeout:g} s.")
+            logger.warning("%s: %s", options.name, text)
         return None
 
     def unanswered(self) -> Ending | None:

@@ -1,93 +1,117 @@
-"""The feed of a `GlobalIterator`: the user's iterator, and its state."""
+"""The feed of a `GlobalIterator`: the user's iterable, and its state.
 
+Version 2 of the state adds `encoding`, for a wrapped state that is bytes, and tells shards apart
+even if no leaf is lifted. A state that needs neither is still written as version 1.
+"""
+
+import base64
+import binascii
 import copy
 from collections.abc import Iterable
 from typing import Any
 
 from hostglobal.arrays.lifter import Lifter
 from hostglobal.errors import PartitionError, StateError
-from hostglobal.plan.rows import HostShard, row_shares
+from hostglobal.plan.rows import HostShard, first_replica, row_shares
+from hostglobal.streaming.cursors import Iteration, iterate
 from hostglobal.streaming.feed import HostBatch, Place, check_state, count_in
 
-STATE_VERSION = 1
+STATE_VERSION = 2
 
 
 class WrappedFeed:
-    """Its cursor is the iterator's own state, or None if it has none."""
+    """Its cursor is the iterable's own state, or None if it has none."""
 
     knows_rows = False
 
     def __init__(self, host_batches: Iterable[Any], lifter: Lifter) -> None:
         self._lifter = lifter
-        self._batches: Any = iter(host_batches)
-        self._type = type(self._batches).__name__
-        self._has_state = all(hasattr(self._batches, m) for m in ("get_state", "set_state"))
-        self.start = Place(self._cursor(self._batches), 0)
+        self._lifts_nothing = not row_shares(lifter.rule, lifter.grid)
+        self._iteration: Iteration | None = iterate(host_batches)
+        self._type = type(self._iteration.iterator).__name__
+        self._has_state = self._iteration.has_state
+        self.start = Place(self._iteration.start, 0)
 
-    def _cursor(self, batches: Any) -> Any:
-        return copy.deepcopy(batches.get_state()) if self._has_state else None
+    @property
+    def iteration(self) -> Iteration:
+        if self._iteration is None:
+            raise StateError("this iterator is closed. Make a new one.")
+        return self._iteration
 
     def fetch(self) -> HostBatch | None:
-        batches = self._batches
+        iteration = self.iteration
         try:
-            batch = next(batches)
+            batch = next(iteration.iterator)
         except StopIteration:
             return None
-        cursor = self._cursor(batches)
+        cursor = iteration.cursor()
         with self._lifter.naming_host():
             return HostBatch(*self._lifter.flatten(batch, copy=True), cursor)
 
-    def seek(self, place: Place) -> None:
-        self._batches.set_state(copy.deepcopy(place.cursor))
+    def seek(self, place: Place | None) -> Place:
+        if place is None:
+            return Place(self.iteration.rewind(), 0)
+        self.iteration.seek(place.cursor)
+        return place
 
     def close(self) -> None:
-        self._batches = None  # Grain stops its workers once nothing refers to the iterator
+        self._iteration = None  # Grain stops its workers once nothing refers to the iterator
 
     def settings(self, place: Place) -> dict[str, Any]:
         return {"step to start at": place.step}
 
     def save(self, place: Place) -> dict[str, Any]:
         self._require_state()
-        index, count = self._shard()
-        return {
-            "version": STATE_VERSION,
-            "shard_index": index,
-            "shard_count": count,
-            "step": place.step,
-            "iterator": copy.deepcopy(place.cursor),
-        }
+        index, count, _ = self._shard()
+        state = {"version": 1, "shard_index": index, "shard_count": count, "step": place.step}
+        if isinstance(place.cursor, bytes):
+            text = base64.b64encode(place.cursor).decode()
+            return state | {"version": 2, "iterator": text, "encoding": "base64"}
+        return state | {"version": 1 + self._lifts_nothing, "iterator": copy.deepcopy(place.cursor)}
 
     def load(self, state: Any) -> Place:
         keys = ("shard_index", "shard_count", "step", "iterator")
-        check_state(state, keys, STATE_VERSION, "GlobalIterator")
-        saved, own = (count_in(state, "shard_index"), count_in(state, "shard_count")), self._shard()
-        if saved != own:
+        version = check_state(state, keys, STATE_VERSION, "GlobalIterator")
+        saved = count_in(state, "shard_index"), count_in(state, "shard_count")
+        own = self._shard()[:2]
+        if saved != own and not (version == 1 and self._lifts_nothing and saved == (0, 1)):
             raise StateError(
                 f"this state is from shard {saved[0]} of {saved[1]}, but host {self._lifter.host} "
                 f"reads shard {own[0]} of {own[1]}. Restore each host's own state on the same "
                 "topology, or use hg.Loader, whose state restores on any."
             )
-        return Place(copy.deepcopy(state["iterator"]), count_in(state, "step"))
+        cursor = copy.deepcopy(state["iterator"])
+        if state.get("encoding") == "base64":
+            try:
+                cursor = base64.b64decode(cursor, validate=True)
+            except (binascii.Error, TypeError):
+                raise StateError("this state is damaged. Pass what get_state gave.") from None
+        return Place(cursor, count_in(state, "step"))
+
+    def state_file(self) -> tuple[str, int]:
+        index, count, writer = self._shard()
+        return f"shard-{index:05}-of-{count:05}.json", writer
 
     def check_restorable(self) -> None:
         self._require_state()
-        if self._batches is None:
+        if self._iteration is None:
             raise StateError("this iterator is closed. Make a new one, and restore that.")
 
     def _require_state(self) -> None:
         if not self._has_state:
             raise StateError(
-                f"the wrapped {self._type} has no get_state and set_state. Wrap an iterator that "
-                "has them, such as Grain's, or use hg.Loader."
+                f"the wrapped {self._type} has no get_state and set_state, nor state_dict and "
+                "load_state_dict. Wrap a dataset or loader that has them, such as Grain's, Hugging "
+                "Face's or torchdata's, and not a generator over it; or use hg.Loader."
             )
 
-    def _shard(self) -> tuple[int, int]:
-        rule, grid, host = self._lifter.rule, self._lifter.grid, self._lifter.host
+    def _shard(self) -> tuple[int, int, int]:
+        """Its index, their count, and the first host that reads it."""
+        grid, host = self._lifter.grid, self._lifter.host
         try:
-            shard = HostShard(rule, grid, host)
+            shard = HostShard(self._lifter.rule, grid, host)
             if self._lifter.holds != "blocks":
-                # States of version 1 say 0 of 1 where nothing is lifted.
-                return (shard.index, shard.count) if row_shares(rule, grid) else (0, 1)
+                return shard.index, shard.count, first_replica(shard)
         except PartitionError:
             pass
-        return grid.hosts.index(host), len(grid.hosts)  # no index describes the host's part
+        return grid.hosts.index(host), len(grid.hosts), host  # no index describes the host's part

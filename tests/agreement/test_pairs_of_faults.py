@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import hostglobal as hg
+from hostglobal.agreement import member
 from tests.helpers import drain, interrupted_at_line, make_mesh, outcome, whole_of
 
 
@@ -155,20 +156,16 @@ def test_a_pytree_class_that_reads_shapes_can_be_padded_and_compared(run_hosts):
 
 
 def test_a_fault_of_ours_reaches_every_host_as_itself(run_hosts):
-    class Unspeakable(str):
-        def __repr__(self):
-            raise ZeroDivisionError("no words")
-
     def host():
-        batch = {"x": np.ones((2, 1 + jax.process_index()))}
-        if jax.process_index():
-            batch = {Unspeakable("x"): batch["x"]}
-        return outcome(wrap([batch]).__next__)
+        real, member.judge = member.judge, lambda *_: 1 / 0
+        try:
+            return outcome(wrap([np.ones(2)]).__next__)
+        finally:
+            member.judge = real
 
-    elsewhere, there = run_hosts(host)
-    assert (type(elsewhere), type(there)) == (hg.HostFailedError, ZeroDivisionError)
-    assert "no words" in str(elsewhere)
-    assert "coordinator" not in str(elsewhere)
+    errors = run_hosts(host)
+    assert {type(error) for error in errors} == {hg.HostFailedError, ZeroDivisionError}
+    assert all("by zero" in str(error) and "coordinator" not in str(error) for error in errors)
 
 
 def test_what_stays_on_the_host_may_be_null_on_one_host_alone(run_hosts):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hostglobal.agreement.reports import Detail, Report, StepReport, Verdict
 from hostglobal.agreement.rounds import Rounds
 from hostglobal.agreement.verdict import Remainder, judge
-from hostglobal.errors import host_table
+from hostglobal.errors import host_table, with_machines
 from hostglobal.plan.grid import HostGrid
 
 FULL = StepReport("batch", "sig")
@@ -109,7 +109,7 @@ def test_one_replica_with_other_contents_is_found(shards, replicas, odd, spoiled
 
 def test_many_waiting_hosts_do_not_swamp_the_coordinator():
     for hosts in (2, 1000, 4096):
-        rounds = Rounds("unused", 0, range(hosts), timeout=600)
+        rounds = Rounds(str, 0, 0, range(hosts), timeout=600)
         assert hosts / rounds.least_pause <= 2000.001
         assert hosts / 1000 <= rounds.patience <= 10
 
@@ -130,3 +130,10 @@ def test_an_error_among_1000_hosts_fits_a_few_lines():
     ]
     assert len(host_table({host: str(host) for host in range(1000)}).splitlines()) <= 9
     assert len(host_table({host: str(host % 2) for host in range(1000)})) < 200
+
+
+def test_among_1000_machines_the_odd_one_is_named_first():
+    table = host_table({host: "int32[5]" if host == 700 else "int32[8]" for host in range(1000)})
+    last = with_machines(table, lambda host: f"w-{999 - host}").splitlines()[-1]
+    assert last.startswith("Machines: host 700 (w-299), host 0 (w-999), host 1 ")
+    assert last.endswith("host 6 (w-993), and others.")

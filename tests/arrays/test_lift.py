@@ -298,3 +298,15 @@ def test_lifting_is_an_explicit_transfer():
 def test_a_list_of_large_integers_is_not_rounded():
     with jax.enable_x64(True):
         assert lift([2**63 + 1, 1]).tolist() == [2**63 + 1, 1]
+
+
+def test_where_the_runtime_copies_anyway_we_do_not_and_the_buffer_is_still_free(route, monkeypatch):
+    buffer, leases, lease = buffers.empty((4 << 20,), np.dtype(np.int32)), [], buffers._pool.lease
+    monkeypatch.setattr(_jax, "_COPIES_ANYWAY", ("cpu",))
+    monkeypatch.setattr(buffers._pool, "lease", lambda size: leases.append(size) or lease(size))
+    lifted = []
+    for value in range(4):
+        buffer[:] = value
+        lifted.append(lift(buffer))
+    assert [(int(x.min()), int(x.max())) for x in lifted] == [(v, v) for v in range(4)]
+    assert len(leases) == (0 if _jax._private_put_works() else 4)

@@ -1,5 +1,6 @@
 """Sources and transforms that reuse or edit what they are given."""
 
+import array
 import collections
 import copy
 import dataclasses
@@ -62,6 +63,13 @@ class Record:
         self.box, self.dataset = box, dataset
 
 
+class ByAttribute(dict):
+    __getattr__ = dict.__getitem__
+
+    def __reduce_ex__(self, _):
+        return ByAttribute, (dict(self),)
+
+
 def in_objects(value):
     column = np.empty(4, object)
     column[:] = [copy.deepcopy(value) for _ in column]
@@ -82,6 +90,9 @@ def records():
         ([collections.OrderedDict(box=([0],))] * 4, lambda x: x["box"][0]),
         ([collections.UserDict(box=[0])] * 4, lambda x: x["box"]),
         ([bytearray(1)] * 4, lambda x: x),
+        ([collections.deque([[0]])] * 4, lambda x: x[0]),
+        ([array.array("i", [0])] * 4, lambda x: x),
+        ([ByAttribute(box=[0])] * 4, lambda x: x.box),
         ([types.SimpleNamespace(box=np.zeros(1, int))] * 4, lambda x: x.box),
         ([Frozen([[0]])] * 4, lambda x: x.box[0]),
         (records(), lambda x: x.box[0]),
@@ -98,6 +109,31 @@ def test_an_edit_at_any_depth_never_reaches_the_source(source, reach):
     before = pickle.dumps(source)
     assert [b.tolist() for b in load(source, transform=add_ten, epochs=3)] == [[10] * 4] * 3
     assert pickle.dumps(source) == before
+
+
+def test_a_label_that_only_equals_itself_is_not_copied():
+    class Label:
+        def __init__(self, name):
+            self.name, self.synonyms = name, [name]
+
+    cat, dog = Label("cat"), Label("dog")
+    (batch,) = load([{"y": cat}, {"y": dog}] * 2, transform=lambda x, _: int(x["y"] == dog))
+    assert batch.tolist() == [0, 1, 0, 1]
+
+
+def test_threads_that_would_share_one_dict_take_turns():
+    def transform(example, rng):
+        result["x"] = [example]
+        time.sleep(0.01)
+        return result
+
+    result = {}
+    assert next(load(range(4), transform=transform, read_threads=2))["x"].tolist() == [
+        [0],
+        [1],
+        [2],
+        [3],
+    ]
 
 
 def test_an_image_edited_in_place_stays_as_it_was():

@@ -58,14 +58,16 @@ def test_a_partial_sum_that_jax_cannot_make_says_why(explicit, axis, message):
 
 def test_a_slab_goes_to_each_host_and_comes_back(run_hosts):
     def host():
-        jax.set_mesh(make_mesh())
+        with jax.set_mesh(make_mesh()):
+            return there_and_back()
+
+    def there_and_back():
         buffer = hg.empty_on_host(SLABS.shape, np.int32)
         if buffer is not None:
             buffer[...] = SLABS
         slabs = hg.scatter_from_host(buffer)
         found = buffer is None, hg.global_to_host_array(slabs), hg.gather_to_host(slabs)
         assert hg.scatter_from_host(None) is None
-        jax.set_mesh(None)
         return found
 
     np.testing.assert_equal(

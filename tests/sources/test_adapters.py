@@ -5,6 +5,7 @@ import pickle
 import cloudpickle
 import datasets
 import grain
+import jax.numpy as jnp
 import numpy as np
 import pandas
 import pyarrow
@@ -12,6 +13,7 @@ import pytest
 
 import hostglobal as hg
 from tests.helpers import make_mesh
+from tests.release.streams import Pair
 
 
 def load(source, **options):
@@ -25,11 +27,13 @@ def values(loader):
 @pytest.mark.parametrize("cut", [np.s_[:32], np.s_[8:], np.s_[::2]])
 def test_a_grain_split_of_a_shuffle_never_takes_in_held_out_rows(cut):
     split = grain.MapDataset.range(40).shuffle(1)[cut]
-    for source, epochs in [(split, 3), (split.map(int), None), (hg.Mix({"a": split}), None)]:
+    repeated = [(split, 3), (split.map(int), None), (split.repeat(2), 1), (split.repeat(), None)]
+    for source, epochs in [*repeated, (hg.Mix({"a": split}), None)]:
         with pytest.raises(hg.SourceError, match=r"sliced after a shuffle.*MapDataset.source"):
             load(source, epochs=epochs)
     assert values(load(split)) == list(split)
     assert values(load(grain.MapDataset.source(split), epochs=3)) == list(split) * 3
+    assert values(load(split.repeat(2, reseed_each_epoch=False))) == list(split) * 2
     before = grain.MapDataset.range(40)[cut].shuffle(1)
     assert sorted(values(load(before, epochs=2))) == sorted([*range(40)[cut]] * 2)
 
@@ -74,6 +78,22 @@ def test_a_pyarrow_table_gives_numpy_text_and_nulls():
 def test_a_data_frames_rows_are_examples_whatever_its_labels():
     frame = pandas.DataFrame(np.arange(16).reshape(4, 4), index=[3, 2, 1, 0])
     assert next(load(frame))[1].tolist() == [1, 5, 9, 13]
+
+
+def test_a_null_in_a_data_frame_does_not_make_floats_of_its_integers():
+    frame = pandas.DataFrame({"x": pandas.array([1, None, 2**60 + 1, 4], dtype="Int64")})
+    assert list(next(load(frame, partition="host"))["x"].value) == [1, None, 2**60 + 1, 4]
+    with pytest.raises(hg.HostGlobalError, match='"host"'):
+        next(load(frame))
+
+
+@pytest.mark.parametrize(
+    "source",
+    [(jnp.arange(8), jnp.arange(8)), (np.arange(8), [*range(8)]), Pair(np.ones(8), np.ones(8))],
+)
+def test_a_tuple_that_may_be_columns_is_not_taken_for_two_examples(source):
+    with pytest.raises(hg.SourceError, match="columns as a dict"):
+        load(source, epochs=2)
 
 
 def test_the_read_function_can_be_sent_to_another_process(tmp_path):

@@ -1,0 +1,72 @@
+"""Hosts that call `jax.distributed.initialize` themselves, with no launcher to end them."""
+
+import socket
+import subprocess
+import sys
+import textwrap
+
+PREAMBLE = """
+import itertools, os, signal, socket, sys, threading, time
+import jax, numpy as np
+import hostglobal as hg
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+address, (hosts, me, recoverable, restarted) = sys.argv[1], map(int, sys.argv[2:])
+socket.gethostname = lambda: f"machine-{me}"
+jax.config.update("jax_num_cpu_devices", 1)
+jax.config.update("jax_enable_recoverability", bool(recoverable))
+hg._jax.keep_cpu_collectives_on_loopback()
+jax.distributed.initialize(
+    address,
+    hosts,
+    me,
+    cluster_detection_method="deactivate",
+    coordinator_bind_address=address,
+    heartbeat_timeout_seconds=4 if recoverable else 100,
+)
+mesh = hg.make_mesh({"data": -1})
+
+def batches(stuck_at=None):
+    for i in itertools.count():
+        if i == stuck_at:
+            threading.Event().wait()
+        yield np.ones((2, 1024), np.int32)
+"""
+
+
+class Cluster:
+    """Each host runs `PREAMBLE` and then `body`, and writes to a log in `folder`."""
+
+    def __init__(self, folder, body, *, hosts=2, recoverable=False):
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            address = f"127.0.0.1:{probe.getsockname()[1]}"
+        script = PREAMBLE + textwrap.dedent(body)
+        self._command = [sys.executable, "-uc", script, address, str(hosts)]
+        self._recoverable = recoverable
+        self._logs = [folder / f"{host}.log" for host in range(hosts)]
+        self.processes = [self._start(host, restarted=False) for host in range(hosts)]
+
+    def _start(self, host, restarted):
+        flags = [str(int(value)) for value in (host, self._recoverable, restarted)]
+        with self._logs[host].open("w") as log:
+            return subprocess.Popen([*self._command, *flags], stdout=log, stderr=log)
+
+    def restart(self, host):
+        self.processes[host] = self._start(host, restarted=True)
+
+    def codes(self, seconds=60):
+        return [process.wait(seconds) for process in self.processes]
+
+    def logs(self):
+        return [path.read_text().strip() for path in self._logs]
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, kind, *_):
+        for process in self.processes:
+            process.kill()
+            process.wait()
+        if kind:
+            print(*self.logs(), sep="\n\n")
