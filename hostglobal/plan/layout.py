@@ -51,7 +51,7 @@ def lay_out(
         whole = _fitted(sizes, devices, "devices", functools.partial(refuse, "sizes"))
         across = _spread(slices, whole)
         return _combined(across, {name: size // across[name] for name, size in whole.items()})
-    unit = "slices (or hosts, where there are no slices)"
+    unit = "slices (where there are none, any number that divides the devices)"
     across = _fitted(dcn, slices, unit, functools.partial(refuse, "dcn"))
     unit = "devices in a slice"
     return _combined(

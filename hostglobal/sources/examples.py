@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import enum
+import os
 import sys
 import types
 from collections import deque
@@ -18,7 +19,14 @@ from hostglobal.plan import trees
 from hostglobal.sources.fingerprints import digest_of_examples
 
 _IMMUTABLE = frozenset({bool, int, float, complex, str, bytes, type(None)})
-_NEVER_COPIED: tuple[Any, ...] = (*_IMMUTABLE, np.generic, jax.Array, enum.Enum, types.ModuleType)
+_NEVER_COPIED: tuple[Any, ...] = (
+    *_IMMUTABLE,
+    np.generic,
+    jax.Array,
+    enum.Enum,
+    os.PathLike,
+    types.ModuleType,
+)
 # An object may point back at its dataset, which must not be copied for every example.
 _OBJECTS_DEEP = 2
 _SHARED_FROM_BYTES = 1 << 20
@@ -139,8 +147,9 @@ def _own_object(value: Any, depth: int) -> Any:
     except Exception:  # a handle of some kind, which is not data
         return value
     for name, part in names.items():
-        if (dataclasses.is_dataclass(value) and not depth) or not _is_large(part):
-            object.__setattr__(clone, name, own(part, depth + 1))
+        is_shared = _is_large(part) and (depth or not dataclasses.is_dataclass(value))
+        if not is_shared and (copied := own(part, depth + 1)) is not part:
+            object.__setattr__(clone, name, copied)
     if isinstance(value, dict | list | deque):
         for key, part in value.items() if isinstance(value, dict) else enumerate(value):
             clone[key] = own(part, depth + 1)

@@ -1,6 +1,7 @@
 """The ways in which other libraries' iterables tell where they are, and go back there."""
 
 import copy
+import enum
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,48 +9,55 @@ from hostglobal.errors import StateError
 from hostglobal.extras import is_a
 
 
+class Cursor(enum.Enum):
+    START = "the start of the present pass, whose state is not asked for until it is needed"
+
+
 def _has(value: Any, *methods: str) -> bool:
     return all(callable(getattr(value, method, None)) for method in methods)
 
 
 class Iteration:
-    """One pass over an iterable that has no state. Its cursor is None."""
+    """Passes over an iterable that has no state. Its cursor is None."""
 
     has_state = False
 
     def __init__(self, iterable: Iterable[Any], iterator: Any) -> None:
         self.iterable: Any = iterable
-        self.iterator = iterator
-        self.start = self._first_cursor()
+        self._iterator = iterator
+        self._start = self.cursor()
 
-    def _first_cursor(self) -> Any:
-        return self.cursor()
+    def next(self) -> Any:
+        return next(self._iterator)
 
     def cursor(self) -> Any:
         return None
+
+    def start(self) -> Any:
+        """The cursor at the start of the present pass."""
+        return self._start
+
+    def known_start(self) -> Any:
+        """As `start`, without beginning a pass in order to find it."""
+        return self.start()
 
     def seek(self, cursor: Any) -> None:
         raise NotImplementedError
 
     def check_can_rewind(self) -> None:
-        if self.iterator is self.iterable and not (self.has_state or _has(self.iterable, "reset")):
+        if self._iterator is self.iterable and not (self.has_state or _has(self.iterable, "reset")):
             raise self._one_shot()
 
-    def rewind(self) -> Any:
-        """Starts again, and gives the cursor there."""
-        if self.iterator is self.iterable:
-            if self.has_state:
-                self.seek(self.start)
-                return self.start
-            self.iterable.reset()
-        elif (again := iter(self.iterable)) is not self.iterator or self._restarts_in_place():
-            self.iterator = again
-        else:
+    def rewind(self) -> None:
+        if self._iterator is self.iterable:
+            self.seek(self._start) if self.has_state else self.iterable.reset()
+            return
+        again = iter(self.iterable)
+        # With persistent workers, PyTorch's loader starts its one iterator again.
+        if again is self._iterator and not getattr(self.iterable, "persistent_workers", False):
             raise self._one_shot()
-        return self._first_cursor()
-
-    def _restarts_in_place(self) -> bool:
-        return bool(getattr(self.iterable, "persistent_workers", False))  # PyTorch's loaders
+        self._iterator = again
+        self._start = self.cursor()
 
     def _one_shot(self) -> StateError:
         return StateError(
@@ -64,10 +72,20 @@ class _GetsState(Iteration):
     has_state = True
 
     def cursor(self) -> Any:
-        return copy.deepcopy(self.iterator.get_state())
+        return copy.deepcopy(self._iterator.get_state())
 
     def seek(self, cursor: Any) -> None:
-        self.iterator.set_state(copy.deepcopy(cursor))
+        self._iterator.set_state(copy.deepcopy(cursor))
+
+
+class _IteratorStateDict(Iteration):
+    has_state = True
+
+    def cursor(self) -> Any:
+        return copy.deepcopy(self._iterator.state_dict())
+
+    def seek(self, cursor: Any) -> None:
+        self._iterator.load_state_dict(copy.deepcopy(cursor))
 
 
 class _StateDict(Iteration):
@@ -80,48 +98,88 @@ class _StateDict(Iteration):
 
     def seek(self, cursor: Any) -> None:
         self.iterable.load_state_dict(copy.deepcopy(cursor))
-        self.iterator = iter(self.iterable)
+        self._iterator = iter(self.iterable)
 
-    def rewind(self) -> Any:
-        if is_a(self.iterable, "torch.utils.data", "DataLoader"):  # each pass is a new epoch
-            return super().rewind()
-        self.seek(self.start)
-        return self.start
+    def rewind(self) -> None:
+        self.seek(self._start)
 
 
-class _IteratorStateDict(Iteration):
-    """The same two methods, on an iterator that its iterable makes."""
+class _Epochs(_StateDict):
+    """A pass begins only with its first batch, since loops call `set_epoch` just before that."""
 
-    has_state = True
+    def __init__(self, iterable: Iterable[Any]) -> None:
+        self.iterable = iterable
+        self._iterator = self._start = self._restored = None
 
-    def cursor(self) -> Any:
-        return copy.deepcopy(self.iterator.state_dict())
+    def next(self) -> Any:
+        if self._iterator is None:
+            self._begin()
+        return super().next()
+
+    def _begin(self) -> None:
+        self._iterator = iter(self.iterable)
+        self._start = self._start or self.cursor()
 
     def seek(self, cursor: Any) -> None:
-        self.iterator.load_state_dict(copy.deepcopy(cursor))
+        self._iterator, self._restored = None, cursor
+        self.iterable.load_state_dict(copy.deepcopy(cursor))
+
+    def rewind(self) -> None:
+        self._iterator = self._start = self._restored = None
 
 
-class _HuggingFace(_StateDict):
-    def _first_cursor(self) -> Any:
+class _TorchData(_Epochs):
+    def known_start(self) -> Any:
+        return self._start or {}
+
+    def start(self) -> Any:
+        if self._start is None:  # asking begins a pass, which loading the answer undoes
+            self._start = self.cursor()
+            self.seek(self._start)
+        return self._start
+
+    def rewind(self) -> None:
+        if self._iterator is None and self._restored is self._start:
+            return  # it is at the start of a pass, and another would use up a shuffle
+        if self._iterator is None and self._restored:
+            iter(self.iterable)  # nothing else makes it forget a state that it has been given
+        super().rewind()
+
+
+class _HuggingFace(_Epochs):
+    def start(self) -> Any:
         # Until a pass has begun, the dataset's own state is that of the pass before.
-        return {"epoch": self.iterable.epoch}
+        return self._start or {"epoch": self.iterable.epoch}
+
+    def _begin(self) -> None:
+        if self._restored and self.iterable.epoch < self._restored["epoch"]:
+            raise StateError(
+                f"this iterator was restored to epoch {self._restored['epoch']}, but set_epoch has "
+                f"since gone back to {self.iterable.epoch}. Start the loop at dataset.epoch."
+            )
+        self._start = self.start()
+        super()._begin()
 
     def seek(self, cursor: Any) -> None:
         self.iterable.set_epoch(cursor["epoch"])  # or it would ignore the state, and start over
         super().seek(cursor if len(cursor) > 1 else {})
 
-    def rewind(self) -> Any:
-        self.seek(cursor := self._first_cursor())
-        return cursor
+    def rewind(self) -> None:
+        if self._restored:  # or every pass would start there
+            self.iterable.load_state_dict({})
+        super().rewind()
 
 
 def iterate(iterable: Iterable[Any]) -> Iteration:
+    has_state_dict = _has(iterable, "state_dict", "load_state_dict")
+    if is_a(iterable, "datasets", "IterableDataset"):
+        return _HuggingFace(iterable)
+    if is_a(iterable, "torchdata.stateful_dataloader", "StatefulDataLoader"):
+        return _TorchData(iterable)
     iterator, kind = iter(iterable), Iteration
     if _has(iterator, "get_state", "set_state"):
         kind = _GetsState
-    elif is_a(iterable, "datasets", "IterableDataset"):
-        kind = _HuggingFace
-    elif iterator is not iterable and _has(iterable, "state_dict", "load_state_dict"):
+    elif has_state_dict and iterator is not iterable:
         kind = _StateDict
     elif _has(iterator, "state_dict", "load_state_dict"):
         kind = _IteratorStateDict

@@ -13,7 +13,7 @@ from typing import Any
 from hostglobal.arrays.lifter import Lifter
 from hostglobal.errors import PartitionError, StateError
 from hostglobal.plan.rows import HostShard, first_replica, row_shares
-from hostglobal.streaming.cursors import Iteration, iterate
+from hostglobal.streaming.cursors import Cursor, Iteration, iterate
 from hostglobal.streaming.feed import HostBatch, Place, check_state, count_in
 
 STATE_VERSION = 2
@@ -28,9 +28,9 @@ class WrappedFeed:
         self._lifter = lifter
         self._lifts_nothing = not row_shares(lifter.rule, lifter.grid)
         self._iteration: Iteration | None = iterate(host_batches)
-        self._type = type(self._iteration.iterator).__name__
+        self._type = type(host_batches).__name__
         self._has_state = self._iteration.has_state
-        self.start = Place(self._iteration.start, 0)
+        self.start = Place(Cursor.START, 0)
 
     @property
     def iteration(self) -> Iteration:
@@ -41,7 +41,7 @@ class WrappedFeed:
     def fetch(self) -> HostBatch | None:
         iteration = self.iteration
         try:
-            batch = next(iteration.iterator)
+            batch = iteration.next()
         except StopIteration:
             return None
         cursor = iteration.cursor()
@@ -50,11 +50,19 @@ class WrappedFeed:
 
     def seek(self, place: Place | None) -> Place:
         if place is None:
-            return Place(self.iteration.rewind(), 0)
-        self.iteration.seek(place.cursor)
+            self.iteration.rewind()
+            return self.start
+        self.iteration.seek(self._cursor_at(place))
         return place
 
+    def _cursor_at(self, place: Place) -> Any:
+        if place.cursor is not Cursor.START:
+            return place.cursor
+        return self._last_start if self._iteration is None else self._iteration.start()
+
     def close(self) -> None:
+        if self._iteration is not None:
+            self._last_start = self._iteration.known_start()
         self._iteration = None  # Grain stops its workers once nothing refers to the iterator
 
     def settings(self, place: Place) -> dict[str, Any]:
@@ -64,10 +72,10 @@ class WrappedFeed:
         self._require_state()
         index, count, _ = self._shard()
         state = {"version": 1, "shard_index": index, "shard_count": count, "step": place.step}
-        if isinstance(place.cursor, bytes):
-            text = base64.b64encode(place.cursor).decode()
+        if isinstance(cursor := self._cursor_at(place), bytes):
+            text = base64.b64encode(cursor).decode()
             return state | {"version": 2, "iterator": text, "encoding": "base64"}
-        return state | {"version": 1 + self._lifts_nothing, "iterator": copy.deepcopy(place.cursor)}
+        return state | {"version": 1 + self._lifts_nothing, "iterator": copy.deepcopy(cursor)}
 
     def load(self, state: Any) -> Place:
         keys = ("shard_index", "shard_count", "step", "iterator")

@@ -234,6 +234,50 @@ def test_a_hugging_face_state_brings_its_epoch_along():
     assert [b["x"].tolist() for b in second] == [b["x"].tolist() for b in first]
 
 
+def with_epochs(library):
+    """An iterable, and what takes its `set_epoch`."""
+    if library == "torchdata":
+        stateful = pytest.importorskip("torchdata.stateful_dataloader")
+        sampler = pytest.importorskip("torch.utils.data").DistributedSampler(range(12), 1, 0)
+        return stateful.StatefulDataLoader(range(12), batch_size=4, sampler=sampler), sampler
+    import datasets
+
+    whole = datasets.Dataset.from_dict({"x": range(12)}).to_iterable_dataset(num_shards=6)
+    return (dataset := whole.batch(4)), dataset
+
+
+@pytest.mark.parametrize("after", [0, 1])
+@pytest.mark.parametrize("library", ["torchdata", "hugging face"])
+def test_set_epoch_counts_until_a_passs_first_batch(library, after):
+    def rows(batches):
+        return [np.asarray(b["x"] if isinstance(b, dict) else b).tolist() for b in batches]
+
+    bare, epochs = with_epochs(library)
+    expected = [epochs.set_epoch(epoch) or rows(bare) for epoch in range(3)]
+    assert expected[0] != expected[1] != expected[2]
+    iterable, epochs = with_epochs(library)
+    first = hg.GlobalIterator(iterable, mesh=make_mesh(data=2))
+    for epoch in range(3):
+        first.reset()
+        epochs.set_epoch(epoch)
+        seen = rows(next(first) for _ in range(after))
+        state = first.get_state()
+        assert seen + rows(first) == expected[epoch]
+    iterable, epochs = with_epochs(library)
+    second = hg.GlobalIterator(iterable, mesh=make_mesh(data=2))
+    second.set_state(state)
+    epochs.set_epoch(2)
+    assert rows(second) == expected[2][after:]
+    second.set_state(state)
+    second.reset()
+    assert rows(second) == expected[2]
+    if library == "hugging face" and after:
+        second.set_state(state)
+        epochs.set_epoch(0)
+        with pytest.raises(hg.StateError, match="dataset.epoch"):
+            next(second)
+
+
 def test_a_notice_to_one_host_saves_all_at_one_step(tmp_path):
     def host():
         stream = hg.Loader(np.arange(64), batch_size=4, mesh=make_mesh(), epochs=None)
