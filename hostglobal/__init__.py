@@ -30,6 +30,7 @@ from hostglobal.failing import fail_together
 from hostglobal.loading.loader import Loader
 from hostglobal.loading.mix import Mix
 from hostglobal.mesh import device_groups, make_mesh
+from hostglobal.order.blocks import Blocks
 from hostglobal.placement.gather import gather_to_host, to_numpy
 from hostglobal.placement.partial import to_partial
 from hostglobal.placement.reduce import all_reduce
@@ -41,6 +42,7 @@ from hostglobal.streaming.iterator import GlobalIterator
 
 __all__ = [
     "BatchAxes",
+    "Blocks",
     "Config",
     "ConfigError",
     "DataPartitionType",

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from fractions import Fraction
 
 from hostglobal.errors import ConfigError, suggest
@@ -22,6 +22,16 @@ def batch_size(value: object) -> int:
     if rows > MOST_ROWS:
         raise ConfigError(f"batch_size can be at most 2**28, but is {rows:.3g}. It counts rows.")
     return rows
+
+
+def names(name: str, value: object) -> list[str] | None:
+    """One name or several, each once."""
+    if value is None:
+        return None
+    listed = [value] if isinstance(value, str) or not isinstance(value, Iterable) else list(value)
+    if not listed or not all(isinstance(each, str) for each in listed):
+        raise ConfigError(f"{name} must be a list of names, or None for all, but is {value!r}.")
+    return list(dict.fromkeys(map(str, listed)))
 
 
 def one_of(name: str, value: object, choices: Sequence[str]) -> None:

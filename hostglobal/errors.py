@@ -118,6 +118,14 @@ def array_type(dtype: object, shape: Sequence[int]) -> str:
     return f"{dtype}{list(shape)}"
 
 
+def size_of(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1024:
+            return f"{count:.4g} {unit}"
+        count /= 1024
+    return f"{count:.4g} TiB"
+
+
 def nearest_multiples(size: int, unit: int) -> str:
     """The two positive multiples of `unit` around `size`, as `4 or 8`."""
     below = max(size // unit, 1) * unit

@@ -9,16 +9,18 @@ from typing import TYPE_CHECKING, Any
 from jax.sharding import Mesh
 
 from hostglobal import sources
+from hostglobal.agreement.channel import Channel
 from hostglobal.arrays.lift import host_shard
 from hostglobal.errors import ConfigError
 from hostglobal.loading.loader import Loader
 from hostglobal.loading.mix import Mix
-from hostglobal.mesh import build_mesh
+from hostglobal.mesh import build_mesh, resolve_mesh
+from hostglobal.order.blocks import Blocks
 from hostglobal.plan.grid import HostGrid
 from hostglobal.plan.layout import lay_out, pretended_slices
 from hostglobal.plan.rows import HostShard
-from hostglobal.storage.files import PathLike
-from hostglobal.storage.listing import expand
+from hostglobal.storage.files import PathLike, is_url
+from hostglobal.storage.listing import local_matches
 from hostglobal.streaming.iterator import GlobalIterator
 
 if TYPE_CHECKING:
@@ -79,11 +81,19 @@ class Config:
         """A `Loader` with this file's settings, and then `overrides`, which may have a `source`."""
         if self.batch_size is None and "batch_size" not in overrides:
             raise self._document.error(["batch_size"], "is missing, and a loader needs it. Add it.")
-        source = overrides.pop("source") if "source" in overrides else open_source(self)
-        return Loader(source, **self._arguments(_LOADER_KEYS, overrides))
+        arguments = self._arguments(_LOADER_KEYS, overrides)
+        try:
+            source = arguments.pop("source") if "source" in arguments else open_source(self)
+        except Exception:  # or the peers would wait for this loader until their timeout
+            mesh = resolve_mesh(arguments["mesh"], arguments["partition"])
+            with Channel(mesh, arguments["name"], arguments["check"]):
+                raise
+        return Loader(source, **arguments)
 
     def _arguments(self, keys: Sequence[str], overrides: dict[str, Any]) -> dict[str, Any]:
         arguments = {key: getattr(self._settings, key) for key in (*_STREAM_KEYS, *keys)}
+        if not isinstance(shuffle := arguments.get("shuffle", False), bool):
+            arguments["shuffle"] = Blocks(shuffle.lanes, shuffle.size)
         if "mesh" not in overrides:
             arguments["mesh"] = self.mesh
         return arguments | {"partition": self.partition} | overrides
@@ -118,23 +128,42 @@ def open_source(config: Config) -> Any:
         raise config._document.error(
             ["source"], "is missing. Add one, such as `source: {kind: arrays, path: data}`."
         )
-    return _open(config._settings.source, config._folder)
+    return _open(config, config._settings.source, ("source",))
 
 
-def _open(source: Any, folder: Path) -> Any:
+def _open(config: Config, source: Any, keys: tuple[str, ...]) -> Any:
+    """Each kind is the function of that name, and its keys are that function's arguments."""
     if source.kind == "mix":
-        parts = {name: _open(part, folder) for name, part in source.sources.items()}
+        parts = {
+            n: _open(config, part, (*keys, "sources", n)) for n, part in source.sources.items()
+        }
         return Mix(parts, weights=source.weights)
-    if source.kind == "arrays":
-        return sources.arrays(_beside(folder, source.path))
+
+    def place(key: str, path: str) -> str:
+        return _with_variables(config, path, (*keys, key))
+
+    def beside(path: str) -> str:
+        return path if is_url(path) else os.path.join(config._folder, os.path.expanduser(path))
+
+    arguments = source.model_dump(exclude={"kind", "path", "paths", "name", "data_dir"})
+    first: Any
     if source.kind == "tfds" and source.data_dir:
-        data_dir = _beside(folder, source.data_dir)
-        return sources.tfds(source.name or source.path, split=source.split, data_dir=data_dir)
-    if source.kind == "tfds":
-        return sources.tfds(_beside(folder, source.path), split=source.split)
-    paths = expand(source.paths or source.path, folder)
-    return sources.tokens(paths, seq_len=source.seq_len, dtype=source.dtype, eod_id=source.eod_id)
+        first, arguments["data_dir"] = (
+            source.name or source.path,
+            beside(place("data_dir", source.data_dir)),
+        )
+    elif isinstance(source.path, str):
+        first = beside(place("path", source.path))
+    else:
+        given = [place("paths" if source.paths else "path", p) for p in source.paths or source.path]
+        first = [x for p in given for x in ([p] if is_url(p) else local_matches(p, config._folder))]
+    return getattr(sources, source.kind)(first, **arguments)
 
 
-def _beside(folder: Path, path: str) -> str:
-    return path if "://" in path else os.path.join(folder, os.path.expanduser(path))
+def _with_variables(config: Config, path: str, keys: Sequence[str]) -> str:
+    from hostglobal.config.schema import VARIABLE
+
+    for name in VARIABLE.findall(path):
+        if not os.environ.get(name):
+            raise config._document.error(keys, f"${{{name}}} is not set. Export it, on every host.")
+    return VARIABLE.sub(lambda found: os.environ[found[1]], path)

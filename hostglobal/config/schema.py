@@ -1,6 +1,7 @@
 """What a configuration file may say, and what to tell its writer when it says something else."""
 
 import contextlib
+import re
 from decimal import Decimal, InvalidOperation
 from typing import Annotated, Any, Literal, Self
 
@@ -10,11 +11,13 @@ from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag,
 from hostglobal.arguments import MOST_ROWS
 from hostglobal.config.document import Document, Keys
 from hostglobal.errors import suggest
+from hostglobal.order.blocks import Blocks
 from hostglobal.plan.layout import MOST_AXES
 from hostglobal.plan.partitions import KINDS
 from hostglobal.sources.formats.tokens import token_dtype
 
 _MOST_DEVICES = 1 << 30
+VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)\}")
 _IN_CODE_ONLY = {
     "with_valid": "It changes the loop, so it is set in code: config.loader(with_valid=True).",
     "transform": "It is a function, so it is set in code: config.loader(transform=...).",
@@ -59,6 +62,12 @@ def _check_sizes(sizes: dict[str, int]) -> dict[str, int]:
     return sizes
 
 
+def _check_variables(path: str) -> str:
+    if "${" in VARIABLE.sub("", path):
+        raise ValueError("write a variable as ${NAME}, with no default or space in the braces.")
+    return path
+
+
 def _check_dtype(name: str) -> str:
     return token_dtype(name).str
 
@@ -72,6 +81,8 @@ Size = Annotated[int, BeforeValidator(_whole), AfterValidator(_check_size)]
 Sizes = Annotated[dict[Text, Size], AfterValidator(_check_sizes)]
 _TEXTS = {"anyOf": [{"type": "string"}, {"type": "array", "items": {"type": "string"}}]}
 Texts = Annotated[list[Text], BeforeValidator(_listed), WithJsonSchema(_TEXTS)]
+Place = Annotated[Text, AfterValidator(_check_variables)]
+Places = Annotated[list[Place], BeforeValidator(_listed), WithJsonSchema(_TEXTS)]
 
 
 class _Model(pydantic.BaseModel):
@@ -82,40 +93,91 @@ class ArraysSource(_Model):
     """Numpy's own files."""
 
     kind: Annotated[Literal["arrays"], Lower]
-    path: Text
+    path: Place
     """A folder of .npy files, or an .npz."""
 
 
-class TokensSource(_Model):
+class ImagesSource(_Model):
+    """A folder of images for each class."""
+
+    kind: Annotated[Literal["images"], Lower]
+    path: Place
+
+
+class _Files(_Model):
+    paths: Places = []
+    """A file, a glob, or a list of those; local, or URLs."""
+    path: Places = []
+    """Another name for paths."""
+
+    @pydantic.model_validator(mode="after")
+    def _has_files(self) -> Self:
+        if bool(self.paths) == bool(self.path):
+            raise ValueError("name the files once, as `paths`.")
+        return self
+
+
+class TokensSource(_Files):
     """Flat files of tokens."""
 
     kind: Annotated[Literal["tokens"], Lower]
-    paths: Texts = []
-    """A file, a glob, or a list of those."""
-    path: Texts = []
-    """Another name for paths."""
     seq_len: Positive
     dtype: Annotated[str, AfterValidator(_check_dtype)] | None = None
     """Of the tokens in a raw file, such as uint16."""
     eod_id: Annotated[Count | None, Null] = None
     """The token that ends a document. It adds segment_ids and positions."""
+    bos_id: Annotated[Count | None, Null] = None
+    """The token that starts a document. It adds segment_ids and positions."""
+    vocab_size: Annotated[Positive | None, Null] = None
+    """A bound on every token, which finds a wrong dtype."""
 
-    @pydantic.model_validator(mode="after")
-    def _has_files(self) -> Self:
-        if bool(self.paths) == bool(self.path):
-            raise ValueError("name the token files once, as `paths`.")
-        return self
+
+class _Columns(_Files):
+    columns: Annotated[Annotated[Texts, Field(min_length=1)] | None, Null] = None
+    """Those to read; all by default."""
+
+
+class ParquetSource(_Columns):
+    """Parquet files."""
+
+    kind: Annotated[Literal["parquet"], Lower]
+
+
+class JsonlSource(_Columns):
+    """JSON lines, or one array to a file; plain, .gz or .zst."""
+
+    kind: Annotated[Literal["jsonl"], Lower]
+
+
+class RecordsSource(_Files):
+    """TFRecord or ArrayRecord files of tf.train.Example."""
+
+    kind: Annotated[Literal["records"], Lower]
+    raw: bool = False
+    """Give each record's bytes."""
+
+
+class TarsSource(_Files):
+    """WebDataset's tars."""
+
+    kind: Annotated[Literal["tars"], Lower]
+
+
+class DocumentsSource(_Files):
+    """Megatron's .idx and .bin files."""
+
+    kind: Annotated[Literal["documents"], Lower]
 
 
 class TfdsSource(_Model):
     """A dataset that TFDS has prepared."""
 
     kind: Annotated[Literal["tfds"], Lower]
-    path: Text | None = None
+    path: Place | None = None
     """The folder that has dataset_info.json."""
     name: Text | None = None
     """The dataset's name, in place of path."""
-    data_dir: Text | None = None
+    data_dir: Place | None = None
     """TFDS's root folder, to go with name."""
     split: Text
 
@@ -135,6 +197,12 @@ FileSource = (
     Annotated[ArraysSource, Tag("kind: arrays")]
     | Annotated[TokensSource, Tag("kind: tokens")]
     | Annotated[TfdsSource, Tag("kind: tfds")]
+    | Annotated[ParquetSource, Tag("kind: parquet")]
+    | Annotated[JsonlSource, Tag("kind: jsonl")]
+    | Annotated[RecordsSource, Tag("kind: records")]
+    | Annotated[TarsSource, Tag("kind: tars")]
+    | Annotated[ImagesSource, Tag("kind: images")]
+    | Annotated[DocumentsSource, Tag("kind: documents")]
 )
 
 
@@ -161,8 +229,23 @@ _SOURCES: dict[str, type[_Model]] = {
     "kind: arrays": ArraysSource,
     "kind: tokens": TokensSource,
     "kind: tfds": TfdsSource,
+    "kind: parquet": ParquetSource,
+    "kind: jsonl": JsonlSource,
+    "kind: records": RecordsSource,
+    "kind: tars": TarsSource,
+    "kind: images": ImagesSource,
+    "kind: documents": DocumentsSource,
     "kind: mix": MixSource,
 }
+
+
+class BlocksShuffle(_Model):
+    """A shuffle that reads few blocks at a time."""
+
+    lanes: Annotated[Positive, AfterValidator(lambda lanes: Blocks(lanes).lanes)]
+    """A power of two: four times the largest number of hosts."""
+    size: Annotated[Positive | None, Null] = None
+    """The examples in a block, for a source that has no blocks of its own."""
 
 
 class Settings(_Model):
@@ -184,7 +267,11 @@ class Settings(_Model):
     source: Source | None = None
     batch_size: Annotated[Rows | None, Null] = None
     """The global number of rows."""
-    shuffle: bool = False
+    shuffle: Annotated[
+        Annotated[bool, Tag("a flag")] | Annotated[BlocksShuffle, Tag("by blocks")],
+        Discriminator(lambda value: "by blocks" if isinstance(value, dict) else "a flag"),
+    ] = False
+    """true, false, or {lanes: 256} for data that is read a block at a time."""
     seed: Count = 0
     epochs: Annotated[Positive | None, Null] = 1
     """null repeats for ever."""
@@ -229,10 +316,13 @@ def validate(document: Document) -> Settings:
 
 
 def _explain(problem: Any) -> tuple[Keys, str]:
-    keys = tuple(key for key in problem["loc"] if key not in (*_SOURCES, "[key]"))
+    keys = tuple(
+        key for key in problem["loc"] if key not in (*_SOURCES, "[key]", "a flag", "by blocks")
+    )
     kind, found, context = problem["type"], problem["input"], problem.get("ctx", {})
     if kind == "extra_forbidden":
-        model = _SOURCES.get(problem["loc"][-2], Settings) if len(keys) > 1 else Settings
+        models = _SOURCES | {"by blocks": BlocksShuffle}
+        model = models.get(problem["loc"][-2], Settings) if len(keys) > 1 else Settings
         advice = _IN_CODE_ONLY.get(keys[-1]) or suggest(keys[-1], model.model_fields)
         if model is not Settings and keys[-1] in Settings.model_fields:
             advice = "It belongs at the top level: remove its indentation."

@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hostglobal.errors import array_type, printable, ranges
+from hostglobal.errors import array_type, printable, ranges, size_of
 
 _MOST_READERS = 8
 _MOST_LEAVES = 12
@@ -27,14 +27,6 @@ def render(facts: Mapping[str, Any]) -> str:
     return "\n\n".join(parts)
 
 
-def size(count: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if count < 1024:
-            return f"{count:.4g} {unit}"
-        count /= 1024
-    return f"{count:.4g} TiB"
-
-
 def _leaf_row(leaf: Mapping[str, Any]) -> list[str]:
     name = leaf["name"].removeprefix("batch").replace('["', ".").replace('"]', "").lstrip(".")
     if leaf["spec"] is None:
@@ -42,13 +34,13 @@ def _leaf_row(leaf: Mapping[str, Any]) -> list[str]:
     entries = [a[0] if len(a) == 1 else f"[{', '.join(a)}]" if a else "null" for a in leaf["spec"]]
     whole, device = leaf["global"], leaf["device"]
     least, *_, most = sorted(leaf["host"] * 2, key=lambda each: each["bytes"])
-    host = f"{most['shape']} {size(most['bytes'])}"
+    host = f"{most['shape']} {size_of(most['bytes'])}"
     return [
         name or "batch",
         f"[{', '.join(entries)}]",
-        f"{array_type(leaf['dtype'], whole['shape'])} {size(whole['bytes'])}",
+        f"{array_type(leaf['dtype'], whole['shape'])} {size_of(whole['bytes'])}",
         host if least is most else f"{least['shape']} to {host}",
-        f"{device['shape']} {size(device['bytes'])}",
+        f"{device['shape']} {size_of(device['bytes'])}",
     ]
 
 
@@ -68,7 +60,7 @@ def _repeats(facts: Mapping[str, Any]) -> str:
     extra = supplied - sum(leaf["global"]["bytes"] for leaf in lifted)
     return (
         f"Hosts read {read:,} rows for each batch of {rows:,}, or {read / rows:.3g} times the "
-        f"data: {size(extra)} a step are repeats."
+        f"data: {size_of(extra)} a step are repeats."
     )
 
 

@@ -1,7 +1,7 @@
 """The feed of a `Loader`: for each step, only the rows that this host's leaves need."""
 
+import collections
 import logging
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -54,6 +54,7 @@ class LoaderFeed:
         self._rows = _union(list(held.values()))
         self._places = {axes: np.searchsorted(self._rows, each) for axes, each in held.items()}
         self._all_alike = all(len(each) == len(self._rows) for each in held.values())
+        self.share = len(self._rows) / size  # of each batch, that this host reads
         self._has_compared_parts = False
         self.start = self.seek(None)
 
@@ -65,7 +66,8 @@ class LoaderFeed:
     def seek(self, place: Place | None) -> Place:
         place = place or Place(0, 0)
         self._position, self._stop = place.cursor, self.end_from(place.cursor)
-        self._ahead: Iterator[Located] = iter(())
+        self._ahead: collections.deque[Located] = collections.deque()  # of the next steps
+        self._expected = 0  # how many of them the sources have been told of
         if self._total is not None and self._stop is not None and self._stop < self._total:
             name, dropped = self._options.name, self._total - self._stop
             logger.info('%s: remainder="drop" drops the last %d examples.', name, dropped)
@@ -77,15 +79,11 @@ class LoaderFeed:
         if real_rows <= 0:
             return None
         count = len(self._rows) if real_rows == size else int(self._rows.searchsorted(real_rows))
-        if count:
-            where = self._locate()
-            where = where if count == len(self._rows) else where.select(slice(count))
-        else:  # none of the rows is this host's, but it needs the shapes of one
-            where = self._order.locate(np.array([start]))
+        where = self._next_located()
         self._position += real_rows
         with self._lifter.naming_host():
             if not self._has_compared_parts:
-                self._read.check_parts_are_alike()
+                self._read.check_parts_are_alike(where)
                 self._has_compared_parts = True
             batch, loose = self._read(where)
             leaves, treedef = self._lifter.flatten(batch, copy=False)
@@ -93,17 +91,34 @@ class LoaderFeed:
             leaves = self._own_rows(leaves, treedef, count)
         return HostBatch(leaves, treedef, self._position, True, real_rows, loose)
 
-    def _locate(self) -> Located:
-        where = next(self._ahead, None)
-        if where is None:
-            rows = len(self._rows)
-            starts = np.arange(max(1, _LOCATED_AT_ONCE // rows)) * self.batch_size + self._position
-            located = self._order.locate((starts[:, None] + self._rows).ravel())
-            self._ahead = (
-                located.select(slice(i * rows, (i + 1) * rows)) for i in range(len(starts))
-            )
-            where = next(self._ahead)
-        return where
+    def _next_located(self) -> Located:
+        ahead, steps = self._ahead, self._read.steps_ahead
+        while len(ahead) <= steps and (
+            more := self._locate(self._position + len(ahead) * self.batch_size)
+        ):
+            ahead += more
+        while self._expected < min(len(ahead), steps + bool(steps)):
+            self._read.expect(ahead[self._expected])
+            self._expected += 1
+        self._expected = max(0, self._expected - 1)
+        return ahead.popleft()
+
+    def _locate(self, start: int) -> list[Located]:
+        """This host's real rows of some steps from `start` on."""
+        size, rows = self.batch_size, self._rows
+        left = _LOCATED_AT_ONCE * size if self._stop is None else self._stop - start
+        if left <= 0:
+            return []
+        if left < size:
+            size, rows = left, rows[rows < left]
+        if not len(rows):  # none is this host's, but it needs the shapes of one
+            rows = np.zeros(1, np.int64)
+        steps = max(
+            1, min(_LOCATED_AT_ONCE // len(rows), left // size, self._order.most_steps(size))
+        )
+        positions = self._order.positions_of(start + size * np.arange(steps), size, rows)
+        located = self._order.locate(positions.ravel())
+        return [located.select(slice(i * len(rows), (i + 1) * len(rows))) for i in range(steps)]
 
     def _own_rows(self, leaves: list[Any], treedef: PyTreeDef, count: int) -> list[Any]:
         """Gives each leaf its own rows, among the `count` that are real."""

@@ -11,10 +11,11 @@ from hostglobal.arrays.lifter import lifter_for
 from hostglobal.errors import ConfigError, StateError
 from hostglobal.loading.feed import LoaderFeed
 from hostglobal.loading.mix import Mix
-from hostglobal.loading.parts import epoch_length, open_parts, order_of
+from hostglobal.loading.parts import check_memory, epoch_length, open_parts, order_of
 from hostglobal.loading.read import Reader, Transform
 from hostglobal.loading.state import Identity
 from hostglobal.mesh import resolve_mesh
+from hostglobal.order.blocks import Blocks
 from hostglobal.streaming.options import Options
 from hostglobal.streaming.remainder import Rows
 from hostglobal.streaming.stream import Stream
@@ -27,7 +28,8 @@ class Loader(Stream[LoaderFeed]):
       source: Anything with `__len__` and `__getitem__`, a mapping of arrays, or a `Mix`. Every host
         passes the whole of it, and reads only its own rows.
       batch_size: The global number of rows.
-      shuffle: Whether each epoch has a random order of its own.
+      shuffle: Whether each epoch has a random order of its own; `Blocks` for one that reads few
+        blocks at a time.
       epochs: None repeats for ever. Batches straddle epochs.
       remainder: `"error"`, `"drop"` or `"pad"`, for a last batch that the stream does not fill.
       transform: Called as `transform(example, rng)`. The generator depends only on the seed and on
@@ -44,7 +46,7 @@ class Loader(Stream[LoaderFeed]):
         batch_size: int,
         mesh: Mesh | None = None,
         partition: Any = "full",
-        shuffle: bool = False,
+        shuffle: bool | Blocks = False,
         seed: int = 0,
         epochs: int | None = 1,
         remainder: str = "error",
@@ -87,7 +89,7 @@ class Loader(Stream[LoaderFeed]):
 
 def _open(
     source: Any,
-    shuffle: bool,
+    shuffle: bool | Blocks,
     seed: int,
     epochs: int | None,
     transform: Transform | None,
@@ -101,12 +103,12 @@ def _open(
         epochs = arguments.whole_number("epochs", epochs, least=1)
         if isinstance(source, Mix):
             raise ConfigError("a Mix never ends, so it has no epochs. Pass epochs=None.")
-    if shuffle not in (True, False):
-        raise ConfigError(f"shuffle must be True or False, but is {shuffle!r}.")
+    if not isinstance(shuffle, Blocks) and shuffle not in (True, False):
+        raise ConfigError(f"shuffle must be True, False or hg.Blocks, but is {shuffle!r}.")
     if transform is not None:
         _check_transform(transform)
 
-    shuffle, lifter = bool(shuffle), rows.lifter
+    shuffle, lifter = shuffle if isinstance(shuffle, Blocks) else bool(shuffle), rows.lifter
     parts = open_parts(source, shuffle=shuffle, repeats=epochs != 1)
     length = epoch_length(parts)
     total = None if length is None or epochs is None else length * epochs
@@ -118,6 +120,7 @@ def _open(
     feed = LoaderFeed(
         order_of(parts, shuffle=shuffle, seed=seed), read, identity, total, rows, options
     )
+    check_memory(parts, shuffle, feed.share)
     if problem := feed.remainder_problem(0):
         raise ConfigError(problem)
     if feed.end_from(0) == 0:

@@ -1,28 +1,38 @@
 """The parts of a loader's stream, opened and checked, and the order that they are read in."""
 
+import math
 from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-from hostglobal.errors import SourceError
+import numpy as np
+
+from hostglobal.errors import ConfigError, SourceError, size_of
 from hostglobal.loading.mix import parts_of
-from hostglobal.order.positions import Order
+from hostglobal.order.blocks import Blocks
+from hostglobal.order.positions import BlockOrder, Order
 from hostglobal.order.shuffle import LONGEST, derive_key
 from hostglobal.sources.adapters import as_source
+from hostglobal.sources.ahead import Ahead, InBlocks
 from hostglobal.sources.source import Source
+from hostglobal.storage import blocks
+
+Shuffle = bool | Blocks
+_MOST_BLOCKS = 1 << 26
 
 
 class Part(NamedTuple):
     name: str | None  # None outside a mix
     source: Source
     weight: Fraction
+    block_rows: np.ndarray | None = None  # under `Blocks`
 
 
 def label(name: str | None) -> str:
     return "the source" if name is None else f'part "{name}"'
 
 
-def open_parts(given: Any, *, shuffle: bool, repeats: bool) -> list[Part]:
+def open_parts(given: Any, *, shuffle: Shuffle, repeats: bool) -> list[Part]:
     parts = []
     for name, each, weight in parts_of(given):
         source = as_source(each, label(name), repeats=repeats)
@@ -35,17 +45,65 @@ def open_parts(given: Any, *, shuffle: bool, repeats: bool) -> list[Part]:
             raise SourceError(
                 f"{label(name)} has {len(source)} examples; it needs from 1 to 2**60."
             )
-        parts.append(Part(name, source, weight))
+        rows = _block_rows(source, label(name), shuffle) if isinstance(shuffle, Blocks) else None
+        if source.remote_bytes and source.blocks is None:
+            source = Ahead(source) if rows is None else InBlocks(source, rows)
+        parts.append(Part(name, source, weight, rows))
     return parts
+
+
+def _block_rows(source: Source, name: str, shuffle: Blocks) -> np.ndarray:
+    if source.refuses_blocks:
+        raise ConfigError(f"{name} cannot take Blocks: {source.refuses_blocks}. Pass shuffle=True.")
+    if source.blocks is not None:
+        return source.blocks.rows
+    if shuffle.size is None:
+        raise ConfigError(
+            f"{name} has no blocks of its own. Say how many examples make one, as in "
+            f"hg.Blocks({shuffle.lanes}, size=1000), or pass shuffle=True."
+        )
+    if len(source) > _MOST_BLOCKS * shuffle.size:
+        raise ConfigError(f"{name} would have more than 2**26 blocks. Raise their size.")
+    return np.diff([*range(0, len(source), shuffle.size), len(source)])
+
+
+def check_memory(parts: Sequence[Part], shuffle: Shuffle, share: float) -> None:
+    """Refuses an order that would thrash the cache of blocks, for a host with this `share` of rows.
+
+    What memory is left is shared among the parts, to read ahead with.
+    """
+    readers = [part.source.blocks for part in parts if part.source.blocks is not None]
+    if not readers:
+        return
+    # One block more than it has lanes, as each in turn goes on to its next.
+    at_once = math.ceil(shuffle.lanes * share) + 1 if isinstance(shuffle, Blocks) else 2
+    needed = sum(int(np.sort(r.sizes)[0 if shuffle is True else -at_once :].sum()) for r in readers)
+    kept = int(blocks.memory() * blocks.KEPT_SHARE)
+    if needed > kept:
+        other = "write smaller blocks"
+        if shuffle is True:
+            other = "for a new run, pass shuffle=hg.Blocks(lanes), with 4 lanes for each host"
+        elif shuffle:
+            other = "for a new run, use fewer lanes or smaller blocks"
+        raise ConfigError(
+            f"with shuffle={shuffle}, this host needs {size_of(needed / blocks.KEPT_SHARE)} for "
+            f"decoded blocks, or would fetch each again and again, but HOSTGLOBAL_MEMORY is "
+            f"{size_of(blocks.memory())}. Raise it; or {other}."
+        )
+    for reader in readers:
+        reader.spare = (kept if shuffle is True else min(kept - needed, kept // 2)) // len(readers)
 
 
 def epoch_length(parts: Sequence[Part]) -> int | None:
     """None for a stream that has no epochs."""
-    name, source, _ = parts[0]
-    return len(source) if name is None and not source.endless else None
+    first = parts[0]
+    return len(first.source) if first.name is None and not first.source.endless else None
 
 
-def order_of(parts: Sequence[Part], *, shuffle: bool, seed: int) -> Order:
-    purposes = ("order" if part.name is None else f"order/{part.name}" for part in parts)
-    keys = [derive_key(seed, purpose) for purpose in purposes] if shuffle else None
-    return Order([len(part.source) for part in parts], [part.weight for part in parts], keys)
+def order_of(parts: Sequence[Part], *, shuffle: Shuffle, seed: int) -> Order:
+    keys = [derive_key(seed, "order" if p.name is None else f"order/{p.name}") for p in parts]
+    weights = [part.weight for part in parts]
+    if isinstance(shuffle, Blocks):
+        rows = [part.block_rows for part in parts if part.block_rows is not None]
+        return BlockOrder(rows, weights, keys, shuffle.lanes)
+    return Order([len(part.source) for part in parts], weights, keys if shuffle else None)

@@ -44,6 +44,7 @@ class Reader:
         self._key = derive_key(seed, "transform")
         self._transform = transform
         self._threads = threads
+        self.steps_ahead = min(filter(None, (p.source.steps_ahead for p in parts)), default=0)
 
     def __call__(self, where: Located) -> Collated:
         fetched = self._fetch(where)
@@ -62,13 +63,20 @@ class Reader:
         pieces = [piece for each, _ in done for piece in each]
         return collate(pieces, self._rule, functools.partial(self._name, where), x64=self._x64)
 
-    def check_parts_are_alike(self) -> None:
+    def expect(self, where: Located) -> None:
+        """Tells the sources what a later call will ask for."""
+        for part, rows in rows_by_value(where.parts):
+            self._parts[part].source.expect(where.indices[rows], where.epochs[rows])
+
+    def check_parts_are_alike(self, step: Located) -> None:
         """Stacks an example of each part, so that a rare one does not end the run hours in."""
         if self._transform is not None:  # which may well make them alike
             return
+        firsts = np.zeros(len(self._parts), np.int64)
+        firsts[step.parts] = step.indices  # their blocks are wanted anyway
         for start in range(1, len(self._parts), _COMPARED_AT_ONCE):
             parts = np.array([0, *range(start, min(start + _COMPARED_AT_ONCE, len(self._parts)))])
-            where = Located(0 * parts, parts, 0 * parts, 0 * parts)
+            where = Located(0 * parts, parts, 0 * parts, firsts[parts])
             pieces, _ = self._prepare(where, self._fetch(where), 0, len(parts))
             collate(pieces, self._rule, functools.partial(self._name, where))
 

@@ -3,20 +3,22 @@
 In version 2 the fingerprint has `seed`, `shuffle`, and
 - `stages`: each with its `start` and its parts' `weights`, as exact fractions of the largest, or
   null for a bare source. The first is always there, and a later one once it has begun.
-- `parts`: those of these stages, each with `name`, `length`, `outline` and `sample`.
+- `parts`: those of these stages, each with `name`, `length`, `outline` and `sample`. Under
+  `Blocks`, `shuffle` is `{"lanes": ...}`, and each part has a digest of its `blocks`' sizes.
 
 In version 1 it has `seed`, `shuffle`, `length` and `source`, a digest of the outlines and weights.
 """
 
+import copy
 import logging
 import math
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from hostglobal.digest import digest_of
+from hostglobal.digest import digest_of, digest_of_arrays
 from hostglobal.errors import StateError, printable
-from hostglobal.loading.parts import Part, label
+from hostglobal.loading.parts import Part, Shuffle, label
 from hostglobal.streaming.feed import check_state, count_in
 
 logger = logging.getLogger("hostglobal")
@@ -31,10 +33,13 @@ class Identity:
     """What tells one stream from another. Examples are sampled only if `compares_contents`."""
 
     def __init__(
-        self, parts: Sequence[Part], *, seed: int, shuffle: bool, compares_contents: bool
+        self, parts: Sequence[Part], *, seed: int, shuffle: Shuffle, compares_contents: bool
     ) -> None:
         self._parts = parts
-        self._order = {"seed": seed, "shuffle": shuffle}
+        self._order = {
+            "seed": seed,
+            "shuffle": shuffle if isinstance(shuffle, bool) else {"lanes": shuffle.lanes},
+        }
         largest = max(part.weight for part in parts)
         weights = {part.name: str(part.weight / largest) for part in parts}
         self._weights = None if None in weights else weights
@@ -45,6 +50,7 @@ class Identity:
                 "outline": part.source.outline,
                 "sample": part.source.sample() if compares_contents else None,
             }
+            | ({} if part.block_rows is None else {"blocks": digest_of_arrays([part.block_rows])})
             for part in parts
         ]
         unknown = (x for x in self._described if x["outline"] is None and x["sample"] is None)
@@ -67,18 +73,23 @@ class Identity:
         found: dict[str, Any] = self._order | {
             "mix's weights": self._weights and _brief(self._weights)
         }
-        keys = {"length": "length", "outline": "fingerprint", "sample": "sampled examples"}
+        keys = {
+            "length": "length",
+            "outline": "fingerprint",
+            "sample": "sampled examples",
+            "blocks": "blocks' sizes",
+        }
         for key, words in keys.items():
             if len(self._parts) > _PARTS_NAMED:
-                found[f"parts' {words}"] = digest_of([each[key] for each in self._described])
+                found[f"parts' {words}"] = digest_of([each.get(key) for each in self._described])
             else:
-                found |= {_of(x["name"], words): x[key] for x in self._described}
+                found |= {_of(x["name"], words): x.get(key) for x in self._described}
         return found
 
     def state_at(self, position: int) -> dict[str, Any]:
         stages = [{"start": 0, "weights": self._weights and dict(self._weights)}]
         parts = [dict(each) for each in self._described]
-        fingerprint = self._order | {"stages": stages, "parts": parts}
+        fingerprint = copy.deepcopy(self._order) | {"stages": stages, "parts": parts}
         return {"version": STATE_VERSION, "position": position, "fingerprint": fingerprint}
 
     def position_in(self, state: Any) -> int:
@@ -113,7 +124,7 @@ class Identity:
         for part, now in zip(self._parts, self._described):
             if (then := by_name.get(part.name)) is None:
                 continue
-            words = {"length": "length", "outline": "fingerprint"}
+            words = {"length": "length", "outline": "fingerprint", "blocks": "blocks' sizes"}
             changes = list(
                 _changes(then, now, {k: f"the {_of(part.name, w)}" for k, w in words.items()})
             )
@@ -159,8 +170,8 @@ def _changes(
     then: Mapping[str, Any], now: Mapping[str, Any], words: Mapping[str, str]
 ) -> Iterator[str]:
     for key, subject in words.items():
-        if then.get(key) != now[key]:
-            yield f"{subject} was {then.get(key)!r} and is now {now[key]!r}"
+        if then.get(key) != now.get(key):
+            yield f"{subject} was {then.get(key)!r} and is now {now.get(key)!r}"
 
 
 def _of(name: str | None, what: str) -> str:

@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hostglobal.grouping import rows_by_value
+from hostglobal.order.blocks import Lanes, turn_of
 from hostglobal.order.mix import Interleaving
-from hostglobal.order.shuffle import Shuffles
+from hostglobal.order.shuffle import epoch_keys, permute
 
 
 class Located(NamedTuple):
@@ -34,11 +36,55 @@ class Order:
     ) -> None:
         self._lengths = np.array(lengths, np.int64)
         self._interleaving = Interleaving(weights)
-        self._shuffles = None if keys is None else Shuffles(lengths, keys)
+        self._keys = None if keys is None else np.array(keys, np.uint64)
+
+    def _places(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each position's part, that part's epoch, and the place in it."""
+        parts, counts = self._interleaving.locate(positions)
+        return parts, *np.divmod(counts, self._lengths[parts])
 
     def locate(self, positions: np.ndarray) -> Located:
-        parts, places = self._interleaving.locate(positions)
-        epochs, indices = np.divmod(places, self._lengths[parts])
-        if self._shuffles is not None:
-            indices = self._shuffles.indices(parts, epochs, indices)
-        return Located(positions, parts, epochs, indices)
+        parts, epochs, places = self._places(positions)
+        if self._keys is not None:
+            places = permute(places, self._lengths[parts], epoch_keys(self._keys[parts], epochs))
+        return Located(positions, parts, epochs, places)
+
+    def most_steps(self, size: int) -> int:
+        """How many batches of this size are worth locating at once."""
+        return 1024
+
+    def positions_of(self, starts: np.ndarray, size: int, rows: np.ndarray) -> np.ndarray:
+        """The positions in these `rows` of each batch, which has `size` from one of `starts`."""
+        positions: np.ndarray = starts[:, None] + rows
+        return positions
+
+
+class BlockOrder(Order):
+    """Under `Blocks`: each part has the numbers of rows in its blocks."""
+
+    def __init__(
+        self,
+        blocks: Sequence[np.ndarray],
+        weights: Sequence[Fraction],
+        keys: Sequence[int],
+        lanes: int,
+    ) -> None:
+        super().__init__([int(rows.sum()) for rows in blocks], weights, None)
+        self._lanes = lanes
+        self._orders = [Lanes(rows, lanes, key) for rows, key in zip(blocks, keys)]
+
+    def locate(self, positions: np.ndarray) -> Located:
+        parts, epochs, places = self._places(positions)
+        for part, own in rows_by_value(parts):
+            for epoch, rows in rows_by_value(epochs[own]):
+                places[own[rows]] = self._orders[part].indices(epoch, places[own[rows]])
+        return Located(positions, parts, epochs, places)
+
+    def most_steps(self, size: int) -> int:
+        return min(1024, (1 << 16) // size)  # every host sorts the whole of each
+
+    def positions_of(self, starts: np.ndarray, size: int, rows: np.ndarray) -> np.ndarray:
+        whole = starts[:, None] + np.arange(size)
+        turns = turn_of(self._places(whole.ravel())[2], self._lanes).reshape(whole.shape)
+        positions: np.ndarray = starts[:, None] + np.argsort(turns, kind="stable")[:, rows]
+        return positions

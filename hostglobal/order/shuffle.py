@@ -5,8 +5,6 @@ arithmetic, with no use of numpy's samplers.
 """
 
 import hashlib
-import math
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -26,32 +24,25 @@ def example_rng(key: int, position: int) -> np.random.Generator:
     return np.random.Generator(np.random.Philox(key=np.array([key, position], np.uint64)))
 
 
-class Shuffles:
-    """For each of some parts, a permutation of its `length` records that is new in each epoch."""
+def epoch_keys(keys: np.ndarray, epochs: np.ndarray) -> np.ndarray:
+    return scramble(keys + epochs.astype(np.uint64) * _GOLDEN)
 
-    def __init__(self, lengths: Sequence[int], keys: Sequence[int]) -> None:
-        self._lengths = np.array(lengths, np.uint64)
-        self._keys = np.array(keys, np.uint64)
-        self._sides = np.array([math.isqrt(length - 1) + 1 for length in lengths], np.uint64)
 
-    def indices(self, parts: np.ndarray, epochs: np.ndarray, places: np.ndarray) -> np.ndarray:
-        """The index at each of these places in an epoch."""
-        keys = scramble(self._keys[parts] + epochs.astype(np.uint64) * _GOLDEN)
-        lengths, sides = self._lengths[parts], self._sides[parts]
-        is_short = lengths <= _SORTED_UP_TO
-        if not is_short.any():
-            return _walk(places, lengths, sides, keys)
-        indices, long = np.empty(len(places), np.int64), ~is_short
-        indices[long] = _walk(places[long], lengths[long], sides[long], keys[long])
-        for length in np.unique(lengths[is_short]).tolist():
-            rows = np.flatnonzero(lengths == length)
-            distinct, which = np.unique(keys[rows], return_inverse=True)
-            ranks = scramble(
-                distinct[:, None] + np.arange(1, length + 1, dtype=np.uint64) * _GOLDEN
-            )
-            # No two ranks of an epoch are equal, so every way of sorting gives one order.
-            indices[rows] = np.argsort(ranks, axis=1)[which, places[rows]]
-        return indices
+def permute(places: np.ndarray, lengths: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    """What lies at each place, in the permutation of that length which that key picks."""
+    lengths = lengths.astype(np.uint64)
+    is_short = lengths <= _SORTED_UP_TO
+    if not is_short.any():
+        return _walk(places, lengths, keys)
+    indices, long = np.empty(len(places), np.int64), ~is_short
+    indices[long] = _walk(places[long], lengths[long], keys[long])
+    for length in np.unique(lengths[is_short]).tolist():
+        rows = np.flatnonzero(lengths == length)
+        distinct, which = np.unique(keys[rows], return_inverse=True)
+        ranks = scramble(distinct[:, None] + np.arange(1, length + 1, dtype=np.uint64) * _GOLDEN)
+        # No two ranks of a permutation are equal, so every way of sorting gives one order.
+        indices[rows] = np.argsort(ranks, axis=1)[which, places[rows]]
+    return indices
 
 
 def scramble(x: np.ndarray) -> np.ndarray:
@@ -61,9 +52,11 @@ def scramble(x: np.ndarray) -> np.ndarray:
     return np.asarray(x ^ (x >> np.uint64(31)))
 
 
-def _walk(
-    places: np.ndarray, lengths: np.ndarray, sides: np.ndarray, keys: np.ndarray
-) -> np.ndarray:
+def _walk(places: np.ndarray, lengths: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    # The side of the smallest square with so many cells. A float's root is within one of it.
+    sides = np.sqrt(lengths).astype(np.uint64) - np.uint64(1)
+    for _ in range(3):
+        sides += sides * sides < lengths
     indices = _feistel(places.astype(np.uint64), sides, keys)
     # The network permutes slightly more than `length` values; step on from those past the end.
     while (outside := np.flatnonzero(indices >= lengths)).size:

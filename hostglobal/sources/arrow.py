@@ -1,12 +1,13 @@
 """Rows of Arrow data as examples: numbers and lists of them are numpy, and a null is None."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from hostglobal.grouping import rows_by_value
-from hostglobal.sources.examples import Deferred, Examples
+from hostglobal.sources.examples import Columns, Unstacked, one_by_one
 from hostglobal.sources.fingerprints import digest_of_examples, sampled_indices
 from hostglobal.sources.source import Source
 
@@ -22,50 +23,67 @@ class TableSource(Source):
     def __len__(self) -> int:
         return int(self._starts[-1])
 
-    def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Deferred:
-        return Deferred(self._read, indices)
+    def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Columns:
+        groups = rows_by_value(self._starts.searchsorted(indices, side="right") - 1)
+        return joined(
+            [(self._batches[n].take(indices[at] - self._starts[n]), at) for n, at in groups]
+        )
 
     def sample(self) -> str:
-        return digest_of_examples(self._read(sampled_indices(len(self))))
-
-    def _read(self, indices: np.ndarray) -> Examples:
-        examples = Examples([None] * len(indices))
-        numbers = np.searchsorted(self._starts, indices, side="right") - 1
-        for number, rows in rows_by_value(numbers):
-            taken = self._batches[number].take(indices[rows] - self._starts[number])
-            for row, example in zip(rows.tolist(), examples_of(taken)):
-                examples[row] = example
-        return examples
+        indices = sampled_indices(len(self))
+        return digest_of_examples(one_by_one(self.fetch(indices, 0 * indices)))
 
 
-def examples_of(batch: Any) -> list[dict[str, Any]]:
-    names, columns = batch.schema.names, map(_values, batch.columns)
-    return [dict(zip(names, row)) for row in zip(*columns)]
+def joined(pieces: Sequence[tuple[Any, np.ndarray]]) -> Columns:
+    """Each piece is a record batch, and its rows' places in the result."""
+    if not pieces:
+        raise IndexError("a source of columns cannot read an empty batch.")
+    pyarrow, (batches, places) = sys.modules["pyarrow"], zip(*pieces)
+    if len(pieces) == 1:
+        return columns_of(batches[0])
+    if any(batch.schema != batches[0].schema for batch in batches):  # nulls alone have no type
+        schema = pyarrow.unify_schemas([b.schema for b in batches], promote_options="permissive")
+        batches = tuple(batch.cast(schema) for batch in batches)
+    return columns_of(pyarrow.concat_batches(batches).take(np.argsort(np.concatenate(places))))
 
 
-def _values(column: Any) -> list[Any]:
-    """Each row of an Arrow array, with nothing in common with it."""
-    types, kind = sys.modules["pyarrow"].types, column.type
-    if column.null_count:
-        present = iter(_values(column.drop_null()))
-        return [next(present) if valid else None for valid in column.is_valid().to_pylist()]
+def columns_of(batch: Any) -> Columns:
+    return Columns(dict(zip(batch.schema.names, map(_column, batch.columns))), len(batch))
+
+
+def _column(array: Any) -> Any:
+    """Stacked where its rows are alike, and with nothing in common with `array`."""
+    types, kind = sys.modules["pyarrow"].types, array.type
+    if types.is_dictionary(kind):
+        return _column(array.dictionary_decode())
+    if hasattr(array, "storage"):  # an extension type, such as Hugging Face's Array2D
+        rows = _column(array.storage)
+        shape = getattr(kind, "shape", None) if isinstance(rows, np.ndarray) else None
+        return rows.reshape(len(rows), *shape) if shape and rows.ndim == 2 else rows
+    if array.null_count:
+        present = iter(_rows(array.drop_null()) if array.null_count < len(array) else ())
+        return Unstacked(next(present) if valid else None for valid in array.is_valid().to_pylist())
     if types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind):
-        return list(column.to_numpy(zero_copy_only=False))
+        return array.to_numpy(zero_copy_only=False, writable=True)
     if types.is_struct(kind) and kind.num_fields:
-        names = [field.name for field in kind]
-        return [dict(zip(names, row)) for row in zip(*map(_values, column.flatten()))]
+        return {field.name: _column(part) for field, part in zip(kind, array.flatten())}
     if not (types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)):
-        return list(column.to_pylist())
-    items, stops = column.flatten(), np.cumsum(column.value_lengths().to_numpy()).tolist()
-    spans, inner = zip([0, *stops], stops), items.type
-    is_number = types.is_integer(inner) or types.is_floating(inner) or types.is_boolean(inner)
-    if is_number and not items.null_count:
-        numbers = items.to_numpy(zero_copy_only=False)
-        return [numbers[start:stop].copy() for start, stop in spans]
-    values = _values(items)
-    return [_stacked_if_alike(values[start:stop]) for start, stop in spans]
+        return Unstacked(array.to_pylist())
+    items, lengths = array.flatten(), array.value_lengths().to_numpy()
+    column, stops = _column(items), np.cumsum(lengths).tolist()
+    if isinstance(column, np.ndarray):
+        if len(lengths) and (lengths == lengths[0]).all():
+            return column.reshape(len(lengths), lengths[0], *column.shape[1:])
+        return Unstacked(column[start:stop] for start, stop in zip([0, *stops], stops))
+    values = one_by_one(Columns(column, len(items)))
+    return Unstacked(_listed(values[start:stop]) for start, stop in zip([0, *stops], stops))
 
 
-def _stacked_if_alike(rows: list[Any]) -> Any:
-    shapes = {row.shape if isinstance(row, np.ndarray) else None for row in rows}
-    return np.stack(rows) if len(shapes) == 1 and None not in shapes else rows
+def _rows(array: Any) -> list[Any]:
+    return one_by_one(Columns(_column(array), len(array)))
+
+
+def _listed(items: Sequence[Any]) -> Any:
+    """One row's list, as an array if it would be one among other rows."""
+    shapes = {np.shape(x) if isinstance(x, np.ndarray | np.generic) else None for x in items}
+    return np.stack(items) if len(shapes) == 1 and None not in shapes else list(items)

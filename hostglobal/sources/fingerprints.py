@@ -15,7 +15,6 @@ from hostglobal.arrays.dtypes import convert
 from hostglobal.digest import digest_of, digest_of_arrays, stable_repr
 from hostglobal.plan import trees
 
-_SAMPLES = 32
 _GOLDEN = 0x9E3779B97F4A7C15
 # An object may point back at its whole dataset, so only so much is taken from its attributes.
 _OBJECTS_DEEP = 2
@@ -49,11 +48,11 @@ class Fingerprint(str):
     __hash__ = str.__hash__
 
 
-def sampled_indices(length: int) -> np.ndarray:
+def sampled_indices(length: int, count: int = 32) -> np.ndarray:
     """All of a few; or the first, the last, and some between that fall in step with no period."""
-    if length <= _SAMPLES:
+    if length <= count:
         return np.arange(length)
-    between = ((i * _GOLDEN % (1 << 64)) * length >> 64 for i in range(_SAMPLES - 1))
+    between = ((i * _GOLDEN % (1 << 64)) * length >> 64 for i in range(count - 1))
     return np.array(sorted({*between, length - 1}))
 
 

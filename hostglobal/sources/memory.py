@@ -1,6 +1,6 @@
 """A source over arrays of equal length, in memory or in files."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -23,10 +23,10 @@ class Column:
 
     def __init__(self, array: np.ndarray) -> None:
         self._array = array
-        self.shape = array.shape
+        self.shape, self.dtype = array.shape, array.dtype
 
-    def read(self, copy: Callable[[np.ndarray], Any]) -> Any:
-        return copy(self._array)
+    def take(self, indices: np.ndarray) -> np.ndarray:
+        return gather(self._array, indices)
 
 
 class ArraySource(BuiltInSource):
@@ -49,18 +49,18 @@ class ArraySource(BuiltInSource):
                 )
         if not len(self):
             raise SourceError(f"{origin} has no rows.")
-        self.outline = digest_of([[p, c.read(_outline)] for p, c in zip(paths, self._columns)])
+        self.outline = digest_of([[p, _outline(c)] for p, c in zip(paths, self._columns)])
 
     def __len__(self) -> int:
         return int(self._columns[0].shape[0])
 
     def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Columns:
-        leaves = [column.read(lambda array: _gather(array, indices)) for column in self._columns]
+        leaves = [column.take(indices) for column in self._columns]
         return Columns(self._treedef.unflatten(leaves), len(indices))
 
     def sample(self) -> str:
         rows = sampled_indices(len(self))
-        return digest_of_examples(column.read(lambda x: x[rows]) for column in self._columns)
+        return digest_of_examples(column.take(rows) for column in self._columns)
 
 
 def _with_plain_dicts(node: Any) -> Any:
@@ -76,15 +76,15 @@ def _column(leaf: Any) -> Column:
     return leaf if isinstance(leaf, Column) else Column(convert(leaf))
 
 
-def _outline(column: np.ndarray) -> list[Any]:
+def _outline(column: Column) -> list[Any]:
     if column.dtype.kind in "OSUT":
         return []
-    rows = (0, len(column) // 2, len(column) - 1)
-    values = digest_of_arrays(column[row : row + 1].flat[:_OUTLINED_VALUES] for row in rows)
+    rows = column.take(np.array([0, column.shape[0] // 2, column.shape[0] - 1]))
+    values = digest_of_arrays(rows[i : i + 1].flat[:_OUTLINED_VALUES] for i in range(3))
     return [column.dtype.name, column.shape, values]
 
 
-def _gather(column: np.ndarray, indices: np.ndarray) -> np.ndarray:
+def gather(column: np.ndarray, indices: np.ndarray) -> np.ndarray:
     # `take` would first copy the whole of a column that is not laid out in order.
     if column.dtype.hasobject or not (column.flags.c_contiguous and column.flags.aligned):
         rows: np.ndarray = own(column[indices]) if column.dtype == object else column[indices]

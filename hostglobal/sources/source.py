@@ -3,14 +3,17 @@
 import abc
 import functools
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from hostglobal.sources.blocks import BlockReader
 from hostglobal.sources.collate import collate
 from hostglobal.sources.examples import Columns, Deferred, one_by_one
 from hostglobal.sources.fingerprints import Fingerprint
+from hostglobal.storage.files import File
 
 
 class Source(abc.ABC):
@@ -19,6 +22,10 @@ class Source(abc.ABC):
     endless = False  # then its length is only a bound, and it has no epochs
     # What tells it from other sources without reading examples. Saved states rely on it.
     outline: str | None = None
+    blocks: BlockReader | None = None  # if it can only be read a block at a time
+    refuses_blocks = ""  # the reason, if a shuffle by blocks would be a poor one
+    remote_bytes = 0  # of its files, if each fetch waits for a store; any thread may then fetch
+    steps_ahead = 0  # how long before `fetch` it wants `expect`
 
     @abc.abstractmethod
     def __len__(self) -> int: ...
@@ -26,6 +33,11 @@ class Source(abc.ABC):
     @abc.abstractmethod
     def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Columns | Deferred:
         """The examples at these indices, each as it is in its epoch. It is called once a step."""
+
+    def expect(self, indices: np.ndarray, epochs: np.ndarray) -> None:
+        """Says what a later step will fetch. It never waits."""
+        if self.blocks is not None:
+            self.blocks.expect(indices)
 
     def sample(self) -> str | None:
         """A digest of some whole examples, or None if they may not be read to find out."""
@@ -36,6 +48,10 @@ class BuiltInSource(Source):
     """What `hg.sources` gives, which users may also read by themselves."""
 
     outline: str
+    files: Sequence[File] = ()
+
+    def prepare(self) -> None:
+        """Fills the cache with whatever opening the source has not."""
 
     @abc.abstractmethod
     def sample(self) -> str: ...

@@ -12,6 +12,7 @@ from jax import P
 import hostglobal as hg
 from hostglobal.config.objects import assumed_grid, setting
 from hostglobal.config.schema import json_schema
+from tests import writers
 from tests.helpers import FIXTURES, ROOT
 
 CLEAN = """\
@@ -266,3 +267,38 @@ def test_the_most_axes_make_a_mesh_that_lifts(load):
     assert len(assumed_grid(config, 2, 2).axis_names) == 32
     with pytest.raises(hg.ConfigError, match=r"at most 2\*\*28"):
         config.loader(source=range(8), batch_size=10**29)
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "jsonl.zst", "tar", "tfrecord", "idx"])
+def test_each_format_is_a_kind_and_paths_take_variables(load, tmp_path, monkeypatch, suffix):
+    source = writers.read(writers.write(tmp_path / "a b", suffix), suffix)
+    config = load(f"""
+        source:
+          kind: {writers.FORMATS[suffix][0]}
+          paths: ${{DATA}}/*.{suffix}
+        shuffle: {{lanes: 4, size: 1e1}}
+        batch_size: 8
+    """)
+    with pytest.raises(hg.ConfigError, match=r"run.yaml:4: source.paths: \${DATA} is not set"):
+        config.loader()
+    monkeypatch.setenv("DATA", "a b")
+    options = {"transform": writers.id_of, "mesh": config.mesh}
+    expected = hg.Loader(source, batch_size=8, shuffle=hg.Blocks(4, 10), **options)
+    assert np.array_equal(list(config.loader(**options)), list(expected))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("shuffle: {lanes: 100}", "shuffle.lanes: .*64 or 128"),
+        ("shuffle: {lane: 4}", 'shuffle.lane: unknown key. Did you mean "lanes"'),
+        ("shuffle: {size: 4}", "shuffle.lanes: is missing"),
+        ("shuffle: 256", "shuffle: found '256'"),
+        ("source: {kind: parquett, paths: a}", 'Did you mean "parquet"'),
+        ("source: {kind: tars, paths: a, columns: b}", "source.columns: unknown key"),
+        ("source: {kind: jsonl, paths: '${A:-b}'}", r"source.paths.*write a variable as"),
+    ],
+)
+def test_a_mistake_in_a_format_or_a_shuffle_is_named(load, content, message):
+    with pytest.raises(hg.ConfigError, match=f"run.yaml:1: .*{message}"):
+        load(content)

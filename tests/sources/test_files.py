@@ -11,6 +11,7 @@ import pytest
 from pyarrow import parquet
 
 import hostglobal as hg
+from tests import writers
 from tests.helpers import FIXTURES
 
 COLUMNS = {"image": np.arange(60.0).reshape(10, 2, 3), "label": np.arange(10)}
@@ -159,14 +160,6 @@ def test_files_of_different_dtypes_make_one_source(tmp_path):
     assert batch["inputs"].tolist() == [[70000, 5], [1, 2], [70000, 5]]
 
 
-def write_array_record(path):
-    from array_record.python.array_record_module import ArrayRecordWriter
-
-    writer = ArrayRecordWriter(str(path), "group_size:1")
-    writer.write(b"a record")
-    writer.close()
-
-
 def write_tar(path):
     with tarfile.open(path, "w") as archive:
         archive.add(__file__, "member")
@@ -182,7 +175,7 @@ def write_arrow(path):
 @pytest.mark.parametrize(
     ("writer", "words"),
     [
-        (write_array_record, "an ArrayRecord file"),
+        (lambda path: writers.write_array_record(path, [0]), "an ArrayRecord file"),
         (lambda path: parquet.write_table(pyarrow.table({"ids": range(100)}), path), "a Parquet"),
         (lambda path: shutil.copy(min(FIXTURES.glob("tfds/*/*/*.tfrecord-*")), path), "a TFRecord"),
         (write_arrow, "an Arrow stream"),

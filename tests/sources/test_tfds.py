@@ -17,7 +17,7 @@ from PIL import Image
 import hostglobal as hg
 from hostglobal.sources.collate import stack_column
 from hostglobal.sources.formats import tfrecord
-from hostglobal.storage.files import File
+from hostglobal.storage.local import LocalFile
 from tests.helpers import FIXTURES, make_mesh
 from tests.tfds_builder import prepare
 
@@ -108,12 +108,12 @@ def test_any_flipped_bit_names_the_file(folder, indexed):
     path = folder / SHARD
     intact, modified = path.read_bytes(), path.stat().st_mtime_ns
     if indexed:
-        opened = tfrecord.TFRecordFile(File(path))
+        opened = tfrecord.TFRecordFile(LocalFile(path))
     for byte in range(len(intact)):
         path.write_bytes(intact[:byte] + bytes([intact[byte] ^ 1 << byte % 8]) + intact[byte + 1 :])
         os.utime(path, ns=(0, modified))  # as rot does, which leaves the stamp alone
         with pytest.raises(hg.SourceError, match=f"{SHARD} is damaged"):
-            (opened if indexed else tfrecord.TFRecordFile(File(path))).read(range(8))
+            (opened if indexed else tfrecord.TFRecordFile(LocalFile(path))).read(range(8))
     with pytest.raises(hg.SourceError, match=SHARD):
         read_all(folder)
 
@@ -167,7 +167,7 @@ def test_a_damaged_index_is_built_again_even_by_racing_readers(folder, cache_fol
     for path, content in indexes.items():
         path.write_bytes(content[:30] + b"?" + content[31:])
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
-        files = pool.map(tfrecord.TFRecordFile, [*map(File, folder.glob("*-train.*"))] * 8)
+        files = pool.map(tfrecord.TFRecordFile, [*map(LocalFile, folder.glob("*-train.*"))] * 8)
         assert [len(file) for file in files] == [8] * 24
     assert {path: path.read_bytes() for path in (cache_folder / "tfrecord").iterdir()} == indexes
     assert sorted(folder.iterdir()) == before  # nothing is written beside the data

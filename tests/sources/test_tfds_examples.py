@@ -3,9 +3,7 @@
 import io
 import os
 import shutil
-import struct
 
-import google_crc32c
 import numpy as np
 import pytest
 import tensorflow_datasets as tfds
@@ -15,6 +13,7 @@ from tensorflow_datasets.proto import tf_example_pb2
 import hostglobal as hg
 from tests.helpers import FIXTURES, make_mesh
 from tests.tfds_builder import prepare
+from tests.writers import framed
 
 
 @pytest.mark.parametrize("threads", [1, 2])
@@ -80,15 +79,6 @@ def records_of(content):
         size = int.from_bytes(content[:8], "little")
         yield content[12 : 12 + size]
         content = content[16 + size :]
-
-
-def framed(record):
-    def checksum(data):
-        crc = google_crc32c.value(data)
-        return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32)
-
-    length = struct.pack("<Q", len(record))
-    return length + checksum(length) + record + checksum(record)
 
 
 @pytest.mark.parametrize("keeps_its_time", [False, True])

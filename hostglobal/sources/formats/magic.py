@@ -3,10 +3,13 @@
 import re
 import zlib
 
-_RIEGELI = bytes.fromhex("83af70d10d884a3f")
+from hostglobal.errors import SourceError
+from hostglobal.storage.files import File
+
+ARRAY_RECORD = bytes.fromhex("83af70d10d884a3f")
 _OPENINGS = {
     b"PAR1": "a Parquet file",
-    _RIEGELI: "an ArrayRecord file",
+    ARRAY_RECORD: "an ArrayRecord file",
     b"ARROW1": "an Arrow file",
     b"MMIDIDX\0\0": "the index of a Megatron dataset",
     b"PK\3\4": "a zip archive, such as an .npz or a PyTorch file",
@@ -35,6 +38,18 @@ def recognise(head: bytes, *, text_too: bool) -> str | None:
     if text_too and re.match(rb'(\xef\xbb\xbf)?[\s\[]*\{\s*"[ -~]+"\s*:', head):
         return "JSON text"
     return None
+
+
+def another_format(file: File, head: bytes, expected: str) -> SourceError:
+    found = recognise(head, text_too=True)
+    if found is None:
+        return SourceError(
+            f"{file.name} is not {expected}: it starts with {head[:16]!r}. Check paths."
+        )
+    return SourceError(
+        f"{file.name} is {found}, and not {expected}. Leave it out of paths, convert it, or "
+        "read it with the source for its format."
+    )
 
 
 def _inflates(head: bytes) -> bool:

@@ -1,43 +1,52 @@
 """Numpy's own files: a folder of `.npy`, or an `.npz`."""
 
+import io
 import math
+import os
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from hostglobal.errors import SourceError
 from hostglobal.sources.formats.magic import recognise
-from hostglobal.sources.memory import ArraySource, Column
+from hostglobal.sources.memory import ArraySource, Column, gather
 from hostglobal.sources.source import BuiltInSource
-from hostglobal.storage.files import File, PathLike, local_path
+from hostglobal.storage.files import File, PathLike
+from hostglobal.storage.listing import below, is_folder, one, shown
+from hostglobal.storage.local import LocalFile
+from hostglobal.storage.ranges import read_rows
 
 NPY_MAGIC = b"\x93NUMPY"
+_MOST_HEADER_BYTES = 10_012  # numpy's own limit
 _DAMAGE = (ValueError, EOFError, SyntaxError, tokenize.TokenError, zipfile.BadZipFile, zlib.error)
 
 
 def arrays(path: PathLike) -> BuiltInSource:
     """A source whose examples are dicts, with one row of each array. Pickles are refused.
 
-    `path` is a folder of `.npy` files, which are memory-mapped and give their names to the keys;
+    `path` is a folder of `.npy` files, which are read by rows and give their names to the keys;
     one such file; or an `.npz`, which is read into memory.
     """
-    path = local_path(path)
-    if not path.is_dir():
-        if "*" in path.name and not path.exists():
-            raise SourceError(
-                f"{path} is a pattern, but arrays takes a folder. Give {path.parent}."
-            )
-        file, is_npz = File(path), path.suffix.lower() == ".npz"
-        return ArraySource(_read_npz(file) if is_npz else {path.stem: Npy(file)}, str(path))
-    # Dot files are left by macOS beside the real ones.
-    files = [f for f in path.iterdir() if f.suffix.lower() == ".npy" and f.name[0] != "."]
-    if not files:
-        raise SourceError(f"{path} has no .npy files. Save each leaf there with numpy.save.")
-    return ArraySource({file.stem: Npy(File(file)) for file in sorted(files)}, str(path))
+    origin = shown(path)
+    folder, name = os.path.split(origin)
+    if "*" in name and not os.path.exists(origin):
+        raise SourceError(f"{origin} is a pattern, but arrays takes a folder. Give {folder}.")
+    if not is_folder(path, unless=(".npy", ".npz")):
+        files = {name: one(path)}
+    else:  # dot files are left by macOS beside the real ones
+        found = below(path, deep=False).items()
+        files = {n: opener() for n, opener in found if n.lower().endswith(".npy") and n[0] != "."}
+        if not files:
+            raise SourceError(f"{origin} has no .npy files. Save each leaf there with numpy.save.")
+    if name in files and name.lower().endswith(".npz"):
+        source = ArraySource(_read_npz(files[name]), origin)
+    else:
+        source = ArraySource({os.path.splitext(n)[0]: Npy(f) for n, f in files.items()}, origin)
+        source.remote_bytes = sum(file.size for file in files.values() if file.is_remote)
+    source.files = list(files.values())
+    return source
 
 
 class Npy(Column):
@@ -45,31 +54,48 @@ class Npy(Column):
 
     def __init__(self, file: File) -> None:
         self._file = file
-        (head,) = file.read([0], [1024])
+        head = file.head(_MOST_HEADER_BYTES)
         if not head.startswith(NPY_MAGIC):
             found = recognise(head, text_too=True)
             raise SourceError(
-                f"{file.path} does not start as a .npy file does"
+                f"{file.name} does not start as a .npy file does"
                 + (f": it is {found}." if found else ". Write it with numpy.save.")
             )
+        stream, form = io.BytesIO(head), np.lib.format
         try:
-            with file.reading():
-                array = np.load(file.path, mmap_mode="r", allow_pickle=False)
+            is_first = form.read_magic(stream) == (1, 0)
+            read_header = form.read_array_header_1_0 if is_first else form.read_array_header_2_0
+            self.shape, self._is_fortran, self.dtype = read_header(stream)
+            self.offset = stream.tell()
+            extra = file.size - self.offset - math.prod(self.shape) * self.dtype.itemsize
+            if self.dtype.hasobject or extra < 0:
+                raise ValueError(
+                    "objects" if self.dtype.hasobject else f"{-extra} bytes are missing"
+                )
         except _DAMAGE as error:
             raise _unreadable(file, error) from None
-        self.shape, self.dtype, self.offset = array.shape, array.dtype, array.offset
-        self._strides = array.strides
-        if extra := file.size - self.offset - math.prod(self.shape) * self.dtype.itemsize:
+        if extra:
             raise SourceError(
-                f"{file.path} has {extra} bytes after its array, which would be skipped. Was "
+                f"{file.name} has {extra} bytes after its array, which would be skipped. Was "
                 "numpy.save called on it twice? Save one array to each file."
             )
 
-    def read(self, copy: Callable[[np.ndarray], Any]) -> Any:
-        memory = self._file.mapped()
-        found = copy(np.ndarray(self.shape, self.dtype, memory, self.offset, self._strides))
-        self._file.check()
-        return found
+    def take(self, indices: np.ndarray) -> np.ndarray:
+        file, row = self._file, self.shape[1:]
+        if isinstance(file, LocalFile):
+            order = "F" if self._is_fortran else None
+            whole = np.ndarray(self.shape, self.dtype, file.mapped(), self.offset, None, order)  # type: ignore[arg-type]
+            rows = gather(whole, indices)
+            file.check()
+            return rows
+        if self._is_fortran:
+            raise SourceError(
+                f"{file.name} is in Fortran order, so no row of it can be fetched alone. Save "
+                "numpy.ascontiguousarray of it."
+            )
+        size = math.prod(row) * self.dtype.itemsize
+        found = read_rows([file], 0 * indices, self.offset + indices * size, size)
+        return np.ndarray((len(indices), *row), self.dtype, found)
 
 
 def _read_npz(file: File) -> dict[str, np.ndarray]:
@@ -89,7 +115,7 @@ def _read_npz(file: File) -> dict[str, np.ndarray]:
 def _unreadable(file: File, error: Exception) -> SourceError:
     if "object" in str(error).lower():
         return SourceError(
-            f"{file.path} holds pickled Python objects, which are never loaded. Save numbers or "
+            f"{file.name} holds pickled Python objects, which are never loaded. Save numbers or "
             "fixed-width strings instead."
         )
-    return SourceError(f"{file.path} is cut short or damaged ({error}). Write or copy it again.")
+    return SourceError(f"{file.name} is cut short or damaged ({error}). Write or copy it again.")

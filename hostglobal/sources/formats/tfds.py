@@ -2,9 +2,10 @@
 
 import os
 import re
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -12,20 +13,26 @@ from hostglobal.digest import digest_of
 from hostglobal.errors import SourceError, summarise
 from hostglobal.extras import require
 from hostglobal.grouping import rows_by_value
-from hostglobal.sources.examples import Columns, Deferred, Examples
+from hostglobal.sources.examples import Deferred
 from hostglobal.sources.fingerprints import digest_of_examples, sampled_indices
+from hostglobal.sources.formats import tfrecord
 from hostglobal.sources.formats.arrayrecord import ArrayRecordFile
+from hostglobal.sources.formats.records import TFRecordSource
 from hostglobal.sources.formats.tfds_features import Decoder
-from hostglobal.sources.formats.tfrecord import TFRecordFile
+from hostglobal.sources.indexed import Record
 from hostglobal.sources.source import BuiltInSource
-from hostglobal.storage.files import File, PathLike, local_path
+from hostglobal.storage import catalog
+from hostglobal.storage.files import File, MissingError, PathLike, is_url
+from hostglobal.storage.listing import below, shown
+from hostglobal.storage.ranges import read_ranges
 
 _METADATA = "dataset_info.json"
 Decoded = TypeVar("Decoded")
+Folder = Mapping[str, Callable[[], File]]
 
 
 def tfds(path: PathLike, *, split: str, data_dir: PathLike | None = None) -> BuiltInSource:
-    """A split of a dataset that TFDS has prepared. Nothing is ever downloaded.
+    """A split of a dataset that TFDS has prepared. Nothing is ever downloaded from elsewhere.
 
     Args:
       path: The folder that has `dataset_info.json`; or, with `data_dir`, a name such as `"mnist"`
@@ -33,121 +40,178 @@ def tfds(path: PathLike, *, split: str, data_dir: PathLike | None = None) -> Bui
       split: Anything that TFDS takes, such as `"train[:90%]"` or `"train+test"`.
       data_dir: TFDS's root folder.
     """
-    if data_dir is None:
-        folder = local_path(path)
-    else:
-        folder = local_path(data_dir).joinpath(*os.fspath(path).split(":"))
-    return TfdsSource(_prepared_version(folder), split)
+    if data_dir is not None:
+        path = os.path.join(data_dir, *os.fspath(path).split(":"))
+    return TfdsSource(*_prepared_version(os.fspath(path)), split)
 
 
-def _prepared_version(folder: Path) -> Path:
-    if (folder / _METADATA).exists():
-        return folder
-    versions = [
-        found.parent
-        for found in folder.glob(f"*/{_METADATA}")
-        if re.fullmatch(r"\d+\.\d+\.\d+", found.parent.name)
-    ]
-    if versions:
-        return max(versions, key=lambda version: [int(n) for n in version.name.split(".")])
-    if configs := sorted({found.parts[-3] for found in folder.glob(f"*/*/{_METADATA}")}):
-        raise SourceError(
-            f"{folder} has several levels below it. Add one of {configs} to the path."
-        )
+def _prepared_version(path: str) -> tuple[str, Folder]:
+    name = shown(path).rstrip("/")
+    try:
+        found = below(path, deep=not os.path.exists(f"{name}/{_METADATA}"))
+    except MissingError:
+        found = {}
+    if _METADATA in found:
+        return name, found
+    places = [each.split("/")[:-1] for each in found if each.endswith(f"/{_METADATA}")]
+    if versions := [p[0] for p in places if len(p) == 1 and re.fullmatch(r"\d+\.\d+\.\d+", p[0])]:
+        newest = max(versions, key=lambda version: [int(n) for n in version.split(".")]) + "/"
+        inside = {n.removeprefix(newest): f for n, f in found.items() if n.startswith(newest)}
+        return f"{name}/{newest[:-1]}", inside
+    if configs := sorted({place[0] for place in places if len(place) == 2}):
+        raise SourceError(f"{name} has several levels below it. Add one of {configs} to the path.")
     raise SourceError(
-        f"{folder} is not a prepared TFDS dataset: it has no {_METADATA}. Prepare it once with "
+        f"{name} is not a prepared TFDS dataset: it has no {_METADATA}. Prepare it once with "
         'tfds.builder(NAME, data_dir=DIR, file_format="array_record").download_and_prepare(), '
         "which for some datasets needs `pip install tensorflow`; then pass NAME with data_dir=DIR."
     )
 
 
-class TfdsSource(BuiltInSource):
-    def __init__(self, folder: Path, split: str) -> None:
-        self._folder = folder
-        library = require("tensorflow_datasets", extra="tfds")
+def _info_of(name: str, folder: Folder) -> Any:
+    library = require("tensorflow_datasets", extra="tfds")
+    with tempfile.TemporaryDirectory() as scratch:
+        if is_url(name):  # TFDS would open it with clients of its own
+            files = {
+                n: f() for n, f in folder.items() if n.endswith((".json", ".txt")) and "/" not in n
+            }
+            for each, data in zip(files, read_ranges([(f, 0, f.size) for f in files.values()])):
+                Path(scratch, each).write_bytes(data)
         try:
-            info = library.builder_from_directory(folder).info
+            return library.builder_from_directory(scratch if is_url(name) else name).info
         except ImportError:
             raise
         except Exception as error:
             raise SourceError(
-                f"the metadata in {folder} cannot be read ({summarise(error)}). Copy or prepare "
+                f"the metadata in {name} cannot be read ({summarise(error)}). Copy or prepare "
                 "the dataset again."
             ) from error
+
+
+def _shards(name: str, folder: Folder, info: Any, pieces: Sequence[Any]) -> tuple[str, list[File]]:
+    """The first format, of those that the metadata lists, that is there and can be read."""
+    main = info.file_format.value if info.file_format else "tfrecord"
+    listed = [main, *(each.value for each in info.alternative_file_formats)]
+    readable = ("tfrecord",) if is_url(name) else ("array_record", "tfrecord")
+    choices = {
+        kind: [Path(p.filename).name.replace(f".{main}", f".{kind}") for p in pieces]
+        for kind in listed
+        if kind in readable
+    }
+    if not choices and "array_record" in listed:
+        raise SourceError(
+            f"{name} is stored as ArrayRecord, whose reader takes only local or mounted files. "
+            'Mount the bucket, or prepare it with file_format="tfrecord".'
+        )
+    if not choices:
+        raise SourceError(
+            f'{name} is stored as {main}. Prepare it with file_format="array_record".'
+        )
+    kind = max(choices, key=lambda kind: all(each in folder for each in choices[kind]))
+    for each in choices[kind]:
+        if each not in folder:
+            raise MissingError(f"{name}/{each} is missing. Check the path, on every host.")
+    opened = {each: folder[each]() for each in choices[kind]}
+    return kind, [opened[each] for each in choices[kind]]
+
+
+class TfdsSource(BuiltInSource):
+    """A split is made of *pieces*, each some consecutive records of a file."""
+
+    def __init__(self, name: str, folder: Folder, split: str) -> None:
+        self._name = name
+        info = _info_of(name, folder)
         try:
             self._pieces = list(info.splits[split].file_instructions)
         except (KeyError, ValueError, AssertionError) as error:
             raise SourceError(
-                f"{folder} has no split {split!r}; it has {sorted(info.splits)}. TFDS says: {error}"
+                f"{name} has no split {split!r}; it has {sorted(info.splits)}. TFDS says: {error}"
             ) from None
-        stored_as = info.file_format.value if info.file_format else "tfrecord"
-        if stored_as not in ("array_record", "tfrecord"):
-            raise SourceError(
-                f'{folder} is stored as {stored_as}. Prepare it with file_format="array_record".'
-            )
-        self._is_tfrecord = stored_as == "tfrecord"
-        self._opened: dict[int, ArrayRecordFile | TFRecordFile] = {}
-        self._decode = Decoder(info.features)
         self._starts = np.cumsum([0, *(piece.take for piece in self._pieces)])
         self._skips = np.array([piece.skip for piece in self._pieces], np.int64)
         if not len(self):
-            raise SourceError(f"split {split!r} of {folder} has no examples.")
-        self._files = [File(Path(piece.filename)) for piece in self._pieces]
+            raise SourceError(f"split {split!r} of {name} has no examples.")
+        self._kind, self.files = _shards(name, folder, info, self._pieces)
+        self._opened: dict[int, ArrayRecordFile | tfrecord.TFRecordFile] = {}
+        self._decode = Decoder(info.features)
         spans = [[_shard_name(piece.filename), piece.skip, piece.take] for piece in self._pieces]
         self.outline = digest_of([info.full_name, spans])
+        self._remote = None
+        if is_url(name):
+            self._remote = TFRecordSource(self.files, raw=True)
+            self.remote_bytes = self._remote.remote_bytes
+            counts = [summary["count"] for summary in self._remote.summaries]
+            self._firsts = np.cumsum([0, *counts])
+            for piece, count in enumerate(counts):
+                self._check_count(piece, count)
 
     def __len__(self) -> int:
         return int(self._starts[-1])
 
+    def prepare(self) -> None:
+        if self._remote is None and self._kind == "tfrecord":
+            catalog.progress().begin(len(self._pieces))
+            for piece in range(len(self._pieces)):
+                self._open(piece)
+                catalog.progress().advance()
+
     def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Deferred:
         if not indices.size:
             raise IndexError("a TFDS source cannot read an empty batch.")
-        return Deferred(self._read, indices)
+        if self._remote is None:  # so that threads share the reading too
+            return Deferred(lambda some: self._decoded(self._decode, self._records(some)), indices)
+        return Deferred(lambda some: self._decoded(self._decode, some), self._records(indices))
 
     def sample(self) -> str:
-        indices = sampled_indices(len(self))
-        return digest_of_examples(self._decoded(self._decode.stored_values, indices))
+        records = self._records(sampled_indices(len(self)))
+        return digest_of_examples(self._decoded(self._decode.stored_values, records))
 
-    def _read(self, indices: np.ndarray) -> Examples | Columns:
-        return self._decoded(self._decode, indices)
-
-    def _decoded(self, decode: Callable[[list[bytes]], Decoded], indices: np.ndarray) -> Decoded:
+    def _records(self, indices: np.ndarray) -> list[Record]:
         pieces = self._starts.searchsorted(indices, side="right") - 1
-        records = [b""] * len(indices)
-        numbers = (indices - self._starts[pieces] + self._skips[pieces]).tolist()
-        for piece, group in rows_by_value(pieces):
-            rows = group.tolist()
-            for row, record in zip(rows, self._open(piece).read([numbers[row] for row in rows])):
-                records[row] = record
+        numbers = indices - self._starts[pieces] + self._skips[pieces]
+        if self._remote is not None:
+            framed = self._remote.records(self._firsts[pieces] + numbers)
+            return [r._replace(data=self._remote.decode(r)) for r in framed]
+        records: list[Any] = [None] * len(indices)
+        for piece, rows in rows_by_value(pieces):
+            wanted = numbers[rows].tolist()
+            for row, number, data in zip(rows.tolist(), wanted, self._open(piece).read(wanted)):
+                records[row] = Record(piece, number, data, b"")
+        return records
+
+    def _decoded(self, decode: Callable[[list[bytes]], Decoded], records: list[Record]) -> Decoded:
         try:
-            return decode(records)
+            return decode([record.data for record in records])
         except ImportError:
             raise
         except Exception as error:
-            for record, index, piece in zip(records, indices.tolist(), pieces.tolist()):
+            for record in records:
                 try:
-                    decode([record])
+                    decode([record.data])
                 except Exception as cause:
                     raise SourceError(
-                        f"the example at index {index}, in {self._files[piece].path}, cannot be "
+                        f"record {record.number} of {self.files[record.file].name} cannot be "
                         f"decoded ({summarise(cause)}). Prepare the dataset again."
                     ) from cause
-            raise SourceError(f"{self._folder} cannot be decoded: {summarise(error)}") from error
+            raise SourceError(f"{self._name} cannot be decoded: {summarise(error)}") from error
 
-    def _open(self, piece: int) -> ArrayRecordFile | TFRecordFile:
+    def _open(self, piece: int) -> ArrayRecordFile | tfrecord.TFRecordFile:
         """Opens a file when it is first read, so that a start does not wait for all of them."""
         if piece not in self._opened:
-            file, expected = self._files[piece], self._pieces[piece].examples_in_shard
-            opened = TFRecordFile(file, expected) if self._is_tfrecord else ArrayRecordFile(file)
-            if len(opened) != expected:
-                raise SourceError(
-                    f"{file.path} has {len(opened)} records, but {_METADATA} says {expected}. "
-                    "Copy or prepare it again."
-                )
+            file, expected = self.files[piece], self._pieces[piece].examples_in_shard
+            is_tfrecord = self._kind == "tfrecord"
+            opened = tfrecord.TFRecordFile(file, expected) if is_tfrecord else ArrayRecordFile(file)
+            self._check_count(piece, len(opened))
             self._opened[piece] = opened
         return self._opened[piece]
 
+    def _check_count(self, piece: int, count: int) -> None:
+        if count != (expected := self._pieces[piece].examples_in_shard):
+            raise SourceError(
+                f"{self.files[piece].name} has {count} records, but {_METADATA} says {expected}. "
+                "Copy or prepare it again."
+            )
+
 
 def _shard_name(filename: str) -> str:
-    """A file's split and number, which are the same in either format."""
-    return re.sub(r"\.(array_record|tfrecord)", "", Path(filename).name)
+    """A file's split and number, which are the same in any format."""
+    return re.sub(r"\.(array_record|tfrecord|parquet|riegeli)", "", Path(filename).name)

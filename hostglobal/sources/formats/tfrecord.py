@@ -1,24 +1,27 @@
-"""Random access to a TFRecord file, through an index of where its records start.
+"""TFRecord's framing, and random access to a local file through an index of version 1.
 
 A record is its length (8 bytes), a checksum of that (4), the data, and a checksum of the data (4).
 An index file is, in little-endian: 8 magic bytes, a version (uint32), a CRC-32 of the offsets
 (uint32), then each record's offset and the file's size (uint64 each).
 """
 
+import functools
 import hashlib
 import os
 import struct
 import zlib
 from array import array
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
+from typing import BinaryIO
 
 import numpy as np
 
 from hostglobal.errors import SourceError
 from hostglobal.extras import require
-from hostglobal.sources.formats.magic import mask
-from hostglobal.storage import cache
+from hostglobal.sources.formats.magic import another_format, mask, recognise
+from hostglobal.sources.indexed import MOST_RECORD_BYTES, too_large
+from hostglobal.storage import catalog
+from hostglobal.storage.cache import Cache
 from hostglobal.storage.files import File
 
 INDEX_VERSION = 1
@@ -29,19 +32,64 @@ _FRAMING = _RECORD_HEADER.size + 4
 _SAMPLED_BYTES = 4096
 
 
+@functools.cache
+def _crc() -> Callable[[bytes], int]:
+    return require("google_crc32c", extra="tfds").value  # type: ignore[no-any-return]
+
+
+def spans(file: File, stream: BinaryIO) -> Iterator[tuple[int, int]]:
+    """Where each record starts, and its size with its framing."""
+    head = stream.read(2048)
+    if recognise(head, text_too=True) not in (None, "a TFRecord file"):
+        raise another_format(file, head, "TFRecord")
+    stream.seek(0)
+    start = number = 0
+    while header := stream.read(_RECORD_HEADER.size):
+        size = _FRAMING + _length(file, header, number)
+        if size > MOST_RECORD_BYTES:
+            raise too_large(file, f"at byte {start}")
+        stream.seek(start + size - 1)
+        if not stream.read(1):
+            raise _damaged(file, number, "is cut short")
+        yield start, size
+        start, number = start + size, number + 1
+
+
+def unframed(file: File, framed: bytes, number: int) -> bytes:
+    data = framed[_RECORD_HEADER.size : -4]
+    if _length(file, framed, number) != len(framed) - _FRAMING:
+        raise _damaged(file, number, "does not fit the index in the cache")
+    if mask(_crc()(data)) != int.from_bytes(framed[-4:], "little"):
+        raise _damaged(file, number, "fails its checksum")
+    return data
+
+
+def _length(file: File, framed: bytes, number: int) -> int:
+    if len(framed) < _RECORD_HEADER.size:
+        raise _damaged(file, number, "is cut short")
+    length, checksum = _RECORD_HEADER.unpack_from(framed)
+    if mask(_crc()(framed[:8])) != checksum:
+        raise _damaged(file, number, "has a length that fails its checksum")
+    return int(length)
+
+
+def _damaged(file: File, number: int, how: str) -> SourceError:
+    return SourceError(f"{file.name} is damaged: record {number} {how}. Copy or prepare it again.")
+
+
 class TFRecordFile:
     """Keeps no file open. A cached index that has other than `expected` records is built again."""
 
     def __init__(self, file: File, expected: int | None = None) -> None:
         self.file = file
-        self._crc: Callable[[bytes], int] = require("google_crc32c", extra="tfds").value
+        self._cache = Cache()
         # No folder is in the name, so that another mount of the file finds the same index.
         ends = file.read([0, max(0, file.size - _SAMPLED_BYTES)], [_SAMPLED_BYTES] * 2)
-        key = os.fsencode(f"{file.path.name}/{file.size}/") + b"".join(ends)
-        self._index_path = _index_path(key + b"/%d" % file.stamp.modified)
-        offsets = _read_index(self._index_path)
-        if offsets is None and _is_younger(unstamped := _index_path(key), file):
-            offsets = _read_index(unstamped)  # as the first release named it
+        key = os.fsencode(f"{os.path.basename(file.name)}/{file.size}/") + b"".join(ends)
+        self._index = _index_name(key + f"/{file.stamp.version}".encode())
+        offsets = self._read_index(self._index)
+        if offsets is None and self._is_younger(unstamped := _index_name(key)):
+            offsets = self._read_index(unstamped)  # as the first release named it
         self._is_from_cache = True
         if offsets is None or offsets[-1] != file.size or expected not in (None, len(offsets) - 1):
             offsets = self._build_index()
@@ -63,70 +111,42 @@ class TFRecordFile:
     def _read(self, numbers: Sequence[int]) -> list[bytes]:
         wanted, offsets = np.asarray(numbers), self._offsets
         starts, sizes = offsets[wanted].tolist(), (offsets[wanted + 1] - offsets[wanted]).tolist()
-        records = []
-        for number, start, framed in zip(numbers, starts, self.file.read(starts, sizes)):
-            data = framed[_RECORD_HEADER.size : -4]
-            if self._length(framed, number, start) != len(framed) - _FRAMING:
-                raise self._damaged(number, start, f"does not fit the index {self._index_path}")
-            if mask(self._crc(data)) != int.from_bytes(framed[-4:], "little"):
-                raise self._damaged(number, start, "fails its checksum")
-            records.append(data)
-        return records
+        return [unframed(self.file, *each) for each in zip(self.file.read(starts, sizes), numbers)]
 
     def _build_index(self) -> np.ndarray:
         offsets = self._scan()
         body = offsets.astype("<u8").tobytes()
         header = _INDEX_HEADER.pack(_INDEX_MAGIC, INDEX_VERSION, zlib.crc32(body))
-        cache.write(self._index_path, header + body)
+        self._cache.write(self._index, header + body)
         self._is_from_cache = False
+        catalog.progress().built += 1
+        catalog.progress().is_kept &= not self._cache.unkept
         return offsets
 
     def _scan(self) -> np.ndarray:
-        offsets = array("Q", [0])
-        with self.file.reading() as opened:
-            while (start := offsets[-1]) < self.file.size:
-                number = len(offsets) - 1
-                header = os.pread(opened.fileno(), _RECORD_HEADER.size, start)
-                stop = start + _FRAMING + self._length(header, number, start)
-                if stop > self.file.size:
-                    raise self._damaged(number, start, "is cut short")
-                offsets.append(stop)
+        with self.file.reading() as stream:
+            offsets = array("Q", (start for start, _ in spans(self.file, stream)))
+        offsets.append(self.file.size)
         return np.frombuffer(offsets, np.uint64)
 
-    def _length(self, framed: bytes, number: int, start: int) -> int:
-        if len(framed) < _RECORD_HEADER.size:
-            raise self._damaged(number, start, "is cut short")
-        length, checksum = _RECORD_HEADER.unpack_from(framed)
-        if mask(self._crc(framed[:8])) != checksum:
-            raise self._damaged(number, start, "has a length that fails its checksum")
-        return int(length)
+    def _is_younger(self, index: str) -> bool:
+        """Whether an index came after the file's last change, by a time that no copy preserves."""
+        try:
+            made = os.stat(f"{self._cache.root}/{index}").st_ctime_ns
+            return made >= os.stat(self.file.name).st_ctime_ns
+        except OSError:
+            return False
 
-    def _damaged(self, number: int, start: int, how: str) -> SourceError:
-        return SourceError(
-            f"{self.file.path} is damaged: record {number}, at byte {start}, {how}. "
-            "Copy or prepare it again."
-        )
-
-
-def _index_path(key: bytes) -> Path:
-    return cache.entry_path("tfrecord", f"{hashlib.sha256(key).hexdigest()[:32]}.idx")
-
-
-def _is_younger(index: Path, file: File) -> bool:
-    """Whether an index came after the file's last change, by a time that no copy preserves."""
-    try:
-        return index.stat().st_ctime_ns >= file.path.stat().st_ctime_ns
-    except OSError:
-        return False
+    def _read_index(self, name: str) -> np.ndarray | None:
+        """Its offsets, or None if it is missing, damaged or of another version."""
+        content, _ = self._cache.start_of(name) or (b"", 0)
+        body = content[_INDEX_HEADER.size :]
+        if not body or content[: -len(body)] != _INDEX_HEADER.pack(
+            _INDEX_MAGIC, INDEX_VERSION, zlib.crc32(body)
+        ):
+            return None
+        return np.frombuffer(body, "<u8")
 
 
-def _read_index(path: Path) -> np.ndarray | None:
-    """The offsets in an index file, or None if it is missing, damaged or of another version."""
-    try:
-        content = path.read_bytes()
-        header, body = _INDEX_HEADER.unpack_from(content), content[_INDEX_HEADER.size :]
-    except (OSError, struct.error):
-        return None
-    if header != (_INDEX_MAGIC, INDEX_VERSION, zlib.crc32(body)) or not body:
-        return None
-    return np.frombuffer(body, "<u8")
+def _index_name(key: bytes) -> str:
+    return f"tfrecord/{hashlib.sha256(key).hexdigest()[:32]}.idx"

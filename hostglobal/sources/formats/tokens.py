@@ -1,8 +1,7 @@
 """Flat files of tokens, cut into windows for next-token prediction."""
 
-from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -16,20 +15,24 @@ from hostglobal.sources.fingerprints import sampled_indices
 from hostglobal.sources.formats.magic import recognise
 from hostglobal.sources.formats.npy import NPY_MAGIC, Npy
 from hostglobal.sources.source import BuiltInSource
-from hostglobal.storage.files import File, PathLike, read_rows
-from hostglobal.storage.listing import expand
+from hostglobal.storage.catalog import Catalog
+from hostglobal.storage.files import File, Paths
+from hostglobal.storage.listing import find
+from hostglobal.storage.ranges import read_rows
 
 _INT32 = np.dtype(np.int32)
 _OUTLINED_TOKENS = 64
-_HEAD_BYTES = 2048
+_MOST_TOKENS = 1 << 31
 
 
 def tokens(
-    paths: PathLike | Sequence[PathLike],
+    paths: Paths,
     *,
     seq_len: int,
     dtype: DTypeLike | None = None,
     eod_id: int | None = None,
+    bos_id: int | None = None,
+    vocab_size: int | None = None,
 ) -> BuiltInSource:
     """A source of `inputs` and next-token `targets`, each `int32[seq_len]`.
 
@@ -39,12 +42,22 @@ def tokens(
       dtype: Of the tokens in a raw file (nanoGPT writes `"uint16"`). A `.npy` knows its own.
       eod_id: The token that ends a document. With it, examples also have `segment_ids`, which
         count from 1, and `positions`, which start again at each document and each window.
+      bos_id: The same, for a token that starts a document, as in llm.c's files.
+      vocab_size: A bound on every token, which finds a wrong `dtype`.
     """
     seq_len = arguments.whole_number("seq_len", seq_len, least=1)
-    if eod_id is not None:
-        eod_id = arguments.whole_number("eod_id", eod_id, least=0)
-    wanted = None if dtype is None else token_dtype(dtype)
-    return TokenSource([_inspect(File(path), wanted) for path in expand(paths)], seq_len, eod_id)
+    given = {"eod_id": eod_id, "bos_id": bos_id}
+    marks = {k: arguments.whole_number(k, v, least=0) for k, v in given.items() if v is not None}
+    if vocab_size is not None:
+        vocab_size = arguments.whole_number("vocab_size", vocab_size, least=1)
+    wanted, files = None if dtype is None else token_dtype(dtype), find(paths)
+    if any(file.is_remote for file in files):
+        settings = None if wanted is None else wanted.str
+        found = Catalog("tokens", settings, files, lambda n: (_inspect(files[n], wanted), b""))
+        summaries = found.summaries
+    else:
+        summaries = [_inspect(file, wanted) for file in files]
+    return TokenSource(files, summaries, seq_len, marks, vocab_size)
 
 
 def token_dtype(dtype: Any) -> np.dtype:
@@ -57,34 +70,54 @@ def token_dtype(dtype: Any) -> np.dtype:
     raise ConfigError(f'dtype must be an integer type such as "uint16", but is {dtype!r}.')
 
 
-class _Tokens(NamedTuple):
-    file: File
-    dtype: np.dtype
-    offset: int
-    length: int
-    opening: str  # a digest of the first few
-
-
 class TokenSource(BuiltInSource):
-    def __init__(self, files: Sequence[_Tokens], seq_len: int, eod_id: int | None) -> None:
-        for each in files:
-            if each.length <= seq_len:
-                raise SourceError(
-                    f"{each.file.path} has {each.length} tokens, but one example needs "
-                    f"{seq_len + 1}. Join it to another file, leave it out, or lower seq_len."
-                )
-            if eod_id is not None and eod_id > np.iinfo(each.dtype).max:
-                raise SourceError(
-                    f"eod_id {eod_id} cannot occur in {each.file.path}, of {each.dtype}."
-                )
-        self._files = [each.file for each in files]
-        self._offsets = np.array([each.offset for each in files])
-        self._dtypes = list(dict.fromkeys(each.dtype for each in files))
-        self._kinds = np.array([self._dtypes.index(each.dtype) for each in files])
+    def __init__(
+        self,
+        files: Sequence[File],
+        summaries: Sequence[Mapping[str, Any]],
+        seq_len: int,
+        marks: Mapping[str, int],
+        vocab_size: int | None,
+    ) -> None:
+        self.files = files
         self._seq_len = seq_len
-        self._eod_id = eod_id
-        self._starts = np.cumsum([0, *((each.length - 1) // seq_len for each in files)])
-        self.outline = digest_of([seq_len, eod_id, [[f.length, f.opening] for f in files]])
+        self._marks = marks
+        self._bound = min(vocab_size or _MOST_TOKENS, _MOST_TOKENS)
+        for file, each in zip(files, summaries):
+            self._check_fits(file, each, vocab_size)
+        dtypes = [each["dtype"] for each in summaries]
+        self._dtypes = [np.dtype(name) for name in dict.fromkeys(dtypes)]
+        self._kinds = np.array([self._dtypes.index(np.dtype(name)) for name in dtypes])
+        self._offsets = np.array([each["offset"] for each in summaries])
+        self._starts = np.cumsum([0, *((each["length"] - 1) // seq_len for each in summaries)])
+        self.remote_bytes = sum(file.size for file in files if file.is_remote)
+        openings = [[each["length"], each["opening"]] for each in summaries]
+        bos = [marks["bos_id"]] if "bos_id" in marks else []
+        self.outline = digest_of([seq_len, marks.get("eod_id"), openings, *bos])
+
+    def _check_fits(self, file: File, summary: Mapping[str, Any], vocab_size: int | None) -> None:
+        dtype = np.dtype(summary["dtype"])
+        if summary["length"] <= self._seq_len:
+            raise SourceError(
+                f"{file.name} has {summary['length']} tokens, but one example needs "
+                f"{self._seq_len + 1}. Join it to another file, leave it out, or lower seq_len."
+            )
+        for key, value in self._marks.items():
+            if value > min(np.iinfo(dtype).max, self._bound - 1):
+                raise SourceError(f"{key} {value} cannot occur in {file.name}, of {dtype}.")
+        if vocab_size and vocab_size - 1 > np.iinfo(dtype).max:
+            raise SourceError(
+                f"{file.name} is read as {dtype}, which cannot hold {vocab_size} tokens. Check its "
+                "dtype, and vocab_size."
+            )
+        if vocab_size and summary["largest"] >= vocab_size:
+            raise self._no_token(file, summary["largest"], dtype)
+
+    def _no_token(self, file: File, value: int, dtype: np.dtype) -> SourceError:
+        bound = f" below vocab_size={self._bound}" * (self._bound < _MOST_TOKENS)
+        return SourceError(
+            f"{file.name} holds {value}, which is no token id{bound}. Is its dtype {dtype}?"
+        )
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -96,8 +129,8 @@ class TokenSource(BuiltInSource):
             self._check_range(windows, numbers)
             inputs[rows], targets[rows] = windows[:, :-1], windows[:, 1:]
         batch = {"inputs": inputs, "targets": targets}
-        if self._eod_id is not None:
-            batch |= _segments(inputs, self._eod_id)
+        if self._marks:
+            batch |= _segments(inputs, **self._marks)
         return Columns(batch, len(indices))
 
     def sample(self) -> str:
@@ -114,23 +147,25 @@ class TokenSource(BuiltInSource):
             rows = self._kinds[all_numbers] == kind if len(self._dtypes) > 1 else slice(None)
             numbers, stride = all_numbers[rows], self._seq_len * dtype.itemsize
             starts = self._offsets[numbers] + (indices[rows] - self._starts[numbers]) * stride
-            found = read_rows(self._files, numbers, starts, stride + dtype.itemsize)
+            found = read_rows(self.files, numbers, starts, stride + dtype.itemsize)
             yield rows, numbers, found.view(dtype)
 
     def _check_range(self, windows: np.ndarray, numbers: np.ndarray) -> None:
-        if windows.size and (windows.dtype.kind == "i" or windows.dtype.itemsize > 2):
+        limits = np.iinfo(windows.dtype)
+        if windows.size and (limits.min < 0 or limits.max >= self._bound):
             for value in (int(windows.min()), int(windows.max())):
-                if not 0 <= value < 1 << 31:
-                    file = self._files[numbers[(windows == value).any(1).argmax()]]
-                    raise SourceError(
-                        f"{file.path} holds {value}, which is no token id. Is its dtype "
-                        f"{windows.dtype}?"
-                    )
+                if not 0 <= value < self._bound:
+                    file = self.files[numbers[(windows == value).any(1).argmax()]]
+                    raise self._no_token(file, value, windows.dtype)
 
 
-def _segments(inputs: np.ndarray, eod_id: int) -> dict[str, np.ndarray]:
-    starts = np.ones(inputs.shape, bool)
-    np.equal(inputs[:, :-1], eod_id, out=starts[:, 1:])
+def _segments(
+    inputs: np.ndarray, eod_id: int | None = None, bos_id: int | None = None
+) -> dict[str, np.ndarray]:
+    starts = np.zeros(inputs.shape, bool) if bos_id is None else inputs == bos_id
+    starts[:, 0] = True
+    if eod_id is not None:
+        starts[:, 1:] |= inputs[:, :-1] == eod_id
     columns = np.arange(inputs.shape[1], dtype=_INT32)
     ids, positions = buffers.empty(inputs.shape, _INT32), buffers.empty(inputs.shape, _INT32)
     np.cumsum(starts, axis=1, dtype=_INT32, out=ids)
@@ -138,8 +173,8 @@ def _segments(inputs: np.ndarray, eod_id: int) -> dict[str, np.ndarray]:
     return {"segment_ids": ids, "positions": positions}
 
 
-def _inspect(file: File, dtype: np.dtype | None) -> _Tokens:
-    path, (head,) = file.path, file.read([0], [_HEAD_BYTES])
+def _inspect(file: File, dtype: np.dtype | None) -> dict[str, Any]:
+    path, head = file.name, file.head()
     if head.startswith(NPY_MAGIC):
         array = Npy(file)
         if len(array.shape) != 1 or array.dtype.kind not in "iu":
@@ -168,11 +203,17 @@ def _inspect(file: File, dtype: np.dtype | None) -> _Tokens:
         )
     size = min(length, _OUTLINED_TOKENS) * dtype.itemsize
     first = head[offset:][:size] if offset + size <= len(head) else file.read([offset], [size])[0]
-    opening = digest_of_arrays([np.frombuffer(first, dtype).astype(np.int64)])
-    return _Tokens(file, dtype, offset, length, opening)
+    opening = np.frombuffer(first, dtype).astype(np.int64)
+    return {
+        "dtype": dtype.str,
+        "offset": offset,
+        "length": length,
+        "opening": digest_of_arrays([opening]),
+        "largest": int(opening.max(initial=0)),
+    }
 
 
-def _header_size(path: Path, head: bytes, size: int, dtype: np.dtype) -> int:
+def _header_size(path: str, head: bytes, size: int, dtype: np.dtype) -> int:
     """llm.c's files are also called .bin, but open with 256 int32s: magic, version, count."""
     if len(head) < 1024:
         return 0

@@ -1,0 +1,176 @@
+"""JSON records: one to a line, or the items of one array."""
+
+import codecs
+import json
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from hostglobal import arguments
+from hostglobal.digest import digest_of
+from hostglobal.errors import SourceError, suggest
+from hostglobal.sources.formats.magic import another_format, recognise
+from hostglobal.sources.indexed import MOST_RECORD_BYTES, IndexedSource, Record, Span, too_large
+from hostglobal.sources.source import BuiltInSource
+from hostglobal.storage import blocks
+from hostglobal.storage.files import File, Paths
+from hostglobal.storage.listing import find
+
+_MOST_COLUMNS = 10_000
+_SPACE = re.compile(r"[ \t\r\n]*")
+_DTYPES = {bool: np.bool_, int: np.int64, float: np.float64}
+_IGNORED = b" \t\r\n\x1a"  # the last is DOS's mark for the end of a file
+
+
+def jsonl(paths: Paths, *, columns: Sequence[str] | None = None) -> BuiltInSource:
+    """A source whose examples are the files' objects. They may be plain, `.gz` or `.zst`.
+
+    A key that a record lacks is None. Numbers that are floats anywhere are floats everywhere.
+    """
+    return JsonSource(find(paths), arguments.names("columns", columns))
+
+
+class JsonSource(IndexedSource):
+    def __init__(self, files: Sequence[File], columns: list[str] | None) -> None:
+        super().__init__("jsonl", files)
+        known = dict.fromkeys(key for summary in self.summaries for key in summary["keys"])
+        for name in columns or ():
+            if name not in known:
+                raise SourceError(
+                    f"no record of {files[0].name}, or of the other files, has the key {name!r}. "
+                    + suggest(name, known)
+                )
+        self._columns = columns or list(known)
+        self._floats = {tuple(path) for summary in self.summaries for path in summary["floats"]}
+        self.outline = digest_of([self.outline, sorted(self._columns)])
+
+    def scan(self, number: int, stream: BinaryIO, summary: dict[str, Any]) -> Iterator[Span]:
+        file, head = self.files[number], stream.read(2048)
+        start = len(codecs.BOM_UTF8) * head.startswith(codecs.BOM_UTF8)
+        if json.detect_encoding(head) not in ("utf-8", "utf-8-sig") and not recognise(
+            head, text_too=True
+        ):
+            raise SourceError(f"{file.name} is not in UTF-8, but perhaps UTF-16. Save it as UTF-8.")
+        if recognise(head, text_too=True) not in (None, "JSON text"):
+            raise another_format(file, head, "JSON in UTF-8")
+        stream.seek(start)
+        is_array = head[start:].lstrip().startswith(b"[")
+        keys: dict[str, None] = {}
+        floats: set[tuple[str, ...]] = set()
+        for span, value, line in (_items if is_array else _lines)(file, stream, start):
+            if type(value) is not dict:
+                raise SourceError(
+                    f"{file.name}, line {line()}: found {json.dumps(value):.40}, but a record is "
+                    'an object, such as {"text": ...}.'
+                )
+            if not value.keys() <= keys.keys():
+                keys |= dict.fromkeys(value)
+            _note_floats(value, (), floats)
+            if len(keys) + len(floats) > _MOST_COLUMNS:
+                raise SourceError(
+                    f"{file.name}, line {line()}: more than {_MOST_COLUMNS:,} different keys. "
+                    "Write one record to a line, with the same keys."
+                )
+            yield span
+        summary |= {"keys": list(keys), "floats": sorted(floats)}
+
+    def stored(self, record: Record) -> Any:
+        return json.dumps(json.loads(record.data), sort_keys=True)
+
+    def decode(self, record: Record) -> dict[str, Any]:
+        found = json.loads(record.data)
+        return {name: self._as_numpy(found.get(name), (name,)) for name in self._columns}
+
+    def _as_numpy(self, value: Any, path: tuple[str, ...]) -> Any:
+        kind = type(value)
+        if kind is dict:
+            return {key: self._as_numpy(part, (*path, key)) for key, part in value.items()}
+        if kind is not list and kind not in _DTYPES:
+            return value
+        kinds = set(map(type, value)) if kind is list else {kind}
+        if kinds <= {int, float} or kinds == {bool}:
+            dtype = np.bool_ if kinds == {bool} else _DTYPES[float if path in self._floats else int]
+            try:
+                return np.array(value, dtype)[()]
+            except OverflowError:  # too large for 64 bits
+                return value
+        items = [self._as_numpy(item, path) for item in value]
+        forms = {(x.shape, x.dtype) if isinstance(x, np.ndarray) else None for x in items}
+        return np.stack(items) if len(forms) == 1 and None not in forms else items
+
+
+def _note_floats(value: Any, path: tuple[str, ...], floats: set[tuple[str, ...]]) -> None:
+    if type(value) is float:
+        floats.add(path)
+    elif type(value) is dict:
+        for key, part in value.items():
+            if type(part) is not str:
+                _note_floats(part, (*path, key), floats)
+    elif type(value) is list and not set(map(type, value)) <= {int, str}:
+        for item in value:
+            _note_floats(item, path, floats)
+
+
+def _lines(file: File, stream: BinaryIO, start: int) -> Iterator[tuple[Span, Any, Any]]:
+    """Each record's span and value, and a function that gives its line."""
+    number = 0
+    while line := stream.readline(MOST_RECORD_BYTES + 1):
+        number += 1
+        if len(line) > MOST_RECORD_BYTES:
+            raise too_large(file, f"on line {number}")
+        if text := line.rstrip(_IGNORED):
+            try:
+                value = json.loads(text)
+            except (ValueError, RecursionError) as error:
+                raise _broken(file, number, error, text) from None
+            yield Span(start, len(text)), value, lambda: number  # noqa: B023
+        start += len(line)
+
+
+def _items(file: File, stream: BinaryIO, start: int) -> Iterator[tuple[Span, Any, Any]]:
+    most = blocks.memory() // 2
+    data = stream.read(min(most, max(file.size, 1 << 20)) + 1)
+    while len(data) <= most and (more := stream.read(len(data))):
+        data += more
+    if len(data) > most:
+        raise SourceError(
+            f"{file.name} is one JSON array of more than {most:,} bytes, half of "
+            "HOSTGLOBAL_MEMORY. Write one record to a line."
+        )
+    # In Latin-1 a character's place is its byte's, and JSON's own marks are what they were.
+    text, decoder = data.rstrip(_IGNORED).decode("latin-1"), json.JSONDecoder()
+
+    def after_space(place: int) -> int:
+        return _SPACE.match(text, place).end()  # type: ignore[union-attr]
+
+    def line() -> int:
+        return text.count("\n", 0, at) + 1
+
+    at = after_space(after_space(0) + 1)
+    try:
+        while text[at : at + 1] != "]":
+            stop = decoder.raw_decode(text, at)[1]
+            yield Span(start + at, stop - at), json.loads(data[at:stop]), line
+            at = after_space(stop)
+            if text[at : at + 1] not in (",", "]"):
+                raise json.JSONDecodeError("Expecting ',' or ']'", text, at)
+            at = after_space(at + (text[at] == ","))
+        if after_space(at + 1) != len(text):
+            raise json.JSONDecodeError("Extra data after the array", text, at + 1)
+    except (ValueError, RecursionError) as error:
+        raise _broken(file, getattr(error, "lineno", line()), error, b"") from None
+
+
+def _broken(file: File, line: int, error: Exception, text: bytes) -> SourceError:
+    if isinstance(error, UnicodeDecodeError):
+        found, fix = f"the byte {error.object[error.start]:#x} is not UTF-8", "Save it as UTF-8."
+    elif isinstance(error, json.JSONDecodeError):
+        found = f"not valid JSON at column {error.colno}: {error.msg}"
+        fix = "Write each record whole on a line of its own, or all in one array."
+        if b"\r" in text:
+            fix = "Its lines end in a carriage return alone; save it with LF or CRLF."
+    else:
+        found, fix = f"{error!s:.100}", "Mend or remove that record."
+    return SourceError(f"{file.name}, line {line}: {found}. {fix}")

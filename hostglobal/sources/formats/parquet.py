@@ -1,0 +1,224 @@
+"""Parquet files, a row group at a time. pyarrow decodes them."""
+
+import contextlib
+import functools
+import io
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from hostglobal import arguments
+from hostglobal.digest import digest_of
+from hostglobal.errors import SourceError, suggest, summarise
+from hostglobal.extras import require
+from hostglobal.sources.arrow import columns_of, joined
+from hostglobal.sources.blocks import BLOCK_STEPS_AHEAD, BlockReader
+from hostglobal.sources.examples import Columns, one_by_one
+from hostglobal.sources.fingerprints import digest_of_examples
+from hostglobal.sources.formats.magic import another_format
+from hostglobal.sources.source import BuiltInSource
+from hostglobal.storage import blocks
+from hostglobal.storage.catalog import Catalog
+from hostglobal.storage.files import File, Paths
+from hostglobal.storage.listing import find
+
+_DECODED_AT_ONCE = 1024  # rows, so that a row group which swells is stopped in time
+_SAMPLED_ROWS = 8
+
+
+def parquet(paths: Paths, *, columns: Sequence[str] | None = None) -> BuiltInSource:
+    """A source whose examples are dicts by column. Only `columns`, if given, are ever fetched."""
+    return ParquetSource(find(paths), arguments.names("columns", columns))
+
+
+class ParquetSource(BuiltInSource):
+    steps_ahead = BLOCK_STEPS_AHEAD
+    blocks: BlockReader
+
+    def __init__(self, files: Sequence[File], columns: list[str] | None) -> None:
+        _library(files[0])
+        self.files = files
+        self._columns = columns
+        self._summaries = summaries = Catalog("parquet", columns, files, self._scan).summaries
+        filled = [(file, each) for file, each in zip(files, summaries) if each["groups"]]
+        if not filled:
+            raise SourceError(f"{files[0].name} has no rows, and nor has any other of its files.")
+        self._types = _common_types(filled)
+        self._groups = [(n, *group) for n, each in enumerate(summaries) for group in each["groups"]]
+        _, _, rows, sizes = zip(*self._groups)
+        self.blocks = BlockReader(rows, sizes, self._load)
+        counts = [sum(rows for _, rows, _ in each["groups"]) for each in summaries]
+        self._length = sum(counts)
+        self.outline = digest_of([counts, sorted(self._types)])
+
+    def __len__(self) -> int:
+        return self._length
+
+    def sample(self) -> str:
+        return digest_of([summary["sample"] for summary in self._summaries])
+
+    def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Columns:
+        return joined([(block.take(rows), at) for block, at, rows in self.blocks.pick(indices)])
+
+    def _load(self, block: int) -> tuple[Any, int]:
+        number, group, rows, _ = self._groups[block]
+        file, most = self.files[number], blocks.memory() * blocks.KEPT_SHARE
+        with _naming_errors(file, f"row group {group}"):
+            metadata = _metadata(file, self._summaries[number]["footer"])
+            spans = [_span(chunk) for chunk in self._chunks(metadata.row_group(group))]
+            fetched = _Fetched(file, dict(zip(spans, file.read(*zip(*spans)))))
+            batches, size = [], 0
+            for batch in self._batches(fetched, metadata, group, _DECODED_AT_ONCE):
+                batches.append(batch)
+                if (size := size + batch.nbytes) > most:
+                    raise SourceError(
+                        f"row group {group} of {file.name} decodes to more than {most:,.0f} bytes. "
+                        "Name fewer columns, write smaller row groups, or raise HOSTGLOBAL_MEMORY."
+                    )
+            del fetched
+            whole = require("pyarrow", extra="parquet").concat_batches(batches)
+            if len(whole) != rows:
+                raise ValueError(f"it has {len(whole)} rows, and not {rows}")
+        return whole.select(list(self._types)).replace_schema_metadata(), whole.nbytes
+
+    def _chunks(self, group: Any) -> list[Any]:
+        chunks = [group.column(i) for i in range(group.num_columns)]
+        if self._columns is None:
+            return chunks
+        wanted = tuple(f"{name}." for name in self._columns)
+        return [chunk for chunk in chunks if f"{chunk.path_in_schema}.".startswith(wanted)]
+
+    def _batches(self, stream: Any, metadata: Any, group: int, rows: int) -> Iterator[Any]:
+        options = {"metadata": metadata, "page_checksum_verification": True, "pre_buffer": False}
+        reader = _library(stream.file).ParquetFile(
+            stream, buffer_size=stream.buffer_size, **options
+        )
+        batches: Iterator[Any] = reader.iter_batches(
+            rows, [group], self._columns, use_threads=False
+        )
+        return batches
+
+    def _scan(self, number: int) -> tuple[dict[str, Any], bytes]:
+        file = self.files[number]
+        head, tail = file.read([0, max(0, file.size - 8)], [512, 8])
+        footer = int.from_bytes(tail[:4], "little") + 8
+        if not head.startswith(b"PAR1"):
+            raise another_format(file, head, "Parquet")
+        if tail[4:] != b"PAR1" or footer > file.size:
+            raise SourceError(
+                f"{file.name} is cut short: it has no footer. Write or copy it again."
+            )
+        with _naming_errors(file, "the footer"):
+            metadata = _metadata(file, footer)
+            types = {
+                field.name: _type_name(field.type) for field in metadata.schema.to_arrow_schema()
+            }
+        for name in self._columns or ():
+            if name not in types:
+                raise SourceError(f"{file.name} has no column {name!r}. {suggest(name, types)}")
+        groups = []
+        for i in range(metadata.num_row_groups):
+            if (group := metadata.row_group(i)).num_rows:
+                groups.append([i, group.num_rows, sum(map(_decoded_size, self._chunks(group)))])
+        sample = None
+        if groups:
+            with _naming_errors(file, f"row group {groups[0][0]}"):
+                first = next(
+                    self._batches(_Fetched(file, {}), metadata, groups[0][0], _SAMPLED_ROWS)
+                )
+            sample = digest_of_examples(one_by_one(columns_of(first)))
+        types = {name: types[name] for name in self._columns or types}
+        return {"footer": footer, "types": types, "groups": groups, "sample": sample}, b""
+
+
+def _library(file: File) -> Any:
+    try:
+        return require("pyarrow.parquet", extra="parquet")
+    except ImportError as error:
+        raise SourceError(f"{file.name} cannot be read: {error}") from None
+
+
+@functools.lru_cache(maxsize=128)
+def _metadata(file: File, footer: int) -> Any:
+    (data,) = file.read([file.size - footer], [footer])
+    return _library(file).read_metadata(io.BytesIO(b"PAR1" + data))
+
+
+def _span(chunk: Any) -> tuple[int, int]:
+    offsets = chunk.data_page_offset, chunk.dictionary_page_offset
+    return min(offset for offset in offsets if offset), chunk.total_compressed_size
+
+
+def _decoded_size(chunk: Any) -> int:
+    """At least: a dictionary of long strings hides how large they are together."""
+    width = {"BOOLEAN": 0, "INT64": 8, "DOUBLE": 8}.get(chunk.physical_type, 4)
+    return int(max(chunk.total_uncompressed_size, chunk.num_values * width))
+
+
+def _type_name(kind: Any) -> str:
+    """The same for types that give the same examples."""
+    if hasattr(kind, "value_type"):
+        inner = _type_name(kind.value_type)
+        return inner if hasattr(kind, "index_type") else f"list<{inner}>"
+    if str(kind).startswith("struct"):
+        return "struct<" + ", ".join(f"{f.name}: {_type_name(f.type)}" for f in kind) + ">"
+    return str(kind).replace("large_", "")
+
+
+def _common_types(filled: Sequence[tuple[File, dict[str, Any]]]) -> dict[str, str]:
+    """Each column's type. One that has only nulls in some file has no type there."""
+    first, known = filled[0][0], dict[str, tuple[str, File]]()
+    for file, summary in filled:
+        if odd := summary["types"].keys() ^ filled[0][1]["types"].keys():
+            raise SourceError(
+                f"{first.name} and {file.name} differ in the columns {sorted(odd)}. Pass columns= "
+                "with those that all files have."
+            )
+        for name, kind in summary["types"].items():
+            other, where = known.setdefault(name, (kind, file))
+            if "null" in other:
+                known[name] = kind, file
+            elif kind != other and "null" not in kind:
+                raise SourceError(
+                    f"column {name!r} is {other} in {where.name}, but {kind} in {file.name}. Write "
+                    "them alike, or leave it out with columns=."
+                )
+    return {name: kind for name, (kind, _) in known.items()}
+
+
+@contextlib.contextmanager
+def _naming_errors(file: File, part: str) -> Iterator[None]:
+    try:
+        yield
+    except SourceError:
+        raise
+    except Exception as error:
+        raise SourceError(
+            f"{part} of {file.name} is damaged ({summarise(error, most=300)}). Write or copy the "
+            "file again."
+        ) from None
+
+
+class _Fetched(io.RawIOBase):
+    """A file for pyarrow, with some ranges at hand. It asks for the rest a page at a time."""
+
+    def __init__(self, file: File, ranges: dict[tuple[int, int], bytes]) -> None:
+        self.file, self._ranges, self._at = file, ranges, 0
+        self.buffer_size = 0 if ranges else 1 << 14
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._at = offset + (0, self._at, self.file.size)[whence]
+        return self._at
+
+    def read(self, size: int = -1) -> bytes:
+        data = self._ranges.get((self._at, size))
+        data = self.file.read([self._at], [size])[0] if data is None else data
+        self._at += len(data)
+        return data

@@ -1,0 +1,124 @@
+"""A file on a local or mounted disk."""
+
+import contextlib
+import mmap
+import os
+import stat
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from hostglobal.errors import SourceError
+from hostglobal.storage.files import File, MissingError, PathLike, Stamp
+from hostglobal.storage.handles import handles
+
+_WORTH_MAPPING = 8  # rows of one read
+
+
+def local_path(path: PathLike) -> Path:
+    """An absolute path, so that a later change of directory does no harm."""
+    if "\0" in os.fspath(path):
+        raise SourceError(f"{path} has a NUL character, which no path can. Retype it.")
+    return Path(os.path.expanduser(path)).absolute()
+
+
+@contextlib.contextmanager
+def naming_errors(path: PathLike) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        raise MissingError(f"{path} is missing. Check the path, on every host.") from None
+    except OSError as error:
+        if error.errno is None:  # a decoder's, such as gzip's
+            raise
+        raise _unreadable(path, error) from None
+
+
+def _unreadable(path: PathLike, error: OSError) -> SourceError:
+    return SourceError(f"{path} cannot be read: {error.strerror}.")
+
+
+class LocalFile(File):
+    """One that `may_be_rewritten` with the same bytes, as in a cache, is not held to its time."""
+
+    def __init__(self, path: PathLike, *, may_be_rewritten: bool = False) -> None:
+        with naming_errors(path):
+            found = os.stat(path)
+        if stat.S_ISDIR(found.st_mode):
+            raise SourceError(f"{path} is a folder. Name a file in it.")
+        super().__init__(Stamp(os.fspath(path), found.st_size, found.st_mtime_ns))
+        self._may_be_rewritten = may_be_rewritten
+        self._key: object | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_key": None}
+
+    def check(self) -> None:
+        """Raises if the file has changed. Call it after reading, to vouch for what was read."""
+        try:
+            found = os.stat(self.name)
+        except FileNotFoundError:
+            raise self.changed("it is gone") from None
+        except OSError as error:
+            raise _unreadable(self.name, error) from None
+        if found.st_size != self.size:
+            raise self.changed(f"it had {self.size} bytes, and now has {found.st_size}")
+        if found.st_mtime_ns != self.stamp.version and not self._may_be_rewritten:
+            raise self.changed("it has been written or replaced")
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[BinaryIO]:
+        try:
+            with naming_errors(self.name), open(self.name, "rb") as file:
+                yield file
+        finally:  # a change outranks whatever else goes wrong, being its likely cause
+            self.check()
+
+    def read(self, starts: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
+        try:
+            descriptor = os.open(self.name, os.O_RDONLY)
+            try:
+                return [_read_fully(descriptor, *each) for each in zip(starts, sizes)]
+            finally:
+                os.close(descriptor)
+        except OSError as error:
+            raise _unreadable(self.name, error) from None
+        finally:
+            self.check()
+
+    def handle(self, opener: Callable[["LocalFile"], Any]) -> Any:
+        """What `opener` makes of the file, kept for as long as the limit on open files allows."""
+        if self._key is None:
+            self._key = key = object()
+            weakref.finalize(self, handles.forget, key)
+        return handles.open(self._key, lambda: opener(self))
+
+    def mapped(self) -> np.ndarray:
+        """All its bytes. Copy what is wanted at once, and then `check`."""
+        return self._whole(self.handle(LocalFile._map))
+
+    def mapped_if_cheap(self, rows: int) -> np.ndarray | None:
+        """None for a few rows of a file that would take the place of another that is open."""
+        if (mapping := handles.find(self._key)) is not None:
+            return self._whole(mapping)
+        return self.mapped() if rows >= _WORTH_MAPPING or handles.has_room() else None
+
+    def _whole(self, mapping: tuple[mmap.mmap, np.ndarray]) -> np.ndarray:
+        if mapping[0].size() < self.size:  # touching a page past the end would kill the process
+            raise self.changed("it has been cut short")
+        return mapping[1]
+
+    def _map(self) -> tuple[mmap.mmap, np.ndarray]:
+        with self.reading() as file:
+            memory = mmap.mmap(file.fileno(), self.size, access=mmap.ACCESS_READ)
+        return memory, np.frombuffer(memory, np.uint8)
+
+
+def _read_fully(descriptor: int, start: int, size: int) -> bytes:
+    data = os.pread(descriptor, size, start)
+    while len(data) < size and (more := os.pread(descriptor, size - len(data), start + len(data))):
+        data += more  # one call gives at most 2 GiB
+    return data

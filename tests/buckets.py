@@ -1,0 +1,190 @@
+"""An S3 store on loopback, behind a proxy that counts bytes and makes trouble.
+
+The store is SeaweedFS if `weed` is on the PATH, and otherwise moto's. Clients always get an
+endpoint and keys, so that none looks for a metadata service.
+"""
+
+import asyncio
+import contextlib
+import json
+import random
+import re
+import shutil
+import socket
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+KEY, SECRET = "test-key-id", "test-secret"
+
+
+def _is_free(port):
+    with socket.socket() as probe, contextlib.suppress(OSError):
+        probe.bind(("127.0.0.1", port))
+        return True
+
+
+def _command(folder):
+    """How to start a store, and its port."""
+    first = random.SystemRandom().randrange(12000, 22000)
+    ports = [p for p in range(first, first + 99) if _is_free(p) and _is_free(p + 10000)][:4]
+    if not shutil.which("weed"):
+        address = "-H", "127.0.0.1", "-p", str(ports[0])
+        return [sys.executable, "-m", "moto.server", *address], ports[0]
+    keys = {"accessKey": KEY, "secretKey": SECRET}
+    user = {"name": "test", "credentials": [keys], "actions": ["Admin", "Read", "Write", "List"]}
+    (folder / "s3.json").write_text(json.dumps({"identities": [user]}))
+    options = {
+        "dir": folder,
+        "ip": "127.0.0.1",
+        "ip.bind": "127.0.0.1",
+        "s3.config": folder / "s3.json",
+        "s3.port.iceberg": 0,
+        "master.volumeSizeLimitMB": 256,
+        "volume.max": 0,
+        **{f"{name}.port": port for name, port in zip(("s3", "master", "volume", "filer"), ports)},
+    }
+    return ["weed", "server", "-s3", *(f"-{k}={v}" for k, v in options.items())], ports[0]
+
+
+class Bucket:
+    """`s3://data`, for a process that has `environment`."""
+
+    def __init__(self, folder):
+        import boto3
+        from botocore.config import Config
+
+        command, port = _command(folder)
+        self.is_weed = command[0] == "weed"
+        with (folder / "log").open("w") as log:
+            self._server = subprocess.Popen(command, stdout=log, stderr=log, cwd=folder)
+        self.proxy = Proxy(port)
+        self.environment = {
+            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{self.proxy.port}",
+            "AWS_ALLOW_HTTP": "true",
+            "AWS_ACCESS_KEY_ID": KEY,
+            "AWS_SECRET_ACCESS_KEY": SECRET,
+            "AWS_REGION": "us-east-1",
+        }
+
+        def client(port):
+            return boto3.client(
+                "s3",
+                "us-east-1",
+                endpoint_url=f"http://127.0.0.1:{port}",
+                aws_access_key_id=KEY,
+                aws_secret_access_key=SECRET,
+                config=Config(retries={"max_attempts": 0}, signature_version="s3v4", proxies={}),
+            )
+
+        self.client, self._through_proxy = client(port), client(self.proxy.port)
+        deadline = time.monotonic() + 90
+        while True:
+            try:
+                with contextlib.suppress(self.client.exceptions.BucketAlreadyOwnedByYou):
+                    self.client.create_bucket(Bucket="data")
+                self.put("ready", b"yes")
+                return
+            except Exception:
+                if time.monotonic() > deadline or self._server.poll() is not None:
+                    self.close()
+                    raise
+                time.sleep(0.3)
+
+    def put(self, key, content):
+        self.client.put_object(Bucket="data", Key=key, Body=content)
+
+    def upload(self, folder, prefix):
+        """Copies a folder in, and gives its URL."""
+        for path in Path(folder).rglob("*"):
+            if path.is_file():
+                self.put(f"{prefix}/{path.relative_to(folder)}", path.read_bytes())
+        return f"s3://data/{prefix}"
+
+    def signed(self, key):
+        return self._through_proxy.generate_presigned_url(
+            "get_object", {"Bucket": "data", "Key": key}
+        )
+
+    def close(self):
+        self.proxy.close()
+        self._server.kill()
+        self._server.wait()
+
+
+class Proxy:
+    """`trouble(request line)` may give a status to answer with, "cut", or "down"."""
+
+    def __init__(self, upstream):
+        self._upstream = upstream
+        self.reset()
+        self._loop = asyncio.new_event_loop()
+        start = asyncio.start_server(self._serve, "127.0.0.1", 0, backlog=4096, limit=1 << 20)
+        self._server = self._loop.run_until_complete(start)
+        self.port = self._server.sockets[0].getsockname()[1]
+        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+
+    def reset(self, delay=0.0):
+        self.delay, self.trouble = delay, lambda line: None
+        self.requests = []  # each one's first line, and the bytes in its answer's body
+        self.most_at_once = self._at_once = 0
+
+    def bytes(self, text=""):
+        return sum(size for line, size in self.requests if text in line)
+
+    def close(self):
+        self._loop.call_soon_threadsafe(self._server.close)
+
+    async def _serve(self, reader, writer):
+        upstream = None
+        with contextlib.suppress(OSError, asyncio.IncompleteReadError), contextlib.closing(writer):
+            while True:
+                head, body = await _message(reader, has_body=True, to_the_end=False)
+                line = head.partition(b"\r\n")[0].decode()
+                if (trouble := self.trouble(line)) == "down":
+                    break
+                self._at_once += 1
+                self.most_at_once = max(self.most_at_once, self._at_once)
+                await asyncio.sleep(self.delay)
+                self._at_once -= 1
+                if isinstance(trouble, int):
+                    head, body = _refusal(trouble, line)
+                else:
+                    upstream = upstream or await asyncio.open_connection(
+                        "127.0.0.1", self._upstream, limit=1 << 20
+                    )
+                    upstream[1].write(head + body)
+                    head, body = await _message(upstream[0], not line.startswith("HEAD"), True)
+                body = body[: len(body) // 2] if trouble == "cut" else body
+                self.requests.append((line, len(body)))
+                writer.write(head + body)
+                await writer.drain()
+                if trouble == "cut" or b"connection: close" in head.lower():
+                    break
+        if upstream:
+            upstream[1].close()
+
+
+async def _message(reader, has_body, to_the_end):
+    head, body = await reader.readuntil(b"\r\n\r\n"), b""
+    length = re.search(rb"\r\ncontent-length: *(\d+)", head.lower())
+    if has_body and length:
+        body = await reader.readexactly(int(length[1]))
+    elif has_body and b"transfer-encoding: chunked" in head.lower():
+        size = None
+        while size != 0:
+            size = int(line := await reader.readline(), 16)
+            body += line + await reader.readexactly(size + 2)
+    elif has_body and to_the_end and b"connection: close" in head.lower():
+        body = await reader.read()
+    return head, body
+
+
+def _refusal(status, line):
+    """As S3 words it, with the id of the key."""
+    code = {403: "InvalidAccessKeyId", 503: "SlowDown"}[status]
+    body = f"<Error><Code>{code}</Code><AWSAccessKeyId>{KEY}</AWSAccessKeyId></Error>".encode()
+    head = f"HTTP/1.1 {status} No\r\nContent-Length: {len(body)}\r\n\r\n".encode()
+    return head, b"" if line.startswith("HEAD") else body
