@@ -5,6 +5,7 @@ import subprocess
 
 import numpy as np
 import psutil
+import pytest
 from sklearn.datasets import load_digits
 
 from tests.helpers import COMMAND, ROOT, command, eventually
@@ -35,6 +36,14 @@ def test_digits_from_tfds(tmp_path):
     )
     assert rows == 359
     assert correct > 0.9 * rows
+
+
+@pytest.mark.parametrize(("form", "hosts"), [("tars", 2), ("folders", 1)])
+def test_images_are_learnt_and_each_held_out_one_is_counted_once(tmp_path, form, hosts):
+    output = launch("images.py", hosts, 1, "--form", form, "--digits-dir", tmp_path)
+    correct, rows = numbers(r"\((\d+) of (\d+)", output)
+    assert rows == 360
+    assert correct > 0.8 * rows
 
 
 def test_the_byte_model_learns():

@@ -58,7 +58,9 @@ class Url(NamedTuple):
 def store_of(url: Url) -> Any:
     """Its credentials and endpoint are those of the environment as it is now."""
     if not url.root.startswith(("s3:", "s3a:", "gs:", "az:", "abfs", "http:", "https:")):
-        raise SourceError(f"{url} cannot be read: a URL starts with s3://, gs://, az:// or https://.")
+        raise SourceError(
+            f"{url} cannot be read: a URL starts with s3://, gs://, az:// or https://."
+        )
     settings = tuple(item for item in os.environ.items() if item[0].startswith(_SETTINGS))
     _requests.check_process()
     with naming_errors(url):
