@@ -3,13 +3,14 @@
 import argparse
 import importlib.util
 import json
+import os
 import tempfile
 from pathlib import Path
 
 import jax
 
 import hostglobal as hg
-from benchmarks import cliffs, lift, loaders, overlap, scale
+from benchmarks import buckets, cliffs, files, lift, loaders, overlap, scale
 from benchmarks.timing import machine
 
 # Each group's packages beyond jax and numpy, and its comparisons.
@@ -20,6 +21,7 @@ GROUPS = {
     "overlap": (["grain"], overlap.run),
     "scale": ([], lambda n, folder: scale.many_hosts(n) + scale.restore_and_start(n, folder)),
     "cliffs": (["tensorflow_datasets"], cliffs.run),
+    "files": (["datasets", "webdataset"], files.run),
 }
 
 
@@ -71,6 +73,7 @@ def chart(results, path):
 
 
 def main():
+    choices = [*GROUPS, "buckets"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "--on",
@@ -78,23 +81,30 @@ def main():
         default="loopback",
         help="2 CPU hosts × 8 devices; this process's own devices; or as one host of a cluster",
     )
-    parser.add_argument("--only", nargs="+", choices=GROUPS, default=list(GROUPS))
+    parser.add_argument("--only", nargs="+", choices=choices, default=choices)
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--out", type=Path, default=Path("out"))
     args = parser.parse_args()
+    cache = tempfile.TemporaryDirectory()
+    os.environ["HOSTGLOBAL_CACHE"] = cache.name
+    job = [name for name in args.only if name in GROUPS], args.rounds
     if args.on == "loopback":
-        job = args.only, args.rounds
         report = hg.testing.run_hosts(measure, hosts=2, devices=8, args=job, timeout=1800)[0]
         if "scale" in args.only:
             with tempfile.TemporaryDirectory() as folder:
                 report["memory"] = scale.memory(Path(folder))
+        if "buckets" in args.only:
+            with tempfile.TemporaryDirectory() as folder:
+                results, report["buckets"] = buckets.run(Path(folder))
+            report["results"] += results
     else:
         if args.on == "cluster":
             jax.distributed.initialize()
-        report = measure(args.only, args.rounds)
+        report = measure(*job)
         if jax.process_index():
             return
-    print(report["machine"], table(report["results"]), *report.get("memory", ()), sep="\n")
+    figures = [*report.get("memory", ()), *report.get("buckets", ())]
+    print(report["machine"], table(report["results"]), *figures, sep="\n")
     args.out.mkdir(parents=True, exist_ok=True)
     (args.out / "speed.json").write_text(json.dumps(report, indent=1))
     if importlib.util.find_spec("matplotlib"):

@@ -60,7 +60,7 @@ class Bucket:
         self.is_weed = command[0] == "weed"
         with (folder / "log").open("w") as log:
             self._server = subprocess.Popen(command, stdout=log, stderr=log, cwd=folder)
-        self.proxy = Proxy(port)
+        self.port, self.proxy = port, Proxy(port)
         self.environment = {
             "AWS_ENDPOINT_URL": f"http://127.0.0.1:{self.proxy.port}",
             "AWS_ALLOW_HTTP": "true",
