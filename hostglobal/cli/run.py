@@ -58,7 +58,7 @@ def _stream(path: str, overrides: list[str], steps: int | None) -> str:
     from tqdm import tqdm
 
     config = load_config(path, overrides=overrides)
-    total = 0
+    total, covered = 0, dict[str, bool]()
     with config.loader(with_valid=setting(config, "remainder") == "pad") as loader:
         if setting(config, "epochs") is None:
             steps = steps or _ENDLESS_STEPS
@@ -69,14 +69,24 @@ def _stream(path: str, overrides: list[str], steps: int | None) -> str:
         quiet = jax.process_index() != 0
         for step, batch in enumerate(tqdm(batches, total=steps, unit="step", disable=quiet)):
             total += _checksum(batch, step)
+            covered = covered or {
+                path: isinstance(leaf, jax.Array)
+                for path, leaf in zip(trees.leaf_paths(batch), trees.flatten(batch)[0])
+                if leaf is not None
+            }
         seconds, stats = time.perf_counter() - start, loader.stats
     halves = np.array(divmod(total & _WORD, 1 << 32), np.int64)
     high, low = all_reduce(halves, mesh=config.mesh).tolist()
+    digest = f"digest {digest_of(((high << 32) + low) & _WORD)}"
+    if not any(covered.values()):
+        digest = "no digest, since no leaf is lifted"
+    elif not all(covered.values()):
+        digest = f"leaves on the host are not digested\n{digest}"
     return (
         f"{stats}\n"
         f"{stats.rows / seconds:,.0f} rows/s and {stats.bytes / seconds / 1e6:,.1f} MB/s, on "
         f"{jax.process_count()} host(s) with {jax.device_count()} device(s), digesting included\n"
-        f"digest {digest_of(((high << 32) + low) & _WORD)}"
+        f"{digest}"
     )
 
 

@@ -111,6 +111,12 @@ class _Collator:
 
     def _lifted(self, values: Sequence[Any], path: str) -> np.ndarray:
         kinds = set(map(type, values))
+        if type(None) in kinds:
+            row = next(row for row, value in enumerate(values) if value is None)
+            raise SourceError(
+                f"{path} is None, a null, at index {self._name(row)}. Fill it in with a transform, "
+                'or give that leaf the partition "host" or "skip".'
+            )
         if kinds <= _NUMBERS:
             self.loose.add(path)
         if kinds <= _NUMBERS or (len(kinds) == 1 and isinstance(values[0], np.generic)):
@@ -147,7 +153,7 @@ class _Collator:
         return SourceError(
             f"examples differ in structure: {path} is {example(0)}, but {example(odd)}. Give "
             "every example the same keys and no None, with a transform if need be, or give what "
-            'differs the partition "host" or "skip".'
+            f'differs the partition "skip", or the whole of {path} the partition "host".'
         )
 
 

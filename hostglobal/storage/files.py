@@ -38,7 +38,7 @@ class File(abc.ABC):
         self.stamp = stamp
         self.name, self.size = stamp.location, stamp.size
         if not self.size:
-            raise SourceError(f"{self.name} is empty. Write or copy it again.")
+            raise SourceError(f"{self.name} is empty. Write or copy it again, or leave it out.")
 
     @abc.abstractmethod
     def read(self, starts: Sequence[int], sizes: Sequence[int]) -> list[bytes]:

@@ -5,7 +5,7 @@ import functools
 import glob
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from hostglobal.errors import SourceError
@@ -86,6 +86,20 @@ def _is_pattern(text: str) -> bool:
     return bool(re.search(r"[*?[]", _ONE_IN_BRACKETS.sub("", text)))
 
 
+def _refuse_braces(path: str) -> None:
+    if re.search(r"\{\d+\.\.\d+\}", path):
+        raise SourceError(f"{path} has a range in braces. Write a glob, or a list of paths.")
+
+
+def _refuse_leftovers(pattern: str, matches: Iterable[str]) -> None:
+    for match in matches if "**" in pattern and "_temporary" not in pattern else ():
+        if "/_temporary/" in match:
+            raise SourceError(
+                f"{pattern} matches {match}, which an unfinished Spark or Hadoop task left, and "
+                "which may repeat rows. Delete that folder, or write a narrower pattern."
+            )
+
+
 def _readings(pattern: str) -> list[str]:
     return list(dict.fromkeys([_ONE_IN_BRACKETS.sub(r"[[]\1", pattern), pattern]))
 
@@ -95,19 +109,26 @@ def local_matches(given: PathLike, folder: Path = Path()) -> list[Path]:
     local_path(given)
     pattern = os.path.expanduser(given)
     path = local_path(folder / pattern)
-    if os.path.lexists(path) or not _is_pattern(pattern):
+    if os.path.lexists(path):
+        return [path]
+    if not _is_pattern(pattern):
+        _refuse_braces(str(path))
         return [path]
     for each in _readings(pattern):
         matches = (
             local_path(folder / m) for m in sorted(glob.glob(each, root_dir=folder, recursive=True))
         )
         if files := [match for match in matches if not match.is_dir()]:
+            _refuse_leftovers(pattern, map(str, files))
             return files
     raise SourceError(f"no file matches {path}. Check the pattern, on every host.")
 
 
 def _remote_matches(url: Url) -> Sequence[Url | File]:
+    if not url.is_http and url.key[-1:] in ("", "/"):
+        raise SourceError(f"{url} is a folder. Name its files with a glob, as in {url}*.")
     if not _is_pattern(url.key):
+        _refuse_braces(str(url))
         return [url]
     steps = url.key.split("/")
     fixed = next(i for i, step in enumerate(steps) if _is_pattern(step))
@@ -117,6 +138,7 @@ def _remote_matches(url: Url) -> Sequence[Url | File]:
         return [found[pattern]()]
     for each in _readings(pattern):
         if names := sorted(name for name in found if _fits(name.split("/"), each.split("/"))):
+            _refuse_leftovers(pattern, (f"/{name}" for name in names))
             return [found[name]() for name in names]
     raise SourceError(f"no file matches {url}. Check the pattern, and the endpoint.")
 

@@ -48,7 +48,7 @@ class LocalFile(File):
         with naming_errors(path):
             found = os.stat(path)
         if stat.S_ISDIR(found.st_mode):
-            raise SourceError(f"{path} is a folder. Name a file in it.")
+            raise SourceError(f"{path} is a folder. Name its files with a glob, as in {path}/*.")
         super().__init__(Stamp(os.fspath(path), found.st_size, found.st_mtime_ns))
         self._may_be_rewritten = may_be_rewritten
         self._key: object | None = None

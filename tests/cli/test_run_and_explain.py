@@ -51,6 +51,11 @@ def test_the_digest_is_the_same_on_every_topology_and_sees_every_token(config, c
     assert digest not in cli("run", config)
 
 
+def test_a_digest_says_what_it_leaves_out(config, cli):
+    assert cli("run", config, "--set", "partition=host").endswith("no leaf is lifted\n")
+    assert "not digested" in cli("run", config, "--set", "partition={inputs: host, '*': full}")
+
+
 def test_a_mistake_is_one_line_and_no_traceback(config, cli):
     message = cli("run", config, "--hosts", 2, "--set", "source.path=none.bin", code=1)
     assert message.startswith("hostglobal: ")

@@ -10,6 +10,7 @@ import tarfile
 
 import datasets
 import numpy as np
+import pandas
 import pyarrow
 import pytest
 from pyarrow import parquet
@@ -385,3 +386,28 @@ def test_a_delimiter_may_start_documents_and_a_bound_finds_a_wrong_dtype(tmp_pat
     np.uint16([1] * 100).tofile(path)
     with pytest.raises(hg.SourceError, match="holds 65537.*Is its dtype uint32"):
         hg.sources.tokens(path, vocab_size=10, seq_len=4, dtype="uint32")
+
+
+def test_what_would_be_read_otherwise_than_by_pandas_gets_a_warning_or_an_error(tmp_path, caplog):
+    frame = pandas.DataFrame({"x": [1.5, np.nan, 2, 3], "lang": ["en", "en", "fr", "fr"]})
+    frame.to_json(tmp_path / "table.json")
+    assert len(hg.sources.jsonl(tmp_path / "table.json")) == 1
+    assert 'orient="records"' in caplog.text
+    frame.to_parquet(tmp_path / "hive", partition_cols=["lang"], index=False)
+    source = hg.sources.parquet(tmp_path / "hive/**/*.parquet")
+    assert "['lang'] will not be in its examples" in caplog.text
+    with pytest.raises(hg.SourceError, match=r"batch\['x'\] is None, a null, at index 1"):
+        next(load(source))
+    writers.write(tmp_path / "hive/_temporary/0", "parquet")
+    with pytest.raises(hg.SourceError, match="may repeat rows"):
+        hg.sources.parquet(tmp_path / "hive/**/*.parquet")
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("", "with a glob"), ("{00..01}.tar", "range in braces"), ("a.tar.bz2", "bzip2")],
+)
+def test_other_ways_to_name_or_pack_tars_are_told_what_to_do(tmp_path, name, message):
+    tarfile.open(tmp_path / "a.tar.bz2", "w:bz2").close()
+    with pytest.raises(hg.SourceError, match=message):
+        hg.sources.tars(tmp_path / name)

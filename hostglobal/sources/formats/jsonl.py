@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import logging
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO
@@ -10,13 +11,15 @@ import numpy as np
 
 from hostglobal import arguments
 from hostglobal.digest import digest_of
-from hostglobal.errors import SourceError, suggest
+from hostglobal.errors import SourceError, printable, suggest
 from hostglobal.sources.formats.magic import another_format, recognise
 from hostglobal.sources.indexed import MOST_RECORD_BYTES, IndexedSource, Record, Span, too_large
 from hostglobal.sources.source import BuiltInSource
 from hostglobal.storage import blocks
 from hostglobal.storage.files import File, Paths
 from hostglobal.storage.listing import find
+
+logger = logging.getLogger("hostglobal")
 
 _MOST_COLUMNS = 10_000
 _SPACE = re.compile(r"[ \t\r\n]*")
@@ -42,6 +45,12 @@ class JsonSource(IndexedSource):
                     f"no record of {files[0].name}, or of the other files, has the key {name!r}. "
                     + suggest(name, known)
                 )
+        if all(summary.get("may_be_a_table") for summary in self.summaries):
+            logger.warning(
+                "%s has one JSON object, and so is one example. If that is a whole table, write "
+                'one record to a line, as pandas does with orient="records", lines=True.',
+                printable(files[0].name),
+            )
         self._columns = columns or list(known)
         self._floats = {tuple(path) for summary in self.summaries for path in summary["floats"]}
         self.outline = digest_of([self.outline, sorted(self._columns)])
@@ -57,7 +66,7 @@ class JsonSource(IndexedSource):
             raise another_format(file, head, "JSON in UTF-8")
         stream.seek(start)
         is_array = head[start:].lstrip().startswith(b"[")
-        keys: dict[str, None] = {}
+        count, keys = 0, dict[str, None]()
         floats: set[tuple[str, ...]] = set()
         for span, value, line in (_items if is_array else _lines)(file, stream, start):
             if type(value) is not dict:
@@ -74,7 +83,10 @@ class JsonSource(IndexedSource):
                     "Write one record to a line, with the same keys."
                 )
             yield span
+            count += 1
         summary |= {"keys": list(keys), "floats": sorted(floats)}
+        if count == 1 and any(type(part) in (dict, list) for part in value.values()):
+            summary["may_be_a_table"] = True
 
     def stored(self, record: Record) -> Any:
         return json.dumps(json.loads(record.data), sort_keys=True)

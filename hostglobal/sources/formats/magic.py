@@ -31,6 +31,8 @@ def recognise(head: bytes, *, text_too: bool) -> str | None:
         return "an Arrow stream, as Hugging Face datasets saves"
     if head.startswith(b"\x1f\x8b\x08") and _inflates(head):
         return "compressed with gzip"
+    if re.match(rb"BZh[1-9]1AY&SY", head):
+        return "compressed with bzip2"
     if head[4:10] == b'\0\0\0\0{"':
         return "a safetensors file"
     if text_too and head[257:262] == b"ustar":

@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import io
+import logging
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,7 +12,7 @@ import numpy as np
 
 from hostglobal import arguments
 from hostglobal.digest import digest_of
-from hostglobal.errors import SourceError, suggest, summarise
+from hostglobal.errors import SourceError, printable, suggest, summarise
 from hostglobal.extras import require
 from hostglobal.sources.arrow import columns_of, joined
 from hostglobal.sources.blocks import BLOCK_STEPS_AHEAD, BlockReader
@@ -23,6 +25,9 @@ from hostglobal.storage.catalog import Catalog
 from hostglobal.storage.files import File, Paths
 from hostglobal.storage.listing import find
 
+logger = logging.getLogger("hostglobal")
+
+_HIVE_FOLDER = re.compile(r"/(\w+)=[^/]*(?=/)")
 _DECODED_AT_ONCE = 1024  # rows, so that a row group which swells is stopped in time
 _SAMPLED_ROWS = 8
 
@@ -45,6 +50,13 @@ class ParquetSource(BuiltInSource):
         if not filled:
             raise SourceError(f"{files[0].name} has no rows, and nor has any other of its files.")
         self._types = _common_types(filled)
+        in_path = set(_HIVE_FOLDER.findall(files[0].name))
+        if columns is None and (unread := in_path - self._types.keys()):
+            logger.warning(
+                "%s is in a folder named KEY=VALUE, but %s will not be in its examples: only the "
+                "files' own columns are read. Name those in columns= to silence this.",
+                *(printable(files[0].name), sorted(unread)),
+            )
         self._groups = [(n, *group) for n, each in enumerate(summaries) for group in each["groups"]]
         _, _, rows, sizes = zip(*self._groups)
         self.blocks = BlockReader(rows, sizes, self._load)
@@ -77,7 +89,10 @@ class ParquetSource(BuiltInSource):
                         "Name fewer columns, write smaller row groups, or raise HOSTGLOBAL_MEMORY."
                     )
             del fetched
-            whole = require("pyarrow", extra="parquet").concat_batches(batches)
+            pyarrow = require("pyarrow", extra="parquet")
+            whole = pyarrow.concat_batches(batches)
+            del batches, batch
+            pyarrow.default_memory_pool().release_unused()  # it would keep more than the blocks
             if len(whole) != rows:
                 raise ValueError(f"it has {len(whole)} rows, and not {rows}")
         return whole.select(list(self._types)).replace_schema_metadata(), whole.nbytes
