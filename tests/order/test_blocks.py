@@ -1,6 +1,7 @@
 """The shuffle by blocks. The frozen values are part of what saved states mean."""
 
 import itertools
+import json
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 import hostglobal as hg
 from hostglobal.order.positions import BlockOrder
 from tests import writers
-from tests.helpers import check_resumes_exactly, make_mesh, whole_of
+from tests.helpers import FIXTURES, check_resumes_exactly, make_mesh, whole_of
 
 
 def load(source, lanes=4, size=5, **options):
@@ -134,3 +135,10 @@ def test_an_order_that_would_thrash_is_refused_and_the_advice_works(tmp_path, mo
 def test_blocks_that_cannot_work_say_why(make, message):
     with pytest.raises(hg.ConfigError, match=message):
         make()
+
+
+def test_a_stored_state_opens():
+    frozen = json.loads((FIXTURES / "blocks_state_v2.json").read_text())
+    with load(np.arange(38), epochs=None) as loader:
+        loader.set_state(frozen["state"])
+        assert next(loader).tolist() == frozen["next"]

@@ -396,7 +396,7 @@ def test_what_would_be_read_otherwise_than_by_pandas_gets_a_warning_or_an_error(
     frame.to_parquet(tmp_path / "hive", partition_cols=["lang"], index=False)
     source = hg.sources.parquet(tmp_path / "hive/**/*.parquet")
     assert "['lang'] will not be in its examples" in caplog.text
-    with pytest.raises(hg.SourceError, match=r"batch\['x'\] is None, a null, at index 1"):
+    with pytest.raises(hg.SourceError, match=r'batch\["x"\] is None, a null, at index 1'):
         next(load(source))
     writers.write(tmp_path / "hive/_temporary/0", "parquet")
     with pytest.raises(hg.SourceError, match="may repeat rows"):
