@@ -58,8 +58,8 @@ def _stream(path: str, overrides: list[str], steps: int | None) -> str:
     from tqdm import tqdm
 
     config = load_config(path, overrides=overrides)
-    total, covered = 0, dict[str, bool]()
-    with config.loader(with_valid=setting(config, "remainder") == "pad") as loader:
+    total, lifted, with_valid = 0, set[bool](), setting(config, "remainder") == "pad"
+    with config.loader(with_valid=with_valid) as loader:
         if setting(config, "epochs") is None:
             steps = steps or _ENDLESS_STEPS
         else:
@@ -69,18 +69,15 @@ def _stream(path: str, overrides: list[str], steps: int | None) -> str:
         quiet = jax.process_index() != 0
         for step, batch in enumerate(tqdm(batches, total=steps, unit="step", disable=quiet)):
             total += _checksum(batch, step)
-            covered = covered or {
-                path: isinstance(leaf, jax.Array)
-                for path, leaf in zip(trees.leaf_paths(batch), trees.flatten(batch)[0])
-                if leaf is not None
-            }
+            leaves = trees.flatten(batch[0] if with_valid else batch)[0]
+            lifted |= {isinstance(leaf, jax.Array) for leaf in leaves}
         seconds, stats = time.perf_counter() - start, loader.stats
     halves = np.array(divmod(total & _WORD, 1 << 32), np.int64)
     high, low = all_reduce(halves, mesh=config.mesh).tolist()
     digest = f"digest {digest_of(((high << 32) + low) & _WORD)}"
-    if not any(covered.values()):
+    if True not in lifted:
         digest = "no digest, since no leaf is lifted"
-    elif not all(covered.values()):
+    elif False in lifted:
         digest = f"leaves on the host are not digested\n{digest}"
     return (
         f"{stats}\n"

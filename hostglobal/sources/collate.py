@@ -153,7 +153,7 @@ class _Collator:
         return SourceError(
             f"examples differ in structure: {path} is {example(0)}, but {example(odd)}. Give "
             "every example the same keys and no None, with a transform if need be, or give what "
-            f'differs the partition "skip", or the whole of {path} the partition "host".'
+            'differs the partition "host" or "skip". A key that some lack can only be "skip".'
         )
 
 
