@@ -6,7 +6,8 @@ WITH ?=
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 TOUCH_JAX := plan arrays agreement streaming placement stacks loading/test_hosts.py test_torch.py \
-	"test_docs.py::test_the_examples_run[recipes-with_torch.py]"
+	text/test_tokenized.py "test_docs.py::test_the_examples_run[recipes-with_torch.py]" \
+	"test_docs.py::test_the_examples_run[recipes-with_flax.py]"
 
 .PHONY: demo test test-jax lint bench soak dev
 
@@ -16,7 +17,7 @@ demo: $(VENV)/.demo
 test: dev
 	$(PYTEST) $(PYTEST_ARGS)
 
-# Only what another version of JAX could change, and what needs PyTorch.
+# Only what another version of JAX or tokenizers could change, and what needs PyTorch or Flax.
 test-jax: $(VENV)/.test-jax
 	$(PYTEST) $(addprefix tests/,$(TOUCH_JAX)) $(PYTEST_ARGS)
 

@@ -1,7 +1,5 @@
 """The order of `Blocks`, with no I/O: what many hosts would fetch, and how well it mixes."""
 
-from fractions import Fraction
-
 import numpy as np
 
 from hostglobal.order.positions import BlockOrder, Order
@@ -14,7 +12,7 @@ def batches(order, size, steps):
 
 def many_hosts(hosts=1024, size=8192):
     rows = np.random.default_rng(0).integers(32, 96, 32 * hosts)
-    indices = batches(BlockOrder([rows], [Fraction(1)], [0], 4 * hosts), size, rows.sum() // size)
+    indices = batches(BlockOrder([rows], [0], 4 * hosts), size, rows.sum() // size)
     blocks = np.cumsum(rows).searchsorted(indices, side="right")
     fetched = sum(rows[np.unique(own)].sum() for own in np.split(blocks, hosts, axis=1))
     work = "4,096 lanes on 1,024 simulated hosts, 8 blocks to a lane"
@@ -25,9 +23,9 @@ def quality(blocks=4096, rows=1024, size=1024, classes=64):
     """The variance of a class's count in a batch, over that of independent draws."""
     labels = {"sorted": np.arange(blocks * rows) * classes // (blocks * rows)}
     labels["shuffled"] = np.random.default_rng(0).permutation(labels["sorted"])
-    orders = {"shuffle=True": Order([blocks * rows], [Fraction(1)], [0])}
+    orders = {"shuffle=True": Order([blocks * rows], [0])}
     for lanes in (16, 256, 1024):
-        orders[f"{lanes} lanes"] = BlockOrder([np.full(blocks, rows)], [Fraction(1)], [0], lanes)
+        orders[f"{lanes} lanes"] = BlockOrder([np.full(blocks, rows)], [0], lanes)
     for name, order in orders.items():
         indices, found = batches(order, size, 1024), {"work": name}
         for written, label in labels.items():

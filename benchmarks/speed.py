@@ -10,7 +10,7 @@ from pathlib import Path
 import jax
 
 import hostglobal as hg
-from benchmarks import buckets, cliffs, files, lift, loaders, overlap, scale
+from benchmarks import buckets, cliffs, files, lift, loaders, overlap, scale, text
 from benchmarks.timing import machine
 
 # Each group's packages beyond jax and numpy, and its comparisons.
@@ -73,7 +73,7 @@ def chart(results, path):
 
 
 def main():
-    choices = [*GROUPS, "buckets"]
+    choices = [*GROUPS, "buckets", "text"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "--on",
@@ -97,13 +97,19 @@ def main():
             with tempfile.TemporaryDirectory() as folder:
                 results, report["buckets"] = buckets.run(Path(folder))
             report["results"] += results
+        if "text" in args.only:
+            with tempfile.TemporaryDirectory() as folder:
+                results, report["text"] = hg.testing.run_hosts(
+                    text.run, hosts=1, args=(args.rounds, Path(folder)), timeout=1800
+                )[0]
+            report["results"] += results
     else:
         if args.on == "cluster":
             jax.distributed.initialize()
         report = measure(*job)
         if jax.process_index():
             return
-    figures = [*report.get("memory", ()), *report.get("buckets", ())]
+    figures = [*report.get("memory", ()), *report.get("buckets", ()), *report.get("text", ())]
     print(report["machine"], table(report["results"]), *figures, sep="\n")
     args.out.mkdir(parents=True, exist_ok=True)
     (args.out / "speed.json").write_text(json.dumps(report, indent=1))

@@ -39,6 +39,7 @@ from hostglobal.placement.shards import from_shards, local_shards
 from hostglobal.plan.partitions import BatchAxes, DataPartitionType
 from hostglobal.plan.trees import OnHost
 from hostglobal.streaming.iterator import GlobalIterator
+from hostglobal.text.pack import Pack
 
 __all__ = [
     "BatchAxes",
@@ -55,6 +56,7 @@ __all__ = [
     "Loader",
     "Mix",
     "OnHost",
+    "Pack",
     "PartitionError",
     "SourceError",
     "StateError",

@@ -10,10 +10,12 @@ from hostglobal.errors import ConfigError, suggest
 MOST_ROWS = 1 << 28
 
 
-def whole_number(name: str, value: object, *, least: int) -> int:
+def whole_number(name: str, value: object, *, least: int, most: int | None = None) -> int:
     """`value` as an int, if it is a whole number from `least` up."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise ConfigError(f"{name} must be a whole number, {least} or more, but is {value!r}.")
+    if most is not None and int(value) > most:
+        raise ConfigError(f"{name} can be at most {most:,}, but is {value!r:.40}.")
     return int(value)
 
 
@@ -40,13 +42,13 @@ def one_of(name: str, value: object, choices: Sequence[str]) -> None:
 
 
 def weight(name: str, value: object) -> Fraction:
-    """A positive, finite weight as the exact number that its writer meant: 0.1 is a tenth."""
+    """A finite weight as the exact number that its writer meant: 0.1 is a tenth."""
     if (
         isinstance(value, bool)
         or not isinstance(value, numbers.Real)
-        or not 0 < float(value) < math.inf
+        or not 0 <= float(value) < math.inf
     ):
-        raise ConfigError(f"{name} must be a positive, finite number, but is {value!r}.")
+        raise ConfigError(f"{name} must be a finite number, 0 or more, but is {value!r}.")
     written = Fraction(str(value))
     simple = written.limit_denominator(10**6)
     return simple if float(simple) == float(value) else written

@@ -4,6 +4,8 @@ import importlib
 import sys
 from typing import Any
 
+from hostglobal.errors import SourceError
+
 
 def require(module: str, *, extra: str) -> Any:
     """Imports `module`, or says which extra provides it."""
@@ -16,6 +18,14 @@ def require(module: str, *, extra: str) -> Any:
             f'pip install "hostglobal[{extra}] @ URL".',
             name=error.name,
         ) from error
+
+
+def require_for(file: str, module: str, *, extra: str) -> Any:
+    """As `require`, for the sake of the file of that name."""
+    try:
+        return require(module, extra=extra)
+    except ImportError as error:
+        raise SourceError(f"{file} cannot be read: {error}") from None
 
 
 def is_a(value: Any, module: str, name: str) -> bool:

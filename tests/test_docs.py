@@ -18,9 +18,10 @@ import pytest
 
 import hostglobal as hg
 from tests.helpers import ROOT, make_mesh
+from tests.text import corpus
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-OPTIONAL = {"with_tf_data.py": "tensorflow", "with_torch.py": "torch"}
+OPTIONAL = {"with_tf_data.py": "tensorflow", "with_torch.py": "torch", "with_flax.py": "flax"}
 
 
 def examples(page):
@@ -52,14 +53,18 @@ def cases():
 
 
 @pytest.mark.parametrize(("files", "program", "commands"), list(cases()))
-def test_the_examples_run(run_hosts, tmp_path, files, program, commands):
+def test_the_examples_run(run_hosts, tmp_path, cache_folder, files, program, commands):
     def host():
         os.chdir(tmp_path)
+        os.environ["HOSTGLOBAL_CACHE"] = str(cache_folder)
         with (no_mesh := jax.set_mesh(make_mesh())):
             pass  # leaving it again undoes whatever the examples set
         exec(compile(program, "the page's examples", "exec"), {"__name__": "examples"})
         no_mesh.__exit__(None, None, None)
 
+    if any("data/docs/" in body for body in files.values()):
+        corpus.write_texts(tmp_path / "data")
+        corpus.stand_in_for_the_hub(cache_folder)
     for name, body in files.items():
         (tmp_path / name).write_text(body)
     if program:

@@ -9,6 +9,7 @@ import pytest
 from sklearn.datasets import load_digits
 
 from tests.helpers import COMMAND, ROOT, command, eventually
+from tests.text import corpus
 
 
 def launch(name, hosts, devices, *args):
@@ -52,24 +53,29 @@ def test_the_byte_model_learns():
     assert end < 4.2
 
 
-def test_a_run_killed_on_four_hosts_resumes_on_two_with_the_batches_of_an_unbroken_run(tmp_path):
-    def steps(text):
-        found = re.findall(r"step (\d+) batch (\w+) loss ([\d.]+)", text)
-        return {int(step): (digest, float(loss)) for step, digest, loss in found}
+def steps(text):
+    found = re.findall(r"step (\d+) batch ([\w,]+) loss ([\d.]+)", text)
+    return {int(step): (digest, float(loss)) for step, digest, loss in found}
 
-    folder, options = tmp_path / "killed", ["--log", "--save-every", "20"]
-    args = [*COMMAND, "launch", "--hosts", "4", ROOT / "pipelines/resume.py", folder, *options]
+
+def killed_on_four_hosts(name, folder, options, checkpoint):
+    args = [*COMMAND, "launch", "--hosts", "4", ROOT / "pipelines" / name, folder, *options]
     with subprocess.Popen(
         args, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
     ) as run:
         try:
-            eventually(lambda: (folder / "40").exists() or run.poll(), seconds=180)
+            eventually(lambda: (folder / checkpoint).exists() or run.poll(), seconds=180)
             psutil.Process(run.pid).children()[2].kill()
             before = steps(run.communicate(timeout=60)[0])
         finally:
             run.terminate()
     assert run.returncode
+    return before
 
+
+def test_a_run_killed_on_four_hosts_resumes_on_two_with_the_batches_of_an_unbroken_run(tmp_path):
+    folder, options = tmp_path / "killed", ["--log", "--save-every", "20"]
+    before = killed_on_four_hosts("resume.py", folder, options, "40")
     options += ["--steps", max(before) + 30]
     after = steps(launch("resume.py", 2, 2, folder, "--set", "mesh.model=2", *options))
     unbroken = steps(launch("resume.py", 1, 1, tmp_path / "unbroken", *options))
@@ -78,6 +84,29 @@ def test_a_run_killed_on_four_hosts_resumes_on_two_with_the_batches_of_an_unbrok
     for step, (digest, loss) in [*before.items(), *after.items()]:
         assert digest == unbroken[step][0]
         assert abs(loss - unbroken[step][1]) < 1e-4
+
+
+def test_pretraining_resumes_on_another_mesh_with_an_added_stage(
+    tmp_path, cache_folder, monkeypatch
+):
+    corpus.write_texts(tmp_path / "data")
+    corpus.stand_in_for_the_hub(cache_folder)
+    monkeypatch.chdir(tmp_path)
+    options = ["--log", "--save-every", "10", "--vocabulary", "512"]
+    before = killed_on_four_hosts("pretrain.py", tmp_path / "killed", options, "10")
+    change = max(before) + 5
+    options += ["--steps", change + 15]
+    stage = f"source.weights.{16 * change}={{docs: 1, code: 3}}"
+    resumed = tmp_path / "killed", "--set", "mesh.model=2", "--set", stage
+    after = steps(launch("pretrain.py", 2, 2, *resumed, *options))
+    unbroken = steps(launch("pretrain.py", 1, 1, tmp_path / "unbroken", *options))
+    assert 10 <= min(after) <= max(before) + 1
+    for step, (rows, loss) in [*before.items(), *after.items()]:
+        assert (rows == unbroken[step][0]) == (step < change)
+        assert step >= change or abs(loss - unbroken[step][1]) < 1e-3
+    rows = [row for each, _ in (before | after).values() for row in each.split(",")]
+    assert len(set(rows)) == len(rows) == 16 * (change + 15)
+    assert unbroken[change + 14][1] < unbroken[0][1] - 1
 
 
 def test_hosts_predictions_reassemble_to_the_one_process_result(tmp_path):

@@ -9,11 +9,15 @@ import jax
 import numpy as np
 
 from hostglobal.cli import options
-from hostglobal.config.objects import Config, assumed_grid, load_config, open_source, setting
+from hostglobal.config.objects import Config, assumed_grid, course_of, open_transform, setting
 from hostglobal.errors import ConfigError
+from hostglobal.explaining import stages
 from hostglobal.explaining.explanation import Explanation
-from hostglobal.loading.parts import open_parts
-from hostglobal.sources.examples import one_by_one
+from hostglobal.loading.course import Course
+from hostglobal.loading.mix import weight_schedule
+from hostglobal.order.schedule import Steps
+from hostglobal.plan.rows import check_batch_size, row_shares
+from hostglobal.plan.rules import parse_rule
 
 _MOST_DEVICES = 1 << 20
 _ORDER = (
@@ -32,27 +36,46 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME=TYPE",
         help="a leaf of one example, such as 'tokens=int32[2048]', in place of the file's source",
     )
+    parser.add_argument(
+        "--steps", type=options.positive, metavar="N", help="also count epochs after so many"
+    )
     parser.add_argument("--json", action="store_true", help="print everything, for scripts")
     parser.add_argument("--plot", metavar="FILE", help="draw it too, as .png or .svg")
 
 
 def main(args: argparse.Namespace) -> None:
-    config, devices = load_config(args.config, overrides=args.set), args.devices or 1
+    config, devices = options.config_of(args.config, args.set, args.loader), args.devices or 1
     if config.batch_size is None:
         raise ConfigError(f"{args.config} has no batch_size. Add one, or pass --set batch_size=N.")
     if args.hosts * devices > _MOST_DEVICES:
         raise ConfigError(f"explain takes at most {_MOST_DEVICES:,} devices in all.")
+    grid, source = assumed_grid(config, args.hosts, devices), setting(config, "source")
+    if source is None and not args.leaf:
+        raise ConfigError(
+            f"{args.config} has no source to take shapes from. Describe one example's leaves, as "
+            "in --leaf 'tokens=int32[2048]'."
+        )
+    steps, course = Steps(config.batch_size), None if args.leaf else course_of(config)
+    for size in steps.sizes.values():
+        check_batch_size(size, row_shares(parse_rule(config.partition), grid))
     explanation = Explanation(
-        _nest(args.leaf) if args.leaf else _first_example(config, args.config),
-        config.batch_size,
-        assumed_grid(config, args.hosts, devices),
+        _nest(args.leaf) if course is None else _first_example(course, config),
+        max(steps.sizes.values()),
+        grid,
         config.partition,
         setting(config, "holds"),
         _ORDER,
     )
     if args.plot:
         explanation.plot(args.plot)
-    print(json.dumps(explanation.as_dict()) if args.json else explanation)
+    is_mix = source is not None and source.kind == "mix"
+    weights = weight_schedule(source.sources, source.weights) if is_mix else None
+    found = stages.facts(steps, weights, course, args.steps)
+    has_stages = is_mix or len(found) > 1
+    if args.json:
+        print(json.dumps(explanation.as_dict() | ({"stages": found} if has_stages else {})))
+    else:
+        print(explanation, *[stages.render(found)] * has_stages, sep="\n\n")
 
 
 def _leaf(text: str) -> tuple[str, jax.ShapeDtypeStruct]:
@@ -83,11 +106,7 @@ def _nest(leaves: list[tuple[str, jax.ShapeDtypeStruct]]) -> dict[str, Any]:
     return tree
 
 
-def _first_example(config: Config, path: str) -> Any:
-    if setting(config, "source") is None:
-        raise ConfigError(
-            f"{path} has no source to take shapes from. Describe one example's leaves, as in "
-            "--leaf 'tokens=int32[2048]'."
-        )
-    first, zero = open_parts(open_source(config), shuffle=False, repeats=False)[0], np.zeros(1, int)
-    return one_by_one(first.source.fetch(zero, zero).part(0, 1))[0]
+def _first_example(course: Course, config: Config) -> Any:
+    (example,) = course.parts[course.stages.active[0][0]].source.examples_at(np.zeros(1, int))
+    transform = open_transform(config)
+    return transform(example, np.random.default_rng(0)) if transform else example

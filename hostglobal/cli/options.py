@@ -1,11 +1,20 @@
 """Arguments that several commands take."""
 
 import argparse
+import re
+
+from hostglobal.config.objects import Config, is_own_key, load_config, variant
 
 
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a whole number, 1 or more, not {text!r}")
+    return int(text)
+
+
+def count(text: str) -> int:
+    if not text.replace("_", "").isdecimal():
+        raise argparse.ArgumentTypeError(f"must be a whole number, 0 or more, not {text!r}")
     return int(text)
 
 
@@ -23,3 +32,14 @@ def add_config(parser: argparse.ArgumentParser) -> None:
         metavar="KEY=VALUE",
         help="override a key of the file, such as mesh.data=4; may be repeated",
     )
+    parser.add_argument("--loader", metavar="NAME", help="one of the file's `loaders`")
+
+
+def config_of(path: str, overrides: list[str], loader: str | None) -> Config:
+    config = variant(load_config(path, overrides=overrides), loader)
+    # What the loader sets for itself would otherwise hide an override.
+    hidden = [each for each in overrides if is_own_key(config, re.split("[.=]", each)[0].strip())]
+    if not hidden:
+        return config
+    moved = [f"loaders.{loader}.{each.strip()}" if each in hidden else each for each in overrides]
+    return variant(load_config(path, overrides=moved), loader)

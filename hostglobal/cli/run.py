@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from hostglobal.cli import options
-from hostglobal.config.objects import assumed_grid, load_config, open_source, setting
+from hostglobal.config.objects import assumed_grid, open_source, setting
 from hostglobal.digest import digest_of
 from hostglobal.errors import HostGlobalError
 from hostglobal.order.shuffle import derive_key, scramble
@@ -36,12 +36,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
-    job = (args.config, args.set, args.steps)
+    job = (args.config, args.set, args.loader, args.steps)
     if args.hosts is None and args.devices is None:
         print(_stream(*job))
         return
     hosts, devices = args.hosts or 1, args.devices or 1
-    config = load_config(args.config, overrides=args.set)
+    config = options.config_of(*job[:3])
     assumed_grid(config, hosts, devices)  # mistakes show once here, rather than on every host
     open_source(config)
     print(run_hosts(_stream_on_host, hosts=hosts, devices=devices, args=job, timeout=None)[0])
@@ -54,11 +54,11 @@ def _stream_on_host(*job: Any) -> str:
         sys.exit(f"{type(error).__name__}: {error}")
 
 
-def _stream(path: str, overrides: list[str], steps: int | None) -> str:
+def _stream(path: str, overrides: list[str], which: str | None, steps: int | None) -> str:
     from tqdm import tqdm
 
-    config = load_config(path, overrides=overrides)
-    total, lifted, with_valid = 0, set[bool](), setting(config, "remainder") == "pad"
+    config = options.config_of(path, overrides, which)
+    total, with_valid = 0, setting(config, "remainder") == "pad"
     with config.loader(with_valid=with_valid) as loader:
         if setting(config, "epochs") is None:
             steps = steps or _ENDLESS_STEPS
@@ -69,9 +69,8 @@ def _stream(path: str, overrides: list[str], steps: int | None) -> str:
         quiet = jax.process_index() != 0
         for step, batch in enumerate(tqdm(batches, total=steps, unit="step", disable=quiet)):
             total += _checksum(batch, step)
-            leaves = trees.flatten(batch[0] if with_valid else batch)[0]
-            lifted |= {isinstance(leaf, jax.Array) for leaf in leaves}
         seconds, stats = time.perf_counter() - start, loader.stats
+    lifted = {isinstance(x, jax.Array) for x in trees.flatten(batch[0] if with_valid else batch)[0]}
     halves = np.array(divmod(total & _WORD, 1 << 32), np.int64)
     high, low = all_reduce(halves, mesh=config.mesh).tolist()
     digest = f"digest {digest_of(((high << 32) + low) & _WORD)}"

@@ -5,6 +5,7 @@ number, whatever YAML 1.1 makes of them. No tag ever builds an object.
 """
 
 import codecs
+import copy
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
@@ -46,7 +47,8 @@ _HINTS = (
 
 class Document:
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self.folder = path, path.absolute().parent
+        self._loader, self.own_keys = "", set[str]()
         self.data, self._places = _Builder(_read_text(path), str(path)).build()
         if not isinstance(self.data, dict) or not self.data:
             raise ConfigError(
@@ -71,9 +73,22 @@ class Document:
         self._places = {k: at for k, at in self._places.items() if k[: len(keys)] != keys}
         self._places[keys] = origin
 
+    def for_loader(self, name: str) -> "Document":
+        """With the keys of one of `loaders` in place of those at the top."""
+        own, variant = self.data["loaders"][name], copy.copy(self)
+        variant._loader, variant.own_keys = name, set(own)
+        if "loaders" in own:
+            raise variant.error(["loaders"], "cannot be nested. Move these to the top level.")
+        variant.data = {"name": name} | self.data | own | {"loaders": {}}
+        return variant
+
     def error(self, keys: Sequence[str | int], message: str) -> ConfigError:
         """An error that names the file, the line and the key."""
         keys = tuple(keys)
+        if keys and keys[0] in self.own_keys:
+            keys = ("loaders", self._loader, *keys)
+        elif self._loader:
+            message = f"{message} (For the loader {self._loader!r}.)"
         known = (keys[:n] for n in range(len(keys), 0, -1) if keys[:n] in self._places)
         place = self._places.get(next(known, ()), f"{self.path}:1")
         name = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in keys)

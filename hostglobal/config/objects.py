@@ -1,26 +1,25 @@
 """`Config`: the mesh, partition, source and loader that a file describes."""
 
 import functools
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from jax.sharding import Mesh
 
-from hostglobal import sources
 from hostglobal.agreement.channel import Channel
 from hostglobal.arrays.lift import host_shard
-from hostglobal.errors import ConfigError
+from hostglobal.config.opening import Opener
+from hostglobal.errors import ConfigError, suggest
+from hostglobal.loading.course import Course
 from hostglobal.loading.loader import Loader
-from hostglobal.loading.mix import Mix
 from hostglobal.mesh import build_mesh, resolve_mesh
 from hostglobal.order.blocks import Blocks
+from hostglobal.order.schedule import Steps
 from hostglobal.plan.grid import HostGrid
 from hostglobal.plan.layout import lay_out, pretended_slices
 from hostglobal.plan.rows import HostShard
-from hostglobal.storage.files import PathLike, is_url
-from hostglobal.storage.listing import local_matches
+from hostglobal.storage.files import PathLike
 from hostglobal.streaming.iterator import GlobalIterator
 
 if TYPE_CHECKING:
@@ -54,14 +53,14 @@ class Config:
         from hostglobal.config.schema import validate
 
         self._document = document
-        self._folder = document.path.absolute().parent
         self._settings = settings = validate(document)
         self.partition: Any = read_partition(settings, document)
-        self.batch_size: int | None = settings.batch_size
+        self.batch_size: int | dict[int, int] | None = cast(Any, settings.batch_size)
         if settings.source is not None and settings.source.kind == "mix":
             if "epochs" in settings.model_fields_set and settings.epochs is not None:
                 raise document.error(["epochs"], "a mix never ends. Write null, or leave it out.")
             self._settings = settings.model_copy(update={"epochs": None})
+        self._loaders = {name: Config(document.for_loader(name)) for name in settings.loaders}
 
     @functools.cached_property
     def mesh(self) -> Mesh:
@@ -77,12 +76,19 @@ class Config:
         """A `GlobalIterator` with this file's settings, and then `overrides`."""
         return GlobalIterator(host_batches, **self._arguments(("holds",), overrides))
 
-    def loader(self, **overrides: Any) -> Loader:
-        """A `Loader` with this file's settings, and then `overrides`, which may have a `source`."""
-        if self.batch_size is None and "batch_size" not in overrides:
-            raise self._document.error(["batch_size"], "is missing, and a loader needs it. Add it.")
+    def loader(self, which: str | None = None, /, **overrides: Any) -> Loader:
+        """A `Loader` with this file's settings, and then `overrides`, which may have a `source`.
+
+        `which` names one of the file's `loaders`.
+        """
+        if which is not None:
+            return variant(self, which).loader(**overrides)
+        if "batch_size" not in overrides:
+            _batch_size(self)
         arguments = self._arguments(_LOADER_KEYS, overrides)
         try:
+            if "transform" not in arguments:
+                arguments["transform"] = open_transform(self)
             source = arguments.pop("source") if "source" in arguments else open_source(self)
         except Exception:  # or the peers would wait for this loader until their timeout
             mesh = resolve_mesh(arguments["mesh"], arguments["partition"])
@@ -92,8 +98,8 @@ class Config:
 
     def _arguments(self, keys: Sequence[str], overrides: dict[str, Any]) -> dict[str, Any]:
         arguments = {key: getattr(self._settings, key) for key in (*_STREAM_KEYS, *keys)}
-        if not isinstance(shuffle := arguments.get("shuffle", False), bool):
-            arguments["shuffle"] = Blocks(shuffle.lanes, shuffle.size)
+        if "shuffle" in arguments:
+            arguments["shuffle"] = _shuffle(arguments["shuffle"])
         if "mesh" not in overrides:
             arguments["mesh"] = self.mesh
         return arguments | {"partition": self.partition} | overrides
@@ -112,6 +118,11 @@ def setting(config: Config, key: str) -> Any:
     return getattr(config._settings, key)
 
 
+def is_own_key(config: Config, key: str) -> bool:
+    """Whether `config` is one of `loaders`, and sets that key for itself."""
+    return key in config._document.own_keys
+
+
 def assumed_grid(config: Config, hosts: int, devices: int) -> HostGrid:
     """The file's mesh on a cluster that need not exist, with devices in order.
 
@@ -123,47 +134,52 @@ def assumed_grid(config: Config, hosts: int, devices: int) -> HostGrid:
     return HostGrid(layout.axis_names, layout.hosts_in_order(hosts, devices))
 
 
+def variant(config: Config, name: str | None) -> Config:
+    """The file as it is for one of its `loaders`."""
+    if name is None:
+        return config
+    if name not in config._loaders:
+        choices = suggest(name, config._loaders)
+        raise config._document.error(["loaders"], f"has no {name!r}. {choices}")
+    return config._loaders[name]
+
+
+def with_own_sources(config: Config) -> dict[str | None, Config]:
+    """The file itself, and those of its `loaders` that have another source."""
+    found: dict[str | None, Config] = {None: config}
+    found |= {name: each for name, each in config._loaders.items() if is_own_key(each, "source")}
+    return {name: each for name, each in found.items() if setting(each, "source")} or found
+
+
 def open_source(config: Config) -> Any:
     if config._settings.source is None:
-        raise config._document.error(
-            ["source"], "is missing. Add one, such as `source: {kind: arrays, path: data}`."
-        )
-    return _open(config, config._settings.source, ("source",))
+        raise _missing(config, "source", "Add one, such as `source: {kind: arrays, path: data}`.")
+    return Opener(config._document).source(config._settings.source, ("source",))
 
 
-def _open(config: Config, source: Any, keys: tuple[str, ...]) -> Any:
-    """Each kind is the function of that name, and its keys are that function's arguments."""
-    if source.kind == "mix":
-        parts = {
-            n: _open(config, part, (*keys, "sources", n)) for n, part in source.sources.items()
-        }
-        return Mix(parts, weights=source.weights)
-
-    def place(key: str, path: str) -> str:
-        return _with_variables(config, path, (*keys, key))
-
-    def beside(path: str) -> str:
-        return path if is_url(path) else os.path.join(config._folder, os.path.expanduser(path))
-
-    arguments = source.model_dump(exclude={"kind", "path", "paths", "name", "data_dir"})
-    first: Any
-    if source.kind == "tfds" and source.data_dir:
-        first, arguments["data_dir"] = (
-            source.name or source.path,
-            beside(place("data_dir", source.data_dir)),
-        )
-    elif isinstance(source.path, str):
-        first = beside(place("path", source.path))
-    else:
-        given = [place("paths" if source.paths else "path", p) for p in source.paths or source.path]
-        first = [x for p in given for x in ([p] if is_url(p) else local_matches(p, config._folder))]
-    return getattr(sources, source.kind)(first, **arguments)
+def open_transform(config: Config) -> Any:
+    name = config._settings.transform
+    return name and Opener(config._document).function(name, ("transform",))
 
 
-def _with_variables(config: Config, path: str, keys: Sequence[str]) -> str:
-    from hostglobal.config.schema import VARIABLE
+def course_of(config: Config) -> Course:
+    """The stream of the file's loader, with no mesh."""
+    settings, steps = config._settings, Steps(_batch_size(config))
+    order = _shuffle(settings.shuffle), settings.seed, settings.epochs, settings.remainder
+    return Course(open_source(config), steps, *order)
 
-    for name in VARIABLE.findall(path):
-        if not os.environ.get(name):
-            raise config._document.error(keys, f"${{{name}}} is not set. Export it, on every host.")
-    return VARIABLE.sub(lambda found: os.environ[found[1]], path)
+
+def _batch_size(config: Config) -> int | dict[int, int]:
+    if config.batch_size is None:
+        raise _missing(config, "batch_size", "A loader needs it: add it.")
+    return config.batch_size
+
+
+def _missing(config: Config, key: str, advice: str) -> ConfigError:
+    if having := [name for name, each in config._loaders.items() if setting(each, key)]:
+        advice = f"Name a loader: config.loader({having[0]!r}), or --loader {having[0]}."
+    return config._document.error([key], f"is missing. {advice}")
+
+
+def _shuffle(setting: Any) -> bool | Blocks:
+    return setting if isinstance(setting, bool) else Blocks(setting.lanes, setting.size)

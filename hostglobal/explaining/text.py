@@ -17,10 +17,10 @@ def render(facts: Mapping[str, Any]) -> str:
     parts = [
         f"mesh: {axes}, on {facts['hosts']:,} host(s) with {facts['devices']:,} device(s)\n"
         + textwrap.fill(f"device order: {facts['device_order']}", 100),
-        _table(
+        table(
             ["leaf", "spec", "global", "a host supplies", "a device stores"], leaves, _MOST_LEAVES
         ),
-        _table(["hosts", "read rows", ""], readers, _MOST_READERS),
+        table(["hosts", "read rows", ""], readers, _MOST_READERS),
         _repeats(facts),
         *(textwrap.fill(printable(note), 100) for note in facts["notes"]),
     ]
@@ -64,7 +64,7 @@ def _repeats(facts: Mapping[str, Any]) -> str:
     )
 
 
-def _table(header: Sequence[str], rows: Sequence[Sequence[str]], most: int) -> str:
+def table(header: Sequence[str], rows: Sequence[Sequence[str]], most: int) -> str:
     shown = [header, *rows] if len(rows) <= most else [header, *rows[: most - 2], rows[-1]]
     shown = [list(map(printable, row)) for row in shown]
     widths = [max(len(row[i]) for row in shown) for i in range(len(header))]

@@ -1,6 +1,8 @@
 """`Loader`: global batches that depend on the source and the seed alone."""
 
+import dataclasses
 import inspect
+from collections.abc import Mapping
 from typing import Any, Self
 
 from jax.sharding import Mesh
@@ -9,15 +11,18 @@ from hostglobal import arguments
 from hostglobal.agreement.channel import Channel
 from hostglobal.arrays.lifter import lifter_for
 from hostglobal.errors import ConfigError, StateError
+from hostglobal.loading.course import Course
 from hostglobal.loading.feed import LoaderFeed
-from hostglobal.loading.mix import Mix
-from hostglobal.loading.parts import check_memory, epoch_length, open_parts, order_of
+from hostglobal.loading.parts import check_memory
 from hostglobal.loading.read import Reader, Transform
 from hostglobal.loading.state import Identity
 from hostglobal.mesh import resolve_mesh
 from hostglobal.order.blocks import Blocks
+from hostglobal.order.schedule import LAST_START, Steps
+from hostglobal.streaming.feed import Place
 from hostglobal.streaming.options import Options
 from hostglobal.streaming.remainder import Rows
+from hostglobal.streaming.stats import Stats
 from hostglobal.streaming.stream import Stream
 
 
@@ -27,7 +32,7 @@ class Loader(Stream[LoaderFeed]):
     Args:
       source: Anything with `__len__` and `__getitem__`, a mapping of arrays, or a `Mix`. Every host
         passes the whole of it, and reads only its own rows.
-      batch_size: The global number of rows.
+      batch_size: The global number of rows; or a schedule, from positions to those.
       shuffle: Whether each epoch has a random order of its own; `Blocks` for one that reads few
         blocks at a time.
       epochs: None repeats for ever. Batches straddle epochs.
@@ -43,7 +48,7 @@ class Loader(Stream[LoaderFeed]):
         self,
         source: Any,
         *,
-        batch_size: int,
+        batch_size: int | Mapping[int, int],
         mesh: Mesh | None = None,
         partition: Any = "full",
         shuffle: bool | Blocks = False,
@@ -59,27 +64,52 @@ class Loader(Stream[LoaderFeed]):
         name: str = "input",
     ) -> None:
         with Channel(resolve_mesh(mesh, partition), name, check) as channel:
-            batch_size = arguments.batch_size(batch_size)
-            options = Options(prefetch, batch_size, remainder, with_valid, check, timeout, name)
+            steps = Steps(batch_size)
+            size = steps.size_at(LAST_START)
+            options = Options(prefetch, size, remainder, with_valid, check, timeout, name)
             # Each leaf is read for the rows that it needs, so they need not be the same.
             lifter = lifter_for(partition, channel.mesh, None, "examples", same_rows=False)
-            rows = Rows(lifter, batch_size)
-            feed = _open(source, shuffle, seed, epochs, transform, read_threads, rows, options)
+            rows = Rows(lifter, size)
+            self._course = course = Course(source, steps, shuffle, seed, epochs, remainder)
+            feed = _feed_of(course, transform, read_threads, rows, options)
             super().__init__(feed, feed.start, rows, options, channel)
+
+    @property
+    def step(self) -> int:
+        """The number of the next step, counting from 0 at the start of the stream."""
+        return self._course.step_at(self._place.cursor)
+
+    def seek(self, step: int) -> None:
+        """Makes `step` the next one, earlier or later, in constant time. Call it on every host."""
+
+        def place() -> Place:
+            self._course.step_at(self._place.cursor)
+            return Place(self._course.position_of(step), int(step))
+
+        self._move(place)
+
+    def describe(self, step: int) -> list[dict[str, Any]]:
+        """Where each row of a step's global batch comes from. It involves no other host."""
+        self._course.step_at(self._place.cursor)
+        return self._course.describe(step)
+
+    @property
+    def stats(self) -> Stats:
+        """As an iterator's, with each part's examples and epochs since the start of the stream."""
+        return dataclasses.replace(super().stats, parts=self._course.parts_at(self._place.cursor))
 
     def __len__(self) -> int:
         """The number of steps in the whole stream, at this batch size."""
-        end = self._feed.end_from(0)
-        if end is None:
+        if (count := self._course.step_count) is None:
             raise TypeError("this loader never ends, so it has no length.")
-        return -(-end // self._feed.batch_size)
+        return count
 
     def __bool__(self) -> bool:
         return True
 
     def __iter__(self) -> Self:
         position = self._place.cursor
-        if position == self._feed.end_from(position):
+        if position == self._course.end_from(position):
             raise StateError(
                 f"this loader is exhausted, at position {position}, so a loop over it would run "
                 "no steps. Call reset() to go through it again, or raise epochs."
@@ -87,46 +117,29 @@ class Loader(Stream[LoaderFeed]):
         return self
 
 
-def _open(
-    source: Any,
-    shuffle: bool | Blocks,
-    seed: int,
-    epochs: int | None,
-    transform: Transform | None,
-    read_threads: int,
-    rows: Rows,
-    options: Options,
+def _feed_of(
+    course: Course, transform: Transform | None, read_threads: int, rows: Rows, options: Options
 ) -> LoaderFeed:
-    seed = arguments.whole_number("seed", seed, least=0)
-    threads = arguments.whole_number("read_threads", read_threads, least=1)
-    if epochs is not None:
-        epochs = arguments.whole_number("epochs", epochs, least=1)
-        if isinstance(source, Mix):
-            raise ConfigError("a Mix never ends, so it has no epochs. Pass epochs=None.")
-    if not isinstance(shuffle, Blocks) and shuffle not in (True, False):
-        raise ConfigError(f"shuffle must be True, False or hg.Blocks, but is {shuffle!r}.")
+    threads, lifter = arguments.whole_number("read_threads", read_threads, least=1), rows.lifter
     if transform is not None:
         _check_transform(transform)
-
-    shuffle, lifter = shuffle if isinstance(shuffle, Blocks) else bool(shuffle), rows.lifter
-    parts = open_parts(source, shuffle=shuffle, repeats=epochs != 1)
-    length = epoch_length(parts)
-    total = None if length is None or epochs is None else length * epochs
-    compares_contents = options.check in ("sampled", "all")
-    identity = Identity(parts, seed=seed, shuffle=shuffle, compares_contents=compares_contents)
+    identity = Identity(course, compares_contents=options.check in ("sampled", "all"))
     read = Reader(
-        parts, lifter.rule, x64=lifter.x64, seed=seed, transform=transform, threads=threads
+        course.parts,
+        lifter.rule,
+        x64=lifter.x64,
+        seed=course.seed,
+        transform=transform,
+        threads=threads,
     )
-    feed = LoaderFeed(
-        order_of(parts, shuffle=shuffle, seed=seed), read, identity, total, rows, options
-    )
-    check_memory(parts, shuffle, feed.share)
-    if problem := feed.remainder_problem(0):
+    feed = LoaderFeed(course, read, identity, rows, options)
+    check_memory(course.parts, course.stages, course.shuffle, feed.share)
+    if problem := course.remainder_problem(0):
         raise ConfigError(problem)
-    if feed.end_from(0) == 0:
+    if course.end_from(0) == 0:
         raise ConfigError(
-            f'remainder="drop" would drop all {total} examples, since batch_size is '
-            f'{feed.batch_size}. Lower it, or pass remainder="pad" and with_valid=True.'
+            f'remainder="drop" would drop all {course.total} examples, since batch_size is '
+            f'{course.steps.size_at(0)}. Lower it, or pass remainder="pad" and with_valid=True.'
         )
     if len(lifter.grid.hosts) > 1:
         identity.warn_if_unknown("all hosts have the same data")

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +9,7 @@ import numpy as np
 from hostglobal.errors import ConfigError, SourceError, size_of
 from hostglobal.loading.mix import parts_of
 from hostglobal.order.blocks import Blocks
+from hostglobal.order.mix import Stages
 from hostglobal.order.positions import BlockOrder, Order
 from hostglobal.order.shuffle import LONGEST, derive_key
 from hostglobal.sources.adapters import as_source
@@ -24,7 +24,6 @@ _MOST_BLOCKS = 1 << 26
 class Part(NamedTuple):
     name: str | None  # None outside a mix
     source: Source
-    weight: Fraction
     block_rows: np.ndarray | None = None  # under `Blocks`
 
 
@@ -34,7 +33,7 @@ def label(name: str | None) -> str:
 
 def open_parts(given: Any, *, shuffle: Shuffle, repeats: bool) -> list[Part]:
     parts = []
-    for name, each, weight in parts_of(given):
+    for name, each in parts_of(given):
         source = as_source(each, label(name), repeats=repeats)
         if source.endless and shuffle:
             raise SourceError(
@@ -48,15 +47,15 @@ def open_parts(given: Any, *, shuffle: Shuffle, repeats: bool) -> list[Part]:
         rows = _block_rows(source, label(name), shuffle) if isinstance(shuffle, Blocks) else None
         if source.remote_bytes and source.blocks is None:
             source = Ahead(source) if rows is None else InBlocks(source, rows)
-        parts.append(Part(name, source, weight, rows))
+        parts.append(Part(name, source, rows))
     return parts
 
 
 def _block_rows(source: Source, name: str, shuffle: Blocks) -> np.ndarray:
     if source.refuses_blocks:
         raise ConfigError(f"{name} cannot take Blocks: {source.refuses_blocks}. Pass shuffle=True.")
-    if source.blocks is not None:
-        return source.blocks.rows
+    if (rows := source.block_rows()) is not None:
+        return rows
     if shuffle.size is None:
         raise ConfigError(
             f"{name} has no blocks of its own. Say how many examples make one, as in "
@@ -67,7 +66,7 @@ def _block_rows(source: Source, name: str, shuffle: Blocks) -> np.ndarray:
     return np.diff([*range(0, len(source), shuffle.size), len(source)])
 
 
-def check_memory(parts: Sequence[Part], shuffle: Shuffle, share: float) -> None:
+def check_memory(parts: Sequence[Part], stages: Stages, shuffle: Shuffle, share: float) -> None:
     """Refuses an order that would thrash the cache of blocks, for a host with this `share` of rows.
 
     What memory is left is shared among the parts, to read ahead with.
@@ -77,7 +76,13 @@ def check_memory(parts: Sequence[Part], shuffle: Shuffle, share: float) -> None:
         return
     # One block more than it has lanes, as each in turn goes on to its next.
     at_once = math.ceil(shuffle.lanes * share) + 1 if isinstance(shuffle, Blocks) else 2
-    needed = sum(int(np.sort(r.sizes)[0 if shuffle is True else -at_once :].sum()) for r in readers)
+
+    def need(source: Source) -> int:
+        first = 0 if shuffle is True else -at_once * source.block_spread
+        return 0 if source.blocks is None else int(np.sort(source.blocks.sizes)[first:].sum())
+
+    needs = [need(part.source) for part in parts]
+    needed = max(sum(needs[part] for part in active) for active in stages.active)
     kept = int(blocks.memory() * blocks.KEPT_SHARE)
     if needed > kept:
         other = "write smaller blocks"
@@ -100,10 +105,9 @@ def epoch_length(parts: Sequence[Part]) -> int | None:
     return len(first.source) if first.name is None and not first.source.endless else None
 
 
-def order_of(parts: Sequence[Part], *, shuffle: Shuffle, seed: int) -> Order:
+def order_of(parts: Sequence[Part], stages: Stages, *, shuffle: Shuffle, seed: int) -> Order:
     keys = [derive_key(seed, "order" if p.name is None else f"order/{p.name}") for p in parts]
-    weights = [part.weight for part in parts]
     if isinstance(shuffle, Blocks):
         rows = [part.block_rows for part in parts if part.block_rows is not None]
-        return BlockOrder(rows, weights, keys, shuffle.lanes)
-    return Order([len(part.source) for part in parts], weights, keys if shuffle else None)
+        return BlockOrder(rows, keys, shuffle.lanes, stages)
+    return Order([len(part.source) for part in parts], keys if shuffle else None, stages)

@@ -68,14 +68,14 @@ class Reader:
         for part, rows in rows_by_value(where.parts):
             self._parts[part].source.expect(where.indices[rows], where.epochs[rows])
 
-    def check_parts_are_alike(self, step: Located) -> None:
-        """Stacks an example of each part, so that a rare one does not end the run hours in."""
+    def check_alike(self, group: Sequence[int], step: Located) -> None:
+        """Stacks an example of each of these parts, so that a rare one ends no run hours in."""
         if self._transform is not None:  # which may well make them alike
             return
         firsts = np.zeros(len(self._parts), np.int64)
         firsts[step.parts] = step.indices  # their blocks are wanted anyway
-        for start in range(1, len(self._parts), _COMPARED_AT_ONCE):
-            parts = np.array([0, *range(start, min(start + _COMPARED_AT_ONCE, len(self._parts)))])
+        for start in range(1, len(group), _COMPARED_AT_ONCE):
+            parts = np.array([group[0], *group[start : start + _COMPARED_AT_ONCE]])
             where = Located(0 * parts, parts, 0 * parts, firsts[parts])
             pieces, _ = self._prepare(where, self._fetch(where), 0, len(parts))
             collate(pieces, self._rule, functools.partial(self._name, where))

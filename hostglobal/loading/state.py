@@ -1,8 +1,8 @@
 """A loader's state: a position, and a fingerprint of the stream that leads up to it.
 
 In version 2 the fingerprint has `seed`, `shuffle`, and
-- `stages`: each with its `start` and its parts' `weights`, as exact fractions of the largest, or
-  null for a bare source. The first is always there, and a later one once it has begun.
+- `stages`: each with its `start` and its parts' positive `weights`, as exact fractions of the
+  largest, or null for a bare source. The first is always there, and a later one once it has begun.
 - `parts`: those of these stages, each with `name`, `length`, `outline` and `sample`. Under
   `Blocks`, `shuffle` is `{"lanes": ...}`, and each part has a digest of its `blocks`' sizes.
 
@@ -10,15 +10,18 @@ In version 1 it has `seed`, `shuffle`, `length` and `source`, a digest of the ou
 """
 
 import copy
+import itertools
 import logging
 import math
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from fractions import Fraction
 from typing import Any
 
 from hostglobal.digest import digest_of, digest_of_arrays
 from hostglobal.errors import StateError, printable
-from hostglobal.loading.parts import Part, Shuffle, label
+from hostglobal.loading.course import Course
+from hostglobal.loading.parts import label
 from hostglobal.streaming.feed import check_state, count_in
 
 logger = logging.getLogger("hostglobal")
@@ -27,22 +30,27 @@ STATE_VERSION = 2
 _PARTS_NAMED = 8
 _MOST_DIFFERENCES = 4
 _BY_DESIGN = ' If its examples are random or changed by design, pass check="shapes".'
+_TO_ADD_A_STAGE = " To change a mix, keep its past in weights, and add a stage at position {}."
+_MOST_WEIGHTS_SHOWN = 100
+
+Stage = tuple[int, dict[str, str] | None]
 
 
 class Identity:
     """What tells one stream from another. Examples are sampled only if `compares_contents`."""
 
-    def __init__(
-        self, parts: Sequence[Part], *, seed: int, shuffle: Shuffle, compares_contents: bool
-    ) -> None:
-        self._parts = parts
+    def __init__(self, course: Course, *, compares_contents: bool) -> None:
+        self._parts, shuffle = (parts := course.parts), course.shuffle
         self._order = {
-            "seed": seed,
+            "seed": course.seed,
             "shuffle": shuffle if isinstance(shuffle, bool) else {"lanes": shuffle.lanes},
         }
-        largest = max(part.weight for part in parts)
-        weights = {part.name: str(part.weight / largest) for part in parts}
-        self._weights = None if None in weights else weights
+        self._stages: list[Stage] = [(0, None)]
+        if course.weights is not None:
+            self._stages = [
+                (start, {name: str(weight) for name, weight in weights.items()})
+                for start, weights in course.weights.items()
+            ]
         self._described: list[dict[str, Any]] = [
             {
                 "name": part.name,
@@ -70,8 +78,10 @@ class Identity:
 
     def settings(self) -> dict[str, Any]:
         """What hosts compare before the first step."""
+        first, *later = self._stages
         found: dict[str, Any] = self._order | {
-            "mix's weights": self._weights and _brief(self._weights)
+            "mix's weights": first[1] and _brief(first[1]),
+            "mix's later stages": _history(later) if len(later) < 4 else digest_of(later),
         }
         keys = {
             "length": "length",
@@ -86,9 +96,14 @@ class Identity:
                 found |= {_of(x["name"], words): x.get(key) for x in self._described}
         return found
 
+    def _begun(self, position: int) -> list[Stage]:
+        return [stage for stage in self._stages if stage[0] < max(position, 1)]
+
     def state_at(self, position: int) -> dict[str, Any]:
-        stages = [{"start": 0, "weights": self._weights and dict(self._weights)}]
-        parts = [dict(each) for each in self._described]
+        begun = self._begun(position)
+        stages = [{"start": start, "weights": each and dict(each)} for start, each in begun]
+        names = {name for _, weights in begun for name in weights or [None]}
+        parts = [dict(each) for each in self._described if each["name"] in names]
         fingerprint = copy.deepcopy(self._order) | {"stages": stages, "parts": parts}
         return {"version": STATE_VERSION, "position": position, "fingerprint": fingerprint}
 
@@ -98,10 +113,17 @@ class Identity:
         position, saved = count_in(state, "position"), state["fingerprint"]
         try:
             differences = [
-                *_changes(saved, self._order, {"seed": "the seed", "shuffle": "shuffle"}),
-                *(self._differences_from_v1(saved) if version == 1 else self._differences(saved)),
+                *_changes(saved, self._order, {"seed": "the seed", "shuffle": "shuffle"})
             ]
-        except (LookupError, TypeError, AttributeError):
+            if version == 1:
+                is_mix = self._stages[0][1] is not None
+                fix = _TO_ADD_A_STAGE.format(position) * (is_mix and not differences)
+                differences += self._differences_from_v1(saved, position)
+            else:
+                stages = [(stage["start"], stage["weights"]) for stage in saved["stages"]]
+                differences += self._differences(stages, saved["parts"], position)
+                fix = self._stage_to_add(stages, position)
+        except (LookupError, TypeError, AttributeError, ValueError, ZeroDivisionError):
             raise StateError(
                 f"this state is damaged: {state!r:.300}. Pass what get_state gave."
             ) from None
@@ -110,17 +132,35 @@ class Identity:
             raise StateError(
                 "this state belongs to another stream: "
                 f"{'; '.join(differences[:_MOST_DIFFERENCES])}. Use the source, seed and shuffle "
-                f"that it was saved with, or start anew without it.{by_design}"
+                f"that it was saved with, or start anew without it.{by_design}{fix}"
             )
         self.warn_if_unknown("this state was saved with the same data")
         return position
 
-    def _differences(self, saved: Mapping[str, Any]) -> Iterator[str]:
-        stages = [(stage["start"], stage["weights"]) for stage in saved["stages"]]
-        if stages != [(0, self._weights)]:
-            was = " then ".join(_brief(weights) for _, weights in stages)
-            yield f"the stream was {was} and is now {_brief(self._weights)}"
-        by_name = {each["name"]: each for each in saved["parts"]}
+    def _stage_to_add(self, saved: list[Stage], position: int) -> str:
+        """Advice that makes the weights now meant for `position` a change to the future."""
+        past, wanted = saved[-1][1], self._begun(position + 1)[-1][1]
+        if saved == self._begun(position) or wanted is None or not position:
+            return ""
+        if past is None:
+            return (
+                " A bare source cannot become a Mix; one that may need to starts as a Mix of one."
+            )
+        later = [stage for stage in self._stages if stage[0] > position]
+        stages = [*saved, *[(position, wanted)] * (wanted != past), *later]
+        if sum(len(each or ()) for _, each in stages) > _MOST_WEIGHTS_SHOWN:
+            return _TO_ADD_A_STAGE.format(position)
+        shown = {at: dict(zip(each, _whole_numbers(each))) for at, each in stages if each}
+        return f" To change the mix from here on, keep its past, as in weights={shown}."
+
+    def _differences(
+        self, stages: list[Stage], parts: Sequence[Mapping[str, Any]], position: int
+    ) -> Iterator[str]:
+        if stages != (begun := self._begun(position)):
+            same = sum(itertools.takewhile(bool, (a == b for a, b in zip(stages, begun))))
+            since = max(0, same - 1)
+            yield f"the stream was {_history(stages[since:])} and is now {_history(begun[since:])}"
+        by_name = {each["name"]: each for each in parts}
         for part, now in zip(self._parts, self._described):
             if (then := by_name.get(part.name)) is None:
                 continue
@@ -141,29 +181,35 @@ class Identity:
                     printable(label(part.name)),
                 )
 
-    def _differences_from_v1(self, saved: Mapping[str, Any]) -> Iterator[str]:
-        lengths = [len(part.source) for part in self._parts]
-        outlines = [part.source.outline for part in self._parts]
-        if self._weights is None:
+    def _differences_from_v1(self, saved: Mapping[str, Any], position: int) -> Iterator[str]:
+        """It has had one stage, which must be the first."""
+        (_, weights), *later = self._begun(position)
+        for start, _ in later[:1]:
+            yield f"the stream had one stage, and now has another from position {start}"
+        parts = [part for part in self._parts if weights is None or part.name in weights]
+        lengths = [len(part.source) for part in parts]
+        outlines = [part.source.outline for part in parts]
+        if weights is None:
             now = {
                 "length": None if lengths[0] == sys.maxsize else lengths[0],
                 "source": outlines[0],
             }
         else:
-            scale = math.lcm(*(part.weight.denominator for part in self._parts))
-            whole = [int(part.weight * scale) for part in self._parts]
-            unit = math.gcd(*whole)
+            whole = _whole_numbers(weights)
             try:
-                mix = [
-                    list(self._weights),
-                    [w // unit for w in whole],
-                    list(zip(lengths, outlines)),
-                ]
+                mix = [list(weights), whole, list(zip(lengths, outlines))]
                 now = {"length": None, "source": digest_of(mix)}
             except ValueError:  # too many digits for JSON, and so for version 1
                 now = {"length": None, "source": "that of a mix which it could not save"}
         words = {"length": "the source's length", "source": "the source's fingerprint"}
-        return _changes(saved, now, words)
+        yield from _changes(saved, now, words)
+
+
+def _whole_numbers(weights: Mapping[str, str]) -> list[int]:
+    """The smallest that have these ratios."""
+    exact = [Fraction(weight) for weight in weights.values()]
+    scale = math.lcm(*(weight.denominator for weight in exact))
+    return [int(weight * scale) for weight in exact]
 
 
 def _changes(
@@ -176,6 +222,11 @@ def _changes(
 
 def _of(name: str | None, what: str) -> str:
     return f"source's {what}" if name is None else f"{what} of {label(name)}"
+
+
+def _history(stages: Sequence[Stage]) -> str:
+    shown = [_brief(each) + f" from position {start}" * (start > 0) for start, each in stages[:3]]
+    return ", then ".join(shown + ["more"] * (len(stages) > 3))
 
 
 def _brief(weights: Mapping[Any, str] | None) -> str:

@@ -1,9 +1,12 @@
 """Which part of a mix each position takes from. Saved states rely on this order."""
 
-from collections.abc import Sequence
+import bisect
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
 
 import numpy as np
+
+from hostglobal.grouping import rows_by_value
 
 _FINE = 1 << 66  # beyond twice any position
 
@@ -50,6 +53,55 @@ class Interleaving:
             places = np.where(first, before, places - before)
             start, stop = np.where(first, start, middle), np.where(first, middle, stop)
         return start, places
+
+    def counts(self, position: int) -> list[int]:
+        """How many examples each part has given before `position`."""
+
+        def shared(start: int, stop: int, count: int) -> list[int]:
+            if stop - start == 1:
+                return [count]
+            middle = (start + stop) // 2
+            first = (count * self._above[middle] + self._below[middle]) // (2 * self._below[middle])
+            return shared(start, middle, first) + shared(middle, stop, count - first)
+
+        return shared(0, self._parts, position)
+
+
+class Stages:
+    """Each stage interleaves its parts of positive weight, counting from its own start.
+
+    A part goes on from its own count, so that nothing repeats and nothing is skipped.
+    """
+
+    def __init__(self, weights: Mapping[int, Sequence[Fraction | int]]) -> None:
+        """`weights` has one for every part, by the position at which each stage starts."""
+        self.starts = list(weights)
+        self.active = [np.flatnonzero([w > 0 for w in each]) for each in weights.values()]
+        self._interleavings = [Interleaving([w for w in each if w]) for each in weights.values()]
+        self._counts = [np.zeros(len(weights[0]), np.int64)]  # at the start of each
+        for stage, start in enumerate(self.starts[1:]):
+            self._counts.append(self._counts_in(stage, start))
+
+    def locate(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For each position, which part it takes from, and the position in that part."""
+        parts, places = np.empty((2, len(positions)), np.int64)
+        stages = np.searchsorted(self.starts, positions, side="right") - 1
+        for stage, rows in rows_by_value(stages) if len(self.starts) > 1 else [(0, slice(None))]:
+            own, counts = self._interleavings[stage].locate(positions[rows] - self.starts[stage])
+            parts[rows] = own = self.active[stage][own]
+            places[rows] = self._counts[stage][own] + counts
+        return parts, places
+
+    def counts(self, position: int) -> np.ndarray:
+        """How many examples each part has given before `position`."""
+        return self._counts_in(bisect.bisect(self.starts, position) - 1, position)
+
+    def _counts_in(self, stage: int, position: int) -> np.ndarray:
+        counts = self._counts[stage].copy()
+        counts[self.active[stage]] += self._interleavings[stage].counts(
+            position - self.starts[stage]
+        )
+        return counts
 
 
 def _shortened(share: Fraction) -> Fraction:

@@ -5,14 +5,13 @@ An *index* is where an example lies in its part's source, and an *epoch* is that
 """
 
 from collections.abc import Sequence
-from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from hostglobal.grouping import rows_by_value
 from hostglobal.order.blocks import Lanes, turn_of
-from hostglobal.order.mix import Interleaving
+from hostglobal.order.mix import Stages
 from hostglobal.order.shuffle import epoch_keys, permute
 
 
@@ -29,18 +28,18 @@ class Located(NamedTuple):
 
 
 class Order:
-    """Each part has a length and a weight, and a key if the stream is shuffled."""
+    """Each part has a length, and a key if the stream is shuffled."""
 
     def __init__(
-        self, lengths: Sequence[int], weights: Sequence[Fraction], keys: Sequence[int] | None
+        self, lengths: Sequence[int], keys: Sequence[int] | None, stages: Stages | None = None
     ) -> None:
         self._lengths = np.array(lengths, np.int64)
-        self._interleaving = Interleaving(weights)
+        self._stages = stages or Stages({0: [1] * len(lengths)})
         self._keys = None if keys is None else np.array(keys, np.uint64)
 
     def _places(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each position's part, that part's epoch, and the place in it."""
-        parts, counts = self._interleaving.locate(positions)
+        parts, counts = self._stages.locate(positions)
         return parts, *np.divmod(counts, self._lengths[parts])
 
     def locate(self, positions: np.ndarray) -> Located:
@@ -65,11 +64,11 @@ class BlockOrder(Order):
     def __init__(
         self,
         blocks: Sequence[np.ndarray],
-        weights: Sequence[Fraction],
         keys: Sequence[int],
         lanes: int,
+        stages: Stages | None = None,
     ) -> None:
-        super().__init__([int(rows.sum()) for rows in blocks], weights, None)
+        super().__init__([int(rows.sum()) for rows in blocks], None, stages)
         self._lanes = lanes
         self._orders = [Lanes(rows, lanes, key) for rows, key in zip(blocks, keys)]
 

@@ -9,5 +9,17 @@ from hostglobal.sources.formats.records import records
 from hostglobal.sources.formats.tars import tars
 from hostglobal.sources.formats.tfds import tfds
 from hostglobal.sources.formats.tokens import tokens
+from hostglobal.text.tokenized import tokenized
 
-__all__ = ["arrays", "documents", "images", "jsonl", "parquet", "records", "tars", "tfds", "tokens"]
+__all__ = [
+    "arrays",
+    "documents",
+    "images",
+    "jsonl",
+    "parquet",
+    "records",
+    "tars",
+    "tfds",
+    "tokenized",
+    "tokens",
+]

@@ -55,6 +55,15 @@ def as_source(given: Any, label: str, *, repeats: bool) -> Source:
     return _Indexable(given, label, stored=given if stores else None)
 
 
+def as_finite_source(given: Any, label: str) -> Source:
+    """For what is read from start to end, once."""
+    source = as_source(given, label, repeats=False)
+    if source.endless or not len(source):
+        found = "is infinite. Leave out its .repeat()" if source.endless else "has no examples"
+        raise SourceError(f"{label} {found}.")
+    return source
+
+
 def _look_like_columns(items: tuple[Any, ...]) -> bool:
     arrays = [item for item in items[:_MOST_COLUMNS] if getattr(item, "ndim", 0)]
     if not arrays or len(items) > _MOST_COLUMNS or len(arrays[0]) <= len(items):

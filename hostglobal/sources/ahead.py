@@ -10,6 +10,7 @@ import numpy as np
 from hostglobal.plan import trees
 from hostglobal.sources.blocks import BLOCK_STEPS_AHEAD, BlockReader
 from hostglobal.sources.examples import Columns, Deferred
+from hostglobal.sources.indexed import RECORD_OVERHEAD
 from hostglobal.sources.source import Source
 from hostglobal.storage import background
 
@@ -19,13 +20,19 @@ _RANGE_STEPS_AHEAD = 8
 class _Wrapper(Source):
     def __init__(self, inner: Source) -> None:
         self._inner = inner
-        self.outline = inner.outline
+        self.outline, self.tokenizer = inner.outline, inner.tokenizer
 
     def __len__(self) -> int:
         return len(self._inner)
 
     def sample(self) -> str | None:
         return self._inner.sample()
+
+    def origins(self, indices: np.ndarray) -> list[list[dict[str, Any]]]:
+        return self._inner.origins(indices)
+
+    def examples_at(self, indices: np.ndarray) -> list[Any]:
+        return self._inner.examples_at(indices)
 
 
 class Ahead(_Wrapper):
@@ -61,7 +68,7 @@ class InBlocks(_Wrapper):
 
     def __init__(self, inner: Source, rows: np.ndarray) -> None:
         super().__init__(inner)
-        self._each = -(-inner.remote_bytes // len(inner)) + 200  # with a record's own overhead
+        self._each = -(-inner.remote_bytes // len(inner)) + RECORD_OVERHEAD
         self.blocks: BlockReader = BlockReader(
             rows.tolist(), (rows * self._each).tolist(), self._load
         )
@@ -71,7 +78,7 @@ class InBlocks(_Wrapper):
         fetched = self._inner.fetch(indices, np.zeros_like(indices))
         if isinstance(fetched, Columns):
             return fetched, sum(leaf.nbytes for leaf in trees.flatten(fetched.tree)[0])
-        return fetched, sum(len(record.data) + 200 for record in fetched.items)
+        return fetched, sum(len(record.data) + RECORD_OVERHEAD for record in fetched.items)
 
     def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Columns | Deferred:
         items: list[Any] = [None] * len(indices)

@@ -1,12 +1,6 @@
-"""Files of records, read through an index in the cache: by range, or whole if they are compressed.
-
-An index has a row for each record: its start (uint64) and size (uint32), a CRC-32 of the row and
-its number (uint32), and the format's note on it, filled with zeros to the file's longest.
-"""
+"""Files of records, read through an index in the cache: by range, or whole if compressed."""
 
 import abc
-import struct
-import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
@@ -17,23 +11,16 @@ from hostglobal.errors import SourceError, summarise
 from hostglobal.sources.blocks import BLOCK_STEPS_AHEAD, BlockReader
 from hostglobal.sources.examples import Deferred, Examples
 from hostglobal.sources.fingerprints import digest_of_examples, sampled_indices
-from hostglobal.sources.source import BuiltInSource
-from hostglobal.storage.catalog import Catalog
+from hostglobal.sources.source import BuiltInSource, extents_of
+from hostglobal.sources.spans import Span, Spans, unpacked
+from hostglobal.storage.catalog import catalog_of
 from hostglobal.storage.compression import contents
 from hostglobal.storage.files import File
 from hostglobal.storage.ranges import read_ranges
 
 MOST_RECORD_BYTES = 1 << 28
-_ROW = struct.Struct("<QII")
-_RECORD_OVERHEAD = 200  # in memory, beyond its bytes
-
-
-class Span(NamedTuple):
-    """Where a record lies in its file's contents."""
-
-    start: int
-    size: int
-    note: bytes = b""  # must not end in a zero
+_SPANS_AT_ONCE = 1 << 14
+RECORD_OVERHEAD = 200  # in memory, beyond its bytes
 
 
 class Record(NamedTuple):
@@ -63,10 +50,13 @@ class IndexedSource(BuiltInSource):
         companions: Sequence[File] = (),
     ) -> None:
         self.files = files
-        self._catalog = Catalog(kind, settings, files, self._index, companions)
+        self._catalog = catalog_of(kind, settings, files, self._index, companions)
         self.summaries = self._catalog.summaries
         counts = [summary["count"] for summary in self.summaries]
-        self._starts = np.cumsum([0, *counts])
+        self.extents = extents_of(files, counts)
+        if companions:
+            pairs = zip(self.extents, companions)
+            self.extents = [each._replace(key=[each.key, other.stamp]) for each, other in pairs]
         if not len(self):
             raise SourceError(
                 f"{files[0].name} has no records, and nor has any other of its files."
@@ -77,13 +67,15 @@ class IndexedSource(BuiltInSource):
         if any(summary["compressed"] for summary in self.summaries):
             self._filled = [number for number, count in enumerate(counts) if count]
             sizes = [
-                s["bytes"] + _RECORD_OVERHEAD * s["count"] for s in self.summaries if s["count"]
+                s["bytes"] + RECORD_OVERHEAD * s["count"] for s in self.summaries if s["count"]
             ]
             self.blocks = BlockReader([count for count in counts if count], sizes, self._load)
             self.steps_ahead = BLOCK_STEPS_AHEAD
 
     @abc.abstractmethod
-    def scan(self, number: int, stream: BinaryIO, summary: dict[str, Any]) -> Iterable[Span]:
+    def scan(
+        self, number: int, stream: BinaryIO, summary: dict[str, Any]
+    ) -> Iterable[Span] | Spans:
         """The records in a file's contents, in order. It may add JSON-able data to `summary`."""
 
     @abc.abstractmethod
@@ -95,7 +87,7 @@ class IndexedSource(BuiltInSource):
         return self.decode(record)
 
     def __len__(self) -> int:
-        return int(self._starts[-1])
+        return int(self.extent_starts[-1])
 
     def sample(self) -> str:
         return digest_of([summary["sample"] for summary in self.summaries])
@@ -106,8 +98,7 @@ class IndexedSource(BuiltInSource):
     def records(self, indices: np.ndarray) -> list[Record]:
         if self.blocks is not None:
             return self.blocks.items(indices)
-        files = self._starts.searchsorted(indices, side="right") - 1
-        places = list(zip(files.tolist(), (indices - self._starts[files]).tolist()))
+        places = self.places(indices)
         spans = self._spans(places)
         found = read_ranges([(self.files[f], s.start, s.size) for (f, _), s in zip(places, spans)])
         return [Record(*place, data, span.note) for place, span, data in zip(places, spans, found)]
@@ -126,56 +117,79 @@ class IndexedSource(BuiltInSource):
                 f"({summarise(error, most=300)}). Write or copy the file again."
             ) from error
 
-    def _spans(self, places: Sequence[tuple[int, int]], *, may_rebuild: bool = True) -> list[Span]:
+    def _spans(self, places: Sequence[tuple[int, int]]) -> list[Span]:
         """The index's rows for these files and records."""
-        try:
+
+        def read(places: Sequence[tuple[int, int]]) -> list[Span]:
             wanted = []
             for file, number in places:
                 (entry, start), width = self._catalog.table(file), self.summaries[file]["width"]
                 wanted.append((entry, start + number * width, width))
-            return [_unpacked(row, number) for row, (_, number) in zip(read_ranges(wanted), places)]
-        except SourceError:
-            if not may_rebuild:
-                raise
-        if len(files := {file for file, _ in places}) == 1:
-            self._catalog.build(*files)  # the cache has been pruned or damaged
-            return self._spans(places, may_rebuild=False)
-        by_file = {f: iter(self._spans([p for p in places if p[0] == f])) for f in files}
-        return [next(by_file[file]) for file, _ in places]
+            return [unpacked(row, number) for row, (_, number) in zip(read_ranges(wanted), places)]
+
+        return self._catalog.mending(read, places)
+
+    def _all_spans(self, file: int) -> Iterator[tuple[int, Span]]:
+        count, width = self.summaries[file]["count"], self.summaries[file]["width"]
+
+        def read(places: Sequence[tuple[int, int]]) -> list[tuple[int, Span]]:
+            (entry, start), first = self._catalog.table(file), places[0][1]
+            rows = min(_SPANS_AT_ONCE, count - first)
+            (data,) = entry.read([start + first * width], [rows * width])
+            return [
+                (first + i, unpacked(data[i * width : (i + 1) * width], first + i))
+                for i in range(rows)
+            ]
+
+        for first in range(0, count, _SPANS_AT_ONCE):
+            yield from self._catalog.mending(read, [(file, first)])
+
+    def _all_records(self, file: int, *, is_kept: bool) -> Iterator[Record]:
+        with contents(self.files[file], self.may_be_compressed, is_kept=is_kept) as (stream, _):
+            yield from _read_in_order(stream, file, self._all_spans(file))
+            while stream.read(1 << 16):  # a checksum is at the end
+                pass
+
+    def in_order(self, extent: int, columns: Sequence[str]) -> Iterator[Any]:
+        for record in self._all_records(extent, is_kept=False):
+            yield self._naming_errors(self.decode, record)
 
     def _load(self, block: int) -> tuple[list[Record], int]:
-        file = self._filled[block]
-        spans = self._spans([(file, number) for number in range(self.summaries[file]["count"])])
-        with contents(self.files[file], True) as (stream, _):
-            records = list(_read_in_order(stream, file, enumerate(spans)))
-            while stream.read(1 << 16):  # its checksum is at its end
-                pass
-        return records, sum(len(r.data) + len(r.note) + _RECORD_OVERHEAD for r in records)
+        records = list(self._all_records(self._filled[block], is_kept=True))
+        return records, sum(len(r.data) + len(r.note) + RECORD_OVERHEAD for r in records)
 
     def _index(self, number: int) -> tuple[dict[str, Any], bytes]:
-        file, summary, spans = self.files[number], dict[str, Any](), []
+        file, summary = self.files[number], dict[str, Any]()
         with contents(file, self.may_be_compressed) as (stream, compressed):
-            for span in self.scan(number, stream, summary):
-                if span.size > MOST_RECORD_BYTES:
-                    raise too_large(file, f"at byte {span.start}")
-                spans.append(span)
-            picked = [(i, spans[i]) for i in sampled_indices(len(spans), 8).tolist()]
+            found = self.scan(number, stream, summary)
+            spans = found if isinstance(found, Spans) else Spans.of(_bounded(found))
+            for start in spans.starts[spans.sizes > MOST_RECORD_BYTES][:1]:
+                raise too_large(file, f"at byte {start}")
+            picked = [(i, spans.at(i)) for i in sampled_indices(len(spans.starts), 8).tolist()]
             if compressed:
                 sampled = list(_read_in_order(stream, number, picked))
             else:
-                found = file.read([s.start for _, s in picked], [s.size for _, s in picked])
-                sampled = [Record(number, i, data, s.note) for (i, s), data in zip(picked, found)]
-        longest = max((len(span.note) for span in spans), default=0)
+                read = file.read([s.start for _, s in picked], [s.size for _, s in picked])
+                sampled = [Record(number, i, data, s.note) for (i, s), data in zip(picked, read)]
+        table = spans.packed()
         summary |= {
-            "count": len(spans),
-            "bytes": sum(span.size + len(span.note) for span in spans),
+            "count": len(table),
+            "bytes": int(spans.sizes.sum()) + sum(map(len, spans.notes.values())),
             "compressed": compressed,
-            "width": _ROW.size + longest,
+            "width": table.shape[1],
             "sample": digest_of_examples(
                 self._naming_errors(self.stored, each) for each in sampled
             ),
         }
-        return summary, b"".join(_packed(span, i, longest) for i, span in enumerate(spans))
+        return summary, table.tobytes()
+
+
+def _bounded(spans: Iterable[Span]) -> Iterator[Span]:
+    """Up to the first that is too large, which is then refused with no more reading."""
+    for span in spans:
+        yield span
+        if span.size > MOST_RECORD_BYTES:
+            return
 
 
 def _read_in_order(
@@ -184,19 +198,3 @@ def _read_in_order(
     for number, span in spans:
         stream.seek(span.start)
         yield Record(file, number, stream.read(span.size), span.note)
-
-
-def _crc(span: Span, number: int) -> int:
-    return zlib.crc32(span.note, zlib.crc32(_ROW.pack(span.start, span.size, number & 0xFFFFFFFF)))
-
-
-def _packed(span: Span, number: int, longest: int) -> bytes:
-    return _ROW.pack(span.start, span.size, _crc(span, number)) + span.note.ljust(longest, b"\0")
-
-
-def _unpacked(row: bytes, number: int) -> Span:
-    if len(row) >= _ROW.size:
-        start, size, crc = _ROW.unpack_from(row)
-        if _crc(span := Span(start, size, row[_ROW.size :].rstrip(b"\0")), number) == crc:
-            return span
-    raise SourceError("an index in the cache is damaged, and stays so. Empty HOSTGLOBAL_CACHE.")

@@ -3,8 +3,8 @@
 import abc
 import functools
 import operator
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,6 +15,26 @@ from hostglobal.sources.examples import Columns, Deferred, one_by_one
 from hostglobal.sources.fingerprints import Fingerprint
 from hostglobal.storage.files import File
 
+_READ_AT_ONCE = 256
+
+
+class Extent(NamedTuple):
+    """Consecutive examples that come from one file."""
+
+    file: str | None  # its name
+    key: Any  # JSON-able, and changes when the examples do; None if nothing shows that
+    first: int  # the number of the first one's record
+    examples: int
+
+    def record_name(self, number: int) -> str:
+        """What errors call its example of that number."""
+        record = self.first + number
+        return f"example {record}" if self.file is None else f"record {record} of {self.file}"
+
+
+def extents_of(files: Sequence[File], counts: Sequence[int]) -> list[Extent]:
+    return [Extent(file.name, file.stamp, 0, count) for file, count in zip(files, counts)]
+
 
 class Source(abc.ABC):
     """Examples by index. Whatever it hands over is the caller's, to keep or to write to."""
@@ -23,9 +43,12 @@ class Source(abc.ABC):
     # What tells it from other sources without reading examples. Saved states rely on it.
     outline: str | None = None
     blocks: BlockReader | None = None  # if it can only be read a block at a time
+    block_spread = 1  # how many of those one of its `block_rows` draws on
     refuses_blocks = ""  # the reason, if a shuffle by blocks would be a poor one
     remote_bytes = 0  # of its files, if each fetch waits for a store; any thread may then fetch
     steps_ahead = 0  # how long before `fetch` it wants `expect`
+    files: Sequence[File] = ()
+    tokenizer: Any = None  # which made its tokens, if that is known
 
     @abc.abstractmethod
     def __len__(self) -> int: ...
@@ -43,12 +66,45 @@ class Source(abc.ABC):
         """A digest of some whole examples, or None if they may not be read to find out."""
         return None
 
+    def block_rows(self) -> np.ndarray | None:
+        """How many examples each of its own blocks has."""
+        return None if self.blocks is None else self.blocks.rows
+
+    @functools.cached_property
+    def extents(self) -> Sequence[Extent]:
+        """A source without files is one file."""
+        return [Extent(None, None, 0, len(self))]
+
+    @functools.cached_property
+    def extent_starts(self) -> np.ndarray:
+        return np.cumsum([0, *(extent.examples for extent in self.extents)])
+
+    def places(self, indices: np.ndarray) -> list[tuple[int, int]]:
+        """The number of each example's extent, and its own within that."""
+        numbers = self.extent_starts.searchsorted(indices, side="right") - 1
+        return list(zip(numbers.tolist(), (indices - self.extent_starts[numbers]).tolist()))
+
+    def origins(self, indices: np.ndarray) -> list[list[dict[str, Any]]]:
+        """The records that each example is made from, as `describe` gives them."""
+        return [
+            [{"file": self.extents[extent].file, "record": self.extents[extent].first + number}]
+            for extent, number in self.places(indices)
+        ]
+
+    def examples_at(self, indices: np.ndarray) -> list[Any]:
+        return one_by_one(self.fetch(indices, np.zeros_like(indices)).part(0, len(indices)))
+
+    def in_order(self, extent: int, columns: Sequence[str]) -> Iterator[Any]:
+        """An extent's examples, in little memory. They may have only those of `columns`."""
+        start, stop = self.extent_starts[extent : extent + 2].tolist()
+        for first in range(start, stop, _READ_AT_ONCE):
+            yield from self.examples_at(np.arange(first, min(first + _READ_AT_ONCE, stop)))
+
 
 class BuiltInSource(Source):
     """What `hg.sources` gives, which users may also read by themselves."""
 
     outline: str
-    files: Sequence[File] = ()
 
     def prepare(self) -> None:
         """Fills the cache with whatever opening the source has not."""
@@ -68,8 +124,7 @@ class BuiltInSource(Source):
 
     def __getitem__(self, index: int) -> Any:
         index = operator.index(index)
-        wanted = self._checked([index + len(self) if index < 0 else index])
-        return one_by_one(self.fetch(wanted, np.zeros_like(wanted)).part(0, 1))[0]
+        return self.examples_at(self._checked([index + len(self) if index < 0 else index]))[0]
 
     def _checked(self, indices: ArrayLike) -> np.ndarray:
         wanted = np.asarray(indices)

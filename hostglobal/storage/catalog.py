@@ -5,22 +5,26 @@ summary (uint32 each), the summary as JSON, and then a table that is read by ran
 an entry whose summary lists those of the others, so that a warm start reads nothing else.
 """
 
+import collections
 import contextlib
 import contextvars
 import dataclasses
+import functools
 import hashlib
 import json
 import logging
 import os
 import random
 import struct
+import uuid
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, BinaryIO, TypeVar
 
 import jax
 
+from hostglobal.errors import SourceError
 from hostglobal.storage import background
 from hostglobal.storage.cache import Cache
 from hostglobal.storage.files import File
@@ -32,10 +36,12 @@ _MAGIC = b"HGENTRY\0"
 _HEADER = struct.Struct("<8sIII")
 _USUAL_SUMMARY = 1 << 14
 _SCANS_AT_ONCE = 8  # where they wait for a store
+_LOOKS_AT_ONCE = 32
 
-Scan = Callable[
-    [int], tuple[dict[str, Any], bytes]
-]  # from a file's number to a summary and a table
+# From a file's number to a summary and a table.
+Scan = Callable[[int], tuple[dict[str, Any], bytes]]
+Place = TypeVar("Place", bound=tuple[Any, ...])
+Value = TypeVar("Value")
 
 
 @dataclasses.dataclass
@@ -44,7 +50,8 @@ class Progress:
 
     begin: Callable[[int], None]  # with so many more files
     advance: Callable[[], object]
-    built: int = 0
+    # How many entries of each kind.
+    built: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     is_kept: bool = True
 
 
@@ -67,36 +74,36 @@ def progress() -> Progress:
 
 
 class Catalog:
-    """An entry's key has `kind`, `settings`, and the stamps of its file and its companion."""
+    """An entry's name comes from `kind` and its key. With None for a key, it is not kept."""
 
-    def __init__(
-        self,
-        kind: str,
-        settings: Any,
-        files: Sequence[File],
-        scan: Scan,
-        companions: Sequence[File] = (),
-    ) -> None:
-        self._cache = Cache()
-        self._scan = scan
-        self._opened: dict[int, File] = {}
-        others: list[Any] = [each.stamp for each in companions] or [None] * len(files)
-        self._names = [
-            f"{kind}/{_key([settings, file.stamp, other])}" for file, other in zip(files, others)
-        ]
-        report, manifest = progress(), f"manifests/{_key(self._names)}"
-        report.begin(len(files))
+    def __init__(self, kind: str, keys: Sequence[Any], scan: Scan) -> None:
+        self._is_temporary = is_temporary = None in keys
+        self._cache = Cache(is_temporary=is_temporary)
+        self._kind, self._scan = kind, scan
+        self._opened: dict[tuple[int, str], File] = {}
+        self._names = [f"{kind}/{uuid.uuid4().hex if is_temporary else key_of(k)}" for k in keys]
+
+    def fill(
+        self, *, waits: bool, on_found: Callable[[int], object] = lambda _: None
+    ) -> list[dict[str, Any]]:
+        """Builds the entries that are missing, and returns the summaries of all.
+
+        Scans run side by side if each mostly `waits` for a store.
+        """
+        report, manifest = progress(), f"manifests/{key_of(self._names)}"
+        report.begin(len(self._names))
         found = self._read(manifest, None)
         if found is None:
-            self._entries = self._gather(report, self._cache.is_remote or files[0].is_remote)
+            self._entries = self._gather(report, waits, on_found)
             if not self._cache.unkept:
                 self._write(manifest, self._entries, b"")
             report.is_kept &= not self._cache.unkept
         else:
             self._entries = found[0]
-            for _ in files:
+            for _ in self._names:
                 report.advance()
         self.summaries: list[dict[str, Any]] = [summary for summary, _, _ in self._entries]
+        return self.summaries
 
     @property
     def is_remote(self) -> bool:
@@ -105,41 +112,87 @@ class Catalog:
     def table(self, number: int) -> tuple[File, int]:
         """A file's entry, and where its table starts."""
         _, start, size = self._entries[number]
-        if (file := self._opened.get(number)) is None:
-            file = self._opened[number] = self._cache.open(self._names[number], size)
-        return file, start
+        return self.beside(number, "", size), start
 
-    def build(self, number: int) -> list[Any]:
-        """Also for an entry that turns out to be damaged or gone."""
-        self._opened.pop(number, None)
+    def beside(self, number: int, suffix: str, size: int) -> File:
+        """A file that the scan has kept beside its entry."""
+        if (file := self._opened.get((number, suffix))) is None:
+            file = self._cache.open(self._names[number] + suffix, size)
+            self._opened[number, suffix] = file
+        return file
+
+    @contextlib.contextmanager
+    def keeping(self, number: int, suffix: str) -> Iterator[BinaryIO]:
+        """For a scan: a file to fill, which then appears beside the entry."""
+        with self._cache.draft() as draft:
+            yield draft
+            self._cache.write(self._names[number] + suffix, draft)
+
+    def mending(
+        self, read: Callable[[Sequence[Place]], list[Value]], places: Sequence[Place]
+    ) -> list[Value]:
+        """What `read` finds at these places, each of which opens with the number of an entry.
+
+        One that turns out to be damaged or gone is built again.
+        """
+        with contextlib.suppress(SourceError):
+            return read(places)
+        if len(numbers := {place[0] for place in places}) == 1:
+            self._rebuild(*numbers)
+            return read(places)
+        each = {n: iter(self.mending(read, [p for p in places if p[0] == n])) for n in numbers}
+        return [next(each[place[0]]) for place in places]
+
+    def _rebuild(self, number: int) -> None:
+        self._opened = {key: file for key, file in self._opened.copy().items() if key[0] != number}
+        if (entry := self._build(number))[0] != self.summaries[number]:
+            raise SourceError(
+                f"{self._names[number]} in the cache was lost, and is not the same when it is "
+                "built again. Use the same versions of libraries on every host, and empty the cache."
+            )
+        self._entries[number] = entry
+
+    def _build(self, number: int) -> list[Any]:
         return self._write(self._names[number], *self._scan(number))
 
-    def _gather(self, report: Progress, waits: bool) -> list[Any]:
+    def _gather(
+        self, report: Progress, waits: bool, on_found: Callable[[int], object]
+    ) -> list[Any]:
         """In an order of this process's own, so that many share the work without a word."""
 
+        def look(number: int) -> list[Any] | None:
+            return self._read(self._names[number], _USUAL_SUMMARY)
+
         def entry(number: int) -> list[Any]:
-            if (found := self._read(self._names[number], _USUAL_SUMMARY)) is None:
-                built.append(number)
-                if len(built) == 1:
-                    _warn_if_unshared()
-                found = self.build(number)
-            return found
+            if (found := looked.pop(number, None) or look(number)) is not None:
+                on_found(number)
+                return found
+            built.append(number)
+            if len(built) == 1 and not self._is_temporary:
+                _warn_if_unshared()
+            return self._build(number)
 
         built: list[int] = []
+        looked: dict[int, list[Any] | None] = {}
         entries: list[Any] = [None] * len(self._names)
         started: list[tuple[int, Future[list[Any]]]] = []
         order = random.SystemRandom().sample(range(len(entries)), len(entries))
         while order or started:
             if not waits:
+                if self.is_remote and not looked:
+                    jobs = {n: functools.partial(look, n) for n in order[-_LOOKS_AT_ONCE:]}
+                    futures = {n: background.submit(job) for n, job in jobs.items()}
+                    looked |= {n: future.result() for n, future in futures.items()}
                 number = order.pop()
                 entries[number] = entry(number)
             else:
                 while order and len(started) < _SCANS_AT_ONCE:
-                    started.append((n := order.pop(), background.submit(lambda n=n: entry(n))))  # type: ignore[misc]
+                    number = order.pop()
+                    started.append((number, background.submit(functools.partial(entry, number))))
                 number, future = started.pop(0)
                 entries[number] = future.result()
             report.advance()
-        report.built += len(built)
+        report.built[self._kind] += len(built)
         return entries
 
     def _read(self, name: str, size: int | None) -> list[Any] | None:
@@ -163,7 +216,18 @@ class Catalog:
         return [json.loads(text), len(head), len(head) + len(table)]
 
 
-def _key(data: Any) -> str:
+def catalog_of(
+    kind: str, settings: Any, files: Sequence[File], scan: Scan, companions: Sequence[File] = ()
+) -> Catalog:
+    """A filled one, whose keys have `settings`, and the stamps of a file and its companion."""
+    others: list[Any] = [each.stamp for each in companions] or [None] * len(files)
+    keys = [[settings, file.stamp, other] for file, other in zip(files, others)]
+    catalog = Catalog(kind, keys, scan)
+    catalog.fill(waits=files[0].is_remote or catalog.is_remote)
+    return catalog
+
+
+def key_of(data: Any) -> str:
     return hashlib.sha256(json.dumps([ENTRY_VERSION, data]).encode()).hexdigest()[:32]
 
 
@@ -171,6 +235,7 @@ def _warn_if_unshared() -> None:
     is_one_of_many = jax.distributed.is_initialized() and jax.process_count() > 1
     if is_one_of_many and not os.environ.get("HOSTGLOBAL_CACHE"):
         logger.warning(
-            "Each machine is indexing all the data by itself. Point HOSTGLOBAL_CACHE at a folder "
-            "or a URL that they share, and fill it once with `hostglobal prepare CONFIG`."
+            "Each machine is indexing or tokenizing all the data by itself. Point "
+            "HOSTGLOBAL_CACHE at a folder or a URL that they share, and fill it once with "
+            "`hostglobal prepare CONFIG`."
         )

@@ -9,16 +9,22 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from hostglobal.errors import SourceError
-from hostglobal.extras import require
+from hostglobal.extras import require_for
 from hostglobal.storage import blocks
 from hostglobal.storage.files import File
 
 _ZSTD = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")  # a frame, or the skippable one of pzstd
+_MOST_SWELLING = 32
 
 
 @contextlib.contextmanager
-def contents(file: File, may_be_compressed: bool) -> Iterator[tuple[BinaryIO, bool]]:
-    """A stream, and whether it is decompressed. It then ends in an error past what memory holds."""
+def contents(
+    file: File, may_be_compressed: bool, *, is_kept: bool = False
+) -> Iterator[tuple[BinaryIO, bool]]:
+    """A stream, and whether it is decompressed. It then ends in an error past what memory holds,
+    unless nothing of it `is_kept` and it swells no more than real data does.
+    """
+    most = max(blocks.memory(), 0 if is_kept else _MOST_SWELLING * file.size)
     with file.reading() as stream:
         opening = stream.read(4 * may_be_compressed)
         stream.seek(0)
@@ -26,14 +32,15 @@ def contents(file: File, may_be_compressed: bool) -> Iterator[tuple[BinaryIO, bo
         if opening[:3] == b"\x1f\x8b\x08":
             inner: Any = gzip.GzipFile(fileobj=stream)
         elif opening in _ZSTD:
-            zstd = _zstd(file)
+            home = "compression" if sys.version_info >= (3, 14) else "backports"
+            zstd = require_for(file.name, f"{home}.zstd", extra="zstd")
             longest = {zstd.DecompressionParameter.window_log_max: 31}  # as `zstd --long` writes
             inner, damage = zstd.ZstdFile(stream, options=longest), (zstd.ZstdError, EOFError)
         else:
             yield stream, False
             return
         try:
-            with io.BufferedReader(_Bounded(inner, file), 1 << 16) as bounded:
+            with io.BufferedReader(_Bounded(inner, file, most), 1 << 16) as bounded:
                 yield bounded, True
         except damage as error:
             raise SourceError(
@@ -41,18 +48,9 @@ def contents(file: File, may_be_compressed: bool) -> Iterator[tuple[BinaryIO, bo
             ) from None
 
 
-def _zstd(file: File) -> Any:
-    try:
-        return require(
-            f"{'compression' if sys.version_info >= (3, 14) else 'backports'}.zstd", extra="zstd"
-        )
-    except ImportError as error:
-        raise SourceError(f"{file.name} cannot be read: {error}") from None
-
-
 class _Bounded(io.RawIOBase):
-    def __init__(self, inner: Any, file: File) -> None:
-        self._inner, self._file, self._most = inner, file, blocks.memory()
+    def __init__(self, inner: Any, file: File, most: int) -> None:
+        self._inner, self._file, self._most = inner, file, most
 
     def readable(self) -> bool:
         return True
@@ -72,7 +70,7 @@ class _Bounded(io.RawIOBase):
     def _check(self, position: int) -> None:
         if position > self._most:
             raise SourceError(
-                f"{self._file.name} decompresses to more than HOSTGLOBAL_MEMORY, {self._most:,} "
-                "bytes, and a compressed file can only be read whole. Decompress it, split it, or "
-                "raise that limit."
+                f"{self._file.name} decompresses to more than HOSTGLOBAL_MEMORY, "
+                f"{blocks.memory():,} bytes, and a compressed file can only be read whole. "
+                "Decompress it, split it, or raise that limit."
             )

@@ -2,10 +2,11 @@
 
 import abc
 import contextlib
+import io
 import os
 import re
-from collections.abc import Sequence
-from typing import BinaryIO, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, BinaryIO, NamedTuple
 
 from hostglobal.errors import SourceError
 
@@ -56,3 +57,34 @@ class File(abc.ABC):
             f"{self.name} has changed since the source was opened: {how}. Leave data alone while "
             "a run reads it, and write a new version to new files."
         )
+
+
+class View(io.RawIOBase):
+    """A `File` for libraries that seek and read. Ranges `at_hand` go by start and size."""
+
+    def __init__(self, file: File, at_hand: Mapping[tuple[int, int], bytes] | None = None) -> None:
+        self._file, self._at_hand, self._at = file, at_hand or {}, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._at = offset + (0, self._at, self._file.size)[whence]
+        return self._at
+
+    def read(self, size: int = -1) -> bytes:
+        size = self._file.size if size < 0 else size
+        data = self._at_hand.get((self._at, size)) or self._file.read([self._at], [size])[0]
+        self._at += len(data)
+        return data
+
+    def readall(self) -> bytes:
+        return self.read()
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)

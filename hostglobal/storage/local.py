@@ -89,6 +89,15 @@ class LocalFile(File):
         finally:
             self.check()
 
+    def read_mapped(self, starts: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
+        """As `read`, with no call to the system for each range."""
+        if (whole := self.mapped_if_cheap(len(starts))) is None:
+            return self.read(starts, sizes)
+        memory = whole.data
+        found = [memory[start : start + size].tobytes() for start, size in zip(starts, sizes)]
+        self.check()
+        return found
+
     def handle(self, opener: Callable[["LocalFile"], Any]) -> Any:
         """What `opener` makes of the file, kept for as long as the limit on open files allows."""
         if self._key is None:

@@ -11,7 +11,8 @@ from hostglobal.storage.remote import RemoteFile, read_together
 Range = tuple[File, int, int]  # a start and a size
 
 
-def read_ranges(wanted: Sequence[Range]) -> list[bytes]:
+def read_ranges(wanted: Sequence[Range], *, often: bool = False) -> list[bytes]:
+    """Local files that are read `often`, in small pieces, are worth mapping."""
     found = [b""] * len(wanted)
     remote: list[tuple[int, tuple[RemoteFile, int, int]]] = []
     local: dict[File, list[int]] = {}
@@ -23,9 +24,8 @@ def read_ranges(wanted: Sequence[Range]) -> list[bytes]:
     for (i, _), data in zip(remote, read_together([each for _, each in remote]) if remote else ()):
         found[i] = data
     for file, rows in local.items():
-        for i, data in zip(
-            rows, file.read([wanted[i][1] for i in rows], [wanted[i][2] for i in rows])
-        ):
+        read = file.read_mapped if often and isinstance(file, LocalFile) else file.read
+        for i, data in zip(rows, read([wanted[i][1] for i in rows], [wanted[i][2] for i in rows])):
             found[i] = data
     return found
 

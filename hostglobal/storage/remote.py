@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 
 from hostglobal.errors import SourceError
 from hostglobal.storage import requests
-from hostglobal.storage.files import File, MissingError, Stamp
+from hostglobal.storage.files import File, MissingError, Stamp, View
 from hostglobal.storage.requests import Url
 
 _STREAMED_AT_ONCE = 8 << 20
@@ -40,7 +40,7 @@ class RemoteFile(File):
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[BinaryIO]:
-        with io.BufferedReader(_Stream(self), min(self.size, _STREAMED_AT_ONCE)) as stream:
+        with io.BufferedReader(View(self), min(self.size, _STREAMED_AT_ONCE)) as stream:
             yield stream
 
     async def get(self, start: int, stop: int) -> bytes:
@@ -61,32 +61,6 @@ class RemoteFile(File):
 def known(url: Url, stamp: Stamp, may_be_rewritten: bool) -> RemoteFile:
     """A file that need not be asked for its stamp."""
     return RemoteFile(url, stamp, requests.store_of(url), may_be_rewritten=may_be_rewritten)
-
-
-class _Stream(io.RawIOBase):
-    def __init__(self, file: RemoteFile) -> None:
-        self._file, self._at = file, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._at = offset + (0, self._at, self._file.size)[whence]
-        return self._at
-
-    def readinto(self, buffer: Any) -> int:
-        (data,) = self._file.read([self._at], [len(buffer)])
-        buffer[: len(data)] = data
-        self._at += len(data)
-        return len(data)
-
-    def readall(self) -> bytes:
-        (data,) = self._file.read([self._at], [self._file.size])
-        self._at += len(data)
-        return data
 
 
 def read_together(wanted: Sequence[tuple[RemoteFile, int, int]]) -> list[bytes]:
@@ -160,7 +134,7 @@ def get_start(url: Url, size: int | None) -> tuple[bytes, int]:
     return requests.run([get])[0]
 
 
-def put(url: Url, content: bytes) -> None:
+def put(url: Url, content: BinaryIO) -> None:
     store = requests.store_of(url)
 
     async def send() -> None:

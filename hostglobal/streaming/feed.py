@@ -27,6 +27,7 @@ class HostBatch:
     owned: bool = False  # nobody will write to these arrays again
     real_rows: int | None = None  # of the global batch, from a feed that knows the ends
     loose: Collection[str] = ()  # the leaves made of Python numbers, which have no dtype
+    size: int | None = None  # of a full global batch here, if that is not the stream's batch_size
 
 
 class Feed(Protocol):

@@ -20,7 +20,7 @@ class Rows:
 
     def __init__(self, lifter: Lifter, batch_size: int | None) -> None:
         self.lifter = lifter
-        self._batch_size = batch_size
+        self.batch_size = batch_size
         self.by_partition = row_shares(lifter.rule, lifter.grid)
         self.shares = leading_shares(self.by_partition, lifter.grid)
         self.indices: np.ndarray | None = None  # of a full batch
@@ -28,6 +28,16 @@ class Rows:
             check_batch_size(batch_size, self.by_partition)
             self.indices = self.shares.indices(lifter.host, batch_size)
         self._masks = Lifter(PartitionSpec(self.shares.axes), lifter.mesh, "examples", lifter.x64)
+        self._others: dict[int, Rows] = {}
+
+    def sized(self, batch_size: int | None) -> "Rows":
+        """The same, for a stage with another batch size."""
+        if batch_size is None or batch_size == self.batch_size:
+            return self
+        if (rows := self._others.get(batch_size)) is None:
+            rows = Rows(self.lifter, batch_size)
+            self._others = {batch_size: rows}
+        return rows
 
     def check_can_pad(self) -> None:
         whole = [path for path, shares in self.by_partition.items() if not shares.axes]
@@ -61,7 +71,7 @@ class Rows:
         if self.indices is None or rows == len(self.indices):
             return False
         found = (
-            f"the batch has {rows} rows, but this host's part of batch_size={self._batch_size} is "
+            f"the batch has {rows} rows, but this host's part of batch_size={self.batch_size} is "
             f"{len(self.indices)}."
         )
         if rows > len(self.indices):
@@ -84,9 +94,9 @@ class Rows:
     def when_full(self, leaves: Sequence[Any], treedef: PyTreeDef) -> list[int | None]:
         """How many rows each leaf has in a full batch; None for one that is never padded."""
         grid, host = self.lifter.grid, self.lifter.host
-        assert self._batch_size is not None
+        assert self.batch_size is not None
         return [
-            len(grid.shares(row_axes(part, grid.axis_names, path)).indices(host, self._batch_size))
+            len(grid.shares(row_axes(part, grid.axis_names, path)).indices(host, self.batch_size))
             if is_lifted(part) and leaf.ndim
             else None
             for (path, part), leaf in zip(self.lifter.partitions(leaves, treedef), leaves)

@@ -5,8 +5,11 @@ import dataclasses
 import statistics
 from dataclasses import dataclass
 
+from hostglobal.errors import printable
+
 _RECENT_STEPS = 1024
 _HOSTS_NAMED = 3
+_PARTS_NAMED = 12
 
 
 @dataclass(frozen=True)
@@ -23,11 +26,15 @@ class Stats:
     median_wait_seconds: float  # of the last 1,024 steps
     worst_wait_seconds: float
     last_hosts: dict[int, float]  # the hosts that most often arrive last, and in what share
+    # A loader's: each part's "examples" and "epochs". Outside a mix, the one part is None.
+    parts: dict[str | None, dict[str, float]] = dataclasses.field(default_factory=dict)
 
     def as_dict(self) -> dict[str, float]:
         """A flat dict of numbers, with the same keys every time. `last_host` is -1 if unknown."""
         figures = dataclasses.asdict(self)
         host, share = next(iter(figures.pop("last_hosts").items()), (-1, 0.0))
+        for name, part in figures.pop("parts").items():
+            figures |= {f"{key}/{name}": part[key] for key in part if name is not None}
         return {**figures, "last_host": host, "last_host_share": share}
 
     def __str__(self) -> str:
@@ -49,6 +56,13 @@ class Stats:
         if self.last_hosts:
             hosts = ", ".join(f"host {h} ({share:.0%})" for h, share in self.last_hosts.items())
             lines.append(f"last to arrive: {hosts}")
+        parts = [(name, part) for name, part in self.parts.items() if name is not None]
+        lines += [
+            f"{printable(name)}: {part['examples']:,} examples, {part['epochs']:.3g} epochs"
+            for name, part in parts[:_PARTS_NAMED]
+        ]
+        if len(parts) > _PARTS_NAMED:
+            lines.append(f"and {len(parts) - _PARTS_NAMED:,} more parts")
         return "\n".join(lines)
 
 

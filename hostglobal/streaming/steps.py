@@ -3,7 +3,7 @@
 import dataclasses
 import time
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from jax.profiler import TraceAnnotation
 
@@ -19,6 +19,11 @@ from hostglobal.streaming.remainder import Rows
 from hostglobal.streaming.stats import Recorder
 
 
+class Shapes(NamedTuple):
+    signature: Signature
+    rows: int  # of the global batch
+
+
 @dataclasses.dataclass(eq=False)
 class Step:
     report: StepReport
@@ -30,6 +35,11 @@ class Step:
     number: int = 0  # counts this run's reads, dropped ones too, and so is the same on every host
     # Until it is agreed. Unless it is owned, its values may have changed, but not its shapes.
     batch: HostBatch | None = None
+    size: int | None = None  # of a full global batch, if one was given
+
+    def shapes(self) -> Shapes:
+        assert self.signature is not None
+        return Shapes(self.signature, self.signature.rows or self.size or 0)
 
 
 def failed_step(error: BaseException) -> Step:
@@ -97,21 +107,23 @@ class StepMaker:
         """With no `number`, the batch is only padding, and its contents are not compared."""
         leaves, treedef, options = batch.leaves, batch.treedef, self._options
         step = Step(StepReport("short"), batch.cursor, number=number or 0, batch=batch)
+        rows = self._rows.sized(batch.size)
+        step.size = rows.batch_size
         try:
             with self._lifter.naming_host():
                 if batch.real_rows is not None:
-                    step.rows = self._rows.own_among(batch.real_rows)
-                    short = batch.real_rows != options.batch_size
+                    step.rows = rows.own_among(batch.real_rows)
+                    short = batch.real_rows != rows.batch_size
                 elif self._counts_rows:
-                    step.rows = self._rows.count(leaves, treedef)
-                    short = self._rows.is_short(step.rows, allowed=options.remainder != "error")
+                    step.rows = rows.count(leaves, treedef)
+                    short = rows.is_short(step.rows, allowed=options.remainder != "error")
                 else:
                     short = False
                 if short and options.remainder == "drop":
                     step.report = StepReport("short", rows=step.rows)
                     return step
                 if short:
-                    leaves = pad_rows(leaves, self._rows.when_full(leaves, treedef))
+                    leaves = pad_rows(leaves, rows.when_full(leaves, treedef))
                 plan = self._lifter.plan(leaves, treedef)
         except (PartitionError, DtypeError) as error:
             step.report, step.error = StepReport("unfit", error=summarise(error)), error
@@ -120,7 +132,7 @@ class StepMaker:
         with self._lifter.naming_host():
             step.element = treedef.unflatten(plan.lift(leaves, copy=not batch.owned))
         if options.with_valid:
-            step.element = step.element, self._rows.valid(step.rows)
+            step.element = step.element, rows.valid(step.rows)
         step.signature = signature_of(plan, treedef)
         digests = ((), ()) if number is None else self.contents.digest(number, plan, leaves)
         step.report = StepReport("batch", step.signature.digest, 0, *digests)

@@ -1,5 +1,6 @@
 """The consumer's side of a stream of global batches, for iterators and loaders alike."""
 
+import contextlib
 import os
 import time
 from collections.abc import Awaitable, Callable, Mapping
@@ -9,7 +10,6 @@ import jax
 
 from hostglobal.agreement.channel import Channel
 from hostglobal.agreement.member import Member
-from hostglobal.agreement.signature import Signature
 from hostglobal.agreement.verdict import Remainder
 from hostglobal.errors import HostTimeoutError, StateError, summarise
 from hostglobal.streaming import ambient, state_files, waiting
@@ -18,7 +18,7 @@ from hostglobal.streaming.options import Options
 from hostglobal.streaming.prefetch import Prefetcher
 from hostglobal.streaming.remainder import Rows
 from hostglobal.streaming.stats import Recorder, Stats
-from hostglobal.streaming.steps import Step, StepMaker
+from hostglobal.streaming.steps import Shapes, Step, StepMaker
 
 SomeFeed = TypeVar("SomeFeed", bound=Feed)
 
@@ -36,7 +36,7 @@ class Stream(Generic[SomeFeed]):
         self._channel = channel
         self._settings = ambient.capture()
         self._recorder = Recorder()
-        self._signature: Signature | None = None  # of the last step consumed
+        self._latest: Shapes | None = None  # of the last step consumed
         self._owed: Step | None = None  # taken by a `next` that was then interrupted
         self._closed = self._is_exhausted = False
         self._run = self._last_to_read = self._new_run(start)
@@ -70,10 +70,10 @@ class Stream(Generic[SomeFeed]):
             step = step or self._run.head()
             self._run.release(step)
             self._place, self._owed = Place(step.cursor, before.step + 1), None
-            self._signature = signature = step.signature
-            assert signature is not None
-            waited = time.perf_counter() - start
-            self._recorder.consumed(self._global_rows(signature), signature.nbytes, waited)
+            self._latest = latest = step.shapes()
+            self._recorder.consumed(
+                latest.rows, latest.signature.nbytes, time.perf_counter() - start
+            )
             return step.element
         except StopIteration:
             self._is_exhausted = True
@@ -91,10 +91,13 @@ class Stream(Generic[SomeFeed]):
         self._restore(lambda: state)
 
     def _restore(self, read_state: Callable[[], Any]) -> None:
-        # Even a host that refuses the state starts over, from where it is, to meet its peers.
+        self._move(lambda: self._feed.load(read_state()))
+
+    def _move(self, find_place: Callable[[], Place]) -> None:
+        # Even a host that refuses the place starts over, from where it is, to meet its peers.
         place = self._place
         try:
-            place = self._feed.load(read_state())
+            place = find_place()
         finally:
             self._restart(place)
 
@@ -150,25 +153,21 @@ class Stream(Generic[SomeFeed]):
     @property
     def element_spec(self) -> Any:
         """The `ShapeDtypeStruct`s of the latest element; before the first, it reads that ahead."""
-        signature = self._signature
-        if signature is None:
+        shapes = self._latest
+        if shapes is None:
             self._check_process()
             # Where a host may be short or dry, only its peers can tell it the shapes.
             uneven = self._options.remainder != "error" and not self._feed.knows_rows
-            try:
-                signature = (self._owed or self._run.head(agreed=uneven)).signature
-            except StopIteration:
-                signature = None
-            if signature is None:
+            with contextlib.suppress(StopIteration):
+                step = self._owed or self._run.head(agreed=uneven)
+                shapes = step.shapes() if step.signature else None
+            if shapes is None:
                 raise StateError("this stream has no batch, so it has no element_spec.")
         if not self._options.with_valid:
-            return signature.element_spec()
+            return shapes.signature.element_spec()
         sharding = jax.NamedSharding(self._rows.lifter.mesh, jax.P(self._rows.shares.axes))
-        valid = jax.ShapeDtypeStruct((self._global_rows(signature),), bool, sharding=sharding)
-        return signature.element_spec(), valid
-
-    def _global_rows(self, signature: Signature) -> int:
-        return signature.rows or self._options.batch_size or 0
+        valid = jax.ShapeDtypeStruct((shapes.rows,), bool, sharding=sharding)
+        return shapes.signature.element_spec(), valid
 
     @property
     def stats(self) -> Stats:

@@ -169,7 +169,8 @@ def test_a_mix_of_arrays_equals_a_mix_of_lists_however_it_is_written():
     [
         lambda: load(mix()),
         lambda: mix(small=1),
-        lambda: mix(small=0, large=1),
+        lambda: mix(small=0, large=0),
+        lambda: mix(small=-1, large=1),
         lambda: mix(small=float("inf"), large=1),
         lambda: hg.Mix({"inner": mix()}),
         lambda: load(np.arange(3), remainder="drop"),

@@ -42,7 +42,7 @@ def test_the_order_is_frozen():
 )
 def test_the_lanes_laid_end_to_end_are_whole_blocks_in_a_new_order(sizes, lanes, epoch):
     count, block_of = sum(sizes), np.repeat(np.arange(len(sizes)), sizes)
-    order = BlockOrder([np.array(sizes)], [1], [7], lanes)
+    order = BlockOrder([np.array(sizes)], [7], lanes)
     indices = order.locate(np.arange(count) + epoch * count).indices
     line = np.concatenate([indices[lane::lanes] for lane in range(lanes)])
     assert sorted(line) == list(range(count))

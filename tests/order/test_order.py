@@ -14,7 +14,7 @@ from hostglobal.order.shuffle import derive_key, example_rng
 
 
 def shuffled(positions, length, key):
-    return Order([length], [1], [key]).locate(positions).indices
+    return Order([length], [key]).locate(positions).indices
 
 
 def interleave(positions, weights):

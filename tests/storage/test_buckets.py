@@ -20,6 +20,7 @@ from hostglobal.storage import requests
 from tests import writers
 from tests.buckets import KEY, SECRET, Bucket
 from tests.helpers import FIXTURES, drain, eventually, make_mesh, outcome, whole_of
+from tests.text.corpus import write_tokenizer
 from tests.tfds_builder import prepare
 from tests.writers import FORMATS, id_of
 
@@ -310,3 +311,24 @@ def test_without_the_extra_a_url_says_what_to_install(bucket, monkeypatch):
     monkeypatch.setitem(sys.modules, "obstore.store", None)
     with pytest.raises(hg.SourceError, match="s3://unopened/a.*`remote` extra"):
         hg.sources.jsonl("s3://unopened/a")
+
+
+@pytest.mark.parametrize(
+    ("suffix", "shuffle"), [("parquet", True), ("jsonl.zst", hg.Blocks(2, size=5))]
+)
+def test_text_in_a_bucket_with_the_cache_there_gives_what_a_folder_does(
+    bucket, tmp_path, monkeypatch, suffix, shuffle
+):
+    def rows(folder):
+        texts = writers.read(folder, suffix)
+        documents = hg.sources.tokenized(texts, tokenizer=tokenizer, eos=0, train_on="text")
+        options = {"shuffle": shuffle, "transform": None, "remainder": "drop"}
+        loader = load(hg.Pack(documents, seq_len=40, method="fit"), **options)
+        return jax.device_get(list(loader)), documents[47], loader.get_state()
+
+    folder, tokenizer = writers.write(tmp_path / "data", suffix), write_tokenizer(tmp_path)
+    expected, url = rows(folder), bucket.upload(folder, f"files/{uuid.uuid4().hex}")
+    monkeypatch.setenv("HOSTGLOBAL_CACHE", f"{url}-cache")
+    np.testing.assert_equal(rows(url), expected)
+    monkeypatch.setattr(hg.Pack, "_plan", None)  # it is warm
+    np.testing.assert_equal(rows(url), expected)

@@ -1,5 +1,6 @@
 """A folder for each class, with its images at any depth."""
 
+import functools
 import logging
 from collections.abc import Callable, Sequence
 
@@ -10,7 +11,7 @@ from hostglobal.errors import SourceError, printable
 from hostglobal.sources.examples import Columns, Unstacked
 from hostglobal.sources.fingerprints import digest_of_examples, sampled_indices
 from hostglobal.sources.indexed import MOST_RECORD_BYTES, too_large
-from hostglobal.sources.source import BuiltInSource
+from hostglobal.sources.source import BuiltInSource, Extent, extents_of
 from hostglobal.storage.files import File, PathLike
 from hostglobal.storage.listing import below, shown
 from hostglobal.storage.ranges import read_ranges
@@ -63,6 +64,10 @@ class ImageSource(BuiltInSource):
 
     def __len__(self) -> int:
         return len(self._names)
+
+    @functools.cached_property
+    def extents(self) -> Sequence[Extent]:
+        return extents_of(self.files, [1] * len(self))
 
     def sample(self) -> str:
         return digest_of_examples(self._read(sampled_indices(len(self), 8).tolist()))

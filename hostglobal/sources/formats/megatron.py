@@ -4,18 +4,19 @@ An `.idx` has a header, then each sequence's length (int32) and byte offset (int
 sequence at which each document starts (int64), and at last their number.
 """
 
-import itertools
 import re
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from hostglobal.errors import SourceError
 from hostglobal.sources.formats.magic import another_format
-from hostglobal.sources.indexed import IndexedSource, Record, Span
+from hostglobal.sources.indexed import IndexedSource, Record
+from hostglobal.sources.runs import FlatTokens, Run, read_runs
 from hostglobal.sources.source import BuiltInSource
+from hostglobal.sources.spans import Spans
 from hostglobal.storage.files import File, Paths
 from hostglobal.storage.listing import each_of, find
 
@@ -37,7 +38,7 @@ def documents(paths: Paths) -> BuiltInSource:
     return DocumentSource(list(bins.values()), [indexes[name] for name in bins])
 
 
-class DocumentSource(IndexedSource):
+class DocumentSource(IndexedSource, FlatTokens):
     may_be_compressed = False
 
     def __init__(self, bins: Sequence[File], indexes: Sequence[File]) -> None:
@@ -46,48 +47,95 @@ class DocumentSource(IndexedSource):
         super().__init__("documents", bins, companions=indexes)
         self._dtypes = dict(enumerate(summary["dtype"] for summary in self.summaries))
 
-    def scan(self, number: int, stream: BinaryIO, summary: dict[str, Any]) -> Iterator[Span]:
-        index, tokens = self._indexes[number], self.files[number]
-        (data,) = index.read([0], [index.size])
-        if not data.startswith(_MAGIC) or len(data) < _HEADER.size:
-            raise another_format(index, data[:2048], "the index of a Megatron dataset")
-        _, version, code, sequences, entries = _HEADER.unpack_from(data)
-        if version != 1 or code not in _DTYPES:
-            raise SourceError(
-                f"{index.name} has version {version} and dtype code {code}, but only version 1 "
-                "with integer tokens is read."
-            )
-        if len(data) < _HEADER.size + 12 * sequences + 8 * entries:
-            raise SourceError(f"{index.name} is cut short. Write or copy it again.")
-        summary["dtype"] = self._dtypes[number] = _DTYPES[code]
-        lengths = np.frombuffer(data, "<i4", sequences, _HEADER.size)
-        offsets = np.frombuffer(data, "<i8", sequences, _HEADER.size + 4 * sequences)
-        firsts = np.frombuffer(data, "<i8", entries, _HEADER.size + 12 * sequences)
-        bounds = np.append(0, np.cumsum(lengths, dtype=np.int64) * np.dtype(_DTYPES[code]).itemsize)
-        is_whole = firsts[:1].tolist() == [0] and firsts[-1] == sequences
-        if (
-            not is_whole
-            or (np.diff(firsts) < 0).any()
-            or (lengths < 0).any()
-            or (offsets != bounds[:-1]).any()
-        ):
-            raise SourceError(
-                f"{index.name} is damaged: its documents do not add up. Write it again."
-            )
-        if bounds[-1] != tokens.size:
-            raise SourceError(
-                f"{tokens.name} has {tokens.size} bytes, but {index.name} describes {bounds[-1]}. "
-                "It is cut short, or they are not a pair."
-            )
-        edges = bounds[firsts].tolist()
-        return (Span(start, stop - start) for start, stop in itertools.pairwise(edges))
+    def scan(self, number: int, stream: BinaryIO, summary: dict[str, Any]) -> Spans:
+        dtype, edges = read_index(self._indexes[number], self.files[number].size)
+        summary["dtype"] = self._dtypes[number] = dtype
+        return Spans(edges[:-1], np.diff(edges), {})
+
+    def lengths(self, extent: int) -> np.ndarray:
+        dtype, edges = read_index(self._indexes[extent], self.files[extent].size)
+        return np.diff(edges) // np.dtype(dtype).itemsize
+
+    def read_runs(self, runs: Sequence[Run], *, flags: bool = False) -> list[np.ndarray]:
+        found = read_runs(runs, self.files.__getitem__, self._dtypes.__getitem__)
+        for (file, start, _), tokens in zip(runs, found):
+            if not _are_ids(tokens):
+                raise SourceError(
+                    f"{self.files[file].name} has a value that is no token id, from token {start} "
+                    "on. Write or copy it again."
+                )
+        return found
 
     def decode(self, record: Record) -> dict[str, np.ndarray]:
         tokens = np.frombuffer(record.data, self._dtypes[record.file])
-        if (
-            tokens.size
-            and tokens.dtype.kind == "i"
-            and not 0 <= tokens.min() <= tokens.max() < 1 << 31
-        ):
+        if not _are_ids(tokens):
             raise ValueError("it has a value that is no token id")
         return {"tokens": tokens.astype(np.int32)}
+
+
+def _are_ids(tokens: np.ndarray) -> bool:
+    return (
+        tokens.dtype.kind == "u" or not tokens.size or 0 <= tokens.min() <= tokens.max() < 1 << 31
+    )
+
+
+def read_index(index: File, token_bytes: int) -> tuple[str, np.ndarray]:
+    """The tokens' dtype, and the byte at which each document starts, and the last ends."""
+    (data,) = index.read([0], [index.size])
+    if not data.startswith(_MAGIC) or len(data) < _HEADER.size:
+        raise another_format(index, data[:2048], "the index of a Megatron dataset")
+    _, version, code, sequences, entries = _HEADER.unpack_from(data)
+    if version != 1 or code not in _DTYPES:
+        raise SourceError(
+            f"{index.name} has version {version} and dtype code {code}, but only version 1 "
+            "with integer tokens is read."
+        )
+    if len(data) < _HEADER.size + 12 * sequences + 8 * entries:
+        raise SourceError(f"{index.name} is cut short. Write or copy it again.")
+    lengths = np.frombuffer(data, "<i4", sequences, _HEADER.size)
+    offsets = np.frombuffer(data, "<i8", sequences, offset_place(sequences, 0))
+    firsts = np.frombuffer(data, "<i8", entries, _HEADER.size + 12 * sequences)
+    bounds = np.append(0, np.cumsum(lengths, dtype=np.int64) * np.dtype(_DTYPES[code]).itemsize)
+    is_whole = firsts[:1].tolist() == [0] and firsts[-1] == sequences
+    if (
+        not is_whole
+        or (np.diff(firsts) < 0).any()
+        or (lengths < 0).any()
+        or (offsets != bounds[:-1]).any()
+    ):
+        raise SourceError(f"{index.name} is damaged: its documents do not add up. Write it again.")
+    if bounds[-1] != token_bytes:
+        raise SourceError(
+            f"{index.name[:-4]}.bin has {token_bytes} bytes, but {index.name} describes "
+            f"{bounds[-1]}. It is cut short, or they are not a pair."
+        )
+    return _DTYPES[code], bounds[firsts]
+
+
+def offset_place(sequences: int, number: int) -> int:
+    """Where in an `.idx` the offset of a sequence lies."""
+    return _HEADER.size + 4 * sequences + 8 * number
+
+
+class IndexWriter:
+    """Writes an `.idx` with one sequence for each of `count` documents, some at a time."""
+
+    def __init__(self, file: BinaryIO, dtype: str, count: int) -> None:
+        self._file, self._count, self._width = file, count, np.dtype(dtype).itemsize
+        self.documents = self.tokens = 0
+        code = next(code for code, name in _DTYPES.items() if name == dtype)
+        file.write(_HEADER.pack(_MAGIC, 1, code, count, count + 1))
+        self._write(offset_place(count, count), np.zeros(1), "<i8")
+
+    def add(self, lengths: np.ndarray) -> None:
+        first, count, ends = self.documents, self._count, self.tokens + np.cumsum(lengths)
+        self.documents, self.tokens = first + len(lengths), int(ends[-1])
+        self._write(_HEADER.size + 4 * first, lengths, "<i4")
+        self._write(offset_place(count, first), (ends - lengths) * self._width, "<i8")
+        self._write(
+            offset_place(count, count + 1 + first), 1 + np.arange(first, self.documents), "<i8"
+        )
+
+    def _write(self, place: int, values: np.ndarray, dtype: str) -> None:
+        self._file.seek(place)
+        self._file.write(values.astype(dtype).data)

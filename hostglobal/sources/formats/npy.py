@@ -12,7 +12,7 @@ import numpy as np
 from hostglobal.errors import SourceError
 from hostglobal.sources.formats.magic import recognise
 from hostglobal.sources.memory import ArraySource, Column, gather
-from hostglobal.sources.source import BuiltInSource
+from hostglobal.sources.source import BuiltInSource, Extent
 from hostglobal.storage.files import File, PathLike
 from hostglobal.storage.listing import below, is_folder, one, shown
 from hostglobal.storage.local import LocalFile
@@ -46,6 +46,7 @@ def arrays(path: PathLike) -> BuiltInSource:
         source = ArraySource({os.path.splitext(n)[0]: Npy(f) for n, f in files.items()}, origin)
         source.remote_bytes = sum(file.size for file in files.values() if file.is_remote)
     source.files = list(files.values())
+    source.extents = [Extent(origin, [file.stamp for file in source.files], 0, len(source))]
     return source
 
 

@@ -13,16 +13,16 @@ import numpy as np
 from hostglobal import arguments
 from hostglobal.digest import digest_of
 from hostglobal.errors import SourceError, printable, suggest, summarise
-from hostglobal.extras import require
+from hostglobal.extras import require, require_for
 from hostglobal.sources.arrow import columns_of, joined
 from hostglobal.sources.blocks import BLOCK_STEPS_AHEAD, BlockReader
 from hostglobal.sources.examples import Columns, one_by_one
 from hostglobal.sources.fingerprints import digest_of_examples
 from hostglobal.sources.formats.magic import another_format
-from hostglobal.sources.source import BuiltInSource
+from hostglobal.sources.source import BuiltInSource, extents_of
 from hostglobal.storage import blocks
-from hostglobal.storage.catalog import Catalog
-from hostglobal.storage.files import File, Paths
+from hostglobal.storage.catalog import catalog_of
+from hostglobal.storage.files import File, Paths, View
 from hostglobal.storage.listing import find
 
 logger = logging.getLogger("hostglobal")
@@ -30,6 +30,7 @@ logger = logging.getLogger("hostglobal")
 _HIVE_FOLDER = re.compile(r"/(\w+)=[^/]*(?=/)")
 _DECODED_AT_ONCE = 1024  # rows, so that a row group which swells is stopped in time
 _SAMPLED_ROWS = 8
+_STREAMED_AT_ONCE, _STREAMED_ROWS = 4 << 20, 256
 
 
 def parquet(paths: Paths, *, columns: Sequence[str] | None = None) -> BuiltInSource:
@@ -45,7 +46,7 @@ class ParquetSource(BuiltInSource):
         _library(files[0])
         self.files = files
         self._columns = columns
-        self._summaries = summaries = Catalog("parquet", columns, files, self._scan).summaries
+        self._summaries = summaries = catalog_of("parquet", columns, files, self._scan).summaries
         filled = [(file, each) for file, each in zip(files, summaries) if each["groups"]]
         if not filled:
             raise SourceError(f"{files[0].name} has no rows, and nor has any other of its files.")
@@ -61,6 +62,7 @@ class ParquetSource(BuiltInSource):
         _, _, rows, sizes = zip(*self._groups)
         self.blocks = BlockReader(rows, sizes, self._load)
         counts = [sum(rows for _, rows, _ in each["groups"]) for each in summaries]
+        self.extents = extents_of(files, counts)
         self._length = sum(counts)
         self.outline = digest_of([counts, sorted(self._types)])
 
@@ -79,16 +81,16 @@ class ParquetSource(BuiltInSource):
         with _naming_errors(file, f"row group {group}"):
             metadata = _metadata(file, self._summaries[number]["footer"])
             spans = [_span(chunk) for chunk in self._chunks(metadata.row_group(group))]
-            fetched = _Fetched(file, dict(zip(spans, file.read(*zip(*spans)))))
+            reader = _reader(file, metadata, 0, dict(zip(spans, file.read(*zip(*spans)))))
             batches, size = [], 0
-            for batch in self._batches(fetched, metadata, group, _DECODED_AT_ONCE):
+            for batch in self._batches(reader, group, _DECODED_AT_ONCE):
                 batches.append(batch)
                 if (size := size + batch.nbytes) > most:
                     raise SourceError(
                         f"row group {group} of {file.name} decodes to more than {most:,.0f} bytes. "
                         "Name fewer columns, write smaller row groups, or raise HOSTGLOBAL_MEMORY."
                     )
-            del fetched
+            del reader
             pyarrow = require("pyarrow", extra="parquet")
             whole = pyarrow.concat_batches(batches)
             del batches, batch
@@ -104,11 +106,16 @@ class ParquetSource(BuiltInSource):
         wanted = tuple(f"{name}." for name in self._columns)
         return [chunk for chunk in chunks if f"{chunk.path_in_schema}.".startswith(wanted)]
 
-    def _batches(self, stream: Any, metadata: Any, group: int, rows: int) -> Iterator[Any]:
-        options = {"metadata": metadata, "page_checksum_verification": True, "pre_buffer": False}
-        reader = _library(stream.file).ParquetFile(
-            stream, buffer_size=stream.buffer_size, **options
-        )
+    def in_order(self, extent: int, columns: Sequence[str]) -> Iterator[Any]:
+        file, summary = self.files[extent], self._summaries[extent]
+        known = [name for name in columns if name in self._types] or list(self._types)
+        for group, _, _ in summary["groups"]:
+            with _naming_errors(file, f"row group {group}"):
+                reader = _reader(file, _metadata(file, summary["footer"]), _STREAMED_AT_ONCE)
+                for batch in reader.iter_batches(_STREAMED_ROWS, [group], known, use_threads=False):
+                    yield from one_by_one(columns_of(batch))
+
+    def _batches(self, reader: Any, group: int, rows: int) -> Iterator[Any]:
         batches: Iterator[Any] = reader.iter_batches(
             rows, [group], self._columns, use_threads=False
         )
@@ -140,7 +147,7 @@ class ParquetSource(BuiltInSource):
         if groups:
             with _naming_errors(file, f"row group {groups[0][0]}"):
                 first = next(
-                    self._batches(_Fetched(file, {}), metadata, groups[0][0], _SAMPLED_ROWS)
+                    self._batches(_reader(file, metadata, 1 << 14), groups[0][0], _SAMPLED_ROWS)
                 )
             sample = digest_of_examples(one_by_one(columns_of(first)))
         types = {name: types[name] for name in self._columns or types}
@@ -148,16 +155,19 @@ class ParquetSource(BuiltInSource):
 
 
 def _library(file: File) -> Any:
-    try:
-        return require("pyarrow.parquet", extra="parquet")
-    except ImportError as error:
-        raise SourceError(f"{file.name} cannot be read: {error}") from None
+    return require_for(file.name, "pyarrow.parquet", extra="parquet")
 
 
 @functools.lru_cache(maxsize=128)
 def _metadata(file: File, footer: int) -> Any:
     (data,) = file.read([file.size - footer], [footer])
     return _library(file).read_metadata(io.BytesIO(b"PAR1" + data))
+
+
+def _reader(file: File, metadata: Any, buffer_size: int, at_hand: Any = None) -> Any:
+    """It asks for `buffer_size` bytes at a time, or with 0 for a column's whole chunk."""
+    options = {"metadata": metadata, "page_checksum_verification": True, "pre_buffer": False}
+    return _library(file).ParquetFile(View(file, at_hand), buffer_size=buffer_size, **options)
 
 
 def _span(chunk: Any) -> tuple[int, int]:
@@ -213,27 +223,3 @@ def _naming_errors(file: File, part: str) -> Iterator[None]:
             f"{part} of {file.name} is damaged ({summarise(error, most=300)}). Write or copy the "
             "file again."
         ) from None
-
-
-class _Fetched(io.RawIOBase):
-    """A file for pyarrow, with some ranges at hand. It asks for the rest a page at a time."""
-
-    def __init__(self, file: File, ranges: dict[tuple[int, int], bytes]) -> None:
-        self.file, self._ranges, self._at = file, ranges, 0
-        self.buffer_size = 0 if ranges else 1 << 14
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._at = offset + (0, self._at, self.file.size)[whence]
-        return self._at
-
-    def read(self, size: int = -1) -> bytes:
-        data = self._ranges.get((self._at, size))
-        data = self.file.read([self._at], [size])[0] if data is None else data
-        self._at += len(data)
-        return data

@@ -7,16 +7,17 @@ import numpy as np
 
 from hostglobal.digest import digest_of
 from hostglobal.errors import SourceError, summarise
-from hostglobal.extras import require
+from hostglobal.extras import require_for
 from hostglobal.grouping import rows_by_value
 from hostglobal.sources.examples import Deferred, Examples
 from hostglobal.sources.fingerprints import digest_of_examples, sampled_indices
 from hostglobal.sources.formats import tfrecord
 from hostglobal.sources.formats.arrayrecord import ArrayRecordFile
 from hostglobal.sources.formats.magic import ARRAY_RECORD
-from hostglobal.sources.indexed import IndexedSource, Record, Span
-from hostglobal.sources.source import BuiltInSource
-from hostglobal.storage.catalog import Catalog
+from hostglobal.sources.indexed import IndexedSource, Record
+from hostglobal.sources.source import BuiltInSource, extents_of
+from hostglobal.sources.spans import Span
+from hostglobal.storage.catalog import catalog_of
 from hostglobal.storage.files import File, Paths
 from hostglobal.storage.listing import find
 
@@ -37,12 +38,10 @@ def records(paths: Paths, *, raw: bool = False) -> BuiltInSource:
 class _Parser:
     def __init__(self, file: File, raw: bool) -> None:
         self._file, self._raw = file, raw
-        try:
-            require("google_crc32c", extra="tfds")
-            if not raw:
-                self._proto = require("tensorflow_datasets.proto", extra="tfds").tf_example_pb2
-        except ImportError as error:
-            raise SourceError(f"{file.name} cannot be read: {error}") from None
+        require_for(file.name, "google_crc32c", extra="tfds")
+        if not raw:
+            protos = require_for(file.name, "tensorflow_datasets.proto", extra="tfds")
+            self._proto = protos.tf_example_pb2
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Parser, (self._file, self._raw)
@@ -91,10 +90,11 @@ class ArrayRecordSource(BuiltInSource):
         self._parse = _Parser(files[0], raw)
         self.files = files
         self._readers = [ArrayRecordFile(file) for file in files]
-        self._summaries = Catalog("array_record", raw, files, self._scan).summaries
+        self._summaries = catalog_of("array_record", raw, files, self._scan).summaries
         counts = [summary["count"] for summary in self._summaries]
         self._starts = np.cumsum([0, *counts])
         self.outline = digest_of(counts)
+        self.extents = extents_of(files, counts)
 
     def __len__(self) -> int:
         return int(self._starts[-1])

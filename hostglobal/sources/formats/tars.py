@@ -7,8 +7,9 @@ from typing import Any, BinaryIO
 
 from hostglobal.errors import SourceError
 from hostglobal.sources.formats.magic import another_format
-from hostglobal.sources.indexed import MOST_RECORD_BYTES, IndexedSource, Record, Span, too_large
+from hostglobal.sources.indexed import MOST_RECORD_BYTES, IndexedSource, Record, too_large
 from hostglobal.sources.source import BuiltInSource
+from hostglobal.sources.spans import Span
 from hostglobal.storage.files import File, Paths
 from hostglobal.storage.listing import find
 

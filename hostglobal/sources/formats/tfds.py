@@ -20,7 +20,7 @@ from hostglobal.sources.formats.arrayrecord import ArrayRecordFile
 from hostglobal.sources.formats.records import TFRecordSource
 from hostglobal.sources.formats.tfds_features import Decoder
 from hostglobal.sources.indexed import Record
-from hostglobal.sources.source import BuiltInSource
+from hostglobal.sources.source import BuiltInSource, Extent
 from hostglobal.storage import catalog
 from hostglobal.storage.files import File, MissingError, PathLike, is_url
 from hostglobal.storage.listing import below, shown
@@ -131,6 +131,10 @@ class TfdsSource(BuiltInSource):
         if not len(self):
             raise SourceError(f"split {split!r} of {name} has no examples.")
         self._kind, self.files = _shards(name, folder, info, self._pieces)
+        self.extents = [
+            Extent(file.name, [file.stamp, piece.skip, piece.take], piece.skip, piece.take)
+            for file, piece in zip(self.files, self._pieces)
+        ]
         self._opened: dict[int, ArrayRecordFile | tfrecord.TFRecordFile] = {}
         self._decode = Decoder(info.features)
         spans = [[_shard_name(piece.filename), piece.skip, piece.take] for piece in self._pieces]

@@ -119,7 +119,7 @@ class TFRecordFile:
         header = _INDEX_HEADER.pack(_INDEX_MAGIC, INDEX_VERSION, zlib.crc32(body))
         self._cache.write(self._index, header + body)
         self._is_from_cache = False
-        catalog.progress().built += 1
+        catalog.progress().built["tfrecord"] += 1
         catalog.progress().is_kept &= not self._cache.unkept
         return offsets
 

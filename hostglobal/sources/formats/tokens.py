@@ -14,8 +14,8 @@ from hostglobal.sources.examples import Columns
 from hostglobal.sources.fingerprints import sampled_indices
 from hostglobal.sources.formats.magic import recognise
 from hostglobal.sources.formats.npy import NPY_MAGIC, Npy
-from hostglobal.sources.source import BuiltInSource
-from hostglobal.storage.catalog import Catalog
+from hostglobal.sources.source import BuiltInSource, extents_of
+from hostglobal.storage.catalog import catalog_of
 from hostglobal.storage.files import File, Paths
 from hostglobal.storage.listing import find
 from hostglobal.storage.ranges import read_rows
@@ -53,7 +53,7 @@ def tokens(
     wanted, files = None if dtype is None else token_dtype(dtype), find(paths)
     if any(file.is_remote for file in files):
         settings = None if wanted is None else wanted.str
-        found = Catalog("tokens", settings, files, lambda n: (_inspect(files[n], wanted), b""))
+        found = catalog_of("tokens", settings, files, lambda n: (_inspect(files[n], wanted), b""))
         summaries = found.summaries
     else:
         summaries = [_inspect(file, wanted) for file in files]
@@ -90,6 +90,7 @@ class TokenSource(BuiltInSource):
         self._kinds = np.array([self._dtypes.index(np.dtype(name)) for name in dtypes])
         self._offsets = np.array([each["offset"] for each in summaries])
         self._starts = np.cumsum([0, *((each["length"] - 1) // seq_len for each in summaries)])
+        self.extents = extents_of(files, np.diff(self._starts).tolist())
         self.remote_bytes = sum(file.size for file in files if file.is_remote)
         openings = [[each["length"], each["opening"]] for each in summaries]
         bos = [marks["bos_id"]] if "bos_id" in marks else []

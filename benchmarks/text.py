@@ -1,0 +1,201 @@
+"""From text to packed rows, on one host: tokenizing, planning, reading, and a huge corpus."""
+
+import functools
+import itertools
+import json
+import os
+import tempfile
+import time
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+
+import hostglobal as hg
+from benchmarks.loaders import lifted, ours, per_batch
+from benchmarks.timing import compare, fastest, in_turns, per_call
+from hostglobal.sources.formats.megatron import IndexWriter
+from hostglobal.text import plans
+
+TOKENIZER, LENGTH, ROWS, FILES = "openai-community/gpt2", 2048, 256, 8
+
+
+def web_lengths(count, seed=0):
+    """Log-normal, with a median of 270 tokens and a mean of 490."""
+    return np.random.default_rng(seed).lognormal(5.6, 1.1, count).astype(np.int64) + 2
+
+
+def python_source(most=48 << 20):
+    """The standard library's, cut into documents of 2,000 characters. None of it repeats."""
+    paths = (p for p in Path(os.__file__).parent.rglob("*.py") if "site-packages" not in p.parts)
+    text = "".join(path.read_text("utf-8", "ignore") for path in sorted(paths))[:most]
+    return [text[start : start + 2000] for start in range(0, len(text), 2000)]
+
+
+def tokenizing(rounds, folder):
+    """Ours starts from files and a cold cache, and ends with its own files written."""
+    import pyarrow
+    import tokenizers
+    from pyarrow import parquet
+
+    texts, loaded = python_source(), tokenizers.Tokenizer.from_pretrained(TOKENIZER)
+    loaded.save(path := str(folder / "tokenizer.json"))
+    inner = loaded.compile() if hasattr(loaded, "compile") else loaded
+    call = getattr(inner, "encode_batch_fast", inner.encode_batch)
+    parquet.write_table(pyarrow.table({"text": texts}), folder / "a.parquet", 1000)
+    (folder / "a.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in texts))
+
+    def own(kind):
+        with tempfile.TemporaryDirectory() as os.environ["HOSTGLOBAL_CACHE"]:
+            source = getattr(hg.sources, kind)(folder / f"a.{kind}")
+            return hg.sources.tokenized(source, tokenizer=path, eos=None).token_count
+
+    def theirs(size, finish):
+        batches = (texts[i : i + size] for i in range(0, len(texts), size))
+        return sum(len(finish(x)) for each in batches for x in call(each, add_special_tokens=False))
+
+    def ids(encoding):
+        return np.from_dlpack(encoding.ids_dlpack) if inner is not loaded else encoding.ids
+
+    count, cache = theirs(1024, ids), os.environ["HOSTGLOBAL_CACHE"]
+    assert own("parquet") == own("jsonl") == count
+    peers = {}
+    for name, finish in (("", lambda x: x), (", and reading its ids", ids)):
+        sizes = {n: per_call(functools.partial(theirs, n, finish), 1) for n in (1024, len(texts))}
+        peers[f"the batch call of tokenizers {tokenizers.__version__}{name}"] = fastest(sizes)[1]
+    kinds = {kind: per_call(functools.partial(own, kind), 1) for kind in ("parquet", "jsonl")}
+    samples, targets = in_turns(peers | kinds, min(rounds, 5)), dict(zip(peers, (0.7, None)))
+    os.environ["HOSTGLOBAL_CACHE"] = cache
+    work = f"tokenizing {count / 1e6:.0f} million tokens of "
+    return [r for kind in kinds for r in compare(work + kind, samples, targets, ours=kind)]
+
+
+def write_documents(prefix, lengths, tokens=None):
+    """With no tokens, the .bin is a hole that takes no space."""
+    with open(f"{prefix}.idx", "wb") as index, open(f"{prefix}.bin", "wb") as file:
+        IndexWriter(index, "<u2", len(lengths)).add(lengths)
+        file.truncate(2 * lengths.sum()) if tokens is None else tokens.tofile(file)
+
+
+def planning(rounds, folder):
+    lengths = web_lengths(1_000_000)
+    write_documents(folder / "web", lengths)
+    documents, cache = hg.sources.documents(folder / "web"), os.environ["HOSTGLOBAL_CACHE"]
+
+    def pack():
+        with tempfile.TemporaryDirectory() as os.environ["HOSTGLOBAL_CACHE"]:
+            return hg.Pack(documents, seq_len=LENGTH, method="fit", too_long="split").summary
+
+    plan = functools.partial(plans.fit, lengths, LENGTH, "split", None)
+    samplers = {"hostglobal": per_call(pack, 1), "plan": per_call(plan, 1), "2 s": lambda: 2.0}
+    samples, fill = in_turns(samplers, min(rounds, 5)), pack()["fill"]
+    os.environ["HOSTGLOBAL_CACHE"] = cache
+    results = compare('"fit" on a million documents, into the cache', samples, {"2 s": 1})
+    return results, f'"fit" with "split" fills {fill:.3%} at {LENGTH} (target 99.5%)'
+
+
+class Documents:
+    """The same tokens as Grain takes them. They are in memory, and none is too long."""
+
+    def __init__(self, tokens, lengths):
+        self.tokens, self.stops = tokens, np.append(0, np.cumsum(lengths)).tolist()
+
+    def __len__(self):
+        return len(self.stops) - 1
+
+    def __getitem__(self, index):
+        tokens = self.tokens[self.stops[index] : self.stops[index + 1]].astype(np.int32)
+        return {"inputs": tokens[:-1], "targets": tokens[1:]}
+
+
+def with_grain(documents, packer, threads):
+    import grain
+
+    shuffled = grain.MapDataset.source(documents).shuffle(seed=0).repeat()
+    options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=500 * threads)
+    shape = {"inputs": LENGTH, "targets": LENGTH}
+    packed = packer(shuffled.to_iter_dataset(options), length_struct=shape).batch(ROWS)
+    kept = {"inputs": "inputs", "targets": "targets"}
+    kept |= {key: f"inputs_{key}" for key in ("segment_ids", "positions")}
+    return lifted({key: batch[name] for key, name in kept.items()} for batch in packed)
+
+
+def reading(rounds, folder):
+    import grain
+
+    lengths = np.minimum(web_lengths(80_000), LENGTH + 1)
+    tokens = np.random.default_rng(0).integers(50_000, size=lengths.sum(), dtype=np.uint16)
+    parts = np.array_split(lengths, FILES)
+    for i, own in enumerate(np.split(tokens, np.cumsum([each.sum() for each in parts[:-1]]))):
+        write_documents(folder / f"rows-{i}", parts[i], own)
+    source, documents = hg.sources.documents(folder / "rows-*"), Documents(tokens, lengths)
+    first_fit = grain.experimental.FirstFitPackIterDataset
+    packers = {
+        "fit": {
+            f"first-fit, {n} bins": functools.partial(first_fit, num_packing_bins=n)
+            for n in (8, 128)
+        },
+        "concat": {"concat-then-split": grain.experimental.ConcatThenSplitIterDataset},
+    }
+    results = []
+    for method, choices in packers.items():
+        name, best = fastest(
+            {
+                f"{name}, {n} threads": per_batch(
+                    functools.partial(with_grain, documents, each, n), 2, 1
+                )
+                for (name, each), n in itertools.product(choices.items(), (0, 1))
+            }
+        )
+        pack, peer = hg.Pack(source, seq_len=LENGTH, method=method), f"Grain ({name}), then JAX"
+        own = per_batch(functools.partial(ours, pack, batch_size=ROWS), 60)
+        samples = in_turns({"hostglobal": own, peer: best}, rounds)
+        results += compare(f'{ROWS} shuffled rows of {LENGTH}, by "{method}"', samples, {peer: 20})
+    return results
+
+
+def huge_corpus(rounds, folder):
+    """100 files, whose tokens are holes."""
+
+    def start(count):
+        pack = hg.Pack(hg.sources.documents(folder / f"{count}-*"), seq_len=LENGTH)
+        return ours(pack, batch_size=ROWS, prefetch=0)
+
+    def restore(loader):
+        loader.set_state(loader.get_state() | {"position": ROWS * next(steps)})
+        return next(loader)
+
+    def allocated(function):
+        tracemalloc.start()
+        function()
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return peak / 2**20
+
+    jobs, steps = {}, itertools.count(10**6, 1000)
+    for count in (10**6, 10**8):
+        for i in range(100):
+            write_documents(folder / f"{count}-{i}", web_lengths(count // 100, i))
+        began, loader = time.perf_counter(), start(count)
+        cold = time.perf_counter() - began
+        jobs[count] = {
+            "a warm start and a batch": lambda count=count: next(start(count)),
+            "a restore and a batch": functools.partial(restore, loader),
+            "describe": lambda loader=loader: len(loader.describe(next(steps))),
+        }
+    results, lines = [], [f"indexing and planning 10^8 documents takes {cold:.0f} s"]
+    for name, small in jobs[10**6].items():
+        large, peer = jobs[10**8][name], "the same on 10^6"
+        samples = in_turns({"hostglobal": per_call(large, 3), peer: per_call(small, 3)}, rounds)
+        results += compare(f"{name}, on 10^8 documents", samples, {peer: 0.67})
+        lines.append(
+            f"{name} allocates {allocated(large):.1f} MiB, and {allocated(small):.1f} on 10^6"
+        )
+    return results, lines
+
+
+def run(rounds, folder):
+    planned, fill = planning(rounds, folder)
+    results = tokenizing(rounds, folder) + planned + reading(rounds, folder)
+    huge, lines = huge_corpus(rounds, folder)
+    return results + huge, [fill, *lines]

@@ -1,0 +1,138 @@
+"""A Hugging Face tokenizer, by either of the interfaces of `tokenizers`, 0.2x and 1.x."""
+
+import functools
+import hashlib
+import itertools
+import json
+import numbers
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from hostglobal.errors import ConfigError, SourceError, suggest, summarise
+from hostglobal.extras import is_a, require
+from hostglobal.storage.cache import Cache
+from hostglobal.storage.catalog import key_of
+from hostglobal.storage.files import is_url
+from hostglobal.storage.listing import one
+
+_FILE = "tokenizer.json"
+_MOST_BYTES = 1 << 28
+
+
+class Tokenizer:
+    """It adds no token, and neither truncates, pads nor drops merges at random."""
+
+    def __init__(self, text: bytes) -> None:
+        library = require("tokenizers", extra="text")
+        spec = json.loads(text) | {"truncation": None, "padding": None, "post_processor": None}
+        if spec["model"].get("dropout"):
+            spec["model"]["dropout"] = None
+        plain = json.dumps(spec)
+        loaded = library.Tokenizer.from_str(plain)
+        self._text = text
+        self._added = [token["content"] for token in spec.get("added_tokens") or ()]
+        self._is_compiled = hasattr(loaded, "compile")
+        self._inner = loaded.compile() if self._is_compiled else loaded
+        self.digest = hashlib.sha256(plain.encode()).hexdigest()
+        self._largest: int = max(self._inner.get_vocab().values())
+        self.dtype = "<u2" if self._largest < 1 << 16 else "<i4"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _parsed, (self._text,)
+
+    def id_of(self, name: str, token: Any) -> int | None:
+        """The id for the argument `name`, which is a token's text, its id, or None."""
+        if token is None:
+            return None
+        if isinstance(token, str):
+            if (found := self._inner.token_to_id(token)) is not None:
+                return int(found)
+            raise ConfigError(
+                f"{name}: the tokenizer has no token {token!r}. {suggest(token, self._added)}"
+            )
+        is_id = isinstance(token, numbers.Integral) and not isinstance(token, bool)
+        if not is_id or not 0 <= int(token) <= self._largest:
+            raise ConfigError(
+                f"{name} must be a token's text, an id from 0 to {self._largest}, or None, but is "
+                f"{token!r}."
+            )
+        return int(token)
+
+    def encode(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+        """The tokens of all, end to end, and how many each has. It uses every core."""
+        if self._is_compiled:
+            found = self._inner.encode_batch(texts, add_special_tokens=False)
+            lengths = np.fromiter(map(len, found), np.int64, len(found))
+            ids = [np.from_dlpack(each.ids_dlpack) for each in found]
+            return np.concatenate(ids, dtype=self.dtype, casting="unsafe"), lengths
+        found = self._inner.encode_batch_fast(texts, add_special_tokens=False)
+        lengths = np.fromiter(map(len, found), np.int64, len(found))
+        every = itertools.chain.from_iterable(each.ids for each in found)
+        return np.fromiter(every, self.dtype, lengths.sum()), lengths
+
+    def decode(self, tokens: np.ndarray) -> str:
+        return str(self._inner.decode(tokens.tolist(), skip_special_tokens=False))
+
+
+@functools.lru_cache(maxsize=4)
+def _parsed(text: bytes) -> Tokenizer:
+    return Tokenizer(text)
+
+
+def load_tokenizer(given: Any) -> Tokenizer:
+    """`given` is a name on the hub, the path of a `tokenizer.json`, or a `tokenizers.Tokenizer`."""
+    require("tokenizers", extra="text")
+    if is_a(given, "tokenizers", "Tokenizer"):
+        return _checked(given.to_str().encode(), "the tokenizer")
+    if not isinstance(given, str | os.PathLike):
+        raise ConfigError(
+            f"tokenizer must be a name on the hub, the path of a {_FILE}, or a "
+            f"tokenizers.Tokenizer, but is a {type(given).__name__}. Of a tokenizer from "
+            "transformers, pass .backend_tokenizer."
+        )
+    if isinstance(given, str) and not names_a_file(given):
+        return _from_hub(given)
+    is_folder = os.path.isdir(os.path.expanduser(given))
+    file = one(os.path.join(given, _FILE) if is_folder else given)
+    if file.size > _MOST_BYTES:
+        raise SourceError(f"{file.name} has more than 256 MiB, and so is no {_FILE}.")
+    return _checked(file.head(file.size), file.name)
+
+
+def names_a_file(name: str, folder: str | os.PathLike[str] = "") -> bool:
+    """Rather than a model on the hub."""
+    is_path = is_url(name) or name.startswith(("/", ".", "~")) or name.lower().endswith(".json")
+    place = os.path.join(folder, name)
+    return is_path or os.path.isfile(place) or os.path.isfile(os.path.join(place, _FILE))
+
+
+def _from_hub(name: str) -> Tokenizer:
+    """The cache's copy, if it has one: so a later change on the hub changes no run."""
+    cache, entry = Cache(), f"tokenizers/{key_of(name)}.json"
+    if (kept := cache.start_of(entry)) is not None:
+        return _checked(kept[0], f"the copy of {name!r} in the cache, {entry},")
+    try:
+        with open(require("huggingface_hub", extra="text").hf_hub_download(name, _FILE), "rb") as f:
+            text = f.read()
+    except Exception as error:
+        raise SourceError(
+            f"the tokenizer {name!r} is no file here, and the hub does not give its {_FILE} "
+            f"({summarise(error, most=300)}). Check the name, and HF_TOKEN if it is gated."
+        ) from None
+    tokenizer = _checked(text, f"the {_FILE} of {name!r}")
+    cache.write(entry, text)
+    return tokenizer
+
+
+def _checked(text: bytes, name: str) -> Tokenizer:
+    try:
+        return _parsed(text)
+    except Exception as error:
+        version = require("tokenizers", extra="text").__version__
+        raise SourceError(
+            f"{name} cannot be loaded by tokenizers {version} ({summarise(error, most=300)}). Give "
+            f"a whole {_FILE}; one that a later version saved needs that version."
+        ) from None

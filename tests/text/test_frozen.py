@@ -1,0 +1,43 @@
+"""Tokens and plans of version 1, and a state with stages. The fixture is never edited."""
+
+import json
+import shutil
+
+import jax
+import numpy as np
+
+import hostglobal as hg
+from hostglobal.text.tokenized import TokenizedSource
+from tests.helpers import FIXTURES, make_mesh
+from tests.storage.test_cache import frozen_source
+
+FOLDER = FIXTURES / "text_v1"
+
+
+def load(monkeypatch):
+    options = {"tokenizer": FOLDER / "tokenizer.json", "eos": 0, "train_on": "text"}
+    documents = hg.sources.tokenized(frozen_source(monkeypatch, "parquet"), **options)
+    fit = hg.Pack(documents, seq_len=16, method="fit", too_long="split")
+    weights = {0: {"concat": 1}, 3: {"concat": 1, "fit": 2}, 100: {"fit": 1}}
+    mix = hg.Mix({"concat": hg.Pack(documents, seq_len=16), "fit": fit}, weights=weights)
+    return hg.Loader(
+        mix, batch_size={0: 2, 4: 4}, mesh=make_mesh(data=2), shuffle=True, epochs=None
+    )
+
+
+def check_restores(loader):
+    frozen = json.loads((FOLDER / "run.json").read_text())
+    loader.set_state(frozen["state"])
+    assert loader.get_state() == frozen["state"]
+    np.testing.assert_equal(jax.device_get(next(loader)), frozen["next"])
+
+
+def test_frozen_entries_are_used_as_they_are(cache_folder, monkeypatch):
+    shutil.copytree(FOLDER / "cache", cache_folder)
+    monkeypatch.setattr(TokenizedSource, "_write", None)
+    monkeypatch.setattr(hg.Pack, "_plan", None)
+    check_restores(load(monkeypatch))
+
+
+def test_a_frozen_state_restores_on_an_empty_cache(monkeypatch):
+    check_restores(load(monkeypatch))
