@@ -78,7 +78,8 @@ def one_by_one(examples: Examples | Columns) -> list[Any]:
     if not isinstance(examples, Columns):
         return examples
     leaves, treedef = trees.flatten(examples.tree)
-    return [treedef.unflatten([leaf[i] for leaf in leaves]) for i in range(examples.rows)]
+    rows = zip(*leaves) if leaves else [()] * examples.rows
+    return list(map(treedef.unflatten, rows))
 
 
 def keep(results: Iterable[Any]) -> Examples:

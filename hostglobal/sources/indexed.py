@@ -1,6 +1,7 @@
 """Files of records, read through an index in the cache: by range, or whole if compressed."""
 
 import abc
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
@@ -120,20 +121,20 @@ class IndexedSource(BuiltInSource):
     def _spans(self, places: Sequence[tuple[int, int]]) -> list[Span]:
         """The index's rows for these files and records."""
 
-        def read(places: Sequence[tuple[int, int]]) -> list[Span]:
-            wanted = []
-            for file, number in places:
+        def read(rows: np.ndarray) -> list[Span]:
+            wanted, own = [], [places[row] for row in rows.tolist()]
+            for file, number in own:
                 (entry, start), width = self._catalog.table(file), self.summaries[file]["width"]
                 wanted.append((entry, start + number * width, width))
-            return [unpacked(row, number) for row, (_, number) in zip(read_ranges(wanted), places)]
+            return [unpacked(row, number) for row, (_, number) in zip(read_ranges(wanted), own)]
 
-        return self._catalog.mending(read, places)
+        return self._catalog.mending(read, [file for file, _ in places])
 
     def _all_spans(self, file: int) -> Iterator[tuple[int, Span]]:
         count, width = self.summaries[file]["count"], self.summaries[file]["width"]
 
-        def read(places: Sequence[tuple[int, int]]) -> list[tuple[int, Span]]:
-            (entry, start), first = self._catalog.table(file), places[0][1]
+        def read(first: int, _: object) -> list[tuple[int, Span]]:
+            entry, start = self._catalog.table(file)
             rows = min(_SPANS_AT_ONCE, count - first)
             (data,) = entry.read([start + first * width], [rows * width])
             return [
@@ -142,7 +143,7 @@ class IndexedSource(BuiltInSource):
             ]
 
         for first in range(0, count, _SPANS_AT_ONCE):
-            yield from self._catalog.mending(read, [(file, first)])
+            yield from self._catalog.mending(functools.partial(read, first), [file])
 
     def _all_records(self, file: int, *, is_kept: bool) -> Iterator[Record]:
         with contents(self.files[file], self.may_be_compressed, is_kept=is_kept) as (stream, _):

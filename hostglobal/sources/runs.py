@@ -1,15 +1,32 @@
 """Documents whose tokens lie end to end in each file, so that any run of them can be read."""
 
 import abc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
 from hostglobal.sources.source import BuiltInSource
 from hostglobal.storage.files import File
-from hostglobal.storage.ranges import read_ranges
+from hostglobal.storage.ranges import read_joined
 
-Run = tuple[int, int, int]  # an extent's number, a token's place in that, and how many to read
+
+class Runs(NamedTuple):
+    """Of each: its extent's number, its first token's place in that, and how many it has."""
+
+    extents: np.ndarray
+    starts: np.ndarray
+    counts: np.ndarray
+
+    def select(self, rows: np.ndarray) -> "Runs":
+        return Runs(self.extents[rows], self.starts[rows], self.counts[rows])
+
+
+class Found(NamedTuple):
+    """Values that are not to be written to, and where each run starts among them."""
+
+    values: np.ndarray
+    starts: np.ndarray
 
 
 class FlatTokens(BuiltInSource):
@@ -22,17 +39,11 @@ class FlatTokens(BuiltInSource):
         """Of each document."""
 
     @abc.abstractmethod
-    def read_runs(self, runs: Sequence[Run], *, flags: bool = False) -> list[np.ndarray]:
-        """Tokens as they are stored, or their flags, not to be written to."""
+    def read_runs(self, runs: Runs, *, flags: bool = False) -> Found:
+        """Tokens, or their flags. There is a run, and none is empty."""
 
 
-def read_runs(
-    runs: Sequence[Run], file_of: Callable[[int], File], dtype_of: Callable[[int], str]
-) -> list[np.ndarray]:
-    files = {n: (file_of(n), np.dtype(dtype_of(n))) for n in {run[0] for run in runs}}
-    wanted = []
-    for number, start, count in runs:
-        file, dtype = files[number]
-        wanted.append((file, start * dtype.itemsize, count * dtype.itemsize))
-    found = read_ranges(wanted, often=True)
-    return [np.frombuffer(data, files[run[0]][1]) for data, run in zip(found, runs)]
+def read_runs(runs: Runs, file_of: Callable[[int], File], dtype: str | np.dtype) -> Found:
+    width = np.dtype(dtype).itemsize
+    data, places = read_joined(file_of, runs.extents, runs.starts * width, runs.counts * width)
+    return Found(np.frombuffer(data, dtype), places // width)

@@ -79,10 +79,15 @@ class Source(abc.ABC):
     def extent_starts(self) -> np.ndarray:
         return np.cumsum([0, *(extent.examples for extent in self.extents)])
 
-    def places(self, indices: np.ndarray) -> list[tuple[int, int]]:
+    def in_extents(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The number of each example's extent, and its own within that."""
-        numbers = self.extent_starts.searchsorted(indices, side="right") - 1
-        return list(zip(numbers.tolist(), (indices - self.extent_starts[numbers]).tolist()))
+        extents = self.extent_starts.searchsorted(indices, side="right") - 1
+        return extents, indices - self.extent_starts[extents]
+
+    def places(self, indices: np.ndarray) -> list[tuple[int, int]]:
+        """The same, as pairs."""
+        extents, numbers = self.in_extents(indices)
+        return list(zip(extents.tolist(), numbers.tolist()))
 
     def origins(self, indices: np.ndarray) -> list[list[dict[str, Any]]]:
         """The records that each example is made from, as `describe` gives them."""

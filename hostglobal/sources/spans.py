@@ -71,6 +71,15 @@ def unpacked(row: bytes, number: int) -> Span:
     raise damaged_entry()
 
 
+def unpacked_rows(rows: np.ndarray, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The starts and sizes in many rows of bytes, which have no notes and may be written to."""
+    columns = rows.view(_COLUMNS)[:, 0]
+    crcs, columns["check"] = columns["check"].copy(), numbers
+    if (crc_of_rows(rows) != crcs).any():
+        raise damaged_entry()
+    return columns["start"].astype(np.int64), columns["size"].astype(np.int64)
+
+
 def damaged_entry() -> SourceError:
     return SourceError("an entry in the cache is damaged, and stays so. Empty HOSTGLOBAL_CACHE.")
 

@@ -23,8 +23,11 @@ from concurrent.futures import Future
 from typing import Any, BinaryIO, TypeVar
 
 import jax
+import numpy as np
+from numpy.typing import ArrayLike
 
 from hostglobal.errors import SourceError
+from hostglobal.grouping import rows_by_value
 from hostglobal.storage import background
 from hostglobal.storage.cache import Cache
 from hostglobal.storage.files import File
@@ -40,7 +43,6 @@ _LOOKS_AT_ONCE = 32
 
 # From a file's number to a summary and a table.
 Scan = Callable[[int], tuple[dict[str, Any], bytes]]
-Place = TypeVar("Place", bound=tuple[Any, ...])
 Value = TypeVar("Value")
 
 
@@ -128,27 +130,27 @@ class Catalog:
             yield draft
             self._cache.write(self._names[number] + suffix, draft)
 
-    def mending(
-        self, read: Callable[[Sequence[Place]], list[Value]], places: Sequence[Place]
-    ) -> list[Value]:
-        """What `read` finds at these places, each of which opens with the number of an entry.
+    def mending(self, read: Callable[[np.ndarray], Value], numbers: ArrayLike) -> Value:
+        """What `read` gives for all of some rows, each of which needs the entry of its number.
 
-        One that turns out to be damaged or gone is built again.
+        If that fails, each entry's rows are tried alone, and one that is at fault is built again.
         """
+        numbers = np.asarray(numbers)
         with contextlib.suppress(SourceError):
-            return read(places)
-        if len(numbers := {place[0] for place in places}) == 1:
-            self._rebuild(*numbers)
-            return read(places)
-        each = {n: iter(self.mending(read, [p for p in places if p[0] == n])) for n in numbers}
-        return [next(each[place[0]]) for place in places]
+            return read(np.arange(len(numbers)))
+        for number, rows in rows_by_value(numbers):
+            try:
+                read(rows)
+            except SourceError:
+                self._rebuild(number)
+        return read(np.arange(len(numbers)))
 
     def _rebuild(self, number: int) -> None:
         self._opened = {key: file for key, file in self._opened.copy().items() if key[0] != number}
         if (entry := self._build(number))[0] != self.summaries[number]:
             raise SourceError(
                 f"{self._names[number]} in the cache was lost, and is not the same when it is "
-                "built again. Use the same versions of libraries on every host, and empty the cache."
+                "built again. Use the same versions of libraries everywhere, and empty the cache."
             )
         self._entries[number] = entry
 

@@ -1,6 +1,7 @@
 """A file on a local or mounted disk."""
 
 import contextlib
+import itertools
 import mmap
 import os
 import stat
@@ -81,22 +82,16 @@ class LocalFile(File):
         try:
             descriptor = os.open(self.name, os.O_RDONLY)
             try:
-                return [_read_fully(descriptor, *each) for each in zip(starts, sizes)]
+                found = list(map(os.pread, itertools.repeat(descriptor), sizes, starts))
+                if sum(map(len, found)) == sum(sizes):
+                    return found
+                return [_read_rest(descriptor, *each) for each in zip(found, starts, sizes)]
             finally:
                 os.close(descriptor)
         except OSError as error:
             raise _unreadable(self.name, error) from None
         finally:
             self.check()
-
-    def read_mapped(self, starts: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
-        """As `read`, with no call to the system for each range."""
-        if (whole := self.mapped_if_cheap(len(starts))) is None:
-            return self.read(starts, sizes)
-        memory = whole.data
-        found = [memory[start : start + size].tobytes() for start, size in zip(starts, sizes)]
-        self.check()
-        return found
 
     def handle(self, opener: Callable[["LocalFile"], Any]) -> Any:
         """What `opener` makes of the file, kept for as long as the limit on open files allows."""
@@ -126,8 +121,7 @@ class LocalFile(File):
         return memory, np.frombuffer(memory, np.uint8)
 
 
-def _read_fully(descriptor: int, start: int, size: int) -> bytes:
-    data = os.pread(descriptor, size, start)
+def _read_rest(descriptor: int, data: bytes, start: int, size: int) -> bytes:
     while len(data) < size and (more := os.pread(descriptor, size - len(data), start + len(data))):
         data += more  # one call gives at most 2 GiB
     return data

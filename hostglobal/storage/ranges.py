@@ -1,33 +1,66 @@
 """A step's bytes, from many files at once."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
+from hostglobal.errors import SourceError
+from hostglobal.grouping import rows_by_value
 from hostglobal.storage.files import File
 from hostglobal.storage.local import LocalFile
-from hostglobal.storage.remote import RemoteFile, read_together
+from hostglobal.storage.remote import read_together
 
 Range = tuple[File, int, int]  # a start and a size
 
 
-def read_ranges(wanted: Sequence[Range], *, often: bool = False) -> list[bytes]:
-    """Local files that are read `often`, in small pieces, are worth mapping."""
+def read_ranges(wanted: Sequence[Range]) -> list[bytes]:
     found = [b""] * len(wanted)
-    remote: list[tuple[int, tuple[RemoteFile, int, int]]] = []
+    remote: list[tuple[int, Any]] = []
     local: dict[File, list[int]] = {}
     for i, (file, start, size) in enumerate(wanted):
-        if isinstance(file, RemoteFile):
+        if file.is_remote:
             remote.append((i, (file, start, size)))
         else:
             local.setdefault(file, []).append(i)
     for (i, _), data in zip(remote, read_together([each for _, each in remote]) if remote else ()):
         found[i] = data
     for file, rows in local.items():
-        read = file.read_mapped if often and isinstance(file, LocalFile) else file.read
-        for i, data in zip(rows, read([wanted[i][1] for i in rows], [wanted[i][2] for i in rows])):
+        starts, sizes = [wanted[i][1] for i in rows], [wanted[i][2] for i in rows]
+        for i, data in zip(rows, file.read(starts, sizes)):
             found[i] = data
     return found
+
+
+def read_joined(
+    file_of: Callable[[int], File], numbers: np.ndarray, starts: np.ndarray, sizes: np.ndarray
+) -> tuple[bytes, np.ndarray]:
+    """Many small ranges of the files with those `numbers`, and where each lies in the result.
+
+    Ranges that touch are read as one.
+    """
+    order = np.lexsort((starts, numbers))
+    numbers, starts = numbers[order], starts[order]
+    # On one line, on which the files lie apart.
+    shift = np.cumsum(np.diff(numbers, prepend=0) != 0) * (int((starts + sizes[order]).max()) + 1)
+    stops = np.maximum.accumulate(starts + sizes[order] + shift) - shift
+    is_first = starts + shift > np.append(-1, (stops + shift)[:-1])
+    firsts, spans = np.flatnonzero(is_first), np.cumsum(is_first) - 1
+    begins, lengths = starts[firsts], np.append(stops[firsts[1:] - 1], stops[-1]) - starts[firsts]
+    groups = [
+        (file_of(number), begins[own].tolist(), lengths[own].tolist())
+        for number, own in rows_by_value(numbers[firsts])
+    ]
+    if any(file.is_remote for file, _, _ in groups):
+        found = read_ranges([(file, a, b) for file, *both in groups for a, b in zip(*both)])
+    else:
+        found = [data for file, *both in groups for data in file.read(*both)]
+    if len(joined := b"".join(found)) != lengths.sum():
+        short = next(file for file, a, b in groups if a[-1] + b[-1] > file.size)
+        raise SourceError(f"{short.name} is cut short. Write or copy it again.")
+    places = np.empty_like(starts)
+    places[order] = (np.cumsum(lengths) - lengths - begins)[spans] + starts
+    return joined, places
 
 
 def read_rows(

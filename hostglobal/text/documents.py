@@ -2,14 +2,14 @@
 
 import array
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from hostglobal.arrays.dtypes import convert
 from hostglobal.errors import SourceError, suggest
-from hostglobal.sources.runs import FlatTokens
+from hostglobal.sources.runs import FlatTokens, Found, Runs
 from hostglobal.sources.source import Source
 
 _USUAL_MASK = "loss_mask"
@@ -64,12 +64,12 @@ class Documents:
         indices: np.ndarray = self.source.extent_starts[segments.extents] + segments.documents
         return indices
 
-    def read(self, segments: Segments, has_flags: bool) -> tuple[list[np.ndarray], list[Any]]:
+    def read(self, segments: Segments, has_flags: bool) -> tuple[Found, Found | None]:
         """Each segment's tokens, and their flags."""
         distinct, which = np.unique(self.indices_of(segments), return_inverse=True)
         places = self.source.places(distinct)
         found = [self._parts(x, *at) for x, at in zip(self.source.examples_at(distinct), places)]
-        all_tokens, all_flags = [], []
+        all_tokens, all_flags = list[np.ndarray](), list[Any]()
         columns = which, segments.lengths, segments.starts, segments.starts + segments.tokens
         for i, length, start, stop in zip(*(each.tolist() for each in columns)):
             tokens, flags = found[i]
@@ -81,7 +81,9 @@ class Documents:
                 )
             all_tokens.append(tokens[start:stop])
             all_flags.append(None if flags is None else flags[start:stop])
-        return all_tokens, all_flags
+        starts = np.cumsum(segments.tokens) - segments.tokens
+        joined = Found(np.concatenate(all_tokens, dtype=np.int32, casting="unsafe"), starts)
+        return joined, Found(np.concatenate(all_flags), starts) if has_flags else None
 
     def _parts(self, example: Any, extent: int, number: int) -> tuple[np.ndarray, Any]:
         """Its tokens, and their flags or None."""
@@ -133,10 +135,9 @@ class FlatDocuments(Documents):
     def measure(self, extent: int) -> Measured:
         return Measured(self.source.lengths(extent), self.source.has_flags, 0)
 
-    def read(self, segments: Segments, has_flags: bool) -> tuple[list[np.ndarray], list[Any]]:
-        columns = segments.extents, segments.offsets + segments.starts, segments.tokens
-        runs: Sequence[Any] = list(zip(*(each.tolist() for each in columns)))
-        flags = self.source.read_runs(runs, flags=True) if has_flags else []
+    def read(self, segments: Segments, has_flags: bool) -> tuple[Found, Found | None]:
+        runs = Runs(segments.extents, segments.offsets + segments.starts, segments.tokens)
+        flags = self.source.read_runs(runs, flags=True) if has_flags else None
         return self.source.read_runs(runs), flags
 
 

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from hostglobal import arguments
-from hostglobal.arrays import buffers
 from hostglobal.digest import digest_of, digest_of_arrays
 from hostglobal.errors import ConfigError, SourceError
 from hostglobal.progress import progress_bar
@@ -17,6 +16,7 @@ from hostglobal.sources.source import BuiltInSource, Extent
 from hostglobal.storage.catalog import Catalog
 from hostglobal.text import plan_files, plans
 from hostglobal.text.documents import Segments, documents_of
+from hostglobal.text.rows import make_rows
 
 logger = logging.getLogger("hostglobal")
 
@@ -24,7 +24,6 @@ METHODS = ("concat", "fit")
 TOO_LONG = ("error", "split", "truncate", "drop")
 LONGEST_ROW = 1 << 24
 _COUNTS = ("documents", "rows", "split", "truncated", "dropped", "empty")
-_INT32, _BOOL = np.dtype(np.int32), np.dtype(bool)
 _BYTES_A_PAIR = 17  # in a row
 
 
@@ -168,7 +167,7 @@ class Pack(BuiltInSource):
 
     def _segments(self, indices: np.ndarray) -> tuple[np.ndarray, Segments]:
         """How many each of these rows has, and all of them."""
-        return plan_files.segments_at(self._catalog, self.places(indices))
+        return plan_files.segments_at(self._catalog, *self.in_extents(indices))
 
     def expect(self, indices: np.ndarray, epochs: np.ndarray) -> None:
         if self.blocks is not None:
@@ -179,38 +178,8 @@ class Pack(BuiltInSource):
             raise IndexError("a Pack cannot read an empty batch.")
         counts, segments = self._segments(indices)
         tokens, flags = self._documents.read(segments, self._has_flags)
-        pairs, firsts = segments.tokens - 1, np.cumsum(counts) - counts
-        rooms = self._seq_len - np.add.reduceat(pairs, firsts)
-        gaps = np.flatnonzero(rooms)  # the rows that end in padding
-        # Where each run of padding goes among the segments.
-        places = (firsts + counts)[gaps] + np.arange(len(gaps))
-        is_real = np.ones(len(pairs) + len(gaps), bool)
-        is_real[places] = False
-        sizes, ids = np.zeros((2, len(is_real)), np.int64)
-        sizes[is_real], sizes[places] = pairs, rooms[gaps]
-        ids[is_real] = np.arange(1, len(pairs) + 1) - np.repeat(firsts, counts)
-        shape = len(indices), self._seq_len
-        layout = list(zip(is_real.tolist(), sizes.tolist()))
-
-        def joined(parts: list[np.ndarray], filler: int, dtype: np.dtype = _INT32) -> np.ndarray:
-            out, each = buffers.empty(shape, dtype), iter(parts)
-            padding = np.full(rooms.max(), filler, dtype)
-            pieces = [next(each) if real else padding[:size] for real, size in layout]
-            np.concatenate(pieces, out=out.reshape(-1), casting="unsafe")
-            return out
-
-        counting = np.arange(pairs.max(), dtype=_INT32)
-        segment_ids = np.repeat(ids.astype(_INT32), sizes).reshape(shape)
-        batch = {
-            "inputs": joined([x[:-1] for x in tokens], self._pad_id),
-            "targets": joined([x[1:] for x in tokens], self._pad_id),
-            "segment_ids": segment_ids,
-            "positions": joined([counting[:count] for count in pairs.tolist()], 0),
-            "loss_mask": joined([x[1:] for x in flags], 0, _BOOL)
-            if self._has_flags
-            else np.greater(segment_ids, 0, out=buffers.empty(shape, _BOOL)),
-        }
-        return Columns(batch, len(indices))
+        rows = make_rows(counts, segments.tokens - 1, tokens, flags, self._seq_len, self._pad_id)
+        return Columns(rows, len(indices))
 
     def origins(self, indices: np.ndarray) -> list[list[dict[str, Any]]]:
         counts, segments = self._segments(indices)

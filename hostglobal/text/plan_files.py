@@ -4,15 +4,13 @@ First comes an index (`sources/spans.py`) of each row's first segment and number
 come the segments, each as `_SEGMENT`, whose `check` is a CRC-32 of all before it.
 """
 
-from collections.abc import Sequence
-
 import numpy as np
 
-from hostglobal.sources.spans import ROW, Spans, crc_of_rows, damaged_entry, unpacked
+from hostglobal.sources.spans import ROW, Spans, crc_of_rows, damaged_entry, unpacked_rows
 from hostglobal.storage.catalog import Catalog
-from hostglobal.storage.ranges import read_ranges
+from hostglobal.storage.ranges import read_joined
 from hostglobal.text.documents import Segments
-from hostglobal.text.plans import Plan
+from hostglobal.text.plans import Plan, pieces
 
 PLAN_VERSION = 1
 _FIELDS = ("document", "length", "start", "pairs", "check")
@@ -31,29 +29,32 @@ def packed(plan: Plan, lengths: np.ndarray) -> tuple[int, bytes]:
     return len(counts), index.tobytes() + segments.tobytes()
 
 
-def segments_at(catalog: Catalog, places: Sequence[tuple[int, int]]) -> tuple[np.ndarray, Segments]:
-    """For these extents and rows, how many segments each has, and all of those."""
-
-    def read(places: Sequence[tuple[int, int]]) -> list[bytes]:
-        tables = {extent: catalog.table(extent) for extent in {extent for extent, _ in places}}
-        index = [(tables[n][0], tables[n][1] + row * ROW.size, ROW.size) for n, row in places]
-        wanted = []
-        for (extent, row), data in zip(places, read_ranges(index, often=True)):
-            (file, start), (first, count, _) = tables[extent], unpacked(data, row)
-            start += catalog.summaries[extent]["rows"] * ROW.size
-            wanted.append((file, start + first * _SEGMENT.itemsize, count * _SEGMENT.itemsize))
-        found = read_ranges(wanted, often=True)
-        segments = np.frombuffer(b"".join(found), _SEGMENT)
-        if (segments["check"] != _checks(segments)).any():
-            raise damaged_entry()
-        return found
-
-    rows = catalog.mending(read, places)
-    counts = np.array([len(row) for row in rows]) // _SEGMENT.itemsize
-    table = np.frombuffer(b"".join(rows), _SEGMENT)
+def segments_at(
+    catalog: Catalog, extents: np.ndarray, rows: np.ndarray
+) -> tuple[np.ndarray, Segments]:
+    """For these rows of these extents, how many segments each has, and all of those."""
+    counts, table = catalog.mending(lambda some: _read(catalog, extents[some], rows[some]), extents)
     document, length, start, pairs = (table[name].astype(np.int64) for name in _FIELDS[:-1])
-    extents = np.repeat([extent for extent, _ in places], counts)
-    return counts, Segments(extents, document, length, table["offset"], start, pairs + 1)
+    owners = np.repeat(extents, counts)
+    return counts, Segments(owners, document, length, table["offset"], start, pairs + 1)
+
+
+def _read(catalog: Catalog, extents: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    distinct, which = np.unique(extents, return_inverse=True)
+    files, starts = zip(*map(catalog.table, distinct.tolist()))
+    sizes = np.array([catalog.summaries[n]["rows"] * ROW.size for n in distinct.tolist()])
+    wanted = np.array(starts)[which] + rows * ROW.size
+    data, places = read_joined(files.__getitem__, which, wanted, np.full_like(rows, ROW.size))
+    index = np.frombuffer(data, np.uint8).reshape(-1, ROW.size)[places // ROW.size]
+    firsts, counts = unpacked_rows(index, rows)
+    width = _SEGMENT.itemsize
+    wanted = (sizes + starts)[which] + firsts * width
+    data, places = read_joined(files.__getitem__, which, wanted, counts * width)
+    owners, ranks = pieces(counts)
+    segments = np.frombuffer(data, _SEGMENT).take(places[owners] // width + ranks)
+    if (segments["check"] != _checks(segments)).any():
+        raise damaged_entry()
+    return counts, segments
 
 
 def _checks(segments: np.ndarray) -> np.ndarray:

@@ -32,7 +32,7 @@ def concat(lengths: np.ndarray, seq_len: int) -> Plan:
     pairs = pairs_of(lengths)
     stops = np.cumsum(pairs)
     begins = stops - pairs
-    documents, ranks = _pieces(np.where(pairs, (stops - 1) // seq_len - begins // seq_len + 1, 0))
+    documents, ranks = pieces(np.where(pairs, (stops - 1) // seq_len - begins // seq_len + 1, 0))
     begins = begins[documents]
     rows = begins // seq_len + ranks
     firsts = np.maximum(begins, rows * seq_len)
@@ -47,7 +47,7 @@ def fit(lengths: np.ndarray, seq_len: int, too_long: str, max_segments: int | No
     pairs = pairs_of(lengths)
     if too_long in ("truncate", "drop"):
         pairs[pairs > seq_len] = seq_len if too_long == "truncate" else 0
-    documents, ranks = _pieces(-(-pairs // seq_len))
+    documents, ranks = pieces(-(-pairs // seq_len))
     starts = ranks * seq_len
     sizes = np.minimum(pairs[documents] - starts, seq_len)
     # A row goes by its first segment. A full segment is a row by itself.
@@ -83,7 +83,7 @@ def _best_fit(sizes: list[int], seq_len: int, max_segments: int | None) -> list[
     return ages
 
 
-def _pieces(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For documents that have so many pieces, each piece's document and its rank in that."""
-    documents = np.repeat(np.arange(len(counts)), counts)
-    return documents, np.arange(len(documents)) - (np.cumsum(counts) - counts)[documents]
+def pieces(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For wholes that have so many pieces, each piece's whole and its rank in that."""
+    wholes = np.repeat(np.arange(len(counts)), counts)
+    return wholes, np.arange(len(wholes)) - (np.cumsum(counts) - counts)[wholes]

@@ -7,6 +7,7 @@ CRC-32s of the tokens, the documents' lengths and the flags.
 
 import collections
 import contextlib
+import functools
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -22,12 +23,12 @@ from hostglobal.sources.adapters import as_finite_source
 from hostglobal.sources.examples import Deferred, Examples
 from hostglobal.sources.formats import megatron
 from hostglobal.sources.indexed import Record
-from hostglobal.sources.runs import FlatTokens, Run, read_runs
+from hostglobal.sources.runs import FlatTokens, Found, Runs, read_runs
 from hostglobal.sources.source import BuiltInSource, Source
 from hostglobal.sources.spans import damaged_entry
 from hostglobal.storage.catalog import Catalog
 from hostglobal.storage.files import File
-from hostglobal.storage.ranges import read_ranges
+from hostglobal.storage.ranges import read_joined
 from hostglobal.text.tokenizer import Tokenizer, load_tokenizer
 
 TOKENS_VERSION = 1
@@ -99,9 +100,9 @@ class TokenizedSource(FlatTokens):
             counts = [each.examples for each in self.extents]
             found = self._catalog.fill(waits=False, on_found=lambda n: self._advance(counts[n]))
         self._advance = int
-        self._tokens: list[int] = [summary["tokens"] for summary in found]
-        self.token_count = sum(self._tokens)
-        self.outline = digest_of([counts, self._tokens, self.has_flags])
+        self._tokens = np.array([summary["tokens"] for summary in found])
+        self.token_count = int(self._tokens.sum())
+        self.outline = digest_of([counts, self._tokens.tolist(), self.has_flags])
         self.remote_bytes = self.token_count * self._width * self._catalog.is_remote
 
     def __len__(self) -> int:
@@ -114,50 +115,49 @@ class TokenizedSource(FlatTokens):
     # Reading.
 
     def _file(self, extent: int, suffix: str) -> File:
-        count, tokens = self.extents[extent].examples, self._tokens[extent]
+        count, tokens = self.extents[extent].examples, int(self._tokens[extent])
         index = megatron.offset_place(count, 2 * count + 1)
         size = {".bin": tokens * self._width, ".mask": tokens, ".idx": index}[suffix]
         return self._catalog.beside(extent, suffix, size)
 
     def lengths(self, extent: int) -> np.ndarray:
-        def read(_: object) -> list[np.ndarray]:
-            size = self._tokens[extent] * self._width
-            return [
-                np.diff(megatron.read_index(self._file(extent, ".idx"), size)[1]) // self._width
-            ]
+        def read(_: object) -> np.ndarray:
+            size = int(self._tokens[extent]) * self._width
+            return np.diff(megatron.read_index(self._file(extent, ".idx"), size)[1]) // self._width
 
-        return self._catalog.mending(read, [(extent,)])[0]
+        return self._catalog.mending(read, [extent])
 
-    def read_runs(self, runs: Sequence[Run], *, flags: bool = False) -> list[np.ndarray]:
+    def read_runs(self, runs: Runs, *, flags: bool = False) -> Found:
         suffix, dtype = (".mask", "?") if flags else (".bin", self.tokenizer.dtype)
+        file_of = functools.partial(self._file, suffix=suffix)
         return self._catalog.mending(
-            lambda some: read_runs(some, lambda n: self._file(n, suffix), lambda _: dtype), runs
+            lambda some: read_runs(runs.select(some), file_of, dtype), runs.extents
         )
 
-    def _runs(self, places: Sequence[tuple[int, int]]) -> list[Run]:
-        wanted = [
-            (self._file(n, ".idx"), megatron.offset_place(self.extents[n].examples, i), 16)
-            for n, i in places
-        ]
-        edges = np.frombuffer(b"".join(read_ranges(wanted, often=True)), "<i8") // self._width
-        runs = []
-        for (extent, number), (start, stop) in zip(places, edges.reshape(-1, 2).tolist()):
-            stop = self._tokens[extent] if number + 1 == self.extents[extent].examples else stop
-            if not 0 <= start <= stop <= self._tokens[extent]:
-                raise damaged_entry()
-            runs.append((extent, start, stop - start))
-        return runs
+    def _runs(self, extents: np.ndarray, numbers: np.ndarray) -> Runs:
+        counts, totals = np.diff(self.extent_starts)[extents], self._tokens[extents]
+        wanted, sizes = megatron.offset_place(counts, numbers), np.full_like(numbers, 16)
+        data, at = read_joined(functools.partial(self._file, suffix=".idx"), extents, wanted, sizes)
+        edges = np.frombuffer(data, "<i8") // self._width
+        starts, stops = edges[at // 8], np.where(numbers + 1 == counts, totals, edges[at // 8 + 1])
+        if ((starts < 0) | (stops < starts) | (totals < stops)).any():
+            raise damaged_entry()
+        return Runs(extents, starts, stops - starts)
 
     def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Deferred:
-        places = self.places(indices)
-        runs = self._catalog.mending(self._runs, places)
-
-        def read(flags: bool) -> list[bytes]:
-            found = iter(self.read_runs([run for run in runs if run[2]], flags=flags))
-            return [next(found).tobytes() if run[2] else b"" for run in runs]
-
-        both = zip(places, read(False), read(True) if self.has_flags else [b""] * len(runs))
-        return Deferred(self._decode, [Record(*place, *data) for place, *data in both])
+        if not len(indices):
+            raise IndexError("a source of tokens cannot read an empty batch.")
+        extents, numbers = self.in_extents(indices)
+        runs = self._catalog.mending(lambda some: self._runs(extents[some], numbers[some]), extents)
+        filled, stored = np.flatnonzero(runs.counts), [[b"", b""] for _ in indices]
+        for kind in range(1 + self.has_flags) if len(filled) else ():
+            values, starts = self.read_runs(runs.select(filled), flags=bool(kind))
+            for row, start in zip(filled.tolist(), starts.tolist()):
+                stored[row][kind] = values[start : start + runs.counts[row]].tobytes()
+        each = zip(extents.tolist(), numbers.tolist(), stored)
+        return Deferred(
+            self._decode, [Record(n, i, tokens, flags) for n, i, (tokens, flags) in each]
+        )
 
     def _decode(self, records: Sequence[Record]) -> Examples:
         return Examples(
@@ -230,24 +230,21 @@ class TokenizedSource(FlatTokens):
 
     def _encode(self, extent: int, first: int, texts: list[str]) -> _Encoded:
         try:
-            tokens, lengths = self.tokenizer.encode(texts)
+            encoded = self.tokenizer.encode(texts)
         except Exception:
             self._blame(extent, first, texts)
             raise
-        pieces = np.empty((len(texts) // len(self._columns), len(self._flags)), np.int64)
-        pieces[:, 0], pieces[:, -1] = self._bos is not None, self._eos is not None
-        pieces[:, 1:-1] = lengths.reshape(len(pieces), -1)
-        totals = pieces.sum(1)
-        ends = np.cumsum(totals)
-        joined, is_text = np.empty(ends[-1], tokens.dtype), np.ones(ends[-1], bool)
-        for token, places in ((self._bos, ends - totals), (self._eos, ends - 1)):
-            if token is not None:
-                joined[places], is_text[places] = token, False
-        joined[is_text] = tokens
-        flags = np.zeros(0, bool)
-        if self.has_flags:
-            flags = np.repeat(np.tile(self._flags, len(pieces)), pieces.ravel())
-        return joined, totals, flags
+        # The pieces of each document: its bos, its columns and its eos.
+        width, columns = len(self._flags), len(self._columns)
+        bos, eos = (np.array([] if x is None else [x], np.int64) for x in (self._bos, self._eos))
+        pieces = ([bos] * (1 + columns) + [eos]) * (len(texts) // columns)
+        for column in range(columns):
+            pieces[1 + column :: width] = encoded[column::columns]
+        sizes = np.fromiter(map(len, pieces), np.int64, len(pieces))
+        tokens = np.concatenate(pieces, dtype=self.tokenizer.dtype, casting="unsafe")
+        flags = np.tile(self._flags, len(pieces) // width)
+        flags = np.repeat(flags, sizes) if self.has_flags else flags[:0]
+        return tokens, sizes.reshape(-1, width).sum(1), flags
 
     def _blame(self, extent: int, first: int, texts: list[str]) -> None:
         for i, text in enumerate(texts):

@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import itertools
 import json
 import numbers
 import os
@@ -30,7 +29,7 @@ class Tokenizer:
         spec = json.loads(text) | {"truncation": None, "padding": None, "post_processor": None}
         if spec["model"].get("dropout"):
             spec["model"]["dropout"] = None
-        plain = json.dumps(spec)
+        plain = json.dumps(spec, sort_keys=True)
         loaded = library.Tokenizer.from_str(plain)
         self._text = text
         self._added = [token["content"] for token in spec.get("added_tokens") or ()]
@@ -61,17 +60,13 @@ class Tokenizer:
             )
         return int(token)
 
-    def encode(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
-        """The tokens of all, end to end, and how many each has. It uses every core."""
+    def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """The tokens of each. It uses every core."""
         if self._is_compiled:
             found = self._inner.encode_batch(texts, add_special_tokens=False)
-            lengths = np.fromiter(map(len, found), np.int64, len(found))
-            ids = [np.from_dlpack(each.ids_dlpack) for each in found]
-            return np.concatenate(ids, dtype=self.dtype, casting="unsafe"), lengths
+            return [np.from_dlpack(each.ids_dlpack) for each in found]
         found = self._inner.encode_batch_fast(texts, add_special_tokens=False)
-        lengths = np.fromiter(map(len, found), np.int64, len(found))
-        every = itertools.chain.from_iterable(each.ids for each in found)
-        return np.fromiter(every, self.dtype, lengths.sum()), lengths
+        return [np.array(each.ids, np.int64) for each in found]
 
     def decode(self, tokens: np.ndarray) -> str:
         return str(self._inner.decode(tokens.tolist(), skip_special_tokens=False))

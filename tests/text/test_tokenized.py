@@ -125,7 +125,7 @@ def test_what_is_no_text_is_an_error_with_its_file_and_record(tmp_path, tokenize
         ({"eos": "<|endoftxt|>"}, hg.ConfigError, "Did you mean .*endoftext"),
         ({"eos": 10**6}, hg.ConfigError, "an id from 0 to"),
         ({"bos": True}, hg.ConfigError, "bos must be"),
-        ({"column": "txt"}, hg.SourceError, 'record 0 of .*0.parquet.*Did you mean "text"'),
+        ({"column": "txt"}, hg.SourceError, 'record 0 of .*[01].parquet.*Did you mean "text"'),
         ({"train_on": "answer"}, hg.ConfigError, "column does not"),
         ({"tokenizer": 5}, hg.ConfigError, "backend_tokenizer"),
         ({"tokenizer": "./missing.json"}, hg.SourceError, "missing.json is missing"),

@@ -12,9 +12,10 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from hostglobal.errors import SourceError
+from hostglobal.grouping import rows_by_value
 from hostglobal.sources.formats.magic import another_format
 from hostglobal.sources.indexed import IndexedSource, Record
-from hostglobal.sources.runs import FlatTokens, Run, read_runs
+from hostglobal.sources.runs import FlatTokens, Found, Runs, read_runs
 from hostglobal.sources.source import BuiltInSource
 from hostglobal.sources.spans import Spans
 from hostglobal.storage.files import File, Paths
@@ -23,6 +24,7 @@ from hostglobal.storage.listing import each_of, find
 _HEADER = struct.Struct("<9sQBQQ")
 _MAGIC = b"MMIDIDX\0\0"
 _DTYPES = {1: "<u1", 2: "<i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 
 def documents(paths: Paths) -> BuiltInSource:
@@ -46,6 +48,7 @@ class DocumentSource(IndexedSource, FlatTokens):
         self._dtypes: dict[int, str] = {}
         super().__init__("documents", bins, companions=indexes)
         self._dtypes = dict(enumerate(summary["dtype"] for summary in self.summaries))
+        self._kinds = np.array([_CODES[dtype] for dtype in self._dtypes.values()])
 
     def scan(self, number: int, stream: BinaryIO, summary: dict[str, Any]) -> Spans:
         dtype, edges = read_index(self._indexes[number], self.files[number].size)
@@ -56,15 +59,18 @@ class DocumentSource(IndexedSource, FlatTokens):
         dtype, edges = read_index(self._indexes[extent], self.files[extent].size)
         return np.diff(edges) // np.dtype(dtype).itemsize
 
-    def read_runs(self, runs: Sequence[Run], *, flags: bool = False) -> list[np.ndarray]:
-        found = read_runs(runs, self.files.__getitem__, self._dtypes.__getitem__)
-        for (file, start, _), tokens in zip(runs, found):
+    def read_runs(self, runs: Runs, *, flags: bool = False) -> Found:
+        parts, starts = list[np.ndarray](), np.empty_like(runs.starts)
+        for kind, rows in rows_by_value(self._kinds[runs.extents]):
+            own = runs.select(rows)
+            tokens, places = read_runs(own, self.files.__getitem__, _DTYPES[kind])
             if not _are_ids(tokens):
-                raise SourceError(
-                    f"{self.files[file].name} has a value that is no token id, from token {start} "
-                    "on. Write or copy it again."
-                )
-        return found
+                each = zip(own.extents, places, places + own.counts)
+                file = next(self.files[n] for n, a, b in each if not _are_ids(tokens[a:b]))
+                raise SourceError(f"{file.name} has a value that is no token id. Write it again.")
+            starts[rows] = places + sum(map(len, parts))
+            parts.append(tokens)
+        return Found(parts[0] if len(parts) == 1 else np.concatenate(parts), starts)
 
     def decode(self, record: Record) -> dict[str, np.ndarray]:
         tokens = np.frombuffer(record.data, self._dtypes[record.file])
@@ -112,7 +118,7 @@ def read_index(index: File, token_bytes: int) -> tuple[str, np.ndarray]:
     return _DTYPES[code], bounds[firsts]
 
 
-def offset_place(sequences: int, number: int) -> int:
+def offset_place(sequences: Any, number: Any) -> Any:
     """Where in an `.idx` the offset of a sequence lies."""
     return _HEADER.size + 4 * sequences + 8 * number
 
@@ -123,8 +129,7 @@ class IndexWriter:
     def __init__(self, file: BinaryIO, dtype: str, count: int) -> None:
         self._file, self._count, self._width = file, count, np.dtype(dtype).itemsize
         self.documents = self.tokens = 0
-        code = next(code for code, name in _DTYPES.items() if name == dtype)
-        file.write(_HEADER.pack(_MAGIC, 1, code, count, count + 1))
+        file.write(_HEADER.pack(_MAGIC, 1, _CODES[dtype], count, count + 1))
         self._write(offset_place(count, count), np.zeros(1), "<i8")
 
     def add(self, lengths: np.ndarray) -> None:
