@@ -69,7 +69,7 @@ def small_leaves(rounds):
             samplers = {name: per_call(f, 200 // leaves) for name, f in contenders.items()}
             work = f"lift {leaves} × {dtype}{list(shape)}, {layout}"
             results += compare(
-                work, in_turns(samplers, rounds), {JAX: 2.5, HOST_LOCAL: 1.7, SPLIT: 7, FLOOR: None}
+                work, in_turns(samplers, rounds), {JAX: 2.5, HOST_LOCAL: 1.7, SPLIT: 7, FLOOR: 0.9}
             )
     return results
 

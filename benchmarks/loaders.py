@@ -154,7 +154,7 @@ def arrays_and_tokens(rounds, folder):
         if importlib.util.find_spec("torch"):
             by_example, by_batch = (sampler(with_torch, data, b, steps=20) for b in (False, True))
             peers["DataLoader by example, then JAX"] = by_example, 1
-            peers["DataLoader with a batch sampler, then JAX"] = by_batch, 1
+            peers["DataLoader with a batch sampler, then JAX"] = by_batch, 1.1
         else:
             print("skipping DataLoader, which needs torch")
         samplers = {peer: sample for peer, (sample, _) in peers.items()}

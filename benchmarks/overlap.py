@@ -17,9 +17,12 @@ STEP = 0.010
 def training_loop(rounds):
     """The step is a sleep: it stands for an accelerator, which leaves the cores free."""
     data = Rows()
+    return _beside_resident("a loop with a 10 ms step", lambda: ours(data.source), rounds)
 
+
+def _beside_resident(work, make, rounds):
     def loop(resident):
-        with ours(data.source) as loader:
+        with make() as loader:
             batch = next(loader)
             time.sleep(0.05)
             start = time.perf_counter()
@@ -30,7 +33,24 @@ def training_loop(rounds):
 
     peer = "the same loop on a resident batch"
     samples = in_turns({"hostglobal": lambda: loop(False), peer: lambda: loop(True)}, rounds)
-    return compare("a loop with a 10 ms step", samples, {peer: 1 / 1.02})
+    return compare(work, samples, {peer: 1 / 1.02})
+
+
+def ragged_loop(rounds):
+    """Each host has 64 rows a step, of which the longest is 128 to 2,048 tokens."""
+    lengths = np.minimum(np.random.default_rng(0).lognormal(4, 0.9, 20_000).astype(int), 2048)
+    source = {"tokens": [np.arange(n, dtype=np.int32) for n in lengths]}
+    pad, compiled = hg.Pad({"tokens": 0}, lengths=(128, 256, 512, 1024, 2048)), []
+
+    def make():
+        return ours(source, batch_size=64 * jax.process_count(), pad=pad)
+
+    step = jax.jit(lambda batch: compiled.append(batch["tokens"].shape[1]) or batch["tokens"] + 1)
+    with make() as loader:
+        widths = {step(next(loader)).shape[1] for _ in range(200)}
+    assert sorted(compiled) == sorted(widths)
+    work = f"a ragged loop with a 10 ms step ({len(widths)} lengths, {len(compiled)} compilations)"
+    return _beside_resident(work, make, rounds)
 
 
 def failing_together(rounds):
@@ -56,7 +76,7 @@ def failing_together(rounds):
 
 
 def run(rounds, _):
-    return training_loop(rounds) + failing_together(rounds) + latency(rounds)
+    return training_loop(rounds) + ragged_loop(rounds) + failing_together(rounds) + latency(rounds)
 
 
 def latency(rounds):

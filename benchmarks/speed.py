@@ -10,7 +10,7 @@ from pathlib import Path
 import jax
 
 import hostglobal as hg
-from benchmarks import buckets, cliffs, files, lift, loaders, overlap, scale, text
+from benchmarks import buckets, cliffs, files, lift, loaders, overlap, scale, text, transforms
 from benchmarks.timing import machine
 
 # Each group's packages beyond jax and numpy, and its comparisons.
@@ -23,6 +23,8 @@ GROUPS = {
     "cliffs": (["tensorflow_datasets"], cliffs.run),
     "files": (["datasets", "webdataset"], files.run),
 }
+# Each gives comparisons and further figures, and has all the cores.
+ON_ONE_HOST = {"text": text.run, "transforms": transforms.run}
 
 
 def measure(groups, rounds):
@@ -73,7 +75,7 @@ def chart(results, path):
 
 
 def main():
-    choices = [*GROUPS, "buckets", "text"]
+    choices = [*GROUPS, "buckets", *ON_ONE_HOST]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "--on",
@@ -97,19 +99,25 @@ def main():
             with tempfile.TemporaryDirectory() as folder:
                 results, report["buckets"] = buckets.run(Path(folder))
             report["results"] += results
-        if "text" in args.only:
-            with tempfile.TemporaryDirectory() as folder:
-                results, report["text"] = hg.testing.run_hosts(
-                    text.run, hosts=1, args=(args.rounds, Path(folder)), timeout=1800
-                )[0]
-            report["results"] += results
     else:
         if args.on == "cluster":
             jax.distributed.initialize()
         report = measure(*job)
         if jax.process_index():
             return
-    figures = [*report.get("memory", ()), *report.get("buckets", ()), *report.get("text", ())]
+    for name in (each for each in ON_ONE_HOST if each in args.only and args.on != "cluster"):
+        with tempfile.TemporaryDirectory() as folder:
+            run, job = ON_ONE_HOST[name], (args.rounds, Path(folder))
+            if args.on == "loopback":
+                results, report[name] = hg.testing.run_hosts(run, hosts=1, args=job, timeout=1800)[
+                    0
+                ]
+            else:
+                results, report[name] = run(*job)
+        report["results"] += results
+    figures = [
+        line for name in ("memory", "buckets", *ON_ONE_HOST) for line in report.get(name, ())
+    ]
     print(report["machine"], table(report["results"]), *figures, sep="\n")
     args.out.mkdir(parents=True, exist_ok=True)
     (args.out / "speed.json").write_text(json.dumps(report, indent=1))

@@ -1,6 +1,4 @@
 # yaml-language-server: $schema=schema.json
 mesh: {data: -1}
-partition:
-  image: full
-  rows: replicated
+partition: full
 batch_size: 128

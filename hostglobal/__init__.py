@@ -34,11 +34,13 @@ from hostglobal.order.blocks import Blocks
 from hostglobal.placement.gather import gather_to_host, to_numpy
 from hostglobal.placement.partial import to_partial
 from hostglobal.placement.reduce import all_reduce
+from hostglobal.placement.rows import own_rows
 from hostglobal.placement.scatter import empty_on_host, scatter_from_host
 from hostglobal.placement.shards import from_shards, local_shards
 from hostglobal.plan.partitions import BatchAxes, DataPartitionType
 from hostglobal.plan.trees import OnHost
 from hostglobal.streaming.iterator import GlobalIterator
+from hostglobal.streaming.ragged import Pad
 from hostglobal.text.pack import Pack
 
 __all__ = [
@@ -57,6 +59,7 @@ __all__ = [
     "Mix",
     "OnHost",
     "Pack",
+    "Pad",
     "PartitionError",
     "SourceError",
     "StateError",
@@ -77,6 +80,7 @@ __all__ = [
     "load_config",
     "local_shards",
     "make_mesh",
+    "own_rows",
     "scatter_from_host",
     "sources",
     "testing",

@@ -52,6 +52,10 @@ class SourceError(HostGlobalError):
     """Data is missing, damaged or ragged."""
 
 
+class BadRecordError(SourceError):
+    """One record was read, but cannot be decoded. `skip_bad` may pass over it."""
+
+
 def printable(text: str) -> str:
     """`text` with its control characters, line breaks included, written as escapes."""
     if text.isprintable():

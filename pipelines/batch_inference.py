@@ -10,7 +10,6 @@ from pathlib import Path
 import jax
 import numpy as np
 from sklearn.datasets import load_digits
-from tqdm import tqdm
 
 import hostglobal as hg
 
@@ -18,9 +17,11 @@ CONFIG = Path(__file__).parents[1] / "configs/batch_inference.yaml"
 
 
 def batches_of(stream, size):
-    """Batches of one shape, each with the number of its rows that are real."""
-    while rows := list(itertools.islice(stream, size)):
-        yield {"image": np.pad(rows, [(0, size - len(rows)), (0, 0)]), "rows": len(rows)}
+    """Batches of one shape, with each row's id, and whether it is real."""
+    numbered = enumerate(stream)
+    while rows := list(itertools.islice(numbered, size)):
+        ids, images = zip(*rows, *rows[:1] * (size - len(rows)))
+        yield {"id": np.array(ids), "image": np.array(images), "valid": np.arange(size) < len(rows)}
 
 
 @jax.jit
@@ -45,18 +46,14 @@ def main():
     centroids = hg.scatter_from_host(model, partition="replicated")
 
     folder.mkdir(parents=True, exist_ok=True)
-    done = 0
-    with (folder / f"host-{host}.csv").open("w") as out, tqdm(unit="row", disable=host != 0) as bar:
+    with (folder / f"host-{host}.csv").open("w") as out:
         # None from host 0 ends the loop everywhere.
         while batch := hg.scatter_from_host(next(batches, None), partition=config.partition):
-            rows = int(batch["rows"])
-            guesses = predict(centroids, batch["image"])
-            for (where,), own in hg.local_shards(guesses, shape=(rows,), unique=True):
-                out.writelines(f"{i},{guess}\n" for i, guess in enumerate(own, done + where.start))
-            done += rows
-            bar.update(rows)
+            results = batch["id"], predict(centroids, batch["image"])
+            ids, guesses = hg.own_rows(results, batch["valid"])
+            out.writelines(f"{i},{guess}\n" for i, guess in zip(ids, guesses))
     if host == 0:
-        print(f"{done} predictions are in {folder}")
+        print(f"The predictions are in {folder}")
 
 
 if __name__ == "__main__":

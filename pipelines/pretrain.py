@@ -64,7 +64,7 @@ def mean_loss(params, batch):
         )
     logits = jax.nn.standardize(x) @ params["words"].T
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch["targets"])
-    return losses.mean(where=batch["loss_mask"])
+    return losses.sum(where=batch["loss_mask"]) / jnp.maximum(batch["loss_mask"].sum(), 1)
 
 
 def train_step(model, batch):
@@ -110,6 +110,10 @@ def main():
                 "data": hg.checkpoint.Restore(loader),
             }
             model = manager.restore(saved, args=ocp.args.Composite(**items))["model"]
+            if loader.step != saved:
+                raise SystemExit(
+                    "Keep the earlier batch size in a schedule: {0: OLD, POSITION: NEW}."
+                )
         with hg.fail_together():
             for step, batch in zip(range(loader.step, args.steps), loader):
                 model, loss = jax.block_until_ready(step_fn(model, batch))

@@ -4,7 +4,7 @@ from tests.helpers import ROOT
 
 LAYERS = [
     {"errors"},
-    {"_jax", "arguments", "digest", "extras", "grouping", "progress"},
+    {"_jax", "arguments", "digest", "extras", "grouping", "interpreters", "progress"},
     {"plan"},
     {"mesh"},
     {"arrays"},

@@ -1,5 +1,6 @@
 """Each program in `pipelines/`, run as its docstring says."""
 
+import json
 import re
 import subprocess
 
@@ -17,6 +18,7 @@ def launch(name, hosts, devices, *args):
         "launch", "--hosts", hosts, "--devices", devices, ROOT / "pipelines" / name, *args
     )
     assert done.returncode == 0, done.stderr
+    assert done.stderr.count("it/s]") < 10  # a log does not get every update of a progress bar
     return done.stdout
 
 
@@ -119,6 +121,31 @@ def test_hosts_predictions_reassemble_to_the_one_process_result(tmp_path):
     assert sorted(np.concatenate(files).tolist()) == [
         [i, guess] for i, guess in enumerate(expected)
     ]
+
+
+def test_fine_tuning_scores_each_id_once_and_alike_on_one_host_and_on_replicas(
+    tmp_path, cache_folder
+):
+    def scores(hosts, *options):
+        folder = tmp_path / str(hosts)
+        output = launch(
+            "finetune.py", hosts, 1, folder, "--vocabulary", 512, "--steps", 12, *options
+        )
+        files = [
+            [json.loads(line) for line in path.open()] for path in sorted(folder.glob("host-*"))
+        ]
+        rows = sorted((row["id"], row["score"]) for file in files for row in file)
+        return rows, [bool(file) for file in files], output
+
+    corpus.stand_in_for_the_hub(cache_folder)
+    alone, _, output = scores(1)
+    shared, wrote, _ = scores(4, "--set", "mesh.model=2")
+    held_out = [json.loads(line)["id"] for line in (tmp_path / "1/data/eval.jsonl").open()]
+    assert [name for name, _ in alone] == [name for name, _ in shared] == sorted(held_out)
+    np.testing.assert_allclose([x for _, x in shared], [x for _, x in alone], rtol=1e-3)
+    assert wrote == [True, False, True, False]
+    first, last = numbers(r"([\d.]+) at the start, ([\d.]+) at", output)
+    assert last < first - 1
 
 
 def test_three_hosts_train_while_one_evaluates():

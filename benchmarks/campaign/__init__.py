@@ -9,11 +9,11 @@ import tempfile
 from pathlib import Path
 
 import hostglobal as hg
-from benchmarks.campaign import iterators, loaders
+from benchmarks.campaign import iterators, loaders, ragged
 from benchmarks.campaign.trial import AS_EXPECTED, HOSTS, Trial
 
 # The first fault of each faulty run goes round this list.
-KINDS = [(module, kind) for module in (iterators, loaders) for kind in module.FAULTS]
+KINDS = [(module, kind) for module in (iterators, loaders, ragged) for kind in module.FAULTS]
 
 
 def on_host(plans, folder):

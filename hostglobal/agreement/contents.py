@@ -44,14 +44,14 @@ class Contents:
         self._share = ""
         self._openings: dict[int, str | None] = {}  # by number; None for a constant batch
 
-    def _is_due(self, number: int) -> bool:
+    def is_due(self, number: int) -> bool:
         if self._check == "sampled":
             return is_sampled(number) or number in self._made_up_at
         return self._check == "all"
 
     def dropped(self, number: int) -> None:
         """Makes up for a sample, so that short batches in step with the samples hide nothing."""
-        if self._is_due(number):
+        if self.is_due(number):
             self._made_up_at = (*self._made_up_at[-7:], number + _SOON)
 
     def unfinished_opening(self) -> tuple[str, ...]:
@@ -62,7 +62,7 @@ class Contents:
         self, number: int, plan: BatchPlan, leaves: Sequence[Any]
     ) -> tuple[tuple[tuple[str, int, str], ...], tuple[str, ...]]:
         """The `common` and `opening` parts of a step's report."""
-        if not self._is_due(number):
+        if not self.is_due(number):
             return (), ()
         arrays = [x for leaf, x in zip(plan.leaves, leaves) if leaf is not None]
         common = tuple(

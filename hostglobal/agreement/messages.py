@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hostglobal.agreement.reports import ON_HOST, Detail, Ending
-from hostglobal.errors import array_type, host_table, name_hosts
+from hostglobal.errors import array_type, host_table, name_hosts, printable
 
 _REMAINDER = (
     'Pass the global batch_size with remainder="drop" to skip what does not fill a step, or with '
@@ -106,7 +106,10 @@ def _fix_for(types: Sequence[str]) -> str:
     if len({text.partition("[")[0] for text in types}) > 1:
         return "Cast it to the same dtype on every host."
     if len({text.partition(",")[2] for text in types}) > 1:
-        return "Pad or cut it to the same shape on every host."
+        return (
+            "Pad or cut it to the same shape on every host. If its rows differ in length, pass "
+            "pad=hg.Pad({KEY: 0}, lengths=(...)), and hosts agree on a width."
+        )
     return f"Some batch is short. {_REMAINDER}"
 
 
@@ -125,6 +128,23 @@ def different_replicas(step: int, path: str, digests: Mapping[int, str]) -> Endi
         "mismatch",
         f"at step {step}, replicas supply different values for the same part of {path}:\n{table}\n"
         f'{_SHARD} A value that is meant to differ by host needs the partition "host".',
+    )
+
+
+def lost_by_some(step: int, hosts: Sequence[int], fate: str) -> Ending:
+    return Ending(
+        "mismatch",
+        f"at step {step}, replicas disagree on whether an example is bad. Only on "
+        f"{name_hosts(hosts)}, {printable(fate)}\nGive every host the same data and the same "
+        "versions of its decoders.",
+    )
+
+
+def too_many_lost(step: int, fates: Sequence[str], skip_bad: int) -> Ending:
+    return Ending(
+        "lost",
+        f"at step {step}, {len(fates)} examples are bad, but skip_bad is {skip_bad}. Mend them, or "
+        f"raise it. The first: {'; '.join(fates[:3])}",
     )
 
 

@@ -15,6 +15,8 @@ class StepReport(NamedTuple):
     common: tuple[tuple[str, int, str], ...] = ()  # leaf, region and digest, for replicas
     opening: tuple[str, ...] = ()  # digests of the host's share, and of its first batches
     error: str = ""
+    lengths: tuple[int, ...] = ()  # that this host's rows need, for each `Pad`
+    lost: tuple[tuple[int, int, str], ...] = ()  # a row, how many hosts read it, and its fate
 
 
 ON_HOST = "on the host"
@@ -27,6 +29,7 @@ class Detail(NamedTuple):
     leaves: dict[str, str]  # by name, the dtype and shape on that host
     layout: list[Any] | None  # None if the batch could not be planned
     loose: list[str] | None = None  # the leaves made of Python numbers, which can be widened
+    blank: list[str] | None = None  # the padded leaves whose rows are all empty, and have no form
 
     def lifted(self) -> dict[str, Any]:
         """By name, the global dtype, shape and split of each leaf; None for one on the host."""
@@ -48,16 +51,17 @@ class Report(NamedTuple):
     def decode(cls, text: str) -> "Report":
         runs, settings, detail = json.loads(text)
         steps: list[StepReport] = []
-        for count, (kind, signature, rows, common, opening, error) in runs:
-            common = tuple(map(tuple, common))
-            steps += [StepReport(kind, signature, rows, common, tuple(opening), error)] * count
+        for count, (kind, signature, rows, common, opening, error, lengths, lost) in runs:
+            common, lost = tuple(map(tuple, common)), tuple(map(tuple, lost))
+            step = StepReport(kind, signature, rows, common, tuple(opening), error)
+            steps += [step._replace(lengths=tuple(lengths), lost=lost)] * count
         return cls(tuple(steps), settings, detail and Detail(*detail))
 
 
 class Ending(NamedTuple):
     """Why there are no more steps. With the kind "end", a message is only a warning."""
 
-    kind: Literal["end", "mismatch", "failed", "closed", "timeout"]
+    kind: Literal["end", "mismatch", "failed", "closed", "timeout", "lost"]
     message: str = ""
 
 
@@ -71,6 +75,9 @@ class Verdict(NamedTuple):
     layout: list[Any] | None = None  # of the next step, for the hosts that must pad it
     dtypes: dict[str, str] | None = None  # for leaves of the next step, which hosts must widen
     last_host: int | None = None  # the last to arrive
+    # For each action, if any step has them: the agreed lengths, and how many rows are lost.
+    terms: list[tuple[list[int], int]] | None = None
+    forms: dict[str, list[Any]] | None = None  # a dtype and a shape, for blank leaves of the next
 
     def encode(self) -> str:
         return json.dumps(self, separators=(",", ":"))

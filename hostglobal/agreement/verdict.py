@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -22,7 +23,9 @@ class Remainder:
     shares: Shares
 
 
-def judge(reports: Mapping[int, Report], step: int, remainder: Remainder | None) -> Verdict:
+def judge(
+    reports: Mapping[int, Report], step: int, remainder: Remainder | None, skip_bad: int = 0
+) -> Verdict:
     """Settles as many steps as every host has ready, up to the first that ends the stream.
 
     `step` numbers the first of them, for messages. `remainder` is None for `"error"`.
@@ -35,21 +38,25 @@ def judge(reports: Mapping[int, Report], step: int, remainder: Remainder | None)
         groups.setdefault(report.steps, []).append(host)
     details = {host: report.detail for host, report in reports.items() if report.detail}
 
-    actions = ""
+    actions, terms = "", list[tuple[list[int], int]]()
+    last = Verdict()
     for i in range(min(map(len, groups))):
         said: Said = {}
         for steps, hosts in groups.items():
             said.setdefault(steps[i], []).extend(hosts)
-        outcome = _judge_step(said, details if i == 0 else {}, step, remainder)
+        outcome = _judge_step(said, details if i == 0 else {}, step, remainder, skip_bad)
         if isinstance(outcome, Verdict):
-            return outcome._replace(actions=actions)
+            last = outcome
+            break
         actions += outcome
         step += outcome == DELIVER
-    return Verdict(actions)
+        lengths = zip(*(report.lengths for report in said if report.lengths))
+        terms.append((list(map(max, lengths)), len(_lost_rows(said))))
+    return last._replace(actions=actions, terms=terms if any(map(any, terms)) else None)
 
 
 def _judge_step(
-    said: Said, details: Mapping[int, Detail], step: int, remainder: Remainder | None
+    said: Said, details: Mapping[int, Detail], step: int, remainder: Remainder | None, skip_bad: int
 ) -> str | Verdict:
     """An action, or a verdict that stops at this step."""
     kinds = {report.kind for report in said}
@@ -62,12 +69,17 @@ def _judge_step(
             ending=messages.uneven_end(step, _hosts(said, dry=True), _hosts(said, False))
         )
 
+    if (lost := _lost_rows(said)) and (ending := _judge_losses(said, lost, step, skip_bad)):
+        return Verdict(ending=ending)
+
     signatures = {report.signature for report in said if report.kind != "dry"} - {""}
     if "unfit" in kinds and not signatures:
         return Verdict(ending=messages.failed(step, _errors(said)))
     if "unfit" in kinds or len(signatures) > 1:
         if not details:
             return Verdict(wants_detail=True)
+        if "unfit" not in kinds and (forms := _forms_for_blanks(details)):
+            return Verdict(forms=forms)
         if "unfit" not in kinds and (dtypes := _wider_dtypes(details)):
             return Verdict(dtypes=dtypes)
         return Verdict(ending=messages.different_batches(step, details, _errors(said)))
@@ -86,6 +98,36 @@ def _judge_step(
     if "dry" not in kinds and (copies := _copies(said)):
         return Verdict(ending=messages.not_sharded(step, copies))
     return DELIVER
+
+
+def _lost_rows(said: Said) -> dict[int, tuple[int, str]]:
+    return {row: (readers, fate) for report in said for row, readers, fate in report.lost}
+
+
+def _judge_losses(
+    said: Said, lost: Mapping[int, tuple[int, str]], step: int, skip_bad: int
+) -> Ending | None:
+    losers: dict[int, list[int]] = {}
+    for report, hosts in said.items():
+        for row, _, _ in report.lost:
+            losers.setdefault(row, []).extend(hosts)
+    for row, (readers, fate) in sorted(lost.items()):
+        if len(losers[row]) < readers:
+            return messages.lost_by_some(step, losers[row], fate)
+    if len(lost) > skip_bad:
+        return messages.too_many_lost(step, [lost[row][1] for row in sorted(lost)], skip_bad)
+    return None
+
+
+def _forms_for_blanks(details: Mapping[int, Detail]) -> dict[str, list[Any]]:
+    """For leaves whose rows are all empty on some hosts, their dtype and shape on another."""
+    blank = {path for detail in details.values() for path in detail.blank or ()}
+    return {
+        path: leaf[:2]
+        for detail in details.values()
+        for path, leaf in detail.lifted().items()
+        if leaf is not None and path in blank and path not in (detail.blank or ())
+    }
 
 
 def _wider_dtypes(details: Mapping[int, Detail]) -> dict[str, str]:

@@ -14,6 +14,7 @@ import pickle
 import threading
 import time
 import weakref
+from typing import Any
 
 import numpy as np
 
@@ -117,3 +118,12 @@ def blocks(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
 def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """An uninitialised, aligned array."""
     return blocks((1, *shape), dtype)[0, ...]
+
+
+def copied(leaf: Any) -> Any:
+    """An array of numbers in aligned memory, so that lifting need not copy it; else `leaf`."""
+    if type(leaf) is not np.ndarray or leaf.dtype.hasobject:
+        return leaf
+    copy = empty(leaf.shape, leaf.dtype)
+    copy[...] = leaf
+    return copy

@@ -9,7 +9,14 @@ import jax
 import numpy as np
 
 from hostglobal.cli import options
-from hostglobal.config.objects import Config, assumed_grid, course_of, open_transform, setting
+from hostglobal.config.objects import (
+    Config,
+    assumed_grid,
+    course_of,
+    open_transform,
+    pads_of,
+    setting,
+)
 from hostglobal.errors import ConfigError
 from hostglobal.explaining import stages
 from hostglobal.explaining.explanation import Explanation
@@ -18,6 +25,7 @@ from hostglobal.loading.mix import weight_schedule
 from hostglobal.order.schedule import Steps
 from hostglobal.plan.rows import check_batch_size, row_shares
 from hostglobal.plan.rules import parse_rule
+from hostglobal.streaming.ragged import at_longest
 
 _MOST_DEVICES = 1 << 20
 _ORDER = (
@@ -109,4 +117,5 @@ def _nest(leaves: list[tuple[str, jax.ShapeDtypeStruct]]) -> dict[str, Any]:
 def _first_example(course: Course, config: Config) -> Any:
     (example,) = course.parts[course.stages.active[0][0]].source.examples_at(np.zeros(1, int))
     transform = open_transform(config)
-    return transform(example, np.random.default_rng(0)) if transform else example
+    example = transform(example, np.random.default_rng(0)) if transform else example
+    return at_longest(example, pads_of(config))

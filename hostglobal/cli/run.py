@@ -58,7 +58,7 @@ def _stream(path: str, overrides: list[str], which: str | None, steps: int | Non
     from tqdm import tqdm
 
     config = options.config_of(path, overrides, which)
-    total, with_valid = 0, setting(config, "remainder") == "pad"
+    total, with_valid = 0, setting(config, "remainder") == "pad" or setting(config, "skip_bad") > 0
     with config.loader(with_valid=with_valid) as loader:
         if setting(config, "epochs") is None:
             steps = steps or _ENDLESS_STEPS

@@ -21,12 +21,13 @@ from hostglobal.plan.layout import lay_out, pretended_slices
 from hostglobal.plan.rows import HostShard
 from hostglobal.storage.files import PathLike
 from hostglobal.streaming.iterator import GlobalIterator
+from hostglobal.streaming.ragged import Pad
 
 if TYPE_CHECKING:
     from hostglobal.config.document import Document
 
-_STREAM_KEYS = ("batch_size", "remainder", "prefetch", "check", "timeout", "name")
-_LOADER_KEYS = ("shuffle", "seed", "epochs", "read_threads")
+_STREAM_KEYS = ("batch_size", "remainder", "prefetch", "check", "timeout", "name", "pad")
+_LOADER_KEYS = ("shuffle", "seed", "epochs", "read_threads", "workers", "skip_bad")
 
 
 def load_config(path: PathLike, *, overrides: Sequence[str] = ()) -> "Config":
@@ -100,6 +101,7 @@ class Config:
         arguments = {key: getattr(self._settings, key) for key in (*_STREAM_KEYS, *keys)}
         if "shuffle" in arguments:
             arguments["shuffle"] = _shuffle(arguments["shuffle"])
+        arguments["pad"] = pads_of(self)
         if "mesh" not in overrides:
             arguments["mesh"] = self.mesh
         return arguments | {"partition": self.partition} | overrides
@@ -167,6 +169,11 @@ def course_of(config: Config) -> Course:
     settings, steps = config._settings, Steps(_batch_size(config))
     order = _shuffle(settings.shuffle), settings.seed, settings.epochs, settings.remainder
     return Course(open_source(config), steps, *order)
+
+
+def pads_of(config: Config) -> list[Pad]:
+    given = config._settings.pad or []
+    return [Pad(**each.model_dump()) for each in (given if isinstance(given, list) else [given])]
 
 
 def _batch_size(config: Config) -> int | dict[int, int]:

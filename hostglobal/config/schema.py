@@ -12,6 +12,7 @@ from hostglobal.config.values import (
     TEXTS,
     ByPosition,
     Count,
+    Lengths,
     Lower,
     Model,
     Null,
@@ -21,8 +22,10 @@ from hostglobal.config.values import (
     Sizes,
     Text,
     Texts,
+    numbers,
 )
 from hostglobal.errors import suggest
+from hostglobal.loading.workers import MOST_WORKERS
 from hostglobal.order.blocks import Blocks
 from hostglobal.plan.layout import MOST_AXES
 from hostglobal.plan.partitions import KINDS
@@ -30,7 +33,7 @@ from hostglobal.plan.partitions import KINDS
 _IN_CODE_ONLY = {
     "with_valid": "It changes the loop, so it is set in code: config.loader(with_valid=True).",
 }
-_TAGS = {*SOURCES, "[key]", "a flag", "by blocks", "<constant>", "<schedule>"}
+_TAGS = {*SOURCES, "[key]", "a flag", "by blocks", "<constant>", "<schedule>", "<pad>", "<pads>"}
 
 
 def _check_function(name: str) -> str:
@@ -46,6 +49,16 @@ class BlocksShuffle(Model):
     """A power of two: four times the largest number of hosts."""
     size: Annotated[Positive | None, Null] = None
     """The examples in a block, for a source that has no blocks of its own."""
+
+
+class Padding(Model):
+    """Pads some leaves to a width that hosts agree on."""
+
+    values: Annotated[dict[Text, Any], Field(min_length=1), AfterValidator(numbers)]
+    """For each leaf, the number to pad with."""
+    lengths: Lengths
+    """The widths that a batch may have."""
+    side: Annotated[Literal["right", "left"], Lower] = "right"
 
 
 class Settings(Model):
@@ -83,6 +96,15 @@ class Settings(Model):
     transform: Annotated[Annotated[str, AfterValidator(_check_function)] | None, Null] = None
     """package.module:function, which is imported when a loader is built."""
     read_threads: Positive = 1
+    workers: Annotated[Count, Field(le=MOST_WORKERS)] = 0
+    """Processes that decode and transform examples."""
+    skip_bad: Count = 0
+    """How many rows of a global batch may be lost to errors in decoding or in the transform."""
+    pad: Annotated[
+        Annotated[Padding | None, Null, Tag("<pad>")] | Annotated[list[Padding], Tag("<pads>")],
+        Discriminator(lambda value: "<pads>" if isinstance(value, list) else "<pad>"),
+    ] = None
+    """For leaves whose rows differ in length; a list if they have lengths of their own."""
     prefetch: Count = 2
     check: Annotated[Literal["none", "shapes", "sampled", "all"], Lower] = "sampled"
     timeout: float = Field(600.0, gt=0)
@@ -98,6 +120,7 @@ _MODELS: dict[str, type[Model]] = {
     "by blocks": BlocksShuffle,
     "tokenize": Tokenize,
     "pack": Packing,
+    "<pad>": Padding,
 }
 
 
@@ -142,6 +165,7 @@ def _explain(problem: Any) -> tuple[Keys, str]:
     kind, found, context = problem["type"], problem["input"], problem.get("ctx", {})
     if kind == "extra_forbidden":
         model = _MODELS.get(problem["loc"][-2], Settings) if len(keys) > 1 else Settings
+        model = Padding if "<pads>" in problem["loc"] else model
         advice = _IN_CODE_ONLY.get(keys[-1]) or suggest(keys[-1], model.model_fields)
         if model is not Settings and keys[-1] in Settings.model_fields:
             advice = "It belongs at the top level: remove its indentation."

@@ -69,7 +69,10 @@ def _by_position(schedule: Any) -> Any:
     positions: dict[int, Any] = {}
     for key, value in schedule.items():
         if type(position := _whole(key)) is not int or not 0 <= position <= 1 << 62:
-            raise ValueError(f"a schedule's keys are positions, such as 0 or 1e6, not {key!r:.40}.")
+            raise ValueError(
+                f"a schedule's keys are positions, such as 0 or 1e6, not {key!r:.40}. Write what "
+                "holds at the start as {0: ...}."
+            )
         if position in positions:
             raise ValueError(f"has the position {position} twice. Keep one of them.")
         positions[position] = value
@@ -86,8 +89,27 @@ def _token(value: Any) -> Any:
     """Digits are an id."""
     if isinstance(value, list | dict):
         raise ValueError('a token is its text or its id. Put one such as "[SEP]" in quotes.')
+    if lower(value) in ("true", "false", "yes", "no", "on", "off"):
+        raise ValueError(
+            f"found {value}, but it takes a token, or null for none. For that word, write its id."
+        )
     is_id = isinstance(value, str) and value.isascii() and value.isdigit() and len(value) < 12
     return int(value) if is_id else _null(value)
+
+
+def numbers(tree: Any) -> Any:
+    """A mapping's values, at any depth, as the numbers that they are written as."""
+    if isinstance(tree, dict) and tree:
+        return {key: numbers(part) for key, part in tree.items()}
+    if lower(tree) in ("true", "false"):
+        return lower(tree) == "true"
+    with contextlib.suppress(ValueError, TypeError):
+        return int(tree)
+    with contextlib.suppress(ValueError, AttributeError):
+        return float(lower(tree).replace(".inf", "inf").replace(".nan", "nan"))
+    raise ValueError(
+        f"found {tree!r:.40}, but each leaf needs a number, true or false to pad with."
+    )
 
 
 ByPosition, Numbered = BeforeValidator(_by_position), AfterValidator(_numbered)
@@ -104,6 +126,13 @@ Place = Annotated[Text, AfterValidator(_check_variables)]
 Places = Annotated[list[Place], BeforeValidator(_listed), WithJsonSchema(TEXTS)]
 
 
+_COUNTS = {"anyOf": [{"type": "integer"}, {"type": "array", "items": {"type": "integer"}}]}
+Lengths = Annotated[
+    list[Annotated[Positive, Field(le=1 << 31)]],
+    Field(min_length=1),
+    BeforeValidator(_listed),
+    WithJsonSchema(_COUNTS),
+]
 Dtype = Annotated[str, AfterValidator(_check_dtype)]
 Whole = Annotated[int, BeforeValidator(_whole)]
 Token = Annotated[int | str | None, BeforeValidator(_token)]

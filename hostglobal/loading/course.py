@@ -73,12 +73,15 @@ class Course:
                 f"this loader was restored to position {position} or an earlier one, and no step "
                 f"begins there under batch_size={self.steps.sizes}, so its steps have no numbers. "
                 "Write the sizes that the run has had, each from the position where it began, as "
-                f"in batch_size={self.steps.through(position)}."
+                f"in batch_size={self.steps.through(position)}. A state has no sizes, so the first "
+                "there is a guess: put the real one, or the steps get other numbers than they had."
             )
         return self.steps.steps_before(position)
 
     def position_of(self, step: int) -> int:
         """Where a step begins. The one after the last is the end of the stream."""
+        if np.shape(step) == () and hasattr(step, "dtype"):  # as a train state has it
+            step = np.asarray(step).item()
         step, count = arguments.whole_number("step", step, least=0), self.step_count
         position = self.steps.position_of(step)
         if position > LAST_START or (count is not None and step > count):

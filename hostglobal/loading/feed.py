@@ -1,6 +1,7 @@
 """The feed of a `Loader`: for each step, only the rows that this host's leaves need."""
 
 import collections
+import functools
 import itertools
 import logging
 from collections.abc import Iterator
@@ -9,9 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-from hostglobal.errors import PartitionError, StateError
+from hostglobal.errors import PartitionError, SourceError, StateError
 from hostglobal.loading.course import Course
-from hostglobal.loading.read import Reader
+from hostglobal.loading.crew import STEPS_AHEAD, Crew, Job
+from hostglobal.loading.read import Read, Reader
 from hostglobal.loading.state import Identity
 from hostglobal.order.positions import Located
 from hostglobal.order.schedule import LAST_START
@@ -20,11 +22,13 @@ from hostglobal.plan.rows import all_split, check_batch_size
 from hostglobal.plan.trees import OnHost
 from hostglobal.streaming.feed import HostBatch, Place
 from hostglobal.streaming.options import Options
+from hostglobal.streaming.ragged import Padder
 from hostglobal.streaming.remainder import Rows
 
 logger = logging.getLogger("hostglobal")
 
 _LOCATED_AT_ONCE = 8192  # locating costs much the same for one row as for thousands
+_GOOD_WITHIN = 100  # examples, beyond those that may be skipped
 
 
 class _Share:
@@ -41,6 +45,13 @@ class _Share:
         self.rows = _union(list(held.values()))
         self.places = {axes: np.searchsorted(self.rows, each) for axes, each in held.items()}
         self.all_alike = all(len(each) == len(self.rows) for each in held.values())
+        self._shares = list(rows.by_partition.values()) or [all_split(rows.lifter.grid)]
+
+    def readers_of(self, place: int) -> int:
+        """How many hosts read one of `rows`."""
+        row = int(self.rows[place])
+        hosts = (x.pair_hosts[x.pair_shards == row * x.count // self.size] for x in self._shares)
+        return len(_union(list(hosts)))
 
 
 class _Planned(NamedTuple):
@@ -56,12 +67,21 @@ class LoaderFeed:
     knows_rows = True
 
     def __init__(
-        self, course: Course, read: Reader, identity: Identity, rows: Rows, options: Options
+        self,
+        course: Course,
+        read: Reader,
+        identity: Identity,
+        rows: Rows,
+        options: Options,
+        padder: Padder | None,
     ) -> None:
         self._course = course
         self._read = read
         self._identity = identity
-        self._name = options.name
+        self._name, self._skip_bad, self._padder = options.name, options.skip_bad, padder
+        self._crew: Crew | None = None
+        self._jobs: collections.deque[Job] = collections.deque()  # of the first steps ahead
+        self._jobs_ahead = min(STEPS_AHEAD, options.prefetch)
         self._rows, self._lifter = rows, rows.lifter
         # Early sizes may be the history of a run that began on fewer devices.
         sizes = list(course.steps.sizes.values())
@@ -83,6 +103,9 @@ class LoaderFeed:
         place = place or Place(0, 0)
         total, stop = self._course.total, self._course.end_from(place.cursor)
         self._position = place.cursor
+        self._forget_jobs()
+        if self._crew is not None:
+            self._crew.mend()
         self._plans = _plans(self._course, self._rows, place.cursor, stop)
         self._ahead: collections.deque[_Planned] = collections.deque()  # the sources know of these
         if total is not None and stop is not None and stop < total:
@@ -91,40 +114,106 @@ class LoaderFeed:
             )
         return place
 
+    def hire(self, crew: Crew) -> None:
+        self._crew = crew
+
+    def close(self) -> None:
+        self._forget_jobs()
+        if self._crew is not None:
+            self._crew.close()
+
+    def _forget_jobs(self) -> None:
+        jobs, self._jobs = self._jobs, collections.deque()
+        for job in list(jobs):
+            job.is_wanted = False
+
     def fetch(self) -> HostBatch | None:
         with self._lifter.naming_host():
-            if (planned := self._next_planned()) is None:
+            if not self._look_ahead():
                 return None
-            share, real_rows, stop, where = planned
+            share, real_rows, stop, where = self._ahead[0]
             if not self._has_compared_parts:
-                for group in self._course.parts_that_meet(self._position):
-                    self._read.check_alike(group, where)
-                self._has_compared_parts = True
-            batch, loose = self._read(where)
+                self._compare_parts(where)
+            read = self._read_next()
+            count = (
+                len(share.rows) if real_rows == share.size else share.rows.searchsorted(real_rows)
+            )
+            lost = {row: fate for row, fate in read.lost.items() if row < count}
+            seconds, found = read.seconds, where
+            if read.batch is None:
+                found, read = self._any_good(stop - real_rows, read)
+            elif lost:
+                found = where.select(np.delete(np.arange(count), list(lost)))
+            batch, loose, ragged = read.batch, read.loose, None
+            if self._padder is not None:
+                name = functools.partial(self._read.name, found)
+                batch, ragged = self._padder.dense(batch, lambda row: f"index {name(row)}")
+                loose |= ragged.loose
             leaves, treedef = self._lifter.flatten(batch, copy=False)
-        count = len(share.rows) if real_rows == share.size else share.rows.searchsorted(real_rows)
-        if count < len(where.indices) or not share.all_alike:
-            leaves = self._own_rows(share, leaves, treedef, int(count))
-        return HostBatch(leaves, treedef, stop, True, real_rows, loose, share.size)
+        if lost or count < len(where.indices) or not share.all_alike:
+            kept = np.delete(np.arange(count), list(lost))
+            leaves = self._own_rows(share, leaves, treedef, kept)
+            ragged = ragged if len(kept) or not ragged else ragged._replace(values=0)
+        fates = {int(share.rows[i]): (share.readers_of(i), fate) for i, fate in lost.items()}
+        return HostBatch(
+            leaves, treedef, stop, True, real_rows, loose, share.size, ragged, fates, seconds
+        )
 
-    def _next_planned(self) -> _Planned | None:
-        if not self._read.steps_ahead:
-            return next(self._plans, None)
-        for planned in itertools.islice(self._plans, self._read.steps_ahead + 1 - len(self._ahead)):
-            self._read.expect(planned.where)
+    def _compare_parts(self, step: Located) -> None:
+        try:
+            for group in self._course.parts_that_meet(self._position):
+                self._read.check_alike(group, step)
+        except SourceError as error:
+            if len(self._course.stages.starts) > 1:
+                error.add_note("A stage whose parts have other shapes must begin with a batch.")
+            raise
+        self._has_compared_parts = True
+
+    def _look_ahead(self) -> bool:
+        """Plans the coming steps, and tells the sources of them. False if there is none."""
+        depth = max(self._read.steps_ahead, self._jobs_ahead if self._crew else 0)
+        while len(self._ahead) <= depth and (planned := next(self._plans, None)):
+            if self._read.steps_ahead:
+                self._read.expect(planned.where)
             self._ahead.append(planned)
-        return self._ahead.popleft() if self._ahead else None
+        return bool(self._ahead)
+
+    def _read_next(self) -> Read:
+        crew, jobs = self._crew, self._jobs
+        if crew is not None:
+            for planned in itertools.islice(self._ahead, len(jobs), self._jobs_ahead + 1):
+                jobs.append(crew.submit(planned.where))
+            if (read := crew.result(jobs.popleft())) is not None:
+                self._ahead.popleft()
+                return read
+            self._forget_jobs()
+            crew.close(wait=True)
+            self._crew = None
+        return self._read(self._ahead.popleft().where)
+
+    def _any_good(self, start: int, failed: Read) -> tuple[Located, Read]:
+        """An example for its shapes, for a host whose own are all bad. All hosts find the same."""
+        total, crew = self._course.total, self._crew
+        for position in range(start, start + self._skip_bad + _GOOD_WITHIN):
+            where = self._course.order.locate(np.array([position % total if total else position]))
+            read = crew.result(crew.submit(where)) if crew else self._read(where)
+            if read is not None and read.batch is not None:
+                return where, read
+        raise SourceError(
+            f"on host {self._lifter.host}, {self._skip_bad + _GOOD_WITHIN} examples in a row are "
+            f"bad. Mend the data or the transform. The first: {next(iter(failed.lost.values()))}"
+        )
 
     def _own_rows(
-        self, share: _Share, leaves: list[Any], treedef: PyTreeDef, count: int
+        self, share: _Share, leaves: list[Any], treedef: PyTreeDef, kept: np.ndarray
     ) -> list[Any]:
-        """Gives each leaf its own rows, among the `count` that are real."""
+        """Gives each leaf its own rows, among those of the share that are `kept`."""
         names = self._lifter.grid.axis_names
         result = []
         for (path, partition), leaf in zip(self._lifter.partitions(leaves, treedef), leaves):
             on_host = isinstance(leaf, OnHost)
             places = share.places[None if on_host else row_axes(partition, names, path)]
-            real = places[places < count]
+            real = np.flatnonzero(np.isin(kept, places))
             if not on_host:
                 result.append(leaf[real])
             elif isinstance(leaf.value, list):

@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from jax.sharding import Mesh
@@ -12,15 +12,20 @@ from hostglobal.agreement.channel import Channel
 from hostglobal.arrays.lifter import lifter_for
 from hostglobal.errors import ConfigError, StateError
 from hostglobal.loading.course import Course
+from hostglobal.loading.crew import Crew
 from hostglobal.loading.feed import LoaderFeed
 from hostglobal.loading.parts import check_memory
-from hostglobal.loading.read import Reader, Transform
+from hostglobal.loading.prepare import Preparer, Transform
+from hostglobal.loading.read import Reader
 from hostglobal.loading.state import Identity
+from hostglobal.loading.workers import MOST_WORKERS, Workers
 from hostglobal.mesh import resolve_mesh
 from hostglobal.order.blocks import Blocks
 from hostglobal.order.schedule import LAST_START, Steps
+from hostglobal.order.shuffle import derive_key
 from hostglobal.streaming.feed import Place
 from hostglobal.streaming.options import Options
+from hostglobal.streaming.ragged import Pad, Padder, padder_for
 from hostglobal.streaming.remainder import Rows
 from hostglobal.streaming.stats import Stats
 from hostglobal.streaming.stream import Stream
@@ -39,7 +44,10 @@ class Loader(Stream[LoaderFeed]):
       remainder: `"error"`, `"drop"` or `"pad"`, for a last batch that the stream does not fill.
       transform: Called as `transform(example, rng)`. The generator depends only on the seed and on
         the example's position in the stream.
-      read_threads: Threads that decode and transform a batch. They change no result.
+      read_threads: Threads that decode and transform examples. They change no result.
+      skip_bad: How many rows of one global batch may become padding because decoding or
+        `transform` raised. It needs `with_valid=True`.
+      workers: Processes that take the place of those threads. They change no result either.
 
     The other arguments are `GlobalIterator`'s.
     """
@@ -62,17 +70,30 @@ class Loader(Stream[LoaderFeed]):
         check: str = "sampled",
         timeout: float = 600.0,
         name: str = "input",
+        pad: Pad | Sequence[Pad] | None = None,
+        skip_bad: int = 0,
+        workers: int = 0,
     ) -> None:
         with Channel(resolve_mesh(mesh, partition), name, check) as channel:
             steps = Steps(batch_size)
             size = steps.size_at(LAST_START)
-            options = Options(prefetch, size, remainder, with_valid, check, timeout, name)
+            options = Options(prefetch, size, remainder, with_valid, check, timeout, name, skip_bad)
             # Each leaf is read for the rows that it needs, so they need not be the same.
             lifter = lifter_for(partition, channel.mesh, None, "examples", same_rows=False)
             rows = Rows(lifter, size)
+            padder = padder_for(pad, lifter, check)
+            threads = arguments.whole_number("read_threads", read_threads, least=1)
+            workers = arguments.whole_number("workers", workers, least=0, most=MOST_WORKERS)
             self._course = course = Course(source, steps, shuffle, seed, epochs, remainder)
-            feed = _feed_of(course, transform, read_threads, rows, options)
-            super().__init__(feed, feed.start, rows, options, channel)
+            feed = _feed_of(course, transform, threads, workers, rows, options, padder)
+            super().__init__(feed, feed.start, rows, options, channel, padder)
+            self._recorder.hands = workers or threads
+
+    def close(self) -> None:
+        """Stops reading, and ends its threads and workers. It never waits for other hosts."""
+        if self._abandon():
+            super().close()
+            self._feed.close()
 
     @property
     def step(self) -> int:
@@ -118,21 +139,27 @@ class Loader(Stream[LoaderFeed]):
 
 
 def _feed_of(
-    course: Course, transform: Transform | None, read_threads: int, rows: Rows, options: Options
+    course: Course,
+    transform: Transform | None,
+    threads: int,
+    workers: int,
+    rows: Rows,
+    options: Options,
+    padder: Padder | None,
 ) -> LoaderFeed:
-    threads, lifter = arguments.whole_number("read_threads", read_threads, least=1), rows.lifter
+    lifter = rows.lifter
     if transform is not None:
         _check_transform(transform)
+    if options.skip_bad and options.check == "none" and len(lifter.grid.hosts) > 1:
+        raise ConfigError(
+            'skip_bad needs hosts to tell each other what they lose, which check="none" forbids. '
+            'Pass check="shapes".'
+        )
     identity = Identity(course, compares_contents=options.check in ("sampled", "all"))
-    read = Reader(
-        course.parts,
-        lifter.rule,
-        x64=lifter.x64,
-        seed=course.seed,
-        transform=transform,
-        threads=threads,
-    )
-    feed = LoaderFeed(course, read, identity, rows, options)
+    prepare = Preparer(transform, derive_key(course.seed, "transform"), bool(options.skip_bad))
+    ragged = padder.keys if padder else ()
+    read = Reader(course.parts, lifter.rule, prepare, x64=lifter.x64, ragged=ragged)
+    feed = LoaderFeed(course, read, identity, rows, options, padder)
     check_memory(course.parts, course.stages, course.shuffle, feed.share)
     if problem := course.remainder_problem(0):
         raise ConfigError(problem)
@@ -143,6 +170,10 @@ def _feed_of(
         )
     if len(lifter.grid.hosts) > 1:
         identity.warn_if_unknown("all hosts have the same data")
+    if workers or threads > 1:
+        feed.hire(
+            Crew(read, threads, Workers(workers, prepare, options.timeout) if workers else None)
+        )
     return feed
 
 

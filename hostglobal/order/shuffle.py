@@ -5,6 +5,9 @@ arithmetic, with no use of numpy's samplers.
 """
 
 import hashlib
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -22,6 +25,22 @@ def derive_key(seed: int, purpose: str) -> int:
 
 def example_rng(key: int, position: int) -> np.random.Generator:
     return np.random.Generator(np.random.Philox(key=np.array([key, position], np.uint64)))
+
+
+def example_rngs(key: int, positions: Iterable[int]) -> Iterator[np.random.Generator]:
+    """As `example_rng`, ten times as fast: one that nobody has kept is set anew and given again."""
+    words, zeros = [key, 0], [0] * 4
+    state: Any = {"bit_generator": "Philox", "state": {"counter": zeros, "key": words}}
+    state |= {"buffer": zeros, "buffer_pos": 4, "has_uint32": 0, "uinteger": 0}
+    rng = example_rng(key, 0)
+    bits = rng.bit_generator
+    unkept = sys.getrefcount(rng) + sys.getrefcount(bits)
+    for words[1] in positions:
+        if sys.getrefcount(rng) + sys.getrefcount(bits) != unkept:
+            rng = example_rng(key, 0)
+            bits = rng.bit_generator
+        bits.state = state
+        yield rng
 
 
 def epoch_keys(keys: np.ndarray, epochs: np.ndarray) -> np.ndarray:

@@ -72,7 +72,7 @@ def _gather(arrays: Named, root: int | None) -> Named:
                 raise PartitionError(
                     f"{first} and {path} live on different hosts. Gather them in separate calls."
                 )
-        return None, ", ".join(f"{path} {_describe(x)}" for path, x in arrays.items())
+        return None, ", ".join(f"{path} {describe_array(x)}" for path, x in arrays.items())
 
     call = "to_numpy" if root is None else f"gather_to_host(host={root})"
     wire.check_alike(wire.exchange(call, announce)[1], "what to gather")
@@ -80,7 +80,7 @@ def _gather(arrays: Named, root: int | None) -> Named:
     return dict(zip(arrays, wholes))
 
 
-def _describe(x: Any) -> str:
+def describe_array(x: Any) -> str:
     """The same text on every host, which a spec's own, with its sets, is not."""
     spec = x.sharding.spec
     summed = f", to be summed over {sorted(spec.unreduced)}" if spec.unreduced else ""

@@ -106,6 +106,7 @@ class _Indexable(Source):
         self._label = label
         self._stored = stored
         self._length = len(given)
+        self.is_in_memory = type(given) in (list, tuple, range)
         declared = getattr(given, "fingerprint", None)
         declared = declared() if callable(declared) else declared
         self.outline = _as_text(declared, label)
@@ -196,12 +197,7 @@ def _has_null(values: list[Any]) -> bool:
 
 
 def _own_column(leaf: Any) -> Any:
-    """Into aligned memory where it can be, so that lifting need not copy it again."""
-    if type(leaf) is not np.ndarray or leaf.dtype.hasobject:
-        return own(leaf)
-    column = buffers.empty(leaf.shape, leaf.dtype)
-    column[...] = leaf
-    return column
+    return own(leaf) if (column := buffers.copied(leaf)) is leaf else column
 
 
 class _Grain(_Indexable):

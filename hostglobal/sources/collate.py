@@ -1,7 +1,7 @@
 """From examples to one batch, leaf by leaf, in a way that no split among hosts can change."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,8 @@ from hostglobal.plan.rules import Branch, Rule, match
 from hostglobal.sources.examples import Columns, Examples, Unstacked, one_by_one
 
 Piece = tuple[np.ndarray, Examples | Columns]  # some rows of the batch, and their examples
+_WORTH_A_CALL = 1 << 14  # bytes of a piece
+Ragged = Collection[tuple[str, ...]]
 _NUMBERS = frozenset({bool, int, float, complex, list})
 
 
@@ -23,14 +25,20 @@ class Collated(NamedTuple):
 
 
 def collate(
-    pieces: Sequence[Piece], rule: Rule, name: Callable[[int], object], *, x64: bool = True
+    pieces: Sequence[Piece],
+    rule: Rule,
+    name: Callable[[int], object],
+    *,
+    x64: bool = True,
+    ragged: Ragged = (),
 ) -> Collated:
     """One batch from pieces that have each row once between them. `name` is for errors.
 
-    Leaves that `rule` skips or keeps on the host may differ in any way; the others must be alike.
+    Leaves that `rule` skips or keeps on the host may differ in any way; the others must be alike,
+    except that those with the `ragged` keys are left as lists of rows if they are not.
     """
     collator = _Collator(pieces, name, x64)
-    return Collated(collator.node(collator.roots, rule, "batch"), collator.loose)
+    return Collated(collator.node(collator.roots, rule, "batch", ragged), collator.loose)
 
 
 class _Collator:
@@ -47,9 +55,12 @@ class _Collator:
         else:
             self.roots = _in_row_order([(rows, one_by_one(each)) for rows, each in pieces])
 
-    def node(self, nodes: Sequence[Any], rule: Rule, path: str) -> Any:
+    def node(self, nodes: Sequence[Any], rule: Rule, path: str, ragged: Ragged) -> Any:
         if rule == "skip":
             return None
+        if () in ragged:
+            merged = self._merged(nodes)
+            return Unstacked(self._values(nodes)) if merged is None else merged
         if rule == "host":
             return self._on_host(nodes, path)
         first = nodes[0]
@@ -70,7 +81,10 @@ class _Collator:
         if odd is not None:
             raise self._unlike_structure(nodes, odd, path)
         return treedef.unflatten(
-            [self.node(each, part, path + c.step) for each, (c, part) in zip(columns, pairs)]
+            [
+                self.node(each, part, path + c.step, [k[1:] for k in ragged if k[0] == str(c.key)])
+                for each, (c, part) in zip(columns, pairs)
+            ]
         )
 
     def _on_host(self, nodes: Sequence[Any], path: str) -> Any:
@@ -98,7 +112,11 @@ class _Collator:
         if len({(node.dtype, node.shape[1:]) for node in nodes}) > 1:
             return None
         merged = _empty((sum(map(len, self._rows)), *first.shape[1:]), first.dtype)
-        merged[np.concatenate(self._rows)] = np.concatenate(nodes)
+        if first.nbytes < _WORTH_A_CALL:
+            merged[np.concatenate(self._rows)] = np.concatenate(nodes)
+        else:
+            for rows, node in zip(self._rows, nodes):
+                merged[rows] = node
         return merged
 
     def _values(self, nodes: Sequence[Any]) -> Sequence[Any]:
@@ -141,8 +159,9 @@ class _Collator:
         odd = next(row for row, each in enumerate(types) if each != types[0])
         raise SourceError(
             f"examples are not alike: {path} is {types[0]} at index {self._name(0)}, but "
-            f"{types[odd]} at index {self._name(odd)}. Make them alike with a transform, or give "
-            'that leaf the partition "host" or "skip".'
+            f"{types[odd]} at index {self._name(odd)}. Make them alike with a transform, or "
+            'with pad=hg.Pad(...) if they differ in length; or give that leaf the partition "host" '
+            'or "skip".'
         )
 
     def _unlike_structure(self, nodes: Sequence[Any], odd: int, path: str) -> SourceError:

@@ -38,9 +38,12 @@ class Examples(list[Any]):
 
     first_as_given: Any = None  # from `keep`
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Examples, (list(self),)
+
     def were_written_over(self) -> bool:
         """Whether whatever made these has since changed the first, as when it reuses a buffer."""
-        return self.first_as_given is not None and not _is_same(self.first_as_given, self[0])
+        return self.first_as_given is not None and not is_same(self.first_as_given, self[0])
 
 
 class Unstacked(list[Any]):
@@ -84,27 +87,31 @@ def one_by_one(examples: Examples | Columns) -> list[Any]:
 
 def keep(results: Iterable[Any]) -> Examples:
     """Copies what a user's code gives, each before it runs again and can reuse a buffer."""
-    kept = Examples()
-    for result in results:
-        if not kept:
-            kept.first_as_given = result
-        kept.append(own(result))
+    kept, rest = Examples(), iter(results)
+    for first in rest:
+        kept.first_as_given = first
+        kept.append(own(first))
+        kept += map(own, rest)
     return kept
 
 
-def _is_same(now: Any, then: Any) -> bool:
+def is_same(now: Any, then: Any) -> bool:
     if now is then:
         return True
+    if type(now) is type(then) is np.ndarray and now.dtype.kind in "biufc":
+        return now.shape == then.shape and now.tobytes() == then.tobytes()
     if isinstance(now, dict):
-        return now.keys() == then.keys() and all(_is_same(now[key], then[key]) for key in now)
+        return now.keys() == then.keys() and all(is_same(now[key], then[key]) for key in now)
     if isinstance(now, list | tuple):
-        return len(now) == len(then) and all(map(_is_same, now, then))
+        return len(now) == len(then) and all(map(is_same, now, then))
     return digest_of_examples([now]) == digest_of_examples([then])
 
 
 def own(value: Any, depth: int = 0) -> Any:
     """A copy that has nothing in common with `value` that could be written to."""
     kind = type(value)
+    if kind is np.ndarray and not value.dtype.hasobject:
+        return value.copy()
     if kind in _IMMUTABLE:
         return value
     if kind is dict:

@@ -8,7 +8,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from hostglobal.digest import digest_of
-from hostglobal.errors import SourceError, summarise
+from hostglobal.errors import BadRecordError, SourceError, summarise
 from hostglobal.sources.blocks import BLOCK_STEPS_AHEAD, BlockReader
 from hostglobal.sources.examples import Deferred, Examples
 from hostglobal.sources.fingerprints import digest_of_examples, sampled_indices
@@ -113,7 +113,7 @@ class IndexedSource(BuiltInSource):
         except SourceError:
             raise
         except Exception as error:
-            raise SourceError(
+            raise BadRecordError(
                 f"record {record.number} of {self.files[record.file].name} cannot be decoded "
                 f"({summarise(error, most=300)}). Write or copy the file again."
             ) from error

@@ -47,6 +47,7 @@ class Source(abc.ABC):
     refuses_blocks = ""  # the reason, if a shuffle by blocks would be a poor one
     remote_bytes = 0  # of its files, if each fetch waits for a store; any thread may then fetch
     steps_ahead = 0  # how long before `fetch` it wants `expect`
+    is_in_memory = False  # so that examples are cheaper to send to workers than the source is
     files: Sequence[File] = ()
     tokenizer: Any = None  # which made its tokens, if that is known
 

@@ -1,21 +1,28 @@
-"""Threads that read ahead. An executor would not do: a stuck thread of its blocks the exit."""
+"""Threads that work ahead. An executor would not do: a stuck thread of its blocks the exit."""
 
 import atexit
 import os
 import queue
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-_THREADS = 32  # they mostly wait for a store
 _EXIT_GRACE = 3.0
 Result = TypeVar("Result")
 
 
-class _Pool:
-    def __init__(self) -> None:
+class Pool:
+    """Up to so many threads, started as they are needed. Jobs begin in order."""
+
+    def __init__(self, most: int, name: str) -> None:
+        self._most, self._name = most, name
+        self._start_anew()
+        _pools.add(self)
+
+    def _start_anew(self) -> None:
         self._jobs: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]
         self._jobs = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
@@ -26,11 +33,12 @@ class _Pool:
         """A job must not wait for another job."""
         future: Future[Result] = Future()
         self._jobs.put((future, job))
-        if not self._idle.acquire(blocking=False) and len(self._threads) < _THREADS:
-            self._threads.append(
-                threading.Thread(target=self._work, name="read-ahead", daemon=True)
-            )
-            self._threads[-1].start()
+        if self._is_closing:
+            future.cancel()
+        elif not self._idle.acquire(blocking=False) and len(self._threads) < self._most:
+            thread = threading.Thread(target=self._work, name=self._name, daemon=True)
+            thread.start()
+            self._threads.append(thread)
         return future
 
     def _work(self) -> None:
@@ -38,6 +46,7 @@ class _Pool:
             self._run(*item)
             del item
             self._idle.release()
+        self._jobs.put(None)  # for the next thread
 
     def _run(self, future: "Future[Any]", job: Callable[[], Any]) -> None:
         if self._is_closing:
@@ -48,16 +57,29 @@ class _Pool:
             except BaseException as error:
                 future.set_exception(error)
 
-    def close(self) -> None:
-        """A thread that returns from native code during finalization crashes the process."""
-        self._is_closing, deadline = True, time.monotonic() + _EXIT_GRACE
-        for _ in self._threads:
-            self._jobs.put(None)
-        for thread in self._threads:
-            thread.join(max(0.0, deadline - time.monotonic()))
+    def close(self, *, wait: bool = False) -> None:
+        """Cancels the jobs that have not begun. It takes no lock, so a finalizer may call it."""
+        self._is_closing = True
+        self._jobs.put(None)
+        for thread in self._threads if wait else ():
+            thread.join()
 
 
-_pool = _Pool()
-submit = _pool.submit
-atexit.register(_pool.close)
-os.register_at_fork(after_in_child=lambda: _Pool.__init__(_pool))
+def _close_all() -> None:
+    """A thread that returns from native code during finalization crashes the process."""
+    pools, deadline = list(_pools), time.monotonic() + _EXIT_GRACE
+    for pool in pools:
+        pool.close()
+    for thread in (thread for pool in pools for thread in pool._threads):
+        thread.join(max(0.0, deadline - time.monotonic()))
+
+
+def _after_fork() -> None:
+    for pool in _pools:
+        pool._start_anew()
+
+
+_pools: "weakref.WeakSet[Pool]" = weakref.WeakSet()
+submit = Pool(32, "read-ahead").submit  # they mostly wait for a store
+atexit.register(_close_all)
+os.register_at_fork(after_in_child=_after_fork)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 from jax.tree_util import PyTreeDef
 
 from hostglobal.errors import StateError
+from hostglobal.streaming.ragged import Ragged
 
 FURTHEST = 1 << 62  # so that positions, and the rows that follow them, fit an int64
 
@@ -28,6 +29,10 @@ class HostBatch:
     real_rows: int | None = None  # of the global batch, from a feed that knows the ends
     loose: Collection[str] = ()  # the leaves made of Python numbers, which have no dtype
     size: int | None = None  # of a full global batch here, if that is not the stream's batch_size
+    ragged: Ragged | None = None
+    # For each row of the global batch that is lost here: how many hosts read it, and its fate.
+    lost: Mapping[int, tuple[int, str]] | None = None
+    seconds: tuple[float, float, float] | None = None  # of fetching, decoding and transforming
 
 
 class Feed(Protocol):

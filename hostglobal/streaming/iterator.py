@@ -2,7 +2,7 @@
 
 import inspect
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from jax.sharding import Mesh
@@ -12,6 +12,7 @@ from hostglobal.arrays.lifter import lifter_for
 from hostglobal.errors import ConfigError
 from hostglobal.mesh import resolve_mesh
 from hostglobal.streaming.options import Options
+from hostglobal.streaming.ragged import Pad, padder_for
 from hostglobal.streaming.remainder import Rows
 from hostglobal.streaming.stream import Stream
 from hostglobal.streaming.wrapped import WrappedFeed
@@ -34,6 +35,7 @@ class GlobalIterator(Stream[WrappedFeed]):
       check: `"shapes"`, `"sampled"` (contents too, now and again), `"all"` or `"none"`.
       timeout: Seconds that one `next` may wait.
       name: Pairs iterators across hosts, together with the mesh and the order of creation.
+      pad: For leaves whose rows differ in length.
     """
 
     def __init__(
@@ -50,6 +52,7 @@ class GlobalIterator(Stream[WrappedFeed]):
         check: str = "sampled",
         timeout: float = 600.0,
         name: str = "input",
+        pad: Pad | Sequence[Pad] | None = None,
     ) -> None:
         with Channel(resolve_mesh(mesh, partition), name, check) as channel:
             options = Options(prefetch, batch_size, remainder, with_valid, check, timeout, name)
@@ -57,8 +60,9 @@ class GlobalIterator(Stream[WrappedFeed]):
             rows = Rows(lifter_for(partition, channel.mesh, holds, "ask"), options.batch_size)
             if remainder == "pad":
                 rows.check_can_pad()
-            feed = WrappedFeed(host_batches, rows.lifter)
-            super().__init__(feed, feed.start, rows, options, channel)
+            padder = padder_for(pad, rows.lifter, check)
+            feed = WrappedFeed(host_batches, rows.lifter, padder)
+            super().__init__(feed, feed.start, rows, options, channel, padder)
 
     def __iter__(self) -> Self:
         if self._is_exhausted:

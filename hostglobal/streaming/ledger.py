@@ -80,11 +80,13 @@ class Ledger:
     def _follow(self, verdict: Verdict) -> None:
         if verdict.last_host is not None:
             self._recorder.last_hosts[verdict.last_host] += 1
-        for action in verdict.actions:
+        for i, action in enumerate(verdict.actions):
             step = self.pending[0]
             if action == DELIVER:
-                step.batch = None
-                self.outcomes.delivered()
+                if verdict.terms is not None:
+                    self._maker.settle(step, *verdict.terms[i])
+                step.batch = step.padded = None
+                self.outcomes.delivered(step)
                 self.ready.append(step)  # first, so that the reader never counts a step too few
             else:
                 self._maker.contents.dropped(step.number)
@@ -92,6 +94,8 @@ class Ledger:
             self.pending.popleft()
         if verdict.layout is not None:
             self._maker.learn(verdict.layout)
+        if verdict.forms is not None:
+            self.pending[0] = self._maker.reform(self.pending[0], verdict.forms)
         if verdict.dtypes is not None:
             self.pending[0] = self._maker.widen(self.pending[0], verdict.dtypes)
         if verdict.ending is not None:

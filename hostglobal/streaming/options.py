@@ -20,6 +20,7 @@ class Options:
     check: str
     timeout: float
     name: str
+    skip_bad: int = 0
 
     def __post_init__(self) -> None:
         arguments.whole_number("prefetch", self.prefetch, least=0)
@@ -39,6 +40,14 @@ class Options:
                 f'remainder="{self.remainder}" must know what a full batch is. '
                 "Pass the global batch_size."
             )
+        object.__setattr__(
+            self, "skip_bad", arguments.whole_number("skip_bad", self.skip_bad, least=0)
+        )
+        if self.skip_bad and not self.with_valid:
+            raise ConfigError(
+                "skip_bad turns bad rows into padding, which a loss or a metric must leave out. "
+                "Pass with_valid=True, and loop over (batch, valid)."
+            )
         if self.remainder == "pad" and not self.with_valid:
             raise ConfigError(
                 'remainder="pad" adds rows of zeros, which a loss or a metric must leave out. '
@@ -52,4 +61,5 @@ class Options:
             "remainder option": self.remainder,
             "with_valid option": bool(self.with_valid),
             "check option": self.check,
+            "skip_bad option": self.skip_bad,
         }

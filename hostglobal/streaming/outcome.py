@@ -3,7 +3,14 @@
 import logging
 
 from hostglobal.agreement.reports import Ending
-from hostglobal.errors import HostFailedError, HostMismatchError, HostTimeoutError, PartitionError
+from hostglobal.errors import (
+    HostFailedError,
+    HostMismatchError,
+    HostTimeoutError,
+    PartitionError,
+    SourceError,
+    printable,
+)
 from hostglobal.streaming.options import Options
 from hostglobal.streaming.steps import Step
 
@@ -15,6 +22,7 @@ _ERRORS = {
     "failed": HostFailedError,
     "closed": HostFailedError,
     "timeout": HostTimeoutError,
+    "lost": SourceError,
 }
 
 
@@ -23,8 +31,10 @@ class Outcomes:
         self._options = options
         self._skips_in_a_row = self._dropped_rows = 0
 
-    def delivered(self) -> None:
+    def delivered(self, step: Step) -> None:
         self._skips_in_a_row = 0
+        for _, _, fate in step.report.lost:
+            logger.warning("%s: a row is left out, since %s", self._options.name, printable(fate))
 
     def skipped(self, step: Step) -> None:
         """Counts a dropped step. Raises once the stream seems to have no full ones."""

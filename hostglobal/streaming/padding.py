@@ -1,6 +1,6 @@
-"""Rows of zeros, for a batch that is short and for a host that has run dry."""
+"""Rows of padding, for a batch that is short, an example that is bad, or a host that is dry."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,13 +11,18 @@ from hostglobal.plan.partitions import split_of
 from hostglobal.plan.trees import OnHost
 
 
-def pad_rows(leaves: Sequence[Any], rows: Sequence[int | None]) -> list[Any]:
-    """Each leaf with zeros after its rows, up to its number of them. None leaves it alone."""
+def pad_rows(
+    leaves: Sequence[Any], masks: Sequence[np.ndarray | None], fills: Mapping[int, Any]
+) -> list[Any]:
+    """Each leaf with its rows where its mask is True, and zeros or its fill elsewhere.
+
+    A leaf with None for a mask is left alone.
+    """
     padded = list(leaves)
-    for i, (leaf, count) in enumerate(zip(leaves, rows)):
-        if count is not None and len(leaf) != count:
-            padded[i] = np.zeros((count, *leaf.shape[1:]), leaf.dtype)
-            padded[i][: len(leaf)] = leaf
+    for i, (leaf, mask) in enumerate(zip(leaves, masks)):
+        if mask is not None and len(leaf) != len(mask):
+            padded[i] = np.full((len(mask), *leaf.shape[1:]), fills.get(i, 0), leaf.dtype)
+            padded[i][mask] = leaf
     return padded
 
 

@@ -1,6 +1,6 @@
 """Counts a host batch's rows against a full one's, and makes the mask of valid rows."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
@@ -86,25 +86,39 @@ class Rows:
             )
         return True
 
-    def own_among(self, real_rows: int) -> int:
+    def own_among(self, real_rows: int, lost: Collection[int]) -> int:
         """How many of the first `real_rows` rows of the global batch this host supplies."""
         assert self.indices is not None
-        return int(self.indices.searchsorted(real_rows))
+        missing = int(np.isin(list(lost), self.indices).sum()) if lost else 0
+        return int(self.indices.searchsorted(real_rows)) - missing
 
-    def when_full(self, leaves: Sequence[Any], treedef: PyTreeDef) -> list[int | None]:
-        """How many rows each leaf has in a full batch; None for one that is never padded."""
-        grid, host = self.lifter.grid, self.lifter.host
-        assert self.batch_size is not None
+    def masks(
+        self, leaves: Sequence[Any], treedef: PyTreeDef, lost: Collection[int]
+    ) -> list[np.ndarray | None]:
+        """Which rows of a full batch each leaf has; None for one that is never padded."""
+        grid, host, size = self.lifter.grid, self.lifter.host, self.batch_size
+        assert size is not None
         return [
-            len(grid.shares(row_axes(part, grid.axis_names, path)).indices(host, self.batch_size))
-            if is_lifted(part) and leaf.ndim
+            _mask(
+                grid.shares(row_axes(part, grid.axis_names, path)).indices(host, size), len(x), lost
+            )
+            if is_lifted(part) and x.ndim
             else None
-            for (path, part), leaf in zip(self.lifter.partitions(leaves, treedef), leaves)
+            for (path, part), x in zip(self.lifter.partitions(leaves, treedef), leaves)
         ]
 
-    def valid(self, real: int) -> jax.Array:
-        """The global mask, where the first `real` of this host's rows are not padding."""
-        rows = real if self.indices is None else len(self.indices)
-        leaves, treedef = jax.tree.flatten(np.arange(rows) < real)
+    def valid(self, real: int, lost: Collection[int]) -> jax.Array:
+        """The global mask, where this host has `real` rows that are not padding."""
+        own = np.ones(real, bool) if self.indices is None else _mask(self.indices, real, lost)
+        leaves, treedef = jax.tree.flatten(own)
         mask: jax.Array = self._masks.plan(leaves, treedef).lift(leaves, copy=False)[0]
         return mask
+
+
+def _mask(indices: np.ndarray, real: int, lost: Collection[int]) -> np.ndarray:
+    """The first `real` of those rows of the global batch that are not lost."""
+    if not lost:
+        return np.arange(len(indices)) < real
+    kept = ~np.isin(indices, list(lost))
+    mask: np.ndarray = kept & (np.cumsum(kept) <= real)
+    return mask

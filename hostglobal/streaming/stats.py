@@ -3,9 +3,12 @@
 import collections
 import dataclasses
 import statistics
+import time
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from hostglobal.errors import printable
+from hostglobal.streaming.advice import advice
 
 _RECENT_STEPS = 1024
 _HOSTS_NAMED = 3
@@ -28,11 +31,19 @@ class Stats:
     last_hosts: dict[int, float]  # the hosts that most often arrive last, and in what share
     # A loader's: each part's "examples" and "epochs". Outside a mix, the one part is None.
     parts: dict[str | None, dict[str, float]] = dataclasses.field(default_factory=dict)
+    padding: float = 0.0  # its share of this host's rows of the leaves that `Pad` pads
+    lost_rows: int = 0  # to `skip_bad`, on all hosts
+    # A loader's stages of reading, summed over its threads or workers.
+    fetch_seconds: float = 0.0
+    decode_seconds: float = 0.0
+    transform_seconds: float = 0.0
+    advice: str | None = None  # if the loop waits for input: on what, and what to try
 
     def as_dict(self) -> dict[str, float]:
         """A flat dict of numbers, with the same keys every time. `last_host` is -1 if unknown."""
         figures = dataclasses.asdict(self)
         host, share = next(iter(figures.pop("last_hosts").items()), (-1, 0.0))
+        del figures["advice"]
         for name, part in figures.pop("parts").items():
             figures |= {f"{key}/{name}": part[key] for key in part if name is not None}
         return {**figures, "last_host": host, "last_host_share": share}
@@ -53,6 +64,16 @@ class Stats:
             f" (median {1e3 * self.median_wait_seconds:.3f}, "
             f"worst {1e3 * self.worst_wait_seconds:.3f})"
         )
+        if self.fetch_seconds:
+            stages = self.fetch_seconds, self.decode_seconds, self.transform_seconds
+            form = (
+                "fetching {:.3f} s, decoding {:.3f} s and transforming {:.3f} s, over all threads"
+            )
+            lines.append(form.format(*stages))
+        if self.padding:
+            lines.append(f"padding is {self.padding:.1%} of the padded leaves")
+        if self.lost_rows:
+            lines.append(f"{self.lost_rows:,} bad rows were left out")
         if self.last_hosts:
             hosts = ", ".join(f"host {h} ({share:.0%})" for h, share in self.last_hosts.items())
             lines.append(f"last to arrive: {hosts}")
@@ -63,29 +84,76 @@ class Stats:
         ]
         if len(parts) > _PARTS_NAMED:
             lines.append(f"and {len(parts) - _PARTS_NAMED:,} more parts")
-        return "\n".join(lines)
+        return "\n".join([*lines, self.advice] if self.advice else lines)
+
+
+class Counts(NamedTuple):
+    """Of one step."""
+
+    cells: int  # of this host's padded leaves, in dimensions 0 and 1
+    values: int  # of those, that are not padding
+    lost_rows: int
+
+
+NO_COUNTS = Counts(0, 0, 0)
 
 
 class Recorder:
     """Running totals. Each has one thread that writes it."""
 
-    def __init__(self) -> None:
+    def __init__(self, host: int) -> None:
+        self._host = host
         self.read_seconds = self.lift_seconds = self.agree_seconds = 0.0
+        self.hands = 1  # threads or workers that share decoding and transforming
         self.last_hosts: collections.Counter[int] = collections.Counter()
+        self._stages = 0.0, 0.0, 0.0
         self._steps = self._rows = self._bytes = 0
-        self._wait = self._worst_wait = 0.0
+        self._counts = NO_COUNTS
+        self._wait = self._worst_wait = self._latest = 0.0
         self._waits: collections.deque[float] = collections.deque(maxlen=_RECENT_STEPS)
+        self._at_first: tuple[float, ...] = ()
 
-    def consumed(self, rows: int, nbytes: int, waited: float) -> None:
+    def add_stages(self, fetch: float, decode: float, transform: float) -> None:
+        before = self._stages
+        self._stages = before[0] + fetch, before[1] + decode, before[2] + transform
+
+    def consumed(self, rows: int, nbytes: int, counts: Counts, asked_at: float) -> None:
+        self._latest = time.perf_counter()
+        waited = self._latest - asked_at
         self._steps += 1
         self._rows += rows
         self._bytes += nbytes
         self._wait += waited
         self._worst_wait = max(self._worst_wait, waited)
         self._waits.append(waited)
+        if counts is not NO_COUNTS:
+            self._counts = Counts(*map(sum, zip(self._counts, counts)))
+        if not self._at_first:
+            self._at_first = self._clocks()
+
+    def _clocks(self) -> tuple[float, ...]:
+        return self._latest, self._wait, self.read_seconds, self.lift_seconds, *self._stages
+
+    def _advice(self, last_hosts: dict[int, float]) -> str | None:
+        """From the first step on, since a start is slow by right."""
+        if self._steps < 2:
+            return None
+        since = (now - then for now, then in zip(self._clocks(), self._at_first))
+        elapsed, waited, read, lift, fetch, decode, transform = since
+        own = {"lifting": lift, "the wrapped iterator": read}
+        if any(self._stages):
+            own = {"fetching": fetch, "decoding": decode / self.hands}
+            own["the transform"] = transform / self.hands
+            own |= {
+                "stacking": max(0.0, read - sum(own.values())) * (self.hands == 1),
+                "lifting": lift,
+            }
+        last = next(iter(last_hosts.items()), None)
+        return advice(elapsed, waited, own, last if last and last[0] != self._host else None)
 
     def snapshot(self) -> Stats:
-        last = collections.Counter(dict(self.last_hosts))
+        last, counts = collections.Counter(dict(self.last_hosts)), self._counts
+        last_hosts = {host: count / last.total() for host, count in last.most_common(_HOSTS_NAMED)}
         return Stats(
             self._steps,
             self._rows,
@@ -96,5 +164,10 @@ class Recorder:
             self._wait,
             statistics.median(list(self._waits) or [0.0]),
             self._worst_wait,
-            {host: count / last.total() for host, count in last.most_common(_HOSTS_NAMED)},
+            last_hosts,
+            {},
+            counts.cells and 1 - counts.values / counts.cells,
+            counts.lost_rows,
+            *self._stages,
+            self._advice(last_hosts),
         )

@@ -1,10 +1,12 @@
 """Turns one host's batches into steps: read, padded, lifted, and ready to be reported."""
 
 import dataclasses
+import math
 import time
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 from jax.profiler import TraceAnnotation
 
 from hostglobal.agreement.contents import Contents
@@ -15,8 +17,9 @@ from hostglobal.plan.trees import OnHost
 from hostglobal.streaming.feed import Feed, HostBatch
 from hostglobal.streaming.options import Options
 from hostglobal.streaming.padding import pad_rows, without_rows
+from hostglobal.streaming.ragged import Padder
 from hostglobal.streaming.remainder import Rows
-from hostglobal.streaming.stats import Recorder
+from hostglobal.streaming.stats import NO_COUNTS, Counts, Recorder
 
 
 class Shapes(NamedTuple):
@@ -36,6 +39,9 @@ class Step:
     # Until it is agreed. Unless it is owned, its values may have changed, but not its shapes.
     batch: HostBatch | None = None
     size: int | None = None  # of a full global batch, if one was given
+    compared: Signature | None = None  # as hosts compare it: with `Pad`, at the longest lengths
+    padded: tuple[list[Any], list[Any]] | None = None  # with `Pad`: its leaves, and those lifted
+    counts: Counts = NO_COUNTS
 
     def shapes(self) -> Shapes:
         assert self.signature is not None
@@ -56,6 +62,7 @@ class StepMaker:
         self,
         rows: Rows,
         options: Options,
+        padder: Padder | None,
         recorder: Recorder,
         knows_rows: bool,
         failure: Exception | None,
@@ -64,6 +71,7 @@ class StepMaker:
         self._failure = failure  # which stands in for the first step
         self._rows = rows
         self._options = options
+        self._padder = padder
         self._recorder = recorder
         # A feed that knows its rows cannot be unsharded, and its rows may repeat by right.
         self.contents = Contents(
@@ -90,9 +98,11 @@ class StepMaker:
             if batch is None:
                 self._dry = True
                 return Step(StepReport("dry", opening=self.contents.unfinished_opening()), cursor)
+            if batch.seconds is not None:
+                self._recorder.add_stages(*batch.seconds)
             with TraceAnnotation("hostglobal.lift"):
                 step = self._lift(batch, self._number)
-            self._last = step.signature or self._last
+            self._last = step.compared or self._last
             self._recorder.lift_seconds += time.perf_counter() - fetched
             return step
         except Exception as error:
@@ -108,11 +118,11 @@ class StepMaker:
         leaves, treedef, options = batch.leaves, batch.treedef, self._options
         step = Step(StepReport("short"), batch.cursor, number=number or 0, batch=batch)
         rows = self._rows.sized(batch.size)
-        step.size = rows.batch_size
+        step.size, lost, padder = rows.batch_size, batch.lost or {}, self._padder
         try:
             with self._lifter.naming_host():
                 if batch.real_rows is not None:
-                    step.rows = rows.own_among(batch.real_rows)
+                    step.rows = rows.own_among(batch.real_rows, lost)
                     short = batch.real_rows != rows.batch_size
                 elif self._counts_rows:
                     step.rows = rows.count(leaves, treedef)
@@ -122,23 +132,54 @@ class StepMaker:
                 if short and options.remainder == "drop":
                     step.report = StepReport("short", rows=step.rows)
                     return step
-                if short:
-                    leaves = pad_rows(leaves, rows.when_full(leaves, treedef))
-                plan = self._lifter.plan(leaves, treedef)
+                if short or lost:
+                    fills = padder.fills(treedef) if padder else {}
+                    leaves = pad_rows(leaves, rows.masks(leaves, treedef, lost), fills)
+                plan = compared = self._lifter.plan(leaves, treedef)
+                if padder is not None:
+                    shapes = padder.resized(leaves, treedef, padder.longest, only_shapes=True)
+                    compared = self._lifter.plan(shapes, treedef)
         except (PartitionError, DtypeError) as error:
             step.report, step.error = StepReport("unfit", error=summarise(error)), error
             return step
 
         with self._lifter.naming_host():
-            step.element = treedef.unflatten(plan.lift(leaves, copy=not batch.owned))
+            lifted = plan.lift(leaves, copy=not batch.owned)
+        step.element = treedef.unflatten(lifted)
         if options.with_valid:
-            step.element = step.element, rows.valid(step.rows)
-        step.signature = signature_of(plan, treedef)
-        digests = ((), ()) if number is None else self.contents.digest(number, plan, leaves)
-        step.report = StepReport("batch", step.signature.digest, 0, *digests)
+            step.element = step.element, rows.valid(step.rows, lost)
+        step.signature = step.compared = signature_of(plan, treedef)
+        lengths: tuple[int, ...] = ()
+        if padder is not None:
+            step.padded, step.compared = (leaves, lifted), signature_of(compared, treedef)
+            lengths = padder.lengths_of(leaves, treedef)
+            if number is not None and self.contents.is_due(number):
+                leaves = padder.resized(leaves, treedef, padder.longest)
+        digests = ((), ()) if number is None else self.contents.digest(number, compared, leaves)
+        losses = tuple((row, *fate) for row, fate in lost.items())
+        step.report = StepReport("batch", step.compared.digest, 0, *digests, "", lengths, losses)
         if short and batch.real_rows is None:
             step.report = step.report._replace(kind="short", rows=step.rows)
         return step
+
+    def settle(self, step: Step, lengths: list[int], lost: int) -> None:
+        """Widens an agreed step's padded leaves. Their values have been lifted once, and so fit."""
+        step.counts = Counts(0, 0, lost)
+        if self._padder is None or step.padded is None or step.batch is None:
+            return
+        (own, lifted), treedef, ragged = step.padded, step.batch.treedef, step.batch.ragged
+        leaves = self._padder.resized(own, treedef, tuple(lengths))
+        places = self._padder.fills(treedef)
+        cells = sum(math.prod(leaves[place].shape[:2]) for place in places)
+        step.counts = Counts(cells, ragged.values if ragged else 0, lost)
+        if tuple(lengths) == step.report.lengths:
+            return
+        plan = self._lifter.plan(leaves, treedef)
+        for place in places:
+            if leaves[place] is not own[place] and (staged := plan.leaves[place]) is not None:
+                lifted[place] = staged.lift(leaves[place], False)
+        element, step.signature = treedef.unflatten(lifted), signature_of(plan, treedef)
+        step.element = (element, step.element[1]) if self._options.with_valid else element
 
     def detail(self, step: Step) -> Detail | None:
         """A step's host batch in words."""
@@ -148,8 +189,9 @@ class StepMaker:
             path: ON_HOST if type(x) is OnHost else array_type(x.dtype, x.shape)
             for path, x in self._named(step.batch)
         }
-        layout = step.signature.layout if step.signature else None
-        return Detail(str(step.batch.treedef), leaves, layout, sorted(step.batch.loose))
+        layout, ragged = step.compared.layout if step.compared else None, step.batch.ragged
+        blank = sorted(ragged.blank) if ragged else None
+        return Detail(str(step.batch.treedef), leaves, layout, sorted(step.batch.loose), blank)
 
     def _named(self, batch: HostBatch) -> Iterator[tuple[str, Any]]:
         named = self._lifter.partitions(batch.leaves, batch.treedef)
@@ -169,6 +211,22 @@ class StepMaker:
         except Exception as error:
             return failed_step(error)
 
+    def reform(self, step: Step, forms: Mapping[str, list[Any]]) -> Step:
+        """Lifts a step again, with its blank leaves in the dtypes and shapes of its peers'."""
+        batch, padder = step.batch, self._padder
+        if padder is None or batch is None or not batch.ragged or not batch.ragged.blank:
+            return step
+        try:
+            leaves, fills = list(batch.leaves), padder.fills(batch.treedef)
+            for place, (path, leaf) in enumerate(self._named(batch)):
+                if path in forms and path in batch.ragged.blank:
+                    dtype, shape = forms[path]
+                    leaves[place] = np.full((*leaf.shape[:2], *shape[2:]), fills[place], dtype)
+            ragged = batch.ragged._replace(blank=batch.ragged.blank - forms.keys())
+            return self._lift(dataclasses.replace(batch, leaves=leaves, ragged=ragged), step.number)
+        except Exception as error:
+            return failed_step(error)
+
     def learn(self, layout: list[Any]) -> None:
         """Takes note of what the peers' batches look like."""
         self._layout = layout
@@ -183,6 +241,8 @@ class StepMaker:
             if self._last is None or step.report.signature == self._last.digest:
                 return step
             leaves = without_rows(self._last, self._lifter)
+            if self._padder is not None:
+                leaves = self._padder.resized(leaves, self._last.treedef, self._padder.shortest())
             filled = self._lift(HostBatch(leaves, self._last.treedef, step.cursor, True, 0), None)
             if filled.report.signature != self._last.digest:
                 raise filled.error or PartitionError(
@@ -191,5 +251,7 @@ class StepMaker:
                 )
         except Exception as error:
             return failed_step(error)
-        filled.report = step.report._replace(signature=self._last.digest)
+        filled.report = step.report._replace(
+            signature=self._last.digest, lengths=filled.report.lengths
+        )
         return filled

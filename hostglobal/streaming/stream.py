@@ -16,6 +16,7 @@ from hostglobal.streaming import ambient, state_files, waiting
 from hostglobal.streaming.feed import Feed, Place
 from hostglobal.streaming.options import Options
 from hostglobal.streaming.prefetch import Prefetcher
+from hostglobal.streaming.ragged import Padder
 from hostglobal.streaming.remainder import Rows
 from hostglobal.streaming.stats import Recorder, Stats
 from hostglobal.streaming.steps import Shapes, Step, StepMaker
@@ -27,15 +28,22 @@ class Stream(Generic[SomeFeed]):
     """Reads `feed` from `start` on. Its threads never refer to it, so dropping it closes it."""
 
     def __init__(
-        self, feed: SomeFeed, start: Place, rows: Rows, options: Options, channel: Channel
+        self,
+        feed: SomeFeed,
+        start: Place,
+        rows: Rows,
+        options: Options,
+        channel: Channel,
+        padder: Padder | None,
     ) -> None:
         self._feed = feed
         self._place = start
         self._rows = rows
         self._options = options
         self._channel = channel
+        self._padder = padder
         self._settings = ambient.capture()
-        self._recorder = Recorder()
+        self._recorder = Recorder(rows.lifter.host)
         self._latest: Shapes | None = None  # of the last step consumed
         self._owed: Step | None = None  # taken by a `next` that was then interrupted
         self._closed = self._is_exhausted = False
@@ -52,10 +60,15 @@ class Stream(Generic[SomeFeed]):
             self._channel.rounds(options.timeout),
             rows.lifter.host,
             step=place.step,
-            settings=options.settings() | self._feed.settings(place),
+            settings=options.settings()
+            | {"pad option": repr(self._padder)}
+            | self._feed.settings(place),
             remainder=remainder,
+            skip_bad=options.skip_bad,
         )
-        maker = StepMaker(rows, options, self._recorder, self._feed.knows_rows, failure)
+        maker = StepMaker(
+            rows, options, self._padder, self._recorder, self._feed.knows_rows, failure
+        )
         return Prefetcher(
             self._feed, place.cursor, maker, member, options, self._recorder, self._settings
         )
@@ -71,9 +84,7 @@ class Stream(Generic[SomeFeed]):
             self._run.release(step)
             self._place, self._owed = Place(step.cursor, before.step + 1), None
             self._latest = latest = step.shapes()
-            self._recorder.consumed(
-                latest.rows, latest.signature.nbytes, time.perf_counter() - start
-            )
+            self._recorder.consumed(latest.rows, latest.signature.nbytes, step.counts, start)
             return step.element
         except StopIteration:
             self._is_exhausted = True
@@ -158,6 +169,7 @@ class Stream(Generic[SomeFeed]):
             self._check_process()
             # Where a host may be short or dry, only its peers can tell it the shapes.
             uneven = self._options.remainder != "error" and not self._feed.knows_rows
+            uneven |= self._padder is not None
             with contextlib.suppress(StopIteration):
                 step = self._owed or self._run.head(agreed=uneven)
                 shapes = step.shapes() if step.signature else None

@@ -10,11 +10,13 @@ import copy
 from collections.abc import Iterable
 from typing import Any
 
+from hostglobal.arrays import buffers
 from hostglobal.arrays.lifter import Lifter
 from hostglobal.errors import PartitionError, StateError
 from hostglobal.plan.rows import HostShard, first_replica, row_shares
 from hostglobal.streaming.cursors import Cursor, Iteration, iterate
 from hostglobal.streaming.feed import HostBatch, Place, check_state, count_in
+from hostglobal.streaming.ragged import Padder
 
 STATE_VERSION = 2
 
@@ -24,8 +26,8 @@ class WrappedFeed:
 
     knows_rows = False
 
-    def __init__(self, host_batches: Iterable[Any], lifter: Lifter) -> None:
-        self._lifter = lifter
+    def __init__(self, host_batches: Iterable[Any], lifter: Lifter, padder: Padder | None) -> None:
+        self._lifter, self._padder = lifter, padder
         self._lifts_nothing = not row_shares(lifter.rule, lifter.grid)
         self._iteration: Iteration | None = iterate(host_batches)
         self._type = type(host_batches).__name__
@@ -46,7 +48,14 @@ class WrappedFeed:
             return None
         cursor = iteration.cursor()
         with self._lifter.naming_host():
-            return HostBatch(*self._lifter.flatten(batch, copy=True), cursor)
+            if self._padder is None:
+                return HostBatch(*self._lifter.flatten(batch, copy=True), cursor)
+            batch, ragged = self._padder.dense(batch)
+            leaves, treedef = self._lifter.flatten(batch, copy=True)
+        # It may be lifted again once hosts agree, and by then the iterable has moved on.
+        new = self._padder.fills(treedef)
+        leaves = [x if i in new else buffers.copied(x) for i, x in enumerate(leaves)]
+        return HostBatch(leaves, treedef, cursor, True, ragged=ragged)
 
     def seek(self, place: Place | None) -> Place:
         if place is None:

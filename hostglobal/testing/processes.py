@@ -16,8 +16,10 @@ from typing import IO, Any, Self
 
 from hostglobal import arguments
 from hostglobal.errors import HostFailedError, HostTimeoutError, name_hosts
+from hostglobal.interpreters import command_for
 
 _GRACE = 3.0  # after a failure, how long the other hosts have to raise and say why
+_BETWEEN_UPDATES = 30.0
 _NOISE = re.compile(rb"\[Gloo\] Rank \d+ is connected to|Expected number of connected peer ranks")
 _output_lock = threading.Lock()
 
@@ -62,13 +64,8 @@ class Hosts:
         # Every connection is to 127.0.0.1, so none may go through a proxy.
         env = {key: value for key, value in os.environ.items() if "_proxy" not in key.lower()}
         env |= {"JAX_PLATFORMS": "cpu", "PYTHONUNBUFFERED": "1"}
-        package_parent = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
-        boot = (
-            "import sys; sys.path.append(sys.argv.pop(1)); "
-            "from hostglobal.testing.worker import main; main()"
-        )
         process = subprocess.Popen(
-            [sys.executable, "-P", "-c", boot, package_parent, *args, str(theirs.fileno())],
+            [*command_for("hostglobal.testing.worker"), *args, str(theirs.fileno())],
             stdin=subprocess.PIPE,  # the host ends itself when this closes, however we die
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -178,12 +175,17 @@ def _death(code: int) -> Failure:
 
 def _relay(pipe: IO[bytes], name: str, host: int) -> None:
     """Copies a host's output to our own, with each line marked."""
+    shown_at = time.monotonic()
     with pipe:
         for line in _lines(pipe):
             if line == b"\r" or _NOISE.search(line):
                 continue
             with _output_lock, contextlib.suppress(OSError, ValueError):  # a closed stream
                 stream = getattr(sys, name)
+                if line.endswith(b"\r") and not stream.isatty():  # a progress bar's, for a log
+                    if time.monotonic() - shown_at < _BETWEEN_UPDATES:
+                        continue
+                    line, shown_at = line[:-1] + b"\n", time.monotonic()
                 stream.write(f"[host {host}] {line.decode(errors='replace')}")
                 stream.flush()
 

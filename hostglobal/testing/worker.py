@@ -1,6 +1,7 @@
 """What runs in each host's process: it joins the cluster, then does the jobs that it is sent."""
 
 import contextlib
+import multiprocessing.spawn
 import os
 import runpy
 import signal
@@ -15,6 +16,7 @@ import jax
 
 from hostglobal import _jax
 from hostglobal.errors import HostFailedError
+from hostglobal.interpreters import PACKAGE_PARENT
 from hostglobal.testing.processes import Failure
 
 
@@ -71,8 +73,26 @@ def _join_cluster(host: int, hosts: int, devices: int, address: str) -> None:
         cluster_detection_method="deactivate",
         coordinator_bind_address=address,
     )
-    # A script that is written for a real cluster calls this itself.
+    disarm()
+
+
+def disarm() -> None:
+    """Makes `initialize` do nothing, since a script for a real cluster calls it.
+
+    So it must in the processes that `multiprocessing` spawns, which run that script again.
+    """
     jax.distributed.initialize = lambda *args, **kwargs: None
+    usual = multiprocessing.spawn.get_preparation_data
+    multiprocessing.spawn.get_preparation_data = lambda name: usual(name) | {"first": _Disarming()}
+    multiprocessing.set_forkserver_preload([])
+
+
+class _Disarming:
+    """A spawned process unpickles this before it imports the script."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        code = f"import sys; sys.path.append(parent); from {__name__} import disarm; disarm()"
+        return exec, (code, {"parent": PACKAGE_PARENT})
 
 
 def _call(path: list[str], folder: str, pickled: bytes) -> bytes:

@@ -75,7 +75,7 @@ class Pack(BuiltInSource):
         self._has_flags = self._common_flags(found)
         self._summarise(found)
         plans_made = [[each["rows"], each["digest"]] for each in found]
-        self.outline = digest_of([*settings, self._has_flags, plans_made])
+        self.outline = digest_of([*settings, self._has_flags, plans_made, source.outline])
         if source.remote_bytes or self._catalog.is_remote:
             self.remote_bytes = len(self) * self._seq_len * _BYTES_A_PAIR
         self.block_spread = max(each["spread"] for each in found)
@@ -95,8 +95,11 @@ class Pack(BuiltInSource):
             )
         fill = sum(each["pairs"] for each in summaries) / (counts["rows"] * self._seq_len)
         self.summary: dict[str, Any] = counts | {"fill": fill}
-        if lost := counts["truncated"] + counts["dropped"]:
-            logger.info('too_long="%s" applies to %d documents.', self._too_long, lost)
+        if counts["truncated"] and self._has_flags:
+            logger.warning(
+                "%d documents with a mask are truncated, and may have lost all their targets.",
+                counts["truncated"],
+            )
 
     def __len__(self) -> int:
         return int(self.extent_starts[-1])

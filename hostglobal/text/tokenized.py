@@ -102,7 +102,7 @@ class TokenizedSource(FlatTokens):
         self._advance = int
         self._tokens = np.array([summary["tokens"] for summary in found])
         self.token_count = int(self._tokens.sum())
-        self.outline = digest_of([counts, self._tokens.tolist(), self.has_flags])
+        self.outline = digest_of([counts, self.has_flags, self.sample()])
         self.remote_bytes = self.token_count * self._width * self._catalog.is_remote
 
     def __len__(self) -> int:
@@ -156,14 +156,8 @@ class TokenizedSource(FlatTokens):
                 stored[row][kind] = values[start : start + runs.counts[row]].tobytes()
         each = zip(extents.tolist(), numbers.tolist(), stored)
         return Deferred(
-            self._decode, [Record(n, i, tokens, flags) for n, i, (tokens, flags) in each]
-        )
-
-    def _decode(self, records: Sequence[Record]) -> Examples:
-        return Examples(
-            {"tokens": np.frombuffer(record.data, self.tokenizer.dtype).astype(np.int32)}
-            | ({"loss_mask": np.frombuffer(record.note, bool).copy()} if self.has_flags else {})
-            for record in records
+            functools.partial(_decode, self.tokenizer.dtype, self.has_flags),
+            [Record(n, i, tokens, flags) for n, i, (tokens, flags) in each],
         )
 
     # Writing.
@@ -222,7 +216,8 @@ class TokenizedSource(FlatTokens):
         text = example[column]
         if not isinstance(text, str | bytes):
             found = "null or missing" if text is None else f"{text!r:.60}, which is not text"
-            raise SourceError(f"{column!r} of {name} is {found}. Mend or remove that record.")
+            fix = "Mend or remove that record, or name another column"
+            raise SourceError(f"{column!r} of {name} is {found}. {fix}.")
         try:
             return str(text) if isinstance(text, str) else text.decode()
         except UnicodeDecodeError as error:
@@ -258,3 +253,11 @@ class TokenizedSource(FlatTokens):
                     f"{self._columns[column]!r} of {name} cannot be tokenized ({error!s:.200}). "
                     "Mend or remove that record."
                 ) from None
+
+
+def _decode(dtype: str, has_flags: bool, records: Sequence[Record]) -> Examples:
+    return Examples(
+        {"tokens": np.frombuffer(record.data, dtype).astype(np.int32)}
+        | ({"loss_mask": np.frombuffer(record.note, bool).copy()} if has_flags else {})
+        for record in records
+    )

@@ -50,7 +50,8 @@ class Tokenizer:
             if (found := self._inner.token_to_id(token)) is not None:
                 return int(found)
             raise ConfigError(
-                f"{name}: the tokenizer has no token {token!r}. {suggest(token, self._added)}"
+                f"{name}: the tokenizer has no token {token!r}. {suggest(token, self._added)} "
+                "For an ordinary token, give its id."
             )
         is_id = isinstance(token, numbers.Integral) and not isinstance(token, bool)
         if not is_id or not 0 <= int(token) <= self._largest:
@@ -114,7 +115,7 @@ def _from_hub(name: str) -> Tokenizer:
             text = f.read()
     except Exception as error:
         raise SourceError(
-            f"the tokenizer {name!r} is no file here, and the hub does not give its {_FILE} "
+            f"the tokenizer {name!r} is no {_FILE} or folder with one, nor on the hub "
             f"({summarise(error, most=300)}). Check the name, and HF_TOKEN if it is gated."
         ) from None
     tokenizer = _checked(text, f"the {_FILE} of {name!r}")

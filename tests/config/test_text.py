@@ -160,6 +160,7 @@ def test_tokenized_is_a_kind_too(path):
         ("web: 0.4", "web: -1", ":11: source.weights.20.web: found '-1'"),
         (", eos: <|endoftext|>", "", ":12: source.tokenize.eos: is missing. .*or null"),
         ("eos: <|endoftext|>", "eos: [SEP]", ":12: source.tokenize.eos: .*in quotes"),
+        ("bos: <|endoftext|>", "bos: false", ":12: source.tokenize.bos: .*null for none"),
         ("bos: <", "boss: <", ':12: source.tokenize.boss: unknown key. Did you mean "bos"'),
         ("pack: {seq_len: 32}", "seq_len: 32", ":13: source.seq_len: .*under `pack`"),
         ("pack: {seq_len: 32}", "pack: 32", ":13: source.pack: found '32', .*a mapping"),

@@ -6,7 +6,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from hostglobal.digest import digest_of
-from hostglobal.errors import SourceError, summarise
+from hostglobal.errors import BadRecordError, summarise
 from hostglobal.extras import require_for
 from hostglobal.grouping import rows_by_value
 from hostglobal.sources.examples import Deferred, Examples
@@ -56,7 +56,7 @@ class _Parser:
             if example.ByteSize() != size:
                 raise ValueError("it has fields that an Example has not")
         except Exception as error:
-            raise SourceError(
+            raise BadRecordError(
                 f"record {number} of {file.name} is no tf.train.Example ({summarise(error)}). Pass "
                 "raw=True, and parse it in a transform."
             ) from None

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from hostglobal.digest import digest_of
-from hostglobal.errors import SourceError, summarise
+from hostglobal.errors import BadRecordError, SourceError, summarise
 from hostglobal.extras import require
 from hostglobal.grouping import rows_by_value
 from hostglobal.sources.examples import Deferred
@@ -148,6 +148,9 @@ class TfdsSource(BuiltInSource):
             for piece, count in enumerate(counts):
                 self._check_count(piece, count)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_opened": {}}
+
     def __len__(self) -> int:
         return int(self._starts[-1])
 
@@ -192,7 +195,7 @@ class TfdsSource(BuiltInSource):
                 try:
                     decode([record.data])
                 except Exception as cause:
-                    raise SourceError(
+                    raise BadRecordError(
                         f"record {record.number} of {self.files[record.file].name} cannot be "
                         f"decoded ({summarise(cause)}). Prepare the dataset again."
                     ) from cause

@@ -1,0 +1,220 @@
+"""The same source and transform to global arrays on one host, each loader at its best setting."""
+
+import contextlib
+import functools
+import importlib.util
+import io
+import itertools
+import os
+import time
+
+import jax
+import numpy as np
+from PIL import Image
+
+import hostglobal as hg
+from benchmarks.loaders import lifted, ours
+from benchmarks.timing import compare, in_turns
+
+CORES = len(os.sched_getaffinity(0))
+COUNTS = sorted({2, max(2, CORES // 2), CORES})  # of threads or workers
+SIDE = 224
+SECONDS = 0.6  # of a sample
+
+
+class Listed:
+    def __init__(self, key, values, length):
+        self.key, self.values, self.length = key, values, length
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        return {self.key: self.values[index % len(self.values)]}
+
+
+def add_noise(example, rng):
+    return {"x": example["x"] + rng.random()}
+
+
+def plain_python(example, rng):
+    total = 0
+    for i in range(4000):
+        total += i & 3
+    return {"x": example["x"] + total}
+
+
+def resize(example, rng):
+    return {"x": np.asarray(Image.open(io.BytesIO(example["jpg"])).resize((SIDE, SIDE)))}
+
+
+def decode(example, rng):
+    """As in docs/recipes.md."""
+    image = Image.open(io.BytesIO(example["jpg"]))
+    image.draft("RGB", (SIDE, SIDE))
+    pixels = np.asarray(image.convert("RGB").resize((SIDE, SIDE), Image.Resampling.BILINEAR))
+    return {"x": pixels[:, ::-1] if rng.random() < 0.5 else pixels}
+
+
+def jpegs(count):
+    """500 × 375 and about 70 KB, as in ImageNet."""
+    for i in range(count):
+        coarse = np.random.default_rng(i).integers(256, size=(75, 100, 3), dtype=np.uint8)
+        Image.fromarray(coarse).resize((500, 375)).save(file := io.BytesIO(), "JPEG", quality=80)
+        yield file.getvalue()
+
+
+class WithGenerator:
+    """A peer's form of a transform. It keeps one generator, which is the cheapest way."""
+
+    def __init__(self, transform, source=None):
+        self.transform, self.source, self.rng = transform, source, np.random.default_rng(0)
+
+    def __call__(self, example):
+        return self.transform(example, self.rng)
+
+    def __len__(self):
+        return len(self.source)
+
+    def __getitem__(self, index):
+        return self.transform(self.source[index], self.rng)
+
+
+def with_grain(source, transform, rows, threads=0, workers=0):
+    import grain
+
+    examples = (
+        grain.MapDataset.source(source).shuffle(seed=0).repeat().map(WithGenerator(transform))
+    )
+    batches = examples.batch(rows).to_iter_dataset(grain.ReadOptions(threads, threads))
+    options = grain.MultiprocessingOptions(num_workers=workers, per_worker_buffer_size=2)
+    return lifted(iter(batches.mp_prefetch(options) if workers else batches))
+
+
+def stack(examples):
+    return {"x": np.stack([example["x"] for example in examples])}
+
+
+def with_torch(dataset, rows, workers=0, collate="default"):
+    from torch.utils import data
+
+    options = {"multiprocessing_context": "spawn", "persistent_workers": True} if workers else {}
+    options |= {"collate_fn": stack} if collate == "numpy" else {}
+    shuffle = not isinstance(dataset, data.IterableDataset)
+    loader = data.DataLoader(dataset, rows, shuffle, num_workers=workers, drop_last=True, **options)
+    return lifted(itertools.chain.from_iterable(itertools.repeat(loader)))
+
+
+def contiguous(example, rng):
+    """PyTorch's tensors cannot have negative strides."""
+    return {"x": np.ascontiguousarray(decode(example, rng)["x"])}
+
+
+def with_webdataset(paths, rows, **options):
+    import webdataset
+
+    examples = webdataset.WebDataset(paths, resampled=True, shardshuffle=False).shuffle(1000)
+    return with_torch(examples.map(WithGenerator(contiguous)), rows, **options)
+
+
+def with_spdl(paths, rows, threads):
+    import spdl.io
+    import spdl.pipeline
+
+    def examples():
+        for path in itertools.cycle(paths):
+            with open(path, "rb") as file:
+                yield from ({"jpg": content} for _, content in spdl.io.iter_tarfile(file))
+
+    def batches():
+        steps = spdl.pipeline.PipelineBuilder().add_source(examples())
+        steps = steps.pipe(WithGenerator(decode), concurrency=threads).aggregate(rows).pipe(stack)
+        pipeline = steps.add_sink(2).build(num_threads=threads + 1)
+        with pipeline.auto_stop():
+            yield from pipeline
+
+    return lifted(batches())
+
+
+def sampler(batches, shape, ahead):
+    """Seconds a batch of a running stream, once what it had made ahead is used up."""
+    assert next(batches)["x"].shape == shape
+
+    def sample():
+        for _ in range(ahead):
+            next(batches)
+        count, start = 0, time.perf_counter()
+        while (elapsed := time.perf_counter() - start) < SECONDS or count % ahead:
+            jax.block_until_ready(next(batches))
+            count += 1
+        time.sleep(elapsed / count * ahead)  # it fills up again, and is then idle
+        return elapsed / count
+
+    return sample
+
+
+def race(work, contenders, shape, rounds):
+    """Each contender has a function that makes its stream, and settings to choose from."""
+    samplers = {}
+    with contextlib.ExitStack() as stack:
+
+        def start(make, setting, stack):
+            batches = stack.enter_context(contextlib.closing(make(**setting)))
+            most = max([2, *(n for n in setting.values() if isinstance(n, int))])
+            return sampler(batches, shape, 3 * most)
+
+        for name, (make, settings) in contenders.items():
+            seconds = []
+            for setting in settings:
+                with contextlib.ExitStack() as own:
+                    sample = start(make, setting, own)
+                    seconds.append(min(sample(), sample()))
+            best = settings[np.argmin(seconds)]
+            words = ", ".join(f"{key}={value}" for key, value in best.items())
+            samplers[f"{name} ({words or 'no threads'})"] = start(make, best, stack)
+        samples = in_turns(samplers, min(rounds, 7))
+    own, *peers = samplers
+    return compare(f"{work}: {own}", samples, dict.fromkeys(peers, 1), ours=own)
+
+
+def each(*keys, **fixed):
+    return [{key: count} | fixed for key in keys for count in COUNTS]
+
+
+def run(rounds, folder):
+    import webdataset
+
+    missing = [name for name in ("grain", "torch", "spdl") if not importlib.util.find_spec(name)]
+    own_settings, results = [{}, *each("read_threads", "workers")], []
+    collated = [*each("workers"), *each("workers", collate="numpy")]
+    rows = np.random.default_rng(0).random((4096, 512), np.float32)
+    pictures = list(jpegs(128))
+    for work, source, transform, shape in [
+        ("add a random number to 2 KB", Listed("x", rows, 1 << 20), add_noise, (1024, 512)),
+        ("4,000 steps of Python", Listed("x", rows, 1 << 20), plain_python, (256, 512)),
+        ("decode and resize a JPEG", Listed("jpg", pictures, 1 << 20), resize, (32, SIDE, SIDE, 3)),
+    ]:
+        own = functools.partial(ours, source, batch_size=shape[0], transform=transform)
+        contenders = {"hostglobal": (own, own_settings)}
+        if "grain" not in missing:
+            make = functools.partial(with_grain, source, transform, shape[0])
+            contenders["Grain"] = make, [{}, *each("threads", "workers")]
+        if "torch" not in missing:
+            make = functools.partial(with_torch, WithGenerator(transform, source), shape[0])
+            contenders["DataLoader"] = make, [{}, {"collate": "numpy"}, *collated]
+        results += race(work, contenders, shape, rounds)
+
+    paths = [str(folder / f"{i}.tar") for i in range(2 * CORES)]
+    for path in paths:
+        with webdataset.TarWriter(path) as writer:
+            for i, picture in enumerate(pictures * 2):
+                writer.write({"__key__": f"{i:05}", "jpg": picture})
+    own = functools.partial(ours, hg.sources.tars(paths), batch_size=32, transform=decode)
+    contenders = {"hostglobal": (own, own_settings[1:])}
+    if "torch" not in missing:
+        contenders["webdataset"] = functools.partial(with_webdataset, paths, 32), collated
+    if "spdl" not in missing:
+        threads = [*each("threads"), {"threads": 2 * CORES}]
+        contenders["SPDL"] = functools.partial(with_spdl, paths, 32), threads
+    results += race("JPEGs from tars", contenders, (32, SIDE, SIDE, 3), rounds)
+    return results, [f"skipped {name}, which is not installed" for name in missing]

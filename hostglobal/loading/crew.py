@@ -1,0 +1,128 @@
+"""The threads, or the processes, that share the work on a loader's examples, across batches.
+
+One thread fetches the steps in turn, and cuts each into tasks. The others take those in order.
+"""
+
+import functools
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+import numpy as np
+
+from hostglobal.loading.prepare import Given, Prepared
+from hostglobal.loading.read import Fetched, Read, Reader
+from hostglobal.loading.workers import SLOTS, Workers
+from hostglobal.order.positions import Located
+from hostglobal.sources.examples import Columns, Deferred
+from hostglobal.storage.background import Pool
+from hostglobal.streaming import ambient
+
+logger = logging.getLogger("hostglobal")
+
+STEPS_AHEAD = 2
+_TASK_SECONDS = 0.01  # long beside the cost of handing one over, and short beside a step
+
+_Tasks = list[tuple[np.ndarray, "Future[Prepared]"]]
+
+
+class Job:
+    """One step's work."""
+
+    def __init__(self, where: Located) -> None:
+        self.where, self.is_wanted = where, True
+        self.settings = ambient.capture()
+        self.fetch_seconds = 0.0
+        self.tasks: Future[_Tasks]
+
+
+class Crew:
+    """Its threads start at the first job, and refer to it only while they have work."""
+
+    def __init__(self, read: Reader, threads: int, workers: Workers | None) -> None:
+        self._read, self._threads, self._workers = read, threads, workers
+        self._hands = threads if workers is None else workers.count
+        self._row_seconds = 1.0  # until it is known
+        self._pools: tuple[Pool, Pool] | None = None
+
+    def submit(self, where: Located) -> Job:
+        if self._pools is None:
+            threads = self._hands * (SLOTS if self._workers else 1)
+            self._pools = Pool(1, "hostglobal-fetch"), Pool(threads, "hostglobal-prepare")
+        job = Job(where)
+        job.tasks = _submit(self._pools[0], job, self._share_out, job, self._pools[1])
+        return job
+
+    def result(self, job: Job) -> Read | None:
+        """None if threads have turned out to be unsafe, and no job's result can be trusted."""
+        done = [(rows, task.result()) for rows, task in job.tasks.result()]
+        del job.tasks
+        if any(each.were_written_over() for _, each in done):
+            logger.warning(
+                "A source or a transform reuses one buffer for its results, which threads would "
+                "overwrite. Going on with read_threads=1; return new arrays to use more."
+            )
+            return None
+        read = self._read.assemble(job.where, done, job.fetch_seconds)
+        self._row_seconds = sum(read.seconds[1:]) / len(job.where.indices)
+        return read
+
+    def _share_out(self, job: Job, pool: Pool) -> _Tasks:
+        start, fetched = time.perf_counter(), self._read.fetch(job.where)
+        job.fetch_seconds = time.perf_counter() - start
+        evenly = -(-len(job.where.indices) // self._hands)
+        # Two rows at least, to see whether a source reuses its buffer.
+        size = min(evenly, max(2, evenly // 8, int(_TASK_SECONDS / (self._row_seconds or 1e-9))))
+        return [task for each in fetched for task in self._tasks_of(job, each, size, pool)]
+
+    def _tasks_of(self, job: Job, fetched: Fetched, size: int, pool: Pool) -> _Tasks:
+        part, rows, given = fetched
+        if isinstance(given, Columns) and self._read.prepare.transform is None:
+            ready: Future[Prepared] = Future()
+            ready.set_result(Prepared(given))
+            return [(rows, ready)]
+        tasks, count = [], -(-len(rows) // size)
+        for i in range(count):
+            start, stop = len(rows) * i // count, len(rows) * (i + 1) // count
+            some: Given
+            if isinstance(given, Columns) or self._read.parts[part].source.is_in_memory:
+                some = given.part(start, stop)
+            else:
+                some = Deferred(given.make, given.items[start:stop])
+            where = job.where.select(rows[start:stop])
+            tasks.append((rows[start:stop], _submit(pool, job, self._prepare, part, some, where)))
+        return tasks
+
+    def _prepare(self, part: int, given: Given, where: Located) -> Prepared:
+        if self._workers is None:
+            return self._read.prepare(given, where.positions.tolist(), is_shared=True)
+        name = functools.partial(self._read.name, where, 0)
+        return self._workers.prepare(part, given, where.positions.tolist(), name)
+
+    def mend(self) -> None:
+        """Replaces the workers that have died or were ended."""
+        if self._workers is not None:
+            self._workers.start()
+
+    def close(self, *, wait: bool = False) -> None:
+        """A later job starts it again."""
+        pools, self._pools = self._pools or (), None
+        if self._workers is not None:
+            self._workers.close()
+        for pool in pools:
+            pool.close(wait=wait)
+
+    def __del__(self) -> None:
+        self.close()
+
+
+def _submit(pool: Pool, job: Job, work: Callable[..., Any], *args: Any) -> "Future[Any]":
+    def run() -> Any:
+        if not job.is_wanted:
+            return None
+        with ambient.applied(job.settings):
+            return work(*args)
+
+    return pool.submit(run)

@@ -1,0 +1,115 @@
+"""The work on single examples, decoding and transforming, which threads or processes can share."""
+
+import dataclasses
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from hostglobal.errors import BadRecordError, HostGlobalError
+from hostglobal.order.shuffle import example_rngs
+from hostglobal.sources.examples import Columns, Deferred, Examples, is_same, one_by_one
+from hostglobal.sources.stacking import keep_stacked
+
+Transform = Callable[[Any, np.random.Generator], Any]
+Given = Columns | Deferred | Examples
+
+
+@dataclasses.dataclass
+class Failure:
+    error: BaseException | None  # None if the transform returned None
+    doing: str  # "decoding" or "transforming"
+
+
+@dataclasses.dataclass
+class Prepared:
+    """The examples that did not fail, and by their rows, the `failures`."""
+
+    examples: Examples | Columns
+    failures: dict[int, Failure] = dataclasses.field(default_factory=dict)
+    decode_seconds: float = 0.0
+    transform_seconds: float = 0.0
+    # For threads, which would write over a buffer that a source or a transform reuses.
+    source_reuses: bool = False
+    first_result: Any = None
+
+    def were_written_over(self) -> bool:
+        if self.source_reuses or self.first_result is None:
+            return self.source_reuses
+        first = self.examples if isinstance(self.examples, list) else self.examples.part(0, 1)
+        return not is_same(self.first_result, one_by_one(first)[0])
+
+
+def is_examples_fault(error: BaseException | None) -> bool:
+    """Rather than that of a disk, a network or the installation, which another try may not have."""
+    if isinstance(error, HostGlobalError):
+        return isinstance(error, BadRecordError)
+    if isinstance(error, OSError):  # decoders raise it too, but with no number
+        return error.errno is None and not isinstance(error, _OF_THE_SYSTEM)
+    return isinstance(error, Exception) and not isinstance(error, MemoryError | ImportError)
+
+
+_OF_THE_SYSTEM = (ConnectionError, TimeoutError, FileNotFoundError, PermissionError)
+
+
+@dataclasses.dataclass(frozen=True)
+class Preparer:
+    """It stops at the first failure, unless it `skips` and that is the example's fault."""
+
+    transform: Transform | None
+    key: int
+    skips: bool
+
+    def __call__(self, given: Given, positions: list[int], *, is_shared: bool = False) -> Prepared:
+        start, done = time.perf_counter(), Prepared(Examples())
+        done.examples = self._decoded(given, done) if isinstance(given, Deferred) else given
+        if is_shared and isinstance(done.examples, Examples):
+            done.source_reuses = done.examples.were_written_over()
+        done.decode_seconds = time.perf_counter() - start
+        if self.transform is not None:
+            rows: Sequence[int] = range(len(positions))
+            if done.failures:
+                rows = [row for row in rows if row not in done.failures]
+                positions = [positions[row] for row in rows]
+            results = self._transformed(one_by_one(done.examples), rows, positions, done)
+            first = next(results, None)
+            done.examples = Examples() if first is None else keep_stacked(first, results, len(rows))
+            done.first_result = first if is_shared else None
+            done.transform_seconds = time.perf_counter() - start - done.decode_seconds
+        return done
+
+    def _decoded(self, given: Deferred, done: Prepared) -> Examples | Columns:
+        try:
+            return given.make(given.items)
+        except Exception as error:
+            if not (self.skips and is_examples_fault(error)):
+                raise
+        examples = Examples()
+        for row in range(len(given.items)):
+            try:
+                examples += one_by_one(given.part(row, row + 1))
+            except Exception as error:
+                if not is_examples_fault(error):
+                    raise
+                done.failures[row] = Failure(error, "decoding")
+        return examples
+
+    def _transformed(
+        self, examples: list[Any], rows: Sequence[int], positions: list[int], done: Prepared
+    ) -> Iterator[Any]:
+        transform, rngs = self.transform, example_rngs(self.key, positions)
+        assert transform is not None
+        examples.reverse()  # so that each is freed once it is done with
+        for row in rows:
+            try:
+                result = transform(examples.pop(), next(rngs))
+            except Exception as error:
+                done.failures[row] = Failure(error, "transforming")
+                if self.skips and is_examples_fault(error):
+                    continue
+                return
+            if result is None:
+                done.failures[row] = Failure(None, "transforming")
+                return
+            yield result

@@ -1,0 +1,76 @@
+"""What runs in a worker process. It has no accelerator, and is no part of the cluster."""
+
+import contextlib
+import faulthandler
+import multiprocessing.connection
+import os
+import pickle
+import signal
+import sys
+import traceback
+from multiprocessing.reduction import recv_handle
+from typing import Any
+
+import jax
+
+from hostglobal.errors import summarise
+from hostglobal.loading import shipping
+from hostglobal.sources.examples import Deferred
+from hostglobal.streaming import ambient
+
+
+def main() -> None:
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)  # sent before a stuck worker is ended
+    jax.distributed.initialize = lambda *args, **kwargs: None  # in case a module calls it
+    descriptors = list(map(int, sys.argv[1:]))
+    slots: dict[Any, shipping.Slot] = {}
+    for socket, memory in zip(descriptors[::2], descriptors[1::2]):
+        os.set_inheritable(socket, False)
+        slot = shipping.Slot(multiprocessing.connection.Connection(socket), memory)
+        slots[slot.connection] = slot
+    known: dict[Any, Any] = {}
+    with contextlib.suppress(EOFError, ConnectionError):  # the host is gone
+        while True:
+            for connection in multiprocessing.connection.wait(slots):
+                slot = slots[connection]
+                slot.is_at_work[0] = True
+                answer = _answer(slot, known)
+                slot.is_at_work[0] = False
+                slot.answer(answer)
+    os._exit(0)
+
+
+def _answer(slot: shipping.Slot, known: dict[Any, Any]) -> list[memoryview]:
+    """A result or an error, for a request to learn something or to prepare some examples."""
+    kind, *request = slot.connection.recv()
+    descriptor = recv_handle(slot.connection) if kind == "learn" else -1
+    try:
+        if kind == "learn":
+            name, sizes, path = request
+            sys.path[:] = path
+            known[name] = shipping.load(descriptor, sizes)
+            return shipping.pickled(None)
+        part, positions, settings, payload = request
+        given = pickle.loads(payload[0], buffers=payload[1:])
+        with ambient.applied(settings):
+            done = known["prepare"](
+                given if part is None else Deferred(known[part], given), positions
+            )
+        for failure in done.failures.values():
+            failure.error = failure.error and _portable(failure.error)
+        return shipping.pickled(done)
+    except BaseException as error:
+        return shipping.pickled(_portable(error))
+
+
+def _portable(error: BaseException) -> BaseException:
+    """One that can be pickled, with its traceback as text."""
+    text = "".join(traceback.format_exception(error)).rstrip()
+    try:
+        copy, *arrays = shipping.pickled(error)
+        pickle.loads(copy, buffers=arrays)
+    except Exception:
+        error = RuntimeError(summarise(error))
+    error.worker_traceback = text  # type: ignore[attr-defined]
+    return error

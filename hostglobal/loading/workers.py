@@ -1,0 +1,251 @@
+"""A host's worker processes. They are started afresh: JAX is not forked, and no script is run."""
+
+import contextlib
+import fcntl
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable, Hashable
+from multiprocessing.reduction import send_handle
+from typing import IO, Any
+
+import jax
+
+from hostglobal.errors import ConfigError, HostTimeoutError, SourceError, summarise
+from hostglobal.interpreters import command_for
+from hostglobal.loading import shipping
+from hostglobal.loading.prepare import Given, Prepared, Preparer
+from hostglobal.sources.examples import Deferred
+from hostglobal.streaming import ambient
+
+MOST_WORKERS = 1024
+SLOTS = 2  # a worker's next task is on its way while it does this one
+_SECONDS_TO_START = 300.0
+_SHARE_OF_TIMEOUT = 0.8  # so that the error names the worker, and not only its host
+_Stored = tuple[IO[bytes], list[int]]
+
+
+class InWorkerError(Exception):
+    """The traceback of an error in a worker, as the cause of that error in the host."""
+
+
+class _Worker:
+    def __init__(self, number: int) -> None:
+        self.name = f"worker {number} of host {jax.process_index()}"
+        self.known: set[Hashable] = set()
+        self.learning = threading.Lock()
+        self.doing: dict[shipping.Slot, Callable[[], str]] = {}
+        self.fate: Exception | None = None
+        self.culprit: shipping.Slot | None = None  # of the request that it met its fate in
+        self._ending = threading.Lock()
+        self.free: list[shipping.Slot] = []
+        with contextlib.ExitStack() as theirs:
+            descriptors = []
+            for _ in range(SLOTS):
+                ours, other = multiprocessing.Pipe()
+                memory = theirs.enter_context(shipping.shared_file())
+                descriptors += [theirs.enter_context(other).fileno(), memory.fileno()]
+                self.free.append(shipping.Slot(ours, memory.fileno()))
+            watched, self.lifeline = multiprocessing.Pipe(duplex=False)
+            theirs.enter_context(watched)
+            self.process = subprocess.Popen(
+                [*command_for("hostglobal.loading.worker"), *map(str, descriptors)],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[*descriptors, watched.fileno()],
+                env=os.environ | _environment(),
+                start_new_session=True,  # Ctrl-C is the host's to handle
+            )
+            _end_at_close(watched.fileno(), self.process.pid)
+        _live.add(self)
+
+    def meet_fate(self, stuck_for: float | None) -> None:
+        """Ends one that is stuck or has died, and finds out what it was doing."""
+        with self._ending:
+            if self.fate is not None:
+                return
+            if stuck_for is not None:
+                self.process.send_signal(signal.SIGUSR1)
+                time.sleep(0.05)
+            self.end()
+            self.culprit = next((slot for slot in list(self.doing) if slot.is_at_work[0]), None)
+            doing = "between tasks" if self.culprit is None else self.doing[self.culprit]()
+            name, code = f"{self.name} (process {self.process.pid})", self.process.returncode
+            if stuck_for is None:
+                self.fate = _death(name, code, doing)
+            else:
+                self.fate = HostTimeoutError(
+                    f"{name} has been stuck for {stuck_for:.3g} s, {doing}. It is ended, and its "
+                    "stack is in that host's log. If it was only slow, raise timeout."
+                )
+
+    def end(self) -> None:
+        if self.process.returncode is None and not self.lifeline.closed:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.process.pid, signal.SIGKILL)
+            self.process.wait()
+        self.lifeline.close()
+
+
+def _environment() -> dict[str, str]:
+    x64 = "1" if jax.config.values["jax_enable_x64"] else "0"
+    hidden = dict.fromkeys(("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"), "")
+    return hidden | {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_X64": x64, "PYTHONUNBUFFERED": "1"}
+
+
+def _end_at_close(pipe: int, group: int) -> None:
+    """Has the kernel kill a group when a pipe's other end closes, even one that holds the GIL."""
+    if hasattr(fcntl, "F_SETSIG"):
+        fcntl.fcntl(pipe, fcntl.F_SETOWN, -group)
+        fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def _disown_all() -> None:
+    """A forked child must neither keep its parent's workers alive, nor end them."""
+    for worker in list(_live):
+        worker.lifeline.close()
+
+
+_live: "weakref.WeakSet[_Worker]" = weakref.WeakSet()
+os.register_at_fork(after_in_child=_disown_all)
+
+
+class Workers:
+    """Up to `SLOTS` threads for each worker may call `prepare` at once."""
+
+    def __init__(self, count: int, prepare: Preparer, timeout: float) -> None:
+        self.count, self._patience = count, min(timeout * _SHARE_OF_TIMEOUT, 1e6)
+        self._choosing, self._storing = threading.RLock(), threading.Lock()
+        self._is_closed = False
+        self._stored: dict[Hashable, _Stored] = {"prepare": _store(prepare, "the transform")}
+        self._workers: dict[int, _Worker] = {}
+        try:
+            self.start()
+        except BaseException:
+            self.close()
+            raise
+
+    def start(self) -> None:
+        """Starts those that are not running, and waits until they have the transform."""
+        with self._choosing:
+            self._is_closed = False
+            kept = {
+                n: x for n, x in self._workers.items() if not x.fate and x.process.poll() is None
+            }
+            new = {n: _Worker(n) for n in range(self.count) if n not in kept}
+            self._workers = kept | new
+            for worker in new.values():
+                self._teach(worker, worker.free[0], "prepare", lambda: "as it started")
+            if self._is_closed:  # meanwhile, by a finalizer, which can take no lock
+                self.close()
+
+    def close(self) -> None:
+        self._is_closed = True
+        for worker in self._workers.values():
+            worker.fate, worker.culprit = SourceError(f"{worker.name} was closed."), None
+            worker.end()
+
+    def prepare(
+        self, part: int, given: Given, positions: list[int], name: Callable[[], str]
+    ) -> Prepared:
+        def doing() -> str:
+            return f"at work on {len(positions)} example(s), the first at index {name()}"
+
+        source = part if isinstance(given, Deferred) else None
+        if isinstance(given, Deferred):
+            with self._storing:
+                if part not in self._stored:
+                    self._stored[part] = _store(given.make, "the source")
+        payload = shipping.pickled(given.items if isinstance(given, Deferred) else given)
+        x64, _, precision = ambient.capture()
+        request = (
+            "prepare",
+            source,
+            positions,
+            (x64, None, precision),
+            list(map(bytearray, payload)),
+        )
+        while True:
+            with self._choosing:
+                if any(each.culprit for each in self._workers.values()):
+                    self.start()
+                worker = max(self._workers.values(), key=lambda each: len(each.free))
+                slot = worker.free.pop()
+            try:
+                if source is not None:
+                    self._teach(worker, slot, source, doing)
+                done: Prepared = self._ask(worker, slot, request, doing, self._patience)
+                break
+            except Exception:
+                if worker.culprit in (None, slot):  # or it is another task's step that fails
+                    raise
+            finally:
+                if worker.culprit is not slot:
+                    worker.free.append(slot)
+        for failure in done.failures.values():
+            failure.error = failure.error and _from_worker(failure.error, worker)
+        return done
+
+    def _teach(
+        self, worker: _Worker, slot: shipping.Slot, what: Hashable, doing: Callable[[], str]
+    ) -> None:
+        with worker.learning:
+            if what not in worker.known:
+                file, sizes = self._stored[what]
+                request = "learn", what, sizes, sys.path
+                self._ask(worker, slot, request, doing, _SECONDS_TO_START, file)
+                worker.known.add(what)
+
+    def _ask(
+        self,
+        worker: _Worker,
+        slot: shipping.Slot,
+        request: tuple[Any, ...],
+        doing: Callable[[], str],
+        seconds: float,
+        file: IO[bytes] | None = None,
+    ) -> Any:
+        worker.doing[slot] = doing
+        try:
+            slot.connection.send(request)
+            if file is not None:
+                send_handle(slot.connection, file.fileno(), worker.process.pid)
+            if not slot.connection.poll(seconds):
+                worker.meet_fate(seconds)
+            answer = slot.receive()
+        except (EOFError, OSError):
+            worker.meet_fate(None)
+            assert worker.fate is not None
+            raise type(worker.fate)(*worker.fate.args) from None
+        finally:
+            del worker.doing[slot]
+        if isinstance(answer, BaseException):
+            raise _from_worker(answer, worker)
+        return answer
+
+
+def _store(value: Any, what: str) -> _Stored:
+    try:
+        return shipping.store(value)
+    except Exception as error:
+        raise ConfigError(
+            f"workers need a copy of {what}, but it cannot be pickled ({summarise(error, most=300)}"
+            "). Have it refer to no open file, lock, loader or global array; or use read_threads."
+        ) from error
+
+
+def _from_worker(error: BaseException, worker: _Worker) -> BaseException:
+    error.__cause__ = InWorkerError(f"in {worker.name}:\n{vars(error).pop('worker_traceback', '')}")
+    error.add_note(f"(in {worker.name})")
+    return error
+
+
+def _death(name: str, code: int, doing: str) -> SourceError:
+    how = f"exited with code {code}" if code >= 0 else f"died of {signal.Signals(-code).name}"
+    cause = "the machine may be out of memory" if code == -signal.SIGKILL else "its log may say why"
+    return SourceError(f"{name} {how}, {doing}; {cause}. A restore, or reset(), starts another.")

@@ -1,0 +1,269 @@
+"""Threads and processes that share the work on examples, and advice on when to use them."""
+
+import itertools
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import jax
+import numpy as np
+import psutil
+import pytest
+
+import hostglobal as hg
+from benchmarks.campaign import oracle
+from hostglobal.loading import shipping
+from tests import writers
+from tests.helpers import FIXTURES, command, drain, eventually, make_mesh, whole_of
+
+
+def load(source=range(64), **options):
+    return hg.Loader(
+        source, **{"mesh": make_mesh(data=2), "batch_size": 8, "epochs": None} | options
+    )
+
+
+def take(loader, steps):
+    return [jax.tree.map(whole_of, batch) for batch in itertools.islice(loader, steps)]
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_a_generator_is_its_positions_whatever_became_of_the_last():
+    kept = []
+
+    def transform(i, rng):
+        if i % 3 == 0:
+            kept.append((i, rng if i % 2 else rng.bit_generator))
+            return 0.0
+        return rng.random(dtype=np.float32) + rng.random(i % 4).sum()  # leaves half a word unused
+
+    found = next(load(transform=transform, batch_size=32, prefetch=0, seed=5)).tolist()
+    for i, each in kept:
+        assert np.random.default_rng(each).random() == oracle.generator(5, i).random()
+    assert found == np.float32([transform(i, oracle.generator(5, i)) for i in range(32)]).tolist()
+
+
+def test_workers_change_no_batch_of_any_source_and_are_kept(tmp_path):
+    class Own:
+        def __init__(self):
+            self.ids = np.arange(48)
+            self.ids.tofile(tmp_path / "ids")
+            self.mapped = np.memmap(tmp_path / "ids", np.int64, "r")
+
+        def __len__(self):
+            return 48
+
+        def __getitem__(self, index):
+            return {"id": self.ids[index] + self.mapped[index]}
+
+    def transform(example, rng):
+        number = writers.id_of(example) if "id" in example or "inputs" in example else len(example)
+        if number == 7:
+            raise ValueError("a bad one")
+        return {"x": np.float32([number, rng.random()]), "n": number, "pid": os.getpid()}
+
+    parts = {s: writers.read(writers.write(tmp_path / s, s), s) for s in writers.FORMATS}
+    parts |= {"own": Own(), "list": [{"id": 3}], "arrays": {"id": np.arange(9)}}
+    parts["tfds"] = hg.sources.tfds(FIXTURES / "tfds/squares", split="train")
+    parts["pack"] = hg.Pack(parts["idx"], seq_len=4)
+    options = {"transform": transform, "shuffle": True, "batch_size": 64}
+    options |= {"skip_bad": 64, "with_valid": True}
+    expected, pids = take(load(hg.Mix(parts), **options), 6), set()
+    with load(hg.Mix(parts), workers=2, **options) as loader:
+        state = loader.get_state()
+        for move, first in [
+            (loader.reset, 0),
+            (lambda: loader.seek(3), 3),
+            (lambda: loader.set_state(state), 0),
+        ]:
+            move()
+            for (batch, valid), (same, mask) in zip(take(loader, 3), expected[first:]):
+                pids |= set(batch.pop("pid")[valid].tolist())
+                np.testing.assert_equal((batch, valid), ({k: same[k] for k in batch}, mask))
+    assert len(pids - {os.getpid()}) == len(pids) == 2
+    assert all(map(is_gone, pids))
+
+
+def test_results_larger_than_the_shared_memory_pass_through_it():
+    def transform(i, rng):
+        return np.arange(i, i + shipping.SLOT_BYTES * 5 // 32, dtype=np.int32), np.uint8([i] * 3)
+
+    with load(transform=transform, workers=1, batch_size=4, prefetch=0) as loader:
+        for step, batch in enumerate(take(loader, 2)):
+            rows = [transform(i, None) for i in range(4 * step, 4 * step + 4)]
+            np.testing.assert_equal(batch, tuple(map(np.stack, zip(*rows))))
+
+
+@pytest.mark.parametrize("options", [{"read_threads": 2}, {"workers": 2}])
+def test_a_slow_example_does_not_idle_the_others(tmp_path, options):
+    def transform(i, rng):
+        (tmp_path / str(i)).touch()
+        deadline = time.monotonic() + 20
+        while i == 0 and not any((tmp_path / str(n)).exists() for n in range(16, 24)):
+            assert time.monotonic() < deadline, "nobody went on to a later batch"
+            time.sleep(0.01)
+        return i
+
+    with load(transform=transform, **options) as loader:
+        assert next(loader).tolist() == list(range(8))
+
+
+def test_threads_live_as_long_as_the_stream():
+    def ours():
+        return [t for t in threading.enumerate() if t.name.startswith("hostglobal-prepare")]
+
+    before, seen = set(ours()), set()
+    loader = load(
+        transform=lambda i, rng: seen.add(threading.current_thread()) or i, read_threads=2
+    )
+    take(loader, 20)
+    assert len(seen) <= 2
+    del loader
+    eventually(lambda: set(ours()) <= before)
+
+
+def test_a_worker_that_raises_dies_or_hangs_is_named_on_every_host_and_replaced(
+    run_hosts, tmp_path
+):
+    def transform(i, rng):
+        fault = (tmp_path / "fault").read_text() if i == 21 else ""
+        if fault == "raises":
+            raise KeyError("no such label")
+        if fault == "dies":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if fault == "hangs":
+            time.sleep(999)
+        return i
+
+    def host():
+        found, options = {}, {"epochs": 1, "timeout": 3, "workers": jax.process_index()}
+        with load(transform=transform, **options) as loader:
+            for fault in ("raises", "dies", "hangs", ""):
+                if jax.process_index():
+                    (tmp_path / "fault").write_text(fault)
+                loader.reset()
+                hg.all_reduce(0, mesh=make_mesh())
+                steps, error = drain(loader, lambda _: 1)
+                text = "\n".join([str(error), *getattr(error, "__notes__", ())])
+                found[fault] = len(steps), type(error), text, str(error and error.__cause__)
+        return found
+
+    peer, own = run_hosts(host)
+    assert [each[:2] for each in peer.values()] == [(2, hg.HostFailedError)] * 3 + [(8, type(None))]
+    kinds = [KeyError, hg.SourceError, hg.HostTimeoutError]
+    assert [each[:2] for each in own.values()] == [(2, kind) for kind in kinds] + [(8, type(None))]
+    for fault, words in [("raises", "index 21"), ("dies", "died of SIGKILL"), ("hangs", "stuck")]:
+        for text in (peer[fault][2], own[fault][2]):
+            assert words in text
+            assert "worker 0 of host 1" in text
+    assert "in transform" in own["raises"][3]
+
+
+def test_a_script_needs_no_guard_and_a_killed_host_leaves_nothing(tmp_path):
+    (tmp_path / "run.py").write_text("""
+import ctypes, os, jax, numpy as np, hostglobal as hg
+print("the script runs", flush=True)
+def transform(i, rng):
+    if i >= 8:
+        print(os.getpid(), jax.default_backend(), jax.distributed.is_initialized(), flush=True)
+        ctypes.PyDLL(None).sleep(999)  # with the GIL
+    return i
+mesh = hg.make_mesh({"data": 1})
+list(hg.Loader(range(64), batch_size=8, mesh=mesh, transform=transform, workers=2))
+""")
+    before = set(os.listdir("/dev/shm"))
+    options = {"stdout": subprocess.PIPE, "text": True, "cwd": tmp_path}
+    with subprocess.Popen([sys.executable, "run.py"], **options) as process:
+        try:
+            first, second = process.stdout.readline(), process.stdout.readline().split()
+            workers = [child.pid for child in psutil.Process(process.pid).children()]
+            mapped = [m.path for pid in workers for m in psutil.Process(pid).memory_maps()]
+        finally:
+            process.kill()
+        eventually(lambda: all(map(is_gone, workers)))
+        assert "script" not in process.stdout.read()
+    assert (first, second[1:], len(workers)) == ("the script runs\n", ["cpu", "False"], 2)
+    assert not [
+        path for path in mapped if os.path.basename(path) in set(os.listdir("/dev/shm")) - before
+    ]
+
+
+def test_other_libraries_workers_do_not_reach_the_real_initialize_under_launch(tmp_path):
+    (tmp_path / "run.py").write_text("""
+import multiprocessing, jax
+assert jax.distributed.initialize.__module__ == "hostglobal.testing.worker"
+jax.distributed.initialize()
+if __name__ == "__main__":
+    for method in ("spawn", "forkserver"):
+        child = multiprocessing.get_context(method).Process(target=print, args=(method,))
+        child.start()
+        child.join()
+        assert child.exitcode == 0
+""")
+    done = command("launch", "--hosts", 1, tmp_path / "run.py")
+    assert done.returncode == 0, done.stderr
+    assert "forkserver" in done.stdout
+
+
+def test_what_cannot_be_sent_to_workers_is_refused_at_once():
+    lock = threading.Lock()
+    with pytest.raises(hg.ConfigError, match="the transform.*read_threads"):
+        load(transform=lambda i, rng: lock and i, workers=1)
+
+
+class Slow:
+    def __len__(self):
+        return 64
+
+    def __getitem__(self, index):
+        return time.sleep(0.005) or index
+
+
+class SlowBatches(Slow):
+    def read_batch(self, indices):
+        return time.sleep(0.04) or indices
+
+
+def advice_after(stream, pause=0.0):
+    for _ in itertools.islice(stream, 8):
+        time.sleep(pause)
+    return stream.stats.advice
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (lambda: load(Slow()), "on decoding: try more workers"),
+        (lambda: load(SlowBatches()), "on fetching"),
+        (lambda: load(transform=lambda i, rng: Slow()[i], read_threads=2), "on the transform"),
+        (
+            lambda: hg.GlobalIterator(
+                map(SlowBatches().read_batch, np.ones((9, 8))), mesh=make_mesh()
+            ),
+            "on the wrapped iterator",
+        ),
+    ],
+)
+def test_stats_name_the_stage_that_the_loop_waits_on(make, words):
+    assert words in advice_after(stream := make())
+    assert words in str(stream.stats)
+
+
+def test_stats_name_a_slow_peer_and_say_nothing_if_nobody_waits(run_hosts):
+    def host():
+        delay = 0.02 * jax.process_index()
+        return advice_after(load(transform=lambda i, rng: time.sleep(delay) or i))
+
+    fast, slow = run_hosts(host)
+    assert "slow peer: look at the stats of host 1" in fast
+    assert "on the transform" in slow
+    assert advice_after(load(prefetch=8), 0.1) is None
