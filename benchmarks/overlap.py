@@ -1,6 +1,7 @@
 """What prefetching costs the main thread."""
 
 import contextlib
+import functools
 import threading
 import time
 
@@ -18,6 +19,43 @@ def training_loop(rounds):
     """The step is a sleep: it stands for an accelerator, which leaves the cores free."""
     data = Rows()
     return _beside_resident("a loop with a 10 ms step", lambda: ours(data.source), rounds)
+
+
+def accelerator_loop(rounds):
+    """The step is real, and is dispatched while the one before it runs."""
+    if jax.default_backend() == "cpu":
+        return []
+
+    @jax.jit
+    def step(x, batch):
+        x += sum(leaf.mean() for leaf in jax.tree.leaves(batch)).astype(x.dtype)
+        return jax.lax.fori_loop(0, 24, lambda _, x: jax.numpy.tanh(x @ x), x, unroll=True)
+
+    def loop(source, rows, resident):
+        with ours(source, batch_size=rows) as loader:
+            batch = next(loader)
+            x = step(jax.random.normal(jax.random.key(0), (6144, 6144), "bfloat16"), batch)
+            x.block_until_ready()
+            start = time.perf_counter()
+            for _ in range(40):
+                before, x = x, step(x, batch if resident else next(loader))
+                before.block_until_ready()
+            x.block_until_ready()
+            return (time.perf_counter() - start) / 40
+
+    results, peer = [], "the same loop on a resident batch"
+    images = {"x": np.ones((2048, 224, 224, 3), np.uint8)}
+    for name, source, rows in [
+        ("2 MB of rows", Rows().source, 1024),
+        ("39 MB of images", images, 256),
+    ]:
+        samplers = {
+            n: functools.partial(loop, source, rows, n == peer) for n in ("hostglobal", peer)
+        }
+        results += compare(
+            f"a loop of matrix products on {name}", in_turns(samplers, rounds), {peer: 1 / 1.02}
+        )
+    return results
 
 
 def _beside_resident(work, make, rounds):
@@ -76,7 +114,13 @@ def failing_together(rounds):
 
 
 def run(rounds, _):
-    return training_loop(rounds) + ragged_loop(rounds) + failing_together(rounds) + latency(rounds)
+    return (
+        training_loop(rounds)
+        + accelerator_loop(rounds)
+        + ragged_loop(rounds)
+        + failing_together(rounds)
+        + latency(rounds)
+    )
 
 
 def latency(rounds):

@@ -110,11 +110,16 @@ def contiguous(example, rng):
     return {"x": np.ascontiguousarray(decode(example, rng)["x"])}
 
 
+def without_keys(examples):
+    return ({"x": example["x"]} for example in examples)
+
+
 def with_webdataset(paths, rows, **options):
     import webdataset
 
     examples = webdataset.WebDataset(paths, resampled=True, shardshuffle=False).shuffle(1000)
-    return with_torch(examples.map(WithGenerator(contiguous)), rows, **options)
+    decoded = examples.map(WithGenerator(contiguous)).compose(without_keys)
+    return with_torch(decoded, rows, **options)
 
 
 def with_spdl(paths, rows, threads):
@@ -174,6 +179,7 @@ def race(work, contenders, shape, rounds):
             samplers[f"{name} ({words or 'no threads'})"] = start(make, best, stack)
         samples = in_turns(samplers, min(rounds, 7))
     own, *peers = samplers
+    print(work, {name: f"{1e3 * np.median(each):.3g} ms" for name, each in samples.items()})
     return compare(f"{work}: {own}", samples, dict.fromkeys(peers, 1), ours=own)
 
 

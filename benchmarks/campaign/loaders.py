@@ -145,7 +145,7 @@ class Plan:
 
     def steps(self, position, size):
         """The positions of each step from there on, as far as a phase can go."""
-        total = self.parts[0][1] * self.epochs if self.epochs else position + 20 * size
+        total = self.parts[0][1] * self.epochs if self.epochs else position + 30 * size
         starts = range(position, total - (size - 1) * (self.remainder == "drop"), size)
         return [range(start, min(start + size, total)) for start in starts]
 
@@ -285,6 +285,6 @@ class Phase:
                 error, StopIteration, steps, [len(self.steps[: self.stop])], faulty=False
             )
         allowed = [self.stop if fault.startswith("transform") else 0]
-        if fault in FILE_FAULTS:  # what was read ahead is still right
-            allowed = range(self.stop, self.stop + 5)
+        if fault in FILE_FAULTS:  # the 12 steps read ahead, and 2 by threads, are still right
+            allowed = range(self.stop, self.stop + 13 + 2)
         return outcome(error, FAULTS[fault][trial.me != self.victim], steps, allowed, faulty=True)

@@ -1,6 +1,5 @@
 """One host's part in agreeing on steps: it sends reports, and follows the verdicts."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,7 +25,7 @@ class Member:
         self._rounds = rounds
         self.host = host
         self._settings: dict[str, Any] | None = settings
-        self._judge = functools.partial(judge, remainder=remainder, skip_bad=skip_bad)
+        self._rules = remainder, skip_bad
         self.step = step  # the first that is not agreed
         self.latest = Verdict()
 
@@ -52,7 +51,7 @@ class Member:
         """Reports the steps that are ready. Returns the verdict, if it comes soon."""
         report = Report(tuple(steps), self._settings, detail)
         if self._rounds is None:
-            return self._follow(self._judge({self.host: report}, self.step))
+            return self._follow(judge({self.host: report}, self.step, *self._rules))
         return self._read(self._rounds.arrive(report.encode(), self._decide))
 
     def poll(self) -> Verdict | None:
@@ -86,7 +85,7 @@ class Member:
         else:
             decoded = {text: Report.decode(text) for text in set(texts.values())}
             reports = {host: decoded[texts[host]] for host in sorted(texts)}
-            verdict = self._judge(reports, self.step)
+            verdict = judge(reports, self.step, *self._rules)
         return _written(verdict._replace(last_host=self.host))
 
     def _read(self, text: str | None) -> Verdict | None:

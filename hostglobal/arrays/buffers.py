@@ -14,6 +14,7 @@ import pickle
 import threading
 import time
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -111,8 +112,13 @@ def _layout(shape: tuple[int, ...], itemsize: int) -> tuple[int, tuple[int, ...]
 
 def blocks(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """An uninitialised array whose `shape[0]` blocks are each contiguous and aligned."""
+    return leaser(shape, dtype)()
+
+
+def leaser(shape: tuple[int, ...], dtype: np.dtype) -> Callable[[], np.ndarray]:
+    """`blocks`, for calling again and again."""
     size, strides = _layout(shape, dtype.itemsize)
-    return np.ndarray(shape, dtype, _pool.lease(size), 0, strides)
+    return lambda: np.ndarray(shape, dtype, _pool.lease(size), 0, strides)
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

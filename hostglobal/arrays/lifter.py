@@ -1,9 +1,8 @@
 """Lifts batches under one partition and mesh, planning once for each tree, shape and dtype."""
 
-import contextlib
 import functools
 import threading
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -55,6 +54,7 @@ class Lifter:
         self.grid = grid_of(mesh)
         self.host = jax.process_index()
         self.grid.devices_of(self.host)
+        self._naming_host = _NamingHost(self.host)
         self._plans: dict[Hashable, BatchPlan] = {}
         self._partitions: dict[Hashable, list[tuple[str, Partition]]] = {}
 
@@ -94,14 +94,21 @@ class Lifter:
         }
         return BatchPlan([staged.get(i) for i in range(len(leaves))])
 
-    @contextlib.contextmanager
-    def naming_host(self) -> Iterator[None]:
+    def naming_host(self) -> "_NamingHost":
         """Says on which host a batch was refused."""
-        try:
-            yield
-        except (PartitionError, DtypeError) as error:
-            error.args = (f"on host {self.host}, {error}",)
-            raise
+        return self._naming_host
+
+
+class _NamingHost:
+    def __init__(self, host: int) -> None:
+        self._host = host
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if error is not None and isinstance(error, PartitionError | DtypeError):
+            error.args = (f"on host {self._host}, {error}",)
 
 
 def _remember(cache: dict[Hashable, _Value], key: Hashable, value: _Value) -> None:

@@ -25,6 +25,7 @@ class StagedLeaf:
         self.sharding = NamedSharding(mesh, plan.spec, memory_kind=memory_kind)
         block = plan.block_shape
         self._shape = (len(plan.blocks), *block)
+        self._lease = buffers.leaser(self._shape, dtype)
         self._whole_rows = block[1:] == plan.local_shape[1:]
         in_order = plan.device_blocks == tuple(range(len(plan.blocks)))
         self._order = None if in_order else plan.device_blocks
@@ -50,7 +51,7 @@ class StagedLeaf:
         return put(blocks if self._order is None else [blocks[i] for i in self._order])
 
     def _stage(self, array: np.ndarray) -> list[np.ndarray]:
-        staged = buffers.blocks(self._shape, self.dtype)
+        staged = self._lease()
         blocks = list(staged) if array.ndim else [staged[0, ...]]
         same = array.dtype == self.dtype
         if self._whole_rows and same:

@@ -6,8 +6,8 @@ One thread fetches the steps in turn, and cuts each into tasks. The others take 
 import functools
 import logging
 import time
-from collections.abc import Callable
-from concurrent.futures import Future
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from hostglobal.order.positions import Located
 from hostglobal.sources.examples import Columns, Deferred
 from hostglobal.storage.background import Pool
 from hostglobal.streaming import ambient
+from hostglobal.streaming.waiting import READER_GRACE
 
 logger = logging.getLogger("hostglobal")
 
@@ -28,7 +29,7 @@ _TASK_SECONDS = 0.01  # long beside the cost of handing one over, and short besi
 _Tasks = list[tuple[np.ndarray, "Future[Prepared]"]]
 
 
-class Job:
+class _Job:
     """One step's work."""
 
     def __init__(self, where: Located) -> None:
@@ -39,37 +40,49 @@ class Job:
 
 
 class Crew:
-    """Its threads start at the first job, and refer to it only while they have work."""
+    """Its threads start at the first step, and refer to it only while they have work."""
 
     def __init__(self, read: Reader, threads: int, workers: Workers | None) -> None:
-        self._read, self._threads, self._workers = read, threads, workers
+        self._read, self._workers = read, workers
         self._hands = threads if workers is None else workers.count
         self._row_seconds = 1.0  # until it is known
         self._pools: tuple[Pool, Pool] | None = None
+        self._jobs: list[_Job] = []  # replaced and never changed, since `stop` takes no lock
 
-    def submit(self, where: Located) -> Job:
-        if self._pools is None:
-            threads = self._hands * (SLOTS if self._workers else 1)
-            self._pools = Pool(1, "hostglobal-fetch"), Pool(threads, "hostglobal-prepare")
-        job = Job(where)
-        job.tasks = _submit(self._pools[0], job, self._share_out, job, self._pools[1])
-        return job
+    def read(self, where: Located, coming: Sequence[Located]) -> Read | None:
+        """It starts on the `coming` steps too.
 
-    def result(self, job: Job) -> Read | None:
-        """None if threads have turned out to be unsafe, and no job's result can be trusted."""
-        done = [(rows, task.result()) for rows, task in job.tasks.result()]
-        del job.tasks
-        if any(each.were_written_over() for _, each in done):
-            logger.warning(
-                "A source or a transform reuses one buffer for its results, which threads would "
-                "overwrite. Going on with read_threads=1; return new arrays to use more."
-            )
-            return None
-        read = self._read.assemble(job.where, done, job.fetch_seconds)
-        self._row_seconds = sum(read.seconds[1:]) / len(job.where.indices)
+        None means that threads have turned out to be unsafe, and have stopped.
+        """
+        known = {id(job.where): job for job in self._jobs if job.is_wanted}
+        self._jobs = [known.get(id(each)) or self._submit(each) for each in (where, *coming)]
+        job = self._jobs[0]
+        try:
+            done = [(rows, task.result()) for rows, task in job.tasks.result()]
+            if any(each.were_written_over() for _, each in done):
+                logger.warning(
+                    "A source or a transform reuses one buffer for its results, which threads "
+                    "would overwrite. Going on with read_threads=1; return new arrays to use more."
+                )
+                self.stop(None)
+                return None
+            read = self._read.assemble(where, done, job.fetch_seconds)
+        except Exception:
+            self.stop(READER_GRACE)
+            raise
+        self._jobs = self._jobs[1:]
+        self._row_seconds = sum(read.seconds[1:]) / len(where.indices)
         return read
 
-    def _share_out(self, job: Job, pool: Pool) -> _Tasks:
+    def _submit(self, where: Located) -> _Job:
+        if (pools := self._pools) is None:
+            threads = self._hands * (SLOTS if self._workers else 1)
+            pools = self._pools = Pool(1, "hostglobal-fetch"), Pool(threads, "hostglobal-prepare")
+        job = _Job(where)
+        job.tasks = _submit(pools[0], job, self._share_out, job, pools[1])
+        return job
+
+    def _share_out(self, job: _Job, pool: Pool) -> _Tasks:
         start, fetched = time.perf_counter(), self._read.fetch(job.where)
         job.fetch_seconds = time.perf_counter() - start
         evenly = -(-len(job.where.indices) // self._hands)
@@ -77,7 +90,7 @@ class Crew:
         size = min(evenly, max(2, evenly // 8, int(_TASK_SECONDS / (self._row_seconds or 1e-9))))
         return [task for each in fetched for task in self._tasks_of(job, each, size, pool)]
 
-    def _tasks_of(self, job: Job, fetched: Fetched, size: int, pool: Pool) -> _Tasks:
+    def _tasks_of(self, job: _Job, fetched: Fetched, size: int, pool: Pool) -> _Tasks:
         part, rows, given = fetched
         if isinstance(given, Columns) and self._read.prepare.transform is None:
             ready: Future[Prepared] = Future()
@@ -101,24 +114,37 @@ class Crew:
         name = functools.partial(self._read.name, where, 0)
         return self._workers.prepare(part, given, where.positions.tolist(), name)
 
-    def mend(self) -> None:
-        """Replaces the workers that have died or were ended."""
+    def stop(self, seconds: float | None = 0) -> None:
+        """Gives up its steps, and waits so long for the work that is under way."""
+        jobs = self._jobs
+        for job in jobs:
+            job.is_wanted = False
+        if seconds == 0:
+            return
+        start, self._jobs = time.monotonic(), []
+        begun = [job.tasks for job in jobs if not job.tasks.cancelled()]
+        cut = [x for x in wait(begun, seconds).done if not x.cancelled() and not x.exception()]
+        if self._workers is None:  # whose work the host cannot see
+            tasks = [task for each in cut for _, task in each.result() or ()]
+            wait(tasks, seconds and max(0.0, start + seconds - time.monotonic()))
+
+    def restart(self) -> None:
+        """For another place in the stream. It replaces the workers that have died."""
+        self.stop(READER_GRACE)
         if self._workers is not None:
             self._workers.start()
 
-    def close(self, *, wait: bool = False) -> None:
-        """A later job starts it again."""
+    def close(self) -> None:
+        """It takes no lock, so a finalizer may call it. `restart` undoes it."""
+        self.stop()
         pools, self._pools = self._pools or (), None
         if self._workers is not None:
             self._workers.close()
         for pool in pools:
-            pool.close(wait=wait)
-
-    def __del__(self) -> None:
-        self.close()
+            pool.close()
 
 
-def _submit(pool: Pool, job: Job, work: Callable[..., Any], *args: Any) -> "Future[Any]":
+def _submit(pool: Pool, job: _Job, work: Callable[..., Any], *args: Any) -> "Future[Any]":
     def run() -> Any:
         if not job.is_wanted:
             return None

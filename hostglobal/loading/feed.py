@@ -12,7 +12,7 @@ from jax.tree_util import PyTreeDef
 
 from hostglobal.errors import PartitionError, SourceError, StateError
 from hostglobal.loading.course import Course
-from hostglobal.loading.crew import STEPS_AHEAD, Crew, Job
+from hostglobal.loading.crew import STEPS_AHEAD, Crew
 from hostglobal.loading.read import Read, Reader
 from hostglobal.loading.state import Identity
 from hostglobal.order.positions import Located
@@ -79,8 +79,7 @@ class LoaderFeed:
         self._read = read
         self._identity = identity
         self._name, self._skip_bad, self._padder = options.name, options.skip_bad, padder
-        self._crew: Crew | None = None
-        self._jobs: collections.deque[Job] = collections.deque()  # of the first steps ahead
+        self.crew: Crew | None = None
         self._jobs_ahead = min(STEPS_AHEAD, options.prefetch)
         self._rows, self._lifter = rows, rows.lifter
         # Early sizes may be the history of a run that began on fewer devices.
@@ -103,9 +102,8 @@ class LoaderFeed:
         place = place or Place(0, 0)
         total, stop = self._course.total, self._course.end_from(place.cursor)
         self._position = place.cursor
-        self._forget_jobs()
-        if self._crew is not None:
-            self._crew.mend()
+        if self.crew is not None:
+            self.crew.restart()
         self._plans = _plans(self._course, self._rows, place.cursor, stop)
         self._ahead: collections.deque[_Planned] = collections.deque()  # the sources know of these
         if total is not None and stop is not None and stop < total:
@@ -114,27 +112,14 @@ class LoaderFeed:
             )
         return place
 
-    def hire(self, crew: Crew) -> None:
-        self._crew = crew
-
-    def close(self) -> None:
-        self._forget_jobs()
-        if self._crew is not None:
-            self._crew.close()
-
-    def _forget_jobs(self) -> None:
-        jobs, self._jobs = self._jobs, collections.deque()
-        for job in list(jobs):
-            job.is_wanted = False
-
     def fetch(self) -> HostBatch | None:
         with self._lifter.naming_host():
             if not self._look_ahead():
                 return None
-            share, real_rows, stop, where = self._ahead[0]
+            share, real_rows, stop, where = self._ahead.popleft()
             if not self._has_compared_parts:
                 self._compare_parts(where)
-            read = self._read_next()
+            read = self._read_step(where)
             count = (
                 len(share.rows) if real_rows == share.size else share.rows.searchsorted(real_rows)
             )
@@ -171,33 +156,28 @@ class LoaderFeed:
 
     def _look_ahead(self) -> bool:
         """Plans the coming steps, and tells the sources of them. False if there is none."""
-        depth = max(self._read.steps_ahead, self._jobs_ahead if self._crew else 0)
+        depth = max(self._read.steps_ahead, self._jobs_ahead if self.crew else 0)
         while len(self._ahead) <= depth and (planned := next(self._plans, None)):
             if self._read.steps_ahead:
                 self._read.expect(planned.where)
             self._ahead.append(planned)
         return bool(self._ahead)
 
-    def _read_next(self) -> Read:
-        crew, jobs = self._crew, self._jobs
-        if crew is not None:
-            for planned in itertools.islice(self._ahead, len(jobs), self._jobs_ahead + 1):
-                jobs.append(crew.submit(planned.where))
-            if (read := crew.result(jobs.popleft())) is not None:
-                self._ahead.popleft()
+    def _read_step(self, where: Located) -> Read:
+        if self.crew is not None:
+            coming = [each.where for each in itertools.islice(self._ahead, self._jobs_ahead)]
+            if (read := self.crew.read(where, coming)) is not None:
                 return read
-            self._forget_jobs()
-            crew.close(wait=True)
-            self._crew = None
-        return self._read(self._ahead.popleft().where)
+            self.crew.close()
+            self.crew = None
+        return self._read(where)
 
     def _any_good(self, start: int, failed: Read) -> tuple[Located, Read]:
         """An example for its shapes, for a host whose own are all bad. All hosts find the same."""
-        total, crew = self._course.total, self._crew
+        total = self._course.total
         for position in range(start, start + self._skip_bad + _GOOD_WITHIN):
             where = self._course.order.locate(np.array([position % total if total else position]))
-            read = crew.result(crew.submit(where)) if crew else self._read(where)
-            if read is not None and read.batch is not None:
+            if (read := self._read_step(where)).batch is not None:
                 return where, read
         raise SourceError(
             f"on host {self._lifter.host}, {self._skip_bad + _GOOD_WITHIN} examples in a row are "

@@ -29,6 +29,7 @@ from hostglobal.streaming.ragged import Pad, Padder, padder_for
 from hostglobal.streaming.remainder import Rows
 from hostglobal.streaming.stats import Stats
 from hostglobal.streaming.stream import Stream
+from hostglobal.streaming.waiting import READER_GRACE
 
 
 class Loader(Stream[LoaderFeed]):
@@ -93,7 +94,13 @@ class Loader(Stream[LoaderFeed]):
         """Stops reading, and ends its threads and workers. It never waits for other hosts."""
         if self._abandon():
             super().close()
-            self._feed.close()
+            if self._feed.crew is not None:
+                self._feed.crew.stop(READER_GRACE)
+
+    def _abandon(self) -> bool:
+        if (is_ours := super()._abandon()) and (crew := self._feed.crew) is not None:
+            crew.close()
+        return is_ours
 
     @property
     def step(self) -> int:
@@ -171,9 +178,8 @@ def _feed_of(
     if len(lifter.grid.hosts) > 1:
         identity.warn_if_unknown("all hosts have the same data")
     if workers or threads > 1:
-        feed.hire(
-            Crew(read, threads, Workers(workers, prepare, options.timeout) if workers else None)
-        )
+        processes = Workers(workers, prepare, options.timeout) if workers else None
+        feed.crew = Crew(read, threads, processes)
     return feed
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import gc
 import multiprocessing.connection
 import os
 import pickle
@@ -50,6 +51,7 @@ def _answer(slot: shipping.Slot, known: dict[Any, Any]) -> list[memoryview]:
             name, sizes, path = request
             sys.path[:] = path
             known[name] = shipping.load(descriptor, sizes)
+            gc.freeze()  # or each full collection would go through all of JAX and the source
             return shipping.pickled(None)
         part, positions, settings, payload = request
         given = pickle.loads(payload[0], buffers=payload[1:])

@@ -132,18 +132,20 @@ class _Indexable(Source):
         if hasattr(self._given, "__getitems__"):  # TFDS and Hugging Face
             examples = keep(self._given.__getitems__(indices))
         else:
-            examples = keep(map(self._read_one, indices))
+            examples = keep(self._each(indices))
         if len(examples) != len(indices):
             raise SourceError(f"{self._label} gave {len(examples)} examples for {len(indices)}.")
-        for index, example in zip(indices, examples):
-            if example is None:
-                raise filtered(f"{self._label} gave None at index {index}")
+        if type(None) in map(type, examples):
+            index = next(i for i, example in zip(indices, examples) if example is None)
+            raise filtered(f"{self._label} gave None at index {index}")
         return examples
 
-    def _read_one(self, index: int) -> Any:
+    def _each(self, indices: list[int]) -> Iterator[Any]:
+        given = self._given
         try:
-            return self._given[index]
-        except StopIteration as error:  # `map` would take it for the end
+            for index in indices:
+                yield given[index]
+        except StopIteration as error:  # which would be taken for the end
             raise RuntimeError(f"{self._label} raised StopIteration at index {index}") from error
         except Exception as error:
             error.add_note(f"(while reading index {index} of {self._label})")

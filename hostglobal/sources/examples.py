@@ -115,7 +115,13 @@ def own(value: Any, depth: int = 0) -> Any:
     if kind in _IMMUTABLE:
         return value
     if kind is dict:
-        return {key: own(part, depth) for key, part in value.items()}
+        owned = value.copy()
+        for key, part in value.items():  # the usual kinds without a call, as this runs so often
+            if type(part) is np.ndarray and not part.dtype.hasobject:
+                owned[key] = part.copy()
+            elif type(part) not in _IMMUTABLE:
+                owned[key] = own(part, depth)
+        return owned
     if isinstance(value, np.ndarray):
         clone = value.copy()
         if value.dtype == object and not _IMMUTABLE.issuperset(map(type, value.flat)):

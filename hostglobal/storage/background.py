@@ -1,6 +1,7 @@
 """Threads that work ahead. An executor would not do: a stuck thread of its blocks the exit."""
 
 import atexit
+import contextlib
 import os
 import queue
 import threading
@@ -32,10 +33,11 @@ class Pool:
     def submit(self, job: Callable[[], Result]) -> "Future[Result]":
         """A job must not wait for another job."""
         future: Future[Result] = Future()
-        self._jobs.put((future, job))
         if self._is_closing:
-            future.cancel()
-        elif not self._idle.acquire(blocking=False) and len(self._threads) < self._most:
+            self._run(future, job)  # which cancels it
+            return future
+        self._jobs.put((future, job))
+        if not self._idle.acquire(blocking=False) and len(self._threads) < self._most:
             thread = threading.Thread(target=self._work, name=self._name, daemon=True)
             thread.start()
             self._threads.append(thread)
@@ -46,7 +48,14 @@ class Pool:
             self._run(*item)
             del item
             self._idle.release()
+        self._cancel_the_rest()
         self._jobs.put(None)  # for the next thread
+
+    def _cancel_the_rest(self) -> None:
+        """A job that was submitted just as it closed."""
+        with contextlib.suppress(queue.Empty):
+            while (item := self._jobs.get_nowait()) is not None:
+                self._run(*item)
 
     def _run(self, future: "Future[Any]", job: Callable[[], Any]) -> None:
         if self._is_closing:
@@ -57,12 +66,10 @@ class Pool:
             except BaseException as error:
                 future.set_exception(error)
 
-    def close(self, *, wait: bool = False) -> None:
+    def close(self) -> None:
         """Cancels the jobs that have not begun. It takes no lock, so a finalizer may call it."""
         self._is_closing = True
         self._jobs.put(None)
-        for thread in self._threads if wait else ():
-            thread.join()
 
 
 def _close_all() -> None:

@@ -18,6 +18,8 @@ from hostglobal.streaming.stats import Recorder
 from hostglobal.streaming.steps import Step, StepMaker
 from hostglobal.streaming.waiting import TICK, Patience
 
+_DEEPEST, _DEEP_BYTES = 12, 32 << 20  # steps, and their size on this host
+
 
 class Ledger:
     def __init__(
@@ -27,7 +29,9 @@ class Ledger:
         patience: Patience,
         options: Options,
         recorder: Recorder,
+        may_deepen: bool,
     ) -> None:
+        self._may_deepen, self._depth = may_deepen and not member.alone, options.prefetch
         self._maker = maker
         self._member = member
         self._patience = patience
@@ -39,8 +43,24 @@ class Ledger:
         self.ready: collections.deque[Step] = collections.deque()
         self.outcome: BaseException | None = None  # raised once the ready steps are consumed
 
+    def add(self, step: Step) -> None:
+        """Small steps go deeper than `prefetch`, so that a round covers several."""
+        if self._may_deepen and step.batch is not None:
+            size = sum(getattr(leaf, "nbytes", 0) for leaf in step.batch.leaves)
+            self._depth = max(self._options.prefetch, min(_DEEPEST, _DEEP_BYTES // max(size, 1)))
+        self.pending.append(step)
+
     def has_room(self) -> bool:
-        return len(self.pending) + len(self.ready) < self._options.prefetch
+        return len(self.pending) + len(self.ready) < self._depth
+
+    def fills_a_round(self) -> bool:
+        """Half of the depth, so that the other half is read while hosts agree."""
+        return not self.has_room() or len(self.pending) >= max(2, self._depth // 2)
+
+    def is_low(self) -> bool:
+        """Whether an idle reader should start again."""
+        held = len(self.pending) + len(self.ready)
+        return held < max(self._options.prefetch, self._depth // 2 + 1)
 
     def poll_interval(self) -> float:
         """Among few hosts, it adds at most a twentieth to the wait so far."""

@@ -23,7 +23,7 @@ from hostglobal.streaming.stats import Recorder
 from hostglobal.streaming.steps import Step, StepMaker, failed_step
 
 _HEAD_START = 0.001  # for the consumer to dispatch its step, when the reader has time to spare
-_LINGER = 0.002  # for a fast reader to add steps to a round, which takes about as long
+_LINGER = 0.002  # for a fast reader to add a step to a round, which takes about as long
 
 
 class Prefetcher:
@@ -46,7 +46,7 @@ class Prefetcher:
         self._member = member
         self._settings = settings
         self.patience = waiting.Patience(member, options)
-        self._ledger = Ledger(maker, member, self.patience, options, recorder)
+        self._ledger = Ledger(maker, member, self.patience, options, recorder, feed.knows_rows)
         self._room, self._work, self._news = (waiting.Bell() for _ in range(3))
         self._halt: BaseException | None = None  # the consumer's, raised in place of ready steps
         self._reading = self.agreeing = False
@@ -87,7 +87,8 @@ class Prefetcher:
         ready = self._ledger.ready
         if ready and ready[0] is step:
             ready.popleft()
-        self._room.ring()
+        if self._ledger.is_low():
+            self._room.ring()
 
     def close(self, *, tell_peers: bool = True) -> None:
         """Stops both threads, without waiting for them or for peers."""
@@ -143,7 +144,7 @@ class Prefetcher:
         step = self._maker.read(feed, self._cursor)
         self._cursor = step.cursor
         if not self._over():
-            self._ledger.pending.append(step)
+            self._ledger.add(step)
         return not self._maker.is_last(step)
 
     def _read_loop(self) -> None:
@@ -153,7 +154,8 @@ class Prefetcher:
         with ambient.applied(self._settings):
             while more:
                 idle_since = time.perf_counter()
-                while not ledger.has_room() and not self._over():
+                is_full = not ledger.has_room()
+                while is_full and not ledger.is_low() and not self._over():
                     self._room.wait()
                 if ledger.ready and time.perf_counter() - idle_since > 5 * _HEAD_START:
                     time.sleep(_HEAD_START)
@@ -178,14 +180,20 @@ class Prefetcher:
             elif not (self.agreeing and ledger.pending):
                 self._work.wait(member.pause(self.patience.tick))
             if ledger.pending and not member.arrived:
-                self._work.wait_for(lambda: self._over() or not ledger.has_room(), _LINGER)
+                self._linger()
             if not self._over():
                 ledger.agree(may_offer=self.agreeing)
             if ledger.ready:
                 self._news.ring()
-            if ledger.has_room():
+            if ledger.is_low():
                 self._room.ring()
         self._finish()
+
+    def _linger(self) -> None:
+        """Waits for further steps to join a round, for as long as they come quickly."""
+        ledger, count = self._ledger, 0
+        while count < (count := len(ledger.pending)) and not ledger.fills_a_round():
+            self._work.wait_for(lambda: self._over() or len(ledger.pending) > count, _LINGER)
 
     def _wake_threads(self) -> None:
         self._room.ring()

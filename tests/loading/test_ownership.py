@@ -163,8 +163,8 @@ def test_read_threads_change_no_batch_of_a_mix_whose_part_reuses_its_buffer():
 
     def batches(threads):
         mix = hg.Mix({"a": Batched(range(40)), "b": [np.array([100 + i]) for i in range(40)]})
-        loader = load(mix, batch_size=8, epochs=None, read_threads=threads)
-        return [next(loader).ravel().tolist() for _ in range(4)]
+        with load(mix, batch_size=8, epochs=None, read_threads=threads) as loader:
+            return [next(loader).ravel().tolist() for _ in range(4)]
 
     assert batches(2) == batches(1)
     assert batches(2)[0] == [0, 100, 1, 101, 2, 102, 3, 103]
