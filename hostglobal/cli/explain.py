@@ -21,9 +21,10 @@ from hostglobal.errors import ConfigError
 from hostglobal.explaining import stages
 from hostglobal.explaining.explanation import Explanation
 from hostglobal.loading.course import Course
+from hostglobal.loading.feed import check_sizes
 from hostglobal.loading.mix import weight_schedule
 from hostglobal.order.schedule import Steps
-from hostglobal.plan.rows import check_batch_size, row_shares
+from hostglobal.plan.rows import row_shares
 from hostglobal.plan.rules import parse_rule
 from hostglobal.streaming.ragged import at_longest
 
@@ -64,8 +65,7 @@ def main(args: argparse.Namespace) -> None:
             "in --leaf 'tokens=int32[2048]'."
         )
     steps, course = Steps(config.batch_size), None if args.leaf else course_of(config)
-    for size in steps.sizes.values():
-        check_batch_size(size, row_shares(parse_rule(config.partition), grid))
+    check_sizes(steps, row_shares(parse_rule(config.partition), grid))
     explanation = Explanation(
         _nest(args.leaf) if course is None else _first_example(course, config),
         max(steps.sizes.values()),

@@ -4,19 +4,21 @@ import collections
 import functools
 import itertools
 import logging
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-from hostglobal.errors import PartitionError, SourceError, StateError
+from hostglobal.errors import SourceError, StateError
 from hostglobal.loading.course import Course
 from hostglobal.loading.crew import STEPS_AHEAD, Crew
 from hostglobal.loading.read import Read, Reader
 from hostglobal.loading.state import Identity
 from hostglobal.order.positions import Located
-from hostglobal.order.schedule import LAST_START
+from hostglobal.order.schedule import LAST_START, Steps
+from hostglobal.plan.grid import Shares
 from hostglobal.plan.partitions import Axes, row_axes
 from hostglobal.plan.rows import all_split, check_batch_size
 from hostglobal.plan.trees import OnHost
@@ -82,21 +84,11 @@ class LoaderFeed:
         self.crew: Crew | None = None
         self._jobs_ahead = min(STEPS_AHEAD, options.prefetch)
         self._rows, self._lifter = rows, rows.lifter
-        # Early sizes may be the history of a run that began on fewer devices.
-        sizes = list(course.steps.sizes.values())
-        for size in itertools.dropwhile(lambda size: not self._fits(size), sizes):
-            check_batch_size(size, rows.by_partition)
+        check_sizes(course.steps, rows.by_partition)
         last = course.steps.size_at(LAST_START)
         self.share = len(_Share(rows, last).rows) / last  # of each batch, that this host reads
         self._has_compared_parts = False
         self.start = self.seek(None)
-
-    def _fits(self, size: int) -> bool:
-        try:
-            check_batch_size(size, self._rows.by_partition)
-        except PartitionError:
-            return False
-        return True
 
     def seek(self, place: Place | None) -> Place:
         place = place or Place(0, 0)
@@ -225,6 +217,14 @@ class LoaderFeed:
 
     def state_file(self) -> tuple[str, int]:
         return "loader.json", self._lifter.grid.hosts[0]
+
+
+def check_sizes(steps: Steps, shares: Mapping[str, Shares]) -> None:
+    """Early ones need not divide, since they may be the history of a run on fewer devices."""
+    unit = math.lcm(*(each.count for each in shares.values()))
+    for size in itertools.dropwhile(lambda size: size % unit, steps.sizes.values()):
+        check_batch_size(size, shares)
+    check_batch_size(steps.size_at(LAST_START), shares)
 
 
 def _plans(course: Course, rows: Rows, start: int, stop: int | None) -> Iterator[_Planned]:

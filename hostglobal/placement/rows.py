@@ -94,7 +94,7 @@ def _is_at_hand(sharding: Any, shape: tuple[int, ...], by: Any) -> bool:
 
 
 def _is_far(x: Any, valid: jax.Array) -> bool:
-    """The same on every host. An array that is all on this host counts as the whole."""
+    """The same on every host. An array that is on no mesh counts as the whole."""
     if not isinstance(x, jax.Array) or x.shape[:1] != valid.shape:
         return False
     if not isinstance(x.sharding, NamedSharding):

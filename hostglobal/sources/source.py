@@ -49,6 +49,7 @@ class Source(abc.ABC):
     steps_ahead = 0  # how long before `fetch` it wants `expect`
     is_in_memory = False  # so that examples are cheaper to send to workers than the source is
     files: Sequence[File] = ()
+    columns: Sequence[str] | None = None  # its examples' keys, if they can be chosen
     tokenizer: Any = None  # which made its tokens, if that is known
 
     @abc.abstractmethod

@@ -6,7 +6,7 @@ A host pads to the least length that fits its own rows, and widens that once it 
 import bisect
 import functools
 import numbers
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,25 +14,20 @@ import numpy as np
 from jax.tree_util import PyTreeDef
 
 from hostglobal import arguments
-from hostglobal.arrays import buffers
-from hostglobal.arrays.dtypes import as_array, common_dtype, device_dtype
+from hostglobal.arrays.dtypes import as_array
 from hostglobal.arrays.lifter import Lifter
 from hostglobal.errors import (
     ConfigError,
-    DtypeError,
     PartitionError,
     SourceError,
-    array_type,
     nearest_multiples,
-    suggest,
 )
-from hostglobal.plan import trees
+from hostglobal.plan.keys import Keys, node_at, replaced
 from hostglobal.plan.partitions import is_lifted, split_of, to_spec
 from hostglobal.plan.rules import Branch, Rule
+from hostglobal.streaming.ragged_rows import Name, Padded, RaggedRows, columns_for, filled
 
-Keys = tuple[str, ...]  # from a batch to one of its leaves
 Lengths = tuple[int, ...]  # one for each `Pad`
-Name = Callable[[int], str]  # what errors call a row
 _LONGEST = 1 << 31
 
 
@@ -83,12 +78,6 @@ class Ragged(NamedTuple):
     blank: frozenset[str]  # those whose rows are all `[]`, and so say nothing of their form
 
 
-class _Leaf(NamedTuple):
-    pad: int
-    value: Any
-    is_left: bool
-
-
 class Padder:
     """The `Pad`s of one stream."""
 
@@ -96,12 +85,12 @@ class Padder:
         self._pads, self._lifter = pads, lifter
         self.longest = tuple(pad._lengths[-1] for pad in pads)
         self.varies = any(len(pad._lengths) > 1 for pad in pads)
-        self._leaves: dict[Keys, _Leaf] = {}
+        self._leaves: dict[Keys, Padded] = {}
         for number, pad in enumerate(pads):
             for keys, value in pad._values.items():
                 if keys in self._leaves:
                     raise ConfigError(f"pad names {'.'.join(keys)} twice. Give it to one Pad.")
-                self._leaves[keys] = _Leaf(number, value, pad._side == "left")
+                self._leaves[keys] = Padded(number, value, pad._side == "left")
                 self._check_partition(keys, pad._lengths)
         self.keys = frozenset(self._leaves)
         self._places = functools.lru_cache(maxsize=32)(functools.partial(_places, self._leaves))
@@ -135,9 +124,9 @@ class Padder:
 
     def dense(self, batch: Any, name: Name = "row {}".format) -> tuple[Any, Ragged]:
         """`batch` with new arrays for its ragged leaves."""
-        found: dict[Keys, _Rows] = {}
+        found: dict[Keys, RaggedRows] = {}
         for keys in self._leaves:
-            found[keys] = _Rows(*_node_at(batch, keys), name, self._lifter.x64)
+            found[keys] = RaggedRows(*node_at(batch, keys), name, self._lifter.x64)
         longest = [0] * len(self._pads)
         for keys, rows in found.items():
             pad = self._leaves[keys].pad
@@ -153,7 +142,7 @@ class Padder:
         ]
         for keys, rows in found.items():
             leaf = self._leaves[keys]
-            batch = _replaced(batch, keys, rows.padded(widths[leaf.pad], leaf))
+            batch = replaced(batch, keys, rows.padded(widths[leaf.pad], leaf))
         return batch, Ragged(
             sum(sum(rows.lengths) for rows in found.values()),
             frozenset(rows.path for rows in found.values() if rows.is_loose),
@@ -187,9 +176,9 @@ class Padder:
             if only_shapes:
                 resized[place] = jax.ShapeDtypeStruct(shape, old.dtype)
             elif shape != old.shape:
-                resized[place] = new = _filled(shape, old.dtype, leaf.value)
+                resized[place] = new = filled(shape, old.dtype, leaf.value)
                 if len(old):
-                    new[:, _columns(old.shape[1], shape[1], leaf)] = old
+                    new[:, columns_for(old.shape[1], shape[1], leaf)] = old
         return resized
 
 
@@ -210,128 +199,12 @@ def at_longest(example: Any, pads: Sequence[Pad]) -> Any:
     """One example, with the shapes that its ragged leaves have at the longest lengths."""
     for pad in pads:
         for keys in pad._values:
-            row = as_array(*_node_at(example, keys))
+            row = as_array(*node_at(example, keys))
             struct = jax.ShapeDtypeStruct((pad._lengths[-1], *row.shape[1:]), row.dtype)
-            example = _replaced(example, keys, struct)
+            example = replaced(example, keys, struct)
     return example
 
 
-class _Rows:
-    """One leaf's rows, which must be alike but for their lengths."""
-
-    def __init__(self, node: Any, path: str, name: Name, x64: bool) -> None:
-        self.path = path
-        self._dtype: np.dtype | None  # None if nothing shows it
-        is_objects = isinstance(node, np.ndarray) and node.dtype.hasobject
-        is_listed = is_objects or isinstance(node, list | tuple)
-        self._whole = None if is_listed else as_array(node, path)
-        self.is_loose = is_listed and all(type(row) in (list, tuple) for row in node)
-        self._rows = [_as_row(row, path) for row in node] if is_listed else []
-        dimensions = [x.ndim for x in self._rows] if self._whole is None else [self._whole.ndim - 1]
-        if min(dimensions, default=1) < 1:
-            row = dimensions.index(min(dimensions))
-            raise SourceError(
-                f"{path} is a single value or a null at {name(row)}, so it has no length to pad. "
-                "Give it a list, or leave it out of pad."
-            )
-        if self._whole is not None:
-            self.lengths = [self._whole.shape[1]] * len(self._whole)
-            self._dtype, self._rest = self._whole.dtype, self._whole.shape[2:]
-            self.is_blank = self._whole.shape[1:] == (0,)
-        else:
-            self.lengths = list(map(len, self._rows))
-            telling = [i for i, row in enumerate(self._rows) if row.shape != (0,)]
-            self.is_blank = not telling
-            typed = [i for i, row in enumerate(node) if hasattr(row, "dtype")]
-            self._settle(telling or typed[:1], node, name, x64)
-        self.longest = max(self.lengths, default=0)
-
-    def _settle(self, telling: list[int], given: Any, name: Name, x64: bool) -> None:
-        """Finds the dtype and the further dimensions."""
-        forms = {(self._rows[i].dtype, self._rows[i].shape[1:]): i for i in reversed(telling)}
-        self._dtype, self._rest = next(iter(forms), (None, ()))
-        if len(forms) < 2:
-            return
-        kinds = {(self._rows[i].dtype, type(given[i]) in (list, tuple)) for i in telling}
-        common = common_dtype({(device_dtype(d, x64, self.path).name, loose) for d, loose in kinds})
-        if common is None or len({rest for _, rest in forms}) > 1:
-            first, other = (
-                f"{array_type(self._rows[i].dtype, self._rows[i].shape)} at {name(i)}"
-                for i in sorted(forms.values())[:2]
-            )
-            raise SourceError(
-                f"the rows of {self.path} may differ only in length, but are {first}, and {other}. "
-                "Make them alike."
-            )
-        self._dtype = np.result_type(*(dtype for dtype, _ in forms), common)
-
-    def padded(self, width: int, leaf: _Leaf) -> np.ndarray:
-        dtype = np.asarray(leaf.value).dtype if self._dtype is None else self._dtype
-        device_dtype(dtype, True, self.path)
-        if not _holds(dtype, leaf.value):
-            raise DtypeError(
-                f"{self.path} is {dtype}, which cannot hold its padding, {leaf.value!r}. Cast it "
-                "to another dtype, or pad with another value."
-            )
-        padded = _filled((len(self.lengths), width, *self._rest), dtype, leaf.value)
-        if self._whole is not None and len(padded):
-            padded[:, _columns(self._whole.shape[1], width, leaf)] = self._whole
-        for target, row, length in zip(padded, self._rows, self.lengths):
-            if length:
-                target[_columns(length, width, leaf)] = row
-        return padded
-
-
-def _as_row(row: Any, path: str) -> np.ndarray:
-    return row if type(row) is np.ndarray else as_array(row, path)
-
-
-@functools.lru_cache(maxsize=256)
-def _holds(dtype: np.dtype, value: Any) -> bool:
-    with np.errstate(all="ignore"):
-        stored = np.asarray(value).astype(dtype)
-    is_exact = dtype.kind in "biu"
-    return bool(stored == value if is_exact else np.isfinite(stored) == np.isfinite(value))
-
-
-def _columns(length: int, width: int, leaf: _Leaf) -> slice:
-    return slice(width - length, width) if leaf.is_left else slice(length)
-
-
-def _filled(shape: tuple[int, ...], dtype: np.dtype, value: Any) -> np.ndarray:
-    array = buffers.empty(shape, dtype)
-    array[...] = value
-    return array
-
-
-def _step(node: Any, key: str, path: str) -> tuple[list[trees.Child], PyTreeDef, int]:
-    """A node's children, its structure, and which child has that key."""
-    children, treedef = ([], None) if trees.is_leaf(node) else trees.children(node)
-    keys = [str(child.key) for child in children]
-    if treedef is None or key not in keys:
-        raise PartitionError(f"pad names the key {key!r}, which {path} lacks. {suggest(key, keys)}")
-    return children, treedef, keys.index(key)
-
-
-def _node_at(node: Any, keys: Keys) -> tuple[Any, str]:
-    path = "batch"
-    for key in keys:
-        children, _, place = _step(node, key, path)
-        node, path = children[place].node, path + children[place].step
-    return node, path
-
-
-def _replaced(node: Any, keys: Keys, value: Any) -> Any:
-    if not keys:
-        return value
-    if type(node) is dict and keys[0] in node:
-        return node | {keys[0]: _replaced(node[keys[0]], keys[1:], value)}
-    children, treedef, place = _step(node, keys[0], "batch")
-    nodes = [child.node for child in children]
-    nodes[place] = _replaced(nodes[place], keys[1:], value)
-    return treedef.unflatten(nodes)
-
-
-def _places(leaves: Mapping[Keys, _Leaf], treedef: PyTreeDef) -> dict[int, _Leaf]:
+def _places(leaves: Mapping[Keys, Padded], treedef: PyTreeDef) -> dict[int, Padded]:
     numbered = treedef.unflatten([np.array([i]) for i in range(treedef.num_leaves)])
-    return {int(_node_at(numbered, keys)[0][0]): leaf for keys, leaf in leaves.items()}
+    return {int(node_at(numbered, keys)[0][0]): leaf for keys, leaf in leaves.items()}

@@ -39,11 +39,11 @@ class Documents:
 
     def __init__(self, source: Source, column: str, mask: str | None) -> None:
         self.source, self._column, self._mask = source, column, mask
+        self.columns = [column, mask or _USUAL_MASK]
 
     def measure(self, extent: int) -> Measured:
         lengths, has_flags, check = array.array("q"), None, 0
-        wanted = [self._column, self._mask or _USUAL_MASK]
-        for number, example in enumerate(self.source.in_order(extent, wanted)):
+        for number, example in enumerate(self.source.in_order(extent, self.columns)):
             tokens, flags = self._parts(example, extent, number)
             if has_flags == (flags is None):
                 raise self.unlike(extent, number, extent)
@@ -99,7 +99,7 @@ class Documents:
         if tokens is None:
             found = f"{columns[self._column]!r:.60}"
             raise refused(f"has {found} for {self._column!r}, not a list of token ids. {_FOR_TEXT}")
-        name = self._mask or _USUAL_MASK
+        name = self.columns[1]
         if (given := columns.get(name)) is None and self._mask is None:
             return tokens, None
         flags = _whole_numbers(given, "biuf", 2)
@@ -142,6 +142,7 @@ class FlatDocuments(Documents):
 
 
 def documents_of(source: Source, column: str, mask: str | None) -> Documents:
-    is_flat = isinstance(source, FlatTokens) and column == "tokens"
-    is_flat = is_flat and (mask is None or (mask == _USUAL_MASK and source.has_flags))  # type: ignore[attr-defined]
+    if not isinstance(source, FlatTokens) or column != "tokens":
+        return Documents(source, column, mask)
+    is_flat = mask is None or (mask == _USUAL_MASK and source.has_flags)
     return (FlatDocuments if is_flat else Documents)(source, column, mask)

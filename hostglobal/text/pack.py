@@ -62,7 +62,9 @@ class Pack(BuiltInSource):
         self.files, self.blocks = source.files, source.blocks
         self.steps_ahead, self.tokenizer = source.steps_ahead, source.tokenizer
 
-        key = [plan_files.PLAN_VERSION, *settings[:-1], column, mask]
+        key: list[Any] = [plan_files.PLAN_VERSION, *settings[:-1], column, mask]
+        if source.columns is not None:  # the same file may be opened with or without its masks
+            key.append([name in source.columns for name in self._documents.columns])
         keys = [
             each.key and [key, each.key, self._cuts(n)] for n, each in enumerate(source.extents)
         ]

@@ -18,6 +18,7 @@ from hostglobal.digest import digest_of_arrays
 from hostglobal.text import plans
 from tests import writers
 from tests.helpers import check_resumes_exactly, make_mesh, whole_of
+from tests.text.corpus import write_jsonl
 
 E = 9
 
@@ -280,3 +281,14 @@ def test_a_state_is_refused_by_other_packing_or_other_tokens():
     for other in (load(seq_len=17), load(method="fit"), load(pad_id=1), load(changed)):
         with pytest.raises(hg.StateError):
             other.set_state(state)
+
+
+def test_one_file_opened_in_two_ways_has_two_plans(tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", [{"tokens": [1, 2, 3], "loss_mask": [0, 0, 1]}])
+    for columns, mask in [(None, [False, True]), (["tokens"], [True, True])]:
+        (row,) = hg.Pack(hg.sources.jsonl(path, columns=columns), seq_len=2)
+        assert row["loss_mask"].tolist() == mask
+    np.ones(25, np.uint16).tofile(tmp_path / "a.bin")
+    for length, rows in [(4, 18), (3, 16)]:
+        windows = hg.sources.tokens(tmp_path / "a.bin", seq_len=length, dtype="uint16")
+        assert len(hg.Pack(windows, seq_len=1, column="inputs")) == rows

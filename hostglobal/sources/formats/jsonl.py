@@ -37,6 +37,8 @@ def jsonl(paths: Paths, *, columns: Sequence[str] | None = None) -> BuiltInSourc
 
 
 class JsonSource(IndexedSource):
+    columns: list[str]
+
     def __init__(self, files: Sequence[File], columns: list[str] | None) -> None:
         super().__init__("jsonl", files)
         known = dict.fromkeys(key for summary in self.summaries for key in summary["keys"])
@@ -52,9 +54,9 @@ class JsonSource(IndexedSource):
                 'one record to a line, as pandas does with orient="records", lines=True.',
                 printable(files[0].name),
             )
-        self._columns = columns or list(known)
+        self.columns = columns or list(known)
         self._floats = {tuple(path) for summary in self.summaries for path in summary["floats"]}
-        self.outline = digest_of([self.outline, sorted(self._columns)])
+        self.outline = digest_of([self.outline, sorted(self.columns)])
 
     def scan(self, number: int, stream: BinaryIO, summary: dict[str, Any]) -> Iterator[Span]:
         file, head = self.files[number], stream.read(2048)
@@ -94,7 +96,7 @@ class JsonSource(IndexedSource):
 
     def decode(self, record: Record) -> dict[str, Any]:
         found = json.loads(record.data)
-        return {name: self._as_numpy(found.get(name), (name,)) for name in self._columns}
+        return {name: self._as_numpy(found.get(name), (name,)) for name in self.columns}
 
     def _as_numpy(self, value: Any, path: tuple[str, ...]) -> Any:
         kind = type(value)

@@ -63,6 +63,7 @@ class ParquetSource(BuiltInSource):
         self.blocks = BlockReader(rows, sizes, self._load)
         counts = [sum(rows for _, rows, _ in each["groups"]) for each in summaries]
         self.extents = extents_of(files, counts)
+        self.columns = list(self._types)
         self._length = sum(counts)
         self.outline = digest_of([counts, sorted(self._types)])
 

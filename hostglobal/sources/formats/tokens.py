@@ -90,7 +90,10 @@ class TokenSource(BuiltInSource):
         self._kinds = np.array([self._dtypes.index(np.dtype(name)) for name in dtypes])
         self._offsets = np.array([each["offset"] for each in summaries])
         self._starts = np.cumsum([0, *((each["length"] - 1) // seq_len for each in summaries)])
-        self.extents = extents_of(files, np.diff(self._starts).tolist())
+        self.extents = [
+            each._replace(key=[each.key, seq_len, dtype, dict(marks)])
+            for each, dtype in zip(extents_of(files, np.diff(self._starts).tolist()), dtypes)
+        ]
         self.remote_bytes = sum(file.size for file in files if file.is_remote)
         openings = [[each["length"], each["opening"]] for each in summaries]
         bos = [marks["bos_id"]] if "bos_id" in marks else []
