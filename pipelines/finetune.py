@@ -2,8 +2,8 @@
 
 hostglobal launch --hosts 4 pipelines/finetune.py out/finetune --set mesh.model=2
 
-It reads train.jsonl and eval.jsonl, with "id", "prompt" and "answer", from $DATA. Without that, it
-first writes some from Python's own docstrings.
+It reads train.jsonl and eval.jsonl, with "id", "prompt" and "answer", from $DATA, an absolute path.
+Without that, it first writes some from Python's own docstrings.
 """
 
 import argparse
@@ -92,6 +92,9 @@ def main():
     # Tokens have no id, but `describe` gives each row's index, and that its record.
     records = hg.sources.jsonl(f"{os.environ['DATA']}/eval.jsonl", columns=["id"])
     args.folder.mkdir(parents=True, exist_ok=True)
+    for path in args.folder.glob("host-*.jsonl") if host == 0 else ():
+        if int(path.stem.removeprefix("host-")) >= jax.process_count():  # of an earlier, larger run
+            path.unlink()
     with (
         config.loader("eval", with_valid=True) as held_out,
         (args.folder / f"host-{host}.jsonl").open("w") as out,

@@ -4,7 +4,7 @@ hostglobal launch --hosts 4 pipelines/pretrain.py out/pretrain
 hostglobal launch --hosts 2 --devices 2 pipelines/pretrain.py out/pretrain --set mesh.model=2 \
     --steps 200 --set 'source.weights.1920={docs: 0.3, code: 0.7}'
 
-It reads $DATA, or ./data, where it first writes Python's own documentation and source.
+It reads $DATA, an absolute path, or ./data, where it first writes Python's own docs and source.
 """
 
 import argparse

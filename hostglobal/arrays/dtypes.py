@@ -43,7 +43,10 @@ def as_array(leaf: Any, path: str) -> np.ndarray:
     try:
         return convert(leaf)
     except (ValueError, TypeError) as error:
-        raise DtypeError(f"{path} is not one array ({error}). {_ASIDE}") from None
+        raise DtypeError(
+            f"{path} is not one array ({error}). If its rows differ in length, pass the stream "
+            f"pad=hg.Pad(...). {_ASIDE}"
+        ) from None
 
 
 def convert(value: Any) -> np.ndarray:

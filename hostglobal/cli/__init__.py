@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 
 from hostglobal.cli import explain, launch, prepare, run, schema, show
-from hostglobal.errors import HostGlobalError, HostTimeoutError
+from hostglobal.errors import HostGlobalError, HostTimeoutError, printable
 from hostglobal.testing import HostExitError
 
 _TIMED_OUT = 124  # as timeout(1) has it
@@ -40,7 +40,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except (HostGlobalError, ModuleNotFoundError, OSError) as error:
-        print(f"hostglobal: {error}", file=sys.stderr)
+        print(
+            f"hostglobal: {error}",
+            *map(printable, getattr(error, "__notes__", ())),
+            file=sys.stderr,
+        )
         if isinstance(error, HostExitError):
             return error.exit_code
         return _TIMED_OUT if isinstance(error, HostTimeoutError) else 1

@@ -18,6 +18,7 @@ from hostglobal.order.shuffle import derive_key, scramble
 from hostglobal.placement.reduce import all_reduce
 from hostglobal.placement.shards import local_shards
 from hostglobal.plan import trees
+from hostglobal.streaming.stats import Stats
 from hostglobal.testing import run_hosts
 
 _ENDLESS_STEPS = 100
@@ -38,23 +39,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> None:
     job = (args.config, args.set, args.loader, args.steps)
     if args.hosts is None and args.devices is None:
-        print(_stream(*job))
+        print(*_stream(*job), sep="\n")
         return
     hosts, devices = args.hosts or 1, args.devices or 1
     config = options.config_of(*job[:3])
     assumed_grid(config, hosts, devices)  # mistakes show once here, rather than on every host
     open_source(config)
-    print(run_hosts(_stream_on_host, hosts=hosts, devices=devices, args=job, timeout=None)[0])
+    found = run_hosts(_stream_on_host, hosts=hosts, devices=devices, args=job, timeout=None)
+    stats, summary = found[0]
+    print(stats)
+    if (last := next(iter(stats.last_hosts), 0)) and (advice := found[last][0].advice):
+        print(f"on host {last}, {advice}")
+    print(summary)
 
 
-def _stream_on_host(*job: Any) -> str:
+def _stream_on_host(*job: Any) -> tuple[Stats, str]:
     try:
         return _stream(*job)
     except HostGlobalError as error:
         sys.exit(f"{type(error).__name__}: {error}")
 
 
-def _stream(path: str, overrides: list[str], which: str | None, steps: int | None) -> str:
+def _stream(
+    path: str, overrides: list[str], which: str | None, steps: int | None
+) -> tuple[Stats, str]:
     from tqdm import tqdm
 
     config = options.config_of(path, overrides, which)
@@ -78,8 +86,7 @@ def _stream(path: str, overrides: list[str], which: str | None, steps: int | Non
         digest = "no digest, since no leaf is lifted"
     elif False in lifted:
         digest = f"leaves on the host are not digested\n{digest}"
-    return (
-        f"{stats}\n"
+    return stats, (
         f"{stats.rows / seconds:,.0f} rows/s and {stats.bytes / seconds / 1e6:,.1f} MB/s, on "
         f"{jax.process_count()} host(s) with {jax.device_count()} device(s), digesting included\n"
         f"{digest}"

@@ -172,8 +172,9 @@ class LoaderFeed:
             if (read := self._read_step(where)).batch is not None:
                 return where, read
         raise SourceError(
-            f"on host {self._lifter.host}, {self._skip_bad + _GOOD_WITHIN} examples in a row are "
-            f"bad. Mend the data or the transform. The first: {next(iter(failed.lost.values()))}"
+            f"on host {self._lifter.host}, the stream's next {self._skip_bad + _GOOD_WITHIN} "
+            "examples are all bad. Mend the data or the transform. The first: "
+            f"{next(iter(failed.lost.values()))}"
         )
 
     def _own_rows(

@@ -122,7 +122,8 @@ class Reader:
         if failure.error is None:
             raise filtered(f"the transform returned None at index {self.name(where, row)}")
         if self.prepare.skips and is_examples_fault(failure.error):
-            return f"{failure.doing} {name} raised {summarise(failure.error, most=300)}"
+            error = summarise(failure.error, most=300).replace("\n", " ")
+            return f"{failure.doing} {name} raised {error}"
         failure.error.add_note(f"(while {failure.doing} {name})")
         raise failure.error
 

@@ -5,9 +5,11 @@ Shared memory is a file with no name, so it is gone when the last process that h
 
 import functools
 import io
+import logging
 import mmap
 import os
 import pickle
+import random
 import tempfile
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
@@ -16,8 +18,12 @@ from typing import IO, Any
 import numpy as np
 
 from hostglobal.arrays import buffers
+from hostglobal.extras import is_a
+
+logger = logging.getLogger("hostglobal")
 
 SLOT_BYTES = 16 << 20
+_GENERATORS = (np.random.BitGenerator, np.random.RandomState, random.Random)
 _BYTE = np.dtype(np.uint8)
 
 
@@ -32,20 +38,28 @@ def _pickler() -> Any:
     import cloudpickle
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        has_generator = False
+
         def reducer_override(self, x: Any) -> Any:
             base: Any = x.base if type(x) is np.memmap else None
             if type(base) is mmap.mmap and x.filename and x.mode != "c":
                 order = "C" if x.flags.c_contiguous else "F"
                 return np.memmap, (x.filename, x.dtype, "r", x.offset, x.shape, order)
+            self.has_generator |= isinstance(x, _GENERATORS) or is_a(x, "torch", "Generator")
             return super().reducer_override(x)
 
     return Pickler
 
 
-def pickled(value: Any) -> list[memoryview]:
+def pickled(value: Any, *, is_copied: bool = False) -> list[memoryview]:
     """A pickle that takes closures, and then the arrays in it, which are not copied."""
     text, arrays = io.BytesIO(), list[pickle.PickleBuffer]()
-    _pickler()(text, 5, buffer_callback=arrays.append).dump(value)
+    (pickler := _pickler()(text, 5, buffer_callback=arrays.append)).dump(value)
+    if is_copied and pickler.has_generator:
+        logger.warning(
+            "A transform or a source has a random generator of its own. Each worker gets a copy, "
+            "so they draw the same numbers, and no run repeats. Use the transform's `rng` argument."
+        )
     return [memoryview(text.getvalue()), *(each.raw() for each in arrays)]
 
 
@@ -64,7 +78,7 @@ def _unpickled(memory: Any, sizes: list[int]) -> Any:
 
 def store(value: Any) -> tuple[IO[bytes], list[int]]:
     """A file that all workers can `load`, so that they share the arrays in it; and its layout."""
-    parts, file = pickled(value), shared_file()
+    parts, file = pickled(value, is_copied=True), shared_file()
     sizes = [len(part) for part in parts]
     for (start, _), part in zip(_laid_out(sizes), parts):
         file.seek(start)
@@ -88,6 +102,12 @@ class Slot:
         memory = np.frombuffer(mmap.mmap(descriptor, SLOT_BYTES + 1), _BYTE)
         self._memory, self.is_at_work = memory[:-1], memory[-1:]  # the worker writes both
 
+    def send(self, message: Any) -> None:
+        """`Connection.send` would leave a view of a `BytesIO` in the traceback of a failure, and
+        Python 3.12 crashes when it collects that.
+        """
+        self.connection.send_bytes(pickle.dumps(message, 5))
+
     def answer(self, parts: list[memoryview]) -> None:
         sizes = [len(part) for part in parts]
         spans = list(_laid_out(sizes))
@@ -100,7 +120,7 @@ class Slot:
                     self._memory[a - first : b - first] = np.frombuffer(
                         part[a - start : b - start], _BYTE
                     )
-            self.connection.send(None if first else sizes)
+            self.send(None if first else sizes)
 
     def receive(self) -> Any:
         sizes = self.connection.recv()

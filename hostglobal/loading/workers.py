@@ -51,7 +51,8 @@ class _Worker:
                 memory = theirs.enter_context(shipping.shared_file())
                 descriptors += [theirs.enter_context(other).fileno(), memory.fileno()]
                 self.free.append(shipping.Slot(ours, memory.fileno()))
-            watched, self.lifeline = multiprocessing.Pipe(duplex=False)
+            watched, lifeline = multiprocessing.Pipe(duplex=False)
+            self._lifeline = [lifeline]  # only the thread that pops it closes it
             theirs.enter_context(watched)
             self.process = subprocess.Popen(
                 [*command_for("hostglobal.loading.worker"), *map(str, descriptors)],
@@ -72,6 +73,7 @@ class _Worker:
                 self.process.send_signal(signal.SIGUSR1)
                 time.sleep(0.05)
             self.end()
+            self.process.wait()
             self.culprit = next((slot for slot in list(self.doing) if slot.is_at_work[0]), None)
             doing = "between tasks" if self.culprit is None else self.doing[self.culprit]()
             name, code = f"{self.name} (process {self.process.pid})", self.process.returncode
@@ -84,11 +86,15 @@ class _Worker:
                 )
 
     def end(self) -> None:
-        if self.process.returncode is None and not self.lifeline.closed:
+        if self.process.returncode is None and self._lifeline:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.process.pid, signal.SIGKILL)
             self.process.wait()
-        self.lifeline.close()
+        self.let_go()
+
+    def let_go(self) -> None:
+        with contextlib.suppress(IndexError):
+            self._lifeline.pop().close()
 
 
 def _environment() -> dict[str, str]:
@@ -108,7 +114,7 @@ def _end_at_close(pipe: int, group: int) -> None:
 def _disown_all() -> None:
     """A forked child must neither keep its parent's workers alive, nor end them."""
     for worker in list(_live):
-        worker.lifeline.close()
+        worker.let_go()
 
 
 _live: "weakref.WeakSet[_Worker]" = weakref.WeakSet()
@@ -212,7 +218,7 @@ class Workers:
     ) -> Any:
         worker.doing[slot] = doing
         try:
-            slot.connection.send(request)
+            slot.send(request)
             if file is not None:
                 send_handle(slot.connection, file.fileno(), worker.process.pid)
             if not slot.connection.poll(seconds):

@@ -10,6 +10,7 @@ from hostglobal.arrays import buffers
 from hostglobal.arrays.dtypes import as_array, common_dtype, convert, device_dtype
 from hostglobal.errors import DtypeError, SourceError, array_type
 from hostglobal.plan import trees
+from hostglobal.plan.keys import node_at
 from hostglobal.plan.rules import Branch, Rule, match
 from hostglobal.sources.examples import Columns, Examples, Unstacked, one_by_one
 
@@ -38,6 +39,8 @@ def collate(
     except that those with the `ragged` keys are left as lists of rows if they are not.
     """
     collator = _Collator(pieces, name, x64)
+    for keys in ragged:  # a misspelt key is the likely cause of whatever else is wrong
+        node_at(collator.roots[0], keys)
     return Collated(collator.node(collator.roots, rule, "batch", ragged), collator.loose)
 
 

@@ -12,6 +12,7 @@ from hostglobal.streaming.advice import advice
 
 _RECENT_STEPS = 1024
 _HOSTS_NAMED = 3
+_STEPS_FOR_ADVICE = 8
 _PARTS_NAMED = 12
 
 
@@ -136,7 +137,7 @@ class Recorder:
 
     def _advice(self, last_hosts: dict[int, float]) -> str | None:
         """From the first step on, since a start is slow by right."""
-        if self._steps < 2:
+        if self._steps < _STEPS_FOR_ADVICE:
             return None
         since = (now - then for now, then in zip(self._clocks(), self._at_first))
         elapsed, waited, read, lift, fetch, decode, transform = since

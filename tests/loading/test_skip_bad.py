@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 
 import hostglobal as hg
+from hostglobal.cli import main
 from tests import writers
 from tests.helpers import check_resumes_exactly, drain, logged, make_mesh, outcome, whole_of
 
@@ -63,7 +64,7 @@ def test_bad_rows_become_padding_on_any_topology(run_hosts, sizes, options):
 def test_a_batch_that_is_all_bad_is_all_padding_and_a_stream_that_is_raises():
     batch, valid = next(load(transform=spoiled(range(10)), skip_bad=8))
     assert (batch["x"].tolist(), valid.any(), len(batch["name"].value)) == ([[0, 0]] * 8, False, 0)
-    with pytest.raises(hg.SourceError, match="examples in a row are bad.*0 is bad"):
+    with pytest.raises(hg.SourceError, match="examples are all bad.*0 is bad"):
         next(load(transform=spoiled(range(21)), skip_bad=8))
 
 
@@ -101,7 +102,7 @@ def decode(example, rng):
     return np.asarray(Image.open(io.BytesIO(example["image"])))[0, 0]
 
 
-def test_a_truncated_jpeg_is_named_with_or_without_it(tmp_path, caplog):
+def test_a_truncated_jpeg_is_named_with_or_without_it(tmp_path, caplog, capsys):
     (tmp_path / "cat").mkdir()
     for i in range(8):
         (tmp_path / f"cat/{i}.jpg").write_bytes(
@@ -114,6 +115,10 @@ def test_a_truncated_jpeg_is_named_with_or_without_it(tmp_path, caplog):
         i != 5 for i in range(8)
     ]
     assert "cat/5.jpg raised OSError" in caplog.text
+    source = "source: {kind: images, path: .}\nbatch_size: 8"
+    (tmp_path / "run.yaml").write_text(f"{source}\ntransform: {__name__}:decode")
+    assert main(["run", str(tmp_path / "run.yaml")]) == 1
+    assert "cat/5.jpg" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("suffix", writers.FORMATS)

@@ -1,5 +1,6 @@
 """Threads and processes that share the work on examples, and advice on when to use them."""
 
+import gc
 import itertools
 import os
 import signal
@@ -218,6 +219,18 @@ def test_what_cannot_be_sent_to_workers_is_refused_at_once():
     lock = threading.Lock()
     with pytest.raises(hg.ConfigError, match="the transform.*read_threads"):
         load(transform=lambda i, rng: lock and i, workers=1)
+
+
+def test_a_worker_that_is_killed_while_idle_is_named_and_a_copied_generator_is_warned_of(caplog):
+    own = np.random.default_rng(0)
+    with load(transform=lambda i, rng: own and os.getpid(), workers=1, prefetch=0) as loader:
+        os.kill(pid := int(next(loader)[0]), signal.SIGKILL)
+        eventually(lambda: is_gone(pid))
+        with pytest.raises(hg.SourceError, match=f"process {pid}. died of SIGKILL, between tasks"):
+            next(loader)
+    del loader
+    gc.collect()  # which the failed send's traceback must survive
+    assert "a random generator of its own" in caplog.text
 
 
 class Slow:

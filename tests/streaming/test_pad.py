@@ -190,6 +190,12 @@ def test_replicas_with_other_rows_or_hosts_with_other_pads_are_found(run_hosts):
             hg.PartitionError,
             "length 4 for x.* 8 shards",
         ),
+        (
+            lambda: next(hg.Loader({"xs": ROWS[:8]}, batch_size=8, mesh=make_mesh(), pad=PAD)),
+            hg.PartitionError,
+            'Did you mean "xs"',
+        ),
+        (lambda: next(wrap([{"x": ROWS[:8]}], pad=None)), hg.DtypeError, "pad=hg.Pad"),
         (lambda: next(wrap([{"xs": [[1]]}])), hg.PartitionError, 'Did you mean "xs"'),
         (lambda: next(wrap([{"x": np.ones((8, 1), np.uint16)}])), hg.DtypeError, "its padding, -1"),
     ],
