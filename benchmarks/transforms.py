@@ -14,12 +14,12 @@ from PIL import Image
 
 import hostglobal as hg
 from benchmarks.loaders import lifted, ours
-from benchmarks.timing import compare, in_turns
+from benchmarks.timing import compare, fastest, in_turns
 
 CORES = len(os.sched_getaffinity(0))
 COUNTS = sorted({2, max(2, CORES // 2), CORES})  # of threads or workers
-SIDE = 224
-SECONDS = 0.6  # of a sample
+SIDE, ROWS = 224, 8 * CORES  # of images, and of a batch of them
+SECONDS = 0.3  # of a sample
 
 
 class Listed:
@@ -133,8 +133,12 @@ def with_spdl(paths, rows, threads):
 
     def batches():
         steps = spdl.pipeline.PipelineBuilder().add_source(examples())
-        steps = steps.pipe(WithGenerator(decode), concurrency=threads).aggregate(rows).pipe(stack)
-        pipeline = steps.add_sink(2).build(num_threads=threads + 1)
+        steps = (
+            steps.pipe(WithGenerator(decode).__call__, concurrency=threads)
+            .aggregate(rows)
+            .pipe(stack)
+        )
+        pipeline = steps.add_sink(2).build(num_threads=threads + 1, max_failures=0)
         with pipeline.auto_stop():
             yield from pipeline
 
@@ -160,24 +164,21 @@ def sampler(batches, shape, ahead):
 
 def race(work, contenders, shape, rounds):
     """Each contender has a function that makes its stream, and settings to choose from."""
-    samplers = {}
+    samplers, names = {}, {}
     with contextlib.ExitStack() as stack:
-
-        def start(make, setting, stack):
-            batches = stack.enter_context(contextlib.closing(make(**setting)))
-            most = max([2, *(n for n in setting.values() if isinstance(n, int))])
-            return sampler(batches, shape, 3 * most)
-
         for name, (make, settings) in contenders.items():
-            seconds = []
+            streams, tried = {}, {}
             for setting in settings:
-                with contextlib.ExitStack() as own:
-                    sample = start(make, setting, own)
-                    seconds.append(min(sample(), sample()))
-            best = settings[np.argmin(seconds)]
-            words = ", ".join(f"{key}={value}" for key, value in best.items())
-            samplers[f"{name} ({words or 'no threads'})"] = start(make, best, stack)
-        samples = in_turns(samplers, min(rounds, 7))
+                words = ", ".join(f"{key}={value}" for key, value in setting.items())
+                streams[words] = stack.enter_context(contextlib.closing(make(**setting)))
+                most = max([2, *(n for n in setting.values() if isinstance(n, int))])
+                tried[words] = sampler(streams[words], shape, 3 * most)
+            words, samplers[name] = fastest(tried)
+            names[name] = f"{name} ({words or 'no threads'})"
+            for other in streams.keys() - {words}:
+                streams[other].close()
+        samplers = {names[name]: sample for name, sample in samplers.items()}
+        samples = in_turns(samplers, rounds)
     own, *peers = samplers
     print(work, {name: f"{1e3 * np.median(each):.3g} ms" for name, each in samples.items()})
     return compare(f"{work}: {own}", samples, dict.fromkeys(peers, 1), ours=own)
@@ -198,7 +199,12 @@ def run(rounds, folder):
     for work, source, transform, shape in [
         ("add a random number to 2 KB", Listed("x", rows, 1 << 20), add_noise, (1024, 512)),
         ("4,000 steps of Python", Listed("x", rows, 1 << 20), plain_python, (256, 512)),
-        ("decode and resize a JPEG", Listed("jpg", pictures, 1 << 20), resize, (32, SIDE, SIDE, 3)),
+        (
+            "decode and resize a JPEG",
+            Listed("jpg", pictures, 1 << 20),
+            resize,
+            (ROWS, SIDE, SIDE, 3),
+        ),
     ]:
         own = functools.partial(ours, source, batch_size=shape[0], transform=transform)
         contenders = {"hostglobal": (own, own_settings)}
@@ -215,12 +221,12 @@ def run(rounds, folder):
         with webdataset.TarWriter(path) as writer:
             for i, picture in enumerate(pictures * 2):
                 writer.write({"__key__": f"{i:05}", "jpg": picture})
-    own = functools.partial(ours, hg.sources.tars(paths), batch_size=32, transform=decode)
+    own = functools.partial(ours, hg.sources.tars(paths), batch_size=ROWS, transform=decode)
     contenders = {"hostglobal": (own, own_settings[1:])}
     if "torch" not in missing:
-        contenders["webdataset"] = functools.partial(with_webdataset, paths, 32), collated
+        contenders["webdataset"] = functools.partial(with_webdataset, paths, ROWS), collated
     if "spdl" not in missing:
         threads = [*each("threads"), {"threads": 2 * CORES}]
-        contenders["SPDL"] = functools.partial(with_spdl, paths, 32), threads
-    results += race("JPEGs from tars", contenders, (32, SIDE, SIDE, 3), rounds)
+        contenders["SPDL"] = functools.partial(with_spdl, paths, ROWS), threads
+    results += race("JPEGs from tars", contenders, (ROWS, SIDE, SIDE, 3), rounds)
     return results, [f"skipped {name}, which is not installed" for name in missing]

@@ -24,7 +24,7 @@ from hostglobal.streaming.waiting import READER_GRACE
 logger = logging.getLogger("hostglobal")
 
 STEPS_AHEAD = 2
-_TASK_SECONDS = 0.01  # long beside the cost of handing one over, and short beside a step
+_TASK_SECONDS = 0.05  # handing one to a worker costs up to a millisecond
 
 _Tasks = list[tuple[np.ndarray, "Future[Prepared]"]]
 
