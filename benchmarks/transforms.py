@@ -19,7 +19,7 @@ from benchmarks.timing import compare, fastest, in_turns
 CORES = len(os.sched_getaffinity(0))
 COUNTS = sorted({2, max(2, CORES // 2), CORES})  # of threads or workers
 SIDE, ROWS = 224, 8 * CORES  # of images, and of a batch of them
-SECONDS = 0.3  # of a sample
+SECONDS = 0.4  # of a sample
 
 
 class Listed:
@@ -145,18 +145,24 @@ def with_spdl(paths, rows, threads):
     return lifted(batches())
 
 
-def sampler(batches, shape, ahead):
-    """Seconds a batch of a running stream, once what it had made ahead is used up."""
+def sampler(batches, shape, hands):
+    """Seconds a batch of a running stream, once what it had made ahead is used up.
+
+    Workers that each make whole batches deliver them in bursts, so it counts whole bursts.
+    """
     assert next(batches)["x"].shape == shape
 
-    def sample():
-        for _ in range(ahead):
-            next(batches)
+    def take(seconds):
         count, start = 0, time.perf_counter()
-        while (elapsed := time.perf_counter() - start) < SECONDS or count % ahead:
+        while (elapsed := time.perf_counter() - start) < seconds or count % hands:
             jax.block_until_ready(next(batches))
             count += 1
-        time.sleep(elapsed / count * ahead)  # it fills up again, and is then idle
+        return count, elapsed
+
+    def sample():
+        first, _ = take(SECONDS / 2)  # what is ready comes at once, so this goes past it
+        count, elapsed = take(SECONDS)
+        time.sleep(min(first, 6 * hands) * elapsed / count)  # it fills up again, and is then idle
         return elapsed / count
 
     return sample
@@ -172,7 +178,7 @@ def race(work, contenders, shape, rounds):
                 words = ", ".join(f"{key}={value}" for key, value in setting.items())
                 streams[words] = stack.enter_context(contextlib.closing(make(**setting)))
                 most = max([2, *(n for n in setting.values() if isinstance(n, int))])
-                tried[words] = sampler(streams[words], shape, 3 * most)
+                tried[words] = sampler(streams[words], shape, most)
             words, samplers[name] = fastest(tried)
             names[name] = f"{name} ({words or 'no threads'})"
             for other in streams.keys() - {words}:
