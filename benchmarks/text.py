@@ -25,7 +25,7 @@ def web_lengths(count, seed=0):
     return np.random.default_rng(seed).lognormal(5.6, 1.1, count).astype(np.int64) + 2
 
 
-def python_source(most=48 << 20):
+def python_source(most):
     """The standard library's, cut into documents of 2,000 characters. None of it repeats."""
     paths = (p for p in Path(os.__file__).parent.rglob("*.py") if "site-packages" not in p.parts)
     text = "".join(path.read_text("utf-8", "ignore") for path in sorted(paths))[:most]
@@ -38,7 +38,8 @@ def tokenizing(rounds, folder):
     import tokenizers
     from pyarrow import parquet
 
-    texts, loaded = python_source(), tokenizers.Tokenizer.from_pretrained(TOKENIZER)
+    loaded = tokenizers.Tokenizer.from_pretrained(TOKENIZER)
+    texts = python_source((48 if hasattr(loaded, "compile") else 6) << 20)  # 0.2x is far slower
     loaded.save(path := str(folder / "tokenizer.json"))
     inner = loaded.compile() if hasattr(loaded, "compile") else loaded
     call = getattr(inner, "encode_batch_fast", inner.encode_batch)
@@ -155,14 +156,14 @@ def reading(rounds, folder):
 
 
 def huge_corpus(rounds, folder):
-    """100 files, whose tokens are holes."""
+    """100 files, whose tokens are holes. Repeating a step leaves the system's cache out of it."""
 
     def start(count):
         pack = hg.Pack(hg.sources.documents(folder / f"{count}-*"), seq_len=LENGTH)
         return ours(pack, batch_size=ROWS, prefetch=0)
 
-    def restore(loader):
-        loader.set_state(loader.get_state() | {"position": ROWS * next(steps)})
+    def restore(loader, step=None):
+        loader.set_state(loader.get_state() | {"position": ROWS * (step or next(steps))})
         return next(loader)
 
     def allocated(function):
@@ -182,7 +183,10 @@ def huge_corpus(rounds, folder):
             "a warm start and a batch": lambda count=count: next(start(count)),
             "a restore and a batch": functools.partial(restore, loader),
             "describe": lambda loader=loader: len(loader.describe(next(steps))),
+            "the same restore again": functools.partial(restore, loader, 10**5),
+            "the same describe again": lambda loader=loader: len(loader.describe(10**5)),
         }
+    os.sync()
     results, lines = [], [f"indexing and planning 10^8 documents takes {cold:.0f} s"]
     for name, small in jobs[10**6].items():
         large, peer = jobs[10**8][name], "the same on 10^6"

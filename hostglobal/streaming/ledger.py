@@ -58,9 +58,9 @@ class Ledger:
         return not self.has_room() or len(self.pending) >= max(2, self._depth // 2)
 
     def is_low(self) -> bool:
-        """Whether an idle reader should start again."""
+        """Whether an idle reader should start again: for a few steps, which then share a round."""
         held = len(self.pending) + len(self.ready)
-        return held < max(self._options.prefetch, self._depth // 2 + 1)
+        return held < max(self._options.prefetch, self._depth * 3 // 4 + 1)
 
     def poll_interval(self) -> float:
         """Among few hosts, it adds at most a twentieth to the wait so far."""
