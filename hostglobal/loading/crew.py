@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from hostglobal.loading.prepare import Given, Prepared
+from hostglobal.loading.prepare import Given, Prepared, Witness
 from hostglobal.loading.read import Fetched, Read, Reader
 from hostglobal.loading.workers import SLOTS, Workers
 from hostglobal.order.positions import Located
-from hostglobal.sources.examples import Columns, Deferred
+from hostglobal.sources.examples import Columns, Deferred, is_same
 from hostglobal.storage.background import Pool
 from hostglobal.streaming import ambient
 from hostglobal.streaming.waiting import READER_GRACE
@@ -48,6 +48,9 @@ class Crew:
         self._row_seconds = 1.0  # until it is known
         self._pools: tuple[Pool, Pool] | None = None
         self._jobs: list[_Job] = []  # replaced and never changed, since `stop` takes no lock
+        # A part that has one row in a step shows no reuse within it. So the first such row is made
+        # while no later one is, and its witnesses are kept.
+        self._witnesses: dict[int, list[Witness]] = {}
 
     def read(self, where: Located, coming: Sequence[Located]) -> Read | None:
         """It starts on the `coming` steps too.
@@ -59,7 +62,8 @@ class Crew:
         job = self._jobs[0]
         try:
             done = [(rows, task.result()) for rows, task in job.tasks.result()]
-            if any(each.were_written_over() for _, each in done):
+            witnesses = [*self._witnesses.values(), *(each.witnesses for _, each in done)]
+            if not all(is_same(*pair) for some in witnesses for pair in some):
                 logger.warning(
                     "A source or a transform reuses one buffer for its results, which threads "
                     "would overwrite. Going on with read_threads=1; return new arrays to use more."
@@ -71,7 +75,7 @@ class Crew:
             self.stop(READER_GRACE)
             raise
         self._jobs = self._jobs[1:]
-        self._row_seconds = sum(read.seconds[1:]) / len(where.indices)
+        self._row_seconds = sum(read.seconds[1:3]) / len(where.indices)
         return read
 
     def _submit(self, where: Located) -> _Job:
@@ -86,8 +90,7 @@ class Crew:
         start, fetched = time.perf_counter(), self._read.fetch(job.where)
         job.fetch_seconds = time.perf_counter() - start
         evenly = -(-len(job.where.indices) // self._hands)
-        # Two rows at least, to see whether a source reuses its buffer.
-        size = min(evenly, max(2, evenly // 8, int(_TASK_SECONDS / (self._row_seconds or 1e-9))))
+        size = min(evenly, max(1, evenly // 8, int(_TASK_SECONDS / (self._row_seconds or 1e-9))))
         return [task for each in fetched for task in self._tasks_of(job, each, size, pool)]
 
     def _tasks_of(self, job: _Job, fetched: Fetched, size: int, pool: Pool) -> _Tasks:
@@ -106,6 +109,9 @@ class Crew:
                 some = Deferred(given.make, given.items[start:stop])
             where = job.where.select(rows[start:stop])
             tasks.append((rows[start:stop], _submit(pool, job, self._prepare, part, some, where)))
+        is_first_alone = len(rows) == 1 and self._workers is None and part not in self._witnesses
+        if is_first_alone and (first := tasks[0][1].result()) is not None:
+            self._witnesses[part] = first.witnesses
         return tasks
 
     def _prepare(self, part: int, given: Given, where: Located) -> Prepared:

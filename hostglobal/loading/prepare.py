@@ -9,11 +9,14 @@ import numpy as np
 
 from hostglobal.errors import BadRecordError, HostGlobalError
 from hostglobal.order.shuffle import example_rngs
-from hostglobal.sources.examples import Columns, Deferred, Examples, is_same, one_by_one
+from hostglobal.sources.examples import Columns, Deferred, Examples, one_by_one, own
 from hostglobal.sources.stacking import keep_stacked
 
 Transform = Callable[[Any, np.random.Generator], Any]
 Given = Columns | Deferred | Examples
+# The first thing that a source or a transform gave, and a copy of it. They come to differ if it
+# reuses a buffer, which threads would write over.
+Witness = tuple[Any, Any]
 
 
 @dataclasses.dataclass
@@ -30,15 +33,7 @@ class Prepared:
     failures: dict[int, Failure] = dataclasses.field(default_factory=dict)
     decode_seconds: float = 0.0
     transform_seconds: float = 0.0
-    # For threads, which would write over a buffer that a source or a transform reuses.
-    source_reuses: bool = False
-    first_result: Any = None
-
-    def were_written_over(self) -> bool:
-        if self.source_reuses or self.first_result is None:
-            return self.source_reuses
-        first = self.examples if isinstance(self.examples, list) else self.examples.part(0, 1)
-        return not is_same(self.first_result, one_by_one(first)[0])
+    witnesses: list[Witness] = dataclasses.field(default_factory=list)
 
 
 def is_examples_fault(error: BaseException | None) -> bool:
@@ -64,8 +59,8 @@ class Preparer:
     def __call__(self, given: Given, positions: list[int], *, is_shared: bool = False) -> Prepared:
         start, done = time.perf_counter(), Prepared(Examples())
         done.examples = self._decoded(given, done) if isinstance(given, Deferred) else given
-        if is_shared and isinstance(done.examples, Examples):
-            done.source_reuses = done.examples.were_written_over()
+        if is_shared and (as_given := getattr(done.examples, "first_as_given", None)) is not None:
+            done.witnesses.append((as_given, own(done.examples[0])))
         done.decode_seconds = time.perf_counter() - start
         if self.transform is not None:
             rows: Sequence[int] = range(len(positions))
@@ -75,7 +70,11 @@ class Preparer:
             results = self._transformed(one_by_one(done.examples), rows, positions, done)
             first = next(results, None)
             done.examples = Examples() if first is None else keep_stacked(first, results, len(rows))
-            done.first_result = first if is_shared else None
+            if is_shared and first is not None:
+                kept = (
+                    done.examples if isinstance(done.examples, list) else done.examples.part(0, 1)
+                )
+                done.witnesses.append((first, one_by_one(kept)[0]))
             done.transform_seconds = time.perf_counter() - start - done.decode_seconds
         return done
 

@@ -32,7 +32,7 @@ class Read(NamedTuple):
     batch: Any  # of the rows that are not lost; None if all are
     loose: set[str]  # its lifted leaves that are made of Python numbers alone
     lost: dict[int, str]  # by row, what became of it
-    seconds: tuple[float, float, float]  # of fetching, decoding and transforming
+    seconds: tuple[float, ...]  # of fetching, decoding, transforming and stacking
 
 
 class Reader:
@@ -95,6 +95,7 @@ class Reader:
         is_strict: bool = False,
     ) -> Read:
         """The batch, from what was prepared. If it `is_strict`, int32 and int64 are unlike."""
+        start = time.perf_counter()
         failures = {int(rows[i]): x for rows, each in done for i, x in each.failures.items()}
         lost = {row: self._lost(where, row, failures[row]) for row in sorted(failures)}
         pieces = [(rows, each.examples) for rows, each in done]
@@ -108,13 +109,11 @@ class Reader:
             places = [(kept.searchsorted(np.intersect1d(rows, kept)), x) for rows, x in pieces]
             where, pieces = where.select(kept), [piece for piece in places if len(piece[0])]
         if not pieces:
-            return Read(None, set(), lost, seconds)
+            return Read(None, set(), lost, (*seconds, 0.0))
         name = functools.partial(self.name, where)
-        return Read(
-            *collate(pieces, self._rule, name, x64=self._x64 or is_strict, ragged=self._ragged),
-            lost,
-            seconds,
-        )
+        x64 = self._x64 or is_strict
+        batch, loose = collate(pieces, self._rule, name, x64=x64, ragged=self._ragged)
+        return Read(batch, loose, lost, (*seconds, time.perf_counter() - start))
 
     def _lost(self, where: Located, row: int, failure: Failure) -> str:
         """What to log of a row that may be skipped. It raises for any other."""

@@ -41,10 +41,6 @@ class Examples(list[Any]):
     def __reduce__(self) -> tuple[Any, ...]:
         return Examples, (list(self),)
 
-    def were_written_over(self) -> bool:
-        """Whether whatever made these has since changed the first, as when it reuses a buffer."""
-        return self.first_as_given is not None and not is_same(self.first_as_given, self[0])
-
 
 class Unstacked(list[Any]):
     """A column whose values are not stacked yet. To a pytree it is one leaf."""

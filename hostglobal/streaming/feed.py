@@ -32,7 +32,7 @@ class HostBatch:
     ragged: Ragged | None = None
     # For each row of the global batch that is lost here: how many hosts read it, and its fate.
     lost: Mapping[int, tuple[int, str]] | None = None
-    seconds: tuple[float, float, float] | None = None  # of fetching, decoding and transforming
+    seconds: tuple[float, ...] | None = None  # of fetching, decoding, transforming and stacking
 
 
 class Feed(Protocol):

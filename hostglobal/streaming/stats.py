@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import operator
 import statistics
 import time
 from dataclasses import dataclass
@@ -107,16 +108,15 @@ class Recorder:
         self.read_seconds = self.lift_seconds = self.agree_seconds = 0.0
         self.hands = 1  # threads or workers that share decoding and transforming
         self.last_hosts: collections.Counter[int] = collections.Counter()
-        self._stages = 0.0, 0.0, 0.0
+        self._stages: tuple[float, ...] = (0.0,) * 4  # as `HostBatch` has them
         self._steps = self._rows = self._bytes = 0
         self._counts = NO_COUNTS
         self._wait = self._worst_wait = self._latest = 0.0
         self._waits: collections.deque[float] = collections.deque(maxlen=_RECENT_STEPS)
         self._at_first: tuple[float, ...] = ()
 
-    def add_stages(self, fetch: float, decode: float, transform: float) -> None:
-        before = self._stages
-        self._stages = before[0] + fetch, before[1] + decode, before[2] + transform
+    def add_stages(self, seconds: tuple[float, ...]) -> None:
+        self._stages = tuple(map(operator.add, self._stages, seconds))
 
     def consumed(self, rows: int, nbytes: int, counts: Counts, asked_at: float) -> None:
         self._latest = time.perf_counter()
@@ -140,21 +140,18 @@ class Recorder:
         if self._steps < _STEPS_FOR_ADVICE:
             return None
         since = (now - then for now, then in zip(self._clocks(), self._at_first))
-        elapsed, waited, read, lift, fetch, decode, transform = since
+        elapsed, waited, read, lift, fetch, decode, transform, stack = since
         own = {"lifting": lift, "the wrapped iterator": read}
         if any(self._stages):
-            own = {"fetching": fetch, "decoding": decode / self.hands}
-            own["the transform"] = transform / self.hands
-            own |= {
-                "stacking": max(0.0, read - sum(own.values())) * (self.hands == 1),
-                "lifting": lift,
-            }
+            own = {"lifting": lift, "fetching": fetch, "stacking": stack}
+            own |= {"decoding": decode / self.hands, "the transform": transform / self.hands}
         last = next(iter(last_hosts.items()), None)
         return advice(elapsed, waited, own, last if last and last[0] != self._host else None)
 
     def snapshot(self) -> Stats:
         last, counts = collections.Counter(dict(self.last_hosts)), self._counts
         last_hosts = {host: count / last.total() for host, count in last.most_common(_HOSTS_NAMED)}
+        fetch, decode, transform, _ = self._stages
         return Stats(
             self._steps,
             self._rows,
@@ -169,6 +166,8 @@ class Recorder:
             {},
             counts.cells and 1 - counts.values / counts.cells,
             counts.lost_rows,
-            *self._stages,
+            fetch,
+            decode,
+            transform,
             self._advice(last_hosts),
         )

@@ -99,7 +99,7 @@ class StepMaker:
                 self._dry = True
                 return Step(StepReport("dry", opening=self.contents.unfinished_opening()), cursor)
             if batch.seconds is not None:
-                self._recorder.add_stages(*batch.seconds)
+                self._recorder.add_stages(batch.seconds)
             with TraceAnnotation("hostglobal.lift"):
                 step = self._lift(batch, self._number)
             self._last = step.compared or self._last

@@ -39,6 +39,18 @@ def test_a_transform_may_return_the_same_buffer_each_time(run_hosts):
 
 
 @pytest.mark.parametrize("where", ["transform", "source"])
+def test_threads_that_would_share_one_buffer_across_batches_take_turns(where):
+    class Source(list):
+        __getitem__ = staticmethod(into_one_buffer(0.02))
+
+    source, transform = (
+        (Source(range(4)), None) if where == "source" else (range(4), Source.__getitem__)
+    )
+    options = {"mesh": make_mesh(data=1), "batch_size": 1, "read_threads": 2}
+    assert [x["x"].item() for x in load(source, transform=transform, **options)] == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("where", ["transform", "source"])
 def test_threads_that_would_share_one_buffer_take_turns(where, caplog):
     class Source(list):
         __getitem__ = staticmethod(into_one_buffer(0.01))
