@@ -3,6 +3,7 @@
 import argparse
 import json
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -23,12 +24,14 @@ from hostglobal.explaining.explanation import Explanation
 from hostglobal.loading.course import Course
 from hostglobal.loading.feed import check_sizes
 from hostglobal.loading.mix import weight_schedule
+from hostglobal.loading.prepare import is_examples_fault
 from hostglobal.order.schedule import Steps
 from hostglobal.plan.rows import row_shares
 from hostglobal.plan.rules import parse_rule
 from hostglobal.streaming.ragged import at_longest
 
 _MOST_DEVICES = 1 << 20
+_MOST_EXAMPLES = 100  # that are read for their shapes
 _ORDER = (
     "assumed to fill the mesh host by host, as on CPU and GPU. On TPU, JAX orders devices by the "
     "chips' wiring: call hg.explain on the live mesh there."
@@ -66,8 +69,12 @@ def main(args: argparse.Namespace) -> None:
         )
     steps, course = Steps(config.batch_size), None if args.leaf else course_of(config)
     check_sizes(steps, row_shares(parse_rule(config.partition), grid))
+    if course is None:
+        example = _nest(args.leaf)
+    else:
+        example = at_longest(_first_examples(course, config), pads_of(config))
     explanation = Explanation(
-        _nest(args.leaf) if course is None else _first_example(course, config),
+        example,
         max(steps.sizes.values()),
         grid,
         config.partition,
@@ -114,8 +121,15 @@ def _nest(leaves: list[tuple[str, jax.ShapeDtypeStruct]]) -> dict[str, Any]:
     return tree
 
 
-def _first_example(course: Course, config: Config) -> Any:
-    (example,) = course.parts[course.stages.active[0][0]].source.examples_at(np.zeros(1, int))
-    transform = open_transform(config)
-    example = transform(example, np.random.default_rng(0)) if transform else example
-    return at_longest(example, pads_of(config))
+def _first_examples(course: Course, config: Config) -> Iterator[Any]:
+    """Transformed, and without those that `skip_bad` would leave out."""
+    source, transform = course.parts[course.stages.active[0][0]].source, open_transform(config)
+    count, bad = min(len(source), _MOST_EXAMPLES), 0
+    for index in range(count):
+        try:
+            (example,) = source.examples_at(np.array([index]))
+            yield transform(example, np.random.default_rng(0)) if transform else example
+        except Exception as error:
+            bad += 1
+            if bad == count or not (setting(config, "skip_bad") and is_examples_fault(error)):
+                raise

@@ -5,6 +5,7 @@ A host pads to the least length that fits its own rows, and widens that once it 
 
 import bisect
 import functools
+import itertools
 import numbers
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -195,14 +196,23 @@ def padder_for(pad: Any, lifter: Lifter, check: str) -> Padder | None:
     return padder
 
 
-def at_longest(example: Any, pads: Sequence[Pad]) -> Any:
-    """One example, with the shapes that its ragged leaves have at the longest lengths."""
-    for pad in pads:
-        for keys in pad._values:
+def at_longest(examples: Iterator[Any], pads: Sequence[Pad]) -> Any:
+    """The first example, with the shapes that its ragged leaves have at the longest lengths.
+
+    It reads on while a leaf has only been `[]`, which says nothing of its form.
+    """
+    first = next(examples)
+    blank = {keys: pad for pad in pads for keys in pad._values}
+    for example in itertools.chain([first], examples):
+        for keys, pad in list(blank.items()):
             row = as_array(*node_at(example, keys))
             struct = jax.ShapeDtypeStruct((pad._lengths[-1], *row.shape[1:]), row.dtype)
-            example = replaced(example, keys, struct)
-    return example
+            first = replaced(first, keys, struct)
+            if row.shape != (0,):
+                del blank[keys]
+        if not blank:
+            break
+    return first
 
 
 def _places(leaves: Mapping[Keys, Padded], treedef: PyTreeDef) -> dict[int, Padded]:

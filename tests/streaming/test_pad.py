@@ -222,3 +222,15 @@ def test_from_a_file_with_the_record_of_a_row_that_is_too_long(tmp_path, capsys)
     for override, message in [("pad.length=4", "lengths"), ("pad.values.x=zero", "needs a number")]:
         with pytest.raises(hg.ConfigError, match=message):
             hg.load_config(path, overrides=[override])
+
+
+def test_explain_reads_past_empty_rows_and_bad_examples(tmp_path, capsys):
+    write_jsonl(tmp_path / "a.jsonl", [{"x": x} for x in (None, [], [[0.5, 1, 2]], [])])
+    (tmp_path / "no_nulls.py").write_text("def check(row, rng):\n    return {'x': row['x'][:]}")
+    path = tmp_path / "run.yaml"
+    path.write_text(
+        "source: {kind: jsonl, paths: a.jsonl}\nbatch_size: 4\ntransform: no_nulls:check\n"
+        "pad: {values: {x: 0}, lengths: [2, 6]}\nskip_bad: 1"
+    )
+    assert main(["explain", str(path), "--hosts", "2"]) == 0
+    assert "float32[4, 6, 3]" in capsys.readouterr().out
