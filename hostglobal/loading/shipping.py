@@ -98,9 +98,10 @@ class Slot:
 
     def __init__(self, connection: Connection, descriptor: int) -> None:
         self.connection = connection
-        os.ftruncate(descriptor, SLOT_BYTES + 1)
-        memory = np.frombuffer(mmap.mmap(descriptor, SLOT_BYTES + 1), _BYTE)
-        self._memory, self.is_at_work = memory[:-1], memory[-1:]  # the worker writes both
+        os.ftruncate(descriptor, SLOT_BYTES + 9)
+        memory = np.frombuffer(mmap.mmap(descriptor, SLOT_BYTES + 9), _BYTE)
+        self._memory, self.is_at_work = memory[:-9], memory[-1:]  # the worker writes both
+        self.turn = memory[-9:-1].view(np.int64)  # the host numbers its requests
 
     def send(self, message: Any) -> None:
         """`Connection.send` would leave a view of a `BytesIO` in the traceback of a failure, and

@@ -33,12 +33,13 @@ def main() -> None:
     known: dict[Any, Any] = {}
     with contextlib.suppress(EOFError, ConnectionError):  # the host is gone
         while True:
-            for connection in multiprocessing.connection.wait(slots):
-                slot = slots[connection]
-                slot.is_at_work[0] = True
-                answer = _answer(slot, known)
-                slot.is_at_work[0] = False
-                slot.answer(answer)
+            asked = [slots[connection] for connection in multiprocessing.connection.wait(slots)]
+            # In order, or a task that hangs or crashes would hold up an earlier step.
+            slot = min(asked, key=lambda each: each.turn[0])
+            slot.is_at_work[0] = True
+            answer = _answer(slot, known)
+            slot.is_at_work[0] = False
+            slot.answer(answer)
     os._exit(0)
 
 

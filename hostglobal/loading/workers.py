@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import itertools
 import multiprocessing
 import os
 import signal
@@ -38,7 +39,8 @@ class _Worker:
     def __init__(self, number: int) -> None:
         self.name = f"worker {number} of host {jax.process_index()}"
         self.known: set[Hashable] = set()
-        self.learning = threading.Lock()
+        self.learning, self.sending = threading.Lock(), threading.Lock()
+        self.turns = itertools.count()
         self.doing: dict[shipping.Slot, Callable[[], str]] = {}
         self.fate: Exception | None = None
         self.culprit: shipping.Slot | None = None  # of the request that it met its fate in
@@ -218,7 +220,9 @@ class Workers:
     ) -> Any:
         worker.doing[slot] = doing
         try:
-            slot.send(request)
+            with worker.sending:
+                slot.turn[0] = next(worker.turns)
+                slot.send(request)
             if file is not None:
                 send_handle(slot.connection, file.fileno(), worker.process.pid)
             if not slot.connection.poll(seconds):

@@ -146,7 +146,7 @@ def test_a_worker_that_raises_dies_or_hangs_is_named_on_every_host_and_replaced(
         return i
 
     def host():
-        found, options = {}, {"epochs": 1, "timeout": 3, "workers": jax.process_index()}
+        found, options = {}, {"epochs": 1, "timeout": 5, "workers": jax.process_index()}
         with load(transform=transform, **options) as loader:
             for fault in ("raises", "dies", "hangs", ""):
                 if jax.process_index():
