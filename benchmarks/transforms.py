@@ -5,6 +5,7 @@ import functools
 import importlib.util
 import io
 import itertools
+import multiprocessing
 import os
 import time
 
@@ -17,7 +18,7 @@ from benchmarks.loaders import lifted, ours
 from benchmarks.timing import compare, fastest, in_turns
 
 CORES = len(os.sched_getaffinity(0))
-COUNTS = sorted({2, max(2, CORES // 2), CORES})  # of threads or workers
+COUNTS = sorted({max(2, CORES // 2), CORES})  # of threads or workers
 SIDE, ROWS = 224, 8 * CORES  # of images, and of a batch of them
 SECONDS = 0.4  # of a sample
 
@@ -98,7 +99,9 @@ def stack(examples):
 def with_torch(dataset, rows, workers=0, collate="default"):
     from torch.utils import data
 
-    options = {"multiprocessing_context": "spawn", "persistent_workers": True} if workers else {}
+    context = multiprocessing.get_context("forkserver")  # JAX must not be forked
+    context.set_forkserver_preload(["torch", __name__])  # or each worker imports them in turn
+    options = {"multiprocessing_context": context, "persistent_workers": True} if workers else {}
     options |= {"collate_fn": stack} if collate == "numpy" else {}
     shuffle = not isinstance(dataset, data.IterableDataset)
     loader = data.DataLoader(dataset, rows, shuffle, num_workers=workers, drop_last=True, **options)
