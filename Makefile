@@ -4,7 +4,7 @@ VENV ?= .venv
 # Further requirements for `make test`, such as torch and torchdata.
 WITH ?=
 BIN := $(VENV)/bin
-PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
+PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 TOUCH_JAX := plan arrays agreement streaming placement stacks loading/test_hosts.py test_torch.py \
 	text/test_tokenized.py "test_docs.py::test_the_examples_run[recipes-with_torch.py]" \
 	"test_docs.py::test_the_examples_run[recipes-with_flax.py]"

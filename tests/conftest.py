@@ -8,10 +8,17 @@ pytest_plugins = ["hostglobal.testing.plugin"]
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # compiling outweighs running here
+jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    """The slowest file goes first, so that it does not run alone at the end."""
+    items.sort(key=lambda item: item.path.name != "test_pipelines.py")
 
 
 @pytest.fixture(autouse=True)

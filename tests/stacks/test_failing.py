@@ -1,5 +1,6 @@
 """Hosts that raise, and hosts that start again, with no launcher to step in."""
 
+import re
 import socket
 import time
 
@@ -113,7 +114,9 @@ def test_a_restarted_host_replays_nothing_and_all_go_on_from_a_checkpoint(tmp_pa
     with Cluster(tmp_path, RECOVERS.replace("{anew}", str(anew)), recoverable=True) as cluster:
         assert cluster.processes[1].wait(60) == 9
         cluster.restart(1)
-        eventually(lambda: all("after" in log for log in cluster.logs()), seconds=90)
+        eventually(
+            lambda: all(re.search(r"after \[.*]", log) for log in cluster.logs()), seconds=90
+        )
         survivor, restarted = cluster.logs()
     assert "raised: host 1 has restarted" in survivor
     assert "host 1 (machine-1)" in survivor
