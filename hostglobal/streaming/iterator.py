@@ -65,7 +65,8 @@ class GlobalIterator(Stream[WrappedFeed]):
             super().__init__(feed, feed.start, rows, options, channel, padder)
 
     def __iter__(self) -> Self:
-        if self._is_exhausted:
+        if self._just_ended:
+            self._just_ended = False  # one loop may call this twice
             logger.warning(
                 "%s: this iterator is exhausted, so a loop over it runs no steps. Call reset() to "
                 "go through it again.",

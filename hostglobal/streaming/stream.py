@@ -46,7 +46,7 @@ class Stream(Generic[SomeFeed]):
         self._recorder = Recorder(rows.lifter.host)
         self._latest: Shapes | None = None  # of the last step consumed
         self._owed: Step | None = None  # taken by a `next` that was then interrupted
-        self._closed = self._is_exhausted = False
+        self._closed = self._just_ended = False
         self._run = self._last_to_read = self._new_run(start)
         self._process = os.getpid()
 
@@ -87,7 +87,7 @@ class Stream(Generic[SomeFeed]):
             self._recorder.consumed(latest.rows, latest.signature.nbytes, step.counts, start)
             return step.element
         except StopIteration:
-            self._is_exhausted = True
+            self._just_ended = True
             raise
         except BaseException:  # at whichever line Ctrl-C strikes, the batch is not lost
             self._place, self._owed = before, step
@@ -142,7 +142,7 @@ class Stream(Generic[SomeFeed]):
         self._run.close(tell_peers=heard)
         if heard:
             self._channel.next_run()
-        self._owed, self._closed, self._is_exhausted = None, False, False
+        self._owed, self._closed, self._just_ended = None, False, False
         try:
             if not waiting.join(self._last_to_read.read_thread, self._options.timeout):
                 raise HostTimeoutError(

@@ -98,9 +98,10 @@ def test_an_exhausted_iterator_warns_until_it_is_reset(make, prefetch):
         assert np.array_equal(list(batches), WHOLE)
         assert not lines
         assert not [batch for batch in batches]  # noqa: C416
+        assert not list(iter(iter(batches)))
         batches.reset()
         assert np.array_equal(list(batches), WHOLE)
-    assert ["reset()" in line for line in lines] == [True]
+    assert ["reset()" in line for line in lines] == [True, True]  # once for each empty loop
 
 
 def test_what_cannot_start_again_refuses_a_reset():
