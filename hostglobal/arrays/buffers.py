@@ -52,7 +52,8 @@ class _Pool:
         self._peak_bytes = self._sweeps = 0
         self._sweeper = threading.Thread()
 
-    def lease(self, size: int) -> pickle.PickleBuffer:
+    def lease(self, size: int) -> Any:
+        memory: Any  # numpy's stubs know the buffer protocol only from Python 3.12
         shelf = self._shelves.get(size) or self._shelves.setdefault(size, _Shelf())
         try:
             memory = shelf.all.pop(id(shelf.idle.pop())).memory

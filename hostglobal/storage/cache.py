@@ -93,7 +93,12 @@ def _write(place: Path | Url, content: BinaryIO) -> None:
 @functools.cache
 def _scratch(process: int) -> Path:
     folder = tempfile.mkdtemp(prefix="hostglobal-")
-    atexit.register(lambda: os.getpid() == process and shutil.rmtree(folder, ignore_errors=True))
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == process:
+            shutil.rmtree(folder, ignore_errors=True)
+
     return Path(folder)
 
 
