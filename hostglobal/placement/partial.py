@@ -60,10 +60,13 @@ def summed_sharding(x: Any) -> NamedSharding:
 
 
 def reduced(x: jax.Array) -> jax.Array:
-    """`x`, summed if it is a partial sum."""
+    """`x`, summed if it is a partial sum.
+
+    It waits for the sum, since hosts may start independent collectives in different orders.
+    """
     if not is_partial(x):
         return x
     summed: Any = summed_sharding(x)
     with jax.set_mesh(summed.mesh):
         result: jax.Array = jax.reshard(x, summed)
-    return result
+    return result.block_until_ready()

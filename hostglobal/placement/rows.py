@@ -107,7 +107,9 @@ def _brought(path: str, x: Any, valid: Any) -> Any:
     if x.sharding.mesh == getattr(valid.sharding, "mesh", None):
         rows = PartitionSpec(split_of(valid.sharding.spec, 1)[0])
         with jax.set_mesh(x.sharding.mesh):  # the caller's ambient mesh may be another
-            return _mover(NamedSharding(x.sharding.mesh, rows))(reduced(x))
+            moved = _mover(NamedSharding(x.sharding.mesh, rows))(reduced(x))
+        # A host that owns no row never reads it, and its next collective could overtake this one.
+        return moved.block_until_ready()
     theirs, ours = ({d.process_index for d in each.sharding.device_set} for each in (x, valid))
     if theirs != ours:
         raise PartitionError(

@@ -66,6 +66,20 @@ def test_a_dry_host_has_no_rows_and_a_partial_sum_is_summed(run_hosts):
     assert run_hosts(host, hosts=2, devices=2) == [([5], ["a"]), ([], [])]
 
 
+def test_a_host_that_owns_no_row_does_not_run_ahead_of_its_collectives(run_hosts):
+    def host():
+        mesh = make_mesh(explicit=True, model=2, data=2)  # host 1 is a replica of host 0
+        wholes = np.arange(5 * 24 * 6, dtype=np.int32).reshape(5, 24, 6)
+        valid = placed(np.ones(24, bool), mesh, P("data"))
+        specs = [P("model"), P("model", "data"), P(("model", "data")), P(), P("data")]
+        arrays = [placed(whole, mesh, spec) for whole, spec in zip(wholes, specs)]
+        arrays[3:] = [hg.to_partial(x, "model") for x in arrays[3:]]
+        expected = wholes[:, : 0 if jax.process_index() else 24]
+        return all(np.array_equal(hg.own_rows(arrays, valid), expected) for _ in range(100))
+
+    assert run_hosts(host, hosts=2, devices=2) == [True, True]
+
+
 def test_hosts_that_would_move_other_things_raise_and_do_not_hang(run_hosts):
     def host():
         _, valid = next(load(mesh := make_mesh(data=2)))
