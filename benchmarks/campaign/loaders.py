@@ -134,6 +134,10 @@ class Plan:
                 trial.pick("remainder", ["drop", "pad"]),
             )
 
+    def threads_share_a_buffer(self):
+        reuses = "class that reuses a buffer" in self.kinds or self.transform == "reuses a buffer"
+        return reuses and self.threads > 1
+
     def source(self, folder, reverse):
         folder.mkdir()
         parts = {
@@ -287,4 +291,6 @@ class Phase:
         allowed = [self.stop if fault.startswith("transform") else 0]
         if fault in FILE_FAULTS:  # the 12 steps read ahead, and 2 by threads, are still right
             allowed = range(self.stop, self.stop + 13 + 2)
+        if fault == "transform is stuck" and self.plan.threads_share_a_buffer():
+            allowed = range(self.stop - 2, self.stop + 1)  # going on alone waits for work ahead
         return outcome(error, FAULTS[fault][trial.me != self.victim], steps, allowed, faulty=True)

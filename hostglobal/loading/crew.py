@@ -68,7 +68,7 @@ class Crew:
                     "A source or a transform reuses one buffer for its results, which threads "
                     "would overwrite. Going on with read_threads=1; return new arrays to use more."
                 )
-                self.stop(None)
+                self.stop(None)  # even for a thread that is stuck, which may yet write to it
                 return None
             read = self._read.assemble(where, done, job.fetch_seconds)
         except Exception:

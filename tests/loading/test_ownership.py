@@ -5,6 +5,7 @@ import collections
 import copy
 import dataclasses
 import pickle
+import threading
 import time
 import types
 
@@ -61,6 +62,23 @@ def test_threads_that_would_share_one_buffer_take_turns(where, caplog):
     loader = load(source, transform=transform, read_threads=2)
     assert [batch["x"].tolist() for batch in loader] == [[0, 1, 2, 3], [4, 5, 6, 7]]
     assert "read_threads=1" in caplog.text
+
+
+def test_no_batch_is_made_in_a_buffer_that_a_stuck_thread_may_yet_write_to():
+    write, is_stuck, release = into_one_buffer(), threading.Event(), threading.Event()
+
+    def transform(example, rng):
+        if example == 4:
+            is_stuck.set()
+            release.wait()
+        elif example == 0:
+            is_stuck.wait(10)
+        return write(example)
+
+    with load(range(8), transform=transform, read_threads=2, timeout=0.5) as loader:
+        with pytest.raises(hg.HostTimeoutError, match="step 0"):
+            next(loader)
+        release.set()
 
 
 @dataclasses.dataclass(slots=True, frozen=True)
