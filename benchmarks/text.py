@@ -14,7 +14,7 @@ import numpy as np
 import hostglobal as hg
 from benchmarks.loaders import lifted, ours, per_batch
 from benchmarks.timing import compare, fastest, in_turns, per_call
-from hostglobal.sources.formats.megatron import IndexWriter
+from hostglobal.formats.megatron import IndexWriter
 from hostglobal.text import plans
 
 TOKENIZER, LENGTH, ROWS, FILES = "openai-community/gpt2", 2048, 256, 8

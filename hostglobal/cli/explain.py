@@ -13,18 +13,18 @@ from hostglobal.cli import options
 from hostglobal.config.objects import (
     Config,
     assumed_grid,
-    course_of,
     open_transform,
     pads_of,
     setting,
+    spec_of,
 )
 from hostglobal.errors import ConfigError
 from hostglobal.explaining import stages
 from hostglobal.explaining.explanation import Explanation
-from hostglobal.loading.course import Course
 from hostglobal.loading.feed import check_sizes
 from hostglobal.loading.mix import weight_schedule
 from hostglobal.loading.prepare import is_examples_fault
+from hostglobal.loading.spec import StreamSpec
 from hostglobal.order.schedule import Steps
 from hostglobal.plan.rows import row_shares
 from hostglobal.plan.rules import parse_rule
@@ -67,12 +67,12 @@ def main(args: argparse.Namespace) -> None:
             f"{args.config} has no source to take shapes from. Describe one example's leaves, as "
             "in --leaf 'tokens=int32[2048]'."
         )
-    steps, course = Steps(config.batch_size), None if args.leaf else course_of(config)
+    steps, spec = Steps(config.batch_size), None if args.leaf else spec_of(config)
     check_sizes(steps, row_shares(parse_rule(config.partition), grid))
-    if course is None:
+    if spec is None:
         example = _nest(args.leaf)
     else:
-        example = at_longest(_first_examples(course, config), pads_of(config))
+        example = at_longest(_first_examples(spec, config), pads_of(config))
     explanation = Explanation(
         example,
         max(steps.sizes.values()),
@@ -85,7 +85,7 @@ def main(args: argparse.Namespace) -> None:
         explanation.plot(args.plot)
     is_mix = source is not None and source.kind == "mix"
     weights = weight_schedule(source.sources, source.weights) if is_mix else None
-    found = stages.facts(steps, weights, course, args.steps)
+    found = stages.facts(steps, weights, spec, args.steps)
     has_stages = is_mix or len(found) > 1
     if args.json:
         print(json.dumps(explanation.as_dict() | ({"stages": found} if has_stages else {})))
@@ -121,9 +121,9 @@ def _nest(leaves: list[tuple[str, jax.ShapeDtypeStruct]]) -> dict[str, Any]:
     return tree
 
 
-def _first_examples(course: Course, config: Config) -> Iterator[Any]:
+def _first_examples(spec: StreamSpec, config: Config) -> Iterator[Any]:
     """Transformed, and without those that `skip_bad` would leave out."""
-    source, transform = course.parts[course.stages.active[0][0]].source, open_transform(config)
+    source, transform = spec.parts[spec.stages.active[0][0]].source, open_transform(config)
     count, bad = min(len(source), _MOST_EXAMPLES), 0
     for index in range(count):
         try:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from hostglobal.cli import options
-from hostglobal.config.objects import course_of
+from hostglobal.config.objects import spec_of
 from hostglobal.errors import array_type, printable
 from hostglobal.grouping import rows_by_value
 
@@ -24,14 +24,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
-    course = course_of(options.config_of(args.config, args.set, args.loader))
-    rows, where = course.describe(args.step), course.locate(args.step)
+    spec = spec_of(options.config_of(args.config, args.set, args.loader))
+    rows, where = spec.describe(args.step), spec.locate(args.step)
     if args.json:
         print(json.dumps(rows))
         return
     examples: dict[int, Any] = {}
     for part, own in rows_by_value(where.parts):
-        found = course.parts[part].source.examples_at(where.indices[own])
+        found = spec.parts[part].source.examples_at(where.indices[own])
         examples |= zip(own.tolist(), found)
     print(f"step {args.step:,}: {len(rows):,} rows")
     for number, row in enumerate(rows):
@@ -40,7 +40,7 @@ def main(args: argparse.Namespace) -> None:
             f"\nrow {number}: position {row['position']}{name}, epoch {row['epoch']}, "
             f"index {row['index']}"
         )
-        tokenizer = course.parts[where.parts[number]].source.tokenizer
+        tokenizer = spec.parts[where.parts[number]].source.tokenizer
         for line in _lines(row["records"], examples[number], tokenizer):
             print(printable(line))
 

@@ -11,8 +11,8 @@ from hostglobal.agreement.channel import Channel
 from hostglobal.arrays.lift import host_shard
 from hostglobal.config.opening import Opener
 from hostglobal.errors import ConfigError, suggest
-from hostglobal.loading.course import Course
 from hostglobal.loading.loader import Loader
+from hostglobal.loading.spec import StreamSpec
 from hostglobal.mesh import build_mesh, resolve_mesh
 from hostglobal.order.blocks import Blocks
 from hostglobal.order.schedule import Steps
@@ -164,11 +164,11 @@ def open_transform(config: Config) -> Any:
     return name and Opener(config._document).function(name, ("transform",))
 
 
-def course_of(config: Config) -> Course:
+def spec_of(config: Config) -> StreamSpec:
     """The stream of the file's loader, with no mesh."""
     settings, steps = config._settings, Steps(_batch_size(config))
     order = _shuffle(settings.shuffle), settings.seed, settings.epochs, settings.remainder
-    return Course(open_source(config), steps, *order)
+    return StreamSpec(open_source(config), steps, *order)
 
 
 def pads_of(config: Config) -> list[Pad]:

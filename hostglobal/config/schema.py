@@ -25,7 +25,7 @@ from hostglobal.config.values import (
     numbers,
 )
 from hostglobal.errors import suggest
-from hostglobal.loading.workers import MOST_WORKERS
+from hostglobal.loading.parallel.workers import MOST_WORKERS
 from hostglobal.order.blocks import Blocks
 from hostglobal.plan.layout import MOST_AXES
 from hostglobal.plan.partitions import KINDS

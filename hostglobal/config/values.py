@@ -9,7 +9,7 @@ import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
 
 from hostglobal.arguments import MOST_ROWS
-from hostglobal.sources.formats.tokens import token_dtype
+from hostglobal.formats.tokens import token_dtype
 
 _MOST_DEVICES = 1 << 30
 VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)\}")

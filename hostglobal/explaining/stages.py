@@ -4,22 +4,22 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hostglobal.explaining.text import table
-from hostglobal.loading.course import Course
 from hostglobal.loading.mix import Weights
+from hostglobal.loading.spec import StreamSpec
 from hostglobal.order.schedule import Steps
 
 _MOST_STAGES, _MOST_PARTS = 24, 6
 
 
 def facts(
-    steps: Steps, weights: Mapping[int, Weights] | None, course: Course | None, last: int | None
+    steps: Steps, weights: Mapping[int, Weights] | None, spec: StreamSpec | None, last: int | None
 ) -> list[dict[str, Any]]:
-    """One for each change, and for the step `last`. With no `course`, no epochs are known."""
+    """One for each change, and for the step `last`. With no `spec`, no epochs are known."""
     weights = weights or {0: {}}
     sized = {steps.position_of(steps.steps_before(start)) for start in steps.sizes}
     positions = {*sized, *weights, *([] if last is None else [steps.position_of(last)])}
-    if course is not None and course.total is not None:
-        positions = {min(position, course.total) for position in positions}
+    if spec is not None and spec.total is not None:
+        positions = {min(position, spec.total) for position in positions}
     found = []
     for position in sorted(positions):
         now = weights[max(start for start in weights if start <= position)]
@@ -30,8 +30,8 @@ def facts(
                 "step": steps.step_at(position),
                 "batch_size": steps.size_at(steps.start_of_batch(position)),
                 "shares": {name: float(weight / total) for name, weight in now.items()},
-                "epochs": course
-                and {n or "source": x["epochs"] for n, x in course.parts_at(position).items()},
+                "epochs": spec
+                and {n or "source": x["epochs"] for n, x in spec.parts_at(position).items()},
             }
         )
     return found

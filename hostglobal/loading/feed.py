@@ -12,10 +12,10 @@ import numpy as np
 from jax.tree_util import PyTreeDef
 
 from hostglobal.errors import SourceError, StateError
-from hostglobal.loading.course import Course
-from hostglobal.loading.crew import STEPS_AHEAD, Crew
-from hostglobal.loading.read import Read, Reader
-from hostglobal.loading.state import Identity
+from hostglobal.loading.parallel.reader import STEPS_AHEAD, ParallelReader
+from hostglobal.loading.read import BatchReader, Read
+from hostglobal.loading.spec import StreamSpec
+from hostglobal.loading.state import StreamIdentity
 from hostglobal.order.positions import Located
 from hostglobal.order.schedule import LAST_START, Steps
 from hostglobal.plan.grid import Shares
@@ -70,33 +70,33 @@ class LoaderFeed:
 
     def __init__(
         self,
-        course: Course,
-        read: Reader,
-        identity: Identity,
+        spec: StreamSpec,
+        read: BatchReader,
+        identity: StreamIdentity,
         rows: Rows,
         options: Options,
         padder: Padder | None,
     ) -> None:
-        self._course = course
+        self._spec = spec
         self._read = read
         self._identity = identity
         self._name, self._skip_bad, self._padder = options.name, options.skip_bad, padder
-        self.crew: Crew | None = None
+        self.parallel: ParallelReader | None = None
         self._jobs_ahead = min(STEPS_AHEAD, options.prefetch)
         self._rows, self._lifter = rows, rows.lifter
-        check_sizes(course.steps, rows.by_partition)
-        last = course.steps.size_at(LAST_START)
+        check_sizes(spec.steps, rows.by_partition)
+        last = spec.steps.size_at(LAST_START)
         self.share = len(_Share(rows, last).rows) / last  # of each batch, that this host reads
         self._has_compared_parts = False
         self.start = self.seek(None)
 
     def seek(self, place: Place | None) -> Place:
         place = place or Place(0, 0)
-        total, stop = self._course.total, self._course.end_from(place.cursor)
+        total, stop = self._spec.total, self._spec.end_from(place.cursor)
         self._position = place.cursor
-        if self.crew is not None:
-            self.crew.restart()
-        self._plans = _plans(self._course, self._rows, place.cursor, stop)
+        if self.parallel is not None:
+            self.parallel.restart()
+        self._plans = _plans(self._spec, self._rows, place.cursor, stop)
         self._ahead: collections.deque[_Planned] = collections.deque()  # the sources know of these
         if total is not None and stop is not None and stop < total:
             logger.info(
@@ -138,17 +138,17 @@ class LoaderFeed:
 
     def _compare_parts(self, step: Located) -> None:
         try:
-            for group in self._course.parts_that_meet(self._position):
+            for group in self._spec.parts_that_meet(self._position):
                 self._read.check_alike(group, step)
         except SourceError as error:
-            if len(self._course.stages.starts) > 1:
+            if len(self._spec.stages.starts) > 1:
                 error.add_note("A stage whose parts have other shapes must begin with a batch.")
             raise
         self._has_compared_parts = True
 
     def _look_ahead(self) -> bool:
         """Plans the coming steps, and tells the sources of them. False if there is none."""
-        depth = max(self._read.steps_ahead, self._jobs_ahead if self.crew else 0)
+        depth = max(self._read.steps_ahead, self._jobs_ahead if self.parallel else 0)
         while len(self._ahead) <= depth and (planned := next(self._plans, None)):
             if self._read.steps_ahead:
                 self._read.expect(planned.where)
@@ -156,19 +156,19 @@ class LoaderFeed:
         return bool(self._ahead)
 
     def _read_step(self, where: Located) -> Read:
-        if self.crew is not None:
+        if self.parallel is not None:
             coming = [each.where for each in itertools.islice(self._ahead, self._jobs_ahead)]
-            if (read := self.crew.read(where, coming)) is not None:
+            if (read := self.parallel.read(where, coming)) is not None:
                 return read
-            self.crew.close()
-            self.crew = None
+            self.parallel.close()
+            self.parallel = None
         return self._read(where)
 
     def _any_good(self, start: int, failed: Read) -> tuple[Located, Read]:
         """An example for its shapes, for a host whose own are all bad. All hosts find the same."""
-        total = self._course.total
+        total = self._spec.total
         for position in range(start, start + self._skip_bad + _GOOD_WITHIN):
-            where = self._course.order.locate(np.array([position % total if total else position]))
+            where = self._spec.order.locate(np.array([position % total if total else position]))
             if (read := self._read_step(where)).batch is not None:
                 return where, read
         raise SourceError(
@@ -197,24 +197,24 @@ class LoaderFeed:
 
     def settings(self, place: Place) -> dict[str, Any]:
         return self._identity.settings() | {
-            "batch_size schedule": list(self._course.steps.sizes.items()),
+            "batch_size schedule": list(self._spec.steps.sizes.items()),
             "position to start at": place.cursor,
-            "end, as epochs sets it": self._course.total,
+            "end, as epochs sets it": self._spec.total,
         }
 
     def save(self, place: Place) -> dict[str, Any]:
         return self._identity.state_at(place.cursor)
 
     def load(self, state: Any) -> Place:
-        position, total = self._identity.position_in(state), self._course.total
+        position, total = self._identity.position_in(state), self._spec.total
         if total is not None and position > total:
             raise StateError(
                 f"this state is at position {position}, but the stream ends at {total}. "
                 "Raise epochs."
             )
-        if problem := self._course.remainder_problem(position):
+        if problem := self._spec.remainder_problem(position):
             raise StateError(problem)
-        return Place(position, self._course.steps.step_at(position))
+        return Place(position, self._spec.steps.step_at(position))
 
     def state_file(self) -> tuple[str, int]:
         return "loader.json", self._lifter.grid.hosts[0]
@@ -228,11 +228,11 @@ def check_sizes(steps: Steps, shares: Mapping[str, Shares]) -> None:
     check_batch_size(steps.size_at(LAST_START), shares)
 
 
-def _plans(course: Course, rows: Rows, start: int, stop: int | None) -> Iterator[_Planned]:
+def _plans(spec: StreamSpec, rows: Rows, start: int, stop: int | None) -> Iterator[_Planned]:
     """Each step from the position `start` on."""
-    share, order = None, course.order
+    share, order = None, spec.order
     while stop is None or start < stop:
-        size = course.steps.size_at(start)
+        size = spec.steps.size_at(start)
         if share is None or share.size != size:
             check_batch_size(size, rows.by_partition)
             share = _Share(rows, size)
@@ -242,7 +242,7 @@ def _plans(course: Course, rows: Rows, start: int, stop: int | None) -> Iterator
         bounds = [_LOCATED_AT_ONCE // len(own), order.most_steps(size)]
         if stop is not None:
             bounds.append((stop - start) // size)
-        if (change := course.steps.next_change(start)) is not None:
+        if (change := spec.steps.next_change(start)) is not None:
             bounds.append(-((start - change) // size))
         starts = start + size * np.arange(max(1, min(bounds)))
         located = order.locate(order.positions_of(starts, real_rows, own).ravel())

@@ -11,14 +11,14 @@ from hostglobal import arguments
 from hostglobal.agreement.channel import Channel
 from hostglobal.arrays.lifter import lifter_for
 from hostglobal.errors import ConfigError, StateError
-from hostglobal.loading.course import Course
-from hostglobal.loading.crew import Crew
 from hostglobal.loading.feed import LoaderFeed
+from hostglobal.loading.parallel.reader import ParallelReader
+from hostglobal.loading.parallel.workers import MOST_WORKERS, Workers
 from hostglobal.loading.parts import check_memory
 from hostglobal.loading.prepare import Preparer, Transform
-from hostglobal.loading.read import Reader
-from hostglobal.loading.state import Identity
-from hostglobal.loading.workers import MOST_WORKERS, Workers
+from hostglobal.loading.read import BatchReader
+from hostglobal.loading.spec import StreamSpec
+from hostglobal.loading.state import StreamIdentity
 from hostglobal.mesh import resolve_mesh
 from hostglobal.order.blocks import Blocks
 from hostglobal.order.schedule import LAST_START, Steps
@@ -85,50 +85,50 @@ class Loader(Stream[LoaderFeed]):
             padder = padder_for(pad, lifter, check)
             threads = arguments.whole_number("read_threads", read_threads, least=1)
             workers = arguments.whole_number("workers", workers, least=0, most=MOST_WORKERS)
-            self._course = course = Course(source, steps, shuffle, seed, epochs, remainder)
-            feed = _feed_of(course, transform, threads, workers, rows, options, padder)
+            self._spec = spec = StreamSpec(source, steps, shuffle, seed, epochs, remainder)
+            feed = _feed_of(spec, transform, threads, workers, rows, options, padder)
             super().__init__(feed, feed.start, rows, options, channel, padder)
-            self._recorder.hands = workers or threads
+            self._recorder.parallelism = workers or threads
 
     def close(self) -> None:
         """Stops reading, and ends its threads and workers. It never waits for other hosts."""
         if self._abandon():
             super().close()
-            if self._feed.crew is not None:
-                self._feed.crew.stop(READER_GRACE)
+            if self._feed.parallel is not None:
+                self._feed.parallel.stop(READER_GRACE)
 
     def _abandon(self) -> bool:
-        if (is_ours := super()._abandon()) and (crew := self._feed.crew) is not None:
-            crew.close()
+        if (is_ours := super()._abandon()) and (parallel := self._feed.parallel) is not None:
+            parallel.close()
         return is_ours
 
     @property
     def step(self) -> int:
         """The number of the next step, counting from 0 at the start of the stream."""
-        return self._course.step_at(self._place.cursor)
+        return self._spec.step_at(self._place.cursor)
 
     def seek(self, step: int) -> None:
         """Makes `step` the next one, earlier or later, in constant time. Call it on every host."""
 
         def place() -> Place:
-            self._course.step_at(self._place.cursor)
-            return Place(self._course.position_of(step), int(step))
+            self._spec.step_at(self._place.cursor)
+            return Place(self._spec.position_of(step), int(step))
 
         self._move(place)
 
     def describe(self, step: int) -> list[dict[str, Any]]:
         """Where each row of a step's global batch comes from. It involves no other host."""
-        self._course.step_at(self._place.cursor)
-        return self._course.describe(step)
+        self._spec.step_at(self._place.cursor)
+        return self._spec.describe(step)
 
     @property
     def stats(self) -> Stats:
         """As an iterator's, with each part's examples and epochs since the start of the stream."""
-        return dataclasses.replace(super().stats, parts=self._course.parts_at(self._place.cursor))
+        return dataclasses.replace(super().stats, parts=self._spec.parts_at(self._place.cursor))
 
     def __len__(self) -> int:
         """The number of steps in the whole stream, at this batch size."""
-        if (count := self._course.step_count) is None:
+        if (count := self._spec.step_count) is None:
             raise TypeError("this loader never ends, so it has no length.")
         return count
 
@@ -137,7 +137,7 @@ class Loader(Stream[LoaderFeed]):
 
     def __iter__(self) -> Self:
         position = self._place.cursor
-        if position == self._course.end_from(position):
+        if position == self._spec.end_from(position):
             raise StateError(
                 f"this loader is exhausted, at position {position}, so a loop over it would run "
                 "no steps. Call reset() to go through it again, or raise epochs."
@@ -146,7 +146,7 @@ class Loader(Stream[LoaderFeed]):
 
 
 def _feed_of(
-    course: Course,
+    spec: StreamSpec,
     transform: Transform | None,
     threads: int,
     workers: int,
@@ -162,24 +162,24 @@ def _feed_of(
             'skip_bad needs hosts to tell each other what they lose, which check="none" forbids. '
             'Pass check="shapes".'
         )
-    identity = Identity(course, compares_contents=options.check in ("sampled", "all"))
-    prepare = Preparer(transform, derive_key(course.seed, "transform"), bool(options.skip_bad))
+    identity = StreamIdentity(spec, compares_contents=options.check in ("sampled", "all"))
+    prepare = Preparer(transform, derive_key(spec.seed, "transform"), bool(options.skip_bad))
     ragged = padder.keys if padder else ()
-    read = Reader(course.parts, lifter.rule, prepare, x64=lifter.x64, ragged=ragged)
-    feed = LoaderFeed(course, read, identity, rows, options, padder)
-    check_memory(course.parts, course.stages, course.shuffle, feed.share)
-    if problem := course.remainder_problem(0):
+    read = BatchReader(spec.parts, lifter.rule, prepare, x64=lifter.x64, ragged=ragged)
+    feed = LoaderFeed(spec, read, identity, rows, options, padder)
+    check_memory(spec.parts, spec.stages, spec.shuffle, feed.share)
+    if problem := spec.remainder_problem(0):
         raise ConfigError(problem)
-    if course.end_from(0) == 0:
+    if spec.end_from(0) == 0:
         raise ConfigError(
-            f'remainder="drop" would drop all {course.total} examples, since batch_size is '
-            f'{course.steps.size_at(0)}. Lower it, or pass remainder="pad" and with_valid=True.'
+            f'remainder="drop" would drop all {spec.total} examples, since batch_size is '
+            f'{spec.steps.size_at(0)}. Lower it, or pass remainder="pad" and with_valid=True.'
         )
     if len(lifter.grid.hosts) > 1:
         identity.warn_if_unknown("all hosts have the same data")
     if workers or threads > 1:
         processes = Workers(workers, prepare, options.timeout) if workers else None
-        feed.crew = Crew(read, threads, processes)
+        feed.parallel = ParallelReader(read, threads, processes)
     return feed
 
 

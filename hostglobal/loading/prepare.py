@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from hostglobal.errors import BadRecordError, HostGlobalError
+from hostglobal.examples.containers import Columns, Deferred, Examples, one_by_one, own
+from hostglobal.examples.stacking import keep_stacked
 from hostglobal.order.shuffle import example_rngs
-from hostglobal.sources.examples import Columns, Deferred, Examples, one_by_one, own
-from hostglobal.sources.stacking import keep_stacked
 
 Transform = Callable[[Any, np.random.Generator], Any]
 Given = Columns | Deferred | Examples

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hostglobal.errors import summarise
+from hostglobal.examples.collate import collate
+from hostglobal.examples.containers import Columns, Deferred
 from hostglobal.grouping import rows_by_value
 from hostglobal.loading.parts import Part, label
 from hostglobal.loading.prepare import Failure, Prepared, Preparer, is_examples_fault
 from hostglobal.order.positions import Located
 from hostglobal.plan.rules import Rule
 from hostglobal.sources.adapters import filtered
-from hostglobal.sources.collate import collate
-from hostglobal.sources.examples import Columns, Deferred
 
 _COMPARED_AT_ONCE = 64
 
@@ -35,7 +35,7 @@ class Read(NamedTuple):
     seconds: tuple[float, ...]  # of fetching, decoding, transforming and stacking
 
 
-class Reader:
+class BatchReader:
     """A picklable function from located examples to a batch that is the caller's own.
 
     The leaves that are `ragged`, by their keys, are left as lists of rows.

@@ -20,8 +20,8 @@ from typing import Any
 
 from hostglobal.digest import digest_of, digest_of_arrays
 from hostglobal.errors import StateError, printable
-from hostglobal.loading.course import Course
 from hostglobal.loading.parts import label
+from hostglobal.loading.spec import StreamSpec
 from hostglobal.streaming.feed import check_state, count_in
 
 logger = logging.getLogger("hostglobal")
@@ -36,20 +36,20 @@ _MOST_WEIGHTS_SHOWN = 100
 Stage = tuple[int, dict[str, str] | None]
 
 
-class Identity:
+class StreamIdentity:
     """What tells one stream from another. Examples are sampled only if `compares_contents`."""
 
-    def __init__(self, course: Course, *, compares_contents: bool) -> None:
-        self._parts, shuffle = (parts := course.parts), course.shuffle
+    def __init__(self, spec: StreamSpec, *, compares_contents: bool) -> None:
+        self._parts, shuffle = (parts := spec.parts), spec.shuffle
         self._order = {
-            "seed": course.seed,
+            "seed": spec.seed,
             "shuffle": shuffle if isinstance(shuffle, bool) else {"lanes": shuffle.lanes},
         }
         self._stages: list[Stage] = [(0, None)]
-        if course.weights is not None:
+        if spec.weights is not None:
             self._stages = [
                 (start, {name: str(weight) for name, weight in weights.items()})
-                for start, weights in course.weights.items()
+                for start, weights in spec.weights.items()
             ]
         self._described: list[dict[str, Any]] = [
             {

@@ -11,11 +11,11 @@ import numpy as np
 from hostglobal.arrays import buffers
 from hostglobal.digest import digest_of
 from hostglobal.errors import SourceError
+from hostglobal.examples.containers import Columns, Deferred, Examples, keep, own
+from hostglobal.examples.digests import Fingerprint, digest_of_examples, sampled_indices
 from hostglobal.extras import is_a
 from hostglobal.plan import trees
 from hostglobal.sources.arrow import TableSource
-from hostglobal.sources.examples import Columns, Deferred, Examples, keep, own
-from hostglobal.sources.fingerprints import Fingerprint, digest_of_examples, sampled_indices
 from hostglobal.sources.memory import ArraySource
 from hostglobal.sources.source import Source
 

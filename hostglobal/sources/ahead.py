@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from hostglobal.examples.containers import Columns, Deferred
 from hostglobal.plan import trees
 from hostglobal.sources.blocks import BLOCK_STEPS_AHEAD, BlockReader
-from hostglobal.sources.examples import Columns, Deferred
 from hostglobal.sources.indexed import RECORD_OVERHEAD
 from hostglobal.sources.source import Source
 from hostglobal.storage import background

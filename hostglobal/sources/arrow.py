@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from hostglobal.examples.containers import Columns, Unstacked, one_by_one
+from hostglobal.examples.digests import digest_of_examples, sampled_indices
 from hostglobal.grouping import rows_by_value
-from hostglobal.sources.examples import Columns, Unstacked, one_by_one
-from hostglobal.sources.fingerprints import digest_of_examples, sampled_indices
 from hostglobal.sources.source import Source
 
 

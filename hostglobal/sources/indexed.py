@@ -9,9 +9,9 @@ import numpy as np
 
 from hostglobal.digest import digest_of
 from hostglobal.errors import BadRecordError, SourceError, summarise
+from hostglobal.examples.containers import Deferred, Examples
+from hostglobal.examples.digests import digest_of_examples, sampled_indices
 from hostglobal.sources.blocks import BLOCK_STEPS_AHEAD, BlockReader
-from hostglobal.sources.examples import Deferred, Examples
-from hostglobal.sources.fingerprints import digest_of_examples, sampled_indices
 from hostglobal.sources.source import BuiltInSource, extents_of
 from hostglobal.sources.spans import Span, Spans, unpacked
 from hostglobal.storage.catalog import catalog_of

@@ -9,10 +9,10 @@ from hostglobal.arrays import buffers
 from hostglobal.arrays.dtypes import convert
 from hostglobal.digest import digest_of, digest_of_arrays
 from hostglobal.errors import SourceError
+from hostglobal.examples.collate import stack_column
+from hostglobal.examples.containers import Columns, own
+from hostglobal.examples.digests import digest_of_examples, sampled_indices
 from hostglobal.plan import trees
-from hostglobal.sources.collate import stack_column
-from hostglobal.sources.examples import Columns, own
-from hostglobal.sources.fingerprints import digest_of_examples, sampled_indices
 from hostglobal.sources.source import BuiltInSource
 
 _OUTLINED_VALUES = 256

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from hostglobal.examples.collate import collate
+from hostglobal.examples.containers import Columns, Deferred, one_by_one
+from hostglobal.examples.digests import Fingerprint
 from hostglobal.sources.blocks import BlockReader
-from hostglobal.sources.collate import collate
-from hostglobal.sources.examples import Columns, Deferred, one_by_one
-from hostglobal.sources.fingerprints import Fingerprint
 from hostglobal.storage.files import File
 
 _READ_AT_ONCE = 256

@@ -17,9 +17,9 @@ from hostglobal.agreement.member import Member
 from hostglobal.errors import StateError, summarise
 from hostglobal.streaming import ambient, waiting
 from hostglobal.streaming.feed import Feed
-from hostglobal.streaming.ledger import Ledger
 from hostglobal.streaming.options import Options
 from hostglobal.streaming.stats import Recorder
+from hostglobal.streaming.step_queue import StepQueue
 from hostglobal.streaming.steps import Step, StepMaker, failed_step
 
 _HEAD_START = 0.001  # for the consumer to dispatch its step, when the reader has time to spare
@@ -46,7 +46,7 @@ class Prefetcher:
         self._member = member
         self._settings = settings
         self.patience = waiting.Patience(member, options)
-        self._ledger = Ledger(maker, member, self.patience, options, recorder, feed.knows_rows)
+        self._queue = StepQueue(maker, member, self.patience, options, recorder, feed.knows_rows)
         self._room, self._work, self._news = (waiting.Bell() for _ in range(3))
         self._halt: BaseException | None = None  # the consumer's, raised in place of ready steps
         self._reading = self.agreeing = False
@@ -60,13 +60,13 @@ class Prefetcher:
         waiting.close_at_exit(self)
 
     def _over(self) -> bool:
-        return self._halt is not None or self._ledger.outcome is not None
+        return self._halt is not None or self._queue.outcome is not None
 
     # The consumer's side.
 
     def head(self, *, agreed: bool = True) -> Step:
         """The next step, which stays the next until it is released. Raises at the end."""
-        pending, ready = self._ledger.pending, self._ledger.ready
+        pending, ready = self._queue.pending, self._queue.ready
         if not self._reading or (agreed and not self.agreeing):
             self._settings = ambient.capture(self._settings)
             self._reading, self.agreeing = True, agreed
@@ -78,29 +78,29 @@ class Prefetcher:
         step = ready[0] if ready else own
         if self._halt is None and step is not None and step.error is None:
             return step
-        error = self._halt or (step.error if step else self._ledger.outcome)
+        error = self._halt or (step.error if step else self._queue.outcome)
         assert error is not None
         raise StopIteration if isinstance(error, StopIteration) else error
 
     def release(self, step: Step) -> None:
         """Makes room for another step. Doing so twice is no harm."""
-        ready = self._ledger.ready
+        ready = self._queue.ready
         if ready and ready[0] is step:
             ready.popleft()
-        if self._ledger.is_low():
+        if self._queue.is_low():
             self._room.ring()
 
     def close(self, *, tell_peers: bool = True) -> None:
         """Stops both threads, without waiting for them or for peers."""
         self._tells_peers &= tell_peers
-        if self._ledger.ready or not self._over():
+        if self._queue.ready or not self._over():
             self._stop(StateError("this iterator is closed. Make a new one."))
         if self.read_thread is None:
             self._finish()
 
     def _stop(self, error: BaseException) -> None:
         self._halt = self._halt or error
-        self._ledger.ready.clear()
+        self._queue.ready.clear()
         self._wake_threads()
 
     def _await(self, done: Callable[[], bool]) -> None:
@@ -115,20 +115,20 @@ class Prefetcher:
                 self._wake_threads()  # in case Ctrl-C came between a change and its bell
                 verdict = self.patience.watch() if self._member.alone else None
                 if ending := verdict.ending if verdict else self.patience.unanswered():
-                    self._stop(self._ledger.outcomes.ended(ending, None))
+                    self._stop(self._queue.outcomes.ended(ending, None))
         finally:
             self.patience.stop()
 
     def _do_it_all(self, done: Callable[[], bool]) -> None:
         try:
             while not self._over() and not done():
-                if not self._ledger.pending:
+                if not self._queue.pending:
                     with ambient.applied(ambient.capture(self._settings)):
                         self._read()
                     continue
                 if self._member.arrived:
-                    time.sleep(self._ledger.poll_interval())
-                self._ledger.agree(may_offer=True)
+                    time.sleep(self._queue.poll_interval())
+                self._queue.agree(may_offer=True)
         except BaseException:  # Ctrl-C may have cut a read or a round in half
             self.close()
             raise
@@ -144,56 +144,56 @@ class Prefetcher:
         step = self._maker.read(feed, self._cursor)
         self._cursor = step.cursor
         if not self._over():
-            self._ledger.add(step)
+            self._queue.add(step)
         return not self._maker.is_last(step)
 
     def _read_loop(self) -> None:
-        ledger, more = self._ledger, True
+        queue, more = self._queue, True
         while not self._reading and not self._over():
             self._room.wait()
         with ambient.applied(self._settings):
             while more:
                 idle_since = time.perf_counter()
-                is_full = not ledger.has_room()
-                while is_full and not ledger.is_low() and not self._over():
+                is_full = not queue.has_room()
+                while is_full and not queue.is_low() and not self._over():
                     self._room.wait()
-                if ledger.ready and time.perf_counter() - idle_since > 5 * _HEAD_START:
+                if queue.ready and time.perf_counter() - idle_since > 5 * _HEAD_START:
                     time.sleep(_HEAD_START)
                 if self._over():
                     break
                 try:
                     more = self._read()
                 except BaseException as error:  # SystemExit would end only this thread
-                    ledger.pending.append(failed_step(error))
+                    queue.pending.append(failed_step(error))
                     more = False
-                while self._member.alone and ledger.pending and not self._over():
-                    ledger.agree(may_offer=True)
+                while self._member.alone and queue.pending and not self._over():
+                    queue.agree(may_offer=True)
                 (self._work if self.agreeing and not self._member.alone else self._news).ring()
         if self._member.alone:
             self._finish()
 
     def _agree_loop(self) -> None:
-        ledger, member = self._ledger, self._member
+        queue, member = self._queue, self._member
         while not self._over():
             if member.arrived:
-                self._work.wait_for(self._over, ledger.poll_interval())
-            elif not (self.agreeing and ledger.pending):
+                self._work.wait_for(self._over, queue.poll_interval())
+            elif not (self.agreeing and queue.pending):
                 self._work.wait(member.pause(self.patience.tick))
-            if ledger.pending and not member.arrived:
+            if queue.pending and not member.arrived:
                 self._linger()
             if not self._over():
-                ledger.agree(may_offer=self.agreeing)
-            if ledger.ready:
+                queue.agree(may_offer=self.agreeing)
+            if queue.ready:
                 self._news.ring()
-            if ledger.is_low():
+            if queue.is_low():
                 self._room.ring()
         self._finish()
 
     def _linger(self) -> None:
         """Waits for further steps to join a round, for as long as they come quickly."""
-        ledger, count = self._ledger, 0
-        while count < (count := len(ledger.pending)) and not ledger.fills_a_round():
-            self._work.wait_for(lambda: self._over() or len(ledger.pending) > count, _LINGER)
+        queue, count = self._queue, 0
+        while count < (count := len(queue.pending)) and not queue.fills_a_round():
+            self._work.wait_for(lambda: self._over() or len(queue.pending) > count, _LINGER)
 
     def _wake_threads(self) -> None:
         self._room.ring()
@@ -201,14 +201,14 @@ class Prefetcher:
 
     def _finish(self) -> None:
         """The last act of whichever thread agrees."""
-        self._ledger.pending.clear()
+        self._queue.pending.clear()
         if self._halt is not None:
-            self._ledger.ready.clear()
+            self._queue.ready.clear()
         self._room.ring()
         self._news.ring()
         tells, self._tells_peers = self._tells_peers, False
         if tells:
-            member, error = self._member, self._ledger.outcome
+            member, error = self._member, self._queue.outcome
             why = messages.failed(member.step, {member.host: summarise(error)}) if error else None
             with contextlib.suppress(Exception):  # with no coordinator, there is nobody to tell
                 member.leave(why)

@@ -106,7 +106,7 @@ class Recorder:
     def __init__(self, host: int) -> None:
         self._host = host
         self.read_seconds = self.lift_seconds = self.agree_seconds = 0.0
-        self.hands = 1  # threads or workers that share decoding and transforming
+        self.parallelism = 1  # threads or workers that share decoding and transforming
         self.last_hosts: collections.Counter[int] = collections.Counter()
         self._stages: tuple[float, ...] = (0.0,) * 4  # as `HostBatch` has them
         self._steps = self._rows = self._bytes = 0
@@ -144,7 +144,8 @@ class Recorder:
         own = {"lifting": lift, "the wrapped iterator": read}
         if any(self._stages):
             own = {"lifting": lift, "fetching": fetch, "stacking": stack}
-            own |= {"decoding": decode / self.hands, "the transform": transform / self.hands}
+            own["decoding"] = decode / self.parallelism
+            own["the transform"] = transform / self.parallelism
         last = next(iter(last_hosts.items()), None)
         return advice(elapsed, waited, own, last if last and last[0] != self._host else None)
 

@@ -9,9 +9,9 @@ import numpy as np
 from hostglobal import arguments
 from hostglobal.digest import digest_of, digest_of_arrays
 from hostglobal.errors import ConfigError, SourceError
+from hostglobal.examples.containers import Columns
 from hostglobal.progress import progress_bar
 from hostglobal.sources.adapters import as_finite_source
-from hostglobal.sources.examples import Columns
 from hostglobal.sources.source import BuiltInSource, Extent
 from hostglobal.storage.catalog import Catalog
 from hostglobal.text import plan_files, plans

@@ -18,10 +18,10 @@ import numpy as np
 from hostglobal import arguments
 from hostglobal.digest import digest_of
 from hostglobal.errors import ConfigError, SourceError, suggest
+from hostglobal.examples.containers import Deferred, Examples
+from hostglobal.formats import megatron
 from hostglobal.progress import progress_bar
 from hostglobal.sources.adapters import as_finite_source
-from hostglobal.sources.examples import Deferred, Examples
-from hostglobal.sources.formats import megatron
 from hostglobal.sources.indexed import Record
 from hostglobal.sources.runs import FlatTokens, Found, Runs, read_runs
 from hostglobal.sources.source import BuiltInSource, Source

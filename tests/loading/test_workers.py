@@ -16,7 +16,7 @@ import pytest
 
 import hostglobal as hg
 from benchmarks.campaign import oracle
-from hostglobal.loading import shipping
+from hostglobal.loading.parallel import ipc
 from tests import writers
 from tests.helpers import FIXTURES, command, drain, eventually, make_mesh, whole_of
 
@@ -96,7 +96,7 @@ def test_workers_change_no_batch_of_any_source_and_are_kept(tmp_path):
 
 def test_results_larger_than_the_shared_memory_pass_through_it():
     def transform(i, rng):
-        return np.arange(i, i + shipping.SLOT_BYTES * 5 // 32, dtype=np.int32), np.uint8([i] * 3)
+        return np.arange(i, i + ipc.SLOT_BYTES * 5 // 32, dtype=np.int32), np.uint8([i] * 3)
 
     with load(transform=transform, workers=1, batch_size=4, prefetch=0) as loader:
         for step, batch in enumerate(take(loader, 2)):

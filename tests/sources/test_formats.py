@@ -16,8 +16,8 @@ import pytest
 from pyarrow import parquet
 
 import hostglobal as hg
+from hostglobal.formats import jsonl, tars
 from hostglobal.sources import indexed
-from hostglobal.sources.formats import jsonl, tars
 from tests import writers
 from tests.helpers import FIXTURES, check_resumes_exactly, make_mesh
 from tests.writers import FORMATS, id_of, text_of

@@ -15,8 +15,8 @@ import tensorflow_datasets as tfds
 from PIL import Image
 
 import hostglobal as hg
-from hostglobal.sources.collate import stack_column
-from hostglobal.sources.formats import tfrecord
+from hostglobal.examples.collate import stack_column
+from hostglobal.formats import tfrecord
 from hostglobal.storage.local import LocalFile
 from tests.helpers import FIXTURES, make_mesh
 from tests.tfds_builder import prepare

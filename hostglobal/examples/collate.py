@@ -9,10 +9,10 @@ import numpy as np
 from hostglobal.arrays import buffers
 from hostglobal.arrays.dtypes import as_array, common_dtype, convert, device_dtype
 from hostglobal.errors import DtypeError, SourceError, array_type
+from hostglobal.examples.containers import Columns, Examples, Unstacked, one_by_one
 from hostglobal.plan import trees
 from hostglobal.plan.keys import node_at
 from hostglobal.plan.rules import Branch, Rule, match
-from hostglobal.sources.examples import Columns, Examples, Unstacked, one_by_one
 
 Piece = tuple[np.ndarray, Examples | Columns]  # some rows of the batch, and their examples
 _WORTH_A_CALL = 1 << 14  # bytes of a piece

@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from hostglobal.examples.containers import Columns, Deferred, is_same
+from hostglobal.loading.parallel.workers import SLOTS, Workers
 from hostglobal.loading.prepare import Given, Prepared, Witness
-from hostglobal.loading.read import Fetched, Read, Reader
-from hostglobal.loading.workers import SLOTS, Workers
+from hostglobal.loading.read import BatchReader, Fetched, Read
 from hostglobal.order.positions import Located
-from hostglobal.sources.examples import Columns, Deferred, is_same
 from hostglobal.storage.background import Pool
 from hostglobal.streaming import ambient
 from hostglobal.streaming.waiting import READER_GRACE
@@ -39,12 +39,12 @@ class _Job:
         self.tasks: Future[_Tasks]
 
 
-class Crew:
+class ParallelReader:
     """Its threads start at the first step, and refer to it only while they have work."""
 
-    def __init__(self, read: Reader, threads: int, workers: Workers | None) -> None:
+    def __init__(self, read: BatchReader, threads: int, workers: Workers | None) -> None:
         self._read, self._workers = read, workers
-        self._hands = threads if workers is None else workers.count
+        self._parallelism = threads if workers is None else workers.count
         self._row_seconds = 1.0  # until it is known
         self._pools: tuple[Pool, Pool] | None = None
         self._jobs: list[_Job] = []  # replaced and never changed, since `stop` takes no lock
@@ -80,7 +80,7 @@ class Crew:
 
     def _submit(self, where: Located) -> _Job:
         if (pools := self._pools) is None:
-            threads = self._hands * (SLOTS if self._workers else 1)
+            threads = self._parallelism * (SLOTS if self._workers else 1)
             pools = self._pools = Pool(1, "hostglobal-fetch"), Pool(threads, "hostglobal-prepare")
         job = _Job(where)
         job.tasks = _submit(pools[0], job, self._share_out, job, pools[1])
@@ -89,7 +89,7 @@ class Crew:
     def _share_out(self, job: _Job, pool: Pool) -> _Tasks:
         start, fetched = time.perf_counter(), self._read.fetch(job.where)
         job.fetch_seconds = time.perf_counter() - start
-        evenly = -(-len(job.where.indices) // self._hands)
+        evenly = -(-len(job.where.indices) // self._parallelism)
         size = min(evenly, max(1, evenly // 8, int(_TASK_SECONDS / (self._row_seconds or 1e-9))))
         return [task for each in fetched for task in self._tasks_of(job, each, size, pool)]
 

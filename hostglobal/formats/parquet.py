@@ -13,12 +13,12 @@ import numpy as np
 from hostglobal import arguments
 from hostglobal.digest import digest_of
 from hostglobal.errors import SourceError, printable, suggest, summarise
+from hostglobal.examples.containers import Columns, one_by_one
+from hostglobal.examples.digests import digest_of_examples
 from hostglobal.extras import require, require_for
+from hostglobal.formats.magic import another_format
 from hostglobal.sources.arrow import columns_of, joined
 from hostglobal.sources.blocks import BLOCK_STEPS_AHEAD, BlockReader
-from hostglobal.sources.examples import Columns, one_by_one
-from hostglobal.sources.fingerprints import digest_of_examples
-from hostglobal.sources.formats.magic import another_format
 from hostglobal.sources.source import BuiltInSource, extents_of
 from hostglobal.storage import blocks
 from hostglobal.storage.catalog import catalog_of

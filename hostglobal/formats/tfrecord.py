@@ -18,7 +18,7 @@ import numpy as np
 
 from hostglobal.errors import SourceError
 from hostglobal.extras import require
-from hostglobal.sources.formats.magic import another_format, mask, recognise
+from hostglobal.formats.magic import another_format, mask, recognise
 from hostglobal.sources.indexed import MOST_RECORD_BYTES, too_large
 from hostglobal.storage import catalog
 from hostglobal.storage.cache import Cache

@@ -14,9 +14,9 @@ import jax
 import numpy as np
 
 from hostglobal import _jax
+from hostglobal.examples.digests import digest_of_examples
 from hostglobal.extras import is_a
 from hostglobal.plan import trees
-from hostglobal.sources.fingerprints import digest_of_examples
 
 _IMMUTABLE = frozenset({bool, int, float, complex, str, bytes, type(None)})
 _NEVER_COPIED: tuple[Any, ...] = (

@@ -10,10 +10,10 @@ from hostglobal import arguments
 from hostglobal.arrays import buffers
 from hostglobal.digest import digest_of, digest_of_arrays
 from hostglobal.errors import ConfigError, SourceError
-from hostglobal.sources.examples import Columns
-from hostglobal.sources.fingerprints import sampled_indices
-from hostglobal.sources.formats.magic import recognise
-from hostglobal.sources.formats.npy import NPY_MAGIC, Npy
+from hostglobal.examples.containers import Columns
+from hostglobal.examples.digests import sampled_indices
+from hostglobal.formats.magic import recognise
+from hostglobal.formats.npy import NPY_MAGIC, Npy
 from hostglobal.sources.source import BuiltInSource, extents_of
 from hostglobal.storage.catalog import catalog_of
 from hostglobal.storage.files import File, Paths

@@ -11,14 +11,14 @@ import numpy as np
 
 from hostglobal.digest import digest_of
 from hostglobal.errors import BadRecordError, SourceError, summarise
+from hostglobal.examples.containers import Deferred
+from hostglobal.examples.digests import digest_of_examples, sampled_indices
 from hostglobal.extras import require
+from hostglobal.formats import tfrecord
+from hostglobal.formats.arrayrecord import ArrayRecordFile
+from hostglobal.formats.records import TFRecordSource
+from hostglobal.formats.tfds_features import Decoder
 from hostglobal.grouping import rows_by_value
-from hostglobal.sources.examples import Deferred
-from hostglobal.sources.fingerprints import digest_of_examples, sampled_indices
-from hostglobal.sources.formats import tfrecord
-from hostglobal.sources.formats.arrayrecord import ArrayRecordFile
-from hostglobal.sources.formats.records import TFRecordSource
-from hostglobal.sources.formats.tfds_features import Decoder
 from hostglobal.sources.indexed import Record
 from hostglobal.sources.source import BuiltInSource, Extent
 from hostglobal.storage import catalog

@@ -18,10 +18,10 @@ from typing import IO, Any
 import jax
 
 from hostglobal.errors import ConfigError, HostTimeoutError, SourceError, summarise
+from hostglobal.examples.containers import Deferred
 from hostglobal.interpreters import command_for
-from hostglobal.loading import shipping
+from hostglobal.loading.parallel import ipc
 from hostglobal.loading.prepare import Given, Prepared, Preparer
-from hostglobal.sources.examples import Deferred
 from hostglobal.streaming import ambient
 
 MOST_WORKERS = 1024
@@ -39,25 +39,25 @@ class _Worker:
     def __init__(self, number: int) -> None:
         self.name = f"worker {number} of host {jax.process_index()}"
         self.known: set[Hashable] = set()
-        self.learning, self.sending = threading.Lock(), threading.Lock()
+        self.installing, self.sending = threading.Lock(), threading.Lock()
         self.turns = itertools.count()
-        self.doing: dict[shipping.Slot, Callable[[], str]] = {}
-        self.fate: Exception | None = None
-        self.culprit: shipping.Slot | None = None  # of the request that it met its fate in
+        self.doing: dict[ipc.Slot, Callable[[], str]] = {}
+        self.failure: Exception | None = None
+        self.failed_slot: ipc.Slot | None = None  # of the request that it failed in
         self._ending = threading.Lock()
-        self.free: list[shipping.Slot] = []
+        self.free: list[ipc.Slot] = []
         with contextlib.ExitStack() as theirs:
             descriptors = []
             for _ in range(SLOTS):
                 ours, other = multiprocessing.Pipe()
-                memory = theirs.enter_context(shipping.shared_file())
+                memory = theirs.enter_context(ipc.shared_file())
                 descriptors += [theirs.enter_context(other).fileno(), memory.fileno()]
-                self.free.append(shipping.Slot(ours, memory.fileno()))
+                self.free.append(ipc.Slot(ours, memory.fileno()))
             watched, lifeline = multiprocessing.Pipe(duplex=False)
             self._lifeline = [lifeline]  # only the thread that pops it closes it
             theirs.enter_context(watched)
             self.process = subprocess.Popen(
-                [*command_for("hostglobal.loading.worker"), *map(str, descriptors)],
+                [*command_for("hostglobal.loading.parallel.worker"), *map(str, descriptors)],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[*descriptors, watched.fileno()],
                 env=os.environ | _environment(),
@@ -66,23 +66,23 @@ class _Worker:
             _end_at_close(watched.fileno(), self.process.pid)
         _live.add(self)
 
-    def meet_fate(self, stuck_for: float | None) -> None:
+    def diagnose(self, stuck_for: float | None) -> None:
         """Ends one that is stuck or has died, and finds out what it was doing."""
         with self._ending:
-            if self.fate is not None:
+            if self.failure is not None:
                 return
             if stuck_for is not None:
                 self.process.send_signal(signal.SIGUSR1)
                 time.sleep(0.05)
             self.end()
             self.process.wait()
-            self.culprit = next((slot for slot in list(self.doing) if slot.is_at_work[0]), None)
-            doing = "between tasks" if self.culprit is None else self.doing[self.culprit]()
+            self.failed_slot = next((slot for slot in list(self.doing) if slot.is_at_work[0]), None)
+            doing = "between tasks" if self.failed_slot is None else self.doing[self.failed_slot]()
             name, code = f"{self.name} (process {self.process.pid})", self.process.returncode
             if stuck_for is None:
-                self.fate = _death(name, code, doing)
+                self.failure = _death(name, code, doing)
             else:
-                self.fate = HostTimeoutError(
+                self.failure = HostTimeoutError(
                     f"{name} has been stuck for {stuck_for:.3g} s, {doing}. It is ended, and its "
                     "stack is in that host's log. If it was only slow, raise timeout."
                 )
@@ -143,19 +143,19 @@ class Workers:
         with self._choosing:
             self._is_closed = False
             kept = {
-                n: x for n, x in self._workers.items() if not x.fate and x.process.poll() is None
+                n: x for n, x in self._workers.items() if not x.failure and x.process.poll() is None
             }
             new = {n: _Worker(n) for n in range(self.count) if n not in kept}
             self._workers = kept | new
             for worker in new.values():
-                self._teach(worker, worker.free[0], "prepare", lambda: "as it started")
+                self._install(worker, worker.free[0], "prepare", lambda: "as it started")
             if self._is_closed:  # meanwhile, by a finalizer, which can take no lock
                 self.close()
 
     def close(self) -> None:
         self._is_closed = True
         for worker in self._workers.values():
-            worker.fate, worker.culprit = SourceError(f"{worker.name} was closed."), None
+            worker.failure, worker.failed_slot = SourceError(f"{worker.name} was closed."), None
             worker.end()
 
     def prepare(
@@ -169,7 +169,7 @@ class Workers:
             with self._storing:
                 if part not in self._stored:
                     self._stored[part] = _store(given.make, "the source")
-        payload = shipping.pickled(given.items if isinstance(given, Deferred) else given)
+        payload = ipc.pickled(given.items if isinstance(given, Deferred) else given)
         x64, _, precision = ambient.capture()
         request = (
             "prepare",
@@ -180,39 +180,39 @@ class Workers:
         )
         while True:
             with self._choosing:
-                if any(each.culprit for each in self._workers.values()):
+                if any(each.failed_slot for each in self._workers.values()):
                     self.start()
                 worker = max(self._workers.values(), key=lambda each: len(each.free))
                 slot = worker.free.pop()
             try:
                 if source is not None:
-                    self._teach(worker, slot, source, doing)
+                    self._install(worker, slot, source, doing)
                 done: Prepared = self._ask(worker, slot, request, doing, self._patience)
                 break
             except Exception:
-                if worker.culprit in (None, slot):  # or it is another task's step that fails
+                if worker.failed_slot in (None, slot):  # or it is another task's step that fails
                     raise
             finally:
-                if worker.culprit is not slot:
+                if worker.failed_slot is not slot:
                     worker.free.append(slot)
         for failure in done.failures.values():
             failure.error = failure.error and _from_worker(failure.error, worker)
         return done
 
-    def _teach(
-        self, worker: _Worker, slot: shipping.Slot, what: Hashable, doing: Callable[[], str]
+    def _install(
+        self, worker: _Worker, slot: ipc.Slot, what: Hashable, doing: Callable[[], str]
     ) -> None:
-        with worker.learning:
+        with worker.installing:
             if what not in worker.known:
                 file, sizes = self._stored[what]
-                request = "learn", what, sizes, sys.path
+                request = "install", what, sizes, sys.path
                 self._ask(worker, slot, request, doing, _SECONDS_TO_START, file)
                 worker.known.add(what)
 
     def _ask(
         self,
         worker: _Worker,
-        slot: shipping.Slot,
+        slot: ipc.Slot,
         request: tuple[Any, ...],
         doing: Callable[[], str],
         seconds: float,
@@ -226,12 +226,12 @@ class Workers:
             if file is not None:
                 send_handle(slot.connection, file.fileno(), worker.process.pid)
             if not slot.connection.poll(seconds):
-                worker.meet_fate(seconds)
+                worker.diagnose(seconds)
             answer = slot.receive()
         except (EOFError, OSError):
-            worker.meet_fate(None)
-            assert worker.fate is not None
-            raise type(worker.fate)(*worker.fate.args) from None
+            worker.diagnose(None)
+            assert worker.failure is not None
+            raise type(worker.failure)(*worker.failure.args) from None
         finally:
             del worker.doing[slot]
         if isinstance(answer, BaseException):
@@ -241,7 +241,7 @@ class Workers:
 
 def _store(value: Any, what: str) -> _Stored:
     try:
-        return shipping.store(value)
+        return ipc.store(value)
     except Exception as error:
         raise ConfigError(
             f"workers need a copy of {what}, but it cannot be pickled ({summarise(error, most=300)}"

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from hostglobal.arrays import buffers
-from hostglobal.sources.examples import Columns, Examples, Unstacked, keep, one_by_one
+from hostglobal.examples.containers import Columns, Examples, Unstacked, keep, one_by_one
 
 _SCALARS = frozenset({bool, int, float, complex, str, bytes, *np.sctypeDict.values()}) - {np.void}
 

@@ -15,7 +15,7 @@ from hostglobal.order.positions import Located
 from hostglobal.order.schedule import LAST_START, Steps
 
 
-class Course:
+class StreamSpec:
     """Its opened `parts`, their `order`, and its `total` of examples, or None if it is endless."""
 
     def __init__(

@@ -15,8 +15,8 @@ from typing import Any
 import jax
 
 from hostglobal.errors import summarise
-from hostglobal.loading import shipping
-from hostglobal.sources.examples import Deferred
+from hostglobal.examples.containers import Deferred
+from hostglobal.loading.parallel import ipc
 from hostglobal.streaming import ambient
 
 
@@ -25,10 +25,10 @@ def main() -> None:
     faulthandler.register(signal.SIGUSR1)  # sent before a stuck worker is ended
     jax.distributed.initialize = lambda *args, **kwargs: None  # in case a module calls it
     descriptors = list(map(int, sys.argv[1:]))
-    slots: dict[Any, shipping.Slot] = {}
+    slots: dict[Any, ipc.Slot] = {}
     for socket, memory in zip(descriptors[::2], descriptors[1::2]):
         os.set_inheritable(socket, False)
-        slot = shipping.Slot(multiprocessing.connection.Connection(socket), memory)
+        slot = ipc.Slot(multiprocessing.connection.Connection(socket), memory)
         slots[slot.connection] = slot
     known: dict[Any, Any] = {}
     with contextlib.suppress(EOFError, ConnectionError):  # the host is gone
@@ -43,17 +43,17 @@ def main() -> None:
     os._exit(0)
 
 
-def _answer(slot: shipping.Slot, known: dict[Any, Any]) -> list[memoryview]:
-    """A result or an error, for a request to learn something or to prepare some examples."""
+def _answer(slot: ipc.Slot, known: dict[Any, Any]) -> list[memoryview]:
+    """A result or an error, for a request to install an object or to prepare some examples."""
     kind, *request = slot.connection.recv()
-    descriptor = recv_handle(slot.connection) if kind == "learn" else -1
+    descriptor = recv_handle(slot.connection) if kind == "install" else -1
     try:
-        if kind == "learn":
+        if kind == "install":
             name, sizes, path = request
             sys.path[:] = path
-            known[name] = shipping.load(descriptor, sizes)
+            known[name] = ipc.load(descriptor, sizes)
             gc.freeze()  # or each full collection would go through all of JAX and the source
-            return shipping.pickled(None)
+            return ipc.pickled(None)
         part, positions, settings, payload = request
         given = pickle.loads(payload[0], buffers=payload[1:])
         with ambient.applied(settings):
@@ -62,16 +62,16 @@ def _answer(slot: shipping.Slot, known: dict[Any, Any]) -> list[memoryview]:
             )
         for failure in done.failures.values():
             failure.error = failure.error and _portable(failure.error)
-        return shipping.pickled(done)
+        return ipc.pickled(done)
     except BaseException as error:
-        return shipping.pickled(_portable(error))
+        return ipc.pickled(_portable(error))
 
 
 def _portable(error: BaseException) -> BaseException:
     """One that can be pickled, with its traceback as text."""
     text = "".join(traceback.format_exception(error)).rstrip()
     try:
-        copy, *arrays = shipping.pickled(error)
+        copy, *arrays = ipc.pickled(error)
         pickle.loads(copy, buffers=arrays)
     except Exception:
         error = RuntimeError(summarise(error))

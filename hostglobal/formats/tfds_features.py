@@ -12,11 +12,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from hostglobal.examples.collate import stack_column
+from hostglobal.examples.containers import Columns, Examples, Unstacked
 from hostglobal.extras import require
+from hostglobal.formats.tfds_images import mend_images
 from hostglobal.plan import trees
-from hostglobal.sources.collate import stack_column
-from hostglobal.sources.examples import Columns, Examples, Unstacked
-from hostglobal.sources.formats.tfds_images import mend_images
 
 # From each record's map of `tf.train.Feature`s to one column, or a dict of them.
 _Decode = Callable[[Sequence[Any]], Any]

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from hostglobal.errors import SourceError
-from hostglobal.sources.formats.magic import another_format
+from hostglobal.formats.magic import another_format
 from hostglobal.sources.indexed import MOST_RECORD_BYTES, IndexedSource, Record, too_large
 from hostglobal.sources.source import BuiltInSource
 from hostglobal.sources.spans import Span

@@ -8,8 +8,8 @@ import numpy as np
 
 from hostglobal.digest import digest_of
 from hostglobal.errors import SourceError, printable
-from hostglobal.sources.examples import Columns, Unstacked
-from hostglobal.sources.fingerprints import digest_of_examples, sampled_indices
+from hostglobal.examples.containers import Columns, Unstacked
+from hostglobal.examples.digests import digest_of_examples, sampled_indices
 from hostglobal.sources.indexed import MOST_RECORD_BYTES, too_large
 from hostglobal.sources.source import BuiltInSource, Extent, extents_of
 from hostglobal.storage.files import File, PathLike

@@ -10,7 +10,7 @@ import zlib
 import numpy as np
 
 from hostglobal.errors import SourceError
-from hostglobal.sources.formats.magic import recognise
+from hostglobal.formats.magic import recognise
 from hostglobal.sources.memory import ArraySource, Column, gather
 from hostglobal.sources.source import BuiltInSource, Extent
 from hostglobal.storage.files import File, PathLike

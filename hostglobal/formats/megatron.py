@@ -12,8 +12,8 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from hostglobal.errors import SourceError
+from hostglobal.formats.magic import another_format
 from hostglobal.grouping import rows_by_value
-from hostglobal.sources.formats.magic import another_format
 from hostglobal.sources.indexed import IndexedSource, Record
 from hostglobal.sources.runs import FlatTokens, Found, Runs, read_runs
 from hostglobal.sources.source import BuiltInSource

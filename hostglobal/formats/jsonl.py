@@ -12,7 +12,7 @@ import numpy as np
 from hostglobal import arguments
 from hostglobal.digest import digest_of
 from hostglobal.errors import SourceError, printable, suggest
-from hostglobal.sources.formats.magic import another_format, recognise
+from hostglobal.formats.magic import another_format, recognise
 from hostglobal.sources.indexed import MOST_RECORD_BYTES, IndexedSource, Record, too_large
 from hostglobal.sources.source import BuiltInSource
 from hostglobal.sources.spans import Span

@@ -21,7 +21,7 @@ from hostglobal.streaming.waiting import TICK, Patience
 _DEEPEST, _DEEP_BYTES = 12, 32 << 20  # steps, and their size on this host
 
 
-class Ledger:
+class StepQueue:
     def __init__(
         self,
         maker: StepMaker,

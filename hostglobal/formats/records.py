@@ -7,13 +7,13 @@ import numpy as np
 
 from hostglobal.digest import digest_of
 from hostglobal.errors import BadRecordError, summarise
+from hostglobal.examples.containers import Deferred, Examples
+from hostglobal.examples.digests import digest_of_examples, sampled_indices
 from hostglobal.extras import require_for
+from hostglobal.formats import tfrecord
+from hostglobal.formats.arrayrecord import ArrayRecordFile
+from hostglobal.formats.magic import ARRAY_RECORD
 from hostglobal.grouping import rows_by_value
-from hostglobal.sources.examples import Deferred, Examples
-from hostglobal.sources.fingerprints import digest_of_examples, sampled_indices
-from hostglobal.sources.formats import tfrecord
-from hostglobal.sources.formats.arrayrecord import ArrayRecordFile
-from hostglobal.sources.formats.magic import ARRAY_RECORD
 from hostglobal.sources.indexed import IndexedSource, Record
 from hostglobal.sources.source import BuiltInSource, extents_of
 from hostglobal.sources.spans import Span

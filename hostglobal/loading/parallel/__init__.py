@@ -1,0 +1,1 @@
+"""Threads and worker processes that share the work on examples, and their messages."""
