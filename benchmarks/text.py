@@ -15,6 +15,7 @@ import hostglobal as hg
 from benchmarks.loaders import lifted, ours, per_batch
 from benchmarks.timing import compare, fastest, in_turns, per_call
 from hostglobal.formats.megatron import IndexWriter
+from hostglobal.sources.source import reader_of
 from hostglobal.text import plans
 
 TOKENIZER, LENGTH, ROWS, FILES = "openai-community/gpt2", 2048, 256, 8
@@ -49,7 +50,8 @@ def tokenizing(rounds, folder):
     def own(kind):
         with tempfile.TemporaryDirectory() as os.environ["HOSTGLOBAL_CACHE"]:
             source = getattr(hg.sources, kind)(folder / f"a.{kind}")
-            return hg.sources.tokenized(source, tokenizer=path, eos=None).token_count
+            documents = hg.sources.tokenized(source, tokenizer=path, eos=None)
+            return reader_of(documents).layout.token_count
 
     def theirs(size, finish):
         batches = (texts[i : i + size] for i in range(0, len(texts), size))

@@ -39,9 +39,10 @@ from hostglobal.placement.scatter import empty_on_host, scatter_from_host
 from hostglobal.placement.shards import from_shards, local_shards
 from hostglobal.plan.partitions import BatchAxes, DataPartitionType
 from hostglobal.plan.trees import OnHost
+from hostglobal.settings import configure
+from hostglobal.sources.of_text import Pack
 from hostglobal.streaming.iterator import GlobalIterator
 from hostglobal.streaming.ragged import Pad
-from hostglobal.text.pack import Pack
 
 __all__ = [
     "BatchAxes",
@@ -65,6 +66,7 @@ __all__ = [
     "StateError",
     "all_reduce",
     "complete_partition_spec_tree",
+    "configure",
     "data_partition_type_to_spec",
     "device_groups",
     "empty_on_host",

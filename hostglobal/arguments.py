@@ -4,10 +4,15 @@ import math
 import numbers
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
+from typing import Annotated
 
 from hostglobal.errors import ConfigError, suggest
 
 MOST_ROWS = 1 << 28
+
+# For the arguments of sources, from whose signatures the schema of YAML files is made.
+Count = Annotated[int, "0 or more"]
+Positive = Annotated[int, "1 or more"]
 
 
 def whole_number(name: str, value: object, *, least: int, most: int | None = None) -> int:

@@ -10,3 +10,9 @@ def rows_by_value(values: np.ndarray) -> list[tuple[int, np.ndarray]]:
     starts = [0, *(np.flatnonzero(ordered[1:] != ordered[:-1]) + 1).tolist()][: len(values)]
     spans = zip(starts, [*starts[1:], len(values)])
     return list(zip(ordered[starts].tolist(), [order[start:stop] for start, stop in spans]))
+
+
+def pieces(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For wholes that have so many pieces, each piece's whole and its rank in that."""
+    wholes = np.repeat(np.arange(len(counts)), counts)
+    return wholes, np.arange(len(wholes)) - (np.cumsum(counts) - counts)[wholes]

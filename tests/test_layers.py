@@ -4,18 +4,22 @@ from tests.helpers import ROOT
 
 LAYERS = [
     {"errors"},
-    {"_jax", "arguments", "digest", "extras", "grouping", "interpreters", "progress"},
+    {"_jax", "arguments", "digest", "extras", "grouping", "interpreters", "progress", "settings"},
     {"plan"},
     {"mesh"},
     {"arrays"},
     {"agreement"},
     {"streaming", "placement"},
     {"storage"},
+    {"cache"},
+    {"examples"},
+    {"formats"},
+    {"text"},
     {"sources"},
-    {"order", "text"},
+    {"order"},
     {"loading"},
-    {"config", "explaining", "testing", "checkpoint", "failing"},
-    {"cli"},
+    {"config", "explaining", "testing", "integrations", "failing"},
+    {"cli", "checkpoint"},
     {"__init__", "__main__"},
 ]
 HEIGHT = {name: height for height, names in enumerate(LAYERS) for name in names}
@@ -33,8 +37,6 @@ def test_imports_point_down_and_private_jax_has_one_home():
     for path in (ROOT / "hostglobal").rglob("*.py"):
         own = path.relative_to(ROOT).parts[1].removesuffix(".py")
         assert own == "_jax" or "jax._src" not in path.read_text()
-        if path == ROOT / "hostglobal/sources/__init__.py":
-            own = "__init__"  # it only lists public names, as the package's own does
         for name in imports(path):
             if name.startswith("hostglobal."):
                 other = name.split(".")[1]

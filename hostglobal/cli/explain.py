@@ -19,6 +19,7 @@ from hostglobal.config.objects import (
     spec_of,
 )
 from hostglobal.errors import ConfigError
+from hostglobal.examples.reader import examples_at
 from hostglobal.explaining import stages
 from hostglobal.explaining.explanation import Explanation
 from hostglobal.loading.feed import check_sizes
@@ -123,11 +124,11 @@ def _nest(leaves: list[tuple[str, jax.ShapeDtypeStruct]]) -> dict[str, Any]:
 
 def _first_examples(spec: StreamSpec, config: Config) -> Iterator[Any]:
     """Transformed, and without those that `skip_bad` would leave out."""
-    source, transform = spec.parts[spec.stages.active[0][0]].source, open_transform(config)
+    source, transform = spec.parts[spec.stages.active[0][0]].reader, open_transform(config)
     count, bad = min(len(source), _MOST_EXAMPLES), 0
     for index in range(count):
         try:
-            (example,) = source.examples_at(np.array([index]))
+            (example,) = examples_at(source, np.array([index]))
             yield transform(example, np.random.default_rng(0)) if transform else example
         except Exception as error:
             bad += 1

@@ -1,62 +1,88 @@
-"""Fill the cache for a configuration's data, so that a job starts at once."""
+"""Fill and verify the cache for a configuration's data, so that a job builds nothing."""
 
 import argparse
+import contextlib
 import time
 
+from hostglobal import settings
+from hostglobal.cache.drafts import CannotWriteError, remove_abandoned
+from hostglobal.cache.preparation import CheckFailedError, Preparation, preparing
+from hostglobal.cache.store import Store
 from hostglobal.cli import options
 from hostglobal.config.objects import open_source, with_own_sources
-from hostglobal.errors import ConfigError, printable
+from hostglobal.errors import SourceError, printable
 from hostglobal.loading.mix import parts_of
-from hostglobal.sources.source import BuiltInSource
-from hostglobal.storage import catalog
-from hostglobal.storage.cache import Cache
-from hostglobal.text.pack import Pack
-from hostglobal.text.tokenized import TokenizedSource
+from hostglobal.sources.of_text import Pack
+from hostglobal.sources.source import Source, reader_of
+
+_PROBLEMS_SHOWN = 20
+_NOT_INDEXES = ("tokenized", "packed")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_config(parser)
+    parser.add_argument(
+        "--check",
+        action="store_true",
+        help="build nothing, and fail if anything is missing or damaged",
+    )
 
 
 def main(args: argparse.Namespace) -> None:
-    from tqdm import tqdm
-
     config, start = options.config_of(args.config, args.set, args.loader), time.monotonic()
-    with tqdm(total=0, unit="file", disable=None) as bar:
-
-        def begin(files: int) -> None:
-            bar.total = (bar.total or 0) + files
-            bar.refresh()
-
-        progress = catalog.Progress(begin, bar.update)
-        with catalog.reporting(progress):
-            parts = [
-                (".".join(filter(None, (loader, name))) or "source", source)
-                for loader, each in with_own_sources(config).items()
-                for name, source in parts_of(open_source(each))
-            ]
-            for _, source in parts:
-                source.prepare()
-    root = printable(str(Cache().root))
-    if not progress.is_kept:
-        raise ConfigError(f"nothing could be kept in {root}. Point HOSTGLOBAL_CACHE elsewhere.")
+    parts: list[tuple[str, Source]] = []
+    with preparing(only_checks=args.check) as done:
+        try:
+            for loader, each in with_own_sources(config).items():
+                with contextlib.suppress(CheckFailedError):
+                    for name, source in parts_of(open_source(each)):
+                        parts.append((".".join(filter(None, (loader, name))) or "source", source))
+        except CannotWriteError as error:
+            lost = "the rest could not" if done.built.total() else "nothing could"
+            raise SourceError(
+                f"{lost} be kept: {error} Make room, or point {settings.name_of('cache')} "
+                "elsewhere, and run this again."
+            ) from None
+    if done.problems:
+        for problem in sorted(done.problems)[:_PROBLEMS_SHOWN]:
+            print(printable(problem))
+        raise SourceError(
+            f"{len(done.problems):,} or more entries of the cache are missing or damaged. Run "
+            "this without --check, to build them."
+        )
+    if not args.check:
+        remove_abandoned(Store(), of_earlier_releases=True)
     for name, source in parts:
         print(f"{printable(name)}: {_summary(source)}")
-    further = {kind: progress.built.pop(kind, None) for kind in ("tokenized", "packed")}
-    done = [f"indexed {progress.built.total():,} files"]
-    done += [f"{kind} {count:,}" for kind, count in further.items() if count is not None]
-    print(f"{', '.join(done)} in {time.monotonic() - start:.1f} s; the cache is {root}")
+    root = printable(str(Store().root))
+    print(f"{_work(done)} in {time.monotonic() - start:.1f} s; the cache is {root}")
 
 
-def _summary(source: BuiltInSource) -> str:
-    size, blocks = sum(file.size for file in source.files) / 1e6, source.block_rows()
-    text = f"{len(source):,} examples in {len(source.files):,} files of {size:,.1f} MB"
-    text += "" if blocks is None else f", {len(blocks):,} blocks"
-    if isinstance(source, TokenizedSource):
-        text += f", {source.token_count:,} tokens"
+def _work(done: Preparation) -> str:
+    if done.only_checks:
+        text = f"verified {done.verified + done.recovered:,} entries"
+        if done.recovered:
+            text += f" ({done.recovered:,} lack range checksums, which prepare would store)"
+        return text
+    others = (*_NOT_INDEXES, "tokenizers")
+    parts = [f"indexed {sum(n for kind, n in done.built.items() if kind not in others):,} files"]
+    parts += [f"{kind} {done.built[kind]:,}" for kind in _NOT_INDEXES if kind in done.built]
+    if done.recovered:
+        parts.append(f"added checksums to {done.recovered:,}")
+    return ", ".join([*parts, f"verified {done.verified:,}"])
+
+
+def _summary(source: Source) -> str:
+    layout = reader_of(source).layout
+    size = sum(file.size for file in layout.files) / 1e6
+    text = f"{len(source):,} examples in {len(layout.files):,} files of {size:,.1f} MB"
+    if layout.block_rows is not None:
+        text += f", {len(layout.block_rows):,} blocks"
     if isinstance(source, Pack):
         found = source.summary
         text += f"; {found['fill']:.2%} full, from {found['documents']:,} documents"
         for key in ("split", "truncated", "dropped", "empty"):
-            text += f", {found[key]:,} {key}" * bool(found[key])
+            text += f", {found[key]:,} {key}" if found[key] else ""
+    elif layout.token_count is not None:
+        text += f", {layout.token_count:,} tokens"
     return text

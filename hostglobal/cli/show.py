@@ -10,6 +10,7 @@ import numpy as np
 from hostglobal.cli import options
 from hostglobal.config.objects import spec_of
 from hostglobal.errors import array_type, printable
+from hostglobal.examples.reader import examples_at
 from hostglobal.grouping import rows_by_value
 
 _MOST_VALUES = 16
@@ -31,8 +32,9 @@ def main(args: argparse.Namespace) -> None:
         return
     examples: dict[int, Any] = {}
     for part, own in rows_by_value(where.parts):
-        found = spec.parts[part].source.examples_at(where.indices[own])
+        found = examples_at(spec.parts[part].reader, where.indices[own])
         examples |= zip(own.tolist(), found)
+    tokenizers = [part.reader.identity.tokenizer for part in spec.parts]
     print(f"step {args.step:,}: {len(rows):,} rows")
     for number, row in enumerate(rows):
         name = "" if row["part"] is None else f", part {printable(row['part'])}"
@@ -40,7 +42,7 @@ def main(args: argparse.Namespace) -> None:
             f"\nrow {number}: position {row['position']}{name}, epoch {row['epoch']}, "
             f"index {row['index']}"
         )
-        tokenizer = spec.parts[where.parts[number]].source.tokenizer
+        tokenizer = tokenizers[where.parts[number]]
         for line in _lines(row["records"], examples[number], tokenizer):
             print(printable(line))
 

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 from hostglobal import sources
 from hostglobal.errors import ConfigError, summarise
 from hostglobal.loading.mix import Mix
-from hostglobal.storage.files import is_url
+from hostglobal.settings import is_url
+from hostglobal.sources.of_text import Pack
 from hostglobal.storage.listing import local_matches
-from hostglobal.text.pack import Pack
 from hostglobal.text.tokenizer import names_a_file
 
 if TYPE_CHECKING:

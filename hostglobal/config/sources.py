@@ -24,7 +24,7 @@ from hostglobal.config.values import (
 )
 from hostglobal.errors import suggest
 from hostglobal.loading.mix import weight_schedule
-from hostglobal.text.pack import check_packing
+from hostglobal.text.planner import check_packing
 
 Names = Annotated[Texts, Field(min_length=1)]
 Weights = dict[Text, Annotated[float, Field(ge=0, allow_inf_nan=False)]]

@@ -25,14 +25,15 @@ _MOST_VALUES = 1 << 20
 class Fingerprint(str):
     """The public fingerprint of a built-in source.
 
-    Its text is the source's outline, which states of version 1 have, in whatever form a user's
-    class has passed it on. The sample comes with it, unless it is made into other text.
+    Its text is the source's metadata digest, which states of version 1 have, in whatever form a
+    user's class has passed it on. The content digest comes with it as `sample`, unless it is made
+    into other text.
     """
 
     sample: str
 
-    def __new__(cls, outline: str, sample: str) -> "Fingerprint":
-        self = super().__new__(cls, outline)
+    def __new__(cls, metadata_digest: str, sample: str) -> "Fingerprint":
+        self = super().__new__(cls, metadata_digest)
         self.sample = sample
         return self
 

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from hostglobal.arrays import buffers
-from hostglobal.examples.containers import Columns, Examples, Unstacked, keep, one_by_one
+from hostglobal.examples.containers import Columns, Examples, Unstacked, one_by_one
+from hostglobal.examples.copying import keep
 
 _SCALARS = frozenset({bool, int, float, complex, str, bytes, *np.sctypeDict.values()}) - {np.void}
 

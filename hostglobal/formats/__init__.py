@@ -1,1 +1,1 @@
-"""One file for each format. A format knows its bytes, and leaves the rest to `storage`."""
+"""One file a format. Most build on `by_record` or on `by_block`."""

@@ -1,6 +1,5 @@
 """A folder for each class, with its images at any depth."""
 
-import functools
 import logging
 from collections.abc import Callable, Sequence
 
@@ -10,8 +9,8 @@ from hostglobal.digest import digest_of
 from hostglobal.errors import SourceError, printable
 from hostglobal.examples.containers import Columns, Unstacked
 from hostglobal.examples.digests import digest_of_examples, sampled_indices
-from hostglobal.sources.indexed import MOST_RECORD_BYTES, too_large
-from hostglobal.sources.source import BuiltInSource, Extent, extents_of
+from hostglobal.examples.reader import Identity, Layout, Reader, shards_of
+from hostglobal.formats.by_record import MOST_RECORD_BYTES, too_large
 from hostglobal.storage.files import File, PathLike
 from hostglobal.storage.listing import below, shown
 from hostglobal.storage.ranges import read_ranges
@@ -25,8 +24,12 @@ _SUFFIXES = (
 _LITTER = ("thumbs.db", "desktop.ini")
 
 
-def images(path: PathLike) -> "ImageSource":
-    """A source of `{"image": bytes, "label": int, "path": str}`; `classes` names the labels."""
+def images(path: PathLike) -> "ImageReader":
+    """A source of `{"image": bytes, "label": int, "path": str}`; `classes` names the labels.
+
+    Args:
+      path: The folder that has a folder of images for each class.
+    """
     found = {name: opener for name, opener in below(path).items() if not _is_litter(name)}
     names = [name for name in found if "/" in name and name.lower().endswith(_SUFFIXES)]
     if not names:
@@ -37,7 +40,7 @@ def images(path: PathLike) -> "ImageSource":
     if others := sorted(found.keys() - set(names)):
         text = f"{shown(path)} has {len(others)} file(s) that are not images of a class, such as"
         logger.warning("%s %r; they are not read.", printable(text), others[0])
-    return ImageSource(names, [found[name] for name in names])
+    return ImageReader(names, [found[name] for name in names])
 
 
 def _is_litter(name: str) -> bool:
@@ -45,9 +48,7 @@ def _is_litter(name: str) -> bool:
     return steps[-1].lower() in _LITTER or any(s.startswith(".") or s == "__MACOSX" for s in steps)
 
 
-class ImageSource(BuiltInSource):
-    refuses_blocks = "its images are sorted by class, so a batch would have only a few classes"
-
+class ImageReader(Reader):
     def __init__(self, names: Sequence[str], openers: Sequence[Callable[[], File]]) -> None:
         folders = [name.partition("/")[0] for name in names]
         self.classes = sorted(set(folders))
@@ -55,22 +56,22 @@ class ImageSource(BuiltInSource):
         order = sorted(range(len(names)), key=folders.__getitem__)
         self._labels = np.array([labels[folders[i]] for i in order])
         self._names = [names[i] for i in order]
-        self.files = [openers[i]() for i in order]
-        for file in self.files:
+        files = [openers[i]() for i in order]
+        for file in files:
             if file.size > MOST_RECORD_BYTES:
                 raise too_large(file, "which is all of it")
-        self.outline = digest_of([self._names, [file.size for file in self.files]])
-        self.remote_bytes = sum(file.size for file in self.files) * self.files[0].is_remote
+        self.layout = Layout(
+            shards_of(files, [1] * len(files)),
+            files,
+            remote_bytes=sum(file.size for file in files if file.is_remote),
+            refuses_blocks="its images are sorted by class, so a batch would have few classes",
+        )
 
-    def __len__(self) -> int:
-        return len(self._names)
-
-    @functools.cached_property
-    def extents(self) -> Sequence[Extent]:
-        return extents_of(self.files, [1] * len(self))
-
-    def sample(self) -> str:
-        return digest_of_examples(self._read(sampled_indices(len(self), 8).tolist()))
+    @property
+    def identity(self) -> Identity:
+        sampled = sampled_indices(len(self), 8).tolist()
+        digest = digest_of([self._names, [file.size for file in self.layout.files]])
+        return Identity(digest, lambda: digest_of_examples(self._read(sampled)))
 
     def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Columns:
         wanted = indices.tolist()
@@ -83,4 +84,5 @@ class ImageSource(BuiltInSource):
         return Columns(columns, len(wanted))
 
     def _read(self, indices: Sequence[int]) -> list[bytes]:
-        return read_ranges([(self.files[i], 0, self.files[i].size) for i in indices])
+        files = self.layout.files
+        return read_ranges([(files[i], 0, files[i].size) for i in indices])

@@ -9,14 +9,19 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from hostglobal import arguments
-from hostglobal.digest import digest_of
+from hostglobal import arguments, settings
+from hostglobal.cache.entries import Summary
+from hostglobal.cache.index import Span
 from hostglobal.errors import SourceError, printable, suggest
-from hostglobal.formats.magic import another_format, recognise
-from hostglobal.sources.indexed import MOST_RECORD_BYTES, IndexedSource, Record, too_large
-from hostglobal.sources.source import BuiltInSource
-from hostglobal.sources.spans import Span
-from hostglobal.storage import blocks
+from hostglobal.examples.reader import Reader
+from hostglobal.formats.by_record import (
+    MOST_RECORD_BYTES,
+    Record,
+    RecordFormat,
+    RecordReader,
+    too_large,
+)
+from hostglobal.formats.recognise import another_format, recognise
 from hostglobal.storage.files import File, Paths
 from hostglobal.storage.listing import find
 
@@ -28,37 +33,45 @@ _DTYPES = {bool: np.bool_, int: np.int64, float: np.float64}
 _IGNORED = b" \t\r\n\x1a"  # the last is DOS's mark for the end of a file
 
 
-def jsonl(paths: Paths, *, columns: Sequence[str] | None = None) -> BuiltInSource:
+def jsonl(paths: Paths, *, columns: Sequence[str] | None = None) -> Reader:
     """A source whose examples are the files' objects. They may be plain, `.gz` or `.zst`.
 
     A key that a record lacks is None. Numbers that are floats anywhere are floats everywhere.
+
+    Args:
+      paths: A file, a glob, or a list of those; local, or URLs.
+      columns: The keys to read; all by default.
     """
-    return JsonSource(find(paths), arguments.names("columns", columns))
+    return RecordReader(JsonFormat(find(paths), arguments.names("columns", columns)))
 
 
-class JsonSource(IndexedSource):
+class JsonFormat(RecordFormat):
+    name = "jsonl"
     columns: list[str]
 
     def __init__(self, files: Sequence[File], columns: list[str] | None) -> None:
-        super().__init__("jsonl", files)
-        known = dict.fromkeys(key for summary in self.summaries for key in summary["keys"])
+        super().__init__(files)
+        self._wanted = columns
+
+    def settle(self, summaries: Sequence[Summary]) -> None:
+        files, columns = self.files, self._wanted
+        known = dict.fromkeys(key for summary in summaries for key in summary["keys"])
         for name in columns or ():
             if name not in known:
                 raise SourceError(
                     f"no record of {files[0].name}, or of the other files, has the key {name!r}. "
                     + suggest(name, known)
                 )
-        if all(summary.get("may_be_a_table") for summary in self.summaries):
+        if all(summary.get("may_be_a_table") for summary in summaries):
             logger.warning(
                 "%s has one JSON object, and so is one example. If that is a whole table, write "
                 'one record to a line, as pandas does with orient="records", lines=True.',
                 printable(files[0].name),
             )
         self.columns = columns or list(known)
-        self._floats = {tuple(path) for summary in self.summaries for path in summary["floats"]}
-        self.outline = digest_of([self.outline, sorted(self.columns)])
+        self._floats = {tuple(path) for summary in summaries for path in summary["floats"]}
 
-    def scan(self, number: int, stream: BinaryIO, summary: dict[str, Any]) -> Iterator[Span]:
+    def scan(self, number: int, stream: BinaryIO, summary: Summary) -> Iterator[Span]:
         file, head = self.files[number], stream.read(2048)
         start = len(codecs.BOM_UTF8) * head.startswith(codecs.BOM_UTF8)
         if json.detect_encoding(head) not in ("utf-8", "utf-8-sig") and not recognise(
@@ -66,7 +79,7 @@ class JsonSource(IndexedSource):
         ):
             raise SourceError(f"{file.name} is not in UTF-8, but perhaps UTF-16. Save it as UTF-8.")
         if recognise(head, text_too=True) not in (None, "JSON text"):
-            raise another_format(file, head, "JSON in UTF-8")
+            raise another_format(file.name, head, "JSON in UTF-8")
         stream.seek(start)
         is_array = head[start:].lstrip().startswith(b"[")
         count, keys = 0, dict[str, None]()
@@ -145,14 +158,14 @@ def _lines(file: File, stream: BinaryIO, start: int) -> Iterator[tuple[Span, Any
 
 
 def _items(file: File, stream: BinaryIO, start: int) -> Iterator[tuple[Span, Any, Any]]:
-    most = blocks.memory() // 2
+    most = settings.memory() // 2
     data = stream.read(min(most, max(file.size, 1 << 20)) + 1)
     while len(data) <= most and (more := stream.read(len(data))):
         data += more
     if len(data) > most:
         raise SourceError(
             f"{file.name} is one JSON array of more than {most:,} bytes, half of "
-            "HOSTGLOBAL_MEMORY. Write one record to a line."
+            f"{settings.name_of('memory')}. Write one record to a line."
         )
     # In Latin-1 a character's place is its byte's, and JSON's own marks are what they were.
     text, decoder = data.rstrip(_IGNORED).decode("latin-1"), json.JSONDecoder()

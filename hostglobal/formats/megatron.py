@@ -11,15 +11,17 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from hostglobal.cache.entries import Summary
+from hostglobal.cache.index import Spans
 from hostglobal.errors import SourceError
-from hostglobal.formats.magic import another_format
+from hostglobal.examples.reader import Reader
+from hostglobal.examples.tokens import TokenBuffer, TokenRanges
+from hostglobal.formats.by_record import Record, RecordFormat, RecordReader
+from hostglobal.formats.recognise import another_format
 from hostglobal.grouping import rows_by_value
-from hostglobal.sources.indexed import IndexedSource, Record
-from hostglobal.sources.runs import FlatTokens, Found, Runs, read_runs
-from hostglobal.sources.source import BuiltInSource
-from hostglobal.sources.spans import Spans
 from hostglobal.storage.files import File, Paths
 from hostglobal.storage.listing import each_of, find
+from hostglobal.storage.ranges import read_joined
 
 _HEADER = struct.Struct("<9sQBQQ")
 _MAGIC = b"MMIDIDX\0\0"
@@ -27,8 +29,12 @@ _DTYPES = {1: "<u1", 2: "<i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 
-def documents(paths: Paths) -> BuiltInSource:
-    """A source of `{"tokens": int32[n]}`. Name each pair by either file, or by their prefix."""
+def documents(paths: Paths) -> Reader:
+    """A source of `{"tokens": int32[n]}`, from Megatron's `.idx` and `.bin` files.
+
+    Args:
+      paths: Each pair by either file or by their prefix, a glob, or a list of those.
+    """
     prefixes = list(dict.fromkeys(re.sub(r"\.(bin|idx)$", "", path) for path in each_of(paths)))
     bins, indexes = (
         {f.name[:-4]: f for f in find([p + x for p in prefixes])} for x in (".bin", ".idx")
@@ -37,40 +43,54 @@ def documents(paths: Paths) -> BuiltInSource:
         raise SourceError(
             f"{name}.{'idx' if name in bins else 'bin'} is missing, but its twin is there."
         )
-    return DocumentSource(list(bins.values()), [indexes[name] for name in bins])
+    format = MegatronFormat(list(bins.values()), [indexes[name] for name in bins])
+    reader = RecordReader(format)
+    reader.tokens = format
+    return reader
 
 
-class DocumentSource(IndexedSource, FlatTokens):
-    may_be_compressed = False
+class MegatronFormat(RecordFormat):
+    """It is also the reader's `StoredTokens`."""
+
+    name, may_be_compressed, has_loss_mask = "documents", False, False
 
     def __init__(self, bins: Sequence[File], indexes: Sequence[File]) -> None:
-        self._indexes = indexes
+        super().__init__(bins)
+        self.companions = indexes
         self._dtypes: dict[int, str] = {}
-        super().__init__("documents", bins, companions=indexes)
-        self._dtypes = dict(enumerate(summary["dtype"] for summary in self.summaries))
-        self._kinds = np.array([_CODES[dtype] for dtype in self._dtypes.values()])
 
-    def scan(self, number: int, stream: BinaryIO, summary: dict[str, Any]) -> Spans:
-        dtype, edges = read_index(self._indexes[number], self.files[number].size)
+    def _edges(self, number: int) -> tuple[str, np.ndarray]:
+        index = self.companions[number]
+        return parse_index(index.name, index.head(index.size), self.files[number].size)
+
+    def scan(self, number: int, stream: BinaryIO, summary: Summary) -> Spans:
+        dtype, edges = self._edges(number)
         summary["dtype"] = self._dtypes[number] = dtype
         return Spans(edges[:-1], np.diff(edges), {})
 
-    def lengths(self, extent: int) -> np.ndarray:
-        dtype, edges = read_index(self._indexes[extent], self.files[extent].size)
+    def settle(self, summaries: Sequence[Summary]) -> None:
+        self._dtypes = dict(enumerate(summary["dtype"] for summary in summaries))
+        self._codes = np.array([_CODES[dtype] for dtype in self._dtypes.values()])
+        self.token_count = sum(x["bytes"] // np.dtype(x["dtype"]).itemsize for x in summaries)
+
+    def lengths(self, shard: int) -> np.ndarray:
+        dtype, edges = self._edges(shard)
         return np.diff(edges) // np.dtype(dtype).itemsize
 
-    def read_runs(self, runs: Runs, *, flags: bool = False) -> Found:
-        parts, starts = list[np.ndarray](), np.empty_like(runs.starts)
-        for kind, rows in rows_by_value(self._kinds[runs.extents]):
-            own = runs.select(rows)
-            tokens, places = read_runs(own, self.files.__getitem__, _DTYPES[kind])
+    def read(self, ranges: TokenRanges, column: str = "tokens") -> TokenBuffer:
+        parts, starts = list[np.ndarray](), np.empty_like(ranges.starts)
+        for code, rows in rows_by_value(self._codes[ranges.shards]):
+            own, width = ranges.select(rows), np.dtype(_DTYPES[code]).itemsize
+            wanted = own.shards, own.starts * width, own.counts * width
+            data, places = read_joined(self.files.__getitem__, *wanted)
+            tokens, places = np.frombuffer(data, _DTYPES[code]), places // width
             if not _are_ids(tokens):
-                each = zip(own.extents, places, places + own.counts)
+                each = zip(own.shards, places, places + own.counts)
                 file = next(self.files[n] for n, a, b in each if not _are_ids(tokens[a:b]))
                 raise SourceError(f"{file.name} has a value that is no token id. Write it again.")
             starts[rows] = places + sum(map(len, parts))
             parts.append(tokens)
-        return Found(parts[0] if len(parts) == 1 else np.concatenate(parts), starts)
+        return TokenBuffer(parts[0] if len(parts) == 1 else np.concatenate(parts), starts)
 
     def decode(self, record: Record) -> dict[str, np.ndarray]:
         tokens = np.frombuffer(record.data, self._dtypes[record.file])
@@ -85,19 +105,18 @@ def _are_ids(tokens: np.ndarray) -> bool:
     )
 
 
-def read_index(index: File, token_bytes: int) -> tuple[str, np.ndarray]:
+def parse_index(name: str, data: bytes, token_bytes: int) -> tuple[str, np.ndarray]:
     """The tokens' dtype, and the byte at which each document starts, and the last ends."""
-    (data,) = index.read([0], [index.size])
     if not data.startswith(_MAGIC) or len(data) < _HEADER.size:
-        raise another_format(index, data[:2048], "the index of a Megatron dataset")
+        raise another_format(name, data[:2048], "the index of a Megatron dataset")
     _, version, code, sequences, entries = _HEADER.unpack_from(data)
     if version != 1 or code not in _DTYPES:
         raise SourceError(
-            f"{index.name} has version {version} and dtype code {code}, but only version 1 "
+            f"{name} has version {version} and dtype code {code}, but only version 1 "
             "with integer tokens is read."
         )
     if len(data) < _HEADER.size + 12 * sequences + 8 * entries:
-        raise SourceError(f"{index.name} is cut short. Write or copy it again.")
+        raise SourceError(f"{name} is cut short. Write or copy it again.")
     lengths = np.frombuffer(data, "<i4", sequences, _HEADER.size)
     offsets = np.frombuffer(data, "<i8", sequences, offset_place(sequences, 0))
     firsts = np.frombuffer(data, "<i8", entries, _HEADER.size + 12 * sequences)
@@ -109,10 +128,10 @@ def read_index(index: File, token_bytes: int) -> tuple[str, np.ndarray]:
         or (lengths < 0).any()
         or (offsets != bounds[:-1]).any()
     ):
-        raise SourceError(f"{index.name} is damaged: its documents do not add up. Write it again.")
+        raise SourceError(f"{name} is damaged: its documents do not add up. Write it again.")
     if bounds[-1] != token_bytes:
         raise SourceError(
-            f"{index.name[:-4]}.bin has {token_bytes} bytes, but {index.name} describes "
+            f"{name[:-4]}.bin has {token_bytes} bytes, but {name} describes "
             f"{bounds[-1]}. It is cut short, or they are not a pair."
         )
     return _DTYPES[code], bounds[firsts]

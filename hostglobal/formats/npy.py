@@ -10,9 +10,9 @@ import zlib
 import numpy as np
 
 from hostglobal.errors import SourceError
-from hostglobal.formats.magic import recognise
-from hostglobal.sources.memory import ArraySource, Column, gather
-from hostglobal.sources.source import BuiltInSource, Extent
+from hostglobal.examples.reader import Layout, Reader, Shard
+from hostglobal.formats.in_memory import ArrayReader, Column, gather
+from hostglobal.formats.recognise import recognise
 from hostglobal.storage.files import File, PathLike
 from hostglobal.storage.listing import below, is_folder, one, shown
 from hostglobal.storage.local import LocalFile
@@ -23,11 +23,12 @@ _MOST_HEADER_BYTES = 10_012  # numpy's own limit
 _DAMAGE = (ValueError, EOFError, SyntaxError, tokenize.TokenError, zipfile.BadZipFile, zlib.error)
 
 
-def arrays(path: PathLike) -> BuiltInSource:
+def arrays(path: PathLike) -> Reader:
     """A source whose examples are dicts, with one row of each array. Pickles are refused.
 
-    `path` is a folder of `.npy` files, which are read by rows and give their names to the keys;
-    one such file; or an `.npz`, which is read into memory.
+    Args:
+      path: A folder of `.npy` files, which are read by rows and give their names to the keys; one
+        such file; or an `.npz`, which is read into memory.
     """
     origin = shown(path)
     folder, name = os.path.split(origin)
@@ -41,13 +42,13 @@ def arrays(path: PathLike) -> BuiltInSource:
         if not files:
             raise SourceError(f"{origin} has no .npy files. Save each leaf there with numpy.save.")
     if name in files and name.lower().endswith(".npz"):
-        source = ArraySource(_read_npz(files[name]), origin)
+        reader, remote_bytes = ArrayReader(_read_npz(files[name]), origin), 0
     else:
-        source = ArraySource({os.path.splitext(n)[0]: Npy(f) for n, f in files.items()}, origin)
-        source.remote_bytes = sum(file.size for file in files.values() if file.is_remote)
-    source.files = list(files.values())
-    source.extents = [Extent(origin, [file.stamp for file in source.files], 0, len(source))]
-    return source
+        reader = ArrayReader({os.path.splitext(n)[0]: Npy(f) for n, f in files.items()}, origin)
+        remote_bytes = sum(file.size for file in files.values() if file.is_remote)
+    shard = Shard(len(reader), origin, [file.stamp for file in files.values()])
+    reader.layout = Layout([shard], list(files.values()), remote_bytes=remote_bytes)
+    return reader
 
 
 class Npy(Column):

@@ -8,21 +8,18 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
-from hostglobal import arguments
-from hostglobal.digest import digest_of
+from hostglobal import arguments, settings
+from hostglobal.cache.blocks import KEPT_SHARE
+from hostglobal.cache.entries import Summary
 from hostglobal.errors import SourceError, printable, suggest, summarise
-from hostglobal.examples.containers import Columns, one_by_one
+from hostglobal.examples.containers import one_by_one
 from hostglobal.examples.digests import digest_of_examples
+from hostglobal.examples.reader import Reader
 from hostglobal.extras import require, require_for
-from hostglobal.formats.magic import another_format
-from hostglobal.sources.arrow import columns_of, joined
-from hostglobal.sources.blocks import BLOCK_STEPS_AHEAD, BlockReader
-from hostglobal.sources.source import BuiltInSource, extents_of
-from hostglobal.storage import blocks
-from hostglobal.storage.catalog import catalog_of
-from hostglobal.storage.files import File, Paths, View
+from hostglobal.formats.arrow import columns_of
+from hostglobal.formats.by_block import BlockFormat, BlockReader
+from hostglobal.formats.recognise import another_format
+from hostglobal.storage.files import File, Paths, SeekableFile
 from hostglobal.storage.listing import find
 
 logger = logging.getLogger("hostglobal")
@@ -33,23 +30,27 @@ _SAMPLED_ROWS = 8
 _STREAMED_AT_ONCE, _STREAMED_ROWS = 4 << 20, 256
 
 
-def parquet(paths: Paths, *, columns: Sequence[str] | None = None) -> BuiltInSource:
-    """A source whose examples are dicts by column. Only `columns`, if given, are ever fetched."""
-    return ParquetSource(find(paths), arguments.names("columns", columns))
+def parquet(paths: Paths, *, columns: Sequence[str] | None = None) -> Reader:
+    """A source whose examples are the rows of Parquet files, as dicts by column.
+
+    Args:
+      paths: A file, a glob, or a list of those; local, or URLs.
+      columns: Those to read; all by default. No other is ever fetched.
+    """
+    return BlockReader(ParquetFormat(find(paths), arguments.names("columns", columns)))
 
 
-class ParquetSource(BuiltInSource):
-    steps_ahead = BLOCK_STEPS_AHEAD
-    blocks: BlockReader
+class ParquetFormat(BlockFormat):
+    name = "parquet"
 
     def __init__(self, files: Sequence[File], columns: list[str] | None) -> None:
+        super().__init__(files)
         _library(files[0])
-        self.files = files
-        self._columns = columns
-        self._summaries = summaries = catalog_of("parquet", columns, files, self._scan).summaries
+        self._columns = self.options = columns
+
+    def settle(self, summaries: Sequence[Summary]) -> None:
+        files, columns, self._summaries = self.files, self._columns, summaries
         filled = [(file, each) for file, each in zip(files, summaries) if each["groups"]]
-        if not filled:
-            raise SourceError(f"{files[0].name} has no rows, and nor has any other of its files.")
         self._types = _common_types(filled)
         in_path = set(_HIVE_FOLDER.findall(files[0].name))
         if columns is None and (unread := in_path - self._types.keys()):
@@ -58,27 +59,10 @@ class ParquetSource(BuiltInSource):
                 "files' own columns are read. Name those in columns= to silence this.",
                 *(printable(files[0].name), sorted(unread)),
             )
-        self._groups = [(n, *group) for n, each in enumerate(summaries) for group in each["groups"]]
-        _, _, rows, sizes = zip(*self._groups)
-        self.blocks = BlockReader(rows, sizes, self._load)
-        counts = [sum(rows for _, rows, _ in each["groups"]) for each in summaries]
-        self.extents = extents_of(files, counts)
         self.columns = list(self._types)
-        self._length = sum(counts)
-        self.outline = digest_of([counts, sorted(self._types)])
 
-    def __len__(self) -> int:
-        return self._length
-
-    def sample(self) -> str:
-        return digest_of([summary["sample"] for summary in self._summaries])
-
-    def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Columns:
-        return joined([(block.take(rows), at) for block, at, rows in self.blocks.pick(indices)])
-
-    def _load(self, block: int) -> tuple[Any, int]:
-        number, group, rows, _ = self._groups[block]
-        file, most = self.files[number], blocks.memory() * blocks.KEPT_SHARE
+    def load(self, number: int, group: int, rows: int) -> Any:
+        file, most = self.files[number], settings.memory() * KEPT_SHARE
         with _naming_errors(file, f"row group {group}"):
             metadata = _metadata(file, self._summaries[number]["footer"])
             spans = [_span(chunk) for chunk in self._chunks(metadata.row_group(group))]
@@ -89,7 +73,8 @@ class ParquetSource(BuiltInSource):
                 if (size := size + batch.nbytes) > most:
                     raise SourceError(
                         f"row group {group} of {file.name} decodes to more than {most:,.0f} bytes. "
-                        "Name fewer columns, write smaller row groups, or raise HOSTGLOBAL_MEMORY."
+                        "Name fewer columns, write smaller row groups, or raise "
+                        f"{settings.name_of('memory')}."
                     )
             del reader
             pyarrow = require("pyarrow", extra="parquet")
@@ -98,7 +83,7 @@ class ParquetSource(BuiltInSource):
             pyarrow.default_memory_pool().release_unused()  # it would keep more than the blocks
             if len(whole) != rows:
                 raise ValueError(f"it has {len(whole)} rows, and not {rows}")
-        return whole.select(list(self._types)).replace_schema_metadata(), whole.nbytes
+        return whole.select(list(self._types)).replace_schema_metadata()
 
     def _chunks(self, group: Any) -> list[Any]:
         chunks = [group.column(i) for i in range(group.num_columns)]
@@ -107,14 +92,13 @@ class ParquetSource(BuiltInSource):
         wanted = tuple(f"{name}." for name in self._columns)
         return [chunk for chunk in chunks if f"{chunk.path_in_schema}.".startswith(wanted)]
 
-    def in_order(self, extent: int, columns: Sequence[str]) -> Iterator[Any]:
-        file, summary = self.files[extent], self._summaries[extent]
+    def stream(self, number: int, columns: Sequence[str]) -> Iterator[Any]:
+        file, summary = self.files[number], self._summaries[number]
         known = [name for name in columns if name in self._types] or list(self._types)
         for group, _, _ in summary["groups"]:
             with _naming_errors(file, f"row group {group}"):
                 reader = _reader(file, _metadata(file, summary["footer"]), _STREAMED_AT_ONCE)
-                for batch in reader.iter_batches(_STREAMED_ROWS, [group], known, use_threads=False):
-                    yield from one_by_one(columns_of(batch))
+                yield from reader.iter_batches(_STREAMED_ROWS, [group], known, use_threads=False)
 
     def _batches(self, reader: Any, group: int, rows: int) -> Iterator[Any]:
         batches: Iterator[Any] = reader.iter_batches(
@@ -122,12 +106,12 @@ class ParquetSource(BuiltInSource):
         )
         return batches
 
-    def _scan(self, number: int) -> tuple[dict[str, Any], bytes]:
+    def scan(self, number: int) -> Summary:
         file = self.files[number]
         head, tail = file.read([0, max(0, file.size - 8)], [512, 8])
         footer = int.from_bytes(tail[:4], "little") + 8
         if not head.startswith(b"PAR1"):
-            raise another_format(file, head, "Parquet")
+            raise another_format(file.name, head, "Parquet")
         if tail[4:] != b"PAR1" or footer > file.size:
             raise SourceError(
                 f"{file.name} is cut short: it has no footer. Write or copy it again."
@@ -152,7 +136,7 @@ class ParquetSource(BuiltInSource):
                 )
             sample = digest_of_examples(one_by_one(columns_of(first)))
         types = {name: types[name] for name in self._columns or types}
-        return {"footer": footer, "types": types, "groups": groups, "sample": sample}, b""
+        return {"footer": footer, "types": types, "groups": groups, "sample": sample}
 
 
 def _library(file: File) -> Any:
@@ -165,10 +149,12 @@ def _metadata(file: File, footer: int) -> Any:
     return _library(file).read_metadata(io.BytesIO(b"PAR1" + data))
 
 
-def _reader(file: File, metadata: Any, buffer_size: int, at_hand: Any = None) -> Any:
+def _reader(file: File, metadata: Any, buffer_size: int, fetched: Any = None) -> Any:
     """It asks for `buffer_size` bytes at a time, or with 0 for a column's whole chunk."""
     options = {"metadata": metadata, "page_checksum_verification": True, "pre_buffer": False}
-    return _library(file).ParquetFile(View(file, at_hand), buffer_size=buffer_size, **options)
+    return _library(file).ParquetFile(
+        SeekableFile(file, fetched), buffer_size=buffer_size, **options
+    )
 
 
 def _span(chunk: Any) -> tuple[int, int]:

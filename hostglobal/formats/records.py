@@ -5,34 +5,39 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from hostglobal.cache.builder import build, keys_of
+from hostglobal.cache.entries import Contents, Job, Kind, Recipe, Summary
+from hostglobal.cache.index import Span
 from hostglobal.digest import digest_of
 from hostglobal.errors import BadRecordError, summarise
 from hostglobal.examples.containers import Deferred, Examples
 from hostglobal.examples.digests import digest_of_examples, sampled_indices
+from hostglobal.examples.reader import Identity, Layout, Reader, shards_of
 from hostglobal.extras import require_for
 from hostglobal.formats import tfrecord
 from hostglobal.formats.arrayrecord import ArrayRecordFile
-from hostglobal.formats.magic import ARRAY_RECORD
+from hostglobal.formats.by_record import Record, RecordFormat, RecordReader
+from hostglobal.formats.recognise import ARRAY_RECORD
 from hostglobal.grouping import rows_by_value
-from hostglobal.sources.indexed import IndexedSource, Record
-from hostglobal.sources.source import BuiltInSource, extents_of
-from hostglobal.sources.spans import Span
-from hostglobal.storage.catalog import catalog_of
 from hostglobal.storage.files import File, Paths
 from hostglobal.storage.listing import find
 
 _DTYPES = {"int64_list": np.int64, "float_list": np.float32}
 
 
-def records(paths: Paths, *, raw: bool = False) -> BuiltInSource:
+def records(paths: Paths, *, raw: bool = False) -> Reader:
     """A source of `tf.train.Example`s as dicts, or with `raw`, of each record's bytes.
 
     Numbers are arrays of one dimension. Bytes are `bytes`, or a list if there are none or several.
+
+    Args:
+      paths: A file, a glob, or a list of those; local, or URLs.
+      raw: Gives each record's bytes.
     """
     files = find(paths)
     if files[0].head(len(ARRAY_RECORD)) == ARRAY_RECORD:
-        return ArrayRecordSource(files, bool(raw))
-    return TFRecordSource(files, bool(raw))
+        return ArrayRecordReader(files, bool(raw))
+    return RecordReader(TFRecordFormat(files, bool(raw)))
 
 
 class _Parser:
@@ -72,12 +77,14 @@ def _value(feature: Any) -> Any:
     return values[0] if len(values) == 1 else list(values)
 
 
-class TFRecordSource(IndexedSource):
-    def __init__(self, files: Sequence[File], raw: bool) -> None:
-        self._parse = _Parser(files[0], raw)
-        super().__init__("records", files, raw)
+class TFRecordFormat(RecordFormat):
+    name = "records"
 
-    def scan(self, number: int, stream: BinaryIO, summary: dict[str, Any]) -> Iterator[Span]:
+    def __init__(self, files: Sequence[File], raw: bool) -> None:
+        super().__init__(files)
+        self._parse, self.options = _Parser(files[0], raw), raw
+
+    def scan(self, number: int, stream: BinaryIO, summary: Summary) -> Iterator[Span]:
         return (Span(*each) for each in tfrecord.spans(self.files[number], stream))
 
     def decode(self, record: Record) -> Any:
@@ -85,40 +92,36 @@ class TFRecordSource(IndexedSource):
         return self._parse(tfrecord.unframed(file, record.data, record.number), file, record.number)
 
 
-class ArrayRecordSource(BuiltInSource):
+class ArrayRecordReader(Reader):
     def __init__(self, files: Sequence[File], raw: bool) -> None:
         self._parse = _Parser(files[0], raw)
-        self.files = files
-        self._readers = [ArrayRecordFile(file) for file in files]
-        self._summaries = catalog_of("array_record", raw, files, self._scan).summaries
-        counts = [summary["count"] for summary in self._summaries]
-        self._starts = np.cumsum([0, *counts])
-        self.outline = digest_of(counts)
-        self.extents = extents_of(files, counts)
+        self._opened = [ArrayRecordFile(file) for file in files]
+        recipe = Recipe(Kind("array_record"), keys_of(files, raw), self._scan)
+        self._summaries = build(recipe).summaries
+        self.layout = Layout(shards_of(files, [each["count"] for each in self._summaries]), files)
 
-    def __len__(self) -> int:
-        return int(self._starts[-1])
-
-    def sample(self) -> str:
-        return digest_of([summary["sample"] for summary in self._summaries])
+    @property
+    def identity(self) -> Identity:
+        digest = digest_of([each["count"] for each in self._summaries])
+        return Identity(digest, lambda: digest_of([each["sample"] for each in self._summaries]))
 
     def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Deferred:
         return Deferred(self._read, indices)
 
     def _read(self, indices: np.ndarray) -> Examples:
         examples = Examples([None] * len(indices))
-        for file, rows in rows_by_value(self._starts.searchsorted(indices, side="right") - 1):
-            for row, example in zip(
-                rows.tolist(), self._parsed(file, indices[rows] - self._starts[file])
-            ):
+        files, numbers = self.layout.locate(indices)
+        for file, rows in rows_by_value(files):
+            for row, example in zip(rows.tolist(), self._parsed(file, numbers[rows])):
                 examples[row] = example
         return examples
 
     def _parsed(self, file: int, numbers: np.ndarray) -> list[Any]:
-        found = self._readers[file].read(numbers.tolist()) if len(numbers) else []
-        return [self._parse(data, self.files[file], n) for data, n in zip(found, numbers.tolist())]
+        opened = self._opened[file]
+        found = opened.read(numbers.tolist()) if len(numbers) else []
+        return [self._parse(data, opened.file, n) for data, n in zip(found, numbers.tolist())]
 
-    def _scan(self, number: int) -> tuple[dict[str, Any], bytes]:
-        count = len(self._readers[number])
+    def _scan(self, number: int, _: Job) -> Contents:
+        count = len(self._opened[number])
         sample = digest_of_examples(self._parsed(number, sampled_indices(count, 8)))
         return {"count": count, "sample": sample}, b""

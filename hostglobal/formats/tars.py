@@ -5,27 +5,40 @@ import tarfile
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
+from hostglobal.cache.entries import Summary
+from hostglobal.cache.index import Span
 from hostglobal.errors import SourceError
-from hostglobal.formats.magic import another_format
-from hostglobal.sources.indexed import MOST_RECORD_BYTES, IndexedSource, Record, too_large
-from hostglobal.sources.source import BuiltInSource
-from hostglobal.sources.spans import Span
+from hostglobal.examples.reader import Reader
+from hostglobal.formats.by_record import (
+    MOST_RECORD_BYTES,
+    Record,
+    RecordFormat,
+    RecordReader,
+    too_large,
+)
+from hostglobal.formats.recognise import another_format
 from hostglobal.storage.files import File, Paths
 from hostglobal.storage.listing import find
 
 
-def tars(paths: Paths) -> BuiltInSource:
-    """A source of `{"__key__": str, "jpg": bytes, ...}`, with a field for each member's suffix."""
-    return TarSource("tars", find(paths))
+def tars(paths: Paths) -> Reader:
+    """A source of `{"__key__": str, "jpg": bytes, ...}`, with a field for each member's suffix.
+
+    Args:
+      paths: A file, a glob, or a list of those; local, or URLs.
+    """
+    return RecordReader(TarFormat(find(paths)))
 
 
-class TarSource(IndexedSource):
+class TarFormat(RecordFormat):
     """A record runs from the end of the one before, so that neighbours can share a request.
 
     Its note is its key, and the name, place and size of each field.
     """
 
-    def scan(self, number: int, stream: BinaryIO, summary: dict[str, Any]) -> Iterator[Span]:
+    name = "tars"
+
+    def scan(self, number: int, stream: BinaryIO, summary: Summary) -> Iterator[Span]:
         file, seen = self.files[number], set()
         key, start, stop = None, 0, 0
         fields: dict[str, tuple[int, int]] = {}
@@ -82,7 +95,7 @@ def _members(file: File, stream: BinaryIO) -> Iterator[tarfile.TarInfo]:
     """Its files, without the folders and what macOS and WebDataset add of their own."""
     head = stream.read(512)
     if head[257:262] != b"ustar" and any(head):
-        raise another_format(file, head, "a tar archive")
+        raise another_format(file.name, head, "a tar archive")
     stream.seek(0)
     try:
         with tarfile.open(fileobj=stream, mode="r:", tarinfo=_Member) as archive:

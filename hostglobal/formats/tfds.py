@@ -9,20 +9,22 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from hostglobal.cache import preparation
 from hostglobal.digest import digest_of
 from hostglobal.errors import BadRecordError, SourceError, summarise
-from hostglobal.examples.containers import Deferred
+from hostglobal.examples.containers import Columns, Deferred, Examples
 from hostglobal.examples.digests import digest_of_examples, sampled_indices
+from hostglobal.examples.reader import Identity, Layout, Reader, Shard
 from hostglobal.extras import require
 from hostglobal.formats import tfrecord
 from hostglobal.formats.arrayrecord import ArrayRecordFile
-from hostglobal.formats.records import TFRecordSource
+from hostglobal.formats.by_record import Record, RecordReader
+from hostglobal.formats.records import TFRecordFormat
 from hostglobal.formats.tfds_features import Decoder
 from hostglobal.grouping import rows_by_value
-from hostglobal.sources.indexed import Record
-from hostglobal.sources.source import BuiltInSource, Extent
-from hostglobal.storage import catalog
-from hostglobal.storage.files import File, MissingError, PathLike, is_url
+from hostglobal.progress import progress_bar
+from hostglobal.settings import is_url
+from hostglobal.storage.files import File, MissingError, PathLike
 from hostglobal.storage.listing import below, shown
 from hostglobal.storage.ranges import read_ranges
 
@@ -31,7 +33,7 @@ Decoded = TypeVar("Decoded")
 Folder = Mapping[str, Callable[[], File]]
 
 
-def tfds(path: PathLike, *, split: str, data_dir: PathLike | None = None) -> BuiltInSource:
+def tfds(path: PathLike, *, split: str, data_dir: PathLike | None = None) -> Reader:
     """A split of a dataset that TFDS has prepared. Nothing is ever downloaded from elsewhere.
 
     Args:
@@ -42,7 +44,7 @@ def tfds(path: PathLike, *, split: str, data_dir: PathLike | None = None) -> Bui
     """
     if data_dir is not None:
         path = os.path.join(data_dir, *os.fspath(path).split(":"))
-    return TfdsSource(*_prepared_version(os.fspath(path)), split)
+    return TfdsReader(*_prepared_version(os.fspath(path)), split)
 
 
 def _prepared_version(path: str) -> tuple[str, Folder]:
@@ -114,7 +116,7 @@ def _shards(name: str, folder: Folder, info: Any, pieces: Sequence[Any]) -> tupl
     return kind, [opened[each] for each in choices[kind]]
 
 
-class TfdsSource(BuiltInSource):
+class TfdsReader(Reader):
     """A split is made of *pieces*, each some consecutive records of a file."""
 
     def __init__(self, name: str, folder: Folder, split: str) -> None:
@@ -126,58 +128,60 @@ class TfdsSource(BuiltInSource):
             raise SourceError(
                 f"{name} has no split {split!r}; it has {sorted(info.splits)}. TFDS says: {error}"
             ) from None
-        self._starts = np.cumsum([0, *(piece.take for piece in self._pieces)])
         self._skips = np.array([piece.skip for piece in self._pieces], np.int64)
-        if not len(self):
+        if not any(piece.take for piece in self._pieces):
             raise SourceError(f"split {split!r} of {name} has no examples.")
-        self._kind, self.files = _shards(name, folder, info, self._pieces)
-        self.extents = [
-            Extent(file.name, [file.stamp, piece.skip, piece.take], piece.skip, piece.take)
-            for file, piece in zip(self.files, self._pieces)
-        ]
+        self._kind, self._files = _shards(name, folder, info, self._pieces)
         self._opened: dict[int, ArrayRecordFile | tfrecord.TFRecordFile] = {}
         self._decode = Decoder(info.features)
         spans = [[_shard_name(piece.filename), piece.skip, piece.take] for piece in self._pieces]
-        self.outline = digest_of([info.full_name, spans])
-        self._remote = None
-        if is_url(name):
-            self._remote = TFRecordSource(self.files, raw=True)
-            self.remote_bytes = self._remote.remote_bytes
-            counts = [summary["count"] for summary in self._remote.summaries]
-            self._firsts = np.cumsum([0, *counts])
-            for piece, count in enumerate(counts):
-                self._check_count(piece, count)
+        self._digest = digest_of([info.full_name, spans])
+        self._remote = RecordReader(TFRecordFormat(self._files, raw=True)) if is_url(name) else None
+        shards = [
+            Shard(piece.take, file.name, [file.stamp, piece.skip, piece.take], piece.skip)
+            for file, piece in zip(self._files, self._pieces)
+        ]
+        remote_bytes = self._remote.layout.remote_bytes if self._remote else 0
+        self.layout = Layout(shards, self._files, remote_bytes=remote_bytes)
+        if self._remote is not None:
+            for piece, shard in enumerate(self._remote.layout.shards):
+                self._check_count(piece, shard.examples)
+        elif self._kind == "tfrecord" and preparation.current() is not None:
+            with progress_bar("indexing", len(shards), "file") as advance:
+                for piece in range(len(shards)):
+                    self._open(piece)
+                    advance(1)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_opened": {}}
 
-    def __len__(self) -> int:
-        return int(self._starts[-1])
-
-    def prepare(self) -> None:
-        if self._remote is None and self._kind == "tfrecord":
-            catalog.progress().begin(len(self._pieces))
-            for piece in range(len(self._pieces)):
-                self._open(piece)
-                catalog.progress().advance()
+    @property
+    def identity(self) -> Identity:
+        return Identity(self._digest, self._content_digest)
 
     def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Deferred:
         if not indices.size:
             raise IndexError("a TFDS source cannot read an empty batch.")
         if self._remote is None:  # so that threads share the reading too
-            return Deferred(lambda some: self._decoded(self._decode, self._records(some)), indices)
-        return Deferred(lambda some: self._decoded(self._decode, some), self._records(indices))
+            return Deferred(self._read, indices)
+        return Deferred(self._decode_all, self._records(indices))
 
-    def sample(self) -> str:
+    def _read(self, indices: np.ndarray) -> Examples | Columns:
+        return self._decode_all(self._records(indices))
+
+    def _decode_all(self, records: list[Record]) -> Examples | Columns:
+        return self._decoded(self._decode, records)
+
+    def _content_digest(self) -> str:
         records = self._records(sampled_indices(len(self)))
         return digest_of_examples(self._decoded(self._decode.stored_values, records))
 
     def _records(self, indices: np.ndarray) -> list[Record]:
-        pieces = self._starts.searchsorted(indices, side="right") - 1
-        numbers = indices - self._starts[pieces] + self._skips[pieces]
+        pieces, numbers = self.layout.locate(indices)
+        numbers += self._skips[pieces]
         if self._remote is not None:
-            framed = self._remote.records(self._firsts[pieces] + numbers)
-            return [r._replace(data=self._remote.decode(r)) for r in framed]
+            framed = self._remote.records(self._remote.layout.starts[pieces] + numbers)
+            return [r._replace(data=self._remote.format.decode(r)) for r in framed]
         records: list[Any] = [None] * len(indices)
         for piece, rows in rows_by_value(pieces):
             wanted = numbers[rows].tolist()
@@ -196,7 +200,7 @@ class TfdsSource(BuiltInSource):
                     decode([record.data])
                 except Exception as cause:
                     raise BadRecordError(
-                        f"record {record.number} of {self.files[record.file].name} cannot be "
+                        f"record {record.number} of {self._files[record.file].name} cannot be "
                         f"decoded ({summarise(cause)}). Prepare the dataset again."
                     ) from cause
             raise SourceError(f"{self._name} cannot be decoded: {summarise(error)}") from error
@@ -204,7 +208,7 @@ class TfdsSource(BuiltInSource):
     def _open(self, piece: int) -> ArrayRecordFile | tfrecord.TFRecordFile:
         """Opens a file when it is first read, so that a start does not wait for all of them."""
         if piece not in self._opened:
-            file, expected = self.files[piece], self._pieces[piece].examples_in_shard
+            file, expected = self._files[piece], self._pieces[piece].examples_in_shard
             is_tfrecord = self._kind == "tfrecord"
             opened = tfrecord.TFRecordFile(file, expected) if is_tfrecord else ArrayRecordFile(file)
             self._check_count(piece, len(opened))
@@ -214,7 +218,7 @@ class TfdsSource(BuiltInSource):
     def _check_count(self, piece: int, count: int) -> None:
         if count != (expected := self._pieces[piece].examples_in_shard):
             raise SourceError(
-                f"{self.files[piece].name} has {count} records, but {_METADATA} says {expected}. "
+                f"{self._files[piece].name} has {count} records, but {_METADATA} says {expected}. "
                 "Copy or prepare it again."
             )
 

@@ -16,12 +16,13 @@ from typing import BinaryIO
 
 import numpy as np
 
+from hostglobal.cache import preparation
+from hostglobal.cache.builder import keep_file
+from hostglobal.cache.store import Store
 from hostglobal.errors import SourceError
 from hostglobal.extras import require
-from hostglobal.formats.magic import another_format, mask, recognise
-from hostglobal.sources.indexed import MOST_RECORD_BYTES, too_large
-from hostglobal.storage import catalog
-from hostglobal.storage.cache import Cache
+from hostglobal.formats.by_record import MOST_RECORD_BYTES, too_large
+from hostglobal.formats.recognise import another_format, mask, recognise
 from hostglobal.storage.files import File
 
 INDEX_VERSION = 1
@@ -41,7 +42,7 @@ def spans(file: File, stream: BinaryIO) -> Iterator[tuple[int, int]]:
     """Where each record starts, and its size with its framing."""
     head = stream.read(2048)
     if recognise(head, text_too=True) not in (None, "a TFRecord file"):
-        raise another_format(file, head, "TFRecord")
+        raise another_format(file.name, head, "TFRecord")
     stream.seek(0)
     start = number = 0
     while header := stream.read(_RECORD_HEADER.size):
@@ -82,18 +83,27 @@ class TFRecordFile:
 
     def __init__(self, file: File, expected: int | None = None) -> None:
         self.file = file
-        self._cache = Cache()
+        self._store = Store()
         # No folder is in the name, so that another mount of the file finds the same index.
         ends = file.read([0, max(0, file.size - _SAMPLED_BYTES)], [_SAMPLED_BYTES] * 2)
         key = os.fsencode(f"{os.path.basename(file.name)}/{file.size}/") + b"".join(ends)
         self._index = _index_name(key + f"/{file.stamp.version}".encode())
-        offsets = self._read_index(self._index)
-        if offsets is None and self._is_younger(unstamped := _index_name(key)):
-            offsets = self._read_index(unstamped)  # as the first release named it
         self._is_from_cache = True
-        if offsets is None or offsets[-1] != file.size or expected not in (None, len(offsets) - 1):
-            offsets = self._build_index()
-        self._offsets = offsets
+
+        def cached(name: str) -> np.ndarray | None:
+            found = self._read_index(name)
+            if found is None or found[-1] != file.size or expected not in (None, len(found) - 1):
+                return None
+            return found
+
+        offsets = cached(self._index)
+        if offsets is None and self._is_younger(unstamped := _index_name(key)):
+            offsets = cached(unstamped)  # as the first release named it
+        if offsets is None:
+            with self._store.locked(self._index):  # another thread may be building it
+                offsets = cached(self._index)
+                offsets = self._build_index() if offsets is None else offsets
+        self._offsets: np.ndarray = offsets
 
     def __len__(self) -> int:
         return len(self._offsets) - 1
@@ -114,13 +124,13 @@ class TFRecordFile:
         return [unframed(self.file, *each) for each in zip(self.file.read(starts, sizes), numbers)]
 
     def _build_index(self) -> np.ndarray:
+        problem = f"{self._store.place(self._index)} is missing or damaged."
+        preparation.refuse_if_checking(preparation.current(), problem)
         offsets = self._scan()
         body = offsets.astype("<u8").tobytes()
         header = _INDEX_HEADER.pack(_INDEX_MAGIC, INDEX_VERSION, zlib.crc32(body))
-        self._cache.write(self._index, header + body)
+        keep_file(self._store, self._index, header + body)
         self._is_from_cache = False
-        catalog.progress().built["tfrecord"] += 1
-        catalog.progress().is_kept &= not self._cache.unkept
         return offsets
 
     def _scan(self) -> np.ndarray:
@@ -132,14 +142,14 @@ class TFRecordFile:
     def _is_younger(self, index: str) -> bool:
         """Whether an index came after the file's last change, by a time that no copy preserves."""
         try:
-            made = os.stat(f"{self._cache.root}/{index}").st_ctime_ns
+            made = os.stat(f"{self._store.root}/{index}").st_ctime_ns
             return made >= os.stat(self.file.name).st_ctime_ns
         except OSError:
             return False
 
     def _read_index(self, name: str) -> np.ndarray | None:
         """Its offsets, or None if it is missing, damaged or of another version."""
-        content, _ = self._cache.start_of(name) or (b"", 0)
+        content, _ = self._store.read(name) or (b"", 0)
         body = content[_INDEX_HEADER.size :]
         if not body or content[: -len(body)] != _INDEX_HEADER.pack(
             _INDEX_MAGIC, INDEX_VERSION, zlib.crc32(body)

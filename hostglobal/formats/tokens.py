@@ -7,33 +7,35 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from hostglobal import arguments
+from hostglobal.arguments import Count, Positive
 from hostglobal.arrays import buffers
+from hostglobal.cache.builder import build, keys_of
+from hostglobal.cache.entries import Kind, Recipe
 from hostglobal.digest import digest_of, digest_of_arrays
 from hostglobal.errors import ConfigError, SourceError
 from hostglobal.examples.containers import Columns
 from hostglobal.examples.digests import sampled_indices
-from hostglobal.formats.magic import recognise
+from hostglobal.examples.reader import Identity, Layout, Reader, shards_of
 from hostglobal.formats.npy import NPY_MAGIC, Npy
-from hostglobal.sources.source import BuiltInSource, extents_of
-from hostglobal.storage.catalog import catalog_of
+from hostglobal.formats.recognise import recognise
 from hostglobal.storage.files import File, Paths
 from hostglobal.storage.listing import find
 from hostglobal.storage.ranges import read_rows
 
 _INT32 = np.dtype(np.int32)
-_OUTLINED_TOKENS = 64
+_DIGESTED_TOKENS = 64
 _MOST_TOKENS = 1 << 31
 
 
 def tokens(
     paths: Paths,
     *,
-    seq_len: int,
+    seq_len: Positive,
     dtype: DTypeLike | None = None,
-    eod_id: int | None = None,
-    bos_id: int | None = None,
-    vocab_size: int | None = None,
-) -> BuiltInSource:
+    eod_id: Count | None = None,
+    bos_id: Count | None = None,
+    vocab_size: Positive | None = None,
+) -> Reader:
     """A source of `inputs` and next-token `targets`, each `int32[seq_len]`.
 
     Args:
@@ -52,12 +54,12 @@ def tokens(
         vocab_size = arguments.whole_number("vocab_size", vocab_size, least=1)
     wanted, files = None if dtype is None else token_dtype(dtype), find(paths)
     if any(file.is_remote for file in files):
-        settings = None if wanted is None else wanted.str
-        found = catalog_of("tokens", settings, files, lambda n: (_inspect(files[n], wanted), b""))
-        summaries = found.summaries
+        keys = keys_of(files, None if wanted is None else wanted.str)
+        recipe = Recipe(Kind("tokens"), keys, lambda n, _: (_inspect(files[n], wanted), b""))
+        summaries = build(recipe._replace(is_network_bound=True)).summaries
     else:
         summaries = [_inspect(file, wanted) for file in files]
-    return TokenSource(files, summaries, seq_len, marks, vocab_size)
+    return TokenReader(files, summaries, seq_len, marks, vocab_size)
 
 
 def token_dtype(dtype: Any) -> np.dtype:
@@ -70,7 +72,7 @@ def token_dtype(dtype: Any) -> np.dtype:
     raise ConfigError(f'dtype must be an integer type such as "uint16", but is {dtype!r}.')
 
 
-class TokenSource(BuiltInSource):
+class TokenReader(Reader):
     def __init__(
         self,
         files: Sequence[File],
@@ -79,7 +81,6 @@ class TokenSource(BuiltInSource):
         marks: Mapping[str, int],
         vocab_size: int | None,
     ) -> None:
-        self.files = files
         self._seq_len = seq_len
         self._marks = marks
         self._bound = min(vocab_size or _MOST_TOKENS, _MOST_TOKENS)
@@ -89,15 +90,21 @@ class TokenSource(BuiltInSource):
         self._dtypes = [np.dtype(name) for name in dict.fromkeys(dtypes)]
         self._kinds = np.array([self._dtypes.index(np.dtype(name)) for name in dtypes])
         self._offsets = np.array([each["offset"] for each in summaries])
-        self._starts = np.cumsum([0, *((each["length"] - 1) // seq_len for each in summaries)])
-        self.extents = [
-            each._replace(key=[each.key, seq_len, dtype, dict(marks)])
-            for each, dtype in zip(extents_of(files, np.diff(self._starts).tolist()), dtypes)
-        ]
-        self.remote_bytes = sum(file.size for file in files if file.is_remote)
+        shards = shards_of(files, [(each["length"] - 1) // seq_len for each in summaries])
+        shards = [x._replace(key=[x.key, seq_len, y, dict(marks)]) for x, y in zip(shards, dtypes)]
+        self.layout = Layout(
+            shards,
+            files,
+            remote_bytes=sum(file.size for file in files if file.is_remote),
+            token_count=seq_len * sum(shard.examples for shard in shards),
+        )
         openings = [[each["length"], each["opening"]] for each in summaries]
         bos = [marks["bos_id"]] if "bos_id" in marks else []
-        self.outline = digest_of([seq_len, marks.get("eod_id"), openings, *bos])
+        self._digest = digest_of([seq_len, marks.get("eod_id"), openings, *bos])
+
+    @property
+    def identity(self) -> Identity:
+        return Identity(self._digest, self._content_digest)
 
     def _check_fits(self, file: File, summary: Mapping[str, Any], vocab_size: int | None) -> None:
         dtype = np.dtype(summary["dtype"])
@@ -123,9 +130,6 @@ class TokenSource(BuiltInSource):
             f"{file.name} holds {value}, which is no token id{bound}. Is its dtype {dtype}?"
         )
 
-    def __len__(self) -> int:
-        return int(self._starts[-1])
-
     def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Columns:
         shape = (len(indices), self._seq_len)
         inputs, targets = buffers.empty(shape, _INT32), buffers.empty(shape, _INT32)
@@ -137,7 +141,7 @@ class TokenSource(BuiltInSource):
             batch |= _segments(inputs, **self._marks)
         return Columns(batch, len(indices))
 
-    def sample(self) -> str:
+    def _content_digest(self) -> str:
         indices = sampled_indices(len(self))
         sampled = np.empty((len(indices), self._seq_len + 1), np.int64)
         for rows, _, windows in self._windows(indices):
@@ -146,12 +150,12 @@ class TokenSource(BuiltInSource):
 
     def _windows(self, indices: np.ndarray) -> Iterator[tuple[Any, np.ndarray, np.ndarray]]:
         """For each dtype: its rows, their files, and their tokens with the one that follows."""
-        all_numbers = self._starts.searchsorted(indices, side="right") - 1
+        all_numbers, windows = self.layout.locate(indices)
         for kind, dtype in enumerate(self._dtypes):
             rows = self._kinds[all_numbers] == kind if len(self._dtypes) > 1 else slice(None)
             numbers, stride = all_numbers[rows], self._seq_len * dtype.itemsize
-            starts = self._offsets[numbers] + (indices[rows] - self._starts[numbers]) * stride
-            found = read_rows(self.files, numbers, starts, stride + dtype.itemsize)
+            starts = self._offsets[numbers] + windows[rows] * stride
+            found = read_rows(self.layout.files, numbers, starts, stride + dtype.itemsize)
             yield rows, numbers, found.view(dtype)
 
     def _check_range(self, windows: np.ndarray, numbers: np.ndarray) -> None:
@@ -159,7 +163,7 @@ class TokenSource(BuiltInSource):
         if windows.size and (limits.min < 0 or limits.max >= self._bound):
             for value in (int(windows.min()), int(windows.max())):
                 if not 0 <= value < self._bound:
-                    file = self.files[numbers[(windows == value).any(1).argmax()]]
+                    file = self.layout.files[numbers[(windows == value).any(1).argmax()]]
                     raise self._no_token(file, value, windows.dtype)
 
 
@@ -205,7 +209,7 @@ def _inspect(file: File, dtype: np.dtype | None) -> dict[str, Any]:
             f"{path} has {file.size} bytes, which is no whole number of {dtype} tokens. It is cut "
             "short, or its dtype is another."
         )
-    size = min(length, _OUTLINED_TOKENS) * dtype.itemsize
+    size = min(length, _DIGESTED_TOKENS) * dtype.itemsize
     first = head[offset:][:size] if offset + size <= len(head) else file.read([offset], [size])[0]
     opening = np.frombuffer(first, dtype).astype(np.int64)
     return {

@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 from hostglobal import arguments
 from hostglobal.agreement.channel import Channel
 from hostglobal.arrays.lifter import lifter_for
+from hostglobal.cache import blocks
 from hostglobal.errors import ConfigError, StateError
 from hostglobal.loading.feed import LoaderFeed
 from hostglobal.loading.parallel.reader import ParallelReader
@@ -88,6 +89,7 @@ class Loader(Stream[LoaderFeed]):
             self._spec = spec = StreamSpec(source, steps, shuffle, seed, epochs, remainder)
             feed = _feed_of(spec, transform, threads, workers, rows, options, padder)
             super().__init__(feed, feed.start, rows, options, channel, padder)
+            self._wasted_loads = blocks.memory.wasted_loads  # by the process, before this loader
             self._recorder.parallelism = workers or threads
 
     def close(self) -> None:
@@ -124,7 +126,12 @@ class Loader(Stream[LoaderFeed]):
     @property
     def stats(self) -> Stats:
         """As an iterator's, with each part's examples and epochs since the start of the stream."""
-        return dataclasses.replace(super().stats, parts=self._spec.parts_at(self._place.cursor))
+        stats = super().stats
+        advice = stats.advice
+        if advice is not None and blocks.memory.wasted_loads > self._wasted_loads:
+            advice = f"the loop waits for input, and {blocks.refetching_advice()}"
+        parts = self._spec.parts_at(self._place.cursor)
+        return dataclasses.replace(stats, parts=parts, advice=advice)
 
     def __len__(self) -> int:
         """The number of steps in the whole stream, at this batch size."""

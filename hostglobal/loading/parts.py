@@ -6,16 +6,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hostglobal import settings
+from hostglobal.cache.blocks import KEPT_SHARE
 from hostglobal.errors import ConfigError, SourceError, size_of
+from hostglobal.examples.reader import Layout, Reader
 from hostglobal.loading.mix import parts_of
+from hostglobal.loading.read_ahead import EarlyRequests, RequestsByBlock
 from hostglobal.order.blocks import Blocks
 from hostglobal.order.mix import Stages
 from hostglobal.order.positions import BlockOrder, Order
 from hostglobal.order.shuffle import LONGEST, derive_key
-from hostglobal.sources.adapters import as_source
-from hostglobal.sources.ahead import Ahead, InBlocks
-from hostglobal.sources.source import Source
-from hostglobal.storage import blocks
+from hostglobal.sources.adapters import as_reader
 
 Shuffle = bool | Blocks
 _MOST_BLOCKS = 1 << 26
@@ -23,7 +24,7 @@ _MOST_BLOCKS = 1 << 26
 
 class Part(NamedTuple):
     name: str | None  # None outside a mix
-    source: Source
+    reader: Reader
     block_rows: np.ndarray | None = None  # under `Blocks`
 
 
@@ -34,36 +35,40 @@ def label(name: str | None) -> str:
 def open_parts(given: Any, *, shuffle: Shuffle, repeats: bool) -> list[Part]:
     parts = []
     for name, each in parts_of(given):
-        source = as_source(each, label(name), repeats=repeats)
-        if source.endless and shuffle:
+        reader = as_reader(each, label(name), repeats=repeats)
+        if reader.layout.endless and shuffle:
             raise SourceError(
                 f"{label(name)} is an infinite Grain dataset, which cannot be shuffled. Leave out "
                 "its .repeat() and pass epochs=None, or pass shuffle=False."
             )
-        if not source.endless and not 0 < len(source) <= LONGEST:
+        if not reader.layout.endless and not 0 < len(reader) <= LONGEST:
             raise SourceError(
-                f"{label(name)} has {len(source)} examples; it needs from 1 to 2**60."
+                f"{label(name)} has {len(reader)} examples; it needs from 1 to 2**60."
             )
-        rows = _block_rows(source, label(name), shuffle) if isinstance(shuffle, Blocks) else None
-        if source.remote_bytes and source.blocks is None:
-            source = Ahead(source) if rows is None else InBlocks(source, rows)
-        parts.append(Part(name, source, rows))
+        rows = _block_rows(reader, label(name), shuffle) if isinstance(shuffle, Blocks) else None
+        if reader.layout.remote_bytes and reader.layout.blocks is None:
+            reader = (
+                EarlyRequests(reader)
+                if rows is None
+                else RequestsByBlock(reader, rows, label(name))
+            )
+        parts.append(Part(name, reader, rows))
     return parts
 
 
-def _block_rows(source: Source, name: str, shuffle: Blocks) -> np.ndarray:
-    if source.refuses_blocks:
-        raise ConfigError(f"{name} cannot take Blocks: {source.refuses_blocks}. Pass shuffle=True.")
-    if (rows := source.block_rows()) is not None:
+def _block_rows(reader: Reader, name: str, shuffle: Blocks) -> np.ndarray:
+    if reason := reader.layout.refuses_blocks:
+        raise ConfigError(f"{name} cannot take Blocks: {reason}. Pass shuffle=True.")
+    if (rows := reader.layout.block_rows) is not None:
         return rows
     if shuffle.size is None:
         raise ConfigError(
             f"{name} has no blocks of its own. Say how many examples make one, as in "
             f"hg.Blocks({shuffle.lanes}, size=1000), or pass shuffle=True."
         )
-    if len(source) > _MOST_BLOCKS * shuffle.size:
+    if len(reader) > _MOST_BLOCKS * shuffle.size:
         raise ConfigError(f"{name} would have more than 2**26 blocks. Raise their size.")
-    return np.diff([*range(0, len(source), shuffle.size), len(source)])
+    return np.diff([*range(0, len(reader), shuffle.size), len(reader)])
 
 
 def check_memory(parts: Sequence[Part], stages: Stages, shuffle: Shuffle, share: float) -> None:
@@ -71,19 +76,19 @@ def check_memory(parts: Sequence[Part], stages: Stages, shuffle: Shuffle, share:
 
     What memory is left is shared among the parts, to read ahead with.
     """
-    readers = [part.source.blocks for part in parts if part.source.blocks is not None]
-    if not readers:
+    caches = {id(x): x for part in parts if (x := part.reader.layout.blocks) is not None}.values()
+    if not caches:
         return
     # One block more than it has lanes, as each in turn goes on to its next.
     at_once = math.ceil(shuffle.lanes * share) + 1 if isinstance(shuffle, Blocks) else 2
 
-    def need(source: Source) -> int:
-        first = 0 if shuffle is True else -at_once * source.block_spread
-        return 0 if source.blocks is None else int(np.sort(source.blocks.sizes)[first:].sum())
+    def need(layout: Layout) -> int:
+        first = 0 if shuffle is True else -at_once * layout.block_spread
+        return 0 if layout.blocks is None else int(np.sort(layout.blocks.sizes)[first:].sum())
 
-    needs = [need(part.source) for part in parts]
+    needs = [need(part.reader.layout) for part in parts]
     needed = max(sum(needs[part] for part in active) for active in stages.active)
-    kept = int(blocks.memory() * blocks.KEPT_SHARE)
+    kept = int(settings.memory() * KEPT_SHARE)
     if needed > kept:
         other = "write smaller blocks"
         if shuffle is True:
@@ -91,18 +96,18 @@ def check_memory(parts: Sequence[Part], stages: Stages, shuffle: Shuffle, share:
         elif shuffle:
             other = "for a new run, use fewer lanes or smaller blocks"
         raise ConfigError(
-            f"with shuffle={shuffle}, this host needs {size_of(needed / blocks.KEPT_SHARE)} for "
-            f"decoded blocks, or would fetch each again and again, but HOSTGLOBAL_MEMORY is "
-            f"{size_of(blocks.memory())}. Raise it; or {other}."
+            f"with shuffle={shuffle}, this host needs {size_of(needed / KEPT_SHARE)} for "
+            f"decoded blocks, or would fetch each again and again, but "
+            f"{settings.name_of('memory')} is {size_of(settings.memory())}. Raise it; or {other}."
         )
-    for reader in readers:
-        reader.spare = (kept if shuffle is True else min(kept - needed, kept // 2)) // len(readers)
+    for cache in caches:
+        cache.spare = (kept if shuffle is True else min(kept - needed, kept // 2)) // len(caches)
 
 
 def epoch_length(parts: Sequence[Part]) -> int | None:
     """None for a stream that has no epochs."""
     first = parts[0]
-    return len(first.source) if first.name is None and not first.source.endless else None
+    return len(first.reader) if first.name is None and not first.reader.layout.endless else None
 
 
 def order_of(parts: Sequence[Part], stages: Stages, *, shuffle: Shuffle, seed: int) -> Order:
@@ -110,4 +115,4 @@ def order_of(parts: Sequence[Part], stages: Stages, *, shuffle: Shuffle, seed: i
     if isinstance(shuffle, Blocks):
         rows = [part.block_rows for part in parts if part.block_rows is not None]
         return BlockOrder(rows, keys, shuffle.lanes, stages)
-    return Order([len(part.source) for part in parts], keys if shuffle else None, stages)
+    return Order([len(part.reader) for part in parts], keys if shuffle else None, stages)

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from hostglobal.errors import BadRecordError, HostGlobalError
-from hostglobal.examples.containers import Columns, Deferred, Examples, one_by_one, own
+from hostglobal.examples.containers import Columns, Deferred, Examples, one_by_one
+from hostglobal.examples.copying import own
 from hostglobal.examples.stacking import keep_stacked
 from hostglobal.order.shuffle import example_rngs
 

@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hostglobal.cache import blocks
 from hostglobal.errors import summarise
 from hostglobal.examples.collate import collate
 from hostglobal.examples.containers import Columns, Deferred
 from hostglobal.grouping import rows_by_value
 from hostglobal.loading.parts import Part, label
 from hostglobal.loading.prepare import Failure, Prepared, Preparer, is_examples_fault
+from hostglobal.loading.read_ahead import RANGE_STEPS_AHEAD
 from hostglobal.order.positions import Located
 from hostglobal.plan.rules import Rule
 from hostglobal.sources.adapters import filtered
@@ -54,7 +56,12 @@ class BatchReader:
         self._rule = rule
         self._x64 = x64
         self._ragged = ragged
-        self.steps_ahead = min(filter(None, (p.source.steps_ahead for p in parts)), default=0)
+        layouts = [part.reader.layout for part in parts]
+        self.steps_ahead = 0  # how long before a step its readers want to be told of it
+        if any(each.remote_bytes and each.blocks is None for each in layouts):
+            self.steps_ahead = RANGE_STEPS_AHEAD
+        elif any(each.blocks is not None for each in layouts):
+            self.steps_ahead = blocks.STEPS_AHEAD
 
     def __call__(self, where: Located, *, is_strict: bool = False) -> Read:
         start, fetched = time.perf_counter(), self.fetch(where)
@@ -65,7 +72,7 @@ class BatchReader:
     def expect(self, where: Located) -> None:
         """Tells the sources what a later call will ask for."""
         for part, rows in rows_by_value(where.parts):
-            self.parts[part].source.expect(where.indices[rows], where.epochs[rows])
+            self.parts[part].reader.expect(where.indices[rows], where.epochs[rows])
 
     def check_alike(self, group: Sequence[int], step: Located) -> None:
         """Stacks an example of each of these parts, so that a rare one ends no run hours in."""
@@ -79,10 +86,10 @@ class BatchReader:
 
     def fetch(self, where: Located) -> list[Fetched]:
         if len(self.parts) == 1:
-            given = self.parts[0].source.fetch(where.indices, where.epochs)
+            given = self.parts[0].reader.fetch(where.indices, where.epochs)
             return [Fetched(0, np.arange(len(where.indices)), given)]
         return [
-            Fetched(n, rows, self.parts[n].source.fetch(where.indices[rows], where.epochs[rows]))
+            Fetched(n, rows, self.parts[n].reader.fetch(where.indices[rows], where.epochs[rows]))
             for n, rows in rows_by_value(where.parts)
         ]
 
@@ -130,6 +137,6 @@ class BatchReader:
         """What errors call an example: its index, its part, and its file and record."""
         part, index = self.parts[where.parts[row]], where.indices[row : row + 1]
         text = f"{index[0]}" + ("" if part.name is None else f" of {label(part.name)}")
-        first, *others = part.source.origins(index)[0]
+        first, *others = part.reader.origins(index)[0]
         more = f" and {len(others)} more" * bool(others)
         return text + f", record {first['record']}{more} of {first['file']}" * bool(first["file"])

@@ -114,13 +114,13 @@ class StreamSpec:
             for position, part, epoch, index in zip(*(each.tolist() for each in where))
         ]
         for part, own in rows_by_value(where.parts):
-            for row, records in zip(own, self.parts[part].source.origins(where.indices[own])):
+            for row, records in zip(own, self.parts[part].reader.origins(where.indices[own])):
                 rows[row]["records"] = records
         return rows
 
     def parts_at(self, position: int) -> dict[str | None, dict[str, float]]:
         return {
-            part.name: {"examples": count, "epochs": count / len(part.source)}
+            part.name: {"examples": count, "epochs": count / len(part.reader)}
             for part, count in zip(self.parts, self.stages.counts(position).tolist())
         }
 

@@ -3,7 +3,8 @@
 In version 2 the fingerprint has `seed`, `shuffle`, and
 - `stages`: each with its `start` and its parts' positive `weights`, as exact fractions of the
   largest, or null for a bare source. The first is always there, and a later one once it has begun.
-- `parts`: those of these stages, each with `name`, `length`, `outline` and `sample`. Under
+- `parts`: those of these stages, each with `name`, `length`, `outline` (its metadata digest),
+  `sample` (its content digest), and for a wrapper of one of our sources, `selection`. Under
   `Blocks`, `shuffle` is `{"lanes": ...}`, and each part has a digest of its `blocks`' sizes.
 
 In version 1 it has `seed`, `shuffle`, `length` and `source`, a digest of the outlines and weights.
@@ -20,7 +21,7 @@ from typing import Any
 
 from hostglobal.digest import digest_of, digest_of_arrays
 from hostglobal.errors import StateError, printable
-from hostglobal.loading.parts import label
+from hostglobal.loading.parts import Part, label
 from hostglobal.loading.spec import StreamSpec
 from hostglobal.streaming.feed import check_state, count_in
 
@@ -51,16 +52,7 @@ class StreamIdentity:
                 (start, {name: str(weight) for name, weight in weights.items()})
                 for start, weights in spec.weights.items()
             ]
-        self._described: list[dict[str, Any]] = [
-            {
-                "name": part.name,
-                "length": None if part.source.endless else len(part.source),
-                "outline": part.source.outline,
-                "sample": part.source.sample() if compares_contents else None,
-            }
-            | ({} if part.block_rows is None else {"blocks": digest_of_arrays([part.block_rows])})
-            for part in parts
-        ]
+        self._described = [_describe(part, compares_contents) for part in parts]
         unknown = (x for x in self._described if x["outline"] is None and x["sample"] is None)
         self._unknown = [label(x["name"]) for x in unknown] if compares_contents else []
 
@@ -87,6 +79,7 @@ class StreamIdentity:
             "length": "length",
             "outline": "fingerprint",
             "sample": "sampled examples",
+            "selection": "sampled examples, as its wrapper picks them",
             "blocks": "blocks' sizes",
         }
         for key, words in keys.items():
@@ -169,10 +162,12 @@ class StreamIdentity:
                 _changes(then, now, {k: f"the {_of(part.name, w)}" for k, w in words.items()})
             )
             yield from changes
+            if not changes and len({then.get("selection"), now.get("selection")} - {None}) > 1:
+                yield f"the {_of(part.name, 'sampled examples')} are others, as its wrapper picks"
             samples = then["sample"], now["sample"]
             if changes or None in samples or samples[0] == samples[1]:
                 continue
-            if part.source.sample() == now["sample"]:
+            if part.reader.identity.content_digest() == now["sample"]:
                 yield f"the {_of(part.name, 'sampled examples')} are others, or in another order"
             else:
                 logger.warning(
@@ -187,8 +182,8 @@ class StreamIdentity:
         for start, _ in later[:1]:
             yield f"the stream had one stage, and now has another from position {start}"
         parts = [part for part in self._parts if weights is None or part.name in weights]
-        lengths = [len(part.source) for part in parts]
-        outlines = [part.source.outline for part in parts]
+        lengths = [len(part.reader) for part in parts]
+        outlines = [part.reader.identity.metadata_digest for part in parts]
         if weights is None:
             now = {
                 "length": None if lengths[0] == sys.maxsize else lengths[0],
@@ -203,6 +198,21 @@ class StreamIdentity:
                 now = {"length": None, "source": "that of a mix which it could not save"}
         words = {"length": "the source's length", "source": "the source's fingerprint"}
         yield from _changes(saved, now, words)
+
+
+def _describe(part: Part, compares_contents: bool) -> dict[str, Any]:
+    identity = part.reader.identity
+    found = {
+        "name": part.name,
+        "length": None if part.reader.layout.endless else len(part.reader),
+        "outline": identity.metadata_digest,
+        "sample": identity.content_digest() if compares_contents else None,
+    }
+    if part.block_rows is not None:
+        found["blocks"] = digest_of_arrays([part.block_rows])
+    if compares_contents and (selection := identity.selection_digest()) is not None:
+        found["selection"] = selection
+    return found
 
 
 def _whole_numbers(weights: Mapping[str, str]) -> list[int]:

@@ -1,25 +1,27 @@
 """Sources that open files, for `hg.Loader`. A path may be local, or a URL."""
 
-from hostglobal.formats.images import images
-from hostglobal.formats.jsonl import jsonl
-from hostglobal.formats.megatron import documents
-from hostglobal.formats.npy import arrays
-from hostglobal.formats.parquet import parquet
-from hostglobal.formats.records import records
-from hostglobal.formats.tars import tars
-from hostglobal.formats.tfds import tfds
-from hostglobal.formats.tokens import tokens
-from hostglobal.text.tokenized import tokenized
+from hostglobal.formats.images import images as _images
+from hostglobal.formats.jsonl import jsonl as _jsonl
+from hostglobal.formats.megatron import documents as _documents
+from hostglobal.formats.npy import arrays as _arrays
+from hostglobal.formats.parquet import parquet as _parquet
+from hostglobal.formats.records import records as _records
+from hostglobal.formats.tars import tars as _tars
+from hostglobal.formats.tfds import tfds as _tfds
+from hostglobal.formats.tokens import tokens as _tokens
+from hostglobal.sources.of_text import tokenized
+from hostglobal.sources.registry import FORMATS, register
+from hostglobal.sources.source import ImageSource
 
-__all__ = [
-    "arrays",
-    "documents",
-    "images",
-    "jsonl",
-    "parquet",
-    "records",
-    "tars",
-    "tfds",
-    "tokenized",
-    "tokens",
-]
+arrays = register(_arrays)
+tokens = register(_tokens)
+tfds = register(_tfds)
+parquet = register(_parquet)
+jsonl = register(_jsonl)
+records = register(_records)
+tars = register(_tars)
+images = register(_images, ImageSource)
+documents = register(_documents)
+
+__all__ = ["tokenized"]
+__all__ += FORMATS

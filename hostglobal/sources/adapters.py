@@ -1,4 +1,4 @@
-"""The door: whatever a loader is given becomes a `Source` here, and nowhere else is asked what."""
+"""Whatever a loader is given becomes a `Reader` here. No other module asks for its class."""
 
 import os
 import sys
@@ -11,29 +11,33 @@ import numpy as np
 from hostglobal.arrays import buffers
 from hostglobal.digest import digest_of
 from hostglobal.errors import SourceError
-from hostglobal.examples.containers import Columns, Deferred, Examples, keep, own
+from hostglobal.examples.containers import Columns, Deferred, Examples
+from hostglobal.examples.copying import keep, own
 from hostglobal.examples.digests import Fingerprint, digest_of_examples, sampled_indices
+from hostglobal.examples.reader import Identity, Layout, Reader, Shard, examples_at
 from hostglobal.extras import is_a
+from hostglobal.formats.arrow import TableReader
+from hostglobal.formats.in_memory import ArrayReader
 from hostglobal.plan import trees
-from hostglobal.sources.arrow import TableSource
-from hostglobal.sources.memory import ArraySource
-from hostglobal.sources.source import Source
+from hostglobal.sources import wrappers
+from hostglobal.sources.source import Source, reader_of
 
 _MOST_COLUMNS = 8
+_READING = ("__len__", "__getitem__", "read_batch")
 
 
-def as_source(given: Any, label: str, *, repeats: bool) -> Source:
+def as_reader(given: Any, label: str, *, repeats: bool) -> Reader:
     """`label` names it in errors. `repeats` is whether it will be read for more than an epoch."""
-    if isinstance(given, Source):
-        return given
+    if all(getattr(type(given), name, None) is getattr(Source, name) for name in _READING):
+        return reader_of(given)
     _check_is_one_source(given, label)
     if is_a(given, "pyarrow", "Table") or is_a(given, "pyarrow", "RecordBatch"):
-        return TableSource(given)
+        return TableReader(given)
     if is_a(given, "pandas", "DataFrame"):
-        return ArraySource({name: _pandas_column(given[name]) for name in given.columns})
+        return ArrayReader({name: _pandas_column(given[name]) for name in given.columns})
     columns = type(given) is tuple and all(isinstance(x, np.ndarray) for x in given)
     if columns or isinstance(given, Mapping | np.ndarray):
-        return ArraySource(given)
+        return ArrayReader(given)
     if isinstance(given, tuple) and _look_like_columns(given):
         raise SourceError(
             f"{label} is a tuple of {len(given)} things of length {len(given[0])}, which could be "
@@ -47,7 +51,7 @@ def as_source(given: Any, label: str, *, repeats: bool) -> Source:
         )
     if is_a(given, "grain", "MapDataset"):
         return _Grain(given, label, repeats)
-    if hasattr(given, "read_batch"):
+    if _stands_for_getitem(given, "read_batch"):
         return _ReadsBatches(given, label)
     if is_a(given, "datasets", "Dataset"):
         return _Indexable(given, label, stored=given.with_format(None))  # no random transform
@@ -55,13 +59,28 @@ def as_source(given: Any, label: str, *, repeats: bool) -> Source:
     return _Indexable(given, label, stored=given if stores else None)
 
 
-def as_finite_source(given: Any, label: str) -> Source:
+def _stands_for_getitem(given: Any, method: str) -> bool:
+    """Whether a method that reads many examples is known to give what `__getitem__` does.
+
+    One that comes through `__getattr__`, or from a base whose `__getitem__` is overridden, belongs
+    to the source that a subset wraps.
+    """
+    if method in trees.attributes(given):
+        return True
+    for owner in map(vars, type(given).__mro__):
+        if method in owner or "__getitem__" in owner:
+            return owner.get(method) is not None
+    return False
+
+
+def as_finite_reader(given: Any, label: str) -> Reader:
     """For what is read from start to end, once."""
-    source = as_source(given, label, repeats=False)
-    if source.endless or not len(source):
-        found = "is infinite. Leave out its .repeat()" if source.endless else "has no examples"
-        raise SourceError(f"{label} {found}.")
-    return source
+    reader = as_reader(given, label, repeats=False)
+    if reader.layout.endless:
+        raise SourceError(f"{label} is infinite. Leave out its .repeat().")
+    if not len(reader):
+        raise SourceError(f"{label} has no examples.")
+    return reader
 
 
 def _look_like_columns(items: tuple[Any, ...]) -> bool:
@@ -94,7 +113,7 @@ def _check_is_one_source(given: Any, label: str) -> None:
             raise SourceError(f"{label} is a collection of sources. Combine them with hg.Mix.")
 
 
-class _Indexable(Source):
+class _Indexable(Reader):
     """Reads one example at a time, or many through `__getitems__`.
 
     `stored` is where examples may be read in order to tell the source from others. A class of the
@@ -105,31 +124,40 @@ class _Indexable(Source):
         self._given = given
         self._label = label
         self._stored = stored
-        self._length = len(given)
-        self.is_in_memory = type(given) in (list, tuple, range)
+        self._reads_many = _stands_for_getitem(given, "__getitems__")
+        self.layout = Layout([Shard(len(given))], is_in_memory=type(given) in (list, tuple, range))
         declared = getattr(given, "fingerprint", None)
         declared = declared() if callable(declared) else declared
-        self.outline = _as_text(declared, label)
+        self._digest = _as_text(declared, label)
         self._passed_on = [x.sample for x in jax.tree.leaves(declared) if type(x) is Fingerprint]
 
-    def __len__(self) -> int:
-        return self._length
+    @property
+    def identity(self) -> Identity:
+        return Identity(self._digest, self._content_digest, self._selection_digest)
 
     def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Columns | Deferred:
         return Deferred(self._read, indices.tolist())
 
-    def sample(self) -> str | None:
+    def _content_digest(self) -> str | None:
         if self._stored is None:
             ours = self._passed_on
             return digest_of(ours) if len(ours) > 1 else next(iter(ours), None)
-        indices = sampled_indices(min(self._length, 1024) if self.endless else self._length)
+        indices = sampled_indices(min(len(self), 1024) if self.layout.endless else len(self))
         try:
             return digest_of_examples(self._stored[i] for i in indices.tolist())
         except Exception:  # it is reported when its step is read
             return None
 
+    def _selection_digest(self) -> str | None:
+        if self._stored is not None:
+            return None
+        parts = [self._given, *trees.attributes(self._given).values()]
+        if not self._passed_on and not any(isinstance(part, Source) for part in parts):
+            return None
+        return wrappers.selection_digest(self._given, lambda i: examples_at(self, np.array([i])))
+
     def _read(self, indices: list[int]) -> Examples:
-        if hasattr(self._given, "__getitems__"):  # TFDS and Hugging Face
+        if self._reads_many:  # TFDS and Hugging Face
             examples = keep(self._given.__getitems__(indices))
         else:
             examples = keep(self._each(indices))
@@ -209,9 +237,10 @@ class _Grain(_Indexable):
         super().__init__(given, label, stored=given)
         # Batching or slicing an infinite dataset leaves it a length that is merely huge.
         infinite = (len(step) == sys.maxsize for step in _steps(given))
-        self.endless = len(given) > 1 << 40 and any(infinite)
+        endless = len(given) > 1 << 40 and any(infinite)
+        self.layout = Layout(self.layout.shards, endless=endless)
         repeated = [step for step in _steps(given) if _repeats_anew(step)]
-        repeated += [given] * (repeats and not self.endless)
+        repeated += [given] * (repeats and not endless)
         if any(_cuts_a_shuffle(step) for each in repeated for step in _steps(each)):
             raise SourceError(
                 f"{label} is a Grain dataset that is sliced after a shuffle. Grain shuffles anew "

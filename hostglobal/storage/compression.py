@@ -8,9 +8,9 @@ import zlib
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
+from hostglobal import settings
 from hostglobal.errors import SourceError
 from hostglobal.extras import require_for
-from hostglobal.storage import blocks
 from hostglobal.storage.files import File
 
 _ZSTD = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")  # a frame, or the skippable one of pzstd
@@ -24,7 +24,7 @@ def contents(
     """A stream, and whether it is decompressed. It then ends in an error past what memory holds,
     unless nothing of it `is_kept` and it swells no more than real data does.
     """
-    most = max(blocks.memory(), 0 if is_kept else _MOST_SWELLING * file.size)
+    most = max(settings.memory(), 0 if is_kept else _MOST_SWELLING * file.size)
     with file.reading() as stream:
         opening = stream.read(4 * may_be_compressed)
         stream.seek(0)
@@ -70,7 +70,7 @@ class _Bounded(io.RawIOBase):
     def _check(self, position: int) -> None:
         if position > self._most:
             raise SourceError(
-                f"{self._file.name} decompresses to more than HOSTGLOBAL_MEMORY, "
-                f"{blocks.memory():,} bytes, and a compressed file can only be read whole. "
+                f"{self._file.name} decompresses to more than {settings.name_of('memory')}, "
+                f"{settings.memory():,} bytes, and a compressed file can only be read whole. "
                 "Decompress it, split it, or raise that limit."
             )

@@ -4,7 +4,6 @@ import abc
 import contextlib
 import io
 import os
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
@@ -26,19 +25,22 @@ class MissingError(SourceError):
     """There is no such file."""
 
 
-def is_url(path: PathLike) -> bool:
-    return bool(re.match(r"[A-Za-z][\w+.-]*://", os.fspath(path)))
+class LostEntryError(SourceError):
+    """A file of the cache is missing or corrupt. No other error makes the cache build again."""
 
 
 class File(abc.ABC):
-    """It has something in it, and any thread may read it. `name` is fit to be shown."""
+    """A file that is not empty. Any thread may read it, and its `name` is fit to be shown.
+
+    A file that `is_cached` may be replaced by one with the same bytes, so its time is not checked.
+    """
 
     is_remote = False
 
-    def __init__(self, stamp: Stamp) -> None:
-        self.stamp = stamp
+    def __init__(self, stamp: Stamp, is_cached: bool) -> None:
+        self.stamp, self.is_cached = stamp, is_cached
         self.name, self.size = stamp.location, stamp.size
-        if not self.size:
+        if not self.size and not is_cached:
             raise SourceError(f"{self.name} is empty. Write or copy it again, or leave it out.")
 
     @abc.abstractmethod
@@ -53,17 +55,19 @@ class File(abc.ABC):
         return self.read([0], [size])[0]
 
     def changed(self, how: str) -> SourceError:
+        if self.is_cached:
+            return LostEntryError(f"{self.name} is damaged: {how}.")
         return SourceError(
             f"{self.name} has changed since the source was opened: {how}. Leave data alone while "
             "a run reads it, and write a new version to new files."
         )
 
 
-class View(io.RawIOBase):
-    """A `File` for libraries that seek and read. Ranges `at_hand` go by start and size."""
+class SeekableFile(io.RawIOBase):
+    """A `File` for libraries that seek and read. `fetched` has ranges by start and size."""
 
-    def __init__(self, file: File, at_hand: Mapping[tuple[int, int], bytes] | None = None) -> None:
-        self._file, self._at_hand, self._at = file, at_hand or {}, 0
+    def __init__(self, file: File, fetched: Mapping[tuple[int, int], bytes] | None = None) -> None:
+        self._file, self._fetched, self._at = file, fetched or {}, 0
 
     def readable(self) -> bool:
         return True
@@ -77,7 +81,7 @@ class View(io.RawIOBase):
 
     def read(self, size: int = -1) -> bytes:
         size = self._file.size if size < 0 else size
-        data = self._at_hand.get((self._at, size)) or self._file.read([self._at], [size])[0]
+        data = self._fetched.get((self._at, size)) or self._file.read([self._at], [size])[0]
         self._at += len(data)
         return data
 

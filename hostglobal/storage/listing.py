@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from hostglobal.errors import SourceError
+from hostglobal.settings import is_url
 from hostglobal.storage import remote
-from hostglobal.storage.files import File, PathLike, Paths, is_url
+from hostglobal.storage.files import File, PathLike, Paths
 from hostglobal.storage.local import LocalFile, local_path, naming_errors
 from hostglobal.storage.requests import Url
 

@@ -8,7 +8,7 @@ import stat
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -42,16 +42,19 @@ def _unreadable(path: PathLike, error: OSError) -> SourceError:
     return SourceError(f"{path} cannot be read: {error.strerror}.")
 
 
-class LocalFile(File):
-    """One that `may_be_rewritten` with the same bytes, as in a cache, is not held to its time."""
+class Mapping(NamedTuple):
+    memory: mmap.mmap
+    bytes: np.ndarray
+    address: int
 
-    def __init__(self, path: PathLike, *, may_be_rewritten: bool = False) -> None:
+
+class LocalFile(File):
+    def __init__(self, path: PathLike, *, is_cached: bool = False) -> None:
         with naming_errors(path):
             found = os.stat(path)
         if stat.S_ISDIR(found.st_mode):
             raise SourceError(f"{path} is a folder. Name its files with a glob, as in {path}/*.")
-        super().__init__(Stamp(os.fspath(path), found.st_size, found.st_mtime_ns))
-        self._may_be_rewritten = may_be_rewritten
+        super().__init__(Stamp(os.fspath(path), found.st_size, found.st_mtime_ns), is_cached)
         self._key: object | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -67,7 +70,7 @@ class LocalFile(File):
             raise _unreadable(self.name, error) from None
         if found.st_size != self.size:
             raise self.changed(f"it had {self.size} bytes, and now has {found.st_size}")
-        if found.st_mtime_ns != self.stamp.version and not self._may_be_rewritten:
+        if found.st_mtime_ns != self.stamp.version and not self.is_cached:
             raise self.changed("it has been written or replaced")
 
     @contextlib.contextmanager
@@ -102,23 +105,25 @@ class LocalFile(File):
 
     def mapped(self) -> np.ndarray:
         """All its bytes. Copy what is wanted at once, and then `check`."""
-        return self._whole(self.handle(LocalFile._map))
+        return self.bytes_of(self.handle(LocalFile._map))
 
-    def mapped_if_cheap(self, rows: int) -> np.ndarray | None:
+    def mapping_if_cheap(self, rows: int) -> Mapping | None:
         """None for a few rows of a file that would take the place of another that is open."""
-        if (mapping := handles.find(self._key)) is not None:
-            return self._whole(mapping)
-        return self.mapped() if rows >= _WORTH_MAPPING or handles.has_room() else None
+        mapping: Mapping | None = handles.find(self._key)
+        if mapping is None and (rows >= _WORTH_MAPPING or handles.has_room()):
+            mapping = self.handle(LocalFile._map)
+        return mapping
 
-    def _whole(self, mapping: tuple[mmap.mmap, np.ndarray]) -> np.ndarray:
-        if mapping[0].size() < self.size:  # touching a page past the end would kill the process
+    def bytes_of(self, mapping: Mapping) -> np.ndarray:
+        if mapping.memory.size() < self.size:  # touching a page past the end would kill the process
             raise self.changed("it has been cut short")
-        return mapping[1]
+        return mapping.bytes
 
-    def _map(self) -> tuple[mmap.mmap, np.ndarray]:
+    def _map(self) -> Mapping:
         with self.reading() as file:
             memory = mmap.mmap(file.fileno(), self.size, access=mmap.ACCESS_READ)
-        return memory, np.frombuffer(memory, np.uint8)
+        whole = np.frombuffer(memory, np.uint8)
+        return Mapping(memory, whole, whole.ctypes.data)
 
 
 def _read_rest(descriptor: int, data: bytes, start: int, size: int) -> bytes:

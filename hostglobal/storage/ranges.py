@@ -1,14 +1,16 @@
 """A step's bytes, from many files at once."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from hostglobal.errors import SourceError
-from hostglobal.grouping import rows_by_value
+from hostglobal.grouping import pieces, rows_by_value
 from hostglobal.storage.files import File
 from hostglobal.storage.local import LocalFile
+from hostglobal.storage.mapped import copy_ranges
 from hostglobal.storage.remote import read_together
 
 Range = tuple[File, int, int]  # a start and a size
@@ -56,11 +58,32 @@ def read_joined(
     else:
         found = [data for file, *both in groups for data in file.read(*both)]
     if len(joined := b"".join(found)) != lengths.sum():
-        short = next(file for file, a, b in groups if a[-1] + b[-1] > file.size)
-        raise SourceError(f"{short.name} is cut short. Write or copy it again.")
+        short = (file for file, a, b in groups if a[-1] + b[-1] > file.size)
+        raise next(short, groups[0][0]).changed("it has been cut short")
     places = np.empty_like(starts)
     places[order] = (np.cumsum(lengths) - lengths - begins)[spans] + starts
     return joined, places
+
+
+def read_small(
+    files: Sequence[File], numbers: np.ndarray, starts: np.ndarray, sizes: np.ndarray
+) -> np.ndarray:
+    """Ranges of a few bytes each, end to end in the order given.
+
+    It does not notice that a file has changed, so it is only for bytes that have checksums.
+    """
+    with contextlib.suppress(SourceError):  # such as a mount that cannot map files
+        mappings = [isinstance(file, LocalFile) and file.mapping_if_cheap(1) for file in files]
+        places = [(each.address, len(each.bytes)) for each in mappings if each]
+        if len(places) == len(files):
+            addresses, ends = np.array(places)[numbers].T
+            is_inside = ((starts >= 0) & (starts + sizes <= ends)).all()
+            if is_inside and (copied := copy_ranges(addresses + starts, sizes)) is not None:
+                return copied
+    data, firsts = read_joined(files.__getitem__, numbers, starts, sizes)
+    owners, ranks = pieces(sizes)
+    joined: np.ndarray = np.frombuffer(data, np.uint8)[firsts[owners] + ranks]
+    return joined
 
 
 def read_rows(
@@ -80,7 +103,8 @@ def read_rows(
     unmapped = []
     for number, wanted in places.items():
         file = files[number]
-        if isinstance(file, LocalFile) and (whole := file.mapped_if_cheap(len(wanted))) is not None:
+        if isinstance(file, LocalFile) and (mapping := file.mapping_if_cheap(len(wanted))):
+            whole = file.bytes_of(mapping)
             for row, start in wanted:
                 rows[row] = whole[start : start + size]
             file.check()

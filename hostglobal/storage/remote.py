@@ -4,11 +4,12 @@ import contextlib
 import functools
 import io
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, BinaryIO
 
 from hostglobal.errors import SourceError
 from hostglobal.storage import requests
-from hostglobal.storage.files import File, MissingError, Stamp, View
+from hostglobal.storage.files import File, MissingError, SeekableFile, Stamp
 from hostglobal.storage.requests import Url
 
 _STREAMED_AT_ONCE = 8 << 20
@@ -17,50 +18,45 @@ _MOST_MERGED = 8 << 20
 
 def _stamp(url: Url, meta: Mapping[str, Any]) -> Stamp:
     tag = meta["e_tag"] and meta["e_tag"].removeprefix("W/").strip('"')
-    return Stamp(str(url), meta["size"], tag or str(int(meta["last_modified"].timestamp())))
+    version = tag or str(int(meta["last_modified"].timestamp()))
+    return Stamp(str(url), meta["size"], version + url.query_digest())
 
 
 class RemoteFile(File):
     is_remote = True
 
-    def __init__(
-        self, url: Url, stamp: Stamp, store: Any, *, may_be_rewritten: bool = False
-    ) -> None:
-        super().__init__(stamp)
+    def __init__(self, url: Url, stamp: Stamp, is_cached: bool = False, store: Any = None) -> None:
+        super().__init__(stamp, is_cached)
         self.url = url
-        self._store = store
-        self._may_be_rewritten = may_be_rewritten
+        self._store = store or requests.store_of(url)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Without its store, which has the credentials."""
-        return known, (self.url, self.stamp, self._may_be_rewritten)
+        return RemoteFile, (self.url, self.stamp, self.is_cached)
 
     def read(self, starts: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
         return read_together([(self, start, size) for start, size in zip(starts, sizes)])
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[BinaryIO]:
-        with io.BufferedReader(View(self), min(self.size, _STREAMED_AT_ONCE)) as stream:
+        with io.BufferedReader(SeekableFile(self), min(self.size, _STREAMED_AT_ONCE)) as stream:
             yield stream
 
     async def get(self, start: int, stop: int) -> bytes:
+        async def attempt() -> bytes:
+            answer = await self._store.get_async(self.url.key, options={"range": (start, stop)})
+            found = _stamp(self.url, answer.meta)
+            if found.size != self.size or (found != self.stamp and not self.is_cached):
+                raise self.changed("it has been replaced")
+            return bytes(await answer.bytes_async())
+
         try:
-            with requests.naming_errors(self.url):
-                answer = await self._store.get_async(self.url.key, options={"range": (start, stop)})
-                found = _stamp(self.url, answer.meta)
-                if found.size != self.size or (found != self.stamp and not self._may_be_rewritten):
-                    raise self.changed("it has been replaced")
-                data = bytes(await answer.bytes_async())
+            data = await requests.retrying(self.url, attempt)
         except MissingError:
-            raise self.changed("it is gone") from None
+            raise self.changed("it is gone, or is now shorter") from None
         if len(data) != stop - start:
             raise SourceError(f"{self.name} came back cut short, at byte {start + len(data)}.")
         return data
-
-
-def known(url: Url, stamp: Stamp, may_be_rewritten: bool) -> RemoteFile:
-    """A file that need not be asked for its stamp."""
-    return RemoteFile(url, stamp, requests.store_of(url), may_be_rewritten=may_be_rewritten)
 
 
 def read_together(wanted: Sequence[tuple[RemoteFile, int, int]]) -> list[bytes]:
@@ -89,33 +85,27 @@ def read_together(wanted: Sequence[tuple[RemoteFile, int, int]]) -> list[bytes]:
 
 def open_all(urls: Sequence[Url]) -> list[RemoteFile]:
     async def one(url: Url, store: Any) -> RemoteFile:
-        with requests.naming_errors(url):
-            if url.is_http:  # a signed URL is good for GET alone
-                meta = (await store.get_async(url.key, options={"range": (0, 1)})).meta
-            else:
-                meta = await store.head_async(url.key)
-        return RemoteFile(url, _stamp(url, meta), store)
+        if url.is_http:  # a signed URL is good for GET alone
+            meta = (await store.get_async(url.key, options={"range": (0, 1)})).meta
+        else:
+            meta = await store.head_async(url.key)
+        return RemoteFile(url, _stamp(url, meta), store=store)
 
-    stores = {url.root: url for url in urls}
-    stores = {root: requests.store_of(url) for root, url in stores.items()}
-    return requests.run([functools.partial(one, url, stores[url.root]) for url in urls])
+    attempts = [functools.partial(one, *each) for each in zip(urls, requests.stores_of(urls))]
+    return requests.run([functools.partial(requests.retrying, *x) for x in zip(urls, attempts)])
 
 
 def list_below(folder: Url) -> dict[str, "functools.partial[RemoteFile]"]:
     """Each object at any depth, by its name from there on, with a function that opens it."""
     if folder.is_http:
         raise SourceError(f"{folder} is on a web server, which cannot list files. Name each one.")
-    store, prefix = requests.store_of(folder), folder.key.strip("/")
-
-    async def everything() -> Any:
-        with requests.naming_errors(folder):
-            return await store.list(prefix or None).collect_async()
-
+    prefix = folder.key.strip("/")
+    listed = requests.ask(folder, lambda store: store.list(prefix or None).collect_async())
+    urls = [Url(folder.root, meta["path"]) for meta in listed]
     found = {}
-    for meta in requests.run([everything])[0]:
-        url = Url(folder.root, meta["path"])
+    for url, meta, store in zip(urls, listed, requests.stores_of(urls)):
         name = meta["path"].removeprefix(prefix).lstrip("/")
-        found[name] = functools.partial(RemoteFile, url, _stamp(url, meta), store)
+        found[name] = functools.partial(RemoteFile, url, _stamp(url, meta), store=store)
     # Consoles and mounts make an empty object for each folder.
     folders = {name.rpartition("/")[0] for name in found}
     return {name: opener for name, opener in found.items() if name and name not in folders}
@@ -123,22 +113,14 @@ def list_below(folder: Url) -> dict[str, "functools.partial[RemoteFile]"]:
 
 def get_start(url: Url, size: int | None) -> tuple[bytes, int]:
     """The first bytes of an object, or with None all of them; and its size."""
-    store = requests.store_of(url)
 
-    async def get() -> tuple[bytes, int]:
-        with requests.naming_errors(url):
-            answer = await store.get_async(url.key, options={"range": (0, size)} if size else {})
-            total = answer.meta["size"]
-            return bytes(await answer.bytes_async()), total
+    async def get(store: Any) -> tuple[bytes, int]:
+        answer = await store.get_async(url.key, options={"range": (0, size)} if size else {})
+        total = answer.meta["size"]
+        return bytes(await answer.bytes_async()), total
 
-    return requests.run([get])[0]
+    return requests.ask(url, get)
 
 
-def put(url: Url, content: BinaryIO) -> None:
-    store = requests.store_of(url)
-
-    async def send() -> None:
-        with requests.naming_errors(url):
-            await store.put_async(url.key, content)
-
-    requests.run([send])
+def put(url: Url, path: Path) -> None:
+    requests.ask(url, lambda store: store.put_async(url.key, path))

@@ -1,4 +1,4 @@
-"""Requests to object stores, many at once. obstore makes them, and retries them."""
+"""Requests to object stores, many at once. obstore makes them."""
 
 import asyncio
 import atexit
@@ -6,20 +6,38 @@ import concurrent.futures
 import contextlib
 import datetime
 import functools
+import logging
 import os
+import random
 import re
 import threading
+import time
 import urllib.parse
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from hostglobal.errors import SourceError
+from hostglobal import settings
+from hostglobal.digest import digest_of
+from hostglobal.errors import SourceError, printable
 from hostglobal.extras import require
 from hostglobal.storage.files import MissingError
 
-RETRIES = 10  # with pauses that grow from 0.1 to 10 s
+logger = logging.getLogger("hostglobal")
+
+OUTAGE_SECONDS = 180.0  # how long a request is tried again for
+_LONGEST_PAUSE = 10.0
+_QUICK_RETRIES = 3  # obstore's own, for each request or part of an upload; they take under a second
 _AT_ONCE = 128
 _SETTINGS = ("AWS_", "GOOGLE_", "AZURE_")
+# Parameters that sign a URL and change each time that it is signed: S3's, Google's, CloudFront's,
+# and those of Azure's shared access signatures.
+_SIGNING = re.compile(
+    r"x-(amz|goog)-.*|awsaccesskeyid|googleaccessid|expires|signature|policy|key-pair-id"
+    r"|s(v|e|t|p|r|ig|pr|i|ip|s|rt|k(oid|tid|t|e|s|v))",
+    re.IGNORECASE,
+)
+_PASSING = re.compile(r"status code: (5\d\d|408|429)|error sending request|response body error")
+_ASKS_FOR_KEYS = re.compile(r"/api/token|/computeMetadata/|/oauth2/token")
 Result = TypeVar("Result")
 
 
@@ -51,36 +69,82 @@ class Url(NamedTuple):
     def __repr__(self) -> str:
         return f"Url({str(self)!r})"
 
+    def query_digest(self) -> str:
+        """Tells `get?file=a` from `get?file=b`. It is empty for a query that only signs the URL."""
+        if "?" not in self.root:
+            return ""
+        query = urllib.parse.urlsplit(self.root).query.split("&")
+        names = [each.partition("=")[0].lower() for each in query]
+        is_signed = any(name == "sig" or name.endswith("signature") for name in names)
+        kept = [x for x, name in zip(query, names) if not (is_signed and _SIGNING.fullmatch(name))]
+        return f"?{digest_of(kept)}" if kept else ""
+
     def __truediv__(self, name: str) -> "Url":
         return Url(self.root, f"{self.key.rstrip('/')}/{name}".lstrip("/"))
 
 
 def store_of(url: Url) -> Any:
-    """Its credentials and endpoint are those of the environment as it is now."""
+    """obstore's client, with the environment and the configured options as they are now."""
     if not url.root.startswith(("s3:", "s3a:", "gs:", "az:", "abfs", "http:", "https:")):
         raise SourceError(
             f"{url} cannot be read: a URL starts with s3://, gs://, az:// or https://."
         )
-    settings = tuple(item for item in os.environ.items() if item[0].startswith(_SETTINGS))
+    environment = tuple(item for item in os.environ.items() if item[0].startswith(_SETTINGS))
     _requests.check_process()
     with naming_errors(url):
-        return _store(url.root, settings, RETRIES)
+        return _store(url.root, environment, _Options(settings.store_options(str(url))))
+
+
+def stores_of(urls: Sequence[Url]) -> list[Any]:
+    """The same for many URLs, with one look at the environment for each bucket and prefix."""
+    options = settings.configured["stores"]
+    keys = [(url.root, id((options and settings.store_options(str(url))) or None)) for url in urls]
+    stores = {key: store_of(url) for key, url in dict(zip(keys, urls)).items()}
+    return [stores[key] for key in keys]
+
+
+class _Options(dict[str, Any]):
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(self))
 
 
 @functools.lru_cache(maxsize=64)
-def _store(root: str, _: object, retries: int) -> Any:
-    pauses = {"init_backoff": _seconds(0.1), "max_backoff": _seconds(10), "base": 2}
-    retry = {"max_retries": retries, "backoff": pauses, "retry_timeout": _seconds(180)}
+def _store(root: str, _: object, options: _Options) -> Any:
     stores = require("obstore.store", extra="remote")
+    pauses = {"init_backoff": _seconds(0.1), "max_backoff": _seconds(1), "base": 2}
+    retry = {"max_retries": _QUICK_RETRIES, "backoff": pauses, "retry_timeout": _seconds(60)}
+    given = options | {"retry_config": retry | options.get("retry_config", {})}
     if root.startswith("http"):
-        client = {"allow_http": root.startswith("http://")}
-        return stores.HTTPStore.from_url(root, retry_config=retry, client_options=client)
+        client = {"allow_http": root.startswith("http://")} | given.get("client_options", {})
+        return stores.HTTPStore.from_url(root, **given | {"client_options": client})
     # Any client option given here would hide all those of the environment.
-    return stores.from_url(root, retry_config=retry)
+    return stores.from_url(root, **given)
 
 
 def _seconds(count: float) -> datetime.timedelta:
     return datetime.timedelta(seconds=count)
+
+
+async def retrying(url: Url, attempt: Callable[[], Awaitable[Result]]) -> Result:
+    """Waits an outage out. obstore's pauses barely grow, so its own retries end within seconds."""
+    start, pause = time.monotonic(), 0.5
+    with naming_errors(url):
+        while True:
+            try:
+                return await attempt()
+            except Exception as error:
+                is_passing = _PASSING.search(str(error)) and not _ASKS_FOR_KEYS.search(str(error))
+                if not is_passing or time.monotonic() - start >= OUTAGE_SECONDS:
+                    raise
+                _requests.warn_of_outage(url, error)
+            await asyncio.sleep(_jitter.uniform(pause / 2, pause))
+            pause = min(2 * pause, _LONGEST_PAUSE)
+
+
+def ask(url: Url, attempt: Callable[[Any], Awaitable[Result]]) -> Result:
+    """One request, which `attempt` makes of the URL's store."""
+    store = store_of(url)
+    return run([lambda: retrying(url, lambda: attempt(store))])[0]
 
 
 @contextlib.contextmanager
@@ -104,7 +168,7 @@ def _explained(url: Url, error: Exception) -> SourceError:
     if isinstance(error, FileNotFoundError) or answer.startswith("404"):
         return MissingError(f"{url} is missing ({answer or 404}). Check the URL and the endpoint.")
     if answer.startswith("416"):
-        return SourceError(f"{url} is empty, or has changed and is now shorter.")
+        return MissingError(f"{url} is empty, or has changed and is now shorter.")
     if answer.startswith(("401", "403")) or type(error).__name__.startswith(
         ("Permission", "Unauth")
     ):
@@ -130,6 +194,13 @@ class _Requests:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._slots = asyncio.Semaphore(_AT_ONCE)
         self._is_closed = False
+        self._quiet_until = 0.0
+
+    def warn_of_outage(self, url: Url, error: Exception) -> None:
+        if (now := time.monotonic()) >= self._quiet_until:
+            self._quiet_until = now + 60
+            text = printable(str(_explained(url, error)))
+            logger.warning("%s Trying again, for up to %g s in all.", text, OUTAGE_SECONDS)
 
     def check_process(self) -> None:
         if self._process not in (None, os.getpid()):
@@ -184,5 +255,6 @@ class _Requests:
                 asyncio.run_coroutine_threadsafe(cancel_all(), self._loop).result(2.0)
 
 
+_jitter = random.SystemRandom()  # a program that seeds `random` must not see us draw from it
 _requests = _Requests()
 run = _requests.run

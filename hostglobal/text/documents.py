@@ -1,6 +1,7 @@
 """What `Pack` asks of documents: their lengths, and the tokens of some segments."""
 
 import array
+import itertools
 import zlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -9,112 +10,165 @@ import numpy as np
 
 from hostglobal.arrays.dtypes import convert
 from hostglobal.errors import SourceError, suggest
-from hostglobal.sources.runs import FlatTokens, Found, Runs
-from hostglobal.sources.source import Source
+from hostglobal.examples.reader import Reader, examples_at
+from hostglobal.examples.tokens import TokenBuffer, TokenRanges
 
 _USUAL_MASK = "loss_mask"
+_IGNORED_LABEL = -100  # as Hugging Face's trainers have it
+_LOOKED_AT = 64  # documents, for columns that look like masks
 
 
 class Measured(NamedTuple):
-    """An extent's documents."""
+    """A shard's documents."""
 
     lengths: np.ndarray
-    has_flags: bool | None  # None if it has no documents
-    check: int  # a CRC-32 of all that was read
+    has_loss_mask: bool | None  # None if it has no documents
+    checksum: int  # a CRC-32 of all that was read
 
 
 class Segments(NamedTuple):
-    """Of each: its extent, its document in that, and its tokens, which are one more than pairs."""
+    """Of each: its shard, its document in that, and its tokens, which are one more than pairs."""
 
-    extents: np.ndarray
+    shards: np.ndarray
     documents: np.ndarray
     lengths: np.ndarray  # of the whole documents
-    offsets: np.ndarray  # of the documents' first tokens in their extents
+    offsets: np.ndarray  # of the documents' first tokens in their shards
     starts: np.ndarray
     tokens: np.ndarray
 
 
 class Documents:
-    """Any source's examples, each read whole."""
+    """A reader's examples. If it has `stored` tokens, only those that are wanted are read."""
 
-    def __init__(self, source: Source, column: str, mask: str | None) -> None:
-        self.source, self._column, self._mask = source, column, mask
+    def __init__(self, reader: Reader, column: str, mask: str | None) -> None:
+        self.reader, self.column, self.mask = reader, column, mask
         self.columns = [column, mask or _USUAL_MASK]
+        stored = reader.tokens if column == "tokens" else None
+        has_mask = mask is None or (mask == _USUAL_MASK and stored and stored.has_loss_mask)
+        self.stored = stored if has_mask else None
 
-    def measure(self, extent: int) -> Measured:
-        lengths, has_flags, check = array.array("q"), None, 0
-        for number, example in enumerate(self.source.in_order(extent, self.columns)):
-            tokens, flags = self._parts(example, extent, number)
-            if has_flags == (flags is None):
-                raise self.unlike(extent, number, extent)
-            has_flags = flags is not None
+    def name(self, shard: int, number: int) -> str:
+        return self.reader.layout.shards[shard].record_name(number)
+
+    def measure(self, shard: int) -> Measured:
+        if self.stored is not None:
+            return Measured(self.stored.lengths(shard), self.stored.has_loss_mask, 0)
+        lengths, has_mask, checksum = array.array("q"), None, 0
+        for number, example in enumerate(self.reader.stream(shard, self.columns)):
+            tokens, mask = self._parts(example, shard, number)
+            if has_mask == (mask is None):
+                raise self.only_one_has_a_mask(shard, number, shard)
+            has_mask = mask is not None
             lengths.append(len(tokens))
-            check = zlib.crc32(tokens.astype("<i4").data, check)
-            check = check if flags is None else zlib.crc32(flags.data, check)
-        return Measured(np.asarray(lengths), has_flags, check)
+            checksum = zlib.crc32(tokens.astype("<i4").data, checksum)
+            checksum = checksum if mask is None else zlib.crc32(mask.data, checksum)
+        return Measured(np.asarray(lengths), has_mask, checksum)
 
-    def unlike(self, extent: int, number: int, other: int) -> SourceError:
-        extents = self.source.extents
+    def only_one_has_a_mask(self, shard: int, number: int, other: int) -> SourceError:
         return SourceError(
-            f"only one of {extents[extent].record_name(number)} and "
-            f"{extents[other].record_name(0)} has {_USUAL_MASK!r}. Give it to all, or to none."
+            f"only one of {self.name(shard, number)} and {self.name(other, 0)} has "
+            f"{_USUAL_MASK!r}. Give it to all, or to none."
         )
 
+    def unused_masks(self) -> list[str]:
+        """Columns that say, in the first few documents, that some tokens are no targets."""
+        layout, found = self.reader.layout, set[str]()
+        names = [name for name in layout.columns or () if _names_a_mask(name)]
+        if self.stored is not None or (layout.columns is not None and not names):
+            return []
+        shard = layout.places(np.array([0]))[0][0]
+        for example in itertools.islice(
+            self.reader.stream(shard, [self.column, *names]), _LOOKED_AT
+        ):
+            for name in filter(_names_a_mask, example if isinstance(example, Mapping) else ()):
+                is_labels = name.startswith("label")
+                values = _whole_numbers(example[name], "biuf", _IGNORED_LABEL, 1 << 31)
+                if values is not None and len(values) == len(example[self.column]):
+                    found |= {name} if (_IGNORED_LABEL if is_labels else 0) in values else set()
+        return sorted(found)
+
     def indices_of(self, segments: Segments) -> np.ndarray:
-        indices: np.ndarray = self.source.extent_starts[segments.extents] + segments.documents
+        indices: np.ndarray = self.reader.layout.starts[segments.shards] + segments.documents
         return indices
 
-    def read(self, segments: Segments, has_flags: bool) -> tuple[Found, Found | None]:
-        """Each segment's tokens, and their flags."""
+    def read(self, segments: Segments, has_mask: bool) -> tuple[TokenBuffer, TokenBuffer | None]:
+        """Each segment's tokens, and their loss mask."""
+        if self.stored is not None:
+            starts = segments.offsets + segments.starts
+            ranges = TokenRanges(segments.shards, starts, segments.tokens)
+            masks = self.stored.read(ranges, "loss_mask") if has_mask else None
+            return self.stored.read(ranges), masks
         distinct, which = np.unique(self.indices_of(segments), return_inverse=True)
-        places = self.source.places(distinct)
-        found = [self._parts(x, *at) for x, at in zip(self.source.examples_at(distinct), places)]
-        all_tokens, all_flags = list[np.ndarray](), list[Any]()
+        places = self.reader.layout.places(distinct)
+        found = [self._parts(x, *at) for x, at in zip(examples_at(self.reader, distinct), places)]
+        all_tokens, all_masks = list[np.ndarray](), list[Any]()
         columns = which, segments.lengths, segments.starts, segments.starts + segments.tokens
         for i, length, start, stop in zip(*(each.tolist() for each in columns)):
-            tokens, flags = found[i]
-            if len(tokens) != length or (flags is not None) != has_flags:
+            tokens, mask = found[i]
+            if len(tokens) != length or (mask is not None) != has_mask:
                 raise SourceError(
-                    f"{self.source.extents[places[i][0]].record_name(places[i][1])} had {length} "
-                    f"tokens when it was packed, and now has {len(tokens)}, or another mask. "
-                    "Documents must be the same each time that they are read."
+                    f"{self.name(*places[i])} had {length} tokens when it was packed, and now has "
+                    f"{len(tokens)}, or another mask. Documents must be the same each time that "
+                    "they are read."
                 )
             all_tokens.append(tokens[start:stop])
-            all_flags.append(None if flags is None else flags[start:stop])
+            all_masks.append(None if mask is None else mask[start:stop])
         starts = np.cumsum(segments.tokens) - segments.tokens
-        joined = Found(np.concatenate(all_tokens, dtype=np.int32, casting="unsafe"), starts)
-        return joined, Found(np.concatenate(all_flags), starts) if has_flags else None
+        joined = TokenBuffer(np.concatenate(all_tokens, dtype=np.int32, casting="unsafe"), starts)
+        return joined, TokenBuffer(np.concatenate(all_masks), starts) if has_mask else None
 
-    def _parts(self, example: Any, extent: int, number: int) -> tuple[np.ndarray, Any]:
-        """Its tokens, and their flags or None."""
+    def _parts(self, example: Any, shard: int, number: int) -> tuple[np.ndarray, Any]:
+        """Its tokens, and their loss mask or None."""
 
         def refused(problem: str) -> SourceError:
-            return SourceError(f"{self.source.extents[extent].record_name(number)} {problem}")
+            return SourceError(f"{self.name(shard, number)} {problem}")
 
-        columns = example if isinstance(example, Mapping) else {self._column: example}
-        for name in filter(None, (self._column, self._mask)):
+        columns = example if isinstance(example, Mapping) else {self.column: example}
+        for name in filter(None, (self.column, self.mask)):
             if name not in columns:
                 raise refused(f"has no column {name!r}. {suggest(name, columns)} {_FOR_TEXT}")
-        tokens = _whole_numbers(columns[self._column], "iu", 1 << 31)
+        tokens = _whole_numbers(columns[self.column], "iu", 0, 1 << 31)
         if tokens is None:
-            found = f"{columns[self._column]!r:.60}"
-            raise refused(f"has {found} for {self._column!r}, not a list of token ids. {_FOR_TEXT}")
+            found = f"{columns[self.column]!r:.60}"
+            raise refused(f"has {found} for {self.column!r}, not a list of token ids. {_FOR_TEXT}")
         name = self.columns[1]
-        if (given := columns.get(name)) is None and self._mask is None:
+        if (given := columns.get(name)) is None and self.mask is None:
             return tokens, None
-        flags = _whole_numbers(given, "biuf", 2)
-        if flags is None or len(flags) != len(tokens):
+        mask = _whole_numbers(given, "biuf", 0, 2)
+        if name == "labels" and (mask is None or np.array_equal(mask, tokens)):
+            mask = self._targets_among(given, tokens, shard, number)
+        if mask is None or len(mask) != len(tokens):
+            wanted = "the token or -100" if name == "labels" else "a 0 or a 1"
             raise refused(
-                f"has {given!r:.60} for {name!r}, but needs a 0 or a 1 for each of its "
+                f"has {given!r:.60} for {name!r}, but needs {wanted} for each of its "
                 f"{len(tokens)} tokens."
             )
-        return tokens, flags.astype(bool)
+        return tokens, mask.astype(bool)
+
+    def _targets_among(
+        self, given: Any, tokens: np.ndarray, shard: int, number: int
+    ) -> np.ndarray | None:
+        labels = _whole_numbers(given, "iuf", _IGNORED_LABEL, 1 << 31)
+        if labels is None or len(labels) != len(tokens):
+            return None
+        is_target: np.ndarray = labels != _IGNORED_LABEL
+        is_next = labels[:-1] == tokens[1:]
+        if (is_target & (labels != tokens))[:-1].any() and is_next[is_target[:-1]].all():
+            raise SourceError(
+                f"the labels of {self.name(shard, number)} are shifted: each is the next token. "
+                "Give each token its own id or -100, since Pack does the shifting."
+            )
+        return None if (labels[is_target] < 0).any() else is_target
 
 
 _FOR_TEXT = "Text goes through hg.sources.tokenized first."
 
 
-def _whole_numbers(value: Any, kinds: str, bound: int) -> np.ndarray | None:
+def _names_a_mask(name: Any) -> bool:
+    return name in ("labels", "label_ids") or str(name).endswith(("mask", "masks"))
+
+
+def _whole_numbers(value: Any, kinds: str, least: int, bound: int) -> np.ndarray | None:
     try:
         values = convert(value)
     except (ValueError, TypeError):
@@ -124,25 +178,4 @@ def _whole_numbers(value: Any, kinds: str, bound: int) -> np.ndarray | None:
     if values.ndim != 1 or values.dtype.kind not in kinds:
         return None
     is_whole = values.dtype.kind != "f" or not (values % 1).any()
-    return values if is_whole and 0 <= int(values.min()) <= int(values.max()) < bound else None
-
-
-class FlatDocuments(Documents):
-    """Documents of which only the wanted tokens are read."""
-
-    source: FlatTokens
-
-    def measure(self, extent: int) -> Measured:
-        return Measured(self.source.lengths(extent), self.source.has_flags, 0)
-
-    def read(self, segments: Segments, has_flags: bool) -> tuple[Found, Found | None]:
-        runs = Runs(segments.extents, segments.offsets + segments.starts, segments.tokens)
-        flags = self.source.read_runs(runs, flags=True) if has_flags else None
-        return self.source.read_runs(runs), flags
-
-
-def documents_of(source: Source, column: str, mask: str | None) -> Documents:
-    if not isinstance(source, FlatTokens) or column != "tokens":
-        return Documents(source, column, mask)
-    is_flat = mask is None or (mask == _USUAL_MASK and source.has_flags)
-    return (FlatDocuments if is_flat else Documents)(source, column, mask)
+    return values if is_whole and least <= int(values.min()) <= int(values.max()) < bound else None

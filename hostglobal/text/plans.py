@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hostglobal.grouping import pieces
+
 WINDOW = 4096  # documents that `fit` arranges together
 _AGES = 2 * WINDOW  # more than a window has rows with room
 
@@ -81,9 +83,3 @@ def _best_fit(sizes: list[int], seq_len: int, max_segments: int | None) -> list[
         if room >= _AGES and counts[age] != max_segments:
             bisect.insort(rooms, room)
     return ages
-
-
-def pieces(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For wholes that have so many pieces, each piece's whole and its rank in that."""
-    wholes = np.repeat(np.arange(len(counts)), counts)
-    return wholes, np.arange(len(wholes)) - (np.cumsum(counts) - counts)[wholes]

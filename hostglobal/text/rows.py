@@ -6,8 +6,8 @@ A *piece* is a segment, or the padding that ends a row. The work for each is a s
 import numpy as np
 
 from hostglobal.arrays import buffers
-from hostglobal.sources.runs import Found
-from hostglobal.text.plans import pieces
+from hostglobal.examples.tokens import TokenBuffer
+from hostglobal.grouping import pieces
 
 _INT32, _BOOL = np.dtype(np.int32), np.dtype(bool)
 
@@ -15,8 +15,8 @@ _INT32, _BOOL = np.dtype(np.int32), np.dtype(bool)
 def make_rows(
     counts: np.ndarray,
     pairs: np.ndarray,
-    tokens: Found,
-    flags: Found | None,
+    tokens: TokenBuffer,
+    loss_mask: TokenBuffer | None,
     seq_len: int,
     pad_id: int,
 ) -> dict[str, np.ndarray]:
@@ -29,7 +29,7 @@ def make_rows(
     sizes[padding] = seq_len - np.add.reduceat(pairs, padding - counts - np.arange(len(counts)))
     stops = np.cumsum(sizes)
 
-    def laid_out(found: Found, skip: int) -> np.ndarray:
+    def laid_out(found: TokenBuffer, skip: int) -> np.ndarray:
         """As many of each segment's values as it has pairs, after the first `skip`; then zeros."""
         width, memory = found.values.itemsize, found.values.view(np.uint8).data
         starts, zeros = (found.starts + skip) * width, memoryview(bytes(seq_len * width))
@@ -50,8 +50,8 @@ def make_rows(
     np.subtract(np.arange(seq_len, dtype=_INT32), begins, out=positions)
     for row in np.flatnonzero(sizes[padding]).tolist():
         positions[row, -sizes[padding[row]] :] = 0
-    if flags is not None:
-        mask[...] = laid_out(flags, 1)
+    if loss_mask is not None:
+        mask[...] = laid_out(loss_mask, 1)
     return {
         "inputs": inputs,
         "targets": targets,

@@ -1,5 +1,6 @@
 """A Hugging Face tokenizer, by either of the interfaces of `tokenizers`, 0.2x and 1.x."""
 
+import contextlib
 import functools
 import hashlib
 import json
@@ -10,15 +11,20 @@ from typing import Any
 
 import numpy as np
 
+from hostglobal.cache import preparation
+from hostglobal.cache.builder import keep_file
+from hostglobal.cache.entries import Kind
+from hostglobal.cache.store import Store
+from hostglobal.digest import digest_of
 from hostglobal.errors import ConfigError, SourceError, suggest, summarise
 from hostglobal.extras import is_a, require
-from hostglobal.storage.cache import Cache
-from hostglobal.storage.catalog import key_of
-from hostglobal.storage.files import is_url
+from hostglobal.settings import is_url
 from hostglobal.storage.listing import one
 
 _FILE = "tokenizer.json"
 _MOST_BYTES = 1 << 28
+_COPIES = Kind("tokenizers")
+_PROBE = "  It's 12345.6,\tOK?\r\n\n  \u00e9 e\u0301 \ufb01 \u4e2d\u6587 \u0416\u00a0\U0001f600  "
 
 
 class Tokenizer:
@@ -32,7 +38,11 @@ class Tokenizer:
         plain = json.dumps(spec, sort_keys=True)
         loaded = library.Tokenizer.from_str(plain)
         self._text = text
-        self._added = [token["content"] for token in spec.get("added_tokens") or ()]
+        added = spec.get("added_tokens") or ()
+        self._added = [token["content"] for token in added]
+        self._stripping = [x["content"] for x in added if x.get("lstrip") or x.get("rstrip")]
+        self.strips_spaces = bool(self._stripping)  # beside some tokens
+        self._major_version = library.__version__.partition(".")[0]
         self._is_compiled = hasattr(loaded, "compile")
         self._inner = loaded.compile() if self._is_compiled else loaded
         self.digest = hashlib.sha256(plain.encode()).hexdigest()
@@ -41,6 +51,22 @@ class Tokenizer:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _parsed, (self._text,)
+
+    @functools.cached_property
+    def library_digest(self) -> str:
+        """Differs between versions of `tokenizers` that may give other tokens."""
+        tokens = [*self._added[:8], *self._stripping[:8]]
+        found: list[Any] = []
+        for text in [_PROBE, *(f"a {x} b{x}{x}  c\n{x}\n d" for x in tokens)]:
+            try:
+                found.append(self.encode([text])[0].tolist())
+            except Exception:  # a vocabulary with no token for what it lacks
+                found.append(None)
+        return digest_of([self._major_version, found])
+
+    @functools.cached_property
+    def vocabulary(self) -> dict[int, str]:
+        return {number: token for token, number in self._inner.get_vocab().items()}
 
     def id_of(self, name: str, token: Any) -> int | None:
         """The id for the argument `name`, which is a token's text, its id, or None."""
@@ -106,21 +132,48 @@ def names_a_file(name: str, folder: str | os.PathLike[str] = "") -> bool:
 
 
 def _from_hub(name: str) -> Tokenizer:
-    """The cache's copy, if it has one: so a later change on the hub changes no run."""
-    cache, entry = Cache(), f"tokenizers/{key_of(name)}.json"
-    if (kept := cache.start_of(entry)) is not None:
-        return _checked(kept[0], f"the copy of {name!r} in the cache, {entry},")
+    """The cache's copy, if it has one: so a later change on the hub changes no run.
+
+    A file beside the copy has its SHA-256. A copy from an earlier release gets one when it is read.
+    """
+    store, copy, prepared = Store(), f"{_COPIES.name_of(name)}.json", preparation.current()
+    kept, expected = (found and found[0] for found in map(store.read, (copy, f"{copy}.sha256")))
+    if kept and expected == _sha256(kept):
+        return _checked(kept, f"{store.place(copy)}, the copy of {name!r},")
+    text = None
+    if kept and expected is None:
+        with contextlib.suppress(SourceError):
+            _checked(kept, copy)
+            text = kept
+    if text is None:
+        preparation.refuse_if_checking(prepared, f"{store.place(copy)} is missing or damaged.")
+        text = _download(name)
+        if kept is not None and expected not in (None, _sha256(text)) and text != kept:
+            raise SourceError(
+                f"{store.place(copy)}, the copy of {name!r}, is damaged or edited, and the hub now "
+                "has another. Delete it to use the hub's, or name a file as the tokenizer."
+            )
+    tokenizer = _checked(text, f"the {_FILE} of {name!r}")
+    if prepared is None or not prepared.only_checks:
+        keep_file(store, f"{copy}.sha256", _sha256(text))
+        if text != kept:
+            keep_file(store, copy, text)
+    return tokenizer
+
+
+def _sha256(text: bytes) -> bytes:
+    return hashlib.sha256(text).hexdigest().encode()
+
+
+def _download(name: str) -> bytes:
     try:
         with open(require("huggingface_hub", extra="text").hf_hub_download(name, _FILE), "rb") as f:
-            text = f.read()
+            return f.read()
     except Exception as error:
         raise SourceError(
             f"the tokenizer {name!r} is no {_FILE} or folder with one, nor on the hub "
             f"({summarise(error, most=300)}). Check the name, and HF_TOKEN if it is gated."
         ) from None
-    tokenizer = _checked(text, f"the {_FILE} of {name!r}")
-    cache.write(entry, text)
-    return tokenizer
 
 
 def _checked(text: bytes, name: str) -> Tokenizer:

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 import hostglobal as hg
-from hostglobal.sources.memory import ArraySource
 from tests.helpers import FIXTURES, check_resumes_exactly, drain, make_mesh
 
 
@@ -254,7 +253,7 @@ def test_a_stop_iteration_in_a_transform_is_an_error_and_not_the_end():
     [
         ({"x": np.ones(4), "y": np.ones(8)}, r'\["x"\] has 4 rows, but source\["y"\] has 8'),
         ([], "0 examples"),
-        ({"a": ArraySource(np.ones(4))}, "hg.Mix"),
+        ({"a": hg.Pack([[1, 2]], seq_len=2)}, "hg.Mix"),
         ("data/train", "hg.sources"),
         (iter([1]), "GlobalIterator"),
     ],

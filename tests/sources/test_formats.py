@@ -16,8 +16,7 @@ import pytest
 from pyarrow import parquet
 
 import hostglobal as hg
-from hostglobal.formats import jsonl, tars
-from hostglobal.sources import indexed
+from hostglobal.formats import by_record, jsonl, tars
 from tests import writers
 from tests.helpers import FIXTURES, check_resumes_exactly, make_mesh
 from tests.writers import FORMATS, id_of, text_of
@@ -199,7 +198,7 @@ def test_what_swells_past_memory_is_refused(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("suffix", ["jsonl", "tar", "tfrecord", "idx"])
 def test_a_record_past_the_limit_is_refused(tmp_path, monkeypatch, suffix):
-    for module in (indexed, jsonl, tars):
+    for module in (by_record, jsonl, tars):
         monkeypatch.setattr(module, "MOST_RECORD_BYTES", 5000)
     with pytest.raises(hg.SourceError, match="00000.* has a record of more than 256 MiB"):
         writers.read(writers.write(tmp_path, suffix, [2], size=6000), suffix)

@@ -17,6 +17,7 @@ import pytest
 import hostglobal as hg
 from hostglobal.cli import main
 from hostglobal.storage import requests
+from hostglobal.text.planner import Planner
 from tests import writers
 from tests.buckets import KEY, SECRET, Bucket
 from tests.helpers import FIXTURES, drain, eventually, make_mesh, outcome, whole_of
@@ -36,7 +37,7 @@ def server(tmp_path_factory):
 def bucket(server, monkeypatch):
     for name, value in server.environment.items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr(requests, "RETRIES", 3)
+    monkeypatch.setattr(requests, "OUTAGE_SECONDS", 0)
     server.proxy.reset()
     return server
 
@@ -67,7 +68,10 @@ def in_environment(function):
     def host():
         from unittest import mock
 
-        with mock.patch.dict(os.environ, environment), mock.patch.object(requests, "RETRIES", 2):
+        with (
+            mock.patch.dict(os.environ, environment),
+            mock.patch.object(requests, "OUTAGE_SECONDS", 0),
+        ):
             return function()
 
     return host
@@ -155,7 +159,11 @@ def test_only_the_wanted_columns_are_fetched_and_each_row_group_once(bucket, upl
         assert sorted(np.ravel(stream(source, shuffle=hg.Blocks(4), epochs=2))) == sorted(
             [*range(128)] * 2
         )
-        assert least < bucket.proxy.bytes() / sum(file.size for file in source.files) < most
+        assert (
+            least
+            < bucket.proxy.bytes() / sum(file.size for file in source._reader.layout.files)
+            < most
+        )
 
 
 def test_requests_go_out_together_and_ahead_and_only_neighbours_are_merged(bucket, upload):
@@ -170,7 +178,7 @@ def test_requests_go_out_together_and_ahead_and_only_neighbours_are_merged(bucke
         bucket.proxy.reset()
         stream(source, shuffle=shuffle)
         assert 0.9 * most_requests <= len(bucket.proxy.requests) <= most_requests + 10
-        assert bucket.proxy.bytes() < 1.05 * source.files[0].size
+        assert bucket.proxy.bytes() < 1.05 * source._reader.layout.files[0].size
 
 
 def test_a_warm_start_from_a_cache_in_the_bucket_is_a_listing_and_a_manifest(
@@ -330,5 +338,5 @@ def test_text_in_a_bucket_with_the_cache_there_gives_what_a_folder_does(
     expected, url = rows(folder), bucket.upload(folder, f"files/{uuid.uuid4().hex}")
     monkeypatch.setenv("HOSTGLOBAL_CACHE", f"{url}-cache")
     np.testing.assert_equal(rows(url), expected)
-    monkeypatch.setattr(hg.Pack, "_plan", None)  # it is warm
+    monkeypatch.setattr(Planner, "_plan", None)  # it is warm
     np.testing.assert_equal(rows(url), expected)

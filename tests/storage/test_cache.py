@@ -10,7 +10,7 @@ import pytest
 
 import hostglobal as hg
 from hostglobal.cli import main
-from hostglobal.sources.indexed import IndexedSource
+from hostglobal.formats import by_record
 from tests import writers
 from tests.helpers import COMMAND, FIXTURES, eventually, logged
 from tests.writers import id_of
@@ -30,8 +30,8 @@ def ids(folder, suffix="jsonl"):
 
 @pytest.fixture
 def scans(monkeypatch):
-    found, real = [], IndexedSource._index
-    monkeypatch.setattr(IndexedSource, "_index", lambda self, n: found.append(n) or real(self, n))
+    found, real = [], by_record._index
+    monkeypatch.setattr(by_record, "_index", lambda *args: found.append(args[1]) or real(*args))
     return found
 
 
@@ -91,7 +91,7 @@ def frozen_source(monkeypatch, suffix):
     from hostglobal.storage.local import LocalFile
 
     def stamped(self, path, **options):
-        real(self, path, may_be_rewritten=True)
+        real(self, path, is_cached=True)
         self.stamp = self.stamp._replace(location=os.path.basename(path), version=0)
 
     real = LocalFile.__init__

@@ -84,7 +84,7 @@ def write_texts(folder):
 
 def stand_in_for_the_hub(cache, name="openai-community/gpt2"):
     """Makes the tiny tokenizer the cache's copy of that name."""
-    from hostglobal.storage.catalog import key_of
+    from hostglobal.cache.entries import Kind
 
     (cache / "tokenizers").mkdir(parents=True, exist_ok=True)
-    write_tokenizer(cache / "tokenizers", name=f"{key_of(name)}.json")
+    write_tokenizer(cache, name=f"{Kind('tokenizers').name_of(name)}.json")

@@ -7,7 +7,8 @@ import jax
 import numpy as np
 
 import hostglobal as hg
-from hostglobal.text.tokenized import TokenizedSource
+from hostglobal.text.encoding import TextEncoder
+from hostglobal.text.planner import Planner
 from tests.helpers import FIXTURES, make_mesh
 from tests.storage.test_cache import frozen_source
 
@@ -34,8 +35,8 @@ def check_restores(loader):
 
 def test_frozen_entries_are_used_as_they_are(cache_folder, monkeypatch):
     shutil.copytree(FOLDER / "cache", cache_folder)
-    monkeypatch.setattr(TokenizedSource, "_write", None)
-    monkeypatch.setattr(hg.Pack, "_plan", None)
+    monkeypatch.setattr(TextEncoder, "encode", None)
+    monkeypatch.setattr(Planner, "_plan", None)
     check_restores(load(monkeypatch))
 
 

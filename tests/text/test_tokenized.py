@@ -14,7 +14,7 @@ import pytest
 import tokenizers
 
 import hostglobal as hg
-from hostglobal.text import tokenized as module
+from hostglobal.text import encoding
 from tests.helpers import eventually, make_mesh
 from tests.text import corpus
 from tests.text.corpus import END, PAD, encoder, tiny_spec, write_jsonl, write_tokenizer
@@ -45,7 +45,7 @@ def in_files(folder, form):
 def test_each_text_gives_the_tokenizers_own_ids_between_bos_and_eos(
     tmp_path, tokenizer, form, monkeypatch
 ):
-    monkeypatch.setattr(module, "_TEXTS_AT_ONCE", 3)
+    monkeypatch.setattr(encoding, "_TEXTS_AT_ONCE", 3)
     in_memory = {
         "dicts": [{"text": text} for text in TEXTS],
         "strings": TEXTS,
@@ -146,7 +146,7 @@ def test_a_warm_host_neither_calls_the_hub_nor_tokenizes(tmp_path, tokenizer, mo
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda name, file: tokenizer)
     cold = tokens_of(make())
     monkeypatch.delattr(huggingface_hub, "hf_hub_download")
-    monkeypatch.delattr(module.TokenizedSource, "_encode")
+    monkeypatch.delattr(encoding.TextEncoder, "encode")
     assert tokens_of(make()) == cold
     assert tokens_of(hg.sources.tokenized(texts, tokenizer=tmp_path, eos=0)) == cold
 
@@ -219,7 +219,7 @@ def test_memory_does_not_grow_with_a_file(tmp_path, tokenizer, monkeypatch, form
         return found
 
     monkeypatch.setenv("HOSTGLOBAL_MEMORY", "100kB")  # which the larger file is far beyond
-    monkeypatch.setattr(module, "_CHARACTERS_AT_ONCE", 10_000)
+    monkeypatch.setattr(encoding, "_CHARACTERS_AT_ONCE", 10_000)
     peak(1)
     assert peak(800) < peak(300) + 500_000  # it has 1.5 MB more text
 
@@ -229,9 +229,9 @@ def test_a_killed_build_goes_on_with_the_files_that_are_left(tmp_path, tokenizer
         write_jsonl(tmp_path / f"{i}.jsonl", TEXTS[i::6])
     script = """
 import itertools, threading, hostglobal as hg
-from hostglobal.text.tokenizer import Tokenizer
-calls, encode = itertools.count(), Tokenizer.encode
-Tokenizer.encode = lambda *a: encode(*a) if next(calls) < 4 else threading.Event().wait()
+from hostglobal.text.encoding import TextEncoder
+calls, encode = itertools.count(), TextEncoder.encode
+TextEncoder.encode = lambda *a: encode(*a) if next(calls) < 4 else threading.Event().wait()
 hg.sources.tokenized(hg.sources.jsonl("*.jsonl"), tokenizer="tokenizer.json", eos=0)
 """
 

@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from hostglobal.examples.containers import Columns, Deferred, is_same
+from hostglobal.examples.containers import Columns, Deferred
+from hostglobal.examples.copying import is_same
 from hostglobal.loading.parallel.workers import SLOTS, Workers
 from hostglobal.loading.prepare import Given, Prepared, Witness
 from hostglobal.loading.read import BatchReader, Fetched, Read
@@ -103,7 +104,7 @@ class ParallelReader:
         for i in range(count):
             start, stop = len(rows) * i // count, len(rows) * (i + 1) // count
             some: Given
-            if isinstance(given, Columns) or self._read.parts[part].source.is_in_memory:
+            if isinstance(given, Columns) or self._read.parts[part].reader.layout.is_in_memory:
                 some = given.part(start, stop)
             else:
                 some = Deferred(given.make, given.items[start:stop])

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hostglobal.errors import SourceError
+from hostglobal.storage.files import File
 
 ROW = struct.Struct("<QII")
 _COLUMNS = np.dtype([("start", "<u8"), ("size", "<u4"), ("check", "<u4")])
@@ -48,7 +48,7 @@ class Spans:
     def at(self, number: int) -> Span:
         return Span(int(self.starts[number]), int(self.sizes[number]), self.notes.get(number, b""))
 
-    def packed(self) -> np.ndarray:
+    def as_table(self) -> np.ndarray:
         """The index, as a row of bytes for each."""
         rows = np.empty(len(self.starts), _COLUMNS)
         rows["start"], rows["size"], rows["check"] = self.starts, self.sizes, np.arange(len(rows))
@@ -62,26 +62,25 @@ class Spans:
         return np.hstack([table, np.array(notes)[:, None].view(np.uint8)])
 
 
-def unpacked(row: bytes, number: int) -> Span:
+def span_in(entry: File, row: bytes, number: int) -> Span:
+    """Checks and reads a row of an entry's index."""
     if len(row) >= ROW.size:
         start, size, crc = ROW.unpack_from(row)
         note = row[ROW.size :].rstrip(b"\0")
         if zlib.crc32(note, zlib.crc32(ROW.pack(start, size, number & 0xFFFFFFFF))) == crc:
             return Span(start, size, note)
-    raise damaged_entry()
+    raise entry.changed(f"row {number} of its index fails its checksum")
 
 
-def unpacked_rows(rows: np.ndarray, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The starts and sizes in many rows of bytes, which have no notes and may be written to."""
+def spans_in(rows: np.ndarray, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The starts and sizes in many rows without notes, and which rows fail their checksums.
+
+    The rows are written to.
+    """
     columns = rows.view(_COLUMNS)[:, 0]
     crcs, columns["check"] = columns["check"].copy(), numbers
-    if (crc_of_rows(rows) != crcs).any():
-        raise damaged_entry()
-    return columns["start"].astype(np.int64), columns["size"].astype(np.int64)
-
-
-def damaged_entry() -> SourceError:
-    return SourceError("an entry in the cache is damaged, and stays so. Empty HOSTGLOBAL_CACHE.")
+    is_damaged = crc_of_rows(rows) != crcs
+    return columns["start"].astype(np.int64), columns["size"].astype(np.int64), is_damaged
 
 
 def crc_of_rows(rows: np.ndarray) -> np.ndarray:

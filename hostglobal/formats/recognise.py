@@ -4,7 +4,6 @@ import re
 import zlib
 
 from hostglobal.errors import SourceError
-from hostglobal.storage.files import File
 
 ARRAY_RECORD = bytes.fromhex("83af70d10d884a3f")
 _OPENINGS = {
@@ -42,14 +41,12 @@ def recognise(head: bytes, *, text_too: bool) -> str | None:
     return None
 
 
-def another_format(file: File, head: bytes, expected: str) -> SourceError:
+def another_format(name: str, head: bytes, expected: str) -> SourceError:
     found = recognise(head, text_too=True)
     if found is None:
-        return SourceError(
-            f"{file.name} is not {expected}: it starts with {head[:16]!r}. Check paths."
-        )
+        return SourceError(f"{name} is not {expected}: it starts with {head[:16]!r}. Check paths.")
     return SourceError(
-        f"{file.name} is {found}, and not {expected}. Leave it out of paths, convert it, or "
+        f"{name} is {found}, and not {expected}. Leave it out of paths, convert it, or "
         "read it with the source for its format."
     )
 

@@ -1,4 +1,4 @@
-"""A source over arrays of equal length, in memory or in files."""
+"""A reader of arrays of equal length, in memory or in files."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,12 +10,13 @@ from hostglobal.arrays.dtypes import convert
 from hostglobal.digest import digest_of, digest_of_arrays
 from hostglobal.errors import SourceError
 from hostglobal.examples.collate import stack_column
-from hostglobal.examples.containers import Columns, own
+from hostglobal.examples.containers import Columns
+from hostglobal.examples.copying import own
 from hostglobal.examples.digests import digest_of_examples, sampled_indices
+from hostglobal.examples.reader import Identity, Layout, Reader, Shard
 from hostglobal.plan import trees
-from hostglobal.sources.source import BuiltInSource
 
-_OUTLINED_VALUES = 256
+_DIGESTED_VALUES = 256
 
 
 class Column:
@@ -29,7 +30,7 @@ class Column:
         return gather(self._array, indices)
 
 
-class ArraySource(BuiltInSource):
+class ArrayReader(Reader):
     """Example i is row i of every leaf. `origin` names the data in errors."""
 
     def __init__(self, arrays: Any, origin: str = "source") -> None:
@@ -39,26 +40,29 @@ class ArraySource(BuiltInSource):
         self._columns = [_column(leaf) for leaf in leaves]
         if not leaves:
             raise SourceError(f"{origin} has no arrays.")
+        length = self._columns[0].shape[0] if self._columns[0].shape else 0
         for path, column in zip(paths, self._columns):
             if not column.shape:
                 raise SourceError(f"{origin}{path} is a scalar, not one row for each example.")
-            if column.shape[0] != len(self):
+            if column.shape[0] != length:
                 raise SourceError(
-                    f"{origin}{paths[0]} has {len(self)} rows, but {origin}{path} has "
+                    f"{origin}{paths[0]} has {length} rows, but {origin}{path} has "
                     f"{column.shape[0]}. Every array needs one row for each example."
                 )
-        if not len(self):
+        if not length:
             raise SourceError(f"{origin} has no rows.")
-        self.outline = digest_of([[p, _outline(c)] for p, c in zip(paths, self._columns)])
+        self._digest = digest_of([[p, _metadata(c)] for p, c in zip(paths, self._columns)])
+        self.layout = Layout([Shard(length)])
 
-    def __len__(self) -> int:
-        return int(self._columns[0].shape[0])
+    @property
+    def identity(self) -> Identity:
+        return Identity(self._digest, self._content_digest)
 
     def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Columns:
         leaves = [column.take(indices) for column in self._columns]
         return Columns(self._treedef.unflatten(leaves), len(indices))
 
-    def sample(self) -> str:
+    def _content_digest(self) -> str:
         rows = sampled_indices(len(self))
         return digest_of_examples(column.take(rows) for column in self._columns)
 
@@ -76,11 +80,11 @@ def _column(leaf: Any) -> Column:
     return leaf if isinstance(leaf, Column) else Column(convert(leaf))
 
 
-def _outline(column: Column) -> list[Any]:
+def _metadata(column: Column) -> list[Any]:
     if column.dtype.kind in "OSUT":
         return []
     rows = column.take(np.array([0, column.shape[0] // 2, column.shape[0] - 1]))
-    values = digest_of_arrays(rows[i : i + 1].flat[:_OUTLINED_VALUES] for i in range(3))
+    values = digest_of_arrays(rows[i : i + 1].flat[:_DIGESTED_VALUES] for i in range(3))
     return [column.dtype.name, column.shape, values]
 
 

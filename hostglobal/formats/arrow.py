@@ -8,30 +8,29 @@ import numpy as np
 
 from hostglobal.examples.containers import Columns, Unstacked, one_by_one
 from hostglobal.examples.digests import digest_of_examples, sampled_indices
+from hostglobal.examples.reader import Identity, Layout, Reader, Shard, examples_at
 from hostglobal.grouping import rows_by_value
-from hostglobal.sources.source import Source
 
 
-class TableSource(Source):
+class TableReader(Reader):
     """A pyarrow `Table` or `RecordBatch`."""
 
     def __init__(self, table: Any) -> None:
         # `take` on a whole table would first join its chunks.
         self._batches = table.to_batches() if hasattr(table, "to_batches") else [table]
         self._starts = np.cumsum([0, *map(len, self._batches)])
+        self.layout = Layout([Shard(len(table))])
 
-    def __len__(self) -> int:
-        return int(self._starts[-1])
+    @property
+    def identity(self) -> Identity:
+        indices = sampled_indices(len(self))
+        return Identity(None, lambda: digest_of_examples(examples_at(self, indices)))
 
     def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Columns:
         groups = rows_by_value(self._starts.searchsorted(indices, side="right") - 1)
         return joined(
             [(self._batches[n].take(indices[at] - self._starts[n]), at) for n, at in groups]
         )
-
-    def sample(self) -> str:
-        indices = sampled_indices(len(self))
-        return digest_of_examples(one_by_one(self.fetch(indices, 0 * indices)))
 
 
 def joined(pieces: Sequence[tuple[Any, np.ndarray]]) -> Columns:

@@ -1,0 +1,159 @@
+"""The one way in which entries get into the cache, for a run and for `hostglobal prepare`.
+
+A *manifest* is an entry whose summary lists a source's other entries, so that a warm start reads
+nothing else.
+"""
+
+import collections
+import contextlib
+import functools
+import logging
+import random
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+import jax
+
+from hostglobal import settings
+from hostglobal.cache import drafts, preparation
+from hostglobal.cache.entries import Entries, Entry, Kind, Recipe, read_entry, write_entry
+from hostglobal.cache.preparation import CheckFailedError
+from hostglobal.cache.store import Store
+from hostglobal.progress import progress_bar
+from hostglobal.storage import background
+from hostglobal.storage.files import File, LostEntryError
+
+logger = logging.getLogger("hostglobal")
+
+_MANIFEST = Kind("manifests")
+_BUILT_AT_ONCE = 8  # where building mostly waits for a store
+_LOOKS_AT_ONCE = 32
+Result = TypeVar("Result")
+
+
+def build(recipe: Recipe) -> Entries:
+    """A recipe's entries, of which those that the cache lacks are built."""
+    entries = Entries(recipe)
+    store, prepared = entries.store, entries.preparation
+    listed = None if entries.is_temporary else read_manifest(store, entries.names)
+    if listed is not None and prepared is None:
+        entries.entries = listed
+        return entries
+    may_write = not entries.is_temporary and not (prepared and prepared.only_checks)
+    if may_write:
+        drafts.remove_abandoned(store, of_earlier_releases=False)
+    _Filling(entries, listed).run()
+    if may_write and not store.unkept and entries.entries != listed:
+        name = _MANIFEST.name_of(entries.names)
+        # Without a manifest, a start is slower, but builds nothing.
+        with contextlib.suppress(drafts.CannotWriteError), drafts.Drafts(store, is_kept=True) as d:
+            write_entry(d, name, _MANIFEST.version, entries.entries, b"")
+    return entries
+
+
+def keep_file(store: Store, name: str, content: bytes) -> None:
+    """For what is no entry, but a small file that is read and checked whole."""
+    prepared = preparation.current()
+    drafts.write_or_warn(store, lambda x: x.write(name, content), must_keep=prepared is not None)
+    if prepared is not None:
+        prepared.built[name.partition("/")[0]] += 1
+
+
+def keys_of(files: Sequence[File], options: Any, companions: Sequence[File] = ()) -> list[Any]:
+    """For entries that depend on `options`, on a file, and on its companion if it has one."""
+    others: list[Any] = [each.stamp for each in companions] or [None] * len(files)
+    return [[options, file.stamp, other] for file, other in zip(files, others)]
+
+
+def read_manifest(store: Store, names: Sequence[str]) -> list[Entry] | None:
+    found = read_entry(store, _MANIFEST.name_of(names), _MANIFEST.version, None)
+    return found and [Entry(*each) for each in found.summary]
+
+
+class _Filling:
+    """Takes the files in an order of this process's own, so that many can share the work unasked.
+
+    `listed` is what the manifest has, if there is one.
+    """
+
+    def __init__(self, entries: Entries, listed: list[Entry] | None) -> None:
+        self._entries, self._listed, self._recipe = entries, listed, entries.recipe
+        self._sizes = self._recipe.sizes or [1] * len(entries.names)
+        self._has_warned = entries.is_temporary
+
+    def run(self) -> None:
+        entries, kind, count = self._entries, self._recipe.kind, len(self._sizes)
+        at_once = _LOOKS_AT_ONCE if entries.is_remote else 1
+        looks = _in_parallel(entries.look, range(count), at_once)
+        found: list[Any] = [None] * count if entries.is_temporary else list(looks)
+        entries.entries = found
+        if entries.preparation is not None:
+            entries.preparation.built[kind.folder] += 0
+        order = random.SystemRandom().sample(range(count), count)
+        at_once = _BUILT_AT_ONCE if self._recipe.is_network_bound else 1
+        with progress_bar(kind.doing, sum(self._sizes), kind.unit) as advance:
+            for _ in _in_parallel(functools.partial(self._settle, advance), order, at_once):
+                pass
+        if None in found:
+            raise CheckFailedError(f"{found.count(None)} entries are missing.")
+
+    def _settle(self, advance: Callable[[int], object], number: int) -> None:
+        done = 0
+
+        def advance_within(amount: int) -> None:
+            nonlocal done
+            done += amount
+            advance(amount)
+
+        with contextlib.suppress(CheckFailedError):  # so that a check finds the other faults too
+            if self._entries.entries[number] is None:
+                self._entries.entries[number] = self._missing(number, advance_within)
+            elif self._entries.preparation is not None:
+                self._verify(number)
+        advance(self._sizes[number] - done)
+
+    def _missing(self, number: int, advance: Callable[[int], object]) -> Entry:
+        entries = self._entries
+        if not entries.is_temporary and (built_by_another := entries.look(number)):
+            return built_by_another
+        if not self._has_warned:
+            self._has_warned = True
+            _warn_if_unshared()
+        problem = f"{entries.store.place(entries.names[number])} is missing or damaged."
+        previous = self._listed[number].summary if self._listed else None
+        return entries.build(number, previous, problem, advance)
+
+    def _verify(self, number: int) -> None:
+        entries = self._entries
+        assert entries.preparation is not None
+        verify = functools.partial(self._recipe.verify, entries, number)
+        try:
+            verify()
+        except LostEntryError:
+            entries.rebuild(number, verify)
+        else:
+            entries.preparation.verified += 1
+
+
+def _in_parallel(
+    work: Callable[[int], Result], numbers: Sequence[int], at_once: int
+) -> Iterator[Result]:
+    if at_once == 1:
+        yield from map(work, numbers)
+        return
+    started: collections.deque[Future[Result]] = collections.deque()
+    for number in numbers:
+        started.append(background.submit(functools.partial(work, number)))
+        if len(started) == at_once:
+            yield started.popleft().result()
+    yield from (each.result() for each in started)
+
+
+def _warn_if_unshared() -> None:
+    if jax.distributed.is_initialized() and jax.process_count() > 1 and not settings.cache():
+        logger.warning(
+            "Each machine is indexing or tokenizing all the data by itself. Point "
+            "HOSTGLOBAL_CACHE at a folder or a URL that they share, and fill it once with "
+            "`hostglobal prepare CONFIG`."
+        )

@@ -1,0 +1,85 @@
+"""Checksums with which any range of a file can be checked.
+
+For each page of 256 bytes, a table has the CRC-32 of the file up to the end of that page, as a
+little-endian uint32, and it starts with a 0. A CRC goes on from where another left off, so a range
+of pages is checked by one call, from the value before it to the value after it.
+"""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+from zlib_ng.zlib_ng import crc32  # zlib's, several times as fast
+
+from hostglobal.storage.files import File
+from hostglobal.storage.ranges import read_joined, read_small
+
+PAGE = 256
+CHUNK = 1 << 22  # of a file that is read from start to end
+
+
+class CheckedFile(NamedTuple):
+    file: File
+    table: File | None  # None for a file of which no checksums can be had
+    table_start: int
+
+
+def table_size(file_size: int) -> int:
+    return 4 * (1 - (-file_size // PAGE))
+
+
+def chunks_of(file: File) -> Iterator[bytes]:
+    return (file.read([start], [CHUNK])[0] for start in range(0, file.size, CHUNK))
+
+
+def write_table(table: BinaryIO, chunks: Iterable[bytes]) -> int:
+    """Appends the table of a file, which comes in whole pages. Returns the file's CRC-32."""
+    crcs = np.zeros(1, "<u4")
+    table.write(crcs.data)
+    for chunk in chunks:
+        crcs = _page_crcs(chunk, int(crcs[-1]))
+        table.write(crcs[1:].data)
+    return int(crcs[-1])
+
+
+def read_checked(
+    files: Sequence[CheckedFile], numbers: np.ndarray, starts: np.ndarray, sizes: np.ndarray
+) -> tuple[bytes, np.ndarray]:
+    """As `read_joined`, but raises `LostEntryError` for a range that has changed. None is empty."""
+    ends, table_starts = np.array([(x.file.size, x.table_start) for x in files])[numbers].T
+    firsts, lasts = starts // PAGE, (starts + sizes - 1) // PAGE
+    begins, counts = firsts * PAGE, lasts - firsts + 2
+    lengths = np.minimum((lasts + 1) * PAGE, ends) - begins
+    data, places = read_joined(lambda number: files[number].file, numbers, begins, lengths)
+    rows = np.flatnonzero(np.array([each.table is not None for each in files])[numbers])
+    tables, counts = [each.table or each.file for each in files], counts[rows]
+    if len(rows):
+        at = (table_starts + 4 * firsts)[rows]
+        crcs, stops = read_small(tables, numbers[rows], at, 4 * counts).view("<u4"), counts.cumsum()
+        view, befores = memoryview(data), crcs[stops - counts].tolist()
+        each = zip(places[rows].tolist(), (places + lengths)[rows].tolist(), befores)
+        found, expected = [crc32(view[a:b], crc) for a, b, crc in each], crcs[stops - 1].tolist()
+        if found != expected:
+            row = rows[np.not_equal(found, expected).argmax()]
+            raise files[numbers[row]].file.changed(f"it fails its checksum near byte {starts[row]}")
+    return data, places + starts - begins
+
+
+def verify(checked: CheckedFile) -> None:
+    """Checks every byte of a file, and every value in its table."""
+    file, table, table_start = checked
+    assert table is not None
+    crcs = np.zeros(1, "<u4")
+    for start, chunk in zip(itertools.count(0, CHUNK), chunks_of(file)):
+        crcs = _page_crcs(chunk, int(crcs[-1]))
+        if table.read([table_start + start // PAGE * 4], [crcs.nbytes]) != [crcs.tobytes()]:
+            raise file.changed(f"it fails its checksum, after byte {start}")
+
+
+def _page_crcs(chunk: bytes, crc: int) -> np.ndarray:
+    """`crc`, and then its value after each page."""
+    crcs = [crc]
+    for start in range(0, len(chunk), PAGE):
+        crcs.append(crc := crc32(chunk[start : start + PAGE], crc))
+    return np.array(crcs, "<u4")

@@ -1,0 +1,128 @@
+"""`Reader`: all that the loader knows of where examples come from."""
+
+import abc
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hostglobal.cache.blocks import BlockCache
+from hostglobal.examples.containers import Columns, Deferred, one_by_one
+from hostglobal.examples.tokens import StoredTokens
+from hostglobal.storage.files import File
+
+_READ_AT_ONCE = 256
+
+
+class Shard(NamedTuple):
+    """Consecutive examples that come from one file. A source without files is one shard."""
+
+    examples: int
+    file: str | None = None  # its name
+    key: Any = None  # JSON that changes when the examples do; None if nothing shows that
+    first_record: int = 0
+
+    def record_name(self, number: int) -> str:
+        """What errors call its example of that number."""
+        record = self.first_record + number
+        return f"example {record}" if self.file is None else f"record {record} of {self.file}"
+
+
+def shards_of(files: Sequence[File], counts: Sequence[int]) -> list[Shard]:
+    return [Shard(count, file.name, file.stamp) for file, count in zip(files, counts)]
+
+
+def _unknown() -> None:
+    return None
+
+
+@dataclasses.dataclass(frozen=True)
+class Identity:
+    """What tells one source from another. Hosts compare the digests, and saved states have them."""
+
+    metadata_digest: str | None = None  # of columns, sizes and the like; it reads no example
+    content_digest: Callable[[], str | None] = _unknown  # of some whole examples
+    selection_digest: Callable[[], str | None] = _unknown  # of which examples a wrapper picks
+    tokenizer: Any = None  # which made its tokens, if that is known
+    documents_digest: str | None = None  # of what it packs, however that is packed
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Where a source's examples lie, and what it costs to read them."""
+
+    shards: Sequence[Shard]
+    files: Sequence[File] = ()
+    columns: Sequence[str] | None = None  # its examples' keys, if they can be chosen
+    endless: bool = False  # then its length is only a bound, and it has no epochs
+    is_in_memory: bool = False  # so that examples are cheaper to send to workers than the source is
+    remote_bytes: int = 0  # of its files, if each fetch waits for a store; any thread may fetch
+    blocks: BlockCache | None = None  # if it can only be read a block at a time
+    block_rows: np.ndarray | None = None  # the examples in each unit of a shuffle by blocks
+    block_spread: int = 1  # how many of `blocks` one of those units draws on
+    refuses_blocks: str = ""  # the reason, if a shuffle by blocks would be a poor one
+    token_count: int | None = None  # if its examples are tokens; padding does not count
+
+    @functools.cached_property
+    def starts(self) -> np.ndarray:
+        """The index of each shard's first example, and then the length."""
+        return np.cumsum([0, *(shard.examples for shard in self.shards)])
+
+    @functools.cached_property
+    def block_starts(self) -> np.ndarray:
+        """The index of the first example in each of `block_rows`."""
+        assert self.block_rows is not None
+        starts: np.ndarray = np.cumsum(self.block_rows) - self.block_rows
+        return starts
+
+    def locate(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The number of each example's shard, and its own number within that."""
+        shards = self.starts.searchsorted(indices, side="right") - 1
+        return shards, indices - self.starts[shards]
+
+    def places(self, indices: np.ndarray) -> list[tuple[int, int]]:
+        """The same, as pairs."""
+        return list(zip(*(each.tolist() for each in self.locate(indices))))
+
+
+class Reader(abc.ABC):
+    """Examples by index. Whatever it hands over is the caller's, to keep or to write to."""
+
+    layout: Layout
+    tokens: StoredTokens | None = None  # for `Pack`, from a reader that has the ability
+
+    @property
+    @abc.abstractmethod
+    def identity(self) -> Identity: ...
+
+    def __len__(self) -> int:
+        return int(self.layout.starts[-1])
+
+    @abc.abstractmethod
+    def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Columns | Deferred:
+        """The examples at these indices, each as it is in its epoch. It is called once a step."""
+
+    def expect(self, indices: np.ndarray, epochs: np.ndarray) -> None:
+        """Says what a later step will fetch. It never waits."""
+        if self.layout.blocks is not None:
+            self.layout.blocks.expect(indices)
+
+    def origins(self, indices: np.ndarray) -> list[list[dict[str, Any]]]:
+        """The records that each example is made from, as `describe` gives them."""
+        shards = self.layout.shards
+        return [
+            [{"file": shards[shard].file, "record": shards[shard].first_record + number}]
+            for shard, number in self.layout.places(indices)
+        ]
+
+    def stream(self, shard: int, columns: Sequence[str]) -> Iterator[Any]:
+        """A shard's examples in order, in little memory. They may have only those `columns`."""
+        start, stop = self.layout.starts[shard : shard + 2].tolist()
+        for first in range(start, stop, _READ_AT_ONCE):
+            yield from examples_at(self, np.arange(first, min(first + _READ_AT_ONCE, stop)))
+
+
+def examples_at(reader: Reader, indices: np.ndarray) -> list[Any]:
+    return one_by_one(reader.fetch(indices, np.zeros_like(indices)).part(0, len(indices)))

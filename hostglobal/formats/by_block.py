@@ -1,0 +1,91 @@
+"""Formats that can only be decoded many rows at a time, as Arrow record batches.
+
+A format is a `BlockFormat`. It lists the blocks of a `File` in a summary, and loads one of them.
+`BlockReader` adds the cache, reading ahead, the limit on memory, and digests.
+"""
+
+import abc
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from hostglobal.cache.blocks import BlockCache
+from hostglobal.cache.builder import build, keys_of
+from hostglobal.cache.entries import Contents, Job, Kind, Recipe, Summary
+from hostglobal.digest import digest_of
+from hostglobal.errors import SourceError
+from hostglobal.examples.containers import Columns, one_by_one
+from hostglobal.examples.reader import Identity, Layout, Reader, shards_of
+from hostglobal.formats.arrow import columns_of, joined
+from hostglobal.storage.files import File
+
+
+class BlockFormat(abc.ABC):
+    name: str  # of its folder in the cache
+    version = 1  # of what `scan` finds
+    options: Any = None  # JSON of whatever else `scan` depends on
+    columns: Sequence[str]  # once it is settled
+
+    def __init__(self, files: Sequence[File]) -> None:
+        self.files = files
+
+    @abc.abstractmethod
+    def scan(self, number: int) -> Summary:
+        """JSON-able facts about a file, among them a `"sample"`, which is a digest of some rows,
+        and `"groups"`: the id, the rows and the decoded bytes of each block that has rows.
+        """
+
+    @abc.abstractmethod
+    def settle(self, summaries: Sequence[Summary]) -> None:
+        """Decides what depends on all the files, such as `columns`, before any block is loaded."""
+
+    @abc.abstractmethod
+    def load(self, number: int, group: int, rows: int) -> Any:
+        """The block with the id `group` in a file, as one record batch of so many rows."""
+
+    @abc.abstractmethod
+    def stream(self, number: int, columns: Sequence[str]) -> Iterator[Any]:
+        """A file's rows as small record batches, which need only have those `columns`."""
+
+
+class BlockReader(Reader):
+    def __init__(self, format: BlockFormat) -> None:
+        self.format, files = format, format.files
+        kind, keys = Kind(format.name, format.version), keys_of(files, format.options)
+        scan = functools.partial(_scan, format)
+        recipe = Recipe(kind, keys, scan, is_network_bound=files[0].is_remote)
+        self._summaries = summaries = build(recipe).summaries
+        groups = [(n, *group) for n, each in enumerate(summaries) for group in each["groups"]]
+        if not groups:
+            raise SourceError(f"{files[0].name} has no rows, and nor has any other of its files.")
+        format.settle(summaries)
+        _, _, rows, sizes = zip(*groups)
+        load = functools.partial(_load, format, groups)
+        self._blocks = blocks = BlockCache(files[0].name, rows, sizes, load)
+        counts = [sum(rows for _, rows, _ in each["groups"]) for each in summaries]
+        shards = shards_of(files, counts)
+        self.layout = Layout(shards, files, format.columns, blocks=blocks, block_rows=blocks.rows)
+
+    @property
+    def identity(self) -> Identity:
+        counts = [shard.examples for shard in self.layout.shards]
+        digest = digest_of([counts, sorted(self.format.columns)])
+        return Identity(digest, lambda: digest_of([each["sample"] for each in self._summaries]))
+
+    def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Columns:
+        return joined([(block.take(rows), at) for block, at, rows in self._blocks.pick(indices)])
+
+    def stream(self, shard: int, columns: Sequence[str]) -> Iterator[Any]:
+        for batch in self.format.stream(shard, columns):
+            yield from one_by_one(columns_of(batch))
+
+
+def _scan(format: BlockFormat, number: int, _: Job) -> Contents:
+    return format.scan(number), b""
+
+
+def _load(format: BlockFormat, groups: Sequence[Any], block: int) -> tuple[Any, int]:
+    batch = format.load(*groups[block][:3])
+    return batch, batch.nbytes

@@ -1,0 +1,129 @@
+"""The reader of `Pack`: documents as rows of one length."""
+
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from hostglobal.cache.builder import build
+from hostglobal.digest import digest_of
+from hostglobal.errors import SourceError, printable
+from hostglobal.examples.containers import Columns
+from hostglobal.examples.digests import sampled_indices
+from hostglobal.examples.reader import Identity, Layout, Reader, Shard
+from hostglobal.text import plan_tables
+from hostglobal.text.documents import Documents, Segments
+from hostglobal.text.planner import Packing, Planner
+from hostglobal.text.rows import make_rows
+
+logger = logging.getLogger("hostglobal")
+
+_COUNTS = ("documents", "rows", "split", "truncated", "dropped", "empty")
+_BYTES_A_PAIR = 17  # in a row
+_TOLERATED_REREADING = 1.25
+
+
+class PackedReader(Reader):
+    def __init__(self, documents: Documents, packing: Packing) -> None:
+        self._documents, self._packing, inner = documents, packing, documents.reader.layout
+        self._entries = build(Planner(documents, packing).recipe())
+        summaries = self._entries.summaries
+        with_masks = {each["has_flags"]: number for number, each in enumerate(summaries)}
+        if True in with_masks and False in with_masks:
+            raise documents.only_one_has_a_mask(with_masks[True], 0, with_masks[False])
+        self._has_loss_mask = True in with_masks
+        counts = {name: sum(each[name] for each in summaries) for name in _COUNTS}
+        if not counts["rows"]:
+            raise SourceError(
+                f"there is nothing to pack: of {counts['documents']} documents, {counts['empty']} "
+                f"have fewer than two tokens, and {counts['dropped']} are dropped as too long."
+            )
+        pairs, places = sum(x["pairs"] for x in summaries), counts["rows"] * packing.seq_len
+        self.summary: dict[str, Any] = counts | {"fill": pairs / places}
+        is_remote = inner.remote_bytes or self._entries.is_remote
+        block_rows = np.array([rows for each in summaries for rows in each["blocks"]])
+        self.layout = Layout(
+            [Shard(each["rows"], shard.file) for shard, each in zip(inner.shards, summaries)],
+            inner.files,
+            remote_bytes=places * _BYTES_A_PAIR if is_remote else 0,
+            blocks=inner.blocks,
+            block_rows=None if inner.block_rows is None else block_rows,
+            block_spread=max(each["spread"] for each in summaries),
+            token_count=pairs,
+        )
+        for warning in (*self._mask_warnings(), *self._rereading_warnings()):
+            logger.warning("%s", printable(warning))
+
+    @property
+    def identity(self) -> Identity:
+        summaries, inner = self._entries.summaries, self._documents.reader.identity
+        checks = [each["check"] for each in summaries]
+        plans = [[each["rows"], each["digest"]] for each in summaries]
+        return Identity(
+            digest_of([*self._packing, self._has_loss_mask, plans, inner.metadata_digest]),
+            lambda: digest_of(checks) if any(checks) else inner.content_digest() or "",
+            tokenizer=inner.tokenizer,
+            documents_digest=digest_of([inner.metadata_digest, checks, [x for _, x in plans]]),
+        )
+
+    def _segments(self, indices: np.ndarray) -> tuple[np.ndarray, Segments]:
+        """How many each of these rows has, and all of them."""
+        return plan_tables.segments_at(self._entries, *self.layout.locate(indices))
+
+    def expect(self, indices: np.ndarray, epochs: np.ndarray) -> None:
+        if self.layout.blocks is not None:
+            documents = self._documents.indices_of(self._segments(indices)[1])
+            self._documents.reader.expect(documents, np.zeros_like(documents))
+
+    def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Columns:
+        if not len(indices):
+            raise IndexError("a Pack cannot read an empty batch.")
+        counts, segments = self._segments(indices)
+        tokens, mask = self._documents.read(segments, self._has_loss_mask)
+        seq_len, pad_id = self._packing.seq_len, self._packing.pad_id
+        rows = make_rows(counts, segments.tokens - 1, tokens, mask, seq_len, pad_id)
+        return Columns(rows, len(indices))
+
+    def origins(self, indices: np.ndarray) -> list[list[dict[str, Any]]]:
+        counts, segments = self._segments(indices)
+        spans = np.stack([segments.starts, segments.starts + segments.tokens], 1).tolist()
+        found = self._documents.reader.origins(self._documents.indices_of(segments))
+        records = iter(each[0] | {"span": span} for each, span in zip(found, spans))
+        return [[next(records) for _ in range(count)] for count in counts.tolist()]
+
+    def _mask_warnings(self) -> Iterator[str]:
+        truncated, split = self.summary["truncated"], self.summary["split"]
+        if not self._has_loss_mask:
+            if unused := self._documents.unused_masks():
+                yield (
+                    f"The documents have the column(s) {unused}, which leave some tokens out, but "
+                    "Pack has no mask, so every token is a target, prompts and padding too. Pass "
+                    f"mask={('labels' if 'labels' in unused else unused[0])!r}."
+                )
+        elif truncated:
+            yield (
+                f"{truncated} documents with a mask are truncated, and may have lost all their "
+                "targets."
+            )
+        elif split:
+            fix = 'Raise seq_len, or with method="fit", set too_long="drop"'
+            if self._packing.method == "concat":
+                fix = 'Pass method="fit", which keeps documents whole'
+            yield (
+                f"{split} of {self.summary['documents']} documents with a mask are cut between "
+                f"rows, so some answers are trained on without their prompts. {fix}."
+            )
+
+    def _rereading_warnings(self) -> Iterator[str]:
+        """A document that is no range of stored tokens is read whole for each row that it is in."""
+        layout, stored = self.layout, self._documents.stored
+        if stored is None and layout.blocks is None and layout.files and self.summary["split"]:
+            segments = self._segments(sampled_indices(len(self)))[1]
+            if (times := segments.lengths.sum() / segments.tokens.sum()) > _TOLERATED_REREADING:
+                yield (
+                    f"An epoch of these rows reads {layout.files[0].name} and its like about "
+                    f"{times:.2g} times over, since each row reads all of its documents. To read "
+                    "only a row's own tokens, pack the result of hg.sources.tokenized, or write "
+                    "the ids as Megatron's files for hg.sources.documents."
+                )

@@ -1,0 +1,105 @@
+"""`Pack`'s options, and the entry that it needs for each shard of documents."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hostglobal import arguments
+from hostglobal.cache.entries import Contents, Job, Kind, Recipe, Summary
+from hostglobal.digest import digest_of_arrays
+from hostglobal.errors import ConfigError, SourceError
+from hostglobal.text import plan_tables, plans
+from hostglobal.text.documents import Documents
+
+METHODS = ("concat", "fit")
+TOO_LONG = ("error", "split", "truncate", "drop")
+LONGEST_ROW = 1 << 24
+_KIND = Kind("packed", 1, "packing")
+
+
+class Packing(NamedTuple):
+    seq_len: int
+    method: str
+    too_long: str
+    max_segments: int | None
+    pad_id: int
+
+
+def check_packing(
+    seq_len: Any, method: Any, too_long: Any, max_segments: Any, pad_id: Any
+) -> Packing:
+    seq_len = arguments.whole_number("seq_len", seq_len, least=1, most=LONGEST_ROW)
+    arguments.one_of("method", method, METHODS)
+    arguments.one_of("too_long", too_long, TOO_LONG)
+    if max_segments is not None:
+        max_segments = arguments.whole_number("max_segments", max_segments, least=1)
+    if method == "concat" and (too_long != "error" or max_segments is not None):
+        raise ConfigError(
+            'method "concat" splits documents wherever a row ends, so it takes neither too_long '
+            'nor max_segments. Leave them out, or set method to "fit".'
+        )
+    pad_id = arguments.whole_number("pad_id", pad_id, least=-(1 << 31), most=(1 << 31) - 1)
+    return Packing(seq_len, method, too_long, max_segments, pad_id)
+
+
+class Planner:
+    def __init__(self, documents: Documents, packing: Packing) -> None:
+        self._documents, self._packing, self._layout = documents, packing, documents.reader.layout
+
+    def recipe(self) -> Recipe:
+        documents, layout = self._documents, self._layout
+        key: list[Any] = [1, *self._packing[:-1], documents.column, documents.mask]
+        if layout.columns is not None:  # the same file may be opened with or without its masks
+            key.append([name in layout.columns for name in documents.columns])
+        keys = [x.key and [key, x.key, self._cuts(n)] for n, x in enumerate(layout.shards)]
+        return Recipe(_KIND, keys, self._plan, plan_tables.verify)
+
+    def _cuts(self, shard: int) -> list[int]:
+        """Where the documents' own blocks start within a shard."""
+        if self._layout.block_rows is None:
+            return [0]
+        bounds, starts = self._layout.starts[shard : shard + 2], self._layout.block_starts
+        first, last = starts.searchsorted(bounds)
+        cuts: list[int] = (starts[first:last] - bounds[0]).tolist()
+        return cuts
+
+    def _plan(self, shard: int, _: Job) -> Contents:
+        seq_len, method, too_long, max_segments, _pad_id = self._packing
+        lengths, has_loss_mask, checksum = self._documents.measure(shard)
+        is_long = plans.pairs_of(lengths) > seq_len
+        if method == "concat":
+            plan = plans.concat(lengths, seq_len)
+        elif too_long == "error" and is_long.any():
+            raise SourceError(
+                f"{self._documents.name(shard, int(is_long.argmax()))} has {lengths[is_long][0]} "
+                f"tokens, but a row of seq_len={seq_len} holds {seq_len + 1}. Set too_long to "
+                '"split", "truncate" or "drop", or raise seq_len.'
+            )
+        else:
+            plan = plans.fit(lengths, seq_len, too_long, max_segments)
+        rows, table = plan_tables.as_table(plan, lengths)
+        summary = {
+            "documents": len(lengths),
+            "rows": rows,
+            "pairs": int(plan.pairs.sum()),
+            "split": int(np.count_nonzero(np.bincount(plan.documents) > 1)),
+            "truncated": int(is_long.sum()) if too_long == "truncate" else 0,
+            "dropped": int(is_long.sum()) if too_long == "drop" else 0,
+            "empty": int(np.count_nonzero(lengths < 2)),
+            "has_flags": has_loss_mask,
+            "digest": digest_of_arrays([lengths.astype("<i8")]),
+            "check": checksum,
+        }
+        return summary | self._blocks_of(plan, self._cuts(shard)), table
+
+    def _blocks_of(self, plan: plans.Plan, cuts: list[int]) -> Summary:
+        """A block of rows is those that begin, or whose window does, in one of documents."""
+        if not len(plan.rows):
+            return {"blocks": [], "spread": 1}
+        firsts = np.flatnonzero(np.diff(plan.rows, prepend=-1))
+        anchors = plan.documents[firsts]
+        anchors -= anchors % plans.WINDOW if self._packing.method == "fit" else 0
+        own = np.searchsorted(cuts, anchors, side="right")
+        last = np.searchsorted(cuts, np.maximum.reduceat(plan.documents, firsts), side="right")
+        sizes = np.unique(own, return_counts=True)[1]
+        return {"blocks": sizes.tolist(), "spread": int((last - own).max()) + 1}

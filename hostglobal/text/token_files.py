@@ -1,0 +1,200 @@
+"""The tokens of each shard of text, as the cache keeps them.
+
+An entry's sidecars are Megatron's `.bin` and `.idx`; with a loss mask, a `.mask` that has a byte
+for each token; and a `.crc`, which has the range checksums of those in turn. Its summary has the
+count of `tokens`, and `checks`: the CRC-32s of the tokens, the documents' lengths and the mask.
+
+An entry of version 1 has no `.crc`, and its key does not say which library tokenized it. It is
+*adopted*: verified whole, given a `.crc`, and named as `sidecars` by an entry of version 2.
+"""
+
+import functools
+import logging
+from collections.abc import Iterator
+from typing import BinaryIO
+
+import numpy as np
+from zlib_ng.zlib_ng import crc32
+
+from hostglobal.cache import checksums
+from hostglobal.cache.builder import build, read_manifest
+from hostglobal.cache.entries import Contents, Entries, Job, Kind, Recipe, Summary, read_entry
+from hostglobal.cache.store import Store
+from hostglobal.errors import SourceError, printable
+from hostglobal.examples.tokens import TokenBuffer, TokenRanges
+from hostglobal.formats import megatron
+from hostglobal.storage.files import File, LostEntryError
+from hostglobal.text.encoding import TextEncoder
+
+logger = logging.getLogger("hostglobal")
+
+_KIND, _FIRST_KIND = Kind("tokenized", 2, "tokenizing", "doc"), Kind("tokenized", 1)
+_VERIFIED_AT_EACH_START = 1 << 30  # bytes of version 1, in a cache that cannot keep their checksums
+
+
+class TokenFiles:
+    """The `StoredTokens` of some text. Every range is checked as it is read."""
+
+    def __init__(self, encoder: TextEncoder) -> None:
+        self.has_loss_mask, self.dtype = encoder.has_loss_mask, np.dtype(encoder.tokenizer.dtype)
+        self._maker = maker = _Maker(encoder)
+        self._entries = build(maker.recipe())
+        self.summaries, self.is_remote = self._entries.summaries, self._entries.is_remote
+        self.counts = np.array([summary["tokens"] for summary in self.summaries])
+        # What derives from adopted tokens keeps its key. Other tokens may differ by library.
+        self.keys = [
+            key if key is None or "sidecars" in summary else [key, summary["checks"]]
+            for key, summary in zip(maker.first_keys, self.summaries)
+        ]
+
+    def lengths(self, shard: int) -> np.ndarray:
+        sizes = self._maker.sizes(shard, self.summaries[shard])
+        wanted = np.array([shard]), np.array([0]), np.array([sizes[".idx"]])
+        data, _ = self._read(".idx", *wanted)
+        name = f"{self._entries.names[shard]}.idx"
+        return np.diff(megatron.parse_index(name, data, sizes[".bin"])[1]) // self.dtype.itemsize
+
+    def ranges_of(self, shards: np.ndarray, numbers: np.ndarray) -> TokenRanges:
+        """Where the documents with those numbers lie."""
+        documents = self._maker.documents[shards]
+        places = megatron.offset_place(documents, numbers)
+        data, at = self._read(".idx", shards, places, np.full_like(places, 16))
+        offsets = np.frombuffer(data, np.uint8)[at[:, None] + np.arange(16)].view("<i8")
+        starts, nexts = offsets.T // self.dtype.itemsize
+        stops = np.where(numbers + 1 == documents, self.counts[shards], nexts)
+        return TokenRanges(shards, starts, stops - starts)
+
+    def read(self, ranges: TokenRanges, column: str = "tokens") -> TokenBuffer:
+        suffix, dtype = (".bin", self.dtype) if column == "tokens" else (".mask", np.dtype(bool))
+        width = dtype.itemsize
+        data, at = self._read(suffix, ranges.shards, ranges.starts * width, ranges.counts * width)
+        return TokenBuffer(np.frombuffer(data, dtype), at // width)
+
+    def _read(
+        self, suffix: str, shards: np.ndarray, starts: np.ndarray, sizes: np.ndarray
+    ) -> tuple[bytes, np.ndarray]:
+        def read(rows: np.ndarray) -> tuple[bytes, np.ndarray]:
+            distinct, which = np.unique(shards[rows], return_inverse=True)
+            files = [self._maker.checked(self._entries, n, suffix) for n in distinct.tolist()]
+            return checksums.read_checked(files, which, starts[rows], sizes[rows])
+
+        return self._entries.read_or_rebuild(read, shards)
+
+
+class _Maker:
+    """Makes, adopts and verifies the entries."""
+
+    def __init__(self, encoder: TextEncoder) -> None:
+        self._encoder, shards = encoder, encoder.texts.layout.shards
+        self.documents = np.array([shard.examples for shard in shards])
+        self.first_keys = [shard.key and [[1, *encoder.key], shard.key] for shard in shards]
+        self._first_names = list(map(_FIRST_KIND.name_of, self.first_keys))
+        self._adopts = None not in self.first_keys
+        self._unchecked: set[int] = set()
+        self._unkept_bytes = 0
+        self._places: dict[tuple[int, str], tuple[int, int, int]] = {}
+
+    def recipe(self) -> Recipe:
+        """A source's tokens all come from libraries that give the same."""
+        library: str | None = self._encoder.tokenizer.library_digest
+        if self._adopts and self._encoder.tokenizer.strips_spaces:
+            # Libraries are known to differ on it, so version 1 is adopted for all files or none.
+            store, names = Store(), self._first_names
+            self._adopts = bool(read_manifest(store, names)) or all(
+                read_entry(store, name, 1) for name in names
+            )
+            library = None if self._adopts else library
+        keys = [key and [key, library] for key in self.first_keys]
+        sizes = self.documents.tolist()
+        return Recipe(_KIND, keys, self._tokenize, self._verify, self._recover, sizes)
+
+    def sizes(self, shard: int, summary: Summary) -> dict[str, int]:
+        """Of each sidecar that has checksums, in their order."""
+        count, tokens = int(self.documents[shard]), summary["tokens"]
+        width = np.dtype(self._encoder.tokenizer.dtype).itemsize
+        sizes = {".idx": megatron.offset_place(count, 2 * count + 1), ".bin": tokens * width}
+        return sizes | ({".mask": tokens} if self._encoder.has_loss_mask else {})
+
+    def checked(self, entries: Entries, shard: int, suffix: str) -> checksums.CheckedFile:
+        if (place := self._places.get((shard, suffix))) is None:
+            sizes = self.sizes(shard, entries.entries[shard].summary)
+            tables = list(map(checksums.table_size, sizes.values()))
+            place = sizes[suffix], sum(tables[: list(sizes).index(suffix)]), sum(tables)
+            self._places[shard, suffix] = place
+        size, table_start, tables_size = place
+        table = None if shard in self._unchecked else entries.sidecar(shard, ".crc", tables_size)
+        return checksums.CheckedFile(entries.sidecar(shard, suffix, size), table, table_start)
+
+    def _verify(self, entries: Entries, shard: int) -> None:
+        for suffix in self.sizes(shard, entries.entries[shard].summary):
+            checksums.verify(self.checked(entries, shard, suffix))
+
+    def _tokenize(self, shard: int, job: Job) -> Contents:
+        files = {suffix: job.sidecar(suffix) for suffix in self.sizes(shard, {"tokens": 0})}
+        dtype, checks = self._encoder.tokenizer.dtype, [0, 0, 0]
+        index = megatron.IndexWriter(files[".idx"], dtype, int(self.documents[shard]))
+        for encoded in self._encoder.encode(shard):
+            index.add(encoded.lengths)
+            files[".bin"].write(encoded.tokens.data)
+            if ".mask" in files:
+                files[".mask"].write(encoded.loss_mask.data)
+            checks = [crc32(values.data, crc) for values, crc in zip(encoded, checks)]
+            job.advance(len(encoded.lengths))
+        table = job.sidecar(".crc")
+        written = {x: checksums.write_table(table, _chunks(file)) for x, file in files.items()}
+        if (written[".bin"], written.get(".mask", 0)) != (checks[0], checks[2]):
+            raise SourceError(f"{files['.bin'].name} reads back otherwise. Check its disk.")
+        self._unchecked.discard(shard)
+        return (job.previous or {}) | {"tokens": index.tokens, "checks": checks}, b""
+
+    def _recover(self, shard: int, job: Job) -> Contents | None:
+        """Makes the range checksums of tokens that are there, and still have their `checks`."""
+        if job.previous is None and self._adopts:
+            if (first := read_entry(job.store, self._first_names[shard], 1)) is None:
+                return None
+            job.previous = first.summary | {"sidecars": self._first_names[shard]}
+        if (summary := job.previous) is None:
+            return None
+        name, sizes = summary.get("sidecars", job.name), self.sizes(shard, summary)
+        try:
+            files = {x: job.store.open(name + x, size) for x, size in sizes.items()}
+            if not self._stays_unchecked(shard, job, sum(sizes.values())):
+                self._verify_whole(files, summary, job.sidecar(".crc"))
+        except LostEntryError:
+            return None
+        return summary, b""
+
+    def _stays_unchecked(self, shard: int, job: Job, size: int) -> bool:
+        """Every host would otherwise read all tokens at every start."""
+        if job.store.problem is None or "sidecars" not in (job.previous or ()):
+            return False
+        if self._unkept_bytes + size <= _VERIFIED_AT_EACH_START:
+            self._unkept_bytes += size
+            return False
+        if not self._unchecked:
+            logger.warning(
+                "Tokens from an earlier release are read unchecked, since their range checksums "
+                "cannot be stored in %s. Run `hostglobal prepare` once where it can be written.",
+                printable(str(job.store.root)),
+            )
+        self._unchecked.add(shard)
+        return True
+
+    def _verify_whole(self, files: dict[str, File], summary: Summary, table: BinaryIO) -> None:
+        index, data = files[".idx"], files[".idx"].head(files[".idx"].size)
+        try:
+            dtype, edges = megatron.parse_index(index.name, data, files[".bin"].size)
+        except SourceError:
+            raise index.changed("its documents do not add up") from None
+        checksums.write_table(table, [data])
+        found = [0, crc32((np.diff(edges) // np.dtype(dtype).itemsize).data), 0]
+        for place, suffix in ((0, ".bin"), (2, ".mask")):
+            if suffix in files:
+                found[place] = checksums.write_table(table, checksums.chunks_of(files[suffix]))
+        if found != summary["checks"]:
+            raise files[".bin"].changed("it, or its index or mask, fails its checksum")
+
+
+def _chunks(draft: BinaryIO) -> Iterator[bytes]:
+    draft.seek(0)
+    return iter(functools.partial(draft.read, 512 * checksums.PAGE), b"")
