@@ -18,6 +18,7 @@ from hostglobal.loading.spec import StreamSpec
 from hostglobal.loading.state import StreamIdentity
 from hostglobal.order.positions import Located
 from hostglobal.order.schedule import LAST_START, Steps
+from hostglobal.plan import host_rows
 from hostglobal.plan.grid import Shares
 from hostglobal.plan.partitions import Axes, row_axes
 from hostglobal.plan.rows import all_split, check_batch_size
@@ -41,9 +42,8 @@ class _Share:
         held: dict[Axes | None, np.ndarray] = {
             shares.axes: shares.indices(host, size) for shares in rows.by_partition.values()
         }
-        # A "host" leaf (None) has the rows of the row-split leaves, or else of any that is lifted.
-        follows = [each for axes, each in held.items() if axes] or list(held.values())
-        held[None] = _union(follows or [all_split(rows.lifter.grid).indices(host, size)])
+        lifted = tuple(rows.by_partition.values())
+        held[None] = host_rows.in_full_batch(lifted, rows.lifter.grid, host, size)  # a "host" leaf
         self.rows = _union(list(held.values()))
         self.places = {axes: np.searchsorted(self.rows, each) for axes, each in held.items()}
         self.all_alike = all(len(each) == len(self.rows) for each in held.values())

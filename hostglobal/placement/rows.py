@@ -9,11 +9,11 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from hostglobal.arrays.dtypes import as_array
 from hostglobal.arrays.lower import device_blocks, is_partial
-from hostglobal.errors import PartitionError, array_type, name_hosts
+from hostglobal.errors import PartitionError, array_type, name_hosts, ranges
 from hostglobal.placement.gather import describe_array, to_numpy
 from hostglobal.placement.partial import reduced
 from hostglobal.placement.wire import Wire
-from hostglobal.plan import trees
+from hostglobal.plan import host_rows, trees
 from hostglobal.plan.partitions import split_of
 from hostglobal.plan.trees import OnHost
 
@@ -53,7 +53,7 @@ def own_rows(tree: Any, valid: jax.Array) -> Any:
 
     def own(path: str, leaf: Any) -> Any:
         if isinstance(leaf, OnHost):
-            return _own_of_host(path, leaf.value, is_valid, is_own)
+            return _own_of_host(path, leaf, valid, held, is_valid, is_own)
         leaf = leaf if isinstance(leaf, jax.Array) else as_array(leaf, path)
         if leaf.shape[:1] != valid.shape:
             raise PartitionError(
@@ -141,14 +141,35 @@ def _rows_of(x: Any, rows: np.ndarray) -> np.ndarray:
     return found
 
 
-def _own_of_host(path: str, values: Any, is_valid: np.ndarray, is_own: np.ndarray) -> Any:
-    """A "host" leaf has the rows that this host holds, but none for padding."""
+def _own_of_host(
+    path: str, leaf: OnHost, valid: Any, held: np.ndarray, is_valid: np.ndarray, is_own: np.ndarray
+) -> Any:
+    """A "host" leaf has no padding, and may have rows that this host does not hold of `valid`."""
+    values, found = leaf.value, f"on host {jax.process_index()}, {path} has"
+    advice = 'Pass the batch\'s "host" leaves and its valid as they came.'
     count = len(values) if isinstance(values, list) or np.ndim(values) else None
-    if count not in (is_valid.sum(), len(is_valid)):
+    noted = host_rows.recall(leaf, len(valid))
+    if noted is not None and len(noted) == count:
+        choices = [noted]
+    else:  # the caller made this leaf, so only its length says which rows it has
+        possible = held[is_valid], held, host_rows.recall(valid, len(valid))
+        choices = [rows for rows in possible if rows is not None and len(rows) == count]
+    if not choices:
         raise PartitionError(
-            f"on host {jax.process_index()}, {path} has {count or 'no'} rows, but valid has "
-            f'{is_valid.sum()} valid ones here. Pass the batch\'s "host" leaves and its valid as '
-            "they came, and give all lifted leaves the same rows."
+            f"{found} {count or 'no'} rows, but valid has {is_valid.sum()} valid ones here. "
+            f"{advice}"
         )
-    kept = np.flatnonzero(is_own if count == len(is_own) else is_own[is_valid])
+    rows, other = choices[0], choices[-1]
+    if not np.isin(held[is_valid], rows).all():
+        raise PartitionError(
+            f"{found} rows {ranges(rows.tolist()) or 'none'}, but valid has rows "
+            f"{ranges(held[is_valid].tolist())} here. {advice} The batch needs a lifted leaf whose "
+            "rows are split as valid's are."
+        )
+    kept = rows.searchsorted(held[is_own])
+    if not np.array_equal(kept, other.searchsorted(held[is_own])):
+        raise PartitionError(
+            f"{found} {count} values, which could be rows {ranges(rows.tolist())} or rows "
+            f"{ranges(other.tolist())}. {advice}"
+        )
     return [values[i] for i in kept] if isinstance(values, list) else np.asarray(values)[kept]

@@ -13,6 +13,7 @@ from hostglobal.agreement.contents import Contents
 from hostglobal.agreement.reports import ON_HOST, Detail, StepReport
 from hostglobal.agreement.signature import Signature, signature_of
 from hostglobal.errors import DtypeError, PartitionError, array_type, summarise
+from hostglobal.plan import host_rows
 from hostglobal.plan.trees import OnHost
 from hostglobal.streaming.feed import Feed, HostBatch
 from hostglobal.streaming.options import Options
@@ -149,6 +150,8 @@ class StepMaker:
         if options.with_valid:
             step.element = step.element, rows.valid(step.rows, lost)
         step.signature = step.compared = signature_of(plan, treedef)
+        if len(plan.lifted) < len(leaves):
+            self._note_host_rows(step, batch, short)
         lengths: tuple[int, ...] = ()
         if padder is not None:
             step.padded, step.compared = (leaves, lifted), signature_of(compared, treedef)
@@ -161,6 +164,17 @@ class StepMaker:
         if short and batch.real_rows is None:
             step.report = step.report._replace(kind="short", rows=step.rows)
         return step
+
+    def _note_host_rows(self, step: Step, batch: HostBatch, short: bool) -> None:
+        """Leaves word for `own_rows` of which rows the "host" leaves have."""
+        lifted, size = tuple(self._rows.by_partition.values()), step.size or step.shapes().rows
+        rows = host_rows.in_full_batch(lifted, self._lifter.grid, self._lifter.host, size)
+        if short:
+            rows = rows[: step.rows] if batch.real_rows is None else rows[rows < batch.real_rows]
+        if batch.lost:
+            rows = np.setdiff1d(rows, list(batch.lost))
+        valid = step.element[1:] if self._options.with_valid else ()
+        host_rows.remember([*(x for x in batch.leaves if type(x) is OnHost), *valid], size, rows)
 
     def settle(self, step: Step, lengths: list[int], lost: int) -> None:
         """Widens an agreed step's padded leaves. Their values have been lifted once, and so fit."""

@@ -53,6 +53,66 @@ def test_each_valid_row_is_on_one_host_beside_its_id(run_hosts, devices, sizes, 
     assert list(map(len, found)) == counts
 
 
+def lose(rows):
+    def transform(i, rng):
+        assert i not in rows
+        return {"a": i, "id": i, "name": f"#{i}"}
+
+    return transform
+
+
+def mixed_batch(count, lost, first="full", second="batch"):
+    """On 2 hosts of 3, "full" gives them rows 0-2 and 3-5, and "batch" rows 0-3 and 2-5."""
+    options = {"remainder": "pad", "with_valid": True, "skip_bad": 6, "transform": lose(lost)}
+    partition = {"a": first, "id": second, "name": "host"}
+    mesh = make_mesh(data=3, seq=2)
+    return next(hg.Loader(range(count), batch_size=6, mesh=mesh, partition=partition, **options))
+
+
+def test_host_leaves_are_paired_by_row_when_leaves_hold_different_rows(run_hosts):
+    batches = [(6, (0, 5)), (6, ()), (6, (2,)), (6, (0, 1, 2, 3)), (5, (0,)), (3, ())]
+    splits = [("full", "batch"), ("batch", "full"), ("full", P("seq")), ("replicated", "full")]
+    cases = list(itertools.product(batches, splits))
+
+    def host():
+        found = []
+        for rows, split in cases:
+            batch, valid = mixed_batch(*rows, *split)
+            odd = jax.jit(lambda v: v & (np.arange(6) % 2 == 1), out_shardings=valid.sharding)
+            owns = [hg.own_rows(batch, mask) for mask in (valid, odd(valid))]
+            found.append([list(zip(own["id"].tolist(), own["name"], strict=True)) for own in owns])
+        return found
+
+    for ((count, lost), _), *hosts in zip(cases, *run_hosts(host, hosts=2, devices=3)):
+        pairs = [(i, f"#{i}") for i in range(count) if i not in lost]
+        assert sorted(hosts[0][0] + hosts[1][0]) == pairs
+        assert sorted(hosts[0][1] + hosts[1][1]) == [pair for pair in pairs if pair[0] % 2]
+
+
+def test_a_host_leaf_is_refused_if_its_rows_are_elsewhere_or_unknown(run_hosts):
+    def host():
+        def made_anew(lost):
+            batch, valid = mixed_batch(6, lost)
+            return hg.own_rows(hg.OnHost(list(batch["name"].value)), valid)
+
+        options = {"partition": {"id": P("data"), "name": "host"}, "with_valid": True}
+        mesh, ids = make_mesh(data=2, seq=3), np.arange(6) + 6 * jax.process_index()
+        batch, _ = next(hg.GlobalIterator([{"id": ids, "name": ids}], mesh=mesh, **options))
+        moved = placed(np.ones(12, bool), mesh, P(("seq", "data")))
+        padded = hg.own_rows(hg.OnHost(ids), placed(np.arange(12) % 6 == 1, mesh, P("data")))
+        return (
+            (made_anew(()), padded.tolist()),
+            outcome(lambda: made_anew((0, 5))),
+            outcome(lambda: hg.own_rows(batch, moved)),
+        )
+
+    known, unknown, elsewhere = zip(*run_hosts(host, hosts=2, devices=3))
+    assert known == ((["#0", "#1", "#2"], [1]), (["#3", "#4", "#5"], [7]))
+    assert "on host 0, tree has 3 values, which could be rows 0-2 or rows 1-3" in str(unknown[0])
+    assert 'on host 1, tree["name"] has rows 6-11' in str(elsewhere[1])
+    assert {type(error) for error in unknown + elsewhere} == {hg.PartitionError}
+
+
 def test_a_dry_host_has_no_rows_and_a_partial_sum_is_summed(run_hosts):
     def host():
         mesh = make_mesh(explicit=True, data=2, model=2)
