@@ -65,7 +65,7 @@ def make_mesh(
     Args:
       sizes: Each axis's size, in order. One may be -1, and takes the devices that remain.
       dcn: Axes across slices; `sizes` is then within a slice. An axis in both is multiplied, and
-        the others come first. Without it, slices go on the first axis that they divide.
+        the others come first. Without it, slices fill the outermost axes first.
       axis_types: `"auto"` or `"explicit"`.
     """
     arguments.one_of("axis_types", axis_types, ("auto", "explicit"))

@@ -60,9 +60,9 @@ def lay_out(
 
 
 def _spread(slices: int, sizes: Mapping[str, int]) -> dict[str, int]:
-    """All on the first axis that they divide; failing that, as many as fit on each in turn."""
-    across = dict.fromkeys(sizes, 1)
-    for name in [name for name, size in sizes.items() if not size % slices][:1] or sizes:
+    """As many slices as fit on each axis in turn, so that the last axes stay within a slice."""
+    across = {}
+    for name in sizes:
         across[name] = math.gcd(slices, sizes[name])
         slices //= across[name]
     return across

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import json
 
 import jax
 import numpy as np
@@ -10,6 +11,7 @@ from jax.experimental import mesh_utils
 from jax.sharding import AxisType
 
 import hostglobal as hg
+from hostglobal.cli import main
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +44,8 @@ def stand_ins(monkeypatch, slices, chips=(2, 2, 4), platform="tpu"):
         (2, {"data": -1, "model": 4}, None, (4, 4), (2, 1)),
         (3, {"stage": 2, "data": -1, "model": 4}, None, (2, 2, 4), (1, 3, 1)),
         (6, {"a": 2, "b": 3, "c": 16}, None, (1, 1, 16), (2, 3, 1)),
+        (4, {"data": 2, "fsdp": -1, "model": 4}, None, (1, 4, 4), (2, 2, 1)),
+        (6, {"stage": 4, "data": 6, "model": 4}, None, (2, 2, 4), (2, 3, 1)),
         (4, {"data": 4, "model": -1}, {"stage": 2, "data": -1}, (1, 4, 4), (2, 2, 1)),
     ],
 )
@@ -64,6 +68,23 @@ def test_yamls_default_mesh_keeps_each_slice_together(monkeypatch, tmp_path):
     assert [device.slice_index for device in mesh.devices] == [0] * 16 + [1] * 16
     with pytest.raises(hg.ConfigError, match="dcn {'data': 4} needs 4 slices.* there are 2"):
         hg.make_mesh({"model": -1}, dcn={"data": 4})
+
+
+def test_slices_fill_the_outermost_axes_first(monkeypatch, tmp_path, capsys):
+    devices = [StandIn(i, i // 8, i // 8, (), "gpu", "NVIDIA H100") for i in range(64)]
+    monkeypatch.setattr(jax, "devices", lambda: devices)
+    mesh = hg.make_mesh({"data": 2, "fsdp": 4, "tensor": 8})
+    machines = [[{d.slice_index for d in group} for group in row] for row in mesh.devices]
+    assert machines == [[{0}, {1}, {2}, {3}], [{4}, {5}, {6}, {7}]]
+
+    path = tmp_path / "run.yaml"
+    path.write_text("{mesh: {data: 2, fsdp: 4, tensor: 8}, partition: batch, batch_size: 8}")
+    assert hg.load_config(path).mesh == mesh
+    main(["explain", str(path), "--hosts", "8", "--devices", "8", "--leaf", "x=int32", "--json"])
+    assumed = json.loads(capsys.readouterr().out)
+    live = hg.explain(np.int32(0), batch_size=8, mesh=mesh, partition="batch").as_dict()
+    readers = [{"hosts": [host], "rows": [[host, host + 1]]} for host in range(8)]
+    assert assumed["readers"] == live["readers"] == readers
 
 
 def test_dcn_works_on_one_machine(run_hosts, tmp_path):
