@@ -9,6 +9,7 @@ from jax.sharding import Mesh
 
 from hostglobal.agreement.channel import Channel
 from hostglobal.arrays.lift import host_shard
+from hostglobal.config.functions import import_function
 from hostglobal.config.opening import Opener
 from hostglobal.errors import ConfigError, suggest
 from hostglobal.loading.loader import Loader
@@ -161,7 +162,7 @@ def open_source(config: Config) -> Any:
 
 def open_transform(config: Config) -> Any:
     name = config._settings.transform
-    return name and Opener(config._document).function(name, ("transform",))
+    return name and import_function(name, config._document, ("transform",))
 
 
 def spec_of(config: Config) -> StreamSpec:

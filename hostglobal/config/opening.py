@@ -1,13 +1,10 @@
-"""Opens the data, and imports the code, that a file names."""
+"""Opens the data that a file names."""
 
-import importlib.util
 import os
-import pkgutil
-import sys
 from typing import TYPE_CHECKING, Any
 
 from hostglobal import sources
-from hostglobal.errors import ConfigError, summarise
+from hostglobal.errors import ConfigError
 from hostglobal.loading.mix import Mix
 from hostglobal.settings import is_url
 from hostglobal.sources.of_text import Pack
@@ -83,17 +80,3 @@ class Opener:
                     keys, f"${{{name}}} is not set. Export it, on every host."
                 )
         return VARIABLE.sub(lambda found: os.environ[found[1]], path)
-
-    def function(self, name: str, keys: "Keys") -> Any:
-        """A module that Python does not find is looked for beside the file."""
-        package = name.partition(":")[0].partition(".")[0]
-        if package not in sys.modules and importlib.util.find_spec(package) is None:
-            sys.path.append(str(self._document.folder))
-        try:
-            return pkgutil.resolve_name(name)
-        except (ImportError, AttributeError) as error:
-            raise self._document.error(
-                keys,
-                f"{name} cannot be imported ({summarise(error)}). Check the name, and put its "
-                "module beside this file or on PYTHONPATH.",
-            ) from error
