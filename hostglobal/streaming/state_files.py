@@ -8,8 +8,9 @@ import base64
 import importlib
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from hostglobal.errors import StateError
@@ -17,6 +18,23 @@ from hostglobal.extras import is_a
 from hostglobal.streaming.feed import check_state
 
 FILE_VERSION = 1
+
+
+class Snapshot(NamedTuple):
+    """A host's state file, before it is written."""
+
+    name: str
+    text: str
+    writer: int  # of the hosts that have this state, the one that writes it to a shared folder
+
+    def write_if_writer(self, folder: Any) -> None:
+        if jax.process_index() == self.writer:
+            (folder / self.name).write_text(self.text)
+
+    def write_if_missing(self, folder: Any) -> None:
+        """For a host that commits `folder`, which the writer may not share."""
+        if not (folder / self.name).exists():
+            (folder / self.name).write_text(self.text)
 
 
 def to_text(state: Mapping[str, Any]) -> str:
@@ -31,7 +49,8 @@ def read(folder: Any, name: str) -> Any:
         raise StateError(
             f"{path} is missing; that folder has {found[:3] or 'nothing'}. A wrapped iterator "
             "restores only into as many shards as it was saved from, and a Loader, which restores "
-            "on any topology, only from a Loader's checkpoint."
+            "on any topology, only from a Loader's checkpoint. If each host has a folder of its "
+            "own, copy the file from the host that has it."
         )
     try:
         saved = json.loads(path.read_text(), object_hook=_untagged)

@@ -1,6 +1,7 @@
 """The consumer's side of a stream of global batches, for iterators and loaders alike."""
 
 import contextlib
+import importlib
 import os
 import time
 from collections.abc import Awaitable, Callable, Mapping
@@ -118,7 +119,8 @@ class Stream(Generic[SomeFeed]):
 
     async def save(self, directory: Any) -> Awaitable[None]:
         """For Orbax's v1 API, to which a stream is a checkpointable."""
-        write = snapshot(self)
+        taken = snapshot(self)
+        write = taken.write_if_missing if _may_miss(taken.writer) else taken.write_if_writer
 
         async def in_background() -> None:
             write(await directory.await_creation())
@@ -216,16 +218,23 @@ class Stream(Generic[SomeFeed]):
         self._abandon()
 
 
-def snapshot(stream: Stream[Any]) -> Callable[[Any], None]:
-    """A function that writes this host's part of the present state to a checkpoint's folder."""
+def snapshot(stream: Stream[Any]) -> state_files.Snapshot:
+    """This host's part of the present state. Every host takes one, so that all refuse alike."""
     name, writer = stream._feed.state_file()
-    text = state_files.to_text(stream.get_state())  # on every host, so that all refuse alike
+    return state_files.Snapshot(name, state_files.to_text(stream.get_state()), writer)
 
-    def write(folder: Any) -> None:
-        if jax.process_index() == writer:
-            (folder / name).write_text(text)
 
-    return write
+def _may_miss(writer: int) -> bool:
+    """Whether Orbax's v1 API has this host commit a folder that `writer` does not write to."""
+    try:  # Orbax has no public way to ask for the active context
+        module = importlib.import_module("orbax.checkpoint.experimental.v1._src.context.context")
+        options = module.get_context().multiprocessing_options
+        primary, active = options.primary_host, options.active_processes
+    except (ImportError, AttributeError):
+        return True
+    return primary is None or (
+        primary == jax.process_index() and writer not in (active or [writer])
+    )
 
 
 def restore_from(stream: Stream[Any], folder: Any) -> None:

@@ -2,19 +2,23 @@
 
 import json
 import os
+import pkgutil
 import shutil
 import signal
 import time
+from unittest import mock
 
 import grain
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
+from etils import epath
 from jax.experimental import multihost_utils
 from orbax.checkpoint.experimental import v1
 
 import hostglobal as hg
+from hostglobal.integrations import orbax
 from tests.helpers import FIXTURES, check_resumes_exactly, make_mesh, outcome, whole_of
 
 
@@ -87,6 +91,85 @@ def test_an_iterator_saves_a_file_for_each_shard_and_needs_as_many(run_hosts, tm
         assert "as many shards as it was saved from" in f"{error} {error.__cause__}"
 
 
+@pytest.mark.parametrize("api", ["async", "sync", "v1"])
+def test_with_a_folder_for_each_host_every_host_has_its_state(run_hosts, tmp_path, api):
+    def make():
+        return {"data": loader(), "split": wrapped(), "replicas": wrapped(model=2, data=2)}
+
+    def with_v0(folder, first, second):
+        options = ocp.CheckpointManagerOptions(
+            enable_async_checkpointing=api == "async",
+            enable_per_process_directory_creation=True,
+            multiprocessing_options=ocp.options.MultiprocessingOptions(primary_host=None),
+            create=False,
+        )
+        with ocp.CheckpointManager(folder, options=options) as manager:
+            args = {name: hg.checkpoint.Save(stream) for name, stream in first.items()}
+            manager.save(1, args=ocp.args.Composite(**args))
+            following = [take(stream, 2) for stream in first.values()]  # while it is still saving
+            manager.wait_until_finished()
+            args = {name: hg.checkpoint.Restore(stream) for name, stream in second.items()}
+            manager.restore(1, args=ocp.args.Composite(**args))
+        return following
+
+    def with_v1(folder, first, second):
+        os.chdir(folder)
+        path, context = "/proc/self/cwd/1", v1.Context()  # it wants one path on all hosts
+        context.multiprocessing.primary_host = None
+        with context:
+            saving = v1.save_checkpointables_async(path, first)
+            following = [take(stream, 2) for stream in first.values()]
+            saving.result()
+            v1.load_checkpointables(path, second)
+        return following
+
+    def host():
+        (folder := tmp_path / f"host-{jax.process_index()}").mkdir()
+        first, second = make(), make()
+        for stream in first.values():
+            next(stream)
+        following = (with_v1 if api == "v1" else with_v0)(folder, first, second)
+        return following, [take(stream, 2) for stream in second.values()]
+
+    expected = [
+        take(loader(), 3)[1:],
+        [[4, 6, 5, 7], [8, 10, 9, 11]],
+        [[4, 5, 6, 7], [8, 9, 10, 11]],
+    ]
+    assert run_hosts(host, hosts=2, devices=2) == [(expected, expected)] * 2
+    for host in range(2):
+        assert sorted(path.name for path in tmp_path.glob(f"host-{host}/1/*/*.json")) == [
+            "loader.json",
+            "shard-00000-of-00001.json",
+            f"shard-0000{host}-of-00002.json",
+        ]
+
+
+def test_in_a_shared_folder_one_host_writes_each_file_whichever_is_primary(run_hosts, tmp_path):
+    def host():
+        written, kind = [], type(epath.Path(tmp_path))
+        write_text, stream = kind.write_text, loader()
+
+        def counted(path, *args, **options):
+            written.append(path.name)
+            return write_text(path, *args, **options)
+
+        with mock.patch.object(kind, "write_text", counted):
+            for primary in (0, 1):
+                hosts = ocp.options.MultiprocessingOptions(primary_host=primary)
+                options = ocp.CheckpointManagerOptions(multiprocessing_options=hosts)
+                with ocp.CheckpointManager(tmp_path / f"v0-{primary}", options=options) as manager:
+                    manager.save(0, args=hg.checkpoint.Save(stream))
+                context = v1.Context()
+                context.multiprocessing.primary_host = primary
+                with context:
+                    v1.save_checkpointables(tmp_path / f"v1-{primary}", {"data": stream})
+        return written.count("loader.json")
+
+    assert run_hosts(host, hosts=2, devices=2) == [4, 0]
+    assert len(list(tmp_path.rglob("loader.json"))) == 4
+
+
 def test_mistakes_with_orbax_say_what_to_do(tmp_path):
     with pytest.raises(hg.ConfigError, match="Pass the stream itself"):
         hg.checkpoint.Save(loader().get_state())
@@ -136,6 +219,9 @@ def test_a_frozen_checkpoint_with_values_that_json_lacks_restores(tmp_path):
             manager.save(5, args=ocp.args.Composite(odd=hg.checkpoint.Save(unknown)))
     assert take(streams["data"], 1) == take(loader(), 4)[3:]
     assert len({path.read_text() for path in folder.glob("[34]/odd/*.json")}) == 1
+    old, new = (json.loads((folder / f"{n}/_CHECKPOINT_METADATA").read_text()) for n in (3, 4))
+    assert new["item_handlers"]["odd"] == old["item_handlers"]["odd"]
+    assert pkgutil.resolve_name(old["item_handlers"]["odd"]) is orbax.StreamHandler
 
 
 def test_a_state_of_bytes_is_text_and_both_versions_restore():

@@ -1,0 +1,87 @@
+"""Orbax's handler for a `Loader` or a `GlobalIterator`. Users reach it as `hg.checkpoint`."""
+
+import collections
+import dataclasses
+from typing import TYPE_CHECKING, Any
+
+from hostglobal.errors import ConfigError
+from hostglobal.extras import require
+from hostglobal.streaming.state_files import Snapshot
+from hostglobal.streaming.stream import Stream, restore_from, snapshot
+
+if TYPE_CHECKING:
+    ocp: Any
+else:
+    ocp = require("orbax.checkpoint", extra="orbax")
+
+_MOST_PENDING = 64  # saves that one handler has under way; Orbax makes a handler for each item
+
+
+class StreamHandler(ocp.AsyncCheckpointHandler):  # type: ignore[misc]
+    """One host writes each file, and then each primary host writes its own if its folder lacks it.
+
+    Orbax does not tell a handler which hosts are primary, but calls `finalize` on just those.
+    """
+
+    def __init__(self) -> None:
+        # Bounded, since nothing tells the other hosts that a save is over.
+        self._pending = collections.deque[tuple[Any, Snapshot]](maxlen=_MOST_PENDING)
+
+    @classmethod
+    def typestr(cls) -> str:
+        """Checkpoints record the handler by this name."""
+        return "hostglobal.checkpoint.StreamHandler"
+
+    async def async_save(self, directory: Any, args: "Save") -> list[Any]:
+        taken = self._take(directory, args)  # now, while the loop is still at this step
+
+        async def commit() -> None:
+            taken.write_if_writer(directory)
+
+        return [ocp.future.CommitFutureAwaitingContractedSignals(commit(), name="hostglobal")]
+
+    def save(self, directory: Any, args: "Save") -> None:
+        self._take(directory, args).write_if_writer(directory)
+
+    def _take(self, directory: Any, args: "Save") -> Snapshot:
+        taken = snapshot(args.stream)
+        self._pending.append((directory, taken))
+        return taken
+
+    def finalize(self, directory: Any) -> None:
+        """Runs after every host's writes, and before the checkpoint is committed."""
+        if taken := dict(self._pending.copy()).get(directory):
+            taken.write_if_missing(directory)
+
+    def restore(self, directory: Any, args: "Restore | None" = None) -> Stream[Any]:
+        if args is None:
+            raise ConfigError(
+                f"{directory} has the state of a stream, which is restored in place. Make the "
+                "stream, and pass hg.checkpoint.Restore(stream) for it."
+            )
+        restore_from(args.stream, directory)
+        return args.stream
+
+
+@dataclasses.dataclass
+class _Args(ocp.args.CheckpointArgs):  # type: ignore[misc]
+    stream: Stream[Any]
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.stream, Stream):
+            raise ConfigError(
+                f"{type(self).__name__} takes a Loader or a GlobalIterator, but was given a "
+                f"{type(self.stream).__name__}. Pass the stream itself, and not its state."
+            )
+
+
+class Save(_Args):
+    """Saves the stream's state as it is when the manager's `save` is called."""
+
+
+class Restore(_Args):
+    """Sets the stream's state in place."""
+
+
+ocp.args.register_with_handler(StreamHandler, for_save=True)(Save)
+ocp.args.register_with_handler(StreamHandler, for_restore=True)(Restore)
