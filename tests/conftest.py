@@ -1,8 +1,11 @@
+import copy
 import os
 
 import hypothesis
 import jax
 import pytest
+
+from hostglobal import settings
 
 pytest_plugins = ["hostglobal.testing.plugin"]
 
@@ -24,4 +27,5 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def cache_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("HOSTGLOBAL_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(settings, "configured", copy.deepcopy(settings.configured))
     return tmp_path / "cache"

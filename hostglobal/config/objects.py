@@ -89,6 +89,7 @@ class Config:
             _batch_size(self)
         arguments = self._arguments(_LOADER_KEYS, overrides)
         try:
+            configure_process(self)
             if "transform" not in arguments:
                 arguments["transform"] = open_transform(self)
             source = arguments.pop("source") if "source" in arguments else open_source(self)
@@ -157,7 +158,12 @@ def with_own_sources(config: Config) -> dict[str | None, Config]:
 def open_source(config: Config) -> Any:
     if config._settings.source is None:
         raise _missing(config, "source", "Add one, such as `source: {kind: arrays, path: data}`.")
+    configure_process(config)
     return Opener(config._document).source(config._settings.source, ("source",))
+
+
+def configure_process(config: Config) -> None:
+    Opener(config._document).configure(config._settings)
 
 
 def open_transform(config: Config) -> Any:

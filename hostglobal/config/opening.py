@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from hostglobal import sources
 from hostglobal.errors import ConfigError
 from hostglobal.loading.mix import Mix
-from hostglobal.settings import is_url
+from hostglobal.settings import configure, is_url
 from hostglobal.sources.of_text import Pack
 from hostglobal.storage.listing import local_matches
 from hostglobal.text.tokenizer import names_a_file
@@ -21,6 +21,17 @@ _NOT_ARGUMENTS = {"kind", "path", "paths", "name", "data_dir", *_STEPS}
 class Opener:
     def __init__(self, document: "Document") -> None:
         self._document = document
+
+    def configure(self, settings: Any) -> None:
+        """Applies the file's `cache`, `memory` and `stores` to the process."""
+        cache = settings.cache and self._beside(self._filled(settings.cache, ("cache",)))
+        configure(cache=cache, memory=settings.memory, stores=self._options(settings.stores))
+
+    def _options(self, value: Any) -> Any:
+        """obstore takes text for nearly every option, flags and durations too."""
+        if isinstance(value, dict):
+            return {key: self._options(part) for key, part in value.items()}
+        return self._filled(value, ("stores",)) if isinstance(value, str) else value
 
     def source(self, node: Any, keys: "Keys", mix: Any = None) -> Any:
         """Each kind is the function of that name, and its keys are that function's arguments."""

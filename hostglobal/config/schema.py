@@ -7,7 +7,8 @@ import pydantic
 from pydantic import AfterValidator, Discriminator, Field, Tag
 
 from hostglobal.config.document import Document, Keys
-from hostglobal.config.sources import SOURCES, Packing, Source, Tokenize
+from hostglobal.config.mix import SOURCES, Source
+from hostglobal.config.steps import Packing, Tokenize
 from hostglobal.config.values import (
     TEXTS,
     ByPosition,
@@ -17,6 +18,7 @@ from hostglobal.config.values import (
     Model,
     Null,
     Numbered,
+    Place,
     Positive,
     Rows,
     Sizes,
@@ -29,6 +31,7 @@ from hostglobal.loading.parallel.workers import MOST_WORKERS
 from hostglobal.order.blocks import Blocks
 from hostglobal.plan.layout import MOST_AXES
 from hostglobal.plan.partitions import KINDS
+from hostglobal.settings import check_stores, parse_size
 
 _IN_CODE_ONLY = {
     "with_valid": "It changes the loop, so it is set in code: config.loader(with_valid=True).",
@@ -40,6 +43,10 @@ def _check_function(name: str) -> str:
     if not re.fullmatch(r"(?!\d)\w+(\.\w+)*:\w+(\.\w+)*", name) or ".py:" in name:
         raise ValueError(f"found {name!r:.80}. Name a function as package.module:function.")
     return name
+
+
+def _check_size(size: str | int) -> int:
+    return parse_size("it", str(size))
 
 
 class BlocksShuffle(Model):
@@ -111,6 +118,12 @@ class Settings(Model):
     """Seconds that one step may be waited for."""
     name: Text = "input"
     """Pairs iterators across hosts."""
+    cache: Annotated[Place | None, Null] = None
+    """The folder or URL for indexes and tokens, in place of $HOSTGLOBAL_CACHE."""
+    memory: Annotated[Annotated[str | int, AfterValidator(_check_size)] | None, Null] = None
+    """The limit on decoded blocks, such as 16GiB, in place of $HOSTGLOBAL_MEMORY."""
+    stores: Annotated[dict[Text, dict[Text, Any]], AfterValidator(check_stores)] = {}
+    """obstore's options for each URL prefix. ${NAME} in a value comes from the environment."""
     loaders: dict[Text, dict[str, Any]] = {}
     """For each name, keys that take the place of those above."""
 

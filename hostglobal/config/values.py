@@ -122,6 +122,7 @@ Size = Annotated[int, BeforeValidator(_whole), AfterValidator(_check_size)]
 Sizes = Annotated[dict[Text, Size], AfterValidator(_check_sizes)]
 TEXTS = {"anyOf": [{"type": "string"}, {"type": "array", "items": {"type": "string"}}]}
 Texts = Annotated[list[Text], BeforeValidator(_listed), WithJsonSchema(TEXTS)]
+Names = Annotated[Texts, Field(min_length=1)]
 Place = Annotated[Text, AfterValidator(_check_variables)]
 Places = Annotated[list[Place], BeforeValidator(_listed), WithJsonSchema(TEXTS)]
 
