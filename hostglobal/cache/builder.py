@@ -38,17 +38,21 @@ def build(recipe: Recipe) -> Entries:
     store, prepared = entries.store, entries.preparation
     listed = None if entries.is_temporary else read_manifest(store, entries.names)
     if listed is not None and prepared is None:
-        entries.entries = listed
+        for number, entry in enumerate(listed):
+            entries.put(number, entry)
         return entries
     may_write = not entries.is_temporary and not (prepared and prepared.only_checks)
     if may_write:
         drafts.remove_abandoned(store, of_earlier_releases=False)
     _Filling(entries, listed).run()
-    if may_write and not store.unkept and entries.entries != listed:
+    found = list(map(entries.get, range(len(entries.names))))
+    if None in found:
+        raise CheckFailedError(f"{found.count(None)} entries are missing.")
+    if may_write and not store.unkept and found != listed:
         name = _MANIFEST.name_of(entries.names)
         # Without a manifest, a start is slower, but builds nothing.
         with contextlib.suppress(drafts.CannotWriteError), drafts.Drafts(store, is_kept=True) as d:
-            write_entry(d, name, _MANIFEST.version, entries.entries, b"")
+            write_entry(d, name, _MANIFEST.version, found, b"")
     return entries
 
 
@@ -85,9 +89,10 @@ class _Filling:
     def run(self) -> None:
         entries, kind, count = self._entries, self._recipe.kind, len(self._sizes)
         at_once = _LOOKS_AT_ONCE if entries.is_remote else 1
-        looks = _in_parallel(entries.look, range(count), at_once)
-        found: list[Any] = [None] * count if entries.is_temporary else list(looks)
-        entries.entries = found
+        numbers = range(0 if entries.is_temporary else count)
+        for number, found in enumerate(_in_parallel(entries.look, numbers, at_once)):
+            if found is not None:
+                entries.put(number, found)
         if entries.preparation is not None:
             entries.preparation.built[kind.folder] += 0
         order = random.SystemRandom().sample(range(count), count)
@@ -95,8 +100,6 @@ class _Filling:
         with progress_bar(kind.doing, sum(self._sizes), kind.unit) as advance:
             for _ in _in_parallel(functools.partial(self._settle, advance), order, at_once):
                 pass
-        if None in found:
-            raise CheckFailedError(f"{found.count(None)} entries are missing.")
 
     def _settle(self, advance: Callable[[int], object], number: int) -> None:
         done = 0
@@ -107,8 +110,8 @@ class _Filling:
             advance(amount)
 
         with contextlib.suppress(CheckFailedError):  # so that a check finds the other faults too
-            if self._entries.entries[number] is None:
-                self._entries.entries[number] = self._missing(number, advance_within)
+            if self._entries.get(number) is None:
+                self._entries.put(number, self._missing(number, advance_within))
             elif self._entries.preparation is not None:
                 self._verify(number)
         advance(self._sizes[number] - done)
@@ -130,7 +133,8 @@ class _Filling:
         verify = functools.partial(self._recipe.verify, entries, number)
         try:
             verify()
-        except LostEntryError:
+        except LostEntryError as error:
+            preparation.refuse_if_checking(entries.preparation, str(error))
             entries.rebuild(number, verify)
         else:
             entries.preparation.verified += 1

@@ -87,22 +87,26 @@ class Recipe(NamedTuple):
 
 
 class Entries:
-    """A recipe's entries. `builder.build` fills in `entries`."""
+    """A recipe's entries. `builder.build` finds or builds each, and puts it here."""
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe, self.store, self.preparation = recipe, Store(), preparation.current()
         self.is_temporary = None in recipe.keys
         keys = [uuid.uuid4().hex for _ in recipe.keys] if self.is_temporary else recipe.keys
         self.names = list(map(recipe.kind.name_of, keys))
-        self.entries: list[Entry] = []
+        self.summaries: list[Summary] = [{}] * len(keys)
+        self._entries: dict[int, Entry] = {}
         self._opened: dict[int, dict[str, File]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_opened": {}}
 
-    @functools.cached_property
-    def summaries(self) -> list[Summary]:
-        return [entry.summary for entry in self.entries]
+    def put(self, number: int, entry: Entry) -> None:
+        self._entries[number], self.summaries[number] = entry, entry.summary
+        self._opened.pop(number, None)
+
+    def get(self, number: int) -> Entry | None:
+        return self._entries.get(number)
 
     @property
     def is_remote(self) -> bool:
@@ -110,14 +114,14 @@ class Entries:
 
     def table(self, number: int) -> tuple[File, int]:
         """An entry's file, and where its table starts."""
-        entry = self.entries[number]
+        entry = self._entries[number]
         return self.sidecar(number, "", entry.size), entry.table_start
 
     def sidecar(self, number: int, suffix: str, size: int) -> File:
         opened = self._opened.setdefault(number, {})
         if suffix not in opened:
             name = self.names[number]
-            name = self.entries[number].summary.get("sidecars", name) if suffix else name
+            name = self.summaries[number].get("sidecars", name) if suffix else name
             opened[suffix] = self.store.open(name + suffix, size)
         return opened[suffix]
 
@@ -141,14 +145,12 @@ class Entries:
 
     def rebuild(self, number: int, read: Callable[[], object]) -> None:
         """Builds an entry again, unless `read` works once other threads or hosts are done."""
-        summary = self.entries[number].summary
+        entry = self._entries[number]
         with self.store.locked(self.names[number]):
-            if (found := self.look(number)) is not None and _agree(summary, found.summary):
-                self.entries[number] = found
-            self._opened.pop(number, None)
+            found = self.look(number)
+            self.put(number, found if found and _agree(entry.summary, found.summary) else entry)
             if (problem := _problem(read)) is not None:
-                self.entries[number] = self.build(number, summary, problem)
-                self._opened.pop(number, None)
+                self.put(number, self.build(number, entry.summary, problem))
 
     def look(self, number: int) -> Entry | None:
         return read_entry(self.store, self.names[number], self.recipe.kind.version)
@@ -162,6 +164,8 @@ class Entries:
     ) -> Entry:
         """`previous` is the summary that it must have again, and `problem` says why it is built."""
         name, recipe, prepared = self.names[number], self.recipe, self.preparation
+        if previous is not None:
+            preparation.refuse_if_checking(prepared, problem)
 
         def write(drafts: Drafts) -> Entry:
             job = Job(name, self.store, drafts, previous, advance)

@@ -40,7 +40,7 @@ def segments_at(
 
 
 def verify(entries: Entries, shard: int) -> None:
-    count = entries.entries[shard].summary["rows"]
+    count = entries.summaries[shard]["rows"]
     for first in range(0, count, _VERIFIED_AT_ONCE):
         rows = np.arange(first, min(first + _VERIFIED_AT_ONCE, count))
         _read(entries, np.full_like(rows, shard), rows)
@@ -49,7 +49,7 @@ def verify(entries: Entries, shard: int) -> None:
 def _read(entries: Entries, shards: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     distinct, which = np.unique(shards, return_inverse=True)
     files, starts = zip(*map(entries.table, distinct.tolist()))
-    sizes = np.array([entries.entries[n].summary["rows"] * ROW.size for n in distinct.tolist()])
+    sizes = np.array([entries.summaries[n]["rows"] * ROW.size for n in distinct.tolist()])
     wanted = np.array(starts)[which] + rows * ROW.size
     index = read_small(files, which, wanted, np.full_like(rows, ROW.size))
     firsts, counts, is_damaged = spans_in(index.reshape(-1, ROW.size), rows)

@@ -117,7 +117,7 @@ class _Maker:
 
     def checked(self, entries: Entries, shard: int, suffix: str) -> checksums.CheckedFile:
         if (place := self._places.get((shard, suffix))) is None:
-            sizes = self.sizes(shard, entries.entries[shard].summary)
+            sizes = self.sizes(shard, entries.summaries[shard])
             tables = list(map(checksums.table_size, sizes.values()))
             place = sizes[suffix], sum(tables[: list(sizes).index(suffix)]), sum(tables)
             self._places[shard, suffix] = place
@@ -126,7 +126,7 @@ class _Maker:
         return checksums.CheckedFile(entries.sidecar(shard, suffix, size), table, table_start)
 
     def _verify(self, entries: Entries, shard: int) -> None:
-        for suffix in self.sizes(shard, entries.entries[shard].summary):
+        for suffix in self.sizes(shard, entries.summaries[shard]):
             checksums.verify(self.checked(entries, shard, suffix))
 
     def _tokenize(self, shard: int, job: Job) -> Contents:

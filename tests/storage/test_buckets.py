@@ -1,12 +1,15 @@
 """Sources in a real S3 store on loopback."""
 
+import concurrent.futures
 import functools
+import http.server
 import itertools
 import json
 import os
 import shutil
 import subprocess
 import sys
+import threading
 import traceback
 import uuid
 
@@ -16,11 +19,13 @@ import pytest
 
 import hostglobal as hg
 from hostglobal.cli import main
+from hostglobal.loading.read_ahead import EarlyRequests
 from hostglobal.storage import requests
 from hostglobal.text.planner import Planner
 from tests import writers
-from tests.buckets import KEY, SECRET, Bucket
-from tests.helpers import FIXTURES, drain, eventually, make_mesh, outcome, whole_of
+from tests.buckets import KEY, SECRET, Bucket, Proxy
+from tests.cache import corpus
+from tests.helpers import FIXTURES, drain, eventually, logged, make_mesh, outcome, whole_of
 from tests.text.corpus import write_tokenizer
 from tests.tfds_builder import prepare
 from tests.writers import FORMATS, id_of
@@ -340,3 +345,122 @@ def test_text_in_a_bucket_with_the_cache_there_gives_what_a_folder_does(
     np.testing.assert_equal(rows(url), expected)
     monkeypatch.setattr(Planner, "_plan", None)  # it is warm
     np.testing.assert_equal(rows(url), expected)
+
+
+@pytest.mark.parametrize("parallel", [{"read_threads": 3}, {"workers": 2}], ids=str)
+@pytest.mark.parametrize("shuffle", [True, hg.Blocks(2, size=5)], ids=["perfect", "blocks"])
+def test_threads_and_workers_change_nothing_in_a_bucket(
+    bucket, tmp_path, monkeypatch, parallel, shuffle
+):
+    def mix(root):
+        parts = {each: writers.read(f"{root}/{each}", each) for each in suffixes}
+        texts = hg.sources.tokenized(parts["jsonl"], tokenizer=write_tokenizer(tmp_path), eos=0)
+        return hg.Mix(parts | {"text": texts, "rows": hg.Pack(texts, seq_len=8)})
+
+    def steps(loader, count):
+        return [whole_of(batch).tolist() for batch in itertools.islice(loader, count)]
+
+    suffixes = ["jsonl", "tar.gz", "parquet", "idx", "u16"]
+    for each in suffixes:
+        writers.write(tmp_path / "data" / each, each)
+    options = {"shuffle": shuffle, "epochs": None, "batch_size": 14}
+    expected = steps(load(mix(tmp_path / "data"), **options), 20)
+    url = bucket.upload(tmp_path / "data", f"files/{uuid.uuid4().hex}")
+    monkeypatch.setenv("HOSTGLOBAL_CACHE", f"{url}-cache")
+    with load(mix(url), **options, **parallel) as loader:
+        assert steps(loader, 12) == expected[:12]
+        loader.seek(5)
+        assert steps(loader, 15) == expected[5:]
+
+
+def test_one_thread_may_expect_steps_while_others_fetch(bucket, upload):
+    reader = EarlyRequests(writers.read(upload("u16"), "u16")._reader)
+    reader.inner.fetch = lambda indices, epochs: int(indices[0])
+
+    def work(first):
+        for i in range(first, first + 3000):
+            reader.expect(np.array([i + 3]), None)
+            assert reader.fetch(np.array([i]), None) == i
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with concurrent.futures.ThreadPoolExecutor(3) as pool:
+            list(pool.map(work, [0, 10_000, 20_000]))
+    finally:
+        sys.setswitchinterval(interval)
+
+
+def test_a_run_outlasts_an_outage_and_its_cache_rebuilds_nothing(bucket, tmp_path, monkeypatch):
+    """The outage is counted in refusals, of which obstore alone would take four."""
+    corpus.write(tmp_path)
+    monkeypatch.setenv("HOSTGLOBAL_CACHE", f"s3://data/{uuid.uuid4().hex}")
+    source, refusals = corpus.documents(tmp_path), itertools.count()
+    bucket.proxy.trouble = lambda line: 503
+    with corpus.builds() as built:
+        for read in (lambda: source[0], lambda: corpus.documents(tmp_path)):
+            with pytest.raises(hg.SourceError, match="503"):
+                read()
+        monkeypatch.setattr(requests, "OUTAGE_SECONDS", 180)
+        monkeypatch.setattr(requests._requests, "_quiet_until", 0)
+        bucket.proxy.trouble = lambda line: 503 if next(refusals) < 9 else None
+        with logged() as lines:
+            corpus.assert_right(source)
+    assert not built
+    (line,) = lines
+    assert "503" in line and "Trying again" in line
+
+
+def test_damage_to_a_cache_in_a_bucket_is_mended(bucket, tmp_path, monkeypatch):
+    corpus.write(tmp_path)
+    monkeypatch.setenv("HOSTGLOBAL_CACHE", f"s3://data/{(prefix := uuid.uuid4().hex)}")
+    source = corpus.documents(tmp_path)
+    listed = bucket.client.list_objects_v2(Bucket="data", Prefix=prefix)["Contents"]
+    first, second = (each for each in listed if each["Key"].endswith(".bin"))
+    bucket.put(first["Key"], bytes(first["Size"]))
+    bucket.put(second["Key"], b"")
+    with corpus.builds() as built:
+        corpus.assert_right(source)
+    assert built == {"tokenized": 2}
+
+
+def test_options_for_a_prefix_win_over_the_environment(bucket, upload, monkeypatch):
+    here, there = upload("jsonl"), upload("jsonl")
+    other = Proxy(bucket.port)
+    hg.configure(stores={there: {"endpoint": f"http://127.0.0.1:{other.port}"}})
+    assert list(writers.read(here, "jsonl")) == list(writers.read(there, "jsonl"))
+    other.close()
+    for proxy, own, foreign in ((bucket.proxy, here, there), (other, there, here)):
+        assert proxy.bytes(own[-32:]) and not proxy.bytes(foreign[-32:])
+
+
+def test_urls_that_differ_in_their_query_are_different_files_unless_it_only_signs_them():
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            body = b'{"id": 1}\n{"id": 2}\n' if "file=a" in self.path else b'{"id":         333}\n'
+            start, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
+            part = body[start : last + 1]
+            self.send_response(206)
+            self.send_header("Content-Range", f"bytes {start}-{start + len(part) - 1}/20")
+            self.send_header("Content-Length", str(len(part)))
+            self.send_header("Last-Modified", "Mon, 01 Jan 2024 00:00:00 GMT")
+            self.end_headers()
+            self.wfile.write(part)
+
+    def ids(*queries):
+        urls = [f"http://127.0.0.1:{server.server_port}/get?{query}" for query in queries]
+        return [id_of(example) for example in hg.sources.jsonl(urls)]
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        assert (ids("file=a"), ids("file=b"), ids("file=b", "file=a")) == (
+            [1, 2],
+            [333],
+            [333, 1, 2],
+        )
+        assert (ids("sp=file=a"), ids("sp=file=b")) == ([1, 2], [333])  # with no `sig`, it is data
+        with corpus.builds() as built:
+            assert ids("X-Amz-Date=1&file=a&X-Amz-Signature=2") == [1, 2]
+            assert ids("file=b&se=1&sp=r&sig=3") == [333]
+        assert not built
+        server.shutdown()

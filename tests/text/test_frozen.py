@@ -9,8 +9,8 @@ import numpy as np
 import hostglobal as hg
 from hostglobal.text.encoding import TextEncoder
 from hostglobal.text.planner import Planner
+from tests.cache.test_entries import frozen_source
 from tests.helpers import FIXTURES, make_mesh
-from tests.storage.test_cache import frozen_source
 
 FOLDER = FIXTURES / "text_v1"
 
