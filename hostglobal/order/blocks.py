@@ -7,7 +7,7 @@ import numpy as np
 
 from hostglobal import arguments
 from hostglobal.errors import ConfigError
-from hostglobal.order.shuffle import epoch_keys, permute, scramble
+from hostglobal.order.shuffle import epoch_keys, permute, scramble, unpermute
 
 MOST_LANES = 1 << 30
 _INSIDE = np.uint64(0xD1B54A32D192ED03)
@@ -82,8 +82,28 @@ class Lanes:
         in_line = lanes * self._piece + np.minimum(lanes, self._longer) + items
         turns = begins.searchsorted(in_line, side="right") - 1
         blocks = order[turns]
-        keys = scramble(key ^ (blocks.astype(np.uint64) + np.uint64(1)) * _INSIDE)
         found: np.ndarray = self._starts[blocks] + permute(
-            in_line - begins[turns], self._rows[blocks], keys
+            in_line - begins[turns], self._rows[blocks], _block_keys(key, blocks)
         )
         return found
+
+    def places(self, epoch: int, indices: np.ndarray) -> np.ndarray:
+        """The inverse of `indices`."""
+        order, begins, key = self._line(epoch)
+        blocks = self._starts.searchsorted(indices, side="right") - 1
+        in_line = begins[np.argsort(order)[blocks]] + unpermute(
+            indices - self._starts[blocks], self._rows[blocks], _block_keys(key, blocks)
+        )
+        in_longer = self._longer * (self._piece + 1)  # the first lanes have one more example
+        lanes = np.where(
+            in_line < in_longer,
+            in_line // (self._piece + 1),
+            (in_line - self._longer) // max(self._piece, 1),
+        )
+        items = in_line - lanes * self._piece - np.minimum(lanes, self._longer)
+        found: np.ndarray = items * self._lanes + lanes
+        return found
+
+
+def _block_keys(epoch_key: np.ndarray, blocks: np.ndarray) -> np.ndarray:
+    return scramble(epoch_key ^ (blocks.astype(np.uint64) + np.uint64(1)) * _INSIDE)

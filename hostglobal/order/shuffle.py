@@ -6,7 +6,7 @@ arithmetic, with no use of numpy's samplers.
 
 import hashlib
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -49,18 +49,30 @@ def epoch_keys(keys: np.ndarray, epochs: np.ndarray) -> np.ndarray:
 
 def permute(places: np.ndarray, lengths: np.ndarray, keys: np.ndarray) -> np.ndarray:
     """What lies at each place, in the permutation of that length which that key picks."""
-    lengths = lengths.astype(np.uint64)
+    return _permute(places, lengths, keys, backwards=False)
+
+
+def unpermute(indices: np.ndarray, lengths: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    """The place of each index: the inverse of `permute`."""
+    return _permute(indices, lengths, keys, backwards=True)
+
+
+def _permute(
+    places: np.ndarray, lengths: np.ndarray, keys: np.ndarray, *, backwards: bool
+) -> np.ndarray:
+    lengths, network = lengths.astype(np.uint64), _feistel_backwards if backwards else _feistel
     is_short = lengths <= _SORTED_UP_TO
     if not is_short.any():
-        return _walk(places, lengths, keys)
+        return _walk(places, lengths, keys, network)
     indices, long = np.empty(len(places), np.int64), ~is_short
-    indices[long] = _walk(places[long], lengths[long], keys[long])
+    indices[long] = _walk(places[long], lengths[long], keys[long], network)
     for length in np.unique(lengths[is_short]).tolist():
         rows = np.flatnonzero(lengths == length)
         distinct, which = np.unique(keys[rows], return_inverse=True)
         ranks = scramble(distinct[:, None] + np.arange(1, length + 1, dtype=np.uint64) * _GOLDEN)
         # No two ranks of a permutation are equal, so every way of sorting gives one order.
-        indices[rows] = np.argsort(ranks, axis=1)[which, places[rows]]
+        orders = np.argsort(ranks, axis=1)
+        indices[rows] = (np.argsort(orders, axis=1) if backwards else orders)[which, places[rows]]
     return indices
 
 
@@ -71,15 +83,17 @@ def scramble(x: np.ndarray) -> np.ndarray:
     return np.asarray(x ^ (x >> np.uint64(31)))
 
 
-def _walk(places: np.ndarray, lengths: np.ndarray, keys: np.ndarray) -> np.ndarray:
+def _walk(
+    places: np.ndarray, lengths: np.ndarray, keys: np.ndarray, network: Callable[..., np.ndarray]
+) -> np.ndarray:
     # The side of the smallest square with so many cells. A float's root is within one of it.
     sides = np.sqrt(lengths).astype(np.uint64) - np.uint64(1)
     for _ in range(3):
         sides += sides * sides < lengths
-    indices = _feistel(places.astype(np.uint64), sides, keys)
+    indices = network(places.astype(np.uint64), sides, keys)
     # The network permutes slightly more than `length` values; step on from those past the end.
     while (outside := np.flatnonzero(indices >= lengths)).size:
-        indices[outside] = _feistel(indices[outside], sides[outside], keys[outside])
+        indices[outside] = network(indices[outside], sides[outside], keys[outside])
     return indices.astype(np.int64)
 
 
@@ -91,5 +105,14 @@ def _feistel(values: np.ndarray, side: np.ndarray, keys: np.ndarray) -> np.ndarr
         keys = keys + _GOLDEN
         left += ((scramble(right + keys) >> _HALF) * side) >> _HALF
         left, right = right, np.minimum(left, left - side)  # modulo side, by unsigned wrap-around
+    result: np.ndarray = left * side + right
+    return result
+
+
+def _feistel_backwards(values: np.ndarray, side: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    left, right = np.divmod(values, side)
+    for step in np.arange(_ROUNDS, 0, -1, dtype=np.uint64) * _GOLDEN:
+        added = ((scramble(left + keys + step) >> _HALF) * side) >> _HALF
+        left, right = (right + side - added) % side, left
     result: np.ndarray = left * side + right
     return result
