@@ -102,6 +102,14 @@ def command(*args, **options):
     )
 
 
+def in_version_3(state):
+    """A loader's state of version 2, as it is written today."""
+    fingerprint = state["fingerprint"]
+    if fingerprint["stages"][0]["weights"]:
+        fingerprint = fingerprint | {"unit": "examples", "exact": False}
+    return state | {"version": 3, "fingerprint": fingerprint}
+
+
 def check_resumes_exactly(make, read, *, steps, after):
     """The one checker for every resumable stream: `make()` builds it anew."""
     unbroken = make()

@@ -22,10 +22,11 @@ from hostglobal.errors import ConfigError
 from hostglobal.examples.reader import examples_at
 from hostglobal.explaining import stages
 from hostglobal.explaining.explanation import Explanation
+from hostglobal.loading.amplification import warn_of_amplification
 from hostglobal.loading.feed import check_sizes
-from hostglobal.loading.mix import weight_schedule
 from hostglobal.loading.prepare import is_examples_fault
 from hostglobal.loading.spec import StreamSpec
+from hostglobal.loading.weights import weight_schedule
 from hostglobal.order.schedule import Steps
 from hostglobal.plan.rows import row_shares
 from hostglobal.plan.rules import parse_rule
@@ -69,10 +70,11 @@ def main(args: argparse.Namespace) -> None:
             "in --leaf 'tokens=int32[2048]'."
         )
     steps, spec = Steps(config.batch_size), None if args.leaf else spec_of(config)
-    check_sizes(steps, row_shares(parse_rule(config.partition), grid))
+    check_sizes(steps, shares := row_shares(parse_rule(config.partition), grid))
     if spec is None:
         example = _nest(args.leaf)
     else:
+        warn_of_amplification(spec, shares, grid)
         example = at_longest(_first_examples(spec, config), pads_of(config))
     explanation = Explanation(
         example,
@@ -85,7 +87,9 @@ def main(args: argparse.Namespace) -> None:
     if args.plot:
         explanation.plot(args.plot)
     is_mix = source is not None and source.kind == "mix"
-    weights = weight_schedule(source.sources, source.weights) if is_mix else None
+    weights = None if spec is None else spec.weights
+    if is_mix and spec is None and source.temperature is None:  # which needs the parts' sizes
+        weights = weight_schedule(source.sources, source.weights)
     found = stages.facts(steps, weights, spec, args.steps)
     has_stages = is_mix or len(found) > 1
     if args.json:

@@ -68,10 +68,10 @@ def _stream(
     config = options.config_of(path, overrides, which)
     total, with_valid = 0, setting(config, "remainder") == "pad" or setting(config, "skip_bad") > 0
     with config.loader(with_valid=with_valid) as loader:
-        if setting(config, "epochs") is None:
-            steps = steps or _ENDLESS_STEPS
-        else:
+        try:
             steps = min(steps or len(loader), len(loader))
+        except TypeError:  # it never ends
+            steps = steps or _ENDLESS_STEPS
         batches = itertools.islice(loader, steps)
         start = time.perf_counter()
         quiet = jax.process_index() != 0

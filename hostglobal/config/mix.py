@@ -7,10 +7,12 @@ from pydantic import Discriminator, Field, Tag
 
 from hostglobal.config.sources import PARTS, Part, kind_of
 from hostglobal.config.steps import WithSteps
-from hostglobal.config.values import ByPosition, Lower, Model, Numbered, Text
-from hostglobal.loading.mix import weight_schedule
+from hostglobal.config.values import ByPosition, Lower, Model, Null, Numbered, Text
+from hostglobal.loading.mix import checked_max_epochs, checked_temperature
+from hostglobal.loading.weights import weight_schedule
 
 Weights = dict[Text, Annotated[float, Field(ge=0, allow_inf_nan=False)]]
+AboveZero = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
 def _is_schedule(weights: Any) -> str:
@@ -19,7 +21,7 @@ def _is_schedule(weights: Any) -> str:
 
 
 class MixSource(WithSteps):
-    """Several sources, interleaved for ever."""
+    """Several sources, interleaved evenly."""
 
     kind: Annotated[Literal["mix"], Lower]
     sources: dict[Text, Annotated[Part, Discriminator(kind_of)]] = Field(min_length=1)
@@ -29,6 +31,20 @@ class MixSource(WithSteps):
         Discriminator(_is_schedule),
     ] = None
     """For each of the sources, or those by position. They are equal by default."""
+    temperature: Annotated[AboveZero | None, Null] = None
+    """In place of weights, weighs each part by its size to the power 1 / temperature."""
+    unit: Annotated[Literal["examples", "tokens"], Lower] = "examples"
+    """What weights and sizes count."""
+    max_epochs: Annotated[
+        Annotated[AboveZero | None, Null, Tag("<constant>")]
+        | Annotated[dict[Text, AboveZero], Tag("<schedule>")],
+        Discriminator(lambda value: "<schedule>" if isinstance(value, dict) else "<constant>"),
+    ] = None
+    """After how many epochs a part rests: one number for all parts, or one for some by name."""
+    label: Annotated[Text | None, Null] = None
+    """A key to add to each example, with its part's number."""
+    exact: bool = False
+    """Carry what rounding leaves a part owed into the next stage."""
 
     @pydantic.field_validator("weights")
     @classmethod
@@ -36,6 +52,19 @@ class MixSource(WithSteps):
         if "sources" in info.data:
             weight_schedule(info.data["sources"], weights)
         return weights
+
+    @pydantic.field_validator("temperature")
+    @classmethod
+    def _replaces_weights(cls, temperature: Any, info: pydantic.ValidationInfo) -> Any:
+        checked_temperature(temperature, info.data.get("weights"))
+        return temperature
+
+    @pydantic.field_validator("max_epochs")
+    @classmethod
+    def _caps_its_parts(cls, max_epochs: Any, info: pydantic.ValidationInfo) -> Any:
+        if "sources" in info.data:
+            checked_max_epochs(info.data["sources"], max_epochs)
+        return max_epochs
 
     @pydantic.model_validator(mode="after")
     def _suits_each_part(self) -> Self:

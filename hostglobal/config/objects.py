@@ -13,6 +13,7 @@ from hostglobal.config.functions import import_function
 from hostglobal.config.opening import Opener
 from hostglobal.errors import ConfigError, suggest
 from hostglobal.loading.loader import Loader
+from hostglobal.loading.mix import with_epochs
 from hostglobal.loading.spec import StreamSpec
 from hostglobal.mesh import build_mesh, resolve_mesh
 from hostglobal.order.blocks import Blocks
@@ -58,9 +59,8 @@ class Config:
         self._settings = settings = validate(document)
         self.partition: Any = read_partition(settings, document)
         self.batch_size: int | dict[int, int] | None = cast(Any, settings.batch_size)
-        if settings.source is not None and settings.source.kind == "mix":
-            if "epochs" in settings.model_fields_set and settings.epochs is not None:
-                raise document.error(["epochs"], "a mix never ends. Write null, or leave it out.")
+        is_mix = settings.source is not None and settings.source.kind == "mix"
+        if is_mix and "epochs" not in settings.model_fields_set:
             self._settings = settings.model_copy(update={"epochs": None})
         self._loaders = {name: Config(document.for_loader(name)) for name in settings.loaders}
 
@@ -92,7 +92,10 @@ class Config:
             configure_process(self)
             if "transform" not in arguments:
                 arguments["transform"] = open_transform(self)
-            source = arguments.pop("source") if "source" in arguments else open_source(self)
+            if "source" in arguments:
+                source = arguments.pop("source")
+            else:
+                source, arguments["epochs"] = with_epochs(open_source(self), arguments["epochs"])
         except Exception:  # or the peers would wait for this loader until their timeout
             mesh = resolve_mesh(arguments["mesh"], arguments["partition"])
             with Channel(mesh, arguments["name"], arguments["check"]):
@@ -174,8 +177,9 @@ def open_transform(config: Config) -> Any:
 def spec_of(config: Config) -> StreamSpec:
     """The stream of the file's loader, with no mesh."""
     settings, steps = config._settings, Steps(_batch_size(config))
-    order = _shuffle(settings.shuffle), settings.seed, settings.epochs, settings.remainder
-    return StreamSpec(open_source(config), steps, *order)
+    source, epochs = with_epochs(open_source(config), settings.epochs)
+    order = _shuffle(settings.shuffle), settings.seed, epochs, settings.remainder
+    return StreamSpec(source, steps, *order)
 
 
 def pads_of(config: Config) -> list[Pad]:

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 _STEPS = ("tokenize", "pack")  # in the order in which they apply
 _NOT_ARGUMENTS = {"kind", "path", "paths", "name", "data_dir", *_STEPS}
+_MIX_KEYS = ("weights", "temperature", "unit", "max_epochs", "label", "exact")
 
 
 class Opener:
@@ -39,7 +40,7 @@ class Opener:
             parts = {
                 n: self.source(x, (*keys, "sources", n), node) for n, x in node.sources.items()
             }
-            return Mix(parts, weights=node.weights)
+            return Mix(parts, **{key: getattr(node, key) for key in _MIX_KEYS})
         if node.kind == "tokenized":
             source = self._tokenized(self.source(node.source, (*keys, "source")), node, keys)
         else:

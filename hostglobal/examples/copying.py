@@ -6,7 +6,7 @@ import enum
 import os
 import sys
 import types
-from collections import deque
+from collections import ChainMap, deque
 from collections.abc import Iterable, Mapping, MutableSequence
 from typing import Any
 
@@ -49,7 +49,7 @@ def is_same(now: Any, then: Any) -> bool:
         return True
     if type(now) is type(then) is np.ndarray and now.dtype.kind in "biufc":
         return now.shape == then.shape and now.tobytes() == then.tobytes()
-    if isinstance(now, dict):
+    if isinstance(now, dict | ChainMap):
         return now.keys() == then.keys() and all(is_same(now[key], then[key]) for key in now)
     if isinstance(now, list | tuple):
         return len(now) == len(then) and all(map(is_same, now, then))

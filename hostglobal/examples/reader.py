@@ -117,6 +117,15 @@ class Reader(abc.ABC):
             for shard, number in self.layout.places(indices)
         ]
 
+    def indices_of(self, file: str | None, record: int) -> np.ndarray:
+        """The examples that are made from a record: the inverse of `origins`."""
+        found = [
+            start + record - shard.first_record
+            for shard, start in zip(self.layout.shards, self.layout.starts.tolist())
+            if shard.file == file and 0 <= record - shard.first_record < shard.examples
+        ]
+        return np.array(found, np.int64)
+
     def stream(self, shard: int, columns: Sequence[str]) -> Iterator[Any]:
         """A shard's examples in order, in little memory. They may have only those `columns`."""
         start, stop = self.layout.starts[shard : shard + 2].tolist()

@@ -1,11 +1,12 @@
 """Where a run's batch size and weights change, and how much of each part it has had by then."""
 
+import bisect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hostglobal.explaining.text import table
-from hostglobal.loading.mix import Weights
 from hostglobal.loading.spec import StreamSpec
+from hostglobal.loading.weights import Weights
 from hostglobal.order.schedule import Steps
 
 _MOST_STAGES, _MOST_PARTS = 24, 6
@@ -14,40 +15,48 @@ _MOST_STAGES, _MOST_PARTS = 24, 6
 def facts(
     steps: Steps, weights: Mapping[int, Weights] | None, spec: StreamSpec | None, last: int | None
 ) -> list[dict[str, Any]]:
-    """One for each change, and for the step `last`. With no `spec`, no epochs are known."""
+    """One for each change, and for the step `last`. With no `spec`, only the weights are known."""
     weights = weights or {0: {}}
+    rests = {spec.parts[part].name: at for part, at in spec.stages.rests.items()} if spec else {}
     sized = {steps.position_of(steps.steps_before(start)) for start in steps.sizes}
-    positions = {*sized, *weights, *([] if last is None else [steps.position_of(last)])}
+    positions = {*sized, *weights, *rests.values()}
+    positions |= set() if last is None else {steps.position_of(last)}
     if spec is not None and spec.total is not None:
         positions = {min(position, spec.total) for position in positions}
-    found = []
+    found, starts = [], list(weights)
     for position in sorted(positions):
-        now = weights[max(start for start in weights if start <= position)]
+        stage = weights[starts[bisect.bisect(starts, position) - 1]]
+        now = {name: x for name, x in stage.items() if name not in rests or position < rests[name]}
         total = sum(now.values())
+        parts = {n or "source": x for n, x in spec.parts_at(position).items()} if spec else {}
         found.append(
             {
                 "position": position,
                 "step": steps.step_at(position),
                 "batch_size": steps.size_at(steps.start_of_batch(position)),
                 "shares": {name: float(weight / total) for name, weight in now.items()},
-                "epochs": spec
-                and {n or "source": x["epochs"] for n, x in spec.parts_at(position).items()},
+                "epochs": spec and {name: x["epochs"] for name, x in parts.items()},
+                "tokens": {name: x["tokens"] for name, x in parts.items() if "tokens" in x},
+                "rests": [name for name, at in rests.items() if at == position],
             }
         )
     return found
 
 
 def render(stages: Sequence[Mapping[str, Any]]) -> str:
-    def listed(values: Mapping[str, float] | None, form: str) -> str:
-        items = [f"{name} {value:{form}}" for name, value in (values or {}).items()]
-        return ", ".join(items[:_MOST_PARTS] + ["..."] * (len(items) > _MOST_PARTS))
+    def cut(items: Sequence[str]) -> str:
+        return ", ".join([*items[:_MOST_PARTS], *["..."] * (len(items) > _MOST_PARTS)])
 
-    rows = [
-        [
-            *(f"{stage[key]:,}" for key in ("step", "position", "batch_size")),
-            listed(stage["shares"], ".1%"),
-            listed(stage["epochs"], ",.2f"),
-        ]
-        for stage in stages
-    ]
-    return table(["from step", "position", "batch", "shares", "epochs so far"], rows, _MOST_STAGES)
+    def listed(key: str, form: str) -> list[str]:
+        values = (stage[key] or {} for stage in stages)
+        return [cut([f"{name} {x:{form}}" for name, x in each.items()]) for each in values]
+
+    headings = {"step": "from step", "position": "position", "batch_size": "batch"}
+    columns = {heading: [f"{x[key]:,}" for x in stages] for key, heading in headings.items()}
+    columns |= {"shares": listed("shares", ".1%"), "epochs so far": listed("epochs", ",.2f")}
+    optional = {
+        "tokens so far": listed("tokens", ","),
+        "rests from here": [cut(stage["rests"]) for stage in stages],
+    }
+    columns |= {heading: cells for heading, cells in optional.items() if any(cells)}
+    return table(list(columns), [list(row) for row in zip(*columns.values())], _MOST_STAGES)

@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-from hostglobal.errors import SourceError, StateError
+from hostglobal.errors import SourceError, StateError, printable
+from hostglobal.loading.alike import check_untransformed
 from hostglobal.loading.parallel.reader import STEPS_AHEAD, ParallelReader
+from hostglobal.loading.parts import name_part
 from hostglobal.loading.read import BatchReader, Read
 from hostglobal.loading.spec import StreamSpec
 from hostglobal.loading.state import StreamIdentity
@@ -87,13 +89,15 @@ class LoaderFeed:
         check_sizes(spec.steps, rows.by_partition)
         last = spec.steps.size_at(LAST_START)
         self.share = len(_Share(rows, last).rows) / last  # of each batch, that this host reads
-        self._has_compared_parts = False
+        self._compares_parts = read.prepare.transform is None  # at its first step
         self.start = self.seek(None)
 
     def seek(self, place: Place | None) -> Place:
         place = place or Place(0, 0)
         total, stop = self._spec.total, self._spec.end_from(place.cursor)
         self._position = place.cursor
+        rests = ((at, part) for part, at in self._spec.stages.rests.items() if at > place.cursor)
+        self._rests = sorted(rests, reverse=True)  # the next is last
         if self.parallel is not None:
             self.parallel.restart()
         self._plans = _plans(self._spec, self._rows, place.cursor, stop)
@@ -109,8 +113,10 @@ class LoaderFeed:
             if not self._look_ahead():
                 return None
             share, real_rows, stop, where = self._ahead.popleft()
-            if not self._has_compared_parts:
-                self._compare_parts(where)
+            if self._compares_parts:
+                check_untransformed(self._spec, self._read, self._position, where)
+                self._compares_parts = False
+            self._log_rests(stop)
             read = self._read_step(where)
             count = (
                 len(share.rows) if real_rows == share.size else share.rows.searchsorted(real_rows)
@@ -136,15 +142,15 @@ class LoaderFeed:
             leaves, treedef, stop, True, real_rows, loose, share.size, ragged, fates, seconds
         )
 
-    def _compare_parts(self, step: Located) -> None:
-        try:
-            for group in self._spec.parts_that_meet(self._position):
-                self._read.check_alike(group, step)
-        except SourceError as error:
-            if len(self._spec.stages.starts) > 1:
-                error.add_note("A stage whose parts have other shapes must begin with a batch.")
-            raise
-        self._has_compared_parts = True
+    def _log_rests(self, stop: int) -> None:
+        """Of the parts that give their last example before `stop`."""
+        while self._rests and self._rests[-1][0] <= stop:
+            position, part = self._rests.pop()
+            logger.info(
+                "%s: %s has reached its max_epochs, with %d examples, and rests from position %d.",
+                *(self._name, printable(name_part(self._spec.parts[part].name))),
+                *(self._spec.stages.caps[part], position),
+            )
 
     def _look_ahead(self) -> bool:
         """Plans the coming steps, and tells the sources of them. False if there is none."""
@@ -210,7 +216,7 @@ class LoaderFeed:
         if total is not None and position > total:
             raise StateError(
                 f"this state is at position {position}, but the stream ends at {total}. "
-                "Raise epochs."
+                f"Raise {self._spec.end_setting}."
             )
         if problem := self._spec.remainder_problem(position):
             raise StateError(problem)

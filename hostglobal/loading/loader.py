@@ -12,6 +12,8 @@ from hostglobal.agreement.channel import Channel
 from hostglobal.arrays.lifter import lifter_for
 from hostglobal.cache import blocks
 from hostglobal.errors import ConfigError, StateError
+from hostglobal.loading.alike import check_transformed
+from hostglobal.loading.amplification import warn_of_amplification
 from hostglobal.loading.feed import LoaderFeed
 from hostglobal.loading.parallel.reader import ParallelReader
 from hostglobal.loading.parallel.workers import MOST_WORKERS, Workers
@@ -24,6 +26,7 @@ from hostglobal.mesh import resolve_mesh
 from hostglobal.order.blocks import Blocks
 from hostglobal.order.schedule import LAST_START, Steps
 from hostglobal.order.shuffle import derive_key
+from hostglobal.storage.files import PathLike
 from hostglobal.streaming.feed import Place
 from hostglobal.streaming.options import Options
 from hostglobal.streaming.ragged import Pad, Padder, padder_for
@@ -42,7 +45,7 @@ class Loader(Stream[LoaderFeed]):
       batch_size: The global number of rows; or a schedule, from positions to those.
       shuffle: Whether each epoch has a random order of its own; `Blocks` for one that reads few
         blocks at a time.
-      epochs: None repeats for ever. Batches straddle epochs.
+      epochs: None repeats for ever. Batches straddle epochs. A `Mix` ends by its own `max_epochs`.
       remainder: `"error"`, `"drop"` or `"pad"`, for a last batch that the stream does not fill.
       transform: Called as `transform(example, rng)`. The generator depends only on the seed and on
         the example's position in the stream.
@@ -123,9 +126,30 @@ class Loader(Stream[LoaderFeed]):
         self._spec.step_at(self._place.cursor)
         return self._spec.describe(step)
 
+    def find(
+        self, file: PathLike | None, record: int, steps: int = 100_000
+    ) -> list[dict[str, int]]:
+        """The steps and rows that have a record: the inverse of `describe`.
+
+        It involves no other host, and its time grows with the epochs and not with `steps`.
+
+        Args:
+          file: As `describe` names it, which is None for a source without files.
+          record: The number of the record in that file, from 0.
+          steps: How many steps to search, from the start of the stream.
+
+        Raises:
+          ConfigError: If the loader reads no such file.
+
+        Example:
+          loader.find("data/00003.parquet", 57)  # [{"step": 41, "row": 7}, ...]
+        """
+        self._spec.step_at(self._place.cursor)
+        return self._spec.find(file, record, steps)
+
     @property
     def stats(self) -> Stats:
-        """As an iterator's, with each part's examples and epochs since the start of the stream."""
+        """As an iterator's, with each part's figures since the start of the stream."""
         stats = super().stats
         advice = stats.advice
         if advice is not None and blocks.memory.wasted_loads > self._wasted_loads:
@@ -147,7 +171,7 @@ class Loader(Stream[LoaderFeed]):
         if position == self._spec.end_from(position):
             raise StateError(
                 f"this loader is exhausted, at position {position}, so a loop over it would run "
-                "no steps. Call reset() to go through it again, or raise epochs."
+                f"no steps. Call reset() to go through it again, or raise {self._spec.end_setting}."
             )
         return self
 
@@ -182,6 +206,9 @@ def _feed_of(
             f'remainder="drop" would drop all {spec.total} examples, since batch_size is '
             f'{spec.steps.size_at(0)}. Lower it, or pass remainder="pad" and with_valid=True.'
         )
+    if transform is not None and len(spec.parts) > 1:
+        check_transformed(spec, read)
+    warn_of_amplification(spec, rows.by_partition, lifter.grid)
     if len(lifter.grid.hosts) > 1:
         identity.warn_if_unknown("all hosts have the same data")
     if workers or threads > 1:

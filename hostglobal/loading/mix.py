@@ -1,5 +1,7 @@
-"""Several sources as one endless stream, interleaved evenly by weight."""
+"""`Mix`: several sources as one stream, interleaved evenly by weight."""
 
+import copy
+import dataclasses
 import functools
 import logging
 from collections.abc import Collection, Mapping
@@ -8,22 +10,42 @@ from typing import Any
 
 from hostglobal import arguments
 from hostglobal.errors import ConfigError, printable, suggest
+from hostglobal.examples.reader import Reader
+from hostglobal.loading.weights import Weights, by_temperature, weight_schedule
 from hostglobal.order.mix import Stages
-from hostglobal.order.schedule import stages_of
+from hostglobal.sources.adapters import as_reader
 
 logger = logging.getLogger("hostglobal")
 
-Weights = dict[str, Fraction]  # of the parts that do not rest, by name; the largest is 1
+_COLDEST = Fraction(1, 100)
 
 
 class Mix:
-    """Takes a source's place in a `Loader`, which then needs `epochs=None`.
+    """Takes a source's place in a `Loader`. Each part has its own shuffle and epochs.
 
-    Each part has its own shuffle and epochs. Weights count examples and are equal by default. They
-    may be a schedule: a mapping from positions, starting with 0, to the weights from there on. A
-    part with weight 0 rests, as does one that a stage leaves out.
+    A mix ends once every part of its last stage has reached its `max_epochs`, and then has a `len`.
+    Any other needs `epochs=None`. The order in which the parts are written does not matter, but
+    their names do.
 
-    The order in which the parts are written does not matter, but their names do.
+    Args:
+      sources: The parts, by name.
+      weights: A number for each part; they are equal by default. Or a schedule: a mapping from
+        positions, starting with 0, to the weights from there on. A part with weight 0 rests, as
+        does one that a stage leaves out.
+      temperature: In place of `weights`, weighs each part by its size to the power 1 / temperature.
+      unit: What weights and sizes count: `"examples"` or `"tokens"`.
+      max_epochs: After how many epochs a part rests for good: one number for all parts, or a
+        mapping for some. It may be a fraction.
+      label: A key to add to each example, with its part's place in `labels` as an int32.
+      exact: Whether to carry what rounding leaves a part owed into the next stage. Pass True for a
+        schedule with many short stages.
+
+    Raises:
+      ConfigError: If an argument is invalid, or names a part that `sources` lacks.
+
+    Example:
+      mix = hg.Mix({"web": web, "code": code}, temperature=2, max_epochs={"code": 4})
+      loader = hg.Loader(mix, batch_size=256, shuffle=True, epochs=None)
     """
 
     def __init__(
@@ -31,6 +53,11 @@ class Mix:
         sources: Mapping[str, Any],
         *,
         weights: Mapping[str, float] | Mapping[int, Mapping[str, float]] | None = None,
+        temperature: float | None = None,
+        unit: str = "examples",
+        max_epochs: float | Mapping[str, float] | None = None,
+        label: str | None = None,
+        exact: bool = False,
     ) -> None:
         if not isinstance(sources, Mapping) or not sources:
             raise ConfigError("a Mix needs a mapping from names to sources, with at least one.")
@@ -39,35 +66,141 @@ class Mix:
                 raise ConfigError(f"the parts of a Mix are named by strings, not by {name!r}.")
             if isinstance(source, Mix):
                 raise ConfigError(f'part "{name}" is a Mix. List its parts in the outer one.')
+        arguments.one_of("unit", unit, ("examples", "tokens"))
+        if label is not None and not (isinstance(label, str) and label):
+            raise ConfigError(f'label must be a key, such as "domain", but is {label!r}.')
+        if exact not in (True, False):
+            raise ConfigError(f"exact must be True or False, but is {exact!r}.")
         self._sources = {name: sources[name] for name in sorted(sources)}
-        self._weights = weight_schedule(sources, weights)
-        if idle := sorted(set(sources).difference(*self._weights.values())):
+        self._options = MixOptions(
+            weight_schedule(sources, weights),
+            checked_temperature(temperature, weights),
+            unit,
+            checked_max_epochs(sources, max_epochs),
+            label,
+            bool(exact),
+        )
+        if idle := sorted(set(sources).difference(self._options.first_read)):
             logger.warning("No stage of the mix reads %s.", printable(f"{idle!s:.200}"))
 
+    @property
+    def labels(self) -> list[str]:
+        """The parts' names, by the first stage that reads them and then by name."""
+        return list(dict.fromkeys([*self._options.first_read, *self._sources]))
 
-def weight_schedule(names: Collection[str], given: Any) -> dict[int, Weights]:
-    given = dict.fromkeys(names, 1) if given is None else given
-    if isinstance(given, Mapping) and any(isinstance(each, Mapping) for each in given.values()):
-        return stages_of("weights", given, functools.partial(_stage, names))
-    if not isinstance(given, Mapping) or set(given) != set(names):
+    def __len__(self) -> int:
+        """The number of examples in a mix that ends."""
+        if self._options.max_epochs:
+            readers = {n: as_reader(x, f'part "{n}"', repeats=False) for n, x in parts_of(self)}
+            if (end := self._options.stages(readers).end) is not None:
+                return end
+        raise TypeError("this mix never ends, so it has no length. Give every part max_epochs.")
+
+    def __bool__(self) -> bool:
+        return True
+
+
+Readers = Mapping[Any, Reader]  # of all parts, by name, in order
+
+
+@dataclasses.dataclass(frozen=True)
+class MixOptions:
+    """A mix's checked arguments, and the order that they give once its parts are open."""
+
+    written: dict[int, Weights]  # by position; equal under a temperature
+    temperature: Fraction | None
+    unit: str
+    max_epochs: dict[str, Fraction]
+    label: str | None
+    exact: bool
+
+    @functools.cached_property
+    def first_read(self) -> dict[str, int]:
+        """For each part that a stage reads, where the first such stage starts; in that order."""
+        found: dict[str, int] = {}
+        for start, weights in self.written.items():
+            found |= dict.fromkeys(sorted(weights.keys() - found.keys()), start)
+        return found
+
+    def weights(self, readers: Readers) -> dict[int, Weights]:
+        """Each stage's, in the mix's unit."""
+        if self.temperature is None:
+            return self.written
+        sizes = {name: self._size(name, reader) for name, reader in readers.items()}
+        return {0: by_temperature(sizes, self.temperature)}
+
+    def stages(self, readers: Readers) -> Stages:
+        schedule, numbers = self.weights(readers), {name: i for i, name in enumerate(readers)}
+        if self.unit == "tokens":
+            read = {name: readers[name] for name in self.first_read}
+            means = {name: Fraction(self._size(name, x), len(x)) for name, x in read.items()}
+            schedule = {at: {n: x[n] / means[n] for n in x} for at, x in schedule.items()}
+        weights = {at: {numbers[n]: w for n, w in each.items()} for at, each in schedule.items()}
+        capped = (name for name in self.max_epochs if name in self.first_read)
+        caps = {numbers[name]: self._cap(name, readers[name]) for name in capped}
+        stages = Stages(len(readers), weights, caps, self.exact)
+        if stages.end is not None and stages.end < max(schedule):
+            cut_off = min(start for start in schedule if start > stages.end)
+            raise ConfigError(
+                f"the mix ends at position {stages.end}, where all parts of its stage have reached "
+                f"their max_epochs, so the stage at position {cut_off} would never begin. Start "
+                f"that stage at {stages.end} or earlier, leave it out, or allow more epochs."
+            )
+        return stages
+
+    def _size(self, name: str, reader: Reader) -> int:
+        if self.unit == "examples":
+            return _length(name, reader, "temperature")
+        if not reader.layout.token_count:
+            raise ConfigError(
+                f'unit="tokens" needs each part\'s number of tokens, but part "{name}" has none '
+                "that is known. Give a Pack, or a source from hg.sources.tokenized, documents or "
+                'tokens; or weigh with unit="examples".'
+            )
+        return reader.layout.token_count
+
+    def _cap(self, name: str, reader: Reader) -> int:
+        if cap := int(self.max_epochs[name] * _length(name, reader, "max_epochs")):
+            return cap
         raise ConfigError(
-            f"weights must map each of {sorted(names)} to a number, which is 0 for a part that "
-            f"rests, but is {given!r}."
+            f'max_epochs is {float(self.max_epochs[name]):g} for part "{name}", which is less than '
+            f"one of its {len(reader)} examples. Raise it, or give that part the weight 0."
         )
-    return {0: _stage(names, 0, given)}
 
 
-def _stage(names: Collection[str], start: int, given: Any) -> Weights:
-    where = f" at position {start}" * (start > 0)
+def _length(name: str, reader: Reader, needed_by: str) -> int:
+    if reader.layout.endless or not len(reader):
+        found, fix = ("infinite", "its .repeat()") if len(reader) else ("empty", "that part")
+        raise ConfigError(
+            f'{needed_by} needs the length of part "{name}", which is {found}. Leave out {fix}.'
+        )
+    return len(reader)
+
+
+def checked_temperature(temperature: Any, weights: Any) -> Fraction | None:
+    if temperature is None:
+        return None
+    if weights is not None:
+        raise ConfigError("temperature takes the place of weights. Give only one of them.")
+    if (exact := arguments.weight("temperature", temperature)) < _COLDEST:
+        raise ConfigError(
+            f"temperature must be 0.01 or more, but is {temperature!r}. With 1, parts are weighed "
+            "in proportion to their sizes, and with more, more evenly."
+        )
+    return exact
+
+
+def checked_max_epochs(names: Collection[str], given: Any) -> dict[str, Fraction]:
     if not isinstance(given, Mapping):
-        raise ConfigError(f"the weights{where} must map names to numbers, but are {given!r}.")
-    for name in given:
+        given = {} if given is None else dict.fromkeys(names, given)
+    found = {}
+    for name, epochs in given.items():
         if name not in names:
-            raise ConfigError(f"the weights{where} name no part {name!r}. {suggest(name, names)}")
-    exact = {n: arguments.weight(f'the weight of "{n}"{where}', given[n]) for n in sorted(given)}
-    if not (largest := max(exact.values(), default=0)):
-        raise ConfigError(f"every part rests{where}. Give at least one a positive weight.")
-    return {name: weight / largest for name, weight in exact.items() if weight}
+            raise ConfigError(f"max_epochs names no part {name!r}. {suggest(name, names)}")
+        found[name] = arguments.weight(f'max_epochs of "{name}"', epochs)
+        if not found[name]:
+            raise ConfigError(f'max_epochs is 0 for part "{name}". Give it the weight 0 instead.')
+    return dict(sorted(found.items()))
 
 
 def parts_of(source: Any) -> list[tuple[str | None, Any]]:
@@ -75,12 +208,17 @@ def parts_of(source: Any) -> list[tuple[str | None, Any]]:
     return list(source._sources.items()) if isinstance(source, Mix) else [(None, source)]
 
 
-def weights_of(source: Any) -> dict[int, Weights] | None:
+def options_of(source: Any) -> MixOptions | None:
     """None for a bare source."""
-    return source._weights if isinstance(source, Mix) else None
+    return source._options if isinstance(source, Mix) else None
 
 
-def stages_for(names: Collection[Any], weights: Mapping[int, Weights] | None) -> Stages:
-    if weights is None:
-        return Stages({0: [1]})
-    return Stages({at: [each.get(name, 0) for name in names] for at, each in weights.items()})
+def with_epochs(source: Any, epochs: int | None) -> tuple[Any, int | None]:
+    """A loader's `source` and `epochs`, for a file, in which `epochs` caps each part of a mix."""
+    if epochs is None or not isinstance(source, Mix):
+        return source, epochs
+    most = Fraction(arguments.whole_number("epochs", epochs, least=1))
+    mix, own = copy.copy(source), source._options.max_epochs
+    caps = {name: min(own.get(name, most), most) for name in source._sources}
+    mix._options = dataclasses.replace(source._options, max_epochs=caps)
+    return mix, None

@@ -10,7 +10,8 @@ from hostglobal import settings
 from hostglobal.cache.blocks import KEPT_SHARE
 from hostglobal.errors import ConfigError, SourceError, size_of
 from hostglobal.examples.reader import Layout, Reader
-from hostglobal.loading.mix import parts_of
+from hostglobal.loading.labels import Label, Labelled
+from hostglobal.loading.mix import options_of, parts_of
 from hostglobal.loading.read_ahead import EarlyRequests, RequestsByBlock
 from hostglobal.order.blocks import Blocks
 from hostglobal.order.mix import Stages
@@ -28,30 +29,37 @@ class Part(NamedTuple):
     block_rows: np.ndarray | None = None  # under `Blocks`
 
 
-def label(name: str | None) -> str:
+def name_part(name: str | None) -> str:
+    """What errors call it."""
     return "the source" if name is None else f'part "{name}"'
 
 
 def open_parts(given: Any, *, shuffle: Shuffle, repeats: bool) -> list[Part]:
-    parts = []
+    parts, mix = [], options_of(given)
+    numbers = {name: number for number, name in enumerate(given.labels)} if mix else {}
     for name, each in parts_of(given):
-        reader = as_reader(each, label(name), repeats=repeats)
+        is_read_once = mix is not None and mix.max_epochs.get(name or "", 2) <= 1
+        reader = as_reader(each, name_part(name), repeats=repeats and not is_read_once)
         if reader.layout.endless and shuffle:
             raise SourceError(
-                f"{label(name)} is an infinite Grain dataset, which cannot be shuffled. Leave out "
-                "its .repeat() and pass epochs=None, or pass shuffle=False."
+                f"{name_part(name)} is an infinite Grain dataset, which cannot be shuffled. Leave "
+                "out its .repeat() and pass epochs=None, or pass shuffle=False."
             )
         if not reader.layout.endless and not 0 < len(reader) <= LONGEST:
             raise SourceError(
-                f"{label(name)} has {len(reader)} examples; it needs from 1 to 2**60."
+                f"{name_part(name)} has {len(reader)} examples; it needs from 1 to 2**60."
             )
-        rows = _block_rows(reader, label(name), shuffle) if isinstance(shuffle, Blocks) else None
+        rows = (
+            _block_rows(reader, name_part(name), shuffle) if isinstance(shuffle, Blocks) else None
+        )
         if reader.layout.remote_bytes and reader.layout.blocks is None:
             reader = (
                 EarlyRequests(reader)
                 if rows is None
-                else RequestsByBlock(reader, rows, label(name))
+                else RequestsByBlock(reader, rows, name_part(name))
             )
+        if mix is not None and mix.label is not None and name is not None:
+            reader = Labelled(reader, Label(mix.label, numbers[name], name))
         parts.append(Part(name, reader, rows))
     return parts
 
@@ -86,8 +94,8 @@ def check_memory(parts: Sequence[Part], stages: Stages, shuffle: Shuffle, share:
         first = 0 if shuffle is True else -at_once * layout.block_spread
         return 0 if layout.blocks is None else int(np.sort(layout.blocks.sizes)[first:].sum())
 
-    needs = [need(part.reader.layout) for part in parts]
-    needed = max(sum(needs[part] for part in active) for active in stages.active)
+    needs = np.array([need(part.reader.layout) for part in parts])
+    needed = max(int(needs[active].sum()) for active in stages.active)
     kept = int(settings.memory() * KEPT_SHARE)
     if needed > kept:
         other = "write smaller blocks"
@@ -102,12 +110,6 @@ def check_memory(parts: Sequence[Part], stages: Stages, shuffle: Shuffle, share:
         )
     for cache in caches:
         cache.spare = (kept if shuffle is True else min(kept - needed, kept // 2)) // len(caches)
-
-
-def epoch_length(parts: Sequence[Part]) -> int | None:
-    """None for a stream that has no epochs."""
-    first = parts[0]
-    return len(first.reader) if first.name is None and not first.reader.layout.endless else None
 
 
 def order_of(parts: Sequence[Part], stages: Stages, *, shuffle: Shuffle, seed: int) -> Order:

@@ -12,14 +12,12 @@ from hostglobal.errors import summarise
 from hostglobal.examples.collate import collate
 from hostglobal.examples.containers import Columns, Deferred
 from hostglobal.grouping import rows_by_value
-from hostglobal.loading.parts import Part, label
+from hostglobal.loading.parts import Part, name_part
 from hostglobal.loading.prepare import Failure, Prepared, Preparer, is_examples_fault
 from hostglobal.loading.read_ahead import RANGE_STEPS_AHEAD
 from hostglobal.order.positions import Located
 from hostglobal.plan.rules import Rule
 from hostglobal.sources.adapters import filtered
-
-_COMPARED_AT_ONCE = 64
 
 
 class Fetched(NamedTuple):
@@ -74,16 +72,6 @@ class BatchReader:
         for part, rows in rows_by_value(where.parts):
             self.parts[part].reader.expect(where.indices[rows], where.epochs[rows])
 
-    def check_alike(self, group: Sequence[int], step: Located) -> None:
-        """Stacks an example of each of these parts, so that a rare one ends no run hours in."""
-        if self.prepare.transform is not None:  # which may well make them alike
-            return
-        firsts = np.zeros(len(self.parts), np.int64)
-        firsts[step.parts] = step.indices  # their blocks are wanted anyway
-        for start in range(1, len(group), _COMPARED_AT_ONCE):
-            parts = np.array([group[0], *group[start : start + _COMPARED_AT_ONCE]])
-            self(Located(0 * parts, parts, 0 * parts, firsts[parts]), is_strict=True)
-
     def fetch(self, where: Located) -> list[Fetched]:
         if len(self.parts) == 1:
             given = self.parts[0].reader.fetch(where.indices, where.epochs)
@@ -136,7 +124,7 @@ class BatchReader:
     def name(self, where: Located, row: int) -> str:
         """What errors call an example: its index, its part, and its file and record."""
         part, index = self.parts[where.parts[row]], where.indices[row : row + 1]
-        text = f"{index[0]}" + ("" if part.name is None else f" of {label(part.name)}")
+        text = f"{index[0]}" + ("" if part.name is None else f" of {name_part(part.name)}")
         first, *others = part.reader.origins(index)[0]
         more = f" and {len(others)} more" * bool(others)
         return text + f", record {first['record']}{more} of {first['file']}" * bool(first["file"])

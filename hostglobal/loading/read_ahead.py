@@ -18,7 +18,9 @@ from hostglobal.storage import background
 RANGE_STEPS_AHEAD = 8
 
 
-class _Wrapper(Reader):
+class Wrapper(Reader):
+    """A reader with the examples of another, at the same indices."""
+
     def __init__(self, inner: Reader) -> None:
         self.inner, self.layout = inner, inner.layout
 
@@ -29,8 +31,11 @@ class _Wrapper(Reader):
     def origins(self, indices: np.ndarray) -> list[list[dict[str, Any]]]:
         return self.inner.origins(indices)
 
+    def indices_of(self, file: str | None, record: int) -> np.ndarray:
+        return self.inner.indices_of(file, record)
 
-class EarlyRequests(_Wrapper):
+
+class EarlyRequests(Wrapper):
     """A remote reader whose requests for a step go out some steps before it."""
 
     def __init__(self, inner: Reader) -> None:
@@ -55,7 +60,7 @@ class EarlyRequests(_Wrapper):
         return self.inner.fetch(indices, epochs) if future is None else future.result()
 
 
-class RequestsByBlock(_Wrapper):
+class RequestsByBlock(Wrapper):
     """A remote reader that has no blocks of its own, read so many `rows` to a request."""
 
     def __init__(self, inner: Reader, rows: np.ndarray, name: str) -> None:

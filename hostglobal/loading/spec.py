@@ -1,18 +1,24 @@
 """A loader's whole stream, as a pure function of its configuration. It needs no mesh."""
 
 import functools
+import logging
+import os
 from typing import Any
 
 import numpy as np
 
 from hostglobal import arguments
-from hostglobal.errors import ConfigError, StateError
+from hostglobal.errors import ConfigError, StateError, printable, suggest
 from hostglobal.grouping import rows_by_value
-from hostglobal.loading.mix import Mix, stages_for, weights_of
-from hostglobal.loading.parts import Shuffle, epoch_length, open_parts, order_of
+from hostglobal.loading.mix import options_of
+from hostglobal.loading.mix_warnings import mix_warnings
+from hostglobal.loading.parts import Shuffle, open_parts, order_of
 from hostglobal.order.blocks import Blocks
+from hostglobal.order.mix import Stages
 from hostglobal.order.positions import Located
 from hostglobal.order.schedule import LAST_START, Steps
+
+logger = logging.getLogger("hostglobal")
 
 
 class StreamSpec:
@@ -30,18 +36,32 @@ class StreamSpec:
         self.seed = arguments.whole_number("seed", seed, least=0)
         if epochs is not None:
             epochs = arguments.whole_number("epochs", epochs, least=1)
-            if isinstance(source, Mix):
-                raise ConfigError("a Mix never ends, so it has no epochs. Pass epochs=None.")
         if not isinstance(shuffle, Blocks) and shuffle not in (True, False):
             raise ConfigError(f"shuffle must be True, False or hg.Blocks, but is {shuffle!r}.")
         self.shuffle = shuffle if isinstance(shuffle, Blocks) else bool(shuffle)
         self.steps, self._remainder = steps, remainder
-        self.parts = open_parts(source, shuffle=self.shuffle, repeats=epochs != 1)
-        self.weights = weights_of(source)
-        self.stages = stages_for([part.name for part in self.parts], self.weights)
+        self.mix = mix = options_of(source)
+        if mix is not None and epochs is not None and (epochs > 1 or not mix.max_epochs):
+            raise _no_epochs(epochs)
+        self.parts = open_parts(source, shuffle=self.shuffle, repeats=bool(mix) or epochs != 1)
+        if mix is None:
+            self.weights, self.stages = None, Stages(1, {0: {0: 1}})
+            only = self.parts[0].reader
+            self.total = None if epochs is None or only.layout.endless else len(only) * epochs
+        else:
+            readers = {part.name: part.reader for part in self.parts}
+            self.weights, self.stages = mix.weights(readers), mix.stages(readers)
+            self.total = self.stages.end
+            if epochs is not None and self.total is None:
+                raise _no_epochs(epochs)
+            for warning in mix_warnings(self.parts, self.stages, exact=mix.exact):
+                logger.warning("%s", printable(warning))
         self.order = order_of(self.parts, self.stages, shuffle=self.shuffle, seed=self.seed)
-        length = epoch_length(self.parts)
-        self.total = None if length is None or epochs is None else length * epochs
+
+    @property
+    def end_setting(self) -> str:
+        """The argument to raise for a longer stream."""
+        return "epochs" if self.mix is None else "max_epochs"
 
     def end_from(self, position: int) -> int | None:
         """Where a loader that goes on from `position` stops."""
@@ -93,7 +113,7 @@ class StreamSpec:
             return ConfigError(f"step {step} lies past position 2**62. Give an earlier one.")
         return ConfigError(
             f"there is no step {step}: this stream has {self.step_count}, numbered from 0. Give an "
-            "earlier one, or raise epochs."
+            f"earlier one, or raise {self.end_setting}."
         )
 
     def locate(self, step: int) -> Located:
@@ -101,11 +121,14 @@ class StreamSpec:
         start = self.position_of(step)
         if step == self.step_count:
             raise self._no_step(step)
-        size = self.steps.size_at(start)
-        size = size if self.total is None else min(size, self.total - start)
+        size = self._real_rows(start)
         return self.order.locate(
             self.order.positions_of(np.array([start]), size, np.arange(size))[0]
         )
+
+    def _real_rows(self, start: int) -> int:
+        size = self.steps.size_at(start)
+        return size if self.total is None else min(size, self.total - start)
 
     def describe(self, step: int) -> list[dict[str, Any]]:
         where = self.locate(step)
@@ -118,24 +141,52 @@ class StreamSpec:
                 rows[row]["records"] = records
         return rows
 
-    def parts_at(self, position: int) -> dict[str | None, dict[str, float]]:
-        return {
-            part.name: {"examples": count, "epochs": count / len(part.reader)}
-            for part, count in zip(self.parts, self.stages.counts(position).tolist())
-        }
+    def find(self, file: Any, record: int, steps: int) -> list[dict[str, int]]:
+        """The step and row of each example that is made from a record, in the first `steps`."""
+        file = os.fspath(file) if isinstance(file, os.PathLike) else file
+        record = arguments.whole_number("record", record, least=0)
+        indices = [part.reader.indices_of(file, record) for part in self.parts]
+        if not any(map(len, indices)):
+            known = dict.fromkeys(x.file for part in self.parts for x in part.reader.layout.shards)
+            if file not in known:
+                raise ConfigError(
+                    f"this loader reads no file {file!r}. Name it as describe does, which is None "
+                    f"for a source without files. {suggest(file, known)}"
+                )
+        found = [x for part, own in enumerate(indices) for x in self.find_indices(part, own, steps)]
+        return sorted(found, key=lambda each: (each["step"], each["row"]))
 
-    def parts_that_meet(self, position: int) -> list[list[int]]:
-        """Groups of parts whose examples must be alike, if batches go on from `position`."""
-        steps, groups = Steps(self.steps.sizes, position), list[set[int]]()
-        stops = [*self.stages.starts[1:], None]
-        before: set[int] = set()
-        for start, stop, active in zip(self.stages.starts, stops, self.stages.active):
-            if stop is not None and stop <= position:
-                continue
-            joined = set(active.tolist())
-            if start > position and steps.start_of_batch(start) != start:
-                joined |= before
-            apart = [group for group in groups if group.isdisjoint(joined)]
-            before = joined.union(*(group for group in groups if group not in apart))
-            groups = [*apart, before]
-        return [sorted(group) for group in groups]
+    def find_indices(self, part: int, indices: np.ndarray, steps: int) -> list[dict[str, int]]:
+        """Where the part of that number gives these indices, in the first `steps`; in order."""
+        stop = self.steps.position_of(arguments.whole_number("steps", steps, least=0))
+        stop = min(stop, LAST_START if (end := self.end_from(0)) is None else end)
+        if not len(indices):
+            return []
+        positions = self.order.find(part, np.unique(np.asarray(indices, np.int64)), stop)
+        numbers = np.array([self.steps.step_at(position) for position in positions.tolist()])
+        found = []
+        for step, own in rows_by_value(numbers):
+            start = self.steps.position_of(step)
+            rows = self.order.rows_of(start, self._real_rows(start), positions[own])
+            found += [{"step": step, "row": row} for row in sorted(rows.tolist())]
+        return found
+
+    def parts_at(self, position: int) -> dict[str | None, dict[str, float]]:
+        """Each part's figures before `position`, as `stats.parts` has them."""
+        found: dict[str | None, dict[str, float]] = {}
+        for number, count in enumerate(self.stages.counts(position).tolist()):
+            name, reader, _ = self.parts[number]
+            found[name] = {"examples": count, "epochs": count / len(reader)}
+            if (tokens := reader.layout.token_count) is not None:
+                found[name]["tokens"] = (2 * count * tokens + len(reader)) // (2 * len(reader))
+            if number in self.stages.rests:
+                found[name]["rests_at"] = self.stages.rests[number]
+        return found
+
+
+def _no_epochs(epochs: int) -> ConfigError:
+    return ConfigError(
+        f"epochs is {epochs}, but a Mix has no epochs of its own, and never ends unless every part "
+        f"of its last stage has max_epochs. Pass epochs=None; to end it, also give the Mix "
+        f"max_epochs={epochs}."
+    )

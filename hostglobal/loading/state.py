@@ -1,40 +1,38 @@
 """A loader's state: a position, and a fingerprint of the stream that leads up to it.
 
-In version 2 the fingerprint has `seed`, `shuffle`, and
-- `stages`: each with its `start` and its parts' positive `weights`, as exact fractions of the
-  largest, or null for a bare source. The first is always there, and a later one once it has begun.
+In version 3 the fingerprint has `seed`, `shuffle`, and
+- `stages`: see `stage_history.py`. The first is always there, and a later one once it has begun.
 - `parts`: those of these stages, each with `name`, `length`, `outline` (its metadata digest),
   `sample` (its content digest), and for a wrapper of one of our sources, `selection`. Under
   `Blocks`, `shuffle` is `{"lanes": ...}`, and each part has a digest of its `blocks`' sizes.
+- For a mix, `unit` and `exact`. Where the unit is tokens, each part has its number of `tokens`. A
+  part has a `cap`, in examples, once its `max_epochs` has withheld one.
 
-In version 1 it has `seed`, `shuffle`, `length` and `source`, a digest of the outlines and weights.
+Version 2 lacks the last of these, and has every stage's weights in full. Version 1 has `seed`,
+`shuffle`, `length` and `source`, a digest of the outlines and weights.
 """
 
 import copy
-import itertools
 import logging
-import math
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from fractions import Fraction
 from typing import Any
 
 from hostglobal.digest import digest_of, digest_of_arrays
 from hostglobal.errors import StateError, printable
-from hostglobal.loading.parts import Part, label
+from hostglobal.loading.parts import Part, name_part
 from hostglobal.loading.spec import StreamSpec
+from hostglobal.loading.stage_history import TO_ADD_A_STAGE, StageHistory
+from hostglobal.loading.weights import as_whole_numbers
 from hostglobal.streaming.feed import check_state, count_in
 
 logger = logging.getLogger("hostglobal")
 
-STATE_VERSION = 2
+STATE_VERSION = 3
 _PARTS_NAMED = 8
 _MOST_DIFFERENCES = 4
 _BY_DESIGN = ' If its examples are random or changed by design, pass check="shapes".'
-_TO_ADD_A_STAGE = " To change a mix, keep its past in weights, and add a stage at position {}."
-_MOST_WEIGHTS_SHOWN = 100
-
-Stage = tuple[int, dict[str, str] | None]
+_MIX_DEFAULTS = {"unit": "examples", "exact": False}  # of every stream before version 3
 
 
 class StreamIdentity:
@@ -46,15 +44,14 @@ class StreamIdentity:
             "seed": spec.seed,
             "shuffle": shuffle if isinstance(shuffle, bool) else {"lanes": shuffle.lanes},
         }
-        self._stages: list[Stage] = [(0, None)]
-        if spec.weights is not None:
-            self._stages = [
-                (start, {name: str(weight) for name, weight in weights.items()})
-                for start, weights in spec.weights.items()
-            ]
+        self._spec, self._history = spec, StageHistory(spec.weights)
+        self._mixing = {"unit": spec.mix.unit, "exact": spec.mix.exact} if spec.mix else {}
         self._described = [_describe(part, compares_contents) for part in parts]
+        if self._mixing.get("unit") == "tokens":
+            for part, described in zip(parts, self._described):
+                described["tokens"] = part.reader.layout.token_count
         unknown = (x for x in self._described if x["outline"] is None and x["sample"] is None)
-        self._unknown = [label(x["name"]) for x in unknown] if compares_contents else []
+        self._unknown = [name_part(x["name"]) for x in unknown] if compares_contents else []
 
     def warn_if_unknown(self, what: str) -> None:
         """Says, once, that some source cannot be told from another of its length."""
@@ -70,18 +67,21 @@ class StreamIdentity:
 
     def settings(self) -> dict[str, Any]:
         """What hosts compare before the first step."""
-        first, *later = self._stages
-        found: dict[str, Any] = self._order | {
-            "mix's weights": first[1] and _brief(first[1]),
-            "mix's later stages": _history(later) if len(later) < 4 else digest_of(later),
-        }
+        found: dict[str, Any] = self._order | self._history.settings()
+        if (mix := self._spec.mix) is not None:
+            caps = {self._parts[part].name: cap for part, cap in self._spec.stages.caps.items()}
+            found |= {f"mix's {key}": value for key, value in self._mixing.items()}
+            found["mix's label"] = mix.label
+            found["mix's max_epochs, in examples"] = (
+                str(caps) if len(caps) <= _PARTS_NAMED else digest_of(caps)
+            )
         keys = {
             "length": "length",
             "outline": "fingerprint",
             "sample": "sampled examples",
             "selection": "sampled examples, as its wrapper picks them",
             "blocks": "blocks' sizes",
-        }
+        } | ({"tokens": "number of tokens"} if self._mixing else {})
         for key, words in keys.items():
             if len(self._parts) > _PARTS_NAMED:
                 found[f"parts' {words}"] = digest_of([each.get(key) for each in self._described])
@@ -89,15 +89,21 @@ class StreamIdentity:
                 found |= {_of(x["name"], words): x.get(key) for x in self._described}
         return found
 
-    def _begun(self, position: int) -> list[Stage]:
-        return [stage for stage in self._stages if stage[0] < max(position, 1)]
+    def _caps_before(self, position: int) -> dict[str | None, int]:
+        """Those that have changed the stream by then."""
+        stages = self._spec.stages
+        withheld = (part for part, first in stages.withheld.items() if first < position)
+        return {self._parts[part].name: stages.caps[part] for part in withheld}
 
     def state_at(self, position: int) -> dict[str, Any]:
-        begun = self._begun(position)
-        stages = [{"start": start, "weights": each and dict(each)} for start, each in begun]
-        names = {name for _, weights in begun for name in weights or [None]}
-        parts = [dict(each) for each in self._described if each["name"] in names]
-        fingerprint = copy.deepcopy(self._order) | {"stages": stages, "parts": parts}
+        mix, caps = self._spec.mix, self._caps_before(position)
+        parts = [
+            each | ({"cap": caps[each["name"]]} if each["name"] in caps else {})
+            for each in self._described
+            if mix is None or mix.first_read.get(each["name"], sys.maxsize) < max(position, 1)
+        ]
+        fingerprint = copy.deepcopy(self._order) | self._mixing
+        fingerprint |= {"stages": self._history.saved_at(position), "parts": parts}
         return {"version": STATE_VERSION, "position": position, "fingerprint": fingerprint}
 
     def position_in(self, state: Any) -> int:
@@ -108,14 +114,22 @@ class StreamIdentity:
             differences = [
                 *_changes(saved, self._order, {"seed": "the seed", "shuffle": "shuffle"})
             ]
+            differences += _changes(
+                _MIX_DEFAULTS | dict(saved),
+                _MIX_DEFAULTS | self._mixing,
+                {"unit": "the mix's unit", "exact": "the mix's exact"},
+            )
+            parts = [] if version == 1 else saved["parts"]
             if version == 1:
-                is_mix = self._stages[0][1] is not None
-                fix = _TO_ADD_A_STAGE.format(position) * (is_mix and not differences)
+                fix = TO_ADD_A_STAGE.format(position) * (bool(self._mixing) and not differences)
                 differences += self._differences_from_v1(saved, position)
             else:
-                stages = [(stage["start"], stage["weights"]) for stage in saved["stages"]]
-                differences += self._differences(stages, saved["parts"], position)
-                fix = self._stage_to_add(stages, position)
+                differences += self._history.differences(saved["stages"], position)
+                differences += self._differences_in_parts(parts)
+                fix = self._history.advice(saved["stages"], position)
+            if not differences:  # or the caps may well bind elsewhere, through no fault of theirs
+                differences += self._differences_in_caps(parts, position)
+                fix = " A part's max_epochs can change only until it has withheld an example."
         except (LookupError, TypeError, AttributeError, ValueError, ZeroDivisionError):
             raise StateError(
                 f"this state is damaged: {state!r:.300}. Pass what get_state gave."
@@ -130,34 +144,33 @@ class StreamIdentity:
         self.warn_if_unknown("this state was saved with the same data")
         return position
 
-    def _stage_to_add(self, saved: list[Stage], position: int) -> str:
-        """Advice that makes the weights now meant for `position` a change to the future."""
-        past, wanted = saved[-1][1], self._begun(position + 1)[-1][1]
-        if saved == self._begun(position) or wanted is None or not position:
-            return ""
-        if past is None:
-            return (
-                " A bare source cannot become a Mix; one that may need to starts as a Mix of one."
-            )
-        later = [stage for stage in self._stages if stage[0] > position]
-        stages = [*saved, *[(position, wanted)] * (wanted != past), *later]
-        if sum(len(each or ()) for _, each in stages) > _MOST_WEIGHTS_SHOWN:
-            return _TO_ADD_A_STAGE.format(position)
-        shown = {at: dict(zip(each, _whole_numbers(each))) for at, each in stages if each}
-        return f" To change the mix from here on, keep its past, as in weights={shown}."
+    def _differences_in_caps(self, parts: Sequence[Mapping[str, Any]], position: int) -> list[str]:
+        then, now = {x["name"]: x["cap"] for x in parts if "cap" in x}, self._caps_before(position)
+        if then == now:
+            return []
+        caps = self._spec.stages.caps
+        changed = [
+            f"{name_part(name)} has rested since it gave {then[name]} examples, so its max_epochs "
+            f"must stay {_epochs_for(then[name], len(reader))}"
+            for number, (name, reader, _) in enumerate(self._parts)
+            if name in then and then[name] != caps.get(number)
+        ]
+        too_low = [
+            f"{name_part(name)} has given more than the {cap} examples that its max_epochs allows"
+            for name, cap in now.items()
+            if name not in then
+        ]
+        # Only the first of those is sure, since the stream is another from there on.
+        return changed or too_low[:1] or ["other parts had reached their max_epochs"]
 
-    def _differences(
-        self, stages: list[Stage], parts: Sequence[Mapping[str, Any]], position: int
-    ) -> Iterator[str]:
-        if stages != (begun := self._begun(position)):
-            same = sum(itertools.takewhile(bool, (a == b for a, b in zip(stages, begun))))
-            since = max(0, same - 1)
-            yield f"the stream was {_history(stages[since:])} and is now {_history(begun[since:])}"
+    def _differences_in_parts(self, parts: Sequence[Mapping[str, Any]]) -> Iterator[str]:
         by_name = {each["name"]: each for each in parts}
         for part, now in zip(self._parts, self._described):
             if (then := by_name.get(part.name)) is None:
                 continue
             words = {"length": "length", "outline": "fingerprint", "blocks": "blocks' sizes"}
+            if "tokens" in then and "tokens" in now:
+                words["tokens"] = "number of tokens"
             changes = list(
                 _changes(then, now, {k: f"the {_of(part.name, w)}" for k, w in words.items()})
             )
@@ -173,14 +186,15 @@ class StreamIdentity:
                 logger.warning(
                     "%s gives other examples each time that it is read, so nothing shows whether "
                     "this state was saved with the same data.",
-                    printable(label(part.name)),
+                    printable(name_part(part.name)),
                 )
 
     def _differences_from_v1(self, saved: Mapping[str, Any], position: int) -> Iterator[str]:
         """It has had one stage, which must be the first."""
-        (_, weights), *later = self._begun(position)
-        for start, _ in later[:1]:
+        schedule = self._spec.weights or {}
+        for start in [start for start in schedule if 0 < start < position][:1]:
             yield f"the stream had one stage, and now has another from position {start}"
+        weights = schedule.get(0)
         parts = [part for part in self._parts if weights is None or part.name in weights]
         lengths = [len(part.reader) for part in parts]
         outlines = [part.reader.identity.metadata_digest for part in parts]
@@ -190,7 +204,7 @@ class StreamIdentity:
                 "source": outlines[0],
             }
         else:
-            whole = _whole_numbers(weights)
+            whole = as_whole_numbers(weights)
             try:
                 mix = [list(weights), whole, list(zip(lengths, outlines))]
                 now = {"length": None, "source": digest_of(mix)}
@@ -215,11 +229,12 @@ def _describe(part: Part, compares_contents: bool) -> dict[str, Any]:
     return found
 
 
-def _whole_numbers(weights: Mapping[str, str]) -> list[int]:
-    """The smallest that have these ratios."""
-    exact = [Fraction(weight) for weight in weights.values()]
-    scale = math.lcm(*(weight.denominator for weight in exact))
-    return [int(weight * scale) for weight in exact]
+def _epochs_for(examples: int, length: int) -> str:
+    """A short `max_epochs` that allows exactly so many examples."""
+    scale = 1
+    while (scaled := -(-examples * scale // length)) * length // scale != examples:
+        scale *= 10
+    return str(scaled if scale == 1 else scaled / scale)
 
 
 def _changes(
@@ -231,17 +246,4 @@ def _changes(
 
 
 def _of(name: str | None, what: str) -> str:
-    return f"source's {what}" if name is None else f"{what} of {label(name)}"
-
-
-def _history(stages: Sequence[Stage]) -> str:
-    shown = [_brief(each) + f" from position {start}" * (start > 0) for start, each in stages[:3]]
-    return ", then ".join(shown + ["more"] * (len(stages) > 3))
-
-
-def _brief(weights: Mapping[Any, str] | None) -> str:
-    if weights is None:
-        return "one source"
-    if len(weights) > _PARTS_NAMED:
-        return f"a mix of {len(weights)} parts, whose weights have the digest {digest_of(weights)}"
-    return "a mix of " + ", ".join(f"{name!r} at {weight}" for name, weight in weights.items())
+    return f"source's {what}" if name is None else f"{what} of {name_part(name)}"

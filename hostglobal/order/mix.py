@@ -1,114 +1,155 @@
-"""Which part of a mix each position takes from. Saved states rely on this order."""
+"""Which part of a mix each position takes from. Saved states rely on this order.
+
+A *stage* has one set of weights. A *stretch* is as much of a stage as has the same parts: a new
+one begins where a part that has reached its cap would have its next turn. So a cap changes nothing
+before the first example that it withholds.
+"""
 
 import bisect
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Mapping
 from fractions import Fraction
+from typing import NamedTuple
 
 import numpy as np
 
 from hostglobal.grouping import rows_by_value
+from hostglobal.order.interleaving import DEBT_BITS, NEVER, Interleaving
+from hostglobal.order.schedule import LAST_START
 
-_FINE = 1 << 66  # beyond twice any position
+Weights = Mapping[int, Fraction | int]  # the positive ones, by the part's number
 
 
-class Interleaving:
-    """Of the first n examples, the first half of the parts gets its exact share of n, rounded up
-    from a half; and so on within each half. So no count is ever further from its share than half
-    an example for each halving.
-    """
+class Totals(NamedTuple):
+    """What each part has given before a position, and what its weights have asked for."""
 
-    def __init__(self, weights: Sequence[Fraction | int]) -> None:
-        self._parts = len(weights)
-        # Each halving is known by the first part of its second half.
-        shares = [Fraction(0)] * len(weights)
+    position: int
+    given: np.ndarray
+    due: np.ndarray
 
-        def total(start: int, stop: int) -> Fraction:
-            if stop - start == 1:
-                return Fraction(weights[start])
-            middle = (start + stop) // 2
-            first, second = total(start, middle), total(middle, stop)
-            shares[middle] = _shortened(first / (first + second))
-            return first + second
 
-        total(0, len(weights))
-        self._above = np.array([2 * share.numerator for share in shares], object)
-        self._below = np.array([share.denominator for share in shares], object)
-        self._largest = max(share.denominator for share in shares)
-
-    def locate(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For each position, which part it takes from, and the position in that part."""
-        start, places = np.zeros(len(positions), np.int64), positions
-        if self._parts == 1 or not positions.size:
-            return start, places
-        fits = (int(positions.max()) + 2) * self._largest < 1 << 62
-        aboves, belows = (x.astype(np.int64) if fits else x for x in (self._above, self._below))
-        stop = start + self._parts
-        for _ in range((self._parts - 1).bit_length()):
-            middle = (start + stop) // 2
-            halving = np.where(middle > start, middle, 0)  # 0 has no share, and so changes nothing
-            above, below = aboves[halving], belows[halving]
-            scaled = places * above + below
-            before = (scaled // (2 * below)).astype(np.int64, copy=False)
-            first = ((scaled + above) // (2 * below)).astype(np.int64, copy=False) > before
-            places = np.where(first, before, places - before)
-            start, stop = np.where(first, start, middle), np.where(first, middle, stop)
-        return start, places
-
-    def counts(self, position: int) -> list[int]:
-        """How many examples each part has given before `position`."""
-
-        def shared(start: int, stop: int, count: int) -> list[int]:
-            if stop - start == 1:
-                return [count]
-            middle = (start + stop) // 2
-            first = (count * self._above[middle] + self._below[middle]) // (2 * self._below[middle])
-            return shared(start, middle, first) + shared(middle, stop, count - first)
-
-        return shared(0, self._parts, position)
+class _Stretch(NamedTuple):
+    weights: Weights  # of its stage
+    debts: np.ndarray | None  # of its parts, if it makes up for earlier rounding
+    counts: np.ndarray  # of all parts, at its start
 
 
 class Stages:
-    """Each stage interleaves its parts of positive weight, counting from its own start.
+    """Each stretch interleaves its parts, counting from its own start.
 
     A part goes on from its own count, so that nothing repeats and nothing is skipped.
+
+    Args:
+      parts: How many there are.
+      weights: By the position at which each stage starts.
+      caps: The most examples that some parts may give, 1 or more, by the part's number.
+      exact: Whether what rounding leaves a part owed is carried into the next stage. It is always
+        carried from one stretch of a stage to the next.
     """
 
-    def __init__(self, weights: Mapping[int, Sequence[Fraction | int]]) -> None:
-        """`weights` has one for every part, by the position at which each stage starts."""
-        self.starts = list(weights)
-        self.active = [np.flatnonzero([w > 0 for w in each]) for each in weights.values()]
-        self._interleavings = [Interleaving([w for w in each if w]) for each in weights.values()]
-        self._counts = [np.zeros(len(weights[0]), np.int64)]  # at the start of each
-        for stage, start in enumerate(self.starts[1:]):
-            self._counts.append(self._counts_in(stage, start))
+    def __init__(
+        self,
+        parts: int,
+        weights: Mapping[int, Weights],
+        caps: Mapping[int, int] | None = None,
+        exact: bool = False,
+    ) -> None:
+        self.caps = caps or {}
+        self.starts: list[int] = []  # of the stretches
+        self.active: list[np.ndarray] = []  # the parts of each
+        self.end: int | None = None  # where no part of the stage in force can go on
+        self.withheld: dict[int, int] = {}  # by part, the first position that its cap changes
+        self.totals: list[Totals] = []  # after each stage but the last
+        self._stretches: list[_Stretch] = []
+        self._interleaving = functools.lru_cache(maxsize=16)(
+            functools.partial(_interleaving_of, self._stretches, self.active)
+        )
+        self._lay_out(parts, weights, exact)
+
+    def _lay_out(self, parts: int, stages: Mapping[int, Weights], exact: bool) -> None:
+        caps = np.array([self.caps.get(part, NEVER) for part in range(parts)], object)
+        counts, debts = np.zeros(parts, np.int64), np.zeros(parts, object)
+        stops = [*list(stages)[1:], LAST_START + 1]
+        for (start, weights), stop in zip(stages.items(), stops):
+            active = np.array(sorted(weights.keys() - self.withheld.keys()), np.int64)
+            forgiven, carries = 0 * debts if exact else debts.copy(), exact and start > 0
+            while start < stop:
+                if not len(active):
+                    self.end = start
+                    return
+                owed = (debts - forgiven)[active] if carries else None
+                turns = self._begin(start, active, _Stretch(weights, owed, counts))
+                if stop > LAST_START and not self.caps:
+                    return
+                length, counts = stop - start, counts.copy()
+                given, left = turns.counts(length), caps[active] - counts[active]
+                if is_cut := (given > left).any():
+                    given = turns.counts(length := turns.first_beyond(left))
+                counts[active] += given
+                debts[active] += turns.dues(length) - (given.astype(object) << DEBT_BITS)
+                start += length
+                if is_cut:
+                    resting = (turns.counts(length + 1) - given).argmax()
+                    self.withheld[int(active[resting])] = start
+                    active, carries = np.delete(active, resting), True
+            if stop <= LAST_START:
+                self.totals.append(
+                    Totals(stop, counts, counts + debts.astype(float) / 2**DEBT_BITS)
+                )
+
+    def _begin(self, start: int, active: np.ndarray, stretch: _Stretch) -> Interleaving:
+        """Adds a stretch. It takes the place of one that has turned out to be empty."""
+        if self.starts[-1:] == [start]:
+            del self.starts[-1], self.active[-1], self._stretches[-1]
+            self._interleaving.cache_clear()
+        self.starts.append(start)
+        self.active.append(active)
+        self._stretches.append(stretch)
+        return self._interleaving(len(self.starts) - 1)
 
     def locate(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For each position, which part it takes from, and the position in that part."""
         parts, places = np.empty((2, len(positions)), np.int64)
-        stages = np.searchsorted(self.starts, positions, side="right") - 1
-        for stage, rows in rows_by_value(stages) if len(self.starts) > 1 else [(0, slice(None))]:
-            own, counts = self._interleavings[stage].locate(positions[rows] - self.starts[stage])
-            parts[rows] = own = self.active[stage][own]
-            places[rows] = self._counts[stage][own] + counts
+        numbers = np.searchsorted(self.starts, positions, side="right") - 1
+        for number, rows in rows_by_value(numbers) if len(self.starts) > 1 else [(0, slice(None))]:
+            own, counts = self._interleaving(number).locate(positions[rows] - self.starts[number])
+            parts[rows] = own = self.active[number][own]
+            places[rows] = self._stretches[number].counts[own] + counts
         return parts, places
 
     def counts(self, position: int) -> np.ndarray:
         """How many examples each part has given before `position`."""
-        return self._counts_in(bisect.bisect(self.starts, position) - 1, position)
-
-    def _counts_in(self, stage: int, position: int) -> np.ndarray:
-        counts = self._counts[stage].copy()
-        counts[self.active[stage]] += self._interleavings[stage].counts(
-            position - self.starts[stage]
-        )
+        position = position if self.end is None else min(position, self.end)
+        number = bisect.bisect(self.starts, position) - 1
+        counts = self._stretches[number].counts.copy()
+        if position > self.starts[number]:
+            given = self._interleaving(number).counts(position - self.starts[number])
+            counts[self.active[number]] += given
         return counts
 
+    def positions(self, part: int, places: np.ndarray) -> np.ndarray:
+        """Where a part gives its examples of these numbers, which it must reach."""
+        begun = np.array([stretch.counts[part] for stretch in self._stretches])
+        found = np.empty(len(places), np.int64)
+        for number, rows in rows_by_value(begun.searchsorted(places, side="right") - 1):
+            own = int(self.active[number].searchsorted(part))
+            within = self._interleaving(number).positions(own, places[rows] - begun[number])
+            found[rows] = self.starts[number] + within
+        return found
 
-def _shortened(share: Fraction) -> Fraction:
-    """A fraction of few digits that rounds every position's share as `share` does.
+    @functools.cached_property
+    def rests(self) -> dict[int, int]:
+        """For each part that reaches its cap, the position after its last example."""
+        counts = self.counts(LAST_START if self.caps else 0)
+        return {
+            part: int(self.positions(part, np.array([cap - 1]))[0]) + 1
+            for part, cap in self.caps.items()
+            if counts[part] == cap
+        }
 
-    Thousands of weights can add up to thousands of digits. Rounding tells two numbers apart only
-    if a fraction with a denominator of at most twice the position lies between them.
-    """
-    near = share.limit_denominator(_FINE)
-    return near if near <= share else near - Fraction(1, 4 * _FINE**2)
+
+def _interleaving_of(
+    stretches: list[_Stretch], active: list[np.ndarray], number: int
+) -> Interleaving:
+    weights, debts, _ = stretches[number]
+    return Interleaving([weights[part] for part in active[number].tolist()], debts)

@@ -12,7 +12,9 @@ import numpy as np
 from hostglobal.grouping import rows_by_value
 from hostglobal.order.blocks import Lanes, turn_of
 from hostglobal.order.mix import Stages
-from hostglobal.order.shuffle import epoch_keys, permute
+from hostglobal.order.shuffle import epoch_keys, permute, unpermute
+
+_INVERTED_AT_ONCE = 4096  # epochs; a short source's permutation is made whole for each
 
 
 class Located(NamedTuple):
@@ -34,7 +36,7 @@ class Order:
         self, lengths: Sequence[int], keys: Sequence[int] | None, stages: Stages | None = None
     ) -> None:
         self._lengths = np.array(lengths, np.int64)
-        self._stages = stages or Stages({0: [1] * len(lengths)})
+        self._stages = stages or Stages(len(lengths), {0: dict.fromkeys(range(len(lengths)), 1)})
         self._keys = None if keys is None else np.array(keys, np.uint64)
 
     def _places(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -47,6 +49,29 @@ class Order:
         if self._keys is not None:
             places = permute(places, self._lengths[parts], epoch_keys(self._keys[parts], epochs))
         return Located(positions, parts, epochs, places)
+
+    def find(self, part: int, indices: np.ndarray, stop: int) -> np.ndarray:
+        """The positions before `stop` that have one of these distinct indices of a part."""
+        length, count = int(self._lengths[part]), int(self._stages.counts(stop)[part])
+        found, begun = [np.zeros(0, np.int64)], -(-count // length)
+        for first in range(0, begun, _INVERTED_AT_ONCE):
+            some = np.arange(first, min(first + _INVERTED_AT_ONCE, begun))
+            epochs = np.repeat(some, len(indices))
+            counts = epochs * length + self._places_of(part, epochs, np.tile(indices, len(some)))
+            found.append(counts[counts < count])
+        return self._stages.positions(part, np.concatenate(found))
+
+    def _places_of(self, part: int, epochs: np.ndarray, indices: np.ndarray) -> np.ndarray:
+        """Where in its epoch each index is."""
+        if self._keys is None:
+            return indices
+        parts = np.full(len(indices), part)
+        return unpermute(indices, self._lengths[parts], epoch_keys(self._keys[parts], epochs))
+
+    def rows_of(self, start: int, size: int, positions: np.ndarray) -> np.ndarray:
+        """The row that has each of these positions, in the batch of `size` from `start`."""
+        rows: np.ndarray = positions - start
+        return rows
 
     def most_steps(self, size: int) -> int:
         """How many batches of this size are worth locating at once."""
@@ -78,6 +103,17 @@ class BlockOrder(Order):
             for epoch, rows in rows_by_value(epochs[own]):
                 places[own[rows]] = self._orders[part].indices(epoch, places[own[rows]])
         return Located(positions, parts, epochs, places)
+
+    def _places_of(self, part: int, epochs: np.ndarray, indices: np.ndarray) -> np.ndarray:
+        places = np.empty_like(indices)
+        for epoch, rows in rows_by_value(epochs):
+            places[rows] = self._orders[part].places(epoch, indices[rows])
+        return places
+
+    def rows_of(self, start: int, size: int, positions: np.ndarray) -> np.ndarray:
+        in_rows = self.positions_of(np.array([start]), size, np.arange(size))[0]
+        rows: np.ndarray = np.argsort(in_rows)[positions - start]
+        return rows
 
     def most_steps(self, size: int) -> int:
         return min(1024, (1 << 16) // size)  # every host sorts the whole of each

@@ -31,7 +31,8 @@ class Stats:
     median_wait_seconds: float  # of the last 1,024 steps
     worst_wait_seconds: float
     last_hosts: dict[int, float]  # the hosts that most often arrive last, and in what share
-    # A loader's: each part's "examples" and "epochs". Outside a mix, the one part is None.
+    # A loader's: each part's "examples" and "epochs"; its "tokens", if it has any; and "rests_at",
+    # the position at which it reaches its max_epochs, if ever. Outside a mix, the one part is None.
     parts: dict[str | None, dict[str, float]] = dataclasses.field(default_factory=dict)
     padding: float = 0.0  # its share of this host's rows of the leaves that `Pad` pads
     lost_rows: int = 0  # to `skip_bad`, on all hosts
@@ -80,13 +81,19 @@ class Stats:
             hosts = ", ".join(f"host {h} ({share:.0%})" for h, share in self.last_hosts.items())
             lines.append(f"last to arrive: {hosts}")
         parts = [(name, part) for name, part in self.parts.items() if name is not None]
-        lines += [
-            f"{printable(name)}: {part['examples']:,} examples, {part['epochs']:.3g} epochs"
-            for name, part in parts[:_PARTS_NAMED]
-        ]
+        lines += [_part_line(name, part) for name, part in parts[:_PARTS_NAMED]]
         if len(parts) > _PARTS_NAMED:
             lines.append(f"and {len(parts) - _PARTS_NAMED:,} more parts")
         return "\n".join([*lines, self.advice] if self.advice else lines)
+
+
+def _part_line(name: str, part: dict[str, float]) -> str:
+    line = f"{printable(name)}: {part['examples']:,} examples, {part['epochs']:.3g} epochs"
+    if "tokens" in part:
+        line += f", {part['tokens']:,} tokens"
+    if "rests_at" in part:
+        line += f", rests from position {part['rests_at']:,}"
+    return line
 
 
 class Counts(NamedTuple):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import hostglobal as hg
-from tests.helpers import FIXTURES
+from tests.helpers import FIXTURES, in_version_3
 from tests.release import streams
 
 FROZEN = json.loads((FIXTURES / "loader_states_v2.json").read_text())
@@ -35,9 +35,12 @@ def of_all_types():
 def test_a_frozen_state_restores(name, tmp_path):
     with streams.loader(name, "plain", tmp_path) as loader:
         loader.set_state(FROZEN[name])
-        assert json.loads(json.dumps(loader.get_state())) == FROZEN[name]
+        state = json.loads(json.dumps(loader.get_state()))
+        if name == "our fingerprint passed on":  # a wrapper, for which version 3 has one more key
+            assert state["fingerprint"]["parts"][0].pop("selection")
+        assert state == in_version_3(FROZEN[name])
         assert streams.digests(loader, 1) == BATCHES[f"{name}, plain"]["batches"][3:4]
 
 
 def test_values_of_all_types_have_frozen_digests():
-    assert of_all_types().get_state() == FROZEN["all types"]
+    assert of_all_types().get_state() == in_version_3(FROZEN["all types"])

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.campaign import oracle
-from hostglobal.order.mix import Interleaving
+from hostglobal.order.interleaving import Interleaving
 from hostglobal.order.positions import Order
 from hostglobal.order.shuffle import derive_key, example_rng
 

@@ -10,7 +10,7 @@ import hostglobal as hg
 from hostglobal.text.encoding import TextEncoder
 from hostglobal.text.planner import Planner
 from tests.cache.test_entries import frozen_source
-from tests.helpers import FIXTURES, make_mesh
+from tests.helpers import FIXTURES, in_version_3, make_mesh
 
 FOLDER = FIXTURES / "text_v1"
 
@@ -29,7 +29,7 @@ def load(monkeypatch):
 def check_restores(loader):
     frozen = json.loads((FOLDER / "run.json").read_text())
     loader.set_state(frozen["state"])
-    assert loader.get_state() == frozen["state"]
+    assert loader.get_state() == in_version_3(frozen["state"])
     np.testing.assert_equal(jax.device_get(next(loader)), frozen["next"])
 
 
