@@ -1,5 +1,9 @@
-"""Rows of Arrow data as examples: numbers and lists of them are numpy, and a null is None."""
+"""Rows of Arrow data as examples: numbers and lists of them are numpy, and a null is None.
 
+An example depends only on its own values and their types, and never on the rows read with it.
+"""
+
+import contextlib
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -8,8 +12,10 @@ import numpy as np
 
 from hostglobal.examples.containers import Columns, Unstacked, one_by_one
 from hostglobal.examples.digests import digest_of_examples, sampled_indices
-from hostglobal.examples.reader import Identity, Layout, Reader, Shard, examples_at
+from hostglobal.examples.reader import Identity, Layout, Reader, Shard
 from hostglobal.grouping import rows_by_value
+
+Piece = tuple[Any, np.ndarray]  # a record batch, and its rows' places among all that are read
 
 
 class TableReader(Reader):
@@ -23,66 +29,167 @@ class TableReader(Reader):
 
     @property
     def identity(self) -> Identity:
-        indices = sampled_indices(len(self))
-        return Identity(None, lambda: digest_of_examples(examples_at(self, indices)))
+        return Identity(None, self._content_digest)
 
     def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Columns:
+        return joined(self._pieces(indices))
+
+    def _content_digest(self) -> str:
+        return digest_of_rows([batch for batch, _ in self._pieces(sampled_indices(len(self)))])
+
+    def _pieces(self, indices: np.ndarray) -> list[Piece]:
         groups = rows_by_value(self._starts.searchsorted(indices, side="right") - 1)
-        return joined(
-            [(self._batches[n].take(indices[at] - self._starts[n]), at) for n, at in groups]
-        )
+        return [(self._batches[n].take(indices[at] - self._starts[n]), at) for n, at in groups]
 
 
-def joined(pieces: Sequence[tuple[Any, np.ndarray]]) -> Columns:
-    """Each piece is a record batch, and its rows' places in the result."""
-    if not pieces:
-        raise IndexError("a source of columns cannot read an empty batch.")
-    pyarrow, (batches, places) = sys.modules["pyarrow"], zip(*pieces)
-    if len(pieces) == 1:
-        return columns_of(batches[0])
-    if any(batch.schema != batches[0].schema for batch in batches):  # nulls alone have no type
-        schema = pyarrow.unify_schemas([b.schema for b in batches], promote_options="permissive")
-        batches = tuple(batch.cast(schema) for batch in batches)
-    return columns_of(pyarrow.concat_batches(batches).take(np.argsort(np.concatenate(places))))
+def digest_of_rows(batches: Sequence[Any]) -> str:
+    """Saved states and the cache have this digest, so it must not change with how rows are read."""
+    batch = batches[0] if len(batches) == 1 else sys.modules["pyarrow"].concat_batches(batches)
+    columns = (_column(array, for_digest=True) for array in batch.columns)
+    return digest_of_examples(
+        one_by_one(Columns(dict(zip(batch.schema.names, columns)), len(batch)))
+    )
 
 
 def columns_of(batch: Any) -> Columns:
     return Columns(dict(zip(batch.schema.names, map(_column, batch.columns))), len(batch))
 
 
-def _column(array: Any) -> Any:
-    """Stacked where its rows are alike, and with nothing in common with `array`."""
+def joined(pieces: Sequence[Piece]) -> Columns:
+    """The pieces have the same columns, but may store them in different ways."""
+    if not pieces:
+        raise IndexError("a source of columns cannot read an empty batch.")
+    pyarrow, (batches, places) = sys.modules["pyarrow"], zip(*pieces)
+    if len(pieces) == 1:
+        return columns_of(batches[0])
+    order, schema = np.argsort(np.concatenate(places)), batches[0].schema
+    if all(batch.schema == schema for batch in batches):
+        with contextlib.suppress(pyarrow.ArrowException):  # too many categories for their type
+            return columns_of(pyarrow.concat_batches(batches).take(order))
+    columns = {name: _joined([batch[name] for batch in batches], order) for name in schema.names}
+    return Columns(columns, len(order))
+
+
+def _joined(arrays: Sequence[Any], order: np.ndarray) -> Any:
+    """No array is cast to another's type, since that could change its rows."""
+    pyarrow, kind = sys.modules["pyarrow"], arrays[0].type
+    if all(array.type == kind for array in arrays):
+        with contextlib.suppress(pyarrow.ArrowException):
+            return _column(pyarrow.concat_arrays(arrays).take(order))
+    return _stacked([Columns(_column(array), len(array)) for array in arrays], order)
+
+
+def _stacked(parts: Sequence[Columns], order: np.ndarray) -> Any:
+    trees = [part.tree for part in parts]
+    if all(type(tree) is dict for tree in trees):
+        return {
+            name: _stacked([Columns(tree[name], rows) for tree, rows in parts], order)
+            for name in trees[0]
+        }
+    if _are_alike([tree[0] if isinstance(tree, np.ndarray) else None for tree in trees]):
+        return np.concatenate(trees)[order]
+    rows = [row for part in parts for row in one_by_one(part)]
+    return Unstacked(rows[i] for i in order.tolist())
+
+
+def is_list(kind: Any) -> bool:
+    types = sys.modules["pyarrow"].types
+    return bool(types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind))
+
+
+def _is_number(kind: Any) -> bool:
+    types = sys.modules["pyarrow"].types
+    return bool(types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind))
+
+
+def _is_tensor(kind: Any) -> bool:
+    return getattr(kind, "extension_name", None) == "arrow.fixed_shape_tensor"
+
+
+def _column(array: Any, for_digest: bool = False) -> Any:
+    """Stacked where its rows are alike, and with nothing in common with `array`.
+
+    A digest takes tensors as they are stored, and gives empty lists the shape of their neighbours.
+    """
     types, kind = sys.modules["pyarrow"].types, array.type
     if types.is_dictionary(kind):
-        return _column(array.dictionary_decode())
+        return _column(array.dictionary_decode(), for_digest)
+    if _is_tensor(kind) and not for_digest:
+        return _tensors(_column(array.storage), kind)
     if hasattr(array, "storage"):  # an extension type, such as Hugging Face's Array2D
-        rows = _column(array.storage)
-        shape = getattr(kind, "shape", None) if isinstance(rows, np.ndarray) else None
-        return rows.reshape(len(rows), *shape) if shape and rows.ndim == 2 else rows
+        rows = _column(array.storage, for_digest)
+        is_flat = for_digest and isinstance(rows, np.ndarray) and rows.ndim == 2
+        shape = getattr(kind, "shape", None) if is_flat else None
+        return rows.reshape(len(rows), *shape) if shape else rows
     if array.null_count:
-        present = iter(_rows(array.drop_null()) if array.null_count < len(array) else ())
+        present = iter(
+            _rows(array.drop_null(), for_digest) if array.null_count < len(array) else ()
+        )
         return Unstacked(next(present) if valid else None for valid in array.is_valid().to_pylist())
-    if types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind):
+    if _is_number(kind):
         return array.to_numpy(zero_copy_only=False, writable=True)
     if types.is_struct(kind) and kind.num_fields:
-        return {field.name: _column(part) for field, part in zip(kind, array.flatten())}
-    if not (types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)):
-        return Unstacked(array.to_pylist())
+        return {field.name: _column(x, for_digest) for field, x in zip(kind, array.flatten())}
+    return _lists(array, for_digest) if is_list(kind) else Unstacked(array.to_pylist())
+
+
+def _lists(array: Any, for_digest: bool) -> Any:
     items, lengths = array.flatten(), array.value_lengths().to_numpy()
-    column, stops = _column(items), np.cumsum(lengths).tolist()
+    column, stops = _column(items, for_digest), np.cumsum(lengths).tolist()
     if isinstance(column, np.ndarray):
         if len(lengths) and (lengths == lengths[0]).all():
             return column.reshape(len(lengths), lengths[0], *column.shape[1:])
-        return Unstacked(column[start:stop] for start, stop in zip([0, *stops], stops))
-    values = one_by_one(Columns(column, len(items)))
-    return Unstacked(_listed(values[start:stop]) for start, stop in zip([0, *stops], stops))
+        rows = Unstacked(column[start:stop] for start, stop in zip([0, *stops], stops))
+        if column.ndim == 1:
+            return rows
+    else:
+        values = one_by_one(Columns(column, len(items)))
+        rows = Unstacked(_listed(values[start:stop]) for start, stop in zip([0, *stops], stops))
+    if not for_digest and not lengths.all():
+        empty = _empty_list(array.type.value_type)
+        for row in np.flatnonzero(lengths == 0).tolist():
+            rows[row] = empty.copy()
+    return rows
 
 
-def _rows(array: Any) -> list[Any]:
-    return one_by_one(Columns(_column(array), len(array)))
+def _empty_list(item: Any) -> np.ndarray | list[Any]:
+    """An array if the type of the items settles their dtype and shape."""
+    if _is_tensor(item):
+        empty = _empty_list(item.storage_type)
+        return _tensors(empty, item) if isinstance(empty, np.ndarray) else []
+    if hasattr(item, "storage_type") or hasattr(item, "index_type"):
+        return _empty_list(item.storage_type if hasattr(item, "storage_type") else item.value_type)
+    if hasattr(item, "list_size"):
+        empty = _empty_list(item.value_type)
+        if isinstance(empty, np.ndarray):
+            return empty.reshape(0, item.list_size, *empty.shape[1:])
+    return _column(sys.modules["pyarrow"].array([], item)) if _is_number(item) else []
+
+
+def _tensors(flat: Any, kind: Any) -> Any:
+    """Gives their shape to rows that are flat. The type's `shape` is that before `permutation`."""
+    axes = kind.permutation or range(len(kind.shape))
+    if isinstance(flat, np.ndarray):
+        stored = flat.reshape(len(flat), *kind.shape)
+        return np.ascontiguousarray(stored.transpose(0, *(axis + 1 for axis in axes)))
+
+    def shaped(row: Any) -> Any:
+        if type(row) is list:  # it has nulls, or its values are not numbers
+            return _tensors(np.fromiter(row, object, len(row))[None], kind)[0].tolist()
+        return None if row is None else _tensors(row[None], kind)[0]
+
+    return Unstacked(map(shaped, flat))
+
+
+def _rows(array: Any, for_digest: bool = False) -> list[Any]:
+    return one_by_one(Columns(_column(array, for_digest), len(array)))
 
 
 def _listed(items: Sequence[Any]) -> Any:
     """One row's list, as an array if it would be one among other rows."""
-    shapes = {np.shape(x) if isinstance(x, np.ndarray | np.generic) else None for x in items}
-    return np.stack(items) if len(shapes) == 1 and None not in shapes else list(items)
+    return np.stack(items) if _are_alike(items) else list(items)
+
+
+def _are_alike(items: Sequence[Any]) -> bool:
+    shapes = {x.shape if isinstance(x, np.ndarray | np.generic) else None for x in items}
+    return len(shapes) == 1 and None not in shapes

@@ -12,11 +12,10 @@ from hostglobal import arguments, settings
 from hostglobal.cache.blocks import KEPT_SHARE
 from hostglobal.cache.entries import Summary
 from hostglobal.errors import SourceError, printable, suggest, summarise
-from hostglobal.examples.containers import one_by_one
-from hostglobal.examples.digests import digest_of_examples
 from hostglobal.examples.reader import Reader
 from hostglobal.extras import require, require_for
-from hostglobal.formats.arrow import columns_of
+from hostglobal.formats.arrow import digest_of_rows
+from hostglobal.formats.arrow_types import common_types, filled, type_name
 from hostglobal.formats.by_block import BlockFormat, BlockReader
 from hostglobal.formats.recognise import another_format
 from hostglobal.storage.files import File, Paths, SeekableFile
@@ -50,16 +49,29 @@ class ParquetFormat(BlockFormat):
 
     def settle(self, summaries: Sequence[Summary]) -> None:
         files, columns, self._summaries = self.files, self._columns, summaries
-        filled = [(file, each) for file, each in zip(files, summaries) if each["groups"]]
-        self._types = _common_types(filled)
+        # One file stands for all whose types have the same names. Mostly that is all of them.
+        distinct: dict[frozenset[Any], int] = {}
+        for number, summary in enumerate(summaries):
+            if summary["groups"]:
+                distinct.setdefault(frozenset(summary["types"].items()), number)
+        numbers = list(distinct.values())
+        self.columns = list(summaries[numbers[0]]["types"])
+        self._common = {}
+        if len(numbers) > 1:
+            self._common = common_types([(files[n].name, self._types_in(n)) for n in numbers])
         in_path = set(_HIVE_FOLDER.findall(files[0].name))
-        if columns is None and (unread := in_path - self._types.keys()):
+        if columns is None and (unread := in_path - set(self.columns)):
             logger.warning(
                 "%s is in a folder named KEY=VALUE, but %s will not be in its examples: only the "
                 "files' own columns are read. Name those in columns= to silence this.",
                 *(printable(files[0].name), sorted(unread)),
             )
-        self.columns = list(self._types)
+
+    def _types_in(self, number: int) -> dict[str, Any]:
+        file, summary = self.files[number], self._summaries[number]
+        with _naming_errors(file, "the footer"):
+            schema = _reader(file, _metadata(file, summary["footer"]), 0).schema_arrow
+        return {field.name: field.type for field in schema if field.name in summary["types"]}
 
     def load(self, number: int, group: int, rows: int) -> Any:
         file, most = self.files[number], settings.memory() * KEPT_SHARE
@@ -83,7 +95,7 @@ class ParquetFormat(BlockFormat):
             pyarrow.default_memory_pool().release_unused()  # it would keep more than the blocks
             if len(whole) != rows:
                 raise ValueError(f"it has {len(whole)} rows, and not {rows}")
-        return whole.select(list(self._types)).replace_schema_metadata()
+        return filled(whole.select(self.columns).replace_schema_metadata(), self._common)
 
     def _chunks(self, group: Any) -> list[Any]:
         chunks = [group.column(i) for i in range(group.num_columns)]
@@ -94,11 +106,12 @@ class ParquetFormat(BlockFormat):
 
     def stream(self, number: int, columns: Sequence[str]) -> Iterator[Any]:
         file, summary = self.files[number], self._summaries[number]
-        known = [name for name in columns if name in self._types] or list(self._types)
+        known = [name for name in columns if name in self.columns] or list(self.columns)
         for group, _, _ in summary["groups"]:
             with _naming_errors(file, f"row group {group}"):
                 reader = _reader(file, _metadata(file, summary["footer"]), _STREAMED_AT_ONCE)
-                yield from reader.iter_batches(_STREAMED_ROWS, [group], known, use_threads=False)
+                for batch in reader.iter_batches(_STREAMED_ROWS, [group], known, use_threads=False):
+                    yield filled(batch, self._common)
 
     def _batches(self, reader: Any, group: int, rows: int) -> Iterator[Any]:
         batches: Iterator[Any] = reader.iter_batches(
@@ -119,7 +132,7 @@ class ParquetFormat(BlockFormat):
         with _naming_errors(file, "the footer"):
             metadata = _metadata(file, footer)
             types = {
-                field.name: _type_name(field.type) for field in metadata.schema.to_arrow_schema()
+                field.name: type_name(field.type) for field in metadata.schema.to_arrow_schema()
             }
         for name in self._columns or ():
             if name not in types:
@@ -134,7 +147,7 @@ class ParquetFormat(BlockFormat):
                 first = next(
                     self._batches(_reader(file, metadata, 1 << 14), groups[0][0], _SAMPLED_ROWS)
                 )
-            sample = digest_of_examples(one_by_one(columns_of(first)))
+            sample = digest_of_rows([first])
         types = {name: types[name] for name in self._columns or types}
         return {"footer": footer, "types": types, "groups": groups, "sample": sample}
 
@@ -166,37 +179,6 @@ def _decoded_size(chunk: Any) -> int:
     """At least: a dictionary of long strings hides how large they are together."""
     width = {"BOOLEAN": 0, "INT64": 8, "DOUBLE": 8}.get(chunk.physical_type, 4)
     return int(max(chunk.total_uncompressed_size, chunk.num_values * width))
-
-
-def _type_name(kind: Any) -> str:
-    """The same for types that give the same examples."""
-    if hasattr(kind, "value_type"):
-        inner = _type_name(kind.value_type)
-        return inner if hasattr(kind, "index_type") else f"list<{inner}>"
-    if str(kind).startswith("struct"):
-        return "struct<" + ", ".join(f"{f.name}: {_type_name(f.type)}" for f in kind) + ">"
-    return str(kind).replace("large_", "")
-
-
-def _common_types(filled: Sequence[tuple[File, dict[str, Any]]]) -> dict[str, str]:
-    """Each column's type. One that has only nulls in some file has no type there."""
-    first, known = filled[0][0], dict[str, tuple[str, File]]()
-    for file, summary in filled:
-        if odd := summary["types"].keys() ^ filled[0][1]["types"].keys():
-            raise SourceError(
-                f"{first.name} and {file.name} differ in the columns {sorted(odd)}. Pass columns= "
-                "with those that all files have."
-            )
-        for name, kind in summary["types"].items():
-            other, where = known.setdefault(name, (kind, file))
-            if "null" in other:
-                known[name] = kind, file
-            elif kind != other and "null" not in kind:
-                raise SourceError(
-                    f"column {name!r} is {other} in {where.name}, but {kind} in {file.name}. Write "
-                    "them alike, or leave it out with columns=."
-                )
-    return {name: kind for name, (kind, _) in known.items()}
 
 
 @contextlib.contextmanager
