@@ -5,7 +5,7 @@ import functools
 import io
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from hostglobal import arguments, settings
@@ -17,6 +17,7 @@ from hostglobal.extras import require, require_for
 from hostglobal.formats.arrow import digest_of_rows
 from hostglobal.formats.arrow_types import common_types, filled, type_name
 from hostglobal.formats.by_block import BlockFormat, BlockReader
+from hostglobal.formats.int96 import far_columns
 from hostglobal.formats.recognise import another_format
 from hostglobal.storage.files import File, Paths, SeekableFile
 from hostglobal.storage.listing import find
@@ -77,10 +78,12 @@ class ParquetFormat(BlockFormat):
         file, most = self.files[number], settings.memory() * KEPT_SHARE
         with _naming_errors(file, f"row group {group}"):
             metadata = _metadata(file, self._summaries[number]["footer"])
-            spans = [_span(chunk) for chunk in self._chunks(metadata.row_group(group))]
-            reader = _reader(file, metadata, 0, dict(zip(spans, file.read(*zip(*spans)))))
+            chunks = self._chunks(metadata.row_group(group))
+            spans = list(map(_span, chunks))
+            fetched = dict(zip(spans, file.read(*zip(*spans))))
+            opener = functools.partial(_reader, file, metadata, 0, fetched)
             batches, size = [], 0
-            for batch in self._batches(reader, group, _DECODED_AT_ONCE):
+            for batch in _batches(file, opener, chunks, group, self.columns, _DECODED_AT_ONCE):
                 batches.append(batch)
                 if (size := size + batch.nbytes) > most:
                     raise SourceError(
@@ -88,7 +91,7 @@ class ParquetFormat(BlockFormat):
                         "Name fewer columns, write smaller row groups, or raise "
                         f"{settings.name_of('memory')}."
                     )
-            del reader
+            del opener, fetched
             pyarrow = require("pyarrow", extra="parquet")
             whole = pyarrow.concat_batches(batches)
             del batches, batch
@@ -109,15 +112,11 @@ class ParquetFormat(BlockFormat):
         known = [name for name in columns if name in self.columns] or list(self.columns)
         for group, _, _ in summary["groups"]:
             with _naming_errors(file, f"row group {group}"):
-                reader = _reader(file, _metadata(file, summary["footer"]), _STREAMED_AT_ONCE)
-                for batch in reader.iter_batches(_STREAMED_ROWS, [group], known, use_threads=False):
+                metadata = _metadata(file, summary["footer"])
+                opener = functools.partial(_reader, file, metadata, _STREAMED_AT_ONCE, None)
+                chunks = self._chunks(metadata.row_group(group))
+                for batch in _batches(file, opener, chunks, group, known, _STREAMED_ROWS):
                     yield filled(batch, self._common)
-
-    def _batches(self, reader: Any, group: int, rows: int) -> Iterator[Any]:
-        batches: Iterator[Any] = reader.iter_batches(
-            rows, [group], self._columns, use_threads=False
-        )
-        return batches
 
     def scan(self, number: int) -> Summary:
         file = self.files[number]
@@ -144,9 +143,8 @@ class ParquetFormat(BlockFormat):
         sample = None
         if groups:
             with _naming_errors(file, f"row group {groups[0][0]}"):
-                first = next(
-                    self._batches(_reader(file, metadata, 1 << 14), groups[0][0], _SAMPLED_ROWS)
-                )
+                reader, wanted = _reader(file, metadata, 1 << 14), ([groups[0][0]], self._columns)
+                first = next(reader.iter_batches(_SAMPLED_ROWS, *wanted, use_threads=False))
             sample = digest_of_rows([first])
         types = {name: types[name] for name in self._columns or types}
         return {"footer": footer, "types": types, "groups": groups, "sample": sample}
@@ -162,12 +160,35 @@ def _metadata(file: File, footer: int) -> Any:
     return _library(file).read_metadata(io.BytesIO(b"PAR1" + data))
 
 
-def _reader(file: File, metadata: Any, buffer_size: int, fetched: Any = None) -> Any:
+def _reader(
+    file: File, metadata: Any, buffer_size: int, fetched: Any = None, int96_unit: str = "ns"
+) -> Any:
     """It asks for `buffer_size` bytes at a time, or with 0 for a column's whole chunk."""
     options = {"metadata": metadata, "page_checksum_verification": True, "pre_buffer": False}
     return _library(file).ParquetFile(
-        SeekableFile(file, fetched), buffer_size=buffer_size, **options
+        SeekableFile(file, fetched),
+        buffer_size=buffer_size,
+        coerce_int96_timestamp_unit=int96_unit,
+        **options,
     )
+
+
+def _batches(
+    file: File,
+    opener: Callable[[str], Any],
+    chunks: Sequence[Any],
+    group: int,
+    columns: Sequence[str],
+    rows: int,
+) -> Iterator[Any]:
+    """A row group's `columns`, so many rows at a time. `opener` is `_reader` but for its unit."""
+    has_int96 = any(chunk.physical_type == "INT96" for chunk in chunks)
+    far = sorted(far_columns(opener, group, columns, file.name)) if has_int96 else []
+    exact = opener("us").iter_batches(rows, [group], far, use_threads=False) if far else None
+    for batch in opener("ns").iter_batches(rows, [group], columns, use_threads=False):
+        for name, column in zip(far, next(exact).select(far).columns) if exact else ():
+            batch = batch.set_column(batch.schema.get_field_index(name), name, column)
+        yield batch
 
 
 def _span(chunk: Any) -> tuple[int, int]:

@@ -4,6 +4,7 @@ import datetime
 import itertools
 import random
 
+import datasets
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -12,6 +13,7 @@ from pyarrow import parquet
 import hostglobal as hg
 from hostglobal.examples.reader import examples_at
 from hostglobal.formats.arrow import TableReader
+from hostglobal.formats.hugging_face import with_declared_dtypes
 from hostglobal.sources.source import reader_of
 from tests.helpers import make_mesh
 from tests.sources.test_formats import plain
@@ -167,6 +169,78 @@ def test_a_tensor_with_a_null_in_it_is_nested_lists():
     column = tensors([2, 2], [[1, None, 3, 4], [5, 6, 7, 8]], [1, 0])
     found = rows_in_any_company(TableReader(pa.table({"x": column})))
     assert plain(found) == [[[1, 3], [None, 4]], [[5, 7], [6, 8]]]
+
+
+TIMES = [datetime.datetime(year, 1, 2, 3, 4, 5, 6) for year in (2020, 9999, 1, 1677, 2021, 2262)]
+
+
+@pytest.mark.parametrize(
+    "nest",
+    [lambda t: t, lambda t: [t, None], lambda t: {"n": 1, "t": [{"u": t}]}, lambda t: [("k", t)]],
+)
+def test_int96_timestamps_of_any_year_are_as_written(tmp_path, nest):
+    values = [*map(nest, TIMES), None]
+    kind = pa.map_(pa.string(), pa.timestamp("us")) if nest(0) == [("k", 0)] else None
+    source = opened(tmp_path, pa.array(values, kind), use_deprecated_int96_timestamps=True)
+    assert rows_in_any_company(reader_of(source)) == values
+
+
+def test_int96_nanoseconds_are_never_dropped(tmp_path):
+    nanos = pa.array([1_600_000_000_123_456_789] * 2, pa.timestamp("ns"))
+    table, path = pa.table({"far": TIMES[:2], "fine": nanos}), tmp_path / "a"
+    options = {"use_deprecated_int96_timestamps": True, "compression": "none"}
+    parquet.write_table(table, path, **options)
+    assert list(hg.sources.parquet(path)) == table.to_pylist()
+    # pyarrow cannot write both in one column. INT96 is the day's nanoseconds, and then the day.
+    parquet.write_table(table.select(["far"]), path := tmp_path / "b", **options)
+    nanoseconds = ((3 * 60 + 4) * 60 + 5) * 10**9 + 6000
+    old, new = (each.to_bytes(8, "little") for each in (nanoseconds, nanoseconds + 1))
+    path.write_bytes(path.read_bytes().replace(old, new))
+    with pytest.raises(hg.SourceError, match="'far' of .*b has times with nanoseconds"):
+        hg.sources.parquet(path)[0]
+
+
+def grids():
+    grid, ragged = datasets.Array2D((1, 2), "int16"), datasets.Array2D((None, 2), "float32")
+    rows = [
+        {"x": {"grid": [[1, 2]], "ragged": [[3, 4]] * n, "several": [[[5, 6]]] * 2}} for n in (1, 2)
+    ]
+    features = datasets.Features({"x": {"grid": grid, "ragged": ragged, "several": [grid]}})
+    expected = [
+        {
+            "grid": np.int16([[1, 2]]),
+            "ragged": np.float32([[3, 4]] * n),
+            "several": np.int16([[[5, 6]]] * 2),
+        }
+        for n in (1, 2)
+    ]
+    return datasets.Dataset.from_list(rows, features), expected
+
+
+@pytest.mark.parametrize("form_name", [None, "numpy"])
+def test_a_hugging_face_datasets_arrays_have_their_declared_dtypes(form_name):
+    dataset, expected = grids()
+    typed = with_declared_dtypes(dataset.with_format(form_name))
+    assert form([typed[0]["x"], typed[1]["x"]]) == form(expected)
+    assert form([each["x"] for each in typed.__getitems__([0, 1])]) == form(expected)
+    chosen = dataset.with_format("numpy", dtype=np.float16)
+    assert with_declared_dtypes(chosen) is chosen
+
+
+def test_hugging_faces_arrays_are_the_same_whether_or_not_its_types_are_known(tmp_path):
+    dataset, expected = grids()
+    for name in ("0.parquet", "1.parquet"):
+        dataset.to_parquet(tmp_path / name)
+    kind = dataset.data.schema.field("x").type["grid"].type
+    pa.unregister_extension_type(kind.extension_name)  # as before `datasets` is imported
+    try:
+        found = rows_in_any_company(reader_of(hg.sources.parquet(tmp_path / "0.parquet")))
+    finally:
+        pa.register_extension_type(kind)
+    assert form(found) == form(expected)
+    both = hg.sources.parquet(tmp_path / "*.parquet")  # one was indexed without, and one with
+    assert form(rows_in_any_company(reader_of(both))) == form(expected * 2)
+    assert form(rows_in_any_company(TableReader(dataset.data.table))) == form(expected)
 
 
 def test_digests_are_those_that_saved_states_have(tmp_path):
