@@ -19,6 +19,7 @@ from hostglobal.errors import SourceError
 from hostglobal.examples.containers import Columns, one_by_one
 from hostglobal.examples.reader import Identity, Layout, Reader, shards_of
 from hostglobal.formats.arrow import columns_of, joined
+from hostglobal.formats.block_sizes import decoded_sizes
 from hostglobal.storage.files import File
 
 
@@ -36,6 +37,10 @@ class BlockFormat(abc.ABC):
         """JSON-able facts about a file, among them a `"sample"`, which is a digest of some rows,
         and `"groups"`: the id, the rows and the decoded bytes of each block that has rows.
         """
+
+    def measure(self, number: int, summary: Summary, group: int, rows: int, size: int) -> int:
+        """The decoded bytes of a block, for a format whose `scan` may find too small a `size`."""
+        return size
 
     @abc.abstractmethod
     def settle(self, summaries: Sequence[Summary]) -> None:
@@ -60,8 +65,10 @@ class BlockReader(Reader):
         groups = [(n, *group) for n, each in enumerate(summaries) for group in each["groups"]]
         if not groups:
             raise SourceError(f"{files[0].name} has no rows, and nor has any other of its files.")
-        format.settle(summaries)
-        _, _, rows, sizes = zip(*groups)
+        _, _, rows, stated = zip(*groups)
+        measure = functools.partial(_measure, format, summaries, groups)
+        sizes = decoded_sizes([format.name, keys], rows, stated, measure)
+        format.settle(_with_sizes(summaries, iter(sizes)))
         load = functools.partial(_load, format, groups)
         self._blocks = blocks = BlockCache(files[0].name, rows, sizes, load)
         counts = [sum(rows for _, rows, _ in each["groups"]) for each in summaries]
@@ -84,6 +91,20 @@ class BlockReader(Reader):
 
 def _scan(format: BlockFormat, number: int, _: Job) -> Contents:
     return format.scan(number), b""
+
+
+def _measure(
+    format: BlockFormat, summaries: Sequence[Summary], groups: Sequence[Any], block: int
+) -> int:
+    number, *group = groups[block]
+    return format.measure(number, summaries[number], *group)
+
+
+def _with_sizes(summaries: Sequence[Summary], sizes: Iterator[int]) -> list[Summary]:
+    return [
+        each | {"groups": [[group, rows, next(sizes)] for group, rows, _ in each["groups"]]}
+        for each in summaries
+    ]
 
 
 def _load(format: BlockFormat, groups: Sequence[Any], block: int) -> tuple[Any, int]:

@@ -16,14 +16,15 @@ _MOST_MICROSECONDS = (1 << 63) // 1000 - 1
 
 
 def far_columns(
-    open_reader: Callable[[str], Any], group: int, columns: Sequence[str], file_name: str
+    open_reader: Callable[[str], Any], group: int, columns: Sequence[str] | None, file_name: str
 ) -> set[str]:
     """Those of `columns` that need microseconds. `open_reader` takes the unit to read INT96 in."""
     reader = open_reader("us")
     leaves = [
         (leaf, name, np.abs(_counts(reader, group, leaf)) <= _MOST_MICROSECONDS)
         for leaf, (name, *_) in enumerate(reader.reader.column_paths)
-        if name in columns and reader.schema.column(leaf).physical_type == "INT96"
+        if (columns is None or name in columns)
+        and reader.schema.column(leaf).physical_type == "INT96"
     ]
     far = {name for _, name, is_near in leaves if not is_near.all()}
     for leaf, name, is_near in leaves:

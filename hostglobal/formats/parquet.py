@@ -16,6 +16,7 @@ from hostglobal.examples.reader import Reader
 from hostglobal.extras import require, require_for
 from hostglobal.formats.arrow import digest_of_rows
 from hostglobal.formats.arrow_types import common_types, filled, type_name
+from hostglobal.formats.block_sizes import measured_size
 from hostglobal.formats.by_block import BlockFormat, BlockReader
 from hostglobal.formats.int96 import far_columns
 from hostglobal.formats.recognise import another_format
@@ -25,9 +26,10 @@ from hostglobal.storage.listing import find
 logger = logging.getLogger("hostglobal")
 
 _HIVE_FOLDER = re.compile(r"/(\w+)=[^/]*(?=/)")
-_DECODED_AT_ONCE = 1024  # rows, so that a row group which swells is stopped in time
-_SAMPLED_ROWS = 8
+_DECODED_ROWS = 1024  # at once, so that a row group which swells is stopped in time
+_SAMPLED_ROWS, _MEASURED_ROWS = 8, 64
 _STREAMED_AT_ONCE, _STREAMED_ROWS = 4 << 20, 256
+_BATCH_BYTES = 1 << 24  # fewer rows than those are decoded at once if they are large
 
 
 def parquet(paths: Paths, *, columns: Sequence[str] | None = None) -> Reader:
@@ -48,6 +50,23 @@ class ParquetFormat(BlockFormat):
         _library(files[0])
         self._columns = self.options = columns
 
+    def measure(self, number: int, summary: Summary, group: int, rows: int, size: int) -> int:
+        file = self.files[number]
+        with _naming_errors(file, "the footer"):
+            reader = _reader(file, _metadata(file, summary["footer"]), 1 << 14)
+            # Categories stay a dictionary in memory.
+            plain = {x.name for x in reader.schema_arrow if "dictionary<" not in str(x.type)}
+        if not (columns := [name for name in summary["types"] if name in plain]):
+            return size
+        at_once = _rows_at_once(_MEASURED_ROWS, rows, size)
+        try:
+            batches = reader.iter_batches(at_once, [group], columns, use_threads=False)
+            return measured_size(batches, rows, size)
+        except SourceError:
+            raise
+        except Exception:  # damage is reported if that row group is ever read
+            return size
+
     def settle(self, summaries: Sequence[Summary]) -> None:
         files, columns, self._summaries = self.files, self._columns, summaries
         # One file stands for all whose types have the same names. Mostly that is all of them.
@@ -57,6 +76,7 @@ class ParquetFormat(BlockFormat):
                 distinct.setdefault(frozenset(summary["types"].items()), number)
         numbers = list(distinct.values())
         self.columns = list(summaries[numbers[0]]["types"])
+        self._sizes = [{group: size for group, _, size in each["groups"]} for each in summaries]
         self._common = {}
         if len(numbers) > 1:
             self._common = common_types([(files[n].name, self._types_in(n)) for n in numbers])
@@ -82,8 +102,9 @@ class ParquetFormat(BlockFormat):
             spans = list(map(_span, chunks))
             fetched = dict(zip(spans, file.read(*zip(*spans))))
             opener = functools.partial(_reader, file, metadata, 0, fetched)
+            at_once = _rows_at_once(_DECODED_ROWS, rows, self._sizes[number][group])
             batches, size = [], 0
-            for batch in _batches(file, opener, chunks, group, self.columns, _DECODED_AT_ONCE):
+            for batch in _batches(file, opener, chunks, group, self._columns, at_once):
                 batches.append(batch)
                 if (size := size + batch.nbytes) > most:
                     raise SourceError(
@@ -110,12 +131,13 @@ class ParquetFormat(BlockFormat):
     def stream(self, number: int, columns: Sequence[str]) -> Iterator[Any]:
         file, summary = self.files[number], self._summaries[number]
         known = [name for name in columns if name in self.columns] or list(self.columns)
-        for group, _, _ in summary["groups"]:
+        for group, rows, size in summary["groups"]:
             with _naming_errors(file, f"row group {group}"):
                 metadata = _metadata(file, summary["footer"])
                 opener = functools.partial(_reader, file, metadata, _STREAMED_AT_ONCE, None)
                 chunks = self._chunks(metadata.row_group(group))
-                for batch in _batches(file, opener, chunks, group, known, _STREAMED_ROWS):
+                at_once = _rows_at_once(_STREAMED_ROWS, rows, size)
+                for batch in _batches(file, opener, chunks, group, known, at_once):
                     yield filled(batch, self._common)
 
     def scan(self, number: int) -> Summary:
@@ -178,7 +200,7 @@ def _batches(
     opener: Callable[[str], Any],
     chunks: Sequence[Any],
     group: int,
-    columns: Sequence[str],
+    columns: Sequence[str] | None,
     rows: int,
 ) -> Iterator[Any]:
     """A row group's `columns`, so many rows at a time. `opener` is `_reader` but for its unit."""
@@ -189,6 +211,10 @@ def _batches(
         for name, column in zip(far, next(exact).select(far).columns) if exact else ():
             batch = batch.set_column(batch.schema.get_field_index(name), name, column)
         yield batch
+
+
+def _rows_at_once(most: int, rows: int, size: int) -> int:
+    return max(1, min(most, _BATCH_BYTES * rows // max(size, 1)))
 
 
 def _span(chunk: Any) -> tuple[int, int]:

@@ -1,0 +1,93 @@
+"""Files that swell, or have huge parts, take memory and bytes in proportion, or are refused."""
+
+import shutil
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from pyarrow import parquet
+
+import hostglobal as hg
+from hostglobal.sources.source import reader_of
+from hostglobal.storage.local import LocalFile
+from tests.helpers import make_mesh
+
+PASSAGES = [np.random.default_rng(i).bytes(2000).hex() for i in range(20)]
+REPEATED = pa.array(PASSAGES * 100)
+
+
+def load(source, **options):
+    return hg.Loader(source, mesh=make_mesh(data=2), batch_size=4, partition="host", **options)
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """The size of each range that is read from a file of data."""
+    sizes, real = [], LocalFile.read
+
+    def read(self, *args):
+        found = real(self, *args)
+        sizes.extend(() if self.is_cached else map(len, found))
+        return found
+
+    monkeypatch.setattr(LocalFile, "read", read)
+    return sizes
+
+
+@pytest.mark.parametrize(
+    ("column", "options"),
+    [
+        (REPEATED, {}),
+        (pa.array([None] * 500 + [""] * 500 + PASSAGES[:10] * 200), {}),
+        (pa.ListArray.from_arrays(range(0, 2001, 4), REPEATED), {}),
+        (REPEATED.cast(pa.binary()).cast(pa.binary(4000)), {}),
+        (REPEATED.sort(), {"use_dictionary": False, "column_encoding": "DELTA_BYTE_ARRAY"}),
+    ],
+    ids=["dictionary", "short rows first", "lists", "fixed size", "prefixes"],
+)
+def test_parquet_that_swells_is_refused_at_construction(tmp_path, monkeypatch, column, options):
+    monkeypatch.setenv("HOSTGLOBAL_MEMORY", "24MiB")
+    for name in "abc":
+        parquet.write_table(pa.table({"x": column}), tmp_path / f"{name}.parquet", **options)
+    source = hg.sources.parquet(tmp_path / "*.parquet")
+    assert reader_of(source).layout.blocks.sizes == pytest.approx([column.nbytes] * 3, rel=0.1)
+    with pytest.raises(hg.ConfigError, match="hg.Blocks"):
+        load(source, shuffle=True)
+    load(source, shuffle=hg.Blocks(1)).close()
+
+
+def test_only_the_files_that_swell_are_taken_to(tmp_path):
+    longest_first = [f"{i}" + "x" * (4000 if i < 1200 else 0) for i in range(6000)]
+    columns = [pa.array(longest_first), REPEATED, REPEATED.dictionary_encode().cast(pa.string())]
+    for number, column in enumerate(columns):
+        parquet.write_table(pa.table({"x": column}), tmp_path / f"{number}.parquet")
+    sizes = reader_of(hg.sources.parquet(tmp_path / "*.parquet")).layout.blocks.sizes
+    assert sizes == pytest.approx([column.nbytes for column in columns], rel=0.1)
+    parquet.write_table(pa.table({"x": REPEATED.dictionary_encode()}), tmp_path / "categories")
+    assert reader_of(hg.sources.parquet(tmp_path / "categories")).layout.blocks.sizes < 200_000
+
+
+def test_swelling_is_measured_once_and_changes_no_entry(tmp_path, cache_folder, reads):
+    def size():
+        return reader_of(hg.sources.parquet(tmp_path / "a")).layout.blocks.sizes[0]
+
+    def entries():
+        return {x: (x.stat().st_mtime_ns, x.read_bytes()) for x in cache_folder.glob("[pm]*/*")}
+
+    parquet.write_table(pa.table({"x": REPEATED}), tmp_path / "a")
+    first, before = size(), entries()
+    reads.clear()
+    assert (size(), reads) == (first, [])
+    (kept,) = cache_folder.glob("swelling/*")
+    kept.write_bytes(kept.read_bytes()[:-2] + b"?]")
+    assert size() == first
+    shutil.rmtree(kept.parent)  # which leaves what a cache from any release has
+    assert size() == first == pytest.approx(REPEATED.nbytes, rel=0.01)
+    assert entries() == before
+
+
+def test_large_rows_of_parquet_are_streamed_a_few_at_a_time(tmp_path):
+    texts = pa.DictionaryArray.from_arrays(np.zeros(60, np.int32), ["x" * (1 << 20)])
+    parquet.write_table(pa.table({"x": texts}), tmp_path / "a", store_schema=False)
+    batches = reader_of(hg.sources.parquet(tmp_path / "a")).format.stream(0, ["x"])
+    assert [len(batch) for batch in batches] == [15] * 4
