@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import io
 import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -18,6 +17,7 @@ from hostglobal.formats.arrow import digest_of_rows
 from hostglobal.formats.arrow_types import common_types, filled, type_name
 from hostglobal.formats.block_sizes import measured_size
 from hostglobal.formats.by_block import BlockFormat, BlockReader
+from hostglobal.formats.footers import Overhead, metadata_of
 from hostglobal.formats.int96 import far_columns
 from hostglobal.formats.recognise import another_format
 from hostglobal.storage.files import File, Paths, SeekableFile
@@ -49,11 +49,12 @@ class ParquetFormat(BlockFormat):
         super().__init__(files)
         _library(files[0])
         self._columns = self.options = columns
+        self._overhead = Overhead()
 
     def measure(self, number: int, summary: Summary, group: int, rows: int, size: int) -> int:
         file = self.files[number]
         with _naming_errors(file, "the footer"):
-            reader = _reader(file, _metadata(file, summary["footer"]), 1 << 14)
+            reader = _reader(file, metadata_of(file, summary["footer"]), 1 << 14)
             # Categories stay a dictionary in memory.
             plain = {x.name for x in reader.schema_arrow if "dictionary<" not in str(x.type)}
         if not (columns := [name for name in summary["types"] if name in plain]):
@@ -91,15 +92,18 @@ class ParquetFormat(BlockFormat):
     def _types_in(self, number: int) -> dict[str, Any]:
         file, summary = self.files[number], self._summaries[number]
         with _naming_errors(file, "the footer"):
-            schema = _reader(file, _metadata(file, summary["footer"]), 0).schema_arrow
+            schema = _reader(file, metadata_of(file, summary["footer"]), 0).schema_arrow
         return {field.name: field.type for field in schema if field.name in summary["types"]}
 
     def load(self, number: int, group: int, rows: int) -> Any:
         file, most = self.files[number], settings.memory() * KEPT_SHARE
         with _naming_errors(file, f"row group {group}"):
-            metadata = _metadata(file, self._summaries[number]["footer"])
+            metadata = metadata_of(file, footer := self._summaries[number]["footer"])
             chunks = self._chunks(metadata.row_group(group))
             spans = list(map(_span, chunks))
+            # With all columns, one reading of the footer is only part of reading the file.
+            share = 0 if self._columns is None else footer // metadata.num_row_groups
+            self._overhead.count(file, sum(size for _, size in spans), share)
             fetched = dict(zip(spans, file.read(*zip(*spans))))
             opener = functools.partial(_reader, file, metadata, 0, fetched)
             at_once = _rows_at_once(_DECODED_ROWS, rows, self._sizes[number][group])
@@ -133,7 +137,7 @@ class ParquetFormat(BlockFormat):
         known = [name for name in columns if name in self.columns] or list(self.columns)
         for group, rows, size in summary["groups"]:
             with _naming_errors(file, f"row group {group}"):
-                metadata = _metadata(file, summary["footer"])
+                metadata = metadata_of(file, summary["footer"])
                 opener = functools.partial(_reader, file, metadata, _STREAMED_AT_ONCE, None)
                 chunks = self._chunks(metadata.row_group(group))
                 at_once = _rows_at_once(_STREAMED_ROWS, rows, size)
@@ -151,7 +155,7 @@ class ParquetFormat(BlockFormat):
                 f"{file.name} is cut short: it has no footer. Write or copy it again."
             )
         with _naming_errors(file, "the footer"):
-            metadata = _metadata(file, footer)
+            metadata = metadata_of(file, footer)
             types = {
                 field.name: type_name(field.type) for field in metadata.schema.to_arrow_schema()
             }
@@ -174,12 +178,6 @@ class ParquetFormat(BlockFormat):
 
 def _library(file: File) -> Any:
     return require_for(file.name, "pyarrow.parquet", extra="parquet")
-
-
-@functools.lru_cache(maxsize=128)
-def _metadata(file: File, footer: int) -> Any:
-    (data,) = file.read([file.size - footer], [footer])
-    return _library(file).read_metadata(io.BytesIO(b"PAR1" + data))
 
 
 def _reader(

@@ -1,5 +1,6 @@
 """Files that swell, or have huge parts, take memory and bytes in proportion, or are refused."""
 
+import functools
 import shutil
 
 import numpy as np
@@ -8,6 +9,8 @@ import pytest
 from pyarrow import parquet
 
 import hostglobal as hg
+from hostglobal.formats import footers
+from hostglobal.formats import parquet as parquet_format
 from hostglobal.sources.source import reader_of
 from hostglobal.storage.local import LocalFile
 from tests.helpers import make_mesh
@@ -91,3 +94,33 @@ def test_large_rows_of_parquet_are_streamed_a_few_at_a_time(tmp_path):
     parquet.write_table(pa.table({"x": texts}), tmp_path / "a", store_schema=False)
     batches = reader_of(hg.sources.parquet(tmp_path / "a")).format.stream(0, ["x"])
     assert [len(batch) for batch in batches] == [15] * 4
+
+
+@pytest.mark.parametrize(
+    ("rows", "share", "advice"),
+    [(1200, 1 / 16, None), (1200, 0, "Raise HOSTGLOBAL_MEMORY"), (60, 1 / 16, "larger row groups")],
+)
+def test_a_few_columns_of_many_files_cost_their_own_bytes_or_get_advice(
+    tmp_path, monkeypatch, reads, caplog, rows, share, advice
+):
+    # As if there were many more files than parsed footers are kept.
+    parse = functools.lru_cache(1)(footers.metadata_of.__wrapped__)
+    monkeypatch.setattr(parquet_format, "metadata_of", parse)
+    monkeypatch.setattr(footers, "_SHARE_OF_MEMORY", share)
+    monkeypatch.setattr(footers, "_TOLERATED_BYTES", 1 << 16)
+    values = np.random.default_rng(0).random((32, 8 * rows))
+    table = pa.table({f"c{i}": column for i, column in enumerate(values)})
+    for name in "abcd":
+        parquet.write_table(table, tmp_path / f"{name}.parquet", row_group_size=rows)
+    metadata = parquet.read_metadata(tmp_path / "a.parquet")
+    chunks = [metadata.row_group(g).column(c) for g in range(8) for c in (0, 1)]
+    hg.sources.parquet(tmp_path / "*.parquet", columns=["c0", "c1"])
+    reads.clear()
+    source = hg.sources.parquet(tmp_path / "*.parquet", columns=["c0", "c1"])
+    for group, file in np.ndindex(8, 4):
+        assert source[(file * 8 + group) * rows]["c1"] == values[1, group * rows]
+    times = sum(reads) / (4 * sum(chunk.total_compressed_size for chunk in chunks))
+    if advice is None:
+        assert (times <= 1.25, caplog.text) == (True, "")
+    else:
+        assert (times > 1.25, caplog.text.count(advice)) == (True, 1)
