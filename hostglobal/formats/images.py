@@ -1,18 +1,20 @@
 """A folder for each class, with its images at any depth."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Set
 
 import numpy as np
 
 from hostglobal.digest import digest_of
-from hostglobal.errors import SourceError, printable
+from hostglobal.errors import ConfigError, SourceError, printable, suggest
 from hostglobal.examples.containers import Columns, Unstacked
 from hostglobal.examples.digests import digest_of_examples, sampled_indices
 from hostglobal.examples.reader import Identity, Layout, Reader, shards_of
 from hostglobal.formats.by_record import MOST_RECORD_BYTES, too_large
+from hostglobal.settings import is_url
 from hostglobal.storage.files import File, PathLike
 from hostglobal.storage.listing import below, shown
+from hostglobal.storage.local import local_path
 from hostglobal.storage.ranges import read_ranges
 
 logger = logging.getLogger("hostglobal")
@@ -24,13 +26,16 @@ _SUFFIXES = (
 _LITTER = ("thumbs.db", "desktop.ini")
 
 
-def images(path: PathLike) -> "ImageReader":
+def images(path: PathLike, *, classes: Sequence[str] | None = None) -> "ImageReader":
     """A source of `{"image": bytes, "label": int, "path": str}`; `classes` names the labels.
 
     Args:
       path: The folder that has a folder of images for each class.
+      classes: The folders' names, in the order of their labels, so that splits agree even if one
+        lacks a class. By default they are the folders that have images, sorted.
     """
-    found = {name: opener for name, opener in below(path).items() if not _is_litter(name)}
+    classes, listed = _checked(classes), below(path)
+    found = {name: opener for name, opener in listed.items() if not _is_litter(name)}
     names = [name for name in found if "/" in name and name.lower().endswith(_SUFFIXES)]
     if not names:
         raise SourceError(
@@ -40,7 +45,41 @@ def images(path: PathLike) -> "ImageReader":
     if others := sorted(found.keys() - set(names)):
         text = f"{shown(path)} has {len(others)} file(s) that are not images of a class, such as"
         logger.warning("%s %r; they are not read.", printable(text), others[0])
-    return ImageReader(names, [found[name] for name in names])
+    filled = {name.partition("/")[0] for name in names}
+    if classes is None:
+        _warn_of_empty_classes(path, listed, filled)
+    elif unnamed := sorted(filled - set(classes)):
+        raise SourceError(
+            f"{shown(path)} has images in {len(unnamed)} folder(s) that classes does not name, "
+            f"such as {unnamed[0]!r}. {suggest(unnamed[0], classes)} Add them to classes, or move "
+            "them away."
+        )
+    return ImageReader(names, [found[name] for name in names], classes or sorted(filled))
+
+
+def _checked(classes: Sequence[str] | None) -> list[str] | None:
+    if classes is None:
+        return None
+    is_ordered = isinstance(classes, Iterable) and not isinstance(classes, str | Set)
+    listed = list(classes) if is_ordered else []
+    if not listed or not all(isinstance(x, str) for x in listed) or len(set(listed)) < len(listed):
+        raise ConfigError(
+            "classes must be a list of the folders' names, each once and in the order of their "
+            f"labels, but is {classes!r:.200}."
+        )
+    return list(map(str, listed))
+
+
+def _warn_of_empty_classes(path: PathLike, listed: Iterable[str], filled: set[str]) -> None:
+    folders = {name.partition("/")[0] for name in listed if "/" in name}
+    if not is_url(path):  # a listing has only files
+        folders |= {each.name for each in local_path(path).iterdir() if each.is_dir()}
+    if empty := sorted(name for name in folders - filled if not _is_litter(name)):
+        logger.warning(
+            "%s has %d folder(s) with no images, such as %r. They get no label, so labels may "
+            "differ from those of another split. Pass the same classes= for every split.",
+            *(printable(shown(path)), len(empty), empty[0]),
+        )
 
 
 def _is_litter(name: str) -> bool:
@@ -49,10 +88,15 @@ def _is_litter(name: str) -> bool:
 
 
 class ImageReader(Reader):
-    def __init__(self, names: Sequence[str], openers: Sequence[Callable[[], File]]) -> None:
+    def __init__(
+        self, names: Sequence[str], openers: Sequence[Callable[[], File]], classes: list[str]
+    ) -> None:
         folders = [name.partition("/")[0] for name in names]
-        self.classes = sorted(set(folders))
+        self.classes = classes
         labels = {name: label for label, name in enumerate(self.classes)}
+        # Labels enter the digest only where they are not those that the names imply.
+        used = {name: labels[name] for name in sorted(set(folders))}
+        self._other_labels = [] if list(used.values()) == [*range(len(used))] else [used]
         order = sorted(range(len(names)), key=folders.__getitem__)
         self._labels = np.array([labels[folders[i]] for i in order])
         self._names = [names[i] for i in order]
@@ -70,7 +114,9 @@ class ImageReader(Reader):
     @property
     def identity(self) -> Identity:
         sampled = sampled_indices(len(self), 8).tolist()
-        digest = digest_of([self._names, [file.size for file in self.layout.files]])
+        digest = digest_of(
+            [self._names, [file.size for file in self.layout.files], *self._other_labels]
+        )
         return Identity(digest, lambda: digest_of_examples(self._read(sampled)))
 
     def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Columns:

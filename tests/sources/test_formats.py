@@ -371,6 +371,29 @@ def test_a_class_folder_gives_its_images_and_nothing_else(tmp_path, caplog):
         hg.sources.images(tmp_path / "cat")
 
 
+@pytest.mark.parametrize("left_in_bee", [None, ".gitkeep", "notes.txt"])
+def test_classes_keep_labels_alike_where_a_split_lacks_one(tmp_path, caplog, left_in_bee):
+    for name in ("ant", "bee", "cat", ".git"):
+        (tmp_path / name).mkdir()
+    for name in ("ant/a.jpg", "cat/c.jpg", *([f"bee/{left_in_bee}"] if left_in_bee else [])):
+        (tmp_path / name).write_bytes(b"?")
+    source = hg.sources.images(tmp_path, classes=("ant", "bee", "cat"))
+    assert ([x["label"] for x in source], source.classes) == ([0, 2], ["ant", "bee", "cat"])
+    assert "classes=" not in caplog.text
+    by_default = hg.sources.images(tmp_path)
+    assert [x["label"] for x in by_default] == [0, 1]
+    assert "1 folder(s) with no images, such as 'bee'" in caplog.text
+    assert "classes=" in caplog.text
+    assert by_default.fingerprint != source.fingerprint
+    assert by_default.fingerprint == hg.sources.images(tmp_path, classes=["ant", "cat"]).fingerprint
+    assert [x["label"] for x in hg.sources.images(tmp_path, classes=["cat", "ant"])] == [1, 0]
+    with pytest.raises(hg.SourceError, match="does not name, such as 'cat'"):
+        hg.sources.images(tmp_path, classes=["ant", "bee"])
+    for wrong in ("ant", [], ["ant", "ant", "cat"], {"ant", "cat"}, [0, 1], 2):
+        with pytest.raises(hg.ConfigError, match="classes must be a list"):
+            hg.sources.images(tmp_path, classes=wrong)
+
+
 def test_a_delimiter_may_start_documents_and_a_bound_finds_a_wrong_dtype(tmp_path):
     path, options = tmp_path / "a.bin", {"seq_len": 6, "dtype": "uint16"}
     np.uint16([9, 1, 2, 9, 3, 4, 9]).tofile(path)
