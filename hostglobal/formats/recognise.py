@@ -1,9 +1,11 @@
 """What a file is, by its first bytes, for when it is not what it was given as."""
 
 import re
+import struct
 import zlib
 
 from hostglobal.errors import SourceError
+from hostglobal.storage.files import File
 
 ARRAY_RECORD = bytes.fromhex("83af70d10d884a3f")
 _OPENINGS = {
@@ -17,6 +19,8 @@ _OPENINGS = {
     b"\xfd7zXZ\0": "compressed with xz",
     b"version https://git-lfs": "a Git LFS pointer, whose data has not been fetched",
 }
+_CONTROL = re.compile(rb"[\x00-\x08\x0b\x0e-\x19\x1c-\x1f\x7f]")  # those that text has no use for
+_SHORTEST_TEXT = 12  # bytes; fewer may well be tokens
 
 
 def recognise(head: bytes, *, text_too: bool) -> str | None:
@@ -39,6 +43,36 @@ def recognise(head: bytes, *, text_too: bool) -> str | None:
     if text_too and re.match(rb'(\xef\xbb\xbf)?[\s\[]*\{\s*"[ -~]+"\s*:', head):
         return "JSON text"
     return None
+
+
+def is_mds(file: File, head: bytes) -> bool:
+    """Mosaic's shards have no magic: a count, the samples' rising offsets, and then JSON."""
+    words = struct.unpack_from(f"<{len(head) // 4}I", head)
+    if len(words) < 3 or not words[0] or not 4 * (words[0] + 2) <= words[1] <= file.size:
+        return False
+    if (offsets := list(words[1 : words[0] + 2])) != sorted(offsets):
+        return False
+    (end,) = file.read([4 * (words[0] + 1)], [6])
+    return end[4:] == b'{"' or int.from_bytes(end[:4], "little") == file.size
+
+
+def is_text(file: File, head: bytes) -> bool:
+    """Whether it is text at its start, middle and end, rather than ids of two bytes or more.
+
+    Those have control characters among their bytes, unless they are a few ids over and over.
+    """
+    if len(head) < _SHORTEST_TEXT or not _reads_as_text(head):
+        return False
+    places = [file.size // 4 * 2, max(0, file.size - len(head)) // 2 * 2]
+    parts = [head, *file.read(places, [len(head)] * 2)]
+    return all(map(_reads_as_text, parts)) and len({x for part in parts for x in part[1::2]}) > 2
+
+
+def _reads_as_text(data: bytes) -> bool:
+    """UTF-8, perhaps cut within a character, or mostly ASCII, as Latin-1 is."""
+    if _CONTROL.search(data):
+        return False
+    return data.decode(errors="replace").count("\ufffd") <= len(data) // 10
 
 
 def another_format(name: str, head: bytes, expected: str) -> SourceError:

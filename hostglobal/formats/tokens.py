@@ -17,7 +17,7 @@ from hostglobal.examples.containers import Columns
 from hostglobal.examples.digests import sampled_indices
 from hostglobal.examples.reader import Identity, Layout, Reader, shards_of
 from hostglobal.formats.npy import NPY_MAGIC, Npy
-from hostglobal.formats.recognise import recognise
+from hostglobal.formats.recognise import is_mds, is_text, recognise
 from hostglobal.storage.files import File, Paths
 from hostglobal.storage.listing import find
 from hostglobal.storage.ranges import read_rows
@@ -193,15 +193,12 @@ def _inspect(file: File, dtype: np.dtype | None) -> dict[str, Any]:
         if dtype is not None and dtype.name != array.dtype.name:
             raise SourceError(f"{path} holds {array.dtype}, not {dtype}. Leave dtype out.")
         dtype, offset = array.dtype, array.offset
-    # Any text is tokens to a model that reads bytes.
-    elif found := recognise(head, text_too=dtype is None or dtype.itemsize > 1):
-        raise SourceError(
-            f"{path} is {found}, not flat tokens. Leave it out of paths, or write its tokens to "
-            "a file of their own with numpy's tofile."
-        )
-    elif dtype is None:
-        raise SourceError(f'{path} does not record its dtype. Pass one, such as dtype="uint16".')
     else:
+        _refuse_other_formats(file, head, dtype)
+        if dtype is None:
+            raise SourceError(
+                f'{path} does not record its dtype. Pass one, such as dtype="uint16".'
+            )
         offset = _header_size(path, head, file.size, dtype)
     length, rest = divmod(file.size - offset, dtype.itemsize)
     if rest:
@@ -219,6 +216,21 @@ def _inspect(file: File, dtype: np.dtype | None) -> dict[str, Any]:
         "opening": digest_of_arrays([opening]),
         "largest": int(opening.max(initial=0)),
     }
+
+
+def _refuse_other_formats(file: File, head: bytes, dtype: np.dtype | None) -> None:
+    text_too = dtype is None or dtype.itemsize > 1  # any text is tokens to a model that reads bytes
+    found = recognise(head, text_too=text_too)
+    if found or is_mds(file, head):
+        raise SourceError(
+            f"{file.name} is {found or 'an MDS shard'}, not flat tokens. Leave it out of paths, or "
+            "write its tokens to a file of their own with numpy's tofile."
+        )
+    if text_too and is_text(file, head):
+        raise SourceError(
+            f"{file.name} seems to be plain text, not flat tokens: it starts with {head[:32]!r}. "
+            'Tokenize it with hg.sources.tokenized, or pass dtype="uint8" to read its bytes as ids.'
+        )
 
 
 def _header_size(path: str, head: bytes, size: int, dtype: np.dtype) -> int:

@@ -197,3 +197,50 @@ def test_text_is_tokens_to_a_model_that_reads_bytes(tmp_path):
         bytes(hg.sources.tokens(tmp_path / "text", seq_len=3, dtype="u1")[0]["inputs"].tolist())
         == b'{"t'
     )
+
+
+@pytest.mark.parametrize("dtype", ["uint16", "int32", None])
+@pytest.mark.parametrize(
+    "text",
+    [
+        b"hello world\n",
+        b"To be, or not to be,\r\nthat is the question." * 101,
+        ("今天天气很好。" * 500).encode(),
+        ("\ufeff" + "Привет, друзья! ").encode() * 300,
+        "Voilà le texte que nous avons écrit hier. ".encode("latin-1") * 90,
+        b"id,tokens\n" + b"17,50256 318 262\n" * 200,
+    ],
+    ids=["short", "english", "chinese", "russian", "latin-1", "csv"],
+)
+def test_plain_text_is_tokens_only_of_one_byte(tmp_path, text, dtype):
+    (path := tmp_path / "train.bin").write_bytes(text)
+    with pytest.raises(hg.SourceError, match='train.bin seems to be plain text.*dtype="uint8"'):
+        hg.sources.tokens(path, seq_len=2, dtype=dtype)
+    assert hg.sources.tokens(path, seq_len=2, dtype="uint8")[0]["inputs"].tolist() == [*text[:2]]
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "uint16", "uint32"])
+@pytest.mark.parametrize("count", [1, 3, 1000])
+def test_an_mds_shard_is_not_taken_for_tokens(tmp_path, count, dtype):
+    config = b'{"column_encodings": ["bytes"], "column_names": ["tokens"], "format": "mds"}'
+    sample = np.uint32(16).tobytes() + np.arange(8, dtype=np.uint16).tobytes()
+    offsets = 4 * (count + 2) + len(config) + len(sample) * np.arange(count + 1)
+    (tmp_path / "a").write_bytes(np.uint32([count, *offsets]).tobytes() + config + sample * count)
+    with pytest.raises(hg.SourceError, match="a is an MDS shard, not flat tokens"):
+        hg.sources.tokens(tmp_path / "a", seq_len=2, dtype=dtype)
+
+
+@pytest.mark.parametrize("dtype", ["<u2", ">u2", "<u4"])
+def test_tokens_that_look_a_little_like_text_or_a_shard_are_read(tmp_path, dtype):
+    rng, as_ids = np.random.default_rng(0), np.frombuffer(b"some ids spell words" * 200, "<u2")
+    files = [
+        *(np.full(3000, value) for value in (0x2020, 0x0A0A, 0x6162)),
+        *(rng.integers(50257, size=size) for size in (3, 6, 9, 40, 3000) for _ in range(20)),
+        np.concatenate([as_ids, rng.integers(50257, size=3000)]),
+        rng.integers(32, 127, size=3000),  # a model of characters
+        np.r_[2, 100:3000],
+    ]
+    for number, values in enumerate(files):
+        values.astype(dtype).tofile(path := tmp_path / f"{number}.bin")
+        example = hg.sources.tokens(path, seq_len=2, dtype=dtype)[0]
+        assert example["inputs"].tolist() == values[:2].tolist()
