@@ -2,6 +2,10 @@
 
 It has a row for each: its start (uint64) and size (uint32), a CRC-32 of those, its number and its
 note (uint32), and the format's note on it, filled with zeros to the longest.
+
+A note far longer than the rest would make every row that wide, so it lies after the last row
+instead. Its own row has the CRC-32 inverted, and as its note the long one's start in the table
+(uint64), size and CRC-32 (uint32 each). A reader that does not know of these sees a damaged row.
 """
 
 import array
@@ -18,6 +22,9 @@ from hostglobal.storage.files import File
 
 ROW = struct.Struct("<QII")
 _COLUMNS = np.dtype([("start", "<u8"), ("size", "<u4"), ("check", "<u4")])
+_POINTER = struct.Struct("<QII")
+_INVERTED = 0xFFFFFFFF
+_NEVER_LONG, _LONG_OVER_MEAN = 256, 4  # bytes of a note, and times the mean
 _CHECKED_AT_ONCE = 1 << 15  # rows, which then stay in the processor's cache
 
 
@@ -49,26 +56,51 @@ class Spans:
         return Span(int(self.starts[number]), int(self.sizes[number]), self.notes.get(number, b""))
 
     def as_table(self) -> np.ndarray:
-        """The index, as a row of bytes for each."""
+        """The index without the notes, as a row of bytes for each."""
         rows = np.empty(len(self.starts), _COLUMNS)
         rows["start"], rows["size"], rows["check"] = self.starts, self.sizes, np.arange(len(rows))
         table = rows.view(np.uint8).reshape(-1, ROW.size)
         rows["check"] = crc_of_rows(table)
+        return table
+
+    def width(self) -> int:
+        """Of a row that holds all but the long notes."""
+        sizes = list(map(len, self.notes.values()))
+        most = max(_NEVER_LONG, _LONG_OVER_MEAN * sum(sizes) // max(len(self.starts), 1))
+        return ROW.size + max((n if n <= most else _POINTER.size for n in sizes), default=0)
+
+    def with_notes(self, width: int) -> tuple[bytes, int]:
+        """The index with rows of that width, and how many long notes follow the rows."""
+        table = self.as_table()
         if not self.notes:
-            return table
-        checks = rows["check"].tolist()
-        notes = [self.notes.get(number, b"") for number in range(len(rows))]
-        rows["check"] = list(map(zlib.crc32, notes, checks))
-        return np.hstack([table, np.array(notes)[:, None].view(np.uint8)])
+            return table.tobytes(), 0
+        notes = [self.notes.get(number, b"") for number in range(len(table))]
+        long = {number: note for number, note in self.notes.items() if ROW.size + len(note) > width}
+        start = len(table) * width
+        for number, note in long.items():
+            notes[number] = _POINTER.pack(start, len(note), zlib.crc32(note)).rstrip(b"\0")
+            start += len(note)
+        checks = table.view(_COLUMNS)[:, 0]["check"]
+        checks[:] = list(map(zlib.crc32, notes, checks.tolist()))
+        checks[list(long)] ^= _INVERTED
+        filled = np.array(notes, f"S{width - ROW.size}")[:, None].view(np.uint8)
+        return b"".join([np.hstack([table, filled]).tobytes(), *long.values()]), len(long)
 
 
-def span_in(entry: File, row: bytes, number: int) -> Span:
+def span_in(entry: File, table_start: int, row: bytes, number: int) -> Span:
     """Checks and reads a row of an entry's index."""
     if len(row) >= ROW.size:
         start, size, crc = ROW.unpack_from(row)
         note = row[ROW.size :].rstrip(b"\0")
-        if zlib.crc32(note, zlib.crc32(ROW.pack(start, size, number & 0xFFFFFFFF))) == crc:
+        found = zlib.crc32(note, zlib.crc32(ROW.pack(start, size, number & 0xFFFFFFFF)))
+        if found == crc:
             return Span(start, size, note)
+        if found == crc ^ _INVERTED:
+            at, length, crc = _POINTER.unpack_from(note.ljust(_POINTER.size, b"\0"))
+            if length and table_start + at + length <= entry.size:
+                (note,) = entry.read([table_start + at], [length])
+                if zlib.crc32(note) == crc:
+                    return Span(start, size, note)
     raise entry.changed(f"row {number} of its index fails its checksum")
 
 

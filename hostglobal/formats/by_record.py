@@ -25,7 +25,7 @@ from hostglobal.storage.files import File
 from hostglobal.storage.ranges import read_ranges
 
 MOST_RECORD_BYTES = 1 << 28
-_SPANS_AT_ONCE = 1 << 14
+_SPANS_AT_ONCE, _INDEX_BYTES_AT_ONCE = 1 << 14, 1 << 23
 RECORD_OVERHEAD = 200  # in memory, beyond its bytes
 
 
@@ -150,22 +150,26 @@ def _spans_at(entries: Entries, places: Sequence[tuple[int, int]]) -> list[Span]
             (entry, start), width = entries.table(file), entries.summaries[file]["width"]
             wanted.append((entry, start + number * width, width))
         found = zip(wanted, read_ranges(wanted), own)
-        return [span_in(entry, row, number) for (entry, _, _), row, (_, number) in found]
+        return [span_in(entry, at - n * width, row, n) for (entry, at, width), row, (_, n) in found]
 
     return entries.read_or_rebuild(read, [file for file, _ in places])
 
 
 def _span_batches(entries: Entries, file: int) -> Iterator[Callable[..., list[Span]]]:
     """Functions that each read some of a file's index, and between them all of it."""
-    count, width = entries.summaries[file]["count"], entries.summaries[file]["width"]
+    summary = entries.entries[file].summary  # other files' entries may not be built yet
+    count, width = summary["count"], summary["width"]
+    at_once = max(1, min(_SPANS_AT_ONCE, _INDEX_BYTES_AT_ONCE // width))
 
     def read(first: int, *_: object) -> list[Span]:
         entry, start = entries.table(file)
-        rows = min(_SPANS_AT_ONCE, count - first)
+        rows = min(at_once, count - first)
         (data,) = entry.read([start + first * width], [rows * width])
-        return [span_in(entry, data[i * width : (i + 1) * width], first + i) for i in range(rows)]
+        return [
+            span_in(entry, start, data[i * width : (i + 1) * width], first + i) for i in range(rows)
+        ]
 
-    return (functools.partial(read, first) for first in range(0, count, _SPANS_AT_ONCE))
+    return (functools.partial(read, first) for first in range(0, count, at_once))
 
 
 def _all_records(
@@ -214,7 +218,7 @@ def _recipe(format: RecordFormat) -> Recipe:
     )
 
 
-def _index(format: RecordFormat, number: int, _: Job) -> Contents:
+def _index(format: RecordFormat, number: int, job: Job) -> Contents:
     file, summary = format.files[number], Summary()
     with contents(file, format.may_be_compressed) as (stream, compressed):
         found = format.scan(number, stream, summary)
@@ -227,15 +231,17 @@ def _index(format: RecordFormat, number: int, _: Job) -> Contents:
         else:
             read = file.read([s.start for _, s in picked], [s.size for _, s in picked])
             sampled = [Record(number, i, data, s.note) for (i, s), data in zip(picked, read)]
-    table = spans.as_table()
+    # A lost entry comes back with the rows that it had, which other hosts may still be reading.
+    width = (job.previous or {}).get("width") or spans.width()
+    table, long_notes = spans.with_notes(width)
     summary |= {
-        "count": len(table),
+        "count": len(spans.starts),
         "bytes": int(spans.sizes.sum()) + sum(map(len, spans.notes.values())),
         "compressed": compressed,
-        "width": table.shape[1],
+        "width": width,
         "sample": digest_of_examples(_naming_errors(format, format.stored, x) for x in sampled),
     }
-    return summary, table.tobytes()
+    return summary | ({"long_notes": long_notes} if long_notes else {}), table
 
 
 def _verify(entries: Entries, number: int) -> None:
