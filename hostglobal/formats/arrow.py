@@ -35,20 +35,18 @@ class TableReader(Reader):
         return joined(self._pieces(indices))
 
     def _content_digest(self) -> str:
-        return digest_of_rows([batch for batch, _ in self._pieces(sampled_indices(len(self)))])
+        batches = [batch for batch, _ in self._pieces(sampled_indices(len(self)))]
+        return digest_of_examples(rows_for_digest(sys.modules["pyarrow"].concat_batches(batches)))
 
     def _pieces(self, indices: np.ndarray) -> list[Piece]:
         groups = rows_by_value(self._starts.searchsorted(indices, side="right") - 1)
         return [(self._batches[n].take(indices[at] - self._starts[n]), at) for n, at in groups]
 
 
-def digest_of_rows(batches: Sequence[Any]) -> str:
-    """Saved states and the cache have this digest, so it must not change with how rows are read."""
-    batch = batches[0] if len(batches) == 1 else sys.modules["pyarrow"].concat_batches(batches)
+def rows_for_digest(batch: Any) -> list[Any]:
+    """Saved states and the cache have digests of these, so they must never change."""
     columns = (_column(array, for_digest=True) for array in batch.columns)
-    return digest_of_examples(
-        one_by_one(Columns(dict(zip(batch.schema.names, columns)), len(batch)))
-    )
+    return one_by_one(Columns(dict(zip(batch.schema.names, columns)), len(batch)))
 
 
 def columns_of(batch: Any) -> Columns:

@@ -59,7 +59,7 @@ def measured_size(batches: Iterable[Any], rows: int, stated: int) -> int:
     for batch in batches:
         size, done = size + batch.nbytes, done + len(batch)
         if size > max(2 * stated, _PROOF_BYTES):
-            return size * rows // done
+            return int(size * rows // done)
         is_enough = size >= _ENOUGH_BYTES or done >= _ENOUGH_ROWS
         if is_enough and size * rows <= _TOLERATED * stated * done:
             return stated

@@ -158,9 +158,8 @@ def _lines(file: File, stream: BinaryIO, start: int) -> Iterator[tuple[Span, Any
 
 
 def _items(file: File, stream: BinaryIO, start: int) -> Iterator[tuple[Span, Any, Any]]:
-    most = settings.memory() // 2
-    data = stream.read(min(most, max(file.size, 1 << 20)) + 1)
-    while len(data) <= most and (more := stream.read(len(data))):
+    most, data = settings.memory() // 2, bytearray()
+    while len(data) <= most and (more := stream.read(1 << 20)):
         data += more
     if len(data) > most:
         raise SourceError(
@@ -168,7 +167,9 @@ def _items(file: File, stream: BinaryIO, start: int) -> Iterator[tuple[Span, Any
             f"{settings.name_of('memory')}. Write one record to a line."
         )
     # In Latin-1 a character's place is its byte's, and JSON's own marks are what they were.
-    text, decoder = data.rstrip(_IGNORED).decode("latin-1"), json.JSONDecoder()
+    text, decoder = data.decode("latin-1"), json.JSONDecoder()
+    del data
+    text = text.rstrip(_IGNORED.decode())
 
     def after_space(place: int) -> int:
         return _SPACE.match(text, place).end()  # type: ignore[union-attr]
@@ -180,7 +181,9 @@ def _items(file: File, stream: BinaryIO, start: int) -> Iterator[tuple[Span, Any
     try:
         while text[at : at + 1] != "]":
             stop = decoder.raw_decode(text, at)[1]
-            yield Span(start + at, stop - at), json.loads(data[at:stop]), line
+            if stop - at > MOST_RECORD_BYTES:
+                raise too_large(file, f"on line {line()}")
+            yield Span(start + at, stop - at), json.loads(text[at:stop].encode("latin-1")), line
             at = after_space(stop)
             if text[at : at + 1] not in (",", "]"):
                 raise json.JSONDecodeError("Expecting ',' or ']'", text, at)

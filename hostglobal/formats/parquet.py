@@ -11,9 +11,10 @@ from hostglobal import arguments, settings
 from hostglobal.cache.blocks import KEPT_SHARE
 from hostglobal.cache.entries import Summary
 from hostglobal.errors import SourceError, printable, suggest, summarise
+from hostglobal.examples.digests import digest_of_examples
 from hostglobal.examples.reader import Reader
 from hostglobal.extras import require, require_for
-from hostglobal.formats.arrow import digest_of_rows
+from hostglobal.formats.arrow import rows_for_digest
 from hostglobal.formats.arrow_types import common_types, filled, type_name
 from hostglobal.formats.block_sizes import measured_size
 from hostglobal.formats.by_block import BlockFormat, BlockReader
@@ -118,7 +119,7 @@ class ParquetFormat(BlockFormat):
                     )
             del opener, fetched
             pyarrow = require("pyarrow", extra="parquet")
-            whole = pyarrow.concat_batches(batches)
+            whole = pyarrow.concat_batches(batches) if len(batches) > 1 else batch
             del batches, batch
             pyarrow.default_memory_pool().release_unused()  # it would keep more than the blocks
             if len(whole) != rows:
@@ -171,7 +172,12 @@ class ParquetFormat(BlockFormat):
             with _naming_errors(file, f"row group {groups[0][0]}"):
                 reader, wanted = _reader(file, metadata, 1 << 14), ([groups[0][0]], self._columns)
                 first = next(reader.iter_batches(_SAMPLED_ROWS, *wanted, use_threads=False))
-            sample = digest_of_rows([first])
+            del reader  # a row may be huge, so each copy of it goes once the next is made
+            _release_if_large(groups[0][2])
+            examples = rows_for_digest(first)
+            del first
+            _release_if_large(groups[0][2])
+            sample = digest_of_examples(examples)
         types = {name: types[name] for name in self._columns or types}
         return {"footer": footer, "types": types, "groups": groups, "sample": sample}
 
@@ -209,6 +215,11 @@ def _batches(
         for name, column in zip(far, next(exact).select(far).columns) if exact else ():
             batch = batch.set_column(batch.schema.get_field_index(name), name, column)
         yield batch
+
+
+def _release_if_large(size: int) -> None:
+    if size > _BATCH_BYTES:
+        require("pyarrow", extra="parquet").default_memory_pool().release_unused()
 
 
 def _rows_at_once(most: int, rows: int, size: int) -> int:

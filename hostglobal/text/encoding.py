@@ -9,11 +9,13 @@ import numpy as np
 
 from hostglobal.errors import SourceError, suggest
 from hostglobal.examples.reader import Reader
+from hostglobal.extras import require
 from hostglobal.text.tokenizer import Tokenizer
 
 _CHARACTERS_AT_ONCE, _TEXTS_AT_ONCE = 1 << 21, 1 << 13
 _BATCHES_AT_ONCE = 2  # one keeps the cores busy while the other's results are copied
-MOST_CHARACTERS = 1 << 25  # of one text, for which a tokenizer may take 100 bytes a character
+# Of one text. For each of its bytes, tokenizers 1.x takes 6 to 40 of memory, and 0.2x up to 150.
+MOST_CHARACTERS, MOST_CHARACTERS_BEFORE_1 = 1 << 28, 1 << 26
 
 
 class Encoded(NamedTuple):
@@ -38,6 +40,8 @@ class TextEncoder:
     ) -> None:
         self.texts, self.tokenizer, self._columns = texts, tokenizer, columns
         self._bos, self._eos = bos, eos
+        is_old = require("tokenizers", extra="text").__version__.startswith("0.")
+        self._most_characters = MOST_CHARACTERS_BEFORE_1 if is_old else MOST_CHARACTERS
         self.has_loss_mask = train_on is not None
         self._is_target = [False, *(name in (train_on or ()) for name in columns), True]
         self.key = [tokenizer.digest, columns, bos, eos, train_on and self._is_target]
@@ -61,7 +65,7 @@ class TextEncoder:
         for number, example in enumerate(self.texts.stream(shard, self._columns)):
             for column in self._columns:
                 text = example.get(column) if type(example) is dict else None
-                if type(text) is not str or len(text) > MOST_CHARACTERS:
+                if type(text) is not str or len(text) > self._most_characters:
                     text = self._as_text(example, column, self._name(shard, number))
                 texts.append(text)
                 size += len(text)
@@ -83,10 +87,12 @@ class TextEncoder:
             found = "null or missing" if text is None else f"{text!r:.60}, which is not text"
             fix = "Mend or remove that record, or name another column"
             raise SourceError(f"{column!r} of {name} is {found}. {fix}.")
-        if len(text) > MOST_CHARACTERS:
+        if len(text) > self._most_characters:
+            other = ", or install tokenizers 1.0 or later" * (len(text) <= MOST_CHARACTERS)
             raise SourceError(
                 f"{column!r} of {name} has {len(text):,} characters, but a text can have at most "
-                f"{MOST_CHARACTERS:,}, since tokenizing it would take many gigabytes. Split it."
+                f"{self._most_characters:,}, since tokenizing it would take many gigabytes. "
+                f"Split it{other}."
             )
         try:
             return str(text) if isinstance(text, str) else text.decode()

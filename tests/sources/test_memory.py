@@ -1,19 +1,25 @@
 """Files that swell, or have huge parts, take memory and bytes in proportion, or are refused."""
 
 import functools
+import gzip
 import shutil
 
 import numpy as np
 import pyarrow as pa
 import pytest
+import tokenizers
 from pyarrow import parquet
 
 import hostglobal as hg
-from hostglobal.formats import footers
+from hostglobal.cache import index
+from hostglobal.formats import footers, jsonl
 from hostglobal.formats import parquet as parquet_format
 from hostglobal.sources.source import reader_of
 from hostglobal.storage.local import LocalFile
-from tests.helpers import make_mesh
+from hostglobal.text import encoding
+from tests.helpers import FIXTURES, make_mesh
+from tests.sources.test_formats import tar_of
+from tests.text.corpus import write_tokenizer
 
 PASSAGES = [np.random.default_rng(i).bytes(2000).hex() for i in range(20)]
 REPEATED = pa.array(PASSAGES * 100)
@@ -124,3 +130,78 @@ def test_a_few_columns_of_many_files_cost_their_own_bytes_or_get_advice(
         assert (times <= 1.25, caplog.text) == (True, "")
     else:
         assert (times > 1.25, caplog.text.count(advice)) == (True, 1)
+
+
+def lopsided_tar(small, members):
+    """Its content, and its examples. A member's bytes are its name."""
+    fields = [["txt"]] * small
+    fields.insert(1, [f"{i}.jpg" for i in range(members)])
+    examples = [
+        {"__key__": f"k{n}"} | {field: f"k{n}.{field}".encode() for field in own}
+        for n, own in enumerate(fields)
+    ]
+    names = [f"k{n}.{field}" for n, own in enumerate(fields) for field in own]
+    return tar_of(*names), examples
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_one_wide_example_does_not_widen_a_tars_index(tmp_path, cache_folder, pack):
+    content, examples = lopsided_tar(200, 100)
+    (tmp_path / "a").write_bytes(pack(content))
+    assert list(hg.sources.tars(tmp_path / "a")) == examples
+    (entry,) = cache_folder.glob("tars/*")
+    sound = entry.read_bytes()
+    assert len(sound) < 200 * 50 + 100 * 30
+    entry.write_bytes(sound.replace(b'"57.jpg"', b'"75.png"'))
+    assert list(hg.sources.tars(tmp_path / "a")) == examples
+    assert entry.read_bytes() == sound
+
+
+def test_an_index_with_wide_rows_is_used_and_comes_back_as_it_was(
+    tmp_path, cache_folder, monkeypatch
+):
+    content, examples = lopsided_tar(20, 30)
+    (tmp_path / "a").write_bytes(content)
+    with monkeypatch.context() as patch:
+        patch.setattr(index, "_NEVER_LONG", 1 << 30)
+        hg.sources.tars(tmp_path / "a")
+    (entry,) = cache_folder.glob("tars/*")
+    wide = entry.read_bytes()
+    assert b"long_notes" not in wide
+    assert list(hg.sources.tars(tmp_path / "a")) == examples
+    entry.unlink()
+    assert list(hg.sources.tars(tmp_path / "a")) == examples
+    assert entry.read_bytes() == wide
+
+
+def test_the_frozen_index_with_a_long_note_is_what_is_written_and_read(tmp_path, cache_folder):
+    content, examples = lopsided_tar(20, 30)
+    (tmp_path / "a").write_bytes(content)
+    hg.sources.tars(tmp_path / "a")
+    (entry,) = cache_folder.glob("tars/*")
+    assert entry.read_bytes() == (FIXTURES / "tar_index_long_notes").read_bytes()
+    assert list(hg.sources.tars(tmp_path / "a")) == examples
+
+
+def test_a_huge_item_of_a_json_array_is_refused_with_its_line(tmp_path, monkeypatch):
+    monkeypatch.setattr(jsonl, "MOST_RECORD_BYTES", 50)
+    (tmp_path / "a").write_text('[{"x": 1},\n{"x": "%s"}]' % ("y" * 50))
+    with pytest.raises(hg.SourceError, match="a has a record of more than 256 MiB, on line 2"):
+        hg.sources.jsonl(tmp_path / "a")
+
+
+@pytest.mark.parametrize(
+    ("version", "most", "advice"),
+    [("1.0.1", 40, r"Split it\."), ("0.22.2", 10, "Split it, or install tokenizers 1.0")],
+)
+def test_the_longest_text_depends_on_the_version_of_tokenizers(
+    tmp_path, monkeypatch, version, most, advice
+):
+    path = write_tokenizer(tmp_path)
+    hg.sources.tokenized([{"text": "loads it"}], tokenizer=path, eos=None)
+    monkeypatch.setattr(tokenizers, "__version__", version)
+    monkeypatch.setattr(encoding, "MOST_CHARACTERS", 40)
+    monkeypatch.setattr(encoding, "MOST_CHARACTERS_BEFORE_1", 10)
+    assert len(hg.sources.tokenized([{"text": "x" * most}], tokenizer=path, eos=None)) == 1
+    with pytest.raises(hg.SourceError, match=f"example 0 has {most + 1} characters.*{advice}"):
+        hg.sources.tokenized([{"text": "x" * (most + 1)}], tokenizer=path, eos=None)
