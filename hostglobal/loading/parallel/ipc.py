@@ -1,6 +1,6 @@
 """How objects go between a host and its workers.
 
-Shared memory is a file with no name, so it is gone when the last process that has it is.
+The shared memory is in files that have no name, so it is freed when its last user exits.
 """
 
 import functools
@@ -28,6 +28,7 @@ _BYTE = np.dtype(np.uint8)
 
 
 def shared_file() -> IO[bytes]:
+    """An empty file with no name, in memory where the system allows it."""
     if hasattr(os, "memfd_create"):
         return open(os.memfd_create("hostglobal"), "w+b")
     return tempfile.TemporaryFile()
@@ -35,6 +36,7 @@ def shared_file() -> IO[bytes]:
 
 @functools.cache
 def _pickler() -> Any:
+    """The pickler's class. It is made on first use, since cloudpickle is slow to import."""
     import cloudpickle
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -63,8 +65,8 @@ def pickled(value: Any, *, is_copied: bool = False) -> list[memoryview]:
     return [memoryview(text.getvalue()), *(each.raw() for each in arrays)]
 
 
-def _laid_out(sizes: list[int]) -> Iterator[tuple[int, int]]:
-    """Where each part starts and stops, if they follow each other, aligned."""
+def _spans(sizes: list[int]) -> Iterator[tuple[int, int]]:
+    """Where each part of a pickle starts and stops, when the parts are laid end to end, aligned."""
     start = 0
     for size in sizes:
         yield start, start + size
@@ -72,7 +74,7 @@ def _laid_out(sizes: list[int]) -> Iterator[tuple[int, int]]:
 
 
 def _unpickled(memory: Any, sizes: list[int]) -> Any:
-    text, *arrays = (memory[start:stop] for start, stop in _laid_out(sizes))
+    text, *arrays = (memory[start:stop] for start, stop in _spans(sizes))
     return pickle.loads(text, buffers=arrays)
 
 
@@ -80,7 +82,7 @@ def store(value: Any) -> tuple[IO[bytes], list[int]]:
     """A file that all workers can `load`, so that they share the arrays in it; and its layout."""
     parts, file = pickled(value, is_copied=True), shared_file()
     sizes = [len(part) for part in parts]
-    for (start, _), part in zip(_laid_out(sizes), parts):
+    for (start, _), part in zip(_spans(sizes), parts):
         file.seek(start)
         file.write(part)
     file.flush()
@@ -88,30 +90,38 @@ def store(value: Any) -> tuple[IO[bytes], list[int]]:
 
 
 def load(descriptor: int, sizes: list[int]) -> Any:
+    """Unpickles a stored file. Its arrays are copy-on-write, so a worker's edits stay its own."""
     memory = mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY)
     os.close(descriptor)
     return _unpickled(memoryview(memory), sizes)
 
 
 class Slot:
-    """One end of a channel. A worker's answers pass through memory, in turns if they are large."""
+    """One end of a channel between host and worker, which carries one request at a time.
+
+    Requests go through a socket. Answers go through shared memory, in chunks if they are large.
+    """
 
     def __init__(self, connection: Connection, descriptor: int) -> None:
         self.connection = connection
         os.ftruncate(descriptor, SLOT_BYTES + 9)
         memory = np.frombuffer(mmap.mmap(descriptor, SLOT_BYTES + 9), _BYTE)
-        self._memory, self.is_at_work = memory[:-9], memory[-1:]  # the worker writes both
-        self.turn = memory[-9:-1].view(np.int64)  # the host numbers its requests
+        self._memory = memory[:-9]
+        self.request_number = memory[-9:-1].view(np.int64)  # set by the host, in order of sending
+        self.is_at_work = memory[-1:]  # set by the worker, and still readable if it dies
 
     def send(self, message: Any) -> None:
-        """`Connection.send` would leave a view of a `BytesIO` in the traceback of a failure, and
+        """Sends a message through the socket.
+
+        `Connection.send` would leave a view of a `BytesIO` in the traceback of a failure, and
         Python 3.12 crashes when it collects that.
         """
         self.connection.send_bytes(pickle.dumps(message, 5))
 
     def answer(self, parts: list[memoryview]) -> None:
+        """In the worker: sends what `pickled` gave. The host asks for each further chunk."""
         sizes = [len(part) for part in parts]
-        spans = list(_laid_out(sizes))
+        spans = list(_spans(sizes))
         for first in range(0, spans[-1][1], SLOT_BYTES):
             if first:
                 self.connection.recv_bytes()
@@ -124,8 +134,9 @@ class Slot:
             self.send(None if first else sizes)
 
     def receive(self) -> Any:
+        """In the host: copies an answer out of the shared memory, and unpickles it."""
         sizes = self.connection.recv()
-        whole = buffers.empty((list(_laid_out(sizes))[-1][1],), _BYTE)
+        whole = buffers.empty((list(_spans(sizes))[-1][1],), _BYTE)
         for first in range(0, len(whole), SLOT_BYTES):
             if first:
                 self.connection.send_bytes(b"")

@@ -1,6 +1,8 @@
 """The threads, or the processes, that share the work on a loader's examples, across batches.
 
-One thread fetches the steps in turn, and cuts each into tasks. The others take those in order.
+A *job* is the work of one step. One thread fetches each job's data in turn, and cuts it into
+*tasks* of a few examples. A pool of threads takes the tasks in order. Each thread runs its task,
+or hands it to a worker process and waits for the answer.
 """
 
 import functools
@@ -15,7 +17,7 @@ import numpy as np
 from hostglobal.examples.containers import Columns, Deferred
 from hostglobal.examples.copying import is_same
 from hostglobal.loading.parallel.workers import SLOTS, Workers
-from hostglobal.loading.prepare import Given, Prepared, Witness
+from hostglobal.loading.prepare import Given, Prepared, ReuseCheck
 from hostglobal.loading.read import BatchReader, Fetched, Read
 from hostglobal.order.positions import Located
 from hostglobal.storage.background import Pool
@@ -25,13 +27,13 @@ from hostglobal.streaming.waiting import READER_GRACE
 logger = logging.getLogger("hostglobal")
 
 STEPS_AHEAD = 2
-_TASK_SECONDS = 0.05  # handing one to a worker costs up to a millisecond
+_TASK_SECONDS = 0.05  # the aim for a task, since handing it to a worker costs up to a millisecond
 
-_Tasks = list[tuple[np.ndarray, "Future[Prepared]"]]
+_Tasks = list[tuple[np.ndarray, "Future[Prepared]"]]  # each with its rows of the batch
 
 
 class _Job:
-    """One step's work."""
+    """One step's work. Once it is no longer wanted, its tasks that have not begun give None."""
 
     def __init__(self, where: Located) -> None:
         self.where, self.is_wanted = where, True
@@ -41,30 +43,34 @@ class _Job:
 
 
 class ParallelReader:
-    """Its threads start at the first step, and refer to it only while they have work."""
+    """Reads steps as `BatchReader` does, but on several threads or workers.
+
+    The threads start at the first step, and keep the reader alive only while they have work.
+    """
 
     def __init__(self, read: BatchReader, threads: int, workers: Workers | None) -> None:
         self._read, self._workers = read, workers
         self._parallelism = threads if workers is None else workers.count
-        self._row_seconds = 1.0  # until it is known
+        self._row_seconds = 1.0  # to decode and transform one example; a guess at first
         self._pools: tuple[Pool, Pool] | None = None
         self._jobs: list[_Job] = []  # replaced and never changed, since `stop` takes no lock
-        # A part that has one row in a step shows no reuse within it. So the first such row is made
-        # while no later one is, and its witnesses are kept.
-        self._witnesses: dict[int, list[Witness]] = {}
+        # If a part of a mix has one row in a step, that step cannot show whether the part reuses a
+        # buffer. So the first such row is prepared before any later one, and its checks are kept.
+        self._reuse_checks: dict[int, list[ReuseCheck]] = {}
 
     def read(self, where: Located, coming: Sequence[Located]) -> Read | None:
-        """It starts on the `coming` steps too.
+        """Reads one step, and starts on the `coming` ones.
 
-        None means that threads have turned out to be unsafe, and have stopped.
+        Returns None if the user's code has turned out to reuse a buffer. The threads have then
+        stopped, and the caller must read without them.
         """
         known = {id(job.where): job for job in self._jobs if job.is_wanted}
         self._jobs = [known.get(id(each)) or self._submit(each) for each in (where, *coming)]
         job = self._jobs[0]
         try:
             done = [(rows, task.result()) for rows, task in job.tasks.result()]
-            witnesses = [*self._witnesses.values(), *(each.witnesses for _, each in done)]
-            if not all(is_same(*pair) for some in witnesses for pair in some):
+            checks = [*self._reuse_checks.values(), *(each.reuse_checks for _, each in done)]
+            if not all(is_same(*pair) for some in checks for pair in some):
                 logger.warning(
                     "A source or a transform reuses one buffer for its results, which threads "
                     "would overwrite. Going on with read_threads=1; return new arrays to use more."
@@ -84,10 +90,11 @@ class ParallelReader:
             threads = self._parallelism * (SLOTS if self._workers else 1)
             pools = self._pools = Pool(1, "hostglobal-fetch"), Pool(threads, "hostglobal-prepare")
         job = _Job(where)
-        job.tasks = _submit(pools[0], job, self._share_out, job, pools[1])
+        job.tasks = _submit(pools[0], job, self._fetch_and_split, job, pools[1])
         return job
 
-    def _share_out(self, job: _Job, pool: Pool) -> _Tasks:
+    def _fetch_and_split(self, job: _Job, pool: Pool) -> _Tasks:
+        """Fetches a step's data, and submits its tasks to `pool`."""
         start, fetched = time.perf_counter(), self._read.fetch(job.where)
         job.fetch_seconds = time.perf_counter() - start
         evenly = -(-len(job.where.indices) // self._parallelism)
@@ -95,6 +102,7 @@ class ParallelReader:
         return [task for each in fetched for task in self._tasks_of(job, each, size, pool)]
 
     def _tasks_of(self, job: _Job, fetched: Fetched, size: int, pool: Pool) -> _Tasks:
+        """Submits the rows that come from one part, in tasks of at most `size` examples."""
         part, rows, given = fetched
         if isinstance(given, Columns) and self._read.prepare.transform is None:
             ready: Future[Prepared] = Future()
@@ -110,19 +118,19 @@ class ParallelReader:
                 some = Deferred(given.make, given.items[start:stop])
             where = job.where.select(rows[start:stop])
             tasks.append((rows[start:stop], _submit(pool, job, self._prepare, part, some, where)))
-        is_first_alone = len(rows) == 1 and self._workers is None and part not in self._witnesses
+        is_first_alone = len(rows) == 1 and self._workers is None and part not in self._reuse_checks
         if is_first_alone and (first := tasks[0][1].result()) is not None:
-            self._witnesses[part] = first.witnesses
+            self._reuse_checks[part] = first.reuse_checks
         return tasks
 
     def _prepare(self, part: int, given: Given, where: Located) -> Prepared:
         if self._workers is None:
-            return self._read.prepare(given, where.positions.tolist(), is_shared=True)
+            return self._read.prepare(given, where.positions.tolist(), on_threads=True)
         name = functools.partial(self._read.name, where, 0)
         return self._workers.prepare(part, given, where.positions.tolist(), name)
 
     def stop(self, seconds: float | None = 0) -> None:
-        """Gives up its steps, and waits so long for the work that is under way."""
+        """Abandons all jobs, and waits up to `seconds` (None: for good) for work under way."""
         jobs = self._jobs
         for job in jobs:
             job.is_wanted = False
@@ -131,18 +139,18 @@ class ParallelReader:
         start, self._jobs = time.monotonic(), []
         begun = [job.tasks for job in jobs if not job.tasks.cancelled()]
         cut = [x for x in wait(begun, seconds).done if not x.cancelled() and not x.exception()]
-        if self._workers is None:  # whose work the host cannot see
+        if self._workers is None:  # a worker's task touches nothing in this process
             tasks = [task for each in cut for _, task in each.result() or ()]
             wait(tasks, seconds and max(0.0, start + seconds - time.monotonic()))
 
     def restart(self) -> None:
-        """For another place in the stream. It replaces the workers that have died."""
+        """Gets ready to read from another place in the stream, and replaces dead workers."""
         self.stop(READER_GRACE)
         if self._workers is not None:
             self._workers.start()
 
     def close(self) -> None:
-        """It takes no lock, so a finalizer may call it. `restart` undoes it."""
+        """Ends the threads and workers until `restart`. It takes no lock, for finalizers' sake."""
         self.stop()
         pools, self._pools = self._pools or (), None
         if self._workers is not None:
@@ -152,6 +160,8 @@ class ParallelReader:
 
 
 def _submit(pool: Pool, job: _Job, work: Callable[..., Any], *args: Any) -> "Future[Any]":
+    """Runs `work` in `pool` with the job's JAX settings, if the job is still wanted by then."""
+
     def run() -> Any:
         if not job.is_wanted:
             return None

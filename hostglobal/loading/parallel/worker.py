@@ -21,6 +21,7 @@ from hostglobal.streaming import ambient
 
 
 def main() -> None:
+    """Answers requests until the host is gone. Each slot's two descriptors are in `sys.argv`."""
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)  # sent before a stuck worker is ended
     jax.distributed.initialize = lambda *args, **kwargs: None  # in case a module calls it
@@ -30,20 +31,20 @@ def main() -> None:
         os.set_inheritable(socket, False)
         slot = ipc.Slot(multiprocessing.connection.Connection(socket), memory)
         slots[slot.connection] = slot
-    known: dict[Any, Any] = {}
+    installed: dict[Any, Any] = {}
     with contextlib.suppress(EOFError, ConnectionError):  # the host is gone
         while True:
             asked = [slots[connection] for connection in multiprocessing.connection.wait(slots)]
             # In order, or a task that hangs or crashes would hold up an earlier step.
-            slot = min(asked, key=lambda each: each.turn[0])
+            slot = min(asked, key=lambda each: each.request_number[0])
             slot.is_at_work[0] = True
-            answer = _answer(slot, known)
+            answer = _answer(slot, installed)
             slot.is_at_work[0] = False
             slot.answer(answer)
     os._exit(0)
 
 
-def _answer(slot: ipc.Slot, known: dict[Any, Any]) -> list[memoryview]:
+def _answer(slot: ipc.Slot, installed: dict[Any, Any]) -> list[memoryview]:
     """A result or an error, for a request to install an object or to prepare some examples."""
     kind, *request = slot.connection.recv()
     descriptor = recv_handle(slot.connection) if kind == "install" else -1
@@ -51,24 +52,24 @@ def _answer(slot: ipc.Slot, known: dict[Any, Any]) -> list[memoryview]:
         if kind == "install":
             name, sizes, path = request
             sys.path[:] = path
-            known[name] = ipc.load(descriptor, sizes)
+            installed[name] = ipc.load(descriptor, sizes)
             gc.freeze()  # or each full collection would go through all of JAX and the source
             return ipc.pickled(None)
         part, positions, settings, payload = request
         given = pickle.loads(payload[0], buffers=payload[1:])
         with ambient.applied(settings):
-            done = known["prepare"](
-                given if part is None else Deferred(known[part], given), positions
+            done = installed["prepare"](
+                given if part is None else Deferred(installed[part], given), positions
             )
         for failure in done.failures.values():
-            failure.error = failure.error and _portable(failure.error)
+            failure.error = failure.error and _picklable(failure.error)
         return ipc.pickled(done)
     except BaseException as error:
-        return ipc.pickled(_portable(error))
+        return ipc.pickled(_picklable(error))
 
 
-def _portable(error: BaseException) -> BaseException:
-    """One that can be pickled, with its traceback as text."""
+def _picklable(error: BaseException) -> BaseException:
+    """The error, or a `RuntimeError` if it cannot be pickled, with its traceback as text."""
     text = "".join(traceback.format_exception(error)).rstrip()
     try:
         copy, *arrays = ipc.pickled(error)

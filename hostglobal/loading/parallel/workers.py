@@ -36,23 +36,28 @@ class InWorkerError(Exception):
 
 
 class _Worker:
+    """The host's handle on one worker process.
+
+    Its *lifeline* is a pipe that only the host holds open. When that closes, the worker is killed.
+    """
+
     def __init__(self, number: int) -> None:
         self.name = f"worker {number} of host {jax.process_index()}"
-        self.known: set[Hashable] = set()
+        self.installed: set[Hashable] = set()
         self.installing, self.sending = threading.Lock(), threading.Lock()
-        self.turns = itertools.count()
+        self.request_numbers = itertools.count()
         self.doing: dict[ipc.Slot, Callable[[], str]] = {}
         self.failure: Exception | None = None
         self.failed_slot: ipc.Slot | None = None  # of the request that it failed in
         self._ending = threading.Lock()
-        self.free: list[ipc.Slot] = []
+        self.free_slots: list[ipc.Slot] = []
         with contextlib.ExitStack() as theirs:
             descriptors = []
             for _ in range(SLOTS):
                 ours, other = multiprocessing.Pipe()
                 memory = theirs.enter_context(ipc.shared_file())
                 descriptors += [theirs.enter_context(other).fileno(), memory.fileno()]
-                self.free.append(ipc.Slot(ours, memory.fileno()))
+                self.free_slots.append(ipc.Slot(ours, memory.fileno()))
             watched, lifeline = multiprocessing.Pipe(duplex=False)
             self._lifeline = [lifeline]  # only the thread that pops it closes it
             theirs.enter_context(watched)
@@ -80,7 +85,7 @@ class _Worker:
             doing = "between tasks" if self.failed_slot is None else self.doing[self.failed_slot]()
             name, code = f"{self.name} (process {self.process.pid})", self.process.returncode
             if stuck_for is None:
-                self.failure = _death(name, code, doing)
+                self.failure = _death_error(name, code, doing)
             else:
                 self.failure = HostTimeoutError(
                     f"{name} has been stuck for {stuck_for:.3g} s, {doing}. It is ended, and its "
@@ -88,18 +93,20 @@ class _Worker:
                 )
 
     def end(self) -> None:
+        """Kills the process, and any that it has started."""
         if self.process.returncode is None and self._lifeline:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.process.pid, signal.SIGKILL)
             self.process.wait()
-        self.let_go()
+        self.close_lifeline()
 
-    def let_go(self) -> None:
+    def close_lifeline(self) -> None:
         with contextlib.suppress(IndexError):
             self._lifeline.pop().close()
 
 
 def _environment() -> dict[str, str]:
+    """The variables that hide accelerators from a worker, and give it the host's precision."""
     x64 = "1" if jax.config.values["jax_enable_x64"] else "0"
     hidden = dict.fromkeys(("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"), "")
     return hidden | {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_X64": x64, "PYTHONUNBUFFERED": "1"}
@@ -116,7 +123,7 @@ def _end_at_close(pipe: int, group: int) -> None:
 def _disown_all() -> None:
     """A forked child must neither keep its parent's workers alive, nor end them."""
     for worker in list(_live):
-        worker.let_go()
+        worker.close_lifeline()
 
 
 _live: "weakref.WeakSet[_Worker]" = weakref.WeakSet()
@@ -148,7 +155,7 @@ class Workers:
             new = {n: _Worker(n) for n in range(self.count) if n not in kept}
             self._workers = kept | new
             for worker in new.values():
-                self._install(worker, worker.free[0], "prepare", lambda: "as it started")
+                self._install(worker, worker.free_slots[0], "prepare", lambda: "as it started")
             if self._is_closed:  # meanwhile, by a finalizer, which can take no lock
                 self.close()
 
@@ -182,8 +189,8 @@ class Workers:
             with self._choosing:
                 if any(each.failed_slot for each in self._workers.values()):
                     self.start()
-                worker = max(self._workers.values(), key=lambda each: len(each.free))
-                slot = worker.free.pop()
+                worker = max(self._workers.values(), key=lambda each: len(each.free_slots))
+                slot = worker.free_slots.pop()
             try:
                 if source is not None:
                     self._install(worker, slot, source, doing)
@@ -194,7 +201,7 @@ class Workers:
                     raise
             finally:
                 if worker.failed_slot is not slot:
-                    worker.free.append(slot)
+                    worker.free_slots.append(slot)
         for failure in done.failures.values():
             failure.error = failure.error and _from_worker(failure.error, worker)
         return done
@@ -203,11 +210,11 @@ class Workers:
         self, worker: _Worker, slot: ipc.Slot, what: Hashable, doing: Callable[[], str]
     ) -> None:
         with worker.installing:
-            if what not in worker.known:
+            if what not in worker.installed:
                 file, sizes = self._stored[what]
                 request = "install", what, sizes, sys.path
                 self._ask(worker, slot, request, doing, _SECONDS_TO_START, file)
-                worker.known.add(what)
+                worker.installed.add(what)
 
     def _ask(
         self,
@@ -221,7 +228,7 @@ class Workers:
         worker.doing[slot] = doing
         try:
             with worker.sending:
-                slot.turn[0] = next(worker.turns)
+                slot.request_number[0] = next(worker.request_numbers)
                 slot.send(request)
             if file is not None:
                 send_handle(slot.connection, file.fileno(), worker.process.pid)
@@ -250,12 +257,13 @@ def _store(value: Any, what: str) -> _Stored:
 
 
 def _from_worker(error: BaseException, worker: _Worker) -> BaseException:
+    """Gives an error that a worker sent the worker's name, and its traceback as the cause."""
     error.__cause__ = InWorkerError(f"in {worker.name}:\n{vars(error).pop('worker_traceback', '')}")
     error.add_note(f"(in {worker.name})")
     return error
 
 
-def _death(name: str, code: int, doing: str) -> SourceError:
+def _death_error(name: str, code: int, doing: str) -> SourceError:
     how = f"exited with code {code}" if code >= 0 else f"died of {signal.Signals(-code).name}"
     cause = "the machine may be out of memory" if code == -signal.SIGKILL else "its log may say why"
     return SourceError(f"{name} {how}, {doing}; {cause}. A restore, or reset(), starts another.")
