@@ -169,6 +169,28 @@ def test_a_worker_that_raises_dies_or_hangs_is_named_on_every_host_and_replaced(
     assert "in transform" in own["raises"][3]
 
 
+def test_no_task_overtakes_an_earlier_one_that_it_could_then_hold_up():
+    third_is_ready, done = threading.Event(), []
+
+    class Example:
+        def __init__(self, index):
+            self.index = index
+
+        def __reduce__(self):  # on the thread that hands it to a worker
+            if self.index == 2:
+                third_is_ready.set()
+            if self.index == 0 and threading.current_thread().name == "hostglobal-prepare":
+                third_is_ready.wait(0.2)  # in vain, unless the second has overtaken it
+            return int, (self.index,)
+
+    def transform(index, rng):
+        done.append(index)
+        return len(done)
+
+    with load(list(map(Example, range(8))), transform=transform, workers=1) as loader:
+        assert next(loader).tolist() == [1, 2, 3, 4, 5, 6, 7, 8]
+
+
 def test_a_script_needs_no_guard_and_a_killed_host_leaves_nothing(tmp_path):
     (tmp_path / "run.py").write_text("""
 import ctypes, os, jax, numpy as np, hostglobal as hg

@@ -10,12 +10,13 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hostglobal.examples.containers import Columns, Deferred
 from hostglobal.examples.copying import is_same
+from hostglobal.loading.parallel.turns import Turns
 from hostglobal.loading.parallel.workers import SLOTS, Workers
 from hostglobal.loading.prepare import Given, Prepared, ReuseCheck
 from hostglobal.loading.read import BatchReader, Fetched, Read
@@ -30,6 +31,12 @@ STEPS_AHEAD = 2
 _TASK_SECONDS = 0.05  # the aim for a task, since handing it to a worker costs up to a millisecond
 
 _Tasks = list[tuple[np.ndarray, "Future[Prepared]"]]  # each with its rows of the batch
+
+
+class _Threads(NamedTuple):
+    fetch: Pool
+    prepare: Pool
+    turns: Turns  # for the threads of `prepare` to hand their tasks to workers
 
 
 class _Job:
@@ -52,7 +59,7 @@ class ParallelReader:
         self._read, self._workers = read, workers
         self._parallelism = threads if workers is None else workers.count
         self._row_seconds = 1.0  # to decode and transform one example; a guess at first
-        self._pools: tuple[Pool, Pool] | None = None
+        self._threads: _Threads | None = None
         self._jobs: list[_Job] = []  # replaced and never changed, since `stop` takes no lock
         # If a part of a mix has one row in a step, that step cannot show whether the part reuses a
         # buffer. So the first such row is prepared before any later one, and its checks are kept.
@@ -86,22 +93,23 @@ class ParallelReader:
         return read
 
     def _submit(self, where: Located) -> _Job:
-        if (pools := self._pools) is None:
-            threads = self._parallelism * (SLOTS if self._workers else 1)
-            pools = self._pools = Pool(1, "hostglobal-fetch"), Pool(threads, "hostglobal-prepare")
+        if (threads := self._threads) is None:
+            count = self._parallelism * (SLOTS if self._workers else 1)
+            pools = Pool(1, "hostglobal-fetch"), Pool(count, "hostglobal-prepare")
+            threads = self._threads = _Threads(*pools, Turns())
         job = _Job(where)
-        job.tasks = _submit(pools[0], job, self._fetch_and_split, job, pools[1])
+        job.tasks = _submit(threads.fetch, job, self._fetch_and_split, job, threads)
         return job
 
-    def _fetch_and_split(self, job: _Job, pool: Pool) -> _Tasks:
-        """Fetches a step's data, and submits its tasks to `pool`."""
+    def _fetch_and_split(self, job: _Job, threads: _Threads) -> _Tasks:
+        """Fetches a step's data, and submits its tasks."""
         start, fetched = time.perf_counter(), self._read.fetch(job.where)
         job.fetch_seconds = time.perf_counter() - start
         evenly = -(-len(job.where.indices) // self._parallelism)
         size = min(evenly, max(1, evenly // 8, int(_TASK_SECONDS / (self._row_seconds or 1e-9))))
-        return [task for each in fetched for task in self._tasks_of(job, each, size, pool)]
+        return [task for each in fetched for task in self._tasks_of(job, each, size, threads)]
 
-    def _tasks_of(self, job: _Job, fetched: Fetched, size: int, pool: Pool) -> _Tasks:
+    def _tasks_of(self, job: _Job, fetched: Fetched, size: int, threads: _Threads) -> _Tasks:
         """Submits the rows that come from one part, in tasks of at most `size` examples."""
         part, rows, given = fetched
         if isinstance(given, Columns) and self._read.prepare.transform is None:
@@ -117,17 +125,25 @@ class ParallelReader:
             else:
                 some = Deferred(given.make, given.items[start:stop])
             where = job.where.select(rows[start:stop])
-            tasks.append((rows[start:stop], _submit(pool, job, self._prepare, part, some, where)))
+            tasks.append((rows[start:stop], self._submit_task(job, part, some, where, threads)))
         is_first_alone = len(rows) == 1 and self._workers is None and part not in self._reuse_checks
         if is_first_alone and (first := tasks[0][1].result()) is not None:
             self._reuse_checks[part] = first.reuse_checks
         return tasks
 
-    def _prepare(self, part: int, given: Given, where: Located) -> Prepared:
+    def _submit_task(
+        self, job: _Job, part: int, given: Given, where: Located, threads: _Threads
+    ) -> "Future[Prepared]":
+        positions = where.positions.tolist()
         if self._workers is None:
-            return self._read.prepare(given, where.positions.tolist(), on_threads=True)
-        name = functools.partial(self._read.name, where, 0)
-        return self._workers.prepare(part, given, where.positions.tolist(), name)
+            prepare = functools.partial(self._read.prepare, on_threads=True)
+            return _submit(threads.prepare, job, prepare, given, positions)
+        name, turn = functools.partial(self._read.name, where, 0), threads.turns.take()
+        task = _submit(
+            threads.prepare, job, self._workers.prepare, part, given, positions, name, turn
+        )
+        task.add_done_callback(lambda _: turn.end())  # in case it never gets to use its turn
+        return task
 
     def stop(self, seconds: float | None = 0) -> None:
         """Abandons all jobs, and waits up to `seconds` (None: for good) for work under way."""
@@ -152,11 +168,12 @@ class ParallelReader:
     def close(self) -> None:
         """Ends the threads and workers until `restart`. It takes no lock, for finalizers' sake."""
         self.stop()
-        pools, self._pools = self._pools or (), None
+        threads, self._threads = self._threads, None
         if self._workers is not None:
             self._workers.close()
-        for pool in pools:
-            pool.close()
+        if threads is not None:
+            threads.fetch.close()
+            threads.prepare.close()
 
 
 def _submit(pool: Pool, job: _Job, work: Callable[..., Any], *args: Any) -> "Future[Any]":

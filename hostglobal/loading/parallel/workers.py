@@ -21,6 +21,7 @@ from hostglobal.errors import ConfigError, HostTimeoutError, SourceError, summar
 from hostglobal.examples.containers import Deferred
 from hostglobal.interpreters import command_for
 from hostglobal.loading.parallel import ipc
+from hostglobal.loading.parallel.turns import Turn, Turns
 from hostglobal.loading.prepare import Given, Prepared, Preparer
 from hostglobal.streaming import ambient
 
@@ -44,7 +45,7 @@ class _Worker:
     def __init__(self, number: int) -> None:
         self.name = f"worker {number} of host {jax.process_index()}"
         self.installed: set[Hashable] = set()
-        self.installing, self.sending = threading.Lock(), threading.Lock()
+        self.turns = Turns()  # to send it requests, in the order in which its slots were taken
         self.request_numbers = itertools.count()
         self.doing: dict[ipc.Slot, Callable[[], str]] = {}
         self.failure: Exception | None = None
@@ -70,6 +71,35 @@ class _Worker:
             )
             _end_at_close(watched.fileno(), self.process.pid)
         _live.add(self)
+
+    def send(
+        self, slot: ipc.Slot, request: Any, doing: Callable[[], str], file: IO[bytes] | None = None
+    ) -> None:
+        """Sends a request, which `doing` describes. `receive` must follow."""
+        self.doing[slot] = doing
+        slot.request_number[0] = next(self.request_numbers)
+        try:
+            slot.send(request)
+            if file is not None:
+                send_handle(slot.connection, file.fileno(), self.process.pid)
+        except OSError:
+            self.diagnose(None)  # so that `receive` raises at once
+
+    def receive(self, slot: ipc.Slot, seconds: float) -> Any:
+        """Returns the answer to a request, or raises its error or the worker's failure."""
+        try:
+            if not slot.connection.poll(seconds):
+                self.diagnose(seconds)
+            answer = slot.receive()
+        except (EOFError, OSError):
+            self.diagnose(None)
+            assert self.failure is not None
+            raise type(self.failure)(*self.failure.args) from None
+        finally:
+            del self.doing[slot]
+        if isinstance(answer, BaseException):
+            raise _from_worker(answer, self)
+        return answer
 
     def diagnose(self, stuck_for: float | None) -> None:
         """Ends one that is stuck or has died, and finds out what it was doing."""
@@ -166,8 +196,14 @@ class Workers:
             worker.end()
 
     def prepare(
-        self, part: int, given: Given, positions: list[int], name: Callable[[], str]
+        self, part: int, given: Given, positions: list[int], name: Callable[[], str], turn: Turn
     ) -> Prepared:
+        """Runs a task in a worker. `name` describes its first example, for errors.
+
+        Tasks reach the workers in the order of their turns. Otherwise a task that is stuck could
+        hold up one of an earlier step.
+        """
+
         def doing() -> str:
             return f"at work on {len(positions)} example(s), the first at index {name()}"
 
@@ -186,15 +222,17 @@ class Workers:
             list(map(bytearray, payload)),
         )
         while True:
-            with self._choosing:
+            with turn, self._choosing:
                 if any(each.failed_slot for each in self._workers.values()):
                     self.start()
                 worker = max(self._workers.values(), key=lambda each: len(each.free_slots))
-                slot = worker.free_slots.pop()
+                slot, turn_to_send = worker.free_slots.pop(), worker.turns.take()
             try:
-                if source is not None:
-                    self._install(worker, slot, source, doing)
-                done: Prepared = self._ask(worker, slot, request, doing, self._patience)
+                with turn_to_send:
+                    if source is not None:
+                        self._install(worker, slot, source, doing)
+                    worker.send(slot, request, doing)
+                done: Prepared = worker.receive(slot, self._patience)
                 break
             except Exception:
                 if worker.failed_slot in (None, slot):  # or it is another task's step that fails
@@ -209,41 +247,11 @@ class Workers:
     def _install(
         self, worker: _Worker, slot: ipc.Slot, what: Hashable, doing: Callable[[], str]
     ) -> None:
-        with worker.installing:
-            if what not in worker.installed:
-                file, sizes = self._stored[what]
-                request = "install", what, sizes, sys.path
-                self._ask(worker, slot, request, doing, _SECONDS_TO_START, file)
-                worker.installed.add(what)
-
-    def _ask(
-        self,
-        worker: _Worker,
-        slot: ipc.Slot,
-        request: tuple[Any, ...],
-        doing: Callable[[], str],
-        seconds: float,
-        file: IO[bytes] | None = None,
-    ) -> Any:
-        worker.doing[slot] = doing
-        try:
-            with worker.sending:
-                slot.request_number[0] = next(worker.request_numbers)
-                slot.send(request)
-            if file is not None:
-                send_handle(slot.connection, file.fileno(), worker.process.pid)
-            if not slot.connection.poll(seconds):
-                worker.diagnose(seconds)
-            answer = slot.receive()
-        except (EOFError, OSError):
-            worker.diagnose(None)
-            assert worker.failure is not None
-            raise type(worker.failure)(*worker.failure.args) from None
-        finally:
-            del worker.doing[slot]
-        if isinstance(answer, BaseException):
-            raise _from_worker(answer, worker)
-        return answer
+        if what not in worker.installed:
+            file, sizes = self._stored[what]
+            worker.send(slot, ("install", what, sizes, sys.path), doing, file)
+            worker.receive(slot, _SECONDS_TO_START)
+            worker.installed.add(what)
 
 
 def _store(value: Any, what: str) -> _Stored:

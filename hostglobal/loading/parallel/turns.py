@@ -1,0 +1,36 @@
+"""Keeps threads in a set order, however they are scheduled."""
+
+import threading
+
+
+class Turn:
+    """`with turn:` waits until the turn before has ended, and ends this one on the way out."""
+
+    def __init__(self, previous: "Turn | None") -> None:
+        self._previous, self._has_ended = previous, False
+        self._until_ended = threading.Lock()  # an `Event` would add microseconds to every task
+        self._until_ended.acquire()
+
+    def __enter__(self) -> None:
+        if self._previous is not None:
+            self._previous._until_ended.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        self.end()
+
+    def end(self) -> None:
+        """Lets the next turn begin. Every turn must be ended, even one that is never used."""
+        if not self._has_ended:
+            self._previous, self._has_ended = None, True
+            self._until_ended.release()
+
+
+class Turns:
+    """Hands out turns in order. Call `take` from one thread at a time."""
+
+    def __init__(self) -> None:
+        self._last: Turn | None = None
+
+    def take(self) -> Turn:
+        self._last = Turn(self._last)
+        return self._last
