@@ -16,7 +16,7 @@ import pytest
 
 import hostglobal as hg
 from benchmarks.campaign import oracle
-from hostglobal.loading.parallel import ipc
+from hostglobal.loading.parallel import ipc, workers
 from tests import writers
 from tests.helpers import FIXTURES, command, drain, eventually, make_mesh, whole_of
 
@@ -191,6 +191,29 @@ def test_no_task_overtakes_an_earlier_one_that_it_could_then_hold_up():
         assert next(loader).tolist() == [1, 2, 3, 4, 5, 6, 7, 8]
 
 
+def test_a_stuck_task_gives_way_to_an_earlier_step(monkeypatch):
+    monkeypatch.setattr(workers, "_SHARE_OF_TIMEOUT", 2)  # so that waiting it out is no way out
+    monkeypatch.setattr(workers, "_ABANDONED_SHARE", 0.002)
+
+    def transform(i, rng):
+        if i < 2:  # with no good row, step 0 reads on for the shapes, behind steps 1 and 2
+            raise ValueError("a bad one")
+        if i == 5:
+            time.sleep(999)
+        return i
+
+    options = {"batch_size": 2, "skip_bad": 2, "with_valid": True, "timeout": 60}
+    with load(transform=transform, workers=1, **options) as loader:
+        (_, valid), (ids, _) = take(loader, 2)
+    assert (valid.tolist(), ids.tolist()) == ([False, False], [2, 3])
+
+
+def test_time_in_a_workers_queue_is_not_time_stuck(monkeypatch):
+    monkeypatch.setattr(workers, "_SHARE_OF_TIMEOUT", 1.5 / 600)
+    with load(transform=lambda i, rng: time.sleep(0.8 * (i < 2)) or i, workers=1) as loader:
+        assert next(loader).tolist() == list(range(8))
+
+
 def test_a_script_needs_no_guard_and_a_killed_host_leaves_nothing(tmp_path):
     (tmp_path / "run.py").write_text("""
 import ctypes, os, jax, numpy as np, hostglobal as hg
@@ -208,13 +231,13 @@ list(hg.Loader(range(64), batch_size=8, mesh=mesh, transform=transform, workers=
     with subprocess.Popen([sys.executable, "run.py"], **options) as process:
         try:
             first, second = process.stdout.readline(), process.stdout.readline().split()
-            workers = [child.pid for child in psutil.Process(process.pid).children()]
-            mapped = [m.path for pid in workers for m in psutil.Process(pid).memory_maps()]
+            pids = [child.pid for child in psutil.Process(process.pid).children()]
+            mapped = [m.path for pid in pids for m in psutil.Process(pid).memory_maps()]
         finally:
             process.kill()
-        eventually(lambda: all(map(is_gone, workers)))
+        eventually(lambda: all(map(is_gone, pids)))
         assert "script" not in process.stdout.read()
-    assert (first, second[1:], len(workers)) == ("the script runs\n", ["cpu", "False"], 2)
+    assert (first, second[1:], len(pids)) == ("the script runs\n", ["cpu", "False"], 2)
     assert not [
         path for path in mapped if os.path.basename(path) in set(os.listdir("/dev/shm")) - before
     ]

@@ -17,7 +17,7 @@ import numpy as np
 from hostglobal.examples.containers import Columns, Deferred
 from hostglobal.examples.copying import is_same
 from hostglobal.loading.parallel.turns import Turns
-from hostglobal.loading.parallel.workers import SLOTS, Workers
+from hostglobal.loading.parallel.workers import SLOTS, Task, Workers
 from hostglobal.loading.prepare import Given, Prepared, ReuseCheck
 from hostglobal.loading.read import BatchReader, Fetched, Read
 from hostglobal.order.positions import Located
@@ -71,10 +71,15 @@ class ParallelReader:
         Returns None if the user's code has turned out to reuse a buffer. The threads have then
         stopped, and the caller must read without them.
         """
-        known = {id(job.where): job for job in self._jobs if job.is_wanted}
+        known = {id(job.where): job for job in self._jobs}
+        is_out_of_turn = bool(known) and id(where) not in known  # as when a step's rows are all bad
+        if not is_out_of_turn:
+            known = {key: job for key, job in known.items() if job.is_wanted}
         self._jobs = [known.get(id(each)) or self._submit(each) for each in (where, *coming)]
         job = self._jobs[0]
         try:
+            if is_out_of_turn:
+                self._make_way_for(job)
             done = [(rows, task.result()) for rows, task in job.tasks.result()]
             checks = [*self._reuse_checks.values(), *(each.reuse_checks for _, each in done)]
             if not all(is_same(*pair) for some in checks for pair in some):
@@ -91,6 +96,17 @@ class ParallelReader:
         self._jobs = self._jobs[1:]
         self._row_seconds = sum(read.seconds[1:3]) / len(where.indices)
         return read
+
+    def _make_way_for(self, job: _Job) -> None:
+        """Abandons the coming steps if they hold up a job that was submitted after them.
+
+        One of them may be stuck, which must not fail an earlier step. They are redone later.
+        """
+        if self._workers is None:
+            return
+        if wait([task for _, task in job.tasks.result()], self._workers.brief_wait).not_done:
+            for coming in self._jobs[1:]:
+                coming.is_wanted = False
 
     def _submit(self, where: Located) -> _Job:
         if (threads := self._threads) is None:
@@ -139,11 +155,10 @@ class ParallelReader:
             prepare = functools.partial(self._read.prepare, on_threads=True)
             return _submit(threads.prepare, job, prepare, given, positions)
         name, turn = functools.partial(self._read.name, where, 0), threads.turns.take()
-        task = _submit(
-            threads.prepare, job, self._workers.prepare, part, given, positions, name, turn
-        )
-        task.add_done_callback(lambda _: turn.end())  # in case it never gets to use its turn
-        return task
+        task = Task(part, given, positions, turn, name, lambda: job.is_wanted)
+        done = _submit(threads.prepare, job, self._workers.prepare, task)
+        done.add_done_callback(lambda _: turn.end())  # in case it never gets to use its turn
+        return done
 
     def stop(self, seconds: float | None = 0) -> None:
         """Abandons all jobs, and waits up to `seconds` (None: for good) for work under way."""

@@ -13,7 +13,7 @@ import time
 import weakref
 from collections.abc import Callable, Hashable
 from multiprocessing.reduction import send_handle
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import jax
 
@@ -29,11 +29,23 @@ MOST_WORKERS = 1024
 SLOTS = 2  # a worker's next task is on its way while it does this one
 _SECONDS_TO_START = 300.0
 _SHARE_OF_TIMEOUT = 0.8  # so that the error names the worker, and not only its host
+_ABANDONED_SHARE = 1 / 8  # of a task's time limit, which is all that an abandoned one gets
 _Stored = tuple[IO[bytes], list[int]]
 
 
 class InWorkerError(Exception):
     """The traceback of an error in a worker, as the cause of that error in the host."""
+
+
+class Task(NamedTuple):
+    """Some examples for a worker to prepare."""
+
+    part: int  # of the mix
+    given: Given
+    positions: list[int]
+    turn: Turn
+    name: Callable[[], str]  # of its first example, for errors
+    is_wanted: Callable[[], bool]
 
 
 class _Worker:
@@ -47,7 +59,8 @@ class _Worker:
         self.installed: set[Hashable] = set()
         self.turns = Turns()  # to send it requests, in the order in which its slots were taken
         self.request_numbers = itertools.count()
-        self.doing: dict[ipc.Slot, Callable[[], str]] = {}
+        self.doing: dict[ipc.Slot, Callable[[], str]] = {}  # its open requests, oldest first
+        self._answered_at = 0.0
         self.failure: Exception | None = None
         self.failed_slot: ipc.Slot | None = None  # of the request that it failed in
         self._ending = threading.Lock()
@@ -83,38 +96,55 @@ class _Worker:
             if file is not None:
                 send_handle(slot.connection, file.fileno(), self.process.pid)
         except OSError:
-            self.diagnose(None)  # so that `receive` raises at once
+            self._diagnose()  # so that `receive` raises at once
 
-    def receive(self, slot: ipc.Slot, seconds: float) -> Any:
+    def receive(self, slot: ipc.Slot, seconds: float, is_wanted: Callable[[], bool]) -> Any:
         """Returns the answer to a request, or raises its error or the worker's failure."""
         try:
-            if not slot.connection.poll(seconds):
-                self.diagnose(seconds)
+            self._wait(slot, seconds, is_wanted)
             answer = slot.receive()
         except (EOFError, OSError):
-            self.diagnose(None)
+            self._diagnose()
             assert self.failure is not None
             raise type(self.failure)(*self.failure.args) from None
         finally:
+            self._answered_at = time.monotonic()
             del self.doing[slot]
         if isinstance(answer, BaseException):
             raise _from_worker(answer, self)
         return answer
 
-    def diagnose(self, stuck_for: float | None) -> None:
-        """Ends one that is stuck or has died, and finds out what it was doing."""
+    def _wait(self, slot: ipc.Slot, seconds: float, is_wanted: Callable[[], bool]) -> None:
+        """Waits for an answer, and ends the worker if it spends `seconds` on this request.
+
+        An abandoned request gets less, so that the wanted ones behind it have time left for
+        another worker to start.
+        """
+        sent_at = time.monotonic()
+        pause = briefly = seconds * _ABANDONED_SHARE
+        while not slot.connection.poll(pause):
+            has_begun = next(iter(self.doing.copy())) is slot
+            spent = time.monotonic() - max(sent_at, self._answered_at) if has_begun else 0.0
+            left = (seconds if is_wanted() else briefly) - spent
+            if left <= 0:
+                return self._diagnose(slot, spent)
+            pause = min(briefly, left)
+
+    def _diagnose(self, stuck: ipc.Slot | None = None, stuck_for: float = 0.0) -> None:
+        """Ends a worker that has died or is `stuck` on a request, and records its failure."""
         with self._ending:
             if self.failure is not None:
                 return
-            if stuck_for is not None:
+            if stuck is not None:
                 self.process.send_signal(signal.SIGUSR1)
-                time.sleep(0.05)
+                time.sleep(0.05)  # for it to print its stack
             self.end()
             self.process.wait()
-            self.failed_slot = next((slot for slot in list(self.doing) if slot.is_at_work[0]), None)
+            at_work = (slot for slot in list(self.doing) if slot.is_at_work[0])
+            self.failed_slot = stuck or next(at_work, None)
             doing = "between tasks" if self.failed_slot is None else self.doing[self.failed_slot]()
             name, code = f"{self.name} (process {self.process.pid})", self.process.returncode
-            if stuck_for is None:
+            if stuck is None:
                 self.failure = _death_error(name, code, doing)
             else:
                 self.failure = HostTimeoutError(
@@ -164,7 +194,8 @@ class Workers:
     """Up to `SLOTS` threads for each worker may call `prepare` at once."""
 
     def __init__(self, count: int, prepare: Preparer, timeout: float) -> None:
-        self.count, self._patience = count, min(timeout * _SHARE_OF_TIMEOUT, 1e6)
+        self.count, self._time_limit = count, min(timeout * _SHARE_OF_TIMEOUT, 1e6)
+        self.brief_wait = self._time_limit * _ABANDONED_SHARE
         self._choosing, self._storing = threading.RLock(), threading.Lock()
         self._is_closed = False
         self._stored: dict[Hashable, _Stored] = {"prepare": _store(prepare, "the transform")}
@@ -195,14 +226,13 @@ class Workers:
             worker.failure, worker.failed_slot = SourceError(f"{worker.name} was closed."), None
             worker.end()
 
-    def prepare(
-        self, part: int, given: Given, positions: list[int], name: Callable[[], str], turn: Turn
-    ) -> Prepared:
-        """Runs a task in a worker. `name` describes its first example, for errors.
+    def prepare(self, task: Task) -> Prepared:
+        """Runs a task in a worker.
 
         Tasks reach the workers in the order of their turns. Otherwise a task that is stuck could
         hold up one of an earlier step.
         """
+        part, given, positions, turn, name, is_wanted = task
 
         def doing() -> str:
             return f"at work on {len(positions)} example(s), the first at index {name()}"
@@ -232,7 +262,7 @@ class Workers:
                     if source is not None:
                         self._install(worker, slot, source, doing)
                     worker.send(slot, request, doing)
-                done: Prepared = worker.receive(slot, self._patience)
+                done: Prepared = worker.receive(slot, self._time_limit, is_wanted)
                 break
             except Exception:
                 if worker.failed_slot in (None, slot):  # or it is another task's step that fails
@@ -250,7 +280,7 @@ class Workers:
         if what not in worker.installed:
             file, sizes = self._stored[what]
             worker.send(slot, ("install", what, sizes, sys.path), doing, file)
-            worker.receive(slot, _SECONDS_TO_START)
+            worker.receive(slot, _SECONDS_TO_START, lambda: True)
             worker.installed.add(what)
 
 
