@@ -214,6 +214,17 @@ def test_time_in_a_workers_queue_is_not_time_stuck(monkeypatch):
         assert next(loader).tolist() == list(range(8))
 
 
+def test_a_loader_that_is_closed_as_its_worker_fails_starts_no_other(monkeypatch):
+    monkeypatch.setattr(workers, "_SHARE_OF_TIMEOUT", 0.2 / 600)
+    threads, children = set(threading.enumerate()), set(psutil.Process().children())
+    loader = load(transform=lambda i, rng: i or time.sleep(999), workers=1)
+    monkeypatch.setattr(subprocess.Popen, "send_signal", lambda *_: loader._abandon())
+    with pytest.raises(hg.StateError, match="closed"):
+        next(loader)
+    eventually(lambda: set(threading.enumerate()) <= threads)
+    assert set(psutil.Process().children()) <= children
+
+
 def test_a_script_needs_no_guard_and_a_killed_host_leaves_nothing(tmp_path):
     (tmp_path / "run.py").write_text("""
 import ctypes, os, jax, numpy as np, hostglobal as hg

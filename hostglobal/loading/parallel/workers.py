@@ -12,6 +12,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Hashable
+from concurrent.futures import CancelledError
 from multiprocessing.reduction import send_handle
 from typing import IO, Any, NamedTuple
 
@@ -207,20 +208,25 @@ class Workers:
             raise
 
     def start(self) -> None:
-        """Starts those that are not running, and waits until they have the transform."""
+        """Starts the workers that are not running, even after `close`."""
         with self._choosing:
             self._is_closed = False
-            kept = {
-                n: x for n, x in self._workers.items() if not x.failure and x.process.poll() is None
-            }
-            new = {n: _Worker(n) for n in range(self.count) if n not in kept}
-            self._workers = kept | new
-            for worker in new.values():
-                self._install(worker, worker.free_slots[0], "prepare", lambda: "as it started")
-            if self._is_closed:  # meanwhile, by a finalizer, which can take no lock
-                self.close()
+            self._start_missing()
+
+    def _start_missing(self) -> None:
+        """Replaces the workers that have ended, and waits until the new ones have the transform."""
+        kept = {
+            n: x for n, x in self._workers.items() if not x.failure and x.process.poll() is None
+        }
+        new = {n: _Worker(n) for n in range(self.count) if n not in kept}
+        self._workers = kept | new
+        if self._is_closed:  # meanwhile, and without the lock
+            return self.close()
+        for worker in new.values():
+            self._install(worker, worker.free_slots[0], "prepare", lambda: "as it started")
 
     def close(self) -> None:
+        """Ends the workers. It takes no lock, so a finalizer may call it."""
         self._is_closed = True
         for worker in self._workers.values():
             worker.failure, worker.failed_slot = SourceError(f"{worker.name} was closed."), None
@@ -253,8 +259,10 @@ class Workers:
         )
         while True:
             with turn, self._choosing:
+                if self._is_closed or not is_wanted():  # then no worker is started for it
+                    raise CancelledError
                 if any(each.failed_slot for each in self._workers.values()):
-                    self.start()
+                    self._start_missing()
                 worker = max(self._workers.values(), key=lambda each: len(each.free_slots))
                 slot, turn_to_send = worker.free_slots.pop(), worker.turns.take()
             try:
@@ -265,7 +273,7 @@ class Workers:
                 done: Prepared = worker.receive(slot, self._time_limit, is_wanted)
                 break
             except Exception:
-                if worker.failed_slot in (None, slot):  # or it is another task's step that fails
+                if worker.failed_slot in (None, slot):  # otherwise another task is to blame
                     raise
             finally:
                 if worker.failed_slot is not slot:
