@@ -16,7 +16,9 @@ import pytest
 
 import hostglobal as hg
 from benchmarks.campaign import oracle
+from hostglobal.examples.containers import Deferred, Examples
 from hostglobal.loading.parallel import ipc, workers
+from hostglobal.sources.source import Source
 from tests import writers
 from tests.helpers import FIXTURES, command, drain, eventually, make_mesh, whole_of
 
@@ -223,6 +225,43 @@ def test_a_loader_that_is_closed_as_its_worker_fails_starts_no_other(monkeypatch
         next(loader)
     eventually(lambda: set(threading.enumerate()) <= threads)
     assert set(psutil.Process().children()) <= children
+
+
+def test_workers_run_each_steps_own_make_and_keep_no_old_ones():
+    pickles = []
+
+    class Steady(Source):
+        def __len__(self):
+            return 400
+
+        def __getstate__(self):
+            pickles.append(1)
+
+        def fetch(self, indices, epochs):
+            return Deferred(self.read, indices.tolist())
+
+        def read(self, items):
+            return Examples((i, i, os.getpid()) for i in items)
+
+    class Changing(Steady):
+        def fetch(self, indices, epochs):
+            def make(items):
+                return Examples((i, make.rows[0] + i % 4, os.getpid()) for i in items)
+
+            make.rows = indices  # so it refers to itself, and has an array in shared memory
+            return Deferred(make, indices.tolist())
+
+    def files_of(pid):
+        return psutil.Process(pid).num_fds()
+
+    with load(hg.Mix({"a": Steady(), "b": Changing()}), workers=1) as loader:
+        pid = take(loader, 2)[0][2][0].item()
+        before = files_of(pid), files_of(os.getpid())
+        for asked, made, _ in take(loader, 40):
+            assert made.tolist() == asked.tolist()
+        assert files_of(pid) < before[0] + 8
+        assert files_of(os.getpid()) < before[1] + 8
+    assert len(pickles) == 1
 
 
 def test_a_script_needs_no_guard_and_a_killed_host_leaves_nothing(tmp_path):

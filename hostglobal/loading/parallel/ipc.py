@@ -5,12 +5,12 @@ The shared memory is in files that have no name, so it is freed when its last us
 
 import functools
 import io
-import logging
 import mmap
 import os
 import pickle
 import random
 import tempfile
+import weakref
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from typing import IO, Any
@@ -19,8 +19,6 @@ import numpy as np
 
 from hostglobal.arrays import buffers
 from hostglobal.extras import is_a
-
-logger = logging.getLogger("hostglobal")
 
 SLOT_BYTES = 16 << 20
 _GENERATORS = (np.random.BitGenerator, np.random.RandomState, random.Random)
@@ -53,16 +51,16 @@ def _pickler() -> Any:
     return Pickler
 
 
-def pickled(value: Any, *, is_copied: bool = False) -> list[memoryview]:
+def pickled(value: Any) -> list[memoryview]:
     """A pickle that takes closures, and then the arrays in it, which are not copied."""
+    return _pickle(value)[0]
+
+
+def _pickle(value: Any) -> tuple[list[memoryview], Any]:
+    """What `pickled` gives, and the pickler, which knows what it has met."""
     text, arrays = io.BytesIO(), list[pickle.PickleBuffer]()
     (pickler := _pickler()(text, 5, buffer_callback=arrays.append)).dump(value)
-    if is_copied and pickler.has_generator:
-        logger.warning(
-            "A transform or a source has a random generator of its own. Each worker gets a copy, "
-            "so they draw the same numbers, and no run repeats. Use the transform's `rng` argument."
-        )
-    return [memoryview(text.getvalue()), *(each.raw() for each in arrays)]
+    return [memoryview(text.getvalue()), *(each.raw() for each in arrays)], pickler
 
 
 def _spans(sizes: list[int]) -> Iterator[tuple[int, int]]:
@@ -78,15 +76,19 @@ def _unpickled(memory: Any, sizes: list[int]) -> Any:
     return pickle.loads(text, buffers=arrays)
 
 
-def store(value: Any) -> tuple[IO[bytes], list[int]]:
-    """A file that all workers can `load`, so that they share the arrays in it; and its layout."""
-    parts, file = pickled(value, is_copied=True), shared_file()
-    sizes = [len(part) for part in parts]
-    for (start, _), part in zip(_spans(sizes), parts):
-        file.seek(start)
-        file.write(part)
-    file.flush()
-    return file, sizes
+class Stored:
+    """A value, pickled into a file that all workers `load`, so that they share its arrays."""
+
+    def __init__(self, value: Any) -> None:
+        parts, pickler = _pickle(value)
+        self.value, self.sizes = value, [len(part) for part in parts]
+        self.has_generator: bool = pickler.has_generator
+        self.file = shared_file()
+        weakref.finalize(self, self.file.close)
+        for (start, _), part in zip(_spans(self.sizes), parts):
+            self.file.seek(start)
+            self.file.write(part)
+        self.file.flush()
 
 
 def load(descriptor: int, sizes: list[int]) -> Any:

@@ -52,8 +52,12 @@ def _answer(slot: ipc.Slot, installed: dict[Any, Any]) -> list[memoryview]:
         if kind == "install":
             name, sizes, path = request
             sys.path[:] = path
+            is_first = name not in installed
             installed[name] = ipc.load(descriptor, sizes)
-            gc.freeze()  # or each full collection would go through all of JAX and the source
+            if is_first:
+                gc.freeze()  # or each full collection would go through all of JAX and the source
+            else:
+                gc.collect()  # the one before may be large, and refer to itself
             return ipc.pickled(None)
         part, positions, settings, payload = request
         given = pickle.loads(payload[0], buffers=payload[1:])

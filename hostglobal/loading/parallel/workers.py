@@ -3,13 +3,16 @@
 import contextlib
 import fcntl
 import itertools
+import logging
 import multiprocessing
+import operator
 import os
 import signal
 import subprocess
 import sys
 import threading
 import time
+import types
 import weakref
 from collections.abc import Callable, Hashable
 from concurrent.futures import CancelledError
@@ -26,12 +29,13 @@ from hostglobal.loading.parallel.turns import Turn, Turns
 from hostglobal.loading.prepare import Given, Prepared, Preparer
 from hostglobal.streaming import ambient
 
+logger = logging.getLogger("hostglobal")
+
 MOST_WORKERS = 1024
 SLOTS = 2  # a worker's next task is on its way while it does this one
 _SECONDS_TO_START = 300.0
 _SHARE_OF_TIMEOUT = 0.8  # so that the error names the worker, and not only its host
 _ABANDONED_SHARE = 1 / 8  # of a task's time limit, which is all that an abandoned one gets
-_Stored = tuple[IO[bytes], list[int]]
 
 
 class InWorkerError(Exception):
@@ -57,7 +61,7 @@ class _Worker:
 
     def __init__(self, number: int) -> None:
         self.name = f"worker {number} of host {jax.process_index()}"
-        self.installed: set[Hashable] = set()
+        self.installed: dict[Hashable, ipc.Stored] = {}  # "prepare", and each part's `make`
         self.turns = Turns()  # to send it requests, in the order in which its slots were taken
         self.request_numbers = itertools.count()
         self.doing: dict[ipc.Slot, Callable[[], str]] = {}  # its open requests, oldest first
@@ -114,6 +118,15 @@ class _Worker:
         if isinstance(answer, BaseException):
             raise _from_worker(answer, self)
         return answer
+
+    def install(
+        self, slot: ipc.Slot, key: Hashable, stored: ipc.Stored, doing: Callable[[], str]
+    ) -> None:
+        """Sends `stored` to replace what the worker keeps under `key`, unless it has it."""
+        if self.installed.get(key) is not stored:
+            self.send(slot, ("install", key, stored.sizes, sys.path), doing, stored.file)
+            self.receive(slot, _SECONDS_TO_START, lambda: True)
+            self.installed[key] = stored
 
     def _wait(self, slot: ipc.Slot, seconds: float, is_wanted: Callable[[], bool]) -> None:
         """Waits for an answer, and ends the worker if it spends `seconds` on this request.
@@ -197,9 +210,10 @@ class Workers:
     def __init__(self, count: int, prepare: Preparer, timeout: float) -> None:
         self.count, self._time_limit = count, min(timeout * _SHARE_OF_TIMEOUT, 1e6)
         self.brief_wait = self._time_limit * _ABANDONED_SHARE
-        self._choosing, self._storing = threading.RLock(), threading.Lock()
+        self._choosing = threading.RLock()
         self._is_closed = False
-        self._stored: dict[Hashable, _Stored] = {"prepare": _store(prepare, "the transform")}
+        self._prepare = _store(prepare, "the transform", warns=True)
+        self._makes: dict[int, ipc.Stored] = {}  # each part's latest `Deferred.make`
         self._workers: dict[int, _Worker] = {}
         try:
             self.start()
@@ -223,7 +237,7 @@ class Workers:
         if self._is_closed:  # meanwhile, and without the lock
             return self.close()
         for worker in new.values():
-            self._install(worker, worker.free_slots[0], "prepare", lambda: "as it started")
+            worker.install(worker.free_slots[0], "prepare", self._prepare, lambda: "as it started")
 
     def close(self) -> None:
         """Ends the workers. It takes no lock, so a finalizer may call it."""
@@ -244,10 +258,6 @@ class Workers:
             return f"at work on {len(positions)} example(s), the first at index {name()}"
 
         source = part if isinstance(given, Deferred) else None
-        if isinstance(given, Deferred):
-            with self._storing:
-                if part not in self._stored:
-                    self._stored[part] = _store(given.make, "the source")
         payload = ipc.pickled(given.items if isinstance(given, Deferred) else given)
         x64, _, precision = ambient.capture()
         request = (
@@ -257,18 +267,21 @@ class Workers:
             (x64, None, precision),
             list(map(bytearray, payload)),
         )
+        make = None
         while True:
             with turn, self._choosing:
                 if self._is_closed or not is_wanted():  # then no worker is started for it
                     raise CancelledError
+                if make is None and isinstance(given, Deferred):
+                    make = self._stored_make(part, given.make)
                 if any(each.failed_slot for each in self._workers.values()):
                     self._start_missing()
                 worker = max(self._workers.values(), key=lambda each: len(each.free_slots))
                 slot, turn_to_send = worker.free_slots.pop(), worker.turns.take()
             try:
                 with turn_to_send:
-                    if source is not None:
-                        self._install(worker, slot, source, doing)
+                    if make is not None:
+                        worker.install(slot, part, make, doing)
                     worker.send(slot, request, doing)
                 done: Prepared = worker.receive(slot, self._time_limit, is_wanted)
                 break
@@ -282,24 +295,31 @@ class Workers:
             failure.error = failure.error and _from_worker(failure.error, worker)
         return done
 
-    def _install(
-        self, worker: _Worker, slot: ipc.Slot, what: Hashable, doing: Callable[[], str]
-    ) -> None:
-        if what not in worker.installed:
-            file, sizes = self._stored[what]
-            worker.send(slot, ("install", what, sizes, sys.path), doing, file)
-            worker.receive(slot, _SECONDS_TO_START, lambda: True)
-            worker.installed.add(what)
+    def _stored_make(self, part: int, make: Callable[[Any], Any]) -> ipc.Stored:
+        """Pickles a part's `make`, unless it is the same as in that part's task before."""
+        last = self._makes.get(part)
+        # Each lookup of a method gives a new object. Any other callable's `==` may mean anything.
+        is_same = operator.eq if type(make) is types.MethodType else operator.is_
+        if last is None or not is_same(make, last.value):
+            self._makes[part] = _store(make, "the source", warns=last is None)
+        return self._makes[part]
 
 
-def _store(value: Any, what: str) -> _Stored:
+def _store(value: Any, what: str, *, warns: bool) -> ipc.Stored:
+    """Pickles `value`, which errors call `what`, and perhaps `warns` of a generator in it."""
     try:
-        return ipc.store(value)
+        stored = ipc.Stored(value)
     except Exception as error:
         raise ConfigError(
             f"workers need a copy of {what}, but it cannot be pickled ({summarise(error, most=300)}"
             "). Have it refer to no open file, lock, loader or global array; or use read_threads."
         ) from error
+    if warns and stored.has_generator:
+        logger.warning(
+            "A transform or a source has a random generator of its own. Each worker gets a copy, "
+            "so they draw the same numbers, and no run repeats. Use the transform's `rng` argument."
+        )
+    return stored
 
 
 def _from_worker(error: BaseException, worker: _Worker) -> BaseException:
