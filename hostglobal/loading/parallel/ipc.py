@@ -19,6 +19,7 @@ import numpy as np
 
 from hostglobal.arrays import buffers
 from hostglobal.extras import is_a
+from hostglobal.loading.parallel.memmaps import MappedViews
 
 SLOT_BYTES = 16 << 20
 _GENERATORS = (np.random.BitGenerator, np.random.RandomState, random.Random)
@@ -39,12 +40,11 @@ def _pickler() -> Any:
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         has_generator = False
+        views: MappedViews
 
         def reducer_override(self, x: Any) -> Any:
-            base: Any = x.base if type(x) is np.memmap else None
-            if type(base) is mmap.mmap and x.filename and x.mode != "c":
-                order = "C" if x.flags.c_contiguous else "F"
-                return np.memmap, (x.filename, x.dtype, "r", x.offset, x.shape, order)
+            if (by_reference := self.views.reduce(x)) is not None:
+                return by_reference
             self.has_generator |= isinstance(x, _GENERATORS) or is_a(x, "torch", "Generator")
             return super().reducer_override(x)
 
@@ -59,7 +59,9 @@ def pickled(value: Any) -> list[memoryview]:
 def _pickle(value: Any) -> tuple[list[memoryview], Any]:
     """What `pickled` gives, and the pickler, which knows what it has met."""
     text, arrays = io.BytesIO(), list[pickle.PickleBuffer]()
-    (pickler := _pickler()(text, 5, buffer_callback=arrays.append)).dump(value)
+    pickler = _pickler()(text, 5, buffer_callback=arrays.append)
+    pickler.views = MappedViews()
+    pickler.dump(value)
     return [memoryview(text.getvalue()), *(each.raw() for each in arrays)], pickler
 
 
@@ -83,6 +85,7 @@ class Stored:
         parts, pickler = _pickle(value)
         self.value, self.sizes = value, [len(part) for part in parts]
         self.has_generator: bool = pickler.has_generator
+        self._views = pickler.views  # for workers that start later
         self.file = shared_file()
         weakref.finalize(self, self.file.close)
         for (start, _), part in zip(_spans(self.sizes), parts):
