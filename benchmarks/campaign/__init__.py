@@ -1,10 +1,17 @@
 """Seeded runs on four real hosts: with faults, alone and in pairs, and healthy ones just as odd.
 
 Every batch is held against numpy on the whole data, on each device and through a jitted collective.
+
+The report lists the seed of every run that fails. To repeat one, from the repository's root:
+
+    python -m benchmarks.campaign SEED [--healthy] [--times N]
+
+A seed fixes everything but the timing, so a race may take many runs to show again.
 """
 
 import collections
 import logging
+import os
 import tempfile
 from pathlib import Path
 
@@ -17,12 +24,16 @@ KINDS = [(module, kind) for module in (iterators, loaders, ragged) for kind in m
 
 
 def on_host(plans, folder):
+    """Runs each of `plans`, which is a seed and whether to inject a fault."""
     logging.getLogger("hostglobal").setLevel(logging.ERROR)
     found = []
-    for seed, faulty in plans:
+    for number, (seed, faulty) in enumerate(plans):
         module, kind = KINDS[seed % len(KINDS)]
-        trial = Trial(seed, Path(folder))
+        trial = Trial(seed, Path(folder, str(number)))
+        trial.folder.mkdir(exist_ok=True)
         found.append((module.run(trial, kind if faulty else None), trial.traits, trial.endings))
+        if (outcome := found[-1][0]) != AS_EXPECTED:  # now, in case a later run ends the hosts
+            print(f"seed {seed}, {faulty=}: {outcome}", flush=True)
     return found
 
 
@@ -41,9 +52,19 @@ def judge(by_host):
 def run(runs=2000, first_seed=0, run_hosts=hg.testing.run_hosts):
     """`runs` of each sort. A hang inside a collective would end it with `run_hosts`'s timeout."""
     plans = [(first_seed + i, i < runs) for i in range(2 * runs)]
+    return run_plans(plans, 240 + 2 * runs, run_hosts)
+
+
+def run_plans(plans, timeout, run_hosts=hg.testing.run_hosts):
+    """The report on `plans`, each of which is a seed and whether to inject a fault."""
     with tempfile.TemporaryDirectory() as folder:
-        options = {"hosts": HOSTS, "args": (plans, folder), "timeout": 240 + 2 * runs}
-        found = list(zip(*run_hosts(on_host, **options)))
+        options = {"hosts": HOSTS, "args": (plans, folder), "timeout": timeout}
+        try:
+            found = list(zip(*run_hosts(on_host, **options)))
+        except Exception as error:
+            begun = plans[: len(os.listdir(folder))]  # a host with no part in a run goes ahead
+            error.add_note(f"The last runs to begin, as (seed, faulty): {begun[-2:]}")
+            raise
     outcomes = [judge(each) for each in found]
     traits = [set().union(*(traits for _, traits, _ in each)) for each in found]
     failures = [
@@ -52,13 +73,20 @@ def run(runs=2000, first_seed=0, run_hosts=hg.testing.run_hosts):
         if outcome != AS_EXPECTED
     ]
 
-    def tally(outcomes):
-        return dict(collections.Counter(outcome.partition(":")[0] for outcome in outcomes))
+    def of_sort(faulty):
+        return [(seed, x) for (seed, sort), x in zip(plans, outcomes) if sort == faulty]
+
+    def tally(faulty):
+        return dict(collections.Counter(x.partition(":")[0] for _, x in of_sort(faulty)))
+
+    def failing(faulty):
+        return [seed for seed, x in of_sort(faulty) if x != AS_EXPECTED]
 
     return {
-        "faulty": tally(outcomes[:runs]),
-        "healthy": tally(outcomes[runs:]),
+        "faulty": tally(True),
+        "healthy": tally(False),
+        "failing seeds": {"faulty": failing(True), "healthy": failing(False)},
         "runs with": dict(sorted(collections.Counter(t for each in traits for t in each).items())),
-        "failures": failures[:20],
+        "failures": failures,
         "passed": not failures,
     }
