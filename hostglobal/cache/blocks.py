@@ -7,7 +7,7 @@ import logging
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -95,6 +95,29 @@ class BlockCache:
             if not self._has_warned:
                 self._has_warned = True
                 logger.warning("%s: %s.", printable(self.name), refetching_advice())
+
+
+class BlockSet:
+    """Some blocks of one source or of several, as a view draws on them."""
+
+    def __init__(self, parts: Mapping[BlockCache, np.ndarray]) -> None:
+        self.parts = parts
+        self.sizes = np.concatenate([cache.sizes[numbers] for cache, numbers in parts.items()])
+
+    @classmethod
+    def of(cls, several: Iterable["BlockCache | BlockSet"]) -> "BlockSet":
+        """A block that several of them draw on counts once."""
+        parts: dict[BlockCache, np.ndarray] = {}
+        for each in several:
+            own = each.parts if isinstance(each, BlockSet) else {each: np.arange(len(each.sizes))}
+            parts |= {cache: np.union1d(parts.get(cache, x), x) for cache, x in own.items()}
+        return cls(parts)
+
+    def only(self, places: np.ndarray) -> "BlockSet":
+        """Those at these places among its `sizes`, as far as those are known to be in order."""
+        if len(self.parts) > 1:
+            return self
+        return BlockSet({cache: numbers[places] for cache, numbers in self.parts.items()})
 
 
 def refetching_advice() -> str:

@@ -5,13 +5,15 @@ little-endian uint32, and it starts with a 0. A CRC goes on from where another l
 of pages is checked by one call, from the value before it to the value after it.
 """
 
+import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
 from zlib_ng.zlib_ng import crc32  # zlib's, several times as fast
 
+from hostglobal.cache.entries import Entries, Job
 from hostglobal.storage.files import File
 from hostglobal.storage.ranges import read_joined, read_small
 
@@ -83,3 +85,53 @@ def _page_crcs(chunk: bytes, crc: int) -> np.ndarray:
     for start in range(0, len(chunk), PAGE):
         crcs.append(crc := crc32(chunk[start : start + PAGE], crc))
     return np.array(crcs, "<u4")
+
+
+# Sidecars whose tables lie, one after another, in a sidecar `.crc`. `sizes` has them in that order.
+
+
+def write_sidecar_tables(job: Job, suffixes: Iterable[str]) -> list[int]:
+    """Reads a job's drafts back. Returns the CRC-32 of each."""
+    table, crcs = job.sidecar(".crc"), []
+    for draft in map(job.sidecars.__getitem__, suffixes):
+        draft.seek(0)
+        crcs.append(write_table(table, iter(functools.partial(draft.read, 512 * PAGE), b"")))
+    return crcs
+
+
+def read_sidecars(
+    entries: Entries,
+    sizes_of: Callable[[int], Mapping[str, int]],
+    suffix: str,
+    numbers: np.ndarray,
+    starts: np.ndarray,
+    sizes: np.ndarray,
+    unchecked: Container[int] = (),
+) -> tuple[bytes, np.ndarray]:
+    """As `read_checked`, from the entries of those `numbers`. A lost one is rebuilt."""
+
+    def read(rows: np.ndarray) -> tuple[bytes, np.ndarray]:
+        distinct, which = np.unique(numbers[rows], return_inverse=True)
+        files = [
+            _sidecar(entries, number, sizes_of(number), suffix, number not in unchecked)
+            for number in distinct.tolist()
+        ]
+        return read_checked(files, which, starts[rows], sizes[rows])
+
+    return entries.read_or_rebuild(read, numbers)
+
+
+def verify_sidecars(entries: Entries, number: int, sizes: Mapping[str, int]) -> None:
+    for suffix in sizes:
+        verify(_sidecar(entries, number, sizes, suffix, True))
+
+
+def _sidecar(
+    entries: Entries, number: int, sizes: Mapping[str, int], suffix: str, has_table: bool
+) -> CheckedFile:
+    start = total = 0
+    for each, size in sizes.items():
+        start = total if each == suffix else start
+        total += table_size(size)
+    table = entries.sidecar(number, ".crc", total) if has_table else None
+    return CheckedFile(entries.sidecar(number, suffix, sizes[suffix]), table, start)

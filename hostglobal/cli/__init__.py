@@ -8,7 +8,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from hostglobal.cli import explain, launch, prepare, run, schema, show
+from hostglobal.cli import explain, find, launch, prepare, run, schema, show
 from hostglobal.errors import HostGlobalError, HostTimeoutError, printable
 from hostglobal.testing import HostExitError
 
@@ -19,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("hostglobal", description="Input for multi-host JAX.")
     parser.add_argument("--version", action="version", version=_version())
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (launch, prepare, run, show, explain, schema):
+    for module in (launch, prepare, run, show, find, explain, schema):
         name, about = module.__name__.rpartition(".")[2], module.__doc__
         command = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
         module.add_arguments(command)

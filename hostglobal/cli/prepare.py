@@ -9,14 +9,16 @@ from hostglobal.cache.drafts import CannotWriteError, remove_abandoned
 from hostglobal.cache.preparation import CheckFailedError, Preparation, preparing
 from hostglobal.cache.store import Store
 from hostglobal.cli import options
-from hostglobal.config.objects import open_source, with_own_sources
+from hostglobal.config.objects import open_by_stages, with_own_sources
+from hostglobal.config.opening import Stage
 from hostglobal.errors import SourceError, printable
-from hostglobal.loading.mix import parts_of
 from hostglobal.sources.of_text import Pack
 from hostglobal.sources.source import Source, reader_of
 
 _PROBLEMS_SHOWN = 20
-_NOT_INDEXES = ("tokenized", "packed")
+# What building each kind of entry is called, unless it is indexing.
+_DOINGS = {"views": "selected from", "kept": "kept columns of", "tokenized": "tokenized"}
+_DOINGS |= {"packed": "packed"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,13 +32,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> None:
     config, start = options.config_of(args.config, args.set, args.loader), time.monotonic()
-    parts: list[tuple[str, Source]] = []
+    parts: dict[str, list[Stage]] = {}
     with preparing(only_checks=args.check) as done:
         try:
             for loader, each in with_own_sources(config).items():
                 with contextlib.suppress(CheckFailedError):
-                    for name, source in parts_of(open_source(each)):
-                        parts.append((".".join(filter(None, (loader, name))) or "source", source))
+                    for stage in open_by_stages(each)[1]:
+                        name = ".".join(filter(None, (loader, stage.part))) or "source"
+                        parts.setdefault(name, []).append(stage)
         except CannotWriteError as error:
             lost = "the rest could not" if done.built.total() else "nothing could"
             raise SourceError(
@@ -52,8 +55,10 @@ def main(args: argparse.Namespace) -> None:
         )
     if not args.check:
         remove_abandoned(Store(), of_earlier_releases=True)
-    for name, source in parts:
-        print(f"{printable(name)}: {_summary(source)}")
+    for name, stages in parts.items():
+        print(f"{printable(name)}: {_summary(stages[-1].source)}")
+        if len(stages) > 1:
+            print(*map(_kept, stages), sep="\n")
     root = printable(str(Store().root))
     print(f"{_work(done)} in {time.monotonic() - start:.1f} s; the cache is {root}")
 
@@ -64,12 +69,20 @@ def _work(done: Preparation) -> str:
         if done.recovered:
             text += f" ({done.recovered:,} lack range checksums, which prepare would store)"
         return text
-    others = (*_NOT_INDEXES, "tokenizers")
+    others = (*_DOINGS, "tokenizers", "token_counts")
     parts = [f"indexed {sum(n for kind, n in done.built.items() if kind not in others):,} files"]
-    parts += [f"{kind} {done.built[kind]:,}" for kind in _NOT_INDEXES if kind in done.built]
+    parts += [
+        f"{words} {done.built[kind]:,}" for kind, words in _DOINGS.items() if kind in done.built
+    ]
     if done.recovered:
         parts.append(f"added checksums to {done.recovered:,}")
     return ", ".join([*parts, f"verified {done.verified:,}"])
+
+
+def _kept(stage: Stage) -> str:
+    step, tokens = "  " * stage.depth + stage.step, reader_of(stage.source).layout.token_count
+    text = f"  {printable(step):<16}{len(stage.source):>15,} examples"
+    return text if tokens is None else f"{text}{tokens:>19,} tokens"
 
 
 def _summary(source: Source) -> str:

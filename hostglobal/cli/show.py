@@ -50,12 +50,14 @@ def main(args: argparse.Namespace) -> None:
 def _lines(records: list[dict[str, Any]], example: Any, tokenizer: Any) -> Iterator[str]:
     for segment, record in enumerate(records, start=1):
         place = f"  {record['file']}, record {record['record']}"
-        if "span" in record:
+        if "span" in record and isinstance(example, Mapping) and "segment_ids" in example:
             yield "{}, tokens {}:{}".format(place, *record["span"])
             own = example["segment_ids"] == segment
             tokens = np.append(example["inputs"][own], example["targets"][own][-1])
             yield f"    {tokenizer.decode(tokens) if tokenizer else tokens.tolist()}"
-        elif tokenizer:
+        elif segment < len(records):  # of a window or a zip
+            yield place
+        elif tokenizer and isinstance(example, Mapping) and np.ndim(example.get("tokens", 0)) == 1:
             yield from (place, f"    {tokenizer.decode(example['tokens'])}")
         else:
             fields = example if isinstance(example, Mapping) else {"example": example}

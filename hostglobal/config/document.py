@@ -35,7 +35,9 @@ _ENCODINGS = (
 )
 # What a word processor or a web page puts in place of plain spaces, quotes and minus signs.
 _LOOKALIKES = re.compile("[\u00a0\u2000-\u200b\u202f\u3000\ufeff\u2018\u2019\u201c\u201d\u2212]")
+_QUOTE_OPERATOR = 'Put an operator in quotes, as in [score, ">=", 3].'
 _HINTS = (
+    (r",\s*(>=?|!=)\s*,", _QUOTE_OPERATOR),
     (r"(^|[\s{,])\*\s*:", 'Put the key * in quotes: "*".'),
     (r"[\s\[]\*\W", "Put a pattern that starts with * in quotes."),
     (r"^```", "Remove the Markdown fence, ```."),
@@ -48,7 +50,7 @@ _HINTS = (
 class Document:
     def __init__(self, path: Path) -> None:
         self.path, self.folder = path, path.absolute().parent
-        self._loader, self.own_keys = "", set[str]()
+        self.loader, self.own_keys = "", set[str]()
         self.data, self._places = _Builder(_read_text(path), str(path)).build()
         if not isinstance(self.data, dict) or not self.data:
             raise ConfigError(
@@ -76,7 +78,7 @@ class Document:
     def for_loader(self, name: str) -> "Document":
         """With the keys of one of `loaders` in place of those at the top."""
         own, variant = self.data["loaders"][name], copy.copy(self)
-        variant._loader, variant.own_keys = name, set(own)
+        variant.loader, variant.own_keys = name, set(own)
         if "loaders" in own:
             raise variant.error(["loaders"], "cannot be nested. Move these to the top level.")
         variant.data = {"name": name} | self.data | own | {"loaders": {}}
@@ -86,9 +88,9 @@ class Document:
         """An error that names the file, the line and the key."""
         keys = tuple(keys)
         if keys and keys[0] in self.own_keys:
-            keys = ("loaders", self._loader, *keys)
-        elif self._loader:
-            message = f"{message} (For the loader {self._loader!r}.)"
+            keys = ("loaders", self.loader, *keys)
+        elif self.loader:
+            message = f"{message} (For the loader {self.loader!r}.)"
         known = (keys[:n] for n in range(len(keys), 0, -1) if keys[:n] in self._places)
         place = self._places.get(next(known, ()), f"{self.path}:1")
         name = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in keys)
@@ -166,6 +168,8 @@ class _Builder:
             return value
         self._deepest = 0
         self._count(mark, 1, len(getattr(event, "value", "")), len(keys))
+        if event.tag in ("!=", "!=,"):
+            raise self._error(mark, f"YAML takes != for a tag. {_QUOTE_OPERATOR}")
         if event.tag not in (None, "!", *_PLAIN_TAGS):
             raise self._error(mark, f"the tag {event.tag} is not allowed. Write plain values.")
         if isinstance(event, yaml.ScalarEvent):

@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 from hostglobal.agreement.channel import Channel
 from hostglobal.arrays.lift import host_shard
 from hostglobal.config.functions import import_function
-from hostglobal.config.opening import Opener
+from hostglobal.config.opening import Opener, Stage, splits_in
 from hostglobal.errors import ConfigError, suggest
 from hostglobal.loading.loader import Loader
 from hostglobal.loading.mix import with_epochs
@@ -92,15 +92,14 @@ class Config:
             configure_process(self)
             if "transform" not in arguments:
                 arguments["transform"] = open_transform(self)
-            if "source" in arguments:
-                source = arguments.pop("source")
-            else:
-                source, arguments["epochs"] = with_epochs(open_source(self), arguments["epochs"])
+            if "source" not in arguments:
+                source = open_source(self, overrides.get("name"))
+                arguments["source"], arguments["epochs"] = with_epochs(source, arguments["epochs"])
         except Exception:  # or the peers would wait for this loader until their timeout
             mesh = resolve_mesh(arguments["mesh"], arguments["partition"])
             with Channel(mesh, arguments["name"], arguments["check"]):
                 raise
-        return Loader(source, **arguments)
+        return Loader(**arguments)
 
     def _arguments(self, keys: Sequence[str], overrides: dict[str, Any]) -> dict[str, Any]:
         arguments = {key: getattr(self._settings, key) for key in (*_STREAM_KEYS, *keys)}
@@ -152,17 +151,38 @@ def variant(config: Config, name: str | None) -> Config:
 
 
 def with_own_sources(config: Config) -> dict[str | None, Config]:
-    """The file itself, and those of its `loaders` that have another source."""
+    """The file itself, and those of its `loaders` that read something else, or cache elsewhere."""
+    source = config._settings.source
+    splits = list(splits_in(source)) if source else []
     found: dict[str | None, Config] = {None: config}
-    found |= {name: each for name, each in config._loaders.items() if is_own_key(each, "source")}
-    return {name: each for name, each in found.items() if setting(each, "source")} or found
+    if config._loaders and any((_side(config) or "train") not in each.sizes for each in splits):
+        found = {}  # it cannot be opened without naming a loader
+    for name, each in config._loaders.items():
+        if splits or is_own_key(each, "source") or is_own_key(each, "cache"):
+            found[name] = each
+    twin = found.get(_side(config) or "train") if splits else None
+    if twin is not None and not is_own_key(twin, "source") and not is_own_key(twin, "cache"):
+        found.pop(None, None)
+    return {name: each for name, each in found.items() if setting(each, "source")} or {None: config}
 
 
-def open_source(config: Config) -> Any:
+def open_source(config: Config, name: str | None = None) -> Any:
+    """`name` is the loader's, if code gives it one."""
+    return open_by_stages(config, name)[0]
+
+
+def open_by_stages(config: Config, name: str | None = None) -> tuple[Any, list[Stage]]:
     if config._settings.source is None:
         raise _missing(config, "source", "Add one, such as `source: {kind: arrays, path: data}`.")
     configure_process(config)
-    return Opener(config._document).source(config._settings.source, ("source",))
+    opener = Opener(config._document, _side(config, name))
+    return opener.source(config._settings.source, ("source",)), opener.stages
+
+
+def _side(config: Config, name: str | None = None) -> str | None:
+    settings = config._settings
+    own = settings.name if "name" in settings.model_fields_set else None
+    return config._document.loader or name or own
 
 
 def configure_process(config: Config) -> None:
@@ -174,10 +194,10 @@ def open_transform(config: Config) -> Any:
     return name and import_function(name, config._document, ("transform",))
 
 
-def spec_of(config: Config) -> StreamSpec:
-    """The stream of the file's loader, with no mesh."""
+def spec_of(config: Config, source: Any = None) -> StreamSpec:
+    """The stream of the file's loader, with no mesh. `source` is its own, if that is open."""
     settings, steps = config._settings, Steps(_batch_size(config))
-    source, epochs = with_epochs(open_source(config), settings.epochs)
+    source, epochs = with_epochs(open_source(config) if source is None else source, settings.epochs)
     order = _shuffle(settings.shuffle), settings.seed, epochs, settings.remainder
     return StreamSpec(source, steps, *order)
 

@@ -1,27 +1,43 @@
-"""Opens the data that a file names."""
+"""Opens the data that a file names, and applies its steps."""
 
 import os
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hostglobal import sources
-from hostglobal.errors import ConfigError
+from hostglobal.config.functions import import_function
+from hostglobal.errors import ConfigError, suggest
 from hostglobal.loading.mix import Mix
 from hostglobal.settings import configure, is_url
 from hostglobal.sources.of_text import Pack
+from hostglobal.sources.source import Source, reader_of
 from hostglobal.storage.listing import local_matches
 from hostglobal.text.tokenizer import names_a_file
+from hostglobal.views.split import split
 
 if TYPE_CHECKING:
     from hostglobal.config.document import Document, Keys
 
-_STEPS = ("tokenize", "pack")  # in the order in which they apply
-_NOT_ARGUMENTS = {"kind", "path", "paths", "name", "data_dir", *_STEPS}
+_LAST_STEPS = ("tokenize", "pack")  # which have keys of their own, and follow `then`
+_NOT_ARGUMENTS = {"kind", "path", "paths", "name", "data_dir", "then", *_LAST_STEPS}
 _MIX_KEYS = ("weights", "temperature", "unit", "max_epochs", "label", "exact")
 
 
+class Stage(NamedTuple):
+    """A source as it is after one step."""
+
+    part: str | None  # of a mix
+    depth: int  # within a concat or a zip
+    step: str
+    source: Source
+
+
 class Opener:
-    def __init__(self, document: "Document") -> None:
-        self._document = document
+    """`side` is the one that a split takes by default, which is the loader's name."""
+
+    def __init__(self, document: "Document", side: str | None = None) -> None:
+        self._document, self._side = document, side
+        self.stages: list[Stage] = []
 
     def configure(self, settings: Any) -> None:
         """Applies the file's `cache`, `memory` and `stores` to the process."""
@@ -34,26 +50,78 @@ class Opener:
             return {key: self._options(part) for key, part in value.items()}
         return self._filled(value, ("stores",)) if isinstance(value, str) else value
 
-    def source(self, node: Any, keys: "Keys", mix: Any = None) -> Any:
+    def source(self, node: Any, keys: "Keys") -> Any:
+        if node.kind != "mix":
+            return self._part(node, keys, None, None, 0)
+        parts = {
+            n: self._part(x, (*keys, "sources", n), node, n, 0) for n, x in node.sources.items()
+        }
+        return Mix(parts, **{key: getattr(node, key) for key in _MIX_KEYS})
+
+    def _part(self, node: Any, keys: "Keys", mix: Any, part: str | None, depth: int) -> Source:
         """Each kind is the function of that name, and its keys are that function's arguments."""
-        if node.kind == "mix":
-            parts = {
-                n: self.source(x, (*keys, "sources", n), node) for n, x in node.sources.items()
-            }
-            return Mix(parts, **{key: getattr(node, key) for key in _MIX_KEYS})
+        source: Source
         if node.kind == "tokenized":
-            source = self._tokenized(self.source(node.source, (*keys, "source")), node, keys)
+            texts = self._part(node.source, (*keys, "source"), None, part, depth)
+            source = self._step(texts, "tokenize", node, keys)
+        elif node.kind in ("concat", "zip"):
+            inner = enumerate(node.sources)
+            parts = [self._part(x, (*keys, "sources", i), None, part, depth + 1) for i, x in inner]
+            source = getattr(sources, node.kind)(parts)
         else:
             source = self._files(node, keys)
-        for step in _STEPS:
-            is_own = mix is None or step in node.model_fields_set
-            if (settings := getattr(node if is_own else mix, step)) is None:
-                continue
-            if step == "pack":
-                source = Pack(source, **settings.model_dump())
-            else:
-                source = self._tokenized(source, settings, (*keys[: None if is_own else 1], step))
+        self.stages.append(Stage(part, depth, node.kind, source))
+        for name, settings, place in _steps(node, keys, mix):
+            source = self._step(source, name, settings, place)
+            label = f"split {self._side_of(settings)}" if name == "split" else name
+            self.stages.append(Stage(part, depth, label, source))
         return source
+
+    def _step(self, source: Source, name: str, settings: Any, keys: "Keys") -> Source:
+        from hostglobal.config.steps import Function, Tokenize, as_conditions
+
+        arguments: dict[str, Any] = {}
+        if isinstance(settings, Function):
+            function = import_function(settings.function, self._document, (*keys, "function"))
+        elif name == "filter":
+            settings = as_conditions(
+                settings, lambda x: {"file": self._beside(self._filled(x, keys))}
+            )
+        elif name == "tokenize":
+            arguments = settings.model_dump(include=set(Tokenize.model_fields))
+            given = self._filled(settings.tokenizer, (*keys, "tokenizer"))
+            is_file = names_a_file(given, self._document.folder)
+            arguments["tokenizer"] = self._beside(given) if is_file else given
+        try:
+            match name:
+                case "filter" | "map" if isinstance(settings, Function):
+                    return getattr(source, name)(function, settings.version)  # type: ignore[no-any-return]
+                case "filter":
+                    return source.filter(settings)
+                case "select":
+                    return source[settings.start : settings.stop : settings.step]  # type: ignore[no-any-return]
+                case "split":
+                    return self._split(source, settings)
+                case "windows":
+                    return source.windows(**settings.model_dump())
+                case "tokenize":
+                    return sources.tokenized(source, **arguments)
+            return Pack(source, **settings.model_dump())
+        except ConfigError as error:  # such as a token that the tokenizer lacks
+            raise self._document.error(keys, str(error)) from None
+
+    def _side_of(self, settings: Any) -> str:
+        return str(settings.take or self._side or "train")
+
+    def _split(self, source: Source, settings: Any) -> Source:
+        if (side := self._side_of(settings)) not in settings.sizes:
+            whose = "the loader's name" if self._side else "which a loader with no name takes"
+            raise ConfigError(
+                f"has no side {side!r}, {whose}. {suggest(side, settings.sizes)} Name the loader "
+                "after a side, or name the side with `take`."
+            )
+        found = split(reader_of(source), settings.sizes, settings.by, settings.seed, take=side)
+        return Source(found[side])
 
     def _files(self, node: Any, keys: "Keys") -> Any:
         arguments, folder = node.model_dump(exclude=_NOT_ARGUMENTS), self._document.folder
@@ -69,15 +137,6 @@ class Opener:
             first = [x for p in given for x in ([p] if is_url(p) else local_matches(p, folder))]
         return getattr(sources, node.kind)(first, **arguments)
 
-    def _tokenized(self, source: Any, settings: Any, keys: "Keys") -> Any:
-        name = self._filled(settings.tokenizer, (*keys, "tokenizer"))
-        tokenizer = self._beside(name) if names_a_file(name, self._document.folder) else name
-        arguments = settings.model_dump(include={"eos", "bos", "column", "train_on"})
-        try:
-            return sources.tokenized(source, tokenizer=tokenizer, **arguments)
-        except ConfigError as error:  # a token that the tokenizer lacks
-            raise self._document.error(keys, str(error)) from None
-
     def _beside(self, path: str) -> str:
         return (
             path if is_url(path) else os.path.join(self._document.folder, os.path.expanduser(path))
@@ -92,3 +151,22 @@ class Opener:
                     keys, f"${{{name}}} is not set. Export it, on every host."
                 )
         return VARIABLE.sub(lambda found: os.environ[found[1]], path)
+
+
+def _steps(node: Any, keys: "Keys", mix: Any) -> Iterator[tuple[str, Any, "Keys"]]:
+    """The name, settings and place in the file of each step that applies to a source."""
+    for owner, place in [(node, keys), *([] if mix is None else [(mix, keys[:1])])]:
+        for number, step in enumerate(owner.then):
+            yield step.name, step.settings, (*place, "then", number, step.name)
+    for name in _LAST_STEPS:
+        is_own = mix is None or name in node.model_fields_set
+        if (settings := getattr(node if is_own else mix, name)) is not None:
+            yield name, settings, (*keys[: None if is_own else 1], name)
+
+
+def splits_in(node: Any) -> Iterator[Any]:
+    """The settings of each split that takes the side of the loader's name."""
+    yield from (step.split for step in node.then if step.split and step.split.take is None)
+    inner = getattr(node, "sources", [node.source] if node.kind == "tokenized" else [])
+    for each in inner.values() if isinstance(inner, dict) else inner:
+        yield from splits_in(each)

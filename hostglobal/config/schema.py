@@ -8,11 +8,12 @@ from pydantic import AfterValidator, Discriminator, Field, Tag
 
 from hostglobal.config.document import Document, Keys
 from hostglobal.config.mix import SOURCES, Source
-from hostglobal.config.steps import Packing, Tokenize
+from hostglobal.config.steps import Function, Packing, Select, Split, Step, Tokenize, Windows
 from hostglobal.config.values import (
     TEXTS,
     ByPosition,
     Count,
+    FunctionName,
     Lengths,
     Lower,
     Model,
@@ -37,12 +38,7 @@ _IN_CODE_ONLY = {
     "with_valid": "It changes the loop, so it is set in code: config.loader(with_valid=True).",
 }
 _TAGS = {*SOURCES, "[key]", "a flag", "by blocks", "<constant>", "<schedule>", "<pad>", "<pads>"}
-
-
-def _check_function(name: str) -> str:
-    if not re.fullmatch(r"(?!\d)\w+(\.\w+)*:\w+(\.\w+)*", name) or ".py:" in name:
-        raise ValueError(f"found {name!r:.80}. Name a function as package.module:function.")
-    return name
+_TAGS |= {"<list>", "<function>", "<mapping>"}
 
 
 def _check_size(size: str | int) -> int:
@@ -100,7 +96,7 @@ class Settings(Model):
     epochs: Annotated[Positive | None, Null] = 1
     """null repeats for ever."""
     remainder: Annotated[Literal["error", "drop", "pad"], Lower] = "error"
-    transform: Annotated[Annotated[str, AfterValidator(_check_function)] | None, Null] = None
+    transform: Annotated[FunctionName | None, Null] = None
     """package.module:function, which is imported when a loader is built."""
     read_threads: Positive = 1
     workers: Annotated[Count, Field(le=MOST_WORKERS)] = 0
@@ -134,6 +130,11 @@ _MODELS: dict[str, type[Model]] = {
     "tokenize": Tokenize,
     "pack": Packing,
     "<pad>": Padding,
+    "select": Select,
+    "<function>": Function,
+    "map": Function,
+    "split": Split,
+    "windows": Windows,
 }
 
 
@@ -179,7 +180,12 @@ def _explain(problem: Any) -> tuple[Keys, str]:
     if kind == "extra_forbidden":
         model = _MODELS.get(problem["loc"][-2], Settings) if len(keys) > 1 else Settings
         model = Padding if "<pads>" in problem["loc"] else model
+        model = Step if keys[-3:-2] == ("then",) else model
         advice = _IN_CODE_ONLY.get(keys[-1]) or suggest(keys[-1], model.model_fields)
+        if model is Step and any(keys[-1] in each.model_fields for each in _MODELS.values()):
+            return keys, "unknown step. If it is a setting of the step above, indent it further."
+        if model in SOURCES.values() and keys[-1] in Step.model_fields:
+            return keys, f"unknown key. It is a step: write `then: [{keys[-1]}: ...]`."
         if model is not Settings and keys[-1] in Settings.model_fields:
             advice = "It belongs at the top level: remove its indentation."
         if model is Settings and any(keys[-1] in each.model_fields for each in SOURCES.values()):

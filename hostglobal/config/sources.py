@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 import pydantic
 from numpy.typing import DTypeLike
-from pydantic import Discriminator, Field, Tag
+from pydantic import BeforeValidator, Discriminator, Field, Tag
 
 from hostglobal import arguments
 from hostglobal.config.steps import Tokenize, WithSteps
@@ -110,8 +110,36 @@ class TokenizedSource(WithSteps, Tokenize):
     source: Annotated[_Format, Discriminator(kind_of)]
 
 
-PARTS = _FORMATS | {"kind: tokenized": TokenizedSource}
+def _listed(sources: Any) -> Any:
+    return (
+        list(sources.values()) if isinstance(sources, dict) and "kind" not in sources else sources
+    )
+
+
+class ConcatSource(WithSteps):
+    """Several sources, one after another."""
+
+    kind: Annotated[Literal["concat"], Lower]
+    sources: Annotated["list[_Inner]", Field(min_length=1), BeforeValidator(_listed)]
+
+
+class ZipSource(WithSteps):
+    """Equally long sources, with their keys merged."""
+
+    kind: Annotated[Literal["zip"], Lower]
+    sources: Annotated["list[_Inner]", Field(min_length=1), BeforeValidator(_listed)]
+
+
+PARTS: dict[str, type[Model]] = _FORMATS | {
+    "kind: tokenized": TokenizedSource,
+    "kind: concat": ConcatSource,
+    "kind: zip": ZipSource,
+}
 if TYPE_CHECKING:
     Part = Any
+    _Inner = Any
 else:
     Part = _one_of(PARTS)
+    _Inner = Annotated[Part, Discriminator(kind_of)]
+for _model in (ConcatSource, ZipSource):
+    _model.model_rebuild()

@@ -1,12 +1,66 @@
 """What a file may say of the steps that turn one source into another."""
 
-from typing import Annotated, Literal, Self
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
+from pydantic import AfterValidator, BeforeValidator, Discriminator, Tag
 
-from hostglobal.config.values import Lower, Model, Names, Null, Place, Positive, Text, Token, Whole
+from hostglobal.config.values import (
+    Count,
+    FunctionName,
+    Lower,
+    Model,
+    Names,
+    Null,
+    Place,
+    Positive,
+    Text,
+    Texts,
+    Token,
+    Whole,
+)
 from hostglobal.errors import suggest
 from hostglobal.text.planner import check_packing
+from hostglobal.views import conditions
+from hostglobal.views.split import check_sizes
+
+
+def as_conditions(given: Any, file_named: Callable[[str], Any]) -> Any:
+    """A file's conditions, with each value marked to be parsed as its column's type."""
+
+    def value(item: Any) -> Any:
+        if isinstance(item, dict) and isinstance(item.get("file"), str) and len(item) == 1:
+            return file_named(item["file"])
+        if isinstance(item, list):
+            return list(map(value, item))
+        return conditions.Unparsed(item) if isinstance(item, str) else item
+
+    if not isinstance(given, list) or not given:
+        return given
+    if isinstance(given[0], str):
+        return [*given[:2], *map(value, given[2:])]
+    return [as_conditions(each, file_named) for each in given]
+
+
+def _check_conditions(given: Any) -> Any:
+    conditions.parse(as_conditions(given, lambda _: []))
+    return given
+
+
+def _check_sizes(sizes: dict[str, float]) -> dict[str, float]:
+    check_sizes(sizes)
+    return sizes
+
+
+def _check_step(step: int) -> int:
+    if not step:
+        raise ValueError("cannot be 0. Leave it out to take every example.")
+    return step
+
+
+def _as_function(value: Any) -> Any:
+    return {"function": value} if isinstance(value, str) else value
 
 
 class Tokenize(Model):
@@ -22,6 +76,8 @@ class Tokenize(Model):
     """The key of the text, or several, which are joined."""
     train_on: Annotated[Names | None, Null] = None
     """The columns whose tokens are targets. It adds loss_mask."""
+    keep: Texts = []
+    """Columns to pass on, such as an id."""
 
     @pydantic.model_validator(mode="after")
     def _trains_on_columns(self) -> Self:
@@ -46,6 +102,8 @@ class Packing(Model):
     column: Text = "tokens"
     mask: Annotated[Text | None, Null] = None
     """The column that flags targets; loss_mask, if there is one."""
+    keep: Texts = []
+    """Columns to pass on, as a list with a value for each segment."""
 
     @pydantic.model_validator(mode="after")
     def _is_possible(self) -> Self:
@@ -53,7 +111,86 @@ class Packing(Model):
         return self
 
 
+class Select(Model):
+    """A slice of the examples."""
+
+    start: Annotated[Whole | None, Null] = None
+    stop: Annotated[Whole | None, Null] = None
+    step: Annotated[Annotated[Whole, AfterValidator(_check_step)] | None, Null] = None
+
+
+class Function(Model):
+    """A pure function of one example."""
+
+    function: FunctionName
+    version: Annotated[str | int | None, Null] = None
+    """What derives from the function is cached only if it has one."""
+
+
+class Split(Model):
+    """One side of a split."""
+
+    sizes: Annotated[dict[Text, float], AfterValidator(_check_sizes)]
+    """Each side's share. They add up to 1."""
+    by: Annotated[Text | None, Null] = None
+    """A column whose equal values stay together, and on one side whatever files are added."""
+    seed: Count = 0
+    take: Annotated[Text | None, Null] = None
+    """The side to read; by default, the one named as the loader is."""
+
+    @pydantic.model_validator(mode="after")
+    def _takes_a_side(self) -> Self:
+        if self.take is not None and self.take not in self.sizes:
+            raise ValueError(f"take is {self.take!r}, no side. {suggest(self.take, self.sizes)}")
+        return self
+
+
+class Windows(Model):
+    """Consecutive examples, stacked."""
+
+    size: Positive
+    by: Annotated[Text | None, Null] = None
+    """A column whose changes no window crosses."""
+    stride: Positive = 1
+
+
+class Step(Model):
+    """One step, named after its function."""
+
+    select: Select | None = None
+    filter: Annotated[
+        Annotated[Annotated[list[Any] | None, AfterValidator(_check_conditions)], Tag("<list>")]
+        | Annotated[Function, Tag("<function>")],
+        Discriminator(lambda value: "<function>" if isinstance(value, dict) else "<list>"),
+    ] = None
+    """Conditions, each as [column, operator, value]; or a function."""
+    map: Annotated[Function | None, BeforeValidator(_as_function)] = None
+    split: Split | None = None
+    windows: Windows | None = None
+    tokenize: Tokenize | None = None
+    pack: Packing | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _is_one(self) -> Self:
+        if len(self.model_fields_set) != 1 or self.settings is None:
+            raise ValueError(
+                "a step is one name and its settings, such as `- select: {stop: 1000}`. Start each "
+                "step with a dash, and indent its settings further."
+            )
+        return self
+
+    @property
+    def name(self) -> str:
+        return next(iter(self.model_fields_set))
+
+    @property
+    def settings(self) -> Any:
+        return getattr(self, self.name)
+
+
 class WithSteps(Model):
+    then: list[Step] = []
+    """Steps, in order. A mix's follow those of each of its parts."""
     tokenize: Annotated[Tokenize | None, Null] = None
     """In a mix, it applies to each part that has none of its own; null there opts out."""
     pack: Annotated[Packing | None, Null] = None

@@ -59,6 +59,12 @@ def _check_variables(path: str) -> str:
     return path
 
 
+def _check_function(name: str) -> str:
+    if not re.fullmatch(r"(?!\d)\w+(\.\w+)*:\w+(\.\w+)*", name) or ".py:" in name:
+        raise ValueError(f"found {name!r:.80}. Name a function as package.module:function.")
+    return name
+
+
 def _check_dtype(name: str) -> str:
     return token_dtype(name).str
 
@@ -134,6 +140,7 @@ Lengths = Annotated[
     BeforeValidator(_listed),
     WithJsonSchema(_COUNTS),
 ]
+FunctionName = Annotated[str, AfterValidator(_check_function)]
 Dtype = Annotated[str, AfterValidator(_check_dtype)]
 Whole = Annotated[int, BeforeValidator(_whole)]
 Token = Annotated[int | str | None, BeforeValidator(_token)]

@@ -8,12 +8,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hostglobal.cache.blocks import BlockCache
+from hostglobal.cache.blocks import BlockCache, BlockSet
+from hostglobal.digest import digest_of
+from hostglobal.errors import SourceError, suggest
+from hostglobal.examples.columns import Column, columns_in, paths_in, value_in
 from hostglobal.examples.containers import Columns, Deferred, one_by_one
 from hostglobal.examples.tokens import StoredTokens
 from hostglobal.storage.files import File
 
 _READ_AT_ONCE = 256
+
+Lookup = Callable[[np.ndarray], list[Any]]  # from indices, to a tuple of some columns for each
 
 
 class Shard(NamedTuple):
@@ -47,6 +52,32 @@ class Identity:
     selection_digest: Callable[[], str | None] = _unknown  # of which examples a wrapper picks
     tokenizer: Any = None  # which made its tokens, if that is known
     documents_digest: str | None = None  # of what it packs, however that is packed
+    is_anonymous: bool = False  # it draws on a source that has no metadata digest
+
+    def derived(self, how: Any) -> "Identity":
+        """That of a view, which `how` tells from others. It is JSON-able."""
+        return dataclasses.replace(
+            self,
+            metadata_digest=digest_of([self.metadata_digest, how]),
+            documents_digest=self.documents_digest and digest_of([self.documents_digest, how]),
+            is_anonymous=self.is_anonymous or self.metadata_digest is None,
+        )
+
+    @staticmethod
+    def of_all(how: str, parts: Sequence[tuple[int, "Identity"]]) -> "Identity":
+        """That of a view of several sources, each of which has a length."""
+        every = [each for _, each in parts]
+
+        def together(digests: list[str | None]) -> str | None:
+            return digest_of(digests) if any(digests) else None
+
+        return Identity(
+            digest_of([how, [[length, each.metadata_digest] for length, each in parts]]),
+            lambda: together([each.content_digest() for each in every]),
+            lambda: together([each.selection_digest() for each in every]),
+            next((each.tokenizer for each in every if each.tokenizer is not None), None),
+            is_anonymous=any(each.is_anonymous or each.metadata_digest is None for each in every),
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,11 +90,16 @@ class Layout:
     endless: bool = False  # then its length is only a bound, and it has no epochs
     is_in_memory: bool = False  # so that examples are cheaper to send to workers than the source is
     remote_bytes: int = 0  # of its files, if each fetch waits for a store; any thread may fetch
-    blocks: BlockCache | None = None  # if it can only be read a block at a time
+    blocks: BlockCache | BlockSet | None = None  # if it can only be read a block at a time
     block_rows: np.ndarray | None = None  # the examples in each unit of a shuffle by blocks
     block_spread: int = 1  # how many of `blocks` one of those units draws on
     refuses_blocks: str = ""  # the reason, if a shuffle by blocks would be a poor one
     token_count: int | None = None  # if its examples are tokens; padding does not count
+    options: Any = None  # JSON of how it was opened, where its shards' keys do not show that
+    # What `split` must know, so that no data lands on two sides.
+    splits: frozenset[tuple[str, int]] = frozenset()  # each `by` and seed that it is a side of
+    shares_data: str = ""  # what its examples are, if one record may be in several
+    has_repeats: bool = False
 
     @functools.cached_property
     def starts(self) -> np.ndarray:
@@ -76,6 +112,14 @@ class Layout:
         assert self.block_rows is not None
         starts: np.ndarray = np.cumsum(self.block_rows) - self.block_rows
         return starts
+
+    def block_cuts(self, shard: int) -> list[int] | None:
+        """The numbers of the examples with which a shard's blocks start."""
+        if self.block_rows is None:
+            return None
+        start, stop = self.starts[shard : shard + 2]
+        first, last = self.block_starts.searchsorted([start, stop])
+        return list((self.block_starts[first:last] - start).tolist())
 
     def locate(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The number of each example's shard, and its own number within that."""
@@ -106,7 +150,7 @@ class Reader(abc.ABC):
 
     def expect(self, indices: np.ndarray, epochs: np.ndarray) -> None:
         """Says what a later step will fetch. It never waits."""
-        if self.layout.blocks is not None:
+        if isinstance(self.layout.blocks, BlockCache):
             self.layout.blocks.expect(indices)
 
     def origins(self, indices: np.ndarray) -> list[list[dict[str, Any]]]:
@@ -118,7 +162,7 @@ class Reader(abc.ABC):
         ]
 
     def indices_of(self, file: str | None, record: int) -> np.ndarray:
-        """The examples that are made from a record: the inverse of `origins`."""
+        """The inverse of `origins`: the examples that have a record in them."""
         found = [
             start + record - shard.first_record
             for shard, start in zip(self.layout.shards, self.layout.starts.tolist())
@@ -126,11 +170,46 @@ class Reader(abc.ABC):
         ]
         return np.array(found, np.int64)
 
+    # For what is made from a reader. Each works by `fetch`, unless the reader has a faster way.
+
     def stream(self, shard: int, columns: Sequence[str]) -> Iterator[Any]:
-        """A shard's examples in order, in little memory. They may have only those `columns`."""
+        """A shard's examples in order, in little memory. They need only have `columns`, if any."""
         start, stop = self.layout.starts[shard : shard + 2].tolist()
         for first in range(start, stop, _READ_AT_ONCE):
             yield from examples_at(self, np.arange(first, min(first + _READ_AT_ONCE, stop)))
+
+    def read_columns(self, shard: int, names: Sequence[str]) -> dict[str, Column]:
+        """All of a shard's values for some columns. The shard is not empty."""
+        return columns_in(self.stream(shard, ()), names)
+
+    def lookup(self, names: Sequence[str]) -> Lookup:
+        """A way to read some columns of any examples. Making it may fill the cache."""
+        return functools.partial(_look_up, self, names)
+
+
+def record_name(reader: Reader, shard: int, number: int) -> str:
+    """What errors call an example: its original file and record."""
+    first = reader.origins(np.array([reader.layout.starts[shard] + number]))[0][0]
+    if first["file"] is None:
+        return f"example {first['record']}"
+    return f"record {first['record']} of {first['file']}"
+
+
+def kept_values(
+    reader: Reader, names: Sequence[str], example: Any, place: tuple[int, int]
+) -> tuple[Any, ...]:
+    try:
+        return tuple(value_in(example, name) for name in names)
+    except KeyError as error:
+        raise SourceError(
+            f"keep names {error}, but {record_name(reader, *place)} has no such column. "
+            + suggest(error.args[0], paths_in(example))
+        ) from None
+
+
+def _look_up(reader: Reader, names: Sequence[str], indices: np.ndarray) -> list[Any]:
+    found = zip(examples_at(reader, indices), reader.layout.places(indices))
+    return [kept_values(reader, names, example, place) for example, place in found]
 
 
 def examples_at(reader: Reader, indices: np.ndarray) -> list[Any]:

@@ -24,13 +24,13 @@ class TokenBuffer(NamedTuple):
 
 
 class StoredTokens(Protocol):
-    """Documents that lie end to end in each shard, as `"tokens"` and perhaps a `"loss_mask"`."""
+    """Documents that each lie in one piece, as `"tokens"` and perhaps a `"loss_mask"`."""
 
     @property
     def has_loss_mask(self) -> bool: ...
 
-    def lengths(self, shard: int) -> np.ndarray:
-        """Of each document."""
+    def documents(self, shard: int) -> tuple[np.ndarray, np.ndarray]:
+        """Where each document starts among the shard's tokens, and its length."""
 
     def read(self, ranges: TokenRanges, column: str = "tokens") -> TokenBuffer:
         """There is at least one range, and none is empty."""

@@ -16,10 +16,12 @@ from hostglobal.cache.builder import build, keys_of
 from hostglobal.cache.entries import Contents, Job, Kind, Recipe, Summary
 from hostglobal.digest import digest_of
 from hostglobal.errors import SourceError
+from hostglobal.examples.columns import Column, top_key
 from hostglobal.examples.containers import Columns, one_by_one
 from hostglobal.examples.reader import Identity, Layout, Reader, shards_of
 from hostglobal.formats.arrow import columns_of, joined
 from hostglobal.formats.block_sizes import decoded_sizes
+from hostglobal.formats.arrow_columns import columns_in_batches
 from hostglobal.storage.files import File
 
 
@@ -73,7 +75,14 @@ class BlockReader(Reader):
         self._blocks = blocks = BlockCache(files[0].name, rows, sizes, load)
         counts = [sum(rows for _, rows, _ in each["groups"]) for each in summaries]
         shards = shards_of(files, counts)
-        self.layout = Layout(shards, files, format.columns, blocks=blocks, block_rows=blocks.rows)
+        self.layout = Layout(
+            shards,
+            files,
+            format.columns,
+            blocks=blocks,
+            block_rows=blocks.rows,
+            options=[format.name, format.options],
+        )
 
     @property
     def identity(self) -> Identity:
@@ -87,6 +96,17 @@ class BlockReader(Reader):
     def stream(self, shard: int, columns: Sequence[str]) -> Iterator[Any]:
         for batch in self.format.stream(shard, columns):
             yield from one_by_one(columns_of(batch))
+
+    def read_columns(self, shard: int, names: Sequence[str]) -> dict[str, Column]:
+        keys = [top_key(name, self.format.columns) for name in names]
+        if None in keys:
+            count, others = self.layout.shards[shard].examples, list(self.format.columns)
+            absent = Column(np.zeros(count), np.ones(count, bool), others)
+            rest = [name for name, key in zip(names, keys) if key is not None]
+            return dict.fromkeys(names, absent) | (self.read_columns(shard, rest) if rest else {})
+        return columns_in_batches(
+            self.format.stream(shard, [*dict.fromkeys(filter(None, keys))]), names
+        )
 
 
 def _scan(format: BlockFormat, number: int, _: Job) -> Contents:

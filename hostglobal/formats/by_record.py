@@ -92,7 +92,7 @@ class RecordReader(Reader):
         if format.companions:
             shards = [x._replace(key=[x.key, y.stamp]) for x, y in zip(shards, format.companions)]
         is_remote = entries.is_remote or any(file.is_remote for file in files)
-        blocks = _whole_files(format, entries)
+        self._blocks = blocks = _whole_files(format, entries)
         self.layout = Layout(
             shards,
             files,
@@ -101,6 +101,7 @@ class RecordReader(Reader):
             blocks=blocks,
             block_rows=None if blocks is None else blocks.rows,
             token_count=format.token_count,
+            options=[format.name, format.options, format.columns],
         )
 
     @property
@@ -114,8 +115,8 @@ class RecordReader(Reader):
         return Deferred(self.format.decode_all, self.records(indices))
 
     def records(self, indices: np.ndarray) -> list[Record]:
-        if self.layout.blocks is not None:
-            return self.layout.blocks.items(indices)
+        if self._blocks is not None:
+            return self._blocks.items(indices)
         places, files = self.layout.places(indices), self.format.files
         spans = _spans_at(self._entries, places)
         found = read_ranges([(files[f], s.start, s.size) for (f, _), s in zip(places, spans)])

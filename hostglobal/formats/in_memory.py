@@ -1,6 +1,7 @@
 """A reader of arrays of equal length, in memory or in files."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from hostglobal.arrays.dtypes import convert
 from hostglobal.digest import digest_of, digest_of_arrays
 from hostglobal.errors import SourceError
 from hostglobal.examples.collate import stack_column
+from hostglobal.examples.columns import Column, column_of, value_in
 from hostglobal.examples.containers import Columns
 from hostglobal.examples.copying import own
 from hostglobal.examples.digests import digest_of_examples, sampled_indices
@@ -19,7 +21,7 @@ from hostglobal.plan import trees
 _DIGESTED_VALUES = 256
 
 
-class Column:
+class Array:
     """An array that is only ever read by copying from it."""
 
     def __init__(self, array: np.ndarray) -> None:
@@ -37,7 +39,7 @@ class ArrayReader(Reader):
         tree = _with_plain_dicts(arrays)
         leaves, self._treedef = trees.flatten(tree)
         paths = trees.leaf_paths(tree, "")
-        self._columns = [_column(leaf) for leaf in leaves]
+        self._columns = [_array(leaf) for leaf in leaves]
         if not leaves:
             raise SourceError(f"{origin} has no arrays.")
         length = self._columns[0].shape[0] if self._columns[0].shape else 0
@@ -62,6 +64,22 @@ class ArrayReader(Reader):
         leaves = [column.take(indices) for column in self._columns]
         return Columns(self._treedef.unflatten(leaves), len(indices))
 
+    def read_columns(self, shard: int, names: Sequence[str]) -> dict[str, Column]:
+        """Reads only the arrays that are named, if each has one value for an example."""
+        tree, found = self._treedef.unflatten(self._columns), {}
+        for name in names:
+            with contextlib.suppress(KeyError, SourceError):
+                if isinstance(array := value_in(tree, name), Array) and len(array.shape) == 1:
+                    values = array.take(np.arange(len(self)))
+                    is_plain = values.dtype.kind in "biuf"
+                    found[name] = (
+                        Column(values, np.zeros(len(self), bool))
+                        if is_plain
+                        else column_of(list(values))
+                    )
+        rest = [name for name in names if name not in found]
+        return found | (super().read_columns(shard, rest) if rest else {})
+
     def _content_digest(self) -> str:
         rows = sampled_indices(len(self))
         return digest_of_examples(column.take(rows) for column in self._columns)
@@ -74,13 +92,13 @@ def _with_plain_dicts(node: Any) -> Any:
     return stack_column(node) if type(node) is list and node else node
 
 
-def _column(leaf: Any) -> Column:
+def _array(leaf: Any) -> Array:
     if np.ma.is_masked(leaf):
         raise SourceError("an array has masked values, which JAX cannot mask. Pass its .filled().")
-    return leaf if isinstance(leaf, Column) else Column(convert(leaf))
+    return leaf if isinstance(leaf, Array) else Array(convert(leaf))
 
 
-def _metadata(column: Column) -> list[Any]:
+def _metadata(column: Array) -> list[Any]:
     if column.dtype.kind in "OSUT":
         return []
     rows = column.take(np.array([0, column.shape[0] // 2, column.shape[0] - 1]))

@@ -73,9 +73,10 @@ class MegatronFormat(RecordFormat):
         self._codes = np.array([_CODES[dtype] for dtype in self._dtypes.values()])
         self.token_count = sum(x["bytes"] // np.dtype(x["dtype"]).itemsize for x in summaries)
 
-    def lengths(self, shard: int) -> np.ndarray:
+    def documents(self, shard: int) -> tuple[np.ndarray, np.ndarray]:
         dtype, edges = self._edges(shard)
-        return np.diff(edges) // np.dtype(dtype).itemsize
+        edges //= np.dtype(dtype).itemsize
+        return edges[:-1], np.diff(edges)
 
     def read(self, ranges: TokenRanges, column: str = "tokens") -> TokenBuffer:
         parts, starts = list[np.ndarray](), np.empty_like(ranges.starts)

@@ -11,7 +11,7 @@ import numpy as np
 
 from hostglobal.errors import SourceError
 from hostglobal.examples.reader import Layout, Reader, Shard
-from hostglobal.formats.in_memory import ArrayReader, Column, gather
+from hostglobal.formats.in_memory import Array, ArrayReader, gather
 from hostglobal.formats.recognise import recognise
 from hostglobal.storage.files import File, PathLike
 from hostglobal.storage.listing import below, is_folder, one, shown
@@ -51,7 +51,7 @@ def arrays(path: PathLike) -> Reader:
     return reader
 
 
-class Npy(Column):
+class Npy(Array):
     """The array in a `.npy` file."""
 
     def __init__(self, file: File) -> None:

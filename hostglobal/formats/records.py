@@ -98,7 +98,9 @@ class ArrayRecordReader(Reader):
         self._opened = [ArrayRecordFile(file) for file in files]
         recipe = Recipe(Kind("array_record"), keys_of(files, raw), self._scan)
         self._summaries = build(recipe).summaries
-        self.layout = Layout(shards_of(files, [each["count"] for each in self._summaries]), files)
+        self.layout = Layout(
+            shards_of(files, [each["count"] for each in self._summaries]), files, options=raw
+        )
 
     @property
     def identity(self) -> Identity:

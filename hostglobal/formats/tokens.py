@@ -101,10 +101,11 @@ class TokenReader(Reader):
         openings = [[each["length"], each["opening"]] for each in summaries]
         bos = [marks["bos_id"]] if "bos_id" in marks else []
         self._digest = digest_of([seq_len, marks.get("eod_id"), openings, *bos])
+        self._files_digest = digest_of(openings)
 
     @property
     def identity(self) -> Identity:
-        return Identity(self._digest, self._content_digest)
+        return Identity(self._digest, self._content_digest, documents_digest=self._files_digest)
 
     def _check_fits(self, file: File, summary: Mapping[str, Any], vocab_size: int | None) -> None:
         dtype = np.dtype(summary["dtype"])

@@ -134,7 +134,7 @@ class Loader(Stream[LoaderFeed]):
         It involves no other host, and its time grows with the epochs and not with `steps`.
 
         Args:
-          file: As `describe` names it, which is None for a source without files.
+          file: Its path or its URL, or None for a source without files.
           record: The number of the record in that file, from 0.
           steps: How many steps to search, from the start of the stream.
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hostglobal import settings
-from hostglobal.cache.blocks import KEPT_SHARE
+from hostglobal.cache.blocks import KEPT_SHARE, BlockSet
 from hostglobal.errors import ConfigError, SourceError, size_of
 from hostglobal.examples.reader import Layout, Reader
 from hostglobal.loading.labels import Label, Labelled
@@ -84,9 +84,10 @@ def check_memory(parts: Sequence[Part], stages: Stages, shuffle: Shuffle, share:
 
     What memory is left is shared among the parts, to read ahead with.
     """
-    caches = {id(x): x for part in parts if (x := part.reader.layout.blocks) is not None}.values()
-    if not caches:
+    used = [x for part in parts if (x := part.reader.layout.blocks) is not None]
+    if not used:
         return
+    caches = (in_all := BlockSet.of(used)).parts
     # One block more than it has lanes, as each in turn goes on to its next.
     at_once = math.ceil(shuffle.lanes * share) + 1 if isinstance(shuffle, Blocks) else 2
 
@@ -96,6 +97,7 @@ def check_memory(parts: Sequence[Part], stages: Stages, shuffle: Shuffle, share:
 
     needs = np.array([need(part.reader.layout) for part in parts])
     needed = max(int(needs[active].sum()) for active in stages.active)
+    needed = min(needed, int(in_all.sizes.sum()))  # views of one source share its blocks
     kept = int(settings.memory() * KEPT_SHARE)
     if needed > kept:
         other = "write smaller blocks"

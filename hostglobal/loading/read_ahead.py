@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 
 from hostglobal.cache.blocks import BlockCache
-from hostglobal.examples.containers import Columns, Deferred
+from hostglobal.examples.combining import Gatherer
+from hostglobal.examples.containers import Columns, Deferred, Unstacked
+from hostglobal.examples.copying import own
 from hostglobal.examples.reader import Identity, Reader
 from hostglobal.formats.by_record import RECORD_OVERHEAD
 from hostglobal.plan import trees
@@ -68,28 +70,35 @@ class RequestsByBlock(Wrapper):
         each = -(-inner.layout.remote_bytes // len(inner)) + RECORD_OVERHEAD
         load = functools.partial(_load, inner, np.append(0, np.cumsum(rows)))
         self._blocks = BlockCache(name, rows.tolist(), (rows * each).tolist(), load)
+        self._gather = Gatherer()
         self.layout = dataclasses.replace(inner.layout, blocks=self._blocks, block_spread=1)
 
     def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Columns | Deferred:
-        items: list[Any] = [None] * len(indices)
-        columns: list[np.ndarray] = []
-        for block, places, rows in self._blocks.pick(indices):
-            if isinstance(block, Deferred):
-                for place, row in zip(places.tolist(), rows.tolist()):
-                    items[place] = block.items[row]
-                continue
-            leaves, treedef = trees.flatten(block.tree)
-            columns = columns or [np.empty((len(indices), *x.shape[1:]), x.dtype) for x in leaves]
-            for column, leaf in zip(columns, leaves):
-                column[places] = leaf[rows]
-        if columns:
-            return Columns(treedef.unflatten(columns), len(indices))
-        return Deferred(block.make, items)
+        pieces = [(places, _rows_of(x, rows)) for x, places, rows in self._blocks.pick(indices)]
+        return self._gather(pieces, len(indices))
+
+
+def _rows_of(block: Columns | Deferred, rows: np.ndarray) -> Columns | Deferred:
+    """Copies, since the block may be read again."""
+    if isinstance(block, Deferred):
+        return Deferred(block.make, [block.items[row] for row in rows.tolist()])
+    leaves, treedef = trees.flatten(block.tree)
+    taken = [
+        x[rows] if isinstance(x, np.ndarray) else Unstacked(own(x[i]) for i in rows) for x in leaves
+    ]
+    return Columns(treedef.unflatten(taken), len(rows))
 
 
 def _load(reader: Reader, starts: np.ndarray, block: int) -> tuple[Columns | Deferred, int]:
     indices = np.arange(starts[block], starts[block + 1])
     fetched = reader.fetch(indices, np.zeros_like(indices))
-    if isinstance(fetched, Columns):
-        return fetched, sum(leaf.nbytes for leaf in trees.flatten(fetched.tree)[0])
-    return fetched, sum(len(record.data) + RECORD_OVERHEAD for record in fetched.items)
+    return fetched, _size(fetched.tree if isinstance(fetched, Columns) else fetched.items)
+
+
+def _size(value: Any) -> int:
+    if isinstance(value, np.ndarray):
+        return value.nbytes
+    if isinstance(value, bytes | str):
+        return len(value) + RECORD_OVERHEAD // 2
+    parts = value.values() if isinstance(value, dict) else value
+    return sum(map(_size, parts)) if isinstance(value, dict | list | tuple) else 0

@@ -17,6 +17,7 @@ from hostglobal.order.blocks import Blocks
 from hostglobal.order.mix import Stages
 from hostglobal.order.positions import Located
 from hostglobal.order.schedule import LAST_START, Steps
+from hostglobal.storage.listing import shown
 
 logger = logging.getLogger("hostglobal")
 
@@ -143,14 +144,16 @@ class StreamSpec:
 
     def find(self, file: Any, record: int, steps: int) -> list[dict[str, int]]:
         """The step and row of each example that is made from a record, in the first `steps`."""
-        file = os.fspath(file) if isinstance(file, os.PathLike) else file
+        file = shown(file) if isinstance(file, str | os.PathLike) else file
         record = arguments.whole_number("record", record, least=0)
         indices = [part.reader.indices_of(file, record) for part in self.parts]
         if not any(map(len, indices)):
-            known = dict.fromkeys(x.file for part in self.parts for x in part.reader.layout.shards)
+            layouts = [part.reader.layout for part in self.parts]
+            known = dict.fromkeys(shard.file for each in layouts for shard in each.shards)
+            known |= dict.fromkeys(file.name for each in layouts for file in each.files)
             if file not in known:
                 raise ConfigError(
-                    f"this loader reads no file {file!r}. Name it as describe does, which is None "
+                    f"this loader reads no file {file!r}. Give its path or its URL, or None "
                     f"for a source without files. {suggest(file, known)}"
                 )
         found = [x for part, own in enumerate(indices) for x in self.find_indices(part, own, steps)]

@@ -50,7 +50,11 @@ class StreamIdentity:
         if self._mixing.get("unit") == "tokens":
             for part, described in zip(parts, self._described):
                 described["tokens"] = part.reader.layout.token_count
-        unknown = (x for x in self._described if x["outline"] is None and x["sample"] is None)
+        unknown = (
+            x
+            for part, x in zip(parts, self._described)
+            if x["sample"] is None and (x["outline"] is None or part.reader.identity.is_anonymous)
+        )
         self._unknown = [name_part(x["name"]) for x in unknown] if compares_contents else []
 
     def warn_if_unknown(self, what: str) -> None:

@@ -27,7 +27,7 @@ _READING = ("__len__", "__getitem__", "read_batch")
 
 
 def as_reader(given: Any, label: str, *, repeats: bool) -> Reader:
-    """`label` names it in errors. `repeats` is whether it will be read for more than an epoch."""
+    """`label` names it in errors. Unless it `repeats`, every epoch of it is like the first."""
     if all(getattr(type(given), name, None) is getattr(Source, name) for name in _READING):
         return reader_of(given)
     _check_is_one_source(given, label)
@@ -110,7 +110,9 @@ def _check_is_one_source(given: Any, label: str) -> None:
                 f"in dataset[{next(iter(given))!r}]."
             )
         if isinstance(item, Source) or is_a(item, "grain", "MapDataset"):
-            raise SourceError(f"{label} is a collection of sources. Combine them with hg.Mix.")
+            raise SourceError(
+                f"{label} is a collection of sources. Join them by hg.Mix or hg.sources.concat."
+            )
 
 
 class _Indexable(Reader):
@@ -191,8 +193,9 @@ def _as_text(fingerprint: Any, label: str) -> str | None:
 
 def filtered(found: str) -> SourceError:
     return SourceError(
-        f"{found}, as a filter does. A loader needs an example at every index: filter and "
-        "batch in Grain, and wrap that in hg.GlobalIterator."
+        f"{found}, as a filter does. A loader needs an example at every index: use "
+        "hg.sources.of(source).filter(...), or filter and batch in Grain, and wrap that in "
+        "hg.GlobalIterator."
     )
 
 
@@ -235,6 +238,7 @@ class _Grain(_Indexable):
 
     def __init__(self, given: Any, label: str, repeats: bool) -> None:
         super().__init__(given, label, stored=given)
+        self._repeats = repeats
         # Batching or slicing an infinite dataset leaves it a length that is merely huge.
         infinite = (len(step) == sys.maxsize for step in _steps(given))
         endless = len(given) > 1 << 40 and any(infinite)
@@ -250,7 +254,8 @@ class _Grain(_Indexable):
             )
 
     def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Deferred:
-        return Deferred(self._read, (epochs * len(self) + indices).tolist())
+        shift = epochs * len(self) if self._repeats else 0
+        return Deferred(self._read, (shift + indices).tolist())
 
 
 def _steps(dataset: Any) -> Iterator[Any]:

@@ -23,6 +23,7 @@ def tokenized(
     bos: str | int | None = None,
     column: str | Sequence[str] = "text",
     train_on: str | Sequence[str] | None = None,
+    keep: Sequence[str] = (),
 ) -> Source:
     """A source of `{"tokens": int32[n]}`, one for each example of `source`.
 
@@ -33,7 +34,9 @@ def tokenized(
       column: The key of the text. Of several, each is tokenized alone, and they are joined.
       train_on: The columns whose tokens, with the closing `eos`, are targets. It adds
         `"loss_mask"`, with a flag for each token.
+      keep: Columns of `source` to pass on, such as an id. No token and no state depends on them.
     """
+    kept = _kept(keep, ("tokens", "loss_mask"))
     columns = [column] if isinstance(column, str) else column
     if not isinstance(columns, Sequence) or not columns or {*map(type, columns)} != {str}:
         raise ConfigError(f"column must be a name or a list of names, but is {column!r}.")
@@ -45,7 +48,7 @@ def tokenized(
             )
     texts, loaded = as_finite_reader(source, "the source of text"), load_tokenizer(tokenizer)
     ends = loaded.id_of("bos", bos), loaded.id_of("eos", eos)
-    return Source(TokenizedReader(TextEncoder(texts, loaded, list(columns), targets, *ends)))
+    return Source(TokenizedReader(TextEncoder(texts, loaded, list(columns), targets, *ends), kept))
 
 
 class Pack(Source):
@@ -61,6 +64,8 @@ class Pack(Source):
       max_segments: For `"fit"`: the most documents in a row.
       mask: The column with a 1 for each token that is a target, and a 0 for the others;
         `"loss_mask"` if there is one. In a column named `"labels"`, all but -100 are targets.
+      keep: Columns of the documents to pass on. In a row, each is a list with one value for each
+        segment. No state depends on them.
 
     Attributes:
       summary: The counts of `documents` and `rows`, the share of places that are filled (`fill`),
@@ -78,10 +83,19 @@ class Pack(Source):
         pad_id: int = 0,
         column: str = "tokens",
         mask: str | None = None,
+        keep: Sequence[str] = (),
     ) -> None:
         packing = check_packing(seq_len, method, too_long, max_segments, pad_id)
         if not isinstance(column, str) or not isinstance(mask, str | None):
             raise ConfigError(f"column and mask are names of columns, not {column!r} and {mask!r}.")
+        kept = _kept(keep, ("inputs", "targets", "segment_ids", "positions", "loss_mask"))
         reader = as_finite_reader(documents, "the source of documents")
-        super().__init__(rows := PackedReader(Documents(reader, column, mask), packing))
+        super().__init__(rows := PackedReader(Documents(reader, column, mask), packing, kept))
         self.summary = rows.summary
+
+
+def _kept(keep: Any, taken: Sequence[str]) -> list[str]:
+    names = (arguments.names("keep", keep) or []) if keep is not None and len(keep) else []
+    for name in set(names) & set(taken):
+        raise ConfigError(f"keep names {name!r}, which the result has already. Leave it out.")
+    return names

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,18 @@ from hostglobal.examples.collate import collate
 from hostglobal.examples.digests import Fingerprint
 from hostglobal.examples.reader import Reader, examples_at
 from hostglobal.sources import wrappers
+from hostglobal.views.filter import filtered
+from hostglobal.views.map import Mapped
+from hostglobal.views.select import selected, sliced
+from hostglobal.views.split import groups, split
+from hostglobal.views.windows import Windows
 
 
 class Source:
-    """Examples by index, for `hg.Loader`. What it gives is yours, to keep or to write to."""
+    """Examples by index, for `hg.Loader`. What it gives is yours, to keep or to write to.
+
+    A *view*, such as a slice or the result of `filter`, is a source too. It copies no data.
+    """
 
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
@@ -22,14 +31,19 @@ class Source:
     def __len__(self) -> int:
         return len(self._reader)
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int | slice) -> Any:
+        """An example; or for a slice, a view."""
+        if isinstance(index, slice):
+            return self._view(sliced(self._finite(), index))
         index = operator.index(index)
         wanted = self._checked([index + len(self._reader) if index < 0 else index])
+        wrappers.note_read(wanted)
         return examples_at(self._reader, wanted)[0]
 
     def read_batch(self, indices: ArrayLike) -> Any:
         """The examples at these indices, stacked."""
         wanted = self._checked(indices)
+        wrappers.note_read(wanted)
         examples = self._reader.fetch(wanted, np.zeros_like(wanted)).part(0, len(wanted))
         return collate([(np.arange(len(wanted)), examples)], "host", lambda row: wanted[row]).batch
 
@@ -39,24 +53,132 @@ class Source:
         identity = self._reader.identity
         return Fingerprint(identity.metadata_digest or "", identity.content_digest() or "")
 
-    def _checked(self, indices: ArrayLike) -> np.ndarray:
-        wanted, length = np.asarray(indices), len(self._reader)
+    def select(self, indices: ArrayLike) -> "Source":
+        """A view of the examples at these indices, which may repeat.
+
+        Args:
+          indices: Integers from 0. If they ever descend, the view has no blocks.
+
+        Raises:
+          IndexError: One is outside the source.
+
+        Example:
+          >>> each_four_times = source.select(np.repeat(np.arange(len(source)), 4))
+        """
+        reader = self._finite()
+        return self._view(selected(reader, self._checked(indices, len(reader)).copy()))
+
+    def filter(self, conditions: Any, version: str | int | None = None) -> "Source":
+        """A view of the examples that meet some conditions, or that a function accepts.
+
+        Args:
+          conditions: A list of `(column, operator, value)`, which must all hold; a list of such
+            lists, of which one must; or a pure function from an example to a bool. The operators
+            are `==`, `!=`, `<`, `<=`, `>`, `>=`, `in` and `not in`. `!=` and `not in` keep nulls,
+            and `== None` finds them.
+          version: For a function, whose result is cached only if it has one. Change it when the
+            function's answers change for a reason that its code and its values do not show.
+
+        Raises:
+          ConfigError: A value cannot be compared with its column.
+          SourceError: No example has some column, or none is kept.
+
+        Example:
+          >>> source.filter([("score", ">=", 3), ("meta.lang", "in", ["en", "de"])])
+        """
+        return self._view(filtered(self._finite(), conditions, version))
+
+    def map(self, function: Callable[[Any], Any], version: str | int | None = None) -> "Source":
+        """A view of what a function makes of each example, which it does whenever one is read.
+
+        Args:
+          function: A pure function from an example to an example. Random changes belong in the
+            loader's `transform`.
+          version: What is made from this view, such as tokens, is cached only if it has one.
+
+        Example:
+          >>> source.map(lambda x: {"text": x["title"] + "\\n" + x["body"]}, version=1)
+        """
+        return self._view(Mapped(self._finite(), function, version))
+
+    def split(
+        self, sizes: Mapping[str, float], by: str | None = None, seed: int = 0
+    ) -> dict[str, "Source"]:
+        """Views that have each example once between them, each in the source's order.
+
+        Args:
+          sizes: Each side's share. They add up to 1.
+          by: A column. Examples with equal values there stay together, and on the same side
+            whatever files are added. Without it the sizes are exact, but any change to the source
+            moves examples between sides.
+          seed: Another gives another split.
+
+        Raises:
+          ConfigError: The source is packed rows or windows, or a side of just such a split.
+          SourceError: A value of `by` is null, or a side is empty.
+
+        Example:
+          >>> train, held_out = source.split({"train": 0.99, "eval": 0.01}, by="id").values()
+        """
+        return {k: self._view(x) for k, x in split(self._finite(), sizes, by, seed).items()}
+
+    def groups(self, by: str) -> dict[str, "Source"]:
+        """A view for each value of a column, by that value's text.
+
+        Args:
+          by: A column that has at most 32,768 values, and no null.
+
+        Example:
+          >>> balanced = hg.Mix(source.groups("label"))
+        """
+        return {name: self._view(each) for name, each in groups(self._finite(), by).items()}
+
+    def windows(self, size: int, by: str | None = None, stride: int = 1) -> "Source":
+        """A view whose examples are `size` consecutive ones, with each column stacked.
+
+        No window crosses files, or a gap that a view left.
+
+        Args:
+          size: The examples in a window.
+          by: A column, such as an episode's id. No window crosses a change in it.
+          stride: How far apart windows start.
+
+        Raises:
+          SourceError: No run of examples is long enough.
+
+        Example:
+          >>> steps.windows(16, by="episode", stride=4)
+        """
+        return self._view(Windows(self._finite(), size, by, stride))
+
+    def _finite(self) -> Reader:
+        """A subclass may give other examples than its reader."""
+        from hostglobal.sources.adapters import as_finite_reader
+
+        return as_finite_reader(self, "the source of a view")
+
+    def _view(self, reader: Reader) -> "Source":
+        return Source(reader)
+
+    def _checked(self, indices: ArrayLike, length: int | None = None) -> np.ndarray:
+        wanted, length = np.asarray(indices), length or len(self._reader)
         if wanted.ndim != 1 or (wanted.size and wanted.dtype.kind not in "iu"):
             raise TypeError(f"indices must be a sequence of integers, not {indices!r}.")
         for index in (wanted.min(), wanted.max()) if wanted.size else ():
             if not 0 <= index < length:
                 raise IndexError(f"index {index} is outside a source of {length} examples.")
-        wrappers.note_read(wanted)
         return wanted.astype(np.int64, copy=False)
 
 
 class ImageSource(Source):
-    """Images in a folder for each class."""
+    """Images in a folder for each class. It and its views have `classes`: each label's name."""
 
-    @property
-    def classes(self) -> list[str]:
-        """The name of each label."""
-        return self._reader.classes  # type: ignore[attr-defined,no-any-return]
+    def __init__(self, reader: Reader, classes: list[str] | None = None) -> None:
+        super().__init__(reader)
+        self.classes: list[str] = classes or reader.classes  # type: ignore[attr-defined]
+
+    def _view(self, reader: Reader) -> Source:
+        return ImageSource(reader, self.classes)
 
 
 def reader_of(source: Source) -> Reader:

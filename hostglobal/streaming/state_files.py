@@ -38,7 +38,7 @@ class Snapshot(NamedTuple):
 
 
 def to_text(state: Mapping[str, Any]) -> str:
-    return json.dumps({"version": FILE_VERSION, "state": _tagged(state, "state")})
+    return json.dumps({"version": FILE_VERSION, "state": tagged(state, "state")})
 
 
 def read(folder: Any, name: str) -> Any:
@@ -53,37 +53,37 @@ def read(folder: Any, name: str) -> Any:
             "own, copy the file from the host that has it."
         )
     try:
-        saved = json.loads(path.read_text(), object_hook=_untagged)
+        saved = json.loads(path.read_text(), object_hook=untagged)
     except (ValueError, TypeError) as error:
         raise StateError(f"{path} is damaged ({error}). Restore an earlier step.") from None
     check_state(saved, ("state",), FILE_VERSION, "checkpoint")
     return saved["state"]
 
 
-def _tagged(value: Any, path: str) -> Any:
+def tagged(value: Any, path: str) -> Any:
     if value is None or type(value) in (bool, int, float, str):
         return value
     if type(value) in (list, tuple):
-        items = [_tagged(item, f"{path}[{i}]") for i, item in enumerate(value)]
+        items = [tagged(item, f"{path}[{i}]") for i, item in enumerate(value)]
         return items if type(value) is list else {"$": ["tuple", items]}
     if isinstance(value, Mapping):
-        pairs = [(_tagged(k, path), _tagged(v, f"{path}[{k!r}]")) for k, v in value.items()]
+        pairs = [(tagged(k, path), tagged(v, f"{path}[{k!r}]")) for k, v in value.items()]
         is_plain = all(type(key) is str and key != "$" for key in value)
         return dict(pairs) if is_plain else {"$": ["dict", pairs]}
     if isinstance(value, bytes):
         return {"$": ["bytes", base64.b64encode(value).decode()]}
     if is_a(value, "torch", "Tensor"):
-        return {"$": ["tensor", _tagged(value.numpy(), path)]}
+        return {"$": ["tensor", tagged(value.numpy(), path)]}
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcSU":
         kind = "array" if isinstance(value, np.ndarray) else "number"
-        return {"$": [kind, value.dtype.str, value.shape, _tagged(value.tobytes(), path)]}
+        return {"$": [kind, value.dtype.str, value.shape, tagged(value.tobytes(), path)]}
     raise StateError(
         f"{path} is a {type(value).__name__}, which a checkpoint cannot hold. Make the iterator's "
         "state of plain data, bytes and arrays."
     )
 
 
-def _untagged(node: dict[str, Any]) -> Any:
+def untagged(node: dict[str, Any]) -> Any:
     match node.get("$"):
         case None:
             return node

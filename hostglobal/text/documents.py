@@ -10,7 +10,7 @@ import numpy as np
 
 from hostglobal.arrays.dtypes import convert
 from hostglobal.errors import SourceError, suggest
-from hostglobal.examples.reader import Reader, examples_at
+from hostglobal.examples.reader import Reader, examples_at, record_name
 from hostglobal.examples.tokens import TokenBuffer, TokenRanges
 
 _USUAL_MASK = "loss_mask"
@@ -21,6 +21,7 @@ _LOOKED_AT = 64  # documents, for columns that look like masks
 class Measured(NamedTuple):
     """A shard's documents."""
 
+    offsets: np.ndarray  # of their first tokens
     lengths: np.ndarray
     has_loss_mask: bool | None  # None if it has no documents
     checksum: int  # a CRC-32 of all that was read
@@ -48,11 +49,11 @@ class Documents:
         self.stored = stored if has_mask else None
 
     def name(self, shard: int, number: int) -> str:
-        return self.reader.layout.shards[shard].record_name(number)
+        return record_name(self.reader, shard, number)
 
     def measure(self, shard: int) -> Measured:
         if self.stored is not None:
-            return Measured(self.stored.lengths(shard), self.stored.has_loss_mask, 0)
+            return Measured(*self.stored.documents(shard), self.stored.has_loss_mask, 0)
         lengths, has_mask, checksum = array.array("q"), None, 0
         for number, example in enumerate(self.reader.stream(shard, self.columns)):
             tokens, mask = self._parts(example, shard, number)
@@ -62,7 +63,7 @@ class Documents:
             lengths.append(len(tokens))
             checksum = zlib.crc32(tokens.astype("<i4").data, checksum)
             checksum = checksum if mask is None else zlib.crc32(mask.data, checksum)
-        return Measured(np.asarray(lengths), has_mask, checksum)
+        return Measured(np.cumsum(lengths) - lengths, np.asarray(lengths), has_mask, checksum)
 
     def only_one_has_a_mask(self, shard: int, number: int, other: int) -> SourceError:
         return SourceError(

@@ -1,7 +1,8 @@
 """The reader of `Pack`: documents as rows of one length."""
 
+import functools
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,13 +10,14 @@ import numpy as np
 from hostglobal.cache.builder import build
 from hostglobal.digest import digest_of
 from hostglobal.errors import SourceError, printable
-from hostglobal.examples.containers import Columns
+from hostglobal.examples.containers import Columns, Unstacked
 from hostglobal.examples.digests import sampled_indices
 from hostglobal.examples.reader import Identity, Layout, Reader, Shard
-from hostglobal.text import plan_tables
+from hostglobal.text import plan_tables, plans
 from hostglobal.text.documents import Documents, Segments
 from hostglobal.text.planner import Packing, Planner
 from hostglobal.text.rows import make_rows
+from hostglobal.views.selected import first_at_least
 
 logger = logging.getLogger("hostglobal")
 
@@ -25,9 +27,12 @@ _TOLERATED_REREADING = 1.25
 
 
 class PackedReader(Reader):
-    def __init__(self, documents: Documents, packing: Packing) -> None:
+    def __init__(self, documents: Documents, packing: Packing, keep: Sequence[str]) -> None:
         self._documents, self._packing, inner = documents, packing, documents.reader.layout
-        self._entries = build(Planner(documents, packing).recipe())
+        self._keep, self._kept = keep, documents.reader.lookup(keep) if keep else None
+        if self._kept is not None:
+            self._kept(np.array([0]))  # a misspelt name shows at once
+        self._entries = build(recipe := Planner(documents, packing).recipe())
         summaries = self._entries.summaries
         with_masks = {each["has_flags"]: number for number, each in enumerate(summaries)}
         if True in with_masks and False in with_masks:
@@ -44,13 +49,19 @@ class PackedReader(Reader):
         is_remote = inner.remote_bytes or self._entries.is_remote
         block_rows = np.array([rows for each in summaries for rows in each["blocks"]])
         self.layout = Layout(
-            [Shard(each["rows"], shard.file) for shard, each in zip(inner.shards, summaries)],
+            [
+                Shard(each["rows"], shard.file, key and [key, packing.pad_id])
+                for shard, each, key in zip(inner.shards, summaries, recipe.keys)
+            ],
             inner.files,
             remote_bytes=places * _BYTES_A_PAIR if is_remote else 0,
             blocks=inner.blocks,
             block_rows=None if inner.block_rows is None else block_rows,
             block_spread=max(each["spread"] for each in summaries),
             token_count=pairs,
+            options=[inner.options, keep],
+            refuses_blocks=inner.refuses_blocks if inner.blocks is not None else "",
+            shares_data="packed rows",
         )
         for warning in (*self._mask_warnings(), *self._rereading_warnings()):
             logger.warning("%s", printable(warning))
@@ -59,12 +70,12 @@ class PackedReader(Reader):
     def identity(self) -> Identity:
         summaries, inner = self._entries.summaries, self._documents.reader.identity
         checks = [each["check"] for each in summaries]
-        plans = [[each["rows"], each["digest"]] for each in summaries]
+        made = [[each["rows"], each["digest"]] for each in summaries]
         return Identity(
-            digest_of([*self._packing, self._has_loss_mask, plans, inner.metadata_digest]),
+            digest_of([*self._packing, self._has_loss_mask, made, inner.metadata_digest]),
             lambda: digest_of(checks) if any(checks) else inner.content_digest() or "",
             tokenizer=inner.tokenizer,
-            documents_digest=digest_of([inner.metadata_digest, checks, [x for _, x in plans]]),
+            documents_digest=digest_of([inner.metadata_digest, checks, [x for _, x in made]]),
         )
 
     def _segments(self, indices: np.ndarray) -> tuple[np.ndarray, Segments]:
@@ -82,7 +93,13 @@ class PackedReader(Reader):
         counts, segments = self._segments(indices)
         tokens, mask = self._documents.read(segments, self._has_loss_mask)
         seq_len, pad_id = self._packing.seq_len, self._packing.pad_id
-        rows = make_rows(counts, segments.tokens - 1, tokens, mask, seq_len, pad_id)
+        rows: dict[str, Any] = make_rows(counts, segments.tokens - 1, tokens, mask, seq_len, pad_id)
+        if self._kept is not None:
+            stops = np.cumsum(counts).tolist()
+            for name, values in zip(
+                self._keep, zip(*self._kept(self._documents.indices_of(segments)))
+            ):
+                rows[name] = Unstacked(list(values[a:b]) for a, b in zip([0, *stops], stops))
         return Columns(rows, len(indices))
 
     def origins(self, indices: np.ndarray) -> list[list[dict[str, Any]]]:
@@ -91,6 +108,29 @@ class PackedReader(Reader):
         found = self._documents.reader.origins(self._documents.indices_of(segments))
         records = iter(each[0] | {"span": span} for each, span in zip(found, spans))
         return [[next(records) for _ in range(count)] for count in counts.tolist()]
+
+    def indices_of(self, file: str | None, record: int) -> np.ndarray:
+        """Rows are in the order of their first documents, so only a few can have a document."""
+        wanted = self._documents.reader.indices_of(file, record)
+        numbers = self._documents.reader.layout.locate(wanted)[1]
+        is_fit = self._packing.method == "fit"
+
+        def documents_in(end: int, rows: np.ndarray) -> np.ndarray:
+            counts, segments = self._segments(rows)
+            places = np.cumsum(counts) - (1 if end == -1 else counts)
+            return np.asarray(self._documents.indices_of(segments)[places])
+
+        earliest = wanted - numbers % plans.WINDOW if is_fit else wanted
+        firsts = first_at_least(
+            functools.partial(documents_in, 0 if is_fit else -1), len(self), earliest
+        )
+        stops = first_at_least(functools.partial(documents_in, 0), len(self), wanted + 1)
+        rows = np.unique(np.concatenate([wanted[:0], *map(np.arange, firsts, stops)]))
+        if not len(rows):
+            return rows
+        counts, segments = self._segments(rows)
+        is_wanted = np.isin(self._documents.indices_of(segments), wanted)
+        return np.unique(np.repeat(rows, counts)[is_wanted])
 
     def _mask_warnings(self) -> Iterator[str]:
         truncated, split = self.summary["truncated"], self.summary["split"]

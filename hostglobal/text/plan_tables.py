@@ -17,11 +17,11 @@ _SEGMENT = np.dtype([("offset", "<i8"), *((name, "<u4") for name in _FIELDS)])
 _VERIFIED_AT_ONCE = 1 << 14
 
 
-def as_table(plan: Plan, lengths: np.ndarray) -> tuple[int, bytes]:
+def as_table(plan: Plan, offsets: np.ndarray, lengths: np.ndarray) -> tuple[int, bytes]:
     """The number of rows, and the table."""
     counts = np.bincount(plan.rows)
     segments = np.empty(len(plan.rows), _SEGMENT)
-    segments["offset"] = (np.cumsum(lengths) - lengths)[plan.documents]
+    segments["offset"] = offsets[plan.documents]
     segments["document"], segments["length"] = plan.documents, lengths[plan.documents]
     segments["start"], segments["pairs"] = plan.starts, plan.pairs
     segments["check"] = _checks(segments)

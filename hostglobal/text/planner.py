@@ -56,16 +56,12 @@ class Planner:
 
     def _cuts(self, shard: int) -> list[int]:
         """Where the documents' own blocks start within a shard."""
-        if self._layout.block_rows is None:
-            return [0]
-        bounds, starts = self._layout.starts[shard : shard + 2], self._layout.block_starts
-        first, last = starts.searchsorted(bounds)
-        cuts: list[int] = (starts[first:last] - bounds[0]).tolist()
-        return cuts
+        cuts = self._layout.block_cuts(shard)
+        return [0] if cuts is None else cuts
 
     def _plan(self, shard: int, _: Job) -> Contents:
         seq_len, method, too_long, max_segments, _pad_id = self._packing
-        lengths, has_loss_mask, checksum = self._documents.measure(shard)
+        offsets, lengths, has_loss_mask, checksum = self._documents.measure(shard)
         is_long = plans.pairs_of(lengths) > seq_len
         if method == "concat":
             plan = plans.concat(lengths, seq_len)
@@ -77,7 +73,7 @@ class Planner:
             )
         else:
             plan = plans.fit(lengths, seq_len, too_long, max_segments)
-        rows, table = plan_tables.as_table(plan, lengths)
+        rows, table = plan_tables.as_table(plan, offsets, lengths)
         summary = {
             "documents": len(lengths),
             "rows": rows,

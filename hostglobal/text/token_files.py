@@ -8,9 +8,7 @@ An entry of version 1 has no `.crc`, and its key does not say which library toke
 *adopted*: verified whole, given a `.crc`, and named as `sidecars` by an entry of version 2.
 """
 
-import functools
 import logging
-from collections.abc import Iterator
 from typing import BinaryIO
 
 import numpy as np
@@ -41,22 +39,22 @@ class TokenFiles:
         self._entries = build(maker.recipe())
         self.summaries, self.is_remote = self._entries.summaries, self._entries.is_remote
         self.counts = np.array([summary["tokens"] for summary in self.summaries])
+        self._sizes = [maker.sizes(*each) for each in enumerate(self.summaries)]
         # What derives from adopted tokens keeps its key. Other tokens may differ by library.
         self.keys = [
             key if key is None or "sidecars" in summary else [key, summary["checks"]]
             for key, summary in zip(maker.first_keys, self.summaries)
         ]
 
-    def lengths(self, shard: int) -> np.ndarray:
-        sizes = self._maker.sizes(shard, self.summaries[shard])
-        wanted = np.array([shard]), np.array([0]), np.array([sizes[".idx"]])
-        data, _ = self._read(".idx", *wanted)
-        name = f"{self._entries.names[shard]}.idx"
-        return np.diff(megatron.parse_index(name, data, sizes[".bin"])[1]) // self.dtype.itemsize
+    def documents(self, shard: int) -> tuple[np.ndarray, np.ndarray]:
+        sizes, name = self._sizes[shard], f"{self._entries.names[shard]}.idx"
+        data, _ = self._read(".idx", np.array([shard]), np.array([0]), np.array([sizes[".idx"]]))
+        edges = megatron.parse_index(name, data, sizes[".bin"])[1] // self.dtype.itemsize
+        return edges[:-1], np.diff(edges)
 
     def ranges_of(self, shards: np.ndarray, numbers: np.ndarray) -> TokenRanges:
         """Where the documents with those numbers lie."""
-        documents = self._maker.documents[shards]
+        documents = self._maker.counts[shards]
         places = megatron.offset_place(documents, numbers)
         data, at = self._read(".idx", shards, places, np.full_like(places, 16))
         offsets = np.frombuffer(data, np.uint8)[at[:, None] + np.arange(16)].view("<i8")
@@ -73,12 +71,8 @@ class TokenFiles:
     def _read(
         self, suffix: str, shards: np.ndarray, starts: np.ndarray, sizes: np.ndarray
     ) -> tuple[bytes, np.ndarray]:
-        def read(rows: np.ndarray) -> tuple[bytes, np.ndarray]:
-            distinct, which = np.unique(shards[rows], return_inverse=True)
-            files = [self._maker.checked(self._entries, n, suffix) for n in distinct.tolist()]
-            return checksums.read_checked(files, which, starts[rows], sizes[rows])
-
-        return self._entries.read_or_rebuild(read, shards)
+        wanted, unchecked = (suffix, shards, starts, sizes), self._maker.unchecked
+        return checksums.read_sidecars(self._entries, self._sizes.__getitem__, *wanted, unchecked)
 
 
 class _Maker:
@@ -86,13 +80,12 @@ class _Maker:
 
     def __init__(self, encoder: TextEncoder) -> None:
         self._encoder, shards = encoder, encoder.texts.layout.shards
-        self.documents = np.array([shard.examples for shard in shards])
+        self.counts = np.array([shard.examples for shard in shards])
         self.first_keys = [shard.key and [[1, *encoder.key], shard.key] for shard in shards]
         self._first_names = list(map(_FIRST_KIND.name_of, self.first_keys))
         self._adopts = None not in self.first_keys
-        self._unchecked: set[int] = set()
+        self.unchecked: set[int] = set()
         self._unkept_bytes = 0
-        self._places: dict[tuple[int, str], tuple[int, int, int]] = {}
 
     def recipe(self) -> Recipe:
         """A source's tokens all come from libraries that give the same."""
@@ -105,34 +98,23 @@ class _Maker:
             )
             library = None if self._adopts else library
         keys = [key and [key, library] for key in self.first_keys]
-        sizes = self.documents.tolist()
+        sizes = self.counts.tolist()
         return Recipe(_KIND, keys, self._tokenize, self._verify, self._recover, sizes)
 
     def sizes(self, shard: int, summary: Summary) -> dict[str, int]:
         """Of each sidecar that has checksums, in their order."""
-        count, tokens = int(self.documents[shard]), summary["tokens"]
+        count, tokens = int(self.counts[shard]), summary["tokens"]
         width = np.dtype(self._encoder.tokenizer.dtype).itemsize
         sizes = {".idx": megatron.offset_place(count, 2 * count + 1), ".bin": tokens * width}
         return sizes | ({".mask": tokens} if self._encoder.has_loss_mask else {})
 
-    def checked(self, entries: Entries, shard: int, suffix: str) -> checksums.CheckedFile:
-        if (place := self._places.get((shard, suffix))) is None:
-            sizes = self.sizes(shard, entries.summaries[shard])
-            tables = list(map(checksums.table_size, sizes.values()))
-            place = sizes[suffix], sum(tables[: list(sizes).index(suffix)]), sum(tables)
-            self._places[shard, suffix] = place
-        size, table_start, tables_size = place
-        table = None if shard in self._unchecked else entries.sidecar(shard, ".crc", tables_size)
-        return checksums.CheckedFile(entries.sidecar(shard, suffix, size), table, table_start)
-
     def _verify(self, entries: Entries, shard: int) -> None:
-        for suffix in self.sizes(shard, entries.summaries[shard]):
-            checksums.verify(self.checked(entries, shard, suffix))
+        checksums.verify_sidecars(entries, shard, self.sizes(shard, entries.summaries[shard]))
 
     def _tokenize(self, shard: int, job: Job) -> Contents:
         files = {suffix: job.sidecar(suffix) for suffix in self.sizes(shard, {"tokens": 0})}
         dtype, checks = self._encoder.tokenizer.dtype, [0, 0, 0]
-        index = megatron.IndexWriter(files[".idx"], dtype, int(self.documents[shard]))
+        index = megatron.IndexWriter(files[".idx"], dtype, int(self.counts[shard]))
         for encoded in self._encoder.encode(shard):
             index.add(encoded.lengths)
             files[".bin"].write(encoded.tokens.data)
@@ -140,11 +122,10 @@ class _Maker:
                 files[".mask"].write(encoded.loss_mask.data)
             checks = [crc32(values.data, crc) for values, crc in zip(encoded, checks)]
             job.advance(len(encoded.lengths))
-        table = job.sidecar(".crc")
-        written = {x: checksums.write_table(table, _chunks(file)) for x, file in files.items()}
+        written = dict(zip(files, checksums.write_sidecar_tables(job, files)))
         if (written[".bin"], written.get(".mask", 0)) != (checks[0], checks[2]):
             raise SourceError(f"{files['.bin'].name} reads back otherwise. Check its disk.")
-        self._unchecked.discard(shard)
+        self.unchecked.discard(shard)
         return (job.previous or {}) | {"tokens": index.tokens, "checks": checks}, b""
 
     def _recover(self, shard: int, job: Job) -> Contents | None:
@@ -171,13 +152,13 @@ class _Maker:
         if self._unkept_bytes + size <= _VERIFIED_AT_EACH_START:
             self._unkept_bytes += size
             return False
-        if not self._unchecked:
+        if not self.unchecked:
             logger.warning(
                 "Tokens from an earlier release are read unchecked, since their range checksums "
                 "cannot be stored in %s. Run `hostglobal prepare` once where it can be written.",
                 printable(str(job.store.root)),
             )
-        self._unchecked.add(shard)
+        self.unchecked.add(shard)
         return True
 
     def _verify_whole(self, files: dict[str, File], summary: Summary, table: BinaryIO) -> None:
@@ -193,8 +174,3 @@ class _Maker:
                 found[place] = checksums.write_table(table, checksums.chunks_of(files[suffix]))
         if found != summary["checks"]:
             raise files[".bin"].changed("it, or its index or mask, fails its checksum")
-
-
-def _chunks(draft: BinaryIO) -> Iterator[bytes]:
-    draft.seek(0)
-    return iter(functools.partial(draft.read, 512 * checksums.PAGE), b"")

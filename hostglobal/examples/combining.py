@@ -1,0 +1,105 @@
+"""One reader's result from those of others, with any work that they defer still deferred."""
+
+import contextlib
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from hostglobal.examples.containers import Columns, Deferred, Examples, one_by_one
+from hostglobal.examples.copying import keep
+from hostglobal.grouping import rows_by_value
+from hostglobal.plan import trees
+
+_MOST_MAKES = 1024
+
+Make = Callable[[Any], Examples | Columns]
+
+
+def as_deferred(fetched: Columns | Deferred) -> Deferred:
+    """Examples that are ready become items that `make` copies, since it may be tried twice."""
+    return fetched if isinstance(fetched, Deferred) else Deferred(keep, one_by_one(fetched))
+
+
+@contextlib.contextmanager
+def renumbering(row_of: Callable[[int], int]) -> Iterator[None]:
+    """A `make` may give its error a `failed_row`, by which the loader names the example."""
+    try:
+        yield
+    except Exception as error:
+        if hasattr(error, "failed_row"):
+            error.failed_row = row_of(error.failed_row)
+        raise
+
+
+def is_same_make(one: Make, other: Make) -> bool:
+    return one is other or (type(one) is types.MethodType and one == other)
+
+
+class StableMake:
+    """Gives the same `make` for as long as those inside are the same, so workers get it once."""
+
+    def __init__(self, wrap: Callable[..., Make]) -> None:
+        self._wrap = wrap
+        self._last: tuple[Sequence[Make], Make] | None = None
+
+    def around(self, *inner: Make) -> Make:
+        last = self._last
+        if last is None or len(last[0]) != len(inner) or not all(map(is_same_make, last[0], inner)):
+            last = self._last = inner, self._wrap(*inner)
+        return last[1]
+
+
+class Gatherer:
+    """Puts together the pieces of a step, each of which has some of its places."""
+
+    def __init__(self) -> None:
+        self._makes: list[Make] = []  # all so far, so that the `make` of the whole soon stays
+        self._make = StableMake(_Dispatch)
+
+    def __call__(
+        self, pieces: Sequence[tuple[np.ndarray, Columns | Deferred]], count: int
+    ) -> Columns | Deferred:
+        if (columns := _as_columns(pieces, count)) is not None:
+            return columns
+        makes, items = self._makes[-_MOST_MAKES:], list[Any]([None] * count)
+        for places, (make, own) in ((places, as_deferred(each)) for places, each in pieces):
+            number = next((i for i, x in enumerate(makes) if is_same_make(x, make)), len(makes))
+            makes[number : number + 1] = [make]
+            for place, item in zip(places.tolist(), own):
+                items[place] = number, item
+        self._makes = makes
+        return Deferred(self._make.around(*makes), items)
+
+
+class _Dispatch:
+    def __init__(self, *makes: Make) -> None:
+        self._makes = makes
+
+    def __call__(self, items: Sequence[tuple[int, Any]]) -> Examples | Columns:
+        groups = rows_by_value(np.array([make for make, _ in items]))
+        examples = Examples([None] * len(items))
+        for make, rows in groups:
+            with renumbering(rows.tolist().__getitem__):
+                made = self._makes[make]([items[row][1] for row in rows.tolist()])
+            if len(groups) == 1:
+                return made
+            for row, example in zip(rows.tolist(), one_by_one(made)):
+                examples[row] = example
+        return examples
+
+
+def _as_columns(pieces: Sequence[tuple[np.ndarray, Any]], count: int) -> Columns | None:
+    if not all(isinstance(each, Columns) for _, each in pieces):
+        return None
+    flat = [trees.flatten(each.tree) for _, each in pieces]
+    if not all(type(leaf) is np.ndarray for leaves, _ in flat for leaf in leaves):
+        return None
+    if len({(tree, *((x.dtype, x.shape[1:]) for x in leaves)) for leaves, tree in flat}) != 1:
+        return None
+    columns = [np.empty((count, *leaf.shape[1:]), leaf.dtype) for leaf in flat[0][0]]
+    for (places, _), (leaves, _) in zip(pieces, flat):
+        for column, leaf in zip(columns, leaves):
+            column[places] = leaf
+    return Columns(flat[0][1].unflatten(columns), count)

@@ -1,0 +1,58 @@
+"""Sources made of other sources."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from hostglobal.errors import ConfigError
+from hostglobal.examples.reader import Reader
+from hostglobal.sources.adapters import as_finite_reader
+from hostglobal.sources.source import Source
+from hostglobal.views.concat import Concatenated
+from hostglobal.views.zip import Zipped
+
+
+def of(source: Any) -> Source:
+    """Any source as one of ours, which has `filter`, `split`, `map` and the other views.
+
+    Args:
+      source: Whatever `hg.Loader` takes, but a `Mix`. A Grain dataset gives its first epoch in
+        every epoch, since a view must know which example is at an index.
+
+    Example:
+      >>> hg.sources.of({"x": x, "label": labels}).filter([("label", "!=", 3)])
+    """
+    return source if isinstance(source, Source) else Source(as_finite_reader(source, "the source"))
+
+
+def concat(sources: Sequence[Any]) -> Source:
+    """A view of several sources, one after another.
+
+    Args:
+      sources: A list of sources, which may be of different formats.
+
+    Example:
+      >>> hg.sources.concat([old[1000:], new])
+    """
+    return Source(Concatenated(_readers("concat", sources)))
+
+
+def zip(sources: Sequence[Any]) -> Source:
+    """A view whose example i has the keys of example i of each source.
+
+    Args:
+      sources: A list of equally long sources of dicts. A key that several have must have the same
+        value in each, so a shared id checks that their rows line up.
+
+    Raises:
+      SourceError: Their lengths differ; or, when it is read, the values of a shared key.
+
+    Example:
+      >>> hg.sources.zip([texts, scores]).filter([("score", ">", 0.5)])
+    """
+    return Source(Zipped(_readers("zip", sources)))
+
+
+def _readers(name: str, sources: Any) -> list[Reader]:
+    if not isinstance(sources, list | tuple) or not sources:
+        raise ConfigError(f"{name} takes a list of sources, but was given {sources!r:.80}.")
+    return [as_finite_reader(x, f"source {i} of the {name}") for i, x in enumerate(sources)]

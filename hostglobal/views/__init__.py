@@ -1,0 +1,1 @@
+"""Views: readers that shape another reader's examples, and copy none."""

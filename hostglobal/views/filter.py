@@ -1,0 +1,109 @@
+"""`filter`: the examples that meet some conditions, or that a function accepts."""
+
+import functools
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from hostglobal.cache.entries import Summary
+from hostglobal.errors import ConfigError, SourceError, suggest
+from hostglobal.examples.columns import Column, NoColumnError
+from hostglobal.examples.reader import Reader, record_name
+from hostglobal.views import conditions, function_keys
+from hostglobal.views.conditions import Condition
+from hostglobal.views.partition import Partition
+
+
+def filtered(reader: Reader, rule: Any, version: Any) -> Reader:
+    if callable(rule):
+        key, assign = function_keys.key_of(rule, version), functools.partial(_call, reader, rule)
+        found = Partition(reader, [key and ["filter", key]] * len(reader.layout.shards), assign)
+        if not found.names:
+            name = function_keys.name_of(rule)
+            raise SourceError(f"{name} keeps none of {len(reader):,} examples. Loosen that filter.")
+        return found.view("kept")
+    if version is not None:
+        raise ConfigError("version is for a function. Conditions need none, so leave it out.")
+    alternatives = conditions.parse(rule)
+    key = ["filter", [[each.key for each in some] for some in alternatives]]
+    assign = functools.partial(_test, reader, alternatives)
+    found = Partition(reader, [key] * len(reader.layout.shards), assign)
+    check_columns(found.summaries)
+    if not found.names:
+        raise _emptied(len(reader), alternatives, found.summaries)
+    return found.view("kept")
+
+
+def matches(reader: Reader, given: Any) -> np.ndarray:
+    """The indices that meet some conditions, for a search that is not worth caching."""
+    alternatives, layout = conditions.parse(given), reader.layout
+    filled = [number for number, shard in enumerate(layout.shards) if shard.examples]
+    kept, facts = zip(*(_test(reader, alternatives, shard) for shard in filled))
+    check_columns(facts)
+    return np.concatenate([x["kept"] + layout.starts[n] for n, x in zip(filled, kept)])
+
+
+def absent_among(columns: Mapping[str, Column]) -> Summary:
+    """Facts for `check_columns`: a column may be absent from one file, but not from all."""
+    absent = {name: x.alternatives for name, x in columns.items() if x.alternatives is not None}
+    return {"absent": absent}
+
+
+def check_columns(summaries: Sequence[Summary]) -> None:
+    absent = [each["absent"] for each in summaries if "absent" in each]
+    for name in (name for name in absent[0] if all(name in each for each in absent)):
+        choices = dict.fromkeys(itertools.chain.from_iterable(each[name] for each in absent))
+        raise no_column(name, list(choices))
+
+
+def no_column(name: str, choices: Sequence[str]) -> NoColumnError:
+    return NoColumnError(
+        f"no example has the column {name!r}. {suggest(name, choices)} If the source was opened "
+        "with columns=, it must be among those."
+    )
+
+
+def _test(
+    reader: Reader, alternatives: list[list[Condition]], shard: int
+) -> tuple[dict[str, np.ndarray], Summary]:
+    names = list(dict.fromkeys(each.column for some in alternatives for each in some))
+    columns, name = reader.read_columns(shard, names), functools.partial(record_name, reader, shard)
+    kept, left = np.zeros(reader.layout.shards[shard].examples, bool), []
+    for some in alternatives:
+        is_met = np.ones_like(kept)
+        for condition in some:
+            is_met &= condition.test(columns[condition.column], name)
+            left.append(int(np.count_nonzero(is_met)))
+        kept |= is_met
+    return {"kept": np.flatnonzero(kept)}, absent_among(columns) | {"left": left}
+
+
+def _emptied(
+    count: int, alternatives: list[list[Condition]], summaries: Sequence[Summary]
+) -> SourceError:
+    totals = iter(np.sum([each["left"] for each in summaries if "left" in each], axis=0).tolist())
+    reasons = []
+    for some in alternatives:
+        left = [count, *itertools.islice(totals, len(some))]
+        last = left.index(0) - 1
+        before = " that the conditions before it leave" if last else ""
+        reasons.append(f"{some[last]} keeps none of the {left[last]:,} examples{before}")
+    return SourceError(f"the filter leaves nothing: {'; and '.join(reasons)}. Loosen it.")
+
+
+def _call(
+    reader: Reader, function: Callable[[Any], Any], shard: int
+) -> tuple[dict[str, np.ndarray], Summary]:
+    kept = np.zeros(reader.layout.shards[shard].examples, bool)
+    for number, example in enumerate(reader.stream(shard, ())):
+        try:
+            answer = function(example)
+            if answer is None or isinstance(answer, Mapping):
+                raise TypeError(f"a filter must return True or False, not {answer!r:.60}.")
+            kept[number] = bool(answer)
+        except Exception as error:
+            error.add_note(f"(while filtering {record_name(reader, shard, number)})")
+            raise
+    return {"kept": np.flatnonzero(kept)}, {}

@@ -1,0 +1,96 @@
+"""`map`: each example through a function, when it is read."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from hostglobal.digest import digest_of
+from hostglobal.examples.combining import Make, StableMake, as_deferred
+from hostglobal.examples.containers import Deferred, Examples, one_by_one
+from hostglobal.examples.copying import keep, own
+from hostglobal.examples.digests import digest_of_examples, sampled_indices
+from hostglobal.examples.reader import Identity, Reader, record_name
+from hostglobal.views import function_keys
+
+_SAMPLED = 8
+
+
+class Mapped(Reader):
+    def __init__(self, inner: Reader, function: Callable[[Any], Any], version: Any) -> None:
+        self._inner, self._function, layout = inner, function, inner.layout
+        key = function_keys.key_of(function, version)
+        shards = [
+            x._replace(key=x.key and key and [x.key, layout.options, key]) for x in layout.shards
+        ]
+        self.layout = dataclasses.replace(layout, shards=shards, columns=None, is_in_memory=False)
+        self._make = StableMake(functools.partial(_Apply, function))
+
+    @property
+    def identity(self) -> Identity:
+        inner = self._inner.identity.derived("map")
+        return dataclasses.replace(inner, content_digest=self._content_digest)
+
+    def _content_digest(self) -> str | None:
+        """Of what the function gives. Where examples come by the block, all are of the first."""
+        if (inner := self._inner.identity.content_digest()) is None:
+            return None
+        length = len(self) if self.layout.blocks is None else min(len(self), _SAMPLED)
+        indices = sampled_indices(min(length, 1024) if self.layout.endless else length, _SAMPLED)
+        fetched, found = as_deferred(self._inner.fetch(indices, 0 * indices)), []
+        for row in range(len(indices)):
+            try:
+                found.append(
+                    digest_of_examples(map(self._function, one_by_one(fetched.part(row, row + 1))))
+                )
+            except Exception:  # it is reported, or skipped, when its step is read
+                found.append("")
+        return digest_of([inner, found])
+
+    def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Deferred:
+        fetched = self._inner.fetch(indices, epochs)
+        if self._inner.layout.is_in_memory:  # so that workers get examples, and not all the source
+            fetched = Deferred(keep, one_by_one(fetched.part(0, len(indices))))
+        make, items = as_deferred(fetched)
+        return Deferred(self._make.around(make), items)
+
+    def expect(self, indices: np.ndarray, epochs: np.ndarray) -> None:
+        self._inner.expect(indices, epochs)
+
+    def origins(self, indices: np.ndarray) -> list[list[dict[str, Any]]]:
+        return self._inner.origins(indices)
+
+    def indices_of(self, file: str | None, record: int) -> np.ndarray:
+        return self._inner.indices_of(file, record)
+
+    def stream(self, shard: int, columns: Sequence[str]) -> Iterator[Any]:
+        for number, example in enumerate(self._inner.stream(shard, ())):
+            try:
+                yield own(_checked(self._function(example)))
+            except Exception as error:
+                error.add_note(f"(while mapping {record_name(self, shard, number)})")
+                raise
+
+
+class _Apply:
+    def __init__(self, function: Callable[[Any], Any], make: Make) -> None:
+        self._function, self._make = function, make
+
+    def __call__(self, items: Sequence[Any]) -> Examples:
+        return keep(self._each(one_by_one(self._make(items))))
+
+    def _each(self, examples: list[Any]) -> Iterator[Any]:
+        for row, example in enumerate(examples):
+            try:
+                yield _checked(self._function(example))
+            except Exception as error:
+                error.failed_row = row  # type: ignore[attr-defined]
+                raise
+
+
+def _checked(result: Any) -> Any:
+    if result is None:
+        raise TypeError("the function of a map returned None. Return the example; or use filter.")
+    return result

@@ -1,0 +1,155 @@
+"""Slices and `select`: the examples at some indices."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from hostglobal.cache.builder import build
+from hostglobal.cache.entries import Contents, Job, Kind, Recipe
+from hostglobal.digest import digest_of, digest_of_arrays
+from hostglobal.errors import SourceError
+from hostglobal.examples import columns
+from hostglobal.examples.columns import Column
+from hostglobal.examples.containers import Columns, Deferred
+from hostglobal.examples.reader import Identity, Lookup, Reader, Shard
+from hostglobal.examples.tokens import StoredTokens, TokenBuffer, TokenRanges
+from hostglobal.grouping import rows_by_value
+from hostglobal.views.partition import describe
+from hostglobal.views.selected import Kept, Selected, through
+
+_COUNTS = Kind("token_counts", 1, "counting tokens")
+
+
+def sliced(reader: Reader, bounds: slice) -> Reader:
+    """It takes no memory, whatever its length, unless it runs backwards."""
+    wanted, layout = range(len(reader))[bounds], reader.layout
+    if not wanted:
+        shown = ":".join("" if x is None else str(x) for x in (bounds.start, bounds.stop))
+        raise SourceError(f"the slice [{shown}] keeps none of {len(reader):,} examples. Widen it.")
+    if wanted.step < 0:
+        return selected(reader, np.arange(wanted.start, wanted.stop, wanted.step))
+
+    def count_below(indices: Any) -> np.ndarray:
+        return np.asarray(np.clip(-((wanted.start - indices) // wanted.step), 0, len(wanted)))
+
+    kept, own = [], count_below(layout.starts).tolist()
+    for number, (shard, start) in enumerate(zip(layout.shards, layout.starts.tolist())):
+        some, cuts = wanted[own[number] : own[number + 1]], layout.block_cuts(number)
+        digest = digest_of([some.start - start if some else 0, len(some), some.step])
+        ends = None if cuts is None else count_below(start + np.array([*cuts, shard.examples]))
+        blocks = None if ends is None else np.diff(ends).tolist()
+        kept.append(Kept(len(some), None if len(some) == shard.examples else digest, blocks, None))
+    return _with_tokens(reader, kept, functools.partial(_spaced, wanted.start, wanted.step))
+
+
+def selected(reader: Reader, indices: np.ndarray) -> Reader:
+    """The indices are in range, and become the view's own."""
+    if not len(indices):
+        raise SourceError("select was given no indices, and a view cannot be empty.")
+    if (np.diff(indices) < 0).any():
+        return _Reordered(reader, indices)
+    starts = reader.layout.starts
+    own = indices.searchsorted(starts).tolist()
+    kept = [
+        describe(reader, shard, indices[first:stop] - starts[shard], None)
+        for shard, (first, stop) in enumerate(zip(own, own[1:]))  # noqa: RUF007
+    ]
+    view = _with_tokens(reader, kept, indices.take)
+    if not np.diff(indices).all():
+        view.layout = dataclasses.replace(view.layout, has_repeats=True)
+    return view
+
+
+def _spaced(start: int, step: int, indices: np.ndarray) -> np.ndarray:
+    return np.asarray(start + step * indices)
+
+
+def _with_tokens(reader: Reader, kept: list[Kept], to_inner: Any) -> Selected:
+    """Counting tokens reads every document's length, so the counts are cached."""
+    view = Selected(reader, kept, to_inner)
+    if view.tokens is None:
+        return view
+    keys = [shard.key for shard in view.layout.shards]
+    found = build(Recipe(_COUNTS, keys, functools.partial(_count_tokens, view))).summaries
+    return Selected(reader, [x._replace(tokens=y["tokens"]) for x, y in zip(kept, found)], to_inner)
+
+
+def _count_tokens(view: Reader, shard: int, _: Job) -> Contents:
+    assert view.tokens is not None
+    is_empty = not view.layout.shards[shard].examples
+    return {"tokens": 0 if is_empty else int(view.tokens.documents(shard)[1].sum())}, b""
+
+
+class _Reordered(Reader):
+    """One shard, which draws on all the files in any order."""
+
+    def __init__(self, inner: Reader, indices: np.ndarray) -> None:
+        self._inner, self._indices = inner, indices
+        self._digest = digest_of_arrays([indices.astype("<i8")])
+        ascending = selected(inner, np.sort(indices)).layout
+        if inner.tokens is not None:
+            self.tokens = _ReorderedTokens(inner.tokens, *inner.layout.locate(indices))
+        keys = [shard.key for shard in inner.layout.shards]
+        blocks = ascending.blocks
+        self.layout = dataclasses.replace(
+            ascending,
+            shards=[Shard(len(indices), key=None if None in keys else [keys, self._digest])],
+            block_rows=None,
+            block_spread=1 if blocks is None else len(blocks.sizes),
+            refuses_blocks="it is a select whose indices do not ascend, and so has no blocks",
+        )
+
+    @property
+    def identity(self) -> Identity:
+        return self._inner.identity.derived(self._digest)
+
+    def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Columns | Deferred:
+        return self._inner.fetch(self._indices[indices], epochs)
+
+    def expect(self, indices: np.ndarray, epochs: np.ndarray) -> None:
+        self._inner.expect(self._indices[indices], epochs)
+
+    def origins(self, indices: np.ndarray) -> list[list[dict[str, Any]]]:
+        return self._inner.origins(self._indices[indices])
+
+    def indices_of(self, file: str | None, record: int) -> np.ndarray:
+        return np.flatnonzero(np.isin(self._indices, self._inner.indices_of(file, record)))
+
+    def read_columns(self, shard: int, names: Sequence[str]) -> dict[str, Column]:
+        order = np.argsort(self._indices, kind="stable")
+        view, back = selected(self._inner, self._indices[order]), np.argsort(order)
+        filled = [number for number, each in enumerate(view.layout.shards) if each.examples]
+        pieces = [view.read_columns(number, names) for number in filled]
+        found = {name: columns.joined([each[name] for each in pieces]) for name in names}
+        return {
+            k: Column(x.values[back], x.is_null[back], x.alternatives) for k, x in found.items()
+        }
+
+    def lookup(self, names: Sequence[str]) -> Lookup:
+        return functools.partial(through, self._indices.take, self._inner.lookup(names))
+
+
+class _ReorderedTokens:
+    """The documents as if they lay end to end in one shard."""
+
+    def __init__(self, inner: StoredTokens, shards: np.ndarray, numbers: np.ndarray) -> None:
+        self._inner, self._shards, self.has_loss_mask = inner, shards, inner.has_loss_mask
+        self._inner_starts, self._lengths = np.empty_like(numbers), np.empty_like(numbers)
+        for shard, rows in rows_by_value(shards):
+            starts, lengths = inner.documents(shard)
+            self._inner_starts[rows], self._lengths[rows] = (
+                starts[numbers[rows]],
+                lengths[numbers[rows]],
+            )
+        self._starts = np.cumsum(self._lengths) - self._lengths
+
+    def documents(self, shard: int) -> tuple[np.ndarray, np.ndarray]:
+        return self._starts, self._lengths
+
+    def read(self, ranges: TokenRanges, column: str = "tokens") -> TokenBuffer:
+        own = self._starts.searchsorted(ranges.starts, side="right") - 1
+        starts = self._inner_starts[own] + ranges.starts - self._starts[own]
+        return self._inner.read(TokenRanges(self._shards[own], starts, ranges.counts), column)

@@ -1,0 +1,143 @@
+"""`zip`: equally long readers side by side, with their keys merged."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from hostglobal.errors import SourceError
+from hostglobal.examples import columns
+from hostglobal.examples.columns import Column
+from hostglobal.examples.combining import Make, StableMake, as_deferred
+from hostglobal.examples.containers import Columns, Deferred, Examples, one_by_one
+from hostglobal.examples.copying import is_same
+from hostglobal.examples.reader import Identity, Layout, Reader
+from hostglobal.views.concat import common_layout
+
+
+class Zipped(Reader):
+    """Its shards are those of the first part."""
+
+    def __init__(self, parts: Sequence[Reader]) -> None:
+        if len({*map(len, parts)}) > 1:
+            raise SourceError(
+                f"zip needs sources of one length, but they have {list(map(len, parts))} examples. "
+                "Zip them before any filter or split."
+            )
+        self._parts, self._make, first = parts, StableMake(_Merge), parts[0].layout
+        shards = [
+            shard._replace(key=_key([x.layout for x in parts], start, start + shard.examples))
+            for shard, start in zip(first.shards, first.starts.tolist())
+        ]
+        blocked = [part.layout for part in parts if part.layout.block_rows is not None]
+        rows, spread = None, 1
+        if blocked:  # a block ends where those of all parts do, or where a shard does
+            common = functools.reduce(np.intersect1d, (each.block_starts for each in blocked))
+            edges = np.union1d(common, first.starts)
+            rows = np.diff(edges)
+            spread = sum(_most_blocks(each, edges) * each.block_spread for each in blocked)
+        self.layout = common_layout(
+            parts,
+            shards,
+            block_rows=rows,
+            block_spread=spread,
+            token_count=first.token_count,
+            has_repeats=any(part.layout.has_repeats for part in parts),
+        )
+
+    @property
+    def identity(self) -> Identity:
+        return Identity.of_all("zip", [(len(x), x.identity) for x in self._parts])
+
+    def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Columns | Deferred:
+        fetched = [part.fetch(indices, epochs) for part in self._parts]
+        trees = [x.tree for x in fetched if isinstance(x, Columns) and type(x.tree) is dict]
+        merged = {key: leaf for tree in trees for key, leaf in tree.items()}
+        if len(trees) == len(fetched) and len(merged) == sum(map(len, trees)):
+            return Columns(merged, len(indices))
+        makes, items = zip(*map(as_deferred, fetched))
+        return Deferred(self._make.around(*makes), list(zip(*items)))
+
+    def expect(self, indices: np.ndarray, epochs: np.ndarray) -> None:
+        for part in self._parts:
+            part.expect(indices, epochs)
+
+    def origins(self, indices: np.ndarray) -> list[list[dict[str, Any]]]:
+        found = zip(*(part.origins(indices) for part in self._parts))
+        return [[record for records in each for record in records] for each in found]
+
+    def indices_of(self, file: str | None, record: int) -> np.ndarray:
+        return np.unique(np.concatenate([part.indices_of(file, record) for part in self._parts]))
+
+    def read_columns(self, shard: int, names: Sequence[str]) -> dict[str, Column]:
+        """Each column is that of the first part which has it."""
+        start, stop = self.layout.starts[shard : shard + 2].tolist()
+        found: dict[str, Column] = {}
+        for part in self._parts:
+            if not (
+                wanted := [x for x in names if x not in found or found[x].alternatives is not None]
+            ):
+                break
+            own = _shards_between(part.layout, start, stop)
+            pieces, skip = [part.read_columns(n, wanted) for n in own], part.layout.starts[own[0]]
+            for name in wanted:
+                values, is_null, others = columns.joined([each[name] for each in pieces])
+                if others is not None and name in found:
+                    others = [*(found[name].alternatives or ()), *others]
+                some = slice(start - skip, stop - skip)
+                found[name] = Column(values[some], is_null[some], others)
+        return found
+
+
+def _shards_between(layout: Layout, start: int, stop: int) -> list[int]:
+    if start == stop:
+        return []
+    first, last = layout.locate(np.array([start, stop - 1]))[0].tolist()
+    return [number for number in range(first, last + 1) if layout.shards[number].examples]
+
+
+def _key(layouts: Sequence[Layout], start: int, stop: int) -> Any:
+    found = [
+        [each.shards[number].key, start - int(each.starts[number]), each.options]
+        for each in layouts
+        for number in _shards_between(each, start, stop)
+    ]
+    return None if any(key is None for key, _, _ in found) else ["zip", stop - start, found]
+
+
+def _most_blocks(layout: Layout, edges: np.ndarray) -> int:
+    """How many of a part's blocks lie between two of `edges`, at most."""
+    starts = layout.block_starts
+    return (
+        int((starts.searchsorted(edges[1:]) - starts.searchsorted(edges[:-1], "right")).max()) + 1
+    )
+
+
+class _Merge:
+    def __init__(self, *makes: Make) -> None:
+        self._makes = makes
+
+    def __call__(self, items: Sequence[tuple[Any, ...]]) -> Examples:
+        made = [one_by_one(make(list(own))) for make, own in zip(self._makes, zip(*items))]
+        return Examples(_merged(examples, row) for row, examples in enumerate(zip(*made)))
+
+
+def _merged(examples: Sequence[Any], row: int) -> dict[Any, Any]:
+    merged: dict[Any, Any] = {}
+    for number, example in enumerate(examples):
+        problem = None
+        if not isinstance(example, Mapping):
+            problem = f"its source {number} gives a {type(example).__name__}. Map that to a dict"
+        for key in () if problem else merged.keys() & example.keys():
+            if not is_same(merged[key], example[key]):
+                problem = (
+                    f"two of its sources give {key!r}, as {merged[key]!r:.40} and "
+                    f"{example[key]!r:.40}. Put their rows in one order, or leave one column out"
+                )
+        if problem:
+            error = SourceError(f"zip merges dicts, but {problem}.")
+            error.failed_row = row  # type: ignore[attr-defined]
+            raise error
+        merged |= example
+    return merged

@@ -1,0 +1,189 @@
+"""Random chains of views, against plain Python lists."""
+
+import collections
+import pickle
+import random
+
+import numpy as np
+import pytest
+
+import hostglobal as hg
+from tests.helpers import make_mesh, outcome, whole_of
+from tests.text.corpus import encoder, write_tokenizer
+from tests.views import data, model
+
+CONDITIONS = [
+    *(("score", name, value) for name in ("<", ">=", "!=") for value in (1, 2.5)),
+    *(("id", "not in", [0, 5, 6, 30.0, 2**70]), ("id", ">", 3.5), ("score", "!=", None)),
+    *(("meta.lang", "in", ["en", "fr"]), ("meta.lang", "!=", "de"), ("len(text)", "<=", 31)),
+    *(("len(tokens)", ">", 2), ("episode", "<", "e6"), ("score", "in", [None, 0, 1.5, 4])),
+]
+SIZES = {"b": 0.7, "a": 0.3}
+
+
+def is_even(example):
+    return example["id"] % 2 == 0
+
+
+def shifted(example):
+    example["id"] = example["id"] + 100
+    return example
+
+
+def step(rng, source, items, seed, steps):
+    """One more view, as ours and as the model has it. Ours is a function, since it may be empty."""
+    kind = rng.choice(steps)
+    if kind == "slice":
+        cut = slice(rng.choice([None, 2, -30]), rng.choice([None, 40, -3]), rng.choice([1, 2, -1]))
+        return lambda: source[cut], items[cut]
+    if kind == "select":
+        indices = rng.choices(range(len(items)), k=len(items))
+        indices = sorted(indices) if rng.random() < 0.7 else indices
+        return lambda: source.select(indices), [items[i] for i in indices]
+    if kind == "conditions":
+        rule = [rng.sample(CONDITIONS, rng.choice([1, 2])) for _ in range(rng.choice([1, 2]))]
+        kept = [x for x in items if any(all(model.holds(x[0], c) for c in some) for some in rule)]
+        return lambda: source.filter(rule if len(rule) > 1 else rule[0]), kept
+    if kind == "function":
+        kept = [item for item in items if is_even(item[0])]
+        return lambda: source.filter(is_even, rng.choice([None, 1])), kept
+    if kind == "map":
+        mapped = [(shifted(dict(example)), place) for example, place in items]
+        return lambda: source.map(shifted, rng.choice([None, 1])), mapped
+    if kind == "concat":
+        return lambda: hg.sources.concat([source, source[::3]]), items + items[::3]
+    if kind == "groups":
+        name = rng.choice(items)[0]["episode"]
+        return lambda: source.groups("episode")[name], [x for x in items if x[0]["episode"] == name]
+    sides = [model.side_of(example["id"], SIZES, seed) for example, _ in items]
+    kept = [item for item, side in zip(items, sides) if side == "b"]
+    return lambda: source.split(SIZES, by="id", seed=seed)["b"], kept if "a" in sides else []
+
+
+STEPS = ["slice", "select", "conditions", "conditions", "split", "concat"]
+
+
+def chain(rng, source, items, steps=(*STEPS, "function", "map", "groups")):
+    for seed in range(rng.randrange(1, 5)):
+        make, expected = step(rng, source, items, seed, steps)
+        if expected:
+            source, items = make(), expected
+        else:
+            assert isinstance(outcome(make), hg.SourceError)
+    return source, items
+
+
+def first_id(example, rng):
+    return np.int32(np.ravel(example["id"])[0])
+
+
+def load(source, **options):
+    defaults = {"mesh": make_mesh(data=1), "batch_size": 5, "prefetch": 0}
+    return hg.Loader(source, remainder="pad", with_valid=True, **defaults | options)
+
+
+@pytest.mark.parametrize("form", data.FORMATS)
+def test_a_chain_gives_what_a_list_does_and_knows_each_record(tmp_path, form):
+    opened = data.write(tmp_path, form)
+    for seed in range(25):
+        source, items = chain(rng := random.Random(seed), *opened)
+        ids = [example["id"] for example, _ in items]
+        assert data.ids(source) == ids == source.read_batch(range(len(ids)))["id"].tolist()
+        assert [x["tokens"][0] for x in pickle.loads(pickle.dumps(source))] == [
+            example["tokens"][0] for example, _ in items
+        ]
+        assert chain(random.Random(seed), *opened)[0].fingerprint == source.fingerprint
+        loader = outcome(lambda: load(source, shuffle=hg.Blocks(2, 3), transform=first_id))  # noqa: B023
+        if isinstance(loader, hg.ConfigError):
+            assert "do not ascend" in str(loader)
+            loader = load(source, shuffle=True, transform=first_id)
+        rows = [
+            (step, *each)
+            for step in range(len(loader))
+            for each in enumerate(loader.describe(step))
+        ]
+        found = [i for batch, valid in loader for i in whole_of(batch)[whole_of(valid)].tolist()]
+        assert sorted(row["index"] for _, _, row in rows) == list(range(len(ids)))
+        assert found == [ids[row["index"]] for _, _, row in rows]
+        places = [(row["records"][0]["file"], row["records"][0]["record"]) for _, _, row in rows]
+        assert places == [items[row["index"]][1] for _, _, row in rows]
+        wanted = rng.choice(opened[1])[1]
+        expected = [{"step": s, "row": r} for (s, r, _), at in zip(rows, places) if at == wanted]
+        assert loader.find(*wanted) == expected
+
+
+@pytest.mark.parametrize("form", ["parquet", "jsonl", "list"])
+def test_windows_of_a_chain_never_cross_a_file_a_gap_or_an_episode(tmp_path, form):
+    opened = data.write(tmp_path, form)
+    for seed in range(20):
+        steps = ["conditions", "map", "slice"]
+        source, items = chain(rng := random.Random(seed), *opened, steps=steps)
+        options = rng.choice([1, 2, 3]), rng.choice([None, "episode"]), rng.choice([1, 2])
+        if not (expected := model.windows(items, *options)):
+            with pytest.raises(hg.SourceError, match="there is no window"):
+                source.windows(*options)
+            continue
+        view = source.windows(*options)
+        assert [x["id"].tolist() for x in view] == [[x["id"] for x, _ in each] for each in expected]
+        assert list(view[0]["episode"]) == [x["episode"] for x, _ in expected[0]]
+        loader, wanted = load(view, transform=first_id), rng.choice(items)[1]
+        holding = [i for i, each in enumerate(expected) if wanted in [at for _, at in each]]
+        assert [5 * at["step"] + at["row"] for at in loader.find(*wanted)] == holding
+
+
+@pytest.mark.parametrize("form", ["parquet", "jsonl"])
+@pytest.mark.parametrize("order", ["views of tokens", "tokens of views", "no tokenizer"])
+def test_packed_rows_of_a_chain_have_each_kept_pair_once_beside_its_id(tmp_path, form, order):
+    def tokenized(source):
+        return hg.sources.tokenized(source, tokenizer=tokenizer, eos=0, bos=1, keep=["id"])
+
+    (texts, all_items), tokenizer, encode = (
+        data.write(tmp_path, form),
+        write_tokenizer(tmp_path),
+        encoder(),
+    )
+    if order != "no tokenizer":
+        all_items = [(x | {"tokens": [1, *encode(x["text"]), 0]}, at) for x, at in all_items]
+    for seed in range(10):
+        rng = random.Random(seed)
+        if order == "tokens of views":
+            source, items = chain(rng, texts, data.write(tmp_path, "list")[1], STEPS)
+            source, items = tokenized(source), [all_items[x["id"]] for x, _ in items]
+        else:
+            source = tokenized(texts) if order == "views of tokens" else texts
+            source, items = chain(rng, source, all_items, STEPS)
+        options = rng.choice([{}, {"method": "fit", "too_long": "split"}])
+        rows, pairs = hg.Pack(source, seq_len=12, keep=["id"], **options), collections.Counter()
+        for row in rows:
+            assert len(row["id"]) == row["segment_ids"].max()
+            for x, y, segment in zip(row["inputs"], row["targets"], row["segment_ids"]):
+                pairs[row["id"][segment - 1], x, y] += bool(segment)
+        expected = [
+            (x["id"], *pair) for x, _ in items for pair in zip(x["tokens"], x["tokens"][1:])
+        ]
+        assert +pairs == collections.Counter(expected)
+        if order != "no tokenizer":
+            assert source._reader.layout.token_count == sum(len(x["tokens"]) for x, _ in items)
+        example, place = rng.choice(items)
+        loader = load(rows, partition={"id": "host", "*": "full"})
+        holding = [i for i, row in enumerate(rows) if example["id"] in row["id"]]
+        assert [5 * at["step"] + at["row"] for at in loader.find(*place)] == holding
+
+
+def test_a_mix_of_chains_is_the_same_with_threads_and_workers(tmp_path):
+    parts = {
+        f"{form} {seed}": chain(random.Random(seed), *data.write(tmp_path, form))[0]
+        for form in data.FORMATS
+        for seed in (1, 2)
+    }
+    first, second = (parts[f"{form} 1"] for form in ("parquet", "jsonl"))
+    parts["zip"] = hg.sources.zip([first, second]).map(shifted)
+    parts["concat"] = hg.sources.concat(list(parts.values())).map(shifted)
+    parts["windows"] = data.write(tmp_path, "jsonl")[0].map(shifted).windows(2)
+
+    def run(**options):
+        settings = {"mesh": make_mesh(), "batch_size": 32, "shuffle": True, "epochs": None}
+        with hg.Loader(hg.Mix(parts), transform=first_id, **settings, **options) as loader:
+            return [next(loader).tolist() for _ in range(8)]
+
+    assert run() == run(read_threads=3) == run(workers=2)
