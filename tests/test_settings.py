@@ -62,3 +62,10 @@ def test_a_wrong_setting_is_refused_and_changes_nothing(options):
 
 def test_the_functions_that_open_sources_can_be_pickled():
     assert pickle.loads(pickle.dumps(hg.sources.parquet)) is hg.sources.parquet
+
+
+def test_workers_get_the_settings():
+    hg.configure(memory="3MiB")
+    options = {"mesh": make_mesh(), "batch_size": 8, "workers": 1}
+    with hg.Loader(range(8), transform=lambda *_: settings.memory(), **options) as loader:
+        assert next(loader).tolist() == [3 << 20] * 8

@@ -34,6 +34,7 @@ def renumbering(row_of: Callable[[int], int]) -> Iterator[None]:
 
 
 def is_same_make(one: Make, other: Make) -> bool:
+    """Each lookup of a method gives a new object. Any other callable's `==` may mean anything."""
     return one is other or (type(one) is types.MethodType and one == other)
 
 

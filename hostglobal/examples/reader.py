@@ -29,11 +29,6 @@ class Shard(NamedTuple):
     key: Any = None  # JSON that changes when the examples do; None if nothing shows that
     first_record: int = 0
 
-    def record_name(self, number: int) -> str:
-        """What errors call its example of that number."""
-        record = self.first_record + number
-        return f"example {record}" if self.file is None else f"record {record} of {self.file}"
-
 
 def shards_of(files: Sequence[File], counts: Sequence[int]) -> list[Shard]:
     return [Shard(count, file.name, file.stamp) for file, count in zip(files, counts)]

@@ -20,9 +20,11 @@ from hostglobal.examples.columns import Column, top_key
 from hostglobal.examples.containers import Columns, one_by_one
 from hostglobal.examples.reader import Identity, Layout, Reader, shards_of
 from hostglobal.formats.arrow import columns_of, joined
-from hostglobal.formats.block_sizes import decoded_sizes
 from hostglobal.formats.arrow_columns import columns_in_batches
+from hostglobal.formats.block_sizes import decoded_sizes
 from hostglobal.storage.files import File
+
+_EXAMPLES_AT_ONCE, _VALUES_AT_ONCE = 256, 1 << 16  # rows: as Python's objects, and as arrays
 
 
 class BlockFormat(abc.ABC):
@@ -53,8 +55,8 @@ class BlockFormat(abc.ABC):
         """The block with the id `group` in a file, as one record batch of so many rows."""
 
     @abc.abstractmethod
-    def stream(self, number: int, columns: Sequence[str]) -> Iterator[Any]:
-        """A file's rows as small record batches, which need only have those `columns`."""
+    def stream(self, number: int, columns: Sequence[str], rows: int) -> Iterator[Any]:
+        """A file's record batches, of at most so many `rows`. They need only have `columns`."""
 
 
 class BlockReader(Reader):
@@ -94,7 +96,7 @@ class BlockReader(Reader):
         return joined([(block.take(rows), at) for block, at, rows in self._blocks.pick(indices)])
 
     def stream(self, shard: int, columns: Sequence[str]) -> Iterator[Any]:
-        for batch in self.format.stream(shard, columns):
+        for batch in self.format.stream(shard, columns, _EXAMPLES_AT_ONCE):
             yield from one_by_one(columns_of(batch))
 
     def read_columns(self, shard: int, names: Sequence[str]) -> dict[str, Column]:
@@ -104,9 +106,8 @@ class BlockReader(Reader):
             absent = Column(np.zeros(count), np.ones(count, bool), others)
             rest = [name for name, key in zip(names, keys) if key is not None]
             return dict.fromkeys(names, absent) | (self.read_columns(shard, rest) if rest else {})
-        return columns_in_batches(
-            self.format.stream(shard, [*dict.fromkeys(filter(None, keys))]), names
-        )
+        distinct = [*dict.fromkeys(filter(None, keys))]
+        return columns_in_batches(self.format.stream(shard, distinct, _VALUES_AT_ONCE), names)
 
 
 def _scan(format: BlockFormat, number: int, _: Job) -> Contents:

@@ -158,8 +158,7 @@ def _spans_at(entries: Entries, places: Sequence[tuple[int, int]]) -> list[Span]
 
 def _span_batches(entries: Entries, file: int) -> Iterator[Callable[..., list[Span]]]:
     """Functions that each read some of a file's index, and between them all of it."""
-    summary = entries.entries[file].summary  # other files' entries may not be built yet
-    count, width = summary["count"], summary["width"]
+    count, width = (entries.summaries[file][key] for key in ("count", "width"))
     at_once = max(1, min(_SPANS_AT_ONCE, _INDEX_BYTES_AT_ONCE // width))
 
     def read(first: int, *_: object) -> list[Span]:

@@ -2,14 +2,16 @@
 
 import logging
 from collections.abc import Callable, Iterable, Sequence, Set
+from typing import Any
 
 import numpy as np
 
 from hostglobal.digest import digest_of
 from hostglobal.errors import ConfigError, SourceError, printable, suggest
+from hostglobal.examples.columns import Column, columns_in, top_key
 from hostglobal.examples.containers import Columns, Unstacked
 from hostglobal.examples.digests import digest_of_examples, sampled_indices
-from hostglobal.examples.reader import Identity, Layout, Reader, shards_of
+from hostglobal.examples.reader import Identity, Layout, Reader, Shard
 from hostglobal.formats.by_record import MOST_RECORD_BYTES, too_large
 from hostglobal.settings import is_url
 from hostglobal.storage.files import File, PathLike
@@ -104,8 +106,9 @@ class ImageReader(Reader):
         for file in files:
             if file.size > MOST_RECORD_BYTES:
                 raise too_large(file, "which is all of it")
+        # One shard, or a view would need an entry in the cache for each image.
         self.layout = Layout(
-            shards_of(files, [1] * len(files)),
+            [Shard(len(files), key=digest_of([classes, [file.stamp for file in files]]))],
             files,
             remote_bytes=sum(file.size for file in files if file.is_remote),
             refuses_blocks="its images are sorted by class, so a batch would have few classes",
@@ -128,6 +131,18 @@ class ImageReader(Reader):
             "path": paths,
         }
         return Columns(columns, len(wanted))
+
+    def origins(self, indices: np.ndarray) -> list[list[dict[str, Any]]]:
+        return [[{"file": self.layout.files[i].name, "record": 0}] for i in indices.tolist()]
+
+    def indices_of(self, file: str | None, record: int) -> np.ndarray:
+        return np.flatnonzero([each.name == file and not record for each in self.layout.files])
+
+    def read_columns(self, shard: int, names: Sequence[str]) -> dict[str, Column]:
+        if any(top_key(name, ["image"]) for name in names):
+            return super().read_columns(shard, names)
+        rows = zip(self._labels, self._names)
+        return columns_in(({"image": None, "label": x, "path": y} for x, y in rows), names)
 
     def _read(self, indices: Sequence[int]) -> list[bytes]:
         files = self.layout.files

@@ -29,7 +29,7 @@ logger = logging.getLogger("hostglobal")
 _HIVE_FOLDER = re.compile(r"/(\w+)=[^/]*(?=/)")
 _DECODED_ROWS = 1024  # at once, so that a row group which swells is stopped in time
 _SAMPLED_ROWS, _MEASURED_ROWS = 8, 64
-_STREAMED_AT_ONCE, _STREAMED_ROWS = 4 << 20, 256
+_STREAMED_AT_ONCE = 4 << 20
 _BATCH_BYTES = 1 << 24  # fewer rows than those are decoded at once if they are large
 
 
@@ -100,7 +100,7 @@ class ParquetFormat(BlockFormat):
         file, most = self.files[number], settings.memory() * KEPT_SHARE
         with _naming_errors(file, f"row group {group}"):
             metadata = metadata_of(file, footer := self._summaries[number]["footer"])
-            chunks = self._chunks(metadata.row_group(group))
+            chunks = _chunks(metadata.row_group(group), self._columns)
             spans = list(map(_span, chunks))
             # With all columns, one reading of the footer is only part of reading the file.
             share = 0 if self._columns is None else footer // metadata.num_row_groups
@@ -126,22 +126,17 @@ class ParquetFormat(BlockFormat):
                 raise ValueError(f"it has {len(whole)} rows, and not {rows}")
         return filled(whole.select(self.columns).replace_schema_metadata(), self._common)
 
-    def _chunks(self, group: Any) -> list[Any]:
-        chunks = [group.column(i) for i in range(group.num_columns)]
-        if self._columns is None:
-            return chunks
-        wanted = tuple(f"{name}." for name in self._columns)
-        return [chunk for chunk in chunks if f"{chunk.path_in_schema}.".startswith(wanted)]
-
-    def stream(self, number: int, columns: Sequence[str]) -> Iterator[Any]:
+    def stream(self, number: int, columns: Sequence[str], rows: int) -> Iterator[Any]:
         file, summary = self.files[number], self._summaries[number]
         known = [name for name in columns if name in self.columns] or list(self.columns)
-        for group, rows, size in summary["groups"]:
+        for group, count, size in summary["groups"]:
             with _naming_errors(file, f"row group {group}"):
                 metadata = metadata_of(file, summary["footer"])
                 opener = functools.partial(_reader, file, metadata, _STREAMED_AT_ONCE, None)
-                chunks = self._chunks(metadata.row_group(group))
-                at_once = _rows_at_once(_STREAMED_ROWS, rows, size)
+                chunks = _chunks(metadata.row_group(group), known)
+                if all(chunk.physical_type != "BYTE_ARRAY" for chunk in chunks):  # none can swell
+                    size = sum(map(_decoded_size, chunks))
+                at_once = _rows_at_once(rows, count, size)
                 for batch in _batches(file, opener, chunks, group, known, at_once):
                     yield filled(batch, self._common)
 
@@ -166,7 +161,8 @@ class ParquetFormat(BlockFormat):
         groups = []
         for i in range(metadata.num_row_groups):
             if (group := metadata.row_group(i)).num_rows:
-                groups.append([i, group.num_rows, sum(map(_decoded_size, self._chunks(group)))])
+                size = sum(map(_decoded_size, _chunks(group, self._columns)))
+                groups.append([i, group.num_rows, size])
         sample = None
         if groups:
             with _naming_errors(file, f"row group {groups[0][0]}"):
@@ -224,6 +220,14 @@ def _release_if_large(size: int) -> None:
 
 def _rows_at_once(most: int, rows: int, size: int) -> int:
     return max(1, min(most, _BATCH_BYTES * rows // max(size, 1)))
+
+
+def _chunks(group: Any, columns: Sequence[str] | None) -> list[Any]:
+    chunks = [group.column(i) for i in range(group.num_columns)]
+    if columns is None:
+        return chunks
+    wanted = tuple(f"{name}." for name in columns)
+    return [chunk for chunk in chunks if f"{chunk.path_in_schema}.".startswith(wanted)]
 
 
 def _span(chunk: Any) -> tuple[int, int]:

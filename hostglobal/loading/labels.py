@@ -2,12 +2,14 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from hostglobal.errors import SourceError
+from hostglobal.examples.combining import Make, StableMake
 from hostglobal.examples.containers import Columns, Deferred, Examples
 from hostglobal.examples.reader import Reader
 from hostglobal.loading.read_ahead import Wrapper
@@ -48,6 +50,7 @@ class Labelled(Wrapper):
     def __init__(self, inner: Reader, label: Label) -> None:
         super().__init__(inner)
         self._label = label
+        self._make = StableMake(functools.partial(_MakeLabelled, label))
 
     def expect(self, indices: np.ndarray, epochs: np.ndarray) -> None:
         self.inner.expect(indices, epochs)
@@ -55,18 +58,15 @@ class Labelled(Wrapper):
     def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Columns | Deferred:
         given = self.inner.fetch(indices, epochs)
         if isinstance(given, Deferred):
-            return Deferred(_MakeLabelled(given.make, self._label), given.items)
+            return Deferred(self._make.around(given.make), given.items)
         labelled = self._label.added_to(given)
         assert isinstance(labelled, Columns)
         return labelled
 
 
-@dataclasses.dataclass(frozen=True)
 class _MakeLabelled:
-    """It equals that of the step before, so that workers are sent it only once."""
-
-    make: Callable[[Any], Examples | Columns]
-    label: Label
+    def __init__(self, label: Label, make: Make) -> None:
+        self._label, self._make = label, make
 
     def __call__(self, items: Any) -> Examples | Columns:
-        return self.label.added_to(self.make(items))
+        return self._label.added_to(self._make(items))

@@ -37,6 +37,7 @@ class Prepared:
     decode_seconds: float = 0.0
     transform_seconds: float = 0.0
     reuse_checks: list[ReuseCheck] = dataclasses.field(default_factory=list)
+    wasted_loads: int = 0  # of blocks, in a worker
 
 
 def is_examples_fault(error: BaseException | None) -> bool:
@@ -69,7 +70,7 @@ class Preparer:
         if on_threads and (as_given := getattr(done.examples, "first_as_given", None)) is not None:
             done.reuse_checks.append((as_given, own(done.examples[0])))
         done.decode_seconds = time.perf_counter() - start
-        if self.transform is not None:
+        if self.transform is not None and done.examples:
             rows: Sequence[int] = range(len(positions))
             if done.failures:
                 rows = [row for row in rows if row not in done.failures]
@@ -91,7 +92,10 @@ class Preparer:
             return given.make(given.items)
         except Exception as error:
             if not (self.skips and is_examples_fault(error)):
-                raise
+                if (row := getattr(error, "failed_row", None)) is None:
+                    raise
+                done.failures[row] = Failure(error, "decoding")  # so that the error names it
+                return Examples()
         examples = Examples()
         for row in range(len(given.items)):
             try:

@@ -17,6 +17,7 @@ from hostglobal.examples.digests import Fingerprint, digest_of_examples, sampled
 from hostglobal.examples.reader import Identity, Layout, Reader, Shard, examples_at
 from hostglobal.extras import is_a
 from hostglobal.formats.arrow import TableReader
+from hostglobal.formats.hugging_face import with_declared_dtypes
 from hostglobal.formats.in_memory import ArrayReader
 from hostglobal.plan import trees
 from hostglobal.sources import wrappers
@@ -54,7 +55,8 @@ def as_reader(given: Any, label: str, *, repeats: bool) -> Reader:
     if _stands_for_getitem(given, "read_batch"):
         return _ReadsBatches(given, label)
     if is_a(given, "datasets", "Dataset"):
-        return _Indexable(given, label, stored=given.with_format(None))  # no random transform
+        stored = given.with_format(None)  # with no random transform
+        return _Indexable(with_declared_dtypes(given), label, stored)
     stores = type(given) in (list, tuple, range) or _is_tfds(given)
     return _Indexable(given, label, stored=given if stores else None)
 

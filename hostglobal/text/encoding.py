@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hostglobal.errors import SourceError, suggest
-from hostglobal.examples.reader import Reader
+from hostglobal.examples.reader import Reader, record_name
 from hostglobal.extras import require
 from hostglobal.text.tokenizer import Tokenizer
 
@@ -24,6 +24,17 @@ class Encoded(NamedTuple):
     tokens: np.ndarray
     lengths: np.ndarray
     loss_mask: np.ndarray  # empty if they have none
+
+
+class _Name(NamedTuple):
+    """Of a record. It is looked up only if a message shows it."""
+
+    reader: Reader
+    shard: int
+    number: int
+
+    def __str__(self) -> str:
+        return record_name(*self)
 
 
 class TextEncoder:
@@ -56,9 +67,6 @@ class TextEncoder:
                     yield coming.popleft().result()
             yield from (each.result() for each in coming)
 
-    def _name(self, shard: int, number: int) -> str:
-        return self.texts.layout.shards[shard].record_name(number)
-
     def _batches(self, shard: int) -> Iterator[tuple[int, list[str], int]]:
         """The number of a document, the texts of that and the next few, and their characters."""
         first, size, texts = 0, 0, list[str]()
@@ -66,7 +74,7 @@ class TextEncoder:
             for column in self._columns:
                 text = example.get(column) if type(example) is dict else None
                 if type(text) is not str or len(text) > self._most_characters:
-                    text = self._as_text(example, column, self._name(shard, number))
+                    text = self._as_text(example, column, _Name(self.texts, shard, number))
                 texts.append(text)
                 size += len(text)
             if size >= _CHARACTERS_AT_ONCE or len(texts) >= _TEXTS_AT_ONCE:
@@ -75,7 +83,7 @@ class TextEncoder:
         if texts:
             yield first, texts, size
 
-    def _as_text(self, example: Any, column: str, name: str) -> str:
+    def _as_text(self, example: Any, column: str, name: _Name) -> str:
         if isinstance(example, str) and len(self._columns) == 1:
             example = {column: example}
         if not isinstance(example, Mapping):
@@ -125,6 +133,6 @@ class TextEncoder:
             except Exception as error:
                 number, column = divmod(i, len(self._columns))
                 raise SourceError(
-                    f"{self._columns[column]!r} of {self._name(shard, first + number)} cannot be "
-                    f"tokenized ({error!s:.200}). Mend or remove that record."
+                    f"{self._columns[column]!r} of {_Name(self.texts, shard, first + number)} "
+                    f"cannot be tokenized ({error!s:.200}). Mend or remove that record."
                 ) from None

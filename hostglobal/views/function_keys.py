@@ -25,7 +25,8 @@ logger = logging.getLogger("hostglobal")
 
 
 def name_of(function: Any) -> str:
-    inner = function.func if isinstance(function, functools.partial) else function
+    inner = inspect.unwrap(function)
+    inner = inner.func if isinstance(inner, functools.partial) else inner
     return str(getattr(inner, "__qualname__", type(inner).__qualname__))
 
 

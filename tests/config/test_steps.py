@@ -129,7 +129,9 @@ def test_functions_windows_concat_and_zip(load, tmp_path, capsys):
           kind: concat
           sources:
             - kind: zip
-              sources: [{kind: parquet, paths: "*.parquet", columns: id}, {kind: jsonl, paths: "*.jsonl"}]
+              sources:
+                - {kind: parquet, paths: "*.parquet", columns: id}
+                - {kind: jsonl, paths: "*.jsonl"}
               then: [filter: [[[episode, ==, e0]], [[meta, ==, null], [id, <, 0]]]]
             - kind: jsonl
               paths: "*.jsonl"

@@ -222,6 +222,9 @@ def test_a_hugging_face_datasets_arrays_have_their_declared_dtypes(form_name):
     dataset, expected = grids()
     typed = with_declared_dtypes(dataset.with_format(form_name))
     assert form([typed[0]["x"], typed[1]["x"]]) == form(expected)
+    assert form([each["x"] for each in hg.sources.of(dataset.with_format(form_name))]) == form(
+        expected
+    )
     assert form([each["x"] for each in typed.__getitems__([0, 1])]) == form(expected)
     chosen = dataset.with_format("numpy", dtype=np.float16)
     assert with_declared_dtypes(chosen) is chosen

@@ -171,15 +171,16 @@ def test_packed_rows_of_a_chain_have_each_kept_pair_once_beside_its_id(tmp_path,
 
 
 def test_a_mix_of_chains_is_the_same_with_threads_and_workers(tmp_path):
+    opened = {form: data.write(tmp_path, form) for form in data.FORMATS}
     parts = {
-        f"{form} {seed}": chain(random.Random(seed), *data.write(tmp_path, form))[0]
+        f"{form} {seed}": chain(random.Random(seed), *opened[form])[0]
         for form in data.FORMATS
         for seed in (1, 2)
     }
     first, second = (parts[f"{form} 1"] for form in ("parquet", "jsonl"))
     parts["zip"] = hg.sources.zip([first, second]).map(shifted)
     parts["concat"] = hg.sources.concat(list(parts.values())).map(shifted)
-    parts["windows"] = data.write(tmp_path, "jsonl")[0].map(shifted).windows(2)
+    parts["windows"] = opened["jsonl"][0].map(shifted).windows(2)
 
     def run(**options):
         settings = {"mesh": make_mesh(), "batch_size": 32, "shuffle": True, "epochs": None}

@@ -259,16 +259,13 @@ def test_a_block_with_no_kept_example_is_neither_fetched_nor_counted(tmp_path):
 @pytest.mark.parametrize("harm", ["zeroed", "a flipped bit", "cut", "deleted"])
 def test_harm_to_a_views_index_or_to_kept_columns_changes_nothing(tmp_path, cache_folder, harm):
     def read():
-        texts = (
-            data.write(tmp_path, "parquet")[0]
-            if not found
-            else hg.sources.parquet(tmp_path / "*.parquet")
-        )
+        texts = hg.sources.parquet(tmp_path / "*.parquet")
         documents = hg.sources.tokenized(texts, tokenizer=tokenizer, eos=0, keep="id")
         return data.ids(documents.filter([("id", ">", 10), ("id", "!=", 30)]))
 
-    found, tokenizer = None, write_tokenizer(tmp_path)
-    assert (found := read()) == [*range(11, 30), *range(31, 48)]
+    data.write(tmp_path, "parquet")
+    tokenizer, found = write_tokenizer(tmp_path), [*range(11, 30), *range(31, 48)]
+    assert read() == found
     for path in [*cache_folder.glob("views/*"), *cache_folder.glob("kept/*")]:
         if (size := path.stat().st_size) > 1:
             HARMS[harm](path, size)

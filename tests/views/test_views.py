@@ -96,7 +96,10 @@ def test_held_out_rows_never_appear_and_new_files_move_nobody(tmp_path):
 REFUSED = [
     (lambda x: x.split({"a": 0.5, "b": 0.6}), "add up to 1.1"),
     (lambda x: x.split({"a": 1, "b": 0}), "above 0"),
-    (lambda x: x.split(HALVES, by="score"), "'score' is null in record 3 of"),
+    (
+        lambda x: x.split(HALVES, by="score"),
+        r"'score' is null in record (3 of .*0|4 of .*[23])\.",
+    ),
     (lambda x: x.split(HALVES, by="tokens"), "takes a number or text"),
     (lambda x: x.groups("di"), 'Did you mean "id"|The choices are: id'),
     (lambda x: x.split({"a": 1e-9, "b": 1 - 1e-9}, by="id"), "leaves none for 'a'"),
@@ -176,7 +179,7 @@ def test_images_are_grouped_by_label_without_being_read(tmp_path, cache_folder):
         ["ant", "bee"],
     )
     assert len(list(cache_folder.glob("views/*"))) == 1
-    loader = load(groups["0"], partition={"label": "full", "*": "skip"})
+    loader = load(groups["0"], partition={"label": "full", "*": "skip"}, check="shapes")
     assert loader.describe(0)[1]["records"] == [
         {"file": str(tmp_path / "data/ant/2.jpg"), "record": 0}
     ]
@@ -195,7 +198,7 @@ def test_a_zip_merges_keys_and_is_filtered_by_any_of_its_sources(tmp_path):
         view = hg.sources.zip([texts, other]).filter([("rank", "<", -17), ("episode", "<=", "e5")])
         assert [(x["id"], x["rank"]) for x in view] == [(i, -i) for i in range(18, 36)]
         loader = load(view, shuffle=hg.Blocks(2))
-        assert [x["record"] for x in load(view).describe(7)[0]["records"]][0] == 5
+        assert load(view).describe(7)[0]["records"][0]["record"] == 5
         assert sorted(ids(loader)) == list(range(18, 36))
 
 

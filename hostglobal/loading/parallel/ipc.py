@@ -9,6 +9,7 @@ import mmap
 import os
 import pickle
 import random
+import select
 import tempfile
 import weakref
 from collections.abc import Iterator
@@ -109,6 +110,8 @@ class Slot:
 
     def __init__(self, connection: Connection, descriptor: int) -> None:
         self.connection = connection
+        self._poller = select.poll()  # `Connection.poll` would build a selector for every task
+        self._poller.register(connection, select.POLLIN)
         os.ftruncate(descriptor, SLOT_BYTES + 9)
         memory = np.frombuffer(mmap.mmap(descriptor, SLOT_BYTES + 9), _BYTE)
         self._memory = memory[:-9]
@@ -137,6 +140,10 @@ class Slot:
                         part[a - start : b - start], _BYTE
                     )
             self.send(None if first else sizes)
+
+    def is_answered(self, seconds: float) -> bool:
+        """In the host: waits up to `seconds` for an answer, or for the worker's death."""
+        return bool(self._poller.poll(1e3 * seconds))
 
     def receive(self) -> Any:
         """In the host: copies an answer out of the shared memory, and unpickles it."""

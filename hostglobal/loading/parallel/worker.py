@@ -14,6 +14,8 @@ from typing import Any
 
 import jax
 
+from hostglobal import settings
+from hostglobal.cache import blocks
 from hostglobal.errors import summarise
 from hostglobal.examples.containers import Deferred
 from hostglobal.loading.parallel import ipc
@@ -50,8 +52,9 @@ def _answer(slot: ipc.Slot, installed: dict[Any, Any]) -> list[memoryview]:
     descriptor = recv_handle(slot.connection) if kind == "install" else -1
     try:
         if kind == "install":
-            name, sizes, path = request
+            name, sizes, path, configured = request
             sys.path[:] = path
+            settings.configured.update(configured)
             is_first = name not in installed
             installed[name] = ipc.load(descriptor, sizes)
             if is_first:
@@ -59,12 +62,13 @@ def _answer(slot: ipc.Slot, installed: dict[Any, Any]) -> list[memoryview]:
             else:
                 gc.collect()  # the one before may be large, and refer to itself
             return ipc.pickled(None)
-        part, positions, settings, payload = request
+        part, positions, of_jax, payload = request
         given = pickle.loads(payload[0], buffers=payload[1:])
-        with ambient.applied(settings):
+        with ambient.applied(of_jax):
             done = installed["prepare"](
                 given if part is None else Deferred(installed[part], given), positions
             )
+        done.wasted_loads, blocks.memory.wasted_loads = blocks.memory.wasted_loads, 0
         for failure in done.failures.values():
             failure.error = failure.error and _picklable(failure.error)
         return ipc.pickled(done)

@@ -5,14 +5,12 @@ import fcntl
 import itertools
 import logging
 import multiprocessing
-import operator
 import os
 import signal
 import subprocess
 import sys
 import threading
 import time
-import types
 import weakref
 from collections.abc import Callable, Hashable
 from concurrent.futures import CancelledError
@@ -21,7 +19,10 @@ from typing import IO, Any, NamedTuple
 
 import jax
 
+from hostglobal import settings
+from hostglobal.cache import blocks
 from hostglobal.errors import ConfigError, HostTimeoutError, SourceError, summarise
+from hostglobal.examples.combining import is_same_make
 from hostglobal.examples.containers import Deferred
 from hostglobal.interpreters import command_for
 from hostglobal.loading.parallel import ipc
@@ -124,7 +125,8 @@ class _Worker:
     ) -> None:
         """Sends `stored` to replace what the worker keeps under `key`, unless it has it."""
         if self.installed.get(key) is not stored:
-            self.send(slot, ("install", key, stored.sizes, sys.path), doing, stored.file)
+            request = "install", key, stored.sizes, sys.path, settings.configured
+            self.send(slot, request, doing, stored.file)
             self.receive(slot, _SECONDS_TO_START, lambda: True)
             self.installed[key] = stored
 
@@ -136,7 +138,7 @@ class _Worker:
         """
         sent_at = time.monotonic()
         pause = briefly = seconds * _ABANDONED_SHARE
-        while not slot.connection.poll(pause):
+        while not slot.is_answered(pause):
             has_begun = next(iter(self.doing.copy())) is slot
             spent = time.monotonic() - max(sent_at, self._answered_at) if has_begun else 0.0
             left = (seconds if is_wanted() else briefly) - spent
@@ -293,14 +295,13 @@ class Workers:
                     worker.free_slots.append(slot)
         for failure in done.failures.values():
             failure.error = failure.error and _from_worker(failure.error, worker)
+        blocks.memory.wasted_loads += done.wasted_loads
         return done
 
     def _stored_make(self, part: int, make: Callable[[Any], Any]) -> ipc.Stored:
         """Pickles a part's `make`, unless it is the same as in that part's task before."""
         last = self._makes.get(part)
-        # Each lookup of a method gives a new object. Any other callable's `==` may mean anything.
-        is_same = operator.eq if type(make) is types.MethodType else operator.is_
-        if last is None or not is_same(make, last.value):
+        if last is None or not is_same_make(make, last.value):
             self._makes[part] = _store(make, "the source", warns=last is None)
         return self._makes[part]
 
