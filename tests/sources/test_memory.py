@@ -14,6 +14,7 @@ import hostglobal as hg
 from hostglobal.cache import index
 from hostglobal.formats import footers, jsonl
 from hostglobal.formats import parquet as parquet_format
+from hostglobal.formats.block_sizes import decoded_sizes
 from hostglobal.sources.source import reader_of
 from hostglobal.storage.local import LocalFile
 from hostglobal.text import encoding
@@ -93,6 +94,11 @@ def test_swelling_is_measured_once_and_changes_no_entry(tmp_path, cache_folder, 
     shutil.rmtree(kept.parent)  # which leaves what a cache from any release has
     assert size() == first == pytest.approx(REPEATED.nbytes, rel=0.01)
     assert entries() == before
+
+
+def test_a_frozen_measure_of_swelling_is_used_as_it_is(cache_folder):
+    shutil.copytree(FIXTURES / "swelling_v1", cache_folder / "swelling")
+    assert decoded_sizes("frozen", [10, 1000], [8000, 8000], measure=None) == [8000, 80000]
 
 
 def test_large_rows_of_parquet_are_streamed_a_few_at_a_time(tmp_path):

@@ -1,0 +1,57 @@
+"""Tokens of version 2; views, kept columns and token counts of version 1; and a state on them.
+
+The fixture is never edited.
+"""
+
+import json
+import shutil
+
+import jax
+import numpy as np
+
+import hostglobal as hg
+from hostglobal.cache.entries import Entries
+from hostglobal.text.tokenizer import Tokenizer
+from tests.cache.test_entries import frozen_source
+from tests.helpers import FIXTURES, make_mesh
+
+FOLDER = FIXTURES / "views_v1"
+
+
+def with_first_id(row, rng):
+    return row | {"id": np.ravel(row["id"])[0]}
+
+
+def load(monkeypatch):
+    monkeypatch.setattr(Tokenizer, "library_digest", "any version")
+    texts = frozen_source(monkeypatch, "parquet")
+    documents = hg.sources.tokenized(texts, tokenizer=FIXTURES / "text_v1/tokenizer.json", eos=0)
+    views = {
+        "filter": documents.filter([("id", "not in", [1])]),
+        "split": documents.split({"a": 0.5, "b": 0.5}, by="id", seed=0)["a"],
+        "exact split": documents.split({"a": 0.5, "b": 0.5})["b"],
+        "group": documents.groups("id")["2"],
+        "slice": documents[1:],
+    }
+    parts = {name: hg.Pack(view, seq_len=8, keep=["id"]) for name, view in views.items()}
+    options = {"mesh": make_mesh(data=2), "shuffle": True, "transform": with_first_id}
+    return hg.Loader(hg.Mix(parts, unit="tokens"), batch_size=10, epochs=None, **options)
+
+
+def check_restores(loader):
+    frozen = json.loads((FOLDER / "run.json").read_text())
+    loader.set_state(frozen["state"])
+    np.testing.assert_equal(jax.device_get(next(loader)), frozen["next"])
+
+
+def test_frozen_entries_are_used_as_they_are(cache_folder, monkeypatch):
+    shutil.copytree(FOLDER / "cache", cache_folder)
+    assert {"tokenized", "views", "kept", "token_counts"} <= {
+        x.name for x in cache_folder.iterdir()
+    }
+    monkeypatch.setattr(Entries, "build", None)
+    check_restores(load(monkeypatch))
+
+
+def test_a_frozen_state_restores_on_an_empty_cache(monkeypatch):
+    check_restores(load(monkeypatch))
