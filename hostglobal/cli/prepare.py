@@ -37,7 +37,7 @@ def main(args: argparse.Namespace) -> None:
         try:
             for loader, each in with_own_sources(config).items():
                 with contextlib.suppress(CheckFailedError):
-                    for stage in open_by_stages(each)[1]:
+                    for stage in sorted(open_by_stages(each)[1], key=lambda x: x.part or ""):
                         name = ".".join(filter(None, (loader, stage.part))) or "source"
                         parts.setdefault(name, []).append(stage)
         except CannotWriteError as error:

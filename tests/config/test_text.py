@@ -123,9 +123,8 @@ def test_explain_says_where_stages_begin_and_the_epochs_by_then(path, capsys):
 
 
 def test_prepare_leaves_nothing_for_any_loader_to_build(path, capsys, cache_folder):
-    assert re.search(
-        r"code: .* full, from 10 documents.*\nweb: .*\neval: ", printed(capsys, "prepare", path)
-    )
+    parts = r"code: .* full, from 10 documents.*\n(  .*\n)+web: .*\n(  .*\n)+eval: "
+    assert re.search(parts, printed(capsys, "prepare", path))
     before = sorted(cache_folder.rglob("*"))
     next(hg.load_config(path).loader())
     next(hg.load_config(path).loader("eval", with_valid=True))

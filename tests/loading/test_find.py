@@ -41,7 +41,7 @@ def test_find_takes_a_files_record_and_refuses_another_file(tmp_path):
     found, batches = loader.find(tmp_path / "00001.jsonl", 3), list(loader)
     assert [batches[x["step"]][x["row"]] for x in found] == [23, 23]
     assert loader.find(tmp_path / "00001.jsonl", 7) == []
-    with pytest.raises(hg.ConfigError, match="reads no file '00001.jsonl'"):
+    with pytest.raises(hg.ConfigError, match="reads no file '/.*/00001.jsonl'"):
         loader.find("00001.jsonl", 3)
 
 

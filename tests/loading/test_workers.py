@@ -16,12 +16,13 @@ import psutil
 import pytest
 
 import hostglobal as hg
-from benchmarks.campaign import oracle
 from hostglobal.examples.containers import Deferred, Examples
+from hostglobal.examples.reader import Identity, Layout, Reader, Shard
 from hostglobal.loading.parallel import ipc, workers
 from hostglobal.sources.source import Source
 from tests import writers
 from tests.helpers import FIXTURES, command, drain, eventually, make_mesh, whole_of
+from tests.order import oracle
 
 
 def load(source=range(64), **options):
@@ -231,9 +232,8 @@ def test_a_loader_that_is_closed_as_its_worker_fails_starts_no_other(monkeypatch
 def test_workers_run_each_steps_own_make_and_keep_no_old_ones():
     pickles = []
 
-    class Steady(Source):
-        def __len__(self):
-            return 400
+    class Steady(Reader):
+        layout, identity = Layout([Shard(400)]), Identity("steady")
 
         def __getstate__(self):
             pickles.append(1)
@@ -255,7 +255,7 @@ def test_workers_run_each_steps_own_make_and_keep_no_old_ones():
     def files_of(pid):
         return psutil.Process(pid).num_fds()
 
-    with load(hg.Mix({"a": Steady(), "b": Changing()}), workers=1) as loader:
+    with load(hg.Mix({"a": Source(Steady()), "b": Source(Changing())}), workers=1) as loader:
         pid = take(loader, 2)[0][2][0].item()
         before = files_of(pid), files_of(os.getpid())
         for asked, made, _ in take(loader, 40):

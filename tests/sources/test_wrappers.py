@@ -148,18 +148,22 @@ def test_a_wrapper_that_picks_at_random_is_no_false_alarm(folder):
     load(source).set_state(load(source).get_state())
 
 
-@pytest.mark.parametrize("how", ["a wrapper", "two loaders", "one loader, in order"])
-def test_fetching_blocks_again_and_again_is_named_with_its_cure(tmp_path, how):
+@pytest.mark.parametrize(
+    "how", ["a wrapper", "a wrapper in a worker", "two loaders", "one loader, in order"]
+)
+def test_fetching_blocks_again_and_again_is_named_with_its_cure(tmp_path, capfd, how):
     folder = writers.write(tmp_path / "data", "parquet", [128], size=10_000)
 
     def run(memory):
         hg.configure(memory=memory)
         first, second = (writers.read(folder, "parquet") for _ in range(2))
         options = {"shuffle": "order" not in how, "epochs": 3, "prefetch": 0}
-        loaders = [load(Subset(first, range(128)) if how == "a wrapper" else first, **options)]
+        options |= {"workers": 1} if "worker" in how else {}
+        loaders = [load(Subset(first, range(128)) if "wrapper" in how else first, **options)]
         loaders += [load(second, **options)] if how == "two loaders" else []
         with logged() as lines:
             assert len(list(zip(*loaders))) == 96
+        lines += capfd.readouterr().err.splitlines()  # a worker's
         return [line for line in lines if "again and again" in line], loaders[0].stats.advice
 
     lines, advice = run("1.8MB" if how == "two loaders" else "400kB")
