@@ -16,11 +16,11 @@ import tempfile
 from pathlib import Path
 
 import hostglobal as hg
-from benchmarks.campaign import iterators, loaders, ragged
+from benchmarks.campaign import iterators, loaders, ragged, views
 from benchmarks.campaign.trial import AS_EXPECTED, HOSTS, Trial
 
 # The first fault of each faulty run goes round this list.
-KINDS = [(module, kind) for module in (iterators, loaders, ragged) for kind in module.FAULTS]
+KINDS = [(each, kind) for each in (iterators, loaders, ragged, views) for kind in each.FAULTS]
 
 
 def on_host(plans, folder):

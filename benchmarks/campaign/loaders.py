@@ -8,8 +8,8 @@ import time
 import numpy as np
 
 import hostglobal as hg
-from benchmarks.campaign import oracle
 from benchmarks.campaign.trial import ALONE, AS_EXPECTED, LAYOUTS, is_right, outcome
+from tests.order import oracle
 
 WIDTH, MOST_STEPS = 4, 6
 MISMATCH, FAILED = hg.HostMismatchError, hg.HostFailedError

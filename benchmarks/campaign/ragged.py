@@ -10,8 +10,8 @@ import numpy as np
 import psutil
 
 import hostglobal as hg
-from benchmarks.campaign import oracle
 from benchmarks.campaign.trial import AS_EXPECTED, LAYOUTS, is_right, outcome
+from tests.order import oracle
 
 ROWS, STEPS, LENGTHS, SKIP_BAD = 8, 6, (2, 4, 8, 16), 3
 MISMATCH, FAILED = hg.HostMismatchError, hg.HostFailedError

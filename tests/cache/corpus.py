@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import os
 from unittest import mock
 
 import numpy as np
@@ -79,3 +80,15 @@ def overwrite(path, at, content):
     with path.open("r+b") as file:
         file.seek(at)
         file.write(content)
+
+
+HARMS = {
+    "zeroed": lambda path, size: path.write_bytes(bytes(size)),
+    "a zeroed page": lambda path, size: overwrite(path, size // 2, bytes(min(256, size // 2))),
+    "a flipped bit": lambda path, size: overwrite(
+        path, size - 2, bytes([path.read_bytes()[-2] ^ 1])
+    ),
+    "cut": lambda path, size: os.truncate(path, size // 2),
+    "emptied": lambda path, size: os.truncate(path, 0),
+    "deleted": lambda path, size: path.unlink(),
+}

@@ -24,21 +24,10 @@ from hostglobal.text import token_files
 from hostglobal.text.tokenizer import Tokenizer, _parsed
 from tests import writers
 from tests.cache import corpus
-from tests.cache.corpus import all_rows, assert_right, builds, documents, files_of, overwrite
+from tests.cache.corpus import HARMS, all_rows, assert_right, builds, documents, files_of, overwrite
 from tests.cache.test_entries import frozen_source
 from tests.helpers import FIXTURES, eventually, logged
 from tests.text.corpus import encoder, tiny_spec, write_jsonl, write_tokenizer
-
-HARMS = {
-    "zeroed": lambda path, size: path.write_bytes(bytes(size)),
-    "a zeroed page": lambda path, size: overwrite(path, size // 2, bytes(min(256, size // 2))),
-    "a flipped bit": lambda path, size: overwrite(
-        path, size - 2, bytes([path.read_bytes()[-2] ^ 1])
-    ),
-    "cut": lambda path, size: os.truncate(path, size // 2),
-    "emptied": lambda path, size: os.truncate(path, 0),
-    "deleted": lambda path, size: path.unlink(),
-}
 
 
 @pytest.fixture

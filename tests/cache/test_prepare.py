@@ -8,8 +8,7 @@ import pytest
 
 from hostglobal.cli import main
 from tests.cache import corpus
-from tests.cache.corpus import all_rows, assert_right, builds, documents, files_of
-from tests.cache.test_checks import HARMS
+from tests.cache.corpus import HARMS, all_rows, assert_right, builds, documents, files_of
 from tests.helpers import FIXTURES, eventually
 
 

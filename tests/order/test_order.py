@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks.campaign import oracle
 from hostglobal.order.interleaving import Interleaving
 from hostglobal.order.positions import Order
 from hostglobal.order.shuffle import derive_key, example_rng
+from tests.order import oracle
 
 
 def shuffled(positions, length, key):

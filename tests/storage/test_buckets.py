@@ -6,6 +6,7 @@ import http.server
 import itertools
 import json
 import os
+import random
 import shutil
 import subprocess
 import sys
@@ -28,6 +29,8 @@ from tests.cache import corpus
 from tests.helpers import FIXTURES, drain, eventually, logged, make_mesh, outcome, whole_of
 from tests.text.corpus import write_tokenizer
 from tests.tfds_builder import prepare
+from tests.views import data
+from tests.views.chains import chain
 from tests.writers import FORMATS, id_of
 
 
@@ -371,6 +374,18 @@ def test_threads_and_workers_change_nothing_in_a_bucket(
         assert steps(loader, 12) == expected[:12]
         loader.seek(5)
         assert steps(loader, 15) == expected[5:]
+
+
+@pytest.mark.parametrize("form", ["parquet", "jsonl", "jsonl.gz"])
+def test_chains_of_views_in_a_bucket_give_what_a_list_does(bucket, tmp_path, monkeypatch, form):
+    (folder := tmp_path / "data").mkdir()
+    items, url = data.write(folder, form)[1], bucket.upload(folder, f"files/{uuid.uuid4().hex}")
+    monkeypatch.setenv("HOSTGLOBAL_CACHE", f"{url}-cache")
+    source = getattr(hg.sources, form.partition(".")[0])(f"{url}/*")
+    for seed in range(5):
+        view, kept = chain(random.Random(seed), source, items)
+        found = stream(view, batch_size=2, epochs=2, transform=lambda x, _: np.int32(x["id"]))
+        assert sorted(np.ravel(found)) == sorted(2 * [example["id"] for example, _ in kept])
 
 
 def test_one_thread_may_expect_steps_while_others_fetch(bucket, upload):

@@ -28,16 +28,21 @@ def write(folder, form):
     if form in ("table", "list"):
         source = hg.sources.of(RECORDS if form == "list" else pyarrow.Table.from_pylist(RECORDS))
         return source, [(record, (None, i)) for i, record in enumerate(RECORDS)]
-    items, schema = [], pyarrow.Table.from_pylist(RECORDS).schema
-    for number, count in enumerate(COUNTS):
-        path, own = folder / f"{number}.{form}", RECORDS[len(items) :][:count]
-        items += [(record, (str(path), i)) for i, record in enumerate(own)]
+    paths = [folder / f"{number}.{form}" for number in range(len(COUNTS))]
+    items, schema = items_in(paths), pyarrow.Table.from_pylist(RECORDS).schema
+    for path in paths:
+        own = [record for record, (file, _) in items if file == str(path)]
         text = "".join(f"{json.dumps(record)}\n" for record in own).encode() + b"\n"
         if form == "parquet":
             parquet.write_table(pyarrow.Table.from_pylist(own, schema), path, 4)
         else:
             path.write_bytes(gzip.compress(text) if form == "jsonl.gz" else text)
     return getattr(hg.sources, form.partition(".")[0])(folder / f"*.{form}"), items
+
+
+def items_in(paths):
+    places = [(str(path), i) for path, count in zip(paths, COUNTS) for i in range(count)]
+    return list(zip(RECORDS, places))
 
 
 def ids(source):

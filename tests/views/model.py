@@ -5,7 +5,7 @@ import itertools
 import operator
 from fractions import Fraction
 
-from benchmarks.campaign import oracle
+from tests.order import oracle
 
 OPERATORS = {
     "==": operator.eq,

@@ -15,8 +15,7 @@ from pyarrow import parquet
 
 import hostglobal as hg
 from hostglobal.views.conditions import Unparsed
-from tests.cache.corpus import builds, files_of
-from tests.cache.test_checks import HARMS
+from tests.cache.corpus import HARMS, builds, files_of
 from tests.helpers import logged, make_mesh
 from tests.text.corpus import write_jsonl, write_tokenizer
 from tests.views import data
