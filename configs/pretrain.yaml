@@ -2,12 +2,20 @@
 mesh: {data: -1, model: 1}
 partition: batch
 batch_size: 16
-shuffle: true
-source:
+source: &mix
   kind: mix
   sources:
     docs: {kind: parquet, paths: "${DATA}/docs/*.parquet"}
     code: {kind: jsonl, paths: "${DATA}/code/*.jsonl"}
+  then:  # for each part
+    - tokenize: {tokenizer: openai-community/gpt2, bos: <|endoftext|>, eos: <|endoftext|>}
+    - filter: [[len(tokens), ">=", 16]]
+    - split: {sizes: {train: 0.98, eval: 0.02}, by: id}  # each loader takes the side of its name
+    - pack: {seq_len: 64}
   weights: {0: {docs: 0.7, code: 0.3}}  # to change the mix, add a stage at a position to come
-  tokenize: {tokenizer: openai-community/gpt2, bos: <|endoftext|>, eos: <|endoftext|>}
-  pack: {seq_len: 64}
+  unit: tokens
+  max_epochs: {docs: 4}
+  label: part
+loaders:
+  train: {shuffle: true}
+  eval: {source: {<<: *mix, weights: null}, epochs: 1, remainder: pad}

@@ -7,10 +7,12 @@ import subprocess
 import numpy as np
 import psutil
 import pytest
+from pyarrow import parquet
 from sklearn.datasets import load_digits
 
 from tests.helpers import COMMAND, ROOT, command, eventually
 from tests.text import corpus
+from tests.views.model import side_of
 
 
 def launch(name, hosts, devices, *args):
@@ -88,6 +90,15 @@ def test_a_run_killed_on_four_hosts_resumes_on_two_with_the_batches_of_an_unbrok
         assert abs(loss - unbroken[step][1]) < 1e-4
 
 
+def held_out_targets(folder):
+    """A document has a target for each token of its text, and one for its end."""
+    records = parquet.read_table(folder / "docs").to_pylist()
+    records += [json.loads(line) for path in folder.glob("code/*") for line in path.open()]
+    held_out = [x for x in records if side_of(x["id"], {"train": 0.98, "eval": 0.02}) == "eval"]
+    lengths = [len(corpus.encoder()(record["text"])) + 2 for record in held_out]
+    return sum(length - 1 for length in lengths if length >= 16)
+
+
 def test_pretraining_resumes_on_another_mesh_with_an_added_stage(
     tmp_path, cache_folder, monkeypatch
 ):
@@ -100,8 +111,11 @@ def test_pretraining_resumes_on_another_mesh_with_an_added_stage(
     options += ["--steps", change + 15]
     stage = f"source.weights.{16 * change}={{docs: 1, code: 3}}"
     resumed = tmp_path / "killed", "--set", "mesh.model=2", "--set", stage
-    after = steps(launch("pretrain.py", 2, 2, *resumed, *options))
-    unbroken = steps(launch("pretrain.py", 1, 1, tmp_path / "unbroken", *options))
+    outputs = [
+        launch("pretrain.py", 2, 2, *resumed, *options),
+        launch("pretrain.py", 1, 1, tmp_path / "unbroken", *options),
+    ]
+    after, unbroken = map(steps, outputs)
     assert 10 <= min(after) <= max(before) + 1
     for step, (rows, loss) in [*before.items(), *after.items()]:
         assert (rows == unbroken[step][0]) == (step < change)
@@ -109,6 +123,10 @@ def test_pretraining_resumes_on_another_mesh_with_an_added_stage(
     rows = [row for each, _ in (before | after).values() for row in each.split(",")]
     assert len(set(rows)) == len(rows) == 16 * (change + 15)
     assert unbroken[change + 14][1] < unbroken[0][1] - 1
+    for output in outputs:
+        found = numbers(r"held out: (\d+) targets, loss (.*) \(code (.*), docs (.*)\)", output)
+        assert found[0] == held_out_targets(tmp_path / "data")
+        assert found[2] < found[1] < found[3] < unbroken[0][1]  # the code is all alike
 
 
 def test_hosts_predictions_reassemble_to_the_one_process_result(tmp_path):

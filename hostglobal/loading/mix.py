@@ -144,7 +144,8 @@ class MixOptions:
             raise ConfigError(
                 f"the mix ends at position {stages.end}, where all parts of its stage have reached "
                 f"their max_epochs, so the stage at position {cut_off} would never begin. Start "
-                f"that stage at {stages.end} or earlier, leave it out, or allow more epochs."
+                f"that stage at {stages.end} or earlier, leave it out, or allow more epochs. To "
+                "evaluate every part once, give that loader a mix with no weights."
             )
         return stages
 

@@ -27,6 +27,7 @@ class Part(NamedTuple):
     name: str | None  # None outside a mix
     reader: Reader
     block_rows: np.ndarray | None = None  # under `Blocks`
+    label: int | None = None  # if its mix has a `label`
 
 
 def name_part(name: str | None) -> str:
@@ -58,9 +59,11 @@ def open_parts(given: Any, *, shuffle: Shuffle, repeats: bool) -> list[Part]:
                 if rows is None
                 else RequestsByBlock(reader, rows, name_part(name))
             )
+        label = None
         if mix is not None and mix.label is not None and name is not None:
-            reader = Labelled(reader, Label(mix.label, numbers[name], name))
-        parts.append(Part(name, reader, rows))
+            label = numbers[name]
+            reader = Labelled(reader, Label(mix.label, label, name))
+        parts.append(Part(name, reader, rows, label))
     return parts
 
 

@@ -178,12 +178,14 @@ class StreamSpec:
         """Each part's figures before `position`, as `stats.parts` has them."""
         found: dict[str | None, dict[str, float]] = {}
         for number, count in enumerate(self.stages.counts(position).tolist()):
-            name, reader, _ = self.parts[number]
+            name, reader, _, label = self.parts[number]
             found[name] = {"examples": count, "epochs": count / len(reader)}
             if (tokens := reader.layout.token_count) is not None:
                 found[name]["tokens"] = (2 * count * tokens + len(reader)) // (2 * len(reader))
             if number in self.stages.rests:
                 found[name]["rests_at"] = self.stages.rests[number]
+            if label is not None:
+                found[name]["label"] = label
         return found
 
 

@@ -31,8 +31,8 @@ class Stats:
     median_wait_seconds: float  # of the last 1,024 steps
     worst_wait_seconds: float
     last_hosts: dict[int, float]  # the hosts that most often arrive last, and in what share
-    # A loader's: each part's "examples" and "epochs"; its "tokens", if it has any; and "rests_at",
-    # the position at which it reaches its max_epochs, if ever. Outside a mix, the one part is None.
+    # A loader's: each part's "examples" and "epochs"; and where they apply, its "tokens", its
+    # "label", and "rests_at", where it reaches its max_epochs. Outside a mix, the one part is None.
     parts: dict[str | None, dict[str, float]] = dataclasses.field(default_factory=dict)
     padding: float = 0.0  # its share of this host's rows of the leaves that `Pad` pads
     lost_rows: int = 0  # to `skip_bad`, on all hosts

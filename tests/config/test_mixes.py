@@ -38,7 +38,8 @@ def test_a_files_keys_reach_the_mix(path):
     assert sorted(next(loader)["domain"].tolist()) == [0] * 2 + [1] * 6
     assert {"unit": "tokens", "exact": True}.items() <= loader.get_state()["fingerprint"].items()
     loader.seek(100)
-    assert loader.stats.parts["a"] == {"examples": 18, "epochs": 2, "tokens": 72, "rests_at": 70}
+    figures = {"examples": 18, "epochs": 2, "tokens": 72, "rests_at": 70, "label": 0}
+    assert loader.stats.parts["a"] == figures
 
 
 def test_epochs_caps_each_part_at_that_or_less(path, capsys):

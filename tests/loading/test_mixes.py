@@ -184,6 +184,11 @@ def test_a_label_numbers_parts_by_first_stage_and_reaches_the_transform(options)
     labelled = load(mix, 4)
     labelled.set_state(load(hg.Mix(parts, weights=weights)).get_state())
     assert next(labelled)["from"].dtype == np.int32
+    assert {name: x["label"] for name, x in labelled.stats.parts.items()} == {
+        "m": 0,
+        "z": 1,
+        "a": 2,
+    }
 
 
 def test_a_label_hides_no_reused_dict_from_threads(caplog):

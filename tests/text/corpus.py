@@ -66,20 +66,23 @@ def write_jsonl(path, records):
     return path
 
 
-def write_parquet(path, texts, **options):
+def write_parquet(path, texts, others=(), **options):
     import pyarrow
     from pyarrow import parquet
 
     path.parent.mkdir(parents=True, exist_ok=True)
-    parquet.write_table(pyarrow.table({"text": texts}), path, **options)
+    parquet.write_table(pyarrow.table({"text": texts} | dict(others)), path, **options)
     return path
 
 
 def write_texts(folder):
     """What the manual's and the pipeline's configurations read."""
     for i in range(2):
-        write_parquet(folder / f"docs/{i}.parquet", PARAGRAPHS[i:600:2], row_group_size=100)
-        write_jsonl(folder / f"code/{i}.jsonl", [f"x{n} = {n} * y\n" * 9 for n in range(i, 600, 2)])
+        numbers = range(i, 600, 2)
+        others = {"id": [f"doc{n}" for n in numbers], "score": [n % 5 + 1 for n in numbers]}
+        write_parquet(folder / f"docs/{i}.parquet", PARAGRAPHS[i:600:2], others, row_group_size=100)
+        code = [{"id": f"code{n}", "text": f"x{n} = {n} * y\n" * 9} for n in numbers]
+        write_jsonl(folder / f"code/{i}.jsonl", code)
 
 
 def stand_in_for_the_hub(cache, name="openai-community/gpt2"):
