@@ -156,7 +156,7 @@ class StreamIdentity:
         changed = [
             f"{name_part(name)} has rested since it gave {then[name]} examples, so its max_epochs "
             f"must stay {_epochs_for(then[name], len(reader))}"
-            for number, (name, reader, _) in enumerate(self._parts)
+            for number, (name, reader, *_) in enumerate(self._parts)
             if name in then and then[name] != caps.get(number)
         ]
         too_low = [

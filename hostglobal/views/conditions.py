@@ -115,6 +115,8 @@ class Condition:
     def _convert(self, values: np.ndarray, name: str) -> Any:
         """Its values, in the form that compares with these."""
         sample, converted = values[0], []
+        if self._is_list and type(sample) is str and {*map(type, self._values)} <= {str, Unparsed}:
+            return frozenset(map(str.__str__, self._values))  # perhaps millions of ids
         for value in self._values:
             try:
                 converted.append(_as_type_of(sample, value))
