@@ -10,7 +10,18 @@ from pathlib import Path
 import jax
 
 import hostglobal as hg
-from benchmarks import buckets, cliffs, files, lift, loaders, overlap, scale, text, transforms
+from benchmarks import (
+    buckets,
+    cliffs,
+    files,
+    lift,
+    loaders,
+    overlap,
+    scale,
+    text,
+    transforms,
+    views,
+)
 from benchmarks.timing import machine
 
 # Each group's packages beyond jax and numpy, and its comparisons.
@@ -24,7 +35,7 @@ GROUPS = {
     "files": (["datasets", "webdataset"], files.run),
 }
 # Each gives comparisons and further figures, and has all the cores.
-ON_ONE_HOST = {"text": text.run, "transforms": transforms.run}
+ON_ONE_HOST = {"text": text.run, "views": views.run, "transforms": transforms.run}
 
 
 def measure(groups, rounds):

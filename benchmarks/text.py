@@ -6,14 +6,13 @@ import json
 import os
 import tempfile
 import time
-import tracemalloc
 from pathlib import Path
 
 import numpy as np
 
 import hostglobal as hg
 from benchmarks.loaders import lifted, ours, per_batch
-from benchmarks.timing import compare, fastest, in_turns, per_call
+from benchmarks.timing import allocated_mib, compare, fastest, in_turns, per_call
 from hostglobal.formats.megatron import IndexWriter
 from hostglobal.sources.source import reader_of
 from hostglobal.text import plans
@@ -168,13 +167,6 @@ def huge_corpus(rounds, folder):
         loader.set_state(loader.get_state() | {"position": ROWS * (step or next(steps))})
         return next(loader)
 
-    def allocated(function):
-        tracemalloc.start()
-        function()
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        return peak / 2**20
-
     jobs, steps = {}, itertools.count(10**6, 1000)
     for count in (10**6, 10**8):
         for i in range(100):
@@ -194,9 +186,8 @@ def huge_corpus(rounds, folder):
         large, peer = jobs[10**8][name], "the same on 10^6"
         samples = in_turns({"hostglobal": per_call(large, 3), peer: per_call(small, 3)}, rounds)
         results += compare(f"{name}, on 10^8 documents", samples, {peer: 0.67})
-        lines.append(
-            f"{name} allocates {allocated(large):.1f} MiB, and {allocated(small):.1f} on 10^6"
-        )
+        sizes = allocated_mib(large), allocated_mib(small)
+        lines.append(f"{name} allocates {sizes[0]:.1f} MiB, and {sizes[1]:.1f} on 10^6")
     return results, lines
 
 

@@ -3,6 +3,7 @@
 import os
 import platform
 import time
+import tracemalloc
 
 import jax
 import numpy as np
@@ -81,3 +82,11 @@ def resident_mib(field="RssAnon"):
     """A line of Linux's memory figures for this process."""
     with open("/proc/self/status") as status:
         return next(int(line.split()[1]) for line in status if line.startswith(field)) / 1024
+
+
+def allocated_mib(function):
+    tracemalloc.start()
+    function()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak / 2**20
