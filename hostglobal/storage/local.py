@@ -105,7 +105,10 @@ class LocalFile(File):
 
     def mapped(self) -> np.ndarray:
         """All its bytes. Copy what is wanted at once, and then `check`."""
-        return self.bytes_of(self.handle(LocalFile._map))
+        mapping: Mapping = self.handle(LocalFile._map)
+        if mapping.memory.size() < self.size:  # touching a page past the end would kill the process
+            raise self.changed("it has been cut short")
+        return mapping.bytes
 
     def mapping_if_cheap(self, rows: int) -> Mapping | None:
         """None for a few rows of a file that would take the place of another that is open."""
@@ -113,11 +116,6 @@ class LocalFile(File):
         if mapping is None and (rows >= _WORTH_MAPPING or handles.has_room()):
             mapping = self.handle(LocalFile._map)
         return mapping
-
-    def bytes_of(self, mapping: Mapping) -> np.ndarray:
-        if mapping.memory.size() < self.size:  # touching a page past the end would kill the process
-            raise self.changed("it has been cut short")
-        return mapping.bytes
 
     def _map(self) -> Mapping:
         with self.reading() as file:

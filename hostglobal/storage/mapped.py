@@ -18,18 +18,17 @@ if _copy is not None:
     _copy.argtypes = [ctypes.c_int, *[ctypes.c_void_p, ctypes.c_ulong] * 2, ctypes.c_ulong]
 
 
-def copy_ranges(addresses: np.ndarray, sizes: np.ndarray) -> np.ndarray | None:
-    """The bytes at these addresses, end to end; or None if the kernel will not give them all."""
+def copy_ranges(addresses: np.ndarray, sizes: np.ndarray, out: np.ndarray) -> bool:
+    """Fills `out` with the bytes at these addresses. False if the kernel will not give them all."""
     if _copy is None:
-        return None
+        return False
     ranges = np.empty((len(sizes), 2), np.intp)
     ranges[:, 0], ranges[:, 1] = addresses, sizes
-    copied = np.empty(int(sizes.sum()), np.uint8)
-    room = np.array([copied.ctypes.data, len(copied)], np.intp)
+    room = np.array([out.ctypes.data, out.nbytes], np.intp)
     for first in range(0, len(ranges), _RANGES_A_CALL):
         some = ranges[first : first + _RANGES_A_CALL]
         count = _copy(os.getpid(), some.ctypes.data, len(some), room.ctypes.data, 1, 0)
         if count != some[:, 1].sum():
-            return None
+            return False
         room += (count, -count)
-    return copied
+    return True

@@ -1,11 +1,11 @@
 """A step's bytes, from many files at once."""
 
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from hostglobal.arrays import buffers
 from hostglobal.errors import SourceError
 from hostglobal.grouping import pieces, rows_by_value
 from hostglobal.storage.files import File
@@ -14,6 +14,7 @@ from hostglobal.storage.mapped import copy_ranges
 from hostglobal.storage.remote import read_together
 
 Range = tuple[File, int, int]  # a start and a size
+_BYTE = np.dtype(np.uint8)
 
 
 def read_ranges(wanted: Sequence[Range]) -> list[bytes]:
@@ -72,14 +73,9 @@ def read_small(
 
     It does not notice that a file has changed, so it is only for bytes that have checksums.
     """
-    with contextlib.suppress(SourceError):  # such as a mount that cannot map files
-        mappings = [isinstance(file, LocalFile) and file.mapping_if_cheap(1) for file in files]
-        places = [(each.address, len(each.bytes)) for each in mappings if each]
-        if len(places) == len(files):
-            addresses, ends = np.array(places)[numbers].T
-            is_inside = ((starts >= 0) & (starts + sizes <= ends)).all()
-            if is_inside and (copied := copy_ranges(addresses + starts, sizes)) is not None:
-                return copied
+    copied = np.empty(int(sizes.sum()), _BYTE)
+    if _copy_mapped(files, [1] * len(files), numbers, starts, sizes, copied):
+        return copied
     data, firsts = read_joined(files.__getitem__, numbers, starts, sizes)
     owners, ranks = pieces(sizes)
     joined: np.ndarray = np.frombuffer(data, np.uint8)[firsts[owners] + ranks]
@@ -91,25 +87,43 @@ def read_rows(
 ) -> np.ndarray:
     """A row of `size` bytes from each of `starts`, in the files with those `numbers`."""
     is_one = len(numbers) and (len(files) == 1 or (numbers == numbers[0]).all())
-    if is_one and isinstance(file := files[numbers[0]], LocalFile):
-        every = np.ndarray((file.size - size + 1, size), np.uint8, file.mapped(), 0, (1, 1))
-        rows: np.ndarray = every[starts]
-        file.check()
-        return rows
-    rows = np.empty((len(starts), size), np.uint8)
-    places: dict[int, list[tuple[int, int]]] = {}
-    for row, (number, start) in enumerate(zip(numbers.tolist(), starts.tolist())):
-        places.setdefault(number, []).append((row, start))
-    unmapped = []
-    for number, wanted in places.items():
-        file = files[number]
-        if isinstance(file, LocalFile) and (mapping := file.mapping_if_cheap(len(wanted))):
-            whole = file.bytes_of(mapping)
-            for row, start in wanted:
-                rows[row] = whole[start : start + size]
+    if is_one and isinstance(local := files[numbers[0]], LocalFile):
+        # Through the kernel, which risks no SIGBUS, a loader would take up to twice as long.
+        every = np.ndarray((local.size - size + 1, size), _BYTE, local.mapped(), 0, (1, 1))
+        gathered: np.ndarray = every[starts]
+        local.check()
+        return gathered
+    rows, sizes = buffers.empty((len(starts), size), _BYTE), np.full(len(starts), size)
+    distinct, which, counts = np.unique(numbers, return_inverse=True, return_counts=True)
+    used = [files[number] for number in distinct.tolist()]
+    if _copy_mapped(used, counts.tolist(), which, starts, sizes, rows):
+        for file in used:
             file.check()
-        else:
-            unmapped += [(row, (file, start, size)) for row, start in wanted]
-    for (row, _), data in zip(unmapped, read_ranges([each for _, each in unmapped])):
-        rows[row] = np.frombuffer(data, np.uint8)
+        return rows
+    wanted = [(used[number], start, size) for number, start in zip(which.tolist(), starts.tolist())]
+    for row, data in enumerate(read_ranges(wanted)):
+        rows[row] = np.frombuffer(data, _BYTE)
     return rows
+
+
+def _copy_mapped(
+    files: Sequence[File],
+    counts: Sequence[int],
+    numbers: np.ndarray,
+    starts: np.ndarray,
+    sizes: np.ndarray,
+    out: np.ndarray,
+) -> bool:
+    """Fills `out`, if all the files are worth mapping for their `counts` of ranges, and can be."""
+    try:
+        mappings = [
+            isinstance(x, LocalFile) and x.mapping_if_cheap(n) for x, n in zip(files, counts)
+        ]
+    except SourceError:  # such as a mount that cannot map files
+        return False
+    places = [(each.address, len(each.bytes)) for each in mappings if each]
+    if not places or len(places) < len(files):
+        return False
+    addresses, ends = np.array(places)[numbers].T
+    is_inside = ((starts >= 0) & (starts + sizes <= ends)).all()
+    return bool(is_inside) and copy_ranges(addresses + starts, sizes, out)
