@@ -7,14 +7,17 @@ import os
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
 import hostglobal as hg
 from benchmarks.loaders import lifted, ours, per_batch
 from benchmarks.timing import allocated_mib, compare, fastest, in_turns, per_call
+from hostglobal.cache import checksums
 from hostglobal.formats.megatron import IndexWriter
 from hostglobal.sources.source import reader_of
+from hostglobal.storage.ranges import read_joined
 from hostglobal.text import plans
 
 TOKENIZER, LENGTH, ROWS, FILES = "openai-community/gpt2", 2048, 256, 8
@@ -156,6 +159,28 @@ def reading(rounds, folder):
     return results
 
 
+def checking(rounds, folder):
+    """What the checksums of tokens cost. Documents have about the lengths of `web_lengths`."""
+    text, lengths = "".join(python_source(8 << 20)), np.minimum(2 * web_lengths(40_000), 100_000)
+    starts = np.random.default_rng(0).integers(len(text) - 100_000, size=len(lengths))
+    lines = (json.dumps({"text": text[a : a + n]}) for a, n in zip(starts, lengths))
+    (folder / "web.jsonl").write_text("\n".join(lines))
+    texts = hg.sources.jsonl(folder / "web.jsonl")
+    documents, results = hg.sources.tokenized(texts, tokenizer=TOKENIZER, eos=0), []
+
+    def read_unchecked(files, *ranges):
+        return read_joined(lambda number: files[number].file, *ranges)
+
+    for options in ({"method": "concat"}, {"method": "fit", "too_long": "split"}):
+        pack = hg.Pack(documents, seq_len=LENGTH, **options)
+        epoch = per_batch(functools.partial(ours, pack, batch_size=ROWS), len(pack) // ROWS)
+        unchecked = mock.patch.object(checksums, "read_checked", read_unchecked)(epoch)
+        samples = in_turns({"hostglobal": epoch, "no checksums": unchecked}, 4 * rounds)
+        work = f'an epoch of rows by "{options["method"]}"'
+        results += compare(work, samples, {"no checksums": 0.95})
+    return results
+
+
 def huge_corpus(rounds, folder):
     """100 files, whose tokens are holes. Repeating a step leaves the system's cache out of it."""
 
@@ -194,5 +219,6 @@ def huge_corpus(rounds, folder):
 def run(rounds, folder):
     planned, fill = planning(rounds, folder)
     results = tokenizing(rounds, folder) + planned + reading(rounds, folder)
+    results += checking(rounds, folder)
     huge, lines = huge_corpus(rounds, folder)
     return results + huge, [fill, *lines]

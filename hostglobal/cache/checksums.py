@@ -15,7 +15,7 @@ from zlib_ng.zlib_ng import crc32  # zlib's, several times as fast
 
 from hostglobal.cache.entries import Entries, Job
 from hostglobal.storage.files import File
-from hostglobal.storage.ranges import read_joined, read_small
+from hostglobal.storage.ranges import read_runs, read_small
 
 PAGE = 256
 CHUNK = 1 << 22  # of a file that is read from start to end
@@ -49,23 +49,24 @@ def read_checked(
     files: Sequence[CheckedFile], numbers: np.ndarray, starts: np.ndarray, sizes: np.ndarray
 ) -> tuple[bytes, np.ndarray]:
     """As `read_joined`, but raises `LostEntryError` for a range that has changed. None is empty."""
-    ends, table_starts = np.array([(x.file.size, x.table_start) for x in files])[numbers].T
-    firsts, lasts = starts // PAGE, (starts + sizes - 1) // PAGE
-    begins, counts = firsts * PAGE, lasts - firsts + 2
-    lengths = np.minimum((lasts + 1) * PAGE, ends) - begins
-    data, places = read_joined(lambda number: files[number].file, numbers, begins, lengths)
-    rows = np.flatnonzero(np.array([each.table is not None for each in files])[numbers])
-    tables, counts = [each.table or each.file for each in files], counts[rows]
-    if len(rows):
-        at = (table_starts + 4 * firsts)[rows]
-        crcs, stops = read_small(tables, numbers[rows], at, 4 * counts).view("<u4"), counts.cumsum()
-        view, befores = memoryview(data), crcs[stops - counts].tolist()
-        each = zip(places[rows].tolist(), (places + lengths)[rows].tolist(), befores)
-        found, expected = [crc32(view[a:b], crc) for a, b, crc in each], crcs[stops - 1].tolist()
-        if found != expected:
-            row = rows[np.not_equal(found, expected).argmax()]
-            raise files[numbers[row]].file.changed(f"it fails its checksum near byte {starts[row]}")
-    return data, places + starts - begins
+    begins, ends = starts & -PAGE, np.array([each.file.size for each in files])[numbers]
+    lengths = np.minimum((starts + sizes + (PAGE - 1)) & -PAGE, ends) - begins
+    runs = read_runs(lambda number: files[number].file, numbers, begins, lengths)
+    numbers, firsts, counts = runs.numbers, runs.starts // PAGE, 1 - (-runs.sizes // PAGE)
+    contents, tables = runs.contents, [each.table or each.file for each in files]
+    if not all(has_table := [each.table is not None for each in files]):
+        rows = np.flatnonzero(np.array(has_table)[numbers])
+        numbers, firsts, counts = numbers[rows], firsts[rows], counts[rows]
+        contents = [contents[row] for row in rows]
+    if contents:
+        at = np.array([each.table_start for each in files])[numbers] + 4 * firsts
+        crcs, stops = read_small(tables, numbers, at, 4 * counts).view("<u4"), counts.cumsum()
+        found = list(map(crc32, contents, crcs[stops - counts].tolist()))
+        if found != (expected := crcs[stops - 1].tolist()):
+            row = np.not_equal(found, expected).argmax()
+            place = firsts[row] * PAGE
+            raise files[numbers[row]].file.changed(f"it fails its checksum, after byte {place}")
+    return b"".join(runs.contents), runs.places + starts - begins
 
 
 def verify(checked: CheckedFile) -> None:

@@ -1,7 +1,7 @@
 """A step's bytes, from many files at once."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -35,20 +35,27 @@ def read_ranges(wanted: Sequence[Range]) -> list[bytes]:
     return found
 
 
-def read_joined(
-    file_of: Callable[[int], File], numbers: np.ndarray, starts: np.ndarray, sizes: np.ndarray
-) -> tuple[bytes, np.ndarray]:
-    """Many small ranges of the files with those `numbers`, and where each lies in the result.
+class JoinedRanges(NamedTuple):
+    """What was read for some ranges, of which those that touch make one run."""
 
-    Ranges that touch are read as one.
-    """
+    numbers: np.ndarray  # of their files
+    starts: np.ndarray
+    sizes: np.ndarray
+    contents: list[bytes]
+    places: np.ndarray  # of each of the ranges, if the contents are laid end to end
+
+
+def read_runs(
+    file_of: Callable[[int], File], numbers: np.ndarray, starts: np.ndarray, sizes: np.ndarray
+) -> JoinedRanges:
+    """Many small ranges of the files with those `numbers`."""
     order = np.lexsort((starts, numbers))
     numbers, starts = numbers[order], starts[order]
     # On one line, on which the files lie apart.
     shift = np.cumsum(np.diff(numbers, prepend=0) != 0) * (int((starts + sizes[order]).max()) + 1)
     stops = np.maximum.accumulate(starts + sizes[order] + shift) - shift
     is_first = starts + shift > np.append(-1, (stops + shift)[:-1])
-    firsts, spans = np.flatnonzero(is_first), np.cumsum(is_first) - 1
+    firsts, runs = np.flatnonzero(is_first), np.cumsum(is_first) - 1
     begins, lengths = starts[firsts], np.append(stops[firsts[1:] - 1], stops[-1]) - starts[firsts]
     groups = [
         (file_of(number), begins[own].tolist(), lengths[own].tolist())
@@ -58,12 +65,20 @@ def read_joined(
         found = read_ranges([(file, a, b) for file, *both in groups for a, b in zip(*both)])
     else:
         found = [data for file, *both in groups for data in file.read(*both)]
-    if len(joined := b"".join(found)) != lengths.sum():
+    if sum(map(len, found)) != lengths.sum():
         short = (file for file, a, b in groups if a[-1] + b[-1] > file.size)
         raise next(short, groups[0][0]).changed("it has been cut short")
     places = np.empty_like(starts)
-    places[order] = (np.cumsum(lengths) - lengths - begins)[spans] + starts
-    return joined, places
+    places[order] = (np.cumsum(lengths) - lengths - begins)[runs] + starts
+    return JoinedRanges(numbers[firsts], begins, lengths, found, places)
+
+
+def read_joined(
+    file_of: Callable[[int], File], numbers: np.ndarray, starts: np.ndarray, sizes: np.ndarray
+) -> tuple[bytes, np.ndarray]:
+    """The same as one piece, and where each range lies in that."""
+    runs = read_runs(file_of, numbers, starts, sizes)
+    return b"".join(runs.contents), runs.places
 
 
 def read_small(
