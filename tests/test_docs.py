@@ -62,7 +62,7 @@ def test_the_examples_run(run_hosts, tmp_path, cache_folder, files, program, com
         exec(compile(program, "the page's examples", "exec"), {"__name__": "examples"})
         no_mesh.__exit__(None, None, None)
 
-    if any("data/docs/" in body for body in files.values()):
+    if any("data/docs/" in body for body in (program, *files.values())):
         corpus.write_texts(tmp_path / "data")
         corpus.stand_in_for_the_hub(cache_folder)
     for name, body in files.items():
@@ -79,6 +79,11 @@ def test_the_examples_run(run_hosts, tmp_path, cache_folder, files, program, com
         assert output in done.stdout
 
 
+def signature(function):
+    parameters = inspect.signature(function).parameters.values()
+    return inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
+
+
 def test_the_api_page_has_every_public_name_with_its_real_signature():
     text = " ".join((ROOT / "docs/api.md").read_text().split())
     modules = {"hg": hg} | {f"hg.{n}": getattr(hg, n) for n in ("sources", "testing", "checkpoint")}
@@ -86,9 +91,9 @@ def test_the_api_page_has_every_public_name_with_its_real_signature():
         for name in module.__all__:
             assert f"{prefix}.{name}" in text
             if f"{prefix}.{name}(" in text:
-                parameters = inspect.signature(getattr(module, name)).parameters.values()
-                plain = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
-                assert f"{prefix}.{name}{plain}" in text
+                assert f"{prefix}.{name}{signature(getattr(module, name))}" in text
+    for name, method in inspect.getmembers(hg.sources.of([1]), inspect.ismethod):
+        assert name.startswith("_") or f"{name}{signature(method)}" in text
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
@@ -98,4 +103,4 @@ def test_links_lead_somewhere(page):
         assert target.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
-            assert anchor in [re.sub(r"[^\w ]", "", each).replace(" ", "-") for each in headings]
+            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
