@@ -135,6 +135,7 @@ class Entries:
             with contextlib.suppress(LostEntryError):
                 return read(np.arange(len(numbers)))
             for number, rows in rows_by_value(numbers):
+                self._opened.pop(number, None)  # what is mapped may have been replaced since
                 if (problem := _problem(functools.partial(read, rows))) is None:
                     continue
                 if number in rebuilt:

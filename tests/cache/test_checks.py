@@ -114,6 +114,17 @@ def test_hosts_that_share_a_folder_rebuild_a_lost_entry_once(folder, cache_folde
     assert sum(run_hosts(host)) == 2
 
 
+def test_files_that_other_hosts_replaced_while_they_were_mapped_are_mended(folder, cache_folder):
+    source = documents(folder)
+    expected, (first, second) = all_rows(source), cache_folder.glob("tokenized/*.crc")
+    mended = second.read_bytes()
+    os.truncate(second, 0)
+    for path, content in ((first, b""), (second, mended)):
+        (cache_folder / "new").write_bytes(content)
+        (cache_folder / "new").replace(path)
+    np.testing.assert_equal(all_rows(source), expected)
+
+
 def test_an_error_of_the_disk_rebuilds_nothing(folder, monkeypatch):
     def fail(*_):
         raise OSError(errno.EIO, os.strerror(errno.EIO))
