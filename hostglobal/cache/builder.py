@@ -20,6 +20,7 @@ from hostglobal.cache import drafts, preparation
 from hostglobal.cache.entries import Entries, Entry, Kind, Recipe, read_entry, write_entry
 from hostglobal.cache.preparation import CheckFailedError
 from hostglobal.cache.store import Store
+from hostglobal.errors import SourceError
 from hostglobal.progress import progress_bar
 from hostglobal.storage import background
 from hostglobal.storage.files import File, LostEntryError
@@ -36,6 +37,12 @@ def build(recipe: Recipe) -> Entries:
     """A recipe's entries, of which those that the cache lacks are built."""
     entries = Entries(recipe)
     store, prepared = entries.store, entries.preparation
+    if entries.is_temporary and prepared is not None:
+        raise SourceError(
+            f"a run would be {recipe.kind.doing} at every start, since what derives from a "
+            "function is cached only if it has a version. Give each one, as in {function: NAME, "
+            "version: 1}."
+        )
     listed = None if entries.is_temporary else read_manifest(store, entries.names)
     if listed is not None and prepared is None:
         for number, entry in enumerate(listed):

@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
-    config = options.config_of(args.config, args.set, args.loader)
+    config = options.config_to_look_at(args)
     source, stages = open_by_stages(config)
     spec = spec_of(config, source)
     found: list[dict[str, Any]] = [
@@ -51,10 +51,11 @@ def main(args: argparse.Namespace) -> None:
         print(*lines or [nowhere], sep="\n")
 
 
-def _condition(text: str) -> tuple[str, str, Unparsed]:
+def _condition(text: str) -> tuple[str, str, Unparsed | None]:
     if (found := re.fullmatch(r"([^=!<>]+)(==?|!=|<=?|>=?)(.*)", text, re.DOTALL)) is None:
         raise argparse.ArgumentTypeError(f"{text!r} is not like id=doc57 or 'score>=3'")
-    return found[1].strip(), found[2], Unparsed(found[3].strip())
+    value = found[3].strip()
+    return found[1].strip(), found[2], None if value == "null" else Unparsed(value)
 
 
 def _records(stages: list[Stage], where: list[Any]) -> list[tuple[str, int]]:

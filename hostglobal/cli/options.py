@@ -2,8 +2,10 @@
 
 import argparse
 import re
+import sys
 
-from hostglobal.config.objects import Config, is_own_key, load_config, variant
+from hostglobal.config.objects import Config, is_own_key, load_config, setting, variant
+from hostglobal.errors import printable
 
 
 def positive(text: str) -> int:
@@ -33,6 +35,18 @@ def add_config(parser: argparse.ArgumentParser) -> None:
         help="override a key of the file, such as mesh.data=4; may be repeated",
     )
     parser.add_argument("--loader", metavar="NAME", help="one of the file's `loaders`")
+
+
+def config_to_look_at(args: argparse.Namespace) -> Config:
+    """It says so if the steps are not those of any of the file's `loaders`."""
+    config = config_of(args.config, args.set, args.loader)
+    if names := list(setting(config, "loaders")):
+        hint = printable(" or ".join(names))
+        print(
+            f"This is the file's top level. For a loader's steps, add --loader {hint}.",
+            file=sys.stderr,
+        )
+    return config
 
 
 def config_of(path: str, overrides: list[str], loader: str | None) -> Config:

@@ -46,11 +46,11 @@ def main(args: argparse.Namespace) -> None:
                 f"{lost} be kept: {error} Make room, or point {settings.name_of('cache')} "
                 "elsewhere, and run this again."
             ) from None
-    if done.problems:
-        for problem in sorted(done.problems)[:_PROBLEMS_SHOWN]:
+    if problems := sorted(set(done.problems)):
+        for problem in problems[:_PROBLEMS_SHOWN]:
             print(printable(problem))
         raise SourceError(
-            f"{len(done.problems):,} or more entries of the cache are missing or damaged. Run "
+            f"{len(problems):,} or more entries of the cache are missing or damaged. Run "
             "this without --check, to build them."
         )
     if not args.check:

@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
-    spec = spec_of(options.config_of(args.config, args.set, args.loader))
+    spec = spec_of(options.config_to_look_at(args))
     rows, where = spec.describe(args.step), spec.locate(args.step)
     if args.json:
         print(json.dumps(rows))

@@ -162,6 +162,7 @@ class Step(Model):
         Annotated[Annotated[list[Any] | None, AfterValidator(_check_conditions)], Tag("<list>")]
         | Annotated[Function, Tag("<function>")],
         Discriminator(lambda value: "<function>" if isinstance(value, dict) else "<list>"),
+        BeforeValidator(lambda value: _as_function(value) if ":" in str(value) else value),
     ] = None
     """Conditions, each as [column, operator, value]; or a function."""
     map: Annotated[Function | None, BeforeValidator(_as_function)] = None

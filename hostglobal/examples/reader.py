@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -82,6 +82,7 @@ class Layout:
     shards: Sequence[Shard]
     files: Sequence[File] = ()
     columns: Sequence[str] | None = None  # its examples' keys, if they can be chosen
+    text_columns: Sequence[str] = ()  # of the text behind its tokens; views may name them too
     endless: bool = False  # then its length is only a bound, and it has no epochs
     is_in_memory: bool = False  # so that examples are cheaper to send to workers than the source is
     remote_bytes: int = 0  # of its files, if each fetch waits for a store; any thread may fetch
@@ -182,6 +183,14 @@ class Reader(abc.ABC):
         return functools.partial(_look_up, self, names)
 
 
+def column_names(reader: Reader) -> list[str]:
+    """Those that it states, or else the keys of its first example."""
+    if reader.layout.columns is not None:
+        return list(reader.layout.columns)
+    (first,) = examples_at(reader, np.array([0]))
+    return [key for key in first if isinstance(key, str)] if isinstance(first, Mapping) else []
+
+
 def record_name(reader: Reader, shard: int, number: int) -> str:
     """What errors call an example: its original file and record."""
     first = reader.origins(np.array([reader.layout.starts[shard] + number]))[0][0]
@@ -208,4 +217,11 @@ def _look_up(reader: Reader, names: Sequence[str], indices: np.ndarray) -> list[
 
 
 def examples_at(reader: Reader, indices: np.ndarray) -> list[Any]:
-    return one_by_one(reader.fetch(indices, np.zeros_like(indices)).part(0, len(indices)))
+    try:
+        return one_by_one(reader.fetch(indices, np.zeros_like(indices)).part(0, len(indices)))
+    except Exception as error:
+        if (row := vars(error).pop("failed_row", None)) is not None:
+            error.add_note(
+                f"(while reading {record_name(reader, *reader.layout.places(indices)[row])})"
+            )
+        raise

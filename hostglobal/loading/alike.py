@@ -29,7 +29,10 @@ def check_untransformed(spec: StreamSpec, read: BatchReader, position: int, step
                 read(Located(0 * parts, parts, 0 * parts, firsts[parts]), is_strict=True)
     except SourceError as error:
         if spec.mix is not None and len(spec.mix.written) > 1:
-            error.add_note(_BEGIN_WITH_A_BATCH)
+            steps = Steps(spec.steps.sizes, position)
+            later = (at for at in spec.mix.written if at > position)
+            moves = [f"{at} to {x}" for at in later if (x := steps.start_of_batch(at)) != at][:3]
+            error.add_note(_BEGIN_WITH_A_BATCH + "".join(f" Move that at {x}." for x in moves))
         raise
 
 

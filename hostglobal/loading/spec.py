@@ -191,7 +191,6 @@ class StreamSpec:
 
 def _no_epochs(epochs: int) -> ConfigError:
     return ConfigError(
-        f"epochs is {epochs}, but a Mix has no epochs of its own, and never ends unless every part "
-        f"of its last stage has max_epochs. Pass epochs=None; to end it, also give the Mix "
-        f"max_epochs={epochs}."
+        f"epochs is {epochs}, but a Mix has no epochs of its own. Pass epochs=None, and to end it, "
+        f"give the Mix max_epochs={epochs}."
     )

@@ -22,7 +22,7 @@ def weight_schedule(names: Collection[str], given: Any) -> dict[int, Weights]:
     if not isinstance(given, Mapping) or set(given) != set(names):
         raise ConfigError(
             f"weights must map each of {sorted(names)} to a number, which is 0 for a part that "
-            f"rests, but is {given!r}."
+            f"rests, but is {given!r}. The names are text."
         )
     return {0: _stage(names, 0, given)}
 

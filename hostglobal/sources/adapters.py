@@ -48,7 +48,8 @@ def as_reader(given: Any, label: str, *, repeats: bool) -> Reader:
     if isinstance(given, str | bytes | os.PathLike) or not indexable:
         raise SourceError(
             f"{label} is a {type(given).__name__}, but a source has __len__ and __getitem__. "
-            "Open files with hg.sources, and wrap an iterable in hg.GlobalIterator."
+            "Open files with hg.sources, and wrap an iterable in hg.GlobalIterator. A Mix comes "
+            "last: tokenize, filter and pack each of its parts."
         )
     if is_a(given, "grain", "MapDataset"):
         return _Grain(given, label, repeats)

@@ -35,6 +35,8 @@ class Source:
         """An example; or for a slice, a view."""
         if isinstance(index, slice):
             return self._view(sliced(self._finite(), index))
+        if isinstance(index, str):
+            raise TypeError(f"a source is indexed by example, as in source[0][{index!r}].")
         index = operator.index(index)
         wanted = self._checked([index + len(self._reader) if index < 0 else index])
         wrappers.note_read(wanted)

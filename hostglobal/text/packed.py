@@ -164,6 +164,7 @@ class PackedReader(Reader):
                 yield (
                     f"An epoch of these rows reads {layout.files[0].name} and its like about "
                     f"{times:.2g} times over, since each row reads all of its documents. To read "
-                    "only a row's own tokens, pack the result of hg.sources.tokenized, or write "
-                    "the ids as Megatron's files for hg.sources.documents."
+                    "only a row's own tokens, pack the result of hg.sources.tokenized, with any "
+                    "map or zip before the tokenizing; or write the ids as Megatron's files for "
+                    "hg.sources.documents."
                 )

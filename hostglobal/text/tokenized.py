@@ -9,7 +9,7 @@ from hostglobal.digest import digest_of
 from hostglobal.examples.columns import Column, inside_len, top_key
 from hostglobal.examples.containers import Deferred, Examples
 from hostglobal.examples.copying import own
-from hostglobal.examples.reader import Identity, Layout, Lookup, Reader
+from hostglobal.examples.reader import Identity, Layout, Lookup, Reader, column_names
 from hostglobal.text.encoding import TextEncoder
 from hostglobal.text.kept_columns import KeptColumns
 from hostglobal.text.token_files import TokenFiles
@@ -39,6 +39,7 @@ class TokenizedReader(Reader):
         self.layout = Layout(
             [shard._replace(key=key) for shard, key in zip(texts.shards, files.keys)],
             texts.files,
+            text_columns=texts.columns or _keys_in_memory(self._texts),
             remote_bytes=count * files.dtype.itemsize if files.is_remote else 0,
             token_count=count,
             options=[texts.options, keep],
@@ -103,6 +104,11 @@ class TokenizedReader(Reader):
             return KeptColumns(self._texts, names)
         (lookup := self._texts.lookup(names))(np.array([0]))  # a misspelt name shows at once
         return lookup
+
+
+def _keys_in_memory(texts: Reader) -> list[str]:
+    """Of a source that does not state its columns. A warm start reads no file to learn them."""
+    return [] if texts.layout.files else column_names(texts)
 
 
 def _decode(documents: Sequence[_Stored]) -> Examples:

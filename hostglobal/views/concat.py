@@ -27,6 +27,7 @@ def common_layout(parts: Sequence[Reader], shards: Sequence[Shard], **rest: Any)
     return Layout(
         shards,
         list({file.stamp: file for each in layouts for file in each.files}.values()),
+        text_columns=sorted({name for each in layouts for name in each.text_columns}),
         remote_bytes=sum(each.remote_bytes for each in layouts),
         blocks=BlockSet.of(blocks) if blocks else None,
         refuses_blocks=max(each.refuses_blocks for each in layouts),

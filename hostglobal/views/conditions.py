@@ -26,6 +26,7 @@ _COMPARISONS = {
     ">=": operator.ge,
 }
 OPERATORS = (*_COMPARISONS, "in", "not in")
+_FOR_NULL = "In YAML, write a null as null."
 _MOST_FILE_BYTES = 1 << 30
 _SCALARS = (str, bytes, numbers.Real, Decimal, np.generic, datetime.date, datetime.time)
 
@@ -61,6 +62,16 @@ class Condition:
 
     def __str__(self) -> str:
         return self._text
+
+    def doubt_if_idle(self) -> str:
+        """What may be wrong, if it turns out to leave nothing out."""
+        if self._operator == "not in" and self._values:
+            return (
+                f"That is right only if none of its values, such as {self._values[0]!r:.80}, "
+                "should be in this data. A file is named as {file: PATH}, and has a bare value on "
+                "each line."
+            )
+        return _FOR_NULL if self._operator == "!=" and _spells_null(self._values) else ""
 
     def _listed(self, value: Any) -> list[Any]:
         if isinstance(value, Mapping) and list(value) == ["file"]:
@@ -121,12 +132,9 @@ class Condition:
             try:
                 converted.append(_as_type_of(sample, value))
             except (TypeError, ValueError, ArithmeticError):
-                is_list = isinstance(sample, list | dict | np.ndarray)
-                fix = f'Filter by "len({self.column})", or by a function' if is_list else ""
                 raise ConfigError(
                     f"{self}: {self.column!r} is of type {type(sample).__name__} in {name}, so it "
-                    f"cannot be compared with {_brief(value)}. "
-                    f"{fix or 'Give a value of that type'}."
+                    f"cannot be compared with {_brief(value)}. {self._fix(sample, value)}"
                 ) from None
         if not self._is_list:
             return converted
@@ -137,6 +145,21 @@ class Condition:
             least, most = limits.min, limits.max
             converted = [x for x in converted if type(x) is int and least <= x <= most]
         return np.sort(np.array(converted, values.dtype))
+
+    def _fix(self, sample: Any, value: Any) -> str:
+        if _spells_null([value]):
+            return _FOR_NULL
+        if isinstance(sample, list | dict | np.ndarray):
+            return f'Filter by "len({self.column})", or by a function.'
+        if isinstance(sample, datetime.datetime):
+            zone = "no time zone" if sample.tzinfo is None else "a time zone"
+            return f"Give a time with {zone}, such as {sample.isoformat()}."
+        example = str(sample).lower() if isinstance(sample, bool | np.bool_) else str(sample)
+        return f"Give a value of that type, such as {example:.40}."
+
+
+def _spells_null(values: list[Any]) -> bool:
+    return any(type(each) is Unparsed and each.lower() in ("none", "nan") for each in values)
 
 
 def parse(given: Any) -> list[list[Condition]]:

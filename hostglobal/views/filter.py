@@ -2,18 +2,21 @@
 
 import functools
 import itertools
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from hostglobal.cache.entries import Summary
-from hostglobal.errors import ConfigError, SourceError, suggest
+from hostglobal.errors import ConfigError, SourceError, printable, suggest
 from hostglobal.examples.columns import Column, NoColumnError
 from hostglobal.examples.reader import Reader, record_name
 from hostglobal.views import conditions, function_keys
 from hostglobal.views.conditions import Condition
 from hostglobal.views.partition import Partition
+
+logger = logging.getLogger("hostglobal")
 
 
 def filtered(reader: Reader, rule: Any, version: Any) -> Reader:
@@ -33,6 +36,10 @@ def filtered(reader: Reader, rule: Any, version: Any) -> Reader:
     check_columns(found.summaries)
     if not found.names:
         raise _emptied(len(reader), alternatives, found.summaries)
+    for number, condition in enumerate(itertools.chain(*alternatives)):
+        idle = (number in each.get("idle", ()) for each in found.summaries if "left" in each)
+        if (doubt := condition.doubt_if_idle()) and all(idle):
+            logger.warning("%s leaves nothing out. %s", *map(printable, (str(condition), doubt)))
     return found.view("kept")
 
 
@@ -70,14 +77,16 @@ def _test(
 ) -> tuple[dict[str, np.ndarray], Summary]:
     names = list(dict.fromkeys(each.column for some in alternatives for each in some))
     columns, name = reader.read_columns(shard, names), functools.partial(record_name, reader, shard)
-    kept, left = np.zeros(reader.layout.shards[shard].examples, bool), []
+    kept, left = np.zeros(reader.layout.shards[shard].examples, bool), list[int]()
+    idle = []  # the conditions that every example meets
     for some in alternatives:
         is_met = np.ones_like(kept)
         for condition in some:
-            is_met &= condition.test(columns[condition.column], name)
+            is_met &= (meeting := condition.test(columns[condition.column], name))
+            idle += [len(left)] if meeting.all() else []
             left.append(int(np.count_nonzero(is_met)))
         kept |= is_met
-    return {"kept": np.flatnonzero(kept)}, absent_among(columns) | {"left": left}
+    return {"kept": np.flatnonzero(kept)}, absent_among(columns) | {"left": left, "idle": idle}
 
 
 def _emptied(
@@ -105,5 +114,7 @@ def _call(
             kept[number] = bool(answer)
         except Exception as error:
             error.add_note(f"(while filtering {record_name(reader, shard, number)})")
+            if isinstance(error, KeyError) and error.args[0] in reader.layout.text_columns:
+                error.add_note("A function sees only the text's columns that `keep` names.")
             raise
     return {"kept": np.flatnonzero(kept)}, {}

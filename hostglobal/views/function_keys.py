@@ -4,6 +4,7 @@ import contextlib
 import dis
 import functools
 import hashlib
+import importlib.util
 import inspect
 import linecache
 import logging
@@ -143,11 +144,28 @@ def _values_used(function: Any, *, is_library: bool) -> Iterator[tuple[str, Any]
     for step in (step for code in codes for step in dis.get_instructions(code)):
         if step.opname == "LOAD_GLOBAL" and step.argval in function.__globals__:
             values[step.argval] = function.__globals__[step.argval]
+    for code in codes:
+        values |= _own_modules_imported(function, code)
     yield from values.items()
     for name, value in values.items():  # such as `settings.THRESHOLD`
         if inspect.ismodule(value) and not _is_library(vars(value).get("__file__"), value.__name__):
             named = {each for code in codes for each in code.co_names} & vars(value).keys()
             yield from ((f"{name}.{each}", vars(value)[each]) for each in named)
+
+
+def _own_modules_imported(function: Any, code: types.CodeType) -> dict[str, Any]:
+    """By `import` statements inside the function. A library is not imported to find that out."""
+    found, steps = {}, [x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG"]
+    for level, names, step in zip(steps, steps[1:], steps[2:]):
+        if step.opname == "IMPORT_NAME":
+            with contextlib.suppress(ImportError, ValueError):
+                top = step.argval.partition(".")[0]
+                spec = None if level.argval else importlib.util.find_spec(top)
+                if spec is None or not _is_library(spec.origin, top):
+                    arguments = function.__globals__, None, names.argval or [top], level.argval
+                    module = function.__builtins__["__import__"](step.argval, *arguments)
+                    found[f"import {step.argval}"] = module
+    return found
 
 
 def _codes_in(code: types.CodeType) -> Iterator[types.CodeType]:

@@ -25,7 +25,9 @@ class Mapped(Reader):
         shards = [
             x._replace(key=x.key and key and [x.key, layout.options, key]) for x in layout.shards
         ]
-        self.layout = dataclasses.replace(layout, shards=shards, columns=None, is_in_memory=False)
+        self.layout = dataclasses.replace(
+            layout, shards=shards, columns=None, text_columns=(), is_in_memory=False
+        )
         self._make = StableMake(functools.partial(_Apply, function))
 
     @property

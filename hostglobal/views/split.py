@@ -56,10 +56,10 @@ def split(
         raise ConfigError(f"the split has no {take!r}. {suggest(take, shares)}")
     if layout.shares_data or (layout.has_repeats and by is None):
         raise ConfigError(
-            f"{layout.shares_data or 'the repeats of a select'} share data, which would then be on "
-            "both sides of a split. Split the source first."
+            f"{layout.shares_data or 'examples that a select or a concat repeats'} share data, "
+            "which would then be on both sides of a split. Split the source first."
         )
-    if (by, seed) in layout.splits:
+    if by is not None and (_column_name(by), seed) in layout.splits:
         raise ConfigError(
             f"this is a side of a split by {by!r} with seed={seed}, and another such split would "
             "not divide it as asked. Give another seed, or name all the sides in one split."
@@ -73,7 +73,7 @@ def split(
     else:
         bounds = np.array([math.ceil(end * 2**63) for end in ends], np.uint64)
         keys = [key] * len(layout.shards)
-        places = functools.partial(_hashed_places, reader, _column_name(by), seed)
+        places = functools.partial(_hashed_places, reader, by, seed)
     found = Partition(reader, keys, functools.partial(_sides, names, bounds, places))
     views: dict[str, Reader] = {}
     for name in sizes if take is None else [take]:

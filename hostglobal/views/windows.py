@@ -38,7 +38,8 @@ class Windows(Reader):
             longest = max(each.get("longest", 0) for each in found.summaries)
             raise SourceError(
                 f"there is no window of {size}: the longest run of consecutive records in one file"
-                f"{f' with one {by!r}' if by else ''} has {longest}. Lower size."
+                f"{f' with one {by!r}' if by else ''} has {longest}. Lower size, or take the "
+                "windows before any filter or slice, since none crosses a gap."
             )
         self._inner, self._firsts, self._make = inner, found.view("starts"), StableMake(_Stack)
         layout, least = self._firsts.layout, inner.layout.block_rows

@@ -1,6 +1,7 @@
 """`zip`: equally long readers side by side, with their keys merged."""
 
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,8 +13,9 @@ from hostglobal.examples.columns import Column
 from hostglobal.examples.combining import Make, StableMake, as_deferred
 from hostglobal.examples.containers import Columns, Deferred, Examples, one_by_one
 from hostglobal.examples.copying import is_same
-from hostglobal.examples.reader import Identity, Layout, Reader
+from hostglobal.examples.reader import Identity, Layout, Reader, column_names, record_name
 from hostglobal.views.concat import common_layout
+from hostglobal.views.partition import Partition
 
 
 class Zipped(Reader):
@@ -45,6 +47,24 @@ class Zipped(Reader):
             token_count=first.token_count,
             has_repeats=any(part.layout.has_repeats for part in parts),
         )
+        if of_text := set(self.layout.text_columns):  # no example has these, to compare when read
+            names = [of_text & {*column_names(x), *x.layout.text_columns} for x in parts]
+            shared = sorted(x for x in of_text if sum(x in each for each in names) > 1)
+            if shared:
+                keys = [["zip", shared]] * len(shards)
+                Partition(self, keys, functools.partial(self._compare, shared))
+
+    def _compare(self, names: Sequence[str], shard: int) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Raises unless the parts agree on these columns. It sorts no example into a group."""
+        found = [self._columns_of(part, shard, names) for part in self._parts]
+        for name in names:
+            having = [each[name] for each in found if each[name].alternatives is None]
+            for one, other in itertools.pairwise(having):
+                for row, (a, b) in enumerate(zip(_values(one), _values(other))):
+                    if not is_same(a, b):
+                        place = record_name(self, shard, row)
+                        raise SourceError(f"at {place}, {_differ(name, a, b)}.")
+        return {}, {}
 
     @property
     def identity(self) -> Identity:
@@ -72,22 +92,35 @@ class Zipped(Reader):
 
     def read_columns(self, shard: int, names: Sequence[str]) -> dict[str, Column]:
         """Each column is that of the first part which has it."""
-        start, stop = self.layout.starts[shard : shard + 2].tolist()
         found: dict[str, Column] = {}
         for part in self._parts:
-            if not (
-                wanted := [x for x in names if x not in found or found[x].alternatives is not None]
-            ):
-                break
-            own = _shards_between(part.layout, start, stop)
-            pieces, skip = [part.read_columns(n, wanted) for n in own], part.layout.starts[own[0]]
-            for name in wanted:
-                values, is_null, others = columns.joined([each[name] for each in pieces])
-                if others is not None and name in found:
-                    others = [*(found[name].alternatives or ()), *others]
-                some = slice(start - skip, stop - skip)
-                found[name] = Column(values[some], is_null[some], others)
+            if wanted := [x for x in names if x not in found or found[x].alternatives is not None]:
+                for name, column in self._columns_of(part, shard, wanted).items():
+                    if column.alternatives is not None and name in found:
+                        column.alternatives[:0] = found[name].alternatives or ()
+                    found[name] = column
         return found
+
+    def _columns_of(self, part: Reader, shard: int, names: Sequence[str]) -> dict[str, Column]:
+        start, stop = self.layout.starts[shard : shard + 2].tolist()
+        own = _shards_between(part.layout, start, stop)
+        pieces, skip = [part.read_columns(n, names) for n in own], part.layout.starts[own[0]]
+        some, found = slice(start - skip, stop - skip), {}
+        for name in names:
+            values, is_null, others = columns.joined([each[name] for each in pieces])
+            found[name] = Column(values[some], is_null[some], others and list(others))
+        return found
+
+
+def _values(column: Column) -> list[Any]:
+    return [None if no else x for x, no in zip(column.values.tolist(), column.is_null.tolist())]
+
+
+def _differ(key: Any, one: Any, other: Any) -> str:
+    return (
+        f"two of the zip's sources give {key!r}, as {one!r:.40} and {other!r:.40}. Put their rows "
+        "in one order, or leave one column out"
+    )
 
 
 def _shards_between(layout: Layout, start: int, stop: int) -> list[int]:
@@ -131,10 +164,7 @@ def _merged(examples: Sequence[Any], row: int) -> dict[Any, Any]:
             problem = f"its source {number} gives a {type(example).__name__}. Map that to a dict"
         for key in () if problem else merged.keys() & example.keys():
             if not is_same(merged[key], example[key]):
-                problem = (
-                    f"two of its sources give {key!r}, as {merged[key]!r:.40} and "
-                    f"{example[key]!r:.40}. Put their rows in one order, or leave one column out"
-                )
+                problem = _differ(key, merged[key], example[key])
         if problem:
             error = SourceError(f"zip merges dicts, but {problem}.")
             error.failed_row = row  # type: ignore[attr-defined]

@@ -173,3 +173,11 @@ def test_functions_windows_concat_and_zip(load, tmp_path, capsys):
 def test_a_mistake_in_a_step_is_named_with_its_line(load, steps, message):
     with pytest.raises(hg.ConfigError, match=f"run.yaml:2: .*{message}"):
         load(f"batch_size: 8\nsource: {{kind: jsonl, paths: '*.jsonl', then: {steps}}}").loader()
+
+
+def test_prepare_refuses_a_function_whose_result_a_run_could_not_find(tmp_path, capsys):
+    data.write(tmp_path, "jsonl")
+    text = "batch_size: 1\nsource: {kind: jsonl, paths: '*.jsonl', then: [filter: builtins:len]}"
+    (tmp_path / "bare.yaml").write_text(text)
+    assert main(["prepare", str(tmp_path / "bare.yaml")]) == 1
+    assert "only if it has a version" in capsys.readouterr().err

@@ -269,3 +269,26 @@ def test_harm_to_a_views_index_or_to_kept_columns_changes_nothing(tmp_path, cach
         if (size := path.stat().st_size) > 1:
             HARMS[harm](path, size)
     assert read() == found
+
+
+def test_a_helper_that_a_function_imports_for_itself_is_in_its_key(tmp_path, monkeypatch):
+    def keep(example):
+        from helper_of_a_filter import is_good
+
+        return is_good(example)
+
+    monkeypatch.syspath_prepend(tmp_path)
+    source = data.write(tmp_path, "jsonl")[0]
+    for limit in (3, 30):
+        (tmp_path / "helper_of_a_filter.py").write_text(f"is_good = lambda x: x['id'] < {limit}")
+        assert len(source.filter(keep, version=1)) == limit
+        del sys.modules["helper_of_a_filter"]
+
+
+def test_a_list_that_leaves_nothing_out_gets_a_warning_on_a_warm_cache_too(tmp_path):
+    source = data.write(tmp_path, "parquet")[0]
+    for content, count in (('"e1"\n', 1), ('"e1"\n', 1), ("e1\n", 0)):
+        (tmp_path / "ids.txt").write_text(content)
+        with logged() as lines:
+            source.filter([("episode", "not in", {"file": tmp_path / "ids.txt"})])
+        assert sum("leaves nothing out" in line for line in lines) == count

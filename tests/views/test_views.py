@@ -109,7 +109,7 @@ REFUSED = [
         "packed rows share data.*Split the source first",
     ),
     (lambda x: x.windows(2).split(HALVES), "windows share data"),
-    (lambda x: x.select([0, 0, 1, 1]).split(HALVES), "repeats of a select"),
+    (lambda x: x.select([0, 0, 1, 1]).split(HALVES), "a select or a concat repeats"),
     (lambda x: hg.sources.concat([x, x]).split(HALVES), "repeats"),
     (lambda x: x[5:5], r"\[5:5\] keeps none of 48"),
     (lambda x: x.select([]), "no indices"),
@@ -267,3 +267,24 @@ def test_keep_may_be_added_in_the_middle_of_a_run_and_needs_no_memory_for_blocks
     assert next(after)["id"].value[0] == ["x", None]
     for found, example in zip(hg.sources.tokenized(texts, keep=names, **options), expected):
         assert repr([found[name] for name in names]) == repr([example[name] for name in names])
+
+
+@pytest.mark.parametrize("form", ["parquet", "jsonl", "list"])
+def test_a_zip_checks_the_ids_of_the_text_behind_tokens(tmp_path, form):
+    texts = data.write(tmp_path, form)[0]
+    documents = hg.sources.tokenized(texts, tokenizer=write_tokenizer(tmp_path), eos=0)[1:]
+    scores = [{"id": record["id"], "new": record["id"] % 2} for record in data.RECORDS[1:]]
+    assert len(hg.sources.zip([documents, scores]).filter([("new", "==", 1)])) == 24
+    scores[30], scores[31] = scores[31], scores[30]
+    with pytest.raises(hg.SourceError, match="give 'id', as 31 and 32"):
+        hg.sources.zip([documents, scores])
+
+
+def test_a_newcomers_mistakes_are_named(tmp_path):
+    source = data.write(tmp_path, "jsonl")[0]
+    with pytest.raises(hg.ConfigError, match="by must be the name of a column"):
+        source.split({"a": 0.5, "b": 0.5}, by=["id", "score"])
+    with pytest.raises(KeyError, match="while reading record 1 of .*2.jsonl"):
+        source.map(lambda x: x["txet"])[21]
+    with pytest.raises(TypeError, match="indexed by example"):
+        source["id"]
