@@ -115,7 +115,7 @@ REFUSED = [
     (lambda x: x.select([]), "no indices"),
     (lambda x: x.windows(7, by="episode"), "with one 'episode' has 6"),
     (lambda x: hg.sources.zip([x, x[1:]]), r"have \[48, 47\]"),
-    (lambda x: hg.sources.zip([x, x[::-1]])[0], "two of its sources give"),
+    (lambda x: hg.sources.zip([x, x[::-1]])[0], "two of the zip's sources give"),
     (lambda x: hg.sources.zip([x, range(48)])[0], "source 1 gives a int"),
     (lambda x: hg.sources.concat(x), "takes a list"),
     (lambda x: x.filter([("id", ">", 0)], version=1), "version is for a function"),
