@@ -14,7 +14,7 @@ from benchmarks.loaders import ours, per_batch
 from benchmarks.text import LENGTH, ROWS, TOKENIZER, python_source
 from benchmarks.timing import allocated_mib, compare, fastest, in_turns, per_call, resident_mib
 from hostglobal.storage.local import LocalFile
-from hostglobal.text.encoding import TextEncoder
+from hostglobal.text.encoding import Encoder
 
 COUNT, FILES, CHARACTERS = 10_000_000, 20, 200
 GOOD, SIZES = [("score", ">=", 3)], {"train": 0.99, "eval": 0.01}
@@ -150,7 +150,7 @@ def shaped(folder):
 def reading(rounds, folder):
     """A row of kept documents lies in many pieces, and the more the more are left out."""
     documents, results = documents_of(folder), []
-    with mock.patch.object(TextEncoder, "encode", side_effect=AssertionError("it tokenizes again")):
+    with mock.patch.object(Encoder, "encode", side_effect=AssertionError("it tokenizes again")):
         views = {
             share: documents_of(folder).filter([("score", "<", 5 * share)]) for share in (0.9, 0.4)
         }

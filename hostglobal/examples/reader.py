@@ -91,6 +91,7 @@ class Layout:
     block_spread: int = 1  # how many of `blocks` one of those units draws on
     refuses_blocks: str = ""  # the reason, if a shuffle by blocks would be a poor one
     token_count: int | None = None  # if its examples are tokens; padding does not count
+    fills_nulls: bool = False  # a dict's absent keys come as None, as they do from Arrow
     options: Any = None  # JSON of how it was opened, where its shards' keys do not show that
     # What `split` must know, so that no data lands on two sides.
     splits: frozenset[tuple[str, int]] = frozenset()  # each `by` and seed that it is a side of

@@ -25,7 +25,7 @@ class TableReader(Reader):
         # `take` on a whole table would first join its chunks.
         self._batches = table.to_batches() if hasattr(table, "to_batches") else [table]
         self._starts = np.cumsum([0, *map(len, self._batches)])
-        self.layout = Layout([Shard(len(table))])
+        self.layout = Layout([Shard(len(table))], fills_nulls=True)
 
     @property
     def identity(self) -> Identity:

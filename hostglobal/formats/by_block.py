@@ -83,6 +83,7 @@ class BlockReader(Reader):
             format.columns,
             blocks=blocks,
             block_rows=blocks.rows,
+            fills_nulls=True,
             options=[format.name, format.options],
         )
 

@@ -10,7 +10,7 @@ from hostglobal.formats.tars import tars as _tars
 from hostglobal.formats.tfds import tfds as _tfds
 from hostglobal.formats.tokens import tokens as _tokens
 from hostglobal.sources.of_sources import concat, of, zip
-from hostglobal.sources.of_text import tokenized
+from hostglobal.sources.of_text import chats, preferences, tokenized
 from hostglobal.sources.registry import FORMATS, register
 from hostglobal.sources.source import ImageSource
 
@@ -24,5 +24,5 @@ tars = register(_tars)
 images = register(_images, ImageSource)
 documents = register(_documents)
 
-__all__ = ["concat", "of", "tokenized", "zip"]
+__all__ = ["chats", "concat", "of", "preferences", "tokenized", "zip"]
 __all__ += FORMATS

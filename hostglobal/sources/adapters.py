@@ -130,7 +130,11 @@ class _Indexable(Reader):
         self._label = label
         self._stored = stored
         self._reads_many = _stands_for_getitem(given, "__getitems__")
-        self.layout = Layout([Shard(len(given))], is_in_memory=type(given) in (list, tuple, range))
+        self.layout = Layout(
+            [Shard(len(given))],
+            is_in_memory=type(given) in (list, tuple, range),
+            fills_nulls=is_a(given, "datasets", "Dataset"),
+        )
         declared = getattr(given, "fingerprint", None)
         declared = declared() if callable(declared) else declared
         self._digest = _as_text(declared, label)

@@ -1,18 +1,46 @@
 """The public face of tokenizing and packing."""
 
-from collections.abc import Sequence
+import functools
+import logging
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from hostglobal import arguments
 from hostglobal.errors import ConfigError, suggest
+from hostglobal.examples.reader import Reader
 from hostglobal.sources.adapters import as_finite_reader
 from hostglobal.sources.source import Source
+from hostglobal.text.chat.encoder import ChatEncoder, PreferenceEncoder
+from hostglobal.text.chat.templates import Template, load_templates
 from hostglobal.text.documents import Documents
-from hostglobal.text.encoding import TextEncoder
+from hostglobal.text.encoding import Encoder, TextEncoder
 from hostglobal.text.packed import PackedReader
 from hostglobal.text.planner import check_packing
 from hostglobal.text.tokenized import TokenizedReader
-from hostglobal.text.tokenizer import load_tokenizer
+from hostglobal.text.tokenizer import Tokenizer, load_tokenizer
+
+logger = logging.getLogger("hostglobal")
+
+
+class Tokenized(Source):
+    """What `tokenized`, `chats` and `preferences` give."""
+
+    def __init__(self, encoder: Encoder, keep: Sequence[str]) -> None:
+        self._all = TokenizedReader(encoder, keep)
+        super().__init__(self._all.without_empty())
+
+    @functools.cached_property
+    def summary(self) -> dict[str, int]:
+        """The counts of `documents`, `tokens` and `targets`, and of records that were `dropped`."""
+        files = self._all.files
+        return {
+            "documents": len(self),
+            "tokens": int(files.counts.sum()),
+            "targets": sum(map(files.targets, range(len(files.counts)))),
+            "dropped": len(self._all) - len(self),
+        }
 
 
 def tokenized(
@@ -23,8 +51,10 @@ def tokenized(
     bos: str | int | None = None,
     column: str | Sequence[str] = "text",
     train_on: str | Sequence[str] | None = None,
+    joined: bool = False,
+    bad: str = "error",
     keep: Sequence[str] = (),
-) -> Source:
+) -> Tokenized:
     """A source of `{"tokens": int32[n]}`, one for each example of `source`.
 
     Args:
@@ -34,12 +64,15 @@ def tokenized(
       column: The key of the text. Of several, each is tokenized alone, and they are joined.
       train_on: The columns whose tokens, with the closing `eos`, are targets. It adds
         `"loss_mask"`, with a flag for each token.
+      joined: Whether to join the columns' text first, and tokenize it as one. A token that spans
+        a joint is a target if either side is.
+      bad: What becomes of a text that is null or cannot be tokenized: `"error"` or `"drop"`.
       keep: Columns of `source` to pass on, such as an id. No token and no state depends on them.
     """
     kept = _kept(keep, ("tokens", "loss_mask"))
-    columns = [column] if isinstance(column, str) else column
-    if not isinstance(columns, Sequence) or not columns or {*map(type, columns)} != {str}:
-        raise ConfigError(f"column must be a name or a list of names, but is {column!r}.")
+    columns, drops = _columns(column), _drops(bad)
+    if not isinstance(joined, bool):
+        raise ConfigError(f"joined must be True or False, but is {joined!r}.")
     targets = arguments.names("train_on", train_on)
     for name in targets or ():
         if name not in columns:
@@ -48,7 +81,99 @@ def tokenized(
             )
     texts, loaded = as_finite_reader(source, "the source of text"), load_tokenizer(tokenizer)
     ends = loaded.id_of("bos", bos), loaded.id_of("eos", eos)
-    return Source(TokenizedReader(TextEncoder(texts, loaded, list(columns), targets, *ends), kept))
+    if len(columns) > 1 and not joined:
+        _warn_of_joints(loaded)
+    return Tokenized(
+        TextEncoder(texts, loaded, columns, targets, *ends, joined=joined, drops=drops), kept
+    )
+
+
+def chats(
+    source: Any,
+    *,
+    tokenizer: Any,
+    template: Any = None,
+    variables: Mapping[str, Any] | None = None,
+    column: str | Sequence[str] = "messages",
+    train_on: str | None = "assistant",
+    special: str = "error",
+    bad: str = "error",
+    keep: Sequence[str] = (),
+) -> Tokenized:
+    """A source of `{"tokens", "loss_mask"}`, one for each conversation of `source`.
+
+    The tokens are those of `apply_chat_template` in `transformers`. The mask covers what the model
+    must generate in each of the assistant's turns, through the token that ends the turn.
+
+    Args:
+      source: Its examples have messages in OpenAI's or ShareGPT's form, and perhaps `"tools"`.
+      tokenizer: As for `tokenized`. A name on the hub or a folder also gives the template, and the
+        names of the special tokens.
+      template: A Jinja file, or its text, in place of the tokenizer's own.
+      variables: More for the template to see, such as `{"enable_thinking": False}`.
+      column: The key of the messages. Several, such as `["prompt", "completion"]`, are joined, and
+        plain text is then the user's, or in the last column the assistant's.
+      train_on: `"assistant"`, `"last"` or `"all"`. None gives prompts for generation, which end
+        with the assistant's header and have no mask.
+      special: What a special token's text in a message is: an `"error"`, ordinary `"text"`, or
+        that `"token"`.
+      bad: What becomes of a record that is malformed or has no target: `"error"` or `"drop"`.
+      keep: Columns of `source` to pass on, such as an id.
+
+    Raises:
+      ConfigError: There is no template, or its turns cannot be told apart.
+      SourceError: A record is bad, or the template runs or grows without end.
+
+    Example:
+      >>> hg.sources.chats(records, tokenizer="HuggingFaceTB/SmolLM2-135M-Instruct")
+    """
+    kept, columns = _kept(keep, ("tokens", "loss_mask")), _columns(column)
+    if train_on is not None:
+        arguments.one_of("train_on", train_on, ("assistant", "last", "all"))
+    options = _chat_options(special, bad)
+    opened = _open_chats(source, tokenizer, template, variables)
+    return Tokenized(ChatEncoder(*opened, columns, train_on=train_on, **options), kept)
+
+
+def preferences(
+    source: Any,
+    *,
+    tokenizer: Any,
+    template: Any = None,
+    variables: Mapping[str, Any] | None = None,
+    prompt: str | None = "prompt",
+    chosen: str = "chosen",
+    rejected: str = "rejected",
+    special: str = "error",
+    bad: str = "error",
+    keep: Sequence[str] = (),
+) -> Tokenized:
+    """A source of `{"chosen": {"tokens", "loss_mask"}, "rejected": {...}}`, one for each pair.
+
+    Each side is the prompt and one answer, as `chats` would give it, and only the answer is a
+    target. Nothing is cut, so filter by `len(chosen.tokens)` and `len(rejected.tokens)`.
+
+    Args:
+      source: Its columns are messages or plain text.
+      prompt: The key of the prompt. If that is None, or there is no `"prompt"`, the prompt is the
+        messages that both sides begin with.
+      chosen: The key of the better answer.
+      rejected: The key of the worse. The other arguments are as for `chats`.
+
+    Raises:
+      ConfigError: As for `chats`.
+      SourceError: The same.
+
+    Example:
+      >>> hg.sources.preferences(pairs, tokenizer="HuggingFaceTB/SmolLM2-135M-Instruct")
+    """
+    kept = _kept(keep, PreferenceEncoder.sides)
+    columns = ["" if prompt is None else prompt, chosen, rejected]
+    if not all(isinstance(each, str) for each in columns) or len(set(columns)) < 3:
+        raise ConfigError(f"prompt, chosen and rejected must name three columns, not {columns}.")
+    options = _chat_options(special, bad)
+    opened = _open_chats(source, tokenizer, template, variables)
+    return Tokenized(PreferenceEncoder(*opened, columns, train_on="assistant", **options), kept)
 
 
 class Pack(Source):
@@ -92,6 +217,45 @@ class Pack(Source):
         reader = as_finite_reader(documents, "the source of documents")
         super().__init__(rows := PackedReader(Documents(reader, column, mask), packing, kept))
         self.summary = rows.summary
+
+
+def _open_chats(
+    source: Any, tokenizer: Any, template: Any, variables: Any
+) -> tuple[Reader, Tokenizer, dict[str, Template]]:
+    texts, loaded = as_finite_reader(source, "the source of messages"), load_tokenizer(tokenizer)
+    return texts, loaded, load_templates(tokenizer, template, variables)
+
+
+def _chat_options(special: str, bad: str) -> dict[str, Any]:
+    arguments.one_of("special", special, ("error", "text", "token"))
+    return {"special": special, "drops": _drops(bad)}
+
+
+def _drops(bad: str) -> bool:
+    arguments.one_of("bad", bad, ("error", "drop"))
+    return bad == "drop"
+
+
+def _columns(column: Any) -> list[str]:
+    columns = [column] if isinstance(column, str) else column
+    if not isinstance(columns, Sequence) or not columns or {*map(type, columns)} != {str}:
+        raise ConfigError(f"column must be a name or a list of names, but is {column!r}.")
+    return list(columns)
+
+
+def _warn_of_joints(tokenizer: Tokenizer) -> None:
+    for first in ("Answer:", "Answer: ", "Answer:\n"):
+        try:
+            *apart, whole = tokenizer.encode([first, "Paris", f"{first}Paris"])
+        except Exception:  # a vocabulary with no token for what it lacks
+            return
+        if (found := tokenizer.decode(np.concatenate(apart))) != tokenizer.decode(whole):
+            logger.warning(
+                "This tokenizer changes the text where columns meet: %r and 'Paris' come out as "
+                "%r. Pass joined=True, to tokenize them as one text.",
+                *(first, found),
+            )
+            return
 
 
 def _kept(keep: Any, taken: Sequence[str]) -> list[str]:

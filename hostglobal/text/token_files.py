@@ -2,12 +2,14 @@
 
 An entry's sidecars are Megatron's `.bin` and `.idx`; with a loss mask, a `.mask` that has a byte
 for each token; and a `.crc`, which has the range checksums of those in turn. Its summary has the
-count of `tokens`, and `checks`: the CRC-32s of the tokens, the documents' lengths and the mask.
+counts of `tokens` and `targets`; `checks`, which are the CRC-32s of the tokens, the documents'
+lengths and the mask; and any `Findings`. The sides of a preference pair are consecutive documents.
 
 An entry of version 1 has no `.crc`, and its key does not say which library tokenized it. It is
 *adopted*: verified whole, given a `.crc`, and named as `sidecars` by an entry of version 2.
 """
 
+import contextlib
 import logging
 from typing import BinaryIO
 
@@ -22,21 +24,24 @@ from hostglobal.errors import SourceError, printable
 from hostglobal.examples.tokens import TokenBuffer, TokenRanges
 from hostglobal.formats import megatron
 from hostglobal.storage.files import File, LostEntryError
-from hostglobal.text.encoding import TextEncoder
+from hostglobal.text.encoding import Encoder
+from hostglobal.text.findings import Findings
 
 logger = logging.getLogger("hostglobal")
 
 _KIND, _FIRST_KIND = Kind("tokenized", 2, "tokenizing", "doc"), Kind("tokenized", 1)
 _VERIFIED_AT_EACH_START = 1 << 30  # bytes of version 1, in a cache that cannot keep their checksums
+_COUNTED_AT_ONCE = 1 << 24
 
 
 class TokenFiles:
     """The `StoredTokens` of some text. Every range is checked as it is read."""
 
-    def __init__(self, encoder: TextEncoder) -> None:
+    def __init__(self, encoder: Encoder) -> None:
         self.has_loss_mask, self.dtype = encoder.has_loss_mask, np.dtype(encoder.tokenizer.dtype)
         self._maker = maker = _Maker(encoder)
-        self._entries = build(maker.recipe())
+        with contextlib.closing(encoder):
+            self._entries = build(maker.recipe())
         self.summaries, self.is_remote = self._entries.summaries, self._entries.is_remote
         self.counts = np.array([summary["tokens"] for summary in self.summaries])
         self._sizes = [maker.sizes(*each) for each in enumerate(self.summaries)]
@@ -45,6 +50,18 @@ class TokenFiles:
             key if key is None or "sidecars" in summary else [key, summary["checks"]]
             for key, summary in zip(maker.first_keys, self.summaries)
         ]
+
+    def targets(self, shard: int) -> int:
+        """An entry from an earlier release does not state them."""
+        count = int(self.counts[shard])
+        if not self.has_loss_mask or "targets" in self.summaries[shard]:
+            return int(self.summaries[shard].get("targets", count))
+        found = 0
+        for first in range(0, count, _COUNTED_AT_ONCE):
+            size = min(_COUNTED_AT_ONCE, count - first)
+            mask, (at,) = self.read(TokenRanges(*np.array([[shard], [first], [size]])), "loss_mask")
+            found += int(np.count_nonzero(mask[at : at + size]))
+        return found
 
     def documents(self, shard: int) -> tuple[np.ndarray, np.ndarray]:
         sizes, name = self._sizes[shard], f"{self._entries.names[shard]}.idx"
@@ -78,9 +95,9 @@ class TokenFiles:
 class _Maker:
     """Makes, adopts and verifies the entries."""
 
-    def __init__(self, encoder: TextEncoder) -> None:
+    def __init__(self, encoder: Encoder) -> None:
         self._encoder, shards = encoder, encoder.texts.layout.shards
-        self.counts = np.array([shard.examples for shard in shards])
+        self.counts = np.array([shard.examples for shard in shards]) * (len(encoder.sides) or 1)
         self.first_keys = [shard.key and [[1, *encoder.key], shard.key] for shard in shards]
         self._first_names = list(map(_FIRST_KIND.name_of, self.first_keys))
         self._adopts = None not in self.first_keys
@@ -115,18 +132,22 @@ class _Maker:
         files = {suffix: job.sidecar(suffix) for suffix in self.sizes(shard, {"tokens": 0})}
         dtype, checks = self._encoder.tokenizer.dtype, [0, 0, 0]
         index = megatron.IndexWriter(files[".idx"], dtype, int(self.counts[shard]))
-        for encoded in self._encoder.encode(shard):
+        findings, targets = Findings(), 0
+        for encoded in self._encoder.encode(shard, findings):
             index.add(encoded.lengths)
             files[".bin"].write(encoded.tokens.data)
             if ".mask" in files:
                 files[".mask"].write(encoded.loss_mask.data)
+            targets += int(np.count_nonzero(encoded.loss_mask))
             checks = [crc32(values.data, crc) for values, crc in zip(encoded, checks)]
             job.advance(len(encoded.lengths))
         written = dict(zip(files, checksums.write_sidecar_tables(job, files)))
         if (written[".bin"], written.get(".mask", 0)) != (checks[0], checks[2]):
             raise SourceError(f"{files['.bin'].name} reads back otherwise. Check its disk.")
         self.unchecked.discard(shard)
-        return (job.previous or {}) | {"tokens": index.tokens, "checks": checks}, b""
+        summary = {"tokens": index.tokens, "checks": checks} | findings.summary()
+        summary |= {"targets": targets} if ".mask" in files else {}
+        return summary | _without_tokens(job.previous or {}), b""
 
     def _recover(self, shard: int, job: Job) -> Contents | None:
         """Makes the range checksums of tokens that are there, and still have their `checks`."""
@@ -174,3 +195,8 @@ class _Maker:
                 found[place] = checksums.write_table(table, checksums.chunks_of(files[suffix]))
         if found != summary["checks"]:
             raise files[".bin"].changed("it, or its index or mask, fails its checksum")
+
+
+def _without_tokens(summary: Summary) -> Summary:
+    """Tokens that are made again must be the same, but the wording of a reason need not."""
+    return {key: value for key, value in summary.items() if key not in ("tokens", "checks")}

@@ -1,4 +1,4 @@
-"""The reader of `hg.sources.tokenized`: a document of tokens for each text."""
+"""The reader of `hg.sources.tokenized`, `chats` and `preferences`: tokens for each record."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,31 +10,36 @@ from hostglobal.examples.columns import Column, inside_len, top_key
 from hostglobal.examples.containers import Deferred, Examples
 from hostglobal.examples.copying import own
 from hostglobal.examples.reader import Identity, Layout, Lookup, Reader, column_names
-from hostglobal.text.encoding import TextEncoder
+from hostglobal.text import findings
+from hostglobal.text.encoding import Encoder
 from hostglobal.text.kept_columns import KeptColumns
 from hostglobal.text.token_files import TokenFiles
+from hostglobal.views.filter import filtered
 
 _OWN_COLUMNS = ("tokens", "loss_mask")
 
 
 class _Stored(NamedTuple):
-    """A document, as its files have it."""
+    """A record's documents, as their files have them."""
 
-    data: bytes
+    tokens: list[bytes]
+    loss_masks: list[bytes] | None
     dtype: str
-    loss_mask: bytes | None
+    sides: tuple[str, ...]
     kept: dict[str, Any]
 
 
 class TokenizedReader(Reader):
     """Views of it may also name the columns of its text."""
 
-    tokens: TokenFiles
-
-    def __init__(self, encoder: TextEncoder, keep: Sequence[str]) -> None:
+    def __init__(self, encoder: Encoder, keep: Sequence[str]) -> None:
         self._tokenizer, self._texts, texts = encoder.tokenizer, encoder.texts, encoder.texts.layout
         self._keep, self._kept = keep, self.lookup(keep) if keep else None
-        self.tokens = files = TokenFiles(encoder)
+        self.files = files = TokenFiles(encoder)
+        self._sides, self._count = encoder.sides, len(encoder.sides) or 1
+        self._own = self._sides or _OWN_COLUMNS[: 1 + files.has_loss_mask]
+        self.tokens = None if self._sides else files
+        findings.report(self._texts, files.summaries, drops=encoder.drops)
         count = int(files.counts.sum())
         self.layout = Layout(
             [shard._replace(key=key) for shard, key in zip(texts.shards, files.keys)],
@@ -51,32 +56,41 @@ class TokenizedReader(Reader):
     @property
     def identity(self) -> Identity:
         """It covers every token, so it tells tokenizers apart, but not copies of one."""
-        content = digest_of([summary["checks"] for summary in self.tokens.summaries])
+        content = digest_of([summary["checks"] for summary in self.files.summaries])
         counts = [shard.examples for shard in self.layout.shards]
-        digest = digest_of([counts, self.tokens.has_loss_mask, content])
+        digest = digest_of([counts, self.files.has_loss_mask, content])
         return Identity(digest, lambda: content, tokenizer=self._tokenizer)
 
     def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Deferred:
         if not len(indices):
             raise IndexError("a source of tokens cannot read an empty batch.")
-        ranges = self.tokens.ranges_of(*self.layout.locate(indices))
+        files, count, (shards, numbers) = self.files, self._count, self.layout.locate(indices)
+        documents = (count * numbers[:, None] + np.arange(count)).ravel()
+        ranges = files.ranges_of(np.repeat(shards, count), documents)
         filled = np.flatnonzero(ranges.counts)
 
-        def read(column: str) -> list[bytes]:
-            found = [b""] * len(indices)
+        def read(column: str) -> list[list[bytes]]:
+            found = [b""] * len(documents)
             if len(filled):
-                values, starts = self.tokens.read(ranges.select(filled), column)
+                values, starts = files.read(ranges.select(filled), column)
                 for row, start in zip(filled.tolist(), starts.tolist()):
                     found[row] = values[start : start + ranges.counts[row]].tobytes()
-            return found
+            return [found[i : i + count] for i in range(0, len(found), count)]
 
-        masks = read("loss_mask") if self.tokens.has_loss_mask else [None] * len(indices)
-        dtype = self.tokens.dtype.str
+        masks = read("loss_mask") if files.has_loss_mask else [None] * len(indices)
+        form = files.dtype.str, self._sides
         kept = self._kept(indices) if self._kept else [()] * len(indices)
         stored = zip(read("tokens"), masks, kept)
         return Deferred(
-            _decode, [_Stored(x, dtype, y, dict(zip(self._keep, z))) for x, y, z in stored]
+            _decode, [_Stored(x, y, *form, dict(zip(self._keep, z))) for x, y, z in stored]
         )
+
+    def without_empty(self) -> Reader:
+        """Bad records are stored as empty documents."""
+        if not any("bad" in summary for summary in self.files.summaries):
+            return self
+        column = ".".join([*self._sides[:1], "tokens"])
+        return filtered(self, [(f"len({column})", ">", 0)], None)
 
     def origins(self, indices: np.ndarray) -> list[list[dict[str, Any]]]:
         return self._texts.origins(indices)
@@ -85,19 +99,19 @@ class TokenizedReader(Reader):
         return self._texts.indices_of(file, record)
 
     def read_columns(self, shard: int, names: Sequence[str]) -> dict[str, Column]:
-        ours = _OWN_COLUMNS[: 1 + self.tokens.has_loss_mask]
-        of_text = [name for name in names if top_key(name, ours) is None]
+        of_text = [name for name in names if top_key(name, self._own) is None]
         found = self._texts.read_columns(shard, of_text) if of_text else {}
         for name in (name for name in names if name not in found):
-            if inside_len(name) in ours:
-                lengths = self.tokens.documents(shard)[1]
+            side, _, leaf = (inside_len(name) or "").rpartition(".")
+            if side in (sides := self._sides or ("",)) and leaf in _OWN_COLUMNS:
+                lengths = self.files.documents(shard)[1][sides.index(side) :: self._count]
                 found[name] = Column(lengths, np.zeros(len(lengths), bool))
             else:
                 found |= super().read_columns(shard, [name])
         return found
 
     def lookup(self, names: Sequence[str]) -> Lookup:
-        if any(top_key(name, _OWN_COLUMNS) for name in names):
+        if any(top_key(name, self._own) for name in names):
             return super().lookup(names)
         layout = self._texts.layout
         if layout.blocks is not None or layout.remote_bytes:
@@ -111,10 +125,13 @@ def _keys_in_memory(texts: Reader) -> list[str]:
     return [] if texts.layout.files else column_names(texts)
 
 
-def _decode(documents: Sequence[_Stored]) -> Examples:
-    return Examples(
-        {"tokens": np.frombuffer(data, dtype).astype(np.int32)}
-        | ({} if mask is None else {"loss_mask": np.frombuffer(mask, bool).copy()})
-        | (own(kept) if kept else {})
-        for data, dtype, mask, kept in documents
-    )
+def _decode(records: Sequence[_Stored]) -> Examples:
+    return Examples(map(_example, records))
+
+
+def _example(stored: _Stored) -> dict[str, Any]:
+    documents = [{"tokens": np.frombuffer(x, stored.dtype).astype(np.int32)} for x in stored.tokens]
+    for document, mask in zip(documents, stored.loss_masks or ()):
+        document["loss_mask"] = np.frombuffer(mask, bool).copy()
+    example: dict[str, Any] = dict(zip(stored.sides, documents)) if stored.sides else documents[0]
+    return example | own(stored.kept) if stored.kept else example

@@ -1,30 +1,28 @@
 """A Hugging Face tokenizer, by either of the interfaces of `tokenizers`, 0.2x and 1.x."""
 
-import contextlib
 import functools
 import hashlib
 import json
 import numbers
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from hostglobal.cache import preparation
-from hostglobal.cache.builder import keep_file
-from hostglobal.cache.entries import Kind
-from hostglobal.cache.store import Store
 from hostglobal.digest import digest_of
 from hostglobal.errors import ConfigError, SourceError, suggest, summarise
 from hostglobal.extras import is_a, require
 from hostglobal.settings import is_url
 from hostglobal.storage.listing import one
+from hostglobal.text import hub_copies
 
 _FILE = "tokenizer.json"
 _MOST_BYTES = 1 << 28
-_COPIES = Kind("tokenizers")
 _PROBE = "  It's 12345.6,\tOK?\r\n\n  \u00e9 e\u0301 \ufb01 \u4e2d\u6587 \u0416\u00a0\U0001f600  "
+# Byte-level BPE writes each byte that does not print as a character from U+0100 on.
+_BYTES = dict(enumerate([*range(33), *range(127, 161), 173], start=256))
 
 
 class Tokenizer:
@@ -39,7 +37,13 @@ class Tokenizer:
         loaded = library.Tokenizer.from_str(plain)
         self._text = text
         added = spec.get("added_tokens") or ()
-        self._added = [token["content"] for token in added]
+        self.added: list[str] = [token["content"] for token in added]
+        self.special: list[str] = [token["content"] for token in added if token.get("special")]
+        self._is_byte_level = '"ByteLevel"' in json.dumps(spec.get("pre_tokenizer"))
+        self._word_marks = [
+            spec["model"].get(key) or ""
+            for key in ("continuing_subword_prefix", "end_of_word_suffix")
+        ]
         self._stripping = [x["content"] for x in added if x.get("lstrip") or x.get("rstrip")]
         self.strips_spaces = bool(self._stripping)  # beside some tokens
         self._major_version = library.__version__.partition(".")[0]
@@ -55,7 +59,7 @@ class Tokenizer:
     @functools.cached_property
     def library_digest(self) -> str:
         """Differs between versions of `tokenizers` that may give other tokens."""
-        tokens = [*self._added[:8], *self._stripping[:8]]
+        tokens = [*self.added[:8], *self._stripping[:8]]
         found: list[Any] = []
         for text in [_PROBE, *(f"a {x} b{x}{x}  c\n{x}\n d" for x in tokens)]:
             try:
@@ -68,6 +72,49 @@ class Tokenizer:
     def vocabulary(self) -> dict[int, str]:
         return {number: token for token, number in self._inner.get_vocab().items()}
 
+    @functools.cached_property
+    def spellings(self) -> tuple[np.ndarray, np.ndarray]:
+        """By id: the bytes that each token stands for, and how many those are."""
+        spellings, added = np.full(self._largest + 1, b"", object), set(self.added)
+        for number, token in self.vocabulary.items():
+            spellings[number] = token.encode() if token in added else self._spelling(token)
+        return spellings, np.fromiter(map(len, spellings), np.int64, len(spellings))
+
+    def _spelling(self, token: str) -> bytes:
+        token = token.removeprefix(self._word_marks[0]).removesuffix(self._word_marks[1]) or token
+        if self._is_byte_level:
+            return token.translate(_BYTES).encode("latin-1", "replace")
+        if re.fullmatch("<0x[0-9A-F]{2}>", token):
+            return bytes.fromhex(token[3:5])
+        return token.replace("\u2581", " ").encode()
+
+    def renamed(self, names: Mapping[str, str]) -> tuple["Tokenizer", np.ndarray]:
+        """One whose added tokens have other names, and for each of its ids, the id here.
+
+        The old names are ordinary text to it, even where the model's own vocabulary has them.
+        """
+        spec = json.loads(self._text)
+        for token in spec["added_tokens"]:
+            if token["content"] in names:
+                token |= {"content": names[token["content"]], "normalized": False}
+        model = spec["model"]
+        if isinstance(model["vocab"], list):
+            model["vocab"] = [[names.get(x, x), score] for x, score in model["vocab"]]
+        else:
+            model["vocab"] = {names.get(x, x): number for x, number in model["vocab"].items()}
+            model["merges"] = [
+                pair
+                for pair in model.get("merges", ())
+                if not names.keys() & {*(parts := _parts_of(pair)), "".join(parts)}
+            ]
+        if model.get("unk_token") in names:
+            model["unk_token"] = names[model["unk_token"]]
+        other, olds = Tokenizer(json.dumps(spec).encode()), {new: x for x, new in names.items()}
+        ids, own = np.zeros(other._largest + 1, np.int64), self._inner.get_vocab()
+        for number, token in other.vocabulary.items():
+            ids[number] = own[olds.get(token, token)]
+        return other, ids
+
     def id_of(self, name: str, token: Any) -> int | None:
         """The id for the argument `name`, which is a token's text, its id, or None."""
         if token is None:
@@ -76,7 +123,7 @@ class Tokenizer:
             if (found := self._inner.token_to_id(token)) is not None:
                 return int(found)
             raise ConfigError(
-                f"{name}: the tokenizer has no token {token!r}. {suggest(token, self._added)} "
+                f"{name}: the tokenizer has no token {token!r}. {suggest(token, self.added)} "
                 "For an ordinary token, give its id."
             )
         is_id = isinstance(token, numbers.Integral) and not isinstance(token, bool)
@@ -99,6 +146,10 @@ class Tokenizer:
         return str(self._inner.decode(tokens.tolist(), skip_special_tokens=False))
 
 
+def _parts_of(merge: str | list[str]) -> list[str]:
+    return merge.split(" ") if isinstance(merge, str) else merge
+
+
 @functools.lru_cache(maxsize=4)
 def _parsed(text: bytes) -> Tokenizer:
     return Tokenizer(text)
@@ -116,7 +167,7 @@ def load_tokenizer(given: Any) -> Tokenizer:
             "transformers, pass .backend_tokenizer."
         )
     if isinstance(given, str) and not names_a_file(given):
-        return _from_hub(given)
+        return hub_copies.load(given, ".json", functools.partial(_download, given), _checked)
     is_folder = os.path.isdir(os.path.expanduser(given))
     file = one(os.path.join(given, _FILE) if is_folder else given)
     if file.size > _MOST_BYTES:
@@ -131,38 +182,12 @@ def names_a_file(name: str, folder: str | os.PathLike[str] = "") -> bool:
     return is_path or os.path.isfile(place) or os.path.isfile(os.path.join(place, _FILE))
 
 
-def _from_hub(name: str) -> Tokenizer:
-    """The cache's copy, if it has one: so a later change on the hub changes no run.
-
-    A file beside the copy has its SHA-256. A copy from an earlier release gets one when it is read.
-    """
-    store, copy, prepared = Store(), f"{_COPIES.name_of(name)}.json", preparation.current()
-    kept, expected = (found and found[0] for found in map(store.read, (copy, f"{copy}.sha256")))
-    if kept and expected == _sha256(kept):
-        return _checked(kept, f"{store.place(copy)}, the copy of {name!r},")
-    text = None
-    if kept and expected is None:
-        with contextlib.suppress(SourceError):
-            _checked(kept, copy)
-            text = kept
-    if text is None:
-        preparation.refuse_if_checking(prepared, f"{store.place(copy)} is missing or damaged.")
-        text = _download(name)
-        if kept is not None and expected not in (None, _sha256(text)) and text != kept:
-            raise SourceError(
-                f"{store.place(copy)}, the copy of {name!r}, is damaged or edited, and the hub now "
-                "has another. Delete it to use the hub's, or name a file as the tokenizer."
-            )
-    tokenizer = _checked(text, f"the {_FILE} of {name!r}")
-    if prepared is None or not prepared.only_checks:
-        keep_file(store, f"{copy}.sha256", _sha256(text))
-        if text != kept:
-            keep_file(store, copy, text)
-    return tokenizer
-
-
-def _sha256(text: bytes) -> bytes:
-    return hashlib.sha256(text).hexdigest().encode()
+def folder_of(given: str | os.PathLike[str]) -> str | None:
+    """Where a tokenizer's other files lie; None for a model on the hub."""
+    if isinstance(given, str) and not names_a_file(given):
+        return None
+    path = os.fspath(given)
+    return path if os.path.isdir(os.path.expanduser(path)) else os.path.dirname(path) or "."
 
 
 def _download(name: str) -> bytes:

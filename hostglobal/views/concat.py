@@ -31,6 +31,7 @@ def common_layout(parts: Sequence[Reader], shards: Sequence[Shard], **rest: Any)
         remote_bytes=sum(each.remote_bytes for each in layouts),
         blocks=BlockSet.of(blocks) if blocks else None,
         refuses_blocks=max(each.refuses_blocks for each in layouts),
+        fills_nulls=any(each.fills_nulls for each in layouts),
         options=[each.options for each in layouts],
         splits=frozenset().union(*(each.splits for each in layouts)),
         shares_data=max(each.shares_data for each in layouts),

@@ -9,7 +9,7 @@ import numpy as np
 
 import hostglobal as hg
 from hostglobal.formats import by_record
-from hostglobal.text.encoding import TextEncoder
+from hostglobal.text.encoding import Encoder
 from hostglobal.text.planner import Planner
 from tests.text.corpus import PARAGRAPHS, encoder, write_jsonl, write_tokenizer
 
@@ -66,7 +66,7 @@ def builds():
 
     with (
         counting(by_record, "_index", "indexed"),
-        counting(TextEncoder, "encode", "tokenized"),
+        counting(Encoder, "encode", "tokenized"),
         counting(Planner, "_plan", "packed"),
     ):
         yield counts

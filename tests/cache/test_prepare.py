@@ -74,8 +74,8 @@ def test_a_killed_builders_drafts_are_removed_and_a_live_ones_are_not(config, ca
     script = """
 import threading
 from hostglobal.cli import main
-from hostglobal.text.encoding import TextEncoder
-TextEncoder.encode = lambda *_: threading.Event().wait()
+from hostglobal.text.encoding import Encoder
+Encoder.encode = lambda *_: threading.Event().wait()
 main()
 """
     with subprocess.Popen([sys.executable, "-c", script, "prepare", config]) as process:

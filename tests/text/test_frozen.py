@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 import hostglobal as hg
-from hostglobal.text.encoding import TextEncoder
+from hostglobal.text.encoding import Encoder
 from hostglobal.text.planner import Planner
 from tests.cache.test_entries import frozen_source
 from tests.helpers import FIXTURES, in_version_3, make_mesh
@@ -35,7 +35,7 @@ def check_restores(loader):
 
 def test_frozen_entries_are_used_as_they_are(cache_folder, monkeypatch):
     shutil.copytree(FOLDER / "cache", cache_folder)
-    monkeypatch.setattr(TextEncoder, "encode", None)
+    monkeypatch.setattr(Encoder, "encode", None)
     monkeypatch.setattr(Planner, "_plan", None)
     check_restores(load(monkeypatch))
 

@@ -146,7 +146,7 @@ def test_a_warm_host_neither_calls_the_hub_nor_tokenizes(tmp_path, tokenizer, mo
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda name, file: tokenizer)
     cold = tokens_of(make())
     monkeypatch.delattr(huggingface_hub, "hf_hub_download")
-    monkeypatch.delattr(encoding.TextEncoder, "encode")
+    monkeypatch.delattr(encoding.Encoder, "encode")
     assert tokens_of(make()) == cold
     assert tokens_of(hg.sources.tokenized(texts, tokenizer=tmp_path, eos=0)) == cold
 
@@ -229,9 +229,9 @@ def test_a_killed_build_goes_on_with_the_files_that_are_left(tmp_path, tokenizer
         write_jsonl(tmp_path / f"{i}.jsonl", TEXTS[i::6])
     script = """
 import itertools, threading, hostglobal as hg
-from hostglobal.text.encoding import TextEncoder
-calls, encode = itertools.count(), TextEncoder.encode
-TextEncoder.encode = lambda *a: encode(*a) if next(calls) < 4 else threading.Event().wait()
+from hostglobal.text.encoding import Encoder
+calls, encode = itertools.count(), Encoder.encode
+Encoder.encode = lambda *a: encode(*a) if next(calls) < 4 else threading.Event().wait()
 hg.sources.tokenized(hg.sources.jsonl("*.jsonl"), tokenizer="tokenizer.json", eos=0)
 """
 
