@@ -6,7 +6,8 @@ WITH ?=
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 TOUCH_JAX := plan arrays agreement streaming placement stacks loading/test_hosts.py test_torch.py \
-	text/test_tokenized.py "test_docs.py::test_the_examples_run[recipes-with_torch.py]" \
+	text/test_tokenized.py text/chat/test_tokens.py \
+	"test_docs.py::test_the_examples_run[recipes-with_torch.py]" \
 	"test_docs.py::test_the_examples_run[recipes-with_flax.py]"
 
 .PHONY: demo test test-jax lint bench soak dev
@@ -18,7 +19,7 @@ test: dev
 	$(PYTEST) $(PYTEST_ARGS)
 
 # Only what another version of JAX or tokenizers could change, and what needs PyTorch or Flax.
-test-jax: $(VENV)/.test-jax
+test-jax: $(VENV)/.test-jax $(VENV)/oracles
 	$(PYTEST) $(addprefix tests/,$(TOUCH_JAX)) $(PYTEST_ARGS)
 
 lint: dev
@@ -32,12 +33,17 @@ bench: dev
 soak: dev
 	$(BIN)/python -m benchmarks.reliability $(BENCH_ARGS)
 
-dev: $(VENV)/.dev
+dev: $(VENV)/.dev $(VENV)/oracles
 	$(if $(WITH),$(BIN)/python -m pip install --quiet $(WITH))
 
 $(VENV)/.demo $(VENV)/.dev $(VENV)/.test-jax: $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]" $(WITH)
 	touch $@
+
+# What the tests of chat templates compare with. It needs an older tokenizers, so it lies apart.
+$(VENV)/oracles: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ "transformers==5.27.*" \
+		"tokenizers==0.23.*" "trl==1.20.*" regex safetensors typer kernels
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

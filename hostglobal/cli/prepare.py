@@ -12,7 +12,7 @@ from hostglobal.cli import options
 from hostglobal.config.objects import open_by_stages, with_own_sources
 from hostglobal.config.opening import Stage
 from hostglobal.errors import SourceError, printable
-from hostglobal.sources.of_text import Pack
+from hostglobal.sources.of_text import Pack, Tokenized
 from hostglobal.sources.source import Source, reader_of
 
 _PROBLEMS_SHOWN = 20
@@ -82,7 +82,12 @@ def _work(done: Preparation) -> str:
 def _kept(stage: Stage) -> str:
     step, tokens = "  " * stage.depth + stage.step, reader_of(stage.source).layout.token_count
     text = f"  {printable(step):<16}{len(stage.source):>15,} examples"
-    return text if tokens is None else f"{text}{tokens:>19,} tokens"
+    text += "" if tokens is None else f"{tokens:>19,} tokens"
+    if isinstance(stage.source, Tokenized):
+        found = stage.source.summary
+        text += f", {found['targets']:,} targets" if found["targets"] != tokens else ""
+        text += f", {found['dropped']:,} records dropped" if found["dropped"] else ""
+    return text
 
 
 def _summary(source: Source) -> str:

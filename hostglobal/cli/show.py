@@ -3,17 +3,19 @@
 import argparse
 import json
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
-import numpy as np
+import jax
 
-from hostglobal.cli import options
-from hostglobal.config.objects import spec_of
-from hostglobal.errors import array_type, printable
+from hostglobal.cli import options, page
+from hostglobal.cli.decoded import Document, described, documents_in
+from hostglobal.config.objects import loader_on_one_cpu, open_source, spec_of
+from hostglobal.errors import printable
 from hostglobal.examples.reader import examples_at
 from hostglobal.grouping import rows_by_value
 
-_MOST_VALUES = 16
+_ESCAPED_MARKS = {0x27E6: r"\u27e6", 0x27E7: r"\u27e7"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,20 +23,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--step", type=options.count, metavar="N", required=True, help="counting from 0"
     )
-    parser.add_argument("--json", action="store_true", help="print what `describe` gives instead")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="print what `describe` gives instead")
+    form.add_argument(
+        "--html", metavar="FILE", help="write a page of the batch, after transform and padding"
+    )
 
 
 def main(args: argparse.Namespace) -> None:
-    spec = spec_of(options.config_to_look_at(args))
+    config = options.config_to_look_at(args)
+    spec = spec_of(config, source := open_source(config))
     rows, where = spec.describe(args.step), spec.locate(args.step)
     if args.json:
         print(json.dumps(rows))
+        return
+    tokenizers = [spec.parts[part].reader.identity.tokenizer for part in where.parts]
+    if args.html:
+        with loader_on_one_cpu(config, source) as loader:
+            loader.seek(args.step)
+            batch, valid = jax.device_get(next(loader))
+        text = page.of_step(args.step, batch, valid, rows, tokenizers)
+        Path(args.html).write_text(text, "utf-8")
+        print(f"wrote {printable(args.html)}")
         return
     examples: dict[int, Any] = {}
     for part, own in rows_by_value(where.parts):
         found = examples_at(spec.parts[part].reader, where.indices[own])
         examples |= zip(own.tolist(), found)
-    tokenizers = [part.reader.identity.tokenizer for part in spec.parts]
     print(f"step {args.step:,}: {len(rows):,} rows")
     for number, row in enumerate(rows):
         name = "" if row["part"] is None else f", part {printable(row['part'])}"
@@ -42,35 +57,29 @@ def main(args: argparse.Namespace) -> None:
             f"\nrow {number}: position {row['position']}{name}, epoch {row['epoch']}, "
             f"index {row['index']}"
         )
-        tokenizer = tokenizers[where.parts[number]]
-        for line in _lines(row["records"], examples[number], tokenizer):
+        for line in _lines(row["records"], examples[number], tokenizers[number]):
             print(printable(line))
 
 
 def _lines(records: list[dict[str, Any]], example: Any, tokenizer: Any) -> Iterator[str]:
-    for segment, record in enumerate(records, start=1):
-        place = f"  {record['file']}, record {record['record']}"
-        if "span" in record and isinstance(example, Mapping) and "segment_ids" in example:
+    places = [f"  {record['file']}, record {record['record']}" for record in records]
+    found = documents_in(example, tokenizer)
+    if found and all("span" in record for record in records):
+        for place, record, document in zip(places, records, found):
             yield "{}, tokens {}:{}".format(place, *record["span"])
-            own = example["segment_ids"] == segment
-            tokens = np.append(example["inputs"][own], example["targets"][own][-1])
-            yield f"    {tokenizer.decode(tokens) if tokenizer else tokens.tolist()}"
-        elif segment < len(records):  # of a window or a zip
-            yield place
-        elif tokenizer and isinstance(example, Mapping) and np.ndim(example.get("tokens", 0)) == 1:
-            yield from (place, f"    {tokenizer.decode(example['tokens'])}")
-        else:
-            fields = example if isinstance(example, Mapping) else {"example": example}
-            yield from (place, *(f"    {key}: {_shown(value)}" for key, value in fields.items()))
+            yield f"    {_marked(document)}"
+        return
+    yield from places
+    if not tokenizer:
+        found = []
+    for document in found:
+        yield f"    {document.name + ': ' if document.name else ''}{_marked(document)}"
+    shown = {key for document in found for key in document.keys}
+    fields = example if isinstance(example, Mapping) else {"example": example}
+    yield from (f"    {key}: {described(x)}" for key, x in fields.items() if key not in shown)
 
 
-def _shown(value: Any) -> str:
-    if isinstance(value, np.ndarray) and value.ndim:
-        more = " ..." * (value.size > _MOST_VALUES)
-        return f"{array_type(value.dtype, value.shape)} {value.flat[:_MOST_VALUES].tolist()}{more}"
-    if isinstance(value, bytes):
-        try:
-            return value.decode()
-        except UnicodeDecodeError:
-            return f"{len(value):,} bytes, from {value[:_MOST_VALUES]!r}"
-    return str(value)
+def _marked(document: Document) -> str:
+    """Brackets in the text itself are escaped, so that none can pass for a mark."""
+    texts = ((text.translate(_ESCAPED_MARKS), is_target) for text, is_target in document.runs)
+    return "".join(f"\u27e6{text}\u27e7" if is_target else text for text, is_target in texts)

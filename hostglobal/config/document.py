@@ -21,6 +21,8 @@ MOST_DEPTH = 32
 MOST_CHARACTERS = 4096  # in one value; no path is longer
 MOST_NODES = 10_000  # with aliases expanded
 
+NUMBER_OR_FLAG = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?|true|false|yes|no|on|off", re.IGNORECASE)
+
 Keys = tuple[str | int, ...]
 _TOO_DEEP = f"nested more than {MOST_DEPTH} deep. Flatten it."
 _NULLS = ("~", "null", "Null", "NULL")
@@ -45,6 +47,10 @@ _HINTS = (
     (r'"[^"]*\\', "A backslash escapes within double quotes; use / or single quotes."),
     (r"^\s*\w+(:\S|\s*=)", "Write `key: value`, with a space after the colon."),
 )
+
+
+class _Quoted(str):
+    """Text that would be a number or a flag, but for its quotes."""
 
 
 class Document:
@@ -205,6 +211,8 @@ class _Builder:
             )
         if not event.style and (odd := _LOOKALIKES.search(event.value)):
             raise self._error(event.start_mark, _retype(odd.group()))
+        if event.style and NUMBER_OR_FLAG.fullmatch(event.value):
+            return _Quoted(event.value)
         return None if not event.style and event.value in _NULLS else str(event.value)
 
     def _mapping(self, keys: Keys) -> dict[str, Any]:

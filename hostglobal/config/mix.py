@@ -70,14 +70,20 @@ class MixSource(WithSteps):
     def _suits_each_part(self) -> Self:
         for name, part in self.sources.items():
             for key, kinds in _ALREADY_DONE.items():
-                if getattr(self, key) and part.kind in kinds and key not in part.model_fields_set:
+                done = [f"of kind {part.kind}"] if part.kind in kinds else []
+                done += [f"with the step `{x.name}`" for x in part.then if x.name in kinds]
+                if getattr(self, key) and done and key not in part.model_fields_set:
                     raise ValueError(
-                        f"its `{key}` would apply to {name!r}, of kind {part.kind}, which needs "
-                        f"none. Write `{key}: null` there."
+                        f"its `{key}` would apply to {name!r}, {done[0]}, which needs none. Write "
+                        f"`{key}: null` there."
                     )
         return self
 
 
-_ALREADY_DONE = {"tokenize": ("tokens", "documents", "tokenized"), "pack": ("tokens",)}
+# The kinds of source, and the steps, that leave nothing for each of these keys to do.
+_ALREADY_DONE = {
+    "tokenize": ("tokens", "documents", "tokenized", "chat", "preferences"),
+    "pack": ("tokens",),
+}
 Source = Annotated[Part | Annotated[MixSource, Tag("kind: mix")], Discriminator(kind_of)]
 SOURCES: dict[str, type[Model]] = PARTS | {"kind: mix": MixSource}

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
+import jax
+import numpy as np
 from jax.sharding import Mesh
 
 from hostglobal.agreement.channel import Channel
@@ -200,6 +202,16 @@ def spec_of(config: Config, source: Any = None) -> StreamSpec:
     source, epochs = with_epochs(open_source(config) if source is None else source, settings.epochs)
     order = _shuffle(settings.shuffle), settings.seed, epochs, settings.remainder
     return StreamSpec(source, steps, *order)
+
+
+def loader_on_one_cpu(config: Config, source: Any) -> Loader:
+    """The file's loader, with `valid`, on a mesh whose axes all have size 1."""
+    settings = config._settings
+    names = tuple(settings.dcn_mesh | settings.mesh)
+    mesh = Mesh(np.reshape(jax.local_devices(backend="cpu")[:1], [1] * len(names)), names)
+    source, epochs = with_epochs(source, settings.epochs)
+    alone = {"mesh": mesh, "workers": 0, "prefetch": 0, "with_valid": True}
+    return config.loader(source=source, epochs=epochs, **alone)
 
 
 def pads_of(config: Config) -> list[Pad]:

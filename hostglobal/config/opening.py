@@ -12,6 +12,7 @@ from hostglobal.settings import configure, is_url
 from hostglobal.sources.of_text import Pack
 from hostglobal.sources.source import Source, reader_of
 from hostglobal.storage.listing import local_matches
+from hostglobal.text.chat.templates import is_source
 from hostglobal.text.tokenizer import names_a_file
 from hostglobal.views.split import split
 
@@ -78,7 +79,7 @@ class Opener:
         return source
 
     def _step(self, source: Source, name: str, settings: Any, keys: "Keys") -> Source:
-        from hostglobal.config.steps import Function, Tokenize, as_conditions
+        from hostglobal.config.steps import Function, Tokenize, Tokenizing, as_conditions
 
         arguments: dict[str, Any] = {}
         if isinstance(settings, Function):
@@ -87,8 +88,11 @@ class Opener:
             settings = as_conditions(
                 settings, lambda x: {"file": self._beside(self._filled(x, keys))}
             )
-        elif name == "tokenize":
-            arguments = settings.model_dump(include=set(Tokenize.model_fields))
+        elif isinstance(settings, Tokenizing):
+            own = Tokenize if isinstance(settings, Tokenize) else type(settings)
+            arguments = settings.model_dump(include=set(own.model_fields))
+            if (template := arguments.get("template")) and not is_source(template):
+                arguments["template"] = self._beside(self._filled(template, (*keys, "template")))
             given = self._filled(settings.tokenizer, (*keys, "tokenizer"))
             is_file = names_a_file(given, self._document.folder)
             arguments["tokenizer"] = self._beside(given) if is_file else given
@@ -106,6 +110,10 @@ class Opener:
                     return source.windows(**settings.model_dump())
                 case "tokenize":
                     return sources.tokenized(source, **arguments)
+                case "chat":
+                    return sources.chats(source, **arguments)
+                case "preferences":
+                    return sources.preferences(source, **arguments)
             return Pack(source, **settings.model_dump())
         except ConfigError as error:  # such as a token that the tokenizer lacks
             raise self._document.error(keys, str(error)) from None

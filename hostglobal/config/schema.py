@@ -8,7 +8,17 @@ from pydantic import AfterValidator, Discriminator, Field, Tag
 
 from hostglobal.config.document import Document, Keys
 from hostglobal.config.mix import SOURCES, Source
-from hostglobal.config.steps import Function, Packing, Select, Split, Step, Tokenize, Windows
+from hostglobal.config.steps import (
+    Chat,
+    Function,
+    Packing,
+    Preferences,
+    Select,
+    Split,
+    Step,
+    Tokenize,
+    Windows,
+)
 from hostglobal.config.values import (
     TEXTS,
     ByPosition,
@@ -128,6 +138,8 @@ _MODELS: dict[str, type[Model]] = {
     **SOURCES,
     "by blocks": BlocksShuffle,
     "tokenize": Tokenize,
+    "chat": Chat,
+    "preferences": Preferences,
     "pack": Packing,
     "<pad>": Padding,
     "select": Select,

@@ -19,6 +19,7 @@ from hostglobal.config.values import (
     Texts,
     Token,
     Whole,
+    typed,
 )
 from hostglobal.errors import suggest
 from hostglobal.text.planner import check_packing
@@ -63,11 +64,18 @@ def _as_function(value: Any) -> Any:
     return {"function": value} if isinstance(value, str) else value
 
 
-class Tokenize(Model):
+class Tokenizing(Model):
+    tokenizer: Place
+    """A name on the hub, or the path of a tokenizer.json or of its folder."""
+    bad: Annotated[Literal["error", "drop"], Lower] = "error"
+    """What becomes of a record that cannot be tokenized."""
+    keep: Texts = []
+    """Columns to pass on, such as an id."""
+
+
+class Tokenize(Tokenizing):
     """Text to tokens, which the cache keeps."""
 
-    tokenizer: Place
-    """A name on the hub, or the path of a tokenizer.json."""
     eos: Token
     """The text or id of a token to end each document with, or null."""
     bos: Token = None
@@ -76,8 +84,8 @@ class Tokenize(Model):
     """The key of the text, or several, which are joined."""
     train_on: Annotated[Names | None, Null] = None
     """The columns whose tokens are targets. It adds loss_mask."""
-    keep: Texts = []
-    """Columns to pass on, such as an id."""
+    joined: bool = False
+    """Join the columns' text first, and tokenize it as one."""
 
     @pydantic.model_validator(mode="after")
     def _trains_on_columns(self) -> Self:
@@ -86,6 +94,32 @@ class Tokenize(Model):
                 f"train_on names {name!r}, but column does not. {suggest(name, self.column)}"
             )
         return self
+
+
+class ByTemplate(Tokenizing):
+    template: Annotated[Text | None, Null] = None
+    """A Jinja file, or its text, in place of the tokenizer's own."""
+    variables: Annotated[dict[Text, Any], BeforeValidator(typed)] = {}
+    """More for the template to see."""
+    special: Annotated[Literal["error", "text", "token"], Lower] = "error"
+    """What a special token's text in a message is."""
+
+
+class Chat(ByTemplate):
+    """Conversations to tokens and a loss mask, by a chat template."""
+
+    column: Names = ["messages"]
+    """The key of the messages, or several, which are joined."""
+    train_on: Annotated[Literal["assistant", "last", "all"] | None, Null, Lower] = "assistant"
+    """The messages that are targets. null gives prompts for generation."""
+
+
+class Preferences(ByTemplate):
+    """A prompt with a better and a worse answer, to tokens and a loss mask for each."""
+
+    prompt: Annotated[Text | None, Null] = "prompt"
+    chosen: Text = "chosen"
+    rejected: Text = "rejected"
 
 
 class Packing(Model):
@@ -169,6 +203,8 @@ class Step(Model):
     split: Split | None = None
     windows: Windows | None = None
     tokenize: Tokenize | None = None
+    chat: Chat | None = None
+    preferences: Preferences | None = None
     pack: Packing | None = None
 
     @pydantic.model_validator(mode="after")

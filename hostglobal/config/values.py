@@ -6,9 +6,11 @@ from decimal import Decimal, InvalidOperation
 from typing import Annotated, Any
 
 import pydantic
+import yaml
 from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
 
 from hostglobal.arguments import MOST_ROWS
+from hostglobal.config.document import NUMBER_OR_FLAG
 from hostglobal.formats.tokens import token_dtype
 
 _MOST_DEVICES = 1 << 30
@@ -101,6 +103,17 @@ def _token(value: Any) -> Any:
         )
     is_id = isinstance(value, str) and value.isascii() and value.isdigit() and len(value) < 12
     return int(value) if is_id else _null(value)
+
+
+def typed(tree: Any) -> Any:
+    """Values of no known type, as YAML reads them: numbers and flags, unless they are in quotes."""
+    if isinstance(tree, dict):
+        return {key: typed(part) for key, part in tree.items()}
+    if isinstance(tree, list):
+        return list(map(typed, tree))
+    if type(tree) is str and NUMBER_OR_FLAG.fullmatch(tree):
+        return yaml.safe_load(tree.lower())
+    return str(tree) if isinstance(tree, str) else tree
 
 
 def numbers(tree: Any) -> Any:

@@ -34,10 +34,10 @@ class TokenizedReader(Reader):
 
     def __init__(self, encoder: Encoder, keep: Sequence[str]) -> None:
         self._tokenizer, self._texts, texts = encoder.tokenizer, encoder.texts, encoder.texts.layout
+        self._sides, self._count = encoder.sides, len(encoder.sides) or 1
+        self._own = self._sides or _OWN_COLUMNS[: 1 + encoder.has_loss_mask]
         self._keep, self._kept = keep, self.lookup(keep) if keep else None
         self.files = files = TokenFiles(encoder)
-        self._sides, self._count = encoder.sides, len(encoder.sides) or 1
-        self._own = self._sides or _OWN_COLUMNS[: 1 + files.has_loss_mask]
         self.tokens = None if self._sides else files
         findings.report(self._texts, files.summaries, drops=encoder.drops)
         count = int(files.counts.sum())

@@ -70,7 +70,9 @@ class Tokenizer:
 
     @functools.cached_property
     def vocabulary(self) -> dict[int, str]:
-        return {number: token for token, number in self._inner.get_vocab().items()}
+        """By id. `tokenizers` 1.x also lists an added token under a second, byte-level name."""
+        found = {number: token for token, number in self._inner.get_vocab().items()}
+        return found | {self._inner.token_to_id(token): token for token in self.added}
 
     @functools.cached_property
     def spellings(self) -> tuple[np.ndarray, np.ndarray]:

@@ -90,7 +90,7 @@ def test_show_prints_each_documents_text_as_text_with_no_mesh(path, capsys):
     only_code = "--set", "source.weights={web: 0, code: 1}", "--set", "mesh.model=1024"
     lines = printed(capsys, "show", path, "--step", 0, "--set", "batch_size=200", *only_code)
     place = f"  {path.parent}/code/0.jsonl.zst, record 0, tokens 0:"
-    text = rf"    {END}a\x1b[2J\nrow 9: \u202efake{END}"
+    text = rf"    {END}⟦a\x1b[2J\nrow 9: \u202efake{END}⟧"
     assert re.search(re.escape(place) + r"\d+\n" + re.escape(text), lines)
     assert all(line.isprintable() for line in lines.split("\n"))
     assert len(re.findall(r"^row \d+: position", lines, re.M)) == 200

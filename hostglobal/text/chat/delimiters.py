@@ -32,10 +32,12 @@ class Ending(NamedTuple):
 
 
 class Delimiters:
-    """Attributes:
-    opening: What the generation prompt has beyond the header, such as `<think>`. Where a turn
-      starts so, the model does not have to generate that.
-    prompt_has_header: Whether asking for a generation prompt gives the assistant's header.
+    """Those of one template. It raises `ConfigError` if the template's turns cannot be found.
+
+    Attributes:
+      opening: What the generation prompt has beyond the header, such as `<think>`. Where a turn
+        starts so, the model does not have to generate that.
+      prompt_has_header: Whether asking for a generation prompt gives the assistant's header.
     """
 
     def __init__(self, forms: Forms, added_tokens: Iterable[str], name: str) -> None:
@@ -63,8 +65,9 @@ class Delimiters:
 
     def tags_between_turns(self) -> set[str]:
         """Those that a message would need, to end its own turn and start another."""
-        glues = [self._header, self._glue_to(USER, False), self._glue_to(None, False)]
-        return {tag for glue in glues for tag in self._tag.findall(glue or "")}
+        glues = [self._glue_to(USER, False), self._glue_to(None, False)]
+        ending = {tag for glue in glues for tag in self._tag.findall(glue or "")}
+        return ending.union(self._tag.findall(self._header)[:1])  # a later one may be `<think>`
 
     def _learn_headers(self, role: str | None) -> list[str]:
         """After a message with that role, or at the start. The longest is first."""
@@ -85,23 +88,18 @@ class Delimiters:
     def _learn_ending(self, has_calls: bool, next_role: str | None) -> Ending:
         """Of a turn that a message with `next_role` follows; with None, of the last."""
         last, usual = self._glue_to(None, False) or "", self._glue_to(USER, False) or ""
+        if not self._tag.search(last) and (last.strip() or not self._tag.match(usual.strip())):
+            raise self._refusal("ends an answer with no token, so a model cannot learn to stop")
         if not last.strip():  # a turn ends only by the start of the next
-            own = self._glue_to(None, has_calls) or ""
-            glue = self._glue_to(next_role or USER, has_calls)
-            tags = self._tag.findall(usual if glue is None else glue.removeprefix(own.rstrip()))
-            if not (tags := tags or self._tag.findall(usual)) or not usual.strip().startswith(
-                self._tag.findall(usual)[0]
-            ):
-                raise self._refusal("ends an answer with no token, so a model cannot learn to stop")
-            return Ending(tags[:1], is_added=next_role is None)
+            own = (self._glue_to(None, has_calls) or "").rstrip()
+            glue = (self._glue_to(next_role or USER, has_calls) or "").removeprefix(own)
+            return Ending(self._tag.findall(glue + usual)[:1], is_added=next_role is None)
         shared = self._common(usual, last).strip()
         opens_another = not self._has_prompt and len(self._tag.findall(shared)) > 1
         if self._tag.search(shared) and not (opens_another and self._ends_in_header(last)):
             choices = [self._to_last_tag(shared)]
         else:
             choices = [x for glue in (usual, last) for x in self._tag.findall(glue)[:1]]
-        if not self._tag.search(last):
-            raise self._refusal("ends an answer with no token, so a model cannot learn to stop")
         if has_calls:
             glues = [x for role in (TOOL, None) if (x := self._glue_to(role, True)) is not None]
             if not any(choice in glue for choice in choices for glue in glues[:1]):
