@@ -12,6 +12,7 @@ import jax
 import hostglobal as hg
 from benchmarks import (
     buckets,
+    chats,
     cliffs,
     files,
     lift,
@@ -35,7 +36,12 @@ GROUPS = {
     "files": (["datasets", "webdataset"], files.run),
 }
 # Each gives comparisons and further figures, and has all the cores.
-ON_ONE_HOST = {"text": text.run, "views": views.run, "transforms": transforms.run}
+ON_ONE_HOST = {
+    "text": text.run,
+    "chats": chats.run,
+    "views": views.run,
+    "transforms": transforms.run,
+}
 
 
 def measure(groups, rounds):

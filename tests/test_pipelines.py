@@ -158,12 +158,23 @@ def test_fine_tuning_scores_each_id_once_and_alike_on_one_host_and_on_replicas(
     corpus.stand_in_for_the_hub(cache_folder)
     alone, _, output = scores(1)
     shared, wrote, _ = scores(4, "--set", "mesh.model=2")
-    held_out = [json.loads(line)["id"] for line in (tmp_path / "1/data/eval.jsonl").open()]
+    ids = [json.loads(line)["id"] for line in (tmp_path / "1/data/chats.jsonl").open()]
+    held_out = [x for x in ids if side_of(x, {"train": 0.8, "eval": 0.2}) == "eval"]
     assert [name for name, _ in alone] == [name for name, _ in shared] == sorted(held_out)
     np.testing.assert_allclose([x for _, x in shared], [x for _, x in alone], rtol=1e-3)
     assert wrote == [True, False, True, False]
     first, last = numbers(r"([\d.]+) at the start, ([\d.]+) at", output)
     assert last < first - 1
+
+
+def test_dpo_learns_to_prefer_the_chosen_answers_of_held_out_pairs(tmp_path, cache_folder):
+    corpus.stand_in_for_the_hub(cache_folder)
+    output = launch("dpo.py", 2, 1, tmp_path, "--vocabulary", 512)
+    first, last = numbers(r"([\d.]+) at the start, ([\d.]+) at", output)
+    preferred, pairs = numbers(r"in (\d+) of (\d+) held-out", output)
+    assert first == round(np.log(2), 2) and last < first / 2
+    assert pairs == sum(side_of(i, {"train": 0.8, "eval": 0.2}) == "eval" for i in range(400))
+    assert preferred > 0.9 * pairs
 
 
 def test_three_hosts_train_while_one_evaluates():

@@ -85,9 +85,16 @@ def write_texts(folder):
         write_jsonl(folder / f"code/{i}.jsonl", code)
 
 
-def stand_in_for_the_hub(cache, name="openai-community/gpt2"):
-    """Makes the tiny tokenizer the cache's copy of that name."""
+def stand_in_for_the_hub(cache):
+    """Makes tiny tokenizers the cache's copies of the two that the manual names."""
     from hostglobal.cache.entries import Kind
+    from tests.text.chat.conversations import CHATML, spec_with
 
     (cache / "tokenizers").mkdir(parents=True, exist_ok=True)
-    write_tokenizer(cache, name=f"{Kind('tokenizers').name_of(name)}.json")
+    names = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+    plain, chat = map(Kind("tokenizers").name_of, names)
+    write_tokenizer(cache, name=f"{plain}.json")
+    spec = spec_with([], special=["<|im_start|>", "<|im_end|>"], merges=60)
+    write_tokenizer(cache, spec, f"{chat}.json")
+    settings = {"version": 1, "templates": {"default": CHATML}, "tokens": {}}
+    (cache / f"{chat}.chat.json").write_text(json.dumps(settings))

@@ -95,10 +95,7 @@ def test_calls_are_targets_and_replies_are_not_whatever_the_file_did_to_them(tmp
     as_text = json.loads(json.dumps(records))
     for function in (each["messages"][1]["tool_calls"][0]["function"] for each in as_text):
         function["arguments"] = json.dumps(function["arguments"])
-    expected = [
-        [f"<call>f{x}</call>{END}", "b" + END]
-        for x in ('{"x": "1"}', '{"y": 2}')
-    ]
+    expected = [[f"<call>f{x}</call>{END}", "b" + END] for x in ('{"x": "1"}', '{"y": 2}')]
     template = CHATML.replace("m.content", "m.content or ''")
     for source in (records, as_text, hg.sources.parquet(tmp_path / "a.parquet")):
         assert targets(chats(source, template=template)) == expected
