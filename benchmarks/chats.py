@@ -11,12 +11,12 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from pydoc_data.topics import topics
 from unittest import mock
 
 import numpy as np
 
 import hostglobal as hg
-from benchmarks.text import python_source
 from benchmarks.timing import allocated_mib, compare, fastest, in_turns, per_call
 
 MODEL, COUNT = "HuggingFaceTB/SmolLM2-135M-Instruct", 50_000
@@ -24,12 +24,14 @@ ORACLES = Path(sys.prefix) / "oracles"
 
 
 def write_chats(path, count, turns=None):
-    """One to four turns, of questions of about 100 characters and answers of about 300."""
-    rng, text = np.random.default_rng(0), "".join(python_source(16 << 20))
+    """One to four turns, cut from Python's manual: questions of about 100 characters, and answers
+    of about 300.
+    """
+    rng, text = np.random.default_rng(0), " ".join(" ".join(topics.values()).split())
 
     def message(role, median):
         start, size = rng.integers(len(text) - 9000), min(9000, int(median * rng.lognormal(0, 0.7)))
-        return {"role": role, "content": text[start : start + size].replace("<", "(")}
+        return {"role": role, "content": text[start : start + size]}
 
     with path.open("w") as file:
         for _ in range(count):

@@ -6,6 +6,7 @@ between the placeholders is the template's own *glue*. If putting the texts back
 rendering, character for character, then the place of every text and of all glue is certain.
 """
 
+import itertools
 import json
 import re
 from collections.abc import Callable
@@ -18,12 +19,15 @@ CONTENT, THOUGHT, CALL_NAME, ARGUMENTS = "content", "reasoning", "call name", "a
 
 Owner = tuple[int, str]  # a message's number, and one of those four parts of it
 
-# What a template may do to a text, beside trimming it.
+# What a template may do to a text: trim it in one of these ways, and then escape it.
+_TRIMS: list[Callable[[str], str]] = [str, str.strip, str.lstrip, str.rstrip]
+_TRIMS += [lambda text: text.strip("\n"), lambda text: text.lstrip("\n")]
 _ESCAPES: list[Callable[[str], str]] = [
     str,
     lambda text: json.dumps(text, ensure_ascii=False)[1:-1],
     lambda text: json.dumps(text)[1:-1],
 ]
+_CHANGES = list(itertools.product(_ESCAPES, _TRIMS))
 
 
 def placeholder(number: int) -> str:
@@ -31,10 +35,11 @@ def placeholder(number: int) -> str:
 
 
 class Outline:
-    """A conversation with placeholders. Spaces at a text's ends stay, for the template to trim.
+    """A conversation with placeholders.
 
     Without `marks`, every text has a placeholder, which suits a template that never looks inside.
-    With them, those marks stay, and so do empty texts and the arguments of tool calls.
+    With them, those marks stay, and so do spaces at a text's ends, empty texts, and the arguments
+    of tool calls.
 
     Attributes:
       texts: What each placeholder stands for.
@@ -76,19 +81,19 @@ class Outline:
 
     def _text(self, text: str, owner: Owner) -> str:
         if self._marks is None:
-            return self._piece(text, owner)
+            return self._placeholder(text, owner)
         pieces = self._marks.split(text)
         pieces[::2] = [self._piece(x, owner) if x.strip() else x for x in pieces[::2]]
         return "".join(pieces)
 
     def _piece(self, text: str, owner: Owner) -> str:
-        core, name = text.strip(), placeholder(len(self.texts))
-        self.texts.append(core)
+        core, start = text.strip(), len(text) - len(text.lstrip())
+        return text[:start] + self._placeholder(core, owner) + text[start + len(core) :]
+
+    def _placeholder(self, text: str, owner: Owner) -> str:
+        self.texts.append(text)
         self.owners.append(owner)
-        if len(core) == len(text):
-            return name
-        start = len(text) - len(text.lstrip())
-        return text[:start] + name + text[start + len(core) :]
+        return placeholder(len(self.texts) - 1)
 
 
 class Rendered(NamedTuple):
@@ -108,8 +113,8 @@ class Rendered(NamedTuple):
         if not real.startswith(self.glue[0]):
             return None
         for number, glue in zip(self.numbers, self.glue[1:]):
-            for escape in _ESCAPES:
-                text = escape(texts[number])
+            for escape, trim in _CHANGES:
+                text = escape(trim(texts[number]))
                 if real.startswith(text, at) and real.startswith(glue, at + len(text)):
                     break
             else:
