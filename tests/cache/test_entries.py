@@ -86,8 +86,8 @@ def test_frozen_entries_of_version_1_are_used_as_they_are(
     assert str(source.fingerprint) + source.fingerprint.sample == FINGERPRINTS[suffix]
 
 
-def frozen_source(monkeypatch, suffix):
-    """Its files' stamps are those of no folder and no time."""
+def freeze_stamps(monkeypatch):
+    """Files get the stamps of no folder and no time."""
     from hostglobal.storage.local import LocalFile
 
     def stamped(self, path, **options):
@@ -96,6 +96,10 @@ def frozen_source(monkeypatch, suffix):
 
     real = LocalFile.__init__
     monkeypatch.setattr(LocalFile, "__init__", stamped)
+
+
+def frozen_source(monkeypatch, suffix):
+    freeze_stamps(monkeypatch)
     return writers.read(FIXTURES / "cache_v1/data", suffix)
 
 
