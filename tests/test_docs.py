@@ -62,7 +62,7 @@ def test_the_examples_run(run_hosts, tmp_path, cache_folder, files, program, com
         exec(compile(program, "the page's examples", "exec"), {"__name__": "examples"})
         no_mesh.__exit__(None, None, None)
 
-    if any("data/docs/" in body for body in (program, *files.values())):
+    if any(re.search("data/docs/|SmolLM2", body) for body in (program, *files.values())):
         corpus.write_texts(tmp_path / "data")
         corpus.stand_in_for_the_hub(cache_folder)
     for name, body in files.items():

@@ -72,7 +72,11 @@ def test_each_segment_has_a_line_with_its_targets_marked(config, capsys):
 
 def test_text_stays_text_in_the_terminal_and_on_the_page(config, capsys):
     record = chat(HOSTILE, HOSTILE) | {HOSTILE: HOSTILE}
-    path = config([record], f"chat: {{{CHAT}}}", "pad: {values: {tokens: 0, loss_mask: false}, lengths: [256]}")
+    path = config(
+        [record],
+        f"chat: {{{CHAT}}}",
+        "pad: {values: {tokens: 0, loss_mask: false}, lengths: [256]}",
+    )
     assert main(["show", path, "--step", "0"]) == 0
     printed = capsys.readouterr().out
     assert "\x1b" not in printed and "\u202e" not in printed
@@ -118,7 +122,9 @@ def test_prepare_counts_targets_and_dropped_records(config, capsys):
 def test_variables_in_yaml_have_their_types_unless_quoted(config, tmp_path):
     (tmp_path / "chat.jinja").write_text(template := "{{ x | tojson }}" + CHATML)
     steps = f"chat: {{{CHAT}, variables: {{x: [false, 'false', 3, '3', null, word]}}}}"
-    loader = hg.load_config(config([chat("a", "b")], steps, "partition: host")).loader(with_valid=True)
+    loader = hg.load_config(config([chat("a", "b")], steps, "partition: host")).loader(
+        with_valid=True
+    )
     example = {key: each.value[0] for key, each in next(loader)[0].items()}
     tokenizer = tokenizer_for(template).from_file(str(tmp_path / "tokenizer.json"))
     assert pieces(example, tokenizer)[0].startswith('[false, "false", 3, "3", null, "word"]<|im')
