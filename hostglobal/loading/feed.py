@@ -136,7 +136,10 @@ class LoaderFeed:
         if lost or count < len(where.indices) or not share.all_alike:
             kept = np.delete(np.arange(count), list(lost))
             leaves = self._own_rows(share, leaves, treedef, kept)
-            ragged = ragged if len(kept) or not ragged else ragged._replace(values=0)
+            if self._padder is not None and ragged is not None and not len(kept):
+                # The example that gave the shapes is in no row, so its length must not count.
+                leaves = self._padder.resized(leaves, treedef, self._padder.shortest())
+                ragged = ragged._replace(values=0)
         fates = {int(share.rows[i]): (share.readers_of(i), fate) for i, fate in lost.items()}
         return HostBatch(
             leaves, treedef, stop, True, real_rows, loose, share.size, ragged, fates, seconds

@@ -1,7 +1,6 @@
 """The consumer's side of a stream of global batches, for iterators and loaders alike."""
 
 import contextlib
-import importlib
 import os
 import time
 from collections.abc import Awaitable, Callable, Mapping
@@ -13,7 +12,7 @@ from hostglobal.agreement.channel import Channel
 from hostglobal.agreement.member import Member
 from hostglobal.agreement.verdict import Remainder
 from hostglobal.errors import HostTimeoutError, StateError, summarise
-from hostglobal.streaming import ambient, state_files, waiting
+from hostglobal.streaming import ambient, orbax_v1, state_files, waiting
 from hostglobal.streaming.feed import Feed, Place
 from hostglobal.streaming.options import Options
 from hostglobal.streaming.prefetch import Prefetcher
@@ -119,13 +118,7 @@ class Stream(Generic[SomeFeed]):
 
     async def save(self, directory: Any) -> Awaitable[None]:
         """For Orbax's v1 API, to which a stream is a checkpointable."""
-        taken = snapshot(self)
-        write = taken.write_if_missing if _may_miss(taken.writer) else taken.write_if_writer
-
-        async def in_background() -> None:
-            write(await directory.await_creation())
-
-        return in_background()
+        return orbax_v1.write_in_background(snapshot(self), directory)
 
     async def load(self, directory: Any) -> Awaitable[None]:
         """For Orbax's v1 API."""
@@ -222,19 +215,6 @@ def snapshot(stream: Stream[Any]) -> state_files.Snapshot:
     """This host's part of the present state. Every host takes one, so that all refuse alike."""
     name, writer = stream._feed.state_file()
     return state_files.Snapshot(name, state_files.to_text(stream.get_state()), writer)
-
-
-def _may_miss(writer: int) -> bool:
-    """Whether Orbax's v1 API has this host commit a folder that `writer` does not write to."""
-    try:  # Orbax has no public way to ask for the active context
-        module = importlib.import_module("orbax.checkpoint.experimental.v1._src.context.context")
-        options = module.get_context().multiprocessing_options
-        primary, active = options.primary_host, options.active_processes
-    except (ImportError, AttributeError):
-        return True
-    return primary is None or (
-        primary == jax.process_index() and writer not in (active or [writer])
-    )
 
 
 def restore_from(stream: Stream[Any], folder: Any) -> None:

@@ -68,6 +68,17 @@ def test_a_batch_that_is_all_bad_is_all_padding_and_a_stream_that_is_raises():
         next(load(transform=spoiled(range(21)), skip_bad=8))
 
 
+def test_an_example_read_only_for_its_shapes_does_not_widen_the_batch(run_hosts):
+    def host():
+        options = {"partition": {"*": "batch", "name": "host"}, "skip_bad": 8}
+        options |= {"pad": hg.Pad({"words": -1}, lengths=(1, 4)), "transform": spoiled({0})}
+        # The second step has only bad rows. The example after it has four words.
+        loader = load([1] * 8 + [0] * 8 + [4] * 8, **options)
+        return [batch["words"].shape[1] for batch, _ in loader]
+
+    assert [host(), *run_hosts(host, hosts=2, devices=2)] == [[1, 1, 4]] * 3
+
+
 def test_the_limit_is_on_the_global_batch_and_replicas_must_agree(run_hosts):
     def host():
         many = load(transform=spoiled({3, 8, 11, 15}), skip_bad=2)

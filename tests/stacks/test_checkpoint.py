@@ -170,6 +170,22 @@ def test_in_a_shared_folder_one_host_writes_each_file_whichever_is_primary(run_h
     assert len(list(tmp_path.rglob("loader.json"))) == 4
 
 
+def test_a_v1_checkpoint_is_not_committed_before_a_slow_host_has_written(run_hosts, tmp_path):
+    def host():
+        kind = type(epath.Path(tmp_path))
+        write_text = kind.write_text
+
+        def slowly(path, *args, **options):
+            time.sleep(jax.process_index() * path.name.startswith("shard"))
+            return write_text(path, *args, **options)
+
+        with mock.patch.object(kind, "write_text", slowly):
+            v1.save_checkpointables(tmp_path / "1", {"data": wrapped()})
+
+    run_hosts(host, hosts=2, devices=2)
+    assert len(list(tmp_path.glob("1/data/shard-*"))) == 2
+
+
 def test_mistakes_with_orbax_say_what_to_do(tmp_path):
     with pytest.raises(hg.ConfigError, match="Pass the stream itself"):
         hg.checkpoint.Save(loader().get_state())
