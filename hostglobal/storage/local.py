@@ -120,6 +120,8 @@ class LocalFile(File):
     def _map(self) -> Mapping:
         with self.reading() as file:
             memory = mmap.mmap(file.fileno(), self.size, access=mmap.ACCESS_READ)
+        if self.is_cached:  # or a few bytes of an index would bring in megabytes around them
+            memory.madvise(mmap.MADV_RANDOM)
         whole = np.frombuffer(memory, np.uint8)
         return Mapping(memory, whole, whole.ctypes.data)
 
