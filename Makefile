@@ -10,7 +10,7 @@ TOUCH_JAX := plan arrays agreement streaming placement stacks loading/test_hosts
 	"test_docs.py::test_the_examples_run[recipes-with_torch.py]" \
 	"test_docs.py::test_the_examples_run[recipes-with_flax.py]"
 
-.PHONY: demo test test-jax lint bench soak dev
+.PHONY: demo test test-jax test-trainers lint bench soak dev
 
 demo: $(VENV)/.demo
 	$(BIN)/hostglobal launch --hosts 2 --devices 2 pipelines/digits.py
@@ -21,6 +21,10 @@ test: dev
 # Only what another version of JAX or tokenizers could change, and what needs PyTorch or Flax.
 test-jax: $(VENV)/.test-jax $(VENV)/oracles
 	$(PYTEST) $(addprefix tests/,$(TOUCH_JAX)) $(PYTEST_ARGS)
+
+# Inside real trainers, which need Python 3.12. MAXTEXT and AXLEARN may name checkouts.
+test-trainers:
+	tests/trainers/run $(PYTEST_ARGS)
 
 lint: dev
 	$(BIN)/ruff check .

@@ -19,7 +19,8 @@ LAYERS = [
     {"text"},
     {"sources"},
     {"loading"},
-    {"config", "explaining", "testing", "integrations", "failing"},
+    {"config", "explaining", "testing", "failing"},
+    {"integrations"},
     {"cli", "checkpoint"},
     {"__init__", "__main__"},
 ]

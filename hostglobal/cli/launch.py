@@ -11,12 +11,13 @@ from hostglobal.testing.processes import Hosts
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_topology(parser, required=True)
     parser.add_argument("--timeout", type=float, metavar="SECONDS", help="then end every host")
+    parser.add_argument("-m", action="store_true", help="SCRIPT is a module, as for python -m")
     parser.add_argument("script", metavar="SCRIPT")
     parser.add_argument("args", nargs=argparse.REMAINDER, metavar="ARGS", help="for the script")
 
 
 def main(args: argparse.Namespace) -> None:
-    if not os.path.isfile(args.script):
+    if not args.m and not os.path.isfile(args.script):
         raise ConfigError(f"there is no script {args.script}. Give the path of a Python file.")
     with Hosts(args.hosts, args.devices or 1) as hosts:
-        hosts.run(("script", args.script, args.args), args.timeout, last=True)
+        hosts.run(("module" if args.m else "script", args.script, args.args), args.timeout, last=True)

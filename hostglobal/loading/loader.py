@@ -176,6 +176,11 @@ class Loader(Stream[LoaderFeed]):
         return self
 
 
+def steps_left(loader: Loader) -> int | None:
+    """None if it never ends."""
+    return None if loader._spec.step_count is None else len(loader) - loader.step
+
+
 def _feed_of(
     spec: StreamSpec,
     transform: Transform | None,

@@ -52,10 +52,14 @@ def read(folder: Any, name: str) -> Any:
             "on any topology, only from a Loader's checkpoint. If each host has a folder of its "
             "own, copy the file from the host that has it."
         )
+    return from_text(path.read_bytes(), path)
+
+
+def from_text(text: bytes, place: Any) -> Any:
     try:
-        saved = json.loads(path.read_text(), object_hook=untagged)
+        saved = json.loads(text, object_hook=untagged)
     except (ValueError, TypeError) as error:
-        raise StateError(f"{path} is damaged ({error}). Restore an earlier step.") from None
+        raise StateError(f"{place} is damaged ({error}). Restore an earlier step.") from None
     check_state(saved, ("state",), FILE_VERSION, "checkpoint")
     return saved["state"]
 

@@ -31,7 +31,7 @@ def main() -> None:
         last = False
         while not last:
             last, (kind, *job) = connection.recv()
-            do: Any = _call if kind == "function" else _run_script
+            do: Any = {"function": _call, "script": _run_script, "module": _run_module}[kind]
             connection.send(do(*job))
     except KeyboardInterrupt:
         traceback.print_exc()
@@ -108,6 +108,12 @@ def _run_script(script: str, args: list[str]) -> None:
     sys.argv[:] = [script, *args]
     sys.path.insert(0, os.path.dirname(os.path.abspath(script)))
     runpy.run_path(script, run_name="__main__")
+
+
+def _run_module(module: str, args: list[str]) -> None:
+    sys.argv[:] = [module, *args]
+    sys.path.insert(0, os.getcwd())
+    runpy.run_module(module, run_name="__main__", alter_sys=True)
 
 
 def _traceback(error: BaseException) -> str:

@@ -1,0 +1,125 @@
+"""MaxText's settings that bear on its input: those that we set, and those that we refuse."""
+
+import logging
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from hostglobal.config.objects import Config, setting, variant
+from hostglobal.errors import ConfigError
+from hostglobal.loading.loader import Loader, steps_left
+
+logger = logging.getLogger("hostglobal")
+
+# MaxText saves an input's state only if it is Grain's, and then wants files to be named.
+_POSE = ["dataset_type=grain", "grain_train_files=hostglobal", "grain_eval_files=hostglobal"]
+# These choose or format data. MaxText's own files all have some, so only arguments are refused.
+_OF_ITS_PIPELINES = re.compile(
+    r"(eval_)?dataset_\w+|grain_\w+|hf_(?!access_token)\w+|(mmap|olmo)_\w+|add_[be]os"
+    r"|(train|eval)_(split|data_columns)|tokenize_\w+_data|use_truncation|formatting_func_\w+"
+    r"|(use_)?chat_template(_path)?|sft_train_on_completion_only"
+)
+_ONE_PROCESS = "hostglobal needs a Python process on each host"
+_NO_STATE = "those checkpoints leave out the data's state"
+_ONLY_TEXT = "we give it only rows of tokens, for the loss on the next token"
+# For each setting, the values that we can honour, and why no other.
+_REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
+    "num_epoch": ((1,), "write epochs in the data's file"),
+    "data_shuffle_seed": ((0,), "write seed in the data's file"),
+    "enable_data_shuffling": ((True,), "write shuffle in the data's file"),
+    "generate_padding_batch_train": ((False,), "write remainder: pad in the data's file"),
+    "eod_mask_loss": ((False,), "give the rows a loss_mask, in a transform"),
+    "reset_attention_mask": ((True,), "the rows' segment_ids decide that"),
+    "reuse_example_batch": ((0,), "the data would fall behind the trainer's steps"),
+    "expansion_factor_real_data": ((-1, 1), "every host reads its own rows"),
+    "num_data_replicas_per_process": ((1,), "every host reads its own rows"),
+    "enable_single_controller": ((False,), _ONE_PROCESS),
+    "colocated_python_data_input": ((False,), _ONE_PROCESS),
+    "elastic_enabled": ((False,), _ONE_PROCESS),
+    "enable_emergency_checkpoint": ((False,), _NO_STATE),
+    "enable_multi_tier_checkpointing": ((False,), _NO_STATE),
+    "enable_diloco": ((False,), "its batches have a further dimension"),
+    "use_multimodal": ((False,), _ONLY_TEXT),
+    "use_audio": ((False,), _ONLY_TEXT),
+    "use_dpo": ((False,), _ONLY_TEXT),
+    "training_objective": (("causal_lm",), _ONLY_TEXT),
+}
+
+
+def completed(arguments: Sequence[str]) -> list[str]:
+    """MaxText's arguments, with ours."""
+    for name in (each.partition("=")[0] for each in arguments if "=" in each):
+        if _OF_ITS_PIPELINES.fullmatch(name):
+            raise ConfigError(
+                f"MaxText's {name} would have no effect, since the data's file says what is read "
+                "and how. Leave it out."
+            )
+    return [*arguments, *_POSE]
+
+
+def check(config: Any, rampup_class: Any) -> None:
+    for name, (allowed, reason) in _REFUSED.items():
+        if (value := getattr(config, name, allowed[0])) not in allowed:
+            raise ConfigError(
+                f"MaxText's {name}={value} cannot be honoured: {reason}. Set {name}={allowed[0]}."
+            )
+    if config.enable_rampup_batch_size:
+        raise ConfigError(
+            "MaxText's enable_rampup_batch_size cannot be honoured, since it skips rows when a run "
+            "resumes. Set it to false, and write the same ramp in the data's train loader: "
+            f"batch_size: {_schedule_of(rampup_class(config, -1))}"
+        )
+
+
+def _schedule_of(rampup: Any) -> dict[int, int]:
+    schedule, position, is_rising = {0: rampup.global_batch_size_current}, 0, True
+    while is_rising:
+        position += (size := rampup.global_batch_size_current)
+        is_rising = rampup.update()
+        if rampup.global_batch_size_current != size:
+            schedule[position] = rampup.global_batch_size_current
+    return schedule
+
+
+def check_batch_sizes(data: Config, name: str, rows: int, config: Any) -> None:
+    """`rows` is the size of MaxText's batches for the loader of that name."""
+    given = (variant(data, name) if setting(data, "loaders") else data).batch_size
+    if not isinstance(given, dict):
+        if given not in (None, rows):
+            logger.warning("%s: MaxText's batch of %d rows replaces batch_size %d.", name, rows, given)
+        return
+    if max(given.values()) > rows:
+        raise ConfigError(
+            f"the batch_size of {name} reaches {max(given.values())}, but MaxText would use only "
+            f"{rows} of those rows. Raise its per_device_batch_size."
+        )
+    parts = config.gradient_accumulation_steps if name == "train" else 1
+    for size in (each for each in given.values() if each % parts):
+        raise ConfigError(
+            f"the batch_size of {name} has {size}, which MaxText's gradient_accumulation_steps="
+            f"{parts} does not divide. Change one of them."
+        )
+
+
+def is_ours(state: Any) -> bool:
+    return isinstance(state, dict) and "loader" in state
+
+
+def check_enough_data(config: Any, loader: Loader, step: int) -> None:
+    if (left := steps_left(loader)) is not None and step + left < config.steps:
+        raise too_little_data(config, step + left)
+
+
+def too_little_data(config: Any, steps: int) -> ConfigError:
+    return ConfigError(
+        f"the training data ends after {steps} steps, but MaxText has steps={config.steps}. Lower "
+        "that, or write epochs: null in the data's file."
+    )
+
+
+def check_evaluation_ends(config: Any, loader: Loader) -> None:
+    if config.eval_steps <= 0 and steps_left(loader) is None:
+        raise ConfigError(
+            "the loader eval never ends, so an evaluation would not. Give it epochs: 1, or set "
+            "MaxText's eval_steps."
+        )

@@ -1,0 +1,123 @@
+"""What the adapters of all trainers share: rows of tokens, and a loader in step with a trainer.
+
+A trainer's checkpoint holds `{"version": 1, "step": the trainer's step, "loader": its state}`.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from jax.sharding import NamedSharding
+
+from hostglobal.config.objects import Config, open_transform, setting, variant
+from hostglobal.errors import ConfigError, StateError
+from hostglobal.loading.loader import Loader
+from hostglobal.streaming import state_files
+from hostglobal.streaming.feed import check_state
+
+_VERSION = 1
+_ARRAY_BYTES = 1 << 18  # a checkpointer restores an array only at the size that it was saved
+
+
+def has_token_row(example: Any) -> bool:
+    return isinstance(example, Mapping) and "inputs" in example and "targets" in example
+
+
+def token_row(example: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """With all the keys of a packed row. One that has no segments is a single document."""
+    inputs = np.asarray(example["inputs"])
+    if inputs.ndim != 1 or inputs.dtype.kind not in "iu":
+        raise ConfigError(f"inputs must be a row of tokens, but is {inputs.dtype}{inputs.shape}.")
+    segment_ids = np.asarray(example.get("segment_ids", np.ones_like(inputs)), np.int32)
+    return {
+        "inputs": inputs.astype(np.int32),
+        "targets": np.asarray(example["targets"], np.int32),
+        "segment_ids": segment_ids,
+        "positions": np.asarray(example.get("positions", np.arange(len(inputs))), np.int32),
+        "loss_mask": np.logical_and(example.get("loss_mask", True), segment_ids),
+    }
+
+
+@dataclasses.dataclass(frozen=True)
+class _Converted:
+    """The file's own transform, and then the trainer's conversion."""
+
+    transform: Callable[[Any, np.random.Generator], Any] | None
+    convert: Callable[[Any], Any]
+
+    def __call__(self, example: Any, rng: np.random.Generator) -> Any:
+        example = example if self.transform is None else self.transform(example, rng)
+        return None if example is None else self.convert(example)
+
+
+def open_loader(
+    data: Config,
+    name: str,
+    *,
+    sharding: NamedSharding,
+    batch_size: int | None,
+    convert: Callable[[Any], Any],
+    is_training: bool,
+) -> Loader:
+    """The loader of that name, with `valid`. A schedule in the file wins over `batch_size`."""
+    own = variant(data, name) if name != "train" or setting(data, "loaders") else data
+    overrides: dict[str, Any] = {"mesh": sharding.mesh, "partition": sharding, "with_valid": True}
+    if batch_size is not None and not isinstance(own.batch_size, dict):
+        overrides["batch_size"] = batch_size
+    if not is_training and setting(own, "remainder") == "error":
+        overrides["remainder"] = "pad"
+    return own.loader(transform=_Converted(open_transform(own), convert), **overrides)
+
+
+class InStep:
+    """A loader that counts the trainer's steps, and so can tell if a checkpoint is not its own."""
+
+    def __init__(self, loader: Loader) -> None:
+        self.loader = loader
+        self.step = 0
+
+    def state(self) -> dict[str, Any]:
+        return {"version": _VERSION, "step": self.step, "loader": self.loader.get_state()}
+
+    def start(self, step: int, saved: Any, start_step: int | None, option: str) -> None:
+        """Goes on at the trainer's `step`, from `saved` or else from the loader's `start_step`.
+
+        `option` is how users give a `start_step`.
+        """
+        if saved is not None:
+            check_state(saved, ("step", "loader"), _VERSION, "trainer's input")
+            if saved["step"] != step:
+                raise StateError(
+                    f"the checkpoint has the model after {step} steps, but the data after "
+                    f"{saved['step']}, so rows would be skipped or repeated. Restore another."
+                )
+            self.loader.set_state(saved["loader"])
+        elif start_step is not None:
+            self.loader.seek(start_step)
+        elif step:
+            raise StateError(
+                f"the trainer goes on after {step} steps, but its checkpoint does not say where "
+                f"this data was. Set {option} to 0 to read it from its start, or to {step} to skip "
+                "as many batches as were trained on."
+            )
+        self.step = step
+
+    def __next__(self) -> Any:
+        element = next(self.loader)
+        self.step += 1
+        return element
+
+
+def as_array(state: Mapping[str, Any]) -> np.ndarray:
+    """For a checkpointer that shares only arrays between hosts."""
+    if len(text := state_files.to_text(state).encode()) > _ARRAY_BYTES:
+        raise StateError(
+            f"the loader's state has {len(text):,} bytes, but a checkpoint has room for "
+            f"{_ARRAY_BYTES:,}. Give the mix fewer parts or stages."
+        )
+    return np.frombuffer(text.ljust(_ARRAY_BYTES), np.uint8)
+
+
+def state_in(array: Any) -> Any:
+    return state_files.from_text(np.asarray(array).tobytes(), "the input's state in the checkpoint")

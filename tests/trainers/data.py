@@ -1,0 +1,60 @@
+"""The data that both trainers read, and the batches that they should get of it."""
+
+import json
+
+import jax
+import numpy as np
+
+import hostglobal as hg
+from tests.helpers import make_mesh
+from tests.text.chat.conversations import CHATML, assistant, spec_with, user
+from tests.text.corpus import PARAGRAPHS, write_jsonl, write_tokenizer
+
+LENGTH, VOCABULARY = 32, 512
+FILE = f"""
+source:
+  kind: jsonl
+  paths: data.jsonl
+  then:
+    - STEP
+    - split: {{sizes: {{train: 0.9, eval: 0.1}}, by: id}}
+    - pack: {{seq_len: {LENGTH}, method: fit, too_long: drop}}
+batch_size: 8
+loaders: {{train: {{shuffle: true, epochs: null}}, eval: {{}}}}
+"""
+STEPS = {
+    "text": "tokenize: {tokenizer: tokenizer.json, eos: 1}",
+    "chats": "chat: {tokenizer: tokenizer.json, template: chat.jinja}",
+}
+
+
+def write(folder, kind="text"):
+    write_tokenizer(folder, spec_with([], special=["<|im_start|>", "<|im_end|>"], merges=60))
+    (folder / "chat.jinja").write_text(CHATML)
+    texts = [" ".join(each.split())[: 5 + number % 30] for number, each in enumerate(PARAGRAPHS)]
+    records = [
+        {"id": number, "text": text, "messages": [user(text[:3]), assistant(text[3:9])]}
+        for number, text in enumerate(texts[:300])
+    ]
+    write_jsonl(folder / "data.jsonl", records)
+    (folder / "data.yaml").write_text(FILE.replace("STEP", STEPS[kind]))
+    return folder / "data.yaml"
+
+
+def batches(path, name, steps=None, overrides=()):
+    """Those of our own loader, on one device."""
+    options = {"mesh": make_mesh(data=1), "remainder": "pad", "with_valid": True}
+    with hg.load_config(path, overrides=overrides).loader(name, **options) as loader:
+        return [jax.device_get(next(loader)[0]) for _ in range(steps or len(loader))]
+
+
+def note(path, tree):
+    """Adds a line to a file, so that it outlives a host that is killed. Call it on every host."""
+    whole = jax.tree.map(lambda x: np.asarray(x).tolist(), hg.to_numpy(tree))
+    if jax.process_index() == 0:
+        with open(path, "a") as file:
+            print(json.dumps(whole), file=file)
+
+
+def notes(path):
+    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []

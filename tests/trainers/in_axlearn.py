@@ -1,0 +1,152 @@
+"""AXLearn's real `SpmdTrainer` and evaler, on real hosts. `make test-trainers` runs these."""
+
+import os
+import signal
+
+import jax
+import numpy as np
+import pytest
+
+import hostglobal as hg
+from tests.helpers import logged
+from tests.trainers import data
+
+
+@pytest.fixture(autouse=True)
+def off_the_cloud(monkeypatch):
+    monkeypatch.setenv("NO_GCE_CHECK", "true")
+
+
+def trainer_of(path, out, mesh, *, orbax=False, dispatched=None, steps=8, **own):
+    from axlearn.common import causal_lm, checkpointer, evaler, learner, optimizers, trainer
+    from axlearn.common.attention import StackedTransformerLayer
+    from axlearn.common.checkpointer_orbax import OrbaxCheckpointer
+    from axlearn.common.config import config_for_function
+    from axlearn.common.input_dispatch import SpmdInputDispatcher
+
+    from hostglobal.integrations.axlearn import Input
+
+    cfg = trainer.SpmdTrainer.default_config().set(name="trainer", dir=str(out), max_step=steps)
+    cfg.mesh_axis_names = ("data", "expert", "fsdp", "seq", "model")
+    cfg.mesh_shape = [mesh.get(axis, 1) for axis in cfg.mesh_axis_names]
+    decoder = causal_lm.gpt_decoder_config(
+        stack_cfg=StackedTransformerLayer.default_config(),
+        **{"num_layers": 1, "hidden_dim": 16, "num_heads": 2, "vocab_size": data.VOCABULARY},
+        max_position_embeddings=data.LENGTH,
+    )
+    cfg.model = causal_lm.Model.default_config().set(decoder=decoder, dtype=jax.numpy.float32)
+    cfg.learner = learner.Learner.default_config().set(
+        optimizer=config_for_function(optimizers.sgd_optimizer).set(
+            learning_rate=0.1, decouple_weight_decay=True
+        )
+    )
+    cfg.input = Input.default_config().set(path=str(path), loader="train", **own)
+    if dispatched:
+        cfg.batch_axis_names = None
+        cfg.input.partition_spec = jax.P(("data", "fsdp"))
+        cfg.input.input_dispatcher = SpmdInputDispatcher.default_config().set(
+            global_logical_batch_size=dispatched
+        )
+    cfg.evalers = {
+        "held_out": evaler.SpmdEvaler.default_config().set(
+            input=Input.default_config().set(path=str(path)),
+            eval_policy=config_for_function(evaler.every_n_steps_policy).set(n=4),
+        )
+    }
+    if orbax:
+        cfg.checkpointer = OrbaxCheckpointer.default_config()
+    cfg.checkpointer.save_policy = config_for_function(checkpointer.every_n_steps_policy).set(n=3)
+    return cfg.instantiate(parent=None, devices=np.reshape(jax.devices(), cfg.mesh_shape))
+
+
+def on_host(path, out, mesh, killed_at, options):
+    trainer = trainer_of(path, out, mesh, **options)
+    run_step, run_eval = trainer._run_step, trainer._run_eval
+
+    def noted_step(batch, **keywords):
+        if trainer.step == killed_at:
+            trainer.checkpointer.wait_until_finished()
+            os.kill(os.getpid(), signal.SIGKILL)
+        output = run_step(batch, **keywords)
+        data.note(out / "steps", {"batch": batch, "loss": output["loss"]})
+        return output
+
+    def noted_eval(**keywords):
+        if summary := (found := run_eval(**keywords))["held_out"]:
+            data.note(out / "evals", [summary["loss"].mean, summary["loss"].weight])
+        return found
+
+    trainer._run_step, trainer._run_eval = noted_step, noted_eval
+    with logged() as lines:
+        trainer.run(jax.random.PRNGKey(0))
+    return lines
+
+
+def train(path, out, hosts, mesh, killed_at=None, **options):
+    """The batch and the loss of each step so far, each evaluation's loss and weight, and the log."""
+    out.mkdir(exist_ok=True)
+    devices, args = int(np.prod([*mesh.values()])) // hosts, (path, out, mesh, killed_at, options)
+    lines = hg.testing.run_hosts(on_host, hosts=hosts, devices=devices, args=args, timeout=500)
+    return data.notes(out / "steps"), data.notes(out / "evals"), lines[0]
+
+
+def as_axlearn(batch):
+    return {
+        "input_ids": batch["inputs"],
+        "input_segment_ids": batch["segment_ids"],
+        "input_positions": batch["positions"],
+        "target_labels": np.where(batch["loss_mask"], batch["targets"], -1),
+    }
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"), [("text", {}), ("chats", {"orbax": True, "dispatched": 4})]
+)
+def test_a_killed_run_resumes_on_more_hosts_as_if_it_never_stopped(tmp_path, kind, options):
+    path = data.write(tmp_path, kind)
+    steps, evals, _ = train(path, tmp_path / "whole", 1, {}, **options)
+    expected = data.batches(path, "train", 8, [f"batch_size={options.get('dispatched', 8)}"])
+    np.testing.assert_equal([x["batch"] for x in steps], list(map(as_axlearn, expected)))
+    assert steps[-1]["loss"] < steps[0]["loss"]
+    held_out = sum(each["loss_mask"].sum() for each in data.batches(path, "eval"))
+    assert [weight for _, weight in evals] == [held_out] * 2
+
+    with pytest.raises(hg.testing.HostExitError, match="signal"):
+        train(path, tmp_path / "broken", 2, {"data": 2}, killed_at=6, **options)
+    found, own, _ = train(path, tmp_path / "broken", 4, {"fsdp": 2, "model": 2}, **options)
+    wanted = steps[:5] + steps[3:]
+    assert [x["batch"] for x in found] == [x["batch"] for x in wanted]
+    assert [x["loss"] for x in found] == pytest.approx([x["loss"] for x in wanted], rel=1e-4)
+    np.testing.assert_allclose(own, [evals[0], *evals], rtol=1e-4)
+
+
+def failing(example, rng):
+    if rng.random() < 0.05:
+        raise OSError(5, "the disk is gone")
+    return example
+
+
+def test_other_data_or_a_failing_input_fails_the_job(tmp_path):
+    path, out = data.write(tmp_path), tmp_path / "out"
+    train(path, out, 1, {}, steps=3)
+    with pytest.raises(hg.testing.HostExitError, match="StateError.*seed"):
+        train(path, out, 1, {}, overrides=["seed=1"])
+    with pytest.raises(hg.testing.HostExitError, match="the disk is gone"):
+        train(path, tmp_path / "new", 2, {"data": 2}, overrides=[f"transform={__name__}:failing"])
+
+
+def test_a_target_that_the_model_takes_for_padding_gets_a_warning(tmp_path):
+    path = data.write(tmp_path)
+    path.write_text(path.read_text().replace("eos: 1", "eos: 0"))
+    (line,) = train(path, tmp_path / "out", 1, {}, steps=2)[2]
+    assert "pad_token_id" in line
+
+
+def test_the_step_compiles_ahead_from_the_element_spec(tmp_path):
+    def host(path):
+        trainer = trainer_of(path, tmp_path, {"data": 2, "model": 2})
+        compiled = trainer.compile_train_step().args_info[0][1]["input_ids"]
+        return trainer.input.element_spec()["input_ids"].shape, compiled.shape
+
+    found = hg.testing.run_hosts(host, hosts=2, devices=2, args=(data.write(tmp_path),))
+    assert found == [((4, data.LENGTH), (8, data.LENGTH))] * 2
