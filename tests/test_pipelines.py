@@ -3,6 +3,7 @@
 import json
 import re
 import subprocess
+import sys
 
 import numpy as np
 import psutil
@@ -181,3 +182,21 @@ def test_three_hosts_train_while_one_evaluates():
     output = launch("train_and_eval.py", 4, 1)
     assert numbers(r"host 0\] round 4, train: .* (\d+) more rows", output) == [60 * 48]
     assert numbers(r"host 3\] round 4, eval: (\d+) of 360", output)[0] > 0.9 * 360
+
+
+def test_a_supervisor_restarts_the_survivors_and_the_batches_go_on(tmp_path):
+    script = [sys.executable, ROOT / "pipelines/survive.py", "--steps", "200", "--machines"]
+    with subprocess.Popen([*script, "3", tmp_path], stdout=subprocess.PIPE, text=True) as run:
+        try:
+            eventually(lambda: (tmp_path / "checkpoints/20").exists() or run.poll(), seconds=180)
+            coordinator = psutil.Process(int((machine := tmp_path / "machines/0").read_text()))
+            machine.unlink()
+            coordinator.kill()
+            before, _, after = run.communicate(timeout=120)[0].partition("starting 2 hosts")
+        finally:
+            run.terminate()
+    assert run.returncode == 0 and 20 < min(steps(after)) <= max(steps(before)) + 1
+    whole = steps(subprocess.check_output([*script, "1", tmp_path / "alone"], text=True))
+    found = steps(before) | steps(after)
+    assert [ids for ids, _ in found.values()] == [ids for ids, _ in whole.values()]
+    assert found[199][1] == pytest.approx(whole[199][1], abs=1e-5) and whole[199][1] < 0.1

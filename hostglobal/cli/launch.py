@@ -20,4 +20,6 @@ def main(args: argparse.Namespace) -> None:
     if not args.m and not os.path.isfile(args.script):
         raise ConfigError(f"there is no script {args.script}. Give the path of a Python file.")
     with Hosts(args.hosts, args.devices or 1) as hosts:
-        hosts.run(("module" if args.m else "script", args.script, args.args), args.timeout, last=True)
+        hosts.run(
+            ("module" if args.m else "script", args.script, args.args), args.timeout, last=True
+        )

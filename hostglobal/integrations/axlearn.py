@@ -126,7 +126,7 @@ class Input(input_base.Input):  # type: ignore[misc]
         if self._pad_id is not None and np.any(batch.get("target_labels") == self._pad_id):
             logger.warning(
                 "The token %d is a target in the data, but AXLearn's model takes it for padding, "
-                "and will never learn it. Set model.decoder.pad_token_id to an unused token, or -1.",
+                "and will never learn it. Set model.decoder.pad_token_id to an unused token.",
                 self._pad_id,
             )
             self._pad_id = None

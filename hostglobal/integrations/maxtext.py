@@ -66,7 +66,9 @@ class ToMaxText:
             )
         count = row["segment_ids"].max()
         if (count > 1 and not self.packing) or 0 < self.most_segments < count:
-            limit = f"max_segments_per_seq={self.most_segments}" if self.packing else "packing=false"
+            limit = (
+                f"max_segments_per_seq={self.most_segments}" if self.packing else "packing=false"
+            )
             raise ConfigError(
                 f"a row has {count} documents, but MaxText has {limit}. Change that, or pack with "
                 "method: fit and max_segments."
@@ -181,7 +183,9 @@ def run(data: Config, arguments: Sequence[str], start_step: int | None = None) -
         inputs.append(Training(rows, config, grain.ElasticIterator))
         if config.eval_interval <= 0:
             return inputs[-1], None
-        rows = loader("eval", config.logical_axis_rules_for_eval, config.micro_batch_size_to_eval_on)
+        rows = loader(
+            "eval", config.logical_axis_rules_for_eval, config.micro_batch_size_to_eval_on
+        )
         settings.check_evaluation_ends(config, rows)
         return inputs[-1], Evaluation(rows, config)
 

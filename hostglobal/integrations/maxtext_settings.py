@@ -86,7 +86,9 @@ def check_batch_sizes(data: Config, name: str, rows: int, config: Any) -> None:
     given = (variant(data, name) if setting(data, "loaders") else data).batch_size
     if not isinstance(given, dict):
         if given not in (None, rows):
-            logger.warning("%s: MaxText's batch of %d rows replaces batch_size %d.", name, rows, given)
+            logger.warning(
+                "%s: MaxText's batch of %d rows replaces batch_size %d.", name, rows, given
+            )
         return
     if max(given.values()) > rows:
         raise ConfigError(

@@ -85,7 +85,7 @@ class InStep:
 
         `option` is how users give a `start_step`.
         """
-        if saved is not None:
+        if saved is not None and (step or start_step is None):
             check_state(saved, ("step", "loader"), _VERSION, "trainer's input")
             if saved["step"] != step:
                 raise StateError(

@@ -26,12 +26,16 @@ def trainer_of(path, out, mesh, *, orbax=False, dispatched=None, steps=8, **own)
 
     from hostglobal.integrations.axlearn import Input
 
+    jax.config.update("jax_default_prng_impl", "rbg")  # as its launcher does
     cfg = trainer.SpmdTrainer.default_config().set(name="trainer", dir=str(out), max_step=steps)
     cfg.mesh_axis_names = ("data", "expert", "fsdp", "seq", "model")
     cfg.mesh_shape = [mesh.get(axis, 1) for axis in cfg.mesh_axis_names]
     decoder = causal_lm.gpt_decoder_config(
         stack_cfg=StackedTransformerLayer.default_config(),
-        **{"num_layers": 1, "hidden_dim": 16, "num_heads": 2, "vocab_size": data.VOCABULARY},
+        num_layers=1,
+        hidden_dim=16,
+        num_heads=2,
+        vocab_size=data.VOCABULARY,
         max_position_embeddings=data.LENGTH,
     )
     cfg.model = causal_lm.Model.default_config().set(decoder=decoder, dtype=jax.numpy.float32)
@@ -83,7 +87,7 @@ def on_host(path, out, mesh, killed_at, options):
 
 
 def train(path, out, hosts, mesh, killed_at=None, **options):
-    """The batch and the loss of each step so far, each evaluation's loss and weight, and the log."""
+    """Each step's batch and loss so far, each evaluation's loss and weight, and the log."""
     out.mkdir(exist_ok=True)
     devices, args = int(np.prod([*mesh.values()])) // hosts, (path, out, mesh, killed_at, options)
     lines = hg.testing.run_hosts(on_host, hosts=hosts, devices=devices, args=args, timeout=500)

@@ -48,7 +48,9 @@ def on_host(arguments, folder, killed_at):
 
     def note_metrics(logger, metrics, step):  # MaxText's own file is emptied by each evaluation
         if {"learning/loss", "eval/total_loss"} & set(found := metrics["scalar"]):
-            data.note(folder / "metrics", {key: float(x) for key, x in found.items()} | {"step": step})
+            data.note(
+                folder / "metrics", {key: float(x) for key, x in found.items()} | {"step": step}
+            )
 
     metric_logger.MetricLogger.write_metrics_locally = note_metrics
     data_loader.DataLoader.load_next_batch, sys.argv[1:] = noted, arguments
@@ -82,7 +84,8 @@ def as_maxtext(batch):
     weighed = np.where(batch["loss_mask"], batch["segment_ids"], 0)
     return {key: batch[key] for key in ("inputs", "targets")} | {
         **dict.fromkeys(("inputs_position", "targets_position"), batch["positions"]),
-        **{"inputs_segmentation": batch["segment_ids"], "targets_segmentation": weighed},
+        "inputs_segmentation": batch["segment_ids"],
+        "targets_segmentation": weighed,
     }
 
 
@@ -93,7 +96,11 @@ CONTEXT = {"ici_context_parallelism": 2, "context_parallel_load_balance": "false
     ("kind", "first", "second"),
     [
         ("text", (2, 2, {}), (4, 1, {})),
-        ("chats", (2, 1, CONTEXT | {"use_sft": "true"}), (1, 2, {"gradient_accumulation_steps": 2, "per_device_batch_size": 2})),
+        (
+            "chats",
+            (2, 1, CONTEXT | {"use_sft": "true"}),
+            (1, 2, {"gradient_accumulation_steps": 2, "per_device_batch_size": 2}),
+        ),
     ],
     ids=["pre-training", "fine-tuning with context parallelism"],
 )
@@ -120,6 +127,21 @@ def test_a_killed_run_resumes_on_other_hosts_as_if_it_never_stopped(tmp_path, ki
         found = values(own, name)
         assert found == pytest.approx({x: values(metrics, name)[x] for x in found}, rel=1e-4)
         assert 7 in found
+
+
+def test_the_manuals_command_trains_and_evaluates(tmp_path, cache_folder):
+    page = (ROOT / "docs/migrating.md").read_text()
+    (tmp_path / "data.yaml").write_text(re.search(r"```yaml\n(.*?)```", page, re.S)[1])
+    corpus.write_texts(tmp_path / "data")
+    corpus.stand_in_for_the_hub(cache_folder)
+    words = shlex.split(re.search(r"hostglobal launch[^`]*", page)[0].replace("\\\n", ""))
+    words = [x.replace("$CONFIGS", str(CONFIGS)).replace("$PWD", str(tmp_path)) for x in words]
+    done = subprocess.run(
+        [sys.executable, "-m", *words], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert "completed step: 3" in done.stderr + done.stdout
+    assert list(tmp_path.glob("out/try/checkpoints/3/iter/process_0.json"))
 
 
 def test_it_resumes_with_balanced_context_parallelism_and_under_a_row_a_device(tmp_path):
