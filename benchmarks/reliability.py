@@ -7,10 +7,11 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import campaign, deaths, endurance
+from benchmarks import campaign, deaths, endurance, interruptions
 
 PARTS = {
     "campaign": campaign.run,
+    "interruptions": interruptions.run,
     "deaths": deaths.run,
     "soak": endurance.soak,
     "churn": endurance.churn,

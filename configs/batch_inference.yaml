@@ -2,3 +2,4 @@
 mesh: {data: -1}
 partition: full
 batch_size: 128
+remainder: pad

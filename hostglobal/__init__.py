@@ -31,6 +31,7 @@ from hostglobal.loading.loader import Loader
 from hostglobal.loading.mix import Mix
 from hostglobal.mesh import device_groups, make_mesh
 from hostglobal.order.blocks import Blocks
+from hostglobal.order.budget import Budget
 from hostglobal.placement.gather import gather_to_host, to_numpy
 from hostglobal.placement.partial import to_partial
 from hostglobal.placement.reduce import all_reduce
@@ -39,6 +40,7 @@ from hostglobal.placement.scatter import empty_on_host, scatter_from_host
 from hostglobal.placement.shards import from_shards, local_shards
 from hostglobal.plan.partitions import BatchAxes, DataPartitionType
 from hostglobal.plan.trees import OnHost
+from hostglobal.results.results import Results
 from hostglobal.settings import configure
 from hostglobal.sources.of_text import Pack
 from hostglobal.streaming.iterator import GlobalIterator
@@ -47,6 +49,7 @@ from hostglobal.streaming.ragged import Pad
 __all__ = [
     "BatchAxes",
     "Blocks",
+    "Budget",
     "Config",
     "ConfigError",
     "DataPartitionType",
@@ -62,6 +65,7 @@ __all__ = [
     "Pack",
     "Pad",
     "PartitionError",
+    "Results",
     "SourceError",
     "StateError",
     "all_reduce",

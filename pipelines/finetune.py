@@ -74,7 +74,7 @@ def train_step(params, state, batch):
 
 def main():
     parser = argparse.ArgumentParser()
-    parser.add_argument("folder", type=Path, help="for a JSONL file of scores from each host")
+    parser.add_argument("folder", type=Path, help="for the scores, as Parquet")
     parser.add_argument("--steps", type=int, default=40)
     parser.add_argument("--vocabulary", type=int, default=49152, help="at least the tokenizer's")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
@@ -97,21 +97,14 @@ def main():
             params, state, loss = step(params, state, batch)
             losses.append(float(loss))
 
-    args.folder.mkdir(parents=True, exist_ok=True)
-    for path in args.folder.glob("host-*.jsonl") if host == 0 else ():
-        if int(path.stem.removeprefix("host-")) >= jax.process_count():  # of an earlier, larger run
-            path.unlink()
-    with (
-        config.loader("eval", with_valid=True) as held_out,
-        (args.folder / f"host-{host}.jsonl").open("w") as out,
-    ):
-        for batch, valid in held_out:
-            results = batch.pop("id"), answer_losses(params, batch)
-            for (name,), loss in zip(*hg.own_rows(results, valid)):
-                print(json.dumps({"id": name, "score": -float(loss)}), file=out)
+    held_out = config.loader("eval", with_valid=True)
+    with hg.Results(args.folder / "scores", held_out, version=f"{args.steps} steps") as results:
+        for batch, valid in results:
+            names = [name for (name,) in hg.own_rows(batch.pop("id"), valid)]
+            results.write({"id": names, "score": -answer_losses(params, batch)})
     if host == 0:
         print(f"loss on answers: {losses[0]:.2f} at the start, {losses[-1]:.2f} at the end")
-        print(f"The scores are in {args.folder}")
+        print(f"The scores are in {args.folder / 'scores'}")
 
 
 if __name__ == "__main__":

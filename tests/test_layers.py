@@ -19,7 +19,7 @@ LAYERS = [
     {"text"},
     {"sources"},
     {"loading"},
-    {"config", "explaining", "testing", "failing"},
+    {"config", "explaining", "testing", "failing", "results"},
     {"integrations"},
     {"cli", "checkpoint"},
     {"__init__", "__main__"},

@@ -132,14 +132,20 @@ def test_pretraining_resumes_on_another_mesh_with_an_added_stage(
 
 def test_hosts_predictions_reassemble_to_the_one_process_result(tmp_path):
     launch("batch_inference.py", 2, 2, tmp_path)
-    files = [np.loadtxt(tmp_path / f"host-{host}.csv", int, delimiter=",") for host in (0, 1)]
+    found = parquet.read_table(tmp_path).sort_by("position").to_pydict()
     images, labels = load_digits(return_X_y=True)
     centroids = np.stack([images[labels == digit].mean(0) for digit in range(10)])
     expected = ((images[:, None] - centroids) ** 2).sum(-1).argmin(-1)
-    assert [len(rows) for rows in files] == [14 * 64 + 5, 14 * 64]
-    assert sorted(np.concatenate(files).tolist()) == [
-        [i, guess] for i, guess in enumerate(expected)
-    ]
+    assert (found["id"], found["guess"]) == ([*range(len(images))], expected.tolist())
+    assert {path.name.split("-")[2] for path in tmp_path.glob("*.parquet")} == {"00000", "00001"}
+
+
+def test_speech_is_learnt_in_batches_by_length():
+    output = launch("speech.py", 2, 1)
+    shapes, padding = numbers(r"(\d+) shapes, and (\d+)% padding", output)
+    assert shapes == 5 and padding < 30
+    correct, rows = numbers(r"\((\d+) of (\d+)", output)
+    assert rows == 200 and correct > 0.9 * rows
 
 
 def test_fine_tuning_scores_each_id_once_and_alike_on_one_host_and_on_replicas(
@@ -150,11 +156,9 @@ def test_fine_tuning_scores_each_id_once_and_alike_on_one_host_and_on_replicas(
         output = launch(
             "finetune.py", hosts, 1, folder, "--vocabulary", 512, "--steps", 12, *options
         )
-        files = [
-            [json.loads(line) for line in path.open()] for path in sorted(folder.glob("host-*"))
-        ]
-        rows = sorted((row["id"], row["score"]) for file in files for row in file)
-        return rows, [bool(file) for file in files], output
+        found = parquet.read_table(folder / "scores").to_pydict()
+        hosts = {int(path.name.split("-")[2]) for path in folder.glob("scores/*.parquet")}
+        return sorted(zip(found["id"], found["score"])), hosts, output
 
     corpus.stand_in_for_the_hub(cache_folder)
     alone, _, output = scores(1)
@@ -163,7 +167,7 @@ def test_fine_tuning_scores_each_id_once_and_alike_on_one_host_and_on_replicas(
     held_out = [x for x in ids if side_of(x, {"train": 0.8, "eval": 0.2}) == "eval"]
     assert [name for name, _ in alone] == [name for name, _ in shared] == sorted(held_out)
     np.testing.assert_allclose([x for _, x in shared], [x for _, x in alone], rtol=1e-3)
-    assert wrote == [True, False, True, False]
+    assert wrote == {0, 2}
     first, last = numbers(r"([\d.]+) at the start, ([\d.]+) at", output)
     assert last < first - 1
 

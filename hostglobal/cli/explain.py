@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -20,19 +21,20 @@ from hostglobal.config.objects import (
 )
 from hostglobal.errors import ConfigError
 from hostglobal.examples.reader import examples_at
-from hostglobal.explaining import stages
+from hostglobal.explaining import buckets, stages
 from hostglobal.explaining.explanation import Explanation
 from hostglobal.loading.amplification import warn_of_amplification
+from hostglobal.loading.budget import BudgetSizes, BudgetSpec, steps_of
 from hostglobal.loading.feed import check_sizes
 from hostglobal.loading.prepare import is_examples_fault
 from hostglobal.loading.spec import StreamSpec
 from hostglobal.loading.weights import weight_schedule
-from hostglobal.order.schedule import Steps
 from hostglobal.plan.rows import row_shares
 from hostglobal.plan.rules import parse_rule
 from hostglobal.streaming.ragged import at_longest
 
 _MOST_DEVICES = 1 << 20
+_LENGTH_UNIT = 8
 _MOST_EXAMPLES = 100  # that are read for their shapes
 _ORDER = (
     "assumed to fill the mesh host by host, as on CPU and GPU. On TPU, JAX orders devices by the "
@@ -69,8 +71,16 @@ def main(args: argparse.Namespace) -> None:
             f"{args.config} has no source to take shapes from. Describe one example's leaves, as "
             "in --leaf 'tokens=int32[2048]'."
         )
-    steps, spec = Steps(config.batch_size), None if args.leaf else spec_of(config)
-    check_sizes(steps, shares := row_shares(parse_rule(config.partition), grid))
+    steps, shares = (
+        steps_of(config.batch_size, pads_of(config)),
+        row_shares(parse_rule(config.partition), grid),
+    )
+    size = max(steps.sizes.values())
+    if isinstance(steps, BudgetSizes):
+        steps.check_mesh(shares)
+        size = min(steps.rows.values())  # the leaves are shown at the longest length
+    check_sizes(steps, shares)
+    spec = None if args.leaf else spec_of(config)
     if spec is None:
         example = _nest(args.leaf)
     else:
@@ -78,7 +88,7 @@ def main(args: argparse.Namespace) -> None:
         example = at_longest(_first_examples(spec, config), pads_of(config))
     explanation = Explanation(
         example,
-        max(steps.sizes.values()),
+        size,
         grid,
         config.partition,
         setting(config, "holds"),
@@ -90,12 +100,21 @@ def main(args: argparse.Namespace) -> None:
     weights = None if spec is None else spec.weights
     if is_mix and spec is None and source.temperature is None:  # which needs the parts' sizes
         weights = weight_schedule(source.sources, source.weights)
-    found = stages.facts(steps, weights, spec, args.steps)
+    found = stages.facts(spec.steps if spec else steps, weights, spec, args.steps)
     has_stages = is_mix or len(found) > 1
-    if args.json:
-        print(json.dumps(explanation.as_dict() | ({"stages": found} if has_stages else {})))
-    else:
-        print(explanation, *[stages.render(found)] * has_stages, sep="\n\n")
+    facts, texts = explanation.as_dict(), [str(explanation)]
+    if has_stages:
+        facts["stages"] = found
+        texts.append(stages.render(found))
+    if isinstance(spec, BudgetSpec):
+        # So that the lengths divide among as many shards as the present ones must.
+        shards = math.gcd(
+            *spec.sizes.rows,
+            args.hosts * devices // math.lcm(1, *(x.count for x in shares.values())),
+        )
+        facts["budget"] = buckets.facts(spec, math.lcm(_LENGTH_UNIT, shards))
+        texts.append(buckets.render(facts["budget"]))
+    print(json.dumps(facts) if args.json else "\n\n".join(texts))
 
 
 def _leaf(text: str) -> tuple[str, jax.ShapeDtypeStruct]:

@@ -9,9 +9,10 @@ from hostglobal.cache.drafts import CannotWriteError, remove_abandoned
 from hostglobal.cache.preparation import CheckFailedError, Preparation, preparing
 from hostglobal.cache.store import Store
 from hostglobal.cli import options
-from hostglobal.config.objects import open_by_stages, with_own_sources
+from hostglobal.config.objects import open_by_stages, spec_of, with_own_sources
 from hostglobal.config.opening import Stage
 from hostglobal.errors import SourceError, printable
+from hostglobal.order.budget import Budget
 from hostglobal.sources.of_text import Pack, Tokenized
 from hostglobal.sources.source import Source, reader_of
 
@@ -37,9 +38,12 @@ def main(args: argparse.Namespace) -> None:
         try:
             for loader, each in with_own_sources(config).items():
                 with contextlib.suppress(CheckFailedError):
-                    for stage in sorted(open_by_stages(each)[1], key=lambda x: x.part or ""):
+                    source, stages = open_by_stages(each)
+                    for stage in sorted(stages, key=lambda x: x.part or ""):
                         name = ".".join(filter(None, (loader, stage.part))) or "source"
                         parts.setdefault(name, []).append(stage)
+                    if isinstance(each.batch_size, Budget):
+                        spec_of(each, source)  # which sorts it by length
         except CannotWriteError as error:
             lost = "the rest could not" if done.built.total() else "nothing could"
             raise SourceError(

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -14,12 +14,13 @@ from hostglobal.arrays.lift import host_shard
 from hostglobal.config.functions import import_function
 from hostglobal.config.opening import Opener, Stage, splits_in
 from hostglobal.errors import ConfigError, suggest
+from hostglobal.loading.budget import steps_of, stream_spec
 from hostglobal.loading.loader import Loader
 from hostglobal.loading.mix import with_epochs
 from hostglobal.loading.spec import StreamSpec
 from hostglobal.mesh import build_mesh, resolve_mesh
 from hostglobal.order.blocks import Blocks
-from hostglobal.order.schedule import Steps
+from hostglobal.order.budget import Budget
 from hostglobal.plan.grid import HostGrid
 from hostglobal.plan.layout import lay_out, pretended_slices
 from hostglobal.plan.rows import HostShard
@@ -30,7 +31,9 @@ from hostglobal.streaming.ragged import Pad
 if TYPE_CHECKING:
     from hostglobal.config.document import Document
 
-_STREAM_KEYS = ("batch_size", "remainder", "prefetch", "check", "timeout", "name", "pad")
+BatchSize = int | dict[int, int] | Budget
+
+_STREAM_KEYS = ("remainder", "prefetch", "check", "timeout", "name", "pad")
 _LOADER_KEYS = ("shuffle", "seed", "epochs", "read_threads", "workers", "skip_bad")
 
 
@@ -60,7 +63,9 @@ class Config:
         self._document = document
         self._settings = settings = validate(document)
         self.partition: Any = read_partition(settings, document)
-        self.batch_size: int | dict[int, int] | None = cast(Any, settings.batch_size)
+        size: Any = settings.batch_size
+        is_budget = hasattr(size, "budget")
+        self.batch_size: BatchSize | None = Budget(**size.model_dump()) if is_budget else size
         is_mix = settings.source is not None and settings.source.kind == "mix"
         if is_mix and "epochs" not in settings.model_fields_set:
             self._settings = settings.model_copy(update={"epochs": None})
@@ -107,7 +112,7 @@ class Config:
         arguments = {key: getattr(self._settings, key) for key in (*_STREAM_KEYS, *keys)}
         if "shuffle" in arguments:
             arguments["shuffle"] = _shuffle(arguments["shuffle"])
-        arguments["pad"] = pads_of(self)
+        arguments |= {"pad": pads_of(self), "batch_size": self.batch_size}
         if "mesh" not in overrides:
             arguments["mesh"] = self.mesh
         return arguments | {"partition": self.partition} | overrides
@@ -160,7 +165,8 @@ def with_own_sources(config: Config) -> dict[str | None, Config]:
     if config._loaders and any((_side(config) or "train") not in each.sizes for each in splits):
         found = {}  # it cannot be opened without naming a loader
     for name, each in config._loaders.items():
-        if splits or is_own_key(each, "source") or is_own_key(each, "cache"):
+        has_buckets = isinstance(each.batch_size, Budget) and bool(each._document.own_keys)
+        if splits or has_buckets or is_own_key(each, "source") or is_own_key(each, "cache"):
             found[name] = each
     twin = found.get(_side(config) or "train") if splits else None
     if twin is not None and not is_own_key(twin, "source") and not is_own_key(twin, "cache"):
@@ -198,10 +204,10 @@ def open_transform(config: Config) -> Any:
 
 def spec_of(config: Config, source: Any = None) -> StreamSpec:
     """The stream of the file's loader, with no mesh. `source` is its own, if that is open."""
-    settings, steps = config._settings, Steps(_batch_size(config))
+    settings, steps = config._settings, steps_of(_batch_size(config), pads_of(config))
     source, epochs = with_epochs(open_source(config) if source is None else source, settings.epochs)
     order = _shuffle(settings.shuffle), settings.seed, epochs, settings.remainder
-    return StreamSpec(source, steps, *order)
+    return stream_spec(source, steps, *order)
 
 
 def loader_on_one_cpu(config: Config, source: Any) -> Loader:
@@ -219,7 +225,7 @@ def pads_of(config: Config) -> list[Pad]:
     return [Pad(**each.model_dump()) for each in (given if isinstance(given, list) else [given])]
 
 
-def _batch_size(config: Config) -> int | dict[int, int]:
+def _batch_size(config: Config) -> BatchSize:
     if config.batch_size is None:
         raise _missing(config, "batch_size", "A loader needs it: add it.")
     return config.batch_size

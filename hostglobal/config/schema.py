@@ -48,7 +48,7 @@ _IN_CODE_ONLY = {
     "with_valid": "It changes the loop, so it is set in code: config.loader(with_valid=True).",
 }
 _TAGS = {*SOURCES, "[key]", "a flag", "by blocks", "<constant>", "<schedule>", "<pad>", "<pads>"}
-_TAGS |= {"<list>", "<function>", "<mapping>"}
+_TAGS |= {"<list>", "<function>", "<mapping>", "<budget>"}
 
 
 def _check_size(size: str | int) -> int:
@@ -62,6 +62,23 @@ class BlocksShuffle(Model):
     """A power of two: four times the largest number of hosts."""
     size: Annotated[Positive | None, Null] = None
     """The examples in a block, for a source that has no blocks of its own."""
+
+
+class ByLength(Model):
+    """Batches of examples of like length. The lengths of the first pad are its buckets."""
+
+    budget: Positive
+    """The most places in a global batch: its rows times its length."""
+    by: Annotated[Text | None, Null] = None
+    """The column that has each example's length; by default, the longest padded leaf's."""
+    multiple: Positive = 8
+    """What a batch's rows are rounded down to."""
+
+
+def _kind_of_size(value: Any) -> str:
+    if not isinstance(value, dict):
+        return "<constant>"
+    return "<budget>" if value.keys() & ByLength.model_fields else "<schedule>"
 
 
 class Padding(Model):
@@ -93,10 +110,11 @@ class Settings(Model):
     source: Source | None = None
     batch_size: Annotated[
         Annotated[Rows | None, Null, Tag("<constant>")]
-        | Annotated[dict[str, Rows], ByPosition, Numbered, Tag("<schedule>")],
-        Discriminator(lambda value: "<schedule>" if isinstance(value, dict) else "<constant>"),
+        | Annotated[dict[str, Rows], ByPosition, Numbered, Tag("<schedule>")]
+        | Annotated[ByLength, Tag("<budget>")],
+        Discriminator(_kind_of_size),
     ] = None
-    """The global number of rows, or those by position."""
+    """The global number of rows, those by position, or {budget: 65536} for batches by length."""
     shuffle: Annotated[
         Annotated[bool, Tag("a flag")] | Annotated[BlocksShuffle, Tag("by blocks")],
         Discriminator(lambda value: "by blocks" if isinstance(value, dict) else "a flag"),
@@ -137,6 +155,7 @@ class Settings(Model):
 _MODELS: dict[str, type[Model]] = {
     **SOURCES,
     "by blocks": BlocksShuffle,
+    "<budget>": ByLength,
     "tokenize": Tokenize,
     "chat": Chat,
     "preferences": Preferences,

@@ -15,6 +15,8 @@ from hostglobal.examples.digests import digest_of_examples, sampled_indices
 from hostglobal.examples.reader import Identity, Layout, Reader, Shard
 from hostglobal.grouping import rows_by_value
 
+VENDOR = "hostglobal"  # of an opaque type, whose name is the dtype that its numbers had
+
 Piece = tuple[Any, np.ndarray]  # a record batch, and its rows' places among all that are read
 
 
@@ -114,6 +116,8 @@ def _column(array: Any, for_digest: bool = False) -> Any:
         return _column(array.dictionary_decode(), for_digest)
     if _is_tensor(kind) and not for_digest:
         return _tensors(_column(array.storage), kind)
+    if getattr(kind, "vendor_name", None) == VENDOR and not for_digest:
+        return _cast(_column(array.storage), np.dtype(kind.type_name))
     if hasattr(array, "storage"):  # an extension type, such as Hugging Face's Array2D
         rows = _column(array.storage, for_digest)
         is_flat = for_digest and isinstance(rows, np.ndarray) and rows.ndim == 2
@@ -129,6 +133,12 @@ def _column(array: Any, for_digest: bool = False) -> Any:
     if types.is_struct(kind) and kind.num_fields:
         return {field.name: _column(x, for_digest) for field, x in zip(kind, array.flatten())}
     return _lists(array, for_digest) if is_list(kind) else Unstacked(array.to_pylist())
+
+
+def _cast(rows: Any, dtype: np.dtype) -> Any:
+    if isinstance(rows, list):
+        return type(rows)(_cast(row, dtype) for row in rows)
+    return rows if rows is None else rows.astype(dtype)
 
 
 def _lists(array: Any, for_digest: bool) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 from hostglobal.config.objects import Config, setting, variant
 from hostglobal.errors import ConfigError
 from hostglobal.loading.loader import Loader, steps_left
+from hostglobal.order.budget import Budget
 
 logger = logging.getLogger("hostglobal")
 
@@ -84,6 +85,8 @@ def _schedule_of(rampup: Any) -> dict[int, int]:
 def check_batch_sizes(data: Config, name: str, rows: int, config: Any) -> None:
     """`rows` is the size of MaxText's batches for the loader of that name."""
     given = (variant(data, name) if setting(data, "loaders") else data).batch_size
+    if isinstance(given, Budget):
+        raise ConfigError("MaxText's rows all have one length, so it takes no budget. Pack them.")
     if not isinstance(given, dict):
         if given not in (None, rows):
             logger.warning(

@@ -60,10 +60,10 @@ def open_loader(
     convert: Callable[[Any], Any],
     is_training: bool,
 ) -> Loader:
-    """The loader of that name, with `valid`. A schedule in the file wins over `batch_size`."""
+    """The loader of that name, with `valid`. A schedule or a `Budget` wins over `batch_size`."""
     own = variant(data, name) if name != "train" or setting(data, "loaders") else data
     overrides: dict[str, Any] = {"mesh": sharding.mesh, "partition": sharding, "with_valid": True}
-    if batch_size is not None and not isinstance(own.batch_size, dict):
+    if batch_size is not None and isinstance(own.batch_size, int | None):
         overrides["batch_size"] = batch_size
     if not is_training and setting(own, "remainder") == "error":
         overrides["remainder"] = "pad"

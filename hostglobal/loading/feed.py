@@ -19,7 +19,7 @@ from hostglobal.loading.read import BatchReader, Read
 from hostglobal.loading.spec import StreamSpec
 from hostglobal.loading.state import StreamIdentity
 from hostglobal.order.positions import Located
-from hostglobal.order.schedule import LAST_START, Steps
+from hostglobal.order.schedule import Steps
 from hostglobal.plan import host_rows
 from hostglobal.plan.grid import Shares
 from hostglobal.plan.partitions import Axes, row_axes
@@ -40,6 +40,7 @@ class _Share:
     """The `rows` that this host reads of a batch of one size, and each leaf's `places` in those."""
 
     def __init__(self, rows: Rows, size: int) -> None:
+        check_batch_size(size, rows.by_partition)
         host, self.size = rows.lifter.host, size
         held: dict[Axes | None, np.ndarray] = {
             shares.axes: shares.indices(host, size) for shares in rows.by_partition.values()
@@ -62,6 +63,7 @@ class _Planned(NamedTuple):
     share: _Share
     real_rows: int  # of the global batch
     stop: int  # the position after it
+    length: int | None  # of the first `Pad`, under a `Budget`
     where: Located  # this host's real rows; or if it has none, one for its shapes
 
 
@@ -87,7 +89,7 @@ class LoaderFeed:
         self._jobs_ahead = min(STEPS_AHEAD, options.prefetch)
         self._rows, self._lifter = rows, rows.lifter
         check_sizes(spec.steps, rows.by_partition)
-        last = spec.steps.size_at(LAST_START)
+        last = list(spec.steps.sizes.values())[-1]
         self.share = len(_Share(rows, last).rows) / last  # of each batch, that this host reads
         self._compares_parts = read.prepare.transform is None  # at its first step
         self.start = self.seek(None)
@@ -112,7 +114,7 @@ class LoaderFeed:
         with self._lifter.naming_host():
             if not self._look_ahead():
                 return None
-            share, real_rows, stop, where = self._ahead.popleft()
+            share, real_rows, stop, length, where = self._ahead.popleft()
             if self._compares_parts:
                 check_untransformed(self._spec, self._read, self._position, where)
                 self._compares_parts = False
@@ -122,15 +124,15 @@ class LoaderFeed:
                 len(share.rows) if real_rows == share.size else share.rows.searchsorted(real_rows)
             )
             lost = {row: fate for row, fate in read.lost.items() if row < count}
-            seconds, found = read.seconds, where
-            if read.batch is None:
-                found, read = self._any_good(stop - real_rows, read)
+            seconds, found, width = read.seconds, where, length
+            if read.batch is None:  # then an example of any bucket will do
+                (found, read), width = self._any_good(stop - real_rows, read), None
             elif lost:
                 found = where.select(np.delete(np.arange(count), list(lost)))
             batch, loose, ragged = read.batch, read.loose, None
             if self._padder is not None:
                 name = functools.partial(self._read.name, found)
-                batch, ragged = self._padder.dense(batch, lambda row: f"index {name(row)}")
+                batch, ragged = self._padder.dense(batch, lambda row: f"index {name(row)}", width)
                 loose |= ragged.loose
             leaves, treedef = self._lifter.flatten(batch, copy=False)
         if lost or count < len(where.indices) or not share.all_alike:
@@ -138,11 +140,21 @@ class LoaderFeed:
             leaves = self._own_rows(share, leaves, treedef, kept)
             if self._padder is not None and ragged is not None and not len(kept):
                 # The example that gave the shapes is in no row, so its length must not count.
-                leaves = self._padder.resized(leaves, treedef, self._padder.shortest())
+                leaves = self._padder.resized(leaves, treedef, self._padder.shortest(length))
                 ragged = ragged._replace(values=0)
         fates = {int(share.rows[i]): (share.readers_of(i), fate) for i, fate in lost.items()}
         return HostBatch(
-            leaves, treedef, stop, True, real_rows, loose, share.size, ragged, fates, seconds
+            leaves,
+            treedef,
+            stop,
+            True,
+            real_rows,
+            loose,
+            share.size,
+            ragged,
+            fates,
+            seconds,
+            length,
         )
 
     def _log_rests(self, stop: int) -> None:
@@ -175,7 +187,7 @@ class LoaderFeed:
 
     def _any_good(self, start: int, failed: Read) -> tuple[Located, Read]:
         """An example for its shapes, for a host whose own are all bad. All hosts find the same."""
-        total = self._spec.total
+        total = self._spec.end_from(0) if self._spec.length_at(start) else self._spec.total
         for position in range(start, start + self._skip_bad + _GOOD_WITHIN):
             where = self._spec.order.locate(np.array([position % total if total else position]))
             if (read := self._read_step(where)).batch is not None:
@@ -234,18 +246,15 @@ def check_sizes(steps: Steps, shares: Mapping[str, Shares]) -> None:
     unit = math.lcm(*(each.count for each in shares.values()))
     for size in itertools.dropwhile(lambda size: size % unit, steps.sizes.values()):
         check_batch_size(size, shares)
-    check_batch_size(steps.size_at(LAST_START), shares)
+    check_batch_size(list(steps.sizes.values())[-1], shares)
 
 
 def _plans(spec: StreamSpec, rows: Rows, start: int, stop: int | None) -> Iterator[_Planned]:
     """Each step from the position `start` on."""
-    share, order = None, spec.order
+    order, share_of = spec.order, functools.lru_cache(64)(functools.partial(_Share, rows))
     while stop is None or start < stop:
-        size = spec.steps.size_at(start)
-        if share is None or share.size != size:
-            check_batch_size(size, rows.by_partition)
-            share = _Share(rows, size)
-        real_rows = size if stop is None else min(size, stop - start)
+        share = share_of(size := spec.steps.size_at(start))
+        real_rows, length = spec.real_rows(start), spec.length_at(start)
         own = share.rows[share.rows < real_rows]
         own = own if len(own) else np.zeros(1, np.int64)
         bounds = [_LOCATED_AT_ONCE // len(own), order.most_steps(size)]
@@ -258,7 +267,7 @@ def _plans(spec: StreamSpec, rows: Rows, start: int, stop: int | None) -> Iterat
         for i in range(len(starts)):
             start += real_rows
             where = located.select(slice(i * len(own), (i + 1) * len(own)))
-            yield _Planned(share, real_rows, start, where)
+            yield _Planned(share, real_rows, start, length, where)
 
 
 def _union(rows: list[np.ndarray]) -> np.ndarray:

@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
+import jax
 from jax.sharding import Mesh
 
 from hostglobal import arguments
@@ -14,6 +15,7 @@ from hostglobal.cache import blocks
 from hostglobal.errors import ConfigError, StateError
 from hostglobal.loading.alike import check_transformed
 from hostglobal.loading.amplification import warn_of_amplification
+from hostglobal.loading.budget import BudgetSizes, steps_of, stream_spec
 from hostglobal.loading.feed import LoaderFeed
 from hostglobal.loading.parallel.reader import ParallelReader
 from hostglobal.loading.parallel.workers import MOST_WORKERS, Workers
@@ -24,12 +26,15 @@ from hostglobal.loading.spec import StreamSpec
 from hostglobal.loading.state import StreamIdentity
 from hostglobal.mesh import resolve_mesh
 from hostglobal.order.blocks import Blocks
-from hostglobal.order.schedule import LAST_START, Steps
+from hostglobal.order.budget import Budget
+from hostglobal.order.schedule import LAST_START
 from hostglobal.order.shuffle import derive_key
+from hostglobal.plan import trees
+from hostglobal.plan.rows import row_shares
 from hostglobal.storage.files import PathLike
 from hostglobal.streaming.feed import Place
 from hostglobal.streaming.options import Options
-from hostglobal.streaming.ragged import Pad, Padder, padder_for
+from hostglobal.streaming.ragged import Pad, Padder, padder_for, pads_in
 from hostglobal.streaming.remainder import Rows
 from hostglobal.streaming.stats import Stats
 from hostglobal.streaming.stream import Stream
@@ -42,7 +47,7 @@ class Loader(Stream[LoaderFeed]):
     Args:
       source: Anything with `__len__` and `__getitem__`, a mapping of arrays, or a `Mix`. Every host
         passes the whole of it, and reads only its own rows.
-      batch_size: The global number of rows; or a schedule, from positions to those.
+      batch_size: The global number of rows; a schedule, from positions to those; or a `Budget`.
       shuffle: Whether each epoch has a random order of its own; `Blocks` for one that reads few
         blocks at a time.
       epochs: None repeats for ever. Batches straddle epochs. A `Mix` ends by its own `max_epochs`.
@@ -61,7 +66,7 @@ class Loader(Stream[LoaderFeed]):
         self,
         source: Any,
         *,
-        batch_size: int | Mapping[int, int],
+        batch_size: int | Mapping[int, int] | Budget,
         mesh: Mesh | None = None,
         partition: Any = "full",
         shuffle: bool | Blocks = False,
@@ -80,16 +85,18 @@ class Loader(Stream[LoaderFeed]):
         workers: int = 0,
     ) -> None:
         with Channel(resolve_mesh(mesh, partition), name, check) as channel:
-            steps = Steps(batch_size)
+            steps = steps_of(batch_size, pads_in(pad))
             size = steps.size_at(LAST_START)
             options = Options(prefetch, size, remainder, with_valid, check, timeout, name, skip_bad)
             # Each leaf is read for the rows that it needs, so they need not be the same.
             lifter = lifter_for(partition, channel.mesh, None, "examples", same_rows=False)
+            if isinstance(steps, BudgetSizes):
+                steps.check_mesh(row_shares(lifter.rule, lifter.grid))
             rows = Rows(lifter, size)
             padder = padder_for(pad, lifter, check)
             threads = arguments.whole_number("read_threads", read_threads, least=1)
             workers = arguments.whole_number("workers", workers, least=0, most=MOST_WORKERS)
-            self._spec = spec = StreamSpec(source, steps, shuffle, seed, epochs, remainder)
+            self._spec = spec = stream_spec(source, steps, shuffle, seed, epochs, remainder)
             feed = _feed_of(spec, transform, threads, workers, rows, options, padder)
             super().__init__(feed, feed.start, rows, options, channel, padder)
             self._wasted_loads = blocks.memory.wasted_loads  # by the process, before this loader
@@ -148,6 +155,21 @@ class Loader(Stream[LoaderFeed]):
         return self._spec.find(file, record, steps)
 
     @property
+    def element_specs(self) -> list[Any]:
+        """An `element_spec` for each shape that a batch may have, to compile ahead."""
+        spec, padder, found = self.element_spec, self._padder, []
+        leaves, treedef = trees.flatten(spec[0] if self._options.with_valid else spec)
+        for rows, length in self._spec.shapes():
+            own = [_with_rows(leaf, rows) for leaf in leaves]
+            for lengths in padder.every_choice(length) if padder else [()]:
+                resized = padder.resized(own, treedef, lengths, only_shapes=True) if padder else own
+                batch = treedef.unflatten(resized)
+                found.append(
+                    (batch, _with_rows(spec[1], rows)) if self._options.with_valid else batch
+                )
+        return found
+
+    @property
     def stats(self) -> Stats:
         """As an iterator's, with each part's figures since the start of the stream."""
         stats = super().stats
@@ -174,6 +196,11 @@ class Loader(Stream[LoaderFeed]):
                 f"no steps. Call reset() to go through it again, or raise {self._spec.end_setting}."
             )
         return self
+
+
+def _with_rows(leaf: Any, rows: int) -> Any:
+    is_lifted = isinstance(leaf, jax.ShapeDtypeStruct)
+    return leaf.update(shape=(rows, *leaf.shape[1:])) if is_lifted else leaf
 
 
 def steps_left(loader: Loader) -> int | None:

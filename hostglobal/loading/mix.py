@@ -129,16 +129,20 @@ class MixOptions:
         sizes = {name: self._size(name, reader) for name, reader in readers.items()}
         return {0: by_temperature(sizes, self.temperature)}
 
-    def stages(self, readers: Readers) -> Stages:
+    def in_examples(self, readers: Readers) -> dict[int, dict[int, Fraction]]:
+        """Each stage's weights, by the part's number."""
         schedule, numbers = self.weights(readers), {name: i for i, name in enumerate(readers)}
         if self.unit == "tokens":
             read = {name: readers[name] for name in self.first_read}
             means = {name: Fraction(self._size(name, x), len(x)) for name, x in read.items()}
             schedule = {at: {n: x[n] / means[n] for n in x} for at, x in schedule.items()}
-        weights = {at: {numbers[n]: w for n, w in each.items()} for at, each in schedule.items()}
+        return {at: {numbers[n]: w for n, w in each.items()} for at, each in schedule.items()}
+
+    def stages(self, readers: Readers) -> Stages:
+        schedule, numbers = self.in_examples(readers), {name: i for i, name in enumerate(readers)}
         capped = (name for name in self.max_epochs if name in self.first_read)
         caps = {numbers[name]: self._cap(name, readers[name]) for name in capped}
-        stages = Stages(len(readers), weights, caps, self.exact)
+        stages = Stages(len(readers), schedule, caps, self.exact)
         if stages.end is not None and stages.end < max(schedule):
             cut_off = min(start for start in schedule if start > stages.end)
             raise ConfigError(

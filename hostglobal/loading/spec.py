@@ -122,14 +122,30 @@ class StreamSpec:
         start = self.position_of(step)
         if step == self.step_count:
             raise self._no_step(step)
-        size = self._real_rows(start)
+        size = self.real_rows(start)
         return self.order.locate(
             self.order.positions_of(np.array([start]), size, np.arange(size))[0]
         )
 
-    def _real_rows(self, start: int) -> int:
+    def real_rows(self, start: int) -> int:
         size = self.steps.size_at(start)
         return size if self.total is None else min(size, self.total - start)
+
+    def length_at(self, start: int) -> int | None:
+        """That of the first `Pad` in the batch at `start`, unless its rows decide that."""
+        return None
+
+    def shapes(self) -> list[tuple[int, int | None]]:
+        """The rows that a batch may have, each with its `length_at`."""
+        return [(size, None) for size in dict.fromkeys(self.steps.sizes.values())]
+
+    def budget_at(self, position: int) -> dict[str, Any] | None:
+        """What a state has of a `Budget`."""
+        return None
+
+    def counts(self, position: int) -> np.ndarray:
+        """How many examples each part has given before `position`."""
+        return self.stages.counts(position)
 
     def describe(self, step: int) -> list[dict[str, Any]]:
         where = self.locate(step)
@@ -170,14 +186,14 @@ class StreamSpec:
         found = []
         for step, own in rows_by_value(numbers):
             start = self.steps.position_of(step)
-            rows = self.order.rows_of(start, self._real_rows(start), positions[own])
+            rows = self.order.rows_of(start, self.real_rows(start), positions[own])
             found += [{"step": step, "row": row} for row in sorted(rows.tolist())]
         return found
 
     def parts_at(self, position: int) -> dict[str | None, dict[str, float]]:
         """Each part's figures before `position`, as `stats.parts` has them."""
         found: dict[str | None, dict[str, float]] = {}
-        for number, count in enumerate(self.stages.counts(position).tolist()):
+        for number, count in enumerate(self.counts(position).tolist()):
             name, reader, _, label = self.parts[number]
             found[name] = {"examples": count, "epochs": count / len(reader)}
             if (tokens := reader.layout.token_count) is not None:

@@ -7,8 +7,10 @@ In version 3 the fingerprint has `seed`, `shuffle`, and
   `Blocks`, `shuffle` is `{"lanes": ...}`, and each part has a digest of its `blocks`' sizes.
 - For a mix, `unit` and `exact`. Where the unit is tokens, each part has its number of `tokens`. A
   part has a `cap`, in examples, once its `max_epochs` has withheld one.
+- Under a `Budget`, `budget`: the `rows` for each length, a digest of the buckets' `members`, and
+  how many examples each bucket has `given`.
 
-Version 2 lacks the last of these, and has every stage's weights in full. Version 1 has `seed`,
+Version 2 lacks the last two of these, and has every stage's weights in full. Version 1 has `seed`,
 `shuffle`, `length` and `source`, a digest of the outlines and weights.
 """
 
@@ -72,6 +74,7 @@ class StreamIdentity:
     def settings(self) -> dict[str, Any]:
         """What hosts compare before the first step."""
         found: dict[str, Any] = self._order | self._history.settings()
+        found["budget"] = str(self._spec.budget_at(0))
         if (mix := self._spec.mix) is not None:
             caps = {self._parts[part].name: cap for part, cap in self._spec.stages.caps.items()}
             found |= {f"mix's {key}": value for key, value in self._mixing.items()}
@@ -108,6 +111,8 @@ class StreamIdentity:
         ]
         fingerprint = copy.deepcopy(self._order) | self._mixing
         fingerprint |= {"stages": self._history.saved_at(position), "parts": parts}
+        if (budget := self._spec.budget_at(position)) is not None:
+            fingerprint["budget"] = budget
         return {"version": STATE_VERSION, "position": position, "fingerprint": fingerprint}
 
     def position_in(self, state: Any) -> int:
@@ -131,6 +136,8 @@ class StreamIdentity:
                 differences += self._history.differences(saved["stages"], position)
                 differences += self._differences_in_parts(parts)
                 fix = self._history.advice(saved["stages"], position)
+            if not differences and (change := self._change_of_budget(saved, position)):
+                differences, fix = [change], " A state needs the same Budget and lengths."
             if not differences:  # or the caps may well bind elsewhere, through no fault of theirs
                 differences += self._differences_in_caps(parts, position)
                 fix = " A part's max_epochs can change only until it has withheld an example."
@@ -147,6 +154,18 @@ class StreamIdentity:
             )
         self.warn_if_unknown("this state was saved with the same data")
         return position
+
+    def _change_of_budget(self, saved: Mapping[str, Any], position: int) -> str | None:
+        then, now = saved.get("budget"), self._spec.budget_at(position)
+        if then is None or now is None:
+            return None if then is now else f"it was saved with{'out' * (then is None)} a Budget"
+        if then["rows"] != now["rows"]:
+            return f"the rows for each length were {then['rows']} and are now {now['rows']}"
+        if then["members"] != now["members"]:
+            return "some examples have other lengths"
+        if list(then["given"]) != now["given"]:
+            return "with other epochs or another remainder, a bucket has had its last batch"
+        return None
 
     def _differences_in_caps(self, parts: Sequence[Mapping[str, Any]], position: int) -> list[str]:
         then, now = {x["name"]: x["cap"] for x in parts if "cap" in x}, self._caps_before(position)

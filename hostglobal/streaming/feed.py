@@ -33,6 +33,7 @@ class HostBatch:
     # For each row of the global batch that is lost here: how many hosts read it, and its fate.
     lost: Mapping[int, tuple[int, str]] | None = None
     seconds: tuple[float, ...] | None = None  # of fetching, decoding, transforming and stacking
+    length: int | None = None  # of the first `Pad`, if every host knows it
 
 
 class Feed(Protocol):

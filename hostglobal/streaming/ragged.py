@@ -123,14 +123,23 @@ class Padder:
                     f"{nearest_multiples(length, shares.count)}."
                 )
 
-    def dense(self, batch: Any, name: Name = "row {}".format) -> tuple[Any, Ragged]:
-        """`batch` with new arrays for its ragged leaves."""
+    def dense(
+        self, batch: Any, name: Name = "row {}".format, length: int | None = None
+    ) -> tuple[Any, Ragged]:
+        """`batch` with new arrays for its ragged leaves. `length` is that of the first `Pad`."""
         found: dict[Keys, RaggedRows] = {}
         for keys in self._leaves:
             found[keys] = RaggedRows(*node_at(batch, keys), name, self._lifter.x64)
-        longest = [0] * len(self._pads)
+        longest = [length or 0] + [0] * (len(self._pads) - 1)
         for keys, rows in found.items():
             pad = self._leaves[keys].pad
+            if length is not None and not pad and rows.longest > length:
+                raise SourceError(
+                    f"on host {self._lifter.host}, {rows.path} has length {rows.longest} at "
+                    f"{name(rows.lengths.index(rows.longest))}, but the Budget had put that in the "
+                    f"bucket of {length}. Its `by` must give each row's length after the "
+                    "transform, or more."
+                )
             if rows.longest > self.longest[pad]:
                 raise SourceError(
                     f"on host {self._lifter.host}, {rows.path} has length {rows.longest} at "
@@ -158,8 +167,15 @@ class Padder:
         widths = {leaf.pad: leaves[i].shape[1] for i, leaf in self._places(treedef).items()}
         return tuple(widths[pad] for pad in range(len(self._pads)))
 
-    def shortest(self) -> Lengths:
-        return tuple(pad._lengths[0] for pad in self._pads)
+    def shortest(self, first: int | None = None) -> Lengths:
+        return (first or self._pads[0]._lengths[0], *(pad._lengths[0] for pad in self._pads[1:]))
+
+    def longest_with(self, first: int | None) -> Lengths:
+        return (first or self.longest[0], *self.longest[1:])
+
+    def every_choice(self, first: int | None) -> Iterator[Lengths]:
+        own, *others = (pad._lengths for pad in self._pads)
+        return itertools.product([first] if first else own, *others)
 
     def resized(
         self,
@@ -173,9 +189,11 @@ class Padder:
         resized = list(leaves)
         for place, leaf in self._places(treedef).items():
             old = leaves[place]
-            shape = (len(old), lengths[leaf.pad], *old.shape[2:])
+            shape = (old.shape[0], lengths[leaf.pad], *old.shape[2:])
             if only_shapes:
-                resized[place] = jax.ShapeDtypeStruct(shape, old.dtype)
+                resized[place] = jax.ShapeDtypeStruct(
+                    shape, old.dtype, sharding=getattr(old, "sharding", None)
+                )
             elif shape != old.shape:
                 resized[place] = new = filled(shape, old.dtype, leaf.value)
                 if len(old):
@@ -183,11 +201,15 @@ class Padder:
         return resized
 
 
-def padder_for(pad: Any, lifter: Lifter, check: str) -> Padder | None:
+def pads_in(pad: Any) -> list[Pad]:
     pads = list(pad) if isinstance(pad, list | tuple) else [] if pad is None else [pad]
     if not all(isinstance(each, Pad) for each in pads):
         raise ConfigError(f"pad must be an hg.Pad or a list of them, but is {pad!r:.80}.")
-    padder = Padder(pads, lifter) if pads else None
+    return pads
+
+
+def padder_for(pad: Any, lifter: Lifter, check: str) -> Padder | None:
+    padder = Padder(pads, lifter) if (pads := pads_in(pad)) else None
     if padder and padder.varies and check == "none" and len(lifter.grid.hosts) > 1:
         raise ConfigError(
             'pad has several lengths, and hosts must agree on one, which check="none" forbids. '

@@ -14,6 +14,8 @@ from hostglobal.plan.partitions import is_lifted, row_axes
 from hostglobal.plan.rows import check_batch_size, leading_shares, row_shares
 from hostglobal.plan.trees import OnHost
 
+_SIZES_KEPT = 64
+
 
 class Rows:
     """The rows that one host supplies to a stream."""
@@ -31,12 +33,12 @@ class Rows:
         self._others: dict[int, Rows] = {}
 
     def sized(self, batch_size: int | None) -> "Rows":
-        """The same, for a stage with another batch size."""
+        """The same, for a stage or a bucket with another batch size."""
         if batch_size is None or batch_size == self.batch_size:
             return self
         if (rows := self._others.get(batch_size)) is None:
             rows = Rows(self.lifter, batch_size)
-            self._others = {batch_size: rows}
+            self._others = dict([*self._others.items(), (batch_size, rows)][-_SIZES_KEPT:])
         return rows
 
     def check_can_pad(self) -> None:

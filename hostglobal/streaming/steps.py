@@ -73,7 +73,7 @@ class StepMaker:
         self._rows = rows
         self._options = options
         self._padder = padder
-        self._recorder = recorder
+        self._recorder, self._knows_rows = recorder, knows_rows
         # A feed that knows its rows cannot be unsharded, and its rows may repeat by right.
         self.contents = Contents(
             options.check, lifter.grid, lifter.host, finds_copies=not knows_rows
@@ -138,7 +138,8 @@ class StepMaker:
                     leaves = pad_rows(leaves, rows.masks(leaves, treedef, lost), fills)
                 plan = compared = self._lifter.plan(leaves, treedef)
                 if padder is not None:
-                    shapes = padder.resized(leaves, treedef, padder.longest, only_shapes=True)
+                    longest = padder.longest_with(batch.length)
+                    shapes = padder.resized(leaves, treedef, longest, only_shapes=True)
                     compared = self._lifter.plan(shapes, treedef)
         except (PartitionError, DtypeError) as error:
             step.report, step.error = StepReport("unfit", error=summarise(error)), error
@@ -157,7 +158,7 @@ class StepMaker:
             step.padded, step.compared = (leaves, lifted), signature_of(compared, treedef)
             lengths = padder.lengths_of(leaves, treedef)
             if number is not None and self.contents.is_due(number):
-                leaves = padder.resized(leaves, treedef, padder.longest)
+                leaves = padder.resized(leaves, treedef, longest)
         digests = ((), ()) if number is None else self.contents.digest(number, compared, leaves)
         losses = tuple((row, *fate) for row, fate in lost.items())
         step.report = StepReport("batch", step.compared.digest, 0, *digests, "", lengths, losses)
@@ -247,6 +248,8 @@ class StepMaker:
 
     def fill(self, step: Step) -> Step:
         """Gives a dry step zeros in the shape of the peers' batches, as far as that is known."""
+        if self._knows_rows:  # then all hosts are dry together
+            return step
         try:
             if self._layout is not None:
                 with self._lifter.naming_host():

@@ -39,7 +39,7 @@ class Selected(Reader):
         is_remote: bool = False,
     ) -> None:
         self.inner, self.to_inner, layout = inner, to_inner, inner.layout
-        self._digest = digest_of([[each.examples, each.digest] for each in kept])
+        self.digest = digest_of([[each.examples, each.digest] for each in kept])
         # A shard's key says what is kept, and not why, so equal results share their tokens.
         shards = [
             shard._replace(examples=x.examples, key=shard.key and [shard.key, x.digest])
@@ -70,7 +70,7 @@ class Selected(Reader):
 
     @property
     def identity(self) -> Identity:
-        return self.inner.identity.derived(self._digest)
+        return self.inner.identity.derived(self.digest)
 
     def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Columns | Deferred:
         return self.inner.fetch(self.to_inner(indices), epochs)

@@ -27,6 +27,7 @@ from tests import writers
 from tests.buckets import KEY, SECRET, Bucket, Proxy
 from tests.cache import corpus
 from tests.helpers import FIXTURES, drain, eventually, logged, make_mesh, outcome, whole_of
+from tests.results import test_results as results
 from tests.text.corpus import write_tokenizer
 from tests.tfds_builder import prepare
 from tests.views import data
@@ -479,3 +480,15 @@ def test_urls_that_differ_in_their_query_are_different_files_unless_it_only_sign
             assert ids("file=b&se=1&sp=r&sig=3") == [333]
         assert not built
         server.shutdown()
+
+
+def test_results_in_a_bucket_outlive_a_failing_store_and_an_older_job(bucket):
+    url, proxy = f"s3://data/{uuid.uuid4().hex}", bucket.proxy
+    proxy.trouble = lambda line: 403 if line.startswith("PUT") and "-000002-" in line else None
+    with pytest.raises(hg.SourceError, match="cannot be written: permission is denied"):
+        results.run(url)
+    proxy.reset()
+    assert len(results.ids_in(url)) == 8
+    with pytest.raises(hg.StateError, match="another job has opened"):
+        results.run(url, columns=lambda batch: [results.run(url), {"id": batch}][1])
+    assert results.ids_in(url) == list(range(results.COUNT)) and results.run(url) == 0

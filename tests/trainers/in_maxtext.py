@@ -198,7 +198,7 @@ def test_a_checkpoint_of_other_data_or_with_no_state_is_refused(tmp_path):
     path, out = data.write(tmp_path), tmp_path / "out"
     train(path, out, 1, 1, steps=2)
     assert "seed" in train(path, out, 1, 1, ours=["--set", "seed=1"])[0][0]
-    moved = {"load_full_state_from_path": out / "run/checkpoints/1/items", "steps": 3}
+    moved = {"load_full_state_path": out / "run/checkpoints/1/items", "steps": 3}
     assert "--start-step" in train(path, tmp_path / "new", 1, 1, **moved)[0][0]
     _, batches, _ = train(path, tmp_path / "new", 1, 1, ours=["--start-step", "2"], **moved)
     np.testing.assert_equal(batches, [as_maxtext(data.batches(path, "train", 3)[2])])

@@ -1,0 +1,198 @@
+"""The stream of a loader whose `batch_size` is a `Budget`."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from hostglobal.digest import digest_of
+from hostglobal.errors import ConfigError
+from hostglobal.loading.mix import options_of
+from hostglobal.loading.parts import Shuffle, name_part
+from hostglobal.loading.spec import StreamSpec
+from hostglobal.order.blocks import Blocks
+from hostglobal.order.budget import Bucket, Budget, BudgetOrder, BudgetSteps, Members, rows_for
+from hostglobal.order.mix import Stages
+from hostglobal.order.positions import Order
+from hostglobal.order.schedule import LAST_START, Steps
+from hostglobal.order.shuffle import derive_key
+from hostglobal.plan.grid import Shares
+from hostglobal.streaming.ragged import Pad
+from hostglobal.views.buckets import bucketed
+from hostglobal.views.selected import Selected
+
+
+class BudgetSizes(Steps):
+    """What a `Budget` and a `Pad` say of batches, before any data is read."""
+
+    def __init__(self, budget: Budget, pads: Sequence[Pad]) -> None:
+        if not pads:
+            raise ConfigError(
+                "a Budget takes its buckets from the lengths of a Pad. Pass one, as in "
+                'pad=hg.Pad({"tokens": 0}, lengths=(128, 512, 2048)).'
+            )
+        self.budget, self.rows = budget, {n: rows_for(budget, n) for n in pads[0]._lengths}
+        leaves = sorted(f"len({'.'.join(keys)})" for keys in pads[0]._values)
+        self.columns = leaves if budget.by is None else [budget.by]
+        super().__init__(max(self.rows.values()))
+
+    def check_mesh(self, shares: Mapping[str, Shares]) -> None:
+        unit = int(np.lcm.reduce([1, *(each.count for each in shares.values())]))
+        if self.budget.multiple % unit:
+            raise ConfigError(
+                f"the Budget has multiple={self.budget.multiple}, but this mesh splits rows into "
+                f"{unit} shards. Pass multiple={np.lcm(unit, self.budget.multiple)}, for a new run."
+            )
+
+
+def steps_of(batch_size: Any, pads: Sequence[Pad]) -> Steps:
+    return BudgetSizes(batch_size, pads) if isinstance(batch_size, Budget) else Steps(batch_size)
+
+
+def stream_spec(source: Any, steps: Steps, *order: Any) -> StreamSpec:
+    """`order` is the rest of a `StreamSpec`'s arguments."""
+    if isinstance(steps, BudgetSizes):
+        return BudgetSpec(source, steps, *order)
+    return StreamSpec(source, steps, *order)
+
+
+class BudgetSpec(StreamSpec):
+    steps: BudgetSteps
+
+    def __init__(
+        self,
+        source: Any,
+        sizes: BudgetSizes,
+        shuffle: Shuffle,
+        seed: int,
+        epochs: int | None,
+        remainder: str,
+    ) -> None:
+        _check_supported(source, shuffle, epochs)
+        super().__init__(source, sizes, shuffle, seed, epochs, remainder)
+        self.sizes, self.shares = sizes, self._shares_of_parts()
+        self._views = self._sorted_by_length()
+        buckets = [self._bucket(n) for n in sorted({n for x in self._views.values() for n in x})]
+        self._totals = totals = None
+        if epochs is not None:
+            self._totals = totals = [each.members[0].examples * int(epochs) for each in buckets]
+            if remainder == "drop":
+                totals = [total - total % each.rows for total, each in zip(totals, buckets)]
+        if totals is not None and not any(totals):
+            raise ConfigError(
+                f'remainder="drop" would drop all {self.total} examples, since no bucket has a '
+                'whole batch. Lower the budget, or pass remainder="pad" and with_valid=True.'
+            )
+        self._end = totals and sum(totals)
+        self.steps = BudgetSteps(buckets, totals)
+        self.order = BudgetOrder(self.steps)
+
+    def _shares_of_parts(self) -> dict[int, Fraction]:
+        """Of the stream's examples, by the part's number; only those that are positive."""
+        for part in (each for each in self.parts if each.reader.layout.endless):
+            raise ConfigError(
+                f"a Budget needs every example's length, but {name_part(part.name)} is infinite. "
+                "Leave out its .repeat(), and pass epochs=None."
+            )
+        if self.mix is None:
+            return {0: Fraction(1)}
+        weights = self.mix.in_examples({part.name: part.reader for part in self.parts})[0]
+        return {number: Fraction(x) / sum(weights.values()) for number, x in weights.items()}
+
+    def _sorted_by_length(self) -> dict[int, dict[int, Selected]]:
+        """Each part's buckets, by length. One with less than a batch joins the next longer."""
+
+        def sort(lengths: list[int]) -> dict[int, dict[int, Selected]]:
+            columns = self.sizes.columns
+            return {n: bucketed(self.parts[n].reader, columns, lengths) for n in self.shares}
+
+        lengths, kept, count = list(self.sizes.rows), list[int](), 0
+        views = sort(lengths)
+        for length, rows in self.sizes.rows.items():
+            count += sum(len(each[length]) for each in views.values() if length in each)
+            if count >= rows or length == lengths[-1]:
+                kept, count = [*kept, length], 0
+        return views if all(each.keys() <= set(kept) for each in views.values()) else sort(kept)
+
+    def _bucket(self, length: int) -> Bucket:
+        views = {n: each[length] for n, each in sorted(self._views.items()) if length in each}
+        weights = [self.shares[n] * len(x) / len(self.parts[n].reader) for n, x in views.items()]
+        members = [
+            Members(n, len(x), x.to_inner, functools.partial(_ranks_in, x))
+            for n, x in views.items()
+        ]
+        keys = [derive_key(self.seed, f"bucket/{length}/{self.parts[n].name or ''}") for n in views]
+        stages = Stages(len(views), {0: dict(enumerate(weights))})
+        order = Order([each.examples for each in members], keys if self.shuffle else None, stages)
+        return Bucket(
+            length, self.sizes.rows[length], Fraction(sum(weights)), members, stages, order
+        )
+
+    def end_from(self, position: int) -> int | None:
+        return self._end or None
+
+    def remainder_problem(self, position: int) -> str | None:
+        for total, bucket in zip(self._totals or (), self.steps.buckets):
+            if self._remainder == "error" and total % bucket.rows:
+                return (
+                    f"the {total} examples of length {bucket.length} leave {total % bucket.rows} "
+                    f'over in batches of {bucket.rows}. Set remainder to "drop" to lose them, or '
+                    'to "pad" to keep them (in code, together with with_valid=True).'
+                )
+        return None
+
+    def real_rows(self, start: int) -> int:
+        return self.steps.batch_at(start).real_rows
+
+    def length_at(self, start: int) -> int:
+        return self.steps.buckets[self.steps.batch_at(start).bucket].length
+
+    def shapes(self) -> list[tuple[int, int | None]]:
+        buckets = self.steps.buckets
+        return [(buckets[n].rows, buckets[n].length) for n in self.steps.turns.active[0]]
+
+    def counts(self, position: int) -> np.ndarray:
+        counts = np.zeros(len(self.parts), np.int64)
+        for bucket, given in zip(
+            self.steps.buckets, self.steps.given(self.steps.step_at(position))
+        ):
+            counts[[each.part for each in bucket.members]] += bucket.stages.counts(given)
+        return counts
+
+    @functools.cached_property
+    def _members_digest(self) -> str:
+        by_name = {self.parts[n].name or "": each for n, each in self._views.items()}
+        return digest_of({k: [[n, x.digest] for n, x in v.items()] for k, v in by_name.items()})
+
+    def budget_at(self, position: int) -> dict[str, Any]:
+        return {
+            "rows": {str(length): rows for length, rows in self.sizes.rows.items()},
+            "members": self._members_digest,
+            "given": self.steps.given(self.steps.step_at(min(position, LAST_START))),
+        }
+
+
+def _ranks_in(view: Selected, indices: np.ndarray) -> np.ndarray:
+    return view.indices_between(indices, indices + 1)
+
+
+def _check_supported(source: Any, shuffle: Shuffle, epochs: int | None) -> None:
+    if isinstance(shuffle, Blocks):
+        raise ConfigError(
+            "a Budget cannot shuffle by Blocks, since a batch takes like lengths from all over. "
+            "Pass shuffle=True, with a source that is read by record or fits in memory."
+        )
+    if (mix := options_of(source)) is None:
+        return
+    if len(mix.written) > 1:
+        raise ConfigError(
+            "a Budget cannot follow a schedule of weights. Make a loader for each stage, each with "
+            "another seed or with other parts."
+        )
+    if mix.max_epochs or epochs is not None:
+        raise ConfigError(
+            "a Budget cannot end a Mix, by max_epochs or by epochs. To read each part once, give "
+            "it hg.sources.concat of the parts. To train, pass epochs=None and count the steps."
+        )

@@ -1,0 +1,192 @@
+"""Batches by length: which bucket each step takes from. Saved states rely on this order.
+
+A *bucket* has the examples that are padded to one length. Each is a stream of its own, which is cut
+into batches, and the buckets' batches take turns as the parts of a mix do.
+"""
+
+import bisect
+import functools
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from typing import NamedTuple
+
+import numpy as np
+
+from hostglobal import arguments
+from hostglobal.errors import ConfigError
+from hostglobal.grouping import rows_by_value
+from hostglobal.order.mix import Stages
+from hostglobal.order.positions import Located, Order
+from hostglobal.order.schedule import LAST_START, Steps
+
+_MOST_CANDIDATES = 1024  # for `best_lengths`, whose time grows with their square
+
+
+class Budget:
+    """A loader's `batch_size` in tokens or frames, for batches of examples of like length.
+
+    The lengths of the loader's first `Pad` are buckets. Each batch comes from one bucket, and has
+    its length, and as many rows as the budget holds.
+
+    Args:
+      budget: The most places in a global batch: its rows times its length.
+      by: The integer column that has each example's length. By default the length is that of the
+        longest of the `Pad`'s leaves, which the source's examples must then have.
+      multiple: What each batch's rows are rounded down to. Choose the most shards that a mesh will
+        ever split rows into, since it cannot change within a run.
+
+    Raises:
+      ConfigError: If an argument is invalid.
+
+    Example:
+      pad = hg.Pad({"tokens": 0}, lengths=(128, 512, 2048))
+      loader = hg.Loader(source, batch_size=hg.Budget(65_536), pad=pad, shuffle=True, epochs=None)
+    """
+
+    def __init__(self, budget: int, by: str | None = None, multiple: int = 8) -> None:
+        self.budget = arguments.whole_number("budget", budget, least=1, most=LAST_START)
+        self.multiple = arguments.whole_number("multiple", multiple, least=1)
+        if by is not None and not (isinstance(by, str) and by):
+            raise ConfigError(f'by must name a column, such as "frames", but is {by!r}.')
+        self.by = by
+
+    def __repr__(self) -> str:
+        return f"Budget({self.budget}, by={self.by!r}, multiple={self.multiple})"
+
+
+def rows_for(budget: Budget, length: int) -> int:
+    if not (rows := budget.budget // length // budget.multiple * budget.multiple):
+        raise ConfigError(
+            f"a budget of {budget.budget} has no room for multiple={budget.multiple} rows of "
+            f"length {length}. Raise it to {length * budget.multiple}, or lower multiple or that "
+            f"length."
+        )
+    return arguments.batch_size(rows)
+
+
+class Members(NamedTuple):
+    """One part's examples in one bucket."""
+
+    part: int
+    examples: int
+    to_indices: Callable[[np.ndarray], np.ndarray]  # from their ranks in the bucket
+    to_ranks: Callable[[np.ndarray], np.ndarray]  # from any indices, for those that are in it
+
+
+class Bucket(NamedTuple):
+    length: int
+    rows: int
+    share: Fraction  # of the stream's examples
+    members: Sequence[Members]
+    stages: Stages  # how those take turns
+    order: Order  # of their ranks
+
+
+class Batch(NamedTuple):
+    bucket: int
+    first: int  # the position of its first example in the bucket's own stream
+    start: int  # and in the whole stream
+    real_rows: int
+
+
+class BudgetSteps(Steps):
+    """Each bucket gives its number of `totals`; with None, they never end."""
+
+    def __init__(self, buckets: Sequence[Bucket], totals: Sequence[int] | None) -> None:
+        self.sizes = {0: max(each.rows for each in buckets)}
+        self.buckets, self._totals = buckets, totals
+        self._rows = [each.rows for each in buckets]
+        weights = {number: each.share / each.rows for number, each in enumerate(buckets)}
+        caps = {n: -(-total // self._rows[n]) for n, total in enumerate(totals or ()) if total}
+        self.turns = Stages(len(buckets), {0: {n: weights[n] for n in caps or weights}}, caps)
+        self.batch = functools.lru_cache(maxsize=256)(self._batch)
+        self._recent = 0  # a step near which the next search is likely to end
+
+    def given(self, step: int) -> list[int]:
+        """How many examples each bucket has given before a step."""
+        counts = self.turns.counts(min(step, LAST_START)).tolist()
+        full = [count * rows for count, rows in zip(counts, self._rows)]
+        return full if self._totals is None else list(map(min, full, self._totals))
+
+    def _batch(self, step: int) -> Batch:
+        given = self.given(step)
+        if self.turns.end is not None and step >= self.turns.end:
+            return Batch(0, given[0], sum(given), 0)
+        number = int(self.turns.locate(np.array([min(step, LAST_START)]))[0][0])
+        left = LAST_START if self._totals is None else self._totals[number] - given[number]
+        return Batch(number, given[number], sum(given), min(self._rows[number], left))
+
+    def position_of(self, step: int) -> int:
+        return self.batch(step).start if step <= LAST_START else step
+
+    def step_at(self, position: int) -> int:
+        for step in (recent := self._recent, recent + 1):
+            if 0 <= position - (batch := self.batch(step)).start < batch.real_rows:
+                break
+        else:
+            last = min(position, LAST_START if self.turns.end is None else self.turns.end)
+            step = bisect.bisect(range(last + 1), position, key=lambda x: sum(self.given(x))) - 1
+        self._recent = step
+        return step
+
+    def batch_at(self, position: int) -> Batch:
+        return self.batch(self.step_at(position))
+
+    def size_at(self, position: int) -> int:
+        return self._rows[self.batch_at(position).bucket]
+
+    def next_change(self, position: int) -> int | None:
+        return position + 1
+
+    def steps_before(self, position: int) -> int:
+        return self.step_at(position - 1) + 1 if position else 0
+
+
+class BudgetOrder(Order):
+    def __init__(self, steps: BudgetSteps) -> None:
+        self._steps = steps
+
+    def locate(self, positions: np.ndarray) -> Located:
+        found = Located(positions, *np.empty((3, len(positions)), np.int64))
+        left = np.arange(len(positions))
+        while len(left):
+            batch = self._steps.batch_at(int(positions[left[0]]))
+            offsets, bucket = positions[left] - batch.start, self._steps.buckets[batch.bucket]
+            is_in = (offsets >= 0) & (offsets < batch.real_rows)
+            assert is_in[0], "a position past the end"
+            own, rows = bucket.order.locate(batch.first + offsets[is_in]), left[is_in]
+            found.epochs[rows], left = own.epochs, left[~is_in]
+            for number, some in rows_by_value(own.parts):
+                found.parts[rows[some]] = (members := bucket.members[number]).part
+                found.indices[rows[some]] = members.to_indices(own.indices[some])
+        return found
+
+    def find(self, part: int, indices: np.ndarray, stop: int) -> np.ndarray:
+        steps, found = self._steps, list[int]()
+        for number, given in enumerate(steps.given(steps.steps_before(stop))):
+            bucket = steps.buckets[number]
+            for own, members in enumerate(bucket.members):
+                if members.part == part and len(ranks := members.to_ranks(indices)):
+                    batches, rows = np.divmod(bucket.order.find(own, ranks, given), bucket.rows)
+                    starts = map(steps.position_of, steps.turns.positions(number, batches).tolist())
+                    found += [start + row for start, row in zip(starts, rows.tolist())]
+        return np.array(found, np.int64)
+
+
+def best_lengths(lengths: np.ndarray, weights: np.ndarray, count: int, unit: int) -> list[int]:
+    """At most `count` multiples of `unit` that pad the least, for examples with these weights."""
+    unit *= -(-int(lengths.max(initial=1)) // (unit * _MOST_CANDIDATES))
+    rounded, which = np.unique(np.maximum(1, -(-lengths // unit)) * unit, return_inverse=True)
+    below = np.append(0, np.cumsum(np.bincount(which, weights)))
+    # The places that a bucket takes, if it has the candidates from a row's on to a column's.
+    places = (below[1:] - below[:-1, None]) * rounded
+    places[np.tril_indices(len(rounded), -1)] = np.inf
+    least, firsts = places[0], []
+    for _ in range(min(count, len(rounded)) - 1):
+        choices = np.append(np.inf, least[:-1])[:, None] + places
+        least = choices.min(0)
+        firsts.append(choices.argmin(0))
+    lasts = [len(rounded) - 1]
+    for first in reversed(firsts):
+        lasts.append(int(first[lasts[-1]]) - 1)
+    return list(rounded[lasts[::-1]].tolist())

@@ -1,0 +1,1 @@
+"""Writes the results of a loader's rows, each exactly once."""
