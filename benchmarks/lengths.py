@@ -70,7 +70,7 @@ def padding(rounds, folder):
 
 
 def embed(folder, steps, every):
-    """The seconds that a step takes, with the opening and the last commit. With no `every`, nothing is written."""
+    """Seconds a step, with the opening and the last commit. With no `every`, it writes nothing."""
     options = {"batch_size": ROWS, "with_valid": True}
     loader = hg.Loader(np.arange(steps * ROWS), **options)
     noise = hg.host_to_global_array(np.random.default_rng(0).random((ROWS, WIDTH), np.float32))

@@ -15,6 +15,7 @@ from benchmarks import (
     chats,
     cliffs,
     files,
+    lengths,
     lift,
     loaders,
     overlap,
@@ -40,6 +41,7 @@ ON_ONE_HOST = {
     "text": text.run,
     "chats": chats.run,
     "views": views.run,
+    "lengths": lengths.run,
     "transforms": transforms.run,
 }
 
