@@ -48,6 +48,7 @@ $(VENV)/.demo $(VENV)/.dev $(VENV)/.test-jax: $(VENV)/.%: pyproject.toml | $(BIN
 $(VENV)/oracles: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ "transformers==5.27.*" \
 		"tokenizers==0.23.*" "trl==1.20.*" regex safetensors typer kernels
+	$(BIN)/python -m pip install --quiet --no-warn-conflicts --target $@ "huggingface-hub==2.*"
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -102,5 +102,6 @@ def writing(rounds, folder):
 
 
 def run(rounds, folder):
+    jax.set_mesh(hg.make_mesh({"data": -1}))
     (padded, lines), (written, line) = padding(rounds, folder), writing(rounds, folder)
     return padded + written, [*lines, line]

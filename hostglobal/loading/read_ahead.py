@@ -3,12 +3,14 @@
 import dataclasses
 import functools
 import threading
+from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
 
 from hostglobal.cache.blocks import BlockCache
+from hostglobal.examples.columns import Column
 from hostglobal.examples.combining import Gatherer
 from hostglobal.examples.containers import Columns, Deferred, Unstacked
 from hostglobal.examples.copying import own
@@ -35,6 +37,9 @@ class Wrapper(Reader):
 
     def indices_of(self, file: str | None, record: int) -> np.ndarray:
         return self.inner.indices_of(file, record)
+
+    def read_columns(self, shard: int, names: Sequence[str]) -> dict[str, Column]:
+        return self.inner.read_columns(shard, names)
 
 
 class EarlyRequests(Wrapper):

@@ -164,6 +164,17 @@ def test_frames_from_a_transform_go_by_a_column_and_a_longer_row_is_named(tmp_pa
         list(make(1))
 
 
+def test_a_labelled_mix_of_tokens_goes_by_a_column_of_its_text():
+    texts = [{"text": "a" * n, "size": n} for n in [2] * 8 + [8] * 2]
+    tokens = hg.sources.tokenized(texts, tokenizer=tokenizer_for(""), eos=None)
+    options = {
+        "batch_size": hg.Budget(16, "size", 2),
+        "pad": hg.Pad({"tokens": 0}, lengths=LENGTHS),
+    }
+    loader = load(hg.Mix({"a": tokens}, label="part"), epochs=None, **options)
+    assert {next(loader)[0]["tokens"].shape for _ in range(2)} == {(8, 2), (2, 8)}
+
+
 def test_a_pair_goes_by_its_longer_side():
     pairs = [{"prompt": "q", "chosen": "a" * (i % 2 * 20), "rejected": "b"} for i in range(16)]
     options = {"tokenizer": tokenizer_for(CHATML), "template": CHATML}
