@@ -92,7 +92,7 @@ def on_host(host, hosts, port, folder, seed, stop):
 def _starter():
     """Hosts are forked from a process that has imported JAX, and so start in a moment."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__spec__.name])
+    context.set_forkserver_preload(["hostglobal.testing.worker", "psutil", "pyarrow.parquet"])
     return context
 
 
@@ -186,7 +186,5 @@ def run(runs=200, first_seed=0):
 
 
 if __name__ == "__main__":
-    from benchmarks import interruptions
-
     first_seed, runs = [*map(int, sys.argv[1:]), None, None][:2]
-    print(json.dumps(interruptions.run(runs or 200, first_seed or 0), indent=1))
+    print(json.dumps(run(runs or 200, first_seed or 0), indent=1))

@@ -27,6 +27,21 @@ def write_jsonl(path, ids, size=20):
     path.write_bytes(compressed(content, path.suffix))
 
 
+def write_csv(path, ids, size=20):
+    import pandas
+
+    table = pandas.DataFrame({"id": list(ids), "text": [text_of(i, size) for i in ids]})
+    table.to_csv(path, sep="\t" if ".tsv" in path.name else ",", index=False)
+
+
+def write_arrow(path, ids, size=20):
+    import pyarrow
+
+    table = pyarrow.table({"id": list(ids), "text": [text_of(i, size) for i in ids]})
+    with pyarrow.ipc.new_stream(path, table.schema) as writer:
+        writer.write_table(table, 8)
+
+
 def compressed(content, suffix):
     if suffix == ".zst":
         import pyarrow
@@ -107,6 +122,9 @@ FORMATS = {
     "jsonl": ("jsonl", write_jsonl),
     "jsonl.gz": ("jsonl", write_jsonl),
     "jsonl.zst": ("jsonl", write_jsonl),
+    "csv": ("csv", write_csv),
+    "tsv.gz": ("csv", write_csv),
+    "arrow": ("arrow", write_arrow),
     "tar": ("tars", write_tar),
     "tar.gz": ("tars", write_tar),
     "tfrecord": ("records", write_tfrecord),

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from hostglobal import sources
 from hostglobal.config.functions import import_function
 from hostglobal.errors import ConfigError, suggest
+from hostglobal.formats.listing import local_matches
 from hostglobal.loading.mix import Mix
 from hostglobal.settings import configure, is_url
 from hostglobal.sources.of_text import Pack
 from hostglobal.sources.source import Source, reader_of
-from hostglobal.storage.listing import local_matches
 from hostglobal.text.chat.templates import is_source
 from hostglobal.text.tokenizer import names_a_file
 from hostglobal.views.split import split

@@ -5,7 +5,7 @@ import inspect
 import operator
 import re
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 import pydantic
@@ -37,6 +37,8 @@ _VALUES: dict[Any, Any] = {
     arguments.Positive: Positive,
     Sequence[str]: Names,
     DTypeLike: Dtype,
+    Mapping[str, str]: dict[str, Text],
+    bool | Sequence[str]: bool | list[str],
 }
 _VALUES |= {given | None: Annotated[value | None, Null] for given, value in _VALUES.items()}
 
@@ -47,7 +49,7 @@ class _Folder(WithSteps):
 
 class _Files(WithSteps):
     paths: Places = []
-    """A file, a glob, or a list of those; local, or URLs."""
+    """A file, a folder, a glob, or a list of those; local, or URLs."""
     path: Places = []
     """Another name for paths."""
 
@@ -82,7 +84,9 @@ def _model_of(kind: str, function: Callable[..., Any]) -> type[Model]:
     for option in (each for each in options if each.name not in base.model_fields):
         default = ... if option.default is option.empty else option.default
         about = " ".join(described[option.name].split())
-        fields[option.name] = _VALUES[types[option.name]], Field(default, description=about)
+        kind_of_value = types[option.name]
+        value = _VALUES.get(kind_of_value) or Annotated[kind_of_value, Lower]  # a `Literal`
+        fields[option.name] = value, Field(default, description=about)
     name, summary = f"{kind.title()}Source", text.partition("\n")[0]
     return pydantic.create_model(name, __base__=base, __doc__=summary, **fields)
 

@@ -5,18 +5,21 @@ An example depends only on its own values and their types, and never on the rows
 
 import contextlib
 import sys
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
+from hostglobal.errors import SourceError, summarise
 from hostglobal.examples.containers import Columns, Unstacked, one_by_one
 from hostglobal.examples.digests import digest_of_examples, sampled_indices
 from hostglobal.examples.reader import Identity, Layout, Reader, Shard
 from hostglobal.grouping import rows_by_value
+from hostglobal.storage.files import File
 
 VENDOR = "hostglobal"  # of an opaque type, whose name is the dtype that its numbers had
 
+Result = TypeVar("Result")
 Piece = tuple[Any, np.ndarray]  # a record batch, and its rows' places among all that are read
 
 
@@ -53,6 +56,22 @@ def rows_for_digest(batch: Any) -> list[Any]:
 
 def columns_of(batch: Any) -> Columns:
     return Columns(dict(zip(batch.schema.names, map(_column, batch.columns))), len(batch))
+
+
+def naming_columns(convert: Callable[[Any], Result], batch: Any, file: File) -> Result:
+    """What `convert` makes of a record batch, or an error for the column that it fails on."""
+    try:
+        return convert(batch)
+    except MemoryError:
+        raise
+    except Exception as error:
+        for name in batch.schema.names if batch.num_columns > 1 else ():
+            naming_columns(convert, batch.select([name]), file)
+        field = batch.schema[0]
+        raise SourceError(
+            f"column {field.name!r} of {file.name}, of type {field.type}, cannot be read "
+            f"({summarise(error, most=200)}). Leave it out with columns=, or write it otherwise."
+        ) from None
 
 
 def joined(pieces: Sequence[Piece]) -> Columns:

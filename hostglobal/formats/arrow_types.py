@@ -1,12 +1,17 @@
 """The types that the columns of many files have in common.
 
-A file may say less than others: what is always null in it has no type there, and its structs may
-lack fields. Its rows are given those types and fields, whichever other files are read.
+A file may say less than others: what is always null in it has no type there, its structs may lack
+fields, and its numbers may be narrower. Its rows are given the common types and fields, whichever
+other files are read.
 """
 
+import functools
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from hostglobal.errors import SourceError
 from hostglobal.formats.arrow import is_list
@@ -24,6 +29,7 @@ def type_name(kind: Any) -> str:
 
 def common_types(files: Sequence[tuple[str, Mapping[str, Any]]]) -> dict[str, Any]:
     """From the name of each file, and the type of each of its columns."""
+    files = [(name, {key: _takeable(x) for key, x in types.items()}) for name, types in files]
     first, common = files[0][0], dict(files[0][1])
     for name, types in files[1:]:
         if odd := types.keys() ^ common.keys():
@@ -33,7 +39,10 @@ def common_types(files: Sequence[tuple[str, Mapping[str, Any]]]) -> dict[str, An
             )
         for column, kind in types.items():
             if _conflict(common[column], kind):
-                where, other = next((n, x[column]) for n, x in files if _conflict(x[column], kind))
+                where, other = next(
+                    ((n, x[column]) for n, x in files if _conflict(x[column], kind)),
+                    ("the files before", common[column]),
+                )
                 raise SourceError(
                     f"column {column!r} is {type_name(_plain(other))} in {where}, but "
                     f"{type_name(_plain(kind))} in {name}. Write them alike, or leave it out with "
@@ -65,27 +74,95 @@ def _parts(kind: Any) -> tuple[str, dict[str, Any]]:
         return "struct", {field.name: field.type for field in kind}
     if types.is_map(kind):
         return "map", {"key": kind.key_type, "item": kind.item_type}
-    return ("list", {"item": kind.value_type}) if is_list(kind) else (type_name(kind), {})
+    if is_list(kind):
+        return "list", {"item": kind.value_type}
+    # These give the same Python objects, whatever their units or digits.
+    name = re.sub(
+        r"^(time|date|decimal|duration|fixed_size_binary)(\d*[\[(].*)", r"\1", type_name(kind)
+    )
+    name = re.sub(r"^timestamp\[\w+", "timestamp[", name)
+    return name.removeprefix("fixed_size_"), {}
+
+
+def _wider(one: Any, other: Any) -> Any:
+    """The type of number that holds every value of both, if there is one."""
+    pyarrow, kinds = sys.modules["pyarrow"], (_plain(one), _plain(other))
+    if not all(pyarrow.types.is_integer(x) or pyarrow.types.is_floating(x) for x in kinds):
+        return None
+    dtypes = [np.dtype(each.to_pandas_dtype()) for each in kinds]
+    common = np.result_type(*dtypes)
+    rounds = common.kind == "f" and any(x.kind != "f" and x.itemsize == 8 for x in dtypes)
+    return None if rounds else pyarrow.from_numpy_dtype(common)
+
+
+def _takeable(kind: Any, *, is_large: bool = False) -> Any:
+    """One with the same values, whose rows pyarrow can take. If `is_large`, it holds over 2 GiB."""
+    pyarrow, name = sys.modules["pyarrow"], str(kind)
+    inner = functools.partial(_takeable, is_large=is_large)
+    if name in ("string_view", "binary_view") or (is_large and name in ("string", "binary")):
+        return pyarrow.large_string() if name.startswith("string") else pyarrow.large_binary()
+    if hasattr(kind, "storage_type"):
+        return kind if (storage := inner(kind.storage_type)) == kind.storage_type else storage
+    if hasattr(kind, "index_type"):
+        return (
+            kind
+            if (values := inner(kind.value_type)) == kind.value_type
+            else pyarrow.dictionary(kind.index_type, values)
+        )
+    sort, parts = _parts(kind)
+    new = {key: inner(each) for key, each in parts.items()}
+    if sort == "list" and is_large and name.startswith("list<"):
+        return pyarrow.large_list(new["item"])
+    return kind if new == parts else _rebuilt(kind, sort, new)
+
+
+def as_one_batch(batches: Sequence[Any]) -> Any:
+    """Record batches of one schema, joined, in types whose rows pyarrow can take."""
+    pyarrow, schema = sys.modules["pyarrow"], batches[0].schema
+    is_large = len(batches) > 1 and sum(each.nbytes for each in batches) >= 1 << 31
+    kinds = [_takeable(each, is_large=is_large) for each in schema.types]
+    if kinds != schema.types:
+        batches = [each.cast(pyarrow.schema(zip(schema.names, kinds))) for each in batches]
+    if len(batches) == 1:
+        return batches[0]
+    try:
+        return pyarrow.concat_batches(batches)
+    except pyarrow.ArrowInvalid:  # together they have more categories than their type can number
+        plain = pyarrow.schema(zip(schema.names, map(_without_categories, kinds)))
+        return pyarrow.concat_batches([each.cast(plain) for each in batches])
+
+
+def _without_categories(kind: Any) -> Any:
+    sort, parts = _parts(kind)
+    new = {key: _without_categories(each) for key, each in parts.items()}
+    return (
+        _rebuilt(kind, sort, new)
+        if new != parts
+        else (kind.value_type if hasattr(kind, "index_type") else kind)
+    )
 
 
 def _conflict(one: Any, other: Any) -> bool:
     (sort, parts), (other_sort, others) = _parts(one), _parts(other)
     if sort != other_sort:
-        return "null" not in (sort, other_sort) and type_name(one) != type_name(other)
+        is_alike = "null" in (sort, other_sort) or type_name(one) == type_name(other)
+        return not is_alike and _wider(one, other) is None
     return any(_conflict(parts[name], others[name]) for name in parts.keys() & others.keys())
 
 
 def _filled(own: Any, other: Any) -> Any:
-    pyarrow, (sort, parts), (other_sort, others) = (
-        sys.modules["pyarrow"],
-        _parts(own),
-        _parts(other),
-    )
+    (sort, parts), (other_sort, others) = _parts(own), _parts(other)
     if sort != other_sort:
-        return other if sort == "null" else own
+        return _takeable(other) if sort == "null" else _wider(own, other) or own
     new = parts | {name: _filled(parts.get(name, kind), kind) for name, kind in others.items()}
-    if new == parts:
-        return own
+    return own if new == parts else _rebuilt(own, sort, new)
+
+
+def _rebuilt(own: Any, sort: str, new: dict[str, Any]) -> Any:
+    """With other types in it."""
+    pyarrow = sys.modules["pyarrow"]
+    if pyarrow.types.is_large_list(_plain(own)):
+        return pyarrow.large_list(new["item"])
     if sort == "list":
         return pyarrow.list_(new["item"], getattr(_plain(own), "list_size", -1))
     return pyarrow.struct(new) if sort == "struct" else pyarrow.map_(new["key"], new["item"])

@@ -6,6 +6,7 @@ A format is a `BlockFormat`. It lists the blocks of a `File` in a summary, and l
 
 import abc
 import functools
+import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -15,14 +16,17 @@ from hostglobal.cache.blocks import BlockCache
 from hostglobal.cache.builder import build, keys_of
 from hostglobal.cache.entries import Contents, Job, Kind, Recipe, Summary
 from hostglobal.digest import digest_of
-from hostglobal.errors import SourceError
+from hostglobal.errors import SourceError, printable
 from hostglobal.examples.columns import Column, top_key
 from hostglobal.examples.containers import Columns, one_by_one
 from hostglobal.examples.reader import Identity, Layout, Reader, shards_of
-from hostglobal.formats.arrow import columns_of, joined
+from hostglobal.formats.arrow import columns_of, joined, naming_columns
 from hostglobal.formats.arrow_columns import columns_in_batches
 from hostglobal.formats.block_sizes import decoded_sizes
+from hostglobal.formats.folder_columns import columns_in_path, with_folder_columns
 from hostglobal.storage.files import File
+
+logger = logging.getLogger("hostglobal")
 
 _EXAMPLES_AT_ONCE, _VALUES_AT_ONCE = 256, 1 << 16  # rows: as Python's objects, and as arrays
 
@@ -31,7 +35,8 @@ class BlockFormat(abc.ABC):
     name: str  # of its folder in the cache
     version = 1  # of what `scan` finds
     options: Any = None  # JSON of whatever else `scan` depends on
-    columns: Sequence[str]  # once it is settled
+    wanted: Sequence[str] | None = None  # the columns that the user named, those of folders too
+    columns: Sequence[str]  # in the files, once it is settled
 
     def __init__(self, files: Sequence[File]) -> None:
         self.files = files
@@ -73,6 +78,7 @@ class BlockReader(Reader):
         measure = functools.partial(_measure, format, summaries, groups)
         sizes = decoded_sizes([format.name, keys], rows, stated, measure)
         format.settle(_with_sizes(summaries, iter(sizes)))
+        self._columns = _with_those_of_folders(format)
         load = functools.partial(_load, format, groups)
         self._blocks = blocks = BlockCache(files[0].name, rows, sizes, load)
         counts = [sum(rows for _, rows, _ in each["groups"]) for each in summaries]
@@ -80,7 +86,7 @@ class BlockReader(Reader):
         self.layout = Layout(
             shards,
             files,
-            format.columns,
+            self._columns,
             blocks=blocks,
             block_rows=blocks.rows,
             fills_nulls=True,
@@ -90,25 +96,57 @@ class BlockReader(Reader):
     @property
     def identity(self) -> Identity:
         counts = [shard.examples for shard in self.layout.shards]
-        digest = digest_of([counts, sorted(self.format.columns)])
+        digest = digest_of([counts, sorted(self._columns)])
         return Identity(digest, lambda: digest_of([each["sample"] for each in self._summaries]))
 
     def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Columns:
-        return joined([(block.take(rows), at) for block, at, rows in self._blocks.pick(indices)])
+        try:
+            return joined(
+                [(block.take(rows), at) for block, at, rows in self._blocks.pick(indices)]
+            )
+        except (SourceError, MemoryError):
+            raise
+        except Exception:
+            for block, at, rows in self._blocks.pick(indices):
+                file = self.format.files[self.layout.locate(indices[at])[0][0]]
+                naming_columns(functools.partial(_taken, rows), block, file)
+            raise
+
+    def _batches(self, shard: int, columns: Sequence[str], rows: int) -> Iterator[Any]:
+        names, file = columns or self._columns, self.format.files[shard]
+        return (
+            with_folder_columns(x, file, names) for x in self.format.stream(shard, columns, rows)
+        )
 
     def stream(self, shard: int, columns: Sequence[str]) -> Iterator[Any]:
-        for batch in self.format.stream(shard, columns, _EXAMPLES_AT_ONCE):
-            yield from one_by_one(columns_of(batch))
+        for batch in self._batches(shard, columns, _EXAMPLES_AT_ONCE):
+            yield from one_by_one(naming_columns(columns_of, batch, self.format.files[shard]))
 
     def read_columns(self, shard: int, names: Sequence[str]) -> dict[str, Column]:
-        keys = [top_key(name, self.format.columns) for name in names]
+        known = [*self._columns, *columns_in_path(self.format.files[shard])]
+        keys = [top_key(name, known) for name in names]
         if None in keys:
-            count, others = self.layout.shards[shard].examples, list(self.format.columns)
+            count, others = self.layout.shards[shard].examples, known
             absent = Column(np.zeros(count), np.ones(count, bool), others)
             rest = [name for name, key in zip(names, keys) if key is not None]
             return dict.fromkeys(names, absent) | (self.read_columns(shard, rest) if rest else {})
         distinct = [*dict.fromkeys(filter(None, keys))]
-        return columns_in_batches(self.format.stream(shard, distinct, _VALUES_AT_ONCE), names)
+        return columns_in_batches(self._batches(shard, distinct, _VALUES_AT_ONCE), names)
+
+
+def _taken(rows: np.ndarray, batch: Any) -> Columns:
+    return columns_of(batch.take(rows))
+
+
+def _with_those_of_folders(format: BlockFormat) -> Sequence[str]:
+    file = format.files[0]
+    if not format.wanted and (unread := columns_in_path(file).keys() - set(format.columns)):
+        logger.warning(
+            "%s is in a folder named KEY=VALUE, but %s will not be in its examples unless columns= "
+            "names them. A view may name them either way.",
+            *(printable(file.name), sorted(unread)),
+        )
+    return format.wanted or format.columns
 
 
 def _scan(format: BlockFormat, number: int, _: Job) -> Contents:
@@ -130,5 +168,7 @@ def _with_sizes(summaries: Sequence[Summary], sizes: Iterator[int]) -> list[Summ
 
 
 def _load(format: BlockFormat, groups: Sequence[Any], block: int) -> tuple[Any, int]:
-    batch = format.load(*groups[block][:3])
+    batch, file = format.load(*groups[block][:3]), format.files[groups[block][0]]
+    if format.wanted:
+        batch = with_folder_columns(batch, file, format.wanted).select(format.wanted)
     return batch, batch.nbytes

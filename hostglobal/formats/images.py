@@ -13,9 +13,9 @@ from hostglobal.examples.containers import Columns, Unstacked
 from hostglobal.examples.digests import digest_of_examples, sampled_indices
 from hostglobal.examples.reader import Identity, Layout, Reader, Shard
 from hostglobal.formats.by_record import MOST_RECORD_BYTES, too_large
+from hostglobal.formats.listing import below, shown
 from hostglobal.settings import is_url
 from hostglobal.storage.files import File, PathLike
-from hostglobal.storage.listing import below, shown
 from hostglobal.storage.local import local_path
 from hostglobal.storage.ranges import read_ranges
 

@@ -21,9 +21,9 @@ from hostglobal.formats.by_record import (
     RecordReader,
     too_large,
 )
+from hostglobal.formats.listing import COMPRESSED, find
 from hostglobal.formats.recognise import another_format, recognise
 from hostglobal.storage.files import File, Paths
-from hostglobal.storage.listing import find
 
 logger = logging.getLogger("hostglobal")
 
@@ -39,10 +39,15 @@ def jsonl(paths: Paths, *, columns: Sequence[str] | None = None) -> Reader:
     A key that a record lacks is None. Numbers that are floats anywhere are floats everywhere.
 
     Args:
-      paths: A file, a glob, or a list of those; local, or URLs.
+      paths: A file, a folder, a glob, or a list of those; local, or URLs.
       columns: The keys to read; all by default.
     """
-    return RecordReader(JsonFormat(find(paths), arguments.names("columns", columns)))
+    return RecordReader(
+        JsonFormat(
+            find(paths, rf"(?<!dataset_info)(?<!dataset_infos)\.(jsonl?|ndjson){COMPRESSED}"),
+            arguments.names("columns", columns),
+        )
+    )
 
 
 class JsonFormat(RecordFormat):

@@ -4,6 +4,7 @@ An `.idx` has a header, then each sequence's length (int32) and byte offset (int
 sequence at which each document starts (int64), and at last their number.
 """
 
+import os
 import re
 import struct
 from collections.abc import Sequence
@@ -17,10 +18,10 @@ from hostglobal.errors import SourceError
 from hostglobal.examples.reader import Reader
 from hostglobal.examples.tokens import TokenBuffer, TokenRanges
 from hostglobal.formats.by_record import Record, RecordFormat, RecordReader
+from hostglobal.formats.listing import each_of, find
 from hostglobal.formats.recognise import another_format
 from hostglobal.grouping import rows_by_value
 from hostglobal.storage.files import File, Paths
-from hostglobal.storage.listing import each_of, find
 from hostglobal.storage.ranges import read_joined
 
 _HEADER = struct.Struct("<9sQBQQ")
@@ -33,12 +34,20 @@ def documents(paths: Paths) -> Reader:
     """A source of `{"tokens": int32[n]}`, from Megatron's `.idx` and `.bin` files.
 
     Args:
-      paths: Each pair by either file or by their prefix, a glob, or a list of those.
+      paths: Each pair by either file or by their prefix, a folder, a glob, or a list of those.
     """
-    prefixes = list(dict.fromkeys(re.sub(r"\.(bin|idx)$", "", path) for path in each_of(paths)))
-    bins, indexes = (
-        {f.name[:-4]: f for f in find([p + x for p in prefixes])} for x in (".bin", ".idx")
-    )
+
+    def with_suffix(path: str, suffix: str) -> str:
+        is_folder = path.endswith("/") or (
+            os.path.isdir(path) and not os.path.exists(f"{path}.idx")
+        )
+        return path if is_folder else re.sub(r"\.(bin|idx)$", "", path) + suffix
+
+    def files(suffix: str) -> dict[str, File]:
+        given = dict.fromkeys(with_suffix(path, suffix) for path in each_of(paths))
+        return {file.name[:-4]: file for file in find(list(given), rf"\{suffix}$")}
+
+    bins, indexes = files(".bin"), files(".idx")
     for name in bins.keys() ^ indexes.keys():
         raise SourceError(
             f"{name}.{'idx' if name in bins else 'bin'} is missing, but its twin is there."
@@ -122,6 +131,8 @@ def parse_index(name: str, data: bytes, token_bytes: int) -> tuple[str, np.ndarr
     offsets = np.frombuffer(data, "<i8", sequences, offset_place(sequences, 0))
     firsts = np.frombuffer(data, "<i8", entries, _HEADER.size + 12 * sequences)
     bounds = np.append(0, np.cumsum(lengths, dtype=np.int64) * np.dtype(_DTYPES[code]).itemsize)
+    if entries == 1 and not firsts[0]:  # GPT-NeoX merges files without their lists of documents
+        firsts = np.arange(sequences + 1)
     is_whole = firsts[:1].tolist() == [0] and firsts[-1] == sequences
     if (
         not is_whole

@@ -12,9 +12,9 @@ import numpy as np
 from hostglobal.errors import SourceError
 from hostglobal.examples.reader import Layout, Reader, Shard
 from hostglobal.formats.in_memory import Array, ArrayReader, gather
+from hostglobal.formats.listing import below, is_folder, one, shown
 from hostglobal.formats.recognise import recognise
 from hostglobal.storage.files import File, PathLike
-from hostglobal.storage.listing import below, is_folder, one, shown
 from hostglobal.storage.local import LocalFile
 from hostglobal.storage.ranges import read_rows
 

@@ -1,32 +1,28 @@
 """Parquet files, a row group at a time. pyarrow decodes them."""
 
-import contextlib
 import functools
-import logging
-import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from hostglobal import arguments, settings
 from hostglobal.cache.blocks import KEPT_SHARE
 from hostglobal.cache.entries import Summary
-from hostglobal.errors import SourceError, printable, suggest, summarise
+from hostglobal.errors import SourceError, suggest
 from hostglobal.examples.digests import digest_of_examples
 from hostglobal.examples.reader import Reader
 from hostglobal.extras import require, require_for
-from hostglobal.formats.arrow import rows_for_digest
-from hostglobal.formats.arrow_types import common_types, filled, type_name
+from hostglobal.formats.arrow import naming_columns, rows_for_digest
+from hostglobal.formats.arrow_errors import check_names, naming_errors
+from hostglobal.formats.arrow_types import as_one_batch, common_types, filled, type_name
 from hostglobal.formats.block_sizes import measured_size
 from hostglobal.formats.by_block import BlockFormat, BlockReader
+from hostglobal.formats.folder_columns import columns_in_path
 from hostglobal.formats.footers import Overhead, metadata_of
 from hostglobal.formats.int96 import far_columns
+from hostglobal.formats.listing import find
 from hostglobal.formats.recognise import another_format
 from hostglobal.storage.files import File, Paths, SeekableFile
-from hostglobal.storage.listing import find
 
-logger = logging.getLogger("hostglobal")
-
-_HIVE_FOLDER = re.compile(r"/(\w+)=[^/]*(?=/)")
 _DECODED_ROWS = 1024  # at once, so that a row group which swells is stopped in time
 _SAMPLED_ROWS, _MEASURED_ROWS = 8, 64
 _STREAMED_AT_ONCE = 4 << 20
@@ -37,10 +33,12 @@ def parquet(paths: Paths, *, columns: Sequence[str] | None = None) -> Reader:
     """A source whose examples are the rows of Parquet files, as dicts by column.
 
     Args:
-      paths: A file, a glob, or a list of those; local, or URLs.
+      paths: A file, a folder, a glob, or a list of those; local, or URLs.
       columns: Those to read; all by default. No other is ever fetched.
     """
-    return BlockReader(ParquetFormat(find(paths), arguments.names("columns", columns)))
+    return BlockReader(
+        ParquetFormat(find(paths, r"\.(parquet|pq)$"), arguments.names("columns", columns))
+    )
 
 
 class ParquetFormat(BlockFormat):
@@ -49,12 +47,12 @@ class ParquetFormat(BlockFormat):
     def __init__(self, files: Sequence[File], columns: list[str] | None) -> None:
         super().__init__(files)
         _library(files[0])
-        self._columns = self.options = columns
+        self.wanted = self.options = columns
         self._overhead = Overhead()
 
     def measure(self, number: int, summary: Summary, group: int, rows: int, size: int) -> int:
         file = self.files[number]
-        with _naming_errors(file, "the footer"):
+        with naming_errors(file, "the footer"):
             reader = _reader(file, metadata_of(file, summary["footer"]), 1 << 14)
             # Categories stay a dictionary in memory.
             plain = {x.name for x in reader.schema_arrow if "dictionary<" not in str(x.type)}
@@ -70,7 +68,7 @@ class ParquetFormat(BlockFormat):
             return size
 
     def settle(self, summaries: Sequence[Summary]) -> None:
-        files, columns, self._summaries = self.files, self._columns, summaries
+        files, self._summaries = self.files, summaries
         # One file stands for all whose types have the same names. Mostly that is all of them.
         distinct: dict[frozenset[Any], int] = {}
         for number, summary in enumerate(summaries):
@@ -82,34 +80,27 @@ class ParquetFormat(BlockFormat):
         self._common = {}
         if len(numbers) > 1:
             self._common = common_types([(files[n].name, self._types_in(n)) for n in numbers])
-        in_path = set(_HIVE_FOLDER.findall(files[0].name))
-        if columns is None and (unread := in_path - set(self.columns)):
-            logger.warning(
-                "%s is in a folder named KEY=VALUE, but %s will not be in its examples: only the "
-                "files' own columns are read. Name those in columns= to silence this.",
-                *(printable(files[0].name), sorted(unread)),
-            )
 
     def _types_in(self, number: int) -> dict[str, Any]:
         file, summary = self.files[number], self._summaries[number]
-        with _naming_errors(file, "the footer"):
+        with naming_errors(file, "the footer"):
             schema = _reader(file, metadata_of(file, summary["footer"]), 0).schema_arrow
         return {field.name: field.type for field in schema if field.name in summary["types"]}
 
     def load(self, number: int, group: int, rows: int) -> Any:
         file, most = self.files[number], settings.memory() * KEPT_SHARE
-        with _naming_errors(file, f"row group {group}"):
+        with naming_errors(file, f"row group {group}"):
             metadata = metadata_of(file, footer := self._summaries[number]["footer"])
-            chunks = _chunks(metadata.row_group(group), self._columns)
+            chunks = _chunks(metadata, group, self.columns)
             spans = list(map(_span, chunks))
             # With all columns, one reading of the footer is only part of reading the file.
-            share = 0 if self._columns is None else footer // metadata.num_row_groups
+            share = 0 if self.wanted is None else footer // metadata.num_row_groups
             self._overhead.count(file, sum(size for _, size in spans), share)
-            fetched = dict(zip(spans, file.read(*zip(*spans))))
+            fetched = dict(zip(spans, file.read(*zip(*spans)))) if spans else {}
             opener = functools.partial(_reader, file, metadata, 0, fetched)
             at_once = _rows_at_once(_DECODED_ROWS, rows, self._sizes[number][group])
             batches, size = [], 0
-            for batch in _batches(file, opener, chunks, group, self._columns, at_once):
+            for batch in _batches(file, opener, chunks, group, self.columns, at_once):
                 batches.append(batch)
                 if (size := size + batch.nbytes) > most:
                     raise SourceError(
@@ -119,7 +110,7 @@ class ParquetFormat(BlockFormat):
                     )
             del opener, fetched
             pyarrow = require("pyarrow", extra="parquet")
-            whole = pyarrow.concat_batches(batches) if len(batches) > 1 else batch
+            whole = as_one_batch(batches)
             del batches, batch
             pyarrow.default_memory_pool().release_unused()  # it would keep more than the blocks
             if len(whole) != rows:
@@ -130,51 +121,54 @@ class ParquetFormat(BlockFormat):
         file, summary = self.files[number], self._summaries[number]
         known = [name for name in columns if name in self.columns] or list(self.columns)
         for group, count, size in summary["groups"]:
-            with _naming_errors(file, f"row group {group}"):
+            with naming_errors(file, f"row group {group}"):
                 metadata = metadata_of(file, summary["footer"])
                 opener = functools.partial(_reader, file, metadata, _STREAMED_AT_ONCE, None)
-                chunks = _chunks(metadata.row_group(group), known)
+                chunks = _chunks(metadata, group, known)
                 if all(chunk.physical_type != "BYTE_ARRAY" for chunk in chunks):  # none can swell
                     size = sum(map(_decoded_size, chunks))
                 at_once = _rows_at_once(rows, count, size)
                 for batch in _batches(file, opener, chunks, group, known, at_once):
-                    yield filled(batch, self._common)
+                    yield filled(as_one_batch([batch]), self._common)
 
     def scan(self, number: int) -> Summary:
         file = self.files[number]
         head, tail = file.read([0, max(0, file.size - 8)], [512, 8])
         footer = int.from_bytes(tail[:4], "little") + 8
+        if head.startswith(b"PARE"):
+            raise SourceError(f"{file.name} is encrypted. Write a copy that is not.")
         if not head.startswith(b"PAR1"):
             raise another_format(file.name, head, "Parquet")
         if tail[4:] != b"PAR1" or footer > file.size:
             raise SourceError(
                 f"{file.name} is cut short: it has no footer. Write or copy it again."
             )
-        with _naming_errors(file, "the footer"):
+        with naming_errors(file, "the footer"):
             metadata = metadata_of(file, footer)
-            types = {
-                field.name: type_name(field.type) for field in metadata.schema.to_arrow_schema()
-            }
-        for name in self._columns or ():
-            if name not in types:
+            schema = metadata.schema.to_arrow_schema()
+        check_names(file, schema.names, self.wanted)
+        types = {field.name: type_name(field.type) for field in schema}
+        for name in self.wanted or ():
+            if name not in types and name not in columns_in_path(file):
                 raise SourceError(f"{file.name} has no column {name!r}. {suggest(name, types)}")
+        types = {name: types[name] for name in self.wanted or types if name in types}
+        _check_not_encrypted(file, footer, metadata, list(types))
         groups = []
         for i in range(metadata.num_row_groups):
             if (group := metadata.row_group(i)).num_rows:
-                size = sum(map(_decoded_size, _chunks(group, self._columns)))
+                size = sum(map(_decoded_size, _chunks(metadata, i, list(types))))
                 groups.append([i, group.num_rows, size])
         sample = None
         if groups:
-            with _naming_errors(file, f"row group {groups[0][0]}"):
-                reader, wanted = _reader(file, metadata, 1 << 14), ([groups[0][0]], self._columns)
+            with naming_errors(file, f"row group {groups[0][0]}"):
+                reader, wanted = _reader(file, metadata, 1 << 14), ([groups[0][0]], list(types))
                 first = next(reader.iter_batches(_SAMPLED_ROWS, *wanted, use_threads=False))
             del reader  # a row may be huge, so each copy of it goes once the next is made
             _release_if_large(groups[0][2])
-            examples = rows_for_digest(first)
+            examples = naming_columns(rows_for_digest, as_one_batch([first]), file)
             del first
             _release_if_large(groups[0][2])
             sample = digest_of_examples(examples)
-        types = {name: types[name] for name in self._columns or types}
         return {"footer": footer, "types": types, "groups": groups, "sample": sample}
 
 
@@ -222,12 +216,31 @@ def _rows_at_once(most: int, rows: int, size: int) -> int:
     return max(1, min(most, _BATCH_BYTES * rows // max(size, 1)))
 
 
-def _chunks(group: Any, columns: Sequence[str] | None) -> list[Any]:
-    chunks = [group.column(i) for i in range(group.num_columns)]
-    if columns is None:
-        return chunks
-    wanted = tuple(f"{name}." for name in columns)
-    return [chunk for chunk in chunks if f"{chunk.path_in_schema}.".startswith(wanted)]
+def _chunks(metadata: Any, group: int, columns: Sequence[str]) -> list[Any]:
+    """It touches no others, since pyarrow aborts the process at one that is encrypted."""
+    wanted, own = tuple(f"{name}." for name in columns), metadata.row_group(group)
+    paths = (metadata.schema.column(i).path for i in range(own.num_columns))
+    return [own.column(i) for i, path in enumerate(paths) if f"{path}.".startswith(wanted)]
+
+
+def _check_not_encrypted(file: File, footer: int, metadata: Any, columns: Sequence[str]) -> None:
+    """A footer is longer than what it says only if it is signed, because of encrypted columns."""
+    if metadata.serialized_size + 8 >= footer or not metadata.num_rows:
+        return
+
+    def is_encrypted(name: str) -> bool:
+        try:
+            next(_reader(file, metadata, 1 << 14).iter_batches(1, None, [name], use_threads=False))
+        except OSError as error:
+            return "crypt" in str(error)
+        return False
+
+    if encrypted := list(filter(is_encrypted, columns)):
+        plain = [name for name in columns if name not in encrypted]
+        raise SourceError(
+            f"the columns {encrypted} of {file.name} are encrypted. Read only the others, with "
+            f"columns={plain or '[...]'}."
+        )
 
 
 def _span(chunk: Any) -> tuple[int, int]:
@@ -239,16 +252,3 @@ def _decoded_size(chunk: Any) -> int:
     """At least: a dictionary of long strings hides how large they are together."""
     width = {"BOOLEAN": 0, "INT64": 8, "DOUBLE": 8}.get(chunk.physical_type, 4)
     return int(max(chunk.total_uncompressed_size, chunk.num_values * width))
-
-
-@contextlib.contextmanager
-def _naming_errors(file: File, part: str) -> Iterator[None]:
-    try:
-        yield
-    except SourceError:
-        raise
-    except Exception as error:
-        raise SourceError(
-            f"{part} of {file.name} is damaged ({summarise(error, most=300)}). Write or copy the "
-            "file again."
-        ) from None

@@ -38,7 +38,7 @@ def recognise(head: bytes, *, text_too: bool) -> str | None:
         return "compressed with bzip2"
     if head[4:10] == b'\0\0\0\0{"':
         return "a safetensors file"
-    if text_too and head[257:262] == b"ustar":
+    if text_too and head[257:263] in (b"ustar\0", b"ustar ") and b"\0" in head[:257]:
         return "a tar archive"
     if text_too and re.match(rb'(\xef\xbb\xbf)?[\s\[]*\{\s*"[ -~]+"\s*:', head):
         return "JSON text"

@@ -17,10 +17,10 @@ from hostglobal.extras import require_for
 from hostglobal.formats import tfrecord
 from hostglobal.formats.arrayrecord import ArrayRecordFile
 from hostglobal.formats.by_record import Record, RecordFormat, RecordReader
+from hostglobal.formats.listing import find
 from hostglobal.formats.recognise import ARRAY_RECORD
 from hostglobal.grouping import rows_by_value
 from hostglobal.storage.files import File, Paths
-from hostglobal.storage.listing import find
 
 _DTYPES = {"int64_list": np.int64, "float_list": np.float32}
 
@@ -31,10 +31,12 @@ def records(paths: Paths, *, raw: bool = False) -> Reader:
     Numbers are arrays of one dimension. Bytes are `bytes`, or a list if there are none or several.
 
     Args:
-      paths: A file, a glob, or a list of those; local, or URLs.
+      paths: A file, a folder, a glob, or a list of those; local, or URLs.
       raw: Gives each record's bytes.
     """
-    files = find(paths)
+    files = find(
+        paths, r"\.(tfrecords?|tfrec|array_?record)[^/]*(?<!\.json)(?<!\.idx)(?<!\.index)$"
+    )
     if files[0].head(len(ARRAY_RECORD)) == ARRAY_RECORD:
         return ArrayRecordReader(files, bool(raw))
     return RecordReader(TFRecordFormat(files, bool(raw)))

@@ -16,18 +16,18 @@ from hostglobal.formats.by_record import (
     RecordReader,
     too_large,
 )
+from hostglobal.formats.listing import COMPRESSED, find
 from hostglobal.formats.recognise import another_format
 from hostglobal.storage.files import File, Paths
-from hostglobal.storage.listing import find
 
 
 def tars(paths: Paths) -> Reader:
     """A source of `{"__key__": str, "jpg": bytes, ...}`, with a field for each member's suffix.
 
     Args:
-      paths: A file, a glob, or a list of those; local, or URLs.
+      paths: A file, a folder, a glob, or a list of those; local, or URLs.
     """
-    return RecordReader(TarFormat(find(paths)))
+    return RecordReader(TarFormat(find(paths, rf"\.(tar{COMPRESSED}|tgz$)")))
 
 
 class TarFormat(RecordFormat):

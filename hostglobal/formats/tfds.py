@@ -19,13 +19,13 @@ from hostglobal.extras import require
 from hostglobal.formats import tfrecord
 from hostglobal.formats.arrayrecord import ArrayRecordFile
 from hostglobal.formats.by_record import Record, RecordReader
+from hostglobal.formats.listing import below, shown
 from hostglobal.formats.records import TFRecordFormat
 from hostglobal.formats.tfds_features import Decoder
 from hostglobal.grouping import rows_by_value
 from hostglobal.progress import progress_bar
 from hostglobal.settings import is_url
 from hostglobal.storage.files import File, MissingError, PathLike
-from hostglobal.storage.listing import below, shown
 from hostglobal.storage.ranges import read_ranges
 
 _METADATA = "dataset_info.json"

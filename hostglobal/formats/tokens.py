@@ -16,10 +16,10 @@ from hostglobal.errors import ConfigError, SourceError
 from hostglobal.examples.containers import Columns
 from hostglobal.examples.digests import sampled_indices
 from hostglobal.examples.reader import Identity, Layout, Reader, shards_of
+from hostglobal.formats.listing import find
 from hostglobal.formats.npy import NPY_MAGIC, Npy
 from hostglobal.formats.recognise import is_mds, is_text, recognise
 from hostglobal.storage.files import File, Paths
-from hostglobal.storage.listing import find
 from hostglobal.storage.ranges import read_rows
 
 _INT32 = np.dtype(np.int32)
@@ -39,7 +39,7 @@ def tokens(
     """A source of `inputs` and next-token `targets`, each `int32[seq_len]`.
 
     Args:
-      paths: A file, a glob, or a list of those. A glob's files are taken in sorted order.
+      paths: A file, a folder, a glob, or a list of those. A glob's files are taken in sorted order.
       seq_len: Windows start this far apart, and never cross from one file to the next.
       dtype: Of the tokens in a raw file (nanoGPT writes `"uint16"`). A `.npy` knows its own.
       eod_id: The token that ends a document. With it, examples also have `segment_ids`, which
@@ -52,7 +52,7 @@ def tokens(
     marks = {k: arguments.whole_number(k, v, least=0) for k, v in given.items() if v is not None}
     if vocab_size is not None:
         vocab_size = arguments.whole_number("vocab_size", vocab_size, least=1)
-    wanted, files = None if dtype is None else token_dtype(dtype), find(paths)
+    wanted, files = None if dtype is None else token_dtype(dtype), find(paths, r"\.(bin|npy)$")
     if any(file.is_remote for file in files):
         keys = keys_of(files, None if wanted is None else wanted.str)
         recipe = Recipe(Kind("tokens"), keys, lambda n, _: (_inspect(files[n], wanted), b""))

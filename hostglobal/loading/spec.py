@@ -9,6 +9,7 @@ import numpy as np
 
 from hostglobal import arguments
 from hostglobal.errors import ConfigError, StateError, printable, suggest
+from hostglobal.formats.listing import shown
 from hostglobal.grouping import rows_by_value
 from hostglobal.loading.mix import options_of
 from hostglobal.loading.mix_warnings import mix_warnings
@@ -17,7 +18,6 @@ from hostglobal.order.blocks import Blocks
 from hostglobal.order.mix import Stages
 from hostglobal.order.positions import Located
 from hostglobal.order.schedule import LAST_START, Steps
-from hostglobal.storage.listing import shown
 
 logger = logging.getLogger("hostglobal")
 

@@ -19,7 +19,7 @@ from hostglobal.text.encoding import Encoder, TextEncoder
 from hostglobal.text.packed import PackedReader
 from hostglobal.text.planner import check_packing
 from hostglobal.text.tokenized import TokenizedReader
-from hostglobal.text.tokenizer import Tokenizer, load_tokenizer
+from hostglobal.text.tokenizer import SentencePiece, Tokenizer, load_tokenizer
 
 logger = logging.getLogger("hostglobal")
 
@@ -223,6 +223,11 @@ def _open_chats(
     source: Any, tokenizer: Any, template: Any, variables: Any
 ) -> tuple[Reader, Tokenizer, dict[str, Template]]:
     texts, loaded = as_finite_reader(source, "the source of messages"), load_tokenizer(tokenizer)
+    if isinstance(loaded, SentencePiece):
+        raise ConfigError(
+            "a SentencePiece model cannot read the special tokens that a chat template writes. "
+            "Give the model's tokenizer.json, or its name on the hub."
+        )
     return texts, loaded, load_templates(tokenizer, template, variables)
 
 

@@ -1,4 +1,4 @@
-"""A file's contents, whether it is plain or compressed with gzip or zstd."""
+"""A file's contents, whether it is plain or compressed with gzip, zstd or zlib."""
 
 import contextlib
 import gzip
@@ -26,11 +26,14 @@ def contents(
     """
     most = max(settings.memory(), 0 if is_kept else _MOST_SWELLING * file.size)
     with file.reading() as stream:
-        opening = stream.read(4 * may_be_compressed)
+        head = stream.read(2048 * may_be_compressed)
+        opening = head[:4]
         stream.seek(0)
         damage: tuple[type[Exception], ...] = (gzip.BadGzipFile, EOFError, zlib.error)
         if opening[:3] == b"\x1f\x8b\x08":
             inner: Any = gzip.GzipFile(fileobj=stream)
+        elif _is_zlib(head):
+            inner = _ZlibFile(stream)
         elif opening in _ZSTD:
             home = "compression" if sys.version_info >= (3, 14) else "backports"
             zstd = require_for(file.name, f"{home}.zstd", extra="zstd")
@@ -46,6 +49,46 @@ def contents(
             raise SourceError(
                 f"{file.name} is cut short or damaged ({error}). Write or copy it again."
             ) from None
+
+
+def _is_zlib(head: bytes) -> bool:
+    """Text may start so too, and so may a TFRecord's length, but neither goes on as it does."""
+    if head[:2] not in (b"x\x01", b"x^", b"x\x9c", b"x\xda") or head[4:8] == bytes(4):
+        return False
+    try:
+        return not head.isascii() and bool(zlib.decompressobj().decompress(head, 1 << 16))
+    except zlib.error:
+        return False
+
+
+class _ZlibFile:
+    """As TensorFlow's compression `"ZLIB"` writes. Python has no such class."""
+
+    def __init__(self, stream: BinaryIO) -> None:
+        self._stream, self._inflater, self._position = stream, zlib.decompressobj(), 0
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        if (offset := offset + whence * self._position) < self._position:
+            self._inflater, self._position = zlib.decompressobj(), self._stream.seek(0)
+        while self._position < offset and self.readinto(
+            bytearray(min(offset - self._position, 1 << 20))
+        ):
+            pass
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        data, inflater = b"", self._inflater
+        while not data and not inflater.eof:
+            more = inflater.unconsumed_tail or self._stream.read(1 << 16)
+            if not (data := inflater.decompress(more, len(buffer))) and not more:
+                raise EOFError("it ends before its end marker")
+        if not data and (inflater.unused_data or self._stream.read(1)):
+            raise zlib.error("it goes on after its end marker")
+        buffer[: len(data)], self._position = data, self._position + len(data)
+        return len(data)
 
 
 class _Bounded(io.RawIOBase):

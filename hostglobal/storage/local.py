@@ -53,7 +53,7 @@ class LocalFile(File):
         with naming_errors(path):
             found = os.stat(path)
         if stat.S_ISDIR(found.st_mode):
-            raise SourceError(f"{path} is a folder. Name its files with a glob, as in {path}/*.")
+            raise SourceError(f"{path} is a folder, and not a file. Name the file in it.")
         super().__init__(Stamp(os.fspath(path), found.st_size, found.st_mtime_ns), is_cached)
         self._key: object | None = None
 

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import io
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -14,6 +14,8 @@ from hostglobal.storage.requests import Url
 
 _STREAMED_AT_ONCE = 8 << 20
 _MOST_MERGED = 8 << 20
+
+Listing = dict[str, Callable[[], File]]  # by its name from a folder on, a way to open each file
 
 
 def _stamp(url: Url, meta: Mapping[str, Any]) -> Stamp:
@@ -51,7 +53,7 @@ class RemoteFile(File):
             return bytes(await answer.bytes_async())
 
         try:
-            data = await requests.retrying(self.url, attempt)
+            data = await requests.retrying(self.url, attempt, self._store)
         except MissingError:
             raise self.changed("it is gone, or is now shorter") from None
         if len(data) != stop - start:
@@ -91,18 +93,25 @@ def open_all(urls: Sequence[Url]) -> list[RemoteFile]:
             meta = await store.head_async(url.key)
         return RemoteFile(url, _stamp(url, meta), store=store)
 
-    attempts = [functools.partial(one, *each) for each in zip(urls, requests.stores_of(urls))]
-    return requests.run([functools.partial(requests.retrying, *x) for x in zip(urls, attempts)])
+    jobs = [
+        (url, functools.partial(one, url, x), x) for url, x in zip(urls, requests.stores_of(urls))
+    ]
+    return requests.run([functools.partial(requests.retrying, *job) for job in jobs])
 
 
-def list_below(folder: Url) -> dict[str, "functools.partial[RemoteFile]"]:
-    """Each object at any depth, by its name from there on, with a function that opens it."""
+def list_below(folder: Url, *, deep: bool = True) -> Listing:
+    """Each object in it, or if `deep` at any depth."""
     if folder.is_http:
         raise SourceError(f"{folder} is on a web server, which cannot list files. Name each one.")
     prefix = folder.key.strip("/")
-    listed = requests.ask(folder, lambda store: store.list(prefix or None).collect_async())
+    if deep:
+        listed = requests.ask(folder, lambda store: store.list(prefix or None).collect_async())
+    else:
+        listed = requests.ask(folder, lambda x: x.list_with_delimiter_async(prefix or None))[
+            "objects"
+        ]
     urls = [Url(folder.root, meta["path"]) for meta in listed]
-    found = {}
+    found: Listing = {}
     for url, meta, store in zip(urls, listed, requests.stores_of(urls)):
         name = meta["path"].removeprefix(prefix).lstrip("/")
         found[name] = functools.partial(RemoteFile, url, _stamp(url, meta), store=store)

@@ -20,6 +20,7 @@ from hostglobal import settings
 from hostglobal.digest import digest_of
 from hostglobal.errors import SourceError, printable
 from hostglobal.extras import require
+from hostglobal.storage import credentials
 from hostglobal.storage.files import MissingError
 
 logger = logging.getLogger("hostglobal")
@@ -37,8 +38,21 @@ _SIGNING = re.compile(
     re.IGNORECASE,
 )
 _PASSING = re.compile(r"status code: (5\d\d|408|429)|error sending request|response body error")
-_ASKS_FOR_KEYS = re.compile(r"/api/token|/computeMetadata/|/oauth2/token")
+_ASKS_FOR_KEYS = re.compile(
+    r"/latest/(api/token|meta-data)|/computeMetadata/|/oauth2/|//sts\.|token request"
+)
+_STALE_KEYS = re.compile(r"ExpiredToken|InvalidToken|status code: 40[13]|The operation lacked")
+_LONGEST_ASKED_PAUSE = 600.0
+_AS_OBSTORE_SENDS = "/!$&'()*+,:;=@[]^|"  # the characters that it does not escape in a key
 Result = TypeVar("Result")
+
+
+class PassingError(Exception):
+    """A failure that is worth another try. Its `pause` is the seconds that the server asks for."""
+
+    def __init__(self, reason: str, pause: float = 0.0) -> None:
+        super().__init__(reason)
+        self.pause = pause
 
 
 class Url(NamedTuple):
@@ -52,8 +66,10 @@ class Url(NamedTuple):
             bucket, _, key = rest.partition("/")
             return cls(f"{scheme.lower()}://{bucket}", key)
         parts = urllib.parse.urlsplit(url)
-        root = parts._replace(path="/", fragment="").geturl()
-        return cls(root, urllib.parse.unquote(parts.path).removeprefix("/"))
+        key = urllib.parse.unquote(parts.path)
+        if "%" in parts.path and urllib.parse.quote(key, _AS_OBSTORE_SENDS) != parts.path:
+            return cls(parts._replace(fragment="").geturl(), "")  # a root is sent as it is written
+        return cls(parts._replace(path="/", fragment="").geturl(), key.removeprefix("/"))
 
     @property
     def is_http(self) -> bool:
@@ -64,7 +80,7 @@ class Url(NamedTuple):
         parts = urllib.parse.urlsplit(self.root)
         has_secret = self.is_http or ":" in parts.netloc.rpartition("@")[0]
         host = parts.netloc.rpartition("@")[2] if has_secret else parts.netloc
-        return f"{parts.scheme}://{host}/{self.key}"
+        return f"{parts.scheme}://{host}/{self.key or urllib.parse.unquote(parts.path[1:])}"
 
     def __repr__(self) -> str:
         return f"Url({str(self)!r})"
@@ -87,7 +103,7 @@ def store_of(url: Url) -> Any:
     """obstore's client, with the environment and the configured options as they are now."""
     if not url.root.startswith(("s3:", "s3a:", "gs:", "az:", "abfs", "http:", "https:")):
         raise SourceError(
-            f"{url} cannot be read: a URL starts with s3://, gs://, az:// or https://."
+            f"{url} cannot be read: a URL starts with s3://, gs://, az://, hf:// or https://."
         )
     environment = tuple(item for item in os.environ.items() if item[0].startswith(_SETTINGS))
     _requests.check_process()
@@ -118,33 +134,49 @@ def _store(root: str, _: object, options: _Options) -> Any:
         client = {"allow_http": root.startswith("http://")} | given.get("client_options", {})
         return stores.HTTPStore.from_url(root, **given | {"client_options": client})
     # Any client option given here would hide all those of the environment.
-    return stores.from_url(root, **given)
+    if (provider := credentials.provider_for(root, given)) is not None:
+        provider()  # so that a failure is explained here, and not by obstore
+        given = provider.options() | given | {"credential_provider": provider}
+    with credentials.hidden_from_obstore(root, provider):
+        return stores.from_url(root, **given)
 
 
 def _seconds(count: float) -> datetime.timedelta:
     return datetime.timedelta(seconds=count)
 
 
-async def retrying(url: Url, attempt: Callable[[], Awaitable[Result]]) -> Result:
+async def retrying(url: Url, attempt: Callable[[], Awaitable[Result]], store: Any = None) -> Result:
     """Waits an outage out. obstore's pauses barely grow, so its own retries end within seconds."""
-    start, pause = time.monotonic(), 0.5
+    start, pause, has_new_keys = time.monotonic(), 0.5, False
+    provider = getattr(store, "credential_provider", None)
+    provider = provider if isinstance(provider, credentials.Provider) else None
     with naming_errors(url):
         while True:
             try:
                 return await attempt()
             except Exception as error:
-                is_passing = _PASSING.search(str(error)) and not _ASKS_FOR_KEYS.search(str(error))
-                if not is_passing or time.monotonic() - start >= OUTAGE_SECONDS:
+                if provider is not None and provider.failure is not None:
+                    raise provider.failure from None
+                text, asked = str(error), min(getattr(error, "pause", 0.0), _LONGEST_ASKED_PAUSE)
+                is_passing = _PASSING.search(text) and not _ASKS_FOR_KEYS.search(text)
+                if provider is not None and not has_new_keys and _STALE_KEYS.search(text):
+                    has_new_keys = True
+                    provider.look_again()
+                elif (
+                    not (is_passing or isinstance(error, PassingError))
+                    or time.monotonic() - start >= OUTAGE_SECONDS
+                ):
                     raise
-                _requests.warn_of_outage(url, error)
-            await asyncio.sleep(_jitter.uniform(pause / 2, pause))
+                else:
+                    _requests.warn_of_outage(url, error)
+            await asyncio.sleep(asked + _jitter.uniform(pause / 2, pause))
             pause = min(2 * pause, _LONGEST_PAUSE)
 
 
 def ask(url: Url, attempt: Callable[[Any], Awaitable[Result]]) -> Result:
     """One request, which `attempt` makes of the URL's store."""
     store = store_of(url)
-    return run([lambda: retrying(url, lambda: attempt(store))])[0]
+    return run([lambda: retrying(url, lambda: attempt(store), store)])[0]
 
 
 @contextlib.contextmanager
@@ -152,6 +184,8 @@ def naming_errors(url: Url) -> Iterator[None]:
     """obstore's own words are not passed on: they can have signed URLs and the ids of keys."""
     try:
         yield
+    except credentials.CredentialsError as error:
+        raise SourceError(f"{url} cannot be read, since {error}") from None
     except SourceError:
         raise
     except ImportError as error:
@@ -165,6 +199,26 @@ def _explained(url: Url, error: Exception) -> SourceError:
     status = re.search(r"status code: (\d{3})", text)
     code = re.search(r"<Code>(\w+)</Code>", text)
     answer = " ".join(found[1] for found in (status, code) if found)
+    if _ASKS_FOR_KEYS.search(text):
+        return SourceError(
+            f"{url} cannot be read, since no credentials could be had ({answer or 'no answer'} "
+            "from the service that gives them). Set keys in the environment, or install boto3 or "
+            "google-auth, which find those of the providers' own tools."
+        )
+    if "empty path segment" in text:
+        return SourceError(
+            f"{url} cannot be listed, since a key below it has // in it. Write a pattern that does "
+            "not reach that folder, or rename the key."
+        )
+    if re.search(
+        "non-partial response|Content-Length Header missing|RangeRequestsNotSupported|Range "
+        "request not",
+        text,
+    ):
+        return SourceError(
+            f"{url} cannot be read, since its server does not send it by ranges. If it is stored "
+            "with Content-Encoding: gzip, remove that from its metadata; or else download it."
+        )
     if isinstance(error, FileNotFoundError) or answer.startswith("404"):
         return MissingError(f"{url} is missing ({answer or 404}). Check the URL and the endpoint.")
     if answer.startswith("416"):
@@ -174,7 +228,8 @@ def _explained(url: Url, error: Exception) -> SourceError:
     ):
         return SourceError(
             f"{url} cannot be read: permission is denied ({answer or 403}). Check the credentials "
-            "in the environment, on every host."
+            "on every host. Without the permission s3:ListBucket, S3 says this of a missing key "
+            "too."
         )
     if not answer:
         first = text.partition("\n")[0]

@@ -2,21 +2,23 @@
 
 import functools
 import hashlib
+import itertools
 import json
 import numbers
 import os
 import re
+import types
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from hostglobal.cache import hub_copies
 from hostglobal.digest import digest_of
 from hostglobal.errors import ConfigError, SourceError, suggest, summarise
 from hostglobal.extras import is_a, require
+from hostglobal.formats.listing import one
 from hostglobal.settings import is_url
-from hostglobal.storage.listing import one
-from hostglobal.text import hub_copies
 
 _FILE = "tokenizer.json"
 _MOST_BYTES = 1 << 28
@@ -148,6 +150,46 @@ class Tokenizer:
         return str(self._inner.decode(tokens.tolist(), skip_special_tokens=False))
 
 
+class SentencePiece(Tokenizer):
+    """A `.model` file, by its own library, to which `</s>` in a document is ordinary text."""
+
+    def __init__(self, text: bytes) -> None:
+        self._model = model = require("sentencepiece", extra="text").SentencePieceProcessor(
+            model_proto=text
+        )
+        pieces = {model.id_to_piece(number): number for number in range(len(model))}
+        self._inner = types.SimpleNamespace(get_vocab=pieces.copy, token_to_id=pieces.get)
+        self.added = self.special = [x for x, number in pieces.items() if model.is_control(number)]
+        self._text, self._stripping, self.strips_spaces = text, [], False
+        self._major_version, self._is_byte_level, self._word_marks = (
+            "sentencepiece",
+            False,
+            ["", ""],
+        )
+        self.digest, self._largest = hashlib.sha256(text).hexdigest(), len(model) - 1
+        self.dtype = "<u2" if self._largest < 1 << 16 else "<i4"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SentencePiece, (self._text,)
+
+    def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
+        return [np.array(each, np.int64) for each in self._model.encode(list(texts))]
+
+    def decode(self, tokens: np.ndarray) -> str:
+        runs = itertools.groupby(tokens.tolist(), self._model.is_control)
+        spelt = {True: lambda x: "".join(self._model.id_to_piece(x)), False: self._model.decode}
+        return "".join(spelt[is_control](list(run)) for is_control, run in runs)
+
+
+def _sentencepiece(content: bytes, name: str) -> Tokenizer:
+    try:
+        return SentencePiece(content)
+    except RuntimeError:
+        raise SourceError(
+            f"{name} is no model of SentencePiece's. Give one, or a {_FILE}."
+        ) from None
+
+
 def _parts_of(merge: str | list[str]) -> list[str]:
     return merge.split(" ") if isinstance(merge, str) else merge
 
@@ -158,7 +200,7 @@ def _parsed(text: bytes) -> Tokenizer:
 
 
 def load_tokenizer(given: Any) -> Tokenizer:
-    """`given` is a name on the hub, the path of a `tokenizer.json`, or a `tokenizers.Tokenizer`."""
+    """`given` is a name on the hub, the path of a tokenizer's file, or a `tokenizers.Tokenizer`."""
     require("tokenizers", extra="text")
     if is_a(given, "tokenizers", "Tokenizer"):
         return _checked(given.to_str().encode(), "the tokenizer")
@@ -174,12 +216,18 @@ def load_tokenizer(given: Any) -> Tokenizer:
     file = one(os.path.join(given, _FILE) if is_folder else given)
     if file.size > _MOST_BYTES:
         raise SourceError(f"{file.name} has more than 256 MiB, and so is no {_FILE}.")
+    if file.name.lower().endswith(".model"):
+        return _sentencepiece(file.head(file.size), file.name)
     return _checked(file.head(file.size), file.name)
 
 
 def names_a_file(name: str, folder: str | os.PathLike[str] = "") -> bool:
     """Rather than a model on the hub."""
-    is_path = is_url(name) or name.startswith(("/", ".", "~")) or name.lower().endswith(".json")
+    is_path = (
+        is_url(name)
+        or name.startswith(("/", ".", "~"))
+        or name.lower().endswith((".json", ".model"))
+    )
     place = os.path.join(folder, name)
     return is_path or os.path.isfile(place) or os.path.isfile(os.path.join(place, _FILE))
 
@@ -192,9 +240,19 @@ def folder_of(given: str | os.PathLike[str]) -> str | None:
     return path if os.path.isdir(os.path.expanduser(path)) else os.path.dirname(path) or "."
 
 
+def on_hub(name: str) -> dict[str, str | None]:
+    """The library's arguments for `NAME` or `NAME@REVISION`."""
+    return {"repo_id": name.partition("@")[0], "revision": name.partition("@")[2] or None}
+
+
 def _download(name: str) -> bytes:
     try:
-        with open(require("huggingface_hub", extra="text").hf_hub_download(name, _FILE), "rb") as f:
+        with open(
+            require("huggingface_hub", extra="text").hf_hub_download(
+                **on_hub(name), filename=_FILE
+            ),
+            "rb",
+        ) as f:
             return f.read()
     except Exception as error:
         raise SourceError(

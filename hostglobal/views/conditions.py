@@ -15,7 +15,7 @@ import numpy as np
 from hostglobal.digest import digest_of
 from hostglobal.errors import ConfigError, SourceError, suggest
 from hostglobal.examples.columns import Column
-from hostglobal.storage.listing import one
+from hostglobal.formats.listing import one
 
 _COMPARISONS = {
     "==": operator.eq,

@@ -427,7 +427,11 @@ def test_what_would_be_read_otherwise_than_by_pandas_gets_a_warning_or_an_error(
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("", "with a glob"), ("{00..01}.tar", "range in braces"), ("a.tar.bz2", "bzip2")],
+    [
+        ("", "only others, such as a.tar.bz2"),
+        ("{00..01}.tar", "00.tar is missing"),
+        ("a.tar.bz2", "bzip2"),
+    ],
 )
 def test_other_ways_to_name_or_pack_tars_are_told_what_to_do(tmp_path, name, message):
     tarfile.open(tmp_path / "a.tar.bz2", "w:bz2").close()

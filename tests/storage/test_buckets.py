@@ -492,3 +492,13 @@ def test_results_in_a_bucket_outlive_a_failing_store_and_an_older_job(bucket):
     with pytest.raises(hg.StateError, match="another job has opened"):
         results.run(url, columns=lambda batch: [results.run(url), {"id": batch}][1])
     assert results.ids_in(url) == list(range(results.COUNT)) and results.run(url) == 0
+
+
+def test_a_pattern_lists_only_its_own_folder_and_a_folder_is_read_whole(bucket, tmp_path):
+    url = bucket.upload(writers.write(tmp_path / "data", "parquet"), name := uuid.uuid4().hex)
+    bucket.upload(FIXTURES / "mds/zstd", f"{name}/mds")
+    assert len(hg.sources.parquet(url)) == 48 and len(hg.sources.mds(f"{url}/mds")) == 6
+    bucket.proxy.reset()
+    assert len(hg.sources.parquet(f"{url}/*.parquet")) == 48
+    (listing,) = (line for line, _ in bucket.proxy.requests if "list-type" in line)
+    assert "delimiter=%2F" in listing

@@ -11,15 +11,15 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from hostglobal.cache import hub_copies
 from hostglobal.errors import ConfigError, SourceError, summarise
 from hostglobal.extras import require
+from hostglobal.formats.listing import one, shown
 from hostglobal.settings import is_url
 from hostglobal.storage.files import MissingError
-from hostglobal.storage.listing import one, shown
-from hostglobal.text import hub_copies
 from hostglobal.text.chat.messages import plain
 from hostglobal.text.findings import BadTextError
-from hostglobal.text.tokenizer import folder_of
+from hostglobal.text.tokenizer import folder_of, on_hub
 
 _VERSION = 1
 _MOST_BYTES, _MOST_CHARACTERS = 1 << 26, 1 << 18  # of a file of settings; and of a template
@@ -133,7 +133,9 @@ def _settings_on_hub(name: str) -> dict[str, Any]:
     def download() -> bytes:
         hub = require("huggingface_hub", extra="text")
         try:
-            folder = hub.snapshot_download(name, allow_patterns=[*_SETTINGS, *_FILES.values()])
+            folder = hub.snapshot_download(
+                **on_hub(name), allow_patterns=[*_SETTINGS, *_FILES.values()]
+            )
         except Exception as error:
             raise SourceError(
                 f"the chat settings of {name!r} cannot be fetched from the hub "

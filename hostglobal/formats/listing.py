@@ -3,20 +3,29 @@
 import fnmatch
 import functools
 import glob
+import itertools
+import math
 import os
 import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
+from hostglobal.cache import hub_listings
 from hostglobal.errors import SourceError
 from hostglobal.settings import is_url
-from hostglobal.storage import remote
-from hostglobal.storage.files import File, PathLike, Paths
+from hostglobal.storage import hub, remote
+from hostglobal.storage.files import File, MissingError, PathLike, Paths
 from hostglobal.storage.local import LocalFile, local_path, naming_errors
+from hostglobal.storage.remote import Listing
 from hostglobal.storage.requests import Url
 
+COMPRESSED = r"(\.gz|\.zstd?)?$"  # ends the `names` of a format that may be compressed
+_RANGE = re.compile(r"\{(\d{1,18})\.\.(\d{1,18})\}")
+_MOST_IN_RANGES = 1_000_000
 # Nobody writes a set of one character as a pattern, but files are named so.
 _ONE_IN_BRACKETS = re.compile(r"\[(\w\])")
+
+Lister = Callable[[Url, bool], Listing]  # the bool says whether to go into folders
 
 
 def each_of(paths: Paths) -> list[str]:
@@ -28,11 +37,24 @@ def each_of(paths: Paths) -> list[str]:
     return given
 
 
-def find(paths: Paths) -> list[File]:
-    """Files in the order given, and each glob's in sorted order."""
+def find(paths: Paths, names: str = "") -> list[File]:
+    """Files in the order given, and each glob's or folder's in sorted order.
+
+    Of a folder's files, it takes those in whose paths the regular expression `names` is found.
+    """
     found: list[Path | Url | File] = []
+    listed = functools.cache(_list_below)
     for given in each_of(paths):
-        found += _remote_matches(Url.parse(given)) if is_url(given) else local_matches(given)
+        if is_url(given):
+            for each in _expanded(given):
+                found += _remote_matches(Url.parse(each), names, listed)
+            continue
+        for path in local_matches(given):
+            found += (
+                [path / x for x in _of_format(below(path), names, path)]
+                if path.is_dir()
+                else [path]
+            )
     _check_distinct([each for each in found if isinstance(each, Path)])
     urls = [each for each in found if isinstance(each, Url)]
     opened = iter(remote.open_all(urls) if urls else ())
@@ -51,7 +73,8 @@ def find(paths: Paths) -> list[File]:
 def one(path: PathLike) -> File:
     """The file of just that name."""
     if is_url(path):
-        return remote.open_all([Url.parse(os.fspath(path))])[0]
+        url = Url.parse(os.fspath(path))
+        return _on_hub(url, _list_below) if _is_on_hub(url) else remote.open_all([url])[0]
     return LocalFile(local_path(path))
 
 
@@ -60,11 +83,10 @@ def shown(path: PathLike) -> str:
     return str(Url.parse(os.fspath(path)) if is_url(path) else local_path(path))
 
 
-def below(folder: PathLike, *, deep: bool = True) -> dict[str, Callable[[], File]]:
+def below(folder: PathLike, *, deep: bool = True) -> Listing:
     """Each file in a folder, by its name from there on, sorted, with a function that opens it."""
     if is_url(folder):
-        found = remote.list_below(Url.parse(os.fspath(folder)))
-        return {name: found[name] for name in sorted(found) if deep or "/" not in name}
+        return dict(sorted(_list_below(Url.parse(os.fspath(folder)), deep).items()))
     root, names = local_path(folder), []
 
     def refuse(error: OSError) -> None:
@@ -87,9 +109,28 @@ def _is_pattern(text: str) -> bool:
     return bool(re.search(r"[*?[]", _ONE_IN_BRACKETS.sub("", text)))
 
 
-def _refuse_braces(path: str) -> None:
-    if re.search(r"\{\d+\.\.\d+\}", path):
-        raise SourceError(f"{path} has a range in braces. Write a glob, or a list of paths.")
+def _expanded(path: str) -> list[str]:
+    """With each number of each range, such as `{000..127}`, as a shell has them."""
+    texts, firsts, lasts = (_RANGE.split(path)[start::3] for start in range(3))
+    ranges = [range(int(first), int(last) + 1) for first, last in zip(firsts, lasts)]
+    if not 0 < math.prod(map(len, ranges)) <= _MOST_IN_RANGES:
+        raise SourceError(
+            f"{shown(path)} must name from 1 to {_MOST_IN_RANGES:,} files. Check its ranges."
+        )
+    widths = [len(first) * first.startswith("0") for first in firsts]
+    return [
+        texts[0] + "".join(f"{n:0{width}}{text}" for n, width, text in zip(each, widths, texts[1:]))
+        for each in itertools.product(*ranges)
+    ]
+
+
+def _of_format(found: Iterable[str], names: str, folder: object) -> list[str]:
+    """Hidden files are left out, and so are writers' own, such as `_SUCCESS`."""
+    seen = [name for name in found if not re.search(r"(^|/)[._]", name)]
+    if own := sorted(name for name in seen if re.search(names, f"/{name}", re.IGNORECASE)):
+        return own
+    others = f", but only others, such as {seen[0]}" if seen else ""
+    raise SourceError(f"{folder} has no files of this format{others}. Name them with a glob.")
 
 
 def _refuse_leftovers(pattern: str, matches: Iterable[str]) -> None:
@@ -113,8 +154,9 @@ def local_matches(given: PathLike, folder: Path = Path()) -> list[Path]:
     if os.path.lexists(path):
         return [path]
     if not _is_pattern(pattern):
-        _refuse_braces(str(path))
-        return [path]
+        return [local_path(folder / each) for each in _expanded(pattern)]
+    if len(several := _expanded(pattern)) > 1:
+        return [path for each in several for path in local_matches(each, folder)]
     for each in _readings(pattern):
         matches = (
             local_path(folder / m) for m in sorted(glob.glob(each, root_dir=folder, recursive=True))
@@ -125,22 +167,52 @@ def local_matches(given: PathLike, folder: Path = Path()) -> list[Path]:
     raise SourceError(f"no file matches {path}. Check the pattern, on every host.")
 
 
-def _remote_matches(url: Url) -> Sequence[Url | File]:
-    if not url.is_http and url.key[-1:] in ("", "/"):
-        raise SourceError(f"{url} is a folder. Name its files with a glob, as in {url}*.")
-    if not _is_pattern(url.key):
-        _refuse_braces(str(url))
+def _is_on_hub(url: Url) -> bool:
+    return url.root.startswith("hf:")
+
+
+def _list_below(folder: Url, deep: bool) -> Listing:
+    lister = hub_listings.list_below if _is_on_hub(folder) else remote.list_below
+    return lister(folder, deep=deep)
+
+
+def _on_hub(url: Url, listed: Lister) -> File:
+    folder, _, name = url.key.rpartition("/")
+    if not hub.Place.of(url).path or name not in (found := listed(Url(url.root, folder), False)):
+        raise MissingError(f"{url} is missing. Check the path on the hub.")
+    return found[name]()
+
+
+def _file_or_folder(url: Url, names: str, listed: Lister) -> Sequence[Url | File]:
+    """A bucket has no folders, so a name is one if no object has it."""
+    if url.is_http or (
+        not _is_on_hub(url) and names and re.search(names, f"/{url.key}", re.IGNORECASE)
+    ):
         return [url]
+    missing = None
+    if url.key[-1:] not in ("", "/"):
+        try:
+            return [_on_hub(url, listed) if _is_on_hub(url) else remote.open_all([url])[0]]
+        except MissingError as error:
+            missing = error
+    if not (found := listed(url, True)) and missing:
+        raise missing
+    return [found[name]() for name in _of_format(found, names, url)]
+
+
+def _remote_matches(url: Url, names: str, listed: Lister) -> Sequence[Url | File]:
+    if not _is_pattern(url.key):
+        return _file_or_folder(url, names, listed)
     steps = url.key.split("/")
     fixed = next(i for i, step in enumerate(steps) if _is_pattern(step))
-    found = remote.list_below(Url(url.root, "/".join(steps[:fixed])))
     pattern = "/".join(steps[fixed:])
+    found = listed(Url(url.root, "/".join(steps[:fixed])), "/" in pattern or pattern == "**")
     if pattern in found:
         return [found[pattern]()]
     for each in _readings(pattern):
-        if names := sorted(name for name in found if _fits(name.split("/"), each.split("/"))):
-            _refuse_leftovers(pattern, (f"/{name}" for name in names))
-            return [found[name]() for name in names]
+        if fitting := sorted(name for name in found if _fits(name.split("/"), each.split("/"))):
+            _refuse_leftovers(pattern, (f"/{name}" for name in fitting))
+            return [found[name]() for name in fitting]
     raise SourceError(f"no file matches {url}. Check the pattern, and the endpoint.")
 
 

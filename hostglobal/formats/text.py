@@ -1,0 +1,58 @@
+"""Plain text: an example for each line, paragraph or file."""
+
+import re
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from hostglobal import arguments
+from hostglobal.cache.entries import Summary
+from hostglobal.examples.reader import Reader
+from hostglobal.formats.by_block import BlockReader
+from hostglobal.formats.by_piece import Piece, PieceFormat
+from hostglobal.formats.listing import COMPRESSED, find
+from hostglobal.storage.files import File, Paths
+
+_END = rb"(?:\r\n|\n|\r(?=[^\n]))"
+# All up to the last end of a record, but no blank lines after it: they may end the file.
+_WHOLE_RECORDS = {
+    "line": re.compile(rb".*[^\r\n]" + _END, re.DOTALL),
+    "paragraph": re.compile(rb".*[^\r\n]" + _END + rb"[ \t]*" + _END, re.DOTALL),
+}
+_BLANK_LINES = re.compile(r"\n(?:[ \t]*\n)+")
+
+
+def text(paths: Paths, *, by: Literal["line", "paragraph", "file"] = "line") -> Reader:
+    """A source of `{"text": str}`, from files in UTF-8. They may be plain, `.gz` or `.zst`.
+
+    Every kind of line ending becomes a line feed.
+
+    Args:
+      paths: A file, a folder, a glob, or a list of those; local, or URLs.
+      by: What one example is: a `"line"`, a `"paragraph"` between blank lines, or a whole `"file"`.
+    """
+    arguments.one_of("by", by, ("line", "paragraph", "file"))
+    return BlockReader(TextFormat(find(paths, rf"\.(txt|text|md){COMPRESSED}"), by))
+
+
+class TextFormat(PieceFormat):
+    name, columns = "text", ("text",)
+
+    def __init__(self, files: Sequence[File], by: str) -> None:
+        super().__init__(files)
+        self.options = by
+
+    def cut(self, file: File, facts: Summary, piece: Piece) -> int:
+        found = self.options in _WHOLE_RECORDS and _WHOLE_RECORDS[self.options].match(piece.data)
+        return found.end() if found else 0
+
+    def parse(self, file: File, facts: Summary, piece: Piece) -> Any:
+        whole = piece.data.decode().replace("\r\n", "\n").replace("\r", "\n")
+        if self.options == "line":
+            texts = whole.rstrip("\n").split("\n") if whole.strip("\n") else []
+        elif self.options == "paragraph":
+            texts = [
+                each.strip("\n") for each in _BLANK_LINES.split(f"\n{whole}\n") if each.strip()
+            ]
+        else:
+            texts = [whole]
+        return self.arrow.record_batch({"text": self.arrow.array(texts, self.arrow.large_string())})

@@ -1,0 +1,160 @@
+import csv
+import gzip
+import io
+
+import duckdb
+import numpy as np
+import pandas
+import polars
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+import hostglobal as hg
+from hostglobal.formats import by_piece
+from hostglobal.sources.source import reader_of
+from tests.helpers import make_mesh
+
+TABLE = {
+    "id": [1, 2, 3],
+    "score": [0.5, None, -1e-9],
+    "text": ['say "é",\nthen go', "null", "NA"],
+    "zip": ["007", "12", "13"],
+}
+SMALL_PIECES = settings(max_examples=60, suppress_health_check=list(HealthCheck))
+
+
+@pytest.fixture
+def read(tmp_path_factory):
+    def read(*contents, name="a.csv", kind="csv", **options):
+        folder = tmp_path_factory.mktemp("files")
+        for number, content in enumerate(contents):
+            (folder / f"{number}{name}").write_bytes(
+                content if type(content) is bytes else content.encode()
+            )
+        return getattr(hg.sources, kind)(folder, **options)
+
+    return read
+
+
+def by_column(source):
+    rows = list(source)
+    return {key: [row[key] for row in rows] for key in rows[0]}
+
+
+@pytest.mark.parametrize("suffix", ["csv", "tsv"])
+@pytest.mark.parametrize("writer", ["pandas", "polars", "duckdb"])
+def test_what_the_usual_writers_wrote_comes_back(tmp_path, writer, suffix):
+    path, mark = tmp_path / f"a.{suffix}", ",\t"[suffix == "tsv"]
+    if writer == "pandas":
+        pandas.DataFrame(TABLE).to_csv(path, sep=mark, index=False)
+    elif writer == "polars":
+        polars.DataFrame(TABLE).write_csv(path, separator=mark)
+    else:
+        duckdb.from_arrow(polars.DataFrame(TABLE).to_arrow()).write_csv(str(path), sep=mark)
+    assert by_column(hg.sources.csv(path)) == TABLE
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        (["1", "", "-3"], [1, None, -3]),
+        (["1", "2.5", "inf"], [1.0, 2.5, np.inf]),
+        (["1", "02"], None),
+        (["1", "+49"], None),
+        (["1", "NA"], None),
+        (["nan", ""], None),
+        (["1", "9" * 20], None),
+        (["0.5", str(2**53 + 1)], None),
+    ],
+)
+def test_a_column_is_numbers_only_if_every_file_agrees_and_nothing_is_lost(read, cells, expected):
+    found = by_column(read(*(f"x,y\n{cell},0\n" for cell in cells)))["x"]
+    assert found == (expected or cells)
+    assert type(found[0]) is (type(np.array(expected[0])[()]) if expected else str)
+
+
+@SMALL_PIECES
+@given(
+    st.lists(
+        st.tuples(
+            *[st.text('a,\t"\r\n é', max_size=6).map("x".__add__), st.text('a,"\n', max_size=3)]
+        ),
+        min_size=1,
+        max_size=8,
+    ),
+    st.sampled_from(["\n", "\r\n"]),
+    st.booleans(),
+)
+def test_any_cells_come_back_wherever_a_file_is_cut(read, monkeypatch, rows, end, is_compressed):
+    monkeypatch.setattr(by_piece, "PIECE_BYTES", 7)
+    monkeypatch.setattr(by_piece, "_HEAD_BYTES", 4)
+    csv.writer(text := io.StringIO(), lineterminator=end).writerows([("a", "b"), *rows])
+    content = ("\ufeff" + text.getvalue()).encode()
+    source = read(gzip.compress(content) if is_compressed else content)
+    assert [tuple(row.values()) for row in source] == rows
+    assert list(reader_of(source).stream(0, ())) == list(source)
+
+
+def test_the_options_mend_what_their_errors_name(read):
+    assert by_column(read("a;b\n1;2\n", delimiter=";")) == {"a": [1], "b": [2]}
+    assert by_column(read("a;b\n1;2\n", delimiter=",")) == {"a;b": ["1;2"]}
+    assert by_column(read("1,1\n3,4\n", header=["a", "b"], columns=["b"])) == {"b": [1, 4]}
+    assert by_column(read("a,b\n1,2\n", "b,a\n3,4\n")) == {"a": [1, 4], "b": [2, 3]}
+    row = read("a,b,c\n007,1,true\n", types={"a": "int", "b": str, "c": "bool"})[0]
+    assert row == {"a": 7, "b": "1", "c": True}
+    bare = 'a\tb\n"Hi," she said\t5" long\n'
+    assert read(bare, name="a.tsv")[0] == {"a": '"Hi," she said', "b": '5" long'}
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        ("a;b\n1;2\n", {}, "Pass delimiter=';'"),
+        ("a,b\n1,2\n3,4,5\n", {}, "a.csv, line 3: '3,4,5' has 3 cells"),
+        ('a,b\n1,"2\n3,4\n', {}, "line 2: a cell starts with a quote"),
+        ('a,b\n"1" or so,2\n', {}, "line 2: a cell starts with a quote"),
+        (b"a,b\n1,\xe9\n", {}, "line 2: the byte 0xe9 is not UTF-8"),
+        ("a,b\n1,2\n".encode("utf-16"), {}, "perhaps UTF-16"),
+        ("a,a\n1,2\n", {}, "two columns named 'a'"),
+        ("a,b\n1,2\n1,x\n", {"types": {"b": "int"}}, "'b' is 'x' in record 1 of"),
+        ("a,b\n1,2\n", {"columns": ["c"]}, "no column 'c'"),
+        ("a,b\n1,2\n", {"header": False}, "a list of names"),
+        ('{"a": 1}\n', {}, "is JSON text"),
+        ("a,b\n", {}, "has no rows"),
+    ],
+)
+def test_a_file_that_would_be_misread_is_refused_with_its_line(read, content, options, message):
+    with pytest.raises((hg.SourceError, hg.ConfigError), match=message):
+        read(content, **options)
+
+
+@SMALL_PIECES
+@given(
+    st.lists(st.sampled_from(["", "", "a", "é b"]), max_size=12),
+    st.sampled_from(["\n", "\r\n", "\r"]),
+)
+def test_text_is_lines_paragraphs_or_files_wherever_it_is_cut(read, monkeypatch, lines, end):
+    monkeypatch.setattr(by_piece, "PIECE_BYTES", 5)
+    monkeypatch.setattr(by_piece, "_HEAD_BYTES", 4)
+    whole = "\n".join(lines := [*lines, "last"]) + "\n\n"
+    paragraphs = [each.strip("\n") for each in whole.split("\n\n") if each.strip()]
+    for by, expected in {"line": lines, "paragraph": paragraphs, "file": [whole]}.items():
+        source = read(whole.replace("\n", end), name="a.txt", kind="text", by=by)
+        assert by_column(source) == {"text": expected}
+
+
+def test_a_large_file_is_many_blocks_and_a_file_describes_them(tmp_path, monkeypatch):
+    monkeypatch.setattr(by_piece, "PIECE_BYTES", 1 << 12)
+    (tmp_path / "a.txt").write_text("".join(f"{number}\n" for number in range(20_000)))
+    (tmp_path / "b.csv").write_text("x\n")
+    (tmp_path / "run.yaml").write_text(
+        "{batch_size: 8, partition: host, shuffle: {lanes: 2}, memory: 256KiB, source: {kind: "
+        "text, paths: ., by: Line}}"
+    )
+    loader = hg.load_config(tmp_path / "run.yaml").loader(mesh=make_mesh(data=1))
+    assert list(next(loader)["text"].value) == [
+        str(row["records"][0]["record"]) for row in loader.describe(0)
+    ]
+    with pytest.raises(hg.ConfigError, match="hg.Blocks"):
+        hg.load_config(tmp_path / "run.yaml").loader(shuffle=True)
