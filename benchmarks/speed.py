@@ -19,6 +19,7 @@ from benchmarks import (
     lift,
     loaders,
     overlap,
+    preparing,
     scale,
     text,
     transforms,
@@ -38,6 +39,7 @@ GROUPS = {
 }
 # Each gives comparisons and further figures, and has all the cores.
 ON_ONE_HOST = {
+    "preparing": preparing.run,
     "text": text.run,
     "chats": chats.run,
     "views": views.run,

@@ -1,4 +1,4 @@
-"""From text to packed rows, on one host: tokenizing, planning, reading, and a huge corpus."""
+"""From text to packed rows, on one host: planning, reading, and a huge corpus."""
 
 import functools
 import itertools
@@ -16,7 +16,6 @@ from benchmarks.loaders import lifted, ours, per_batch
 from benchmarks.timing import allocated_mib, compare, fastest, in_turns, per_call
 from hostglobal.cache import checksums
 from hostglobal.formats.megatron import IndexWriter
-from hostglobal.sources.source import reader_of
 from hostglobal.storage.ranges import read_joined
 from hostglobal.text import plans
 
@@ -33,46 +32,6 @@ def python_source(most):
     paths = (p for p in Path(os.__file__).parent.rglob("*.py") if "site-packages" not in p.parts)
     text = "".join(path.read_text("utf-8", "ignore") for path in sorted(paths))[:most]
     return [text[start : start + 2000] for start in range(0, len(text), 2000)]
-
-
-def tokenizing(rounds, folder):
-    """Ours starts from files and a cold cache, and ends with its own files written."""
-    import pyarrow
-    import tokenizers
-    from pyarrow import parquet
-
-    loaded = tokenizers.Tokenizer.from_pretrained(TOKENIZER)
-    texts = python_source((48 if hasattr(loaded, "compile") else 6) << 20)  # 0.2x is far slower
-    loaded.save(path := str(folder / "tokenizer.json"))
-    inner = loaded.compile() if hasattr(loaded, "compile") else loaded
-    call = getattr(inner, "encode_batch_fast", inner.encode_batch)
-    parquet.write_table(pyarrow.table({"text": texts}), folder / "a.parquet", 1000)
-    (folder / "a.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in texts))
-
-    def own(kind):
-        with tempfile.TemporaryDirectory() as os.environ["HOSTGLOBAL_CACHE"]:
-            source = getattr(hg.sources, kind)(folder / f"a.{kind}")
-            documents = hg.sources.tokenized(source, tokenizer=path, eos=None)
-            return reader_of(documents).layout.token_count
-
-    def theirs(size, finish):
-        batches = (texts[i : i + size] for i in range(0, len(texts), size))
-        return sum(len(finish(x)) for each in batches for x in call(each, add_special_tokens=False))
-
-    def ids(encoding):
-        return np.from_dlpack(encoding.ids_dlpack) if inner is not loaded else encoding.ids
-
-    count, cache = theirs(1024, ids), os.environ["HOSTGLOBAL_CACHE"]
-    assert own("parquet") == own("jsonl") == count
-    peers = {}
-    for name, finish in (("", lambda x: x), (", and reading its ids", ids)):
-        sizes = {n: per_call(functools.partial(theirs, n, finish), 1) for n in (1024, len(texts))}
-        peers[f"the batch call of tokenizers {tokenizers.__version__}{name}"] = fastest(sizes)[1]
-    kinds = {kind: per_call(functools.partial(own, kind), 1) for kind in ("parquet", "jsonl")}
-    samples, targets = in_turns(peers | kinds, min(rounds, 5)), dict(zip(peers, (0.7, None)))
-    os.environ["HOSTGLOBAL_CACHE"] = cache
-    work = f"tokenizing {count / 1e6:.0f} million tokens of "
-    return [r for kind in kinds for r in compare(work + kind, samples, targets, ours=kind)]
 
 
 def write_documents(prefix, lengths, tokens=None):
@@ -218,7 +177,7 @@ def huge_corpus(rounds, folder):
 
 def run(rounds, folder):
     planned, fill = planning(rounds, folder)
-    results = tokenizing(rounds, folder) + planned + reading(rounds, folder)
+    results = planned + reading(rounds, folder)
     results += checking(rounds, folder)
     huge, lines = huge_corpus(rounds, folder)
     return results + huge, [fill, *lines]

@@ -41,15 +41,15 @@ def per_call(function, calls):
     return sample
 
 
-def in_turns(samplers, rounds):
-    """Each sampler's value in each round, on the slowest host. A first round warms up."""
-    names, samples = list(samplers), np.zeros((rounds + 1, len(samplers)), np.float32)
-    for number in range(rounds + 1):
+def in_turns(samplers, rounds, warm=1):
+    """Each sampler's value in each round, on the slowest host, after `warm` rounds that warm up."""
+    names, samples = list(samplers), np.zeros((warm + rounds, len(samplers)), np.float32)
+    for number in range(warm + rounds):
         for i in np.roll(np.arange(len(names)), number):
             sync_global_devices("sample")
             samples[number, i] = samplers[names[i]]()
     slowest = process_allgather(samples[None], tiled=True).max(0)
-    return dict(zip(names, slowest[1:].T.astype(float)))
+    return dict(zip(names, slowest[warm:].T.astype(float)))
 
 
 def fastest(samplers):

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from hostglobal import sources, testing
+from hostglobal import images, sources, testing
 from hostglobal.arrays.lift import (
     complete_partition_spec_tree,
     data_partition_type_to_spec,
@@ -83,6 +83,7 @@ __all__ = [
     "host_to_global_array",
     "host_to_global_device_array",
     "host_to_global_specs",
+    "images",
     "load_config",
     "local_shards",
     "make_mesh",

@@ -47,11 +47,15 @@ def _private_put(
 
     def explicit_put(blocks: Sequence[np.ndarray]) -> Any:
         guard = guard_of_thread()  # the caller asked for this transfer, as with `device_put`
-        before, guard.explicit_device_put = guard.explicit_device_put, True
+        before = guard.explicit_device_put
         try:
-            return put(aval, sharding, blocks, devices, True, copy, enable_x64=True)
-        finally:
+            guard.explicit_device_put = True
+            array = put(aval, sharding, blocks, devices, True, copy, enable_x64=True)
             guard.explicit_device_put = before
+        except BaseException:  # and not `finally`, whose own line Ctrl-C could interrupt
+            guard.explicit_device_put = before
+            raise
+        return array
 
     return explicit_put
 

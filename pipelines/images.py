@@ -21,7 +21,7 @@ from tqdm import tqdm
 import hostglobal as hg
 
 ROOT = Path(__file__).resolve().parents[1]
-SIDE, CROP = 18, 16
+CROP = 16
 
 
 def write_digits(folder, form):
@@ -55,20 +55,22 @@ def write_files(folder, _, members):
         (folder / name).write_bytes(content)
 
 
-def decoded(example, top, left):
-    """Either source's example, as pixels of one shape and a label."""
+def parts_of(example):
+    """Either source's example, as an encoded image and a label."""
     content = next(example[key] for key in ("image", "jpg", "jpeg", "png") if key in example)
-    image = Image.open(io.BytesIO(content)).convert("RGB").resize((SIDE, SIDE))
-    pixels = np.asarray(image)[top : top + CROP, left : left + CROP]
-    return {"image": pixels, "label": int(example["cls" if "cls" in example else "label"])}
+    return content, int(example["cls" if "cls" in example else "label"])
 
 
 def random_crop(example, rng):
-    return decoded(example, *rng.integers(SIDE - CROP + 1, size=2))
+    content, label = parts_of(example)
+    # Digits must stay nearly whole, and unmirrored. For photos, keep the defaults.
+    image = hg.images.random_crop(content, rng, size=CROP, scale=(0.8, 1), flip=False)
+    return {"image": image, "label": label}
 
 
 def centre_crop(example, rng):
-    return decoded(example, (SIDE - CROP) // 2, (SIDE - CROP) // 2)
+    content, label = parts_of(example)
+    return {"image": hg.images.center_crop(content, size=CROP, resize=CROP + 1), "label": label}
 
 
 def predict(params, images):

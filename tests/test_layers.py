@@ -5,7 +5,7 @@ from tests.helpers import ROOT
 LAYERS = [
     {"errors"},
     {"_jax", "arguments", "digest", "extras", "grouping", "interpreters", "progress", "settings"},
-    {"plan"},
+    {"plan", "images"},
     {"mesh"},
     {"arrays"},
     {"agreement"},

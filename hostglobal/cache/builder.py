@@ -21,7 +21,7 @@ from hostglobal.cache.entries import Entries, Entry, Kind, Recipe, read_entry, w
 from hostglobal.cache.preparation import CheckFailedError
 from hostglobal.cache.store import Store
 from hostglobal.errors import SourceError
-from hostglobal.progress import progress_bar
+from hostglobal.progress import Advance, progress_bar
 from hostglobal.storage import background
 from hostglobal.storage.files import File, LostEntryError
 
@@ -55,7 +55,8 @@ def build(recipe: Recipe) -> Entries:
     found = list(map(entries.get, range(len(entries.names))))
     if None in found:
         raise CheckFailedError(f"{found.count(None)} entries are missing.")
-    if may_write and not store.unkept and found != listed:
+    is_partial = prepared is not None and prepared.is_partial
+    if may_write and not is_partial and not store.unkept and found != listed:
         name = _MANIFEST.name_of(entries.names)
         # Without a manifest, a start is slower, but builds nothing.
         with contextlib.suppress(drafts.CannotWriteError), drafts.Drafts(store, is_kept=True) as d:
@@ -66,7 +67,7 @@ def build(recipe: Recipe) -> Entries:
 def keep_file(store: Store, name: str, content: bytes) -> None:
     """For what is no entry, but a small file that is read and checked whole."""
     prepared = preparation.current()
-    drafts.write_or_warn(store, lambda x: x.write(name, content), must_keep=prepared is not None)
+    drafts.write_or_warn(store, lambda x: x.write(name, [content]), must_keep=prepared is not None)
     if prepared is not None:
         prepared.built[name.partition("/")[0]] += 1
 
@@ -104,26 +105,35 @@ class _Filling:
             entries.preparation.built[kind.folder] += 0
         order = random.SystemRandom().sample(range(count), count)
         at_once = _BUILT_AT_ONCE if self._recipe.is_network_bound else 1
-        with progress_bar(kind.doing, sum(self._sizes), kind.unit) as advance:
+        is_shown = not (entries.preparation and entries.preparation.is_partial)
+        with progress_bar(kind.doing, sum(self._sizes), kind.unit, is_shown=is_shown) as advance:
             for _ in _in_parallel(functools.partial(self._settle, advance), order, at_once):
                 pass
 
-    def _settle(self, advance: Callable[[int], object], number: int) -> None:
-        done = 0
+    def _settle(self, advance: Advance, number: int) -> None:
+        done, entries, prepared = 0, self._entries, self._entries.preparation
 
-        def advance_within(amount: int) -> None:
+        def advance_within(amount: int, tokens: int = 0) -> None:
             nonlocal done
             done += amount
-            advance(amount)
+            advance(amount, tokens)
+            if prepared is not None:
+                prepared.tokens += tokens
 
-        with contextlib.suppress(CheckFailedError):  # so that a check finds the other faults too
-            if self._entries.get(number) is None:
-                self._entries.put(number, self._missing(number, advance_within))
-            elif self._entries.preparation is not None:
+        try:
+            if entries.get(number) is None:
+                entries.put(number, self._missing(number, advance_within))
+            elif prepared is not None and entries.names[number] not in prepared.sound:
                 self._verify(number)
+        except CheckFailedError:
+            pass  # so that a check finds the other faults too
+        except SourceError as error:
+            if prepared is not None:
+                prepared.failure = error
+            raise
         advance(self._sizes[number] - done)
 
-    def _missing(self, number: int, advance: Callable[[int], object]) -> Entry:
+    def _missing(self, number: int, advance: Advance) -> Entry:
         entries = self._entries
         if not entries.is_temporary and (built_by_another := entries.look(number)):
             return built_by_another
@@ -145,6 +155,7 @@ class _Filling:
             entries.rebuild(number, verify)
         else:
             entries.preparation.verified += 1
+        entries.preparation.sound.add(entries.names[number])
 
 
 def _in_parallel(

@@ -9,7 +9,7 @@ import socket
 import time
 import uuid
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
@@ -75,9 +75,11 @@ class Drafts(contextlib.ExitStack):
             _sync_folder(target.parent)
         self._store.unkept.pop(name, None)
 
-    def write(self, name: str, *contents: bytes) -> None:
+    def write(self, name: str, contents: Iterable[bytes]) -> int:
+        """Gives the file's size."""
         (draft := self.new()).writelines(contents)
         self.publish(draft, name)
+        return draft.tell()
 
 
 def write_or_warn(store: Store, write: Callable[[Drafts], Result], *, must_keep: bool) -> Result:

@@ -9,11 +9,12 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
+import itertools
 import json
 import struct
 import uuid
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 import numpy as np
@@ -24,6 +25,7 @@ from hostglobal.cache.drafts import Drafts, write_or_warn
 from hostglobal.cache.store import Store
 from hostglobal.errors import SourceError
 from hostglobal.grouping import rows_by_value
+from hostglobal.progress import Advance
 from hostglobal.storage.files import File, LostEntryError
 
 _MAGIC = b"HGENTRY\0"
@@ -31,7 +33,8 @@ _HEADER = struct.Struct("<8sIII")
 _USUAL_SUMMARY = 1 << 14
 
 Summary = dict[str, Any]  # its key "sidecars", if there is one, names them after another entry
-Contents = tuple[Summary, bytes]  # and a table
+Table = bytes | Iterable[bytes]
+Contents = tuple[Summary, Table]
 Value = TypeVar("Value")
 
 
@@ -60,7 +63,7 @@ class Job:
     store: Store
     drafts: Drafts
     previous: Summary | None  # of the entry that was lost
-    advance: Callable[[int], object]  # to be told of progress within a large file
+    advance: Advance  # to be told of progress within a large file
     sidecars: dict[str, BinaryIO] = dataclasses.field(default_factory=dict)
 
     def sidecar(self, suffix: str) -> BinaryIO:
@@ -161,7 +164,7 @@ class Entries:
         number: int,
         previous: Summary | None,
         problem: str,
-        advance: Callable[[int], object] = _nothing,
+        advance: Advance = _nothing,
     ) -> Entry:
         """`previous` is the summary that it must have again, and `problem` says why it is built."""
         name, recipe, prepared = self.names[number], self.recipe, self.preparation
@@ -185,6 +188,7 @@ class Entries:
             if prepared is not None:
                 prepared.built[recipe.kind.folder] += recovered is None
                 prepared.recovered += recovered is not None
+                prepared.sound.add(name)
             return entry
 
         if self.is_temporary or (prepared is not None and prepared.only_checks):
@@ -210,11 +214,13 @@ def read_entry(
     return Entry(json.loads(text), start, total) if zlib.crc32(text) == crc else None
 
 
-def write_entry(drafts: Drafts, name: str, version: int, summary: Any, table: bytes) -> Entry:
+def write_entry(drafts: Drafts, name: str, version: int, summary: Any, table: Table) -> Entry:
     text = json.dumps(summary, separators=(",", ":")).encode()
     head = _HEADER.pack(_MAGIC, version, len(text), zlib.crc32(text)) + text
-    drafts.write(name, head, table)
-    return Entry(summary, len(head), len(head) + len(table))
+    size = drafts.write(
+        name, itertools.chain([head], [table] if isinstance(table, bytes) else table)
+    )
+    return Entry(summary, len(head), size)
 
 
 def _agree(previous: Summary, summary: Summary) -> bool:

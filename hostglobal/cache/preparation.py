@@ -14,10 +14,22 @@ class Preparation:
     """Every entry is verified, and what is built must be kept."""
 
     only_checks: bool  # then nothing is built
+    is_partial: bool = False  # its sources have only some of their files, and so get no manifest
     built: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     recovered: int = 0  # entries that lacked only their checksums
     verified: int = 0
+    tokens: int = 0  # that were made
+    sound: set[str] = dataclasses.field(default_factory=set)  # the entries built or verified
     problems: list[str] = dataclasses.field(default_factory=list)  # if it only checks
+    failure: SourceError | None = None  # what stopped an entry from being built
+
+    def add(self, other: "Preparation") -> None:
+        self.built.update(other.built)
+        self.recovered += other.recovered
+        self.verified += other.verified
+        self.tokens += other.tokens
+        self.sound |= other.sound
+        self.problems += other.problems
 
 
 class CheckFailedError(SourceError):
@@ -29,8 +41,8 @@ current = _current.get
 
 
 @contextlib.contextmanager
-def preparing(*, only_checks: bool) -> Iterator[Preparation]:
-    token = _current.set(preparation := Preparation(only_checks))
+def preparing(*, only_checks: bool, is_partial: bool = False) -> Iterator[Preparation]:
+    token = _current.set(preparation := Preparation(only_checks, is_partial))
     try:
         yield preparation
     finally:

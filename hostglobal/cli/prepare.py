@@ -2,19 +2,22 @@
 
 import argparse
 import contextlib
+import os
+import sys
 import time
 
 from hostglobal import settings
 from hostglobal.cache.drafts import CannotWriteError, remove_abandoned
 from hostglobal.cache.preparation import CheckFailedError, Preparation, preparing
 from hostglobal.cache.store import Store
-from hostglobal.cli import options
-from hostglobal.config.objects import open_by_stages, spec_of, with_own_sources
+from hostglobal.cli import filling, options
+from hostglobal.config.objects import Config, open_by_stages, spec_of, with_own_sources
 from hostglobal.config.opening import Stage
 from hostglobal.errors import SourceError, printable
 from hostglobal.order.budget import Budget
 from hostglobal.sources.of_text import Pack, Tokenized
 from hostglobal.sources.source import Source, reader_of
+from hostglobal.storage.spool import spooling
 
 _PROBLEMS_SHOWN = 20
 # What building each kind of entry is called, unless it is indexing.
@@ -29,21 +32,45 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="build nothing, and fail if anything is missing or damaged",
     )
+    parser.add_argument(
+        "--workers",
+        type=options.positive,
+        metavar="N",
+        help="how many processor cores to use (default: all that this process may)",
+    )
+    parser.add_argument(
+        "--share",
+        type=_share,
+        metavar="I/N",
+        help="be job I of N, counting from 0, and take only every Nth file. When all are done, "
+        "run once more without this",
+    )
+
+
+def _share(text: str) -> slice:
+    number, _, count = text.partition("/")
+    if not (number.isdecimal() and count.isdecimal() and int(number) < int(count)):
+        raise argparse.ArgumentTypeError(f"must be like 3/16, from 0/16 to 15/16, not {text!r}")
+    return slice(int(number), None, int(count))
 
 
 def main(args: argparse.Namespace) -> None:
     config, start = options.config_of(args.config, args.set, args.loader), time.monotonic()
-    parts: dict[str, list[Stage]] = {}
+    request = filling.Request(args.config, tuple(args.set), args.loader, args.check)
+    cores, parts = args.workers or _cores(), dict[str, list[Stage]]()
+    if args.workers:
+        filling.use_cores(args.workers)
     with preparing(only_checks=args.check) as done:
         try:
-            for loader, each in with_own_sources(config).items():
-                with contextlib.suppress(CheckFailedError):
-                    source, stages = open_by_stages(each)
-                    for stage in sorted(stages, key=lambda x: x.part or ""):
-                        name = ".".join(filter(None, (loader, stage.part))) or "source"
-                        parts.setdefault(name, []).append(stage)
-                    if isinstance(each.batch_size, Budget):
-                        spec_of(each, source)  # which sorts it by length
+            work: list[filling.Work] = []
+            with contextlib.suppress(CheckFailedError):
+                work = filling.work_of(request)
+            is_shared = args.share or not filling.is_small(work)
+            if is_shared:
+                filling.fill(request, work[args.share or slice(None)], cores, done)
+            if not args.share:
+                with spooling([] if is_shared else [each.file for each in work]):
+                    parts = _opened(config)
         except CannotWriteError as error:
             lost = "the rest could not" if done.built.total() else "nothing could"
             raise SourceError(
@@ -63,8 +90,30 @@ def main(args: argparse.Namespace) -> None:
         print(f"{printable(name)}: {_summary(stages[-1].source)}")
         if len(stages) > 1:
             print(*map(_kept, stages), sep="\n")
-    root = printable(str(Store().root))
-    print(f"{_work(done)} in {time.monotonic() - start:.1f} s; the cache is {root}")
+    root, seconds = printable(str(Store().root)), time.monotonic() - start
+    if done.tokens:
+        print(f"made {done.tokens:,} tokens, or {done.tokens / seconds:,.0f} a second")
+    print(f"{_work(done)} in {seconds:.1f} s; the cache is {root}")
+    if args.share:
+        print("That was one share. When all are done, run this once without --share.")
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def _opened(config: Config) -> dict[str, list[Stage]]:
+    """Opens every source as a run would, and gives each part as it is after each step."""
+    parts: dict[str, list[Stage]] = {}
+    for loader, each in with_own_sources(config).items():
+        with contextlib.suppress(CheckFailedError):
+            source, stages = open_by_stages(each)
+            for stage in sorted(stages, key=lambda x: x.part or ""):
+                name = ".".join(filter(None, (loader, stage.part))) or "source"
+                parts.setdefault(name, []).append(stage)
+            if isinstance(each.batch_size, Budget):
+                spec_of(each, source)  # which sorts it by length
+    return parts
 
 
 def _work(done: Preparation) -> str:

@@ -182,9 +182,13 @@ def open_source(config: Config, name: str | None = None) -> Any:
 def open_by_stages(config: Config, name: str | None = None) -> tuple[Any, list[Stage]]:
     if config._settings.source is None:
         raise _missing(config, "source", "Add one, such as `source: {kind: arrays, path: data}`.")
-    configure_process(config)
-    opener = Opener(config._document, _side(config, name))
+    opener = opener_of(config, name)
     return opener.source(config._settings.source, ("source",)), opener.stages
+
+
+def opener_of(config: Config, name: str | None = None) -> Opener:
+    configure_process(config)
+    return Opener(config._document, _side(config, name))
 
 
 def _side(config: Config, name: str | None = None) -> str | None:

@@ -1,7 +1,7 @@
 """Opens the data that a file names, and applies its steps."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hostglobal import sources
@@ -12,6 +12,7 @@ from hostglobal.loading.mix import Mix
 from hostglobal.settings import configure, is_url
 from hostglobal.sources.of_text import Pack
 from hostglobal.sources.source import Source, reader_of
+from hostglobal.storage.files import File
 from hostglobal.text.chat.templates import is_source
 from hostglobal.text.tokenizer import names_a_file
 from hostglobal.views.split import split
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
 _LAST_STEPS = ("tokenize", "pack")  # which have keys of their own, and follow `then`
 _NOT_ARGUMENTS = {"kind", "path", "paths", "name", "data_dir", "then", *_LAST_STEPS}
 _MIX_KEYS = ("weights", "temperature", "unit", "max_epochs", "label", "exact")
+
+Step = tuple[str, Any, "Keys"]  # its name, its settings, and its place in the file
 
 
 class Stage(NamedTuple):
@@ -64,21 +67,21 @@ class Opener:
         source: Source
         if node.kind == "tokenized":
             texts = self._part(node.source, (*keys, "source"), None, part, depth)
-            source = self._step(texts, "tokenize", node, keys)
+            source = self.step(texts, "tokenize", node, keys)
         elif node.kind in ("concat", "zip"):
             inner = enumerate(node.sources)
             parts = [self._part(x, (*keys, "sources", i), None, part, depth + 1) for i, x in inner]
             source = getattr(sources, node.kind)(parts)
         else:
-            source = self._files(node, keys)
+            source = self.files(node, keys)
         self.stages.append(Stage(part, depth, node.kind, source))
-        for name, settings, place in _steps(node, keys, mix):
-            source = self._step(source, name, settings, place)
+        for name, settings, place in steps_of(node, keys, mix):
+            source = self.step(source, name, settings, place)
             label = f"split {self._side_of(settings)}" if name == "split" else name
             self.stages.append(Stage(part, depth, label, source))
         return source
 
-    def _step(self, source: Source, name: str, settings: Any, keys: "Keys") -> Source:
+    def step(self, source: Source, name: str, settings: Any, keys: "Keys") -> Source:
         from hostglobal.config.steps import Function, Tokenize, Tokenizing, as_conditions
 
         arguments: dict[str, Any] = {}
@@ -131,19 +134,23 @@ class Opener:
         found = split(reader_of(source), settings.sizes, settings.by, settings.seed, take=side)
         return Source(found[side])
 
-    def _files(self, node: Any, keys: "Keys") -> Any:
-        arguments, folder = node.model_dump(exclude=_NOT_ARGUMENTS), self._document.folder
-        first: Any
+    def files(self, node: Any, keys: "Keys", only: Sequence[File] = ()) -> Source:
+        """A source of files, before any step; or of `only` some of them."""
+        arguments = node.model_dump(exclude=_NOT_ARGUMENTS)
         if node.kind == "tfds" and node.data_dir:
             first = node.name or node.path
             arguments["data_dir"] = self._beside(self._filled(node.data_dir, (*keys, "data_dir")))
-        elif isinstance(node.path, str):
-            first = self._beside(self._filled(node.path, (*keys, "path")))
         else:
-            key = "paths" if node.paths else "path"
-            given = [self._filled(path, (*keys, key)) for path in node.paths or node.path]
-            first = [x for p in given for x in ([p] if is_url(p) else local_matches(p, folder))]
-        return getattr(sources, node.kind)(first, **arguments)
+            first = list(only) or self.paths(node, keys)
+        source: Source = getattr(sources, node.kind)(first, **arguments)
+        return source
+
+    def paths(self, node: Any, keys: "Keys") -> Any:
+        if isinstance(node.path, str):
+            return self._beside(self._filled(node.path, (*keys, "path")))
+        key, folder = "paths" if node.paths else "path", self._document.folder
+        given = [self._filled(path, (*keys, key)) for path in node.paths or node.path]
+        return [x for p in given for x in ([p] if is_url(p) else local_matches(p, folder))]
 
     def _beside(self, path: str) -> str:
         return (
@@ -161,8 +168,8 @@ class Opener:
         return VARIABLE.sub(lambda found: os.environ[found[1]], path)
 
 
-def _steps(node: Any, keys: "Keys", mix: Any) -> Iterator[tuple[str, Any, "Keys"]]:
-    """The name, settings and place in the file of each step that applies to a source."""
+def steps_of(node: Any, keys: "Keys", mix: Any) -> Iterator[Step]:
+    """Those that apply to a source, in order."""
     for owner, place in [(node, keys), *([] if mix is None else [(mix, keys[:1])])]:
         for number, step in enumerate(owner.then):
             yield step.name, step.settings, (*place, "then", number, step.name)

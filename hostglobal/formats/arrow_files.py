@@ -41,14 +41,12 @@ def arrow(paths: Paths, *, columns: Sequence[str] | None = None) -> Reader:
         `save_to_disk`, the dataset's own files are read, in their order.
       columns: Those to read; all by default.
     """
-    names = rf"\.(arrows?|ipc|feather){COMPRESSED}|/({_STATE}|{_SPLITS})$"
-    return BlockReader(
-        ArrowFormat(_data_files(find(paths, names)), arguments.names("columns", columns))
-    )
+    return BlockReader(ArrowFormat(files_of(paths), arguments.names("columns", columns)))
 
 
-def _data_files(files: list[File]) -> list[File]:
+def files_of(paths: Paths) -> list[File]:
     """`datasets` leaves the caches of its maps beside a dataset's files."""
+    files = find(paths, rf"\.(arrows?|ipc|feather){COMPRESSED}|/({_STATE}|{_SPLITS})$")
     found = {file.name: file for file in files}
     for file in files:
         folder, name = os.path.split(file.name)
@@ -155,6 +153,8 @@ class ArrowFormat(BlockFormat):
         ]
         self._common = common_types(types)
         self.columns = list(self._common)
+        if len(distinct) > 1:
+            self.settled_types = {name: str(kind) for name, kind in self._common.items()}
         for file in [x for x, summary in zip(self.files, summaries) if not summary["has_end"]][:1]:
             logger.warning(
                 "%s lacks the mark that ends an Arrow stream, so it may be cut short. Older "

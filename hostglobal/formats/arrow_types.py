@@ -27,7 +27,9 @@ def type_name(kind: Any) -> str:
     return str(kind).replace("large_", "")
 
 
-def common_types(files: Sequence[tuple[str, Mapping[str, Any]]]) -> dict[str, Any]:
+def common_types(
+    files: Sequence[tuple[str, Mapping[str, Any]]], *, widens: bool = True
+) -> dict[str, Any]:
     """From the name of each file, and the type of each of its columns."""
     files = [(name, {key: _takeable(x) for key, x in types.items()}) for name, types in files]
     first, common = files[0][0], dict(files[0][1])
@@ -38,9 +40,9 @@ def common_types(files: Sequence[tuple[str, Mapping[str, Any]]]) -> dict[str, An
                 "that all files have."
             )
         for column, kind in types.items():
-            if _conflict(common[column], kind):
+            if _conflict(common[column], kind, widens):
                 where, other = next(
-                    ((n, x[column]) for n, x in files if _conflict(x[column], kind)),
+                    ((n, x[column]) for n, x in files if _conflict(x[column], kind, widens)),
                     ("the files before", common[column]),
                 )
                 raise SourceError(
@@ -142,12 +144,14 @@ def _without_categories(kind: Any) -> Any:
     )
 
 
-def _conflict(one: Any, other: Any) -> bool:
+def _conflict(one: Any, other: Any, widens: bool) -> bool:
     (sort, parts), (other_sort, others) = _parts(one), _parts(other)
     if sort != other_sort:
         is_alike = "null" in (sort, other_sort) or type_name(one) == type_name(other)
-        return not is_alike and _wider(one, other) is None
-    return any(_conflict(parts[name], others[name]) for name in parts.keys() & others.keys())
+        return not is_alike and not (widens and _wider(one, other))
+    return any(
+        _conflict(parts[name], others[name], widens) for name in parts.keys() & others.keys()
+    )
 
 
 def _filled(own: Any, other: Any) -> Any:

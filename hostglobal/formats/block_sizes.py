@@ -30,8 +30,10 @@ def decoded_sizes(
     stated = np.maximum(np.array(sizes, np.float64), 1)
     if (stated**2).sum() / 4 <= _NEGLIGIBLE:  # even if every 4 bytes stood for all of their block
         return list(sizes)
+    if (prepared := preparation.current()) and prepared.is_partial:  # no block will be kept
+        return list(sizes)
     classes = [own for _, own in rows_by_value(np.frexp(stated / rows)[1])]
-    store, name, prepared = Store(), _KIND.name_of([key, sizes]), preparation.current()
+    store, name = Store(), _KIND.name_of([key, sizes])
     if (entry := read_entry(store, name, _KIND.version)) is not None:
         factors = entry.summary
     else:

@@ -37,6 +37,7 @@ class BlockFormat(abc.ABC):
     options: Any = None  # JSON of whatever else `scan` depends on
     wanted: Sequence[str] | None = None  # the columns that the user named, those of folders too
     columns: Sequence[str]  # in the files, once it is settled
+    settled_types: Any = None  # JSON of what `settle` decided, if the files differ in their types
 
     def __init__(self, files: Sequence[File]) -> None:
         self.files = files
@@ -90,7 +91,7 @@ class BlockReader(Reader):
             blocks=blocks,
             block_rows=blocks.rows,
             fills_nulls=True,
-            options=[format.name, format.options],
+            options=[format.name, format.options, *filter(None, [format.settled_types])],
         )
 
     @property

@@ -53,6 +53,7 @@ class RecordFormat(abc.ABC):
     may_be_compressed = True
     columns: Sequence[str] | None = None  # its examples' keys, if they can be chosen
     token_count: int | None = None  # if its examples are tokens
+    settled_types: Any = None  # JSON of what `settle` decided, if the files differ in their types
 
     def __init__(self, files: Sequence[File]) -> None:
         self.files = files
@@ -101,7 +102,12 @@ class RecordReader(Reader):
             blocks=blocks,
             block_rows=None if blocks is None else blocks.rows,
             token_count=format.token_count,
-            options=[format.name, format.options, format.columns],
+            options=[
+                format.name,
+                format.options,
+                format.columns,
+                *filter(None, [format.settled_types]),
+            ],
         )
 
     @property

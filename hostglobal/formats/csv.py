@@ -52,9 +52,13 @@ def csv(
         raise ConfigError(
             f"header must be True, or for files that have none, a list of names; not {header!r}."
         )
-    files, names = find(paths, rf"\.[ct]sv{COMPRESSED}"), None if header is True else list(header)
+    files, names = files_of(paths), None if header is True else list(header)
     wanted = arguments.names("columns", columns)
     return BlockReader(CsvFormat(files, wanted, delimiter, names, csv_types.checked(types)))
+
+
+def files_of(paths: Paths) -> list[File]:
+    return find(paths, rf"\.[ct]sv{COMPRESSED}")
 
 
 class _QuoteError(SourceError):
@@ -189,14 +193,16 @@ class CsvFormat(PieceFormat):
                     f"{first.name} and {file.name} differ in the columns {sorted(odd)}. Pass "
                     "columns= with those that all files have."
                 )
-        self._settled = {
+        self.settled_types = {
             name: self._types.get(name)
             or csv_types.type_for({x for _, facts in filled for x in facts["kinds"][name]})
             for name in self.columns
         }
 
     def settled(self, batch: Any) -> Any:
-        typed = {name: csv_types.cast(batch[name], kind) for name, kind in self._settled.items()}
+        typed = {
+            name: csv_types.cast(batch[name], kind) for name, kind in self.settled_types.items()
+        }
         return self.arrow.record_batch(typed) if typed else batch.select([])
 
 

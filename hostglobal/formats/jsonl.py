@@ -1,10 +1,11 @@
 """JSON records: one to a line, or the items of one array."""
 
 import codecs
+import functools
 import json
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -42,12 +43,11 @@ def jsonl(paths: Paths, *, columns: Sequence[str] | None = None) -> Reader:
       paths: A file, a folder, a glob, or a list of those; local, or URLs.
       columns: The keys to read; all by default.
     """
-    return RecordReader(
-        JsonFormat(
-            find(paths, rf"(?<!dataset_info)(?<!dataset_infos)\.(jsonl?|ndjson){COMPRESSED}"),
-            arguments.names("columns", columns),
-        )
-    )
+    return RecordReader(JsonFormat(files_of(paths), arguments.names("columns", columns)))
+
+
+def files_of(paths: Paths) -> list[File]:
+    return find(paths, rf"(?<!dataset_info)(?<!dataset_infos)\.(jsonl?|ndjson){COMPRESSED}")
 
 
 class JsonFormat(RecordFormat):
@@ -75,6 +75,8 @@ class JsonFormat(RecordFormat):
             )
         self.columns = columns or list(known)
         self._floats = {tuple(path) for summary in summaries for path in summary["floats"]}
+        if any(each["count"] and len(each["floats"]) < len(self._floats) for each in summaries):
+            self.settled_types = sorted(self._floats)
 
     def scan(self, number: int, stream: BinaryIO, summary: Summary) -> Iterator[Span]:
         file, head = self.files[number], stream.read(2048)
@@ -113,7 +115,7 @@ class JsonFormat(RecordFormat):
         return json.dumps(json.loads(record.data), sort_keys=True)
 
     def decode(self, record: Record) -> dict[str, Any]:
-        found = json.loads(record.data)
+        found = _parser()(record.data)
         return {name: self._as_numpy(found.get(name), (name,)) for name in self.columns}
 
     def _as_numpy(self, value: Any, path: tuple[str, ...]) -> Any:
@@ -134,6 +136,20 @@ class JsonFormat(RecordFormat):
         return np.stack(items) if len(forms) == 1 and None not in forms else items
 
 
+@functools.cache
+def _parser() -> Callable[[bytes], Any]:
+    """pydantic's is twice as fast as Python's. That takes what it refuses, and words the errors."""
+    from pydantic_core import from_json
+
+    def parse(data: bytes) -> Any:
+        try:
+            return from_json(data, cache_strings="keys")
+        except ValueError:
+            return json.loads(data)
+
+    return parse
+
+
 def _note_floats(value: Any, path: tuple[str, ...], floats: set[tuple[str, ...]]) -> None:
     if type(value) is float:
         floats.add(path)
@@ -148,14 +164,14 @@ def _note_floats(value: Any, path: tuple[str, ...], floats: set[tuple[str, ...]]
 
 def _lines(file: File, stream: BinaryIO, start: int) -> Iterator[tuple[Span, Any, Any]]:
     """Each record's span and value, and a function that gives its line."""
-    number = 0
+    number, parse = 0, _parser()
     while line := stream.readline(MOST_RECORD_BYTES + 1):
         number += 1
         if len(line) > MOST_RECORD_BYTES:
             raise too_large(file, f"on line {number}")
         if text := line.rstrip(_IGNORED):
             try:
-                value = json.loads(text)
+                value = parse(text)
             except (ValueError, RecursionError) as error:
                 raise _broken(file, number, error, text) from None
             yield Span(start, len(text)), value, lambda: number  # noqa: B023

@@ -42,6 +42,9 @@ def find(paths: Paths, names: str = "") -> list[File]:
 
     Of a folder's files, it takes those in whose paths the regular expression `names` is found.
     """
+    given_files = [x for x in paths if isinstance(x, File)] if isinstance(paths, list) else []
+    if given_files:  # by `prepare`, which has found them already
+        return given_files
     found: list[Path | Url | File] = []
     listed = functools.cache(_list_below)
     for given in each_of(paths):

@@ -36,9 +36,11 @@ def parquet(paths: Paths, *, columns: Sequence[str] | None = None) -> Reader:
       paths: A file, a folder, a glob, or a list of those; local, or URLs.
       columns: Those to read; all by default. No other is ever fetched.
     """
-    return BlockReader(
-        ParquetFormat(find(paths, r"\.(parquet|pq)$"), arguments.names("columns", columns))
-    )
+    return BlockReader(ParquetFormat(files_of(paths), arguments.names("columns", columns)))
+
+
+def files_of(paths: Paths) -> list[File]:
+    return find(paths, r"\.(parquet|pq)$")
 
 
 class ParquetFormat(BlockFormat):
@@ -80,6 +82,7 @@ class ParquetFormat(BlockFormat):
         self._common = {}
         if len(numbers) > 1:
             self._common = common_types([(files[n].name, self._types_in(n)) for n in numbers])
+            self.settled_types = {name: str(kind) for name, kind in self._common.items()}
 
     def _types_in(self, number: int) -> dict[str, Any]:
         file, summary = self.files[number], self._summaries[number]

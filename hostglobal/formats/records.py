@@ -34,12 +34,14 @@ def records(paths: Paths, *, raw: bool = False) -> Reader:
       paths: A file, a folder, a glob, or a list of those; local, or URLs.
       raw: Gives each record's bytes.
     """
-    files = find(
-        paths, r"\.(tfrecords?|tfrec|array_?record)[^/]*(?<!\.json)(?<!\.idx)(?<!\.index)$"
-    )
+    files = files_of(paths)
     if files[0].head(len(ARRAY_RECORD)) == ARRAY_RECORD:
         return ArrayRecordReader(files, bool(raw))
     return RecordReader(TFRecordFormat(files, bool(raw)))
+
+
+def files_of(paths: Paths) -> list[File]:
+    return find(paths, r"\.(tfrecords?|tfrec|array_?record)[^/]*(?<!\.json)(?<!\.idx)(?<!\.index)$")
 
 
 class _Parser:

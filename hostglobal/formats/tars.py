@@ -27,7 +27,11 @@ def tars(paths: Paths) -> Reader:
     Args:
       paths: A file, a folder, a glob, or a list of those; local, or URLs.
     """
-    return RecordReader(TarFormat(find(paths, rf"\.(tar{COMPRESSED}|tgz$)")))
+    return RecordReader(TarFormat(files_of(paths)))
+
+
+def files_of(paths: Paths) -> list[File]:
+    return find(paths, rf"\.(tar{COMPRESSED}|tgz$)")
 
 
 class TarFormat(RecordFormat):

@@ -31,7 +31,11 @@ def text(paths: Paths, *, by: Literal["line", "paragraph", "file"] = "line") -> 
       by: What one example is: a `"line"`, a `"paragraph"` between blank lines, or a whole `"file"`.
     """
     arguments.one_of("by", by, ("line", "paragraph", "file"))
-    return BlockReader(TextFormat(find(paths, rf"\.(txt|text|md){COMPRESSED}"), by))
+    return BlockReader(TextFormat(files_of(paths), by))
+
+
+def files_of(paths: Paths) -> list[File]:
+    return find(paths, rf"\.(txt|text|md){COMPRESSED}")
 
 
 class TextFormat(PieceFormat):

@@ -54,9 +54,10 @@ def _numbers(rows: np.ndarray) -> Any:
 
 
 def common_schema(schemas: Mapping[str, Any]) -> Any:
-    """Of some schemas, by what to call each. It refuses what `hg.sources.parquet` would."""
+    """Of some schemas, by what to call each. A number must keep its dtype."""
     try:
-        types = common_types([(at, dict(zip(x.names, x.types))) for at, x in schemas.items()])
+        named = [(at, dict(zip(x.names, x.types))) for at, x in schemas.items()]
+        types = common_types(named, widens=False)
     except SourceError as error:
         found = str(error).partition(". ")[0]
         raise DtypeError(f"{found}. Write the same columns and dtypes throughout.") from None

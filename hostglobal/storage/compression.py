@@ -1,16 +1,18 @@
 """A file's contents, whether it is plain or compressed with gzip, zstd or zlib."""
 
 import contextlib
-import gzip
 import io
 import sys
 import zlib
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
+from zlib_ng import gzip_ng, zlib_ng
+
 from hostglobal import settings
 from hostglobal.errors import SourceError
 from hostglobal.extras import require_for
+from hostglobal.storage import spool
 from hostglobal.storage.files import File
 
 _ZSTD = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")  # a frame, or the skippable one of pzstd
@@ -24,14 +26,35 @@ def contents(
     """A stream, and whether it is decompressed. It then ends in an error past what memory holds,
     unless nothing of it `is_kept` and it swells no more than real data does.
     """
+    may_be_copied = may_be_compressed and not is_kept and file.stamp in spool.copies
+    if may_be_copied and spool.copies[file.stamp] is None:
+        with _contents(file, True, is_kept=False) as opened:
+            spool.keep(file, *opened)
+    if may_be_copied and (copy := spool.copies.get(file.stamp)):
+        with copy.reading() as stream:
+            yield stream, copy.was_compressed
+    else:
+        with _contents(file, may_be_compressed, is_kept) as opened:
+            yield opened
+
+
+@contextlib.contextmanager
+def _contents(
+    file: File, may_be_compressed: bool, is_kept: bool
+) -> Iterator[tuple[BinaryIO, bool]]:
     most = max(settings.memory(), 0 if is_kept else _MOST_SWELLING * file.size)
     with file.reading() as stream:
         head = stream.read(2048 * may_be_compressed)
         opening = head[:4]
         stream.seek(0)
-        damage: tuple[type[Exception], ...] = (gzip.BadGzipFile, EOFError, zlib.error)
+        damage: tuple[Any, ...] = (
+            gzip_ng.BadGzipFile,
+            EOFError,
+            zlib.error,
+            zlib_ng.error,
+        )
         if opening[:3] == b"\x1f\x8b\x08":
-            inner: Any = gzip.GzipFile(fileobj=stream)
+            inner: Any = gzip_ng.GzipFile(fileobj=stream)  # type: ignore[no-untyped-call]
         elif _is_zlib(head):
             inner = _ZlibFile(stream)
         elif opening in _ZSTD:

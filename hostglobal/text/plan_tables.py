@@ -4,6 +4,10 @@ First comes an index (`cache/index.py`) of each row's first segment and number o
 come the segments, each as `_SEGMENT`, whose `check` is a CRC-32 of all before it.
 """
 
+import functools
+from collections.abc import Iterator
+from typing import BinaryIO
+
 import numpy as np
 
 from hostglobal.cache.entries import Entries
@@ -17,16 +21,29 @@ _SEGMENT = np.dtype([("offset", "<i8"), *((name, "<u4") for name in _FIELDS)])
 _VERIFIED_AT_ONCE = 1 << 14
 
 
-def as_table(plan: Plan, offsets: np.ndarray, lengths: np.ndarray) -> tuple[int, bytes]:
-    """The number of rows, and the table."""
-    counts = np.bincount(plan.rows)
-    segments = np.empty(len(plan.rows), _SEGMENT)
-    segments["offset"] = offsets[plan.documents]
-    segments["document"], segments["length"] = plan.documents, lengths[plan.documents]
-    segments["start"], segments["pairs"] = plan.starts, plan.pairs
-    segments["check"] = _checks(segments)
-    index = Spans(np.cumsum(counts) - counts, counts, {}).as_table()
-    return len(counts), index.tobytes() + segments.tobytes()
+class TableWriter:
+    """Takes a plan a piece at a time. The segments wait in `scratch` until the index is known."""
+
+    def __init__(self, scratch: BinaryIO) -> None:
+        self._scratch, self._firsts = scratch, list[np.ndarray]()
+        self._count = 0
+
+    def add(self, plan: Plan, firsts: np.ndarray, offsets: np.ndarray, lengths: np.ndarray) -> None:
+        """`firsts` are those of its segments that begin a row."""
+        segments = np.empty(len(plan.rows), _SEGMENT)
+        segments["offset"] = offsets[plan.documents]
+        segments["document"], segments["length"] = plan.documents, lengths[plan.documents]
+        segments["start"], segments["pairs"] = plan.starts, plan.pairs
+        segments["check"] = _checks(segments)
+        self._scratch.write(segments.data)
+        self._firsts.append(self._count + firsts)
+        self._count += len(segments)
+
+    def table(self) -> Iterator[bytes]:
+        edges = np.concatenate([*self._firsts, [self._count]])
+        yield Spans(edges[:-1], np.diff(edges), {}).as_table().tobytes()
+        self._scratch.seek(0)
+        yield from iter(functools.partial(self._scratch.read, 1 << 22), b"")
 
 
 def segments_at(

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hostglobal import arguments
-from hostglobal.cache.entries import Contents, Job, Kind, Recipe, Summary
+from hostglobal.cache.entries import Contents, Job, Kind, Recipe
 from hostglobal.digest import digest_of_arrays
 from hostglobal.errors import ConfigError, SourceError
 from hostglobal.text import plan_tables, plans
@@ -15,6 +15,7 @@ METHODS = ("concat", "fit")
 TOO_LONG = ("error", "split", "truncate", "drop")
 LONGEST_ROW = 1 << 24
 _KIND = Kind("packed", 1, "packing")
+_PLANNED_AT_ONCE = 64 * plans.WINDOW  # documents
 
 
 class Packing(NamedTuple):
@@ -59,43 +60,61 @@ class Planner:
         cuts = self._layout.block_cuts(shard)
         return [0] if cuts is None else cuts
 
-    def _plan(self, shard: int, _: Job) -> Contents:
-        seq_len, method, too_long, max_segments, _pad_id = self._packing
+    def _plan(self, shard: int, job: Job) -> Contents:
+        seq_len, method, too_long, _, _ = self._packing
         offsets, lengths, has_loss_mask, checksum = self._documents.measure(shard)
-        is_long = plans.pairs_of(lengths) > seq_len
-        if method == "concat":
-            plan = plans.concat(lengths, seq_len)
-        elif too_long == "error" and is_long.any():
+        is_long = lengths > seq_len + 1
+        if method == "fit" and too_long == "error" and is_long.any():
             raise SourceError(
                 f"{self._documents.name(shard, int(is_long.argmax()))} has {lengths[is_long][0]} "
                 f"tokens, but a row of seq_len={seq_len} holds {seq_len + 1}. Set too_long to "
                 '"split", "truncate" or "drop", or raise seq_len.'
             )
-        else:
-            plan = plans.fit(lengths, seq_len, too_long, max_segments)
-        rows, table = plan_tables.as_table(plan, offsets, lengths)
+        writer, blocks = plan_tables.TableWriter(job.drafts.new()), _Blocks(self._cuts(shard))
+        rows = pairs = split = 0
+        for first in range(0, len(lengths), _PLANNED_AT_ONCE):
+            some = lengths[first : first + _PLANNED_AT_ONCE]
+            filled = pairs % seq_len if method == "concat" else 0
+            if method == "concat":
+                plan = plans.concat(some, seq_len, filled)
+            else:
+                plan = plans.fit(some, seq_len, too_long, self._packing.max_segments)
+            split += int(np.count_nonzero(np.bincount(plan.documents) > 1))
+            plan = plan._replace(documents=first + plan.documents)
+            firsts = np.flatnonzero(np.diff(plan.rows, prepend=0 if filled else -1))
+            writer.add(plan, firsts, offsets, lengths)
+            blocks.add(plan.documents, firsts, plans.WINDOW if method == "fit" else 1)
+            rows, pairs = rows + len(firsts), pairs + int(plan.pairs.sum())
         summary = {
             "documents": len(lengths),
             "rows": rows,
-            "pairs": int(plan.pairs.sum()),
-            "split": int(np.count_nonzero(np.bincount(plan.documents) > 1)),
+            "pairs": pairs,
+            "split": split,
             "truncated": int(is_long.sum()) if too_long == "truncate" else 0,
             "dropped": int(is_long.sum()) if too_long == "drop" else 0,
             "empty": int(np.count_nonzero(lengths < 2)),
             "has_flags": has_loss_mask,
-            "digest": digest_of_arrays([lengths.astype("<i8")]),
+            "digest": digest_of_arrays([np.asarray(lengths, "<i8")]),
             "check": checksum,
+            "blocks": blocks.rows[blocks.rows > 0].tolist(),
+            "spread": blocks.spread,
         }
-        return summary | self._blocks_of(plan, self._cuts(shard)), table
+        return summary, writer.table()
 
-    def _blocks_of(self, plan: plans.Plan, cuts: list[int]) -> Summary:
-        """A block of rows is those that begin, or whose window does, in one of documents."""
-        if not len(plan.rows):
-            return {"blocks": [], "spread": 1}
-        firsts = np.flatnonzero(np.diff(plan.rows, prepend=-1))
-        anchors = plan.documents[firsts]
-        anchors -= anchors % plans.WINDOW if self._packing.method == "fit" else 0
-        own = np.searchsorted(cuts, anchors, side="right")
-        last = np.searchsorted(cuts, np.maximum.reduceat(plan.documents, firsts), side="right")
-        sizes = np.unique(own, return_counts=True)[1]
-        return {"blocks": sizes.tolist(), "spread": int((last - own).max()) + 1}
+
+class _Blocks:
+    """A block of rows is those that begin, or whose window does, in one block of documents."""
+
+    def __init__(self, cuts: list[int]) -> None:
+        self._cuts, self.rows = cuts, np.zeros(len(cuts) + 1, np.int64)
+        self.spread = 1  # the most blocks of documents that one block of rows draws on
+        self._latest = 0  # the block of the latest row, which the next piece may go on with
+
+    def add(self, documents: np.ndarray, firsts: np.ndarray, window: int) -> None:
+        """The document of each segment in a piece of the plan, and the segments that begin rows."""
+        own = np.searchsorted(self._cuts, documents[firsts] // window * window, side="right")
+        self.rows += np.bincount(own, minlength=len(self.rows))
+        own = np.append(self._latest, own)
+        of_rows = np.repeat(own, np.diff(firsts, prepend=0, append=len(documents)))
+        reach = np.searchsorted(self._cuts, documents, side="right") - of_rows
+        self.spread, self._latest = max(self.spread, int(reach.max(initial=0)) + 1), own[-1]

@@ -29,10 +29,10 @@ def pairs_of(lengths: np.ndarray) -> np.ndarray:
     return pairs
 
 
-def concat(lengths: np.ndarray, seq_len: int) -> Plan:
-    """Fills rows in order, and splits documents at the rows' ends."""
+def concat(lengths: np.ndarray, seq_len: int, filled: int = 0) -> Plan:
+    """Fills rows in order, and splits documents at the rows' ends. Some of row 0 is `filled`."""
     pairs = pairs_of(lengths)
-    stops = np.cumsum(pairs)
+    stops = filled + np.cumsum(pairs)
     begins = stops - pairs
     documents, ranks = pieces(np.where(pairs, (stops - 1) // seq_len - begins // seq_len + 1, 0))
     begins = begins[documents]

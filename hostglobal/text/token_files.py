@@ -140,7 +140,7 @@ class _Maker:
                 files[".mask"].write(encoded.loss_mask.data)
             targets += int(np.count_nonzero(encoded.loss_mask))
             checks = [crc32(values.data, crc) for values, crc in zip(encoded, checks)]
-            job.advance(len(encoded.lengths))
+            job.advance(len(encoded.lengths), len(encoded.tokens))
         written = dict(zip(files, checksums.write_sidecar_tables(job, files)))
         if (written[".bin"], written.get(".mask", 0)) != (checks[0], checks[2]):
             raise SourceError(f"{files['.bin'].name} reads back otherwise. Check its disk.")

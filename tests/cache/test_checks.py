@@ -316,7 +316,7 @@ def test_a_damaged_copy_of_a_hub_tokenizer_is_never_used(tmp_path, cache_folder,
         return hg.sources.tokenized(["qz"], tokenizer="lab/model", eos=None)[0]["tokens"].tolist()
 
     path = write_tokenizer(tmp_path)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda name, file: path)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda **where: path)
     assert tokens() == encoder()("qz")
     (copy,) = cache_folder.glob("tokenizers/*.json")
     damaged = copy.read_text().replace('"q"', '"?!"').replace('"z"', '"q"').replace('"?!"', '"z"')

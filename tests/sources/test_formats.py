@@ -57,7 +57,7 @@ def test_every_format_gives_the_stream_of_a_list_and_resumes_on_a_copy(tmp_path,
         )
 
 
-@pytest.mark.parametrize("suffix", [each for each in FORMATS if each != "u16"])
+@pytest.mark.parametrize("suffix", [x for x in FORMATS if x not in ("u16", "csv")])  # no end mark
 @pytest.mark.parametrize("keep", [0, 5, 0.3, 0.6])
 def test_a_file_that_is_cut_short_is_named(tmp_path, suffix, keep):
     path = writers.write(tmp_path, suffix) / f"00002.{suffix}"

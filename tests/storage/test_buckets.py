@@ -19,7 +19,7 @@ import numpy as np
 import pytest
 
 import hostglobal as hg
-from hostglobal.cli import main
+from hostglobal.cli import filling, main
 from hostglobal.loading.read_ahead import EarlyRequests
 from hostglobal.storage import requests
 from hostglobal.text.planner import Planner
@@ -502,3 +502,20 @@ def test_a_pattern_lists_only_its_own_folder_and_a_folder_is_read_whole(bucket, 
     assert len(hg.sources.parquet(f"{url}/*.parquet")) == 48
     (listing,) = (line for line, _ in bucket.proxy.requests if "list-type" in line)
     assert "delimiter=%2F" in listing
+
+
+@pytest.mark.parametrize("group_bytes", [1, 1 << 20])
+def test_a_cold_prepare_fetches_each_file_once(bucket, upload, tmp_path, monkeypatch, group_bytes):
+    monkeypatch.setattr(filling, "_GROUP_BYTES", group_bytes)
+    monkeypatch.setenv("RAYON_NUM_THREADS", "2")  # so that it is put back afterwards
+    url, tokenizer = upload("jsonl.gz", size=2000), write_tokenizer(tmp_path)
+    steps = [
+        {"filter": [["id", ">", 2]]},
+        {"tokenize": {"tokenizer": str(tokenizer), "eos": 0, "keep": ["id"]}},
+        {"pack": {"seq_len": 16}},
+    ]
+    source = {"kind": "jsonl", "paths": f"{url}/*", "then": steps}
+    (config := tmp_path / "data.yaml").write_text(json.dumps({"source": source}))
+    bucket.proxy.reset()
+    assert main(["prepare", str(config), "--workers", "1"]) == 0
+    assert bucket.proxy.bytes(".gz") == sum(x.stat().st_size for x in tmp_path.glob("*/*.gz"))

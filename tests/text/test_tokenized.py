@@ -143,7 +143,7 @@ def test_a_warm_host_neither_calls_the_hub_nor_tokenizes(tmp_path, tokenizer, mo
         return hg.sources.tokenized(texts, tokenizer="lab/model", eos=END)
 
     texts = in_files(tmp_path, "jsonl")
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda name, file: tokenizer)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda **where: tokenizer)
     cold = tokens_of(make())
     monkeypatch.delattr(huggingface_hub, "hf_hub_download")
     monkeypatch.delattr(encoding.Encoder, "encode")

@@ -1,0 +1,172 @@
+"""From files and a cold cache to tokens: time beside the tokenizer and datatrove, bytes, memory."""
+
+import functools
+import gzip
+import json
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+from unittest import mock
+
+import numpy as np
+
+import hostglobal as hg
+from benchmarks.text import TOKENIZER, python_source, web_lengths, write_documents
+from benchmarks.timing import compare, fastest, in_turns, per_call
+from hostglobal.sources.source import reader_of
+from tests.buckets import Bucket
+
+CORES, FILES = len(os.sched_getaffinity(0)), 8
+DATATROVE = """
+import sys
+from datatrove.executor import LocalPipelineExecutor
+from datatrove.pipeline import readers
+from datatrove.pipeline.tokens import MegatronDocumentTokenizer
+
+kind, files, tokenizer, out, workers = sys.argv[1:]
+steps = [
+    (readers.ParquetReader if kind == "parquet" else readers.JsonlReader)(files),
+    MegatronDocumentTokenizer(f"{out}/tokens", tokenizer_name_or_path=tokenizer, batch_size=1000),
+]
+count = int(workers)
+LocalPipelineExecutor(steps, count, count, f"{out}/logs", start_method="fork").run()
+"""
+
+
+def write(path, texts):
+    import pyarrow.parquet
+
+    path.parent.mkdir(exist_ok=True)
+    if path.suffix == ".parquet":
+        table = pyarrow.table({"id": range(len(texts)), "text": texts})
+        return pyarrow.parquet.write_table(table, path, 1000)
+    lines = "\n".join(json.dumps({"id": i, "text": x}) for i, x in enumerate(texts)).encode()
+    path.write_bytes(gzip.compress(lines, 4) if path.suffix == ".gz" else lines)
+
+
+def prepare(folder, source, *options):
+    """The command, in a new process and on an empty cache. It gives what that prints."""
+    (config := folder / "data.yaml").write_text(json.dumps({"source": source}))
+    with tempfile.TemporaryDirectory() as cache:
+        command = [sys.executable, "-m", "hostglobal", "prepare", config, "--set", f"cache={cache}"]
+        return subprocess.run([*command, *options], check=True, capture_output=True).stdout.decode()
+
+
+def beside_the_tokenizer(rounds, folder, texts, loaded):
+    """In this process, from one file. The peer has strings in memory, and keeps nothing."""
+    import tokenizers
+
+    inner = loaded.compile() if hasattr(loaded, "compile") else loaded
+    call, results = getattr(inner, "encode_batch_fast", inner.encode_batch), []
+
+    def own(kind):
+        with tempfile.TemporaryDirectory() as cache:
+            with mock.patch.dict(os.environ, HOSTGLOBAL_CACHE=cache):
+                source = getattr(hg.sources, kind)(folder / f"a.{kind}")
+                documents = hg.sources.tokenized(source, tokenizer=folder, eos=None)
+            return reader_of(documents).layout.token_count
+
+    def theirs(size, finish):
+        batches = (texts[i : i + size] for i in range(0, len(texts), size))
+        return sum(len(finish(x)) for each in batches for x in call(each, add_special_tokens=False))
+
+    def ids(encoding):
+        return np.from_dlpack(encoding.ids_dlpack) if inner is not loaded else encoding.ids
+
+    targets, count, peers = {"parquet": 0.75, "jsonl": 0.5}, theirs(1024, ids), {}
+    for kind in targets:
+        write(folder / f"a.{kind}", texts)
+        assert own(kind) == count
+    for name, finish in (("", lambda x: x), (", and reading its ids", ids)):
+        sizes = {n: per_call(functools.partial(theirs, n, finish), 1) for n in (1024, len(texts))}
+        peers[f"the batch call of tokenizers {tokenizers.__version__}{name}"] = fastest(sizes)[1]
+    kinds = {kind: per_call(functools.partial(own, kind), 1) for kind in targets}
+    samples = in_turns(peers | kinds, rounds)
+    for kind, target in targets.items():
+        work = f"tokenizing {count / 1e6:.0f} million tokens of {kind}"
+        results += compare(work, samples, dict(zip(peers, (target, None))), ours=kind)
+    return results
+
+
+def beside_datatrove(rounds, folder, texts):
+    """Each as a command, with its start. Both write Megatron's files, with an end token."""
+    tokenizer, results = str(folder / "tokenizer.json"), []
+    environment = os.environ | {"PYTHONPATH": os.environ.get("DATATROVE_PATH", "")}
+
+    def theirs(kind, files, workers):
+        with tempfile.TemporaryDirectory() as out:
+            command = [sys.executable, "-c", DATATROVE, kind, files, tokenizer, out, str(workers)]
+            subprocess.run(command, check=True, capture_output=True, env=environment)
+            return sum(x.stat().st_size for x in os.scandir(f"{out}/tokens") if ".bin" in x.name)
+
+    for suffix in ("jsonl", "jsonl.gz", "parquet"):
+        for i in range(FILES):
+            write(folder / suffix / f"{i}.{suffix}", texts[i:] + texts[:i])
+        kind, files = suffix.removesuffix(".gz"), str(folder / suffix)
+        tokenize = {"tokenizer": tokenizer, "eos": "<|endoftext|>"}
+        own = functools.partial(prepare, folder, dict(kind=kind, paths=files, tokenize=tokenize))
+        assert f"made {(count := theirs(kind, files, CORES) // 2):,} tokens" in own()
+        tried = {n: per_call(functools.partial(theirs, kind, files, n), 1) for n in {1, CORES}}
+        workers = min(tried, key=lambda n, tried=tried: tried[n]())
+        peer = f"datatrove, workers={workers}"
+        samples = in_turns({"hostglobal": per_call(own, 1), peer: tried[workers]}, rounds, 0)
+        results += compare(
+            f"prepare {count / 1e6:.0f} million tokens of {suffix}", samples, {peer: 2}
+        )
+    return results
+
+
+def bytes_fetched(folder):
+    (folder / "store").mkdir()
+    bucket, files = Bucket(folder / "store"), folder / "jsonl.gz"
+    steps = [
+        {"filter": [["id", ">=", 1000]]},
+        {"tokenize": {"tokenizer": str(folder), "eos": 0}},
+        {"pack": {"seq_len": 2048}},
+    ]
+    try:
+        source = {"kind": "jsonl", "paths": bucket.upload(files, "text"), "then": steps}
+        with mock.patch.dict(os.environ, bucket.environment):
+            prepare(folder, source)
+        share = bucket.proxy.bytes() / sum(path.stat().st_size for path in files.iterdir())
+    finally:
+        bucket.close()
+    return (
+        f"a cold prepare of .jsonl.gz, with a filter and packing, fetches {share:.3f} of its size"
+    )
+
+
+def peak_memory(folder, source):
+    """In a process of its own, so that the peak is that of this command's largest process."""
+
+    def measure():
+        prepare(folder, source)
+        return resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024
+
+    return hg.testing.run_hosts(measure, hosts=1)[0]
+
+
+def memory(folder):
+    write_documents(folder / "many", web_lengths(10**7))
+    documents = {"kind": "documents", "paths": str(folder / "many")}
+    text = {"kind": "jsonl", "paths": str(folder / "jsonl.gz")}
+    sources = {
+        "tokenizing": text | {"tokenize": {"tokenizer": str(folder), "eos": 0}},
+        'packing 10^7 documents of one file by "concat"': documents | {"pack": {"seq_len": 2048}},
+        'the same by "fit"': documents
+        | {"pack": {"seq_len": 2048, "method": "fit", "too_long": "split"}},
+    }
+    return [f"{name} peaks at {peak_memory(folder, x):.0f} MiB" for name, x in sources.items()]
+
+
+def run(rounds, folder):
+    import tokenizers
+
+    loaded = tokenizers.Tokenizer.from_pretrained(TOKENIZER)
+    texts = python_source((48 if hasattr(loaded, "compile") else 6) << 20)  # 0.2x is far slower
+    loaded.save(str(folder / "tokenizer.json"))
+    results = beside_the_tokenizer(min(rounds, 7), folder, texts, loaded)
+    results += beside_datatrove(min(rounds, 3), folder, texts)
+    return results, [bytes_fetched(folder), *memory(folder)]

@@ -1,0 +1,173 @@
+"""An encoded image. Pillow reads its header, simplejpeg decodes it if it can, and else Pillow."""
+
+import contextlib
+import functools
+import io
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hostglobal.errors import BadRecordError, ConfigError, summarise
+from hostglobal.extras import require
+from hostglobal.images import jpeg
+
+# Pillow knows more, but hands some of those to other programs.
+_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM")
+_ORIENTATION = 0x0112  # the EXIF tag
+_library = functools.cache(functools.partial(require, extra="images"))
+
+
+class Box(NamedTuple):
+    """A part of a picture, in pixels."""
+
+    top: float
+    bottom: float
+    left: float
+    right: float
+
+
+class _Turn(NamedTuple):
+    """What makes stored pixels upright, in this order."""
+
+    transposes: bool = False
+    flips_rows: bool = False
+    flips_columns: bool = False
+
+
+_TURNS = {
+    2: _Turn(False, False, True),
+    3: _Turn(False, True, True),
+    4: _Turn(False, True, False),
+    5: _Turn(True, False, False),
+    6: _Turn(True, False, True),
+    7: _Turn(True, True, True),
+    8: _Turn(True, True, False),
+}
+
+
+class Picture:
+    """Its `height` and `width`, and any `Box`, are those of the upright picture."""
+
+    def __init__(self, data: Any) -> None:
+        if data is None:
+            raise BadRecordError("the image is None. Mend that example, or pass skip_bad.")
+        if not isinstance(data, bytes | bytearray | memoryview):
+            raise ConfigError(
+                f"data must be the bytes of an image file, but is a {type(data).__name__}. Pass "
+                'the field that has them, such as example["jpg"] or example["image"]["bytes"].'
+            )
+        pillow, self._data = _library("PIL.Image"), bytes(data)
+        with self._naming_errors():
+            self._image = image = pillow.open(io.BytesIO(self._data), formats=_formats())
+            if image.width * image.height > (most := pillow.MAX_IMAGE_PIXELS or math.inf):
+                raise ValueError(
+                    f"it has {image.width:,} × {image.height:,} pixels, and "
+                    f"PIL.Image.MAX_IMAGE_PIXELS allows {most:,}"
+                )
+            self._is_jpeg = image.format in ("JPEG", "MPO")
+            if image.format == "TIFF":  # Pillow turns it upright as it loads it
+                image.load()
+            self._turn = _turn_of(image)
+        self.height, self.width = image.size if self._turn.transposes else image.size[::-1]
+
+    def whole(self) -> np.ndarray:
+        return _turned(self._decoded(self._image.height, 1), self._turn)
+
+    def resized(self, box: Box, shape: tuple[int, int], *, is_mirrored: bool) -> np.ndarray:
+        turn, (top, bottom, left, right) = self._turn, box
+        if turn.flips_rows:
+            top, bottom = self.height - bottom, self.height - top
+        if turn.flips_columns:
+            left, right = self.width - right, self.width - left
+        if turn.transposes:
+            (top, bottom, left, right), shape = (left, right, top, bottom), shape[::-1]
+        steps = (bottom - top) / shape[0], (right - left) / shape[1]
+        shrink = jpeg.shrink_for(min(steps), min(self._image.size)) if self._is_fast else 1
+        pixels = self._decoded(math.ceil(bottom + steps[0]) + shrink, shrink)
+        pixels = _resize(pixels, Box(*(x / shrink for x in (top, bottom, left, right))), shape)
+        return _turned(pixels, turn._replace(flips_columns=turn.flips_columns != is_mirrored))
+
+    @property
+    def _is_fast(self) -> bool:
+        return self._is_jpeg and self._image.mode in ("RGB", "L")
+
+    def _decoded(self, rows: int, shrink: int) -> np.ndarray:
+        """At least so many of the first rows, as they are stored, at 1/`shrink` of their size."""
+        with self._naming_errors():
+            if self._is_jpeg:
+                jpeg.check_whole(self._data)
+            if self._is_fast:
+                with contextlib.suppress(ValueError):  # such as for a rare sampling of colours
+                    return jpeg.decode(self._data, self._image.size, rows, shrink)
+            return _as_rgb(self._image.reduce(shrink) if shrink > 1 else self._image)
+
+    @contextlib.contextmanager
+    def _naming_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (MemoryError, ImportError):
+            raise
+        except Exception as error:
+            reason = summarise(error)
+            if isinstance(error, _library("PIL").UnidentifiedImageError):
+                reason = f"it starts with {self._data[:12]!r}, and is no {', '.join(_FORMATS)}"
+            raise BadRecordError(
+                f"an image of {len(self._data):,} bytes cannot be decoded ({reason}). Mend that "
+                "example, or pass skip_bad."
+            ) from None
+
+
+@functools.cache
+def _formats() -> list[str]:
+    (pillow := _library("PIL.Image")).init()
+    return [name for name in _FORMATS if name in pillow.OPEN]
+
+
+def _turn_of(image: Any) -> _Turn:
+    """A picture whose EXIF is damaged stays as it is stored, as it does in a viewer."""
+    if "exif" in image.info:
+        with contextlib.suppress(Exception):
+            return _TURNS.get(image.getexif().get(_ORIENTATION), _Turn())
+    return _Turn()
+
+
+def _as_rgb(image: Any) -> np.ndarray:
+    if image.mode.startswith("I;16") or (image.mode == "I" and image.format != "TIFF"):
+        grey = (np.asarray(image) >> 8).astype(np.uint8)  # Pillow would clip it at 255
+        return np.repeat(grey[..., None], 3, 2)
+    if image.mode in ("I", "F"):
+        raise ValueError("it has 32 bits a pixel, whose range is unknown")
+    image.load()
+    image.info.pop("transparency", None)
+    return np.array(image.convert("RGB"))
+
+
+def _resize(pixels: np.ndarray, box: Box, shape: tuple[int, int]) -> np.ndarray:
+    library, (height, width, _) = _library("cykooz_resizer"), pixels.shape
+    reach = (box.bottom - box.top) / shape[0] + 1  # of the filter, beyond the box
+    first, last = max(0, int(box.top - reach)), min(height, math.ceil(box.bottom + reach))
+    top = box.top - first
+    # Rounding must not take the box past the edge, which the library refuses.
+    rows, columns = min(box.bottom, last - 1e-9) - box.top, min(box.right, width - 1e-9) - box.left
+    bilinear = library.ResizeAlg.convolution(library.FilterType.bilinear)
+    options = library.ResizeOptions(
+        bilinear, crop_box=library.CropBox(box.left, top, columns, rows)
+    )
+    rgb = library.PixelType.U8x3
+    given = library.ImageData(width, last - first, rgb, pixels[first:last].tobytes())
+    library.Resizer().resize(given, made := library.ImageData(*shape[::-1], rgb), options)
+    return np.frombuffer(made.get_buffer(), np.uint8).reshape(*shape, 3)
+
+
+def _turned(pixels: np.ndarray, turn: _Turn) -> np.ndarray:
+    """The result is contiguous, and may be written to."""
+    if not any(turn):
+        return pixels if pixels.flags.writeable else pixels.copy()
+    pixels = pixels.swapaxes(0, 1) if turn.transposes else pixels
+    pixels = pixels[:: -1 if turn.flips_rows else 1, :: -1 if turn.flips_columns else 1]
+    turned = np.empty(pixels.shape, np.uint8)
+    for channel in range(3):  # numpy is several times slower on runs of three bytes
+        turned[..., channel] = pixels[..., channel]
+    return turned

@@ -1,0 +1,174 @@
+"""`hg.images` against Pillow's pixels, and torchvision's rule for crops."""
+
+import io
+import math
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image, ImageFile, ImageOps
+from sklearn.datasets import load_sample_images
+
+import hostglobal as hg
+from hostglobal.images.crops import random_box
+
+PHOTO = Image.fromarray(load_sample_images().images[0])  # 640 × 427, with fine detail
+BILINEAR, DEFAULTS = Image.Resampling.BILINEAR, ((0.08, 1.0), (3 / 4, 4 / 3))
+
+
+def saved(image, format="JPEG", orientation=None, **options):
+    if orientation:
+        options["exif"] = exif = Image.Exif()
+        exif[0x0112] = orientation
+    image.save(file := io.BytesIO(), format, **options)
+    return file.getvalue()
+
+
+def by_pillow(data):
+    return ImageOps.exif_transpose(Image.open(io.BytesIO(data))).convert("RGB")
+
+
+def distance(found, expected):
+    assert found.dtype == np.uint8 and found.flags.c_contiguous and found.flags.writeable
+    assert found.shape == np.shape(expected)
+    return np.abs(found.astype(int) - np.asarray(expected))
+
+
+KINDS = {
+    "plain": saved(PHOTO),
+    "full colour": saved(PHOTO, subsampling=0),
+    "progressive": saved(PHOTO, progressive=True),
+    "restart markers": saved(PHOTO, restart_marker_rows=1),
+    "bytes after the end": saved(PHOTO) + b"\0more",
+    "grey": saved(PHOTO.convert("L")),
+    "CMYK": saved(PHOTO.convert("CMYK")),
+    "PNG with alpha": saved(PHOTO.convert("RGBA"), "PNG"),
+    "palette": saved(PHOTO.convert("P"), "PNG", transparency=3),
+    "GIF": saved(PHOTO, "GIF"),
+    **{f"turned {x}": saved(PHOTO, x, 6) for x in ("PNG", "WEBP", "TIFF")},
+    **{f"orientation {n}": saved(PHOTO, orientation=n) for n in range(2, 9)},
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_pixels_are_those_of_pillow_and_upright(kind):
+    data, whole = KINDS[kind], by_pillow(KINDS[kind])
+    assert distance(hg.images.decode(data), whole).max() <= 1
+    for seed in range(4):
+        rng = np.random.default_rng(seed)
+        top, bottom, left, right = random_box(whole.height, whole.width, rng, *DEFAULTS)
+        expected = np.asarray(whole.resize((330, 300), BILINEAR, (left, top, right, bottom)))
+        expected = expected[:, ::-1] if rng.random() < 0.5 else expected
+        found = hg.images.random_crop(data, np.random.default_rng(seed), size=(300, 330))
+        assert distance(found, expected).max() <= 2
+
+
+@pytest.mark.parametrize("orientation", [1, 3, 6])
+@pytest.mark.parametrize(("size", "resize"), [(224, 256), (180, None), (96, 100), (48, None)])
+def test_a_center_crop_is_a_resize_and_then_a_crop(orientation, size, resize):
+    whole = by_pillow(data := saved(PHOTO, orientation=orientation))
+    sides = [(resize or size) * side // min(whole.size) for side in whole.size]
+    left, top = (round((side - size) / 2) for side in sides)
+    expected = whole.resize(sides, BILINEAR).crop((left, top, left + size, top + size))
+    found = distance(hg.images.center_crop(data, size=size, resize=resize), expected)
+    is_shrunk_by_the_decoder = 427 / (resize or size) >= 2
+    assert found.mean() < 2.5 if is_shrunk_by_the_decoder else found.max() <= 2
+
+
+def test_sixteen_bits_are_scaled_and_not_clipped():
+    data = saved(Image.fromarray(np.array([[0, 256, 65535]], np.uint16)), "PNG")
+    assert hg.images.decode(data).tolist() == [[[0] * 3, [1] * 3, [255] * 3]]
+
+
+@pytest.mark.parametrize("size", [(1, 1), (1, 500), (500, 1), (63, 65), (70, 2000)])
+def test_an_image_of_any_shape_can_be_cropped(size):
+    data = saved(Image.new("RGB", size, (0, 128, 128)))
+    for side in (1, 7, 224):
+        crops = [hg.images.random_crop(data, np.random.default_rng(n), size=side) for n in range(5)]
+        for crop in [*crops, hg.images.center_crop(data, size=side)]:
+            assert distance(crop, np.full((side, side, 3), (0, 128, 128))).max() <= 3
+
+
+def boxes_by_the_rule(height, width, count):
+    """torchvision's rule by rejection, on whole arrays: top, left, rows and columns."""
+    rng = np.random.default_rng(1)
+    area = height * width * rng.uniform(0.08, 1, (count, 10))
+    aspect = np.exp(rng.uniform(math.log(3 / 4), math.log(4 / 3), (count, 10)))
+    rows, columns = np.rint(np.sqrt(area / aspect)), np.rint(np.sqrt(area * aspect))
+    fits = (rows <= height) & (columns <= width)
+    first, is_found = (np.arange(count), fits.argmax(1)), fits.any(1)
+    rows = np.where(is_found, rows[first], min(height, round(width * 4 / 3)))
+    columns = np.where(is_found, columns[first], min(width, round(height * 4 / 3)))
+    spare = np.array([height - rows, width - columns], int)
+    return [*np.where(is_found, rng.integers(spare + 1), spare // 2), rows, columns]
+
+
+@pytest.mark.parametrize(("height", "width"), [(375, 500), (600, 100), (9, 12)])
+def test_crops_are_drawn_as_torchvision_draws_them(height, width):
+    from scipy.stats import ks_2samp
+
+    rng = np.random.default_rng(0)
+    boxes = np.array([random_box(height, width, rng, *DEFAULTS) for _ in range(10_000)])
+    top, bottom, left, right = boxes.T
+    found = top, left, bottom - top, right - left
+    for ours, theirs in zip(found, boxes_by_the_rule(height, width, 10_000)):
+        assert ks_2samp(ours, theirs).statistic < 0.025
+
+
+@pytest.mark.parametrize("kind", ["plain", "progressive", "CMYK", "PNG with alpha", "turned WEBP"])
+@pytest.mark.parametrize("share", [0.001, 0.5, 0.99])
+def test_a_picture_that_is_cut_short_raises_whatever_the_crop(kind, share):
+    data = KINDS[kind][: int(share * len(KINDS[kind]))]
+    for seed in range(5):
+        with pytest.raises(hg.SourceError, match="cannot be decoded"):
+            hg.images.random_crop(data, np.random.default_rng(seed), size=8, scale=(0.01, 0.02))
+
+
+def test_neither_a_thumbnail_nor_pillows_setting_hides_a_cut(monkeypatch):
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
+    data = saved(PHOTO, comment=saved(PHOTO.resize((8, 8))))
+    assert hg.images.decode(data).shape == (427, 640, 3)
+    with pytest.raises(hg.SourceError, match="cut short"):
+        hg.images.decode(data[:-2000])
+
+
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+@pytest.mark.parametrize("side", [10_000, 60_000])
+def test_too_many_pixels_are_refused_by_the_header_alone(side):
+    data = bytearray(saved(Image.new("L", (1, 1)), "PNG"))
+    data[16:24] = struct.pack(">II", side, side)
+    data[29:33] = struct.pack(">I", zlib.crc32(data[12:29]))
+    with pytest.raises(hg.SourceError, match="pixels"):
+        hg.images.decode(data)
+
+
+def test_skip_bad_skips_a_bad_picture_but_not_a_wrong_argument():
+    def load(size):
+        source = [KINDS["plain"]] * 5 + [KINDS["plain"][:9000], b"<html>", b""]
+        return hg.Loader(
+            source,
+            batch_size=8,
+            mesh=hg.make_mesh({"data": -1}),
+            transform=lambda data, rng: hg.images.random_crop(data, rng, size=size),
+            skip_bad=8,
+            with_valid=True,
+        )
+
+    assert np.asarray(next(load(8))[1]).tolist() == [True] * 5 + [False] * 3
+    with pytest.raises(hg.ConfigError, match="size must be"):
+        next(load(0))
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda x: hg.images.decode({"bytes": x}), "is a dict"),
+        (lambda x: hg.images.center_crop(x, size=224, resize=200), "resize must be"),
+        (lambda x: hg.images.random_crop(x, 0, size=8), "rng must be"),
+        (lambda x: hg.images.random_crop(x, None, size=8, scale=(1, 0.5)), "the lesser first"),
+    ],
+)
+def test_a_wrong_argument_is_named(call, words):
+    with pytest.raises(hg.ConfigError, match=words):
+        call(KINDS["plain"])
