@@ -23,6 +23,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import jax
 import psutil
 import pyarrow.parquet
 
@@ -77,6 +78,7 @@ def on_host(host, hosts, port, folder, seed, stop):
         skip_bad=6,
         timeout=60,
     )
+    status = 0
     try:
         with hg.Results(folder, loader, every=rng.choice([1, 2, 5]), version="v") as results:
             for batch, _ in results:
@@ -85,7 +87,10 @@ def on_host(host, hosts, port, folder, seed, stop):
     except hg.HostGlobalError as error:
         if "another job" not in str(error):
             raise
-        sys.exit(SUPERSEDED)
+        status = SUPERSEDED
+    # A forked process skips JAX's exit hook, which keeps the coordinator up for the other hosts.
+    jax.distributed.shutdown()
+    sys.exit(status)
 
 
 @functools.cache

@@ -19,20 +19,31 @@ from hostglobal.sources.source import reader_of
 from tests.buckets import Bucket
 
 CORES, FILES = len(os.sched_getaffinity(0)), 8
-DATATROVE = """
-import sys
+DATATROVE = '''
+import functools, sys
 from datatrove.executor import LocalPipelineExecutor
 from datatrove.pipeline import readers
 from datatrove.pipeline.tokens import MegatronDocumentTokenizer
+import tokenizers
+
+class Tokenize(MegatronDocumentTokenizer):
+    """As published, it cannot use tokenizers 1.x, which is many times as fast as 0.2x."""
+
+    @functools.cached_property
+    def tokenizer(self):
+        loaded = tokenizers.Tokenizer.from_file(tokenizer)
+        ending = {"single": "$A <EOS>", "special_tokens": [("<EOS>", 50256)]}
+        loaded.post_processor = tokenizers.processors.TemplateProcessing(**ending)
+        return loaded.compile() if hasattr(loaded, "compile") else loaded
 
 kind, files, tokenizer, out, workers = sys.argv[1:]
 steps = [
     (readers.ParquetReader if kind == "parquet" else readers.JsonlReader)(files),
-    MegatronDocumentTokenizer(f"{out}/tokens", tokenizer_name_or_path=tokenizer, batch_size=1000),
+    Tokenize(f"{out}/tokens", tokenizer_name_or_path=tokenizer, batch_size=1000),
 ]
 count = int(workers)
 LocalPipelineExecutor(steps, count, count, f"{out}/logs", start_method="fork").run()
-"""
+'''
 
 
 def write(path, texts):
@@ -93,12 +104,11 @@ def beside_the_tokenizer(rounds, folder, texts, loaded):
 def beside_datatrove(rounds, folder, texts):
     """Each as a command, with its start. Both write Megatron's files, with an end token."""
     tokenizer, results = str(folder / "tokenizer.json"), []
-    environment = os.environ | {"PYTHONPATH": os.environ.get("DATATROVE_PATH", "")}
 
     def theirs(kind, files, workers):
         with tempfile.TemporaryDirectory() as out:
             command = [sys.executable, "-c", DATATROVE, kind, files, tokenizer, out, str(workers)]
-            subprocess.run(command, check=True, capture_output=True, env=environment)
+            subprocess.run(command, check=True, capture_output=True)
             return sum(x.stat().st_size for x in os.scandir(f"{out}/tokens") if ".bin" in x.name)
 
     for suffix in ("jsonl", "jsonl.gz", "parquet"):
@@ -106,8 +116,11 @@ def beside_datatrove(rounds, folder, texts):
             write(folder / suffix / f"{i}.{suffix}", texts[i:] + texts[:i])
         kind, files = suffix.removesuffix(".gz"), str(folder / suffix)
         tokenize = {"tokenizer": tokenizer, "eos": "<|endoftext|>"}
-        own = functools.partial(prepare, folder, dict(kind=kind, paths=files, tokenize=tokenize))
-        assert f"made {(count := theirs(kind, files, CORES) // 2):,} tokens" in own()
+        own = functools.partial(
+            prepare, folder, {"kind": kind, "paths": files, "tokenize": tokenize}
+        )
+        count = theirs(kind, files, CORES) // 2
+        assert f"made {count:,} tokens" in own()
         tried = {n: per_call(functools.partial(theirs, kind, files, n), 1) for n in {1, CORES}}
         workers = min(tried, key=lambda n, tried=tried: tried[n]())
         peer = f"datatrove, workers={workers}"

@@ -45,6 +45,7 @@ ON_ONE_HOST = {
     "views": views.run,
     "lengths": lengths.run,
     "transforms": transforms.run,
+    "images": transforms.random_crops,
 }
 
 

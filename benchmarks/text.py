@@ -4,6 +4,7 @@ import functools
 import itertools
 import json
 import os
+import sysconfig
 import tempfile
 import time
 from pathlib import Path
@@ -13,7 +14,8 @@ import numpy as np
 
 import hostglobal as hg
 from benchmarks.loaders import lifted, ours, per_batch
-from benchmarks.timing import allocated_mib, compare, fastest, in_turns, per_call
+from benchmarks.timing import allocated_mib, compare, in_turns, per_call
+from benchmarks.transforms import COUNTS, race
 from hostglobal.cache import checksums
 from hostglobal.formats.megatron import IndexWriter
 from hostglobal.storage.ranges import read_joined
@@ -28,10 +30,15 @@ def web_lengths(count, seed=0):
 
 
 def python_source(most):
-    """The standard library's, cut into documents of 2,000 characters. None of it repeats."""
-    paths = (p for p in Path(os.__file__).parent.rglob("*.py") if "site-packages" not in p.parts)
-    text = "".join(path.read_text("utf-8", "ignore") for path in sorted(paths))[:most]
-    return [text[start : start + 2000] for start in range(0, len(text), 2000)]
+    """The standard library's and then the installed packages', in documents of 2,000 characters."""
+    folders, texts = dict.fromkeys(map(sysconfig.get_path, ("stdlib", "purelib"))), {}
+    for path in (x for folder in folders for x in sorted(Path(folder).rglob("*.py"))):
+        if (text := path.read_text("utf-8", "ignore")) not in texts:
+            texts[text], most = None, most - len(text)
+        if most <= 0:
+            break
+    whole = "".join(texts)
+    return [whole[start : start + 2000] for start in range(0, len(whole), 2000)]
 
 
 def write_documents(prefix, lengths, tokens=None):
@@ -72,16 +79,23 @@ class Documents:
         return {"inputs": tokens[:-1], "targets": tokens[1:]}
 
 
-def with_grain(documents, packer, threads):
+def with_grain(documents, packer, threads=0, workers=0):
     import grain
 
     shuffled = grain.MapDataset.source(documents).shuffle(seed=0).repeat()
-    options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=500 * threads)
+    options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=500 * bool(threads))
     shape = {"inputs": LENGTH, "targets": LENGTH}
     packed = packer(shuffled.to_iter_dataset(options), length_struct=shape).batch(ROWS)
+    packed = packed.map(four_leaves)
+    if workers:
+        packed = packed.mp_prefetch(grain.MultiprocessingOptions(workers, per_worker_buffer_size=2))
+    return lifted(iter(packed))
+
+
+def four_leaves(batch):
     kept = {"inputs": "inputs", "targets": "targets"}
     kept |= {key: f"inputs_{key}" for key in ("segment_ids", "positions")}
-    return lifted({key: batch[name] for key, name in kept.items()} for batch in packed)
+    return {key: batch[name] for key, name in kept.items()}
 
 
 def reading(rounds, folder):
@@ -92,7 +106,7 @@ def reading(rounds, folder):
     parts = np.array_split(lengths, FILES)
     for i, own in enumerate(np.split(tokens, np.cumsum([each.sum() for each in parts[:-1]]))):
         write_documents(folder / f"rows-{i}", parts[i], own)
-    source, documents = hg.sources.documents(folder / "rows-*"), Documents(tokens, lengths)
+    documents = Documents(tokens, lengths)
     first_fit = grain.experimental.FirstFitPackIterDataset
     packers = {
         "fit": {
@@ -101,21 +115,26 @@ def reading(rounds, folder):
         },
         "concat": {"concat-then-split": grain.experimental.ConcatThenSplitIterDataset},
     }
-    results = []
+    settings, results, lines = (
+        [{}, {"threads": 2}, {"threads": 16}, *({"workers": n} for n in COUNTS)],
+        [],
+        [],
+    )
     for method, choices in packers.items():
-        name, best = fastest(
-            {
-                f"{name}, {n} threads": per_batch(
-                    functools.partial(with_grain, documents, each, n), 2, 1
-                )
-                for (name, each), n in itertools.product(choices.items(), (0, 1))
-            }
-        )
-        pack, peer = hg.Pack(source, seq_len=LENGTH, method=method), f"Grain ({name}), then JAX"
-        own = per_batch(functools.partial(ours, pack, batch_size=ROWS), 60)
-        samples = in_turns({"hostglobal": own, peer: best}, rounds)
-        results += compare(f'{ROWS} shuffled rows of {LENGTH}, by "{method}"', samples, {peer: 20})
-    return results
+        start = time.perf_counter()
+        pack = hg.Pack(hg.sources.documents(folder / "rows-*"), seq_len=LENGTH, method=method)
+        planned = time.perf_counter() - start
+        contenders = {"hostglobal": (functools.partial(ours, pack, batch_size=ROWS), [{}])}
+        for name, packer in choices.items():
+            contenders[f"Grain's {name}"] = (
+                functools.partial(with_grain, documents, packer),
+                settings,
+            )
+        work, shape = f'{ROWS} shuffled rows of {LENGTH}, by "{method}"', (ROWS, LENGTH)
+        results += race(work, contenders, shape, rounds, dict.fromkeys(contenders), "inputs")
+        epoch = results[-1]["ours_ms"] / 1e3 * len(pack) / ROWS
+        lines.append(f'"{method}" plans once in {planned:.2f} s; an epoch takes {epoch:.2f} s')
+    return results, lines
 
 
 def checking(rounds, folder):
@@ -177,7 +196,7 @@ def huge_corpus(rounds, folder):
 
 def run(rounds, folder):
     planned, fill = planning(rounds, folder)
-    results = planned + reading(rounds, folder)
-    results += checking(rounds, folder)
+    read, costs = reading(rounds, folder)
+    results = planned + read + checking(rounds, folder)
     huge, lines = huge_corpus(rounds, folder)
-    return results + huge, [fill, *lines]
+    return results + huge, [fill, *costs, *lines]

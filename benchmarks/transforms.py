@@ -16,6 +16,7 @@ from PIL import Image
 import hostglobal as hg
 from benchmarks.loaders import lifted, ours
 from benchmarks.timing import compare, fastest, in_turns
+from hostglobal.images.crops import random_box
 
 CORES = len(os.sched_getaffinity(0))
 COUNTS = sorted({max(2, CORES // 2), CORES})  # of threads or workers
@@ -49,12 +50,31 @@ def resize(example, rng):
     return {"x": np.asarray(Image.open(io.BytesIO(example["jpg"])).resize((SIDE, SIDE)))}
 
 
-def decode(example, rng):
-    """As in docs/recipes.md."""
+def crop_by_pillow(example, rng):
+    """What torchvision does, but with the decoder scaling down where it can."""
     image = Image.open(io.BytesIO(example["jpg"]))
-    image.draft("RGB", (SIDE, SIDE))
-    pixels = np.asarray(image.convert("RGB").resize((SIDE, SIDE), Image.Resampling.BILINEAR))
-    return {"x": pixels[:, ::-1] if rng.random() < 0.5 else pixels}
+    top, bottom, left, right = random_box(image.height, image.width, rng, (0.08, 1), (3 / 4, 4 / 3))
+    width, step = image.width, min(bottom - top, right - left) / SIDE
+    image.draft("RGB", (int(image.width / step), int(image.height / step)))
+    box = [x * image.width / width for x in (left, top, right, bottom)]
+    image = image.resize((SIDE, SIDE), Image.Resampling.BILINEAR, box)
+    if rng.random() < 0.5:
+        image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+    return {"x": np.asarray(image)}
+
+
+def crop(example, rng):
+    return {"x": hg.images.random_crop(example["jpg"], rng, size=SIDE)}
+
+
+def photos(count, size):
+    """Parts of the two photographs that come with scikit-learn."""
+    from sklearn.datasets import load_sample_images
+
+    for i, pixels in zip(range(count), itertools.cycle(load_sample_images().images)):
+        photo = Image.fromarray(pixels[i % 32 :, i:]).resize(size)
+        photo.save(file := io.BytesIO(), "JPEG", quality=90)
+        yield file.getvalue()
 
 
 def jpegs(count):
@@ -108,11 +128,6 @@ def with_torch(dataset, rows, workers=0, collate="default"):
     return lifted(itertools.chain.from_iterable(itertools.repeat(loader)))
 
 
-def contiguous(example, rng):
-    """PyTorch's tensors cannot have negative strides."""
-    return {"x": np.ascontiguousarray(decode(example, rng)["x"])}
-
-
 def without_keys(examples):
     return ({"x": example["x"]} for example in examples)
 
@@ -121,7 +136,7 @@ def with_webdataset(paths, rows, **options):
     import webdataset
 
     examples = webdataset.WebDataset(paths, resampled=True, shardshuffle=False).shuffle(1000)
-    decoded = examples.map(WithGenerator(contiguous)).compose(without_keys)
+    decoded = examples.map(WithGenerator(crop_by_pillow)).compose(without_keys)
     return with_torch(decoded, rows, **options)
 
 
@@ -137,7 +152,7 @@ def with_spdl(paths, rows, threads):
     def batches():
         steps = spdl.pipeline.PipelineBuilder().add_source(examples())
         steps = (
-            steps.pipe(WithGenerator(decode).__call__, concurrency=threads)
+            steps.pipe(WithGenerator(crop_by_pillow).__call__, concurrency=threads)
             .aggregate(rows)
             .pipe(stack)
         )
@@ -148,12 +163,12 @@ def with_spdl(paths, rows, threads):
     return lifted(batches())
 
 
-def sampler(batches, shape, hands):
+def sampler(batches, shape, hands, leaf):
     """Seconds a batch of a running stream, once what it had made ahead is used up.
 
     Workers that each make whole batches deliver them in bursts, so it counts whole bursts.
     """
-    assert next(batches)["x"].shape == shape
+    assert next(batches)[leaf].shape == shape
 
     def take(seconds):
         count, start = 0, time.perf_counter()
@@ -171,7 +186,7 @@ def sampler(batches, shape, hands):
     return sample
 
 
-def race(work, contenders, shape, rounds):
+def race(work, contenders, shape, rounds, targets=(), leaf="x"):
     """Each contender has a function that makes its stream, and settings to choose from."""
     samplers, names = {}, {}
     with contextlib.ExitStack() as stack:
@@ -181,28 +196,29 @@ def race(work, contenders, shape, rounds):
                 words = ", ".join(f"{key}={value}" for key, value in setting.items())
                 streams[words] = stack.enter_context(contextlib.closing(make(**setting)))
                 most = max([2, *(n for n in setting.values() if isinstance(n, int))])
-                tried[words] = sampler(streams[words], shape, most)
+                tried[words] = sampler(streams[words], shape, most, leaf)
             words, samplers[name] = fastest(tried)
             names[name] = f"{name} ({words or 'no threads'})"
             for other in streams.keys() - {words}:
                 streams[other].close()
         samplers = {names[name]: sample for name, sample in samplers.items()}
         samples = in_turns(samplers, rounds)
-    own, *peers = samplers
+    own = next(iter(samplers))
     print(work, {name: f"{1e3 * np.median(each):.3g} ms" for name, each in samples.items()})
-    return compare(f"{work}: {own}", samples, dict.fromkeys(peers, 1), ours=own)
+    targets = {names[name]: dict(targets).get(name, 1) for name in list(contenders)[1:]}
+    return compare(f"{work}: {own}", samples, targets, ours=own)
 
 
 def each(*keys, **fixed):
     return [{key: count} | fixed for key in keys for count in COUNTS]
 
 
-def run(rounds, folder):
-    import webdataset
+MISSING = [name for name in ("grain", "torch", "spdl") if not importlib.util.find_spec(name)]
+COLLATED = [*each("workers"), *each("workers", collate="numpy")]
 
-    missing = [name for name in ("grain", "torch", "spdl") if not importlib.util.find_spec(name)]
-    own_settings, results = [{}, *each("read_threads", "workers")], []
-    collated = [*each("workers"), *each("workers", collate="numpy")]
+
+def run(rounds, folder):
+    results = []
     rows = np.random.default_rng(0).random((4096, 512), np.float32)
     pictures = list(jpegs(128))
     for work, source, transform, shape in [
@@ -216,26 +232,43 @@ def run(rounds, folder):
         ),
     ]:
         own = functools.partial(ours, source, batch_size=shape[0], transform=transform)
-        contenders = {"hostglobal": (own, own_settings)}
-        if "grain" not in missing:
+        contenders = {"hostglobal": (own, [{}, *each("read_threads", "workers")])}
+        if "grain" not in MISSING:
             make = functools.partial(with_grain, source, transform, shape[0])
             contenders["Grain"] = make, [{}, *each("threads", "workers")]
-        if "torch" not in missing:
+        if "torch" not in MISSING:
             make = functools.partial(with_torch, WithGenerator(transform, source), shape[0])
-            contenders["DataLoader"] = make, [{}, {"collate": "numpy"}, *collated]
-        results += race(work, contenders, shape, rounds)
+            contenders["DataLoader"] = make, [{}, {"collate": "numpy"}, *COLLATED]
+        targets = {"DataLoader": 1.2} if transform is add_noise else {}
+        results += race(work, contenders, shape, rounds, targets)
+    return results, [f"skipped {name}, which is not installed" for name in MISSING]
 
-    paths = [str(folder / f"{i}.tar") for i in range(2 * CORES)]
-    for path in paths:
-        with webdataset.TarWriter(path) as writer:
-            for i, picture in enumerate(pictures * 2):
-                writer.write({"__key__": f"{i:05}", "jpg": picture})
-    own = functools.partial(ours, hg.sources.tars(paths), batch_size=ROWS, transform=decode)
-    contenders = {"hostglobal": (own, own_settings[1:])}
-    if "torch" not in missing:
-        contenders["webdataset"] = functools.partial(with_webdataset, paths, ROWS), collated
-    if "spdl" not in missing:
-        threads = [*each("threads"), {"threads": 2 * CORES}]
-        contenders["SPDL"] = functools.partial(with_spdl, paths, ROWS), threads
-    results += race("JPEGs from tars", contenders, (ROWS, SIDE, SIDE, 3), rounds)
-    return results, [f"skipped {name}, which is not installed" for name in missing]
+
+def random_crops(rounds, folder):
+    """We read tars, and so do webdataset and SPDL. The DataLoader has the JPEGs in memory."""
+    import webdataset
+
+    results, paths = [], [str(folder / f"{i}.tar") for i in range(2 * CORES)]
+    for size in ((500, 375), (2000, 1500)):
+        pictures = list(photos(64, size))
+        for path in paths:
+            with webdataset.TarWriter(path) as writer:
+                for i, picture in enumerate(pictures * 4):
+                    writer.write({"__key__": f"{i:05}", "jpg": picture})
+        own = functools.partial(ours, hg.sources.tars(paths), batch_size=ROWS, transform=crop)
+        contenders = {"hostglobal": (own, each("read_threads", "workers"))}
+        for name, transform in (("Pillow", crop_by_pillow), ("hg.images", crop)):
+            dataset = WithGenerator(transform, Listed("jpg", pictures, 1 << 20))
+            if "torch" not in MISSING:
+                make = functools.partial(with_torch, dataset, ROWS)
+                contenders[f"DataLoader with {name}"] = make, COLLATED
+        if "torch" not in MISSING and size[0] == 500:
+            contenders["webdataset"] = functools.partial(with_webdataset, paths, ROWS), COLLATED
+        if "spdl" not in MISSING and size[0] == 500:
+            threads = [*each("threads"), {"threads": 2 * CORES}]
+            contenders["SPDL"] = functools.partial(with_spdl, paths, ROWS), threads
+        kilobytes = np.mean([*map(len, pictures)]) / 1e3
+        work = f"crops of {size[0]} × {size[1]} photos of {kilobytes:.0f} KB"
+        shape = (ROWS, SIDE, SIDE, 3)
+        results += race(work, contenders, shape, rounds, {"DataLoader with Pillow": 2})
+    return results, []

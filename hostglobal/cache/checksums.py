@@ -82,10 +82,10 @@ def verify(checked: CheckedFile) -> None:
 
 def _page_crcs(chunk: bytes, crc: int) -> np.ndarray:
     """`crc`, and then its value after each page."""
-    crcs = [crc]
-    for start in range(0, len(chunk), PAGE):
-        crcs.append(crc := crc32(chunk[start : start + PAGE], crc))
-    return np.array(crcs, "<u4")
+    whole = len(chunk) // PAGE
+    pages = np.frombuffer(chunk, f"V{PAGE}", whole).tolist()
+    pages += [rest] if (rest := chunk[whole * PAGE :]) else []
+    return np.array([crc] + [crc := crc32(page, crc) for page in pages], "<u4")
 
 
 # Sidecars whose tables lie, one after another, in a sidecar `.crc`. `sizes` has them in that order.

@@ -14,7 +14,7 @@ import numpy as np
 from hostglobal.cache.blocks import BlockCache
 from hostglobal.cache.builder import build, keys_of
 from hostglobal.cache.entries import Contents, Entries, Job, Kind, Recipe, Summary
-from hostglobal.cache.index import Span, Spans, span_in
+from hostglobal.cache.index import ROW, Span, Spans, span_in, spans_in
 from hostglobal.digest import digest_of
 from hostglobal.errors import BadRecordError, SourceError, summarise
 from hostglobal.examples.containers import Deferred, Examples
@@ -65,6 +65,10 @@ class RecordFormat(abc.ABC):
     @abc.abstractmethod
     def decode(self, record: Record) -> Any:
         """An example, whose arrays are new."""
+
+    def decoder_of(self, columns: Sequence[str]) -> Callable[[Record], Any]:
+        """One whose examples need only have `columns`, if there are any."""
+        return self.decode
 
     def settle(self, summaries: Sequence[Summary]) -> None:  # noqa: B027
         """Decides what depends on all the files, such as columns, before any is decoded."""
@@ -129,8 +133,9 @@ class RecordReader(Reader):
         return [Record(*place, data, span.note) for place, span, data in zip(places, spans, found)]
 
     def stream(self, shard: int, columns: Sequence[str]) -> Iterator[Any]:
+        decode = self.format.decoder_of(columns)
         for record in _all_records(self.format, self._entries, shard, is_kept=False):
-            yield _naming_errors(self.format, self.format.decode, record)
+            yield _naming_errors(self.format, decode, record)
 
 
 def _naming_errors(format: RecordFormat, decode: Callable[[Record], Any], record: Record) -> Any:
@@ -171,6 +176,11 @@ def _span_batches(entries: Entries, file: int) -> Iterator[Callable[..., list[Sp
         entry, start = entries.table(file)
         rows = min(at_once, count - first)
         (data,) = entry.read([start + first * width], [rows * width])
+        if width == ROW.size and len(data) == rows * width:  # no notes, so numpy can check them
+            table = np.frombuffer(data, np.uint8).reshape(rows, width).copy()
+            starts, sizes, is_damaged = spans_in(table, first + np.arange(rows))
+            if not is_damaged.any():
+                return list(map(Span, starts.tolist(), sizes.tolist()))
         return [
             span_in(entry, start, data[i * width : (i + 1) * width], first + i) for i in range(rows)
         ]

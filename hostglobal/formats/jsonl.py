@@ -31,6 +31,7 @@ logger = logging.getLogger("hostglobal")
 _MOST_COLUMNS = 10_000
 _SPACE = re.compile(r"[ \t\r\n]*")
 _DTYPES = {bool: np.bool_, int: np.int64, float: np.float64}
+_MAY_HAVE_FLOATS = {float, dict, list}
 _IGNORED = b" \t\r\n\x1a"  # the last is DOS's mark for the end of a file
 
 
@@ -115,8 +116,15 @@ class JsonFormat(RecordFormat):
         return json.dumps(json.loads(record.data), sort_keys=True)
 
     def decode(self, record: Record) -> dict[str, Any]:
+        return self._decode(self.columns, record)
+
+    def decoder_of(self, columns: Sequence[str]) -> Callable[[Record], Any]:
+        are_known = columns and set(columns) <= set(self.columns)
+        return functools.partial(self._decode, columns) if are_known else self.decode
+
+    def _decode(self, columns: Sequence[str], record: Record) -> dict[str, Any]:
         found = _parser()(record.data)
-        return {name: self._as_numpy(found.get(name), (name,)) for name in self.columns}
+        return {name: self._as_numpy(found.get(name), (name,)) for name in columns}
 
     def _as_numpy(self, value: Any, path: tuple[str, ...]) -> Any:
         kind = type(value)
@@ -155,7 +163,7 @@ def _note_floats(value: Any, path: tuple[str, ...], floats: set[tuple[str, ...]]
         floats.add(path)
     elif type(value) is dict:
         for key, part in value.items():
-            if type(part) is not str:
+            if type(part) in _MAY_HAVE_FLOATS:
                 _note_floats(part, (*path, key), floats)
     elif type(value) is list and not set(map(type, value)) <= {int, str}:
         for item in value:

@@ -145,20 +145,23 @@ def _as_rgb(image: Any) -> np.ndarray:
 
 
 def _resize(pixels: np.ndarray, box: Box, shape: tuple[int, int]) -> np.ndarray:
-    library, (height, width, _) = _library("cykooz_resizer"), pixels.shape
-    reach = (box.bottom - box.top) / shape[0] + 1  # of the filter, beyond the box
-    first, last = max(0, int(box.top - reach)), min(height, math.ceil(box.bottom + reach))
-    top = box.top - first
-    # Rounding must not take the box past the edge, which the library refuses.
-    rows, columns = min(box.bottom, last - 1e-9) - box.top, min(box.right, width - 1e-9) - box.left
+    library = _library("cykooz_resizer")
+    rows, top, height = _window(box.top, box.bottom, shape[0], pixels.shape[0])
+    columns, left, width = _window(box.left, box.right, shape[1], pixels.shape[1])
     bilinear = library.ResizeAlg.convolution(library.FilterType.bilinear)
-    options = library.ResizeOptions(
-        bilinear, crop_box=library.CropBox(box.left, top, columns, rows)
-    )
-    rgb = library.PixelType.U8x3
-    given = library.ImageData(width, last - first, rgb, pixels[first:last].tobytes())
+    options = library.ResizeOptions(bilinear, crop_box=library.CropBox(left, top, width, height))
+    needed, rgb = pixels[rows, columns], library.PixelType.U8x3
+    given = library.ImageData(needed.shape[1], len(needed), rgb, needed.copy().tobytes())
     library.Resizer().resize(given, made := library.ImageData(*shape[::-1], rgb), options)
     return np.frombuffer(made.get_buffer(), np.uint8).reshape(*shape, 3)
+
+
+def _window(start: float, stop: float, wanted: int, side: int) -> tuple[slice, float, float]:
+    """Along one side: the pixels that the filter reaches, and the box's start and length there."""
+    reach = (stop - start) / wanted + 1
+    first, last = max(0, int(start - reach)), min(side, math.ceil(stop + reach))
+    # Rounding must not take the box past the edge, which the library refuses.
+    return slice(first, last), start - first, min(stop, last - 1e-9) - start
 
 
 def _turned(pixels: np.ndarray, turn: _Turn) -> np.ndarray:

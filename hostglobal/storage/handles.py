@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import resource
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 _MOST = 1 << 15  # half of the mappings that Linux allows a process by default
@@ -17,7 +17,7 @@ class _Handles:
 
     def __init__(self) -> None:
         self._open: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
-        self._has_raised_limit = False
+        self._has_raised_limit = self._has_been_full = False
 
     def find(self, key: Hashable) -> Any | None:
         try:
@@ -26,9 +26,14 @@ class _Handles:
         except KeyError:
             return None
 
+    def find_all(self, keys: Iterable[Hashable]) -> list[Any | None]:
+        """The order of use matters only once files have had to be closed."""
+        return list(map(self.find if self._has_been_full else self._open.get, keys))
+
     def open(self, key: Hashable, opener: Callable[[], Any]) -> Any:
         if (handle := self.find(key)) is None:
             while not self.has_room():
+                self._has_been_full = True
                 with contextlib.suppress(KeyError):  # other threads have closed the rest
                     self._open.popitem(last=False)
             handle = self._open[key] = opener()

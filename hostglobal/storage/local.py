@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import mmap
+import operator
 import os
 import stat
 import weakref
@@ -16,6 +17,7 @@ from hostglobal.errors import SourceError
 from hostglobal.storage.files import File, MissingError, PathLike, Stamp
 from hostglobal.storage.handles import handles
 
+_BUFFER = 1 << 16
 _WORTH_MAPPING = 8  # rows of one read
 
 
@@ -76,7 +78,7 @@ class LocalFile(File):
     @contextlib.contextmanager
     def reading(self) -> Iterator[BinaryIO]:
         try:
-            with naming_errors(self.name), open(self.name, "rb") as file:
+            with naming_errors(self.name), open(self.name, "rb", _BUFFER) as file:
                 yield file
         finally:  # a change outranks whatever else goes wrong, being its likely cause
             self.check()
@@ -124,6 +126,24 @@ class LocalFile(File):
             memory.madvise(mmap.MADV_RANDOM)
         whole = np.frombuffer(memory, np.uint8)
         return Mapping(memory, whole, whole.ctypes.data)
+
+
+# A batch may touch a thousand files, so these two make no Python call for each.
+
+
+def mappings_if_cheap(files: Sequence[LocalFile], rows: Sequence[int]) -> list[Mapping | None]:
+    found = handles.find_all(map(operator.attrgetter("_key"), files))
+    return found if all(found) else list(map(LocalFile.mapping_if_cheap, files, rows))
+
+
+def check_all(files: Sequence[LocalFile]) -> None:
+    with contextlib.suppress(OSError):
+        found = map(os.stat, map(operator.attrgetter("name"), files))
+        now = map(operator.attrgetter("st_size", "st_mtime_ns"), found)
+        if list(now) == list(map(operator.attrgetter("size", "stamp.version"), files)):
+            return
+    for file in files:
+        file.check()
 
 
 def _read_rest(descriptor: int, data: bytes, start: int, size: int) -> bytes:

@@ -1,5 +1,6 @@
 """A step's bytes, from many files at once."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from hostglobal.arrays import buffers
 from hostglobal.errors import SourceError
 from hostglobal.grouping import pieces, rows_by_value
 from hostglobal.storage.files import File
-from hostglobal.storage.local import LocalFile
+from hostglobal.storage.local import LocalFile, check_all, mappings_if_cheap
 from hostglobal.storage.mapped import copy_ranges
 from hostglobal.storage.remote import read_together
 
@@ -110,10 +111,9 @@ def read_rows(
         return gathered
     rows, sizes = buffers.empty((len(starts), size), _BYTE), np.full(len(starts), size)
     distinct, which, counts = np.unique(numbers, return_inverse=True, return_counts=True)
-    used = [files[number] for number in distinct.tolist()]
+    used: list[Any] = list(map(files.__getitem__, distinct.tolist()))
     if _copy_mapped(used, counts.tolist(), which, starts, sizes, rows):
-        for file in used:
-            file.check()
+        check_all(used)
         return rows
     wanted = [(used[number], start, size) for number, start in zip(which.tolist(), starts.tolist())]
     for row, data in enumerate(read_ranges(wanted)):
@@ -122,7 +122,7 @@ def read_rows(
 
 
 def _copy_mapped(
-    files: Sequence[File],
+    files: Sequence[Any],
     counts: Sequence[int],
     numbers: np.ndarray,
     starts: np.ndarray,
@@ -130,15 +130,14 @@ def _copy_mapped(
     out: np.ndarray,
 ) -> bool:
     """Fills `out`, if all the files are worth mapping for their `counts` of ranges, and can be."""
+    if set(map(type, files)) != {LocalFile}:
+        return False
     try:
-        mappings = [
-            isinstance(x, LocalFile) and x.mapping_if_cheap(n) for x, n in zip(files, counts)
-        ]
+        if not all(mappings := mappings_if_cheap(files, counts)):
+            return False
     except SourceError:  # such as a mount that cannot map files
         return False
-    places = [(each.address, len(each.bytes)) for each in mappings if each]
-    if not places or len(places) < len(files):
-        return False
-    addresses, ends = np.array(places)[numbers].T
+    addresses = np.fromiter(map(operator.attrgetter("address"), mappings), np.int64)[numbers]
+    ends = np.fromiter(map(operator.attrgetter("size"), files), np.int64)[numbers]
     is_inside = ((starts >= 0) & (starts + sizes <= ends)).all()
     return bool(is_inside) and copy_ranges(addresses + starts, sizes, out)

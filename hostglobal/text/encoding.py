@@ -191,6 +191,7 @@ class TextEncoder(Encoder):
         for i in range(count):
             pieces[1 + i :: width] = encoded[i::count]
         sizes = np.fromiter(map(len, pieces), np.int64, len(pieces))
+        pieces = list(itertools.compress(pieces, sizes.tolist())) or pieces
         tokens = np.concatenate(pieces, dtype=self.tokenizer.dtype, casting="unsafe")
         mask = np.zeros(0, bool)
         if self.has_loss_mask:
