@@ -7,10 +7,10 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 TOUCH_JAX := plan arrays agreement streaming placement stacks loading/test_hosts.py test_torch.py \
 	text/test_tokenized.py text/chat/test_tokens.py \
-	"test_docs.py::test_the_examples_run[recipes-with_torch.py]" \
-	"test_docs.py::test_the_examples_run[recipes-with_flax.py]"
+	"test_docs.py::test_the_examples_run[wrap-an-iterator-with_torch.py]" \
+	"test_docs.py::test_the_examples_run[wrap-an-iterator-with_flax.py]"
 
-.PHONY: demo test test-jax test-trainers lint bench soak dev
+.PHONY: demo test test-jax test-trainers lint docs generated bench soak dev
 
 demo: $(VENV)/.demo
 	$(BIN)/hostglobal launch --hosts 2 --devices 2 pipelines/digits.py
@@ -30,6 +30,16 @@ lint: dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# The site goes to build/site. A broken link fails it.
+docs: dev
+	$(BIN)/zensical build --clean --strict
+
+# The files in the repository that are written from the code.
+generated: dev
+	$(BIN)/python -m tools.api_page
+	$(BIN)/python -m tools.pictures > /dev/null
+	$(BIN)/hostglobal schema > configs/schema.json
 
 bench: dev
 	$(BIN)/python -m benchmarks.speed $(BENCH_ARGS)

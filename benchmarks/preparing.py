@@ -32,9 +32,11 @@ class Tokenize(MegatronDocumentTokenizer):
     @functools.cached_property
     def tokenizer(self):
         loaded = tokenizers.Tokenizer.from_file(tokenizer)
-        ending = {"single": "$A <EOS>", "special_tokens": [("<EOS>", 50256)]}
-        loaded.post_processor = tokenizers.processors.TemplateProcessing(**ending)
-        return loaded.compile() if hasattr(loaded, "compile") else loaded
+        if not hasattr(loaded, "compile"):
+            return MegatronDocumentTokenizer.tokenizer.func(self)
+        template = [{"seq": "A"}, {"ids": [50256]}]
+        loaded.post_processor = tokenizers.processors.TemplateProcessing(template)
+        return loaded.compile()
 
 kind, files, tokenizer, out, workers = sys.argv[1:]
 steps = [

@@ -45,11 +45,11 @@ class HostTimeoutError(HostGlobalError):
 
 
 class StateError(HostGlobalError):
-    """A saved state does not fit, or an iterator is in no state to go on."""
+    """A saved state does not fit this stream, or the stream is closed or used up."""
 
 
 class SourceError(HostGlobalError):
-    """Data is missing, damaged or ragged."""
+    """Data is missing or damaged, or its examples do not fit in one batch."""
 
 
 class BadRecordError(SourceError):

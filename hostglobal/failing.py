@@ -47,10 +47,16 @@ os.register_at_fork(after_in_child=_watches.clear)
 
 @contextlib.contextmanager
 def fail_together() -> Iterator[None]:
-    """If the block raises on any host, every host prints the cause and exits with an error.
+    """A context manager: if its block raises on any host, all hosts print the cause and exit.
 
-    Enter it on every host, after `jax.distributed.initialize`. `sys.exit(0)` is a normal end. With
-    one host it does nothing.
+    Enter it on every host, after `jax.distributed.initialize`. With one host it does nothing.
+
+    Raises:
+      ConfigError: JAX's coordinator is out of reach.
+
+    Example:
+      >>> with hg.fail_together():
+      ...     print("train here")
     """
     if jax.process_count() == 1:
         yield

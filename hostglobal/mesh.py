@@ -60,13 +60,19 @@ def grid_of(mesh: Mesh) -> HostGrid:
 def make_mesh(
     sizes: Mapping[str, int], *, dcn: Mapping[str, int] | None = None, axis_types: str = "auto"
 ) -> Mesh:
-    """A mesh of all devices, on one slice or on many.
+    """A mesh of all devices. Unlike `jax.make_mesh`, it works across TPU slices or GPU machines.
 
     Args:
       sizes: Each axis's size, in order. One may be -1, and takes the devices that remain.
-      dcn: Axes across slices; `sizes` is then within a slice. An axis in both is multiplied, and
-        the others come first. Without it, slices fill the outermost axes first.
-      axis_types: `"auto"` or `"explicit"`.
+      dcn: The axes that run across slices or machines; `sizes` is then within one. Without it,
+        slices fill the outermost axes first.
+      axis_types: `"auto"` or `"explicit"`, as JAX's `AxisType`.
+
+    Raises:
+      ConfigError: The sizes do not fit the devices.
+
+    Example:
+      >>> mesh = hg.make_mesh({"data": -1})
     """
     arguments.one_of("axis_types", axis_types, ("auto", "explicit"))
     sizes, dcn = _checked("sizes", sizes), _checked("dcn", dcn) if dcn else {}
@@ -131,10 +137,19 @@ def device_groups(
     unit: str = "device",
     axis: str = "data",
 ) -> list[Mesh]:
-    """Splits devices, in order, into a one-axis mesh for each weight.
+    """Splits the devices, in order, into several meshes of one axis each.
 
-    Sizes go by largest remainder, with ties to the earlier group. `unit="host"` counts hosts
-    instead of devices, and so never splits one.
+    Args:
+      weights: Each group's share. Sizes go by largest remainder, with ties to the earlier group.
+      devices: Those to split; all by default.
+      unit: `"device"`, or `"host"` to keep each host's devices together.
+      axis: The name of each mesh's axis.
+
+    Raises:
+      ConfigError: A weight is invalid, or a group would be empty.
+
+    Example:
+      >>> (everyone,) = hg.device_groups([1], unit="host")
     """
     arguments.one_of("unit", unit, ("device", "host"))
     exact = [arguments.weight(f"weights[{i}]", weight) for i, weight in enumerate(weights)]

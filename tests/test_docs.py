@@ -1,8 +1,8 @@
-"""Runs the manual's examples.
+"""Runs the manual's examples, and holds its API page against the code.
 
 On a page, a block that starts with `# NAME` is saved as that file. The other Python blocks run as
-one program on real hosts. Then each command that is ours runs, and must print the text block
-that directly follows it, if there is one.
+one program on real hosts. Then each command that is ours runs. It must print the lines of the text
+block that directly follows it, if there is one, and succeed unless its comment says that it fails.
 """
 
 import importlib.util
@@ -10,6 +10,7 @@ import inspect
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 
@@ -17,26 +18,31 @@ import jax
 import pytest
 
 import hostglobal as hg
+from hostglobal.cli import main
 from tests.helpers import ROOT, make_mesh
 from tests.text import corpus
+from tools import api_page
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 OPTIONAL = {"with_tf_data.py": "tensorflow", "with_torch.py": "torch", "with_flax.py": "flax"}
+ENTRIES = [each for names in api_page.SECTIONS.values() for each in api_page.entries(names)]
+# Those that take arguments, and have no error of their own.
+NEVER_RAISE = r"hg\.(BatchAxes|OnHost|checkpoint\.\w+|\w+\.save|\w+\.load)"
 
 
 def examples(page):
     text, files, program = page.read_text(), {}, ""
-    for language, body in re.findall(r"^```(python|yaml)\n(.*?)^```", text, re.M | re.S):
+    for language, body in re.findall(r"^```(python|yaml|text)\n(.*?)^```", text, re.M | re.S):
         if named := re.match(r"# (\S+\.\w+)\n", body):
-            files[named[1]] = body
-        else:
+            files[named[1]] = body[named.end() :]
+        elif language != "text":
             assert language == "python", "name the file of a YAML block"
             program += body
     commands = [
         (line, output)
         for body, output in re.findall(r"```sh\n([^`]*)```(?:\n\n```text\n([^`]*)```)?", text)
         for line in body.splitlines()
-        if line.startswith(("hostglobal", "pytest"))
+        if line.startswith(("hostglobal", "pytest", "python "))
     ]
     return files, program, commands
 
@@ -44,16 +50,35 @@ def examples(page):
 def cases():
     for page in PAGES:
         files, program, commands = examples(page)
-        # A script that the page saves and launches needs nothing that its program leaves behind.
-        alone = [each for each in commands if each[0].endswith(".py")]
+        alone = [each for each in commands if each[0].split()[-1].startswith("with_")]
         for command in alone:
-            yield pytest.param(files, "", [command], id=f"{page.stem}-{command[0].split()[-1]}")
+            yield pytest.param(
+                page, files, "", [command], id=f"{page.stem}-{command[0].split()[-1]}"
+            )
         if (rest := [each for each in commands if each not in alone]) or program:
-            yield pytest.param(files, program, rest, id=page.stem)
+            yield pytest.param(page, files, program, rest, id=page.stem)
 
 
-@pytest.mark.parametrize(("files", "program", "commands"), list(cases()))
-def test_the_examples_run(run_hosts, tmp_path, cache_folder, files, program, commands):
+@pytest.fixture(scope="module")
+def sample_data(tmp_path_factory):
+    (script,) = examples(ROOT / "docs/how-to/sample-data.md")[0].values()
+    subprocess.run([sys.executable, "-c", script], cwd=(folder := tmp_path_factory.mktemp("a")))
+    return folder / "data"
+
+
+def run(words, capsys):
+    """The exit code, and what was printed. Only what needs a new process gets one."""
+    if words[0] == "hostglobal" and words[1] != "launch":
+        return main(words[1:]), "".join(capsys.readouterr())
+    command = [sys.executable, *(words[1:] if words[0] == "python" else ["-m", *words])]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=240)
+    return done.returncode, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(("page", "files", "program", "commands"), list(cases()))
+def test_the_examples_run(
+    request, run_hosts, tmp_path, cache_folder, monkeypatch, capsys, page, files, program, commands
+):
     def host():
         os.chdir(tmp_path)
         os.environ["HOSTGLOBAL_CACHE"] = str(cache_folder)
@@ -62,9 +87,12 @@ def test_the_examples_run(run_hosts, tmp_path, cache_folder, files, program, com
         exec(compile(program, "the page's examples", "exec"), {"__name__": "examples"})
         no_mesh.__exit__(None, None, None)
 
-    if any(re.search("data/docs/|SmolLM2", body) for body in (program, *files.values())):
-        corpus.write_texts(tmp_path / "data")
-        corpus.stand_in_for_the_hub(cache_folder)
+    monkeypatch.chdir(tmp_path)
+    has_data = page.parent.name in ("how-to", "reference") and page.stem != "sample-data"
+    if has_data and "data/" in "".join([program, *files.values()]):
+        shutil.copytree(request.getfixturevalue("sample_data"), tmp_path / "data")
+    for cache in (cache_folder, tmp_path / "cache"):
+        corpus.stand_in_for_the_hub(cache)
     for name, body in files.items():
         (tmp_path / name).write_text(body)
     if program:
@@ -73,34 +101,47 @@ def test_the_examples_run(run_hosts, tmp_path, cache_folder, files, program, com
         words = shlex.split(line, comments=True)
         if words[-1] in OPTIONAL and not importlib.util.find_spec(OPTIONAL[words[-1]]):
             pytest.skip(f"{OPTIONAL[words[-1]]} is not installed")
-        options = {"cwd": tmp_path, "capture_output": True, "text": True, "timeout": 240}
-        done = subprocess.run([sys.executable, "-m", *words], **options)
-        assert done.returncode == 0, done.stdout + done.stderr
-        assert output in done.stdout
+        code, printed = run(words, capsys)
+        assert bool(code) == line.endswith("# this fails"), printed
+        assert [x for x in output.splitlines() if x != "..." and x not in printed] == [], printed
 
 
-def signature(function):
-    parameters = inspect.signature(function).parameters.values()
-    return inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
+def test_the_api_page_is_up_to_date_and_has_every_public_name():
+    assert api_page.PAGE.read_text() == api_page.page(), "run `make generated`"
+    listed = [thing for _, thing in ENTRIES]
+    for module in (hg, hg.sources, hg.images, hg.testing, hg.checkpoint):
+        things = {name: getattr(module, name) for name in module.__all__}
+        assert not [
+            name for name, x in things.items() if x not in listed and not inspect.ismodule(x)
+        ]
 
 
-def test_the_api_page_has_every_public_name_with_its_real_signature():
-    text = " ".join((ROOT / "docs/api.md").read_text().split())
-    modules = {"hg": hg} | {f"hg.{n}": getattr(hg, n) for n in ("sources", "testing", "checkpoint")}
-    for prefix, module in modules.items():
-        for name in module.__all__:
-            assert f"{prefix}.{name}" in text
-            if f"{prefix}.{name}(" in text:
-                assert f"{prefix}.{name}{signature(getattr(module, name))}" in text
-    for name, method in inspect.getmembers(hg.sources.of([1]), inspect.ismethod):
-        assert name.startswith("_") or f"{name}{signature(method)}" in text
+@pytest.mark.parametrize(("title", "thing"), ENTRIES, ids=[title for title, _ in ENTRIES])
+def test_a_docstring_has_a_summary_each_argument_and_what_it_raises(title, thing):
+    sections = api_page.sections_of(thing)
+    assert sections[0].kind.value == "text" and sections[0].value.split("\n\n")[0].endswith(".")
+    found = {each.kind.value: each.value for each in sections}
+    described = [each.name.lstrip("*") for each in found.get("parameters", ())]
+    signature = api_page.signature_of(thing)
+    assert described == list(signature.parameters if signature else ())
+    assert "raises" in found or not described or re.fullmatch(NEVER_RAISE, title)
+    known = {*hg.__all__, *hg.testing.__all__, "IndexError"}
+    assert {str(each.annotation) for each in found.get("raises", ())} <= known
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
-def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+def test_links_and_paths_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text := page.read_text()):
         target = page.parent / path if path else page
         assert target.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+    for path in re.findall(r"`((?:pipelines|configs|tests|tools)/[\w/.]+)`", text):
+        assert (ROOT / path).exists()
+
+
+def test_every_page_is_in_the_sites_menu_and_on_its_first_page():
+    menu, first = ((ROOT / name).read_text() for name in ("mkdocs.yml", "docs/index.md"))
+    for page in (str(x.relative_to(ROOT / "docs")) for x in (ROOT / "docs").glob("*/*.md")):
+        assert page in menu and page in first

@@ -61,7 +61,10 @@ class Signature:
         skeleton, leaves = layout
         signature = cls(from_skeleton(skeleton), [leaf and struct(*leaf) for leaf in leaves])
         if digest_of(signature.layout) != digest_of(layout):
-            raise PartitionError("cannot rebuild a peer's batch in order to pad it. Use dicts.")
+            raise PartitionError(
+                "this host has no batch, and cannot make padding like the other hosts' batches. "
+                "Use dicts for batches."
+            )
         return signature
 
     def element_spec(self) -> Any:

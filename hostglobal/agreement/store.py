@@ -23,7 +23,10 @@ def _call(method: str, *args: Any, unless: str | None = None) -> Any:
     """Gives `_REFUSED` if the store answers with the status `unless`."""
     client = _jax.coordinator_client()  # looked up each time, since calls hang after a shutdown
     if client is None:
-        raise HostFailedError("jax.distributed has shut down, so hosts can no longer agree.")
+        raise HostFailedError(
+            "jax.distributed has shut down, so hosts can no longer agree. Close streams before you "
+            "shut it down."
+        )
     try:
         return getattr(client, method)(*args)
     except jax.errors.JaxRuntimeError as error:

@@ -22,15 +22,26 @@ def host_to_global_array(
     holds: str | None = None,
     copy: bool = True,
 ) -> Any:
-    """Lifts this host's batch to a pytree of global `jax.Array`s, with no communication.
+    """Lifts this host's batch: turns its numpy arrays into parts of global `jax.Array`s.
+
+    It does not communicate, so it cannot see that another host has a different batch.
+    `GlobalIterator` can. `host_to_global_device_array` is another name for it.
 
     Args:
       host_arrays: A pytree of numpy arrays, or of anything that converts to them.
-      partition: A partition, or a prefix tree of them.
-      mesh: By default that of a `NamedSharding` in `partition`, or else the ambient one.
+      partition: How each leaf is split among devices: `"full"`, `"batch"`, `"replicated"`, a
+        `PartitionSpec`, `"host"` or `"skip"`; or a prefix tree of those.
+      mesh: By default that of a `NamedSharding` in `partition`, or else that of `jax.set_mesh`.
       holds: `"examples"` if the host supplies whole rows, or `"blocks"` if only its own piece of
         every dimension. By default, blocks for a bare `PartitionSpec` and otherwise examples.
-      copy: False promises that the caller will never write to these arrays again.
+      copy: False promises that you will never write to these arrays again, which may save a copy.
+
+    Raises:
+      PartitionError: The batch, the partition and the mesh do not fit each other.
+      DtypeError: A leaf is text or objects, or has a value that 32 bits cannot hold.
+
+    Example:
+      >>> lifted = hg.host_to_global_array({"x": np.zeros((4, 3))}, mesh=mesh)
     """
     lifter = lifter_for(partition, mesh, holds, "jax")
     with lifter.naming_host():
@@ -46,7 +57,18 @@ host_to_global_device_array = host_to_global_array
 def host_to_global_specs(
     host_arrays: Any, *, partition: Any = "full", mesh: Mesh | None = None, holds: str | None = None
 ) -> Any:
-    """The `ShapeDtypeStruct`s of what `host_to_global_array` returns. Leaves may be structs too."""
+    """The `ShapeDtypeStruct`s of what `host_to_global_array` would return, to compile ahead.
+
+    Args:
+      host_arrays: As for `host_to_global_array`. Leaves may also be `ShapeDtypeStruct`s.
+      partition: As for `host_to_global_array`.
+      mesh: The same.
+      holds: The same.
+
+    Raises:
+      PartitionError: The batch, the partition and the mesh do not fit each other.
+      DtypeError: A leaf is text or objects.
+    """
     lifter = lifter_for(partition, mesh, holds, "jax")
     with lifter.naming_host():
         leaves, treedef = lifter.flatten(host_arrays, copy=False)
@@ -54,7 +76,18 @@ def host_to_global_specs(
 
 
 def data_partition_type_to_spec(partition: Any, *, mesh: Mesh | None = None) -> Any:
-    """The `PartitionSpec` of a partition, or a tree of them. None for `"host"` and `"skip"`."""
+    """The `PartitionSpec` that a partition stands for. It is None for `"host"` and `"skip"`.
+
+    Args:
+      partition: A partition, or a tree of them.
+      mesh: The mesh whose axes `"full"` and `"batch"` use. By default, that of `jax.set_mesh`.
+
+    Raises:
+      PartitionError: It is no partition, or it needs a mesh and there is none.
+
+    Example:
+      >>> assert hg.data_partition_type_to_spec("full", mesh=mesh) == jax.P("data")
+    """
 
     def convert(leaf: Any) -> PartitionSpec | None:
         parsed = parse_partition(leaf, "partition")
@@ -69,14 +102,40 @@ def data_partition_type_to_spec(partition: Any, *, mesh: Mesh | None = None) -> 
 
 
 def complete_partition_spec_tree(treedef: PyTreeDef, partition_spec_tree: Any) -> Any:
-    """Broadcasts a prefix tree over the leaves of `treedef`. None stays None."""
+    """Repeats the values of a prefix tree, so that each leaf of a tree has one.
+
+    Args:
+      treedef: The structure of the whole tree.
+      partition_spec_tree: A prefix of that tree. A None in it stays None.
+
+    Raises:
+      PartitionError: It is no prefix of the tree.
+    """
     rule = parse_rule(partition_spec_tree, leaf=lambda value, _: value)
     tree = treedef.unflatten([object()] * treedef.num_leaves)
     return treedef.unflatten([spec for _, spec in assign(tree, rule, "tree")])
 
 
 def host_shard(*, partition: Any, mesh: Mesh | None = None) -> HostShard:
-    """Which part of the data this host should read."""
+    """Says which part of the data this host should read, if you split the data yourself.
+
+    Use it in place of `jax.process_index()` and `jax.process_count()`, which are wrong when several
+    hosts hold the same rows.
+
+    Args:
+      partition: The partition that the batches will be lifted with.
+      mesh: By default, that of `jax.set_mesh`.
+
+    Returns:
+      An object with `index`, `count`, `batch_size(n)` and `rows(n)`.
+
+    Raises:
+      PartitionError: The partition does not fit the mesh, or this host is not in the mesh.
+
+    Example:
+      >>> shard = hg.host_shard(partition="full", mesh=mesh)
+      >>> own_records = np.arange(100)[shard.index :: shard.count]
+    """
     return HostShard(
         parse_rule(partition), grid_of(resolve_mesh(mesh, partition)), jax.process_index()
     )

@@ -21,10 +21,17 @@ logger = logging.getLogger("hostglobal")
 
 
 def global_to_host_array(global_arrays: Any, *, partition: Any = None) -> Any:
-    """This host's blocks of each array, packed in ascending order, with no communication.
+    """This host's part of each global array, as numpy. It does not communicate.
 
-    It inverts lifting with `holds="blocks"`. The arrays know their partitions, so `partition` is
-    only held against them, with a warning if the rows are not those that it would give.
+    It undoes `host_to_global_array` with `holds="blocks"`.
+
+    Args:
+      global_arrays: A pytree of `jax.Array`s.
+      partition: The arrays know their own, so this is only compared with it, and a difference gets
+        a warning.
+
+    Raises:
+      PartitionError: This host's pieces of an array do not make one rectangle.
     """
     if partition is not None:
         _warn_of_other_rows(global_arrays, partition)

@@ -39,9 +39,9 @@ def build(recipe: Recipe) -> Entries:
     store, prepared = entries.store, entries.preparation
     if entries.is_temporary and prepared is not None:
         raise SourceError(
-            f"a run would be {recipe.kind.doing} at every start, since what derives from a "
-            "function is cached only if it has a version. Give each one, as in {function: NAME, "
-            "version: 1}."
+            f"a run would be {recipe.kind.doing} at every start, since what is made from a "
+            "function is cached only if it has a version. Give each function a version, as in "
+            "{function: NAME, version: 1}."
         )
     listed = None if entries.is_temporary else read_manifest(store, entries.names)
     if listed is not None and prepared is None:

@@ -1,4 +1,4 @@
-"""Show who holds what for a configuration, with no cluster."""
+"""Show which host would read which rows of a batch. It needs no cluster."""
 
 import argparse
 import json
@@ -53,10 +53,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a leaf of one example, such as 'tokens=int32[2048]', in place of the file's source",
     )
     parser.add_argument(
-        "--steps", type=options.positive, metavar="N", help="also count epochs after so many"
+        "--steps",
+        type=options.positive,
+        metavar="N",
+        help="also show how many epochs each part has had after N steps",
     )
-    parser.add_argument("--json", action="store_true", help="print everything, for scripts")
-    parser.add_argument("--plot", metavar="FILE", help="draw it too, as .png or .svg")
+    parser.add_argument("--json", action="store_true", help="print everything as JSON, for scripts")
+    parser.add_argument(
+        "--plot",
+        metavar="FILE",
+        help="also draw the global batch, coloured by host, as .png or .svg",
+    )
 
 
 def main(args: argparse.Namespace) -> None:

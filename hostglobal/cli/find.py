@@ -28,9 +28,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="such as id=doc57, or 'score>=3'; if it is repeated, all must hold",
     )
     parser.add_argument(
-        "--steps", type=options.positive, default=100_000, metavar="N", help="(default: 100,000)"
+        "--steps",
+        type=options.positive,
+        default=100_000,
+        metavar="N",
+        help="how many steps to search (default: 100,000)",
     )
-    parser.add_argument("--json", action="store_true", help="print it for scripts")
+    parser.add_argument("--json", action="store_true", help="print JSON, for scripts")
 
 
 def main(args: argparse.Namespace) -> None:
@@ -76,5 +80,12 @@ def _records(stages: list[Stage], where: list[Any]) -> list[tuple[str, int]]:
         if len(found) > _MOST_RECORDS:
             raise SourceError(f"more than {_MOST_RECORDS:,} records match. Add a --where.")
     if not found:
-        raise missing if missing and not searched else SourceError("no record matches --where.")
+        raise (
+            missing
+            if missing and not searched
+            else SourceError(
+                "no record matches --where. Check the column and the value; a record that a filter "
+                "left out is in no step."
+            )
+        )
     return list(found)

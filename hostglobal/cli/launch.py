@@ -10,10 +10,14 @@ from hostglobal.testing.processes import Hosts
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_topology(parser, required=True)
-    parser.add_argument("--timeout", type=float, metavar="SECONDS", help="then end every host")
+    parser.add_argument(
+        "--timeout", type=float, metavar="SECONDS", help="end every host after this many seconds"
+    )
     parser.add_argument("-m", action="store_true", help="SCRIPT is a module, as for python -m")
-    parser.add_argument("script", metavar="SCRIPT")
-    parser.add_argument("args", nargs=argparse.REMAINDER, metavar="ARGS", help="for the script")
+    parser.add_argument("script", metavar="SCRIPT", help="the Python file that each host runs")
+    parser.add_argument(
+        "args", nargs=argparse.REMAINDER, metavar="ARGS", help="arguments for the script"
+    )
 
 
 def main(args: argparse.Namespace) -> None:

@@ -21,12 +21,20 @@ def count(text: str) -> int:
 
 
 def add_topology(parser: argparse.ArgumentParser, *, required: bool) -> None:
-    parser.add_argument("--hosts", type=positive, metavar="N", required=required, help="processes")
-    parser.add_argument("--devices", type=positive, metavar="D", help="for each host (default: 1)")
+    parser.add_argument(
+        "--hosts",
+        type=positive,
+        metavar="N",
+        required=required,
+        help="how many hosts, each of which is one JAX process",
+    )
+    parser.add_argument(
+        "--devices", type=positive, metavar="D", help="how many devices each host has (default: 1)"
+    )
 
 
 def add_config(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("config", metavar="CONFIG", help="a YAML file")
+    parser.add_argument("config", metavar="CONFIG", help="a YAML file that describes the data")
     parser.add_argument(
         "--set",
         action="append",
@@ -34,7 +42,7 @@ def add_config(parser: argparse.ArgumentParser) -> None:
         metavar="KEY=VALUE",
         help="override a key of the file, such as mesh.data=4; may be repeated",
     )
-    parser.add_argument("--loader", metavar="NAME", help="one of the file's `loaders`")
+    parser.add_argument("--loader", metavar="NAME", help="use this one of the file's `loaders`")
 
 
 def config_to_look_at(args: argparse.Namespace) -> Config:

@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--workers",
         type=options.positive,
         metavar="N",
-        help="how many processor cores to use (default: all that this process may)",
+        help="how many processor cores to use (default: all)",
     )
     parser.add_argument(
         "--share",

@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--steps",
         type=options.positive,
         metavar="N",
-        help=f"stop after so many (default: all, or {_ENDLESS_STEPS} of an endless stream)",
+        help=f"stop after N steps (default: all, or {_ENDLESS_STEPS} of an endless stream)",
     )
 
 

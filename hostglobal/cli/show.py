@@ -21,12 +21,20 @@ _ESCAPED_MARKS = {0x27E6: r"\u27e6", 0x27E7: r"\u27e7"}
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_config(parser)
     parser.add_argument(
-        "--step", type=options.count, metavar="N", required=True, help="counting from 0"
+        "--step",
+        type=options.count,
+        metavar="N",
+        required=True,
+        help="the step to show, counting from 0",
     )
     form = parser.add_mutually_exclusive_group()
-    form.add_argument("--json", action="store_true", help="print what `describe` gives instead")
     form.add_argument(
-        "--html", metavar="FILE", help="write a page of the batch, after transform and padding"
+        "--json", action="store_true", help="print only each row's files and records, as JSON"
+    )
+    form.add_argument(
+        "--html",
+        metavar="FILE",
+        help="write the batch as a web page, after the transform and padding",
     )
 
 

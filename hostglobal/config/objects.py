@@ -38,9 +38,14 @@ _LOADER_KEYS = ("shuffle", "seed", "epochs", "read_threads", "workers", "skip_ba
 
 
 def load_config(path: PathLike, *, overrides: Sequence[str] = ()) -> "Config":
-    """Reads and checks a YAML file. It touches no device and opens no data.
+    """Reads and checks a YAML file. It touches no device, and opens no data.
 
-    Each of `overrides` is `key=value`, such as `"mesh.data=4"`, as for `--set`.
+    Args:
+      path: The file.
+      overrides: Each is `key=value`, such as `"mesh.data=4"`, as for `--set`.
+
+    Raises:
+      ConfigError: The file is missing or invalid. The message has the line and the key.
     """
     from hostglobal.config.document import Document
 
@@ -54,7 +59,12 @@ def load_config(path: PathLike, *, overrides: Sequence[str] = ()) -> "Config":
 
 
 class Config:
-    """Made by `load_config`."""
+    """What a YAML file describes. `load_config` makes it.
+
+    Attributes:
+      partition: The file's partition.
+      batch_size: The file's batch size, or None.
+    """
 
     def __init__(self, document: "Document") -> None:
         from hostglobal.config.partition import read_partition
@@ -78,17 +88,31 @@ class Config:
         return build_mesh(settings.mesh, settings.dcn_mesh, settings.axis_types, self._refuse)
 
     def host_shard(self) -> HostShard:
-        """Which part of the data this host should read."""
+        """Says which part of the data this host should read, as `hg.host_shard` does."""
         return host_shard(partition=self.partition, mesh=self.mesh)
 
     def wrap(self, host_batches: Iterable[Any], **overrides: Any) -> GlobalIterator:
-        """A `GlobalIterator` with this file's settings, and then `overrides`."""
+        """Makes a `GlobalIterator` with the file's settings.
+
+        Args:
+          host_batches: This host's batches.
+          **overrides: Arguments of `GlobalIterator`, which win over the file's.
+
+        Raises:
+          ConfigError: An argument is invalid, or the mesh does not fit the devices.
+        """
         return GlobalIterator(host_batches, **self._arguments(("holds",), overrides))
 
     def loader(self, which: str | None = None, /, **overrides: Any) -> Loader:
-        """A `Loader` with this file's settings, and then `overrides`, which may have a `source`.
+        """Opens the file's data, and makes a `Loader` with the file's settings.
 
-        `which` names one of the file's `loaders`.
+        Args:
+          which: The name of one of the file's `loaders`. By default the top level is used as it is.
+          **overrides: Arguments of `Loader`, which win over the file's. `source` may be one.
+
+        Raises:
+          ConfigError: A key is missing or invalid, or the mesh does not fit the devices.
+          SourceError: The data cannot be opened.
         """
         if which is not None:
             return variant(self, which).loader(**overrides)

@@ -175,7 +175,10 @@ class Split(Model):
     @pydantic.model_validator(mode="after")
     def _takes_a_side(self) -> Self:
         if self.take is not None and self.take not in self.sizes:
-            raise ValueError(f"take is {self.take!r}, no side. {suggest(self.take, self.sizes)}")
+            raise ValueError(
+                f"take is {self.take!r}, which is not a side of the split. "
+                f"{suggest(self.take, self.sizes)}"
+            )
         return self
 
 

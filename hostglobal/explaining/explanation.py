@@ -34,9 +34,23 @@ def explain(
     partition: Any = "full",
     holds: str | None = None,
 ) -> "Explanation":
-    """Who would hold what of a batch on a live mesh. It does not communicate.
+    """Says which host would hold what of a batch, on a real mesh. It does not communicate.
 
-    `example` is one example, with no batch dimension: a pytree of arrays or `ShapeDtypeStruct`s.
+    Args:
+      example: One example, with no batch dimension: a pytree of arrays or `ShapeDtypeStruct`s.
+      batch_size: The rows of a global batch.
+      mesh: By default, that of `jax.set_mesh`.
+      partition: As for `host_to_global_array`.
+      holds: The same.
+
+    Returns:
+      An object to print, which also has `as_dict()` and `plot(path)`.
+
+    Raises:
+      PartitionError: The batch, the partition and the mesh do not fit each other.
+
+    Example:
+      >>> print(hg.explain({"tokens": np.zeros(2048, np.int32)}, batch_size=64, mesh=mesh))
     """
     grid = grid_of(resolve_mesh(mesh, partition))
     return Explanation(example, batch_size, grid, partition, holds, "that of the live mesh")
@@ -86,7 +100,14 @@ class Explanation:
         return self._facts
 
     def plot(self, path: PathLike) -> None:
-        """Draws the global batch, coloured by host, beside the mesh, as `.png` or `.svg`."""
+        """Draws the global batch, coloured by host, beside the mesh. It needs the `plot` extra.
+
+        Args:
+          path: A `.png` or `.svg` file to write.
+
+        Raises:
+          ConfigError: The path has another suffix.
+        """
         picture.draw(self._facts, self._grid, path)
 
     def __str__(self) -> str:

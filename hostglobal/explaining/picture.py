@@ -23,7 +23,10 @@ def draw(facts: Mapping[str, Any], grid: HostGrid, path: PathLike) -> None:
         raise ConfigError(f"cannot draw {path}. Give a name that ends in .png or .svg.")
     lifted = [leaf for leaf in facts["leaves"] if leaf["spec"] is not None]
     if not lifted:
-        raise ConfigError("there is nothing to draw, since no leaf is lifted.")
+        raise ConfigError(
+            "there is nothing to draw, since no leaf is lifted. Give some leaf a partition other "
+            "than host or skip."
+        )
     matplotlib = require("matplotlib", extra="plot")
     with matplotlib.rc_context({"text.parse_math": False}):  # names are text, even with a $
         figure = require("matplotlib.figure", extra="plot").Figure((10, 5), layout="constrained")

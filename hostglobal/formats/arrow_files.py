@@ -40,6 +40,9 @@ def arrow(paths: Paths, *, columns: Sequence[str] | None = None) -> Reader:
       paths: A file, a folder, a glob, or a list of those; local, or URLs. Of a folder from
         `save_to_disk`, the dataset's own files are read, in their order.
       columns: Those to read; all by default.
+
+    Raises:
+      SourceError: A file is missing or damaged, or the files' columns conflict.
     """
     return BlockReader(ArrowFormat(files_of(paths), arguments.names("columns", columns)))
 

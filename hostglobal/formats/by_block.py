@@ -74,7 +74,10 @@ class BlockReader(Reader):
         self._summaries = summaries = build(recipe).summaries
         groups = [(n, *group) for n, each in enumerate(summaries) for group in each["groups"]]
         if not groups:
-            raise SourceError(f"{files[0].name} has no rows, and nor has any other of its files.")
+            raise SourceError(
+                f"{files[0].name} has no rows, and nor has any other file of this source. Check "
+                f"paths."
+            )
         _, _, rows, stated = zip(*groups)
         measure = functools.partial(_measure, format, summaries, groups)
         sizes = decoded_sizes([format.name, keys], rows, stated, measure)

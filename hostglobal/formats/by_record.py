@@ -90,7 +90,8 @@ class RecordReader(Reader):
         counts = [summary["count"] for summary in entries.summaries]
         if not any(counts):
             raise SourceError(
-                f"{files[0].name} has no records, and nor has any other of its files."
+                f"{files[0].name} has no records, and nor has any other file of this source. Check "
+                f"paths."
             )
         format.settle(entries.summaries)
         shards = shards_of(files, counts)

@@ -40,6 +40,10 @@ def csv(
       delimiter: The character between cells: by default a comma, or for `.tsv` a tab.
       header: True if each file's first row names the columns. Otherwise, their names.
       types: For some columns, `"str"`, `"int"`, `"float"`, `"bool"` or a dtype such as `"float32"`.
+
+    Raises:
+      ConfigError: An argument is invalid.
+      SourceError: A file is missing or malformed, or a cell is not of its column's type.
     """
     delimiter = "\t" if delimiter in (r"\t", "tab") else delimiter
     if delimiter is not None and not (

@@ -77,7 +77,7 @@ class Overhead:
         if 2 * self._refetched > self._footers:
             fix = f"Raise {settings.name_of('memory')}, in a sixteenth of which they are kept"
         logger.warning(
-            "%s and its like are read at %.2g times the bytes of the wanted columns, because of "
-            "their footers. %s.",
+            "%s and the other files are read at %.2g times the bytes of the wanted columns, "
+            "because of their footers. %s.",
             *(printable(file.name), 1 + self._footers / self._columns, fix),
         )

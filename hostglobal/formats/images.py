@@ -35,6 +35,9 @@ def images(path: PathLike, *, classes: Sequence[str] | None = None) -> "ImageRea
       path: The folder that has a folder of images for each class.
       classes: The folders' names, in the order of their labels, so that splits agree even if one
         lacks a class. By default they are the folders that have images, sorted.
+
+    Raises:
+      SourceError: There are no images, or a folder of images is not in `classes`.
     """
     classes, listed = _checked(classes), below(path)
     found = {name: opener for name, opener in listed.items() if not _is_litter(name)}

@@ -43,6 +43,9 @@ def jsonl(paths: Paths, *, columns: Sequence[str] | None = None) -> Reader:
     Args:
       paths: A file, a folder, a glob, or a list of those; local, or URLs.
       columns: The keys to read; all by default.
+
+    Raises:
+      SourceError: A file is missing or damaged, or a line is no JSON object.
     """
     return RecordReader(JsonFormat(files_of(paths), arguments.names("columns", columns)))
 

@@ -34,6 +34,9 @@ def mds(path: PathLike, *, columns: Sequence[str] | None = None) -> Reader:
     Args:
       path: The folder that has `index.json`, or whose folders each have one.
       columns: Those to read; all by default. One of pickles is refused, since those can run code.
+
+    Raises:
+      SourceError: The index or a shard is missing or damaged, or a column has pickles.
     """
     found = below(path)
     indexes = [_INDEX] if _INDEX in found else [x for x in found if x.endswith(f"/{_INDEX}")]
@@ -46,7 +49,8 @@ def mds(path: PathLike, *, columns: Sequence[str] | None = None) -> Reader:
             for shard in json.loads(index.head(index.size))["shards"]:
                 if shard["format"] != "mds":
                     raise SourceError(
-                        f"{index.name} lists shards of {shard['format']}, not of MDS."
+                        f"{index.name} lists shards of {shard['format']}, not of MDS. Write them "
+                        f"with MDSWriter."
                     )
                 stored = [x["basename"] for x in (shard["raw_data"], shard["zip_data"]) if x]
                 names = [posixpath.normpath(posixpath.join(folder, each)) for each in stored]
@@ -58,7 +62,7 @@ def mds(path: PathLike, *, columns: Sequence[str] | None = None) -> Reader:
         except (ValueError, TypeError, KeyError) as error:
             raise SourceError(f"{index.name} is no index of MDS ({error!r:.100}).") from None
     if not files:
-        raise SourceError(f"{shown(path)} has no shards.")
+        raise SourceError(f"{shown(path)} has no shards. Write the dataset again.")
     return RecordReader(MdsFormat(files, shards, arguments.names("columns", columns)))
 
 
@@ -104,7 +108,8 @@ class MdsFormat(RecordFormat):
         if not is_sound or len(stream.read(2)) != 1:
             raise SourceError(
                 f"{file.name} is not the shard of {count:,} samples that its index lists. It is "
-                "cut short, damaged, or compressed with other than zstd or gzip."
+                "cut short, damaged, or compressed with other than zstd or gzip. Write or copy it "
+                "again."
             )
         return Spans(words[1:-1], np.diff(words[1:]), {})
 

@@ -35,6 +35,9 @@ def documents(paths: Paths) -> Reader:
 
     Args:
       paths: Each pair by either file or by their prefix, a folder, a glob, or a list of those.
+
+    Raises:
+      SourceError: A file is missing or damaged, or two files are not a pair.
     """
 
     def with_suffix(path: str, suffix: str) -> str:
@@ -50,7 +53,8 @@ def documents(paths: Paths) -> Reader:
     bins, indexes = files(".bin"), files(".idx")
     for name in bins.keys() ^ indexes.keys():
         raise SourceError(
-            f"{name}.{'idx' if name in bins else 'bin'} is missing, but its twin is there."
+            f"{name}.{'idx' if name in bins else 'bin'} is missing, but the other file of its pair "
+            f"is there. Copy both."
         )
     format = MegatronFormat(list(bins.values()), [indexes[name] for name in bins])
     reader = RecordReader(format)
@@ -144,7 +148,7 @@ def parse_index(name: str, data: bytes, token_bytes: int) -> tuple[str, np.ndarr
     if bounds[-1] != token_bytes:
         raise SourceError(
             f"{name[:-4]}.bin has {token_bytes} bytes, but {name} describes "
-            f"{bounds[-1]}. It is cut short, or they are not a pair."
+            f"{bounds[-1]}. It is cut short, or they are not a pair. Write or copy both again."
         )
     return _DTYPES[code], bounds[firsts]
 

@@ -29,6 +29,9 @@ def arrays(path: PathLike) -> Reader:
     Args:
       path: A folder of `.npy` files, which are read by rows and give their names to the keys; one
         such file; or an `.npz`, which is read into memory.
+
+    Raises:
+      SourceError: A file is missing or damaged, or the arrays differ in length.
     """
     origin = shown(path)
     folder, name = os.path.split(origin)

@@ -35,6 +35,12 @@ def parquet(paths: Paths, *, columns: Sequence[str] | None = None) -> Reader:
     Args:
       paths: A file, a folder, a glob, or a list of those; local, or URLs.
       columns: Those to read; all by default. No other is ever fetched.
+
+    Raises:
+      SourceError: A file is missing, damaged or encrypted, or the files' columns conflict.
+
+    Example:
+      >>> texts = hg.sources.parquet("data/docs/*.parquet", columns=["id", "score", "text"])
     """
     return BlockReader(ParquetFormat(files_of(paths), arguments.names("columns", columns)))
 

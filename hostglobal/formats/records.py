@@ -33,6 +33,9 @@ def records(paths: Paths, *, raw: bool = False) -> Reader:
     Args:
       paths: A file, a folder, a glob, or a list of those; local, or URLs.
       raw: Gives each record's bytes.
+
+    Raises:
+      SourceError: A file is missing, damaged or of another format.
     """
     files = files_of(paths)
     if files[0].head(len(ARRAY_RECORD)) == ARRAY_RECORD:

@@ -26,6 +26,12 @@ def tars(paths: Paths) -> Reader:
 
     Args:
       paths: A file, a folder, a glob, or a list of those; local, or URLs.
+
+    Raises:
+      SourceError: A file is missing or damaged, or an example's members lie apart.
+
+    Example:
+      >>> photos = hg.sources.tars("data/photos.tar")
     """
     return RecordReader(TarFormat(files_of(paths)))
 

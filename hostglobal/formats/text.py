@@ -29,6 +29,9 @@ def text(paths: Paths, *, by: Literal["line", "paragraph", "file"] = "line") -> 
     Args:
       paths: A file, a folder, a glob, or a list of those; local, or URLs.
       by: What one example is: a `"line"`, a `"paragraph"` between blank lines, or a whole `"file"`.
+
+    Raises:
+      SourceError: A file is missing or damaged, or is not UTF-8.
     """
     arguments.one_of("by", by, ("line", "paragraph", "file"))
     return BlockReader(TextFormat(files_of(paths), by))

@@ -41,6 +41,9 @@ def tfds(path: PathLike, *, split: str, data_dir: PathLike | None = None) -> Rea
         or `"c4/en:3.1.0"`. With no version, the newest that is prepared is taken.
       split: Anything that TFDS takes, such as `"train[:90%]"` or `"train+test"`.
       data_dir: TFDS's root folder.
+
+    Raises:
+      SourceError: The dataset or the split is not there, or a file is missing.
     """
     if data_dir is not None:
         path = os.path.join(data_dir, *os.fspath(path).split(":"))
@@ -130,7 +133,9 @@ class TfdsReader(Reader):
             ) from None
         self._skips = np.array([piece.skip for piece in self._pieces], np.int64)
         if not any(piece.take for piece in self._pieces):
-            raise SourceError(f"split {split!r} of {name} has no examples.")
+            raise SourceError(
+                f"split {split!r} of {name} has no examples, and a loader needs at least one."
+            )
         self._kind, self._files = _shards(name, folder, info, self._pieces)
         self._opened: dict[int, ArrayRecordFile | tfrecord.TFRecordFile] = {}
         self._decode = Decoder(info.features)

@@ -46,6 +46,9 @@ def tokens(
         count from 1, and `positions`, which start again at each document and each window.
       bos_id: The same, for a token that starts a document, as in llm.c's files.
       vocab_size: A bound on every token, which finds a wrong `dtype`.
+
+    Raises:
+      SourceError: A file is missing, too short, of another format, or not of that dtype.
     """
     seq_len = arguments.whole_number("seq_len", seq_len, least=1)
     given = {"eod_id": eod_id, "bos_id": bos_id}

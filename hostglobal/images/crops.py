@@ -27,7 +27,7 @@ def decode(data: bytes) -> np.ndarray:
         `Image.MAX_IMAGE_PIXELS`. A loader's `skip_bad` skips these.
 
     Example:
-      >>> pixels = hg.images.decode(example["jpg"])
+      >>> pixels = hg.images.decode(hg.sources.tars("data/photos.tar")[0]["jpg"])
     """
     return Picture(data).whole()
 
@@ -88,7 +88,8 @@ def center_crop(
       SourceError: As for `decode`.
 
     Example:
-      >>> pixels = hg.images.center_crop(example["jpg"], size=224, resize=256)
+      >>> def transform(example, rng):
+      ...     return {"image": hg.images.center_crop(example["jpg"], size=224, resize=256)}
     """
     shape = _shape(size)
     resize = max(shape) if resize is None else resize

@@ -76,11 +76,19 @@ class _Args(ocp.args.CheckpointArgs):  # type: ignore[misc]
 
 
 class Save(_Args):
-    """Saves the stream's state as it is when the manager's `save` is called."""
+    """Orbax's argument for saving a stream's state, as it is when the manager's `save` is called.
+
+    Args:
+      stream: A `Loader` or a `GlobalIterator`.
+    """
 
 
 class Restore(_Args):
-    """Sets the stream's state in place."""
+    """Orbax's argument for restoring a stream's state, which it sets in place.
+
+    Args:
+      stream: A `Loader` or a `GlobalIterator`.
+    """
 
 
 ocp.args.register_with_handler(StreamHandler, for_save=True)(Save)

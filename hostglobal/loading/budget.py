@@ -30,7 +30,7 @@ class BudgetSizes(Steps):
     def __init__(self, budget: Budget, pads: Sequence[Pad]) -> None:
         if not pads:
             raise ConfigError(
-                "a Budget takes its buckets from the lengths of a Pad. Pass one, as in "
+                "a Budget takes its length buckets from the lengths of a Pad. Pass one, as in "
                 'pad=hg.Pad({"tokens": 0}, lengths=(128, 512, 2048)).'
             )
         self.budget, self.rows = budget, {n: rows_for(budget, n) for n in pads[0]._lengths}
@@ -181,8 +181,9 @@ def _ranks_in(view: Selected, indices: np.ndarray) -> np.ndarray:
 def _check_supported(source: Any, shuffle: Shuffle, epochs: int | None) -> None:
     if isinstance(shuffle, Blocks):
         raise ConfigError(
-            "a Budget cannot shuffle by Blocks, since a batch takes like lengths from all over. "
-            "Pass shuffle=True, with a source that is read by record or fits in memory."
+            "a Budget cannot shuffle by Blocks, since a batch takes examples of one length from "
+            "all over the source. Pass shuffle=True, with a source that is read by record or fits "
+            "in memory."
         )
     if (mix := options_of(source)) is None:
         return

@@ -42,24 +42,51 @@ from hostglobal.streaming.waiting import READER_GRACE
 
 
 class Loader(Stream[LoaderFeed]):
-    """Each batch is the next `batch_size` examples of one stream, on any mesh and host count.
+    """Reads a source, and gives the same global batches on any mesh and any number of hosts.
+
+    The examples form one stream, epoch after epoch, and each batch is the next `batch_size` of
+    them. Every host passes the whole source, and reads only its own rows. It is an iterator and a
+    context manager, and has a `len` if it ends.
 
     Args:
-      source: Anything with `__len__` and `__getitem__`, a mapping of arrays, or a `Mix`. Every host
-        passes the whole of it, and reads only its own rows.
-      batch_size: The global number of rows; a schedule, from positions to those; or a `Budget`.
-      shuffle: Whether each epoch has a random order of its own; `Blocks` for one that reads few
-        blocks at a time.
-      epochs: None repeats for ever. Batches straddle epochs. A `Mix` ends by its own `max_epochs`.
-      remainder: `"error"`, `"drop"` or `"pad"`, for a last batch that the stream does not fill.
-      transform: Called as `transform(example, rng)`. The generator depends only on the seed and on
-        the example's position in the stream.
-      read_threads: Threads that decode and transform examples. They change no result.
-      skip_bad: How many rows of one global batch may become padding because decoding or
-        `transform` raised. It needs `with_valid=True`.
-      workers: Processes that take the place of those threads. They change no result either.
+      source: A result of `hg.sources.*`, a `Pack` or a `Mix`; a dict of arrays; or anything with
+        `__len__` and `__getitem__`.
+      batch_size: The rows of a global batch. It may also be a schedule, such as `{0: 256,
+        1_000_000: 1024}`, or a `Budget`.
+      mesh: By default that of a `NamedSharding` in `partition`, or else that of `jax.set_mesh`.
+      partition: How each leaf is split among devices, as for `host_to_global_array`. Text, such as
+        an id, needs `"host"` or `"skip"`.
+      shuffle: Whether each epoch has a random order of its own. Pass `Blocks` for large Parquet or
+        compressed files.
+      seed: It decides the shuffle, and the random numbers of `transform`.
+      epochs: How often to go through the source. None repeats for ever, and a `Mix` needs None
+        unless it ends by its `max_epochs`.
+      remainder: What to do if the end of the stream does not fill a batch: `"error"`, `"drop"` or
+        `"pad"`.
+      with_valid: Whether to yield `(batch, valid)`, where `valid` is False for each row of padding.
+        `remainder="pad"` and `skip_bad` need it.
+      transform: A function `transform(example, rng)` that returns the example to batch. `rng` is a
+        numpy `Generator` that depends only on the seed and the example's position.
+      read_threads: How many threads decode and transform examples. It changes no batch.
+      prefetch: How many steps to keep ready. With 0, everything happens on your thread.
+      check: What hosts compare, as for `GlobalIterator`.
+      timeout: The seconds that one call of `next` may wait.
+      name: Tells this stream from others on the same mesh. Give different data different names.
+      pad: A `Pad`, or a list of them, for leaves whose rows differ in length.
+      skip_bad: How many rows of one global batch may become padding because decoding or `transform`
+        raised.
+      workers: How many processes take the place of those threads. It changes no batch either.
 
-    The other arguments are `GlobalIterator`'s.
+    Raises:
+      ConfigError: An argument is invalid, or the order would not fit in memory.
+      PartitionError: The batch size does not divide among the devices.
+      SourceError: From `next`, if data cannot be read. Other hosts raise `HostFailedError`.
+      HostMismatchError: From `next`, if hosts have different sources or settings.
+      HostTimeoutError: From `next`, if some host is stuck.
+
+    Example:
+      >>> loader = hg.Loader({"x": np.arange(64)}, batch_size=8, mesh=mesh, shuffle=True)
+      >>> batch = next(loader)
     """
 
     def __init__(
@@ -120,7 +147,17 @@ class Loader(Stream[LoaderFeed]):
         return self._spec.step_at(self._place.cursor)
 
     def seek(self, step: int) -> None:
-        """Makes `step` the next one, earlier or later, in constant time. Call it on every host."""
+        """Makes any step the next one, in constant time. Call it on every host.
+
+        Args:
+          step: Its number, counting from 0. Steps that are skipped keep their numbers.
+
+        Raises:
+          ConfigError: The stream has no such step.
+
+        Example:
+          >>> loader.seek(loader.step + 3)
+        """
 
         def place() -> Place:
             self._spec.step_at(self._place.cursor)
@@ -129,27 +166,45 @@ class Loader(Stream[LoaderFeed]):
         self._move(place)
 
     def describe(self, step: int) -> list[dict[str, Any]]:
-        """Where each row of a step's global batch comes from. It involves no other host."""
+        """Says where each row of a step comes from. It does not communicate or move the loader.
+
+        Args:
+          step: The number of any step, counting from 0.
+
+        Returns:
+          A dict for each row that is not padding, with its `position`, `part`, `epoch`, `index` and
+          `records`. Each record has its `file` and its number there, as `record`. In a packed row
+          it also has the `span` of its tokens, as a start and a stop.
+
+        Raises:
+          ConfigError: The stream has no such step.
+
+        Example:
+          >>> assert loader.describe(2)[0]["position"] == 16
+        """
         self._spec.step_at(self._place.cursor)
         return self._spec.describe(step)
 
     def find(
         self, file: PathLike | None, record: int, steps: int = 100_000
     ) -> list[dict[str, int]]:
-        """The steps and rows that have a record: the inverse of `describe`.
+        """Says which steps and rows have a record. It does not communicate or move the loader.
 
-        It involves no other host, and its time grows with the epochs and not with `steps`.
+        Its time grows with the number of epochs, and not with `steps`.
 
         Args:
-          file: Its path or its URL, or None for a source without files.
+          file: The record's file, named as `describe` names it; or None for a source without files.
           record: The number of the record in that file, from 0.
           steps: How many steps to search, from the start of the stream.
 
+        Returns:
+          A list such as `[{"step": 41, "row": 7}]`.
+
         Raises:
-          ConfigError: If the loader reads no such file.
+          ConfigError: The loader reads no such file.
 
         Example:
-          loader.find("data/00003.parquet", 57)  # [{"step": 41, "row": 7}, ...]
+          >>> (place,) = loader.find(None, 57)
         """
         self._spec.step_at(self._place.cursor)
         return self._spec.find(file, record, steps)
@@ -171,7 +226,7 @@ class Loader(Stream[LoaderFeed]):
 
     @property
     def stats(self) -> Stats:
-        """As an iterator's, with each part's figures since the start of the stream."""
+        """Steps, rows and bytes so far, where the time went, and how much each part has given."""
         stats = super().stats
         advice = stats.advice
         if advice is not None and blocks.memory.wasted_loads > self._wasted_loads:
@@ -182,7 +237,10 @@ class Loader(Stream[LoaderFeed]):
     def __len__(self) -> int:
         """The number of steps in the whole stream, at this batch size."""
         if (count := self._spec.step_count) is None:
-            raise TypeError("this loader never ends, so it has no length.")
+            raise TypeError(
+                "this loader never ends, so it has no length. Count the steps yourself, or give it "
+                "a number of epochs."
+            )
         return count
 
     def __bool__(self) -> bool:

@@ -21,31 +21,31 @@ _COLDEST = Fraction(1, 100)
 
 
 class Mix:
-    """Takes a source's place in a `Loader`. Each part has its own shuffle and epochs.
+    """Makes one stream of several sources, its parts. It takes a source's place in a `Loader`.
 
-    A mix ends once every part of its last stage has reached its `max_epochs`, and then has a `len`.
-    Any other needs `epochs=None`. The order in which the parts are written does not matter, but
-    their names do.
+    Each part has its own shuffle and epochs. The order in which the parts are written does not
+    matter, but their names do. A mix whose parts all have a `max_epochs` ends, and has a `len`. Any
+    other needs `epochs=None`.
 
     Args:
       sources: The parts, by name.
-      weights: A number for each part; they are equal by default. Or a schedule: a mapping from
-        positions, starting with 0, to the weights from there on. A part with weight 0 rests, as
-        does one that a stage leaves out.
-      temperature: In place of `weights`, weighs each part by its size to the power 1 / temperature.
+      weights: A number for each part; they are equal by default. Or a schedule, which maps
+        positions, starting with 0, to the weights from there on. A part with weight 0, or with
+        none, gives no examples in that stage.
+      temperature: In place of `weights`, it weighs each part by its size to the power 1 /
+        temperature.
       unit: What weights and sizes count: `"examples"` or `"tokens"`.
-      max_epochs: After how many epochs a part rests for good: one number for all parts, or a
+      max_epochs: After how many epochs a part stops for good: one number for all parts, or a
         mapping for some. It may be a fraction.
-      label: A key to add to each example, with its part's place in `labels` as an int32.
-      exact: Whether to carry what rounding leaves a part owed into the next stage. Pass True for a
+      label: A key to add to each example. Its value is the part's place in `labels`, as an int32.
+      exact: Whether each stage makes up for the rounding in the stages before it. Pass True for a
         schedule with many short stages.
 
     Raises:
-      ConfigError: If an argument is invalid, or names a part that `sources` lacks.
+      ConfigError: An argument is invalid, or names a part that `sources` lacks.
 
     Example:
-      mix = hg.Mix({"web": web, "code": code}, temperature=2, max_epochs={"code": 4})
-      loader = hg.Loader(mix, batch_size=256, shuffle=True, epochs=None)
+      >>> mix = hg.Mix({"web": np.arange(900), "code": np.arange(100)}, max_epochs={"code": 4})
     """
 
     def __init__(

@@ -22,7 +22,7 @@ def weight_schedule(names: Collection[str], given: Any) -> dict[int, Weights]:
     if not isinstance(given, Mapping) or set(given) != set(names):
         raise ConfigError(
             f"weights must map each of {sorted(names)} to a number, which is 0 for a part that "
-            f"rests, but is {given!r}. The names are text."
+            f"is not read, but is {given!r}. The names are text."
         )
     return {0: _stage(names, 0, given)}
 
@@ -40,7 +40,9 @@ def _stage(names: Collection[str], start: int, given: Any) -> Weights:
         for name in sorted(given)
     }
     if not (weights := _relative(ratios)):
-        raise ConfigError(f"every part rests{where}. Give at least one a positive weight.")
+        raise ConfigError(
+            f"no part has a weight above 0{where}. Give at least one a positive weight."
+        )
     return weights
 
 

@@ -15,15 +15,20 @@ _INSIDE = np.uint64(0xD1B54A32D192ED03)
 
 @dataclasses.dataclass(frozen=True)
 class Blocks:
-    """A loader's `shuffle`, for data that is read a block at a time.
+    """A loader's `shuffle` for data that is read a block at a time, such as Parquet.
 
-    In each epoch the blocks are permuted, each is permuted inside, and the line that they make is
-    cut into `lanes` pieces, which take turns. Choose four times the largest number of hosts.
+    Each block is then fetched about once an epoch, by one host.
 
     Args:
-      lanes: A power of two. A batch draws on at most so many blocks of a source, or a few more
-        where one ends.
+      lanes: How many blocks a batch draws on, as a power of two. Choose four times the largest
+        number of hosts that the run may have.
       size: The examples in a block, for a source that has no blocks of its own.
+
+    Raises:
+      ConfigError: An argument is invalid.
+
+    Example:
+      >>> shuffle = hg.Blocks(lanes=256)
     """
 
     lanes: int

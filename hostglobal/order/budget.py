@@ -25,22 +25,21 @@ _MOST_CANDIDATES = 1024  # for `best_lengths`, whose time grows with their squar
 class Budget:
     """A loader's `batch_size` in tokens or frames, for batches of examples of like length.
 
-    The lengths of the loader's first `Pad` are buckets. Each batch comes from one bucket, and has
-    its length, and as many rows as the budget holds.
+    The lengths of the loader's first `Pad` are the length buckets. Each batch comes from one of
+    them, and has as many rows as the budget holds.
 
     Args:
       budget: The most places in a global batch: its rows times its length.
-      by: The integer column that has each example's length. By default the length is that of the
-        longest of the `Pad`'s leaves, which the source's examples must then have.
-      multiple: What each batch's rows are rounded down to. Choose the most shards that a mesh will
-        ever split rows into, since it cannot change within a run.
+      by: An integer column that has each example's length. Give it if the transform makes the
+        padded leaf. By default the length is that of the longest leaf that the `Pad` names.
+      multiple: A batch's rows are rounded down to a multiple of this. It cannot change within a
+        run, so choose the most devices that you will ever split rows among.
 
     Raises:
-      ConfigError: If an argument is invalid.
+      ConfigError: An argument is invalid.
 
     Example:
-      pad = hg.Pad({"tokens": 0}, lengths=(128, 512, 2048))
-      loader = hg.Loader(source, batch_size=hg.Budget(65_536), pad=pad, shuffle=True, epochs=None)
+      >>> batch_size = hg.Budget(65_536, multiple=64)
     """
 
     def __init__(self, budget: int, by: str | None = None, multiple: int = 8) -> None:

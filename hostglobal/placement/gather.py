@@ -21,9 +21,15 @@ Named = dict[str, Any]  # leaves by name
 
 
 def to_numpy(tree: Any) -> Any:
-    """The whole value of each array, with partial sums reduced.
+    """The whole value of each global array, on every host. Partial sums are added up.
 
     Every host of an array's mesh must call it, unless the array is fully replicated.
+
+    Args:
+      tree: A pytree of global arrays.
+
+    Raises:
+      HostMismatchError: Hosts pass different trees or shapes.
     """
     leaves, treedef = trees.flatten(tree)
     named = dict(zip(trees.leaf_paths(tree, "tree"), leaves))
@@ -38,9 +44,16 @@ def to_numpy(tree: Any) -> Any:
 
 
 def gather_to_host(tree: Any, *, host: int = 0) -> Any:
-    """The whole value of each global array on `host`, and None on the mesh's other hosts.
+    """The whole value of each global array on one host, and None on the mesh's other hosts.
 
-    Partial sums are reduced. Leaves that are not on a mesh keep the root's value.
+    Args:
+      tree: A pytree of global arrays. Partial sums are added up, and other leaves keep the value
+        that they have on `host`.
+      host: The host that gets the values.
+
+    Raises:
+      PartitionError: That host is not in the arrays' mesh.
+      HostMismatchError: Hosts pass different trees or shapes.
     """
     leaves, treedef = trees.flatten(tree)
     named = dict(zip(trees.leaf_paths(tree, "tree"), leaves))

@@ -15,7 +15,17 @@ from hostglobal.plan.partitions import split_of
 
 
 def to_partial(x: jax.Array, axis: str | Sequence[str]) -> jax.Array:
-    """`x` as JAX's unreduced array: coordinate 0 of `axis` keeps the value, the rest hold zeros."""
+    """Makes an array a partial sum, which JAX calls unreduced.
+
+    The first device along the axis keeps the value, and the others hold zeros.
+
+    Args:
+      x: An array on a mesh of Explicit axes, replicated over `axis`.
+      axis: The name of a mesh axis.
+
+    Raises:
+      PartitionError: The axis is not Explicit, or `x` is split over it.
+    """
     sharding = getattr(x, "sharding", None)
     if not isinstance(sharding, NamedSharding):
         raise PartitionError("to_partial needs an array on a mesh. Lift it first.")

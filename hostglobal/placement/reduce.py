@@ -21,11 +21,22 @@ from hostglobal.plan.rules import assign, parse_rule
 def all_reduce(
     tree: Any, op: str = "sum", *, mesh: Mesh | None = None, partition: Any = "full"
 ) -> Any:
-    """The `"sum"`, `"mean"`, `"min"` or `"max"` of hosts' values, as numpy, the same on each.
+    """Combines each host's numbers, and gives every host the result as numpy.
 
-    `partition` is that of the rows which the values came from. Hosts that hold the same rows
-    under it are replicas: they must pass equal values, which count once. The arithmetic is
-    numpy's, so int64 and float64 stay as they are with x64 off.
+    The arithmetic is numpy's, so int64 and float64 stay exact with x64 off.
+
+    Args:
+      tree: This host's numbers or small arrays.
+      op: `"sum"`, `"mean"`, `"min"` or `"max"`.
+      mesh: Its hosts take part. By default, that of `jax.set_mesh`.
+      partition: That of the rows which the values came from. Hosts that hold the same rows must
+        pass equal values, which count once.
+
+    Raises:
+      HostMismatchError: Hosts pass different trees or shapes, or replicas different values.
+
+    Example:
+      >>> totals = hg.all_reduce({"tokens": 4096, "loss": 2.5}, mesh=mesh)
     """
     wire = Wire(resolve_mesh(mesh, partition))
 

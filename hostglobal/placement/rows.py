@@ -23,9 +23,21 @@ Bounds = tuple[tuple[int, int], ...]
 def own_rows(tree: Any, valid: jax.Array) -> Any:
     """This host's rows of each leaf, as numpy, so that each valid row is on exactly one host.
 
-    `valid`'s sharding says whose a row is, and the lowest of replicas gets it. The leaves may be
-    sharded in any way, or be `"host"` leaves of the batch. It may run a collective, so every host
-    of the mesh calls it, on its main thread.
+    Each row goes to the host that holds it in `valid`. If several hosts hold it, the one with the
+    lowest index gets it. It may run a collective, so call it on every host of the mesh, on the main
+    thread.
+
+    Args:
+      tree: Global arrays with a row for each row of the batch, sharded in any way; or `"host"`
+        leaves of the batch.
+      valid: What `with_valid=True` yields, or a narrower mask.
+
+    Raises:
+      PartitionError: A leaf has other rows than `valid`.
+
+    Example:
+      >>> batch, valid = next(hg.Loader(np.arange(8), batch_size=8, mesh=mesh, with_valid=True))
+      >>> own = hg.own_rows({"id": batch, "score": batch * 0.5}, valid)
     """
     if isinstance(valid, jax.core.Tracer):
         raise PartitionError("own_rows gives numpy arrays, so call it outside jit.")

@@ -22,7 +22,16 @@ from hostglobal.plan.trees import OnHost
 def empty_on_host(
     shape: int | Sequence[int], dtype: DTypeLike, *, host: int = 0
 ) -> np.ndarray | None:
-    """An uninitialised array on `host`, and None on the others."""
+    """An uninitialised array on one host, and None on the others, for `scatter_from_host`.
+
+    Args:
+      shape: The array's shape.
+      dtype: Its dtype.
+      host: The host that gets it.
+
+    Raises:
+      PartitionError: There is no such host.
+    """
     check_root(host, range(jax.process_count()))
     return np.empty(shape, dtype) if jax.process_index() == host else None
 
@@ -30,10 +39,21 @@ def empty_on_host(
 def scatter_from_host(
     tree: Any, *, host: int = 0, mesh: Mesh | None = None, partition: Any = "full"
 ) -> Any:
-    """Global arrays from the whole values that `host` has. The mesh's other hosts pass None.
+    """Makes global arrays from the whole values that one host has.
 
-    `"replicated"` makes it a broadcast. None from the root gives None everywhere. A `"host"` leaf
-    stays on the root, and is `OnHost(None)` elsewhere.
+    Args:
+      tree: On `host`, the whole values; on the others, None. If it is None on `host` too, every
+        host gets None.
+      host: The host that has the values.
+      mesh: By default, that of `jax.set_mesh`.
+      partition: How to split each leaf. `"replicated"` makes it a broadcast.
+
+    Raises:
+      PartitionError: The values do not fit the partition, or that host is not in the mesh.
+
+    Example:
+      >>> rows = hg.scatter_from_host(np.ones((8, 3)) if jax.process_index() == 0 else None,
+      mesh=mesh)
     """
     mesh = resolve_mesh(mesh, partition)
     wire, call = Wire(mesh), f"scatter_from_host(host={host})"
@@ -44,7 +64,8 @@ def scatter_from_host(
             return [], None
         if wire.host != host:
             raise PartitionError(
-                f"host {wire.host} passed data, but the root is host {host}. Pass None here."
+                f"host {wire.host} passed data, but the data is scattered from host {host}. Pass "
+                f"None here."
             )
         lifter = lifter_for(partition, mesh, None, "examples")
         with lifter.naming_host():
@@ -96,5 +117,6 @@ def _describe(tree: Any, lifter: Lifter) -> tuple[list[Any], Any]:
 def check_root(host: int, hosts: Sequence[int]) -> None:
     if host not in hosts:
         raise PartitionError(
-            f"host={host!r} cannot be the root. Pass the index of one of {name_hosts(hosts)}."
+            f"host={host!r} is not a host of this mesh. Pass the index of one of "
+            f"{name_hosts(hosts)}."
         )

@@ -20,12 +20,15 @@ Pair = tuple[Region, np.ndarray]
 
 
 def local_shards(x: Any, *, shape: Sequence[int] | None = None, unique: bool = False) -> list[Pair]:
-    """A pair of slices of the global array and their data, for each local device, in mesh order.
+    """For each of this host's devices, in mesh order: slices of a global array, and their data.
 
     Args:
       x: A `jax.Array`. A partial sum gives its pieces, and a numpy array one pair.
-      shape: The shape without padding. Pairs are trimmed to it, and those outside it dropped.
-      unique: Give each region only for the first device of the whole job that stores it.
+      shape: The shape without padding. Pairs are trimmed to it, and those outside it are dropped.
+      unique: Whether to give each region only once in the whole job, which suits writing an array.
+
+    Raises:
+      PartitionError: `shape` does not fit within the array.
     """
     if not isinstance(x, jax.Array):
         x = as_array(x, "x")
@@ -63,10 +66,17 @@ def from_shards(
     mesh: Mesh | None = None,
     partition: Any = "full",
 ) -> jax.Array:
-    """A global array from pairs like `local_shards`'s, cut in any way.
+    """Makes a global array from pairs of slices and data, like those of `local_shards`.
 
-    Each host's pairs must cover what its own devices store; more do no harm. A dimension that
-    does not divide among its shards is padded with zeros at its end.
+    Args:
+      pairs: Pieces of any sizes. They must cover what this host's devices store; more do no harm.
+      shape: The shape of the whole. A dimension that does not divide among its devices is padded
+        with zeros at its end.
+      mesh: By default, that of `jax.set_mesh`.
+      partition: How to split the array.
+
+    Raises:
+      PartitionError: The pieces leave a gap, or overlap with different values.
     """
     mesh, shape, host = resolve_mesh(mesh, partition), tuple(map(int, shape)), jax.process_index()
     grid = grid_of(mesh)

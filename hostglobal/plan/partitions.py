@@ -21,7 +21,7 @@ Split = tuple[Axes, ...]  # for each dimension of a leaf, the mesh axes that spl
 
 
 class DataPartitionType(enum.StrEnum):
-    """The named partitions. Each equals its string."""
+    """The named partitions `FULL`, `BATCH` and `REPLICATED`. Each equals its lower-case string."""
 
     FULL = "full"
     BATCH = "batch"
@@ -33,9 +33,17 @@ _ROWS, _SEQ = ("data", "fsdp"), ("seq",)
 
 @dataclass(frozen=True)
 class BatchAxes:
-    """`"batch"` with other axis names. Those that the mesh has are used, in mesh order.
+    """The partition `"batch"`, for a mesh whose axes have other names.
 
-    A name that is given here and that the mesh lacks gets a warning.
+    The axes that the mesh has are used, in its order. One that you name and the mesh lacks gets a
+    warning.
+
+    Args:
+      rows: The axes that split dimension 0.
+      seq: The axes that split dimension 1.
+
+    Example:
+      >>> partition = hg.BatchAxes(rows=("dp",), seq=("sp",))
     """
 
     rows: Sequence[str] = _ROWS

@@ -71,11 +71,25 @@ class HostShard:
         return len(self._parts())
 
     def batch_size(self, global_batch_size: int) -> int:
-        """How many rows this host supplies."""
+        """How many rows of each batch this host supplies.
+
+        Args:
+          global_batch_size: The rows of the global batch.
+
+        Raises:
+          PartitionError: They do not divide among the devices.
+        """
         return len(self.rows(global_batch_size))
 
     def rows(self, global_batch_size: int) -> np.ndarray:
-        """Which rows of the global batch this host supplies, ascending."""
+        """Which rows of each global batch this host supplies, in ascending order.
+
+        Args:
+          global_batch_size: The rows of the global batch.
+
+        Raises:
+          PartitionError: They do not divide among the devices.
+        """
         check_batch_size(global_batch_size, self._leaves)
         return self._shares.indices(self._host, global_batch_size)
 

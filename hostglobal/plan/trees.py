@@ -17,7 +17,13 @@ _SCALARS = (bool, int, float, complex, str, bytes, np.generic)
 
 @dataclass
 class OnHost:
-    """A leaf that stays on its host. `jit` refuses it; read `.value` outside."""
+    """A leaf that stays on its host, as one with the partition `"host"` does.
+
+    `jit` refuses it, since a value that differs by host would be silently wrong in there.
+
+    Args:
+      value: What it holds, which is also its attribute `value`.
+    """
 
     value: Any
 

@@ -44,14 +44,15 @@ class Results:
       version: Text or a number that names the model. Results of another are refused.
 
     Raises:
-      ConfigError: If the loader does not suit, or the folder has other files or is not shared.
-      StateError: If the folder has results of another version or stream, or a newer job takes over.
-      SourceError: If a file cannot be written. Other hosts then raise `HostFailedError`.
+      ConfigError: The loader does not suit, or the folder has other files or is not shared.
+      StateError: The folder has results of another version or stream, or a newer job takes over.
+      SourceError: A file cannot be written. Other hosts then raise `HostFailedError`.
 
     Example:
-      with hg.Results("s3://out/embeddings", loader, version="v3") as results:
-          for batch, valid in results:
-              results.write({"id": batch["id"], "embedding": embed(batch)})
+      >>> exact = hg.Loader(np.arange(30), batch_size=8, mesh=mesh, remainder="pad",
+      with_valid=True) >>> with hg.Results("squares", exact) as results:
+      ...     for batch, _ in results:
+      ...         results.write({"number": batch, "square": batch**2})
     """
 
     def __init__(
@@ -175,8 +176,8 @@ class Results:
             `hg.own_rows` may be a list or a numpy array with just those rows.
 
         Raises:
-          PartitionError: If a column has other rows.
-          StateError: If this step has been written.
+          PartitionError: A column has other rows than the batch.
+          StateError: This step has been written already.
         """
         if self._unwritten is None or self._is_closed:
             raise StateError("there is no step to write. Call write once in each step of the loop.")

@@ -87,7 +87,9 @@ class Writer:
     def _next_commit(self, reports: dict[int, Any], state: dict[str, Any], is_last: bool) -> Commit:
         files, rows, schemas, positions = zip(*reports.values())
         if len(set(positions)) > 1:
-            raise StateError("hosts came to a commit at different steps. Loop alike on every host.")
+            raise StateError(
+                "hosts came to a commit at different steps. Run the same loop on every host."
+            )
         hosts = {text: f"the results of host {n}" for n, text in zip(reports, schemas) if text}
         distinct = {name: tables.from_text(text) for text, name in hosts.items()}
         names = [name for each in files for name in each]

@@ -82,7 +82,7 @@ def as_finite_reader(given: Any, label: str) -> Reader:
     if reader.layout.endless:
         raise SourceError(f"{label} is infinite. Leave out its .repeat().")
     if not len(reader):
-        raise SourceError(f"{label} has no examples.")
+        raise SourceError(f"{label} has no examples, and a loader needs at least one.")
     return reader
 
 
@@ -195,7 +195,10 @@ def _as_text(fingerprint: Any, label: str) -> str | None:
     try:
         return fingerprint.hex() if isinstance(fingerprint, bytes) else digest_of(fingerprint)
     except TypeError:
-        raise SourceError(f"the fingerprint of {label} must be JSON-able.") from None
+        raise SourceError(
+            f"the fingerprint of {label} must be JSON-able. Use text, numbers, or lists or dicts "
+            f"of those."
+        ) from None
 
 
 def filtered(found: str) -> SourceError:

@@ -12,14 +12,17 @@ from hostglobal.views.zip import Zipped
 
 
 def of(source: Any) -> Source:
-    """Any source as one of ours, which has `filter`, `split`, `map` and the other views.
+    """Wraps any source, to give it `filter`, `split`, `map` and the other views.
 
     Args:
       source: Whatever `hg.Loader` takes, but a `Mix`. A Grain dataset gives its first epoch in
         every epoch, since a view must know which example is at an index.
 
+    Raises:
+      SourceError: It is no source, or never ends.
+
     Example:
-      >>> hg.sources.of({"x": x, "label": labels}).filter([("label", "!=", 3)])
+      >>> even = hg.sources.of({"x": np.arange(10)}).filter(lambda example: example["x"] % 2 == 0)
     """
     return source if isinstance(source, Source) else Source(as_finite_reader(source, "the source"))
 
@@ -30,8 +33,12 @@ def concat(sources: Sequence[Any]) -> Source:
     Args:
       sources: A list of sources, which may be of different formats.
 
+    Raises:
+      ConfigError: The list is empty.
+      SourceError: Something in it is no source, or never ends.
+
     Example:
-      >>> hg.sources.concat([old[1000:], new])
+      >>> both = hg.sources.concat([texts[:100], hg.sources.jsonl("data/code")])
     """
     return Source(Concatenated(_readers("concat", sources)))
 
@@ -47,7 +54,7 @@ def zip(sources: Sequence[Any]) -> Source:
       SourceError: Their lengths differ; or, when it is read, the values of a shared key.
 
     Example:
-      >>> hg.sources.zip([texts, scores]).filter([("score", ">", 0.5)])
+      >>> ranked = hg.sources.zip([texts, {"rank": np.arange(len(texts))}])
     """
     return Source(Zipped(_readers("zip", sources)))
 

@@ -55,19 +55,34 @@ def tokenized(
     bad: str = "error",
     keep: Sequence[str] = (),
 ) -> Tokenized:
-    """A source of `{"tokens": int32[n]}`, one for each example of `source`.
+    """Tokenizes a source of text, into a source of `{"tokens": int32[n]}`.
+
+    It does all the work at once, and keeps the tokens in the cache. It needs the `text` extra. The
+    result's `summary` counts its `documents`, `tokens` and `targets`, and the records that were
+    `dropped`.
 
     Args:
-      tokenizer: A name on the hub, the path of a `tokenizer.json`, or a `tokenizers.Tokenizer`.
-      eos: The text or id of a token to end each document with, or None. Nothing else is added.
-      bos: The same, to start each with.
-      column: The key of the text. Of several, each is tokenized alone, and they are joined.
+      source: Its examples are dicts with text, or plain strings.
+      tokenizer: A model on Hugging Face's hub, as `NAME` or `NAME@REVISION`; the path of a
+        `tokenizer.json`, of its folder, or of a SentencePiece `.model`; or a
+        `tokenizers.Tokenizer`.
+      eos: The text or id of the token that ends each document, or None. Nothing else is added.
+      bos: The same, for a token that starts each.
+      column: The key of the text. Of a list, such as `["prompt", "answer"]`, each is tokenized
+        alone, and the tokens are joined.
       train_on: The columns whose tokens, with the closing `eos`, are targets. It adds
         `"loss_mask"`, with a flag for each token.
-      joined: Whether to join the columns' text first, and tokenize it as one. A token that spans
-        a joint is a target if either side is.
+      joined: Whether to join the columns' text first, and tokenize it as one. A token that spans a
+        joint is a target if either side is.
       bad: What becomes of a text that is null or cannot be tokenized: `"error"` or `"drop"`.
-      keep: Columns of `source` to pass on, such as an id. No token and no state depends on them.
+      keep: Columns of `source` to pass on, such as an id. You may add one in the middle of a run.
+
+    Raises:
+      ConfigError: An argument is invalid, such as an `eos` that the tokenizer lacks.
+      SourceError: The tokenizer cannot be loaded, or a text is bad.
+
+    Example:
+      >>> documents = hg.sources.tokenized(texts, tokenizer="openai-community/gpt2", eos=0)
     """
     kept = _kept(keep, ("tokens", "loss_mask"))
     columns, drops = _columns(column), _drops(bad)
@@ -125,7 +140,8 @@ def chats(
       SourceError: A record is bad, or the template runs or grows without end.
 
     Example:
-      >>> hg.sources.chats(records, tokenizer="HuggingFaceTB/SmolLM2-135M-Instruct")
+      >>> records = hg.sources.jsonl("data/chats.jsonl")
+      >>> chats = hg.sources.chats(records, tokenizer="HuggingFaceTB/SmolLM2-135M-Instruct")
     """
     kept, columns = _kept(keep, ("tokens", "loss_mask")), _columns(column)
     if train_on is not None:
@@ -154,18 +170,25 @@ def preferences(
     target. Nothing is cut, so filter by `len(chosen.tokens)` and `len(rejected.tokens)`.
 
     Args:
-      source: Its columns are messages or plain text.
+      source: Each of its columns has messages or plain text.
+      tokenizer: As for `chats`.
+      template: The same.
+      variables: The same.
       prompt: The key of the prompt. If that is None, or there is no `"prompt"`, the prompt is the
-        messages that both sides begin with.
+        messages that both sides begin with. A prompt that both sides repeat is used once.
       chosen: The key of the better answer.
-      rejected: The key of the worse. The other arguments are as for `chats`.
+      rejected: The key of the worse answer.
+      special: As for `chats`.
+      bad: The same.
+      keep: The same.
 
     Raises:
-      ConfigError: As for `chats`.
-      SourceError: The same.
+      ConfigError: There is no template, or its turns cannot be told apart.
+      SourceError: A record is bad, or the template runs or grows without end.
 
     Example:
-      >>> hg.sources.preferences(pairs, tokenizer="HuggingFaceTB/SmolLM2-135M-Instruct")
+      >>> pairs = [{"prompt": "2 + 2?", "chosen": "4", "rejected": "5"}]
+      >>> pairs = hg.sources.preferences(pairs, tokenizer="HuggingFaceTB/SmolLM2-135M-Instruct")
     """
     kept = _kept(keep, PreferenceEncoder.sides)
     columns = ["" if prompt is None else prompt, chosen, rejected]
@@ -177,24 +200,38 @@ def preferences(
 
 
 class Pack(Source):
-    """A source of rows, with `inputs`, `targets`, `segment_ids`, `positions` and `loss_mask`.
+    """A source of rows of one length, each filled with one or more documents.
 
-    What is packed is pairs of an input and its next token, so no target crosses a document, and
-    none is lost where one is split. Rows never cross files.
+    A row has `inputs`, `targets`, `segment_ids`, `positions` and `loss_mask`. It is a source like
+    any other, and has the same views.
 
     Args:
-      documents: Any source whose `column` is a list of integers.
-      method: `"concat"` fills rows in order and splits documents; `"fit"` keeps them whole.
-      too_long: For `"fit"`: `"error"`, `"split"`, `"truncate"` or `"drop"`.
-      max_segments: For `"fit"`: the most documents in a row.
-      mask: The column with a 1 for each token that is a target, and a 0 for the others;
-        `"loss_mask"` if there is one. In a column named `"labels"`, all but -100 are targets.
-      keep: Columns of the documents to pass on. In a row, each is a list with one value for each
-        segment. No state depends on them.
+      documents: A source whose `column` is a list of integers, or a list of such lists.
+      seq_len: The length of a row.
+      method: `"concat"` fills rows in order, and splits documents where rows end. `"fit"` keeps
+        documents whole.
+      too_long: For `"fit"`, what becomes of a document of more than `seq_len` + 1 tokens:
+        `"error"`, `"split"`, `"truncate"` or `"drop"`.
+      max_segments: For `"fit"`, the most documents in a row.
+      pad_id: The token that fills the rest of a row.
+      column: The key of the tokens.
+      mask: The column that has a 1 for each token that is a target, and a 0 for the others. It is
+        `"loss_mask"` if the documents have that. In a column named `"labels"`, all values but -100
+        are targets.
+      keep: Columns of the documents, or of their text, to pass on. In a row, each is a list with a
+        value for each segment. Use it in the transform, or give it the partition `"host"`.
 
     Attributes:
-      summary: The counts of `documents` and `rows`, the share of places that are filled (`fill`),
-        and how many documents were `split`, `truncated`, `dropped` or `empty`.
+      summary: The counts of `documents` and `rows`; the share of places that are filled, as `fill`;
+        and how many documents were `split`, `truncated`, `dropped`, or `empty`, with fewer than two
+        tokens.
+
+    Raises:
+      ConfigError: An argument is invalid.
+      SourceError: A document is too long or is no list of tokens, or there is nothing to pack.
+
+    Example:
+      >>> rows = hg.Pack([[1, 2, 9], [3, 4, 9]], seq_len=5)
     """
 
     def __init__(

@@ -20,9 +20,10 @@ from hostglobal.views.windows import Windows
 
 
 class Source:
-    """Examples by index, for `hg.Loader`. What it gives is yours, to keep or to write to.
+    """Examples by index. It has a `len`, and `source[i]` is an example, which is yours to edit.
 
-    A *view*, such as a slice or the result of `filter`, is a source too. It copies no data.
+    A slice, such as `source[:1000]`, is a view, as are the results of the methods below. A view is
+    a source too, and copies no data.
     """
 
     def __init__(self, reader: Reader) -> None:
@@ -43,7 +44,14 @@ class Source:
         return examples_at(self._reader, wanted)[0]
 
     def read_batch(self, indices: ArrayLike) -> Any:
-        """The examples at these indices, stacked."""
+        """The examples at some indices, stacked into arrays.
+
+        Args:
+          indices: Integers from 0.
+
+        Raises:
+          IndexError: One is outside the source.
+        """
         wanted = self._checked(indices)
         wrappers.note_read(wanted)
         examples = self._reader.fetch(wanted, np.zeros_like(wanted)).part(0, len(wanted))
@@ -65,7 +73,7 @@ class Source:
           IndexError: One is outside the source.
 
         Example:
-          >>> each_four_times = source.select(np.repeat(np.arange(len(source)), 4))
+          >>> each_four_times = texts.select(np.repeat(np.arange(len(texts)), 4))
         """
         reader = self._finite()
         return self._view(selected(reader, self._checked(indices, len(reader)).copy()))
@@ -86,52 +94,61 @@ class Source:
           SourceError: No example has some column, or none is kept.
 
         Example:
-          >>> source.filter([("score", ">=", 3), ("meta.lang", "in", ["en", "de"])])
+          >>> good = texts.filter([("score", ">=", 3), ("id", "not in", ["doc3", "doc4"])])
         """
         return self._view(filtered(self._finite(), conditions, version))
 
     def map(self, function: Callable[[Any], Any], version: str | int | None = None) -> "Source":
-        """A view of what a function makes of each example, which it does whenever one is read.
+        """A view of what a function makes of each example. The function runs when one is read.
 
         Args:
           function: A pure function from an example to an example. Random changes belong in the
             loader's `transform`.
           version: What is made from this view, such as tokens, is cached only if it has one.
 
+        Raises:
+          ConfigError: `function` cannot be called, or `version` is neither text nor a number.
+
         Example:
-          >>> source.map(lambda x: {"text": x["title"] + "\\n" + x["body"]}, version=1)
+          >>> lower = texts.map(lambda example: {"text": example["text"].lower()}, version=1)
         """
         return self._view(Mapped(self._finite(), function, version))
 
     def split(
         self, sizes: Mapping[str, float], by: str | None = None, seed: int = 0
     ) -> dict[str, "Source"]:
-        """Views that have each example once between them, each in the source's order.
+        """Splits the examples into sides, such as a training set and a held-out set.
 
         Args:
-          sizes: Each side's share. They add up to 1.
-          by: A column. Examples with equal values there stay together, and on the same side
-            whatever files are added. Without it the sizes are exact, but any change to the source
-            moves examples between sides.
-          seed: Another gives another split.
+          sizes: Each side's share, by its name. They add up to 1.
+          by: A column. Examples with equal values there stay together, and stay on their side when
+            files are added. Without it the sizes are exact, but any change to the source moves
+            examples between sides.
+          seed: Another seed gives another split.
+
+        Returns:
+          A view for each side, with its examples in the source's order.
 
         Raises:
-          ConfigError: The source is packed rows or windows, or a side of just such a split.
+          ConfigError: The split would leak data, as that of packed rows or windows would.
           SourceError: A value of `by` is null, or a side is empty.
 
         Example:
-          >>> train, held_out = source.split({"train": 0.99, "eval": 0.01}, by="id").values()
+          >>> train, held_out = texts.split({"train": 0.9, "eval": 0.1}, by="id").values()
         """
         return {k: self._view(x) for k, x in split(self._finite(), sizes, by, seed).items()}
 
     def groups(self, by: str) -> dict[str, "Source"]:
-        """A view for each value of a column, by that value's text.
+        """A view for each value of a column, in a dict whose keys are those values as text.
 
         Args:
-          by: A column that has at most 32,768 values, and no null.
+          by: The column.
+
+        Raises:
+          SourceError: The column is missing, or has a null or more than 32,768 values.
 
         Example:
-          >>> balanced = hg.Mix(source.groups("label"))
+          >>> balanced = hg.Mix(texts.groups("score"))
         """
         return {name: self._view(each) for name, each in groups(self._finite(), by).items()}
 
@@ -149,7 +166,8 @@ class Source:
           SourceError: No run of examples is long enough.
 
         Example:
-          >>> steps.windows(16, by="episode", stride=4)
+          >>> steps = hg.sources.of({"episode": np.arange(100) // 20, "time": np.arange(100) % 20})
+          >>> clips = steps.windows(16, by="episode", stride=4)
         """
         return self._view(Windows(self._finite(), size, by, stride))
 

@@ -104,7 +104,9 @@ class HubFile(RemoteFile):
                     data = self._range_in(answer.raise_for_status(), start, stop)
                     self._signed = None if address == home else address
                     return data
-        raise SourceError(f"{self.name} cannot be read: the hub redirects without end.")
+        raise SourceError(
+            f"{self.name} cannot be read: the hub redirects without end. Check HF_ENDPOINT."
+        )
 
     def _range_in(self, answer: Any, start: int, stop: int) -> bytes:
         is_whole = answer.status_code != 206

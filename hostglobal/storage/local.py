@@ -48,6 +48,7 @@ class Mapping(NamedTuple):
     memory: mmap.mmap
     bytes: np.ndarray
     address: int
+    size: int
 
 
 class LocalFile(File):
@@ -125,7 +126,7 @@ class LocalFile(File):
         if self.is_cached:  # or a few bytes of an index would bring in megabytes around them
             memory.madvise(mmap.MADV_RANDOM)
         whole = np.frombuffer(memory, np.uint8)
-        return Mapping(memory, whole, whole.ctypes.data)
+        return Mapping(memory, whole, whole.ctypes.data, self.size)
 
 
 # A batch may touch a thousand files, so these two make no Python call for each.
@@ -133,7 +134,9 @@ class LocalFile(File):
 
 def mappings_if_cheap(files: Sequence[LocalFile], rows: Sequence[int]) -> list[Mapping | None]:
     found = handles.find_all(map(operator.attrgetter("_key"), files))
-    return found if all(found) else list(map(LocalFile.mapping_if_cheap, files, rows))
+    if all(found):
+        return found
+    return [each or file.mapping_if_cheap(n) for each, file, n in zip(found, files, rows)]
 
 
 def check_all(files: Sequence[LocalFile]) -> None:

@@ -1,6 +1,7 @@
 """A step's bytes, from many files at once."""
 
-import operator
+import contextlib
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from hostglobal.arrays import buffers
 from hostglobal.errors import SourceError
 from hostglobal.grouping import pieces, rows_by_value
 from hostglobal.storage.files import File
-from hostglobal.storage.local import LocalFile, check_all, mappings_if_cheap
+from hostglobal.storage.local import LocalFile, Mapping, check_all, mappings_if_cheap
 from hostglobal.storage.mapped import copy_ranges
 from hostglobal.storage.remote import read_together
 
@@ -90,7 +91,8 @@ def read_small(
     It does not notice that a file has changed, so it is only for bytes that have checksums.
     """
     copied = np.empty(int(sizes.sum()), _BYTE)
-    if _copy_mapped(files, [1] * len(files), numbers, starts, sizes, copied):
+    mappings = _mappings(files, [1] * len(files))
+    if all(mappings) and _copy_mapped(mappings, numbers, starts, sizes, copied):
         return copied
     data, firsts = read_joined(files.__getitem__, numbers, starts, sizes)
     owners, ranks = pieces(sizes)
@@ -112,32 +114,45 @@ def read_rows(
     rows, sizes = buffers.empty((len(starts), size), _BYTE), np.full(len(starts), size)
     distinct, which, counts = np.unique(numbers, return_inverse=True, return_counts=True)
     used: list[Any] = list(map(files.__getitem__, distinct.tolist()))
-    if _copy_mapped(used, counts.tolist(), which, starts, sizes, rows):
-        check_all(used)
-        return rows
-    wanted = [(used[number], start, size) for number, start in zip(which.tolist(), starts.tolist())]
-    for row, data in enumerate(read_ranges(wanted)):
+    mappings = _mappings(used, counts.tolist())
+    has_mapping = np.fromiter(map(bool, mappings), bool)
+    is_copied = has_mapping[which]  # not all, if there are more files than may be open
+    copied = rows if is_copied.all() else np.empty((is_copied.sum(), size), _BYTE)
+    if _copy_mapped(mappings, which[is_copied], starts[is_copied], sizes[is_copied], copied):
+        check_all(list(itertools.compress(used, mappings)))
+        if copied is rows:
+            return rows
+        rows[is_copied] = copied
+    else:
+        is_copied[:] = False
+    rest = np.flatnonzero(~is_copied)
+    wanted = [
+        (used[n], start, size) for n, start in zip(which[rest].tolist(), starts[rest].tolist())
+    ]
+    for row, data in zip(rest.tolist(), read_ranges(wanted)):
         rows[row] = np.frombuffer(data, _BYTE)
     return rows
 
 
+def _mappings(files: Sequence[Any], counts: Sequence[int]) -> list[Mapping | None]:
+    """Of the files that are worth mapping for their `counts` of ranges, and can be."""
+    if set(map(type, files)) == {LocalFile}:
+        with contextlib.suppress(SourceError):  # such as a mount that cannot map files
+            return mappings_if_cheap(files, counts)
+    return [None] * len(files)
+
+
 def _copy_mapped(
-    files: Sequence[Any],
-    counts: Sequence[int],
+    mappings: Sequence[Mapping | None],
     numbers: np.ndarray,
     starts: np.ndarray,
     sizes: np.ndarray,
     out: np.ndarray,
 ) -> bool:
-    """Fills `out`, if all the files are worth mapping for their `counts` of ranges, and can be."""
-    if set(map(type, files)) != {LocalFile}:
+    """Fills `out` from the mappings with those `numbers`, unless the kernel will not."""
+    if not len(numbers):
         return False
-    try:
-        if not all(mappings := mappings_if_cheap(files, counts)):
-            return False
-    except SourceError:  # such as a mount that cannot map files
-        return False
-    addresses = np.fromiter(map(operator.attrgetter("address"), mappings), np.int64)[numbers]
-    ends = np.fromiter(map(operator.attrgetter("size"), files), np.int64)[numbers]
+    places = [(0, 0) if each is None else each[2:] for each in mappings]
+    addresses, ends = np.fromiter(itertools.chain(*places), np.int64).reshape(-1, 2)[numbers].T
     is_inside = ((starts >= 0) & (starts + sizes <= ends)).all()
     return bool(is_inside) and copy_ranges(addresses + starts, sizes, out)

@@ -21,21 +21,38 @@ logger = logging.getLogger("hostglobal")
 
 
 class GlobalIterator(Stream[WrappedFeed]):
-    """Reads, lifts and prefetches host batches. No host gets a step until all have a matching one.
+    """Turns this host's batches into global ones, and checks that all hosts agree on each.
+
+    It reads and lifts in the background. No host gets a step until every host has a matching one.
+    It is an iterator and a context manager.
 
     Args:
-      host_batches: This host's batches: a Grain dataset or iterator, or any iterable.
-      mesh: By default that of a `NamedSharding` in `partition`, or else the ambient one.
-      partition: A partition, or a prefix tree of them.
-      holds: `"examples"` or `"blocks"`; for when a bare spec splits a later axis across hosts.
-      prefetch: How many steps to keep ready. With 0, all happens on the caller's thread.
-      batch_size: The global number of rows, which every batch must then have.
-      remainder: `"error"`, `"drop"` or `"pad"`, for short batches and hosts that run dry early.
-      with_valid: Yield `(batch, valid)`, where `valid` is False for each row of padding.
-      check: `"shapes"`, `"sampled"` (contents too, now and again), `"all"` or `"none"`.
-      timeout: Seconds that one `next` may wait.
-      name: Pairs iterators across hosts, together with the mesh and the order of creation.
-      pad: For leaves whose rows differ in length.
+      host_batches: This host's batches: a Grain dataset or iterator, or any other iterable.
+      mesh: By default that of a `NamedSharding` in `partition`, or else that of `jax.set_mesh`.
+      partition: How each leaf is split among devices, as for `host_to_global_array`.
+      holds: `"examples"` or `"blocks"`. It is needed only if a bare `PartitionSpec` splits a
+        dimension after the first across hosts.
+      prefetch: How many steps to keep ready. With 0, everything happens on your thread.
+      batch_size: The rows of a global batch, which every batch must then have.
+      remainder: What to do about a short batch, or a host that runs out of data before the others:
+        `"error"`, `"drop"` or `"pad"`. The last two need `batch_size`.
+      with_valid: Whether to yield `(batch, valid)`, where `valid` is False for each row of padding.
+        `remainder="pad"` needs it.
+      check: What hosts compare: `"shapes"`; `"sampled"`, which adds the contents now and then;
+        `"all"`; or `"none"`.
+      timeout: The seconds that one call of `next` may wait.
+      name: Tells this stream from others on the same mesh. Give different data different names.
+      pad: A `Pad`, or a list of them, for leaves whose rows differ in length.
+
+    Raises:
+      ConfigError: An argument is invalid.
+      HostMismatchError: From `next`, on every host, if hosts disagree on a step.
+      HostFailedError: From `next`, if another host's iterator has raised or closed.
+      HostTimeoutError: From `next`, if some host is stuck.
+
+    Example:
+      >>> for batch in hg.GlobalIterator([np.ones((4, 3))], mesh=mesh):
+      ...     print(batch.shape)
     """
 
     def __init__(
@@ -79,7 +96,11 @@ class GlobalIterator(Stream[WrappedFeed]):
         super()._restore(read_state)
 
     def reset(self) -> None:
-        """Starts again, if the iterable can: it calls `iter` on it anew. Call it on every host."""
+        """Starts again, by calling `iter` on the wrapped iterable anew. Call it on every host.
+
+        Raises:
+          StateError: The iterable cannot start again, as a generator cannot.
+        """
         self._feed.iteration.check_can_rewind()
         super().reset()
 

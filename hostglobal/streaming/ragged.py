@@ -33,12 +33,18 @@ _LONGEST = 1 << 31
 
 
 class Pad:
-    """Pads dimension 1 of some leaves to the least of `lengths` that fits every host's rows.
+    """Pads dimension 1 of some leaves, to the shortest of `lengths` that fits on every host.
 
     Args:
       values: For each leaf, by its key, the number to pad with. Nest it as the batch is nested.
-      lengths: The widths that a batch may have. Each makes `jit` compile once.
-      side: `"right"` or `"left"`.
+      lengths: The lengths that a batch may have. `jit` compiles once for each.
+      side: Where the padding goes: `"right"` or `"left"`.
+
+    Raises:
+      ConfigError: An argument is invalid.
+
+    Example:
+      >>> pad = hg.Pad({"tokens": 0, "loss_mask": False}, lengths=(128, 512, 2048))
     """
 
     def __init__(

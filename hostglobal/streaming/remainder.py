@@ -46,7 +46,8 @@ class Rows:
         if whole and self.shares.axes:
             raise PartitionError(
                 f'remainder="pad" cannot be used with {whole[0]}, whose rows are not split: a host '
-                'that has run dry could only supply zeros for it. Make that leaf "host" or "skip", '
+                'that has run out of data could only supply zeros for it. Make that leaf "host" or '
+                '"skip", '
                 "and lift it apart from the iterator."
             )
 

@@ -263,8 +263,8 @@ class StepMaker:
             filled = self._lift(HostBatch(leaves, self._last.treedef, step.cursor, True, 0), None)
             if filled.report.signature != self._last.digest:
                 raise filled.error or PartitionError(
-                    f"host {self._lifter.host} cannot pad to its peers' batches. Use the same "
-                    "partition and holds on every host."
+                    f"host {self._lifter.host} cannot make padding like the other hosts' batches. "
+                    "Use the same partition and holds on every host."
                 )
         except Exception as error:
             return failed_step(error)

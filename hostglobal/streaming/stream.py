@@ -94,11 +94,22 @@ class Stream(Generic[SomeFeed]):
             raise
 
     def get_state(self) -> dict[str, Any]:
-        """The state just after the last batch that was consumed."""
+        """The state just after the last batch that your loop took. Prefetched ones do not count.
+
+        Raises:
+          StateError: It wraps an iterator that has no state.
+        """
         return self._feed.save(self._place)
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        """Goes on from a saved state. Call it on every host."""
+        """Goes on from a saved state. Call it on every host.
+
+        Args:
+          state: What `get_state` returned.
+
+        Raises:
+          StateError: The state is from other data or other settings.
+        """
         self._restore(lambda: state)
 
     def _restore(self, read_state: Callable[[], Any]) -> None:
@@ -117,11 +128,19 @@ class Stream(Generic[SomeFeed]):
         self._restart(None)
 
     async def save(self, directory: Any) -> Awaitable[None]:
-        """For Orbax's v1 API, to which a stream is a checkpointable."""
+        """Lets Orbax's v1 API save the stream. You do not call it yourself.
+
+        Args:
+          directory: Where Orbax wants the state.
+        """
         return orbax_v1.write_in_background(snapshot(self), directory)
 
     async def load(self, directory: Any) -> Awaitable[None]:
-        """For Orbax's v1 API."""
+        """Lets Orbax's v1 API restore the stream. You do not call it yourself.
+
+        Args:
+          directory: Where Orbax has the state.
+        """
 
         async def in_background() -> None:
             restore_from(self, directory)
@@ -158,7 +177,7 @@ class Stream(Generic[SomeFeed]):
 
     @property
     def element_spec(self) -> Any:
-        """The `ShapeDtypeStruct`s of the latest element; before the first, it reads that ahead."""
+        """The `ShapeDtypeStruct`s of the latest batch, or else the first. It consumes nothing."""
         shapes = self._latest
         if shapes is None:
             self._check_process()
@@ -169,7 +188,10 @@ class Stream(Generic[SomeFeed]):
                 step = self._owed or self._run.head(agreed=uneven)
                 shapes = step.shapes() if step.signature else None
             if shapes is None:
-                raise StateError("this stream has no batch, so it has no element_spec.")
+                raise StateError(
+                    "this stream has no batch, so it has no element_spec. Check that its iterator "
+                    "yields something."
+                )
         if not self._options.with_valid:
             return shapes.signature.element_spec()
         sharding = jax.NamedSharding(self._rows.lifter.mesh, jax.P(self._rows.shares.axes))

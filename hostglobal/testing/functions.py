@@ -21,11 +21,24 @@ def run_hosts(
     args: Sequence[Any] = (),
     timeout: float | None = TIMEOUT,
 ) -> list[Result]:
-    """Calls `fn(*args)` in each of `hosts` new, initialised JAX processes on this machine's CPU.
+    """Calls a function on several real JAX hosts, which it starts on this machine's CPU.
 
-    Returns each host's result, in host order. The function, which may be a closure, and the
-    results travel by pickle, so return numpy rather than global arrays. Raises `HostExitError`
-    with the first failure's traceback, or `HostTimeoutError`; no process is left behind.
+    No process is left behind, whatever happens.
+
+    Args:
+      fn: The function, which may be a closure. It and its results travel by pickle, so return numpy
+        rather than global arrays.
+      hosts: How many processes to start.
+      devices: How many CPU devices each has.
+      args: The arguments for `fn`.
+      timeout: The seconds after which all hosts are ended.
+
+    Returns:
+      Each host's result, in the order of the hosts.
+
+    Raises:
+      HostExitError: A host raised or died.
+      HostTimeoutError: The time ran out.
     """
     job = function_job(fn, args)
     with Hosts(hosts, devices) as processes:

@@ -25,7 +25,12 @@ _output_lock = threading.Lock()
 
 
 class HostExitError(HostFailedError):
-    """A host raised or died. The message has its traceback."""
+    """A host raised or died. The message has its traceback.
+
+    Attributes:
+      host: The number of the first host that failed.
+      exit_code: Its exit code.
+    """
 
     def __init__(self, message: str, host: int = 0, exit_code: int = 1) -> None:
         super().__init__(message)

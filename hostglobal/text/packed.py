@@ -42,7 +42,8 @@ class PackedReader(Reader):
         if not counts["rows"]:
             raise SourceError(
                 f"there is nothing to pack: of {counts['documents']} documents, {counts['empty']} "
-                f"have fewer than two tokens, and {counts['dropped']} are dropped as too long."
+                f"have fewer than two tokens, and {counts['dropped']} are dropped as too long. "
+                f"Check the column of tokens, or raise seq_len."
             )
         pairs, places = sum(x["pairs"] for x in summaries), counts["rows"] * packing.seq_len
         self.summary: dict[str, Any] = counts | {"fill": pairs / places}
@@ -162,9 +163,9 @@ class PackedReader(Reader):
             segments = self._segments(sampled_indices(len(self)))[1]
             if (times := segments.lengths.sum() / segments.tokens.sum()) > _TOLERATED_REREADING:
                 yield (
-                    f"An epoch of these rows reads {layout.files[0].name} and its like about "
-                    f"{times:.2g} times over, since each row reads all of its documents. To read "
-                    "only a row's own tokens, pack the result of hg.sources.tokenized, with any "
-                    "map or zip before the tokenizing; or write the ids as Megatron's files for "
-                    "hg.sources.documents."
+                    f"An epoch of these rows reads {layout.files[0].name} and the other files "
+                    f"about {times:.2g} times over, since each row reads all of its documents. To "
+                    "read only a row's own tokens, pack the result of hg.sources.tokenized, with "
+                    "any map or zip before the tokenizing; or write the ids as Megatron's files "
+                    "for hg.sources.documents."
                 )

@@ -143,7 +143,10 @@ class _Maker:
             job.advance(len(encoded.lengths), len(encoded.tokens))
         written = dict(zip(files, checksums.write_sidecar_tables(job, files)))
         if (written[".bin"], written.get(".mask", 0)) != (checks[0], checks[2]):
-            raise SourceError(f"{files['.bin'].name} reads back otherwise. Check its disk.")
+            raise SourceError(
+                f"{files['.bin'].name} does not hold the bytes that were just written to it. Check "
+                f"its disk."
+            )
         self.unchecked.discard(shard)
         summary = {"tokens": index.tokens, "checks": checks} | findings.summary()
         summary |= {"targets": targets} if ".mask" in files else {}

@@ -185,9 +185,7 @@ def _sentencepiece(content: bytes, name: str) -> Tokenizer:
     try:
         return SentencePiece(content)
     except RuntimeError:
-        raise SourceError(
-            f"{name} is no model of SentencePiece's. Give one, or a {_FILE}."
-        ) from None
+        raise SourceError(f"{name} is not a SentencePiece model. Give one, or a {_FILE}.") from None
 
 
 def _parts_of(merge: str | list[str]) -> list[str]:

@@ -30,7 +30,8 @@ class Windows(Reader):
             raise ConfigError(f"by must be the name of a column, but is {by!r:.80}.")
         if inner.layout.shares_data:
             raise ConfigError(
-                f"{inner.layout.shares_data} are no single records, to take windows of."
+                f"{inner.layout.shares_data} are not single records, so they have no windows. Take "
+                f"the windows of their source."
             )
         keys = [["windows", size, by, stride]] * len(inner.layout.shards)
         found = Partition(inner, keys, functools.partial(_starts, inner, size, by, stride))

@@ -224,7 +224,7 @@ def test_a_step_outside_the_stream_is_refused_and_nothing_moves(step):
     [
         (lambda: mixed({5: {"a": 1}}), "include 0"),
         (lambda: mixed({0: {"a": 1}, 1.5: {"b": 1}}), "whole number"),
-        (lambda: mixed({0: {"a": 1}, 5: {"a": 0}}), "every part rests at position 5"),
+        (lambda: mixed({0: {"a": 1}, 5: {"a": 0}}), "no part has a weight above 0 at position 5"),
         (lambda: mixed({0: {"aa": 1}}), 'Did you mean "a"'),
         (lambda: mixed({0: {"a": 1}, 5: 1}), "must map names"),
         (lambda: load(PARTS["a"], {0: 4, 8: 0}), "batch_size must be"),

@@ -130,7 +130,7 @@ def test_a_killed_run_resumes_on_other_hosts_as_if_it_never_stopped(tmp_path, ki
 
 
 def test_the_manuals_command_trains_and_evaluates(tmp_path, cache_folder):
-    page = (ROOT / "docs/migrating.md").read_text()
+    page = (ROOT / "docs/how-to/use-maxtext.md").read_text()
     (tmp_path / "data.yaml").write_text(re.search(r"```yaml\n(.*?)```", page, re.S)[1])
     corpus.write_texts(tmp_path / "data")
     corpus.stand_in_for_the_hub(cache_folder)

@@ -60,7 +60,10 @@ def load_templates(tokenizer: Any, template: Any, variables: Any) -> dict[str, T
             "template=, as a file or as text."
         )
     if max(map(len, sources.values())) > _MOST_CHARACTERS:
-        raise ConfigError(f"{name} has more than {_MOST_CHARACTERS:,} characters, the most.")
+        raise ConfigError(
+            f"{name} has more than {_MOST_CHARACTERS:,} characters, which is the limit for a "
+            f"template. Use a shorter one."
+        )
     tokens = {key: text for key, text in settings["tokens"].items() if text is not None}
     unknown = [x for x in ("bos_token", "eos_token") if x not in settings["tokens"] | own]
     given = {"tools": None, "documents": None} | tokens | own
@@ -97,7 +100,10 @@ def _given(template: Any) -> tuple[str, str]:
 def _read(path: Any) -> str:
     file = one(path)
     if file.size > _MOST_BYTES:
-        raise SourceError(f"{file.name} has more than 64 MiB, and so is no template or its kin.")
+        raise SourceError(
+            f"{file.name} has more than 64 MiB, which is too large for a chat template or a "
+            f"tokenizer's settings. Check the path."
+        )
     try:
         return file.head(file.size).decode("utf-8-sig")
     except UnicodeDecodeError as error:
