@@ -2,13 +2,15 @@
 
 import functools
 import importlib
+import itertools
+import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from hostglobal import arguments
 from hostglobal.cache.entries import Summary
-from hostglobal.errors import ConfigError, SourceError, suggest
+from hostglobal.errors import ConfigError, SourceError, printable, suggest
 from hostglobal.examples.reader import Reader
 from hostglobal.formats import csv_types
 from hostglobal.formats.by_block import BlockReader
@@ -18,6 +20,9 @@ from hostglobal.formats.listing import COMPRESSED, find
 from hostglobal.formats.recognise import another_format, recognise
 from hostglobal.storage.files import File, Paths
 
+logger = logging.getLogger("hostglobal")
+
+_MOST_WARNINGS = 5
 _USUAL_DELIMITERS = ",;\t|"
 
 
@@ -179,6 +184,8 @@ class CsvFormat(PieceFormat):
 
     def note(self, file: File, facts: Summary, batch: Any, first: int) -> None:
         kinds = facts.setdefault("kinds", {})
+        if self.wanted is None and csv_types.has_empty_row(batch):
+            facts["has_empty_row"] = True
         for name, cells in zip(batch.schema.names, batch.columns):
             if name in self._types:
                 csv_types.check(cells, self._types[name], name, file.name, first)
@@ -202,6 +209,28 @@ class CsvFormat(PieceFormat):
             or csv_types.type_for({x for _, facts in filled for x in facts["kinds"][name]})
             for name in self.columns
         }
+        for doubt in itertools.islice(self._doubts(filled), _MOST_WARNINGS):
+            logger.warning("%s", printable(doubt))
+
+    def _doubts(self, filled: Sequence[tuple[File, Summary]]) -> Iterator[str]:
+        """What spreadsheets leave in a file, and what may yet be meant."""
+        if "" in self.columns and self.wanted is None:
+            yield (
+                f"{filled[0][0].name} has a column with no name, as an index or a delimiter at the "
+                "end of each line makes. Name the others with columns=."
+            )
+        for file, facts in filled:
+            for name in (x for x in self.columns if csv_types.STRAY in facts["kinds"].get(x, ())):
+                yield (
+                    f"The column {name!r} is read as text, since {file.name} has some text among "
+                    "its numbers, such as NA, units or a total. Pass types="
+                    f"{ {name: 'float'} } to find that cell, or 'str' to keep it as text."
+                )
+            if facts.get("has_empty_row"):
+                yield (
+                    f"{file.name} has rows whose cells are all empty, and each is an example. "
+                    "Delete them, or filter them out."
+                )
 
     def settled(self, batch: Any) -> Any:
         typed = {

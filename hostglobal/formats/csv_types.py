@@ -1,5 +1,6 @@
 """Whether a column of CSV is numbers or text. Nothing that a cell says may be lost by that."""
 
+import functools
 import importlib
 from collections.abc import Mapping, Set
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 
 from hostglobal.errors import ConfigError, SourceError
 
-TEXT = "text"
+TEXT, STRAY = "text", "text among numbers"
 _NAMES = {"str": "str", "string": "str", "text": "str", "int": "int64", "float": "float64"}
 _WHOLE = r"^-?(0|[1-9]\d*)$"
 _FRACTION = r"^-?((0|[1-9]\d*)(\.\d+)?|\.\d+)([eE][-+]?\d+)?$"
@@ -56,7 +57,15 @@ def kinds_in(cells: Any) -> set[str]:
         return {TEXT}
     is_large = len(whole) and max(most["max"], -most["min"]) > 1 << 53
     found |= {"whole": len(whole), "large": is_large, TEXT: len(cells)}
+    take_out(r"^\d+$")  # codes such as 007 are text, and no surprise
+    found[STRAY] = 0 < len(cells) <= len(whole) + found["fraction"]
     return {kind for kind, count in found.items() if count}
+
+
+def has_empty_row(batch: Any) -> bool:
+    compute = _libraries()[1]
+    empties = [compute.equal(cells, "") for cells in batch.columns]
+    return len(empties) > 1 and bool(compute.any(functools.reduce(compute.and_, empties)).as_py())
 
 
 def type_for(kinds: Set[str]) -> str:

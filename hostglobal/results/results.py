@@ -49,8 +49,8 @@ class Results:
       SourceError: A file cannot be written. Other hosts then raise `HostFailedError`.
 
     Example:
-      >>> exact = hg.Loader(np.arange(30), batch_size=8, mesh=mesh, remainder="pad",
-      with_valid=True) >>> with hg.Results("squares", exact) as results:
+      >>> options = {"batch_size": 8, "remainder": "pad", "with_valid": True}
+      >>> with hg.Results("squares", hg.Loader(np.arange(30), mesh=mesh, **options)) as results:
       ...     for batch, _ in results:
       ...         results.write({"number": batch, "square": batch**2})
     """

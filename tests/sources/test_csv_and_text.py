@@ -158,3 +158,21 @@ def test_a_large_file_is_many_blocks_and_a_file_describes_them(tmp_path, monkeyp
     ]
     with pytest.raises(hg.ConfigError, match="hg.Blocks"):
         hg.load_config(tmp_path / "run.yaml").loader(shuffle=True)
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "words"),
+    [
+        ("n,x\n1,a\n2,b\nTotal,c\n", {}, "'n' is read as text"),
+        ("n,x\n1,a\n2,b\nTotal,c\n", {"types": {"n": "str"}}, None),
+        ("n,x\n1,a\n,\n", {}, "cells are all empty"),
+        ("n,x,\n1,a,\n", {}, "a column with no name"),
+        ("n,x\n007,a\n12,5\n13,b\n", {}, None),
+    ],
+)
+def test_what_a_spreadsheet_leaves_behind_gets_a_warning(tmp_path, caplog, content, options, words):
+    (tmp_path / "a.csv").write_text(content)
+    for _ in ("cold", "warm"):
+        caplog.clear()
+        hg.sources.csv(tmp_path / "a.csv", **options)
+        assert words in caplog.text if words else not caplog.text
