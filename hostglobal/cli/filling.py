@@ -103,6 +103,7 @@ def _results(
             started = {pool.submit(_prepare, request, group): group for group in groups}
             for future in concurrent.futures.as_completed(started):
                 yield started[future], future.result()
+            pool.shutdown()
         except concurrent.futures.BrokenExecutor:
             raise SourceError(
                 "a worker process has died, perhaps for lack of memory. What was built is kept, so "
@@ -114,6 +115,8 @@ def _results(
 
 
 def _start(threads: int) -> None:
+    from tqdm import tqdm
+
     def end_with_parent() -> None:
         parent = multiprocessing.parent_process()
         assert parent is not None
@@ -121,6 +124,7 @@ def _start(threads: int) -> None:
         os._exit(1)
 
     use_cores(threads)
+    tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a killed process would leak
     jax.config.update("jax_platforms", "cpu")  # in case a user's function uses JAX
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=end_with_parent, daemon=True).start()

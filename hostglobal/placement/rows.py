@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
+from hostglobal.arrays import buffers
 from hostglobal.arrays.dtypes import as_array
 from hostglobal.arrays.lower import device_blocks, is_partial
 from hostglobal.errors import PartitionError, array_type, name_hosts, ranges
@@ -18,6 +19,8 @@ from hostglobal.plan.partitions import split_of
 from hostglobal.plan.trees import OnHost
 
 Bounds = tuple[tuple[int, int], ...]
+
+_WORTH_REUSING = 1 << 20  # bytes
 
 
 def own_rows(tree: Any, valid: jax.Array) -> Any:
@@ -140,12 +143,16 @@ def _rows_of(x: Any, rows: np.ndarray) -> np.ndarray:
     if isinstance(x, np.ndarray):
         found: np.ndarray = x[rows]
         return found
-    found, filled = np.empty((len(rows), *x.shape[1:]), x.dtype), 0
+    # Large results come again in every step, and new memory costs more than the copy.
+    empty: Any = buffers.empty if x.nbytes >= _WORTH_REUSING else np.empty
+    found, filled = np.asarray(empty((len(rows), *x.shape[1:]), x.dtype)), 0
     stored = device_blocks(x) if found.size else {}
     for ((start, stop), *rest), hosts in _holders(x.sharding, x.shape).items():
         if (device := hosts.get(jax.process_index())) in stored:
             first, last = rows.searchsorted([start, stop])
-            block = stored[device][rows[first:last] - start]
+            own = rows[first:last] - start
+            is_run = len(own) and own[-1] - own[0] == len(own) - 1  # then one copy is enough
+            block = stored[device][slice(own[0], own[-1] + 1) if is_run else own]
             found[(slice(first, last), *(slice(*bounds) for bounds in rest))] = block
             filled += block.size
     if filled != found.size:
