@@ -46,6 +46,8 @@ KINDS = {
     "PNG with alpha": saved(PHOTO.convert("RGBA"), "PNG"),
     "palette": saved(PHOTO.convert("P"), "PNG", transparency=3),
     "GIF": saved(PHOTO, "GIF"),
+    "turned by XMP": saved(PHOTO, xmp=b'<x:xmpmeta><a tiff:Orientation="6"/></x:xmpmeta>'),
+    "bytes between markers": saved(PHOTO).replace(b"\xff\xdb", b"more\xff\xdb", 1),
     **{f"turned {x}": saved(PHOTO, x, 6) for x in ("PNG", "WEBP", "TIFF")},
     **{f"orientation {n}": saved(PHOTO, orientation=n) for n in range(2, 9)},
 }
@@ -123,6 +125,15 @@ def test_a_picture_that_is_cut_short_raises_whatever_the_crop(kind, share):
     for seed in range(5):
         with pytest.raises(hg.SourceError, match="cannot be decoded"):
             hg.images.random_crop(data, np.random.default_rng(seed), size=8, scale=(0.01, 0.02))
+
+
+@pytest.mark.parametrize("kind", ["plain", "progressive", "restart markers", "PNG with alpha"])
+def test_a_picture_with_a_hole_raises_where_pillow_would_make_up_pixels(kind):
+    data = KINDS[kind]
+    with pytest.raises(hg.SourceError, match="cannot be decoded"):
+        hg.images.decode(data[: len(data) // 3] + data[len(data) // 2 :])
+    with pytest.raises(hg.SourceError, match="cannot be decoded"):
+        hg.images.center_crop(data[: len(data) // 4] + data[-2:], size=200, resize=400)
 
 
 def test_neither_a_thumbnail_nor_pillows_setting_hides_a_cut(monkeypatch):

@@ -20,6 +20,7 @@ from hostglobal.sources.source import Source, reader_of
 from hostglobal.storage.spool import spooling
 
 _PROBLEMS_SHOWN = 20
+_WELL_FILLED, _FEW_ROWS = 0.9, 10  # a share of the places, and rows a file
 # What building each kind of entry is called, unless it is indexing.
 _DOINGS = {"views": "selected from", "kept": "kept columns of", "tokenized": "tokenized"}
 _DOINGS |= {"packed": "packed"}
@@ -146,7 +147,8 @@ def _kept(stage: Stage) -> str:
 def _summary(source: Source) -> str:
     layout = reader_of(source).layout
     size = sum(file.size for file in layout.files) / 1e6
-    text = f"{len(source):,} examples in {len(layout.files):,} files of {size:,.1f} MB"
+    what = "rows" if isinstance(source, Pack) else "examples"
+    text = f"{len(source):,} {what} in {len(layout.files):,} files of {size:,.1f} MB"
     if layout.block_rows is not None:
         text += f", {len(layout.block_rows):,} blocks"
     if isinstance(source, Pack):
@@ -154,6 +156,8 @@ def _summary(source: Source) -> str:
         text += f"; {found['fill']:.2%} full, from {found['documents']:,} documents"
         for key in ("split", "truncated", "dropped", "empty"):
             text += f", {found[key]:,} {key}" if found[key] else ""
+        if found["fill"] < _WELL_FILLED and len(source) < _FEW_ROWS * len(layout.files):
+            text += " (rows never cross files, so join small files to fill them better)"
     elif layout.token_count is not None:
         text += f", {layout.token_count:,} tokens"
     return text

@@ -30,8 +30,10 @@ class Shard(NamedTuple):
     first_record: int = 0
 
 
-def shards_of(files: Sequence[File], counts: Sequence[int]) -> list[Shard]:
-    return [Shard(count, file.name, file.stamp) for file, count in zip(files, counts)]
+def shards_of(files: Sequence[File], counts: Sequence[int], how: Any = None) -> list[Shard]:
+    """`how` is JSON of the way in which they are read, if another way would give other values."""
+    keys = (file.stamp if how is None else [file.stamp, how] for file in files)
+    return [Shard(count, file.name, key) for file, count, key in zip(files, counts, keys)]
 
 
 def _unknown() -> None:

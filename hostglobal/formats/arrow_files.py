@@ -77,7 +77,7 @@ class ArrowFormat(BlockFormat):
     `dictionaries` come before them. A compressed file has no places, and is one block.
     """
 
-    name = "arrow"
+    name, describes_itself = "arrow", True
 
     def __init__(self, files: Sequence[File], columns: list[str] | None) -> None:
         super().__init__(files)

@@ -35,6 +35,7 @@ class BlockFormat(abc.ABC):
     name: str  # of its folder in the cache
     version = 1  # of what `scan` finds
     options: Any = None  # JSON of whatever else `scan` depends on
+    describes_itself = False  # so that a file has the same values however it is opened
     wanted: Sequence[str] | None = None  # the columns that the user named, those of folders too
     columns: Sequence[str]  # in the files, once it is settled
     settled_types: Any = None  # JSON of what `settle` decided, if the files differ in their types
@@ -86,7 +87,8 @@ class BlockReader(Reader):
         load = functools.partial(_load, format, groups)
         self._blocks = blocks = BlockCache(files[0].name, rows, sizes, load)
         counts = [sum(rows for _, rows, _ in each["groups"]) for each in summaries]
-        shards = shards_of(files, counts)
+        options = [format.name, format.options, *filter(None, [format.settled_types])]
+        shards = shards_of(files, counts, None if format.describes_itself else options)
         self.layout = Layout(
             shards,
             files,
@@ -94,7 +96,7 @@ class BlockReader(Reader):
             blocks=blocks,
             block_rows=blocks.rows,
             fills_nulls=True,
-            options=[format.name, format.options, *filter(None, [format.settled_types])],
+            options=options,
         )
 
     @property

@@ -48,7 +48,9 @@ class RecordFormat(abc.ABC):
 
     name: str  # of its folder in the cache
     version = 1  # of what `scan` finds
-    options: Any = None  # JSON of whatever else `scan` or `stored` depends on
+    # JSON of whatever else `scan` or `stored` depends on. Tokens are cached by the file alone, so
+    # it may choose among a record's columns, but must not change their values.
+    options: Any = None
     companions: Sequence[File] = ()  # for each file, another that it depends on
     may_be_compressed = True
     columns: Sequence[str] | None = None  # its examples' keys, if they can be chosen

@@ -22,7 +22,17 @@ from hostglobal.storage.files import File, Paths
 
 logger = logging.getLogger("hostglobal")
 
+_BLANK_LINE = re.compile(rb"\n\r?\n[^\r\n]")
 _MOST_WARNINGS = 5
+# By the fact that gives each.
+_DOUBTS = {
+    "has_empty_row": "has rows whose cells are all empty, and each is an example. Delete them, or "
+    "filter them out.",
+    "has_blank_line": "has one column, and blank lines, which are skipped. If they stand for "
+    'nulls, write each as "", or write a second column.',
+    "has_rows_in_a_cell": "has a quoted cell that looks like several rows. If it was written with "
+    "no quoting, two stray quotes have joined those rows: write it again with quoting.",
+}
 _USUAL_DELIMITERS = ",;\t|"
 
 
@@ -139,6 +149,8 @@ class CsvFormat(PieceFormat):
                 return self.arrow.record_batch({})
             facts |= {"names": self._names_in(file, data, options), "first": piece.start}
         names = facts["names"]
+        if is_scanning and len(names) == 1 and _BLANK_LINE.search(data):
+            facts["has_blank_line"] = True
         try:
             table = library.read_csv(
                 self.arrow.py_buffer(data),
@@ -186,6 +198,10 @@ class CsvFormat(PieceFormat):
         kinds = facts.setdefault("kinds", {})
         if self.wanted is None and csv_types.has_empty_row(batch):
             facts["has_empty_row"] = True
+        if self._delimiter_of(file) == "\t" and csv_types.has_rows_in_a_cell(
+            batch, len(facts["names"])
+        ):
+            facts["has_rows_in_a_cell"] = True
         for name, cells in zip(batch.schema.names, batch.columns):
             if name in self._types:
                 csv_types.check(cells, self._types[name], name, file.name, first)
@@ -226,11 +242,7 @@ class CsvFormat(PieceFormat):
                     "its numbers, such as NA, units or a total. Pass types="
                     f"{ {name: 'float'} } to find that cell, or 'str' to keep it as text."
                 )
-            if facts.get("has_empty_row"):
-                yield (
-                    f"{file.name} has rows whose cells are all empty, and each is an example. "
-                    "Delete them, or filter them out."
-                )
+            yield from (f"{file.name} {text}" for key, text in _DOUBTS.items() if facts.get(key))
 
     def settled(self, batch: Any) -> Any:
         typed = {

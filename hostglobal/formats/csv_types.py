@@ -50,7 +50,10 @@ def kinds_in(cells: Any) -> set[str]:
 
     cells = cells.filter(compute.not_equal(cells, ""))
     whole = take_out(_WHOLE)
-    found = {"fraction": len(take_out(_FRACTION)), "not finite": len(take_out(_NOT_FINITE))}
+    fractions = take_out(_FRACTION)
+    found = {"fraction": len(fractions), "not finite": len(take_out(_NOT_FINITE))}
+    if compute.any(compute.is_inf(fractions.cast(pyarrow.float64()))).as_py():  # such as 12e345
+        return {TEXT}
     try:
         most = compute.min_max(whole.cast(pyarrow.int64())).as_py()
     except pyarrow.ArrowInvalid:  # beyond 64 bits
@@ -68,6 +71,16 @@ def has_empty_row(batch: Any) -> bool:
     return len(empties) > 1 and bool(compute.any(functools.reduce(compute.and_, empties)).as_py())
 
 
+def has_rows_in_a_cell(batch: Any, columns: int) -> bool:
+    """Whether a cell has line breaks, and just the tabs that rows would have between them."""
+    compute = _libraries()[1]
+    for cells in batch.columns if columns > 1 else ():
+        breaks, tabs = (np.asarray(compute.count_substring(cells, x)) for x in "\n\t")
+        if ((breaks > 0) & (tabs == breaks * (columns - 1))).any():
+            return True
+    return False
+
+
 def type_for(kinds: Set[str]) -> str:
     """A `large` whole number would lose digits as a float."""
     is_float = bool(kinds & {"fraction", "not finite"})
@@ -82,7 +95,12 @@ def cast(cells: Any, kind: str) -> Any:
     pyarrow, compute = _libraries()
     cells = compute.utf8_trim_whitespace(cells)
     present = compute.if_else(compute.equal(cells, ""), None, cells)
-    return present.cast(pyarrow.from_numpy_dtype(np.dtype(kind)))
+    values = present.cast(pyarrow.from_numpy_dtype(np.dtype(kind)))
+    if np.dtype(kind).kind == "f":
+        infinite = cells.filter(compute.is_inf(values.cast(pyarrow.float64())))
+        if compute.any(compute.match_substring_regex(infinite, r"\d")).as_py():
+            raise pyarrow.ArrowInvalid(f"a number is too large for {kind}")
+    return values
 
 
 def check(cells: Any, kind: str, column: str, file: str, first: int) -> None:

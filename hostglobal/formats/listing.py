@@ -21,6 +21,7 @@ from hostglobal.storage.requests import Url
 
 COMPRESSED = r"(\.gz|\.zstd?)?$"  # ends the `names` of a format that may be compressed
 _RANGE = re.compile(r"\{(\d{1,18})\.\.(\d{1,18})\}")
+_UNREAD_COMPRESSION = re.compile(r"\.(bz2|xz|lz4|br)$")
 _MOST_IN_RANGES = 1_000_000
 # Nobody writes a set of one character as a pattern, but files are named so.
 _ONE_IN_BRACKETS = re.compile(r"\[(\w\])")
@@ -129,7 +130,20 @@ def _expanded(path: str) -> list[str]:
 
 def _of_format(found: Iterable[str], names: str, folder: object) -> list[str]:
     """Hidden files are left out, and so are writers' own, such as `_SUCCESS`."""
+    found = list(found)
+    if "parquet" in names and any(re.search("(^|/)_delta_log/", name) for name in found):
+        raise SourceError(
+            f"{folder} has a Delta table, whose folder also keeps rows that were replaced or "
+            "deleted. Export it as plain Parquet, or list its present files."
+        )
     seen = [name for name in found if not re.search(r"(^|/)[._]", name)]
+    for name in seen if names else ():
+        plain, count = _UNREAD_COMPRESSION.subn("", name)
+        if count and re.search(names, f"/{plain}", re.IGNORECASE):
+            raise SourceError(
+                f"{folder} has {name}, but only gzip and zstd can be read. Decompress it, or name "
+                "the other files with a glob."
+            )
     if own := sorted(name for name in seen if re.search(names, f"/{name}", re.IGNORECASE)):
         return own
     others = f", but only others, such as {seen[0]}" if seen else ""

@@ -50,7 +50,7 @@ def files_of(paths: Paths) -> list[File]:
 
 
 class ParquetFormat(BlockFormat):
-    name = "parquet"
+    name, describes_itself = "parquet", True
 
     def __init__(self, files: Sequence[File], columns: list[str] | None) -> None:
         super().__init__(files)

@@ -52,7 +52,7 @@ class Picture:
 
     def __init__(self, data: Any) -> None:
         if data is None:
-            raise BadRecordError("the image is None. Mend that example, or pass skip_bad.")
+            raise BadRecordError("the image is None. Mend or remove that example.")
         if not isinstance(data, bytes | bytearray | memoryview):
             raise ConfigError(
                 f"data must be the bytes of an image file, but is a {type(data).__name__}. Pass "
@@ -98,9 +98,12 @@ class Picture:
         with self._naming_errors():
             if self._is_jpeg:
                 jpeg.check_whole(self._data)
+            elif self._image.format == "PNG":  # decoding would not look at its checksums
+                _library("PIL.Image").open(io.BytesIO(self._data), formats=["PNG"]).verify()
             if self._is_fast:
-                with contextlib.suppress(ValueError):  # such as for a rare sampling of colours
-                    return jpeg.decode(self._data, self._image.size, rows, shrink)
+                pixels = jpeg.decode(self._data, self._image.size, rows, shrink)
+                if pixels is not None:
+                    return pixels
             return _as_rgb(self._image.reduce(shrink) if shrink > 1 else self._image)
 
     @contextlib.contextmanager
@@ -114,8 +117,8 @@ class Picture:
             if isinstance(error, _library("PIL").UnidentifiedImageError):
                 reason = f"it starts with {self._data[:12]!r}, and is no {', '.join(_FORMATS)}"
             raise BadRecordError(
-                f"an image of {len(self._data):,} bytes cannot be decoded ({reason}). Mend that "
-                "example, or pass skip_bad."
+                f"an image of {len(self._data):,} bytes cannot be decoded ({reason}). Mend or "
+                "remove that example; skip_bad lets a run go on without it."
             ) from None
 
 
@@ -127,7 +130,7 @@ def _formats() -> list[str]:
 
 def _turn_of(image: Any) -> _Turn:
     """A picture whose EXIF is damaged stays as it is stored, as it does in a viewer."""
-    if "exif" in image.info:
+    if "exif" in image.info or "xmp" in image.info:
         with contextlib.suppress(Exception):
             return _TURNS.get(image.getexif().get(_ORIENTATION), _Turn())
     return _Turn()

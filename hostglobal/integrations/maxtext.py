@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import importlib
 import sys
+import threading
 import traceback
 from collections.abc import Sequence
 from typing import Any, Self
@@ -220,6 +221,17 @@ def main() -> None:
         run(load_config(args.data, overrides=args.set), args.arguments, args.start_step)
     except HostGlobalError as error:
         sys.exit(_exit_for(error).code)
+    finally:
+        _finish_saving()
+
+
+def _finish_saving() -> None:
+    """After an error, MaxText does not wait for a checkpoint that Orbax is still writing. Python's
+    exit would then stop Orbax's thread pools, and the hosts would wait for each other in vain.
+    """
+    for thread in threading.enumerate():
+        if thread.name == "save_finalize":
+            thread.join()
 
 
 if __name__ == "__main__":

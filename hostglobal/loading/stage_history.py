@@ -103,4 +103,5 @@ def _brief(stage: Stage) -> str:
         return "one source"
     if len(weights) > _PARTS_NAMED:
         return f"a mix of {len(weights)} parts, whose weights have the digest {_digest(stage)}"
-    return "a mix of " + ", ".join(f"{name!r} at {weight}" for name, weight in weights.items())
+    names, ratio = ", ".join(map(repr, weights)), " : ".join(map(str, weights.values()))
+    return f"a mix of {names} in the ratio {ratio}"

@@ -22,6 +22,7 @@ _GRACE = 3.0  # after a failure, how long the other hosts have to raise and say 
 _BETWEEN_UPDATES = 30.0
 _NOISE = re.compile(rb"\[Gloo\] Rank \d+ is connected to|Expected number of connected peer ranks")
 _output_lock = threading.Lock()
+_KILLED = 128 + signal.SIGKILL
 
 
 class HostExitError(HostFailedError):
@@ -137,7 +138,10 @@ class Hosts:
             if failures:
                 deadline = min(deadline, time.monotonic() + _GRACE)
         if failures:
-            host = min(failures, key=lambda host: failures[host].follows)  # else the earliest
+            # The earliest, but others may fail because of a killed host before its death is seen.
+            host = min(
+                failures, key=lambda x: (failures[x].follows, failures[x].exit_code != _KILLED)
+            )
             code, text = failures[host].exit_code, failures[host].text
             raise HostExitError(f"host {host} failed with exit code {code}.\n{text}", host, code)
         if waiting:

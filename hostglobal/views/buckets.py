@@ -41,7 +41,7 @@ def _checked(name: str, column: Column, record: Callable[[int], str]) -> np.ndar
         raise SourceError(
             f"a Budget needs each example's length, but {record(0)} has no column "
             f"{leaf or name!r}. {suggest(leaf or name, column.alternatives)}"
-            + " If the transform makes it, name a column of lengths, with by=."
+            + ' If the transform makes it, name a length with by=, as in by="len(tokens)".'
             * bool(leaf)
         )
     values = column.values

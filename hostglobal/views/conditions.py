@@ -114,7 +114,10 @@ class Condition:
             if values.dtype.kind in "iu" and isinstance(wanted[0], float):  # which is no integer
                 values = np.where(values <= _floor(wanted[0]), -np.inf, np.inf)
                 wanted = [0.0 if wanted[0] == wanted[0] else np.nan]
-            return np.asarray(_COMPARISONS[self._operator](values, wanted[0]), bool)
+            found = np.asarray(_COMPARISONS[self._operator](values, wanted[0]), bool)
+            if type(sample) is str and self._operator not in ("==", "!="):
+                self._refuse_numbers_as_text(values, found, wanted[0])
+            return found
         if isinstance(wanted, frozenset):
             is_in = np.fromiter(map(wanted.__contains__, values), bool, len(values))
         elif len(wanted):
@@ -122,6 +125,19 @@ class Condition:
         else:
             is_in = np.zeros(len(values), bool)
         return np.asarray(is_in != is_negated)
+
+    def _refuse_numbers_as_text(self, values: np.ndarray, found: np.ndarray, bound: str) -> None:
+        """As text, "10" is less than "6". A folder such as `month=10` gives such a column."""
+        try:
+            as_numbers = _COMPARISONS[self._operator](values.astype(float), float(bound))
+        except ValueError:
+            return
+        for value in values[as_numbers != found][:1]:
+            raise ConfigError(
+                f"{self}: {self.column!r} is text, and {value!r} compares otherwise with "
+                f'{str(bound)!r} as text than as a number. List the values with "in", or filter by '
+                "a function that converts them."
+            )
 
     def _convert(self, values: np.ndarray, name: str) -> Any:
         """Its values, in the form that compares with these."""
@@ -154,6 +170,8 @@ class Condition:
         if isinstance(sample, datetime.datetime):
             zone = "no time zone" if sample.tzinfo is None else "a time zone"
             return f"Give a time with {zone}, such as {sample.isoformat()}."
+        if isinstance(sample, str):
+            return f"Give a value of that type, such as {sample[:40]!r}."
         example = str(sample).lower() if isinstance(sample, bool | np.bool_) else str(sample)
         return f"Give a value of that type, such as {example:.40}."
 

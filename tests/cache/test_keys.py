@@ -57,6 +57,11 @@ def array_records(folder, **options):
     return hg.sources.records(folder / "a.array_record", **options)
 
 
+def tokenized_text(folder, kind, name="a.csv", **options):
+    source = getattr(hg.sources, kind)(folder / name, **options)
+    return hg.sources.tokenized(source, tokenizer=folder / "tokenizer.json", eos=0)
+
+
 BOTH, FIT = {"column": ["text", "title"]}, {"method": "fit", "too_long": "split"}
 OF_TEXT = [
     *({}, {"eos": 1}, {"eos": None}, {"bos": 0}, {"bos": 0, "eos": None}, {"column": "title"}),
@@ -75,6 +80,12 @@ SETTINGS = {
     packed_windows: [{}, {"seq_len": 5}, {"dtype": "uint8"}],
     tokenized_tfds: [{"split": each} for each in ("train[:4]", "train[1:5]", "train[:5]")],
     columns: [{}, {"columns": ["text"]}, {"columns": ["text", "tokens"]}],
+    tokenized_text: [
+        *({"kind": "text", "by": each} for each in ("line", "paragraph", "file")),
+        *({"kind": "csv", "header": each} for each in (["text", "x"], ["x", "text"])),
+        {"kind": "csv", "header": ["text", "x"], "delimiter": ";"},
+        *({"kind": each, "name": "a.jsonl"} for each in ("jsonl", "text")),
+    ],
     records: [{}, {"raw": True}],
     array_records: [{}, {"raw": True}],
 }
@@ -87,6 +98,7 @@ def folder(tmp_path):
     np.arange(30, dtype=np.uint16).tofile(tmp_path / "a.u16")
     writers.write_tfrecord(tmp_path / "a.tfrecord", range(3))
     writers.write_array_record(tmp_path / "a.array_record", range(3))
+    (tmp_path / "a.csv").write_text("a,b;c\nd,e;f\n\ng,h;i\n")
     write_tokenizer(tmp_path)
     write_tokenizer(tmp_path, tiny_spec() | {"normalizer": {"type": "Lowercase"}}, "lower.json")
     write_tokenizer(tmp_path, tiny_spec(2), "fewer.json")

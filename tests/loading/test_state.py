@@ -173,5 +173,7 @@ def test_other_weights_are_named_and_equal_ratios_are_equal():
 
     state = mix(a=1, b=3).get_state()
     mix(a=0.25, b=0.75).set_state(state)
-    with pytest.raises(hg.StateError, match="'a' at 1/3, 'b' at 1 and is now a mix of 'a' at 1,"):
+    with pytest.raises(
+        hg.StateError, match="'a', 'b' in the ratio 1/3 : 1 and is now .* ratio 1 : "
+    ):
         mix(a=1, b=1).set_state(state)

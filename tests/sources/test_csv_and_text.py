@@ -167,6 +167,10 @@ def test_a_large_file_is_many_blocks_and_a_file_describes_them(tmp_path, monkeyp
         ("n,x\n1,a\n2,b\nTotal,c\n", {"types": {"n": "str"}}, None),
         ("n,x\n1,a\n,\n", {}, "cells are all empty"),
         ("n,x,\n1,a,\n", {}, "a column with no name"),
+        ("n\n1\n\n3\n", {}, "blank lines, which are skipped"),
+        ("n\n1\n3\n\n", {}, None),
+        ('n\tx\n1\t"a\n2\tb\n3\t12 inch"\n', {"delimiter": "\t"}, "looks like several rows"),
+        ('n\tx\n1\t"two\nlines"\n', {"delimiter": "\t"}, None),
         ("n,x\n007,a\n12,5\n13,b\n", {}, None),
     ],
 )
@@ -176,3 +180,34 @@ def test_what_a_spreadsheet_leaves_behind_gets_a_warning(tmp_path, caplog, conte
         caplog.clear()
         hg.sources.csv(tmp_path / "a.csv", **options)
         assert words in caplog.text if words else not caplog.text
+
+
+def test_no_finite_number_becomes_infinite(tmp_path):
+    (tmp_path / "a.csv").write_text("id,x,y\n12e345,70000,inf\n123456,1,1\n")
+    first = hg.sources.csv(tmp_path / "a.csv", types={"y": "float16"})[0]
+    assert first == {"id": "12e345", "x": 70000, "y": np.inf}
+    with pytest.raises(hg.SourceError, match="'70000' in record 0 .* no float16"):
+        hg.sources.csv(tmp_path / "a.csv", types={"x": "float16"})
+
+
+def test_numbers_in_folder_names_are_not_ordered_as_text(tmp_path):
+    for month in (5, 6, 10):
+        (tmp_path / f"month={month}").mkdir()
+        (tmp_path / f"month={month}/a.csv").write_text(f"x,day\n1,{month:02}\n")
+    source = hg.sources.csv(tmp_path, columns=["day", "month"], types={"day": "str"})
+    with pytest.raises(hg.ConfigError, match="'10' compares otherwise with '6'"):
+        source.filter([("month", ">=", "6")])
+    assert len(source.filter([("month", "in", ["6", "10"])])) == 2
+    assert len(source.filter([("day", ">=", "06")])) == 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "words"),
+    [("csv", "b.csv.bz2", "only gzip and zstd"), ("parquet", "_delta_log/0.json", "Delta table")],
+)
+def test_a_folder_is_refused_if_its_plain_files_are_not_its_data(tmp_path, kind, name, words):
+    (tmp_path / "_delta_log").mkdir()
+    for each in (f"a.{kind}", name):
+        (tmp_path / each).write_text("x\n1\n")
+    with pytest.raises(hg.SourceError, match=words):
+        getattr(hg.sources, kind)(tmp_path)

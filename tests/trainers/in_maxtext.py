@@ -180,6 +180,8 @@ def test_an_input_error_fails_every_host(tmp_path):
     ours = ["--set", f"transform={__name__}:failing"]
     codes, batches, _ = train(data.write(tmp_path), tmp_path / "out", 2, 1, ours=ours)
     assert all("the disk is gone" in code for code in codes) and 0 < len(batches) < 8
+    last_saved = (len(batches) - 1) // 3 * 3  # it may have been under way when the input failed
+    assert (tmp_path / f"out/run/checkpoints/{last_saved}/iter").exists()
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,8 @@ class MessageReader:
             value = value_in(example, name)
         except KeyError:
             choices = suggest(name, paths_in(example)).removesuffix(".")
-            raise BadTextError.of_record(f"has no column {name!r}. {choices}") from None
+            advice = "If every record has another name for it, pass that name instead"
+            raise BadTextError.of_record(f"has no column {name!r}. {choices}. {advice}") from None
         if role_of_text == "system" and (value is None or (isinstance(value, str) and not value)):
             return Part([], [])
         if isinstance(value, str | bytes):
