@@ -17,7 +17,7 @@ def off_the_cloud(monkeypatch):
     monkeypatch.setenv("NO_GCE_CHECK", "true")
 
 
-def trainer_of(path, out, mesh, *, orbax=False, dispatched=None, steps=8, **own):
+def trainer_of(path, out, mesh, *, orbax=False, dispatched=None, steps=8, edit=None, **own):
     from axlearn.common import causal_lm, checkpointer, evaler, learner, optimizers, trainer
     from axlearn.common.attention import StackedTransformerLayer
     from axlearn.common.checkpointer_orbax import OrbaxCheckpointer
@@ -60,6 +60,8 @@ def trainer_of(path, out, mesh, *, orbax=False, dispatched=None, steps=8, **own)
     if orbax:
         cfg.checkpointer = OrbaxCheckpointer.default_config()
     cfg.checkpointer.save_policy = config_for_function(checkpointer.every_n_steps_policy).set(n=3)
+    if edit:
+        edit(cfg)
     return cfg.instantiate(parent=None, devices=np.reshape(jax.devices(), cfg.mesh_shape))
 
 
@@ -122,6 +124,46 @@ def test_a_killed_run_resumes_on_more_hosts_as_if_it_never_stopped(tmp_path, kin
     assert [x["batch"] for x in found] == [x["batch"] for x in wanted]
     assert [x["loss"] for x in found] == pytest.approx([x["loss"] for x in wanted], rel=1e-4)
     np.testing.assert_allclose(own, [evals[0], *evals], rtol=1e-4)
+
+
+def test_a_schedule_of_batch_sizes_is_followed(tmp_path):
+    def edit(cfg):
+        cfg.cache_compiled_train_step = False
+
+    path, ramp = data.write(tmp_path), ["batch_size={0: 4, 8: 8}"]
+    steps = train(path, tmp_path / "out", 1, {}, steps=3, overrides=ramp, edit=edit)[0]
+    expected = data.batches(path, "train", 3, ramp)
+    np.testing.assert_equal([x["batch"] for x in steps], list(map(as_axlearn, expected)))
+
+
+def test_a_run_that_began_on_another_input_goes_on_from_start_step(tmp_path):
+    path, out = data.write(tmp_path), tmp_path / "out"
+    expected = list(map(as_axlearn, data.batches(path, "train", 3)))
+
+    def with_tf_data(cfg):
+        import tensorflow as tf
+        from axlearn.common import input_tf_data
+        from axlearn.common.config import config_for_function
+
+        def source(is_training):
+            return lambda: tf.data.Dataset.from_tensors(expected[0]).repeat()
+
+        same = config_for_function(input_tf_data.identity)
+        cfg.save_input_iterator = True
+        cfg.input = input_tf_data.Input.default_config().set(
+            source=config_for_function(source), processor=same, batcher=same.clone()
+        )
+
+    def lenient(cfg):
+        from axlearn.common.checkpointer import CheckpointValidationType
+
+        cfg.checkpointer.validation = CheckpointValidationType.CONTAINS_STATE
+
+    train(path, out, 1, {}, steps=3, edit=with_tf_data)
+    with pytest.raises(hg.testing.HostExitError, match="start_step"):
+        train(path, out, 1, {}, steps=5, edit=lenient)
+    steps = train(path, out, 1, {}, steps=5, edit=lenient, start_step=1)[0]
+    np.testing.assert_equal([x["batch"] for x in steps[3:]], expected[1:])
 
 
 def failing(example, rng):
