@@ -53,10 +53,9 @@ class Findings:
 
 
 def refusal(texts: Reader, shard: int, number: int, reason: str) -> SourceError:
-    return SourceError(
-        f'{_named(texts, shard, number, reason)}. Mend that record, or pass bad="drop" to leave '
-        "out all such."
-    )
+    found = _named(texts, shard, number, reason)
+    found += "" if found.endswith("?") else "."
+    return SourceError(f'{found} Mend that record, or pass bad="drop" to leave out all such.')
 
 
 def report(texts: Reader, summaries: Sequence[Summary], *, drops: bool) -> None:

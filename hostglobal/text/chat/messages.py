@@ -62,9 +62,9 @@ class MessageReader:
         try:
             value = value_in(example, name)
         except KeyError:
-            choices = suggest(name, paths_in(example)).removesuffix(".")
+            choices = suggest(name, paths_in(example))
             advice = "If every record has another name for it, pass that name instead"
-            raise BadTextError.of_record(f"has no column {name!r}. {choices}. {advice}") from None
+            raise BadTextError.of_record(f"has no column {name!r}. {choices} {advice}") from None
         if role_of_text == "system" and (value is None or (isinstance(value, str) and not value)):
             return Part([], [])
         if isinstance(value, str | bytes):
