@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Sequence
 from typing import Any, Self
 
+import jax
 import numpy as np
 
 from hostglobal.config.objects import Config, load_config
@@ -153,7 +154,8 @@ class Training:
             if self._saved_at is None:
                 raise _moved("does not say at which step it starts")
             is_periodic = config.enable_checkpointing and not config.enable_continuous_checkpointing
-            if is_periodic and step > self._saved_at + 2 * config.checkpoint_period:
+            is_overdue = is_periodic and step > self._saved_at + 2 * config.checkpoint_period
+            if is_overdue and jax.process_index() == 0:  # some versions ask only it for the state
                 raise _moved("does not put the data's state in its checkpoints")
             try:
                 return _check_length(next(self._stream)[0], config)

@@ -142,17 +142,18 @@ def test_a_run_that_began_on_another_input_goes_on_from_start_step(tmp_path):
 
     def with_tf_data(cfg):
         import tensorflow as tf
-        from axlearn.common import input_tf_data
-        from axlearn.common.config import config_for_function
+        from axlearn.common import input_base
+        from axlearn.common.config import config_class
 
-        def source(is_training):
-            return lambda: tf.data.Dataset.from_tensors(expected[0]).repeat()
+        class Other(input_base.Input):
+            @config_class
+            class Config(input_base.Input.Config):
+                is_training: bool = True
 
-        same = config_for_function(input_tf_data.identity)
-        cfg.save_input_iterator = True
-        cfg.input = input_tf_data.Input.default_config().set(
-            source=config_for_function(source), processor=same, batcher=same.clone()
-        )
+            def dataset(self):
+                return tf.data.Dataset.from_tensors(expected[0]).repeat()
+
+        cfg.input, cfg.save_input_iterator = Other.default_config(), True
 
     def lenient(cfg):
         from axlearn.common.checkpointer import CheckpointValidationType
