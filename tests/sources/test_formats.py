@@ -428,7 +428,7 @@ def test_what_would_be_read_otherwise_than_by_pandas_gets_a_warning_or_an_error(
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("", "only others, such as a.tar.bz2"),
+        ("", "has a.tar.bz2, but only gzip and zstd"),
         ("{00..01}.tar", "00.tar is missing"),
         ("a.tar.bz2", "bzip2"),
     ],
