@@ -51,6 +51,7 @@ nav:
       - reference/results.md
       - reference/sources.md
       - reference/formats.md
+      - reference/json-and-tables.md
       - reference/stores.md
       - reference/cache.md
       - reference/views.md
