@@ -13,8 +13,9 @@ from hostglobal.formats.tars import tars as _tars
 from hostglobal.formats.text import text as _text
 from hostglobal.formats.tfds import tfds as _tfds
 from hostglobal.formats.tokens import tokens as _tokens
+from hostglobal.sources.of_chats import chats, preferences
 from hostglobal.sources.of_sources import concat, of, zip
-from hostglobal.sources.of_text import chats, preferences, tokenized
+from hostglobal.sources.of_text import tokenized
 from hostglobal.sources.registry import FORMATS, register
 from hostglobal.sources.source import ImageSource
 

@@ -2,24 +2,21 @@
 
 import functools
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from hostglobal import arguments
 from hostglobal.errors import ConfigError, suggest
-from hostglobal.examples.reader import Reader
 from hostglobal.sources.adapters import as_finite_reader
 from hostglobal.sources.source import Source
-from hostglobal.text.chat.encoder import ChatEncoder, PreferenceEncoder
-from hostglobal.text.chat.templates import Template, load_templates
 from hostglobal.text.documents import Documents
 from hostglobal.text.encoding import Encoder, TextEncoder
 from hostglobal.text.packed import PackedReader
 from hostglobal.text.planner import check_packing
 from hostglobal.text.tokenized import TokenizedReader
-from hostglobal.text.tokenizer import SentencePiece, Tokenizer, load_tokenizer
+from hostglobal.text.tokenizer import Tokenizer, load_tokenizer
 
 logger = logging.getLogger("hostglobal")
 
@@ -84,8 +81,8 @@ def tokenized(
     Example:
       >>> documents = hg.sources.tokenized(texts, tokenizer="openai-community/gpt2", eos=0)
     """
-    kept = _kept(keep, ("tokens", "loss_mask"))
-    columns, drops = _columns(column), _drops(bad)
+    kept = kept_columns(keep, ("tokens", "loss_mask"))
+    columns, drops = text_columns(column), drops_bad_records(bad)
     if not isinstance(joined, bool):
         raise ConfigError(f"joined must be True or False, but is {joined!r}.")
     targets = arguments.names("train_on", train_on)
@@ -101,102 +98,6 @@ def tokenized(
     return Tokenized(
         TextEncoder(texts, loaded, columns, targets, *ends, joined=joined, drops=drops), kept
     )
-
-
-def chats(
-    source: Any,
-    *,
-    tokenizer: Any,
-    template: Any = None,
-    variables: Mapping[str, Any] | None = None,
-    column: str | Sequence[str] = "messages",
-    train_on: str | None = "assistant",
-    special: str = "error",
-    bad: str = "error",
-    keep: Sequence[str] = (),
-) -> Tokenized:
-    """A source of `{"tokens", "loss_mask"}`, one for each conversation of `source`.
-
-    The tokens are those of `apply_chat_template` in `transformers`. The mask covers what the model
-    must generate in each of the assistant's turns, through the token that ends the turn.
-
-    Args:
-      source: Its examples have messages in OpenAI's or ShareGPT's form, and perhaps `"tools"`.
-      tokenizer: As for `tokenized`. A name on the hub or a folder also gives the template, and the
-        names of the special tokens.
-      template: A Jinja file, or its text, in place of the tokenizer's own.
-      variables: More for the template to see, such as `{"enable_thinking": False}`.
-      column: The key of the messages. Several, such as `["prompt", "completion"]`, are joined, and
-        plain text is then the user's, or in the last column the assistant's.
-      train_on: `"assistant"`, `"last"` or `"all"`. None gives prompts for generation, which end
-        with the assistant's header and have no mask.
-      special: What a special token's text in a message is: an `"error"`, ordinary `"text"`, or
-        that `"token"`.
-      bad: What becomes of a record that is malformed or has no target: `"error"` or `"drop"`.
-      keep: Columns of `source` to pass on, such as an id.
-
-    Raises:
-      ConfigError: There is no template, or its turns cannot be told apart.
-      SourceError: A record is bad, or the template runs or grows without end.
-
-    Example:
-      >>> records = hg.sources.jsonl("data/chats.jsonl")
-      >>> chats = hg.sources.chats(records, tokenizer="HuggingFaceTB/SmolLM2-135M-Instruct")
-    """
-    kept, columns = _kept(keep, ("tokens", "loss_mask")), _columns(column)
-    if train_on is not None:
-        arguments.one_of("train_on", train_on, ("assistant", "last", "all"))
-    options = _chat_options(special, bad)
-    opened = _open_chats(source, tokenizer, template, variables)
-    return Tokenized(ChatEncoder(*opened, columns, train_on=train_on, **options), kept)
-
-
-def preferences(
-    source: Any,
-    *,
-    tokenizer: Any,
-    template: Any = None,
-    variables: Mapping[str, Any] | None = None,
-    prompt: str | None = "prompt",
-    chosen: str = "chosen",
-    rejected: str = "rejected",
-    special: str = "error",
-    bad: str = "error",
-    keep: Sequence[str] = (),
-) -> Tokenized:
-    """A source of `{"chosen": {"tokens", "loss_mask"}, "rejected": {...}}`, one for each pair.
-
-    Each side is the prompt and one answer, as `chats` would give it, and only the answer is a
-    target. Nothing is cut, so filter by `len(chosen.tokens)` and `len(rejected.tokens)`.
-
-    Args:
-      source: Each of its columns has messages or plain text.
-      tokenizer: As for `chats`.
-      template: The same.
-      variables: The same.
-      prompt: The key of the prompt. If that is None, or there is no `"prompt"`, the prompt is the
-        messages that both sides begin with. A prompt that both sides repeat is used once.
-      chosen: The key of the better answer.
-      rejected: The key of the worse answer.
-      special: As for `chats`.
-      bad: The same.
-      keep: The same.
-
-    Raises:
-      ConfigError: There is no template, or its turns cannot be told apart.
-      SourceError: A record is bad, or the template runs or grows without end.
-
-    Example:
-      >>> pairs = [{"prompt": "2 + 2?", "chosen": "4", "rejected": "5"}]
-      >>> pairs = hg.sources.preferences(pairs, tokenizer="HuggingFaceTB/SmolLM2-135M-Instruct")
-    """
-    kept = _kept(keep, PreferenceEncoder.sides)
-    columns = ["" if prompt is None else prompt, chosen, rejected]
-    if not all(isinstance(each, str) for each in columns) or len(set(columns)) < 3:
-        raise ConfigError(f"prompt, chosen and rejected must name three columns, not {columns}.")
-    options = _chat_options(special, bad)
-    opened = _open_chats(source, tokenizer, template, variables)
-    return Tokenized(PreferenceEncoder(*opened, columns, train_on="assistant", **options), kept)
 
 
 class Pack(Source):
@@ -250,35 +151,20 @@ class Pack(Source):
         packing = check_packing(seq_len, method, too_long, max_segments, pad_id)
         if not isinstance(column, str) or not isinstance(mask, str | None):
             raise ConfigError(f"column and mask are names of columns, not {column!r} and {mask!r}.")
-        kept = _kept(keep, ("inputs", "targets", "segment_ids", "positions", "loss_mask"))
+        kept = kept_columns(keep, ("inputs", "targets", "segment_ids", "positions", "loss_mask"))
         reader = as_finite_reader(documents, "the source of documents")
         super().__init__(rows := PackedReader(Documents(reader, column, mask), packing, kept))
         self.summary = rows.summary
 
 
-def _open_chats(
-    source: Any, tokenizer: Any, template: Any, variables: Any
-) -> tuple[Reader, Tokenizer, dict[str, Template]]:
-    texts, loaded = as_finite_reader(source, "the source of messages"), load_tokenizer(tokenizer)
-    if isinstance(loaded, SentencePiece):
-        raise ConfigError(
-            "a SentencePiece model cannot read the special tokens that a chat template writes. "
-            "Give the model's tokenizer.json, or its name on the hub."
-        )
-    return texts, loaded, load_templates(tokenizer, template, variables)
-
-
-def _chat_options(special: str, bad: str) -> dict[str, Any]:
-    arguments.one_of("special", special, ("error", "text", "token"))
-    return {"special": special, "drops": _drops(bad)}
-
-
-def _drops(bad: str) -> bool:
+def drops_bad_records(bad: str) -> bool:
+    """Checks the argument `bad`."""
     arguments.one_of("bad", bad, ("error", "drop"))
     return bad == "drop"
 
 
-def _columns(column: Any) -> list[str]:
+def text_columns(column: Any) -> list[str]:
+    """Checks the argument `column`, and gives it as a list."""
     columns = [column] if isinstance(column, str) else column
     if not isinstance(columns, Sequence) or not columns or {*map(type, columns)} != {str}:
         raise ConfigError(f"column must be a name or a list of names, but is {column!r}.")
@@ -300,7 +186,8 @@ def _warn_of_joints(tokenizer: Tokenizer) -> None:
             return
 
 
-def _kept(keep: Any, taken: Sequence[str]) -> list[str]:
+def kept_columns(keep: Any, taken: Sequence[str]) -> list[str]:
+    """Checks the argument `keep`, which must not name a key that the result has `taken`."""
     names = (arguments.names("keep", keep) or []) if keep is not None and len(keep) else []
     for name in set(names) & set(taken):
         raise ConfigError(f"keep names {name!r}, which the result has already. Leave it out.")

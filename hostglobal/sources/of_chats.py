@@ -1,0 +1,126 @@
+"""The public face of conversations and of preference pairs."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from hostglobal import arguments
+from hostglobal.errors import ConfigError
+from hostglobal.examples.reader import Reader
+from hostglobal.sources.adapters import as_finite_reader
+from hostglobal.sources.of_text import Tokenized, drops_bad_records, kept_columns, text_columns
+from hostglobal.text.chat.encoder import ChatEncoder, PreferenceEncoder
+from hostglobal.text.chat.templates import Template, load_templates
+from hostglobal.text.tokenizer import SentencePiece, Tokenizer, load_tokenizer
+
+
+def chats(
+    source: Any,
+    *,
+    tokenizer: Any,
+    template: Any = None,
+    variables: Mapping[str, Any] | None = None,
+    column: str | Sequence[str] = "messages",
+    train_on: str | None = "assistant",
+    special: str = "error",
+    bad: str = "error",
+    keep: Sequence[str] = (),
+) -> Tokenized:
+    """A source of `{"tokens", "loss_mask"}`, one for each conversation of `source`.
+
+    The tokens are those of `apply_chat_template` in `transformers`. The mask covers what the model
+    must generate in each of the assistant's turns, through the token that ends the turn.
+
+    Args:
+      source: Its examples have messages in OpenAI's or ShareGPT's form, and perhaps `"tools"`.
+      tokenizer: As for `tokenized`. A name on the hub or a folder also gives the template, and the
+        names of the special tokens.
+      template: A Jinja file, or its text, in place of the tokenizer's own.
+      variables: More for the template to see, such as `{"enable_thinking": False}`.
+      column: The key of the messages. Several, such as `["prompt", "completion"]`, are joined, and
+        plain text is then the user's, or in the last column the assistant's.
+      train_on: `"assistant"`, `"last"` or `"all"`. None gives prompts for generation, which end
+        with the assistant's header and have no mask.
+      special: What a special token's text in a message is: an `"error"`, ordinary `"text"`, or
+        that `"token"`.
+      bad: What becomes of a record that is malformed or has no target: `"error"` or `"drop"`.
+      keep: Columns of `source` to pass on, such as an id.
+
+    Raises:
+      ConfigError: There is no template, or its turns cannot be told apart.
+      SourceError: A record is bad, or the template runs or grows without end.
+
+    Example:
+      >>> records = hg.sources.jsonl("data/chats.jsonl")
+      >>> chats = hg.sources.chats(records, tokenizer="HuggingFaceTB/SmolLM2-135M-Instruct")
+    """
+    kept, columns = kept_columns(keep, ("tokens", "loss_mask")), text_columns(column)
+    if train_on is not None:
+        arguments.one_of("train_on", train_on, ("assistant", "last", "all"))
+    options = _chat_options(special, bad)
+    opened = _open_chats(source, tokenizer, template, variables)
+    return Tokenized(ChatEncoder(*opened, columns, train_on=train_on, **options), kept)
+
+
+def preferences(
+    source: Any,
+    *,
+    tokenizer: Any,
+    template: Any = None,
+    variables: Mapping[str, Any] | None = None,
+    prompt: str | None = "prompt",
+    chosen: str = "chosen",
+    rejected: str = "rejected",
+    special: str = "error",
+    bad: str = "error",
+    keep: Sequence[str] = (),
+) -> Tokenized:
+    """A source of `{"chosen": {"tokens", "loss_mask"}, "rejected": {...}}`, one for each pair.
+
+    Each side is the prompt and one answer, as `chats` would give it, and only the answer is a
+    target. Nothing is cut, so filter by `len(chosen.tokens)` and `len(rejected.tokens)`.
+
+    Args:
+      source: Each of its columns has messages or plain text.
+      tokenizer: As for `chats`.
+      template: The same.
+      variables: The same.
+      prompt: The key of the prompt. If that is None, or there is no `"prompt"`, the prompt is the
+        messages that both sides begin with. A prompt that both sides repeat is used once.
+      chosen: The key of the better answer.
+      rejected: The key of the worse answer.
+      special: As for `chats`.
+      bad: The same.
+      keep: The same.
+
+    Raises:
+      ConfigError: There is no template, or its turns cannot be told apart.
+      SourceError: A record is bad, or the template runs or grows without end.
+
+    Example:
+      >>> pairs = [{"prompt": "2 + 2?", "chosen": "4", "rejected": "5"}]
+      >>> pairs = hg.sources.preferences(pairs, tokenizer="HuggingFaceTB/SmolLM2-135M-Instruct")
+    """
+    kept = kept_columns(keep, PreferenceEncoder.sides)
+    columns = ["" if prompt is None else prompt, chosen, rejected]
+    if not all(isinstance(each, str) for each in columns) or len(set(columns)) < 3:
+        raise ConfigError(f"prompt, chosen and rejected must name three columns, not {columns}.")
+    options = _chat_options(special, bad)
+    opened = _open_chats(source, tokenizer, template, variables)
+    return Tokenized(PreferenceEncoder(*opened, columns, train_on="assistant", **options), kept)
+
+
+def _open_chats(
+    source: Any, tokenizer: Any, template: Any, variables: Any
+) -> tuple[Reader, Tokenizer, dict[str, Template]]:
+    texts, loaded = as_finite_reader(source, "the source of messages"), load_tokenizer(tokenizer)
+    if isinstance(loaded, SentencePiece):
+        raise ConfigError(
+            "a SentencePiece model cannot read the special tokens that a chat template writes. "
+            "Give the model's tokenizer.json, or its name on the hub."
+        )
+    return texts, loaded, load_templates(tokenizer, template, variables)
+
+
+def _chat_options(special: str, bad: str) -> dict[str, Any]:
+    arguments.one_of("special", special, ("error", "text", "token"))
+    return {"special": special, "drops": drops_bad_records(bad)}
