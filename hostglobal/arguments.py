@@ -46,6 +46,28 @@ def one_of(name: str, value: object, choices: Sequence[str]) -> None:
         raise ConfigError(f"{name} cannot be {value!r}. {suggest(value, choices)}")
 
 
+def allowed(allow: object, known: Sequence[str]) -> frozenset[str]:
+    """The names in an `allow=` argument, each of which waives one refusal.
+
+    Args:
+      allow: A name, a list of names, or None.
+      known: The names that this call takes. One such as `changed-data:DIGEST` stands for that
+        prefix with any value after the colon.
+    """
+    if allow is None:
+        return frozenset()
+    given = list(allow) if isinstance(allow, list | tuple | set | frozenset) else [allow]
+
+    prefixes = tuple(name.partition(":")[0] + ":" for name in known if ":" in name)
+    for name in given:
+        if not isinstance(name, str):
+            raise ConfigError(f"allow must be a name or a list of names, but is {allow!r}.")
+        has_a_value = name.startswith(prefixes) and name not in prefixes
+        if name not in known and not has_a_value:
+            raise ConfigError(f"allow cannot have {name!r} here. {suggest(name, known)}")
+    return frozenset(given)
+
+
 def weight(name: str, value: object) -> Fraction:
     """A finite weight as the exact number that its writer meant: 0.1 is a tenth."""
     if (

@@ -50,6 +50,9 @@ class Identity:
     tokenizer: Any = None  # which made its tokens, if that is known
     documents_digest: str | None = None  # of what it packs, however that is packed
     is_anonymous: bool = False  # it draws on a source that has no metadata digest
+    # Arguments whose defaults have changed since a release, each as it spells the earlier rule,
+    # such as `bos=None`. They are in no digest: the error for a state that does not fit lists them.
+    earlier_defaults: tuple[str, ...] = ()
 
     def derived(self, how: Any) -> "Identity":
         """That of a view, which `how` tells from others. It is JSON-able."""
@@ -74,6 +77,7 @@ class Identity:
             lambda: together([each.selection_digest() for each in every]),
             next((each.tokenizer for each in every if each.tokenizer is not None), None),
             is_anonymous=any(each.is_anonymous or each.metadata_digest is None for each in every),
+            earlier_defaults=tuple(sorted({x for each in every for x in each.earlier_defaults})),
         )
 
 
