@@ -24,6 +24,7 @@ def chats(
     special: str = "error",
     bad: str = "error",
     keep: Sequence[str] = (),
+    allow: str | Sequence[str] | None = None,
 ) -> Tokenized:
     """A source of `{"tokens", "loss_mask"}`, one for each conversation of `source`.
 
@@ -44,6 +45,8 @@ def chats(
         that `"token"`.
       bad: What becomes of a record that is malformed or has no target: `"error"` or `"drop"`.
       keep: Columns of `source` to pass on, such as an id.
+      allow: `"dropped-text"` accepts a template that leaves out a tool's call, a reply or
+        reasoning. Such turns are then targets.
 
     Raises:
       ConfigError: There is no template, or its turns cannot be told apart.
@@ -56,6 +59,7 @@ def chats(
     kept, columns = kept_columns(keep, ("tokens", "loss_mask")), text_columns(column)
     if train_on is not None:
         arguments.one_of("train_on", train_on, ("assistant", "last", "all"))
+    arguments.allowed(allow, ["dropped-text"])
     options = _chat_options(special, bad)
     opened = _open_chats(source, tokenizer, template, variables)
     return Tokenized(ChatEncoder(*opened, columns, train_on=train_on, **options), kept)
@@ -73,6 +77,7 @@ def preferences(
     special: str = "error",
     bad: str = "error",
     keep: Sequence[str] = (),
+    allow: str | Sequence[str] | None = None,
 ) -> Tokenized:
     """A source of `{"chosen": {"tokens", "loss_mask"}, "rejected": {...}}`, one for each pair.
 
@@ -91,6 +96,7 @@ def preferences(
       special: As for `chats`.
       bad: The same.
       keep: The same.
+      allow: The same.
 
     Raises:
       ConfigError: There is no template, or its turns cannot be told apart.
@@ -104,6 +110,7 @@ def preferences(
     columns = ["" if prompt is None else prompt, chosen, rejected]
     if not all(isinstance(each, str) for each in columns) or len(set(columns)) < 3:
         raise ConfigError(f"prompt, chosen and rejected must name three columns, not {columns}.")
+    arguments.allowed(allow, ["dropped-text"])
     options = _chat_options(special, bad)
     opened = _open_chats(source, tokenizer, template, variables)
     return Tokenized(PreferenceEncoder(*opened, columns, train_on="assistant", **options), kept)
