@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from jax.sharding import Mesh
 
+from hostglobal import arguments
 from hostglobal.agreement.channel import Channel
 from hostglobal.arrays.lifter import lifter_for
 from hostglobal.errors import ConfigError
@@ -18,6 +19,8 @@ from hostglobal.streaming.stream import Stream
 from hostglobal.streaming.wrapped import WrappedFeed
 
 logger = logging.getLogger("hostglobal")
+
+ALLOW_NAMES = ("equal-leaves", "changed-data:DIGEST")
 
 
 class GlobalIterator(Stream[WrappedFeed]):
@@ -43,6 +46,9 @@ class GlobalIterator(Stream[WrappedFeed]):
       timeout: The seconds that one call of `next` may wait.
       name: Tells this stream from others on the same mesh. Give different data different names.
       pad: A `Pad`, or a list of them, for leaves whose rows differ in length.
+      allow: A name, or a list of names, of refusals to waive: `"equal-leaves"`, for a leaf that
+        hosts with different rows supply alike; and `"changed-data:DIGEST"`, for a state that does
+        not lead to the rows that would have followed it. The error gives the name.
 
     Raises:
       ConfigError: An argument is invalid.
@@ -70,10 +76,12 @@ class GlobalIterator(Stream[WrappedFeed]):
         timeout: float = 600.0,
         name: str = "input",
         pad: Pad | Sequence[Pad] | None = None,
+        allow: str | Sequence[str] | None = None,
     ) -> None:
         with Channel(resolve_mesh(mesh, partition), name, check) as channel:
             options = Options(prefetch, batch_size, remainder, with_valid, check, timeout, name)
             _check_arguments(host_batches, options)
+            arguments.allowed(allow, ALLOW_NAMES)
             rows = Rows(lifter_for(partition, channel.mesh, holds, "ask"), options.batch_size)
             if remainder == "pad":
                 rows.check_can_pad()
