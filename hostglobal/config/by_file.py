@@ -60,10 +60,6 @@ def _chains(node: Any, keys: "Keys", mix: Any) -> Iterator[Chain]:
     elif node.kind in ("concat", "zip"):
         for number, part in enumerate(node.sources):
             yield from _chains(part, (*keys, "sources", number), None)
-    elif node.kind == "tokenized":
-        more = [("tokenize", node, keys), *steps_of(node, keys, mix)]
-        for chain in _chains(node.source, (*keys, "source"), None):
-            yield chain._replace(steps=chain.steps + more) if chain.node is node.source else chain
     else:
         yield Chain(node, keys, list(steps_of(node, keys, mix)))
 

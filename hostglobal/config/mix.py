@@ -68,22 +68,23 @@ class MixSource(WithSteps):
 
     @pydantic.model_validator(mode="after")
     def _suits_each_part(self) -> Self:
+        """Refuses a step of the mix that one of its parts has had already."""
         for name, part in self.sources.items():
-            for key, kinds in _ALREADY_DONE.items():
-                done = [f"of kind {part.kind}"] if part.kind in kinds else []
-                done += [f"with the step `{x.name}`" for x in part.then if x.name in kinds]
-                if getattr(self, key) and done and key not in part.model_fields_set:
+            history = [part.kind, *(step.name for step in part.then)]
+            for step in self.then:
+                if history[-1] in _ALREADY_DONE.get(step.name, ()):
                     raise ValueError(
-                        f"its `{key}` would apply to {name!r}, {done[0]}, which needs none. Write "
-                        f"`{key}: null` there."
+                        f"its step `{step.name}` would apply to {name!r}, which needs none after "
+                        f"`{history[-1]}`. Move the step to the `then` of each part that needs it."
                     )
+                history.append(step.name)
         return self
 
 
-# The kinds of source, and the steps, that leave nothing for each of these keys to do.
+# For a step, the kinds of source and the other steps that leave nothing for it to do.
 _ALREADY_DONE = {
-    "tokenize": ("tokens", "documents", "tokenized", "chat", "preferences"),
-    "pack": ("tokens",),
+    "tokenize": ("tokens", "documents", "tokenize", "chat", "preferences", "pack"),
+    "pack": ("tokens", "pack"),
 }
 Source = Annotated[Part | Annotated[MixSource, Tag("kind: mix")], Discriminator(kind_of)]
 SOURCES: dict[str, type[Model]] = PARTS | {"kind: mix": MixSource}

@@ -20,8 +20,7 @@ from hostglobal.views.split import split
 if TYPE_CHECKING:
     from hostglobal.config.document import Document, Keys
 
-_LAST_STEPS = ("tokenize", "pack")  # which have keys of their own, and follow `then`
-_NOT_ARGUMENTS = {"kind", "path", "paths", "name", "data_dir", "then", *_LAST_STEPS}
+_NOT_ARGUMENTS = {"kind", "path", "paths", "name", "data_dir", "then"}
 _MIX_KEYS = ("weights", "temperature", "unit", "max_epochs", "label", "exact")
 
 Step = tuple[str, Any, "Keys"]  # its name, its settings, and its place in the file
@@ -65,10 +64,7 @@ class Opener:
     def _part(self, node: Any, keys: "Keys", mix: Any, part: str | None, depth: int) -> Source:
         """Each kind is the function of that name, and its keys are that function's arguments."""
         source: Source
-        if node.kind == "tokenized":
-            texts = self._part(node.source, (*keys, "source"), None, part, depth)
-            source = self.step(texts, "tokenize", node, keys)
-        elif node.kind in ("concat", "zip"):
+        if node.kind in ("concat", "zip"):
             inner = enumerate(node.sources)
             parts = [self._part(x, (*keys, "sources", i), None, part, depth + 1) for i, x in inner]
             source = getattr(sources, node.kind)(parts)
@@ -82,7 +78,7 @@ class Opener:
         return source
 
     def step(self, source: Source, name: str, settings: Any, keys: "Keys") -> Source:
-        from hostglobal.config.steps import Function, Tokenize, Tokenizing, as_conditions
+        from hostglobal.config.steps import Function, Tokenizing, as_conditions
 
         arguments: dict[str, Any] = {}
         if isinstance(settings, Function):
@@ -92,8 +88,7 @@ class Opener:
                 settings, lambda x: {"file": self._beside(self._filled(x, keys))}
             )
         elif isinstance(settings, Tokenizing):
-            own = Tokenize if isinstance(settings, Tokenize) else type(settings)
-            arguments = settings.model_dump(include=set(own.model_fields))
+            arguments = settings.model_dump(exclude_unset=True)
             if (template := arguments.get("template")) and not is_source(template):
                 arguments["template"] = self._beside(self._filled(template, (*keys, "template")))
             given = self._filled(settings.tokenizer, (*keys, "tokenizer"))
@@ -173,15 +168,11 @@ def steps_of(node: Any, keys: "Keys", mix: Any) -> Iterator[Step]:
     for owner, place in [(node, keys), *([] if mix is None else [(mix, keys[:1])])]:
         for number, step in enumerate(owner.then):
             yield step.name, step.settings, (*place, "then", number, step.name)
-    for name in _LAST_STEPS:
-        is_own = mix is None or name in node.model_fields_set
-        if (settings := getattr(node if is_own else mix, name)) is not None:
-            yield name, settings, (*keys[: None if is_own else 1], name)
 
 
 def splits_in(node: Any) -> Iterator[Any]:
     """The settings of each split that takes the side of the loader's name."""
     yield from (step.split for step in node.then if step.split and step.split.take is None)
-    inner = getattr(node, "sources", [node.source] if node.kind == "tokenized" else [])
+    inner = getattr(node, "sources", [])
     for each in inner.values() if isinstance(inner, dict) else inner:
         yield from splits_in(each)

@@ -7,7 +7,7 @@ import pydantic
 from pydantic import AfterValidator, Discriminator, Field, Tag
 
 from hostglobal.config.document import Document, Keys
-from hostglobal.config.mix import SOURCES, Source
+from hostglobal.config.mix import SOURCES, MixSource, Source
 from hostglobal.config.steps import (
     Chat,
     Function,
@@ -35,6 +35,7 @@ from hostglobal.config.values import (
     Sizes,
     Text,
     Texts,
+    lower,
     numbers,
 )
 from hostglobal.errors import suggest
@@ -47,6 +48,10 @@ from hostglobal.settings import check_stores, parse_size
 _IN_CODE_ONLY = {
     "with_valid": "It changes the loop, so it is set in code: config.loader(with_valid=True).",
 }
+_TOKENIZED_IS_A_STEP = (
+    "cannot be 'tokenized'. Give the kind of the text, and tokenize it in a step: "
+    "`{kind: jsonl, paths: ..., then: [tokenize: {tokenizer: ..., eos: ...}]}`."
+)
 _TAGS = {*SOURCES, "[key]", "a flag", "by blocks", "<constant>", "<schedule>", "<pad>", "<pads>"}
 _TAGS |= {"<list>", "<function>", "<mapping>", "<budget>"}
 
@@ -209,24 +214,7 @@ def _explain(problem: Any) -> tuple[Keys, str]:
     keys = tuple(key for key in problem["loc"] if key not in _TAGS)
     kind, found, context = problem["type"], problem["input"], problem.get("ctx", {})
     if kind == "extra_forbidden":
-        model = _MODELS.get(problem["loc"][-2], Settings) if len(keys) > 1 else Settings
-        model = Padding if "<pads>" in problem["loc"] else model
-        model = Step if keys[-3:-2] == ("then",) else model
-        advice = _IN_CODE_ONLY.get(keys[-1]) or suggest(keys[-1], model.model_fields)
-        if model is Step and any(keys[-1] in each.model_fields for each in _MODELS.values()):
-            return keys, "unknown step. If it is a setting of the step above, indent it further."
-        if model in SOURCES.values() and keys[-1] in Step.model_fields:
-            return keys, f"unknown key. It is a step: write `then: [{keys[-1]}: ...]`."
-        if model is not Settings and keys[-1] in Settings.model_fields:
-            advice = "It belongs at the top level: remove its indentation."
-        if model is Settings and any(keys[-1] in each.model_fields for each in SOURCES.values()):
-            advice = "It belongs under `source`: indent it."
-        if model in (Tokenize, Packing) and keys[-1] in ("tokenize", "pack", "weights"):
-            advice = f"It belongs beside `{keys[-2]}`: indent it less."
-        for key in ("tokenize", "pack") if model in SOURCES.values() else ():
-            if keys[-1] in _MODELS[key].model_fields and keys[-1] != "column":
-                advice = f"It belongs under `{key}`: write {key}: {{{keys[-1]}: ...}}."
-        return keys, f"unknown key. {advice}"
+        return keys, _about_unknown_key(problem["loc"], keys)
     if kind == "missing" and keys[-1] == "eos":
         return keys, "is missing. Give the token that ends a document, or null to add none."
     if kind == "missing":
@@ -239,6 +227,8 @@ def _explain(problem: Any) -> tuple[Keys, str]:
         ]
         if not isinstance(found, dict) or "kind" not in found:
             return keys, f"needs to be a mapping with a `kind`, one of: {', '.join(kinds)}."
+        if lower(found["kind"]) == "tokenized":
+            return (*keys, "kind"), _TOKENIZED_IS_A_STEP
         return (*keys, "kind"), f"cannot be {found['kind']!r}. {suggest(found['kind'], kinds)}"
     if found == "" and ":" in str(keys[-1]):
         return keys, "has no value. Put a space after the colon."
@@ -253,3 +243,50 @@ def _explain(problem: Any) -> tuple[Keys, str]:
     wanted = re.sub(r" or instance of \w+", "", wanted)
     wanted = wanted.replace("a valid dictionary", "a mapping, such as {name: value}")
     return keys, f"found {found!r:.80}, but {wanted[0].lower()}{wanted[1:]}."
+
+
+def _about_unknown_key(location: Keys, keys: Keys) -> str:
+    """Says where a key belongs. `location` is its `keys`, with pydantic's tags among them."""
+    key = str(keys[-1])
+    model = _model_at(location, keys)
+    is_in_source = model in SOURCES.values()
+
+    if model is Step and any(key in each.model_fields for each in _MODELS.values()):
+        return "unknown step. If it is a setting of the step above, indent it further."
+    if is_in_source and key in Step.model_fields:
+        return f"unknown key. It is a step: write `then: [{key}: ...]`. {_order_of(key, model)}"
+    if model is Settings and key in Step.model_fields:
+        return f"unknown key. It is a step: under `source`, write `then: [{key}: ...]`."
+    if keys[-4:-3] == ("then",) and key in Step.model_fields:
+        return "unknown key. It is a step of its own: start it with a dash, and indent it less."
+
+    if is_in_source and key != "column":  # which is more likely a misspelling of `columns`
+        for step in ("tokenize", "pack"):
+            if key in _MODELS[step].model_fields:
+                return f"unknown key. It belongs to a step: write `then: [{step}: {{{key}: ...}}]`."
+    if model is Settings and any(key in each.model_fields for each in SOURCES.values()):
+        return "unknown key. It belongs under `source`: indent it."
+    if model is not Settings and key in Settings.model_fields:
+        return "unknown key. It belongs at the top level: remove its indentation."
+    advice = _IN_CODE_ONLY.get(key) or suggest(key, model.model_fields)
+    return f"unknown key. {advice}"
+
+
+def _model_at(location: Keys, keys: Keys) -> type[Model]:
+    """The model of the mapping that has the last of these keys."""
+    if keys[-3:-2] == ("then",):
+        return Step
+    if "<pads>" in location:
+        return Padding
+    if len(keys) == 1:
+        return Settings
+    return _MODELS.get(str(location[-2]), Settings)
+
+
+def _order_of(step: str, source: type[Model]) -> str:
+    """Says where in `then` a step goes."""
+    if source is MixSource:
+        return "A mix's steps apply to every part, after the part's own."
+    if step in ("tokenize", "pack"):
+        return "Steps run in the order written, so put `pack` after `tokenize`."
+    return "Steps run in the order written."

@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 from pydantic import BeforeValidator, Discriminator, Field, Tag
 
 from hostglobal import arguments
-from hostglobal.config.steps import Tokenize, WithSteps
+from hostglobal.config.steps import WithSteps
 from hostglobal.config.values import (
     Count,
     Dtype,
@@ -101,17 +101,6 @@ def _one_of(models: dict[str, type[Model]]) -> Any:
 
 
 _FORMATS = {f"kind: {kind}": _model_of(kind, function) for kind, function in FORMATS.items()}
-if TYPE_CHECKING:
-    _Format = Any
-else:
-    _Format = _one_of(_FORMATS)
-
-
-class TokenizedSource(WithSteps, Tokenize):
-    """The long way to write `tokenize`."""
-
-    kind: Annotated[Literal["tokenized"], Lower]
-    source: Annotated[_Format, Discriminator(kind_of)]
 
 
 def _listed(sources: Any) -> Any:
@@ -135,7 +124,6 @@ class ZipSource(WithSteps):
 
 
 PARTS: dict[str, type[Model]] = _FORMATS | {
-    "kind: tokenized": TokenizedSource,
     "kind: concat": ConcatSource,
     "kind: zip": ZipSource,
 }

@@ -231,7 +231,3 @@ class Step(Model):
 class WithSteps(Model):
     then: list[Step] = []
     """Steps, in order. A mix's follow those of each of its parts."""
-    tokenize: Annotated[Tokenize | None, Null] = None
-    """In a mix, it applies to each part that has none of its own; null there opts out."""
-    pack: Annotated[Packing | None, Null] = None
-    """It follows tokenize, and applies to a mix's parts in the same way."""

@@ -19,8 +19,9 @@ batch_size: 2
 source:
   kind: jsonl
   paths: "*.jsonl"
-  tokenize: {tokenizer: tokenizer.json, eos: 0, column: [q, a], train_on: a}
-  pack: {seq_len: 256, method: fit}
+  then:
+    - tokenize: {tokenizer: tokenizer.json, eos: 0, column: [q, a], train_on: a}
+    - pack: {seq_len: 256, method: fit}
 """
 
 

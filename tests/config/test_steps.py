@@ -33,7 +33,7 @@ source:
         - tokenize: {tokenizer: tokenizer.json, eos: 0, bos: 0}
   then:
     - split: {sizes: {train: 0.75, eval: 0.25}, by: id}
-  pack: {seq_len: 16, keep: id}
+    - pack: {seq_len: 16, keep: id}
   unit: tokens
 loaders: {train: {}, eval: {epochs: 1, remainder: pad}}
 """

@@ -25,18 +25,28 @@ shuffle: true
 source:
   kind: mix
   sources:
-    web: {kind: parquet, paths: "docs/*.parquet"}
-    code: {kind: jsonl, paths: "${DATA}/code/*.jsonl.zst", pack: {seq_len: 32, method: fit, too_long: split}}
+    web:
+      kind: parquet
+      paths: docs/*.parquet
+      then:
+        - &tokenize
+          tokenize: {tokenizer: openai-community/gpt2, bos: <|endoftext|>, eos: <|endoftext|>}
+        - pack: {seq_len: 32}
+    code:
+      kind: jsonl
+      paths: ${DATA}/code/*.jsonl.zst
+      then: [*tokenize, pack: {seq_len: 32, method: fit, too_long: split}]
   weights: {0: {web: 0.7, code: 0.3}, 2e1: {web: 0.4, code: 0.6}}
-  tokenize: {tokenizer: openai-community/gpt2, bos: <|endoftext|>, eos: <|endoftext|>}
-  pack: {seq_len: 32}
 loaders:
   eval:
     batch_size: 16
     shuffle: false
-    source: {kind: parquet, paths: docs/0.parquet, tokenize: {tokenizer: t, eos: 0}, pack: {seq_len: 8}}
+    source:
+      kind: parquet
+      paths: docs/0.parquet
+      then: [tokenize: {tokenizer: t, eos: 0}, pack: {seq_len: 8}]
     remainder: pad
-"""  # noqa: E501
+"""
 CODE = ["a\x1b[2J\nrow 9: \u202efake", *PARAGRAPHS[:9]]
 
 
@@ -141,8 +151,8 @@ def test_a_transform_is_imported_only_when_a_loader_is_built(path, monkeypatch):
         hg.load_config(path, overrides=["transform=my_steps:last"]).loader()
 
 
-def test_tokenized_is_a_kind_too(path):
-    source = "{kind: tokenized, source: {kind: jsonl, paths: code/0.jsonl}, tokenizer: t, eos: ~}"
+def test_a_null_eos_adds_no_token(path):
+    source = "{kind: jsonl, paths: code/0.jsonl, then: [tokenize: {tokenizer: t, eos: ~}]}"
     config = hg.load_config(path, overrides=[f"source={source}", "partition=host", "shuffle=no"])
     found = next(config.loader(remainder="drop"))["tokens"].value
     assert found[1].tolist() == corpus.encoder()(CODE[1])
@@ -155,19 +165,23 @@ def test_tokenized_is_a_kind_too(path):
         ("1_0: 8", "10k: 8", ":4: batch_size: .*positions.*'10k'"),
         ("1_0: 8", "0e0: 8", "position 0 twice"),
         ("1_0: 8", "10: 0", ":4: batch_size.10: found"),
-        ("web: 0.4", "wbe: 0.4", ':11: source.weights: .* at position 20 .*Did you mean "web"'),
-        ("web: 0.4", "web: -1", ":11: source.weights.20.web: found '-1'"),
-        (", eos: <|endoftext|>", "", ":12: source.tokenize.eos: is missing. .*or null"),
-        ("eos: <|endoftext|>", "eos: [SEP]", ":12: source.tokenize.eos: .*in quotes"),
-        ("bos: <|endoftext|>", "bos: false", ":12: source.tokenize.bos: .*null for none"),
-        ("bos: <", "boss: <", ':12: source.tokenize.boss: unknown key. Did you mean "bos"'),
-        ("pack: {seq_len: 32}", "seq_len: 32", ":13: source.seq_len: .*under `pack`"),
-        ("pack: {seq_len: 32}", "pack: 32", ":13: source.pack: found '32', .*a mapping"),
-        ("{seq_len: 32}", "{seq_len: 32, too_long: drop}", ':13: source.pack: method "concat"'),
-        ("  pack: {seq_len: 32}", "pack: {seq_len: 32}", ":13: pack: .*under `source`"),
-        ("web: {kind: parquet", "web: {kind: documents", "`tokenize: null` there"),
-        ("remainder: pad", "remainder: padd", ':19: loaders.eval.remainder: .*Did you mean "pad"'),
-        ("remainder: pad", "loaders: {}", ":19: loaders.eval.loaders: cannot be nested"),
+        ("web: 0.4", "wbe: 0.4", ':20: source.weights: .* at position 20 .*Did you mean "web"'),
+        ("web: 0.4", "web: -1", ":20: source.weights.20.web: found '-1'"),
+        (", eos: <|endoftext|>", "", ":14: .*tokenize.eos: is missing. .*or null"),
+        ("eos: <|endoftext|>", "eos: [SEP]", ":14: .*tokenize.eos: .*in quotes"),
+        ("bos: <|endoftext|>", "bos: false", ":14: .*tokenize.bos: .*null for none"),
+        ("bos: <", "boss: <", ':14: .*tokenize.boss: unknown key. Did you mean "bos"'),
+        ("bos: <", "pack: <", ":14: .*tokenize.pack: .*start it with a dash"),
+        ("pack: {seq_len: 32}", "pack: 32", r":15: .*web.then\[1\].pack: found '32', .*a mapping"),
+        ("32}", "32, method: concat, too_long: drop}", ':15: .*pack: method "concat"'),
+        ("  weights:", "  seq_len: 32\n  weights:", r":20: .*`then: \[pack: {seq_len: ...}\]`"),
+        ("  weights:", "  pack: {}\n  weights:", r":20: source.pack: .*`then: \[pack: ...\]`"),
+        ("kind: jsonl", "kind: jsonl\n      tokenize: {}", r":18: .*`then: \[tokenize: ...\]`"),
+        ("kind: jsonl", "kind: tokenized", r":17: .*code.kind: .*then: \[tokenize: {tokenizer"),
+        ("shuffle: true", "pack: {}", r":5: pack: .*under `source`, write `then: \[pack"),
+        ("  weights:", "  then: [*tokenize]\n  weights:", "'web', which needs none.* Move the"),
+        ("remainder: pad", "remainder: padd", ':29: loaders.eval.remainder: .*Did you mean "pad"'),
+        ("remainder: pad", "loaders: {}", ":29: loaders.eval.loaders: cannot be nested"),
         ("shuffle: true", "transform: a/b.py", ":5: transform: .*package.module:function"),
     ],
 )
