@@ -15,6 +15,7 @@ from hostglobal.examples.reader import Reader
 from hostglobal.extras import require
 from hostglobal.text import spans
 from hostglobal.text.findings import RECORD, BadTextError, Findings, refusal
+from hostglobal.text.released_tokens import ReleasedRules
 from hostglobal.text.tokenizer import Tokenizer
 
 _CHARACTERS_AT_ONCE, _TEXTS_AT_ONCE = 1 << 21, 1 << 13
@@ -41,7 +42,7 @@ class Batch:
     size: int = 0  # in characters
 
 
-class Encoder(abc.ABC):
+class Encoder(ReleasedRules, abc.ABC):
     """Makes a document of each record. One that it cannot use is empty, if it `drops` such.
 
     `key` is JSON of all that the documents depend on, but for the records.
@@ -81,7 +82,7 @@ class Encoder(abc.ABC):
             while coming:
                 yield finished()
 
-    def close(self) -> None:  # noqa: B027
+    def close(self) -> None:
         """Frees what encoding needs. A later call of `encode` makes it anew."""
 
     @abc.abstractmethod

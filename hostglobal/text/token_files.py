@@ -5,32 +5,35 @@ for each token; and a `.crc`, which has the range checksums of those in turn. It
 counts of `tokens` and `targets`; `checks`, which are the CRC-32s of the tokens, the documents'
 lengths and the mask; and any `Findings`. The sides of a preference pair are consecutive documents.
 
-An entry of version 1 has no `.crc`, and its key does not say which library tokenized it. It is
-*adopted*: verified whole, given a `.crc`, and named as `sidecars` by an entry of version 2.
+An entry may *adopt* the files of one that an earlier release stored, and then names that one as its
+`sidecars`. There are two reasons, and both may hold:
+
+- It is of version 1, which has no `.crc`, and whose key does not say which library tokenized it.
+  Its files are verified whole, and given a `.crc`.
+- It was made by other rules, none of which matters to its records (see `released_tokens`). The
+  summary then has `released`, the version of the entry that first had the files.
 """
 
 import contextlib
-import logging
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
-from hostglobal.cache import checksums
+from hostglobal.cache import checksums, preparation
 from hostglobal.cache.builder import build, read_manifest
 from hostglobal.cache.entries import Contents, Entries, Job, Kind, Recipe, Summary, read_entry
 from hostglobal.cache.store import Store
-from hostglobal.errors import SourceError, printable
+from hostglobal.errors import SourceError
 from hostglobal.examples.tokens import TokenBuffer, TokenRanges
 from hostglobal.formats import megatron
 from hostglobal.storage.files import File, LostEntryError
 from hostglobal.text.encoding import Encoder
 from hostglobal.text.findings import Findings
+from hostglobal.text.released_tokens import ReleasedEntry
 
-logger = logging.getLogger("hostglobal")
-
-_KIND, _FIRST_KIND = Kind("tokenized", 2, "tokenizing", "doc"), Kind("tokenized", 1)
-_VERIFIED_AT_EACH_START = 1 << 30  # bytes of version 1, in a cache that cannot keep their checksums
+_KIND = Kind("tokenized", 2, "tokenizing", "doc")
+_FIRST_KIND = Kind("tokenized", 1)
 _COUNTED_AT_ONCE = 1 << 24
 
 
@@ -45,11 +48,7 @@ class TokenFiles:
         self.summaries, self.is_remote = self._entries.summaries, self._entries.is_remote
         self.counts = np.array([summary["tokens"] for summary in self.summaries])
         self._sizes = [maker.sizes(*each) for each in enumerate(self.summaries)]
-        # What derives from adopted tokens keeps its key. Other tokens may differ by library.
-        self.keys = [
-            key if key is None or "sidecars" in summary else [key, summary["checks"]]
-            for key, summary in zip(maker.first_keys, self.summaries)
-        ]
+        self.keys = [maker.derived_key(*each) for each in enumerate(self.summaries)]
 
     def targets(self, shard: int) -> int:
         """An entry from an earlier release does not state them."""
@@ -88,35 +87,60 @@ class TokenFiles:
     def _read(
         self, suffix: str, shards: np.ndarray, starts: np.ndarray, sizes: np.ndarray
     ) -> tuple[bytes, np.ndarray]:
-        wanted, unchecked = (suffix, shards, starts, sizes), self._maker.unchecked
-        return checksums.read_sidecars(self._entries, self._sizes.__getitem__, *wanted, unchecked)
+        sizes_of = self._sizes.__getitem__
+        return checksums.read_sidecars(self._entries, sizes_of, suffix, shards, starts, sizes)
 
 
 class _Maker:
     """Makes, adopts and verifies the entries."""
 
     def __init__(self, encoder: Encoder) -> None:
-        self._encoder, shards = encoder, encoder.texts.layout.shards
+        self._encoder = encoder
+        shards = encoder.texts.layout.shards
         self.counts = np.array([shard.examples for shard in shards]) * (len(encoder.sides) or 1)
-        self.first_keys = [shard.key and [[1, *encoder.key], shard.key] for shard in shards]
-        self._first_names = list(map(_FIRST_KIND.name_of, self.first_keys))
-        self._adopts = None not in self.first_keys
-        self.unchecked: set[int] = set()
-        self._unkept_bytes = 0
+
+        # These keys leave out the library, as those of version 1 did.
+        released_key = encoder.released_key or encoder.key
+        self._rules_have_changed = released_key != encoder.key
+        self._keys = [shard.key and [[1, *encoder.key], shard.key] for shard in shards]
+        self._released_keys = [shard.key and [[1, *released_key], shard.key] for shard in shards]
+        self._first_names = list(map(_FIRST_KIND.name_of, self._released_keys))
+
+        # A source's tokens all come from libraries that give the same. They are known to differ on
+        # a tokenizer that strips spaces, so then version 1 is adopted for all files or for none.
+        self._library: str | None = encoder.tokenizer.library_digest
+        self._is_cached = None not in self._keys
+        self._adopts_first_version = self._is_cached
+        if self._is_cached and encoder.tokenizer.strips_spaces:
+            self._adopts_first_version = self._has_first_version_of_all()
+            if self._adopts_first_version:
+                self._library = None
+
+    def _has_first_version_of_all(self) -> bool:
+        store = Store()
+        if read_manifest(store, self._first_names):
+            return True
+        return all(read_entry(store, name, _FIRST_KIND.version) for name in self._first_names)
 
     def recipe(self) -> Recipe:
-        """A source's tokens all come from libraries that give the same."""
-        library: str | None = self._encoder.tokenizer.library_digest
-        if self._adopts and self._encoder.tokenizer.strips_spaces:
-            # Libraries are known to differ on it, so version 1 is adopted for all files or none.
-            store, names = Store(), self._first_names
-            self._adopts = bool(read_manifest(store, names)) or all(
-                read_entry(store, name, 1) for name in names
-            )
-            library = None if self._adopts else library
-        keys = [key and [key, library] for key in self.first_keys]
+        keys = [key and [key, self._library] for key in self._keys]
         sizes = self.counts.tolist()
         return Recipe(_KIND, keys, self._tokenize, self._verify, self._recover, sizes)
+
+    def derived_key(self, shard: int, summary: Summary) -> Any:
+        """The key of a shard's tokens, for views and plans of them. None if they are not cached.
+
+        Adopted tokens keep the key that they had, so that what was made from them is still found.
+        """
+        if "released" in summary:
+            key = self._released_keys[shard]
+            is_first_version = summary["released"] == _FIRST_KIND.version
+        else:
+            key = self._keys[shard]
+            is_first_version = "sidecars" in summary
+        if key is None or is_first_version:
+            return key
+        return [key, summary["checks"]]  # since tokens may differ by library
 
     def sizes(self, shard: int, summary: Summary) -> dict[str, int]:
         """Of each sidecar that has checksums, in their order."""
@@ -147,43 +171,59 @@ class _Maker:
                 f"{files['.bin'].name} does not hold the bytes that were just written to it. Check "
                 f"its disk."
             )
-        self.unchecked.discard(shard)
         summary = {"tokens": index.tokens, "checks": checks} | findings.summary()
         summary |= {"targets": targets} if ".mask" in files else {}
         return summary | _without_tokens(job.previous or {}), b""
 
     def _recover(self, shard: int, job: Job) -> Contents | None:
-        """Makes the range checksums of tokens that are there, and still have their `checks`."""
-        if job.previous is None and self._adopts:
-            if (first := read_entry(job.store, self._first_names[shard], 1)) is None:
-                return None
-            job.previous = first.summary | {"sidecars": self._first_names[shard]}
-        if (summary := job.previous) is None:
+        """Makes an entry from tokens that are there already: a lost entry's, or a released one."""
+        is_adopted_now = job.previous is None
+        if is_adopted_now:
+            job.previous = self._adoptable(shard, job.store)
+        summary = job.previous
+        if summary is None:
             return None
-        name, sizes = summary.get("sidecars", job.name), self.sizes(shard, summary)
+
+        name = summary.get("sidecars", job.name)
+        sizes = self.sizes(shard, summary)
         try:
-            files = {x: job.store.open(name + x, size) for x, size in sizes.items()}
-            if not self._stays_unchecked(shard, job, sum(sizes.values())):
+            files = {suffix: job.store.open(name + suffix, size) for suffix, size in sizes.items()}
+            if not (is_adopted_now and _has_range_checksums(job.store, name, files)):
                 self._verify_whole(files, summary, job.sidecar(".crc"))
         except LostEntryError:
             return None
         return summary, b""
 
-    def _stays_unchecked(self, shard: int, job: Job, size: int) -> bool:
-        """Every host would otherwise read all tokens at every start."""
-        if job.store.problem is None or "sidecars" not in (job.previous or ()):
-            return False
-        if self._unkept_bytes + size <= _VERIFIED_AT_EACH_START:
-            self._unkept_bytes += size
-            return False
-        if not self.unchecked:
-            logger.warning(
-                "Tokens from an earlier release are read unchecked, since their range checksums "
-                "cannot be stored in %s. Run `hostglobal prepare` once where it can be written.",
-                printable(str(job.store.root)),
-            )
-        self.unchecked.add(shard)
-        return True
+    def _adoptable(self, shard: int, store: Store) -> Summary | None:
+        """The summary with which to adopt a released entry, if there is one that is still right."""
+        summary = self._released_summary(shard, store)
+        if summary is None or not self._rules_have_changed:
+            return summary
+
+        try:
+            size = self.sizes(shard, summary)[".bin"]
+            token_file = store.open(summary["sidecars"] + ".bin", size)
+            released = ReleasedEntry(summary, token_file, self._encoder.tokenizer.dtype)
+            if not self._encoder.matches_released(shard, released):
+                return None
+        except LostEntryError:
+            return None
+        is_first_version = summary["sidecars"] == self._first_names[shard]
+        return summary | {"released": _FIRST_KIND.version if is_first_version else _KIND.version}
+
+    def _released_summary(self, shard: int, store: Store) -> Summary | None:
+        """The summary of a shard's latest released entry, with the name of its `sidecars`."""
+        if self._is_cached and self._rules_have_changed:
+            name = _KIND.name_of([self._released_keys[shard], self._library])
+            entry = read_entry(store, name, _KIND.version)
+            if entry is not None:
+                return {"sidecars": name, **entry.summary}
+        if self._adopts_first_version:
+            name = self._first_names[shard]
+            entry = read_entry(store, name, _FIRST_KIND.version)
+            if entry is not None:
+                return {"sidecars": name, **entry.summary}
+        return None
 
     def _verify_whole(self, files: dict[str, File], summary: Summary, table: BinaryIO) -> None:
         index, data = files[".idx"], files[".idx"].head(files[".idx"].size)
@@ -198,6 +238,26 @@ class _Maker:
                 found[place] = checksums.write_table(table, checksums.chunks_of(files[suffix]))
         if found != summary["checks"]:
             raise files[".bin"].changed("it, or its index or mask, fails its checksum")
+
+
+def _has_range_checksums(store: Store, name: str, files: dict[str, File]) -> bool:
+    """Whether these files have their `.crc`. For `hostglobal prepare`, they must also pass it."""
+    table_sizes = [checksums.table_size(file.size) for file in files.values()]
+    found = store.read(name + ".crc", 1)
+    if found is None or found[1] != sum(table_sizes):
+        return False
+    if preparation.current() is None:
+        return True
+
+    table = store.open(name + ".crc", sum(table_sizes))
+    table_start = 0
+    for file, table_size in zip(files.values(), table_sizes):
+        try:
+            checksums.verify(checksums.CheckedFile(file, table, table_start))
+        except LostEntryError:
+            return False
+        table_start += table_size
+    return True
 
 
 def _without_tokens(summary: Summary) -> Summary:

@@ -34,6 +34,7 @@ class TokenizedReader(Reader):
 
     def __init__(self, encoder: Encoder, keep: Sequence[str]) -> None:
         self._tokenizer, self._texts, texts = encoder.tokenizer, encoder.texts, encoder.texts.layout
+        self._earlier_defaults = encoder.earlier_defaults
         self._sides, self._count = encoder.sides, len(encoder.sides) or 1
         self._own = self._sides or _OWN_COLUMNS[: 1 + encoder.has_loss_mask]
         self._keep, self._kept = keep, self.lookup(keep) if keep else None
@@ -59,7 +60,12 @@ class TokenizedReader(Reader):
         content = digest_of([summary["checks"] for summary in self.files.summaries])
         counts = [shard.examples for shard in self.layout.shards]
         digest = digest_of([counts, self.files.has_loss_mask, content])
-        return Identity(digest, lambda: content, tokenizer=self._tokenizer)
+        return Identity(
+            digest,
+            lambda: content,
+            tokenizer=self._tokenizer,
+            earlier_defaults=(*self._texts.identity.earlier_defaults, *self._earlier_defaults),
+        )
 
     def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Deferred:
         if not len(indices):
