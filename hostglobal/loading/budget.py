@@ -51,11 +51,11 @@ def steps_of(batch_size: Any, pads: Sequence[Pad]) -> Steps:
     return BudgetSizes(batch_size, pads) if isinstance(batch_size, Budget) else Steps(batch_size)
 
 
-def stream_spec(source: Any, steps: Steps, *order: Any) -> StreamSpec:
-    """`order` is the rest of a `StreamSpec`'s arguments."""
+def stream_spec(source: Any, steps: Steps, *order: Any, allow: Any = None) -> StreamSpec:
+    """The stream of a loader. `order` is its `shuffle`, `seed`, `epochs` and `remainder`."""
     if isinstance(steps, BudgetSizes):
-        return BudgetSpec(source, steps, *order)
-    return StreamSpec(source, steps, *order)
+        return BudgetSpec(source, steps, *order, allow=allow)
+    return StreamSpec(source, steps, *order, allow=allow)
 
 
 class BudgetSpec(StreamSpec):
@@ -69,9 +69,11 @@ class BudgetSpec(StreamSpec):
         seed: int,
         epochs: int | None,
         remainder: str,
+        *,
+        allow: Any = None,
     ) -> None:
         _check_supported(source, shuffle, epochs)
-        super().__init__(source, sizes, shuffle, seed, epochs, remainder)
+        super().__init__(source, sizes, shuffle, seed, epochs, remainder, allow=allow)
         self.sizes, self.shares = sizes, self._shares_of_parts()
         self._views = self._sorted_by_length()
         buckets = [self._bucket(n) for n in sorted({n for x in self._views.values() for n in x})]

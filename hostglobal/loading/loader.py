@@ -76,6 +76,9 @@ class Loader(Stream[LoaderFeed]):
       skip_bad: How many rows of one global batch may become padding because decoding or `transform`
         raised.
       workers: How many processes take the place of those threads. It changes no batch either.
+      allow: The name of a refusal to waive, or a list of them, as its error gives it:
+        `"mixed-tokenizers"`, `"repeated-documents"`, `"random-transform"` or
+        `"changed-data:DIGEST"`.
 
     Raises:
       ConfigError: An argument is invalid, or the order would not fit in memory.
@@ -110,6 +113,7 @@ class Loader(Stream[LoaderFeed]):
         pad: Pad | Sequence[Pad] | None = None,
         skip_bad: int = 0,
         workers: int = 0,
+        allow: str | Sequence[str] | None = None,
     ) -> None:
         with Channel(resolve_mesh(mesh, partition), name, check) as channel:
             steps = steps_of(batch_size, pads_in(pad))
@@ -123,7 +127,8 @@ class Loader(Stream[LoaderFeed]):
             padder = padder_for(pad, lifter, check)
             threads = arguments.whole_number("read_threads", read_threads, least=1)
             workers = arguments.whole_number("workers", workers, least=0, most=MOST_WORKERS)
-            self._spec = spec = stream_spec(source, steps, shuffle, seed, epochs, remainder)
+            spec = stream_spec(source, steps, shuffle, seed, epochs, remainder, allow=allow)
+            self._spec = spec
             feed = _feed_of(spec, transform, threads, workers, rows, options, padder)
             super().__init__(feed, feed.start, rows, options, channel, padder)
             self._wasted_loads = blocks.memory.wasted_loads  # by the process, before this loader

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import functools
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -80,13 +80,14 @@ class Mix:
             label,
             bool(exact),
         )
+        self._labels = label_order(sources, self._options.written)
         if idle := sorted(set(sources).difference(self._options.first_read)):
             logger.warning("No stage of the mix reads %s.", printable(f"{idle!s:.200}"))
 
     @property
     def labels(self) -> list[str]:
         """The parts' names, by the first stage that reads them and then by name."""
-        return list(dict.fromkeys([*self._options.first_read, *self._sources]))
+        return list(self._labels)
 
     def __len__(self) -> int:
         """The number of examples in a mix that ends."""
@@ -216,6 +217,24 @@ def parts_of(source: Any) -> list[tuple[str | None, Any]]:
 def options_of(source: Any) -> MixOptions | None:
     """None for a bare source."""
     return source._options if isinstance(source, Mix) else None
+
+
+def label_order(names: Collection[str], schedule: Mapping[int, Weights]) -> list[str]:
+    """A mix's `labels`, from its parts' names and its checked weights. It opens no data."""
+    as_first_read = [name for weights in schedule.values() for name in sorted(weights)]
+    return list(dict.fromkeys([*as_first_read, *sorted(names)]))
+
+
+def with_labels(source: Any, labels: Sequence[str]) -> Any:
+    """A mix that numbers its parts as the mix with these `labels` does. A bare source is unchanged.
+
+    Parts that the other mix lacks are numbered after all of its parts.
+    """
+    if not isinstance(source, Mix):
+        return source
+    mix = copy.copy(source)
+    mix._labels = list(dict.fromkeys([*labels, *source.labels]))
+    return mix
 
 
 def with_epochs(source: Any, epochs: int | None) -> tuple[Any, int | None]:

@@ -21,6 +21,8 @@ from hostglobal.order.schedule import LAST_START, Steps
 
 logger = logging.getLogger("hostglobal")
 
+ALLOW_NAMES = ("mixed-tokenizers", "repeated-documents", "random-transform", "changed-data:DIGEST")
+
 
 class StreamSpec:
     """Its opened `parts`, their `order`, and its `total` of examples, or None if it is endless."""
@@ -33,7 +35,10 @@ class StreamSpec:
         seed: int,
         epochs: int | None,
         remainder: str,
+        *,
+        allow: Any = None,
     ) -> None:
+        self.allowed = arguments.allowed(allow, ALLOW_NAMES)
         self.seed = arguments.whole_number("seed", seed, least=0)
         if epochs is not None:
             epochs = arguments.whole_number("epochs", epochs, least=1)
