@@ -1,7 +1,7 @@
 """Streams that the first release (commit f929720) could make, through its public API alone.
 
 `python -m tests.release.streams`, run on that commit, wrote `tests/fixtures/release_1.json`.
-Nothing in this folder, and nothing in that file, is ever edited.
+That file never changes. The programs here may take only the edits that the changelog gives users.
 """
 
 import collections

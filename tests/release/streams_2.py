@@ -2,7 +2,7 @@
 
 `python -m tests.release.streams_2`, run on that commit, wrote everything in
 `tests/fixtures/release_2/` except `loaders.yaml` and `.gitattributes`. The tests only read those
-files. Neither this file nor that folder is ever edited.
+files, and they never change. The programs may take only the edits that the changelog gives users.
 """
 
 import contextlib

@@ -1,4 +1,4 @@
-"""The batches and states of the first release. This file is never edited."""
+"""The batches and states of the first release."""
 
 import json
 

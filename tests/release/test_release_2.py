@@ -1,4 +1,4 @@
-"""The batches, states and cache of the second release. This file is never edited.
+"""The batches, states and cache of the second release.
 
 A later release may write its states differently, add keys to `summary` and `describe`, and add
 files to the cache. So states are only restored, and only the released keys and files are compared.
