@@ -119,7 +119,7 @@ def beside_datatrove(rounds, folder, texts):
         kind, files = suffix.removesuffix(".gz"), str(folder / suffix)
         tokenize = {"tokenizer": tokenizer, "eos": "<|endoftext|>"}
         own = functools.partial(
-            prepare, folder, {"kind": kind, "paths": files, "tokenize": tokenize}
+            prepare, folder, {"kind": kind, "paths": files, "then": [{"tokenize": tokenize}]}
         )
         count = theirs(kind, files, CORES) // 2
         assert f"made {count:,} tokens" in own()
@@ -138,8 +138,8 @@ def bytes_fetched(folder):
     bucket, files = Bucket(folder / "store"), folder / "jsonl.gz"
     steps = [
         {"filter": [["id", ">=", 1000]]},
-        {"tokenize": {"tokenizer": str(folder), "eos": 0}},
-        {"pack": {"seq_len": 2048}},
+        {"then": [{"tokenize": {"tokenizer": str(folder), "eos": 0}}]},
+        {"then": [{"pack": {"seq_len": 2048}}]},
     ]
     try:
         source = {"kind": "jsonl", "paths": bucket.upload(files, "text"), "then": steps}
@@ -168,10 +168,11 @@ def memory(folder):
     documents = {"kind": "documents", "paths": str(folder / "many")}
     text = {"kind": "jsonl", "paths": str(folder / "jsonl.gz")}
     sources = {
-        "tokenizing": text | {"tokenize": {"tokenizer": str(folder), "eos": 0}},
-        'packing 10^7 documents of one file by "concat"': documents | {"pack": {"seq_len": 2048}},
+        "tokenizing": text | {"then": [{"tokenize": {"tokenizer": str(folder), "eos": 0}}]},
+        'packing 10^7 documents of one file by "concat"': documents
+        | {"then": [{"pack": {"seq_len": 2048}}]},
         'the same by "fit"': documents
-        | {"pack": {"seq_len": 2048, "method": "fit", "too_long": "split"}},
+        | {"then": [{"pack": {"seq_len": 2048, "method": "fit", "too_long": "split"}}]},
     }
     return [f"{name} peaks at {peak_memory(folder, x):.0f} MiB" for name, x in sources.items()]
 

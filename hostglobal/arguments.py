@@ -4,7 +4,7 @@ import math
 import numbers
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
-from typing import Annotated
+from typing import Annotated, Any
 
 from hostglobal.errors import ConfigError, suggest
 
@@ -56,7 +56,7 @@ def allowed(allow: object, known: Sequence[str]) -> frozenset[str]:
     """
     if allow is None:
         return frozenset()
-    given = list(allow) if isinstance(allow, list | tuple | set | frozenset) else [allow]
+    given: list[Any] = list(allow) if isinstance(allow, list | tuple | set | frozenset) else [allow]
 
     prefixes = tuple(name.partition(":")[0] + ":" for name in known if ":" in name)
     for name in given:
