@@ -76,7 +76,7 @@ def embed(folder, steps, every):
     noise = hg.host_to_global_array(np.random.default_rng(0).random((ROWS, WIDTH), np.float32))
     with tempfile.TemporaryDirectory(dir=folder) as out:
         begun = time.perf_counter()
-        results = hg.Results(out, loader, every) if every else None
+        results = hg.Results(out, loader, every, version=None) if every else None
         for ids, _ in results or loader:
             time.sleep(STEP_SECONDS)
             if results:

@@ -8,6 +8,8 @@
 Each opening starts with a commit that names no files, so an older job that is still running loses
 its next one. A commit is made only after all files of the one before have moved. So an opening need
 only finish the moves of the last, and may then delete what older openings have left.
+
+The last commit names no files either. It says that all files have been given one schema.
 """
 
 import dataclasses
@@ -83,6 +85,19 @@ def latest(folder: Folder) -> Commit | None:
     except (ValueError, TypeError, KeyError, AttributeError):
         problem = "is damaged. Start anew in another folder"
     raise StateError(f"{folder.name}/{_path(number)} {problem}.")
+
+
+def files_before(folder: Folder, last: Commit, count: int) -> list[str]:
+    """The names of the `count` files that were committed before the present opening, sorted."""
+    matches = [_OURS.fullmatch(name) for name in folder.names()]
+    parts = [match for match in matches if match and match["part"]]
+    names = sorted(match[0] for match in parts if int(match["part"]) < last.opening)
+    if len(names) != count:
+        raise StateError(
+            f"{folder.name} has {len(names)} files from earlier jobs, but {count} were committed. "
+            "Put them back as they were, or start anew in another folder."
+        )
+    return names
 
 
 def try_to_add(folder: Folder, commit: Commit) -> bool:

@@ -14,6 +14,7 @@ import numpy as np
 from hostglobal import arguments
 from hostglobal.agreement.meetings import Meetings
 from hostglobal.errors import ConfigError, HostTimeoutError, PartitionError, StateError, printable
+from hostglobal.examples.copying import own
 from hostglobal.loading.loader import Loader
 from hostglobal.placement.rows import own_rows
 from hostglobal.results import tables
@@ -41,7 +42,10 @@ class Results:
       path: A folder that all hosts share, or a URL. It must be new, empty, or have these results.
       loader: One that ends, and has `with_valid=True`. Its place is set to that of the last commit.
       every: How many steps lie between commits.
-      version: Text or a number that names the model. Results of another are refused.
+      version: Text or a number that names the model, such as its checkpoint's path. Results of
+        another version are refused, so that two models never fill one folder. None names no model.
+      types: The type of some columns, as pyarrow's types or their names, such as
+        `{"note": "string"}`. Any other column's type comes from its values.
 
     Raises:
       ConfigError: The loader does not suit, or the folder has other files or is not shared.
@@ -50,20 +54,33 @@ class Results:
 
     Example:
       >>> options = {"batch_size": 8, "remainder": "pad", "with_valid": True}
-      >>> with hg.Results("squares", hg.Loader(np.arange(30), mesh=mesh, **options)) as results:
+      >>> loader = hg.Loader(np.arange(30), mesh=mesh, **options)
+      >>> with hg.Results("squares", loader, version="squares-1") as results:
       ...     for batch, _ in results:
       ...         results.write({"number": batch, "square": batch**2})
     """
 
     def __init__(
-        self, path: PathLike, loader: Loader, every: int = 100, version: str | int | None = None
+        self,
+        path: PathLike,
+        loader: Loader,
+        every: int = 100,
+        *,
+        version: str | int | None,
+        types: Mapping[str, Any] | None = None,
     ) -> None:
         if not isinstance(loader, Loader):
             raise ConfigError(f"Results needs an hg.Loader, not a {type(loader).__name__}.")
-        self._loader, self._spec, self._timeout = loader, loader._spec, loader._options.timeout
-        self._folder, self._every, self._version = folder_at(path), every, version
+        self._loader = loader
+        self._timeout = loader._options.timeout
+        self._folder = folder_at(path)
+        self._every = every
+        self._version = version
+        self._types = types
         name = f"the Results of {loader._options.name}"
-        self._meetings = Meetings(loader._rows.lifter.mesh, name, self._timeout)
+        mesh = loader._rows.lifter.mesh
+        self._hosts = sorted({device.process_index for device in mesh.devices.flat})
+        self._meetings = Meetings(mesh, name, self._timeout)
         try:
             last = open_together(
                 self._folder, self._meetings, self._settings, self._first, self._check
@@ -72,31 +89,36 @@ class Results:
         except BaseException:
             self._meetings.leave()
             raise
-        self._writer, self._thread = Writer(self._folder, self._meetings, last), Pool(1, "results")
+        self._writer = Writer(self._folder, self._meetings, last, tables.stated_types(types))
+        self._thread = Pool(1, "results")
         self._queued = collections.deque[tuple[Future[None], int]]()  # each with its bytes
-        self._meeting: Future[None] | None = None  # the latest
+        self._meeting: Future[Any] | None = None  # the latest
         self._unwritten: tuple[int, jax.Array] | None = None  # a step's position, and its `valid`
-        self._steps, self._position, self._is_closed = 0, last.state["position"], False
+        self._steps = 0
+        self._position = last.state["position"]
+        self._is_closed = False
         if last.is_last:
-            logger.warning(
+            logger.info(
                 "%s is finished already, so there is nothing to do.", printable(self._folder.name)
             )
 
     def _settings(self) -> str:
-        tables.arrow()
+        types = tables.stated_types(self._types)
         arguments.whole_number("every", self._every, least=1)
         if not isinstance(self._version, str | int | None):
             raise ConfigError(f"version must be text or a whole number, but is {self._version!r}.")
-        if self._spec.total is None or not self._loader._options.with_valid:
+        if self._loader._spec.total is None or not self._loader._options.with_valid:
             raise ConfigError(
                 "Results needs a loader that ends, and that says which rows are valid. Pass it "
                 'epochs=1, with_valid=True and remainder="pad".'
             )
-        return f"{self._folder.name}, every={self._every}, version={self._version!r}"
+        return f"{self._folder.name}, every={self._every}, version={self._version!r}, types={types}"
 
     def _first(self) -> Commit:
         return Commit(
-            self._version, self._spec.total or 0, self._loader._feed.save(self._loader._feed.start)
+            self._version,
+            self._loader._spec.total or 0,
+            self._loader._feed.save(self._loader._feed.start),
         )
 
     def _check(self, commit: Commit) -> None:
@@ -104,9 +126,9 @@ class Results:
             if commit.version != self._version:
                 raise StateError(f"their version is {commit.version!r}, not {self._version!r}.")
             self._loader._feed.load(commit.state)
-            if commit.examples != self._spec.total:
+            if commit.examples != self._loader._spec.total:
                 raise StateError(
-                    f"their stream has {commit.examples} examples, not {self._spec.total}."
+                    f"their stream has {commit.examples} examples, not {self._loader._spec.total}."
                 )
         except StateError as error:
             raise StateError(
@@ -130,8 +152,12 @@ class Results:
             raise StateError("a step has not been written. Call write once in each step.")
         if (start := self._loader._place.cursor) != self._position:
             raise StateError("the loader has moved. Leave it alone while Results go through it.")
+        is_last = start == self._loader._spec.end_from(start)
         try:
-            self._commit_if_due(is_last := start == self._spec.end_from(start))
+            if is_last:
+                self._finish()
+            else:
+                self._commit_if_due()
         except Exception:
             self._close(0)
             raise
@@ -142,30 +168,47 @@ class Results:
         self._steps += 1
         return element
 
-    def _commit_if_due(self, is_last: bool) -> None:
-        since = self._steps % self._every
-        if not is_last and (not self._steps or since % _CHECKED_EVERY):
+    def _commit_if_due(self) -> None:
+        steps_since_commit = self._steps % self._every
+        if not self._steps or steps_since_commit % _CHECKED_EVERY:
             return
+        if steps_since_commit:
+            self._start_meeting(self._writer.check)
+        else:
+            self._start_meeting(self._writer.commit, self._loader.get_state())
+
+    def _finish(self) -> None:
+        """Commits the last rows, gives all files one schema, and marks the results as finished."""
+        state = self._loader.get_state()
+        self._start_meeting(self._writer.commit, state)
+        self._start_meeting(self._writer.files_to_look_at, self._hosts)
+        names = self._await_meeting()
+        has_more = True
+        while has_more:
+            self._start_meeting(self._writer.rewrite_some, names)
+            has_more = self._await_meeting()
+        self._start_meeting(self._writer.commit, state, is_last=True)
         self._await_meeting()
-        job: Callable[[], None] = self._writer.check
-        if is_last or not since:
-            job = functools.partial(self._writer.commit, self._loader.get_state(), is_last=is_last)
-        self._meeting = self._thread.submit(job)
-        if is_last:
-            self._await_meeting()
 
-    def _await_meeting(self) -> None:
-        if self._meeting is not None:
-            self._await(self._meeting)
-            self._meeting = None
+    def _start_meeting(self, job: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        """Hands a job to the writer's thread, once the one before is over."""
+        self._await_meeting()
+        self._meeting = self._thread.submit(functools.partial(job, *args, **kwargs))
 
-    def _await(self, job: "Future[None]") -> None:
+    def _await_meeting(self) -> Any:
+        if self._meeting is None:
+            return None
+        result = self._await(self._meeting)
+        self._meeting = None
+        return result
+
+    def _await(self, job: "Future[Any]") -> Any:
         if wait([job], 2 * self._timeout).not_done:  # a meeting has its own timeout, and says more
             raise HostTimeoutError(
                 f"host {jax.process_index()} has been writing to {self._folder.name} for "
                 f"{2 * self._timeout:g} s. Look for what is stuck, or raise the loader's timeout."
             )
-        job.result()
+        return job.result()
 
     def write(self, results: Mapping[str, Any]) -> None:
         """Takes this step's results. Call it once in each step, on every host.
@@ -188,7 +231,7 @@ class Results:
         columns = _own(results, valid, len(rows))
         self._unwritten = None
         if len(rows):
-            real_rows, order = self._spec.real_rows(start), self._spec.order
+            real_rows, order = self._loader._spec.real_rows(start), self._loader._spec.order
             positions = order.positions_of(np.array([start]), real_rows, rows)[0]
             self._queue({"position": positions} | columns)
 
@@ -219,7 +262,8 @@ class Results:
 
 
 def _own(tree: Mapping[str, Any], valid: jax.Array, count: int) -> dict[str, Any]:
-    """This host's rows of each column. Hosts must take the columns in one order."""
+    """A copy of this host's rows of each column, so that the caller may reuse its buffers."""
+    # Finding the rows of an array may take a collective, so all hosts go in one order.
     found: dict[str, Any] = {}
     for key in sorted(tree, key=str):
         value = tree[key]
@@ -233,11 +277,12 @@ def _own(tree: Mapping[str, Any], valid: jax.Array, count: int) -> dict[str, Any
                     f"on host {jax.process_index()}, the result {key!r} is a list of {len(value)}, "
                     f"but the host owns {count} rows. Make it from hg.own_rows(..., valid)."
                 )
-            found[key] = list(value)
+            found[key] = own(list(value))
         elif isinstance(value, np.ndarray) and value.shape[:1] == (count,):
-            found[key] = value.copy()
+            found[key] = own(value)
         else:
-            found |= own_rows({key: value}, valid)
+            rows = own_rows({key: value}, valid)[key]
+            found[key] = rows if isinstance(value, jax.Array) else own(rows)
     return {key: found[key] for key in tree}
 
 

@@ -37,7 +37,7 @@ def load(**options):
 def run(path, steps=None, loader=None, columns=lambda batch: {"id": batch}, **options):
     """How many steps were written."""
     done = 0
-    with hg.Results(path, loader or load(), **{"every": 2} | options) as results:
+    with hg.Results(path, loader or load(), **{"every": 2, "version": None} | options) as results:
         for batch, _ in results:
             if done == steps:
                 break
@@ -65,17 +65,20 @@ def test_a_break_keeps_what_was_committed_and_the_rest_is_written_once(tmp_path)
     before = listing(out)
     with logged() as lines:
         assert run(out) == 0
-    assert "is finished already" in lines[0] and listing(out) == before
+    assert not lines and listing(out) == before
     assert not (out / "_pending").exists()
 
 
 def test_an_exception_commits_nothing_more_and_a_newer_job_wins(tmp_path):
-    with pytest.raises(ZeroDivisionError), hg.Results(tmp_path, load(), every=3) as results:
+    with (
+        pytest.raises(ZeroDivisionError),
+        hg.Results(tmp_path, load(), every=3, version=1) as results,
+    ):
         for step, (batch, _) in enumerate(results):
             results.write({"id": batch + 0 * (1 // (5 - step))})
     assert len(ids_in(tmp_path)) == 12
     with pytest.raises(hg.StateError, match="another job has opened"):
-        run(tmp_path, columns=lambda batch: [run(tmp_path), {"id": batch}][1])
+        run(tmp_path, version=1, columns=lambda batch: [run(tmp_path, version=1), {"id": batch}][1])
     assert ids_in(tmp_path) == list(range(COUNT))
 
 
@@ -95,7 +98,7 @@ def test_every_kind_of_column_comes_back_on_real_hosts(run_hosts, tmp_path):
             lambda x: (x[:, None, None] + jnp.eye(2, 3) / 8).astype(jnp.bfloat16),
             out_shardings=split,
         )
-        with hg.Results(tmp_path / "out", loader, every=4) as results:
+        with hg.Results(tmp_path / "out", loader, every=4, version=1) as results:
             for batch, valid in results:
                 own = [f"<{i}>" for i in hg.own_rows(batch["id"], valid)]
                 results.write(batch | {"model": {"cube": cube(batch["id"]), "text": own}})
@@ -171,7 +174,7 @@ def test_other_results_are_refused_and_left_alone(tmp_path, options, message):
 
 
 def test_mistakes_in_the_loop_are_refused(tmp_path):
-    with hg.Results(tmp_path, loader := load()) as results:
+    with hg.Results(tmp_path, loader := load(), version=None) as results:
         batch, _ = next(results)
         with pytest.raises(hg.StateError, match="has not been written"):
             next(results)
