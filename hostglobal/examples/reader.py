@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +28,14 @@ class Shard(NamedTuple):
     file: str | None = None  # its name
     key: Any = None  # JSON that changes when the examples do; None if nothing shows that
     first_record: int = 0
+    # Columns whose values equal those that release 0.1 gave, but print otherwise: it sorted their
+    # keys, or made 3.0 of 3. What is cached from their text needs another key than it had then.
+    respelled: tuple[str, ...] = ()
+
+
+def respelled_in(shards: Iterable[Shard]) -> tuple[str, ...]:
+    """The `respelled` columns of a shard that draws on all of these."""
+    return tuple(sorted({column for shard in shards for column in shard.respelled}))
 
 
 def shards_of(files: Sequence[File], counts: Sequence[int], how: Any = None) -> list[Shard]:
@@ -50,6 +58,7 @@ class Identity:
     tokenizer: Any = None  # which made its tokens, if that is known
     documents_digest: str | None = None  # of what it packs, however that is packed
     is_anonymous: bool = False  # it draws on a source that has no metadata digest
+    has_unsampled_class: bool = False  # it draws on a user's class that has no fingerprint
     # Arguments whose defaults have changed since a release, each as it spells the earlier rule,
     # such as `bos=None`. They are in no digest: the error for a state that does not fit lists them.
     earlier_defaults: tuple[str, ...] = ()
@@ -71,11 +80,18 @@ class Identity:
         def together(digests: list[str | None]) -> str | None:
             return digest_of(digests) if any(digests) else None
 
+        # A tokenizer that adds tokens to another's can stand for both.
+        tokenizers = {x.tokenizer.digest: x.tokenizer for x in every if x.tokenizer is not None}
+        tokenizer = next(iter(tokenizers.values()), None)
+        if len(tokenizers) > 1:
+            tokenizer = max(tokenizers.values(), key=lambda each: len(each.vocabulary))
+
         return Identity(
             digest_of([how, [[length, each.metadata_digest] for length, each in parts]]),
             lambda: together([each.content_digest() for each in every]),
             lambda: together([each.selection_digest() for each in every]),
-            next((each.tokenizer for each in every if each.tokenizer is not None), None),
+            tokenizer,
+            has_unsampled_class=any(each.has_unsampled_class for each in every),
             is_anonymous=any(each.is_anonymous or each.metadata_digest is None for each in every),
             earlier_defaults=tuple(sorted({x for each in every for x in each.earlier_defaults})),
         )
@@ -96,11 +112,13 @@ class Layout:
     block_rows: np.ndarray | None = None  # the examples in each unit of a shuffle by blocks
     block_spread: int = 1  # how many of `blocks` one of those units draws on
     refuses_blocks: str = ""  # the reason, if a shuffle by blocks would be a poor one
-    token_count: int | None = None  # if its examples are tokens; padding does not count
+    token_count: int | None = None  # exact, and without padding; None if that is not known
     fills_nulls: bool = False  # a dict's absent keys come as None, as they do from Arrow
     options: Any = None  # JSON of how it was opened, where its shards' keys do not show that
     # What `split` must know, so that no data lands on two sides.
-    splits: frozenset[tuple[str, int]] = frozenset()  # each `by` and seed that it is a side of
+    splits: frozenset[tuple[str | None, int]] = (
+        frozenset()
+    )  # each `by` and seed that it is a side of
     shares_data: str = ""  # what its examples are, if one record may be in several
     has_repeats: bool = False
 
@@ -132,6 +150,14 @@ class Layout:
     def places(self, indices: np.ndarray) -> list[tuple[int, int]]:
         """The same, as pairs."""
         return list(zip(*(each.tolist() for each in self.locate(indices))))
+
+
+class Input(NamedTuple):
+    """Examples of another reader, from which some of a view's are made, one from each."""
+
+    reader: "Reader"
+    indices: np.ndarray  # in that reader
+    places: np.ndarray | slice = slice(None)  # which of the view's examples they go into
 
 
 class Reader(abc.ABC):
@@ -172,6 +198,18 @@ class Reader(abc.ABC):
             if shard.file == file and 0 <= record - shard.first_record < shard.examples
         ]
         return np.array(found, np.int64)
+
+    def inputs(self, indices: np.ndarray) -> list[Input]:
+        """The examples of other readers that these are made from, one step back.
+
+        It names all such readers, even for no indices. A reader of files or of memory has none,
+        and nor has one whose examples share data.
+        """
+        return []
+
+    def token_lengths(self, shard: int) -> np.ndarray | None:
+        """What each example of a shard adds to `layout.token_count`, or None if that is unknown."""
+        return None if self.tokens is None else self.tokens.documents(shard)[1]
 
     # For what is made from a reader. Each works by `fetch`, unless the reader has a faster way.
 

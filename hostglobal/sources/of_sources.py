@@ -27,36 +27,39 @@ def of(source: Any) -> Source:
     return source if isinstance(source, Source) else Source(as_finite_reader(source, "the source"))
 
 
-def concat(sources: Sequence[Any]) -> Source:
+def concat(sources: Sequence[Any], *, allow: str | Sequence[str] | None = None) -> Source:
     """A view of several sources, one after another.
 
     Args:
       sources: A list of sources, which may be of different formats.
+      allow: `"mixed-tokenizers"` accepts sources in which one id stands for different text.
 
     Raises:
-      ConfigError: The list is empty.
+      ConfigError: The list is empty, or two sources have different tokenizers.
       SourceError: Something in it is no source, or never ends.
 
     Example:
       >>> both = hg.sources.concat([texts[:100], hg.sources.jsonl("data/code")])
     """
-    return Source(Concatenated(_readers("concat", sources)))
+    return Source(Concatenated(_readers("concat", sources), allow))
 
 
-def zip(sources: Sequence[Any]) -> Source:
+def zip(sources: Sequence[Any], *, allow: str | Sequence[str] | None = None) -> Source:
     """A view whose example i has the keys of example i of each source.
 
     Args:
       sources: A list of equally long sources of dicts. A key that several have must have the same
         value in each, so a shared id checks that their rows line up.
+      allow: `"unchecked-rows"` accepts files that share no such key, and trusts their order.
 
     Raises:
-      SourceError: Their lengths differ; or, when it is read, the values of a shared key.
+      ConfigError: Nothing shows that the rows of some files line up.
+      SourceError: Their lengths differ, or the values of a shared key.
 
     Example:
       >>> ranked = hg.sources.zip([texts, {"rank": np.arange(len(texts))}])
     """
-    return Source(Zipped(_readers("zip", sources)))
+    return Source(Zipped(_readers("zip", sources), allow))
 
 
 def _readers(name: str, sources: Any) -> list[Reader]:

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -115,15 +115,15 @@ class Source:
         return self._view(Mapped(self._finite(), function, version))
 
     def split(
-        self, sizes: Mapping[str, float], by: str | None = None, seed: int = 0
+        self, sizes: Mapping[str, float], by: str | None, seed: int = 0
     ) -> dict[str, "Source"]:
         """Splits the examples into sides, such as a training set and a held-out set.
 
         Args:
           sizes: Each side's share, by its name. They add up to 1.
           by: A column. Examples with equal values there stay together, and stay on their side when
-            files are added. Without it the sizes are exact, but any change to the source moves
-            examples between sides.
+            files are added. `None` splits by position: the sizes are then exact, but any change to
+            the source moves examples between sides.
           seed: Another seed gives another split.
 
         Returns:
@@ -152,24 +152,37 @@ class Source:
         """
         return {name: self._view(each) for name, each in groups(self._finite(), by).items()}
 
-    def windows(self, size: int, by: str | None = None, stride: int = 1) -> "Source":
+    def windows(
+        self,
+        size: int,
+        by: str | None = None,
+        stride: int = 1,
+        *,
+        across_files: bool | None = None,
+        allow: str | Sequence[str] | None = None,
+    ) -> "Source":
         """A view whose examples are `size` consecutive ones, with each column stacked.
 
-        No window crosses files, or a gap that a view left.
+        No window crosses a gap that a view left.
 
         Args:
           size: The examples in a window.
           by: A column, such as an episode's id. No window crosses a change in it.
           stride: How far apart windows start.
+          across_files: Whether a window may go on into the next file. By default it may not, and
+            a value of `by` that goes on there is an error.
+          allow: `"scattered-runs"` accepts a value of `by` that comes back after another's, and a
+            source whose split has dealt its records out one by one.
 
         Raises:
+          ConfigError: Windows would be lost, and neither argument says that this is meant.
           SourceError: No run of examples is long enough.
 
         Example:
           >>> steps = hg.sources.of({"episode": np.arange(100) // 20, "time": np.arange(100) % 20})
           >>> clips = steps.windows(16, by="episode", stride=4)
         """
-        return self._view(Windows(self._finite(), size, by, stride))
+        return self._view(Windows(self._finite(), size, by, stride, across_files, allow))
 
     def _finite(self) -> Reader:
         """A subclass may give other examples than its reader."""

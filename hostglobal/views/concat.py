@@ -1,21 +1,21 @@
 """`concat`: several readers, one after another."""
 
 import functools
-import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from hostglobal import arguments
 from hostglobal.cache.blocks import BlockSet
+from hostglobal.errors import ConfigError
 from hostglobal.examples.columns import Column
 from hostglobal.examples.combining import Gatherer
 from hostglobal.examples.containers import Columns, Deferred
-from hostglobal.examples.reader import Identity, Layout, Lookup, Reader, Shard
+from hostglobal.examples.reader import Identity, Input, Layout, Lookup, Reader, Shard
 from hostglobal.examples.tokens import StoredTokens, TokenBuffer, TokenRanges
+from hostglobal.examples.vocabularies import MIXED_TOKENIZERS, vocabulary_clash
 from hostglobal.grouping import rows_by_value
-
-logger = logging.getLogger("hostglobal")
 
 _PLAIN_BLOCK = 1024  # examples of a part that has no blocks, beside one that has
 
@@ -40,8 +40,12 @@ def common_layout(parts: Sequence[Reader], shards: Sequence[Shard], **rest: Any)
 
 
 class Concatenated(Reader):
-    def __init__(self, parts: Sequence[Reader]) -> None:
-        self._parts, self._gather, layouts = parts, Gatherer(), [part.layout for part in parts]
+    def __init__(self, parts: Sequence[Reader], allow: Any = None) -> None:
+        if MIXED_TOKENIZERS not in arguments.allowed(allow, [MIXED_TOKENIZERS]):
+            _refuse_mixed_tokenizers(parts)
+        self._parts = parts
+        self._gather = Gatherer()
+        layouts = [part.layout for part in parts]
         self._starts = np.cumsum([0, *map(len, parts)])
         self._first_shards = np.cumsum([0, *(len(each.shards) for each in layouts)])
         # The part's columns are in each key, where a plain source has them beside it.
@@ -64,9 +68,6 @@ class Concatenated(Reader):
         stored = [part.tokens for part in parts if part.tokens is not None]
         if len(stored) == len(parts) and len({each.has_loss_mask for each in stored}) == 1:
             self.tokens = _ConcatenatedTokens(stored, self._first_shards)
-        tokenizers = [x for part in parts if (x := part.identity.tokenizer) is not None]
-        if any(each.vocabulary != tokenizers[0].vocabulary for each in tokenizers[1:]):
-            logger.warning("The parts of a concat have different tokenizers. Use one for all.")
 
     @property
     def identity(self) -> Identity:
@@ -90,6 +91,17 @@ class Concatenated(Reader):
     def origins(self, indices: np.ndarray) -> list[list[dict[str, Any]]]:
         return self._ask([part.origins for part in self._parts], indices)
 
+    def inputs(self, indices: np.ndarray) -> list[Input]:
+        found = [Input(part, indices[:0], slice(0)) for part in self._parts]
+        if len(indices):
+            for part, places, own in self._by_part(indices):
+                found[part] = Input(self._parts[part], own, places)
+        return found
+
+    def token_lengths(self, shard: int) -> np.ndarray | None:
+        part, own = _part_of(self._first_shards, shard)
+        return self._parts[part].token_lengths(own)
+
     def _ask(self, functions: Sequence[Any], indices: np.ndarray) -> list[Any]:
         found: list[Any] = [None] * len(indices)
         for part, places, own in self._by_part(indices):
@@ -111,6 +123,16 @@ class Concatenated(Reader):
 
     def lookup(self, names: Sequence[str]) -> Lookup:
         return functools.partial(self._ask, [part.lookup(names) for part in self._parts])
+
+
+def _refuse_mixed_tokenizers(parts: Sequence[Reader]) -> None:
+    identities = {f"source {number}": part.identity for number, part in enumerate(parts)}
+    clash = vocabulary_clash(identities)
+    if clash is not None:
+        raise ConfigError(
+            f"in this concat, {clash} Give every source the same tokenizer, or pass "
+            f'allow="{MIXED_TOKENIZERS}".'
+        )
 
 
 def _part_of(first_shards: np.ndarray, shard: int) -> tuple[int, int]:

@@ -11,7 +11,7 @@ import numpy as np
 from hostglobal.cache.entries import Summary
 from hostglobal.errors import ConfigError, SourceError, printable, suggest
 from hostglobal.examples.columns import Column, NoColumnError
-from hostglobal.examples.reader import Reader, record_name
+from hostglobal.examples.reader import Reader, Shard, record_name
 from hostglobal.views import conditions, function_keys
 from hostglobal.views.conditions import Condition
 from hostglobal.views.partition import Partition
@@ -21,8 +21,9 @@ logger = logging.getLogger("hostglobal")
 
 def filtered(reader: Reader, rule: Any, version: Any) -> Reader:
     if callable(rule):
-        key, assign = function_keys.key_of(rule, version), functools.partial(_call, reader, rule)
-        found = Partition(reader, [key and ["filter", key]] * len(reader.layout.shards), assign)
+        key = function_keys.key_of(rule, version)
+        keys = [_function_key(shard, key) for shard in reader.layout.shards]
+        found = Partition(reader, keys, functools.partial(_call, reader, rule))
         if not found.names:
             name = function_keys.name_of(rule)
             raise SourceError(f"{name} keeps none of {len(reader):,} examples. Loosen that filter.")
@@ -41,6 +42,12 @@ def filtered(reader: Reader, rule: Any, version: Any) -> Reader:
         if (doubt := condition.doubt_if_idle()) and all(idle):
             logger.warning("%s leaves nothing out. %s", *map(printable, (str(condition), doubt)))
     return found.view("kept")
+
+
+def _function_key(shard: Shard, key: Any) -> Any:
+    if key is None:
+        return None
+    return ["filter", key, list(shard.respelled)] if shard.respelled else ["filter", key]
 
 
 def matches(reader: Reader, given: Any) -> np.ndarray:

@@ -12,7 +12,7 @@ from hostglobal.examples.combining import Make, StableMake, as_deferred
 from hostglobal.examples.containers import Deferred, Examples, one_by_one
 from hostglobal.examples.copying import keep, own
 from hostglobal.examples.digests import digest_of_examples, sampled_indices
-from hostglobal.examples.reader import Identity, Reader, record_name
+from hostglobal.examples.reader import Identity, Input, Reader, Shard, record_name
 from hostglobal.views import function_keys
 
 _SAMPLED = 8
@@ -22,11 +22,13 @@ class Mapped(Reader):
     def __init__(self, inner: Reader, function: Callable[[Any], Any], version: Any) -> None:
         self._inner, self._function, layout = inner, function, inner.layout
         key = function_keys.key_of(function, version)
-        shards = [
-            x._replace(key=x.key and key and [x.key, layout.options, key]) for x in layout.shards
-        ]
         self.layout = dataclasses.replace(
-            layout, shards=shards, columns=None, text_columns=(), is_in_memory=False
+            layout,
+            shards=[_mapped_shard(shard, layout.options, key) for shard in layout.shards],
+            columns=None,
+            text_columns=(),
+            is_in_memory=False,
+            token_count=None,  # the function may cut or add tokens
         )
         self._make = StableMake(functools.partial(_Apply, function))
 
@@ -64,6 +66,9 @@ class Mapped(Reader):
     def origins(self, indices: np.ndarray) -> list[list[dict[str, Any]]]:
         return self._inner.origins(indices)
 
+    def inputs(self, indices: np.ndarray) -> list[Input]:
+        return [Input(self._inner, indices)]
+
     def indices_of(self, file: str | None, record: int) -> np.ndarray:
         return self._inner.indices_of(file, record)
 
@@ -74,6 +79,15 @@ class Mapped(Reader):
             except Exception as error:
                 error.add_note(f"(while mapping {record_name(self, shard, number)})")
                 raise
+
+
+def _mapped_shard(shard: Shard, options: Any, function_key: Any) -> Shard:
+    if shard.key is None or function_key is None:
+        return shard._replace(key=None, respelled=())
+    key = [shard.key, options, function_key]
+    if shard.respelled:
+        key.append(list(shard.respelled))
+    return shard._replace(key=key, respelled=())
 
 
 class _Apply:

@@ -14,7 +14,7 @@ from hostglobal.errors import SourceError
 from hostglobal.examples import columns
 from hostglobal.examples.columns import Column
 from hostglobal.examples.containers import Columns, Deferred
-from hostglobal.examples.reader import Identity, Lookup, Reader, Shard
+from hostglobal.examples.reader import Identity, Input, Lookup, Reader, Shard, respelled_in
 from hostglobal.examples.tokens import StoredTokens, TokenBuffer, TokenRanges
 from hostglobal.grouping import rows_by_value
 from hostglobal.views.partition import describe
@@ -93,10 +93,11 @@ class _Reordered(Reader):
         if inner.tokens is not None:
             self.tokens = _ReorderedTokens(inner.tokens, *inner.layout.locate(indices))
         keys = [shard.key for shard in inner.layout.shards]
+        key = None if None in keys else [keys, self._digest]
         blocks = ascending.blocks
         self.layout = dataclasses.replace(
             ascending,
-            shards=[Shard(len(indices), key=None if None in keys else [keys, self._digest])],
+            shards=[Shard(len(indices), key=key, respelled=respelled_in(inner.layout.shards))],
             block_rows=None,
             block_spread=1 if blocks is None else len(blocks.sizes),
             refuses_blocks="it is a select whose indices do not ascend, and so has no blocks",
@@ -114,6 +115,9 @@ class _Reordered(Reader):
 
     def origins(self, indices: np.ndarray) -> list[list[dict[str, Any]]]:
         return self._inner.origins(self._indices[indices])
+
+    def inputs(self, indices: np.ndarray) -> list[Input]:
+        return [Input(self._inner, self._indices[indices])]
 
     def indices_of(self, file: str | None, record: int) -> np.ndarray:
         return np.flatnonzero(np.isin(self._indices, self._inner.indices_of(file, record)))

@@ -12,7 +12,7 @@ from hostglobal.digest import digest_of
 from hostglobal.examples.columns import Column
 from hostglobal.examples.containers import Columns, Deferred
 from hostglobal.examples.copying import own
-from hostglobal.examples.reader import Identity, Lookup, Reader
+from hostglobal.examples.reader import Identity, Input, Lookup, Reader
 from hostglobal.examples.tokens import StoredTokens, TokenBuffer, TokenRanges
 
 _FETCHED_RATHER_THAN_STREAMED = 50  # where fewer than one example in so many is kept
@@ -81,6 +81,9 @@ class Selected(Reader):
 
     def origins(self, indices: np.ndarray) -> list[list[dict[str, Any]]]:
         return self.inner.origins(self.to_inner(indices))
+
+    def inputs(self, indices: np.ndarray) -> list[Input]:
+        return [Input(self.inner, self.to_inner(indices))]
 
     def indices_of(self, file: str | None, record: int) -> np.ndarray:
         wanted = self.inner.indices_of(file, record)

@@ -23,7 +23,16 @@ _AT_ONCE = 1 << 14
 
 
 class Windows(Reader):
-    def __init__(self, inner: Reader, size: int, by: str | None, stride: int) -> None:
+    def __init__(
+        self,
+        inner: Reader,
+        size: int,
+        by: str | None,
+        stride: int,
+        across_files: bool | None,
+        allow: Any,
+    ) -> None:
+        arguments.allowed(allow, ["scattered-runs"])
         self._size = size = arguments.whole_number("size", size, least=1, most=_MOST_SIZE)
         stride = arguments.whole_number("stride", stride, least=1)
         if not isinstance(by, str | None):

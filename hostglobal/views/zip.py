@@ -7,13 +7,22 @@ from typing import Any
 
 import numpy as np
 
+from hostglobal import arguments
 from hostglobal.errors import SourceError
 from hostglobal.examples import columns
 from hostglobal.examples.columns import Column
 from hostglobal.examples.combining import Make, StableMake, as_deferred
 from hostglobal.examples.containers import Columns, Deferred, Examples, one_by_one
 from hostglobal.examples.copying import is_same
-from hostglobal.examples.reader import Identity, Layout, Reader, column_names, record_name
+from hostglobal.examples.reader import (
+    Identity,
+    Layout,
+    Reader,
+    Shard,
+    column_names,
+    record_name,
+    respelled_in,
+)
 from hostglobal.views.concat import common_layout
 from hostglobal.views.partition import Partition
 
@@ -21,7 +30,8 @@ from hostglobal.views.partition import Partition
 class Zipped(Reader):
     """Its shards are those of the first part."""
 
-    def __init__(self, parts: Sequence[Reader]) -> None:
+    def __init__(self, parts: Sequence[Reader], allow: Any = None) -> None:
+        arguments.allowed(allow, ["unchecked-rows"])
         if len({*map(len, parts)}) > 1:
             raise SourceError(
                 f"zip needs sources of one length, but they have {list(map(len, parts))} examples. "
@@ -29,7 +39,7 @@ class Zipped(Reader):
             )
         self._parts, self._make, first = parts, StableMake(_Merge), parts[0].layout
         shards = [
-            shard._replace(key=_key([x.layout for x in parts], start, start + shard.examples))
+            _zipped_shard(shard, start, [part.layout for part in parts])
             for shard, start in zip(first.shards, first.starts.tolist())
         ]
         blocked = [part.layout for part in parts if part.layout.block_rows is not None]
@@ -130,13 +140,18 @@ def _shards_between(layout: Layout, start: int, stop: int) -> list[int]:
     return [number for number in range(first, last + 1) if layout.shards[number].examples]
 
 
-def _key(layouts: Sequence[Layout], start: int, stop: int) -> Any:
-    found = [
-        [each.shards[number].key, start - int(each.starts[number]), each.options]
-        for each in layouts
-        for number in _shards_between(each, start, stop)
-    ]
-    return None if any(key is None for key, _, _ in found) else ["zip", stop - start, found]
+def _zipped_shard(shard: Shard, start: int, layouts: Sequence[Layout]) -> Shard:
+    """A shard of the first part, with a key that covers what lies beside it in every part."""
+    drawn_on = []
+    keys = []
+    for layout in layouts:
+        for number in _shards_between(layout, start, start + shard.examples):
+            drawn_on.append(layout.shards[number])
+            offset = start - int(layout.starts[number])
+            keys.append([layout.shards[number].key, offset, layout.options])
+    has_keys = all(each.key is not None for each in drawn_on)
+    key = ["zip", shard.examples, keys] if has_keys else None
+    return shard._replace(key=key, respelled=respelled_in(drawn_on))
 
 
 def _most_blocks(layout: Layout, edges: np.ndarray) -> int:

@@ -29,7 +29,7 @@ def load(monkeypatch):
     views = {
         "filter": documents.filter([("id", "not in", [1])]),
         "split": documents.split({"a": 0.5, "b": 0.5}, by="id", seed=0)["a"],
-        "exact split": documents.split({"a": 0.5, "b": 0.5})["b"],
+        "exact split": documents.split({"a": 0.5, "b": 0.5}, by=None)["b"],
         "group": documents.groups("id")["2"],
         "slice": documents[1:],
     }

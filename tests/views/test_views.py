@@ -35,9 +35,9 @@ def test_where_a_split_puts_an_example_is_frozen():
     numbers = hg.sources.of({"id": np.arange(12)})
     assert data.ids(numbers.split(HALVES, by="id")["a"]) == FROZEN_A
     assert data.ids(numbers.split({"y": 0.7, "x": 0.3}, by="id", seed=5)["x"]) == [2]
-    assert data.ids(numbers.split(HALVES)["a"]) == [1, 2, 5, 6, 10, 11]
+    assert data.ids(numbers.split(HALVES, by=None)["a"]) == [1, 2, 5, 6, 10, 11]
     assert data.ids(
-        hg.sources.of({"id": np.arange(5000)}).split({"a": 0.001, "b": 0.999})["a"]
+        hg.sources.of({"id": np.arange(5000)}).split({"a": 0.001, "b": 0.999}, by=None)["a"]
     ) == [593, 2034, 2370, 2811, 3079]
     assert [i for i in range(12) if model.side_of(i, HALVES) == "a"] == FROZEN_A
 
@@ -69,7 +69,7 @@ def test_a_value_goes_by_its_text_whatever_its_type():
 def test_without_a_column_the_sizes_are_exact(tmp_path):
     sizes = {"train": 0.6, "eval": 0.1, "test": 0.3}
     sides, expected = (
-        data.write(tmp_path, "jsonl")[0].split(sizes, seed=3),
+        data.write(tmp_path, "jsonl")[0].split(sizes, by=None, seed=3),
         model.exact_sides(48, sizes, 3),
     )
     assert {name: len(side) for name, side in sides.items()} == {"train": 29, "eval": 5, "test": 14}
@@ -94,8 +94,8 @@ def test_held_out_rows_never_appear_and_new_files_move_nobody(tmp_path):
 
 
 REFUSED = [
-    (lambda x: x.split({"a": 0.5, "b": 0.6}), "add up to 1.1"),
-    (lambda x: x.split({"a": 1, "b": 0}), "above 0"),
+    (lambda x: x.split({"a": 0.5, "b": 0.6}, by=None), "add up to 1.1"),
+    (lambda x: x.split({"a": 1, "b": 0}, by=None), "above 0"),
     (
         lambda x: x.split(HALVES, by="score"),
         r"'score' is null in record (3 of .*0|4 of .*[23])\.",
@@ -105,12 +105,12 @@ REFUSED = [
     (lambda x: x.split({"a": 1e-9, "b": 1 - 1e-9}, by="id"), "leaves none for 'a'"),
     (lambda x: x.split(HALVES, by="id")["a"][1:].map(dict).split(HALVES, by="id"), "another seed"),
     (
-        lambda x: hg.Pack(x, seq_len=4)[1:].split(HALVES),
+        lambda x: hg.Pack(x, seq_len=4)[1:].split(HALVES, by=None),
         "packed rows share data.*Split the source first",
     ),
-    (lambda x: x.windows(2).split(HALVES), "windows share data"),
-    (lambda x: x.select([0, 0, 1, 1]).split(HALVES), "a select or a concat repeats"),
-    (lambda x: hg.sources.concat([x, x]).split(HALVES), "repeats"),
+    (lambda x: x.windows(2).split(HALVES, by=None), "windows share data"),
+    (lambda x: x.select([0, 0, 1, 1]).split(HALVES, by=None), "a select or a concat repeats"),
+    (lambda x: hg.sources.concat([x, x]).split(HALVES, by=None), "repeats"),
     (lambda x: x[5:5], r"\[5:5\] keeps none of 48"),
     (lambda x: x.select([]), "no indices"),
     (lambda x: x.windows(7, by="episode"), "with one 'episode' has 6"),
@@ -158,7 +158,7 @@ def test_views_of_a_subclass_have_what_it_gives():
 @pytest.mark.parametrize("suffix", [x for x in writers.FORMATS if x not in ("jsonl.zst", "tar.gz")])
 def test_every_format_has_views(tmp_path, suffix):
     source = writers.read(writers.write(tmp_path, suffix), suffix)
-    view = source.filter(lambda x: writers.id_of(x) % 3, version=1)[4:].split(HALVES)["b"]
+    view = source.filter(lambda x: writers.id_of(x) % 3, version=1)[4:].split(HALVES, by=None)["b"]
     kept = [i for i in range(48) if i % 3][4:]
     expected = [i for i, side in zip(kept, model.exact_sides(len(kept), HALVES)) if side == "b"]
     options = {"shuffle": hg.Blocks(2, 3), "transform": writers.id_of, "partition": "full"}
