@@ -23,7 +23,8 @@ def with_first_id(row, rng):
 
 
 def load(monkeypatch):
-    monkeypatch.setattr(Tokenizer, "library_digest", "any version")
+    # Only a property hides the true digest, which a tokenizer that was loaded earlier has cached.
+    monkeypatch.setattr(Tokenizer, "library_digest", property(lambda _: "any version"))
     texts = frozen_source(monkeypatch, "parquet")
     documents = hg.sources.tokenized(texts, tokenizer=FIXTURES / "text_v1/tokenizer.json", eos=0)
     views = {
