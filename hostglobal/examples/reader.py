@@ -31,6 +31,7 @@ class Shard(NamedTuple):
     # Columns whose values equal those that release 0.1 gave, but print otherwise: it sorted their
     # keys, or made 3.0 of 3. What is cached from their text needs another key than it had then.
     respelled: tuple[str, ...] = ()
+    fills_nulls: bool | None = None  # as a `Layout` has it, where that differs between shards
 
 
 def respelled_in(shards: Iterable[Shard]) -> tuple[str, ...]:
@@ -114,6 +115,8 @@ class Layout:
     refuses_blocks: str = ""  # the reason, if a shuffle by blocks would be a poor one
     token_count: int | None = None  # exact, and without padding; None if that is not known
     fills_nulls: bool = False  # a dict's absent keys come as None, as they do from Arrow
+    # The keys down to each value that is stored as JSON, and so has its nulls as they were written.
+    json_paths: frozenset[tuple[str, ...]] = frozenset()
     options: Any = None  # JSON of how it was opened, where its shards' keys do not show that
     # What `split` must know, so that no data lands on two sides.
     splits: frozenset[tuple[str | None, int]] = (

@@ -32,6 +32,7 @@ def common_layout(parts: Sequence[Reader], shards: Sequence[Shard], **rest: Any)
         blocks=BlockSet.of(blocks) if blocks else None,
         refuses_blocks=max(each.refuses_blocks for each in layouts),
         fills_nulls=any(each.fills_nulls for each in layouts),
+        json_paths=frozenset().union(*(each.json_paths for each in layouts)),
         options=[each.options for each in layouts],
         splits=frozenset().union(*(each.splits for each in layouts)),
         shares_data=max(each.shares_data for each in layouts),
@@ -48,12 +49,7 @@ class Concatenated(Reader):
         layouts = [part.layout for part in parts]
         self._starts = np.cumsum([0, *map(len, parts)])
         self._first_shards = np.cumsum([0, *(len(each.shards) for each in layouts)])
-        # The part's columns are in each key, where a plain source has them beside it.
-        shards = [
-            shard._replace(key=shard.key and [shard.key, each.options])
-            for each in layouts
-            for shard in each.shards
-        ]
+        shards = [_shard_of_part(shard, each) for each in layouts for shard in each.shards]
         has_blocks = any(each.block_rows is not None for each in layouts)
         counts = [each.token_count for each in layouts]
         keys = [repr(shard.key) for each in layouts for shard in each.shards if shard.key]
@@ -133,6 +129,13 @@ def _refuse_mixed_tokenizers(parts: Sequence[Reader]) -> None:
             f"in this concat, {clash} Give every source the same tokenizer, or pass "
             f'allow="{MIXED_TOKENIZERS}".'
         )
+
+
+def _shard_of_part(shard: Shard, layout: Layout) -> Shard:
+    """The shard, carrying what its part's layout says of it, since other parts may differ."""
+    key = None if shard.key is None else [shard.key, layout.options]
+    fills_nulls = layout.fills_nulls if shard.fills_nulls is None else shard.fills_nulls
+    return shard._replace(key=key, fills_nulls=fills_nulls)
 
 
 def _part_of(first_shards: np.ndarray, shard: int) -> tuple[int, int]:

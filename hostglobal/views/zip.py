@@ -151,7 +151,7 @@ def _zipped_shard(shard: Shard, start: int, layouts: Sequence[Layout]) -> Shard:
             keys.append([layout.shards[number].key, offset, layout.options])
     has_keys = all(each.key is not None for each in drawn_on)
     key = ["zip", shard.examples, keys] if has_keys else None
-    return shard._replace(key=key, respelled=respelled_in(drawn_on))
+    return shard._replace(key=key, respelled=respelled_in(drawn_on), fills_nulls=None)
 
 
 def _most_blocks(layout: Layout, edges: np.ndarray) -> int:
