@@ -7,6 +7,9 @@ from typing import Any
 from hostglobal.agreement.reports import ON_HOST, Detail, Ending
 from hostglobal.errors import array_type, host_table, name_hosts, printable
 
+# Starts the name of a setting that holds the digest of one leaf of a loader's sampled examples.
+SAMPLED_LEAF = "sampled leaf "
+
 _REMAINDER = (
     'Pass the global batch_size with remainder="drop" to skip what does not fill a step, or with '
     'remainder="pad" and with_valid=True to keep every row.'
@@ -18,17 +21,25 @@ _SHARD = (
 
 
 def different_settings(settings: Mapping[int, Mapping[str, Any]]) -> Ending | None:
-    for key in dict.fromkeys(key for each in settings.values() for key in each):
-        found = {host: json.dumps(each.get(key)) for host, each in settings.items()}
-        if len(set(found.values())) > 1:
-            by_chance = ' If its examples are random by design, pass check="shapes".'
-            return Ending(
-                "mismatch",
-                f"before any step, hosts disagree on the {key}:\n{host_table(found)}\n"
-                "Give every host the same arguments, and restore all of them from the same step. "
-                "A loader needs the same whole source on each: it shards and shuffles it itself."
-                + (by_chance if "sampled examples" in key else ""),
-            )
+    """The ending for the first setting on which hosts differ, if there is one."""
+    keys = dict.fromkeys(key for of_host in settings.values() for key in of_host)
+    for key in keys:
+        hosts = list(settings)
+        if key.startswith(SAMPLED_LEAF):
+            # A host leaves out a leaf that it found to be random, which is no mismatch.
+            hosts = [host for host in hosts if key in settings[host]]
+        values = {host: json.dumps(settings[host].get(key)) for host in hosts}
+        if len(set(values.values())) == 1:
+            continue
+
+        message = (
+            f"before any step, hosts disagree on the {key}:\n{host_table(values)}\n"
+            "Give every host the same arguments, and restore all of them from the same step. "
+            "A loader needs the same whole source on each: it shards and shuffles it itself."
+        )
+        if "sampled examples" in key or key.startswith(SAMPLED_LEAF):
+            message += ' If its examples are random by design, pass check="shapes".'
+        return Ending("mismatch", message)
     return None
 
 
