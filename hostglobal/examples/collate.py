@@ -1,5 +1,6 @@
 """From examples to one batch, leaf by leaf, in a way that no split among hosts can change."""
 
+import copy
 import functools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
@@ -9,7 +10,13 @@ import numpy as np
 from hostglobal.arrays import buffers
 from hostglobal.arrays.dtypes import as_array, common_dtype, convert, device_dtype
 from hostglobal.errors import DtypeError, SourceError, array_type
-from hostglobal.examples.containers import Columns, Examples, Unstacked, one_by_one
+from hostglobal.examples.containers import Columns, Examples, Unstacked, one_by_one, rows_of
+from hostglobal.examples.json_types import (
+    LEAST_INEXACT,
+    IntegerAmongFloats,
+    as_stackable,
+    has_inexact_integer,
+)
 from hostglobal.plan import trees
 from hostglobal.plan.keys import node_at
 from hostglobal.plan.rules import Branch, Rule, match
@@ -63,9 +70,11 @@ class _Collator:
             return None
         if () in ragged:
             merged = self._merged(nodes)
-            return Unstacked(self._values(nodes)) if merged is None else merged
+            return Unstacked(_stackable(self._values(nodes))) if merged is None else merged
         if rule == "host":
             return self._on_host(nodes, path)
+        if self._has_unstacked_dicts(nodes):
+            return self._by_example().node(self._values(nodes), rule, path, ragged)
         first = nodes[0]
         if first is None or (trees.is_leaf(first) and not isinstance(rule, Branch)):
             if (merged := self._merged(nodes)) is not None and not merged.dtype.hasobject:
@@ -91,6 +100,8 @@ class _Collator:
         )
 
     def _on_host(self, nodes: Sequence[Any], path: str) -> Any:
+        if self._has_unstacked_dicts(nodes):
+            return self._by_example()._on_host(self._values(nodes), path)
         first = nodes[0]
         # An example's list is one value here, since its length may differ from the next one's.
         is_value = first is None or trees.is_leaf(first) or (type(first) is list and not self._rows)
@@ -103,6 +114,22 @@ class _Collator:
         elif (merged := self._merged(nodes)) is not None:
             return merged
         return stack_column(self._values(nodes))
+
+    def _has_unstacked_dicts(self, nodes: Sequence[Any]) -> bool:
+        """Whether every row is a dict, and some piece has not made columns of its dicts."""
+        if self._rows is None or Unstacked not in map(type, nodes):
+            return False
+        return all(
+            type(node) is dict
+            or (type(node) is Unstacked and all(type(row) is dict for row in node))
+            for node in nodes
+        )
+
+    def _by_example(self) -> "_Collator":
+        """One that walks a node for each row. It adds to the same `loose`."""
+        collator = copy.copy(self)
+        collator._rows = None
+        return collator
 
     def _merged(self, nodes: Sequence[Any]) -> np.ndarray | None:
         """The pieces' columns as one, if they are columns and are alike."""
@@ -126,11 +153,11 @@ class _Collator:
         """Each row's value."""
         if self._rows is None:
             return nodes
-        return _in_row_order(
-            [(rows, one_by_one(Columns(x, len(rows)))) for rows, x in zip(self._rows, nodes)]
-        )
+        pieces = zip(self._rows, nodes)
+        return _in_row_order([(rows, rows_of(column, len(rows))) for rows, column in pieces])
 
     def _lifted(self, values: Sequence[Any], path: str) -> np.ndarray:
+        values = _stackable(values)
         kinds = set(map(type, values))
         if type(None) in kinds:
             row = next(row for row, value in enumerate(values) if value is None)
@@ -177,6 +204,13 @@ class _Collator:
             "every example the same keys and no None, with a transform if need be, or give what "
             'differs the partition "host" or "skip". A key that some lack can only be "skip".'
         )
+
+
+def _stackable(values: Sequence[Any]) -> Sequence[Any]:
+    """A leaf's values, with JSON's integers as floats where other records have floats."""
+    if {IntegerAmongFloats, list}.isdisjoint(map(type, values)):
+        return values
+    return [as_stackable(value) for value in values]
 
 
 def _transposed(nodes: Sequence[Any]) -> tuple[list[Sequence[Any]], Any, int | None]:
@@ -242,12 +276,13 @@ def _stacked(arrays: Sequence[np.ndarray], dtype: np.dtype) -> np.ndarray:
 
 def stack_column(values: Sequence[Any]) -> np.ndarray:
     """Any values as one array: of numbers if they are alike, and otherwise of objects."""
+    values = _stackable(values)
     # Python numbers have no dtype of their own, so numpy may choose one for the column.
     dtypes = {getattr(value, "dtype", None) for value in values}
     try:
         if len(dtypes) == 1 and not isinstance(values[0], str | bytes):
             column = convert(list(values if None in dtypes else map(convert, values)))
-            if column.dtype.kind not in "OSU":
+            if column.dtype.kind not in "OSU" and not _rounds_an_integer(values, column):
                 return column
         elif all(type(value) in _NUMBERS for value in values if not hasattr(value, "dtype")):
             arrays = [convert(value) for value in values]
@@ -256,3 +291,10 @@ def stack_column(values: Sequence[Any]) -> np.ndarray:
     except (ValueError, TypeError):
         pass
     return np.fromiter(values, object, len(values))
+
+
+def _rounds_an_integer(values: Sequence[Any], column: np.ndarray) -> bool:
+    """Whether making floats of Python's numbers may have changed one, such as a long id."""
+    if column.dtype != np.float64 or hasattr(values[0], "dtype"):
+        return False
+    return bool((np.abs(column) >= LEAST_INEXACT).any()) and has_inexact_integer(list(values))

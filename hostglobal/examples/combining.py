@@ -7,7 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from hostglobal.examples.containers import Columns, Deferred, Examples, one_by_one
+from hostglobal.examples.containers import (
+    Columns,
+    Deferred,
+    Examples,
+    key_order,
+    map_leaves,
+    one_by_one,
+)
 from hostglobal.examples.copying import keep
 from hostglobal.grouping import rows_by_value
 from hostglobal.plan import trees
@@ -92,15 +99,27 @@ class _Dispatch:
 
 
 def _as_columns(pieces: Sequence[tuple[np.ndarray, Any]], count: int) -> Columns | None:
-    if not all(isinstance(each, Columns) for _, each in pieces):
+    """The pieces as one, if all are arrays that give alike examples."""
+    forms = [_form_of(piece) for _, piece in pieces]
+    if not forms or forms[0] is None or forms.count(forms[0]) != len(forms):
         return None
-    flat = [trees.flatten(each.tree) for _, each in pieces]
-    if not all(type(leaf) is np.ndarray for leaves, _ in flat for leaf in leaves):
-        return None
-    if len({(tree, *((x.dtype, x.shape[1:]) for x in leaves)) for leaves, tree in flat}) != 1:
-        return None
-    columns = [np.empty((count, *leaf.shape[1:]), leaf.dtype) for leaf in flat[0][0]]
-    for (places, _), (leaves, _) in zip(pieces, flat):
-        for column, leaf in zip(columns, leaves):
+
+    def merged(*leaves: np.ndarray) -> np.ndarray:
+        column = np.empty((count, *leaves[0].shape[1:]), leaves[0].dtype)
+        for (places, _), leaf in zip(pieces, leaves):
             column[places] = leaf
-    return Columns(flat[0][1].unflatten(columns), count)
+        return column
+
+    return Columns(map_leaves(merged, *(piece.tree for _, piece in pieces)), count)
+
+
+def _form_of(piece: Columns | Deferred) -> Any:
+    """All but the values of a piece's examples; or None, unless it is made of arrays."""
+    if not isinstance(piece, Columns):
+        return None
+    leaves, treedef = trees.flatten(piece.tree)
+    if not all(type(leaf) is np.ndarray for leaf in leaves):
+        return None
+    columns = piece.tree if type(piece.tree) is dict else {}
+    nested_keys = {name: key_order(column) for name, column in columns.items()}
+    return treedef, nested_keys, [(leaf.dtype, leaf.shape[1:]) for leaf in leaves]

@@ -1,7 +1,14 @@
-"""The forms in which a reader hands examples over."""
+"""The forms in which a reader hands examples over.
+
+JAX sorts the keys of a dict whenever it rebuilds one. A nested dict may be printed, as a tool
+call's arguments are, so the functions here keep its keys in their order.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
+
+import jax
+import numpy as np
 
 from hostglobal.plan import trees
 
@@ -32,8 +39,7 @@ class Columns(NamedTuple):
     def part(self, start: int, stop: int) -> "Columns":
         if (start, stop) == (0, self.rows):
             return self
-        leaves, treedef = trees.flatten(self.tree)
-        return Columns(treedef.unflatten([leaf[start:stop] for leaf in leaves]), stop - start)
+        return Columns(map_leaves(lambda leaf: leaf[start:stop], self.tree), stop - start)
 
 
 class Deferred(NamedTuple):
@@ -49,9 +55,47 @@ class Deferred(NamedTuple):
         return self.make(self.items[start:stop])
 
 
+def map_leaves(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
+    """As `jax.tree.map`, but dicts keep the order that their keys have in `tree`."""
+    if type(tree) is dict:
+        return {
+            key: map_leaves(function, part, *(other[key] for other in others))
+            for key, part in tree.items()
+        }
+    if type(tree) is np.ndarray:
+        return function(tree, *others)
+    return jax.tree.map(function, tree, *others, is_leaf=trees.is_value_list)
+
+
+def key_order(tree: Any) -> list[Any]:
+    """The keys of a dict and of the dicts in it, as lists that compare by their order."""
+    if type(tree) is not dict:
+        return []
+    return [(key, key_order(part)) for key, part in tree.items()]
+
+
 def one_by_one(examples: Examples | Columns) -> list[Any]:
+    """Each example. Those from `Columns` have their own keys sorted, but not their nested ones."""
     if not isinstance(examples, Columns):
         return examples
-    leaves, treedef = trees.flatten(examples.tree)
-    rows = zip(*leaves) if leaves else [()] * examples.rows
+    tree = examples.tree
+    if type(tree) is dict:
+        tree = {
+            key: Unstacked(rows_of(part, examples.rows)) if type(part) is dict else part
+            for key, part in tree.items()
+        }
+    return _rows_of_pytree(tree, examples.rows)
+
+
+def rows_of(column: Any, count: int) -> list[Any]:
+    """The `count` values of a column, which may be a dict of further columns."""
+    if type(column) is not dict or not column:
+        return _rows_of_pytree(column, count)
+    parts = [rows_of(part, count) for part in column.values()]
+    return [dict(zip(column, row)) for row in zip(*parts)]
+
+
+def _rows_of_pytree(tree: Any, count: int) -> list[Any]:
+    leaves, treedef = trees.flatten(tree)
+    rows = zip(*leaves) if leaves else [()] * count
     return list(map(treedef.unflatten, rows))

@@ -5,19 +5,24 @@ An example depends only on its own values and their types, and never on the rows
 
 import contextlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
+from hostglobal.digest import digest_of
 from hostglobal.errors import SourceError, summarise
-from hostglobal.examples.containers import Columns, Unstacked, one_by_one
+from hostglobal.examples.containers import Columns, Unstacked, key_order, one_by_one, rows_of
 from hostglobal.examples.digests import digest_of_examples, sampled_indices
+from hostglobal.examples.json_types import IntegerAmongFloats
 from hostglobal.examples.reader import Identity, Layout, Reader, Shard
+from hostglobal.formats.json_parser import parse_json
 from hostglobal.grouping import rows_by_value
 from hostglobal.storage.files import File
 
 VENDOR = "hostglobal"  # of an opaque type, whose name is the dtype that its numbers had
+AMONG_FLOATS = "integer among floats"  # the name of one whose place has floats in another file
+JSON_TYPE = "extension<arrow.json>"  # as Hugging Face's `Json()` is stored
 
 Result = TypeVar("Result")
 Piece = tuple[Any, np.ndarray]  # a record batch, and its rows' places among all that are read
@@ -30,7 +35,8 @@ class TableReader(Reader):
         # `take` on a whole table would first join its chunks.
         self._batches = table.to_batches() if hasattr(table, "to_batches") else [table]
         self._starts = np.cumsum([0, *map(len, self._batches)])
-        self.layout = Layout([Shard(len(table))], fills_nulls=True)
+        json_paths = json_paths_in(dict(zip(table.schema.names, table.schema.types)))
+        self.layout = Layout([Shard(len(table))], fills_nulls=True, json_paths=json_paths)
 
     @property
     def identity(self) -> Identity:
@@ -41,7 +47,11 @@ class TableReader(Reader):
 
     def _content_digest(self) -> str:
         batches = [batch for batch, _ in self._pieces(sampled_indices(len(self)))]
-        return digest_of_examples(rows_for_digest(sys.modules["pyarrow"].concat_batches(batches)))
+        sampled = sys.modules["pyarrow"].concat_batches(batches)
+        digest = digest_of_examples(rows_for_digest(sampled))
+
+        # Release 0.1 gave JSON as text, so its states are of other examples.
+        return digest_of([digest, "parsed JSON"]) if self.layout.json_paths else digest
 
     def _pieces(self, indices: np.ndarray) -> list[Piece]:
         groups = rows_by_value(self._starts.searchsorted(indices, side="right") - 1)
@@ -100,15 +110,30 @@ def _joined(arrays: Sequence[Any], order: np.ndarray) -> Any:
 
 def _stacked(parts: Sequence[Columns], order: np.ndarray) -> Any:
     trees = [part.tree for part in parts]
-    if all(type(tree) is dict for tree in trees):
+    # Structs whose fields are in different orders give their rows one by one, each as written.
+    if all(type(tree) is dict and key_order(tree) == key_order(trees[0]) for tree in trees):
         return {
             name: _stacked([Columns(tree[name], rows) for tree, rows in parts], order)
             for name in trees[0]
         }
     if _are_alike([tree[0] if isinstance(tree, np.ndarray) else None for tree in trees]):
         return np.concatenate(trees)[order]
-    rows = [row for part in parts for row in one_by_one(part)]
+    rows = [row for part in parts for row in rows_of(part.tree, part.rows)]
     return Unstacked(rows[i] for i in order.tolist())
+
+
+def json_paths_in(types: Mapping[str, Any]) -> frozenset[tuple[str, ...]]:
+    """The names down to each value of JSON in columns of these types. Lists add no name."""
+    paths: set[tuple[str, ...]] = set()
+    for name, kind in types.items():
+        while is_list(kind):
+            kind = kind.value_type
+        if str(kind) == JSON_TYPE:
+            paths.add((name,))
+        elif sys.modules["pyarrow"].types.is_struct(kind):
+            inner_paths = json_paths_in({field.name: field.type for field in kind})
+            paths.update((name, *path) for path in inner_paths)
+    return frozenset(paths)
 
 
 def is_list(kind: Any) -> bool:
@@ -136,7 +161,11 @@ def _column(array: Any, for_digest: bool = False) -> Any:
     if _is_tensor(kind) and not for_digest:
         return _tensors(_column(array.storage), kind)
     if getattr(kind, "vendor_name", None) == VENDOR and not for_digest:
+        if kind.type_name == AMONG_FLOATS:
+            return _converted(array, IntegerAmongFloats)
         return _cast(_column(array.storage), np.dtype(kind.type_name))
+    if getattr(kind, "extension_name", None) == "arrow.json" and not for_digest:
+        return _converted(array, lambda text: parse_json(text.encode()))
     if hasattr(array, "storage"):  # an extension type, such as Hugging Face's Array2D
         rows = _column(array.storage, for_digest)
         is_flat = for_digest and isinstance(rows, np.ndarray) and rows.ndim == 2
@@ -144,7 +173,7 @@ def _column(array: Any, for_digest: bool = False) -> Any:
         return rows.reshape(len(rows), *shape) if shape else rows
     if array.null_count:
         present = iter(
-            _rows(array.drop_null(), for_digest) if array.null_count < len(array) else ()
+            values_of(array.drop_null(), for_digest) if array.null_count < len(array) else ()
         )
         return Unstacked(next(present) if valid else None for valid in array.is_valid().to_pylist())
     if _is_number(kind):
@@ -152,6 +181,12 @@ def _column(array: Any, for_digest: bool = False) -> Any:
     if types.is_struct(kind) and kind.num_fields:
         return {field.name: _column(x, for_digest) for field, x in zip(kind, array.flatten())}
     return _lists(array, for_digest) if is_list(kind) else Unstacked(array.to_pylist())
+
+
+def _converted(array: Any, convert: Callable[[Any], Any]) -> Unstacked:
+    """What `convert` makes of each stored value of an extension type, but for the nulls."""
+    stored = array.storage.to_pylist()
+    return Unstacked(None if value is None else convert(value) for value in stored)
 
 
 def _cast(rows: Any, dtype: np.dtype) -> Any:
@@ -170,7 +205,7 @@ def _lists(array: Any, for_digest: bool) -> Any:
         if column.ndim == 1:
             return rows
     else:
-        values = one_by_one(Columns(column, len(items)))
+        values = rows_of(column, len(items))
         rows = Unstacked(_listed(values[start:stop]) for start, stop in zip([0, *stops], stops))
     if not for_digest and not lengths.all():
         empty = _empty_list(array.type.value_type)
@@ -208,8 +243,9 @@ def _tensors(flat: Any, kind: Any) -> Any:
     return Unstacked(map(shaped, flat))
 
 
-def _rows(array: Any, for_digest: bool = False) -> list[Any]:
-    return one_by_one(Columns(_column(array, for_digest), len(array)))
+def values_of(array: Any, for_digest: bool = False) -> list[Any]:
+    """An array's values, one by one."""
+    return rows_of(_column(array, for_digest), len(array))
 
 
 def _listed(items: Sequence[Any]) -> Any:

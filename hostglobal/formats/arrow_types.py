@@ -6,6 +6,7 @@ other files are read.
 """
 
 import functools
+import itertools
 import re
 import sys
 from collections.abc import Mapping, Sequence
@@ -14,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from hostglobal.errors import SourceError
-from hostglobal.formats.arrow import is_list
+from hostglobal.formats.arrow import AMONG_FLOATS, JSON_TYPE, VENDOR, is_list
 
 
 def type_name(kind: Any) -> str:
@@ -27,9 +28,7 @@ def type_name(kind: Any) -> str:
     return str(kind).replace("large_", "")
 
 
-def common_types(
-    files: Sequence[tuple[str, Mapping[str, Any]]], *, widens: bool = True
-) -> dict[str, Any]:
+def common_types(files: Sequence[tuple[str, Mapping[str, Any]]]) -> dict[str, Any]:
     """From the name of each file, and the type of each of its columns."""
     files = [(name, {key: _takeable(x) for key, x in types.items()}) for name, types in files]
     first, common = files[0][0], dict(files[0][1])
@@ -40,9 +39,9 @@ def common_types(
                 "that all files have."
             )
         for column, kind in types.items():
-            if _conflict(common[column], kind, widens):
+            if _conflict(common[column], kind):
                 where, other = next(
-                    ((n, x[column]) for n, x in files if _conflict(x[column], kind, widens)),
+                    ((n, x[column]) for n, x in files if _conflict(x[column], kind)),
                     ("the files before", common[column]),
                 )
                 raise SourceError(
@@ -57,9 +56,25 @@ def common_types(
 def filled(batch: Any, common: Mapping[str, Any]) -> Any:
     """A record batch, with whatever `common` says of its columns and its own types do not."""
     for place, field in enumerate(batch.schema if common else ()):
-        if (kind := _filled(field.type, common.get(field.name, field.type))) != field.type:
+        kind = settled_type(field.type, common.get(field.name, field.type))
+        if kind != field.type:
             batch = batch.set_column(place, field.name, batch.column(place).cast(kind))
     return batch
+
+
+def settled_type(own: Any, common: Any) -> Any:
+    """The type that a file's column is read as, where the files have `common` between them."""
+    return _filled(own, common, within=())
+
+
+def prints_as_released(kind: Any) -> bool:
+    """Whether values of a settled type have the key order and the numbers of release 0.1."""
+    if getattr(kind, "type_name", None) == AMONG_FLOATS:
+        return False
+    sort, parts = _parts(kind)
+    if sort == "struct" and list(parts) != sorted(parts):
+        return False
+    return all(map(prints_as_released, parts.values()))
 
 
 def _plain(kind: Any) -> Any:
@@ -103,6 +118,8 @@ def _takeable(kind: Any, *, is_large: bool = False) -> Any:
     inner = functools.partial(_takeable, is_large=is_large)
     if name in ("string_view", "binary_view") or (is_large and name in ("string", "binary")):
         return pyarrow.large_string() if name.startswith("string") else pyarrow.large_binary()
+    if name == JSON_TYPE:
+        return pyarrow.json_(inner(kind.storage_type))
     if hasattr(kind, "storage_type"):
         return kind if (storage := inner(kind.storage_type)) == kind.storage_type else storage
     if hasattr(kind, "index_type"):
@@ -144,22 +161,46 @@ def _without_categories(kind: Any) -> Any:
     )
 
 
-def _conflict(one: Any, other: Any, widens: bool) -> bool:
+def _conflict(one: Any, other: Any) -> bool:
     (sort, parts), (other_sort, others) = _parts(one), _parts(other)
     if sort != other_sort:
         is_alike = "null" in (sort, other_sort) or type_name(one) == type_name(other)
-        return not is_alike and not (widens and _wider(one, other))
-    return any(
-        _conflict(parts[name], others[name], widens) for name in parts.keys() & others.keys()
-    )
+        return not is_alike and _wider(one, other) is None
+    return any(_conflict(parts[name], others[name]) for name in parts.keys() & others.keys())
 
 
-def _filled(own: Any, other: Any) -> Any:
-    (sort, parts), (other_sort, others) = _parts(own), _parts(other)
+def _filled(own: Any, other: Any, within: tuple[str, ...] | None = None) -> Any:
+    """`own`, with the fields and the wider numbers of `other`.
+
+    `within` has the sorts of the types around it, outermost first. If that is given, integers that
+    must stay as written are marked instead of being made floats.
+    """
+    sort, parts = _parts(own)
+    other_sort, other_parts = _parts(other)
+    if sort == "null" and other_sort != "null":
+        return _takeable(other)
     if sort != other_sort:
-        return _takeable(other) if sort == "null" else _wider(own, other) or own
-    new = parts | {name: _filled(parts.get(name, kind), kind) for name, kind in others.items()}
+        return _widened(own, other, within or ())
+
+    inner = None if within is None else (*within, sort)
+    new = dict(parts)
+    for name, kind in other_parts.items():
+        new[name] = _filled(parts.get(name, kind), kind, inner)
     return own if new == parts else _rebuilt(own, sort, new)
+
+
+def _widened(own: Any, other: Any, within: tuple[str, ...]) -> Any:
+    """The type of a file's numbers, by the rule that JSON has for nested integers."""
+    pyarrow = sys.modules["pyarrow"]
+    wider = _wider(own, other)
+    if wider is None:
+        return own
+    becomes_float = pyarrow.types.is_integer(own) and pyarrow.types.is_floating(wider)
+    is_field = within[-1:] == ("struct",)
+    is_in_listed_struct = ("list", "struct") in itertools.pairwise(within)
+    if becomes_float and (is_field or is_in_listed_struct):
+        return pyarrow.opaque(own, AMONG_FLOATS, VENDOR)
+    return wider
 
 
 def _rebuilt(own: Any, sort: str, new: dict[str, Any]) -> Any:

@@ -20,6 +20,7 @@ from hostglobal.errors import BadRecordError, SourceError, summarise
 from hostglobal.examples.containers import Deferred, Examples
 from hostglobal.examples.digests import digest_of_examples, sampled_indices
 from hostglobal.examples.reader import Identity, Layout, Reader, shards_of
+from hostglobal.formats.revisions import Revision, revised_digest, revised_shards
 from hostglobal.storage.compression import contents
 from hostglobal.storage.files import File
 from hostglobal.storage.ranges import read_ranges
@@ -56,6 +57,8 @@ class RecordFormat(abc.ABC):
     columns: Sequence[str] | None = None  # its examples' keys, if they can be chosen
     token_count: int | None = None  # if its examples are tokens
     settled_types: Any = None  # JSON of what `settle` decided, if the files differ in their types
+    selection: Any = None  # JSON of which of a file's contents are its records, if that is chosen
+    revisions: Sequence[Revision] = ()  # for each file, once it is settled; or none
 
     def __init__(self, files: Sequence[File]) -> None:
         self.files = files
@@ -96,7 +99,7 @@ class RecordReader(Reader):
                 f"paths."
             )
         format.settle(entries.summaries)
-        shards = shards_of(files, counts)
+        shards = revised_shards(shards_of(files, counts, format.selection), format.revisions)
         if format.companions:
             shards = [x._replace(key=[x.key, y.stamp]) for x, y in zip(shards, format.companions)]
         is_remote = entries.is_remote or any(file.is_remote for file in files)
@@ -122,6 +125,7 @@ class RecordReader(Reader):
         digest = digest_of([shard.examples for shard in self.layout.shards])
         if self.format.columns is not None:
             digest = digest_of([digest, sorted(self.format.columns)])
+        digest = revised_digest(digest, self.format.revisions)
         return Identity(digest, lambda: digest_of([x["sample"] for x in self._entries.summaries]))
 
     def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Deferred:

@@ -1,53 +1,58 @@
-"""JSON records: one to a line, or the items of one array."""
+"""A source of JSON records.
+
+`json_records` finds them in a file, and `json_numbers` gives their numbers types. This module
+settles what depends on all the files: the columns, and the paths that have floats.
+"""
 
 import codecs
+import collections
 import functools
 import json
-import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, BinaryIO
 
-import numpy as np
-
-from hostglobal import arguments, settings
-from hostglobal.cache.entries import Summary
+from hostglobal import arguments
+from hostglobal.cache.builder import build, keys_of
+from hostglobal.cache.entries import Contents, Job, Kind, Recipe, Summary
 from hostglobal.cache.index import Span
-from hostglobal.errors import SourceError, printable, suggest
+from hostglobal.errors import ConfigError, SourceError, suggest
 from hostglobal.examples.reader import Reader
-from hostglobal.formats.by_record import (
-    MOST_RECORD_BYTES,
-    Record,
-    RecordFormat,
-    RecordReader,
-    too_large,
-)
+from hostglobal.formats.by_record import Record, RecordFormat, RecordReader
+from hostglobal.formats.json_numbers import NumbersSeen, as_example_value, revision_of_numbers
+from hostglobal.formats.json_parser import parse_json
+from hostglobal.formats.json_records import records_in
 from hostglobal.formats.listing import COMPRESSED, find
-from hostglobal.formats.recognise import another_format, recognise
+from hostglobal.storage.compression import contents
 from hostglobal.storage.files import File, Paths
 
-logger = logging.getLogger("hostglobal")
-
 _MOST_COLUMNS = 10_000
-_SPACE = re.compile(r"[ \t\r\n]*")
-_DTYPES = {bool: np.bool_, int: np.int64, float: np.float64}
-_MAY_HAVE_FLOATS = {float, dict, list}
-_IGNORED = b" \t\r\n\x1a"  # the last is DOS's mark for the end of a file
+_SECOND_LOOK = Kind("jsonl-facts", 1, "checking")
+_MESSAGE_KEYS = ({"role", "content"}, {"role", "tool_calls"}, {"from", "value"})
+_NAME_OF_LINES = re.compile(rf"\.(jsonl|ndjson){COMPRESSED}", re.IGNORECASE)
 
 
-def jsonl(paths: Paths, *, columns: Sequence[str] | None = None) -> Reader:
+def jsonl(
+    paths: Paths, *, columns: Sequence[str] | None = None, field: str | bool | None = None
+) -> Reader:
     """A source whose examples are the files' objects. They may be plain, `.gz` or `.zst`.
 
-    A key that a record lacks is None. Numbers that are floats anywhere are floats everywhere.
+    A key that a record lacks is None. A column that has a float anywhere is floats everywhere, and
+    nested objects are as written.
 
     Args:
       paths: A file, a folder, a glob, or a list of those; local, or URLs.
       columns: The keys to read; all by default.
+      field: The key of the records, in files such as `{"data": [...]}`. False says that a file's
+        one object is one record, even if it looks like a table.
 
     Raises:
-      SourceError: A file is missing or damaged, or a line is no JSON object.
+      SourceError: A file is missing or damaged, a line is no JSON object, or a file's one object
+        looks like a table.
     """
-    return RecordReader(JsonFormat(files_of(paths), arguments.names("columns", columns)))
+    if not (field is None or field is False or isinstance(field, str)):
+        raise ConfigError(f"field must be the key of the records, or False, but is {field!r:.80}.")
+    return RecordReader(JsonFormat(files_of(paths), arguments.names("columns", columns), field))
 
 
 def files_of(paths: Paths) -> list[File]:
@@ -55,47 +60,29 @@ def files_of(paths: Paths) -> list[File]:
 
 
 class JsonFormat(RecordFormat):
+    """A file's summary has its `keys`, and the paths of its numbers. If its one object looks like
+    a table, `table_keys` are where the rows seem to be.
+    """
+
     name = "jsonl"
     columns: list[str]
 
-    def __init__(self, files: Sequence[File], columns: list[str] | None) -> None:
+    def __init__(
+        self, files: Sequence[File], columns: list[str] | None, field: str | bool | None
+    ) -> None:
         super().__init__(files)
         self._wanted = columns
-
-    def settle(self, summaries: Sequence[Summary]) -> None:
-        files, columns = self.files, self._wanted
-        known = dict.fromkeys(key for summary in summaries for key in summary["keys"])
-        for name in columns or ():
-            if name not in known:
-                raise SourceError(
-                    f"no record of {files[0].name}, or of the other files, has the key {name!r}. "
-                    + suggest(name, known)
-                )
-        if all(summary.get("may_be_a_table") for summary in summaries):
-            logger.warning(
-                "%s has one JSON object, and so is one example. If that is a whole table, write "
-                'one record to a line, as pandas does with orient="records", lines=True.',
-                printable(files[0].name),
-            )
-        self.columns = columns or list(known)
-        self._floats = {tuple(path) for summary in summaries for path in summary["floats"]}
-        if any(each["count"] and len(each["floats"]) < len(self._floats) for each in summaries):
-            self.settled_types = sorted(self._floats)
+        self._field = field if isinstance(field, str) else None
+        self._refuses_tables = field is None
+        if self._field is not None:
+            self.options = self.selection = {"field": field}
 
     def scan(self, number: int, stream: BinaryIO, summary: Summary) -> Iterator[Span]:
-        file, head = self.files[number], stream.read(2048)
-        start = len(codecs.BOM_UTF8) * head.startswith(codecs.BOM_UTF8)
-        if json.detect_encoding(head) not in ("utf-8", "utf-8-sig") and not recognise(
-            head, text_too=True
-        ):
-            raise SourceError(f"{file.name} is not in UTF-8, but perhaps UTF-16. Save it as UTF-8.")
-        if recognise(head, text_too=True) not in (None, "JSON text"):
-            raise another_format(file.name, head, "JSON in UTF-8")
-        stream.seek(start)
-        is_array = head[start:].lstrip().startswith(b"[")
-        count, keys = 0, dict[str, None]()
-        floats: set[tuple[str, ...]] = set()
-        for span, value, line in (_items if is_array else _lines)(file, stream, start):
+        file = self.files[number]
+        count = 0
+        keys: dict[str, None] = {}
+        numbers = NumbersSeen()
+        for span, value, line in records_in(file, stream, self._field):
             if type(value) is not dict:
                 raise SourceError(
                     f"{file.name}, line {line()}: found {json.dumps(value):.40}, but a record is "
@@ -103,17 +90,74 @@ class JsonFormat(RecordFormat):
                 )
             if not value.keys() <= keys.keys():
                 keys |= dict.fromkeys(value)
-            _note_floats(value, (), floats)
-            if len(keys) + len(floats) > _MOST_COLUMNS:
+            numbers.note(value)
+            if len(keys) + len(numbers.floats) > _MOST_COLUMNS:
                 raise SourceError(
                     f"{file.name}, line {line()}: more than {_MOST_COLUMNS:,} different keys. "
                     "Write one record to a line, with the same keys."
                 )
             yield span
             count += 1
-        summary |= {"keys": list(keys), "floats": sorted(floats)}
+
+        summary |= {"keys": list(keys)} | numbers.summary()
         if count == 1 and any(type(part) in (dict, list) for part in value.values()):
             summary["may_be_a_table"] = True
+            summary["table_keys"] = [] if _is_array(stream) else _table_keys(file, value)
+
+    def settle(self, summaries: Sequence[Summary]) -> None:
+        known = dict.fromkeys(key for summary in summaries for key in summary["keys"])
+        self.columns = self._wanted or list(known)
+        self._floats = {tuple(path) for summary in summaries for path in summary["floats"]}
+        if any(each["count"] and len(each["floats"]) < len(self._floats) for each in summaries):
+            self.settled_types = sorted(self._floats)
+
+        chosen = set(self.columns)
+        chosen_floats = {path for path in self._floats if path[0] in chosen}
+        summaries = self._completed(summaries, has_floats=bool(chosen_floats))
+        if self._refuses_tables:
+            _refuse_tables(self.files, summaries)
+        if chosen_floats:
+            self.revisions = [revision_of_numbers(each, chosen_floats) for each in summaries]
+
+        for name in self.columns:
+            if name not in known:
+                raise SourceError(
+                    f"no record of {self.files[0].name}, or of the other files, has the key "
+                    f"{name!r}. {suggest(name, known)}"
+                )
+
+    def _completed(self, summaries: Sequence[Summary], *, has_floats: bool) -> list[Summary]:
+        """The summaries, with what an index of release 0.1 does not say, where that is needed.
+
+        Such a file is scanned once more, and the cache keeps what was found.
+        """
+        completed = list(summaries)
+        lacking = [
+            number
+            for number, summary in enumerate(summaries)
+            if "long_integers" not in summary and (has_floats or "may_be_a_table" in summary)
+        ]
+        if not lacking:
+            return completed
+
+        def scan_again(place: int, _: Job) -> Contents:
+            facts = Summary()
+            with contents(self.files[lacking[place]], self.may_be_compressed) as (stream, _kind):
+                collections.deque(self.scan(lacking[place], stream, facts), maxlen=0)
+            return facts, b""
+
+        # The index is only added to, so `prepare` counts this as recovered, and not as built.
+        files = [self.files[number] for number in lacking]
+        recipe = Recipe(
+            _SECOND_LOOK,
+            keys_of(files, self.options),
+            make=scan_again,
+            recover=scan_again,
+            is_network_bound=files[0].is_remote,
+        )
+        for number, facts in zip(lacking, build(recipe).summaries):
+            completed[number] = summaries[number] | facts
+        return completed
 
     def stored(self, record: Record) -> Any:
         return json.dumps(json.loads(record.data), sort_keys=True)
@@ -126,114 +170,70 @@ class JsonFormat(RecordFormat):
         return functools.partial(self._decode, columns) if are_known else self.decode
 
     def _decode(self, columns: Sequence[str], record: Record) -> dict[str, Any]:
-        found = _parser()(record.data)
-        return {name: self._as_numpy(found.get(name), (name,)) for name in columns}
-
-    def _as_numpy(self, value: Any, path: tuple[str, ...]) -> Any:
-        kind = type(value)
-        if kind is dict:
-            return {key: self._as_numpy(part, (*path, key)) for key, part in value.items()}
-        if kind is not list and kind not in _DTYPES:
-            return value
-        kinds = set(map(type, value)) if kind is list else {kind}
-        if kinds <= {int, float} or kinds == {bool}:
-            dtype = np.bool_ if kinds == {bool} else _DTYPES[float if path in self._floats else int]
-            try:
-                return np.array(value, dtype)[()]
-            except OverflowError:  # too large for 64 bits
-                return value
-        items = [self._as_numpy(item, path) for item in value]
-        forms = {(x.shape, x.dtype) if isinstance(x, np.ndarray) else None for x in items}
-        return np.stack(items) if len(forms) == 1 and None not in forms else items
+        found = parse_json(record.data)
+        return {name: as_example_value(found.get(name), (name,), self._floats) for name in columns}
 
 
-@functools.cache
-def _parser() -> Callable[[bytes], Any]:
-    """pydantic's is twice as fast as Python's. That takes what it refuses, and words the errors."""
-    from pydantic_core import from_json
-
-    def parse(data: bytes) -> Any:
-        try:
-            return from_json(data, cache_strings="keys")
-        except ValueError:
-            return json.loads(data)
-
-    return parse
+def _is_array(stream: BinaryIO) -> bool:
+    """Whether a file is one array, whose items are records however few they are."""
+    stream.seek(0)
+    return stream.read(2048).removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"[")
 
 
-def _note_floats(value: Any, path: tuple[str, ...], floats: set[tuple[str, ...]]) -> None:
-    if type(value) is float:
-        floats.add(path)
-    elif type(value) is dict:
-        for key, part in value.items():
-            if type(part) in _MAY_HAVE_FLOATS:
-                _note_floats(part, (*path, key), floats)
-    elif type(value) is list and not set(map(type, value)) <= {int, str}:
-        for item in value:
-            _note_floats(item, path, floats)
+def _table_keys(file: File, record: dict[str, Any]) -> list[str]:
+    """The keys of a file's one object that seem to hold a table's rows or columns."""
+    lists = [key for key, value in record.items() if _is_list_of_records(value)]
+    is_table = _is_pandas_table(record)
+    if not _NAME_OF_LINES.search(file.name):
+        is_table = is_table or _has_alike_parts(record)
+    elif len(record) > 1:
+        # Its name says that a line is a record, so only the usual wrapper is doubted.
+        lists = [key for key in lists if key == "data"]
+    return lists or (list(record) if is_table else [])
 
 
-def _lines(file: File, stream: BinaryIO, start: int) -> Iterator[tuple[Span, Any, Any]]:
-    """Each record's span and value, and a function that gives its line."""
-    number, parse = 0, _parser()
-    while line := stream.readline(MOST_RECORD_BYTES + 1):
-        number += 1
-        if len(line) > MOST_RECORD_BYTES:
-            raise too_large(file, f"on line {number}")
-        if text := line.rstrip(_IGNORED):
-            try:
-                value = parse(text)
-            except (ValueError, RecursionError) as error:
-                raise _broken(file, number, error, text) from None
-            yield Span(start, len(text)), value, lambda: number  # noqa: B023
-        start += len(line)
+def _is_list_of_records(value: Any) -> bool:
+    """Whether it is a list of objects, other than the messages of one conversation."""
+    is_objects = type(value) is list and set(map(type, value)) == {dict}
+    return is_objects and not all(map(_is_message, value))
 
 
-def _items(file: File, stream: BinaryIO, start: int) -> Iterator[tuple[Span, Any, Any]]:
-    most, data = settings.memory() // 2, bytearray()
-    while len(data) <= most and (more := stream.read(1 << 20)):
-        data += more
-    if len(data) > most:
+def _is_message(value: Any) -> bool:
+    return type(value) is dict and any(value.keys() >= keys for keys in _MESSAGE_KEYS)
+
+
+def _has_alike_parts(record: dict[str, Any]) -> bool:
+    """Whether its values are all lists of one length, or objects with the same keys."""
+    parts = list(record.values())
+    if all(type(part) is list and len(part) == len(parts[0]) > 1 for part in parts):
+        return not any(_is_message(part[0]) for part in parts)
+    if all(type(part) is dict and part.keys() == parts[0].keys() for part in parts):
+        return len(parts) > 1 and not _is_message(parts[0])
+    return False
+
+
+def _is_pandas_table(record: dict[str, Any]) -> bool:
+    """Whether it is what `to_json` writes with the orient "split", "columns" or "index"."""
+    if record.keys() >= {"columns", "data"}:
+        return True
+    parts = list(record.values())
+    if not all(type(part) is dict for part in parts):
+        return False
+    # One of the two levels has the numbers of the rows.
+    return any(keys and all(map(str.isdigit, keys)) for keys in (record, parts[0]))
+
+
+def _refuse_tables(files: Sequence[File], summaries: Sequence[Summary]) -> None:
+    """Raises for a file whose one object seems to hold the records, rather than to be one."""
+    # A short last file is fine, if the records of the longer ones have the same keys.
+    keys_of_records = {key for each in summaries if each["count"] > 1 for key in each["keys"]}
+    for file, summary in zip(files, summaries):
+        table_keys = summary.get("table_keys", [])
+        if keys_of_records.issuperset(table_keys):
+            continue
         raise SourceError(
-            f"{file.name} is one JSON array of more than {most:,} bytes, half of "
-            f"{settings.name_of('memory')}. Write one record to a line."
+            f"{file.name} is one JSON object, so it would be one example, but it looks like a "
+            f"table. If it has a list of records, name that, as in field={table_keys[0]!r}. If "
+            'pandas wrote it, write it with orient="records". If it is one record, pass '
+            "field=False."
         )
-    # In Latin-1 a character's place is its byte's, and JSON's own marks are what they were.
-    text, decoder = data.decode("latin-1"), json.JSONDecoder()
-    del data
-    text = text.rstrip(_IGNORED.decode())
-
-    def after_space(place: int) -> int:
-        return _SPACE.match(text, place).end()  # type: ignore[union-attr]
-
-    def line() -> int:
-        return text.count("\n", 0, at) + 1
-
-    at = after_space(after_space(0) + 1)
-    try:
-        while text[at : at + 1] != "]":
-            stop = decoder.raw_decode(text, at)[1]
-            if stop - at > MOST_RECORD_BYTES:
-                raise too_large(file, f"on line {line()}")
-            yield Span(start + at, stop - at), json.loads(text[at:stop].encode("latin-1")), line
-            at = after_space(stop)
-            if text[at : at + 1] not in (",", "]"):
-                raise json.JSONDecodeError("Expecting ',' or ']'", text, at)
-            at = after_space(at + (text[at] == ","))
-        if after_space(at + 1) != len(text):
-            raise json.JSONDecodeError("Extra data after the array", text, at + 1)
-    except (ValueError, RecursionError) as error:
-        raise _broken(file, getattr(error, "lineno", line()), error, b"") from None
-
-
-def _broken(file: File, line: int, error: Exception, text: bytes) -> SourceError:
-    if isinstance(error, UnicodeDecodeError):
-        found, fix = f"the byte {error.object[error.start]:#x} is not UTF-8", "Save it as UTF-8."
-    elif isinstance(error, json.JSONDecodeError):
-        found = f"not valid JSON at column {error.colno}: {error.msg}"
-        fix = "Write each record whole on a line of its own, or all in one array."
-        if b"\r" in text:
-            fix = "Its lines end in a carriage return alone; save it with LF or CRLF."
-    else:
-        found, fix = f"{error!s:.100}", "Mend or remove that record."
-    return SourceError(f"{file.name}, line {line}: {found}. {fix}")

@@ -11,7 +11,8 @@ from hostglobal.errors import SourceError, suggest
 from hostglobal.examples.digests import digest_of_examples
 from hostglobal.examples.reader import Reader
 from hostglobal.extras import require, require_for
-from hostglobal.formats.arrow import naming_columns, rows_for_digest
+from hostglobal.formats import named_dtypes
+from hostglobal.formats.arrow import JSON_TYPE, naming_columns, rows_for_digest
 from hostglobal.formats.arrow_errors import check_names, naming_errors
 from hostglobal.formats.arrow_types import as_one_batch, common_types, filled, type_name
 from hostglobal.formats.block_sizes import measured_size
@@ -21,6 +22,7 @@ from hostglobal.formats.footers import Overhead, metadata_of
 from hostglobal.formats.int96 import far_columns
 from hostglobal.formats.listing import find
 from hostglobal.formats.recognise import another_format
+from hostglobal.formats.revisions import Revision, revision_of_types
 from hostglobal.storage.files import File, Paths, SeekableFile
 
 _DECODED_ROWS = 1024  # at once, so that a row group which swells is stopped in time
@@ -89,6 +91,18 @@ class ParquetFormat(BlockFormat):
         if len(numbers) > 1:
             self._common = common_types([(files[n].name, self._types_in(n)) for n in numbers])
             self.settled_types = {name: str(kind) for name, kind in self._common.items()}
+
+        revisions = {names: self._revision_of(number) for names, number in distinct.items()}
+        self.revisions = [
+            revisions.get(frozenset(summary["types"].items()), Revision()) for summary in summaries
+        ]
+
+    def _revision_of(self, number: int) -> Revision:
+        # The names of the types mostly show that nothing is revised, which saves fetching a footer.
+        names = self._summaries[number]["types"].values()
+        if not any("struct<" in name or JSON_TYPE in name for name in names) and not self._common:
+            return Revision()
+        return revision_of_types(self._types_in(number), self._common)
 
     def _types_in(self, number: int) -> dict[str, Any]:
         file, summary = self.files[number], self._summaries[number]
@@ -194,6 +208,8 @@ def _reader(
         SeekableFile(file, fetched),
         buffer_size=buffer_size,
         coerce_int96_timestamp_unit=int96_unit,
+        # A column has the type that `scan` noted, so JSON is text unless Arrow's schema says so.
+        arrow_extensions_enabled=False,
         **options,
     )
 
@@ -213,7 +229,7 @@ def _batches(
     for batch in opener("ns").iter_batches(rows, [group], columns, use_threads=False):
         for name, column in zip(far, next(exact).select(far).columns) if exact else ():
             batch = batch.set_column(batch.schema.get_field_index(name), name, column)
-        yield batch
+        yield named_dtypes.restored(batch)
 
 
 def _release_if_large(size: int) -> None:

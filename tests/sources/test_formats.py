@@ -16,7 +16,7 @@ import pytest
 from pyarrow import parquet
 
 import hostglobal as hg
-from hostglobal.formats import by_record, jsonl, tars
+from hostglobal.formats import by_record, json_records, tars
 from tests import writers
 from tests.helpers import FIXTURES, check_resumes_exactly, make_mesh
 from tests.writers import FORMATS, id_of, text_of
@@ -198,7 +198,7 @@ def test_what_swells_past_memory_is_refused(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("suffix", ["jsonl", "tar", "tfrecord", "idx"])
 def test_a_record_past_the_limit_is_refused(tmp_path, monkeypatch, suffix):
-    for module in (by_record, jsonl, tars):
+    for module in (by_record, json_records, tars):
         monkeypatch.setattr(module, "MOST_RECORD_BYTES", 5000)
     with pytest.raises(hg.SourceError, match="00000.* has a record of more than 256 MiB"):
         writers.read(writers.write(tmp_path, suffix, [2], size=6000), suffix)
@@ -234,7 +234,10 @@ def test_json_as_people_save_it_gives_the_clean_files_records(tmp_path, text, su
         (CLEAN.encode("latin-1"), "line 1: the byte 0xe9 is not UTF-8"),
         (CLEAN.encode("utf-16"), "UTF-16. Save it as UTF-8"),
         (CLEAN.replace("}\n", "}\r").encode(), "carriage return"),
-        (json.dumps(LINES[0], indent=1).encode(), "line 1: .*whole on a line"),
+        (json.dumps(LINES[0], indent=1).encode()[:-1], "line 3: .*whole on a line"),
+        (json.dumps(LINES, indent=1).replace('"]",', '"]"').encode(), "line 8: .* column 3"),
+        (b'[{"a": 1},\n,{"a": 2}]', "line 2: not valid JSON"),
+        (b'[{"a": 1}}', "Expecting ',' or ']'"),
         (b'[\n{"a": 1},\n{"a": 2}\n{"a": 3}]', "line 4: .*Expecting ','"),
         (b'[{"a": 1}]\n[{"a": 2}]\n', "Extra data"),
         (b'[{"a": 1},', "line 1"),
@@ -412,9 +415,6 @@ def test_a_delimiter_may_start_documents_and_a_bound_finds_a_wrong_dtype(tmp_pat
 
 def test_what_would_be_read_otherwise_than_by_pandas_gets_a_warning_or_an_error(tmp_path, caplog):
     frame = pandas.DataFrame({"x": [1.5, np.nan, 2, 3], "lang": ["en", "en", "fr", "fr"]})
-    frame.to_json(tmp_path / "table.json")
-    assert len(hg.sources.jsonl(tmp_path / "table.json")) == 1
-    assert 'orient="records"' in caplog.text
     frame.to_parquet(tmp_path / "hive", partition_cols=["lang"], index=False)
     source = hg.sources.parquet(tmp_path / "hive/**/*.parquet")
     assert "['lang'] will not be in its examples" in caplog.text

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hostglobal.formats.jsonl import _parser
+from hostglobal.formats.json_parser import parse_json
 from tests.helpers import outcome
 
 LEAVES = st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters())
@@ -16,7 +16,7 @@ VALUES = st.recursive(LEAVES, lambda inner: st.lists(inner) | st.dictionaries(st
 @given(VALUES, st.booleans())
 def test_any_value_is_parsed_alike(value, is_ascii):
     data = json.dumps(value, ensure_ascii=is_ascii).encode(errors="surrogatepass")
-    assert repr(_parser()(data)) == repr(json.loads(data))
+    assert repr(parse_json(data)) == repr(json.loads(data))
 
 
 @pytest.mark.parametrize(
@@ -29,4 +29,4 @@ def test_any_value_is_parsed_alike(value, is_ascii):
     ids=lambda data: repr(data[:12]),
 )
 def test_odd_text_is_parsed_or_refused_alike(data):
-    assert repr(outcome(lambda: _parser()(data))) == repr(outcome(lambda: json.loads(data)))
+    assert repr(outcome(lambda: parse_json(data))) == repr(outcome(lambda: json.loads(data)))
