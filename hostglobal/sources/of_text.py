@@ -1,24 +1,19 @@
 """The public face of tokenizing and packing."""
 
 import functools
-import logging
 from collections.abc import Sequence
-from typing import Any
-
-import numpy as np
+from typing import Any, Literal
 
 from hostglobal import arguments
 from hostglobal.errors import ConfigError, suggest
 from hostglobal.sources.adapters import as_finite_reader
 from hostglobal.sources.source import Source
 from hostglobal.text.documents import Documents
-from hostglobal.text.encoding import Encoder, TextEncoder
+from hostglobal.text.encoding import AS_TOKENIZER, BosDefault, Encoder, TextEncoder
 from hostglobal.text.packed import PackedReader
 from hostglobal.text.planner import check_packing
 from hostglobal.text.tokenized import TokenizedReader
-from hostglobal.text.tokenizer import Tokenizer, load_tokenizer
-
-logger = logging.getLogger("hostglobal")
+from hostglobal.text.tokenizer import load_tokenizer
 
 
 class Tokenized(Source):
@@ -45,10 +40,11 @@ def tokenized(
     *,
     tokenizer: Any,
     eos: str | int | None,
-    bos: str | int | None = None,
+    bos: str | int | BosDefault | None = AS_TOKENIZER,
     column: str | Sequence[str] = "text",
     train_on: str | Sequence[str] | None = None,
-    joined: bool = False,
+    joined: bool | None = None,
+    special: str = "error",
     bad: str = "error",
     keep: Sequence[str] = (),
 ) -> Tokenized:
@@ -63,15 +59,20 @@ def tokenized(
       tokenizer: A model on Hugging Face's hub, as `NAME` or `NAME@REVISION`; the path of a
         `tokenizer.json`, of its folder, or of a SentencePiece `.model`; or a
         `tokenizers.Tokenizer`.
-      eos: The text or id of the token that ends each document, or None. Nothing else is added.
-      bos: The same, for a token that starts each.
+      eos: The text or id of the token that ends each document, or None.
+      bos: The same, for a token that starts each. By default, it is whatever the tokenizer itself
+        puts before a text, such as Llama's `<s>`.
       column: The key of the text. Of a list, such as `["prompt", "answer"]`, each is tokenized
         alone, and the tokens are joined.
       train_on: The columns whose tokens, with the closing `eos`, are targets. It adds
         `"loss_mask"`, with a flag for each token.
       joined: Whether to join the columns' text first, and tokenize it as one. A token that spans a
-        joint is a target if either side is.
-      bad: What becomes of a text that is null or cannot be tokenized: `"error"` or `"drop"`.
+        joint is a target if either side is. By default, it is on if the tokenizer would otherwise
+        change the text at a joint, as T5's does by adding a space.
+      special: What a special token's text in a document, such as `</s>`, is: an `"error"`, ordinary
+        `"text"`, or that `"token"`.
+      bad: What becomes of a text that is null, cannot be tokenized, or is an error by `special`:
+        `"error"` or `"drop"`.
       keep: Columns of `source` to pass on, such as an id. You may add one in the middle of a run.
 
     Raises:
@@ -79,25 +80,34 @@ def tokenized(
       SourceError: The tokenizer cannot be loaded, or a text is bad.
 
     Example:
-      >>> documents = hg.sources.tokenized(texts, tokenizer="openai-community/gpt2", eos=0)
+      >>> gpt2 = "openai-community/gpt2"
+      >>> documents = hg.sources.tokenized(texts, tokenizer=gpt2, eos="<|endoftext|>")
     """
     kept = kept_columns(keep, ("tokens", "loss_mask"))
-    columns, drops = text_columns(column), drops_bad_records(bad)
-    if not isinstance(joined, bool):
-        raise ConfigError(f"joined must be True or False, but is {joined!r}.")
+    columns = text_columns(column)
+    drops = drops_bad_records(bad)
+    arguments.one_of("special", special, ("error", "text", "token"))
+    if not isinstance(joined, bool | None):
+        raise ConfigError(f"joined must be True, False or None, but is {joined!r}.")
     targets = arguments.names("train_on", train_on)
     for name in targets or ():
         if name not in columns:
             raise ConfigError(
                 f"train_on names {name!r}, but column does not. {suggest(name, columns)}"
             )
-    texts, loaded = as_finite_reader(source, "the source of text"), load_tokenizer(tokenizer)
-    ends = loaded.id_of("bos", bos), loaded.id_of("eos", eos)
-    if len(columns) > 1 and not joined:
-        _warn_of_joints(loaded)
-    return Tokenized(
-        TextEncoder(texts, loaded, columns, targets, *ends, joined=joined, drops=drops), kept
+
+    encoder = TextEncoder(
+        as_finite_reader(source, "the source of text"),
+        load_tokenizer(tokenizer),
+        columns,
+        train_on=targets,
+        bos=bos,
+        eos=eos,
+        joined=joined,
+        special=special,
+        drops=drops,
     )
+    return Tokenized(encoder, kept)
 
 
 class Pack(Source):
@@ -110,15 +120,15 @@ class Pack(Source):
       documents: A source whose `column` is a list of integers, or a list of such lists.
       seq_len: The length of a row.
       method: `"concat"` fills rows in order, and splits documents where rows end. `"fit"` keeps
-        documents whole.
+        documents whole. The default is `"fit"` for documents with a mask, and otherwise `"concat"`.
       too_long: For `"fit"`, what becomes of a document of more than `seq_len` + 1 tokens:
         `"error"`, `"split"`, `"truncate"` or `"drop"`.
       max_segments: For `"fit"`, the most documents in a row.
       pad_id: The token that fills the rest of a row.
       column: The key of the tokens.
-      mask: The column that has a 1 for each token that is a target, and a 0 for the others. It is
-        `"loss_mask"` if the documents have that. In a column named `"labels"`, all values but -100
-        are targets.
+      mask: The column that has a 1 for each token that is a target, and a 0 for the others. In a
+        column named `"labels"`, all values but -100 are targets. By default it is `"loss_mask"`, or
+        else `"labels"`, if the documents have that. With False, every token is a target.
       keep: Columns of the documents, or of their text, to pass on. In a row, each is a list with a
         value for each segment. Use it in the transform, or give it the partition `"host"`.
 
@@ -129,7 +139,8 @@ class Pack(Source):
 
     Raises:
       ConfigError: An argument is invalid.
-      SourceError: A document is too long or is no list of tokens, or there is nothing to pack.
+      SourceError: A document is too long or is no list of tokens; there is nothing to pack; or
+        `mask` is not given, and another column, such as `"attention_mask"`, leaves out a target.
 
     Example:
       >>> rows = hg.Pack([[1, 2, 9], [3, 4, 9]], seq_len=5)
@@ -140,20 +151,23 @@ class Pack(Source):
         documents: Any,
         *,
         seq_len: int,
-        method: str = "concat",
+        method: str | None = None,
         too_long: str = "error",
         max_segments: int | None = None,
         pad_id: int = 0,
         column: str = "tokens",
-        mask: str | None = None,
+        mask: str | Literal[False] | None = None,
         keep: Sequence[str] = (),
     ) -> None:
         packing = check_packing(seq_len, method, too_long, max_segments, pad_id)
-        if not isinstance(column, str) or not isinstance(mask, str | None):
-            raise ConfigError(f"column and mask are names of columns, not {column!r} and {mask!r}.")
+        if not isinstance(column, str):
+            raise ConfigError(f"column must be the name of a column, but is {column!r}.")
+        if mask is not False and not isinstance(mask, str | None):
+            raise ConfigError(f"mask must be the name of a column, False or None, but is {mask!r}.")
         kept = kept_columns(keep, ("inputs", "targets", "segment_ids", "positions", "loss_mask"))
         reader = as_finite_reader(documents, "the source of documents")
-        super().__init__(rows := PackedReader(Documents(reader, column, mask), packing, kept))
+        rows = PackedReader(Documents(reader, column, mask), packing, kept)
+        super().__init__(rows)
         self.summary = rows.summary
 
 
@@ -171,24 +185,10 @@ def text_columns(column: Any) -> list[str]:
     return list(columns)
 
 
-def _warn_of_joints(tokenizer: Tokenizer) -> None:
-    for first in ("Answer:", "Answer: ", "Answer:\n"):
-        try:
-            *apart, whole = tokenizer.encode([first, "Paris", f"{first}Paris"])
-        except Exception:  # a vocabulary with no token for what it lacks
-            return
-        if (found := tokenizer.decode(np.concatenate(apart))) != tokenizer.decode(whole):
-            logger.warning(
-                "This tokenizer changes the text where columns meet: %r and 'Paris' come out as "
-                "%r. Pass joined=True, to tokenize them as one text.",
-                *(first, found),
-            )
-            return
-
-
 def kept_columns(keep: Any, taken: Sequence[str]) -> list[str]:
     """Checks the argument `keep`, which must not name a key that the result has `taken`."""
     names = (arguments.names("keep", keep) or []) if keep is not None and len(keep) else []
-    for name in set(names) & set(taken):
-        raise ConfigError(f"keep names {name!r}, which the result has already. Leave it out.")
+    clashes = [name for name in names if name in taken]
+    if clashes:
+        raise ConfigError(f"keep names {clashes[0]!r}, which the result has already. Leave it out.")
     return names

@@ -3,6 +3,7 @@
 import abc
 import collections
 import dataclasses
+import enum
 import itertools
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,8 +16,9 @@ from hostglobal.examples.reader import Reader
 from hostglobal.extras import require
 from hostglobal.text import spans
 from hostglobal.text.findings import RECORD, BadTextError, Findings, refusal
-from hostglobal.text.released_tokens import ReleasedRules
-from hostglobal.text.tokenizer import Tokenizer
+from hostglobal.text.released_tokens import ReleasedEntry, ReleasedRules
+from hostglobal.text.special_tokens import SpecialTokens
+from hostglobal.text.tokenizer import SentencePiece, Tokenizer
 
 _CHARACTERS_AT_ONCE, _TEXTS_AT_ONCE = 1 << 21, 1 << 13
 _BATCHES_AT_ONCE = 2  # one keeps the cores busy while the other's results are copied
@@ -92,10 +94,23 @@ class Encoder(ReleasedRules, abc.ABC):
     def _encode_batch(self, batch: Batch) -> Encoded: ...
 
 
+class BosDefault(enum.Enum):
+    """The default of `bos`: whatever the tokenizer's own settings put before a text."""
+
+    AS_TOKENIZER = enum.auto()
+
+    def __repr__(self) -> str:
+        return "<as the tokenizer>"
+
+
+AS_TOKENIZER = BosDefault.AS_TOKENIZER
+
+
 class TextEncoder(Encoder):
     """A document is its `bos`, the tokens of its `columns`, and its `eos`.
 
-    A batch's item is the text of each column, or None for a bad record.
+    The arguments are those of `hg.sources.tokenized`. A batch's item is the text of each column, or
+    None for a bad record.
     """
 
     def __init__(
@@ -103,21 +118,65 @@ class TextEncoder(Encoder):
         texts: Reader,
         tokenizer: Tokenizer,
         columns: list[str],
-        train_on: list[str] | None,
-        bos: int | None,
-        eos: int | None,
         *,
-        joined: bool,
+        train_on: list[str] | None,
+        bos: str | int | BosDefault | None,
+        eos: str | int | None,
+        joined: bool | None,
+        special: str,
         drops: bool,
     ) -> None:
-        self._columns, self._bos, self._eos = columns, bos, eos
-        self._joined = joined and len(columns) > 1
+        self._columns = columns
+        self._is_target = [False, *(name in (train_on or ()) for name in columns), True]
         is_old = require("tokenizers", extra="text").__version__.startswith("0.")
         self._most_characters = MOST_CHARACTERS_BEFORE_1 if is_old else MOST_CHARACTERS
-        self._is_target = [False, *(name in (train_on or ()) for name in columns), True]
-        key = [tokenizer.digest, columns, bos, eos, train_on and self._is_target]
-        key += ["joined"] if self._joined else []
+
+        # What the defaults mean depends on the tokenizer.
+        self._bos = tokenizer.leading_ids if bos is AS_TOKENIZER else _ids(tokenizer, "bos", bos)
+        self._eos = _ids(tokenizer, "eos", eos)
+        self._joined = len(columns) > 1 and (
+            tokenizer.changes_text_at_joints if joined is None else joined
+        )
+
+        # One value of `special` is what the tokenizer does by itself, and needs no search.
+        native_special = "text" if isinstance(tokenizer, SentencePiece) else "token"
+        self._special = special
+        self._special_tokens = None
+        if special != native_special:
+            self._special_tokens = SpecialTokens(tokenizer, [*self._bos, *self._eos])
+
+        key = [tokenizer.digest, columns, _in_key(self._bos), _in_key(self._eos)]
+        key.append(train_on and self._is_target)
+        if self._joined:
+            key.append("joined")
+        self.released_key = key
+        if special != native_special:
+            key = [*key, {"special": special}]
         super().__init__(texts, tokenizer, key, has_loss_mask=train_on is not None, drops=drops)
+
+        earlier_defaults = []
+        if bos is AS_TOKENIZER and self._bos:
+            earlier_defaults.append("bos=None")
+        if joined is None and self._joined:
+            earlier_defaults.append("joined=False")
+        if special != native_special and (special == "text" or drops):
+            earlier_defaults.append(f'special="{native_special}"')
+        self.earlier_defaults = tuple(earlier_defaults)
+
+    def matches_released(self, shard: int, released: ReleasedEntry) -> bool:
+        """The key has `bos` and `joined`, so the only question is whether any text is special."""
+        special_tokens = self._special_tokens
+        assert special_tokens is not None
+
+        documents = self.texts.layout.shards[shard].examples - released.summary.get("bad", 0)
+        special_ends = np.count_nonzero(np.isin([*self._bos, *self._eos], special_tokens.ids))
+        stored = sum(len(special_tokens.places_in(tokens)) for tokens in released.tokens())
+        if stored != documents * special_ends:
+            return False
+
+        if special_tokens.pattern is None:
+            return True
+        return not any(self._special_texts(batch.items) for batch in self._batches(shard))
 
     def _batches(self, shard: int) -> Iterator[Batch]:
         batch = Batch(0, [], Findings())
@@ -173,35 +232,104 @@ class TextEncoder(Encoder):
             if not self._refuse_bad_texts(batch):
                 raise
             return self._encode_batch(batch)
-        if not batch.findings.bad:
-            return encoded
-        lengths = np.zeros(len(batch.items), np.int64)
-        lengths[[each is not None for each in batch.items]] = encoded.lengths
-        return encoded._replace(lengths=lengths)
 
-    def _encode_records(self, records: list[list[str]]) -> Encoded:
+        if batch.findings.bad:
+            lengths = np.zeros(len(batch.items), np.int64)
+            lengths[[each is not None for each in batch.items]] = encoded.lengths
+            encoded = encoded._replace(lengths=lengths)
+        if self._special_tokens is None:
+            return encoded
+
+        # Few records have a special token, so only their documents are made again.
+        replacements = {}
+        special_names = self._special_ids(encoded) | self._special_texts(batch.items)
+        for row, name in special_names.items():
+            if self._special == "text":
+                replacements[row] = self._encode_records([batch.items[row]], special_as_text=True)
+            else:
+                batch.findings.refuse(batch.first + row, self._special_error(name))
+                replacements[row] = self._encode_records([])
+        return _with_documents_replaced(encoded, replacements)
+
+    def _special_ids(self, encoded: Encoded) -> dict[int, str]:
+        """By row, the first special token of each document that has one between its ends."""
+        assert self._special_tokens is not None
+        places = self._special_tokens.places_in(encoded.tokens)
+        stops = np.cumsum(encoded.lengths)
+        rows = stops.searchsorted(places, side="right")
+        text_starts = stops[rows] - encoded.lengths[rows] + len(self._bos)
+        text_stops = stops[rows] - len(self._eos)
+        is_in_text = (text_starts <= places) & (places < text_stops)
+
+        rows, firsts = np.unique(rows[is_in_text], return_index=True)
+        ids = encoded.tokens[places[is_in_text][firsts]]
+        return dict(zip(rows.tolist(), map(self._special_tokens.name_of, ids.tolist())))
+
+    def _special_texts(self, records: list[list[str] | None]) -> dict[int, str]:
+        """The same, for the special tokens that ids do not show."""
+        assert self._special_tokens is not None
+        pattern = self._special_tokens.pattern
+        names: dict[int, str] = {}
+        if pattern is None:
+            return names
+        for row, texts in enumerate(records):
+            match = pattern.search("".join(texts)) if texts else None
+            if match:
+                names[row] = match[0]
+        return names
+
+    def _special_error(self, name: str) -> BadTextError:
+        if isinstance(self.tokenizer, SentencePiece):
+            as_token = "A SentencePiece model cannot read it as that token; a tokenizer.json can"
+        else:
+            as_token = (
+                'If it means that token, pass special="token", with bos=None or eos=None where '
+                "the texts have their own"
+            )
+        return BadTextError.of_record(
+            f"has the special token {name!r} in its text. If that is ordinary text, pass "
+            f'special="text". {as_token}.'
+        )
+
+    def _encode_records(self, records: list[list[str]], special_as_text: bool = False) -> Encoded:
         if not records:
             return Encoded(np.zeros(0, self.tokenizer.dtype), np.zeros(0, int), np.zeros(0, bool))
-        flat = map("".join, records) if self._joined else itertools.chain.from_iterable(records)
-        encoded = self.tokenizer.encode(texts := list(flat))
-        # The pieces of each document: its bos, its texts and its eos.
-        is_target = [False, False, True] if self._joined else self._is_target
-        width, count = len(is_target), len(is_target) - 2
-        bos, eos = (np.array([] if x is None else [x], np.int64) for x in (self._bos, self._eos))
-        pieces = ([bos] * (1 + count) + [eos]) * len(records)
-        for i in range(count):
-            pieces[1 + i :: width] = encoded[i::count]
+        if self._joined:
+            texts = ["".join(record) for record in records]
+            is_target = [False, False, True]  # the mask of the text comes later
+        else:
+            texts = list(itertools.chain.from_iterable(records))
+            is_target = self._is_target
+
+        if special_as_text:
+            assert self._special_tokens is not None
+            tokenizer, real_ids = self._special_tokens.as_text
+            own_tokens = tokenizer.encode(texts)
+            text_tokens = [real_ids[each] for each in own_tokens]
+        else:
+            tokenizer = self.tokenizer
+            own_tokens = text_tokens = tokenizer.encode(texts)
+
+        # The pieces of each document are its bos, its texts and its eos.
+        pieces_each = len(is_target)
+        texts_each = pieces_each - 2
+        bos = np.array(self._bos, np.int64)
+        eos = np.array(self._eos, np.int64)
+        pieces = ([bos] * (1 + texts_each) + [eos]) * len(records)
+        for i in range(texts_each):
+            pieces[1 + i :: pieces_each] = text_tokens[i::texts_each]
         sizes = np.fromiter(map(len, pieces), np.int64, len(pieces))
         pieces = list(itertools.compress(pieces, sizes.tolist())) or pieces
         tokens = np.concatenate(pieces, dtype=self.tokenizer.dtype, casting="unsafe")
+
         mask = np.zeros(0, bool)
         if self.has_loss_mask:
             mask = np.repeat(np.tile(is_target, len(records)), sizes)
         if self.has_loss_mask and self._joined:
             is_text = np.repeat(np.tile([False, True, False], len(records)), sizes)
             edges = list(map(self._edges, records))
-            mask[is_text] = spans.loss_mask(self.tokenizer, texts, encoded, edges)
-        return Encoded(tokens, sizes.reshape(-1, width).sum(1), mask)
+            mask[is_text] = spans.loss_mask(tokenizer, texts, own_tokens, edges)
+        return Encoded(tokens, sizes.reshape(-1, pieces_each).sum(1), mask)
 
     def _edges(self, texts: list[str]) -> list[int]:
         columns = itertools.pairwise(itertools.accumulate(map(len, texts), initial=0))
@@ -223,3 +351,36 @@ class TextEncoder(Encoder):
                     batch.items[i] = None
                     break
         return batch.findings.bad > before
+
+
+def _ids(tokenizer: Tokenizer, argument: str, token: Any) -> list[int]:
+    """The id that the argument `bos` or `eos` names, in a list; or none."""
+    token_id = tokenizer.id_of(argument, token)
+    return [] if token_id is None else [token_id]
+
+
+def _in_key(ids: list[int]) -> list[int] | int | None:
+    """A `bos` or an `eos` as cache keys have it: a list only if there are several."""
+    if len(ids) > 1:
+        return ids
+    return ids[0] if ids else None
+
+
+def _with_documents_replaced(encoded: Encoded, replacements: dict[int, Encoded]) -> Encoded:
+    """`encoded`, with another document, or an empty one, in each of some rows."""
+    if not replacements:
+        return encoded
+    stops = np.cumsum(encoded.lengths)
+    lengths = encoded.lengths.copy()
+    tokens = []
+    masks = []
+    copied = 0  # tokens of `encoded`
+    for row in sorted(replacements):
+        start = stops[row] - encoded.lengths[row]
+        tokens += [encoded.tokens[copied:start], replacements[row].tokens]
+        masks += [encoded.loss_mask[copied:start], replacements[row].loss_mask]
+        lengths[row] = len(replacements[row].tokens)
+        copied = stops[row]
+    tokens.append(encoded.tokens[copied:])
+    masks.append(encoded.loss_mask[copied:])
+    return Encoded(np.concatenate(tokens), lengths, np.concatenate(masks))

@@ -4,8 +4,8 @@ Both are kept in each file's entry, so that a warm start says what a cold one di
 stored as an empty document.
 """
 
+import collections
 import dataclasses
-import functools
 import logging
 from collections.abc import Sequence
 
@@ -21,7 +21,10 @@ _REASONS_KEPT = 3
 
 
 class BadTextError(Exception):
-    """One record cannot be tokenized. Its message has `RECORD` in it, and no advice at its end."""
+    """One record cannot be used. Its message has `RECORD` in it.
+
+    Unless it ends with a full stop, it gets the usual advice when it is raised as a `SourceError`.
+    """
 
     @classmethod
     def of_record(cls, problem: str) -> "BadTextError":
@@ -53,14 +56,17 @@ class Findings:
 
 
 def refusal(texts: Reader, shard: int, number: int, reason: str) -> SourceError:
-    found = _named(texts, shard, number, reason)
-    found += "" if found.endswith("?") else "."
-    return SourceError(f'{found} Mend that record, or pass bad="drop" to leave out all such.')
+    """The error for a bad record. A reason that ends with a full stop has advice of its own."""
+    message = _named(texts, shard, number, reason)
+    if message.endswith("."):
+        return SourceError(message)
+    if not message.endswith("?"):
+        message += "."
+    return SourceError(f'{message} Mend that record, or pass bad="drop" to leave out all such.')
 
 
 def report(texts: Reader, summaries: Sequence[Summary], *, drops: bool) -> None:
     """Raises if a record is bad, unless it `drops` those; and logs the warnings."""
-    named = functools.partial(_named, texts)
     reasons = [
         (shard, number, reason)
         for shard, summary in enumerate(summaries)
@@ -68,20 +74,35 @@ def report(texts: Reader, summaries: Sequence[Summary], *, drops: bool) -> None:
     ]
     if reasons and not drops:
         raise refusal(texts, *reasons[0])
+
     bad = sum(each.get("bad", 0) for each in summaries)
+    first_reasons = [_named(texts, *each).removesuffix(".") for each in reasons[:_REASONS_KEPT]]
     if bad == len(texts):
-        raise SourceError(f"none of {bad:,} records can be used: {named(*reasons[0])}.")
-    warnings = []
+        raise SourceError(f"none of {bad:,} records can be used: {first_reasons[0]}.")
+
+    warnings = _warnings_of_notes(texts, summaries)
     if bad:
-        first = "; ".join(named(*each) for each in reasons[:_REASONS_KEPT])
-        warnings.append(f"{bad:,} of {len(texts):,} records are dropped. The first: {first}.")
-    notes: dict[str, list[int]] = {}
+        first = "; ".join(first_reasons)
+        warnings.insert(0, f"{bad:,} of {len(texts):,} records are dropped. The first: {first}.")
+    for warning in warnings:
+        logger.warning("%s", printable(warning))
+
+
+def _warnings_of_notes(texts: Reader, summaries: Sequence[Summary]) -> list[str]:
+    """One for each kind of note, which names its first record; and one for all dropped text."""
+    counts: collections.Counter[str] = collections.Counter()
+    first_places: dict[str, tuple[int, int]] = {}
     for shard, summary in enumerate(summaries):
         for text, (count, number) in summary.get("notes", {}).items():
-            notes.setdefault(text, [0, shard, number])[0] += count
+            counts[text] += count
+            first_places.setdefault(text, (shard, number))
+
+    warnings = []
     dropped = []
-    for text, (count, shard, number) in notes.items():
-        records = named(shard, number, RECORD + f" and {count - 1:,} more" * (count > 1))
+    for text, count in counts.items():
+        records = record_name(texts, *first_places[text])
+        if count > 1:
+            records += f" and {count - 1:,} more"
         if text.startswith(DROPPED):
             dropped.append(f"{text.removeprefix(DROPPED)} in {records}")
         else:
@@ -91,8 +112,7 @@ def report(texts: Reader, summaries: Sequence[Summary], *, drops: bool) -> None:
             f"The chat template leaves some text out, so the model never sees it: "
             f"{'; '.join(dropped)}. If it should, pass another template, or variables."
         )
-    for warning in warnings:
-        logger.warning("%s", printable(warning))
+    return warnings
 
 
 def _named(texts: Reader, shard: int, number: int, text: str) -> str:

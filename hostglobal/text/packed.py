@@ -15,7 +15,9 @@ from hostglobal.examples.digests import sampled_indices
 from hostglobal.examples.reader import Identity, Layout, Reader, Shard
 from hostglobal.text import plan_tables, plans
 from hostglobal.text.documents import Documents, Segments
-from hostglobal.text.planner import Packing, Planner
+from hostglobal.text.mask_survey import survey
+from hostglobal.text.masks import LOSS_MASK
+from hostglobal.text.planner import Packing, Planner, with_method
 from hostglobal.text.rows import make_rows
 from hostglobal.views.selected import first_at_least
 
@@ -27,17 +29,34 @@ _TOLERATED_REREADING = 1.25
 
 
 class PackedReader(Reader):
-    def __init__(self, documents: Documents, packing: Packing, keep: Sequence[str]) -> None:
-        self._documents, self._packing, inner = documents, packing, documents.reader.layout
-        self._keep, self._kept = keep, documents.reader.lookup(keep) if keep else None
+    """`given` and `asked` are as the user stated them, so the mask and the method may be None."""
+
+    def __init__(self, given: Documents, asked: Packing, keep: Sequence[str]) -> None:
+        inner = given.reader.layout
+        self._keep = keep
+        self._kept = given.reader.lookup(keep) if keep else None
         if self._kept is not None:
             self._kept(np.array([0]))  # a misspelt name shows at once
-        self._entries = build(recipe := Planner(documents, packing).recipe())
+
+        found = survey(given, is_method_known=asked.method is not None)
+        self._documents = documents = found.documents
+        self._packing = packing = with_method(asked, found)
+        self._earlier_defaults = []
+        if asked.method is None and packing.method == "fit":
+            self._earlier_defaults.append('method="concat"')
+        if documents.mask != given.mask:
+            self._earlier_defaults.append("mask=False")
+
+        recipe = Planner(documents, packing, found.measured).recipe()
+        self._entries = build(recipe)
+        found.measured.clear()  # of shards whose plans were in the cache
         summaries = self._entries.summaries
-        with_masks = {each["has_flags"]: number for number, each in enumerate(summaries)}
-        if True in with_masks and False in with_masks:
-            raise documents.only_one_has_a_mask(with_masks[True], 0, with_masks[False])
-        self._has_loss_mask = True in with_masks
+        shard_with = {each["has_flags"]: shard for shard, each in enumerate(summaries)}
+        if True in shard_with and False in shard_with:
+            places = (shard_with[True], 0), (shard_with[False], 0)
+            raise documents.only_one_has_a_mask(LOSS_MASK, *places)
+        self._has_loss_mask = True in shard_with
+
         counts = {name: sum(each[name] for each in summaries) for name in _COUNTS}
         if not counts["rows"]:
             raise SourceError(
@@ -45,7 +64,8 @@ class PackedReader(Reader):
                 f"have fewer than two tokens, and {counts['dropped']} are dropped as too long. "
                 f"Check the column of tokens, or raise seq_len."
             )
-        pairs, places = sum(x["pairs"] for x in summaries), counts["rows"] * packing.seq_len
+        pairs = sum(each["pairs"] for each in summaries)
+        places = counts["rows"] * packing.seq_len
         self.summary: dict[str, Any] = counts | {"fill": pairs / places}
         is_remote = inner.remote_bytes or self._entries.is_remote
         block_rows = np.array([rows for each in summaries for rows in each["blocks"]])
@@ -64,7 +84,7 @@ class PackedReader(Reader):
             refuses_blocks=inner.refuses_blocks if inner.blocks is not None else "",
             shares_data="packed rows",
         )
-        for warning in (*self._mask_warnings(), *self._rereading_warnings()):
+        for warning in (*self._loss_warnings(), *self._rereading_warnings()):
             logger.warning("%s", printable(warning))
 
     @property
@@ -77,6 +97,7 @@ class PackedReader(Reader):
             lambda: digest_of(checks) if any(checks) else inner.content_digest() or "",
             tokenizer=inner.tokenizer,
             documents_digest=digest_of([inner.metadata_digest, checks, [x for _, x in made]]),
+            earlier_defaults=(*inner.earlier_defaults, *self._earlier_defaults),
         )
 
     def _segments(self, indices: np.ndarray) -> tuple[np.ndarray, Segments]:
@@ -133,27 +154,25 @@ class PackedReader(Reader):
         is_wanted = np.isin(self._documents.indices_of(segments), wanted)
         return np.unique(np.repeat(rows, counts)[is_wanted])
 
-    def _mask_warnings(self) -> Iterator[str]:
-        truncated, split = self.summary["truncated"], self.summary["split"]
-        if not self._has_loss_mask:
-            if unused := self._documents.unused_masks():
-                yield (
-                    f"The documents have the column(s) {unused}, which leave some tokens out, but "
-                    "Pack has no mask, so every token is a target, prompts and padding too. Pass "
-                    f"mask={('labels' if 'labels' in unused else unused[0])!r}."
-                )
-        elif truncated:
-            yield (
-                f"{truncated} documents with a mask are truncated, and may have lost all their "
-                "targets."
-            )
-        elif split:
-            fix = 'Raise seq_len, or with method="fit", set too_long="drop"'
+    def _loss_warnings(self) -> Iterator[str]:
+        """Says how much the arguments that the user chose have cost. No default loses anything."""
+        summary = self.summary
+        of_all = f"of {summary['documents']:,} documents"
+        too_long = f"have more than {self._packing.seq_len + 1:,} tokens"
+        if summary["dropped"]:
+            yield f"{summary['dropped']:,} {of_all} {too_long}, and are dropped."
+        if summary["truncated"]:
+            message = f"{summary['truncated']:,} {of_all} {too_long}, and are truncated."
+            if self._has_loss_mask:
+                message += " Some may have lost all their targets."
+            yield message
+        if summary["split"] and self._has_loss_mask:
+            fix = 'Raise seq_len, or set too_long="drop"'
             if self._packing.method == "concat":
                 fix = 'Pass method="fit", which keeps documents whole'
             yield (
-                f"{split} of {self.summary['documents']} documents with a mask are cut between "
-                f"rows, so some answers are trained on without their prompts. {fix}."
+                f"{summary['split']:,} {of_all} with a mask are cut between rows, so some answers "
+                f"are trained on without their prompts. {fix}."
             )
 
     def _rereading_warnings(self) -> Iterator[str]:

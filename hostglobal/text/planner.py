@@ -5,11 +5,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hostglobal import arguments
-from hostglobal.cache.entries import Contents, Job, Kind, Recipe
+from hostglobal.cache.entries import Contents, Job, Kind, Recipe, read_entry
 from hostglobal.digest import digest_of_arrays
 from hostglobal.errors import ConfigError, SourceError
 from hostglobal.text import plan_tables, plans
-from hostglobal.text.documents import Documents
+from hostglobal.text.documents import Documents, Measured
+from hostglobal.text.mask_survey import Survey
+from hostglobal.text.masks import LOSS_MASK
 
 METHODS = ("concat", "fit")
 TOO_LONG = ("error", "split", "truncate", "drop")
@@ -20,40 +22,99 @@ _PLANNED_AT_ONCE = 64 * plans.WINDOW  # documents
 
 class Packing(NamedTuple):
     seq_len: int
-    method: str
+    method: str | None  # None until the documents have decided it
     too_long: str
     max_segments: int | None
     pad_id: int
+
+    @property
+    def has_options_of_fit(self) -> bool:
+        return self.too_long != "error" or self.max_segments is not None
 
 
 def check_packing(
     seq_len: Any, method: Any, too_long: Any, max_segments: Any, pad_id: Any
 ) -> Packing:
     seq_len = arguments.whole_number("seq_len", seq_len, least=1, most=LONGEST_ROW)
-    arguments.one_of("method", method, METHODS)
+    if method is not None:
+        arguments.one_of("method", method, METHODS)
     arguments.one_of("too_long", too_long, TOO_LONG)
     if max_segments is not None:
         max_segments = arguments.whole_number("max_segments", max_segments, least=1)
-    if method == "concat" and (too_long != "error" or max_segments is not None):
+    pad_id = arguments.whole_number("pad_id", pad_id, least=-(1 << 31), most=(1 << 31) - 1)
+    packing = Packing(seq_len, method, too_long, max_segments, pad_id)
+    if method == "concat" and packing.has_options_of_fit:
         raise ConfigError(
             'method "concat" splits documents wherever a row ends, so it takes neither too_long '
             'nor max_segments. Leave them out, or set method to "fit".'
         )
-    pad_id = arguments.whole_number("pad_id", pad_id, least=-(1 << 31), most=(1 << 31) - 1)
-    return Packing(seq_len, method, too_long, max_segments, pad_id)
+    return packing
+
+
+def with_method(packing: Packing, survey: Survey) -> Packing:
+    """Settles the default method. An answer is never cut off from its prompt unasked."""
+    if packing.method is not None:
+        return packing
+
+    # Some files' labels may leave nothing out, and `prepare` may be looking at only those.
+    if survey.has_mask or (survey.has_labels and packing.has_options_of_fit):
+        return packing._replace(method="fit")
+    if packing.has_options_of_fit:
+        raise ConfigError(
+            'documents with no mask are packed by the method "concat", which takes neither '
+            'too_long nor max_segments. Leave them out, or set method to "fit".'
+        )
+    return packing._replace(method="concat")
 
 
 class Planner:
-    def __init__(self, documents: Documents, packing: Packing) -> None:
-        self._documents, self._packing, self._layout = documents, packing, documents.reader.layout
+    """Makes each shard's plan. `measured` has any shards whose documents were read just now."""
+
+    def __init__(
+        self, documents: Documents, packing: Packing, measured: dict[int, Measured]
+    ) -> None:
+        self._documents = documents
+        self._packing = packing
+        self._measured = measured
+        self._layout = documents.reader.layout
 
     def recipe(self) -> Recipe:
-        documents, layout = self._documents, self._layout
-        key: list[Any] = [1, *self._packing[:-1], documents.column, documents.mask]
-        if layout.columns is not None:  # the same file may be opened with or without its masks
-            key.append([name in layout.columns for name in documents.columns])
-        keys = [x.key and [key, x.key, self._cuts(n)] for n, x in enumerate(layout.shards)]
-        return Recipe(_KIND, keys, self._plan, plan_tables.verify)
+        mask = self._documents.mask
+        if mask is False and not self._may_have_loss_mask():
+            mask = None  # which is the same, so they share their plans
+        keys = [self._key(shard, mask) for shard in range(len(self._layout.shards))]
+        return Recipe(_KIND, keys, self._plan, plan_tables.verify, self._recover)
+
+    def _may_have_loss_mask(self) -> bool:
+        if self._documents.stored is not None:
+            return self._documents.stored.has_loss_mask
+        return self._layout.columns is None or LOSS_MASK in self._layout.columns
+
+    def _key(self, shard: int, mask: str | bool | None) -> Any:
+        """The key of a shard's plan, or None if its documents have no key."""
+        shard_key = self._layout.shards[shard].key
+        if not shard_key:
+            return None
+        how: list[Any] = [1, *self._packing[:-1], self._documents.column, mask]
+        columns = self._layout.columns
+        if columns is not None:  # the same file may be opened with or without its masks
+            how.append([name in columns for name in self._documents.columns])
+        return [how, shard_key, self._cuts(shard)]
+
+    def _recover(self, shard: int, job: Job) -> Contents | None:
+        """For `mask=False`, copies the plan for `mask=None` if that found no mask.
+
+        Earlier releases had only the second, so their plans are used with no pass over the data.
+        """
+        key = self._key(shard, None)
+        if self._documents.mask is not False or key is None or job.previous is not None:
+            return None
+        name = _KIND.name_of(key)
+        entry = read_entry(job.store, name, _KIND.version)
+        if entry is None or entry.summary["has_flags"]:
+            return None
+        found = job.store.read(name)
+        return found and (entry.summary, found[0][entry.table_start :])
 
     def _cuts(self, shard: int) -> list[int]:
         """Where the documents' own blocks start within a shard."""
@@ -62,7 +123,8 @@ class Planner:
 
     def _plan(self, shard: int, job: Job) -> Contents:
         seq_len, method, too_long, _, _ = self._packing
-        offsets, lengths, has_loss_mask, checksum = self._documents.measure(shard)
+        measured = self._measured.pop(shard, None) or self._documents.measure(shard)
+        offsets, lengths, has_loss_mask, checksum = measured
         is_long = lengths > seq_len + 1
         if method == "fit" and too_long == "error" and is_long.any():
             raise SourceError(

@@ -23,6 +23,8 @@ from hostglobal.settings import is_url
 _FILE = "tokenizer.json"
 _MOST_BYTES = 1 << 28
 _PROBE = "  It's 12345.6,\tOK?\r\n\n  \u00e9 e\u0301 \ufb01 \u4e2d\u6587 \u0416\u00a0\U0001f600  "
+# Pairs of texts whose joint shows whether a tokenizer adds or loses a space there.
+_JOINTS = [("un", "happy"), ("Answer:", "Paris"), ("Answer: ", "Paris"), ("Answer:\n", "Paris")]
 # Byte-level BPE writes each byte that does not print as a character from U+0100 on.
 _BYTES = dict(enumerate([*range(33), *range(127, 161), 173], start=256))
 
@@ -32,7 +34,9 @@ class Tokenizer:
 
     def __init__(self, text: bytes) -> None:
         library = require("tokenizers", extra="text")
-        spec = json.loads(text) | {"truncation": None, "padding": None, "post_processor": None}
+        given = json.loads(text)
+        self._post_processor = given.get("post_processor")
+        spec = given | {"truncation": None, "padding": None, "post_processor": None}
         if spec["model"].get("dropout"):
             spec["model"]["dropout"] = None
         plain = json.dumps(spec, sort_keys=True)
@@ -41,6 +45,7 @@ class Tokenizer:
         added = spec.get("added_tokens") or ()
         self.added: list[str] = [token["content"] for token in added]
         self.special: list[str] = [token["content"] for token in added if token.get("special")]
+        self.unknown = _unknown_token(spec["model"])
         self._is_byte_level = '"ByteLevel"' in json.dumps(spec.get("pre_tokenizer"))
         self._word_marks = [
             spec["model"].get(key) or ""
@@ -52,8 +57,8 @@ class Tokenizer:
         self._is_compiled = hasattr(loaded, "compile")
         self._inner = loaded.compile() if self._is_compiled else loaded
         self.digest = hashlib.sha256(plain.encode()).hexdigest()
-        self._largest: int = max(self._inner.get_vocab().values())
-        self.dtype = "<u2" if self._largest < 1 << 16 else "<i4"
+        self.largest_id: int = max(self._inner.get_vocab().values())
+        self.dtype = "<u2" if self.largest_id < 1 << 16 else "<i4"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _parsed, (self._text,)
@@ -71,6 +76,41 @@ class Tokenizer:
         return digest_of([self._major_version, found])
 
     @functools.cached_property
+    def leading_ids(self) -> list[int]:
+        """The tokens that the tokenizer's own settings put before a text, such as `<s>`."""
+        if self._post_processor is None:
+            return []
+
+        # The library shows what the post-processor does, on a vocabulary of one word.
+        word_id = self.largest_id + 1
+        model = {"type": "WordLevel", "vocab": {"a": word_id}, "unk_token": "a"}
+        spec = {"version": "1.0", "model": model, "post_processor": self._post_processor}
+        try:
+            probe = require("tokenizers", extra="text").Tokenizer.from_str(json.dumps(spec))
+            if self._is_compiled:
+                probe = probe.compile()
+            ids = list(probe.encode("a").ids)
+            leading_ids = ids[: ids.index(word_id)]
+        except Exception as error:
+            raise ConfigError(
+                f"the tokenizer's post_processor cannot be run ({summarise(error, most=300)}), so "
+                "what it puts before a text is unknown. Give bos as a token, or as None."
+            ) from None
+        return leading_ids
+
+    @functools.cached_property
+    def changes_text_at_joints(self) -> bool:
+        """Whether two texts that are tokenized apart can read otherwise than they do together."""
+        for first, second in _JOINTS:
+            try:
+                *apart, together = self.encode([first, second, first + second])
+            except Exception:  # a vocabulary with no token for what it lacks
+                continue
+            if self.decode(np.concatenate(apart)) != self.decode(together):
+                return True
+        return False
+
+    @functools.cached_property
     def vocabulary(self) -> dict[int, str]:
         """By id. `tokenizers` 1.x also lists an added token under a second, byte-level name."""
         found = {number: token for token, number in self._inner.get_vocab().items()}
@@ -79,7 +119,7 @@ class Tokenizer:
     @functools.cached_property
     def spellings(self) -> tuple[np.ndarray, np.ndarray]:
         """By id: the bytes that each token stands for, and how many those are."""
-        spellings, added = np.full(self._largest + 1, b"", object), set(self.added)
+        spellings, added = np.full(self.largest_id + 1, b"", object), set(self.added)
         for number, token in self.vocabulary.items():
             spellings[number] = token.encode() if token in added else self._spelling(token)
         return spellings, np.fromiter(map(len, spellings), np.int64, len(spellings))
@@ -106,15 +146,14 @@ class Tokenizer:
             model["vocab"] = [[names.get(x, x), score] for x, score in model["vocab"]]
         else:
             model["vocab"] = {names.get(x, x): number for x, number in model["vocab"].items()}
-            model["merges"] = [
-                pair
-                for pair in model.get("merges", ())
-                if not names.keys() & {*(parts := _parts_of(pair)), "".join(parts)}
-            ]
+
+        # A model that does not state its type is taken for BPE if it has the key "merges".
+        if "merges" in model:
+            model["merges"] = [x for x in model["merges"] if names.keys().isdisjoint(_tokens_of(x))]
         if model.get("unk_token") in names:
             model["unk_token"] = names[model["unk_token"]]
         other, olds = Tokenizer(json.dumps(spec).encode()), {new: x for x, new in names.items()}
-        ids, own = np.zeros(other._largest + 1, np.int64), self._inner.get_vocab()
+        ids, own = np.zeros(other.largest_id + 1, np.int64), self._inner.get_vocab()
         for number, token in other.vocabulary.items():
             ids[number] = own[olds.get(token, token)]
         return other, ids
@@ -131,10 +170,10 @@ class Tokenizer:
                 "For an ordinary token, give its id."
             )
         is_id = isinstance(token, numbers.Integral) and not isinstance(token, bool)
-        if not is_id or not 0 <= int(token) <= self._largest:
+        if not is_id or not 0 <= int(token) <= self.largest_id:
             raise ConfigError(
-                f"{name} must be a token's text, an id from 0 to {self._largest}, or None, but is "
-                f"{token!r}."
+                f"{name} must be a token's text, an id from 0 to {self.largest_id}, or None, but "
+                f"is {token!r}."
             )
         return int(token)
 
@@ -160,14 +199,17 @@ class SentencePiece(Tokenizer):
         pieces = {model.id_to_piece(number): number for number in range(len(model))}
         self._inner = types.SimpleNamespace(get_vocab=pieces.copy, token_to_id=pieces.get)
         self.added = self.special = [x for x, number in pieces.items() if model.is_control(number)]
-        self._text, self._stripping, self.strips_spaces = text, [], False
-        self._major_version, self._is_byte_level, self._word_marks = (
-            "sentencepiece",
-            False,
-            ["", ""],
-        )
-        self.digest, self._largest = hashlib.sha256(text).hexdigest(), len(model) - 1
-        self.dtype = "<u2" if self._largest < 1 << 16 else "<i4"
+        self.unknown = model.id_to_piece(model.unk_id())
+        self._text = text
+        self._post_processor = None  # its library adds no token unless it is asked to
+        self._stripping = []
+        self.strips_spaces = False
+        self._major_version = "sentencepiece"
+        self._is_byte_level = False
+        self._word_marks = ["", ""]
+        self.digest = hashlib.sha256(text).hexdigest()
+        self.largest_id = len(model) - 1
+        self.dtype = "<u2" if self.largest_id < 1 << 16 else "<i4"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SentencePiece, (self._text,)
@@ -188,8 +230,19 @@ def _sentencepiece(content: bytes, name: str) -> Tokenizer:
         raise SourceError(f"{name} is not a SentencePiece model. Give one, or a {_FILE}.") from None
 
 
-def _parts_of(merge: str | list[str]) -> list[str]:
-    return merge.split(" ") if isinstance(merge, str) else merge
+def _unknown_token(model: dict[str, Any]) -> str | None:
+    """The token for text that a model's vocabulary lacks. Unigram gives it by its id."""
+    unknown_id = model.get("unk_id")
+    name: str | None = model.get("unk_token")
+    if unknown_id is not None:
+        name = model["vocab"][unknown_id][0]
+    return name
+
+
+def _tokens_of(merge: str | list[str]) -> list[str]:
+    """The two tokens that a merge joins, and the one that it gives."""
+    parts = merge.split(" ") if isinstance(merge, str) else merge
+    return [*parts, "".join(parts)]
 
 
 @functools.lru_cache(maxsize=4)

@@ -20,7 +20,8 @@ def load(monkeypatch):
     documents = hg.sources.tokenized(frozen_source(monkeypatch, "parquet"), **options)
     fit = hg.Pack(documents, seq_len=16, method="fit", too_long="split")
     weights = {0: {"concat": 1}, 3: {"concat": 1, "fit": 2}, 100: {"fit": 1}}
-    mix = hg.Mix({"concat": hg.Pack(documents, seq_len=16), "fit": fit}, weights=weights)
+    concat = hg.Pack(documents, seq_len=16, method="concat")
+    mix = hg.Mix({"concat": concat, "fit": fit}, weights=weights)
     return hg.Loader(
         mix, batch_size={0: 2, 4: 4}, mesh=make_mesh(data=2), shuffle=True, epochs=None
     )

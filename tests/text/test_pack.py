@@ -244,6 +244,8 @@ def test_documents_in_blocks_that_would_thrash_are_refused(tmp_path, monkeypatch
     [
         ([[1, 2]], {"too_long": "drop"}, hg.ConfigError, '"fit"'),
         ([[1, 2]], {"max_segments": 2}, hg.ConfigError, '"fit"'),
+        ([[1, 2]], {"method": "concat", "too_long": "drop"}, hg.ConfigError, '"fit"'),
+        ([[1, 2]], {"mask": True}, hg.ConfigError, "False or None"),
         ([[1, 2]], {"method": "fitt"}, hg.ConfigError, 'Did you mean "fit"'),
         ([[1, 2]], {"seq_len": 10**9}, hg.ConfigError, "at most"),
         ([[1], [1] * 6], {"method": "fit"}, hg.SourceError, "example 1 has 6 tokens.*too_long"),

@@ -19,7 +19,7 @@ from tests.helpers import eventually, make_mesh
 from tests.text import corpus
 from tests.text.corpus import END, PAD, encoder, tiny_spec, write_jsonl, write_tokenizer
 
-TEXTS = ["", "é 😀\r\n", f"a{END}b", *corpus.PARAGRAPHS[:40]]
+TEXTS = ["", "é 😀\r\n", "a<|b", *corpus.PARAGRAPHS[:40]]
 
 
 @pytest.fixture
@@ -54,20 +54,19 @@ def test_each_text_gives_the_tokenizers_own_ids_between_bos_and_eos(
     texts, encode = in_memory.get(form) or in_files(tmp_path, form), encoder()
     source = hg.sources.tokenized(texts, tokenizer=tokenizer, bos=PAD, eos=0)
     assert tokens_of(source) == [[1, *encode(text), 0] for text in TEXTS]
-    assert source[2]["tokens"].tolist() == [1, *encode("a"), 0, *encode("b"), 0]
     assert source[-1]["tokens"].dtype == np.int32
     bare = hg.sources.tokenized(texts, tokenizer=tokenizer, eos=None)
     assert tokens_of(pickle.loads(pickle.dumps(bare))) == list(map(encode, TEXTS))
 
 
-def test_the_tokenizer_adds_cuts_pads_and_drops_nothing(tmp_path):
+def test_the_tokenizer_cuts_pads_and_drops_nothing_and_ends_no_text(tmp_path):
     spec = copy.deepcopy(tiny_spec())
     spec["truncation"] = {"max_length": 4, "strategy": "LongestFirst", "stride": 0}
     spec["padding"] = {"strategy": {"Fixed": 999}, "direction": "Right", "pad_id": 1}
     spec["post_processor"] = {"type": "BertProcessing", "sep": [END, 0], "cls": [PAD, 1]}
     spec["model"]["dropout"] = 0.5
     source = hg.sources.tokenized(TEXTS, tokenizer=write_tokenizer(tmp_path, spec), eos=None)
-    assert tokens_of(source) == list(map(encoder(), TEXTS))
+    assert tokens_of(source) == [[1, *tokens] for tokens in map(encoder(), TEXTS)]
 
 
 def test_columns_are_tokenized_alone_and_only_answers_are_targets(tokenizer):
@@ -125,6 +124,8 @@ def test_what_is_no_text_is_an_error_with_its_file_and_record(tmp_path, tokenize
         ({"eos": "<|endoftxt|>"}, hg.ConfigError, "Did you mean .*endoftext"),
         ({"eos": 10**6}, hg.ConfigError, "an id from 0 to"),
         ({"bos": True}, hg.ConfigError, "bos must be"),
+        ({"special": "txt"}, hg.ConfigError, 'Did you mean "text"'),
+        ({"joined": "yes"}, hg.ConfigError, "joined must be"),
         ({"column": "txt"}, hg.SourceError, 'record 0 of .*[01].parquet.*Did you mean "text"'),
         ({"train_on": "answer"}, hg.ConfigError, "column does not"),
         ({"tokenizer": 5}, hg.ConfigError, "backend_tokenizer"),
@@ -188,7 +189,7 @@ def test_a_cache_that_is_harmed_is_built_again(tmp_path, tokenizer, cache_folder
     def make():
         options = {"tokenizer": tokenizer, "eos": END, "train_on": "text"}
         documents = hg.sources.tokenized(texts, **options)
-        return documents, hg.Pack(documents, seq_len=16)
+        return documents, hg.Pack(documents, seq_len=16, method="concat")
 
     texts = in_files(tmp_path, "jsonl")
     expected = [list(each) for each in make()]
