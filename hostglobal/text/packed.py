@@ -26,6 +26,7 @@ logger = logging.getLogger("hostglobal")
 _COUNTS = ("documents", "rows", "split", "truncated", "dropped", "empty")
 _BYTES_A_PAIR = 17  # in a row
 _TOLERATED_REREADING = 1.25
+_COUNTED_AT_ONCE = 1 << 16  # rows
 
 
 class PackedReader(Reader):
@@ -103,6 +104,16 @@ class PackedReader(Reader):
     def _segments(self, indices: np.ndarray) -> tuple[np.ndarray, Segments]:
         """How many each of these rows has, and all of them."""
         return plan_tables.segments_at(self._entries, *self.layout.locate(indices))
+
+    def token_lengths(self, shard: int) -> np.ndarray:
+        """The places in each row that are not padding."""
+        start, stop = self.layout.starts[shard : shard + 2].tolist()
+        lengths = [np.zeros(0, np.int64)]
+        for first in range(start, stop, _COUNTED_AT_ONCE):
+            rows = np.arange(first, min(first + _COUNTED_AT_ONCE, stop))
+            counts, segments = self._segments(rows)
+            lengths.append(np.add.reduceat(segments.tokens - 1, np.cumsum(counts) - counts))
+        return np.concatenate(lengths)
 
     def expect(self, indices: np.ndarray, epochs: np.ndarray) -> None:
         if self.layout.blocks is not None:

@@ -9,7 +9,7 @@ from hostglobal.digest import digest_of
 from hostglobal.examples.columns import Column, inside_len, top_key
 from hostglobal.examples.containers import Deferred, Examples
 from hostglobal.examples.copying import own
-from hostglobal.examples.reader import Identity, Layout, Lookup, Reader, column_names
+from hostglobal.examples.reader import Identity, Input, Layout, Lookup, Reader, column_names
 from hostglobal.text import findings
 from hostglobal.text.encoding import Encoder
 from hostglobal.text.kept_columns import KeptColumns
@@ -97,6 +97,14 @@ class TokenizedReader(Reader):
             return self
         column = ".".join([*self._sides[:1], "tokens"])
         return filtered(self, [(f"len({column})", ">", 0)], None)
+
+    def inputs(self, indices: np.ndarray) -> list[Input]:
+        return [Input(self._texts, indices)]
+
+    def token_lengths(self, shard: int) -> np.ndarray:
+        """The tokens of each record. The sides of a pair count together."""
+        lengths = self.files.documents(shard)[1]
+        return np.asarray(lengths.reshape(-1, self._count).sum(axis=1))
 
     def origins(self, indices: np.ndarray) -> list[list[dict[str, Any]]]:
         return self._texts.origins(indices)
