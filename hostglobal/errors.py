@@ -15,6 +15,9 @@ class HostGlobalError(Exception):
         text = super().__str__()
         return "\n".join(map(printable, text.split("\n"))) if self._has_tables else printable(text)
 
+    def add_note(self, note: str) -> None:
+        super().add_note(printable(note))
+
 
 class PartitionError(HostGlobalError, ValueError):
     """A batch, a partition and a mesh do not fit each other."""

@@ -10,7 +10,7 @@ from hostglobal.errors import ConfigError
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 _URL = re.compile(r"[A-Za-z][\w+.-]*://")
 
-configured: dict[str, Any] = {"cache": "", "memory": "", "stores": {}}
+configured: dict[str, Any] = {"cache": "", "cache_of_file": "", "memory": "", "stores": {}}
 
 
 def configure(
@@ -41,14 +41,24 @@ def configure(
     if cache is not None:
         if not isinstance(cache, str | os.PathLike):
             raise ConfigError(f"cache must be a folder or a URL, but is {cache!r}.")
-        path = os.fspath(cache)
-        is_folder = path and not is_url(path)
-        changes["cache"] = os.path.abspath(os.path.expanduser(path)) if is_folder else path
+        changes["cache"] = _absolute(os.fspath(cache))
+        changes["cache_of_file"] = ""
     if memory is not None:
         changes["memory"] = "" if memory == "" else str(parse_size("memory", str(memory)))
     if stores is not None:
         changes["stores"] = configured["stores"] | check_stores(stores)
     configured.update(changes)
+
+
+def use_cache_of_file(cache: str | None) -> None:
+    """Uses a YAML file's cache in place of the last file's; or with None, the program's own."""
+    configured["cache_of_file"] = _absolute(cache or "")
+
+
+def _absolute(place: str) -> str:
+    if not place or is_url(place):
+        return place
+    return os.path.abspath(os.path.expanduser(place))
 
 
 def is_url(path: str | os.PathLike[str]) -> bool:
@@ -79,7 +89,8 @@ def check_stores(stores: Any) -> dict[str, dict[str, Any]]:
 
 def cache() -> str | None:
     """The cache that the user chose, if any."""
-    return configured["cache"] or os.environ.get("HOSTGLOBAL_CACHE") or None
+    chosen = configured["cache_of_file"] or configured["cache"]
+    return chosen or os.environ.get("HOSTGLOBAL_CACHE") or None
 
 
 def memory() -> int:
@@ -89,7 +100,7 @@ def memory() -> int:
 
 def name_of(setting: str) -> str:
     """What a message must call "cache" or "memory", for its advice to have an effect."""
-    if configured[setting]:
+    if configured[setting] or configured.get(f"{setting}_of_file"):
         return f"the `{setting}` of hg.configure or of the YAML file"
     return f"HOSTGLOBAL_{setting.upper()}"
 

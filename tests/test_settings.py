@@ -43,6 +43,21 @@ def test_a_file_sets_them_when_its_data_is_opened(tmp_path, monkeypatch):
     assert settings.store_options("s3://a/b") == {"skip_signature": "true", "region": "here"}
 
 
+def test_one_files_cache_does_not_carry_over_to_the_next(tmp_path):
+    def caches_after_opening(name, more=""):
+        writers.write(tmp_path / name, "jsonl")
+        source = f"source: {{kind: jsonl, paths: {name}, columns: id}}"
+        (tmp_path / "run.yaml").write_text(f"batch_size: 8\n{source}\n{more}")
+        hg.load_config(tmp_path / "run.yaml").loader()
+        return {x.parent.name: len(list(x.iterdir())) for x in tmp_path.glob("*/jsonl")}
+
+    assert caches_after_opening("a", "cache: own") == {"own": 3}
+    assert caches_after_opening("b") == {"own": 3, "cache": 3}
+    hg.configure(cache=tmp_path / "chosen")
+    assert caches_after_opening("c", "cache: own") == {"own": 6, "cache": 3}
+    assert caches_after_opening("d") == {"own": 6, "cache": 3, "chosen": 3}
+
+
 def test_a_url_gets_the_options_of_its_longest_prefix():
     hg.configure(stores={"s3://a": {"region": "1"}})
     hg.configure(stores={"s3://a/b/": {"region": "2"}})
@@ -55,9 +70,10 @@ def test_a_url_gets_the_options_of_its_longest_prefix():
     [{"memory": "lots"}, {"memory": 0}, {"memory": -1}, {"cache": 1}, {"stores": {"a": {"k": 7}}}],
 )
 def test_a_wrong_setting_is_refused_and_changes_nothing(options):
+    before = dict(settings.configured)
     with pytest.raises(hg.ConfigError, match=next(iter(options))):
         hg.configure(**{"cache": "new", "memory": 5} | options)
-    assert settings.configured == {"cache": "", "memory": "", "stores": {}}
+    assert settings.configured == before
 
 
 def test_the_functions_that_open_sources_can_be_pickled():

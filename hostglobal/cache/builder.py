@@ -4,19 +4,17 @@ A *manifest* is an entry whose summary lists a source's other entries, so that a
 nothing else.
 """
 
-import collections
 import contextlib
 import functools
 import logging
 import random
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 
 from hostglobal import settings
-from hostglobal.cache import drafts, preparation
+from hostglobal.cache import drafts, preparation, replacements, temporary
 from hostglobal.cache.entries import Entries, Entry, Kind, Recipe, read_entry, write_entry
 from hostglobal.cache.preparation import CheckFailedError
 from hostglobal.cache.store import Store
@@ -30,11 +28,11 @@ logger = logging.getLogger("hostglobal")
 _MANIFEST = Kind("manifests")
 _BUILT_AT_ONCE = 8  # where building mostly waits for a store
 _LOOKS_AT_ONCE = 32
-Result = TypeVar("Result")
 
 
 def build(recipe: Recipe) -> Entries:
     """A recipe's entries, of which those that the cache lacks are built."""
+    temporary.clean_up_at_start()
     entries = Entries(recipe)
     store, prepared = entries.store, entries.preparation
     if entries.is_temporary and prepared is not None:
@@ -59,21 +57,30 @@ def build(recipe: Recipe) -> Entries:
     if may_write and not is_partial and not store.unkept and found != listed:
         name = _MANIFEST.name_of(entries.names)
         # Without a manifest, a start is slower, but builds nothing.
-        with contextlib.suppress(drafts.CannotWriteError), drafts.Drafts(store, is_kept=True) as d:
-            write_entry(d, name, _MANIFEST.version, found, b"")
+        with (
+            contextlib.suppress(drafts.CannotWriteError),
+            drafts.Drafts(store, is_kept=True, key=recipe.keys) as writer,
+        ):
+            write_entry(writer, name, _MANIFEST.version, found, b"")
     return entries
 
 
-def keep_file(store: Store, name: str, content: bytes) -> None:
-    """For what is no entry, but a small file that is read and checked whole."""
+def keep_file(store: Store, name: str, content: bytes, key: Any = None) -> None:
+    """Keeps what is no entry, but a small file that is read and checked whole.
+
+    `key` has the stamps of the files that it was made from, if any.
+    """
     prepared = preparation.current()
-    drafts.write_or_warn(store, lambda x: x.write(name, [content]), must_keep=prepared is not None)
+    drafts.write_or_warn(
+        store, lambda writer: writer.write(name, [content]), must_keep=prepared is not None, key=key
+    )
     if prepared is not None:
         prepared.built[name.partition("/")[0]] += 1
 
 
 def keys_of(files: Sequence[File], options: Any, companions: Sequence[File] = ()) -> list[Any]:
     """For entries that depend on `options`, on a file, and on its companion if it has one."""
+    replacements.restamp([*files, *companions])
     others: list[Any] = [each.stamp for each in companions] or [None] * len(files)
     return [[options, file.stamp, other] for file, other in zip(files, others)]
 
@@ -98,7 +105,7 @@ class _Filling:
         entries, kind, count = self._entries, self._recipe.kind, len(self._sizes)
         at_once = _LOOKS_AT_ONCE if entries.is_remote else 1
         numbers = range(0 if entries.is_temporary else count)
-        for number, found in enumerate(_in_parallel(entries.look, numbers, at_once)):
+        for number, found in enumerate(background.in_parallel(entries.look, numbers, at_once)):
             if found is not None:
                 entries.put(number, found)
         if entries.preparation is not None:
@@ -107,7 +114,8 @@ class _Filling:
         at_once = _BUILT_AT_ONCE if self._recipe.is_network_bound else 1
         is_shown = not (entries.preparation and entries.preparation.is_partial)
         with progress_bar(kind.doing, sum(self._sizes), kind.unit, is_shown=is_shown) as advance:
-            for _ in _in_parallel(functools.partial(self._settle, advance), order, at_once):
+            settle = functools.partial(self._settle, advance)
+            for _ in background.in_parallel(settle, order, at_once):
                 pass
 
     def _settle(self, advance: Advance, number: int) -> None:
@@ -156,20 +164,6 @@ class _Filling:
         else:
             entries.preparation.verified += 1
         entries.preparation.sound.add(entries.names[number])
-
-
-def _in_parallel(
-    work: Callable[[int], Result], numbers: Sequence[int], at_once: int
-) -> Iterator[Result]:
-    if at_once == 1:
-        yield from map(work, numbers)
-        return
-    started: collections.deque[Future[Result]] = collections.deque()
-    for number in numbers:
-        started.append(background.submit(functools.partial(work, number)))
-        if len(started) == at_once:
-            yield started.popleft().result()
-    yield from (each.result() for each in started)
 
 
 def _warn_if_unshared() -> None:

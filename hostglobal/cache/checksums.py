@@ -7,7 +7,7 @@ of pages is checked by one call, from the value before it to the value after it.
 
 import functools
 import itertools
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
@@ -23,7 +23,7 @@ CHUNK = 1 << 22  # of a file that is read from start to end
 
 class CheckedFile(NamedTuple):
     file: File
-    table: File | None  # None for a file of which no checksums can be had
+    table: File
     table_start: int
 
 
@@ -53,26 +53,24 @@ def read_checked(
     lengths = np.minimum((starts + sizes + (PAGE - 1)) & -PAGE, ends) - begins
     runs = read_runs(lambda number: files[number].file, numbers, begins, lengths)
     numbers, firsts, counts = runs.numbers, runs.starts // PAGE, 1 - (-runs.sizes // PAGE)
-    contents, tables = runs.contents, [each.table or each.file for each in files]
-    if not all(has_table := [each.table is not None for each in files]):
-        rows = np.flatnonzero(np.array(has_table)[numbers])
-        numbers, firsts, counts = numbers[rows], firsts[rows], counts[rows]
-        contents = [contents[row] for row in rows]
-    if contents:
-        at = np.array([each.table_start for each in files])[numbers] + 4 * firsts
-        crcs, stops = read_small(tables, numbers, at, 4 * counts).view("<u4"), counts.cumsum()
-        found = list(map(crc32, contents, crcs[stops - counts].tolist()))
-        if found != (expected := crcs[stops - 1].tolist()):
-            row = np.not_equal(found, expected).argmax()
-            place = firsts[row] * PAGE
-            raise files[numbers[row]].file.changed(f"it fails its checksum, after byte {place}")
+
+    # Each run's CRC starts from the value before its first page, and must end at that of its last.
+    tables = [each.table for each in files]
+    at = np.array([each.table_start for each in files])[numbers] + 4 * firsts
+    crcs = read_small(tables, numbers, at, 4 * counts).view("<u4")
+    stops = counts.cumsum()
+    found = list(map(crc32, runs.contents, crcs[stops - counts].tolist()))
+    expected = crcs[stops - 1].tolist()
+    if found != expected:
+        row = np.not_equal(found, expected).argmax()
+        place = firsts[row] * PAGE
+        raise files[numbers[row]].file.changed(f"it fails its checksum, after byte {place}")
     return b"".join(runs.contents), runs.places + starts - begins
 
 
 def verify(checked: CheckedFile) -> None:
     """Checks every byte of a file, and every value in its table."""
     file, table, table_start = checked
-    assert table is not None
     crcs = np.zeros(1, "<u4")
     for start, chunk in zip(itertools.count(0, CHUNK), chunks_of(file)):
         crcs = _page_crcs(chunk, int(crcs[-1]))
@@ -107,15 +105,13 @@ def read_sidecars(
     numbers: np.ndarray,
     starts: np.ndarray,
     sizes: np.ndarray,
-    unchecked: Container[int] = (),
 ) -> tuple[bytes, np.ndarray]:
     """As `read_checked`, from the entries of those `numbers`. A lost one is rebuilt."""
 
     def read(rows: np.ndarray) -> tuple[bytes, np.ndarray]:
         distinct, which = np.unique(numbers[rows], return_inverse=True)
         files = [
-            _sidecar(entries, number, sizes_of(number), suffix, number not in unchecked)
-            for number in distinct.tolist()
+            _sidecar(entries, number, sizes_of(number), suffix) for number in distinct.tolist()
         ]
         return read_checked(files, which, starts[rows], sizes[rows])
 
@@ -124,15 +120,13 @@ def read_sidecars(
 
 def verify_sidecars(entries: Entries, number: int, sizes: Mapping[str, int]) -> None:
     for suffix in sizes:
-        verify(_sidecar(entries, number, sizes, suffix, True))
+        verify(_sidecar(entries, number, sizes, suffix))
 
 
-def _sidecar(
-    entries: Entries, number: int, sizes: Mapping[str, int], suffix: str, has_table: bool
-) -> CheckedFile:
+def _sidecar(entries: Entries, number: int, sizes: Mapping[str, int], suffix: str) -> CheckedFile:
     start = total = 0
     for each, size in sizes.items():
         start = total if each == suffix else start
         total += table_size(size)
-    table = entries.sidecar(number, ".crc", total) if has_table else None
+    table = entries.sidecar(number, ".crc", total)
     return CheckedFile(entries.sidecar(number, suffix, sizes[suffix]), table, start)

@@ -2,19 +2,20 @@
 
 import contextlib
 import fcntl
+import functools
 import io
 import logging
 import os
-import socket
 import time
 import uuid
-import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 from hostglobal import settings
+from hostglobal.cache import access
 from hostglobal.cache.store import Store
+from hostglobal.cache.temporary import machine_prefix
 from hostglobal.errors import SourceError, printable
 from hostglobal.storage import remote
 from hostglobal.storage.requests import Url
@@ -32,12 +33,21 @@ class CannotWriteError(SourceError):
 class Drafts(contextlib.ExitStack):
     """Files for the cache, or unless `is_kept`, for its temporary folder.
 
-    Leaving the context removes those that were not published.
+    They are no more open than the files whose stamps are in `key`. Leaving the context removes
+    those that were not published.
     """
 
-    def __init__(self, store: Store, *, is_kept: bool) -> None:
+    def __init__(self, store: Store, *, is_kept: bool, key: Any = None) -> None:
         super().__init__()
-        self._store, self.is_kept = store, is_kept
+        self._store = store
+        self.is_kept = is_kept
+        self._key = key
+
+    @functools.cached_property
+    def _access(self) -> access.Access:
+        if self.is_kept and isinstance(self._store.root, Path):
+            return access.access_for(self._key, self._store.root)
+        return access.PRIVATE
 
     def new(self) -> BinaryIO:
         root = self._store.root
@@ -45,9 +55,10 @@ class Drafts(contextlib.ExitStack):
             home = root if self.is_kept and isinstance(root, Path) else self._store.temporary_folder
         with _writing(home):
             (home / "drafts").mkdir(parents=True, exist_ok=True)
+            opener = functools.partial(access.create, access=self._access)
             while True:
-                path = home / "drafts" / f"{_machine()}{uuid.uuid4().hex}"
-                file = self.enter_context(io.BufferedRandom(_Draft(path, "x+")))
+                path = home / "drafts" / f"{machine_prefix()}{uuid.uuid4().hex}"
+                file = self.enter_context(io.BufferedRandom(_Draft(path, "x+", opener=opener)))
                 self.callback(path.unlink, missing_ok=True)
                 with contextlib.suppress(OSError):  # not every mount has locks
                     fcntl.flock(file, fcntl.LOCK_EX)
@@ -82,11 +93,13 @@ class Drafts(contextlib.ExitStack):
         return draft.tell()
 
 
-def write_or_warn(store: Store, write: Callable[[Drafts], Result], *, must_keep: bool) -> Result:
+def write_or_warn(
+    store: Store, write: Callable[[Drafts], Result], *, must_keep: bool, key: Any = None
+) -> Result:
     """Calls `write` for the cache, or if that cannot be written, for its temporary folder."""
     if store.problem is None:
         try:
-            with Drafts(store, is_kept=True) as drafts:
+            with Drafts(store, is_kept=True, key=key) as drafts:
                 return write(drafts)
         except CannotWriteError as error:
             if must_keep:
@@ -104,7 +117,7 @@ def remove_abandoned(store: Store, *, of_earlier_releases: bool) -> None:
     with contextlib.suppress(OSError):
         for path in store.root.glob("drafts/*"):
             with contextlib.suppress(OSError), path.open("rb") as file:
-                if path.name.startswith(_machine()) or _is_old(path):  # others' locks may not show
+                if path.name.startswith(machine_prefix()) or _is_old(path):
                     fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
                     path.unlink()
     among_entries = f"*/tmp????????/{'[0-9a-f]' * 32}*"
@@ -136,10 +149,6 @@ def _sync_folder(folder: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
-
-
-def _machine() -> str:
-    return f"{zlib.crc32(socket.gethostname().encode()):08x}-"
 
 
 def _is_old(path: Path) -> bool:

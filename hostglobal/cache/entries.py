@@ -194,7 +194,8 @@ class Entries:
         if self.is_temporary or (prepared is not None and prepared.only_checks):
             with Drafts(self.store, is_kept=False) as drafts:
                 return write(drafts)
-        return write_or_warn(self.store, write, must_keep=prepared is not None)
+        key = recipe.keys[number]
+        return write_or_warn(self.store, write, must_keep=prepared is not None, key=key)
 
 
 def read_entry(

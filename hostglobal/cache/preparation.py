@@ -16,7 +16,7 @@ class Preparation:
     only_checks: bool  # then nothing is built
     is_partial: bool = False  # its sources have only some of their files, and so get no manifest
     built: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
-    recovered: int = 0  # entries that lacked only their checksums
+    recovered: int = 0  # entries of an earlier release that were checked, and are used again
     verified: int = 0
     tokens: int = 0  # that were made
     sound: set[str] = dataclasses.field(default_factory=set)  # the entries built or verified

@@ -4,8 +4,6 @@ import contextlib
 import fcntl
 import functools
 import os
-import shutil
-import tempfile
 import threading
 import weakref
 import zlib
@@ -13,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from hostglobal import settings
+from hostglobal.cache import temporary
 from hostglobal.storage import remote
 from hostglobal.storage.files import File, LostEntryError, MissingError, Stamp
 from hostglobal.storage.local import LocalFile, local_path, naming_errors
@@ -26,8 +25,7 @@ class Store:
     """The cache that the settings name now, and a temporary folder for what it cannot keep."""
 
     def __init__(self) -> None:
-        home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-        given = settings.cache() or os.path.join(home, "hostglobal")
+        given = settings.cache() or _default_folder()
         self.root: Path | Url = Url.parse(given) if settings.is_url(given) else local_path(given)
         self.is_remote = isinstance(self.root, Url)
         self.unkept: dict[str, Path] = {}  # the files in the temporary folder, by name
@@ -39,9 +37,13 @@ class Store:
 
     @functools.cached_property
     def temporary_folder(self) -> Path:
-        folder = Path(tempfile.mkdtemp(prefix="hostglobal-"))
-        weakref.finalize(self, _remove_if_ours, folder, os.getpid())
-        return folder
+        return temporary.new_folder(self)
+
+    def may_be_writable(self) -> bool:
+        """False for a folder that is there, and is read-only."""
+        if isinstance(self.root, Url) or not os.path.exists(self.root):
+            return True
+        return os.access(self.root, os.W_OK)
 
     def place(self, name: str) -> Path | Url:
         return self.unkept.get(name) or self.root / name
@@ -80,6 +82,13 @@ class Store:
             yield
 
 
-def _remove_if_ours(folder: Path, process: int) -> None:
-    if os.getpid() == process:  # and not a forked child's
-        shutil.rmtree(folder, ignore_errors=True)
+def _default_folder() -> str:
+    """Makes the user's own cache, which only they may enter, and gives its path."""
+    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    folder = local_path(home) / "hostglobal"
+    with contextlib.suppress(OSError):  # writing to it says what is wrong
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        # An earlier release left it open. A link may lead to a folder that is shared on purpose.
+        if folder.stat().st_mode & 0o077 and not folder.is_symlink():
+            folder.chmod(0o700)
+    return str(folder)

@@ -26,7 +26,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.set_defaults(main=module.main)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a batch system's locale may be plain ASCII
-    args = parser.parse_args(argv)
+    args, unknown = parser.parse_known_args(argv)
+    if unknown:  # such as `--sett key=value`, whose value may be secret
+        parser.error(f"unrecognized arguments: {printable(unknown[0].partition('=')[0])}")
     for number in (signal.SIGTERM, signal.SIGHUP):  # unwind, so that the hosts are ended too
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, lambda number, _: sys.exit(128 + number))

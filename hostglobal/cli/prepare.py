@@ -121,15 +121,15 @@ def _work(done: Preparation) -> str:
     if done.only_checks:
         text = f"verified {done.verified + done.recovered:,} entries"
         if done.recovered:
-            text += f" ({done.recovered:,} lack range checksums, which prepare would store)"
+            text += f" ({done.recovered:,} are of an earlier release, which prepare would adopt)"
         return text
-    others = (*_DOINGS, "tokenizers", "token_counts")
+    others = (*_DOINGS, "tokenizers", "token_counts", "masks", "checks")
     parts = [f"indexed {sum(n for kind, n in done.built.items() if kind not in others):,} files"]
     parts += [
         f"{words} {done.built[kind]:,}" for kind, words in _DOINGS.items() if kind in done.built
     ]
     if done.recovered:
-        parts.append(f"added checksums to {done.recovered:,}")
+        parts.append(f"adopted {done.recovered:,} of an earlier release")
     return ", ".join([*parts, f"verified {done.verified:,}"])
 
 

@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from hostglobal.cache.replacements import restamp
 from hostglobal.config.objects import Config, opener_of, setting
 from hostglobal.config.opening import Step, steps_of
 from hostglobal.formats import arrow_files, csv, jsonl, parquet, records, tars, text
@@ -43,7 +44,9 @@ def chains_of(config: Config) -> list[Chain]:
 
 
 def files_of(config: Config, chain: Chain) -> list[File]:
-    return _LISTERS[chain.node.kind](opener_of(config).paths(chain.node, chain.keys))
+    files = _LISTERS[chain.node.kind](opener_of(config).paths(chain.node, chain.keys))
+    restamp(files)  # all together, since how much of each is read depends on their total size
+    return files
 
 
 def apply(config: Config, chain: Chain, files: Sequence[File]) -> None:

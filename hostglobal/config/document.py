@@ -24,6 +24,7 @@ MOST_NODES = 10_000  # with aliases expanded
 NUMBER_OR_FLAG = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?|true|false|yes|no|on|off", re.IGNORECASE)
 
 Keys = tuple[str | int, ...]
+_SET = "--set "  # starts the place of an override
 _TOO_DEEP = f"nested more than {MOST_DEPTH} deep. Flatten it."
 _NULLS = ("~", "null", "Null", "NULL")
 _PLAIN_TAGS = {
@@ -65,21 +66,37 @@ class Document:
             )
 
     def override(self, assignment: str) -> None:
-        """Applies `a.b=value`, where the value is YAML."""
+        """Applies `a.b=value`, where the value is YAML. It may be secret, so no error quotes it."""
         name, equals, text = assignment.partition("=")
-        keys, origin = tuple(name.strip().split(".")), f"--set {assignment}"
-        if not equals or "" in keys or len(keys) > MOST_DEPTH or len(text) > MOST_BYTES:
-            raise ConfigError(f"{origin[:200]}: write key=value, such as mesh.data=4.")
+        keys = tuple(name.strip().split("."))
+        if not equals:  # so we cannot tell where the key ends
+            start = re.split(r"[^\w.]", name.strip())[0]
+            raise ConfigError(f"{_SET}{_short(start)}...: write key=value, such as mesh.data=4.")
+        origin = _SET + _short(name.strip())
+        if "" in keys or len(keys) > MOST_DEPTH or len(text) > MOST_BYTES:
+            raise ConfigError(f"{origin}: write key=value, such as mesh.data=4.")
+
         node = self.data
         for depth, key in enumerate(keys[:-1], start=1):
             self._places.setdefault(keys[:depth], origin)
             child = node.get(key, {})
             if not isinstance(child, dict):
                 raise ConfigError(f"{origin}: {key} is not a mapping. Set the whole of it.")
-            node[key] = node = dict(child)  # a copy, since an alias may share it
-        node[keys[-1]] = _Builder(text, origin).build()[0]
+            node[key] = dict(child)  # a copy, since an alias may share it
+            node = node[key]
+        try:
+            node[keys[-1]], _ = _Builder(text, origin).build()
+        except ConfigError:
+            raise ConfigError(
+                f"{origin}: the value is not plain YAML. Check its brackets, and put text that has "
+                "punctuation in single quotes, within the shell's own."
+            ) from None
         self._places = {k: at for k, at in self._places.items() if k[: len(keys)] != keys}
         self._places[keys] = origin
+
+    def may_be_secret(self, keys: Keys) -> bool:
+        """Whether the value at these keys is an option of a store, or comes from an override."""
+        return "stores" in keys[:3] or self._place_of(self._from_the_top(keys)).startswith(_SET)
 
     def for_loader(self, name: str) -> "Document":
         """With the keys of one of `loaders` in place of those at the top."""
@@ -92,17 +109,27 @@ class Document:
 
     def error(self, keys: Sequence[str | int], message: str) -> ConfigError:
         """An error that names the file, the line and the key."""
-        keys = tuple(keys)
-        if keys and keys[0] in self.own_keys:
-            keys = ("loaders", self.loader, *keys)
-        elif self.loader:
+        if self.loader and not (keys and keys[0] in self.own_keys):
             message = f"{message} (For the loader {self.loader!r}.)"
-        known = (keys[:n] for n in range(len(keys), 0, -1) if keys[:n] in self._places)
-        place = self._places.get(next(known, ()), f"{self.path}:1")
+        keys = self._from_the_top(tuple(keys))
+        place = self._place_of(keys)
         name = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in keys)
         return ConfigError(
             _short(f"{_short(place)}: {_short(name.removeprefix('.'))}: {message}", 700)
         )
+
+    def _from_the_top(self, keys: Keys) -> Keys:
+        """The keys as the file has them, where a loader's own are under `loaders`."""
+        if keys and keys[0] in self.own_keys:
+            return ("loaders", self.loader, *keys)
+        return keys
+
+    def _place_of(self, keys: Keys) -> str:
+        """The file and line of these keys, or of the nearest above them; or else their override."""
+        for depth in range(len(keys), 0, -1):
+            if keys[:depth] in self._places:
+                return self._places[keys[:depth]]
+        return f"{self.path}:1"
 
 
 def _short(text: str, most: int = 250) -> str:

@@ -51,7 +51,7 @@ def load_config(path: PathLike, *, overrides: Sequence[str] = ()) -> "Config":
 
     document = Document(Path(path).expanduser())
     if isinstance(overrides, Mapping):
-        raise ConfigError(f'overrides is a list such as ["seed=1"], not the mapping {overrides}.')
+        raise ConfigError('overrides is a list such as ["seed=1"], not a mapping.')
     document.data.setdefault("mesh", {"data": "-1"})  # so that `mesh.model=2` adds to the default
     for assignment in [overrides] if isinstance(overrides, str) else overrides:
         document.override(assignment)

@@ -9,7 +9,7 @@ from hostglobal.config.functions import import_function
 from hostglobal.errors import ConfigError, suggest
 from hostglobal.formats.listing import local_matches
 from hostglobal.loading.mix import Mix
-from hostglobal.settings import configure, is_url
+from hostglobal.settings import configure, is_url, use_cache_of_file
 from hostglobal.sources.of_text import Pack
 from hostglobal.sources.source import Source, reader_of
 from hostglobal.storage.files import File
@@ -45,7 +45,8 @@ class Opener:
     def configure(self, settings: Any) -> None:
         """Applies the file's `cache`, `memory` and `stores` to the process."""
         cache = settings.cache and self._beside(self._filled(settings.cache, ("cache",)))
-        configure(cache=cache, memory=settings.memory, stores=self._options(settings.stores))
+        configure(memory=settings.memory, stores=self._options(settings.stores))
+        use_cache_of_file(cache)
 
     def _options(self, value: Any) -> Any:
         """obstore takes text for nearly every option, flags and durations too."""

@@ -204,13 +204,13 @@ def validate(document: Document) -> Settings:
     except pydantic.ValidationError as failure:
         # A misspelt key is also a missing one, and the misspelling is the better thing to report.
         problem = min(failure.errors(), key=lambda each: each["type"] != "extra_forbidden")
-        raise document.error(*_explain(problem)) from None
+        raise document.error(*_explain(problem, document)) from None
     if (axes := len(settings.dcn_mesh | settings.mesh)) > MOST_AXES:
         raise document.error(["mesh"], f"has {axes} axes, but the most is {MOST_AXES}. Use fewer.")
     return settings
 
 
-def _explain(problem: Any) -> tuple[Keys, str]:
+def _explain(problem: Any, document: Document) -> tuple[Keys, str]:
     keys = tuple(key for key in problem["loc"] if key not in _TAGS)
     kind, found, context = problem["type"], problem["input"], problem.get("ctx", {})
     if kind == "extra_forbidden":
@@ -225,7 +225,7 @@ def _explain(problem: Any) -> tuple[Keys, str]:
         kinds = [
             tag.removeprefix("kind: ") for tag in SOURCES if len(keys) == 1 or "mix" not in tag
         ]
-        if not isinstance(found, dict) or "kind" not in found:
+        if not isinstance(found, dict) or not isinstance(found.get("kind"), str):
             return keys, f"needs to be a mapping with a `kind`, one of: {', '.join(kinds)}."
         if lower(found["kind"]) == "tokenized":
             return (*keys, "kind"), _TOKENIZED_IS_A_STEP
@@ -234,15 +234,19 @@ def _explain(problem: Any) -> tuple[Keys, str]:
         return keys, "has no value. Put a space after the colon."
     if found == "":
         return keys, "has no value. Give it one, or remove the line."
-    if keys == ("epochs",):
+    is_scalar = not isinstance(found, dict)  # a mapping may be a mistyped override, with a secret
+    if keys == ("epochs",) and is_scalar:
         return keys, f"cannot be {found!r}. Give a whole number from 1, or null to repeat for ever."
-    if kind == "literal_error":
+    if kind == "literal_error" and is_scalar:
         choices = context["expected"].replace(" or ", ", ").replace("'", "").split(", ")
         return keys, f"cannot be {found!r}. {suggest(found, choices)}"
     wanted = problem["msg"].partition(", unable to")[0].replace("Input should", "it should")
     wanted = re.sub(r" or instance of \w+", "", wanted)
     wanted = wanted.replace("a valid dictionary", "a mapping, such as {name: value}")
-    return keys, f"found {found!r:.80}, but {wanted[0].lower()}{wanted[1:]}."
+    wanted = wanted[0].lower() + wanted[1:]
+    if document.may_be_secret(keys):
+        return keys, f"has a value that does not fit: {wanted}."
+    return keys, f"found {found!r:.80}, but {wanted}."
 
 
 def _about_unknown_key(location: Keys, keys: Keys) -> str:

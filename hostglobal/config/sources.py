@@ -36,6 +36,7 @@ _VALUES: dict[Any, Any] = {
     arguments.Count: Count,
     arguments.Positive: Positive,
     Sequence[str]: Names,
+    str | Sequence[str]: Names,
     DTypeLike: Dtype,
     Mapping[str, str]: dict[str, Text],
     bool | Sequence[str]: bool | list[str],

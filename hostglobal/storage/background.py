@@ -1,17 +1,20 @@
 """Threads that work ahead. An executor would not do: a stuck thread of its blocks the exit."""
 
 import atexit
+import collections
 import contextlib
+import functools
 import os
 import queue
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
 _EXIT_GRACE = 3.0
+Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
@@ -70,6 +73,21 @@ class Pool:
         """Cancels the jobs that have not begun. It takes no lock, so a finalizer may call it."""
         self._is_closing = True
         self._jobs.put(None)
+
+
+def in_parallel(
+    work: Callable[[Item], Result], items: Iterable[Item], at_once: int
+) -> Iterator[Result]:
+    """Like `map`, but works on so many items at once."""
+    if at_once == 1:
+        yield from map(work, items)
+        return
+    started: collections.deque[Future[Result]] = collections.deque()
+    for item in items:
+        started.append(submit(functools.partial(work, item)))
+        if len(started) == at_once:
+            yield started.popleft().result()
+    yield from (each.result() for each in started)
 
 
 def _close_all() -> None:

@@ -58,6 +58,10 @@ class LocalFile(File):
         if stat.S_ISDIR(found.st_mode):
             raise SourceError(f"{path} is a folder, and not a file. Name the file in it.")
         super().__init__(Stamp(os.fspath(path), found.st_size, found.st_mtime_ns), is_cached)
+        self.modified_ns = found.st_mtime_ns
+        # For `cache.replacements`, which tells apart data files of one size and time.
+        self.changed_ns = found.st_ctime_ns
+        self.is_restamped = is_cached
         self._key: object | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -73,7 +77,7 @@ class LocalFile(File):
             raise _unreadable(self.name, error) from None
         if found.st_size != self.size:
             raise self.changed(f"it had {self.size} bytes, and now has {found.st_size}")
-        if found.st_mtime_ns != self.stamp.version and not self.is_cached:
+        if found.st_mtime_ns != self.modified_ns and not self.is_cached:
             raise self.changed("it has been written or replaced")
 
     @contextlib.contextmanager
@@ -143,7 +147,7 @@ def check_all(files: Sequence[LocalFile]) -> None:
     with contextlib.suppress(OSError):
         found = map(os.stat, map(operator.attrgetter("name"), files))
         now = map(operator.attrgetter("st_size", "st_mtime_ns"), found)
-        if list(now) == list(map(operator.attrgetter("size", "stamp.version"), files)):
+        if list(now) == list(map(operator.attrgetter("size", "modified_ns"), files)):
             return
     for file in files:
         file.check()

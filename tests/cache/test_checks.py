@@ -20,7 +20,6 @@ from hostglobal.cache import checksums
 from hostglobal.storage import mapped
 from hostglobal.storage.files import LostEntryError
 from hostglobal.storage.local import LocalFile
-from hostglobal.text import token_files
 from hostglobal.text.tokenizer import Tokenizer, _parsed
 from tests import writers
 from tests.cache import corpus
@@ -236,17 +235,14 @@ def test_released_tokens_are_verified_whole_and_then_by_range(cache_folder, monk
     assert_released_is_right(released(monkeypatch))
 
 
-@pytest.mark.parametrize("limit", [0, 1 << 30])
-def test_released_tokens_in_a_read_only_cache_get_a_warning(cache_folder, monkeypatch, limit):
+def test_released_tokens_in_a_read_only_cache_get_a_warning(cache_folder, monkeypatch):
     shutil.copytree(FIXTURES / "text_v1/cache", cache_folder)
     (cache_folder / "drafts").write_text("a file, so that not even root can write")
-    monkeypatch.setattr(token_files, "_VERIFIED_AT_EACH_START", limit)
     before = files_of(cache_folder)
     with logged() as lines, builds() as built:
         assert_released_is_right(released(monkeypatch))
     assert (built, files_of(cache_folder)) == ({}, before)
     assert "cannot be written" in lines[0]
-    assert any("read unchecked" in line for line in lines) == (limit == 0)
 
 
 # Versions of the tokenizer's library.
@@ -274,7 +270,7 @@ def stripping(folder):
 def test_libraries_that_differ_are_never_mixed_within_a_source(tmp_path, other_library):
     def rows():
         texts = hg.sources.jsonl(tmp_path / "*.jsonl")
-        source = hg.sources.tokenized(texts, tokenizer=stripping(tmp_path), eos=0)
+        source = hg.sources.tokenized(texts, tokenizer=stripping(tmp_path), eos=0, special="token")
         return [row["inputs"].tolist() for row in hg.Pack(source, seq_len=8)]
 
     write_jsonl(tmp_path / "0.jsonl", ["a<|pad|> b"])
@@ -290,7 +286,7 @@ def test_released_tokens_of_a_stripping_tokenizer_are_used_for_all_files_or_none
 ):
     def make():
         texts = hg.sources.jsonl(tmp_path / "*.jsonl")
-        return hg.sources.tokenized(texts, tokenizer=stripping(tmp_path), eos=0)
+        return hg.sources.tokenized(texts, tokenizer=stripping(tmp_path), eos=0, special="token")
 
     write_jsonl(tmp_path / "0.jsonl", ["a<|pad|> b"])
     before, files = (source := make())[0]["tokens"].tolist(), source._reader.tokens

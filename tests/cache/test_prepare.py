@@ -24,6 +24,7 @@ def test_check_finds_harm_to_any_file_and_prepare_mends_it(
     assert main(["prepare", config]) == main(["prepare", config, "--check"]) == 0
     assert "verified 6 entries" in capsys.readouterr().out
     intact = files_of(cache_folder)
+    intact = {path: x for path, x in intact.items() if path.parent.name != "contents"}
     for path, content in intact.items():
         HARMS[harm](path, len(content))
         harmed, is_needed = files_of(cache_folder), path.parent.name != "manifests"

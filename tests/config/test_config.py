@@ -167,7 +167,7 @@ def test_overrides_replace_keys_and_are_named_in_errors(load):
         P("data"),
     )
     assert dict(load("seed: 1", "mesh.model=2").mesh.shape) == {"data": 4, "model": 2}
-    with pytest.raises(hg.ConfigError, match='--set sed=1: sed: unknown key. Did you mean "seed"'):
+    with pytest.raises(hg.ConfigError, match='--set sed: sed: unknown key. Did you mean "seed"'):
         load(CLEAN, "sed=1")
 
 
