@@ -15,7 +15,7 @@ from hostglobal.loading.spec import StreamSpec
 from hostglobal.order.blocks import Blocks
 from hostglobal.order.budget import Bucket, Budget, BudgetOrder, BudgetSteps, Members, rows_for
 from hostglobal.order.mix import Stages
-from hostglobal.order.positions import Order
+from hostglobal.order.positions import FirstEpochs, Order
 from hostglobal.order.schedule import LAST_START, Steps
 from hostglobal.order.shuffle import derive_key
 from hostglobal.plan.grid import Shares
@@ -73,25 +73,42 @@ class BudgetSpec(StreamSpec):
         allow: Any = None,
     ) -> None:
         _check_supported(source, shuffle, epochs)
+        self.sizes = sizes
         super().__init__(source, sizes, shuffle, seed, epochs, remainder, allow=allow)
-        self.sizes, self.shares = sizes, self._shares_of_parts()
-        self._views = self._sorted_by_length()
-        buckets = [self._bucket(n) for n in sorted({n for x in self._views.values() for n in x})]
-        self._totals = totals = None
-        if epochs is not None:
-            self._totals = totals = [each.members[0].examples * int(epochs) for each in buckets]
-            if remainder == "drop":
-                totals = [total - total % each.rows for total, each in zip(totals, buckets)]
-        if totals is not None and not any(totals):
+
+    def _lay_out(self) -> None:
+        super()._lay_out()
+        buckets = [self._bucket(length) for length in self._bucket_lengths]
+        self._totals = self._totals_of(buckets)
+        first_position = self.resumption.position
+        self._end = None if self._totals is None else first_position + sum(self._totals)
+        self.steps = BudgetSteps(buckets, self._totals, self.resumption.step, first_position)
+        self.order = BudgetOrder(self.steps)
+
+    def _totals_of(self, buckets: Sequence[Bucket]) -> list[int] | None:
+        """How many examples each bucket gives, or None if the stream never ends."""
+        if self.epochs is None:
+            return None
+        epochs_left = self.epochs - self.resumption.new_epoch(None).epochs_used
+        if epochs_left <= 0:
+            raise ConfigError(f"the run has had its {self.epochs} epoch(s) already. Raise epochs.")
+
+        totals = [bucket.members[0].examples * epochs_left for bucket in buckets]
+        if self._remainder == "drop":
+            totals = [total - total % bucket.rows for total, bucket in zip(totals, buckets)]
+        if not any(totals):
             raise ConfigError(
                 f'remainder="drop" would drop all {self.total} examples, since no bucket has a '
                 'whole batch. Lower the budget, or pass remainder="pad" and with_valid=True.'
             )
-        self._end = totals and sum(totals)
-        self.steps = BudgetSteps(buckets, totals)
-        self.order = BudgetOrder(self.steps)
+        return totals
 
-    def _shares_of_parts(self) -> dict[int, Fraction]:
+    @property
+    def _bucket_lengths(self) -> list[int]:
+        return sorted({length for views in self._views.values() for length in views})
+
+    @functools.cached_property
+    def shares(self) -> dict[int, Fraction]:
         """Of the stream's examples, by the part's number; only those that are positive."""
         for part in (each for each in self.parts if each.reader.layout.endless):
             raise ConfigError(
@@ -100,10 +117,11 @@ class BudgetSpec(StreamSpec):
             )
         if self.mix is None:
             return {0: Fraction(1)}
-        weights = self.mix.in_examples({part.name: part.reader for part in self.parts})[0]
+        weights = self.mix.in_examples(self.part_sizes)[0]
         return {number: Fraction(x) / sum(weights.values()) for number, x in weights.items()}
 
-    def _sorted_by_length(self) -> dict[int, dict[int, Selected]]:
+    @functools.cached_property
+    def _views(self) -> dict[int, dict[int, Selected]]:
         """Each part's buckets, by length. One with less than a batch joins the next longer."""
 
         def sort(lengths: list[int]) -> dict[int, dict[int, Selected]]:
@@ -127,13 +145,16 @@ class BudgetSpec(StreamSpec):
         ]
         keys = [derive_key(self.seed, f"bucket/{length}/{self.parts[n].name or ''}") for n in views]
         stages = Stages(len(views), {0: dict(enumerate(weights))})
-        order = Order([each.examples for each in members], keys if self.shuffle else None, stages)
+        epochs = [self.resumption.new_epoch(self.parts[n].name).number for n in views]
+        first_epochs = FirstEpochs(np.zeros(len(views), np.int64), np.array(epochs, np.int64))
+        lengths = [each.examples for each in members]
+        order = Order(lengths, keys if self.shuffle else None, stages, first_epochs)
         return Bucket(
             length, self.sizes.rows[length], Fraction(sum(weights)), members, stages, order
         )
 
     def end_from(self, position: int) -> int | None:
-        return self._end or None
+        return self._end
 
     def remainder_problem(self, position: int) -> str | None:
         for total, bucket in zip(self._totals or (), self.steps.buckets):
@@ -156,12 +177,37 @@ class BudgetSpec(StreamSpec):
         return [(buckets[n].rows, buckets[n].length) for n in self.steps.turns.active[0]]
 
     def counts(self, position: int) -> np.ndarray:
-        counts = np.zeros(len(self.parts), np.int64)
+        counts = self.stages.counts(self.resumption.position)
         for bucket, given in zip(
             self.steps.buckets, self.steps.given(self.steps.step_at(position))
         ):
             counts[[each.part for each in bucket.members]] += bucket.stages.counts(given)
         return counts
+
+    def parts_at(self, position: int) -> dict[str | None, dict[str, float]]:
+        figures_by_part = super().parts_at(position)
+        if self.resumption.position and len(self.shares) > 1:
+            # A state has each bucket's count, and only the earlier data could tell each part's.
+            for figures in figures_by_part.values():
+                figures["examples_are_estimated"] = True
+        return figures_by_part
+
+    def _is_whole(self, part: int, count: int) -> bool:
+        # Buckets finish their epochs at different steps, and only the end brings them level.
+        is_at_the_end = self.mix is None and count == self.total
+        return count == 0 or is_at_the_end
+
+    def steps_taken(self, given: Sequence[int]) -> int:
+        """The steps in which buckets gave these numbers of examples, perhaps from other data.
+
+        A state lists only the buckets that had examples, and not their lengths. If there are as
+        many now, they are taken to be the same; otherwise, the shortest that fit the numbers.
+        """
+        if len(given) == len(self.steps.buckets):
+            rows = [bucket.rows for bucket in self.steps.buckets]
+        else:
+            rows = _rows_that_fit(given, list(self.sizes.rows.values()))
+        return sum(-(-count // size) for count, size in zip(given, rows))
 
     @functools.cached_property
     def _members_digest(self) -> str:
@@ -174,6 +220,20 @@ class BudgetSpec(StreamSpec):
             "members": self._members_digest,
             "given": self.steps.given(self.steps.step_at(min(position, LAST_START))),
         }
+
+
+def _rows_that_fit(given: Sequence[int], rows: Sequence[int]) -> list[int]:
+    """As many of the buckets' `rows` as there are counts, in order, and dividing them if may be."""
+    spare = len(rows) - len(given)
+    chosen: list[int] = []
+    for size in rows:
+        if len(chosen) == len(given):
+            break
+        if spare > 0 and given[len(chosen)] % size:
+            spare -= 1
+        else:
+            chosen.append(size)
+    return chosen
 
 
 def _ranks_in(view: Selected, indices: np.ndarray) -> np.ndarray:

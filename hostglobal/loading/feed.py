@@ -11,11 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-from hostglobal.errors import SourceError, StateError, printable
+from hostglobal.errors import PartitionError, SourceError, printable
 from hostglobal.loading.alike import check_untransformed
 from hostglobal.loading.parallel.reader import STEPS_AHEAD, ParallelReader
 from hostglobal.loading.parts import name_part
 from hostglobal.loading.read import BatchReader, Read
+from hostglobal.loading.restoring import restored
+from hostglobal.loading.resumption import AT_THE_START
 from hostglobal.loading.spec import StreamSpec
 from hostglobal.loading.state import StreamIdentity
 from hostglobal.order.positions import Located
@@ -67,8 +69,14 @@ class _Planned(NamedTuple):
     where: Located  # this host's real rows; or if it has none, one for its shapes
 
 
+class RestoredPlace(Place):
+    """The place in a state, with the stream that the state selects."""
+
+    spec: StreamSpec
+
+
 class LoaderFeed:
-    """Its cursor is a position."""
+    """Its cursor is a position in `spec`, which a restore may replace."""
 
     knows_rows = True
 
@@ -81,28 +89,31 @@ class LoaderFeed:
         options: Options,
         padder: Padder | None,
     ) -> None:
-        self._spec = spec
+        self.spec = spec
         self._read = read
         self._identity = identity
         self._name, self._skip_bad, self._padder = options.name, options.skip_bad, padder
         self.parallel: ParallelReader | None = None
         self._jobs_ahead = min(STEPS_AHEAD, options.prefetch)
         self._rows, self._lifter = rows, rows.lifter
-        check_sizes(spec.steps, rows.by_partition)
-        last = list(spec.steps.sizes.values())[-1]
-        self.share = len(_Share(rows, last).rows) / last  # of each batch, that this host reads
         self._compares_parts = read.prepare.transform is None  # at its first step
         self.start = self.seek(None)
 
     def seek(self, place: Place | None) -> Place:
-        place = place or Place(0, 0)
-        total, stop = self._spec.total, self._spec.end_from(place.cursor)
+        if place is None:
+            self.spec = self.spec.selecting(AT_THE_START)
+            place = Place(0, 0)
+        elif isinstance(place, RestoredPlace):
+            self.spec = place.spec
+            place = Place(*place)
+
+        total, stop = self.spec.total, self.spec.end_from(place.cursor)
         self._position = place.cursor
-        rests = ((at, part) for part, at in self._spec.stages.rests.items() if at > place.cursor)
+        rests = ((at, part) for part, at in self.spec.stages.rests.items() if at > place.cursor)
         self._rests = sorted(rests, reverse=True)  # the next is last
         if self.parallel is not None:
             self.parallel.restart()
-        self._plans = _plans(self._spec, self._rows, place.cursor, stop)
+        self._plans = _plans(self.spec, self._rows, place.cursor, stop)
         self._ahead: collections.deque[_Planned] = collections.deque()  # the sources know of these
         if total is not None and stop is not None and stop < total:
             logger.info(
@@ -116,7 +127,7 @@ class LoaderFeed:
                 return None
             share, real_rows, stop, length, where = self._ahead.popleft()
             if self._compares_parts:
-                check_untransformed(self._spec, self._read, self._position, where)
+                check_untransformed(self.spec, self._read, self._position, where)
                 self._compares_parts = False
             self._log_rests(stop)
             read = self._read_step(where)
@@ -163,8 +174,8 @@ class LoaderFeed:
             position, part = self._rests.pop()
             logger.info(
                 "%s: %s has reached its max_epochs, with %d examples, and rests from position %d.",
-                *(self._name, printable(name_part(self._spec.parts[part].name))),
-                *(self._spec.stages.caps[part], position),
+                *(self._name, printable(name_part(self.spec.parts[part].name))),
+                *(self.spec.stages.caps[part], position),
             )
 
     def _look_ahead(self) -> bool:
@@ -187,10 +198,13 @@ class LoaderFeed:
 
     def _any_good(self, start: int, failed: Read) -> tuple[Located, Read]:
         """An example for its shapes, for a host whose own are all bad. All hosts find the same."""
-        total = self._spec.end_from(0) if self._spec.length_at(start) else self._spec.total
+        first = self.spec.resumption.position
+        end = self.spec.end_from(first) if self.spec.length_at(start) else self.spec.total
         for position in range(start, start + self._skip_bad + _GOOD_WITHIN):
-            where = self._spec.order.locate(np.array([position % total if total else position]))
-            if (read := self._read_step(where)).batch is not None:
+            wrapped = position if end is None else first + (position - first) % (end - first)
+            where = self.spec.order.locate(np.array([wrapped]))
+            read = self._read_step(where)
+            if read.batch is not None:
                 return where, read
         raise SourceError(
             f"on host {self._lifter.host}, the stream's next {self._skip_bad + _GOOD_WITHIN} "
@@ -217,25 +231,21 @@ class LoaderFeed:
         return result
 
     def settings(self, place: Place) -> dict[str, Any]:
-        return self._identity.settings() | {
-            "batch_size schedule": list(self._spec.steps.sizes.items()),
+        return self._identity.settings(self.spec) | {
+            "batch_size schedule": list(self.spec.steps.sizes.items()),
             "position to start at": place.cursor,
-            "end, as epochs sets it": self._spec.total,
+            "end, as epochs sets it": self.spec.total,
         }
 
     def save(self, place: Place) -> dict[str, Any]:
-        return self._identity.state_at(place.cursor)
+        return self._identity.state_at(self.spec, place.cursor)
 
-    def load(self, state: Any) -> Place:
-        position, total = self._identity.position_in(state), self._spec.total
-        if total is not None and position > total:
-            raise StateError(
-                f"this state is at position {position}, but the stream ends at {total}. "
-                f"Raise {self._spec.end_setting}."
-            )
-        if problem := self._spec.remainder_problem(position):
-            raise StateError(problem)
-        return Place(position, self._spec.steps.step_at(position))
+    def load(self, state: Any) -> RestoredPlace:
+        # A step may be under way, so the stream is replaced only by `seek`.
+        position, spec = restored(state, self.spec, self._identity)
+        place = RestoredPlace(position, spec.steps.step_at(position))
+        place.spec = spec
+        return place
 
     def state_file(self) -> tuple[str, int]:
         return "loader.json", self._lifter.grid.hosts[0]
@@ -247,6 +257,25 @@ def check_sizes(steps: Steps, shares: Mapping[str, Shares]) -> None:
     for size in itertools.dropwhile(lambda size: size % unit, steps.sizes.values()):
         check_batch_size(size, shares)
     check_batch_size(list(steps.sizes.values())[-1], shares)
+
+
+def share_of_rows(spec: StreamSpec, rows: Rows) -> float:
+    """How much of each batch this host reads, at the run's last batch size."""
+    size = list(spec.steps.sizes.values())[-1]
+    return len(_Share(rows, size).rows) / size
+
+
+def first_rows(spec: StreamSpec, rows: Rows, count: int) -> Located:
+    """Up to `count` rows of step 0. They are this host's own, whose blocks it will need anyway."""
+    real_rows = spec.real_rows(0)
+    try:
+        own = _Share(rows, spec.steps.size_at(0)).rows
+    except PartitionError:  # that step was taken on another mesh
+        own = np.arange(min(count, real_rows))
+    own = own[own < real_rows][:count]
+    if not len(own):
+        own = np.zeros(1, np.int64)
+    return spec.order.locate(spec.order.positions_of(np.array([0]), real_rows, own)[0])
 
 
 def _plans(spec: StreamSpec, rows: Rows, start: int, stop: int | None) -> Iterator[_Planned]:

@@ -1,6 +1,7 @@
 """`Loader`: global batches that depend on the source and the seed alone."""
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
@@ -16,14 +17,16 @@ from hostglobal.errors import ConfigError, StateError
 from hostglobal.loading.alike import check_transformed
 from hostglobal.loading.amplification import warn_of_amplification
 from hostglobal.loading.budget import BudgetSizes, steps_of, stream_spec
-from hostglobal.loading.feed import LoaderFeed
+from hostglobal.loading.feed import LoaderFeed, check_sizes, first_rows, share_of_rows
 from hostglobal.loading.parallel.reader import ParallelReader
 from hostglobal.loading.parallel.workers import MOST_WORKERS, Workers
 from hostglobal.loading.parts import check_memory
 from hostglobal.loading.prepare import Preparer, Transform
 from hostglobal.loading.read import BatchReader
+from hostglobal.loading.sampled_leaves import sample_leaves
 from hostglobal.loading.spec import StreamSpec
 from hostglobal.loading.state import StreamIdentity
+from hostglobal.loading.trials import EXAMPLES_TRIED, RANDOM_TRANSFORM, Runner, check_repeatable
 from hostglobal.mesh import resolve_mesh
 from hostglobal.order.blocks import Blocks
 from hostglobal.order.budget import Budget
@@ -66,7 +69,8 @@ class Loader(Stream[LoaderFeed]):
       with_valid: Whether to yield `(batch, valid)`, where `valid` is False for each row of padding.
         `remainder="pad"` and `skip_bad` need it.
       transform: A function `transform(example, rng)` that returns the example to batch. `rng` is a
-        numpy `Generator` that depends only on the seed and the example's position.
+        numpy `Generator` that depends only on the seed and the example's position, and must be its
+        only source of random numbers. It is tried on a few examples before the first step.
       read_threads: How many threads decode and transform examples. It changes no batch.
       prefetch: How many steps to keep ready. With 0, everything happens on your thread.
       check: What hosts compare, as for `GlobalIterator`.
@@ -81,7 +85,8 @@ class Loader(Stream[LoaderFeed]):
         `"changed-data:DIGEST"`.
 
     Raises:
-      ConfigError: An argument is invalid, or the order would not fit in memory.
+      ConfigError: An argument is invalid, the parts of a mix do not belong together, `transform`
+        gives two results for one `rng`, or the order would not fit in memory.
       PartitionError: The batch size does not divide among the devices.
       SourceError: From `next`, if data cannot be read. Other hosts raise `HostFailedError`.
       HostMismatchError: From `next`, if hosts have different sources or settings.
@@ -128,11 +133,14 @@ class Loader(Stream[LoaderFeed]):
             threads = arguments.whole_number("read_threads", read_threads, least=1)
             workers = arguments.whole_number("workers", workers, least=0, most=MOST_WORKERS)
             spec = stream_spec(source, steps, shuffle, seed, epochs, remainder, allow=allow)
-            self._spec = spec
             feed = _feed_of(spec, transform, threads, workers, rows, options, padder)
             super().__init__(feed, feed.start, rows, options, channel, padder)
             self._wasted_loads = blocks.memory.wasted_loads  # by the process, before this loader
             self._recorder.parallelism = workers or threads
+
+    @property
+    def _spec(self) -> StreamSpec:
+        return self._feed.spec
 
     def close(self) -> None:
         """Stops reading, and ends its threads and workers. It never waits for other hosts."""
@@ -280,6 +288,7 @@ def _feed_of(
     options: Options,
     padder: Padder | None,
 ) -> LoaderFeed:
+    """Checks a loader's arguments against each other and the data, and makes its feed."""
     lifter = rows.lifter
     if transform is not None:
         _check_transform(transform)
@@ -288,28 +297,52 @@ def _feed_of(
             'skip_bad needs hosts to tell each other what they lose, which check="none" forbids. '
             'Pass check="shapes".'
         )
-    identity = StreamIdentity(spec, compares_contents=options.check in ("sampled", "all"))
+    check_sizes(spec.steps, rows.by_partition)
+    check_memory(spec.parts, spec.stages, spec.shuffle, share_of_rows(spec, rows))
+    _check_end(spec)
+
     prepare = Preparer(transform, derive_key(spec.seed, "transform"), bool(options.skip_bad))
     ragged = padder.keys if padder else ()
     read = BatchReader(spec.parts, lifter.rule, prepare, x64=lifter.x64, ragged=ragged)
+    must_repeat = transform is not None and RANDOM_TRANSFORM not in spec.allowed
+    processes = None
+    if workers:
+        processes = Workers(workers, prepare, options.timeout, is_repeatable=must_repeat)
+
+    # The user's own code is tried here, before any thread reads a step.
+    try:
+        run = Runner(prepare, processes)
+        compares_contents = options.check in ("sampled", "all")
+        sample = functools.partial(sample_leaves, run) if compares_contents else None
+        identity = StreamIdentity(spec, sample)
+        if must_repeat:
+            check_repeatable(run, read, first_rows(spec, rows, EXAMPLES_TRIED))
+        if transform is not None and len(spec.parts) > 1:
+            check_transformed(spec, read)
+    except BaseException:
+        if processes is not None:
+            processes.close()
+        raise
+
+    warn_of_amplification(spec, rows.by_partition, lifter.grid)
+    if len(lifter.grid.hosts) > 1:
+        identity.warn_if_unknown("all hosts have the same data")
     feed = LoaderFeed(spec, read, identity, rows, options, padder)
-    check_memory(spec.parts, spec.stages, spec.shuffle, feed.share)
-    if problem := spec.remainder_problem(0):
+    if workers or threads > 1:
+        feed.parallel = ParallelReader(read, threads, processes)
+    return feed
+
+
+def _check_end(spec: StreamSpec) -> None:
+    """Refuses a `remainder` that does not suit the end of the stream."""
+    problem = spec.remainder_problem(0)
+    if problem:
         raise ConfigError(problem)
     if spec.end_from(0) == 0:
         raise ConfigError(
             f'remainder="drop" would drop all {spec.total} examples, since batch_size is '
             f'{spec.steps.size_at(0)}. Lower it, or pass remainder="pad" and with_valid=True.'
         )
-    if transform is not None and len(spec.parts) > 1:
-        check_transformed(spec, read)
-    warn_of_amplification(spec, rows.by_partition, lifter.grid)
-    if len(lifter.grid.hosts) > 1:
-        identity.warn_if_unknown("all hosts have the same data")
-    if workers or threads > 1:
-        processes = Workers(workers, prepare, options.timeout) if workers else None
-        feed.parallel = ParallelReader(read, threads, processes)
-    return feed
 
 
 def _check_transform(transform: Transform) -> None:

@@ -3,19 +3,17 @@
 import copy
 import dataclasses
 import functools
-import logging
 from collections.abc import Collection, Mapping, Sequence
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 from hostglobal import arguments
-from hostglobal.errors import ConfigError, printable, suggest
+from hostglobal.errors import ConfigError, suggest
 from hostglobal.examples.reader import Reader
+from hostglobal.loading.resumption import AT_THE_START, Resumption
 from hostglobal.loading.weights import Weights, by_temperature, weight_schedule
 from hostglobal.order.mix import Stages
 from hostglobal.sources.adapters import as_reader
-
-logger = logging.getLogger("hostglobal")
 
 _COLDEST = Fraction(1, 100)
 
@@ -31,15 +29,15 @@ class Mix:
       sources: The parts, by name.
       weights: A number for each part; they are equal by default. Or a schedule, which maps
         positions, starting with 0, to the weights from there on. A part with weight 0, or with
-        none, gives no examples in that stage.
+        none, gives no examples in that stage. Some stage must name each part.
       temperature: In place of `weights`, it weighs each part by its size to the power 1 /
         temperature.
       unit: What weights and sizes count: `"examples"` or `"tokens"`.
       max_epochs: After how many epochs a part stops for good: one number for all parts, or a
         mapping for some. It may be a fraction.
       label: A key to add to each example. Its value is the part's place in `labels`, as an int32.
-      exact: Whether each stage makes up for the rounding in the stages before it. Pass True for a
-        schedule with many short stages.
+      exact: Whether each stage makes up for the rounding in the stages before it. A restored state
+        selects the value that it was saved with.
 
     Raises:
       ConfigError: An argument is invalid, or names a part that `sources` lacks.
@@ -57,7 +55,7 @@ class Mix:
         unit: str = "examples",
         max_epochs: float | Mapping[str, float] | None = None,
         label: str | None = None,
-        exact: bool = False,
+        exact: bool = True,
     ) -> None:
         if not isinstance(sources, Mapping) or not sources:
             raise ConfigError("a Mix needs a mapping from names to sources, with at least one.")
@@ -81,8 +79,6 @@ class Mix:
             bool(exact),
         )
         self._labels = label_order(sources, self._options.written)
-        if idle := sorted(set(sources).difference(self._options.first_read)):
-            logger.warning("No stage of the mix reads %s.", printable(f"{idle!s:.200}"))
 
     @property
     def labels(self) -> list[str]:
@@ -92,8 +88,12 @@ class Mix:
     def __len__(self) -> int:
         """The number of examples in a mix that ends."""
         if self._options.max_epochs:
-            readers = {n: as_reader(x, f'part "{n}"', repeats=False) for n, x in parts_of(self)}
-            if (end := self._options.stages(readers).end) is not None:
+            sizes = {
+                name: Size.of(as_reader(source, f'part "{name}"', repeats=False))
+                for name, source in parts_of(self)
+            }
+            end = self._options.stages(sizes).end
+            if end is not None:
                 return end
         raise TypeError("this mix never ends, so it has no length. Give every part max_epochs.")
 
@@ -101,7 +101,18 @@ class Mix:
         return True
 
 
-Readers = Mapping[Any, Reader]  # of all parts, by name, in order
+class Size(NamedTuple):
+    """All that the turns of a mix depend on, of one part."""
+
+    examples: int | None  # None if it is infinite
+    tokens: int | None  # None if they are not known
+
+    @staticmethod
+    def of(reader: Reader) -> "Size":
+        return Size(None if reader.layout.endless else len(reader), reader.layout.token_count)
+
+
+Sizes = Mapping[Any, Size]  # of all parts, by name, in order
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,27 +134,40 @@ class MixOptions:
             found |= dict.fromkeys(sorted(weights.keys() - found.keys()), start)
         return found
 
-    def weights(self, readers: Readers) -> dict[int, Weights]:
+    def weights(self, sizes: Sizes) -> dict[int, Weights]:
         """Each stage's, in the mix's unit."""
         if self.temperature is None:
             return self.written
-        sizes = {name: self._size(name, reader) for name, reader in readers.items()}
-        return {0: by_temperature(sizes, self.temperature)}
+        in_unit = {name: self._in_unit(name, size) for name, size in sizes.items()}
+        return {0: by_temperature(in_unit, self.temperature)}
 
-    def in_examples(self, readers: Readers) -> dict[int, dict[int, Fraction]]:
+    def in_examples(self, sizes: Sizes) -> dict[int, dict[int, Fraction]]:
         """Each stage's weights, by the part's number."""
-        schedule, numbers = self.weights(readers), {name: i for i, name in enumerate(readers)}
-        if self.unit == "tokens":
-            read = {name: readers[name] for name in self.first_read}
-            means = {name: Fraction(self._size(name, x), len(x)) for name, x in read.items()}
-            schedule = {at: {n: x[n] / means[n] for n in x} for at, x in schedule.items()}
-        return {at: {numbers[n]: w for n, w in each.items()} for at, each in schedule.items()}
+        return weights_in_examples(self.weights(sizes), self.unit, sizes)
 
-    def stages(self, readers: Readers) -> Stages:
-        schedule, numbers = self.in_examples(readers), {name: i for i, name in enumerate(readers)}
-        capped = (name for name in self.max_epochs if name in self.first_read)
-        caps = {numbers[name]: self._cap(name, readers[name]) for name in capped}
-        stages = Stages(len(readers), schedule, caps, self.exact)
+    def caps(self, sizes: Sizes, resumption: Resumption) -> dict[int, int]:
+        """The count at which each part with a `max_epochs` stops, by the part's number."""
+        caps = {}
+        for number, (name, size) in enumerate(sizes.items()):
+            if name not in self.max_epochs or name not in self.first_read:
+                continue
+            length = _length(name, size, "max_epochs")
+            allowed = int(self.max_epochs[name] * length)
+            if not allowed:
+                raise ConfigError(
+                    f'max_epochs is {float(self.max_epochs[name]):g} for part "{name}", which is '
+                    f"less than one of its {length} examples. Raise it, or give that part the "
+                    "weight 0."
+                )
+            given_already = resumption.counts.get(name, 0)
+            caps[number] = max(resumption.limit(name, allowed, length), given_already)
+        return caps
+
+    def stages(self, sizes: Sizes, resumption: Resumption = AT_THE_START) -> Stages:
+        """Which part each position takes from."""
+        schedule = self.in_examples(sizes)
+        caps = self.caps(sizes, resumption)
+        stages = Stages(len(sizes), schedule, caps, self.exact, resumption.origin(list(sizes)))
         if stages.end is not None and stages.end < max(schedule):
             cut_off = min(start for start in schedule if start > stages.end)
             raise ConfigError(
@@ -154,33 +178,56 @@ class MixOptions:
             )
         return stages
 
-    def _size(self, name: str, reader: Reader) -> int:
+    def _in_unit(self, name: str, size: Size) -> int:
         if self.unit == "examples":
-            return _length(name, reader, "temperature")
-        if not reader.layout.token_count:
-            raise ConfigError(
-                f'unit="tokens" needs each part\'s number of tokens, but part "{name}" has none '
-                "that is known. Give a Pack, or a source from hg.sources.tokenized, documents or "
-                'tokens; or weigh with unit="examples".'
-            )
-        return reader.layout.token_count
+            return _length(name, size, "temperature")
+        return _tokens(name, size)
 
-    def _cap(self, name: str, reader: Reader) -> int:
-        if cap := int(self.max_epochs[name] * _length(name, reader, "max_epochs")):
-            return cap
+
+def weights_in_examples(
+    schedule: Mapping[int, Weights], unit: str, sizes: Sizes
+) -> dict[int, dict[int, Fraction]]:
+    """Each stage's weights as shares of examples, by the part's number."""
+    if unit == "tokens":
+        names_read = sorted(set[str]().union(*schedule.values()))
+        mean_tokens = {}
+        for name in names_read:
+            tokens = _tokens(name, sizes[name])
+            mean_tokens[name] = Fraction(tokens, _length(name, sizes[name], 'unit="tokens"'))
+        schedule = {
+            start: {name: weight / mean_tokens[name] for name, weight in weights.items()}
+            for start, weights in schedule.items()
+        }
+
+    numbers = {name: number for number, name in enumerate(sizes)}
+    return {
+        start: {numbers[name]: weight for name, weight in weights.items()}
+        for start, weights in schedule.items()
+    }
+
+
+def _tokens(name: str, size: Size) -> int:
+    if not size.tokens:
         raise ConfigError(
-            f'max_epochs is {float(self.max_epochs[name]):g} for part "{name}", which is less than '
-            f"one of its {len(reader)} examples. Raise it, or give that part the weight 0."
+            f'unit="tokens" needs each part\'s number of tokens, but part "{name}" has none that '
+            "is known. A Pack knows its tokens, as do the results of hg.sources.tokenized, "
+            "documents and tokens, but a map of one may change them. Map before you tokenize or "
+            'pack, or weigh with unit="examples".'
         )
+    return size.tokens
 
 
-def _length(name: str, reader: Reader, needed_by: str) -> int:
-    if reader.layout.endless or not len(reader):
-        found, fix = ("infinite", "its .repeat()") if len(reader) else ("empty", "that part")
+def _length(name: str, size: Size, needed_by: str) -> int:
+    if size.examples is None:
         raise ConfigError(
-            f'{needed_by} needs the length of part "{name}", which is {found}. Leave out {fix}.'
+            f'{needed_by} needs the length of part "{name}", which is infinite. Leave out its '
+            ".repeat()."
         )
-    return len(reader)
+    if not size.examples:
+        raise ConfigError(
+            f'{needed_by} needs the length of part "{name}", which is empty. Leave out that part.'
+        )
+    return size.examples
 
 
 def checked_temperature(temperature: Any, weights: Any) -> Fraction | None:

@@ -15,7 +15,7 @@ from hostglobal.loading.mix import options_of, parts_of
 from hostglobal.loading.read_ahead import EarlyRequests, RequestsByBlock
 from hostglobal.order.blocks import Blocks
 from hostglobal.order.mix import Stages
-from hostglobal.order.positions import BlockOrder, Order
+from hostglobal.order.positions import BlockOrder, FirstEpochs, Order
 from hostglobal.order.shuffle import LONGEST, derive_key
 from hostglobal.sources.adapters import as_reader
 
@@ -28,6 +28,10 @@ class Part(NamedTuple):
     reader: Reader
     block_rows: np.ndarray | None = None  # under `Blocks`
     label: int | None = None  # if its mix has a `label`
+
+    @property
+    def unlabelled_reader(self) -> Reader:
+        return self.reader.inner if isinstance(self.reader, Labelled) else self.reader
 
 
 def name_part(name: str | None) -> str:
@@ -117,9 +121,17 @@ def check_memory(parts: Sequence[Part], stages: Stages, shuffle: Shuffle, share:
         cache.spare = (kept if shuffle is True else min(kept - needed, kept // 2)) // len(caches)
 
 
-def order_of(parts: Sequence[Part], stages: Stages, *, shuffle: Shuffle, seed: int) -> Order:
+def order_of(
+    parts: Sequence[Part],
+    stages: Stages,
+    first_epochs: FirstEpochs | None,
+    *,
+    shuffle: Shuffle,
+    seed: int,
+) -> Order:
     keys = [derive_key(seed, "order" if p.name is None else f"order/{p.name}") for p in parts]
     if isinstance(shuffle, Blocks):
         rows = [part.block_rows for part in parts if part.block_rows is not None]
-        return BlockOrder(rows, keys, shuffle.lanes, stages)
-    return Order([len(part.reader) for part in parts], keys if shuffle else None, stages)
+        return BlockOrder(rows, keys, shuffle.lanes, stages, first_epochs)
+    lengths = [len(part.reader) for part in parts]
+    return Order(lengths, keys if shuffle else None, stages, first_epochs)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hostglobal.cache import blocks
-from hostglobal.errors import summarise
+from hostglobal.errors import printable, summarise
 from hostglobal.examples.collate import collate
 from hostglobal.examples.containers import Columns, Deferred
 from hostglobal.grouping import rows_by_value
@@ -118,7 +118,7 @@ class BatchReader:
         if self.prepare.skips and is_examples_fault(failure.error):
             error = summarise(failure.error, most=300).replace("\n", " ")
             return f"{failure.doing} {name} raised {error}"
-        failure.error.add_note(f"(while {failure.doing} {name})")
+        failure.error.add_note(printable(f"(while {failure.doing} {name})"))
         raise failure.error
 
     def name(self, where: Located, row: int) -> str:

@@ -1,31 +1,33 @@
 """A loader's whole stream, as a pure function of its configuration. It needs no mesh."""
 
-import functools
-import logging
+import copy
+import dataclasses
 import os
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from hostglobal import arguments
-from hostglobal.errors import ConfigError, StateError, printable, suggest
+from hostglobal.errors import ConfigError, StateError, suggest
 from hostglobal.formats.listing import shown
 from hostglobal.grouping import rows_by_value
-from hostglobal.loading.mix import options_of
-from hostglobal.loading.mix_warnings import mix_warnings
+from hostglobal.loading.mix import Size, options_of
+from hostglobal.loading.mix_checks import check_parts, warn_of_drift
 from hostglobal.loading.parts import Shuffle, open_parts, order_of
+from hostglobal.loading.resumption import AT_THE_START, Resumption
 from hostglobal.order.blocks import Blocks
 from hostglobal.order.mix import Stages
 from hostglobal.order.positions import Located
 from hostglobal.order.schedule import LAST_START, Steps
 
-logger = logging.getLogger("hostglobal")
-
 ALLOW_NAMES = ("mixed-tokenizers", "repeated-documents", "random-transform", "changed-data:DIGEST")
 
 
 class StreamSpec:
-    """Its opened `parts`, their `order`, and its `total` of examples, or None if it is endless."""
+    """Its opened `parts`, their `order`, and its `total` of examples, or None if it is endless.
+
+    It never changes. A state may select another order of the same parts, which `selecting` makes.
+    """
 
     def __init__(
         self,
@@ -45,24 +47,55 @@ class StreamSpec:
         if not isinstance(shuffle, Blocks) and shuffle not in (True, False):
             raise ConfigError(f"shuffle must be True, False or hg.Blocks, but is {shuffle!r}.")
         self.shuffle = shuffle if isinstance(shuffle, Blocks) else bool(shuffle)
-        self.steps, self._remainder = steps, remainder
+        self.steps = steps
+        self.epochs = epochs
+        self._remainder = remainder
         self.mix = mix = options_of(source)
         if mix is not None and epochs is not None and (epochs > 1 or not mix.max_epochs):
             raise _no_epochs(epochs)
         self.parts = open_parts(source, shuffle=self.shuffle, repeats=bool(mix) or epochs != 1)
-        if mix is None:
-            self.weights, self.stages = None, Stages(1, {0: {0: 1}})
-            only = self.parts[0].reader
-            self.total = None if epochs is None or only.layout.endless else len(only) * epochs
-        else:
-            readers = {part.name: part.reader for part in self.parts}
-            self.weights, self.stages = mix.weights(readers), mix.stages(readers)
+        self.part_sizes = {part.name: Size.of(part.reader) for part in self.parts}
+        self.weights = None if mix is None else mix.weights(self.part_sizes)
+        if mix is not None:
+            check_parts([part for part in self.parts if part.name in mix.first_read], self.allowed)
+
+        self.resumption = AT_THE_START
+        self._lay_out()
+        if epochs is not None and mix is not None and self.total is None:
+            raise _no_epochs(epochs)
+        if mix is not None and not mix.exact:
+            warn_of_drift(self.parts, self.stages)
+
+    def _lay_out(self) -> None:
+        """Sets `stages`, `total` and `order`: all that `selecting` may change."""
+        names = list(self.part_sizes)
+        self.total: int | None = None
+        if self.mix is not None:
+            self.stages = self.mix.stages(self.part_sizes, self.resumption)
             self.total = self.stages.end
-            if epochs is not None and self.total is None:
-                raise _no_epochs(epochs)
-            for warning in mix_warnings(self.parts, self.stages, exact=mix.exact):
-                logger.warning("%s", printable(warning))
-        self.order = order_of(self.parts, self.stages, shuffle=self.shuffle, seed=self.seed)
+        else:
+            self.stages = Stages(1, {0: {0: 1}}, origin=self.resumption.origin(names))
+            length = self.part_sizes[None].examples
+            if self.epochs is not None and length is not None:
+                self.total = self.resumption.limit(None, self.epochs * length, length)
+
+        first_epochs = self.resumption.first_epochs(names)
+        self.order = order_of(
+            self.parts, self.stages, first_epochs, shuffle=self.shuffle, seed=self.seed
+        )
+
+    def selecting(self, resumption: Resumption, exact: bool | None = None) -> Self:
+        """The stream of the same parts from that resumption on, perhaps with another `exact`."""
+        mix = self.mix
+        if mix is not None and exact is not None and exact != mix.exact:
+            mix = dataclasses.replace(mix, exact=exact)
+        if mix is self.mix and resumption == self.resumption:
+            return self
+        selected = copy.copy(self)
+        selected.mix = mix
+        selected.resumption = resumption
+        selected._lay_out()
+        return selected
 
     @property
     def end_setting(self) -> str:
@@ -87,7 +120,7 @@ class StreamSpec:
             "keep them (in code, together with with_valid=True)."
         )
 
-    @functools.cached_property
+    @property
     def step_count(self) -> int | None:
         end = self.end_from(0)
         return None if end is None else self.steps.steps_before(end)
@@ -112,6 +145,12 @@ class StreamSpec:
         position = self.steps.position_of(step)
         if position > LAST_START or (count is not None and step > count):
             raise self._no_step(step)
+        if step < self.steps.steps_before(self.resumption.position):
+            raise ConfigError(
+                f"step {step} had the data from before a change, which this loader lacks. Give "
+                f"step {self.steps.steps_before(self.resumption.position)} or a later one, or "
+                "restore a state from before the change."
+            )
         return position if self.total is None else min(position, self.total)
 
     def _no_step(self, step: int) -> ConfigError:
@@ -197,17 +236,34 @@ class StreamSpec:
 
     def parts_at(self, position: int) -> dict[str | None, dict[str, float]]:
         """Each part's figures before `position`, as `stats.parts` has them."""
-        found: dict[str | None, dict[str, float]] = {}
+        figures_by_part = {}
         for number, count in enumerate(self.counts(position).tolist()):
             name, reader, _, label = self.parts[number]
-            found[name] = {"examples": count, "epochs": count / len(reader)}
-            if (tokens := reader.layout.token_count) is not None:
-                found[name]["tokens"] = (2 * count * tokens + len(reader)) // (2 * len(reader))
+            length = len(reader)
+            epoch = self.resumption.new_epoch(name)
+            epochs = epoch.epochs_used + (count - epoch.given_before) / length
+            figures: dict[str, float] = {"examples": count, "epochs": epochs}
+
+            # Counting tokens would take the length of every example so far, so this is the count
+            # times the mean. That is exact for whole epochs of the present data.
+            tokens = reader.layout.token_count
+            if tokens is not None:
+                figures["tokens"] = (2 * count * tokens + length) // (2 * length)
+                had_other_data = self.resumption.counts.get(name, 0) > 0
+                figures["tokens_are_estimated"] = had_other_data or not self._is_whole(
+                    number, count
+                )
+
             if number in self.stages.rests:
-                found[name]["rests_at"] = self.stages.rests[number]
+                figures["rests_at"] = self.stages.rests[number]
             if label is not None:
-                found[name]["label"] = label
-        return found
+                figures["label"] = label
+            figures_by_part[name] = figures
+        return figures_by_part
+
+    def _is_whole(self, part: int, count: int) -> bool:
+        """Whether so many examples of a part are each of its examples equally often."""
+        return count % len(self.parts[part].reader) == 0
 
 
 def _no_epochs(epochs: int) -> ConfigError:

@@ -18,13 +18,25 @@ def weight_schedule(names: Collection[str], given: Any) -> dict[int, Weights]:
     """The checked weights, by the position at which each stage starts."""
     given = dict.fromkeys(names, 1) if given is None else given
     if isinstance(given, Mapping) and any(isinstance(each, Mapping) for each in given.values()):
-        return stages_of("weights", given, functools.partial(_stage, names))
+        schedule = stages_of("weights", given, functools.partial(_stage, names))
+        _check_all_are_named(names, given)
+        return schedule
     if not isinstance(given, Mapping) or set(given) != set(names):
         raise ConfigError(
             f"weights must map each of {sorted(names)} to a number, which is 0 for a part that "
             f"is not read, but is {given!r}. The names are text."
         )
     return {0: _stage(names, 0, given)}
+
+
+def _check_all_are_named(names: Collection[str], schedule: Mapping[int, Any]) -> None:
+    """Refuses a part that no stage names, since its writer has most likely forgotten it."""
+    forgotten = sorted(set(names).difference(*schedule.values()))
+    if forgotten:
+        raise ConfigError(
+            f"no stage of weights names {forgotten!s:.200}, so the mix would never read that data. "
+            "Give each part a weight in some stage, or the weight 0 if it is not to be read."
+        )
 
 
 def _stage(names: Collection[str], start: int, given: Any) -> Weights:

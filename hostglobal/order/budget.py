@@ -89,44 +89,71 @@ class Batch(NamedTuple):
 
 
 class BudgetSteps(Steps):
-    """Each bucket gives its number of `totals`; with None, they never end."""
+    """Each bucket gives its number of `totals`; with None, they never end.
 
-    def __init__(self, buckets: Sequence[Bucket], totals: Sequence[int] | None) -> None:
+    The buckets begin at `first_step` and `first_position`, which are 0 unless the data has changed.
+    """
+
+    def __init__(
+        self,
+        buckets: Sequence[Bucket],
+        totals: Sequence[int] | None,
+        first_step: int = 0,
+        first_position: int = 0,
+    ) -> None:
         self.sizes = {0: max(each.rows for each in buckets)}
-        self.buckets, self._totals = buckets, totals
+        self.buckets = buckets
+        self.first_step = first_step
+        self._first_position = first_position
+        self._totals = totals
         self._rows = [each.rows for each in buckets]
         weights = {number: each.share / each.rows for number, each in enumerate(buckets)}
         caps = {n: -(-total // self._rows[n]) for n, total in enumerate(totals or ()) if total}
+        # A *turn* is a step, counted from the first.
         self.turns = Stages(len(buckets), {0: {n: weights[n] for n in caps or weights}}, caps)
         self.batch = functools.lru_cache(maxsize=256)(self._batch)
-        self._recent = 0  # a step near which the next search is likely to end
+        self._recent = first_step  # a step near which the next search is likely to end
+
+    def _turn(self, step: int) -> int:
+        return min(max(step - self.first_step, 0), LAST_START)
 
     def given(self, step: int) -> list[int]:
         """How many examples each bucket has given before a step."""
-        counts = self.turns.counts(min(step, LAST_START)).tolist()
+        counts = self.turns.counts(self._turn(step)).tolist()
         full = [count * rows for count, rows in zip(counts, self._rows)]
         return full if self._totals is None else list(map(min, full, self._totals))
 
     def _batch(self, step: int) -> Batch:
         given = self.given(step)
-        if self.turns.end is not None and step >= self.turns.end:
-            return Batch(0, given[0], sum(given), 0)
-        number = int(self.turns.locate(np.array([min(step, LAST_START)]))[0][0])
+        start = self._first_position + sum(given)
+        turn = self._turn(step)
+        if self.turns.end is not None and turn >= self.turns.end:
+            return Batch(0, given[0], start, 0)
+        number = int(self.turns.locate(np.array([turn]))[0][0])
         left = LAST_START if self._totals is None else self._totals[number] - given[number]
-        return Batch(number, given[number], sum(given), min(self._rows[number], left))
+        return Batch(number, given[number], start, min(self._rows[number], left))
 
     def position_of(self, step: int) -> int:
         return self.batch(step).start if step <= LAST_START else step
 
     def step_at(self, position: int) -> int:
-        for step in (recent := self._recent, recent + 1):
-            if 0 <= position - (batch := self.batch(step)).start < batch.real_rows:
+        recent = self._recent
+        for step in (recent, recent + 1):
+            batch = self.batch(step)
+            if 0 <= position - batch.start < batch.real_rows:
                 break
         else:
-            last = min(position, LAST_START if self.turns.end is None else self.turns.end)
-            step = bisect.bisect(range(last + 1), position, key=lambda x: sum(self.given(x))) - 1
+            step = self._search(position)
         self._recent = step
         return step
+
+    def _search(self, position: int) -> int:
+        """The last step that begins at or before a position."""
+        given = position - self._first_position
+        last_turn = min(given, LAST_START if self.turns.end is None else self.turns.end)
+        steps = range(self.first_step, self.first_step + last_turn + 1)
+        begun = bisect.bisect(steps, given, key=lambda step: sum(self.given(step)))
+        return self.first_step + begun - 1
 
     def batch_at(self, position: int) -> Batch:
         return self.batch(self.step_at(position))
@@ -138,7 +165,9 @@ class BudgetSteps(Steps):
         return position + 1
 
     def steps_before(self, position: int) -> int:
-        return self.step_at(position - 1) + 1 if position else 0
+        if position <= self._first_position:
+            return self.first_step
+        return self.step_at(position - 1) + 1
 
 
 class BudgetOrder(Order):
@@ -167,7 +196,8 @@ class BudgetOrder(Order):
             for own, members in enumerate(bucket.members):
                 if members.part == part and len(ranks := members.to_ranks(indices)):
                     batches, rows = np.divmod(bucket.order.find(own, ranks, given), bucket.rows)
-                    starts = map(steps.position_of, steps.turns.positions(number, batches).tolist())
+                    turns = steps.turns.positions(number, batches)
+                    starts = map(steps.position_of, (steps.first_step + turns).tolist())
                     found += [start + row for start, row in zip(starts, rows.tolist())]
         return np.array(found, np.int64)
 

@@ -7,7 +7,7 @@ before the first example that it withholds.
 
 import bisect
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -28,6 +28,14 @@ class Totals(NamedTuple):
     due: np.ndarray
 
 
+class Origin(NamedTuple):
+    """Where the parts begin to take turns. It is past 0 for a run whose data has changed."""
+
+    position: int
+    counts: Sequence[int]  # how many examples each part has given before it
+    rests: Mapping[int, int]  # as `Stages.rests`, for the parts that had reached their caps
+
+
 class _Stretch(NamedTuple):
     weights: Weights  # of its stage
     debts: np.ndarray | None  # of its parts, if it makes up for earlier rounding
@@ -45,6 +53,7 @@ class Stages:
       caps: The most examples that some parts may give, 1 or more, by the part's number.
       exact: Whether what rounding leaves a part owed is carried into the next stage. It is always
         carried from one stretch of a stage to the next.
+      origin: Nothing before it is laid out. No cap may be below its part's count there.
     """
 
     def __init__(
@@ -53,7 +62,9 @@ class Stages:
         weights: Mapping[int, Weights],
         caps: Mapping[int, int] | None = None,
         exact: bool = False,
+        origin: Origin | None = None,
     ) -> None:
+        self._origin = origin or Origin(0, [0] * parts, {})
         self.caps = caps or {}
         self.starts: list[int] = []  # of the stretches
         self.active: list[np.ndarray] = []  # the parts of each
@@ -64,15 +75,22 @@ class Stages:
         self._interleaving = functools.lru_cache(maxsize=16)(
             functools.partial(_interleaving_of, self._stretches, self.active)
         )
-        self._lay_out(parts, weights, exact)
+
+        # The stage that is in force at the origin begins anew there.
+        first = self._origin.position
+        in_force = max(start for start in weights if start <= first)
+        later = {start: stage for start, stage in weights.items() if start > first}
+        self._lay_out(parts, {first: weights[in_force]} | later, exact)
 
     def _lay_out(self, parts: int, stages: Mapping[int, Weights], exact: bool) -> None:
         caps = np.array([self.caps.get(part, NEVER) for part in range(parts)], object)
-        counts, debts = np.zeros(parts, np.int64), np.zeros(parts, object)
+        counts = np.array(self._origin.counts, np.int64)
+        debts = np.zeros(parts, object)
         stops = [*list(stages)[1:], LAST_START + 1]
         for (start, weights), stop in zip(stages.items(), stops):
             active = np.array(sorted(weights.keys() - self.withheld.keys()), np.int64)
-            forgiven, carries = 0 * debts if exact else debts.copy(), exact and start > 0
+            forgiven = 0 * debts if exact else debts.copy()
+            carries = exact and start > self._origin.position
             while start < stop:
                 if not len(active):
                     self.end = start
@@ -119,7 +137,9 @@ class Stages:
 
     def counts(self, position: int) -> np.ndarray:
         """How many examples each part has given before `position`."""
-        position = position if self.end is None else min(position, self.end)
+        position = max(position, self._origin.position)
+        if self.end is not None:
+            position = min(position, self.end)
         number = bisect.bisect(self.starts, position) - 1
         counts = self._stretches[number].counts.copy()
         if position > self.starts[number]:
@@ -140,12 +160,18 @@ class Stages:
     @functools.cached_property
     def rests(self) -> dict[int, int]:
         """For each part that reaches its cap, the position after its last example."""
-        counts = self.counts(LAST_START if self.caps else 0)
-        return {
-            part: int(self.positions(part, np.array([cap - 1]))[0]) + 1
-            for part, cap in self.caps.items()
-            if counts[part] == cap
-        }
+        final_counts = self.counts(LAST_START if self.caps else 0)
+        rests = {}
+        for part, cap in self.caps.items():
+            if final_counts[part] == cap:
+                rests[part] = self.position_after(part, cap)
+        return rests
+
+    def position_after(self, part: int, count: int) -> int:
+        """The position after the example with which a part reaches that count."""
+        if count == self._origin.counts[part]:
+            return self._origin.rests.get(part, self._origin.position)
+        return int(self.positions(part, np.array([count - 1]))[0]) + 1
 
 
 def _interleaving_of(

@@ -29,20 +29,35 @@ class Located(NamedTuple):
         )
 
 
+class FirstEpochs(NamedTuple):
+    """Where each part's epochs begin, in a run whose data has changed."""
+
+    counts: np.ndarray  # the examples that each part had given before its first epoch
+    numbers: np.ndarray  # of those epochs
+
+
 class Order:
     """Each part has a length, and a key if the stream is shuffled."""
 
     def __init__(
-        self, lengths: Sequence[int], keys: Sequence[int] | None, stages: Stages | None = None
+        self,
+        lengths: Sequence[int],
+        keys: Sequence[int] | None,
+        stages: Stages | None = None,
+        first_epochs: FirstEpochs | None = None,
     ) -> None:
         self._lengths = np.array(lengths, np.int64)
         self._stages = stages or Stages(len(lengths), {0: dict.fromkeys(range(len(lengths)), 1)})
         self._keys = None if keys is None else np.array(keys, np.uint64)
+        zeros = np.zeros(len(lengths), np.int64)
+        self._first_epochs = first_epochs or FirstEpochs(zeros, zeros)
 
     def _places(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each position's part, that part's epoch, and the place in it."""
         parts, counts = self._stages.locate(positions)
-        return parts, *np.divmod(counts, self._lengths[parts])
+        first = self._first_epochs
+        epochs, places = np.divmod(counts - first.counts[parts], self._lengths[parts])
+        return parts, epochs + first.numbers[parts], places
 
     def locate(self, positions: np.ndarray) -> Located:
         parts, epochs, places = self._places(positions)
@@ -52,14 +67,23 @@ class Order:
 
     def find(self, part: int, indices: np.ndarray, stop: int) -> np.ndarray:
         """The positions before `stop` that have one of these distinct indices of a part."""
-        length, count = int(self._lengths[part]), int(self._stages.counts(stop)[part])
-        found, begun = [np.zeros(0, np.int64)], -(-count // length)
-        for first in range(0, begun, _INVERTED_AT_ONCE):
-            some = np.arange(first, min(first + _INVERTED_AT_ONCE, begun))
-            epochs = np.repeat(some, len(indices))
-            counts = epochs * length + self._places_of(part, epochs, np.tile(indices, len(some)))
-            found.append(counts[counts < count])
-        return self._stages.positions(part, np.concatenate(found))
+        length = int(self._lengths[part])
+        given_before = int(self._first_epochs.counts[part])
+        first_epoch = int(self._first_epochs.numbers[part])
+
+        # The range of the part's examples to search, counted from the start of its first epoch.
+        low = int(self._stages.counts(0)[part]) - given_before
+        high = int(self._stages.counts(stop)[part]) - given_before
+        epochs_begun = -(-high // length)
+
+        found = [np.zeros(0, np.int64)]
+        for first in range(low // length, epochs_begun, _INVERTED_AT_ONCE):
+            chunk = np.arange(first, min(first + _INVERTED_AT_ONCE, epochs_begun))
+            epochs = np.repeat(chunk, len(indices))
+            places = self._places_of(part, first_epoch + epochs, np.tile(indices, len(chunk)))
+            counts = epochs * length + places
+            found.append(counts[(low <= counts) & (counts < high)])
+        return self._stages.positions(part, given_before + np.concatenate(found))
 
     def _places_of(self, part: int, epochs: np.ndarray, indices: np.ndarray) -> np.ndarray:
         """Where in its epoch each index is."""
@@ -92,8 +116,9 @@ class BlockOrder(Order):
         keys: Sequence[int],
         lanes: int,
         stages: Stages | None = None,
+        first_epochs: FirstEpochs | None = None,
     ) -> None:
-        super().__init__([int(rows.sum()) for rows in blocks], None, stages)
+        super().__init__([int(rows.sum()) for rows in blocks], None, stages, first_epochs)
         self._lanes = lanes
         self._orders = [Lanes(rows, lanes, key) for rows, key in zip(blocks, keys)]
 

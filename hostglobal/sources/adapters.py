@@ -10,7 +10,7 @@ import numpy as np
 
 from hostglobal.arrays import buffers
 from hostglobal.digest import digest_of
-from hostglobal.errors import SourceError
+from hostglobal.errors import SourceError, printable
 from hostglobal.examples.containers import Columns, Deferred, Examples
 from hostglobal.examples.copying import keep, own
 from hostglobal.examples.digests import Fingerprint, digest_of_examples, sampled_indices
@@ -122,7 +122,8 @@ class _Indexable(Reader):
     """Reads one example at a time, or many through `__getitems__`.
 
     `stored` is where examples may be read in order to tell the source from others. A class of the
-    user's has none: its reads may be costly, counted, or random by design.
+    user's has none, since it may be random by design. If it has no fingerprint either, the loader
+    samples it leaf by leaf.
     """
 
     def __init__(self, given: Any, label: str, stored: Any = None) -> None:
@@ -142,7 +143,12 @@ class _Indexable(Reader):
 
     @property
     def identity(self) -> Identity:
-        return Identity(self._digest, self._content_digest, self._selection_digest)
+        return Identity(
+            self._digest,
+            self._content_digest,
+            self._selection_digest,
+            has_unsampled_class=self._stored is None and self._digest is None,
+        )
 
     def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Columns | Deferred:
         return Deferred(self._read, indices.tolist())
@@ -185,7 +191,7 @@ class _Indexable(Reader):
         except StopIteration as error:  # which would be taken for the end
             raise RuntimeError(f"{self._label} raised StopIteration at index {index}") from error
         except Exception as error:
-            error.add_note(f"(while reading index {index} of {self._label})")
+            error.add_note(printable(f"(while reading index {index} of {self._label})"))
             raise
 
 

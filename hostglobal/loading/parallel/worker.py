@@ -47,7 +47,7 @@ def main() -> None:
 
 
 def _answer(slot: ipc.Slot, installed: dict[Any, Any]) -> list[memoryview]:
-    """A result or an error, for a request to install an object or to prepare some examples."""
+    """A result or an error, for a request to install an object, call one, or prepare examples."""
     kind, *request = slot.connection.recv()
     descriptor = recv_handle(slot.connection) if kind == "install" else -1
     try:
@@ -62,6 +62,10 @@ def _answer(slot: ipc.Slot, installed: dict[Any, Any]) -> list[memoryview]:
             else:
                 gc.collect()  # the one before may be large, and refer to itself
             return ipc.pickled(None)
+        if kind == "call":
+            (of_jax,) = request
+            with ambient.applied(of_jax):
+                return ipc.pickled(installed.pop("call")(installed["prepare"]))
         part, positions, of_jax, payload = request
         given = pickle.loads(payload[0], buffers=payload[1:])
         with ambient.applied(of_jax):

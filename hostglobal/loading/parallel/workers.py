@@ -209,12 +209,15 @@ os.register_at_fork(after_in_child=_disown_all)
 class Workers:
     """Up to `SLOTS` threads for each worker may call `prepare` at once."""
 
-    def __init__(self, count: int, prepare: Preparer, timeout: float) -> None:
+    def __init__(
+        self, count: int, prepare: Preparer, timeout: float, *, is_repeatable: bool
+    ) -> None:
+        """A transform that `is_repeatable` is checked for that, so it may own a generator."""
         self.count, self._time_limit = count, min(timeout * _SHARE_OF_TIMEOUT, 1e6)
         self.brief_wait = self._time_limit * _ABANDONED_SHARE
         self._choosing = threading.RLock()
         self._is_closed = False
-        self._prepare = _store(prepare, "the transform", warns=True)
+        self._prepare = _store(prepare, "the transform", warns=not is_repeatable)
         self._makes: dict[int, ipc.Stored] = {}  # each part's latest `Deferred.make`
         self._workers: dict[int, _Worker] = {}
         try:
@@ -247,6 +250,23 @@ class Workers:
         for worker in self._workers.values():
             worker.failure, worker.failed_slot = SourceError(f"{worker.name} was closed."), None
             worker.end()
+
+    def call(self, function: Callable[[Preparer], Any]) -> Any:
+        """Calls a function in a worker, with its `Preparer`. No task may be under way."""
+
+        def doing() -> str:
+            return "trying examples before the first step"
+
+        worker = self._workers[0]
+        slot = worker.free_slots[0]
+        x64, _, precision = ambient.capture()
+        try:
+            worker.install(slot, "call", _store(function, "the source", warns=False), doing)
+            worker.send(slot, ("call", (x64, None, precision)), doing)
+            return worker.receive(slot, self._time_limit, lambda: True)
+        finally:
+            worker.installed.pop("call", None)
+            self.start()  # in case it has died
 
     def prepare(self, task: Task) -> Prepared:
         """Runs a task in a worker.
