@@ -10,7 +10,7 @@ import numpy as np
 
 from hostglobal.cache.blocks import BlockCache, BlockSet
 from hostglobal.digest import digest_of
-from hostglobal.errors import SourceError, suggest
+from hostglobal.errors import SourceError, printable, suggest
 from hostglobal.examples.columns import Column, columns_in, paths_in, value_in
 from hostglobal.examples.containers import Columns, Deferred, one_by_one
 from hostglobal.examples.tokens import StoredTokens
@@ -119,16 +119,21 @@ class Layout:
     json_paths: frozenset[tuple[str, ...]] = frozenset()
     options: Any = None  # JSON of how it was opened, where its shards' keys do not show that
     # What `split` must know, so that no data lands on two sides.
-    splits: frozenset[tuple[str | None, int]] = (
-        frozenset()
-    )  # each `by` and seed that it is a side of
+    splits: frozenset[tuple[str | None, int]] = frozenset()  # each `by` and seed it is a side of
     shares_data: str = ""  # what its examples are, if one record may be in several
-    has_repeats: bool = False
+    has_repeats: bool = False  # a select may have taken an example twice
+    # The functions of maps that run when it is read, and that its shards' keys rely on.
+    versioned_maps: tuple[Any, ...] = ()
 
     @functools.cached_property
     def starts(self) -> np.ndarray:
         """The index of each shard's first example, and then the length."""
         return np.cumsum([0, *(shard.examples for shard in self.shards)])
+
+    @functools.cached_property
+    def filled_shards(self) -> list[int]:
+        """The numbers of the shards that have examples."""
+        return [number for number, shard in enumerate(self.shards) if shard.examples]
 
     @functools.cached_property
     def block_starts(self) -> np.ndarray:
@@ -244,7 +249,7 @@ def record_name(reader: Reader, shard: int, number: int) -> str:
     first = reader.origins(np.array([reader.layout.starts[shard] + number]))[0][0]
     if first["file"] is None:
         return f"example {first['record']}"
-    return f"record {first['record']} of {first['file']}"
+    return f"record {first['record']} of {printable(first['file'])}"
 
 
 def kept_values(

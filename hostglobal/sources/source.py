@@ -16,6 +16,7 @@ from hostglobal.views.filter import filtered
 from hostglobal.views.map import Mapped
 from hostglobal.views.select import selected, sliced
 from hostglobal.views.split import groups, split
+from hostglobal.views.versioned import forget_stale_keys
 from hostglobal.views.windows import Windows
 
 
@@ -130,7 +131,8 @@ class Source:
           A view for each side, with its examples in the source's order.
 
         Raises:
-          ConfigError: The split would leak data, as that of packed rows or windows would.
+          ConfigError: The split would leak data, as that of packed rows or windows would, or one
+            by position of a source that repeats a record.
           SourceError: A value of `by` is null, or a side is empty.
 
         Example:
@@ -215,4 +217,6 @@ class ImageSource(Source):
 
 
 def reader_of(source: Source) -> Reader:
+    """The reader of a source that is about to be used."""
+    forget_stale_keys(source._reader)
     return source._reader

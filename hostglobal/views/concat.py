@@ -36,6 +36,8 @@ def common_layout(parts: Sequence[Reader], shards: Sequence[Shard], **rest: Any)
         options=[each.options for each in layouts],
         splits=frozenset().union(*(each.splits for each in layouts)),
         shares_data=max(each.shares_data for each in layouts),
+        has_repeats=any(each.has_repeats for each in layouts),
+        versioned_maps=tuple(x for each in layouts for x in each.versioned_maps),
         **rest,
     )
 
@@ -52,14 +54,12 @@ class Concatenated(Reader):
         shards = [_shard_of_part(shard, each) for each in layouts for shard in each.shards]
         has_blocks = any(each.block_rows is not None for each in layouts)
         counts = [each.token_count for each in layouts]
-        keys = [repr(shard.key) for each in layouts for shard in each.shards if shard.key]
         self.layout = common_layout(
             parts,
             shards,
             block_rows=np.concatenate(list(map(_block_rows, layouts))) if has_blocks else None,
             block_spread=max(each.block_spread for each in layouts),
             token_count=None if None in counts else sum(filter(None, counts)),
-            has_repeats=any(each.has_repeats for each in layouts) or len(set(keys)) < len(keys),
         )
         stored = [part.tokens for part in parts if part.tokens is not None]
         if len(stored) == len(parts) and len({each.has_loss_mask for each in stored}) == 1:

@@ -3,10 +3,12 @@
 import contextlib
 import datetime
 import functools
+import json
 import math
 import numbers
 import operator
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
@@ -26,8 +28,9 @@ _COMPARISONS = {
     ">=": operator.ge,
 }
 OPERATORS = (*_COMPARISONS, "in", "not in")
-_FOR_NULL = "In YAML, write a null as null."
+FOR_NULL = "In YAML, write a null as null."
 _MOST_FILE_BYTES = 1 << 30
+_ISO_TIME = re.compile(r"\d{4}(-\d\d){0,2}([T ][\d:.]+)?")
 _SCALARS = (str, bytes, numbers.Real, Decimal, np.generic, datetime.date, datetime.time)
 
 
@@ -63,15 +66,10 @@ class Condition:
     def __str__(self) -> str:
         return self._text
 
-    def doubt_if_idle(self) -> str:
-        """What may be wrong, if it turns out to leave nothing out."""
-        if self._operator == "not in" and self._values:
-            return (
-                f"That is right only if none of its values, such as {self._values[0]!r:.80}, "
-                "should be in this data. A file is named as {file: PATH}, and has a bare value on "
-                "each line."
-            )
-        return _FOR_NULL if self._operator == "!=" and _spells_null(self._values) else ""
+    @property
+    def may_mean_not_null(self) -> bool:
+        """Whether it leaves out the text `None` or `nan`, written in YAML where a null may be."""
+        return self._operator == "!=" and _spells_null(self._values)
 
     def _listed(self, value: Any) -> list[Any]:
         if isinstance(value, Mapping) and list(value) == ["file"]:
@@ -160,11 +158,13 @@ class Condition:
             limits = np.iinfo(values.dtype)
             least, most = limits.min, limits.max
             converted = [x for x in converted if type(x) is int and least <= x <= most]
+        if values.dtype.kind == "M":  # a time that the column's unit would round is not in it
+            converted = [x for x in converted if x.astype(values.dtype) == x]
         return np.sort(np.array(converted, values.dtype))
 
     def _fix(self, sample: Any, value: Any) -> str:
         if _spells_null([value]):
-            return _FOR_NULL
+            return FOR_NULL
         if isinstance(sample, list | dict | np.ndarray):
             return f'Filter by "len({self.column})", or by a function.'
         if isinstance(sample, datetime.datetime):
@@ -214,7 +214,42 @@ def _lines_of(path: Any) -> list[Any]:
     except UnicodeError as error:
         raise SourceError(f"{file.name} is not UTF-8 ({error}). Save it as UTF-8.") from None
     lines = text.rstrip("\x1a").replace("\r", "\n").split("\n")
-    return [Unparsed(value) for line in lines if (value := line.strip())]
+    values = [Unparsed(line.strip()) for line in lines if line.strip()]
+
+    # Read as bare values, such a file would match nothing, and `not in` would keep every example.
+    other_form = _other_form(file.name, text, values)
+    if other_form is not None:
+        raise SourceError(
+            f"{file.name} is {other_form}, but a file of values has one on each line, with no "
+            "quotes, brackets or commas. Write it so; or read it yourself, and pass the list."
+        )
+    return values
+
+
+def _other_form(name: str, text: str, lines: Sequence[str]) -> str | None:
+    """What a file is, if it is not a bare value on each line."""
+    if not lines:
+        return None
+    if _is_json(text):
+        return "JSON"
+    # One value may well be in quotes or brackets, as a title may. All of them will not be.
+    if all(_is_json(line.removesuffix(",")) for line in lines):
+        return "JSON Lines"
+    delimiter = {"csv": ",", "tsv": "\t"}.get(name.lower().rpartition(".")[2])
+    if delimiter is not None and delimiter in lines[0]:
+        return "a table of several columns"
+    return None
+
+
+def _is_json(text: str) -> bool:
+    """Whether it is a list, an object or quoted text. A number is a bare value too."""
+    if not text.lstrip().startswith(("[", "{", '"')):
+        return False
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
 
 
 def _floor(value: float) -> int:
@@ -228,8 +263,9 @@ def _typed(values: np.ndarray) -> np.ndarray:
 
 
 def _as_type_of(sample: Any, value: Any) -> Any:
-    """Raises `TypeError` or `ValueError` if the two cannot be compared."""
-    is_text, is_flag = type(value) is Unparsed, isinstance(value, bool | np.bool_)
+    """`value` in the form that compares with `sample`; or else `TypeError` or `ValueError`."""
+    is_text = type(value) is Unparsed
+    is_flag = isinstance(value, bool | np.bool_)
     if isinstance(sample, str | bytes):
         if isinstance(value, str):
             return value.encode() if isinstance(sample, bytes) else str.__str__(value)
@@ -239,16 +275,30 @@ def _as_type_of(sample: Any, value: Any) -> Any:
         if is_flag or (is_text and value.lower() in ("true", "false")):
             return value.lower() == "true" if is_text else bool(value)
     elif isinstance(sample, np.datetime64):
-        if isinstance(value, datetime.date | np.datetime64 | Unparsed):
-            return np.datetime64(str(value) if is_text else value)
+        if isinstance(value, datetime.date | np.datetime64 | str):
+            return _as_datetime64(value)
     elif isinstance(sample, numbers.Real | Decimal):
         if is_text or (isinstance(value, numbers.Real | Decimal) and not is_flag):
             return _as_number(sample, _parse_number(value) if is_text else value)
     elif isinstance(sample, datetime.date | datetime.time):
-        value = type(sample).fromisoformat(str(value)) if is_text else value
+        if isinstance(value, str):
+            value = type(sample).fromisoformat(str(value))
         operator.lt(sample, value)  # raises for another type, or if only one has a time zone
         return value
     raise TypeError
+
+
+def _as_datetime64(value: Any) -> np.datetime64:
+    """Raises `ValueError` for text that is no ISO time, and for a time zone, which numpy lacks."""
+    if isinstance(value, str):
+        # numpy alone would also take "now" and "", and would drop a zone.
+        if not _ISO_TIME.fullmatch(value):
+            raise ValueError
+        return np.datetime64(str(value))
+    if getattr(value, "tzinfo", None) is not None:
+        raise ValueError
+    converted: np.datetime64 = np.datetime64(value)
+    return converted
 
 
 def _parse_number(text: str) -> int | Decimal:

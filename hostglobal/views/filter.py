@@ -2,45 +2,70 @@
 
 import functools
 import itertools
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from hostglobal.cache.entries import Summary
-from hostglobal.errors import ConfigError, SourceError, printable, suggest
+from hostglobal.errors import ConfigError, SourceError, suggest
 from hostglobal.examples.columns import Column, NoColumnError
 from hostglobal.examples.reader import Reader, Shard, record_name
-from hostglobal.views import conditions, function_keys
+from hostglobal.views import checks, conditions, function_keys
 from hostglobal.views.conditions import Condition
 from hostglobal.views.partition import Partition
-
-logger = logging.getLogger("hostglobal")
+from hostglobal.views.versioned import Versioned
 
 
 def filtered(reader: Reader, rule: Any, version: Any) -> Reader:
+    """The view of the examples that a function accepts, or that meet some conditions."""
     if callable(rule):
-        key = function_keys.key_of(rule, version)
-        keys = [_function_key(shard, key) for shard in reader.layout.shards]
-        found = Partition(reader, keys, functools.partial(_call, reader, rule))
-        if not found.names:
-            name = function_keys.name_of(rule)
-            raise SourceError(f"{name} keeps none of {len(reader):,} examples. Loosen that filter.")
-        return found.view("kept")
+        return _by_function(reader, rule, version)
     if version is not None:
         raise ConfigError("version is for a function. Conditions need none, so leave it out.")
+
     alternatives = conditions.parse(rule)
-    key = ["filter", [[each.key for each in some] for some in alternatives]]
-    assign = functools.partial(_test, reader, alternatives)
-    found = Partition(reader, [key] * len(reader.layout.shards), assign)
+    found = _by_conditions(reader, alternatives)
     check_columns(found.summaries)
     if not found.names:
         raise _emptied(len(reader), alternatives, found.summaries)
+
+    summaries = [each for each in found.summaries if "left" in each]
     for number, condition in enumerate(itertools.chain(*alternatives)):
-        idle = (number in each.get("idle", ()) for each in found.summaries if "left" in each)
-        if (doubt := condition.doubt_if_idle()) and all(idle):
-            logger.warning("%s leaves nothing out. %s", *map(printable, (str(condition), doubt)))
+        leaves_nothing_out = all(number in each.get("idle", ()) for each in summaries)
+        if leaves_nothing_out and condition.may_mean_not_null:
+            _refuse_if_it_has_nulls(reader, condition)
+    return found.view("kept")
+
+
+def _by_conditions(reader: Reader, alternatives: list[list[Condition]]) -> Partition:
+    key = ["filter", [[each.key for each in some] for some in alternatives]]
+    assign = functools.partial(_test, reader, alternatives)
+    return Partition(reader, [key] * len(reader.layout.shards), assign)
+
+
+def _refuse_if_it_has_nulls(reader: Reader, condition: Condition) -> None:
+    """To YAML, `None` is text. If the column has nulls and not that text, nulls were meant."""
+    if _by_conditions(reader, [[Condition((condition.column, "==", None))]]).names:
+        raise ConfigError(
+            f"{condition} compares with text that {condition.column!r} never has, and keeps its "
+            f"nulls. {conditions.FOR_NULL}"
+        )
+
+
+def _by_function(reader: Reader, function: Callable[[Any], Any], version: Any) -> Reader:
+    versioned = Versioned(reader, function, version, bool)
+    assign = functools.partial(_call, reader, function)
+
+    def partition(key: Any) -> Partition:
+        return Partition(reader, [_function_key(x, key) for x in reader.layout.shards], assign)
+
+    found = partition(versioned.key)
+    if versioned.key is not None and not _fits_the_sample(reader, found, versioned):
+        found = partition([*versioned.key, "sampled"])
+    if not found.names:
+        name = function_keys.name_of(function)
+        raise SourceError(f"{name} keeps none of {len(reader):,} examples. Loosen that filter.")
     return found.view("kept")
 
 
@@ -48,6 +73,22 @@ def _function_key(shard: Shard, key: Any) -> Any:
     if key is None:
         return None
     return ["filter", key, list(shard.respelled)] if shard.respelled else ["filter", key]
+
+
+def _fits_the_sample(reader: Reader, found: Partition, versioned: Versioned) -> bool:
+    """Whether entries keep what the function now keeps. Release 0.1 stored no sample with them."""
+
+    def compare(shard: int) -> Summary:
+        indices = versioned.sampled_indices(shard)
+        is_kept = np.zeros(len(indices), bool)
+        if found.names:
+            view = found.view("kept")
+            is_kept = np.isin(indices, view.to_inner(view.indices_between(indices, indices + 1)))
+        pairs = zip(versioned.samples[shard], is_kept.tolist())
+        return {"fits": all(answer in (None, kept) for answer, kept in pairs)}
+
+    verdicts = checks.of_shards(reader, sorted(versioned.samples), ["fits", versioned.key], compare)
+    return all(each["fits"] for each in verdicts)
 
 
 def matches(reader: Reader, given: Any) -> np.ndarray:

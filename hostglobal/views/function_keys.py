@@ -1,4 +1,9 @@
-"""What a user's function depends on, as a key for the cache."""
+"""What a user's function depends on, as a key for the cache.
+
+The function is pickled into a hash, with each function or class of the user's own replaced by its
+source text and the values that it names. A library's count by their names alone. `versioned.py`
+makes up for what reading code cannot find.
+"""
 
 import contextlib
 import dis
@@ -7,11 +12,9 @@ import hashlib
 import importlib.util
 import inspect
 import linecache
-import logging
+import os
 import pickle
-import site
 import sys
-import sysconfig
 import types
 from collections.abc import Callable, Iterator, Set
 from typing import Any
@@ -20,47 +23,101 @@ import jax
 import numpy as np
 
 from hostglobal.digest import digest_of_arrays
-from hostglobal.errors import ConfigError, printable
+from hostglobal.errors import ConfigError
+from hostglobal.views import installed
 
-logger = logging.getLogger("hostglobal")
+_ATTRIBUTE_READS = ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
 
 
 def name_of(function: Any) -> str:
-    inner = inspect.unwrap(function)
-    inner = inner.func if isinstance(inner, functools.partial) else inner
+    inner = _innermost(function)
     return str(getattr(inner, "__qualname__", type(inner).__qualname__))
 
 
-def key_of(function: Callable[..., Any], version: Any) -> list[Any] | None:
-    """None without a `version`, so that nothing is cached."""
+def _innermost(function: Any) -> Any:
+    inner = inspect.unwrap(function)
+    return inner.func if isinstance(inner, functools.partial) else inner
+
+
+def check_arguments(function: Any, version: Any) -> None:
     if not callable(function):
         raise ConfigError(f"expected a function of one example, but found {function!r:.80}.")
-    if version is None:
-        return None
-    if not isinstance(version, str | int | float):
+    if not isinstance(version, str | int | float | None):
         raise ConfigError(f"version must be a number or text, but is {version!r:.80}.")
-    digester = _Digester()
-    digest = digester.digest(function, "the function")
-    if digester.undigested:
-        logger.warning(
-            "%s uses %s, which cannot be digested. What is cached of it will not notice a change "
-            "there, so raise its version when you make one.",
-            *map(printable, (name_of(function), ", ".join(sorted(digester.undigested)[:8]))),
-        )
-    return [name_of(function), str(version), digest]
+
+
+def key_of(function: Callable[..., Any], version: Any) -> tuple[list[Any], list[str]]:
+    """A function's key, and the names of the values that could not be digested into it."""
+    digester = _Digester(installed.package_of(getattr(_innermost(function), "__module__", None)))
+    key: list[Any] = [name_of(function), str(version), digester.digest(function, "the function")]
+    # Most functions have none of these, and so keep the key that their stored entries have.
+    attributes = digester.digests_of_attributes()
+    if attributes:
+        key.append(attributes)
+    return key, sorted(digester.undigested)
+
+
+def variables_of(function: Any) -> dict[str, int]:
+    """The `id` of each outer variable's value, except of those that the function itself sets."""
+    inner = _innermost(function)
+    if not inspect.isfunction(inner):
+        return {}
+    steps = _steps_of(inner.__code__)
+    assigned = {step.argval for step in steps if step.opname in ("STORE_GLOBAL", "STORE_DEREF")}
+    values = _closure_of(inner) | _globals_of(inner)
+    return {name: id(value) for name, value in values.items() if name not in assigned}
 
 
 class _Digester:
-    """Follows the user's own functions and classes. A library's count by their names alone."""
+    """Digests values. `home` is the function's package, which is the user's wherever it lies."""
 
-    def __init__(self) -> None:
+    def __init__(self, home: str) -> None:
         self.undigested: set[str] = set()
+        self._home = home
         self._seen: dict[int, tuple[int, Any]] = {}
+        # The user's modules and functions that were met, and what their code reads from anything.
+        self._modules: dict[str, types.ModuleType] = {}
+        self._functions: list[Any] = []
+        self._attribute_names: set[str] = set()
+        self._digested_attributes: set[tuple[str, str]] = set()
+
+    def digests_of_attributes(self) -> dict[str, str]:
+        """Of what the code that was digested may read from modules and from functions.
+
+        A module may be reached by a long path, as in `project.quality.is_good`, or be passed
+        around. So every attribute name that any of the code reads is tried on every module that
+        was met, and what that finds may bring more of both.
+        """
+        found = {}
+        while True:
+            wanted = {
+                (module_name, name)
+                for module_name, module in self._modules.items()
+                for name in self._attribute_names & vars(module).keys()
+            }
+            wanted -= self._digested_attributes
+            if not wanted:
+                break
+            self._digested_attributes |= wanted
+            for module_name, name in sorted(wanted):
+                path = f"{module_name}.{name}"
+                value = vars(self._modules[module_name])[name]
+                digest = self.digest(value, path)
+                # A submodule is an attribute only once something has imported it.
+                if not inspect.ismodule(value) or value.__name__ != path:
+                    found[path] = digest
+
+        for function in list(self._functions):
+            for name in sorted(self._attribute_names & vars(function).keys()):
+                path = f"{function.__qualname__}.{name}"
+                found[path] = self.digest(vars(function)[name], path)
+        return found
 
     def digest(self, value: Any, name: str) -> str:
         running = hashlib.sha256()
         pickler = _Pickler(types.SimpleNamespace(write=running.update), 5)
-        pickler.fast, pickler.describe = True, self._describe  # equal values, equal bytes
+        pickler.fast = True  # so that equal values give equal bytes
+        pickler.describe = self._describe
         try:
             pickler.dump(value)
         except Exception:
@@ -79,6 +136,8 @@ class _Digester:
             values = digest_of_arrays([array]) if is_numbers else array.tolist()
             return [str(array.dtype), array.shape, values]
         if isinstance(value, types.ModuleType):
+            if not self._is_library(_file_of(value), value.__name__):
+                self._modules[value.__name__] = value
             return value.__name__
         if isinstance(value, functools.partial):
             return [value.func, value.args, value.keywords]
@@ -86,34 +145,101 @@ class _Digester:
             return [value.__func__, value.__self__]
         if isinstance(value, staticmethod | classmethod | property):
             return [value.fget if isinstance(value, property) else value.__func__]
+        if isinstance(value, functools.cached_property) and hasattr(value, "lock"):
+            return [value.func]  # before Python 3.12 it has a lock, and so no pickle
         if isinstance(getattr(type(value), "fingerprint", None), functools.cached_property):
             return [str(value.fingerprint), getattr(value.fingerprint, "sample", None)]
         if isinstance(value, types.FunctionType | type):
             return self._code(value)
-        if callable(value) and (inner := getattr(value, "__wrapped__", None)) is not None:
-            return [inner]
+        if callable(value) and getattr(value, "__wrapped__", None) is not None:
+            return [value.__wrapped__]
         return None
 
     def _code(self, value: Any) -> Any:
+        """What stands for a function or a class."""
         if id(value) in self._seen:
             return ["again", self._seen[id(value)][0]]
         is_class = isinstance(value, type)
-        module = sys.modules.get(value.__module__)
-        file = getattr(module, "__file__", None) if is_class else value.__code__.co_filename
-        if _is_library(file, value.__module__) and (is_class or not value.__closure__):
+        if is_class:
+            file = _file_of(sys.modules.get(value.__module__))
+        else:
+            file = value.__code__.co_filename
+        is_library = self._is_library(file, value.__module__)
+        if is_library and (is_class or not value.__closure__):
             return [value.__module__, value.__qualname__]
+
         self._seen[id(value)] = len(self._seen), value
         if is_class:
+            text = None
             parts = {
                 key: part
                 for key, part in vars(value).items()
                 if not key.startswith(("__", "_abc_")) or isinstance(part, types.FunctionType)
-            } | {"its bases": value.__bases__}
-            text = None
+            }
+            parts["its bases"] = value.__bases__
         else:
-            parts = dict(_values_used(value, is_library=_is_library(file, value.__module__)))
             text = _text_of(value.__code__)
-        return [value.__qualname__, text, {k: self.digest(v, k) for k, v in sorted(parts.items())}]
+            parts = {"its defaults": (value.__defaults__, value.__kwdefaults__)}
+            # A library's decorator may close over the user's function.
+            parts |= _closure_of(value) if is_library else self._values_used(value)
+
+        undigested_before = set(self.undigested)
+        digests = {name: self.digest(part, name) for name, part in sorted(parts.items())}
+        # Another installed package may be a library that came from its repository. Its locks and
+        # handles must not keep everything that uses it out of the cache.
+        is_home = installed.package_of(value.__module__) == self._home
+        if installed.site_folder_of(file) is not None and not is_library and not is_home:
+            self.undigested = undigested_before
+        return [value.__qualname__, text, digests]
+
+    def _is_library(self, file: str | None, module: str | None) -> bool:
+        if installed.is_standard(file, module):
+            return True
+        folder = installed.site_folder_of(file)
+        if folder is None:
+            return False
+        # A wrapper takes the `__module__` of what it wraps, so the file says whose code it is.
+        package = os.path.relpath(str(file), folder).split(os.sep)[0].partition(".")[0]
+        return package != self._home and installed.is_from_an_index(folder, package)
+
+    def _values_used(self, function: Any) -> dict[str, Any]:
+        """What a function of the user's own names, beyond its arguments."""
+        codes = list(_codes_in(function.__code__))
+        values = _closure_of(function) | _globals_of(function)
+        for code in codes:
+            values |= self._own_modules_imported(function, code)
+
+        names = {name for code in codes for name in code.co_names}
+        for variable, module in list(values.items()):  # such as `settings.THRESHOLD`
+            if inspect.ismodule(module) and not self._is_library(_file_of(module), module.__name__):
+                for name in names & vars(module).keys():
+                    values[f"{variable}.{name}"] = vars(module)[name]
+                    self._digested_attributes.add((module.__name__, name))
+
+        steps = _steps_of(function.__code__)
+        read = {step.argval for step in steps if step.opname in _ATTRIBUTE_READS}
+        if "getattr" in names:
+            read |= {x for code in codes for x in code.co_consts if isinstance(x, str)}
+        self._attribute_names |= {name for name in read if not name.startswith("__")}
+        self._functions.append(function)
+        return values
+
+    def _own_modules_imported(self, function: Any, code: types.CodeType) -> dict[str, Any]:
+        """The user's modules that a function imports for itself. It imports no library."""
+        found = {}
+        steps = [x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG"]
+        # The two steps before an import load its level, and the names after `from ... import`.
+        for level, names, step in zip(steps, steps[1:], steps[2:]):
+            if step.opname != "IMPORT_NAME":
+                continue
+            with contextlib.suppress(ImportError, ValueError):
+                top = installed.package_of(step.argval)
+                spec = None if level.argval else importlib.util.find_spec(top)
+                if spec is None or not self._is_library(spec.origin, top):
+                    arguments = function.__globals__, None, names.argval or [top], level.argval
+                    module = function.__builtins__["__import__"](step.argval, *arguments)
+                    found[f"import {step.argval}"] = module
+        return found
 
 
 class _Pickler(pickle.Pickler):
@@ -123,49 +249,25 @@ class _Pickler(pickle.Pickler):
         return None if type(value) in (str, int, float, list, dict, tuple) else self.describe(value)
 
 
-def _is_library(file: str | None, module: str | None) -> bool:
-    if (module or "").partition(".")[0] in (*sys.stdlib_module_names, "hostglobal"):
-        return True
-    return bool(file) and str(file).startswith(_library_folders())
+def _file_of(module: types.ModuleType | None) -> str | None:
+    return None if module is None else vars(module).get("__file__")
 
 
-@functools.cache
-def _library_folders() -> tuple[str, ...]:
-    return sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()
-
-
-def _values_used(function: Any, *, is_library: bool) -> Iterator[tuple[str, Any]]:
-    yield "its defaults", (function.__defaults__, function.__kwdefaults__)
+def _closure_of(function: Any) -> dict[str, Any]:
     values = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
         with contextlib.suppress(ValueError):  # it is not set yet
             values[name] = cell.cell_contents
-    codes = [] if is_library else list(_codes_in(function.__code__))
-    for step in (step for code in codes for step in dis.get_instructions(code)):
-        if step.opname == "LOAD_GLOBAL" and step.argval in function.__globals__:
-            values[step.argval] = function.__globals__[step.argval]
-    for code in codes:
-        values |= _own_modules_imported(function, code)
-    yield from values.items()
-    for name, value in values.items():  # such as `settings.THRESHOLD`
-        if inspect.ismodule(value) and not _is_library(vars(value).get("__file__"), value.__name__):
-            named = {each for code in codes for each in code.co_names} & vars(value).keys()
-            yield from ((f"{name}.{each}", vars(value)[each]) for each in named)
+    return values
 
 
-def _own_modules_imported(function: Any, code: types.CodeType) -> dict[str, Any]:
-    """By `import` statements inside the function. A library is not imported to find that out."""
-    found, steps = {}, [x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG"]
-    for level, names, step in zip(steps, steps[1:], steps[2:]):
-        if step.opname == "IMPORT_NAME":
-            with contextlib.suppress(ImportError, ValueError):
-                top = step.argval.partition(".")[0]
-                spec = None if level.argval else importlib.util.find_spec(top)
-                if spec is None or not _is_library(spec.origin, top):
-                    arguments = function.__globals__, None, names.argval or [top], level.argval
-                    module = function.__builtins__["__import__"](step.argval, *arguments)
-                    found[f"import {step.argval}"] = module
-    return found
+def _globals_of(function: Any) -> dict[str, Any]:
+    names = {x.argval for x in _steps_of(function.__code__) if x.opname == "LOAD_GLOBAL"}
+    return {name: function.__globals__[name] for name in names & function.__globals__.keys()}
+
+
+def _steps_of(code: types.CodeType) -> list[dis.Instruction]:
+    return [step for each in _codes_in(code) for step in dis.get_instructions(each)]
 
 
 def _codes_in(code: types.CodeType) -> Iterator[types.CodeType]:

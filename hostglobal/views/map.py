@@ -13,15 +13,18 @@ from hostglobal.examples.containers import Deferred, Examples, one_by_one
 from hostglobal.examples.copying import keep, own
 from hostglobal.examples.digests import digest_of_examples, sampled_indices
 from hostglobal.examples.reader import Identity, Input, Reader, Shard, record_name
-from hostglobal.views import function_keys
+from hostglobal.views.versioned import Versioned
 
 _SAMPLED = 8
 
 
 class Mapped(Reader):
     def __init__(self, inner: Reader, function: Callable[[Any], Any], version: Any) -> None:
-        self._inner, self._function, layout = inner, function, inner.layout
-        key = function_keys.key_of(function, version)
+        self._inner = inner
+        self._function = function
+        layout = inner.layout
+        versioned = Versioned(inner, function, version, _digest_of_one)
+        key = versioned.key
         self.layout = dataclasses.replace(
             layout,
             shards=[_mapped_shard(shard, layout.options, key) for shard in layout.shards],
@@ -29,6 +32,7 @@ class Mapped(Reader):
             text_columns=(),
             is_in_memory=False,
             token_count=None,  # the function may cut or add tokens
+            versioned_maps=() if key is None else (*layout.versioned_maps, versioned),
         )
         self._make = StableMake(functools.partial(_Apply, function))
 
@@ -79,6 +83,10 @@ class Mapped(Reader):
             except Exception as error:
                 error.add_note(f"(while mapping {record_name(self, shard, number)})")
                 raise
+
+
+def _digest_of_one(example: Any) -> str:
+    return digest_of_examples([example])
 
 
 def _mapped_shard(shard: Shard, options: Any, function_key: Any) -> Shard:

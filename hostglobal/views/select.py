@@ -7,8 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from hostglobal.cache.builder import build
-from hostglobal.cache.entries import Contents, Job, Kind, Recipe
 from hostglobal.digest import digest_of, digest_of_arrays
 from hostglobal.errors import SourceError
 from hostglobal.examples import columns
@@ -19,8 +17,6 @@ from hostglobal.examples.tokens import StoredTokens, TokenBuffer, TokenRanges
 from hostglobal.grouping import rows_by_value
 from hostglobal.views.partition import describe
 from hostglobal.views.selected import Kept, Selected, through
-
-_COUNTS = Kind("token_counts", 1, "counting tokens")
 
 
 def sliced(reader: Reader, bounds: slice) -> Reader:
@@ -42,7 +38,7 @@ def sliced(reader: Reader, bounds: slice) -> Reader:
         ends = None if cuts is None else count_below(start + np.array([*cuts, shard.examples]))
         blocks = None if ends is None else np.diff(ends).tolist()
         kept.append(Kept(len(some), None if len(some) == shard.examples else digest, blocks, None))
-    return _with_tokens(reader, kept, functools.partial(_spaced, wanted.start, wanted.step))
+    return Selected(reader, kept, functools.partial(_spaced, wanted.start, wanted.step))
 
 
 def selected(reader: Reader, indices: np.ndarray) -> Reader:
@@ -57,7 +53,7 @@ def selected(reader: Reader, indices: np.ndarray) -> Reader:
         describe(reader, shard, indices[first:stop] - starts[shard], None)
         for shard, (first, stop) in enumerate(zip(own, own[1:]))  # noqa: RUF007
     ]
-    view = _with_tokens(reader, kept, indices.take)
+    view = Selected(reader, kept, indices.take)
     if not np.diff(indices).all():
         view.layout = dataclasses.replace(view.layout, has_repeats=True)
     return view
@@ -65,22 +61,6 @@ def selected(reader: Reader, indices: np.ndarray) -> Reader:
 
 def _spaced(start: int, step: int, indices: np.ndarray) -> np.ndarray:
     return np.asarray(start + step * indices)
-
-
-def _with_tokens(reader: Reader, kept: list[Kept], to_inner: Any) -> Selected:
-    """Counting tokens reads every document's length, so the counts are cached."""
-    view = Selected(reader, kept, to_inner)
-    if view.tokens is None:
-        return view
-    keys = [shard.key for shard in view.layout.shards]
-    found = build(Recipe(_COUNTS, keys, functools.partial(_count_tokens, view))).summaries
-    return Selected(reader, [x._replace(tokens=y["tokens"]) for x, y in zip(kept, found)], to_inner)
-
-
-def _count_tokens(view: Reader, shard: int, _: Job) -> Contents:
-    assert view.tokens is not None
-    is_empty = not view.layout.shards[shard].examples
-    return {"tokens": 0 if is_empty else int(view.tokens.documents(shard)[1].sum())}, b""
 
 
 class _Reordered(Reader):
@@ -118,6 +98,16 @@ class _Reordered(Reader):
 
     def inputs(self, indices: np.ndarray) -> list[Input]:
         return [Input(self._inner, self._indices[indices])]
+
+    def token_lengths(self, shard: int) -> np.ndarray | None:
+        found = np.empty_like(self._indices)
+        shards, numbers = self._inner.layout.locate(self._indices)
+        for inner_shard, rows in rows_by_value(shards):
+            lengths = self._inner.token_lengths(inner_shard)
+            if lengths is None:
+                return None
+            found[rows] = lengths[numbers[rows]]
+        return found
 
     def indices_of(self, file: str | None, record: int) -> np.ndarray:
         return np.flatnonzero(np.isin(self._indices, self._inner.indices_of(file, record)))

@@ -8,13 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hostglobal.cache.blocks import BlockSet
+from hostglobal.cache.entries import Kind, Summary
 from hostglobal.digest import digest_of
 from hostglobal.examples.columns import Column
 from hostglobal.examples.containers import Columns, Deferred
 from hostglobal.examples.copying import own
 from hostglobal.examples.reader import Identity, Input, Lookup, Reader
 from hostglobal.examples.tokens import StoredTokens, TokenBuffer, TokenRanges
+from hostglobal.views import checks
 
+_COUNTS = Kind("token_counts", 1, "counting tokens")
 _FETCHED_RATHER_THAN_STREAMED = 50  # where fewer than one example in so many is kept
 
 
@@ -24,7 +27,7 @@ class Kept(NamedTuple):
     examples: int
     digest: str | None  # of their numbers; None if they are all the shard's, each once
     blocks: list[int] | None  # the examples in each of its blocks, if it has those
-    tokens: int | None  # if its reader has `StoredTokens`
+    tokens: int | None  # if they have been counted already
 
 
 class Selected(Reader):
@@ -50,10 +53,8 @@ class Selected(Reader):
         self._numbers_in = _Numbering(inner, shards, to_inner)
         share = sum(each.examples for each in kept) / len(inner)
         remote_bytes = layout.remote_bytes or sum(x.size for x in layout.files if is_remote)
-        token_count = layout.token_count and round(layout.token_count * share)
         if inner.tokens is not None:
             self.tokens = _SelectedTokens(inner.tokens, self._numbers_in)
-            token_count = sum(each.tokens or 0 for each in kept)
         blocks, rows = layout.blocks, None
         if layout.block_rows is not None:
             rows = np.array([count for each in kept for count in each.blocks or ()])
@@ -65,8 +66,27 @@ class Selected(Reader):
             remote_bytes=remote_bytes and max(1, round(remote_bytes * share)),
             blocks=blocks,
             block_rows=None if rows is None else rows[rows > 0],
-            token_count=token_count,
         )
+        if layout.token_count is not None:
+            self.layout = dataclasses.replace(self.layout, token_count=self._count_tokens(kept))
+
+    def _count_tokens(self, kept: Sequence[Kept]) -> int | None:
+        """Counting reads the length of every example, so the counts are cached."""
+        counts = [each.tokens if each.examples else 0 for each in kept]
+        if None in counts:
+            keys = [shard.key for shard in self.layout.shards]
+            counts = [each["tokens"] for each in checks.findings(keys, self._tokens_in, _COUNTS)]
+        return None if None in counts else sum(filter(None, counts))
+
+    def _tokens_in(self, shard: int) -> Summary:
+        if not self.layout.shards[shard].examples:
+            return {"tokens": 0}
+        lengths = self.token_lengths(shard)
+        return {"tokens": None if lengths is None else int(lengths.sum())}
+
+    def token_lengths(self, shard: int) -> np.ndarray | None:
+        lengths = self.inner.token_lengths(shard)
+        return None if lengths is None else lengths[self._numbers_in(shard)]
 
     @property
     def identity(self) -> Identity:

@@ -22,6 +22,7 @@ from hostglobal.examples.columns import Column
 from hostglobal.examples.reader import Reader, record_name
 from hostglobal.grouping import rows_by_value
 from hostglobal.order.shuffle import derive_key, permute
+from hostglobal.views import lineage
 from hostglobal.views.filter import no_column
 from hostglobal.views.partition import Partition
 
@@ -50,20 +51,14 @@ def split(
     reader: Reader, sizes: Any, by: str | None, seed: int, take: str | None = None
 ) -> dict[str, Reader]:
     """Every side; or only the one to `take`, so that another may be empty."""
-    shares, seed = check_sizes(sizes), arguments.whole_number("seed", seed, least=0)
-    layout, names = reader.layout, list(shares)
+    shares = check_sizes(sizes)
+    seed = arguments.whole_number("seed", seed, least=0)
     if take is not None and take not in shares:
         raise ConfigError(f"the split has no {take!r}. {suggest(take, shares)}")
-    if layout.shares_data or (layout.has_repeats and by is None):
-        raise ConfigError(
-            f"{layout.shares_data or 'examples that a select or a concat repeats'} share data, "
-            "which would then be on both sides of a split. Split the source first."
-        )
-    if by is not None and (_column_name(by), seed) in layout.splits:
-        raise ConfigError(
-            f"this is a side of a split by {by!r} with seed={seed}, and another such split would "
-            "not divide it as asked. Give another seed, or name all the sides in one split."
-        )
+    _refuse_leaks(reader, by, seed)
+
+    # Each example gets a place on a line, and each side is a stretch of that line.
+    layout = reader.layout
     ends = list(itertools.accumulate(shares.values()))[:-1]
     key: list[Any] = ["split", {name: str(share) for name, share in shares.items()}, by, seed]
     if by is None:
@@ -74,7 +69,8 @@ def split(
         bounds = np.array([math.ceil(end * 2**63) for end in ends], np.uint64)
         keys = [key] * len(layout.shards)
         places = functools.partial(_hashed_places, reader, by, seed)
-    found = Partition(reader, keys, functools.partial(_sides, names, bounds, places))
+    found = Partition(reader, keys, functools.partial(_sides, list(shares), bounds, places))
+
     views: dict[str, Reader] = {}
     for name in sizes if take is None else [take]:
         if name not in found.names:
@@ -83,10 +79,35 @@ def split(
                 f"splitting {what} leaves none for {name!r}, at {float(shares[name]):g}. Give it a "
                 "larger share."
             )
-        views[name] = view = found.view(name)
-        if by is not None:
+        view = found.view(name)
+        if len(shares) > 1:
             view.layout = dataclasses.replace(view.layout, splits=layout.splits | {(by, seed)})
+        views[name] = view
     return views
+
+
+def _refuse_leaks(reader: Reader, by: str | None, seed: int) -> None:
+    """Raises if some data would be on two sides, or if the sides would not have their sizes."""
+    layout = reader.layout
+    if layout.shares_data:
+        raise ConfigError(
+            f"{layout.shares_data} share data, which would then be on both sides of a split. Split "
+            "the source first."
+        )
+    if by is None:
+        repeat = lineage.first_repeat(reader)
+        if repeat is not None:
+            (place,) = layout.places(np.array(repeat[:1]))
+            raise ConfigError(
+                f"this source repeats {record_name(reader, *place)}, at the indices {repeat[0]} "
+                f"and {repeat[1]}, so by=None could put it on both sides of a split. Give by= a "
+                "column such as an id, or split before the concat or the select."
+            )
+    elif (_column_name(by), seed) in layout.splits:
+        raise ConfigError(
+            f"this is a side of a split by {by!r} with seed={seed}, and another such split would "
+            "not divide it as asked. Give another seed, or name all the sides in one split."
+        )
 
 
 def groups(reader: Reader, by: str) -> dict[str, Reader]:

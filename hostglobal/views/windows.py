@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,16 +14,19 @@ from hostglobal.errors import ConfigError, SourceError
 from hostglobal.examples.collate import collate
 from hostglobal.examples.combining import Make, StableMake, as_deferred, renumbering
 from hostglobal.examples.containers import Columns, Deferred, Examples, one_by_one
-from hostglobal.examples.reader import Identity, Reader
+from hostglobal.examples.reader import Identity, Reader, Shard, record_name, respelled_in
+from hostglobal.grouping import pieces
 from hostglobal.plan import trees
 from hostglobal.views.partition import Partition
-from hostglobal.views.split import texts_of
+from hostglobal.views.runs import SCATTERED_RUNS, Margins, Runs, refuse_if_dealt_out
+from hostglobal.views.selected import Selected
 
 _MOST_SIZE = 1 << 20
-_AT_ONCE = 1 << 14
 
 
 class Windows(Reader):
+    """Its example i stacks `size` examples of `inner`, from example i of the view `_firsts` on."""
+
     def __init__(
         self,
         inner: Reader,
@@ -32,36 +36,63 @@ class Windows(Reader):
         across_files: bool | None,
         allow: Any,
     ) -> None:
-        arguments.allowed(allow, ["scattered-runs"])
-        self._size = size = arguments.whole_number("size", size, least=1, most=_MOST_SIZE)
+        size = arguments.whole_number("size", size, least=1, most=_MOST_SIZE)
         stride = arguments.whole_number("stride", stride, least=1)
+        allows_scattered = SCATTERED_RUNS in arguments.allowed(allow, [SCATTERED_RUNS])
         if not isinstance(by, str | None):
             raise ConfigError(f"by must be the name of a column, but is {by!r:.80}.")
+        if not isinstance(across_files, bool | None):
+            raise ConfigError(f"across_files must be True or False, but is {across_files!r:.80}.")
         if inner.layout.shares_data:
             raise ConfigError(
                 f"{inner.layout.shares_data} are not single records, so they have no windows. Take "
                 f"the windows of their source."
             )
-        keys = [["windows", size, by, stride]] * len(inner.layout.shards)
-        found = Partition(inner, keys, functools.partial(_starts, inner, size, by, stride))
-        if not found.names:
-            longest = max(each.get("longest", 0) for each in found.summaries)
-            raise SourceError(
-                f"there is no window of {size}: the longest run of consecutive records in one file"
-                f"{f' with one {by!r}' if by else ''} has {longest}. Lower size, or take the "
-                "windows before any filter or slice, since none crosses a gap."
-            )
-        self._inner, self._firsts, self._make = inner, found.view("starts"), StableMake(_Stack)
-        layout, least = self._firsts.layout, inner.layout.block_rows
+
+        # No window of one example is lost, wherever runs end.
+        runs = Runs(inner, by)
+        if size > 1 and not allows_scattered:
+            refuse_if_dealt_out(inner, by)
+            if by is not None:
+                runs.refuse_if_scattered(bool(across_files))
+        if size > 1 and by is not None and across_files is None:
+            runs.refuse_if_cut_by_files()
+        if inner.layout.is_in_memory:
+            _refuse_masked_examples(inner)
+
+        self._inner = inner
+        self._size = size
+        self._firsts = _first_examples(inner, runs, size, by, stride, bool(across_files))
+        self._make = StableMake(_Stack)
+
+        layout = self._firsts.layout
+        block_rows = inner.layout.block_rows
+        further_blocks = 0 if block_rows is None else math.ceil(size / int(np.median(block_rows)))
         self.layout = dataclasses.replace(
             layout,
-            shards=[x._replace(key=x.key and [x.key, "windows", size]) for x in layout.shards],
+            shards=[self._shard(n, bool(across_files)) for n in range(len(layout.shards))],
             remote_bytes=layout.remote_bytes * size,
             blocks=inner.layout.blocks,
-            block_spread=layout.block_spread
-            + (0 if least is None else -(-size // int(np.median(least)))),
+            block_spread=layout.block_spread + further_blocks,
             token_count=None,
             shares_data="windows",
+        )
+
+    def _shard(self, number: int, across_files: bool) -> Shard:
+        """The windows that start in a shard, with a key for all the shards that they may reach."""
+        shard = self._firsts.layout.shards[number]
+        reached: Sequence[Shard] = []
+        if across_files:
+            inner = self._inner.layout
+            furthest = inner.starts[number + 1] + self._size - 1
+            reached = inner.shards[number + 1 : inner.starts.searchsorted(furthest)]
+
+        reached_keys = [each.key for each in reached]
+        key = [shard.key, "windows", self._size, *reached_keys]
+        if across_files:
+            key.append("across files")
+        return shard._replace(
+            key=None if None in key else key, respelled=respelled_in([shard, *reached])
         )
 
     @property
@@ -108,30 +139,71 @@ class _Stack:
     def _window(self, row: int, items: Any) -> Any:
         with renumbering(lambda _: row):
             examples = Examples(one_by_one(self._make(items)))
+        if _has_masked_values(examples):
+            raise _masked_error("an example of a window")
         return collate([(np.arange(len(examples)), examples)], "host", int).batch
 
 
-def _starts(
-    reader: Reader, size: int, by: str | None, stride: int, shard: int
-) -> tuple[dict[str, np.ndarray], Summary]:
-    """A run ends where `by` changes, or where the next example is not from the next record."""
-    start, stop = reader.layout.starts[shard : shard + 2].tolist()
-    is_first = np.ones(stop - start, bool)
-    for first in range(start, stop - 1, _AT_ONCE):
-        origins = reader.origins(np.arange(first, min(first + _AT_ONCE + 1, stop)))
-        follows = list(map(_follows, origins, origins[1:]))
-        is_first[first - start + 1 :][: len(follows)] = np.logical_not(follows)
-    if by is not None:
-        texts = np.array([x for some in texts_of(reader, shard, by) for x in some], object)
-        is_first[1:] |= texts[1:] != texts[:-1]
-    firsts = np.flatnonzero(is_first)
-    lengths = np.diff(firsts, append=len(is_first))
-    ranks = np.arange(len(is_first)) - np.repeat(firsts, lengths)
-    fits = (ranks % stride == 0) & (ranks + size <= np.repeat(lengths, lengths))
-    return {"starts": np.flatnonzero(fits)}, {"longest": int(lengths.max())}
+def _has_masked_values(examples: list[Any]) -> bool:
+    leaves, _ = trees.flatten(list(examples))
+    may_have_masks = any(issubclass(kind, np.ma.MaskedArray) for kind in set(map(type, leaves)))
+    return may_have_masks and any(map(np.ma.is_masked, leaves))
 
 
-def _follows(before: list[dict[str, Any]], after: list[dict[str, Any]]) -> bool:
-    return all(
-        a["file"] == b["file"] and a["record"] + 1 == b["record"] for a, b in zip(before, after)
+def _masked_error(where: str) -> SourceError:
+    """Stacking would drop the mask, and leave whatever lies under it as data."""
+    return SourceError(
+        f"{where} has masked values, and windows keep no mask. Before windows, map each masked "
+        "array to its .filled(...), with its mask as another key if you need that."
     )
+
+
+def _refuse_masked_examples(reader: Reader) -> None:
+    """For a source that is cheap to go through. Any other's masks are found as they are read."""
+    for shard in reader.layout.filled_shards:
+        for number, example in enumerate(reader.stream(shard, ())):
+            if _has_masked_values([example]):
+                raise _masked_error(record_name(reader, shard, number))
+
+
+def _first_examples(
+    reader: Reader, runs: Runs, size: int, by: str | None, stride: int, across_files: bool
+) -> Selected:
+    """The view of the examples with which windows start."""
+    key: list[Any] = ["windows", size, by, stride]
+    margins = [Margins()] * len(reader.layout.shards)
+    keys = [key] * len(margins)
+    if across_files:
+        # Only this much of a margin decides where windows start, so more does not change a key.
+        margins = [Margins(x.before % stride, min(x.after, size - 1)) for x in runs.margins()]
+        keys = [[*key, "across files", *each] for each in margins]
+
+    assign = functools.partial(_starts, runs, size, stride, across_files, margins)
+    found = Partition(reader, keys, assign)
+    if not found.names:
+        longest = max(each.get("longest", 0) for each in found.summaries)
+        where = "" if across_files else " in one file"
+        if by is not None:
+            where += f" with one {by!r}"
+        raise SourceError(
+            f"there is no window of {size}: the longest run of consecutive records{where} has "
+            f"{longest}. Lower size, or take the windows before any filter or slice, since none "
+            "crosses a gap. None crosses the end of a file unless across_files=True."
+        )
+    return found.view("starts")
+
+
+def _starts(
+    runs: Runs, size: int, stride: int, across_files: bool, margins: list[Margins], shard: int
+) -> tuple[dict[str, np.ndarray], Summary]:
+    """A window starts at every `stride`-th example of a run that has `size` or more to go."""
+    lengths = runs.lengths(shard, across_files)
+    run_numbers, ranks = pieces(lengths)
+    remaining = lengths[run_numbers] - ranks
+
+    # The shard's first run may have begun in an earlier file, and its last may end in a later one.
+    ranks[run_numbers == 0] += margins[shard].before
+    remaining[run_numbers == len(lengths) - 1] += margins[shard].after
+
+    is_start = (ranks % stride == 0) & (remaining >= size)
+    return {"starts": np.flatnonzero(is_start)}, {"longest": int(remaining.max())}

@@ -1,7 +1,6 @@
 """`zip`: equally long readers side by side, with their keys merged."""
 
 import functools
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,68 +12,51 @@ from hostglobal.examples import columns
 from hostglobal.examples.columns import Column
 from hostglobal.examples.combining import Make, StableMake, as_deferred
 from hostglobal.examples.containers import Columns, Deferred, Examples, one_by_one
-from hostglobal.examples.copying import is_same
 from hostglobal.examples.reader import (
     Identity,
+    Input,
     Layout,
     Reader,
     Shard,
-    column_names,
-    record_name,
     respelled_in,
 )
+from hostglobal.views.alignment import UNCHECKED_ROWS, Alignment, agree, difference
 from hostglobal.views.concat import common_layout
-from hostglobal.views.partition import Partition
 
 
 class Zipped(Reader):
     """Its shards are those of the first part."""
 
     def __init__(self, parts: Sequence[Reader], allow: Any = None) -> None:
-        arguments.allowed(allow, ["unchecked-rows"])
+        allows_unchecked = UNCHECKED_ROWS in arguments.allowed(allow, [UNCHECKED_ROWS])
         if len({*map(len, parts)}) > 1:
             raise SourceError(
                 f"zip needs sources of one length, but they have {list(map(len, parts))} examples. "
                 "Zip them before any filter or split."
             )
-        self._parts, self._make, first = parts, StableMake(_Merge), parts[0].layout
+        self._parts = parts
+        self._make = StableMake(_Merge)
+        layouts = [part.layout for part in parts]
+        first = layouts[0]
         shards = [
-            _zipped_shard(shard, start, [part.layout for part in parts])
+            _zipped_shard(shard, start, layouts)
             for shard, start in zip(first.shards, first.starts.tolist())
         ]
-        blocked = [part.layout for part in parts if part.layout.block_rows is not None]
-        rows, spread = None, 1
-        if blocked:  # a block ends where those of all parts do, or where a shard does
+
+        # A block ends where those of all parts do, or where a shard does.
+        blocked = [layout for layout in layouts if layout.block_rows is not None]
+        rows = None
+        spread = 1
+        if blocked:
             common = functools.reduce(np.intersect1d, (each.block_starts for each in blocked))
             edges = np.union1d(common, first.starts)
             rows = np.diff(edges)
             spread = sum(_most_blocks(each, edges) * each.block_spread for each in blocked)
-        self.layout = common_layout(
-            parts,
-            shards,
-            block_rows=rows,
-            block_spread=spread,
-            token_count=first.token_count,
-            has_repeats=any(part.layout.has_repeats for part in parts),
-        )
-        if of_text := set(self.layout.text_columns):  # no example has these, to compare when read
-            names = [of_text & {*column_names(x), *x.layout.text_columns} for x in parts]
-            shared = sorted(x for x in of_text if sum(x in each for each in names) > 1)
-            if shared:
-                keys = [["zip", shared]] * len(shards)
-                Partition(self, keys, functools.partial(self._compare, shared))
 
-    def _compare(self, names: Sequence[str], shard: int) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Raises unless the parts agree on these columns. It sorts no example into a group."""
-        found = [self._columns_of(part, shard, names) for part in self._parts]
-        for name in names:
-            having = [each[name] for each in found if each[name].alternatives is None]
-            for one, other in itertools.pairwise(having):
-                for row, (a, b) in enumerate(zip(_values(one), _values(other))):
-                    if not is_same(a, b):
-                        place = record_name(self, shard, row)
-                        raise SourceError(f"at {place}, {_differ(name, a, b)}.")
-        return {}, {}
+        self.layout = common_layout(
+            parts, shards, block_rows=rows, block_spread=spread, token_count=first.token_count
+        )
+        Alignment(self, parts, self._columns_of).check(allows_unchecked)
 
     @property
     def identity(self) -> Identity:
@@ -96,6 +78,12 @@ class Zipped(Reader):
     def origins(self, indices: np.ndarray) -> list[list[dict[str, Any]]]:
         found = zip(*(part.origins(indices) for part in self._parts))
         return [[record for records in each for record in records] for each in found]
+
+    def inputs(self, indices: np.ndarray) -> list[Input]:
+        return [Input(part, indices) for part in self._parts]
+
+    def token_lengths(self, shard: int) -> np.ndarray | None:
+        return self._parts[0].token_lengths(shard)
 
     def indices_of(self, file: str | None, record: int) -> np.ndarray:
         return np.unique(np.concatenate([part.indices_of(file, record) for part in self._parts]))
@@ -120,17 +108,6 @@ class Zipped(Reader):
             values, is_null, others = columns.joined([each[name] for each in pieces])
             found[name] = Column(values[some], is_null[some], others and list(others))
         return found
-
-
-def _values(column: Column) -> list[Any]:
-    return [None if no else x for x, no in zip(column.values.tolist(), column.is_null.tolist())]
-
-
-def _differ(key: Any, one: Any, other: Any) -> str:
-    return (
-        f"two of the zip's sources give {key!r}, as {one!r:.40} and {other!r:.40}. Put their rows "
-        "in one order, or leave one column out"
-    )
 
 
 def _shards_between(layout: Layout, start: int, stop: int) -> list[int]:
@@ -178,8 +155,8 @@ def _merged(examples: Sequence[Any], row: int) -> dict[Any, Any]:
         if not isinstance(example, Mapping):
             problem = f"its source {number} gives a {type(example).__name__}. Map that to a dict"
         for key in () if problem else merged.keys() & example.keys():
-            if not is_same(merged[key], example[key]):
-                problem = _differ(key, merged[key], example[key])
+            if not agree(merged[key], example[key]):
+                problem = difference(key, merged[key], example[key])
         if problem:
             error = SourceError(f"zip merges dicts, but {problem}.")
             error.failed_row = row  # type: ignore[attr-defined]

@@ -60,11 +60,12 @@ def test_windows_of_a_chain_never_cross_a_file_a_gap_or_an_episode(tmp_path, for
         steps = ["conditions", "map", "slice"]
         source, items = chain(rng := random.Random(seed), *opened, steps=steps)
         options = rng.choice([1, 2, 3]), rng.choice([None, "episode"]), rng.choice([1, 2])
-        if not (expected := model.windows(items, *options)):
+        expected = model.windows(items, *options)
+        if not expected:
             with pytest.raises(hg.SourceError, match="there is no window"):
-                source.windows(*options)
+                source.windows(*options, across_files=False)
             continue
-        view = source.windows(*options)
+        view = source.windows(*options, across_files=False)
         assert [x["id"].tolist() for x in view] == [[x["id"] for x, _ in each] for each in expected]
         assert list(view[0]["episode"]) == [x["episode"] for x, _ in expected[0]]
         loader, wanted = load(view, transform=first_id), rng.choice(items)[1]

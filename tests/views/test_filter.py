@@ -3,9 +3,7 @@
 import datetime
 import functools
 import importlib
-import re
 import sys
-import threading
 from decimal import Decimal
 
 import numpy as np
@@ -66,6 +64,8 @@ KEPT = [
     (("raw", "==", "a"), [0]),
     (("when", ">", DAY), [1]),
     (("when", "<", Unparsed("2025-01-01")), [0]),
+    (("when", "<", "2024-05-01T00:00:01"), [0]),
+    (("when", "in", ["2025-05-01"]), [1]),
     (("price", "==", 0.1), [0]),
     (("a.b", "==", 3), [2]),
     (("len(a.c)", "==", 0), [1]),
@@ -85,6 +85,8 @@ REFUSED = [
     ([("flag", "==", 1)], "cannot be compared"),
     ([("u8", "==", True)], "cannot be compared"),
     ([("when", "!=", DAY.replace(tzinfo=datetime.UTC))], "cannot be compared"),
+    ([("when", "<", "2025-01-01T00:00:00Z")], "Give a time with no time zone"),
+    ([("when", "<", "01/02/2025")], "such as 2024-05-01T00:00:00"),
     ([("a", "!=", 1)], "len\\(a\\)"),
     ([("len(id)", ">", 0)], "needs text or a list"),
     ([("nmae", "!=", "x")], "no example has the column 'nmae'. Did you mean \"name\""),
@@ -199,16 +201,6 @@ def test_a_function_is_cached_only_with_a_version_and_by_the_code_that_runs(
     assert len(source.filter(importlib.import_module("edited_rule").rule, 1)) == 10
 
 
-def test_a_value_that_cannot_be_digested_gets_a_warning(tmp_path):
-    lock, pattern = threading.Lock(), re.compile("word")
-    with logged() as lines:
-        data.write(tmp_path, "jsonl")[0].filter(
-            lambda x: lock and pattern.search(x["text"]) is None, 1
-        )
-    (line,) = lines
-    assert "uses lock, which cannot be digested" in line
-
-
 def test_a_function_that_fails_or_returns_nothing_names_its_record(tmp_path):
     source = data.write(tmp_path, "jsonl")[0][22:]
     for function in (lambda x: 1 / (int(x["id"]) - 23), lambda x: None if x["id"] == 23 else True):
@@ -285,10 +277,59 @@ def test_a_helper_that_a_function_imports_for_itself_is_in_its_key(tmp_path, mon
         del sys.modules["helper_of_a_filter"]
 
 
-def test_a_list_that_leaves_nothing_out_gets_a_warning_on_a_warm_cache_too(tmp_path):
+@pytest.mark.parametrize(
+    ("name", "content", "form"),
+    [
+        ("ids.json", '["e1", "e2"]', "JSON"),
+        ("ids.txt", '[\n  "e1",\n  "e2"\n]\n', "JSON"),
+        ("ids.txt", '"e1"\n"e2"\n', "JSON Lines"),
+        ("ids.jsonl", '{"id": "e1"}\n{"id": "e2"}\n', "JSON Lines"),
+        ("ids.csv", "e1,leaked\ne2,leaked\n", "a table of several columns"),
+    ],
+)
+def test_a_file_of_values_in_another_form_is_refused(tmp_path, name, content, form):
+    source = hg.sources.of(data.RECORDS)
+    (tmp_path / name).write_text(content)
+    rule = [("episode", "not in", {"file": tmp_path / name})]
+    with pytest.raises(hg.SourceError, match=f"{name} is {form}, but .* one on each line"):
+        source.filter(rule)
+
+    (tmp_path / name).write_text("e1\ne2\n")
+    assert data.ids(source.filter(rule)) == [*range(6), *range(18, 48)]
+
+
+def test_a_bare_value_may_have_quotes_or_brackets(tmp_path):
+    titles = ['"Heroes"', "[untitled]", "{8F2A}", "a, b", "kept"]
+    (tmp_path / "titles.txt").write_text("\n".join(titles[:4]))
+    source = hg.sources.of([{"title": title} for title in titles])
+    kept = source.filter([("title", "not in", {"file": tmp_path / "titles.txt"})])
+    assert list(kept) == [{"title": "kept"}]
+
+
+def test_a_list_that_leaves_nothing_out_gets_no_message(tmp_path):
     source = data.write(tmp_path, "parquet")[0]
-    for content, count in (('"e1"\n', 1), ('"e1"\n', 1), ("e1\n", 0)):
-        (tmp_path / "ids.txt").write_text(content)
-        with logged() as lines:
-            source.filter([("episode", "not in", {"file": tmp_path / "ids.txt"})])
-        assert sum("leaves nothing out" in line for line in lines) == count
+    with logged() as lines:
+        assert len(source.filter([("episode", "not in", ["of another corpus"])])) == 48
+    assert lines == []
+
+
+def test_yamls_text_none_is_refused_only_where_it_must_mean_a_null():
+    def kept(values, written=Unparsed("None")):  # noqa: B008
+        source = hg.sources.of([{"licence": value} for value in values])
+        return [example["licence"] for example in source.filter([("licence", "!=", written)])]
+
+    with pytest.raises(hg.ConfigError, match="write a null as null"):
+        kept(["MIT", None])
+    assert kept(["MIT", None], written=None) == ["MIT"]
+    assert kept(["MIT", "None", None]) == ["MIT", None]
+    assert kept(["MIT"]) == ["MIT"]
+
+
+def test_numpys_times_are_compared_with_iso_text_without_rounding():
+    days = np.array(["2024-01-01", "2024-01-02"], "datetime64[D]")
+    source = hg.sources.of([{"id": i, "day": day} for i, day in enumerate(days)])
+    assert data.ids(source.filter([("day", "<", "2024-01-02T00:00:00")])) == [0]
+    assert data.ids(source.filter([("day", "in", ["2024-01-01T12:00", "2024-01-02"])])) == [1]
+    for text in ("now", "2024-01-02T00:00:00+01:00"):
+        with pytest.raises(hg.ConfigError, match="cannot be compared"):
+            source.filter([("day", "<", text)])

@@ -1,0 +1,228 @@
+"""The runs of examples that `windows` cuts its windows from, and the checks on them.
+
+A *run* is consecutive records with one value of `by`. It ends at a gap that a view left, and at the
+end of a file unless windows may go across files. Records whose order cuts runs short would lose
+most of their windows without a sign, so the checks here refuse them.
+"""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hostglobal.cache.entries import Summary
+from hostglobal.digest import digest_of
+from hostglobal.errors import ConfigError
+from hostglobal.examples.reader import Reader, record_name
+from hostglobal.views import checks, lineage
+from hostglobal.views.split import texts_of
+
+SCATTERED_RUNS = "scattered-runs"
+_AT_ONCE = 1 << 14
+
+
+class Margins(NamedTuple):
+    """How many examples of a shard's first and last run lie in other shards."""
+
+    before: int = 0
+    after: int = 0
+
+
+class Runs:
+    """The runs of a reader, by the column `by` if there is one."""
+
+    def __init__(self, reader: Reader, by: str | None) -> None:
+        self._reader = reader
+        self._by = by
+        self._filled = reader.layout.filled_shards
+
+    def lengths(self, shard: int, across_files: bool) -> np.ndarray:
+        """The length of each run within a shard, which is not empty."""
+        is_linked, is_file_end = self._links(shard)
+        if across_files:
+            is_linked |= is_file_end
+        values = self._values(shard)
+        return _run_lengths(is_linked & (values[1:] == values[:-1]))
+
+    def margins(self) -> list[Margins]:
+        """Each shard's, where runs go on across files."""
+        shards = self._reader.layout.shards
+        joints = self._joints()
+        facts = dict(zip(self._filled, self._facts))
+
+        # A shard that is all one run passes on what it was given, so a run may span many.
+        before = [0] * len(shards)
+        for earlier, later in joints:
+            before[later] = facts[earlier]["tail"]
+            if facts[earlier]["tail"] == shards[earlier].examples:
+                before[later] += before[earlier]
+        after = [0] * len(shards)
+        for earlier, later in reversed(joints):
+            after[earlier] = facts[later]["head"]
+            if facts[later]["head"] == shards[later].examples:
+                after[earlier] += after[later]
+        return list(map(Margins, before, after))
+
+    def refuse_if_cut_by_files(self) -> None:
+        """Raises if a value of `by` goes on from the end of one file into the next."""
+        places = [(later, 0) for _, later in self._joints()]
+        for shard, facts in zip(self._filled, self._facts):
+            if facts["goes_on_at"] is not None:
+                places.append((shard, facts["goes_on_at"]))
+        if places:
+            raise ConfigError(
+                f"{self._describe(*min(places))}, as it is at the end of the file before. Pass "
+                "across_files=True if that is one run, so that its windows go on into the next "
+                "file; or across_files=False if each file starts anew."
+            )
+
+    def refuse_if_scattered(self, across_files: bool) -> None:
+        """Raises if a value of `by` comes back after another.
+
+        Files that no window crosses may each number their runs anew, so each is judged alone.
+        """
+        if across_files:
+            place = checks.of_whole(self._reader, ["returns", self._by], self._find_return)["place"]
+        else:
+            returns = zip(self._filled, (facts["returns_at"] for facts in self._facts))
+            place = next((each for each in returns if each[1] is not None), None)
+        if place is not None:
+            raise ConfigError(
+                f"{self._describe(*place)}, and comes back there after another value. Windows are "
+                "of consecutive records, so those that span the other values would be lost. Write "
+                f'the records sorted by {self._by!r}; or pass allow="{SCATTERED_RUNS}" if each '
+                "stretch is a run of its own."
+            )
+
+    def changes_at_every_record(self) -> bool:
+        """Whether no two examples in a row have one value of `by`, as with an id for each."""
+        has_pairs = any(shard.examples > 1 for shard in self._reader.layout.shards)
+        return has_pairs and not any(facts["has_equal_pair"] for facts in self._facts)
+
+    @functools.cached_property
+    def _facts(self) -> list[Summary]:
+        """For each shard that has examples."""
+        return checks.of_shards(self._reader, self._filled, ["runs", self._by], self._find_facts)
+
+    def _find_facts(self, shard: int) -> Summary:
+        is_linked, is_file_end = self._links(shard)
+        values = self._values(shard)
+        is_equal = values[1:] == values[:-1]
+        lengths = _run_lengths((is_linked | is_file_end) & is_equal)
+        # One shard may draw on several files, as a zip's does.
+        crossings = np.flatnonzero(is_file_end & is_equal) + 1
+        return {
+            "first": digest_of(values[0]),
+            "last": digest_of(values[-1]),
+            "head": int(lengths[0]),
+            "tail": int(lengths[-1]),
+            "has_equal_pair": bool(is_equal.any()),
+            "goes_on_at": int(crossings[0]) if len(crossings) else None,
+            "returns_at": _first_return(values, seen=set(), previous=None),
+        }
+
+    def _find_return(self) -> Summary:
+        seen: set[str] = set()
+        previous = None
+        for shard in self._filled:
+            values = self._values(shard)
+            number = _first_return(values, seen, previous)
+            if number is not None:
+                return {"place": [shard, number]}
+            previous = values[-1]
+        return {"place": None}
+
+    def _joints(self) -> list[tuple[int, int]]:
+        """The pairs of shards in which a run goes on from one into the other."""
+        pairs = zip(itertools.pairwise(self._filled), itertools.pairwise(self._facts))
+        alike = [pair for pair, (earlier, later) in pairs if earlier["last"] == later["first"]]
+        if not alike:
+            return []
+
+        def find() -> Summary:
+            last_examples = self._reader.layout.starts[[later for _, later in alike]] - 1
+            return {"has_no_gap": lineage.are_neighbours(self._reader, last_examples).tolist()}
+
+        found = checks.of_whole(self._reader, ["joints", self._by], find)
+        return list(itertools.compress(alike, found["has_no_gap"]))
+
+    def _links(self, shard: int) -> tuple[np.ndarray, np.ndarray]:
+        """For each example of a shard but the last, how the next one follows it.
+
+        Returns:
+          Whether that is the next record of the same file; and whether it is the first record of
+          the next file, with nothing left out between them.
+        """
+        start, stop = self._reader.layout.starts[shard : shard + 2].tolist()
+        follows: list[bool] = []
+        for first in range(start, stop - 1, _AT_ONCE):
+            origins = self._reader.origins(np.arange(first, min(first + _AT_ONCE + 1, stop)))
+            follows += map(_follows, origins, origins[1:])
+        is_linked = np.array(follows, bool)
+
+        is_file_end = np.zeros_like(is_linked)
+        breaks = np.flatnonzero(~is_linked)
+        is_file_end[breaks] = lineage.are_neighbours(self._reader, start + breaks)
+        return is_linked, is_file_end
+
+    def _values(self, shard: int) -> np.ndarray:
+        """Each example's value of `by`, as text. Without a column they are all alike."""
+        if self._by is None:
+            return np.full(self._reader.layout.shards[shard].examples, "", object)
+        pieces = texts_of(self._reader, shard, self._by)
+        return np.array([text for texts in pieces for text in texts], object)
+
+    def _describe(self, shard: int, number: int) -> str:
+        value = self._values(shard)[number]
+        return f"{self._by!r} is {value!r:.60} in {record_name(self._reader, shard, number)}"
+
+
+def refuse_if_dealt_out(reader: Reader, by: str | None) -> None:
+    """Raises if a split has sent each record to a side of its own, and so left gaps everywhere."""
+    for column, seed in sorted(reader.layout.splits, key=str):
+        if column is None:
+            how = "by position"
+        elif column != by and any(
+            Runs(side, column).changes_at_every_record() for side in _sides(reader, (column, seed))
+        ):
+            how = f"by {column!r}, which changes at every record"
+        else:
+            continue
+        raise ConfigError(
+            f"this source is a side of a split {how}. That left gaps all through it, and no window "
+            "crosses a gap. Split by a column such as an episode's id, or take slices; or pass "
+            f'allow="{SCATTERED_RUNS}" to keep only the windows that happen to be whole.'
+        )
+
+
+def _sides(reader: Reader, split: tuple[str, int]) -> Iterator[Reader]:
+    """The views that a split made. They have its column, which a later map may have dropped."""
+    beneath = [each for each in lineage.readers_under(reader) if split in each.layout.splits]
+    if not beneath:
+        yield reader
+    for each in beneath:
+        yield from _sides(each, split)
+
+
+def _follows(before: list[dict[str, Any]], after: list[dict[str, Any]]) -> bool:
+    return all(
+        a["file"] == b["file"] and a["record"] + 1 == b["record"] for a, b in zip(before, after)
+    )
+
+
+def _run_lengths(goes_on: np.ndarray) -> np.ndarray:
+    """The lengths of the runs, given for each example but the last whether its run goes on."""
+    stops = np.append(np.flatnonzero(~goes_on), len(goes_on)) + 1
+    return np.diff(stops, prepend=0)
+
+
+def _first_return(values: np.ndarray, seen: set[str], previous: str | None) -> int | None:
+    """Where a value first comes back after another. It adds those that it passes to `seen`."""
+    for number, value in enumerate(values):
+        if value != previous and value in seen:
+            return number
+        seen.add(value)
+        previous = value
+    return None
