@@ -100,14 +100,15 @@ class Condition:
         return found
 
     def _test(self, values: np.ndarray, rows: np.ndarray, name: Any) -> np.ndarray:
-        """The values are of one type."""
+        """Which of some values of one type meet it."""
         is_negated = self._operator in ("!=", "not in")
         if not self._values:
             return np.full(len(values), is_negated)
         sample = values[0]
-        kind = type(sample), getattr(sample, "tzinfo", None) is None
-        if (wanted := self._converted.get(kind)) is None:
-            wanted = self._converted[kind] = self._convert(values, name(int(rows[0])))
+        kind = type(sample), values.dtype, getattr(sample, "tzinfo", None) is None
+        if kind not in self._converted:
+            self._converted[kind] = self._convert(values, name(int(rows[0])))
+        wanted = self._converted[kind]
         if not self._is_list:
             if values.dtype.kind in "iu" and isinstance(wanted[0], float):  # which is no integer
                 values = np.where(values <= _floor(wanted[0]), -np.inf, np.inf)
@@ -258,8 +259,9 @@ def _floor(value: float) -> int:
 
 
 def _typed(values: np.ndarray) -> np.ndarray:
-    """Objects of one type, as numbers if numpy has that type."""
-    return np.array(values.tolist()) if isinstance(values[0], np.number | float) else values
+    """Objects of one type, as numbers or times if numpy has that type."""
+    has_a_dtype = isinstance(values[0], np.number | np.datetime64 | float)
+    return np.array(values.tolist()) if has_a_dtype else values
 
 
 def _as_type_of(sample: Any, value: Any) -> Any:

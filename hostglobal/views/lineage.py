@@ -54,11 +54,7 @@ def first_repeat(reader: Reader) -> list[int] | None:
 
 
 def _find_repeat(reader: Reader, names: _ShardNames) -> list[int] | None:
-    uses_by_shard = collections.defaultdict(list)
-    for use in _uses(reader, np.arange(len(reader)), names):
-        uses_by_shard[use.shard_name].append(use)
-
-    for uses in uses_by_shard.values():
+    for uses in _uses_by_shard(reader, np.arange(len(reader)), names).values():
         records = np.concatenate([use.records for use in uses])
         examples = np.concatenate([use.examples for use in uses])
         order = np.argsort(records, kind="stable")
@@ -70,28 +66,44 @@ def _find_repeat(reader: Reader, names: _ShardNames) -> list[int] | None:
     return None
 
 
+def first_shared(one: Reader, other: Reader) -> int | None:
+    """The index of an example of `one` that has a record of `other`. Give the smaller one first."""
+    other_keys = [shard.key for shard in other.layout.shards]
+    if None in other_keys:
+        return _find_shared(one, other)
+    what = ["shared", other_keys, other.layout.options]
+    index: int | None = checks.of_whole(one, what, lambda: {"at": _find_shared(one, other)})["at"]
+    return index
+
+
+def _find_shared(one: Reader, other: Reader) -> int | None:
+    names = _names_if_any_in_common(one, other)
+    if names is None:
+        return None
+    own_uses = _uses_by_shard(one, np.arange(len(one)), names)
+    for indices in _in_pieces(len(other)):
+        for other_use in _uses(other, indices, names):
+            for use in own_uses[other_use.shard_name]:
+                is_shared = np.isin(use.records, other_use.records)
+                if is_shared.any():
+                    return int(use.examples[is_shared.argmax()])
+    return None
+
+
 def have_same_records(one: Reader, other: Reader) -> bool:
     """Whether at every index, the examples of two equally long readers have a record in common."""
-    roots = _roots(one)
-    other_roots = _roots(other)
-    names = _shard_names([*roots, *other_roots])
-    own_names = {name for root in roots for name in names[id(root)]}
-    if not any(own_names.intersection(names[id(root)]) for root in other_roots):
+    names = _names_if_any_in_common(one, other)
+    if names is None:
         return False
-
-    for first in range(0, len(one), _AT_ONCE):
-        indices = np.arange(first, min(first + _AT_ONCE, len(one)))
-        other_uses = collections.defaultdict(list)
-        for use in _uses(other, indices, names):
-            other_uses[use.shard_name].append(use)
-
+    for indices in _in_pieces(len(one)):
+        other_uses = _uses_by_shard(other, indices, names)
         is_shared = np.zeros(len(indices), bool)
         for use in _uses(one, indices, names):
             for other_use in other_uses[use.shard_name]:
                 examples, here, there = np.intersect1d(
                     use.examples, other_use.examples, assume_unique=True, return_indices=True
                 )
-                is_shared[examples - first] |= use.records[here] == other_use.records[there]
+                is_shared[examples - indices[0]] |= use.records[here] == other_use.records[there]
         if not is_shared.all():
             return False
     return True
@@ -143,6 +155,31 @@ def _uses(reader: Reader, indices: np.ndarray, names: _ShardNames) -> Iterator[_
         for shard, rows in rows_by_value(shards):
             records = root.layout.shards[shard].first_record + numbers[rows]
             yield _Use(names[id(root)][shard], records, examples[rows])
+
+
+def _uses_by_shard(
+    reader: Reader, indices: np.ndarray, names: _ShardNames
+) -> dict[Hashable, list[_Use]]:
+    found = collections.defaultdict(list)
+    for use in _uses(reader, indices, names):
+        found[use.shard_name].append(use)
+    return found
+
+
+def _in_pieces(length: int) -> Iterator[np.ndarray]:
+    for first in range(0, length, _AT_ONCE):
+        yield np.arange(first, min(first + _AT_ONCE, length))
+
+
+def _names_if_any_in_common(one: Reader, other: Reader) -> _ShardNames | None:
+    """The names of both readers' shards, or None if they draw on different data altogether."""
+    roots = _roots(one)
+    other_roots = _roots(other)
+    names = _shard_names([*roots, *other_roots])
+    own_names = {name for root in roots for name in names[id(root)]}
+    if all(own_names.isdisjoint(names[id(root)]) for root in other_roots):
+        return None
+    return names
 
 
 def _shard_names(roots: Sequence[Reader]) -> _ShardNames:

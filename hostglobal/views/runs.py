@@ -215,7 +215,7 @@ def _follows(before: list[dict[str, Any]], after: list[dict[str, Any]]) -> bool:
 def _run_lengths(goes_on: np.ndarray) -> np.ndarray:
     """The lengths of the runs, given for each example but the last whether its run goes on."""
     stops = np.append(np.flatnonzero(~goes_on), len(goes_on)) + 1
-    return np.diff(stops, prepend=0)
+    return np.asarray(np.diff(stops, prepend=0))
 
 
 def _first_return(values: np.ndarray, seen: set[str], previous: str | None) -> int | None:
