@@ -12,11 +12,10 @@ import numpy as np
 from hostglobal.cache.blocks import BlockCache
 from hostglobal.examples.columns import Column
 from hostglobal.examples.combining import Gatherer
-from hostglobal.examples.containers import Columns, Deferred, Unstacked
+from hostglobal.examples.containers import Columns, Deferred, Unstacked, map_leaves
 from hostglobal.examples.copying import own
 from hostglobal.examples.reader import Identity, Reader
 from hostglobal.formats.by_record import RECORD_OVERHEAD
-from hostglobal.plan import trees
 from hostglobal.storage import background
 
 RANGE_STEPS_AHEAD = 8
@@ -87,11 +86,13 @@ def _rows_of(block: Columns | Deferred, rows: np.ndarray) -> Columns | Deferred:
     """Copies, since the block may be read again."""
     if isinstance(block, Deferred):
         return Deferred(block.make, [block.items[row] for row in rows.tolist()])
-    leaves, treedef = trees.flatten(block.tree)
-    taken = [
-        x[rows] if isinstance(x, np.ndarray) else Unstacked(own(x[i]) for i in rows) for x in leaves
-    ]
-    return Columns(treedef.unflatten(taken), len(rows))
+
+    def take(column: Any) -> Any:
+        if isinstance(column, np.ndarray):
+            return column[rows]
+        return Unstacked(own(column[row]) for row in rows)
+
+    return Columns(map_leaves(take, block.tree), len(rows))
 
 
 def _load(reader: Reader, starts: np.ndarray, block: int) -> tuple[Columns | Deferred, int]:

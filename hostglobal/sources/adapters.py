@@ -17,6 +17,7 @@ from hostglobal.examples.digests import Fingerprint, digest_of_examples, sampled
 from hostglobal.examples.reader import Identity, Layout, Reader, Shard, examples_at
 from hostglobal.extras import is_a
 from hostglobal.formats.arrow import TableReader
+from hostglobal.formats.data_frames import DataFrameReader
 from hostglobal.formats.hugging_face import with_declared_dtypes
 from hostglobal.formats.in_memory import ArrayReader
 from hostglobal.plan import trees
@@ -35,7 +36,7 @@ def as_reader(given: Any, label: str, *, repeats: bool) -> Reader:
     if is_a(given, "pyarrow", "Table") or is_a(given, "pyarrow", "RecordBatch"):
         return TableReader(given)
     if is_a(given, "pandas", "DataFrame"):
-        return ArrayReader({name: _pandas_column(given[name]) for name in given.columns})
+        return DataFrameReader(given)
     columns = type(given) is tuple and all(isinstance(x, np.ndarray) for x in given)
     if columns or isinstance(given, Mapping | np.ndarray):
         return ArrayReader(given)
@@ -91,12 +92,6 @@ def _look_like_columns(items: tuple[Any, ...]) -> bool:
     if not arrays or len(items) > _MOST_COLUMNS or len(arrays[0]) <= len(items):
         return False
     return all(isinstance(item, Sized) and len(item) == len(arrays[0]) for item in items)
-
-
-def _pandas_column(series: Any) -> Any:
-    """Left alone, pandas would make floats of integers in order to have NaN for a null."""
-    has_nulls = not isinstance(series.dtype, np.dtype) and series.hasnans
-    return series.to_numpy(object, na_value=None) if has_nulls else series.to_numpy()
 
 
 def _is_tfds(given: Any) -> bool:

@@ -38,6 +38,9 @@ def test_a_frozen_state_restores(name, tmp_path):
         state = json.loads(json.dumps(loader.get_state()))
         if name == "our fingerprint passed on":  # a wrapper, for which version 3 has one more key
             assert state["fingerprint"]["parts"][0].pop("selection")
+        if name == "own class":  # it has no fingerprint, so version 4 has its sampled leaves
+            assert state["fingerprint"]["parts"][0].pop("leaves")
+            state["version"] = 3
         assert state == in_version_3(FROZEN[name])
         assert streams.digests(loader, 1) == BATCHES[f"{name}, plain"]["batches"][3:4]
 

@@ -57,5 +57,9 @@ def test_a_frozen_state_restores_and_is_written_again(name):
     frozen = json.loads((FIXTURES / "loader_states_v3.json").read_text())[name]
     with load(name) as loader:
         loader.set_state(frozen["state"])
-        assert json.loads(json.dumps(loader.get_state())) == frozen["state"]
+        state = json.loads(json.dumps(loader.get_state()))
+        if name == "wrapper":  # it has no fingerprint, so version 4 has its sampled leaves
+            assert state["fingerprint"]["parts"][0].pop("leaves")
+            state["version"] = 3
+        assert state == frozen["state"]
         assert values(next(loader)) == frozen["next"]

@@ -12,6 +12,8 @@ from tests.helpers import check_resumes_exactly, make_mesh, outcome, whole_of
 
 
 class Counted:
+    fingerprint = "counted"
+
     def __init__(self, length):
         self.length, self.reads = length, []
 

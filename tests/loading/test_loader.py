@@ -54,6 +54,8 @@ def test_read_threads_read_side_by_side():
     meeting = threading.Barrier(4, timeout=20)
 
     class Meets(list):
+        fingerprint = "meets"
+
         def __getitem__(self, index):
             meeting.wait()
             return index
@@ -212,6 +214,7 @@ def test_a_hugging_face_dataset_is_a_source(form):
 
 def test_read_batch_is_called_once_a_step_and_may_reuse_its_buffer():
     class Batched(list):
+        fingerprint = "batched"
         buffer = np.zeros(4, np.int32)
 
         def read_batch(self, indices):

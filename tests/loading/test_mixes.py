@@ -1,6 +1,7 @@
-"""A mix's temperature, unit, caps, label and exactness; its warnings, and its state."""
+"""A mix's temperature, unit, caps, label and exactness; its refusals, and its state."""
 
 import collections
+import copy
 import itertools
 import json
 import logging
@@ -16,6 +17,7 @@ from hypothesis import strategies as st
 
 import hostglobal as hg
 from hostglobal import arguments
+from hostglobal.loading.mix import with_labels
 from hostglobal.loading.weights import by_temperature, weight_schedule
 from tests.helpers import logged, make_mesh, outcome, whole_of
 from tests.text import corpus
@@ -87,10 +89,25 @@ def test_weights_in_tokens_go_through_each_parts_mean(tmp_path):
     lengths = collections.Counter(map(len, next(in_tokens)["tokens"].value))
     assert lengths == {4: 10, 40: 1}
     assert figures_at(in_tokens, 7, "tokens") == [280, 280]
-    assert "7 examples, 1.4 epochs, 280 tokens" in str(in_tokens.stats)
+    assert "7 examples, 1.4 epochs, about 280 tokens" in str(in_tokens.stats)
     assert figures_at(loader(unit="tokens", temperature=2), 42, "tokens") == [880, 1760]
     with pytest.raises(hg.StateError, match="unit was 'tokens' and is now 'examples'"):
         loader().set_state(in_tokens.get_state())
+
+
+def test_a_part_whose_tokens_a_map_may_have_changed_cannot_be_weighed_by_them(tmp_path):
+    def truncate(example):
+        return {"tokens": example["tokens"][:2]}
+
+    whole = documents(tmp_path, 9, 8)
+    cut = whole.map(truncate)
+    for part in (cut, cut.filter(lambda example: True)):
+        with pytest.raises(hg.ConfigError, match='part "cut" has none.*Map before you'):
+            load(hg.Mix({"whole": whole, "cut": part}, unit="tokens"))
+
+    packs = {"whole": hg.Pack(whole, seq_len=8), "cut": hg.Pack(cut, seq_len=4)}
+    batch = next(load(hg.Mix(packs, unit="tokens"), 3, partition="host"))
+    assert sorted(int(mask.sum()) for mask in batch["loss_mask"].value) == [4, 4, 8]
 
 
 def test_a_packs_tokens_leave_out_its_padding():
@@ -238,44 +255,97 @@ def test_only_a_mix_that_ends_takes_the_default_epochs(caps, epochs):
         load(mixed(max_epochs=caps), epochs=epochs)
 
 
+def many_stages(rare):
+    return {256 * i: {"a": 500 + i % 2, "b": 500 - rare - i % 2, "c": rare} for i in range(1000)}
+
+
 @pytest.mark.parametrize(("rare", "rounded"), [(1, 0), (3, 1000)])
-def test_a_schedule_that_starves_or_inflates_a_part_warns_and_exact_mends_it(rare, rounded):
-    weights = {256 * i: {"a": 500 + i % 2, "b": 500 - rare - i % 2, "c": rare} for i in range(1000)}
+def test_many_short_stages_give_a_rare_part_its_share_unless_exact_is_off(rare, rounded):
     with logged() as lines:
-        plain, exact = (load(mixed(weights=weights, exact=x), 256) for x in (False, True))
-        load(mixed(weights=dict(itertools.islice(weights.items(), 4))))
-    assert figures_at(plain, 1000)[2] == rounded
-    assert abs(figures_at(exact, 1000)[2] - 256 * rare) <= 1
-    (line,) = lines
-    assert re.search(r'part "c" gives \d+ examples.*exact=True', line)
-    with pytest.raises(hg.StateError, match="exact was False and is now True"):
-        exact.set_state(plain.get_state())
-
-
-def test_the_same_documents_packed_twice_get_a_warning():
-    texts = [list(range(1, 20 + i)) for i in range(20)]
-
-    def warnings(first, second, weights=None):
-        parts = {"short": hg.Pack(first, seq_len=8), "long": hg.Pack(second, seq_len=64)}
-        with logged() as lines:
-            load(hg.Mix(parts, weights=weights or {0: {"short": 1}, 8: {"long": 1}}))
-        return [line for line in lines if "No stage" not in line]
-
-    (line,) = warnings(texts, list(texts))
-    assert re.search(r'"long" and "short" pack the same documents.*\.split\(', line)
-    assert not warnings(texts[:10], texts[10:])
-    assert not warnings(texts, texts, {"short": 1, "long": 0})
-
-
-def test_parts_with_other_vocabularies_get_a_warning_and_copies_of_one_do_not(tmp_path):
-    spec = corpus.tiny_spec(0)
-    specs = {"a": spec, "copy": spec | {"decoder": None}, "other": corpus.tiny_spec(5)}
-    parts = {name: documents(tmp_path / name, 4, 3, each) for name, each in specs.items()}
-    with logged() as lines:
-        load(hg.Mix({name: parts[name] for name in ("a", "copy")}))
+        exact = load(mixed(weights=many_stages(rare)), 256)
         assert not lines
-        load(hg.Mix(parts | {"other": hg.Pack(parts["other"], seq_len=3)}))
-    assert '258 tokens for "a" and "copy"; 263 tokens for "other"' in lines[0]
+        plain = load(mixed(weights=many_stages(rare), exact=False), 256)
+    assert abs(figures_at(exact, 1000)[2] - 256 * rare) <= 1
+    assert figures_at(plain, 1000)[2] == rounded
+    (line,) = lines
+    assert re.search(r'part "c" gives \d+ examples.*exact=False', line)
+
+
+@pytest.mark.parametrize("saved_as", ["exact", "not exact", "version 2"])
+def test_a_state_selects_its_own_order_and_passes_it_on(saved_as):
+    weights = {3 * i: {"a": 5 + i % 2, "b": 5, "c": 1} for i in range(20)}
+    is_exact = saved_as == "exact"
+    expected = stream(load(mixed(weights=weights, exact=is_exact), 3), 20)
+    state = state_at(load(mixed(weights=weights, exact=is_exact), 3), 5)
+    if saved_as == "version 2":
+        del state["fingerprint"]["exact"], state["fingerprint"]["unit"]
+        state["version"] = 2
+
+    loader = load(mixed(weights=weights, exact=not is_exact), 3, prefetch=2)
+    assert stream(loader, 20) != expected
+    with logged() as lines:
+        loader.set_state(state)
+    assert stream(loader, 15) == expected[15:]
+    assert len(lines) == (0 if is_exact else 1)  # of the part that such a run starves
+    assert loader.get_state()["fingerprint"]["exact"] is is_exact
+    loader.reset()
+    assert stream(loader, 20) == expected
+
+
+def test_a_part_that_no_stage_names_is_refused_and_a_weight_of_0_is_not():
+    with pytest.raises(hg.ConfigError, match=r"no stage of weights names \['c'\].*weight 0"):
+        mixed(weights={0: {"a": 1}, 2: {"b": 1}})
+    with logged() as lines:
+        staged = load(mixed(weights={0: {"a": 1}, 2: {"b": 1, "c": 0}}), 4)
+        constant = load(mixed(weights={"a": 1, "b": 0, "c": 0}), 4)
+    assert stream(staged, 1) == [0, 1, 100, 101]
+    assert stream(constant, 1) == [0, 1, 2, 3]
+    assert not lines
+
+
+def test_the_same_documents_packed_twice_are_refused():
+    def two_packs(first, second, weights=None, **options):
+        parts = {"short": hg.Pack(first, seq_len=8), "long": hg.Pack(second, seq_len=64)}
+        return load(hg.Mix(parts, weights=weights or {0: {"short": 1}, 8: {"long": 1}}), **options)
+
+    texts = [list(range(1, 20 + i)) for i in range(20)]
+    message = r'"long" and part "short" pack the same.*\.split\(.*allow="repeated-documents"'
+    with pytest.raises(hg.ConfigError, match=message):
+        two_packs(texts, list(texts))
+    sides = hg.sources.of(texts).split({"short": 0.9, "long": 0.1}, by=None)
+    with logged() as lines:
+        two_packs(texts, texts, allow="repeated-documents")
+        two_packs(sides["short"], sides["long"])
+        two_packs(texts, [[token + 1 for token in text] for text in texts])
+        two_packs(texts, texts, {"short": 1, "long": 0})
+    assert not lines
+
+
+def test_parts_in_which_an_id_is_other_text_are_refused(tmp_path):
+    spec = corpus.tiny_spec(0)
+    swapped = copy.deepcopy(spec)
+    vocabulary = swapped["model"]["vocab"]
+    vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]
+    specs = {"one": spec, "copy": spec | {"decoder": None}, "other": swapped}
+    parts = {name: documents(tmp_path / name, 4, 3, each) for name, each in specs.items()}
+    parts["other"] = hg.Pack(parts["other"], seq_len=3)
+
+    with pytest.raises(hg.ConfigError, match='"other" have different.*allow="mixed-tokenizers"'):
+        load(hg.Mix(parts))
+    with logged() as lines:
+        load(hg.Mix(parts), allow=["mixed-tokenizers"])
+        load(hg.Mix(parts, weights={"one": 1, "copy": 1, "other": 0}))
+    assert not lines
+    with pytest.raises(hg.ConfigError, match='Did you mean "mixed-tokenizers"'):
+        load(hg.Mix(parts), allow="mixed-tokenizer")
+
+
+def test_a_mix_can_take_the_label_numbers_of_another():
+    parts = {name: {"x": values} for name, values in PARTS.items()}
+    mix = with_labels(hg.Mix(parts, label="from"), ["c", "gone", "a"])
+    assert mix.labels == ["c", "gone", "a", "b"]
+    batch = next(load(mix, 3))
+    assert dict(zip(batch["x"].tolist(), batch["from"].tolist())) == {0: 2, 100: 3, 200: 0}
 
 
 SHAPES = {"short": {"x": np.ones((9, 2), np.int32)}, "long": {"x": np.ones((9, 3), np.int32)}}
@@ -302,7 +372,7 @@ def test_parts_that_a_transform_leaves_unlike_are_refused_at_construction(weight
 def test_a_longer_stage_may_begin_where_the_error_says_and_no_transform_is_called_in_vain():
     def loader(parts, start):
         mix = hg.Mix(parts, weights={0: {"short": 1}, start: {"long": 1}})
-        return load(mix, 4, transform=lambda x, rng: calls.append(x) or x)
+        return load(mix, 4, transform=lambda x, rng: calls.append(x) or x, allow="random-transform")
 
     calls = []
     with pytest.raises(hg.SourceError, match="Move the stage at position 6 to 8"):

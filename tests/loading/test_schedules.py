@@ -51,7 +51,7 @@ def test_a_stage_added_at_the_states_position_goes_on_from_each_parts_count():
     st.dictionaries(st.integers(1, 60), st.integers(1, 9), max_size=3),
     st.booleans(),
 )
-def test_stages_are_plain_mixes_end_to_end_whatever_the_batch_sizes(stages, sizes, shuffle):
+def test_without_exact_stages_are_plain_mixes_whatever_the_batch_sizes(stages, sizes, shuffle):
     weights = {at: dict(zip("abc", each)) for at, each in ({0: (1, 2, 0)} | stages).items()}
     own = {
         name: iter(*take(mixed(None, name, batch_size=100, shuffle=shuffle), 1)) for name in "abc"
@@ -65,7 +65,8 @@ def test_stages_are_plain_mixes_end_to_end_whatever_the_batch_sizes(stages, size
         expected.append(next(own["abc"[next(turns) // 100]]))
 
     sizes = {0: 4} | sizes
-    loader, position = mixed(weights, "abc", batch_size=sizes, shuffle=shuffle), 0
+    loader = load(hg.Mix(PARTS, weights=weights, exact=False), batch_size=sizes, shuffle=shuffle)
+    position = 0
     while position < 80:
         size = sizes[max(start for start in sizes if start <= position)]
         described = loader.describe(loader.step)

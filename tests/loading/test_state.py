@@ -125,31 +125,82 @@ def test_a_source_that_is_random_by_design_still_resumes(caplog):
     assert "other examples each time" in caplog.text
 
 
-def test_a_class_with_no_fingerprint_gets_a_warning_and_one_with_it_is_compared(run_hosts, caplog):
-    def host():
-        names = NAMES[:: 1 - 2 * jax.process_index()]
-        with logged() as lines:
-            next(load(Own(names)))
-            next(load(Own(names), check="shapes"))
-            error = outcome(load(Own(names, fingerprint=names)).__next__)
-        return lines, type(error)
+class Augmented(Own):
+    """A label that is steady, beside noise that is added to one in `every` reads."""
 
-    for (line,), error in run_hosts(host):
-        assert "`fingerprint`" in line
-        assert error is hg.HostMismatchError
-    alone = load(Own(NAMES))
+    def __getitem__(self, index):
+        self.reads += 1
+        noise = random.random() if self.reads % self.every == 0 else 0.0
+        return {"name": self.inner[index], "image": np.float32([index, noise])}
+
+
+class Noise(Own):
+    def __getitem__(self, index):
+        return random.random()
+
+
+def test_hosts_compare_the_steady_leaves_of_a_class_with_no_fingerprint(run_hosts):
+    def host():
+        me = jax.process_index()
+        own_order = NAMES[:: 1 - 2 * me]
+        alike = [
+            Own(NAMES),
+            Augmented(NAMES, reads=0, every=1),
+            Augmented(NAMES, reads=0, every=40 if me else 1000),  # only one host sees any noise
+        ]
+        unlike = [
+            Own(own_order),
+            Own(NAMES, fingerprint=own_order),
+            Augmented(own_order, reads=0, every=1),
+            hg.sources.concat([NAMES, hg.sources.of(Own(own_order))[:50]]),
+        ]
+        with logged() as lines:
+            for source in alike:
+                next(load(source))
+            next(load(Own(own_order), check="shapes"))
+            errors = [type(outcome(load(source).__next__)) for source in unlike]
+            assert not lines
+            next(load(Noise(NAMES)))
+        return errors, lines
+
+    for errors, (line,) in run_hosts(host):
+        assert errors == [hg.HostMismatchError] * 4
+        assert "has no `fingerprint`, and no leaf that is the same" in line
+
+
+def test_a_state_compares_the_steady_leaves_of_a_class_with_no_fingerprint(caplog):
+    def augmented(names, every):
+        return load(Augmented(names, reads=0, every=every))
+
+    state = json.loads(json.dumps(augmented(NAMES, 1000).get_state()))
+    augmented(NAMES, 1).set_state(state)
+    with pytest.raises(hg.StateError, match="another order"):
+        augmented(NAMES[::-1], 1).set_state(state)
     assert not caplog.text
-    alone.set_state(alone.get_state())
-    assert "`fingerprint`" in caplog.text
+
+
+def test_an_example_that_cannot_be_read_is_not_taken_for_other_data():
+    class Failing(Own):
+        def __getitem__(self, index):
+            if index == 0:
+                raise ValueError("a bad one")
+            return super().__getitem__(index)
+
+    state = load(Failing(NAMES)).get_state()
+    load(Own(NAMES)).set_state(state)
+    with pytest.raises(hg.StateError, match="another order"):
+        load(Failing(NAMES[::-1])).set_state(state)
 
 
 def test_telling_sources_apart_reads_no_more_of_a_large_one():
-    def reads(length):
+    def reads(length, wrap):
         seen = []
-        load(grain.MapDataset.range(length).map(lambda i: seen.append(i) or i)).close()
+        source = grain.MapDataset.range(length).map(lambda i: seen.append(i) or i)
+        load(wrap(source), transform=None).close()
         return len(seen)
 
-    assert reads(10**3) == reads(10**12) == 32
+    assert reads(10**3, lambda x: x) == reads(10**12, lambda x: x) == 32
+    assert reads(10**3, Own) == reads(10**12, Own) == 48
 
 
 @pytest.mark.parametrize("value", [2**63 - 3, True, 2.5, -5, "4", None, float("nan")])

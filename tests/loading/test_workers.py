@@ -24,6 +24,8 @@ from tests import writers
 from tests.helpers import FIXTURES, command, drain, eventually, make_mesh, whole_of
 from tests.order import oracle
 
+UNTRIED = "random-transform"  # so that the constructor does not call a transform
+
 
 def load(source=range(64), **options):
     return hg.Loader(
@@ -51,7 +53,9 @@ def test_a_generator_is_its_positions_whatever_became_of_the_last():
             return 0.0
         return rng.random(dtype=np.float32) + rng.random(i % 4).sum()  # leaves half a word unused
 
-    found = next(load(transform=transform, batch_size=32, prefetch=0, seed=5)).tolist()
+    loader = load(transform=transform, batch_size=32, prefetch=0, seed=5)
+    kept.clear()
+    found = next(loader).tolist()
     for i, each in kept:
         assert np.random.default_rng(each).random() == oracle.generator(5, i).random()
     assert found == np.float32([transform(i, oracle.generator(5, i)) for i in range(32)]).tolist()
@@ -118,7 +122,7 @@ def test_a_slow_example_does_not_idle_the_others(tmp_path, options):
             time.sleep(0.01)
         return i
 
-    with load(transform=transform, **options) as loader:
+    with load(transform=transform, allow=UNTRIED, **options) as loader:
         assert next(loader).tolist() == list(range(8))
 
 
@@ -130,6 +134,7 @@ def test_threads_live_as_long_as_the_stream():
     loader = load(
         transform=lambda i, rng: seen.add(threading.current_thread()) or i, read_threads=2
     )
+    seen.clear()
     take(loader, 20)
     assert len(seen) <= 2
     del loader
@@ -191,7 +196,9 @@ def test_no_task_overtakes_an_earlier_one_that_it_could_then_hold_up():
         done.append(index)
         return len(done)
 
-    with load(list(map(Example, range(8))), transform=transform, workers=1) as loader:
+    with load(
+        list(map(Example, range(8))), transform=transform, workers=1, allow=UNTRIED
+    ) as loader:
         assert next(loader).tolist() == [1, 2, 3, 4, 5, 6, 7, 8]
 
 
@@ -214,14 +221,16 @@ def test_a_stuck_task_gives_way_to_an_earlier_step(monkeypatch):
 
 def test_time_in_a_workers_queue_is_not_time_stuck(monkeypatch):
     monkeypatch.setattr(workers, "_SHARE_OF_TIMEOUT", 1.5 / 600)
-    with load(transform=lambda i, rng: time.sleep(0.8 * (i < 2)) or i, workers=1) as loader:
+    with load(
+        transform=lambda i, rng: time.sleep(0.8 * (i < 2)) or i, workers=1, allow=UNTRIED
+    ) as loader:
         assert next(loader).tolist() == list(range(8))
 
 
 def test_a_loader_that_is_closed_as_its_worker_fails_starts_no_other(monkeypatch):
     monkeypatch.setattr(workers, "_SHARE_OF_TIMEOUT", 0.2 / 600)
     threads, children = set(threading.enumerate()), set(psutil.Process().children())
-    loader = load(transform=lambda i, rng: i or time.sleep(999), workers=1)
+    loader = load(transform=lambda i, rng: i or time.sleep(999), workers=1, allow=UNTRIED)
     monkeypatch.setattr(subprocess.Popen, "send_signal", lambda *_: loader._abandon())
     with pytest.raises(hg.StateError, match="closed"):
         next(loader)
@@ -404,7 +413,9 @@ def test_what_cannot_be_sent_to_workers_is_refused_at_once():
 
 def test_a_worker_that_is_killed_while_idle_is_named_and_a_copied_generator_is_warned_of(caplog):
     own = np.random.default_rng(0)
-    with load(transform=lambda i, rng: own and os.getpid(), workers=1, prefetch=0) as loader:
+    with load(
+        transform=lambda i, rng: own and os.getpid(), workers=1, prefetch=0, allow=UNTRIED
+    ) as loader:
         os.kill(pid := int(next(loader)[0]), signal.SIGKILL)
         eventually(lambda: is_gone(pid))
         with pytest.raises(hg.SourceError, match=f"process {pid}. died of SIGKILL, between tasks"):
@@ -415,6 +426,8 @@ def test_a_worker_that_is_killed_while_idle_is_named_and_a_copied_generator_is_w
 
 
 class Slow:
+    fingerprint = "slow"
+
     def __len__(self):
         return 64
 

@@ -132,10 +132,10 @@ def test_hosts_notice_an_unseeded_split_and_accept_a_seeded_one(
 
 def test_a_state_notices_another_split_without_reading_the_source(folder):
     source = writers.read(folder, "parquet")
-    state = load(Subset(source, range(40))).get_state()
-    load(Subset(source, range(40))).set_state(state)
+    state = load(Subset(source, range(40)), transform=None).get_state()
+    load(Subset(source, range(40)), transform=None).set_state(state)
     with pytest.raises(hg.StateError, match="as its wrapper picks"):
-        load(Subset(source, range(8, 48))).set_state(state)
+        load(Subset(source, range(8, 48)), transform=None).set_state(state)
     assert not source._reader.layout.blocks.held
 
 
