@@ -38,6 +38,7 @@ def facts(spec: BudgetSpec, unit: int) -> dict[str, Any]:
         "padding": padding(widths),
         "best_lengths": best,
         "best_padding": padding(best),
+        "shares_are_estimated": True,  # they are a long run's, with no short last batches
     }
 
 
@@ -68,4 +69,5 @@ def render(found: Mapping[str, Any]) -> str:
         table(["length", "rows", "of examples", "of steps", "padding"], rows, _MOST_BUCKETS)
         + f"\n\n{found['padding']:.1%} of places are padding. The least for so many lengths is "
         f"{found['best_padding']:.1%}, with\nlengths: {found['best_lengths']}"
+        + "\nThe shares are estimates: they are those of a long run."
     )

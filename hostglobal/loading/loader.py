@@ -136,6 +136,7 @@ class Loader(Stream[LoaderFeed]):
             feed = _feed_of(spec, transform, threads, workers, rows, options, padder)
             super().__init__(feed, feed.start, rows, options, channel, padder)
             self._wasted_loads = blocks.memory.wasted_loads  # by the process, before this loader
+            self._has_transform = transform is not None
             self._recorder.parallelism = workers or threads
 
     @property
@@ -245,6 +246,12 @@ class Loader(Stream[LoaderFeed]):
         if advice is not None and blocks.memory.wasted_loads > self._wasted_loads:
             advice = f"the loop waits for input, and {blocks.refetching_advice()}"
         parts = self._spec.parts_at(self._place.cursor)
+        for figures in parts.values():
+            # The figures follow from the order, which does not know what became of each example.
+            if self._options.skip_bad:
+                figures["examples_are_estimated"] = True
+            if "tokens" in figures and (self._options.skip_bad or self._has_transform):
+                figures["tokens_are_estimated"] = True
         return dataclasses.replace(stats, parts=parts, advice=advice)
 
     def __len__(self) -> int:

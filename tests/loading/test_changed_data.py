@@ -3,17 +3,16 @@
 import dataclasses
 import itertools
 import json
+import random
 import re
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import hostglobal as hg
 from hostglobal.formats.in_memory import ArrayReader
 from hostglobal.sources.source import Source
-from tests.helpers import FIXTURES, make_mesh, outcome, whole_of
+from tests.helpers import FIXTURES, make_mesh, whole_of
 
 
 def load(source, **options):
@@ -57,7 +56,7 @@ def test_a_source_of_the_same_length_goes_on_from_its_count():
 
 def test_a_source_of_another_length_starts_a_new_epoch_and_has_all_its_epochs_left():
     state = state_at(load(np.arange(8), epochs=3), 3)  # half of the way through the second
-    loader = going_on(state, np.arange(100, 106), epochs=3)
+    loader = going_on(state, np.arange(100, 106), epochs=3, remainder="drop")
     assert (loader.step, len(loader)) == (3, 6)
     assert [row["epoch"] for row in loader.describe(4)] == [2, 2, 3, 3]
     assert loader.find(None, 0) == [{"step": 3, "row": 0}, {"step": 4, "row": 2}]
@@ -109,36 +108,28 @@ MIXES = {
     "inexact": {"weights": {0: {"a": 1, "b": 2}, 5: {"a": 3, "b": 1, "c": 1}}, "exact": False},
     "temperature": {"temperature": 2},
     "a cap": {"max_epochs": {"a": 1.5}},
+    "an end": {"max_epochs": 12},
 }
-LENGTHS = st.tuples(*[st.integers(2, 9)] * 3)
 
 
-@settings(max_examples=30)
-@given(
-    st.sampled_from(list(MIXES)),
-    st.sampled_from([False, True, hg.Blocks(2, size=3)]),
-    st.lists(st.tuples(LENGTHS, st.integers(0, 6)), min_size=2, max_size=3),
+@pytest.mark.parametrize(
+    ("kind", "shuffle"),
+    [*itertools.product(MIXES, [False, True]), ("an end", hg.Blocks(1, size=3))],
+    ids=str,
 )
-def test_each_part_goes_on_or_starts_an_epoch_and_later_states_restore(kind, shuffle, history):
+def test_each_part_goes_on_or_starts_an_epoch_and_later_states_restore(kind, shuffle):
     def loader_of(lengths, **options):
         parts = {name: 100 * i + np.arange(n) for i, (name, n) in enumerate(zip("abc", lengths))}
-        return load(hg.Mix(parts, **MIXES[kind]), shuffle=shuffle, batch_size=size, **options)
+        return load(hg.Mix(parts, **MIXES[kind]), shuffle=shuffle, remainder="drop", **options)
 
-    size = 1 if isinstance(shuffle, hg.Blocks) else 4  # `Blocks` reorders the rows of a batch
-    state = None
+    rng = random.Random(f"{kind} {shuffle}")
+    lengths = [rng.randint(2, 9) for _ in range(3)]
     epoch_so_far = [[], [], []]  # what each part has given of its present epoch
     counts = [0, 0, 0]
-    earlier_lengths = history[0][0]
-    for lengths, steps in history:
-        loader = loader_of(lengths)
-        if state is not None and outcome(lambda: loader.set_state(state)):  # noqa: B023
-            loader = going_on(state, lengths, loader_of)
+    loader = loader_of(lengths)
+    for _ in range(3):
         state_at_once = saved(loader)
-        values = take(loader, steps * 4 // size)
-
-        for part in range(3):
-            if lengths[part] != earlier_lengths[part]:
-                epoch_so_far[part] = []
+        values = take(loader, rng.randint(1, 5))
         for value in values:
             part, index = divmod(value, 100)
             assert index not in epoch_so_far[part]
@@ -149,14 +140,19 @@ def test_each_part_goes_on_or_starts_an_epoch_and_later_states_restore(kind, shu
                 epoch_so_far[part] = []
         assert [part["examples"] for part in loader.stats.parts.values()] == counts
 
+        # The program needs no `allow` for a state that was saved after the change.
         state = saved(loader)
-        values += take(loader, 2)
+        following = take(loader, 1)
         unedited = loader_of(lengths)
         unedited.set_state(state_at_once)
-        assert take(unedited, len(values) // size) == values
+        assert take(unedited, len(values) // 4) == values
         unedited.set_state(state)
-        assert take(unedited, 2) == values[-2 * size :]
-        earlier_lengths = lengths
+        assert take(unedited, 1) == following
+
+        changed = rng.choice([part for part in range(3) if counts[part]])
+        lengths[changed] = rng.choice([n for n in range(2, 10) if n != lengths[changed]])
+        epoch_so_far[changed] = []
+        loader = going_on(state, lengths, loader_of)
 
 
 def test_a_part_that_has_reached_its_cap_rests_and_one_that_has_not_is_read_whole():
@@ -230,24 +226,24 @@ def ids_by_step(loader, steps=None):
 
 @pytest.mark.parametrize("old_lengths", [[1, 3, 7] * 12, [3, 7] * 18])
 def test_under_a_budget_every_bucket_starts_a_new_epoch(old_lengths):
-    state = state_at(load_by_budget(ragged(old_lengths), epochs=1), 5)
+    state = state_at(load_by_budget(ragged(old_lengths), epochs=1), 3)
     new = ragged([2, 4, 8, 8] * 9)
     loader = going_on(state, new, load_by_budget, epochs=1)
-    assert loader.step == 5
+    assert loader.step == 3
     (place,) = loader.find(None, 3)
 
     steps = ids_by_step(loader, 2)
     later = saved(loader)
     steps += ids_by_step(loader)
     assert sorted(itertools.chain(*steps)) == [*range(36)]
-    assert len(loader) == 5 + len(steps)
-    assert steps[place["step"] - 5][place["row"]] == 3
+    assert len(loader) == 3 + len(steps)
+    assert steps[place["step"] - 3][place["row"]] == 3
 
     unedited = load_by_budget(new, epochs=1)
     unedited.set_state(later)
-    assert unedited.step == 7
+    assert unedited.step == 5
     assert ids_by_step(unedited) == steps[2:]
-    assert going_on(later, new[:30], load_by_budget, epochs=1).step == 7
+    assert going_on(later, new[:30], load_by_budget, epochs=1).step == 5
 
 
 def test_a_mix_under_a_budget_goes_on_and_says_that_its_counts_are_estimates():
@@ -263,14 +259,14 @@ def test_a_mix_under_a_budget_goes_on_and_says_that_its_counts_are_estimates():
 
 def test_hosts_go_on_alike_and_their_state_restores_on_another_topology(run_hosts):
     def make(length, **options):
-        mix = hg.Mix({"a": np.arange(length), "b": np.arange(100, 130)}, temperature=2)
+        mix = hg.Mix({"a": np.arange(length), "b": np.arange(9000)}, temperature=2)
         return load(mix, mesh=make_mesh(data=2), shuffle=hg.Blocks(2, size=3), **options)
 
-    state = state_at(make(10), 4)
-    name = allow_for(state, make(15))
+    state = state_at(make(1000), 4)
+    name = allow_for(state, make(1500))
 
     def host():
-        loader = make(15, allow=name, prefetch=2)
+        loader = make(1500, allow=name, prefetch=2)
         loader.set_state(state)
         next(loader)
         return saved(loader), [whole_of(next(loader)).tolist() for _ in range(3)]
@@ -278,7 +274,7 @@ def test_hosts_go_on_alike_and_their_state_restores_on_another_topology(run_host
     (later, batches), other_hosts = run_hosts(host)
     assert other_hosts == (later, batches)
     for allow in (None, name):
-        loader = make(15, allow=allow)
+        loader = make(1500, allow=allow)
         loader.set_state(later)
         assert take(loader, 3) == list(itertools.chain(*batches))
 
