@@ -10,6 +10,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from hostglobal.errors import ConfigError
+
 logger = logging.getLogger("hostglobal")
 
 # Takes a block for each local device, in mesh order and already of the device dtype. JAX may
@@ -173,11 +175,18 @@ def coordinator_client() -> Any | None:
 
 
 def keep_cpu_collectives_on_loopback() -> None:
-    """Makes Gloo listen on 127.0.0.1. Left alone, it takes the address of the machine's name."""
+    """Makes Gloo listen on 127.0.0.1. Left alone, it takes the address of the machine's name.
+
+    Raises:
+      ConfigError: This version of JAX gives no way to.
+    """
     try:
         bindings = _private("jax._src.lib", "_jax")
-        bindings.make_gloo_tcp_collectives = functools.partial(
-            bindings.make_gloo_tcp_collectives, hostname="127.0.0.1"
-        )
+        make_collectives = bindings.make_gloo_tcp_collectives
     except (ImportError, AttributeError):
-        logger.warning("CPU collectives will listen on this machine's own address.")
+        raise ConfigError(
+            f"with jax {jax.__version__}, CPU collectives cannot be kept on loopback (127.0.0.1), "
+            "and they would accept connections from other machines. To run several hosts on this "
+            "machine, upgrade hostglobal, or install an earlier version of jax."
+        ) from None
+    bindings.make_gloo_tcp_collectives = functools.partial(make_collectives, hostname="127.0.0.1")

@@ -1,23 +1,18 @@
 """From global arrays back to what this host holds of them."""
 
-import contextlib
-import functools
-import logging
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
-from hostglobal.errors import PartitionError, printable
+from hostglobal.errors import PartitionError
 from hostglobal.mesh import grid_of
 from hostglobal.plan import trees
 from hostglobal.plan.leaves import plan_leaves
-from hostglobal.plan.partitions import Axes, is_lifted, row_axes, split_of
+from hostglobal.plan.partitions import Partition, fit_spec, is_lifted, split_of
 from hostglobal.plan.rules import assign, parse_rule
 from hostglobal.plan.trees import OnHost
-
-logger = logging.getLogger("hostglobal")
 
 
 def global_to_host_array(global_arrays: Any, *, partition: Any = None) -> Any:
@@ -27,39 +22,45 @@ def global_to_host_array(global_arrays: Any, *, partition: Any = None) -> Any:
 
     Args:
       global_arrays: A pytree of `jax.Array`s.
-      partition: The arrays know their own, so this is only compared with it, and a difference gets
-        a warning.
+      partition: The partition that you expect the arrays to have. They know their own, so this is
+        only checked against it.
 
     Raises:
-      PartitionError: This host's pieces of an array do not make one rectangle.
+      PartitionError: An array is not split as `partition` says, or this host's pieces of it do not
+        make one rectangle.
     """
-    if partition is not None:
-        _warn_of_other_rows(global_arrays, partition)
     leaves, treedef = trees.flatten(global_arrays)
+    if partition is not None:
+        for (path, expected), leaf in zip(assign(global_arrays, parse_rule(partition)), leaves):
+            _check_partition(leaf, expected, path)
     paths = trees.leaf_paths(global_arrays)
     return treedef.unflatten([_lower(leaf, path) for leaf, path in zip(leaves, paths)])
 
 
-def _warn_of_other_rows(arrays: Any, partition: Any) -> None:
-    with contextlib.suppress(PartitionError):  # one that does not fit says nothing of the rows
-        for (path, part), x in zip(assign(arrays, parse_rule(partition)), trees.flatten(arrays)[0]):
-            sharding: Any = getattr(x, "sharding", None)
-            if isinstance(sharding, NamedSharding) and x.ndim and is_lifted(part):
-                sizes = sharding.mesh.shape
-                both = split_of(sharding.spec, 1)[0], row_axes(part, sharding.mesh.axis_names)
-                found, expected = (tuple(n for n in axes if sizes[n] > 1) for axes in both)
-                if found != expected:
-                    _warn_once(path, x.shape, found, expected)
+def _check_partition(leaf: Any, partition: Partition, path: str) -> None:
+    """Raises, on every host alike, if an array is not split as the caller expects."""
+    sharding = getattr(leaf, "sharding", None)
+    if not isinstance(sharding, NamedSharding) or not leaf.ndim or not is_lifted(partition):
+        return
+    mesh: Any = sharding.mesh
+    expected_spec = fit_spec(partition, mesh.axis_names, leaf.ndim, path)
+    found_split = split_of(sharding.spec, leaf.ndim)
+    expected_split = split_of(expected_spec, leaf.ndim)
 
-
-@functools.lru_cache(maxsize=256)
-def _warn_once(path: str, shape: tuple[int, ...], found: Axes, expected: Axes) -> None:
-    logger.warning(
-        "global_to_host_array: the rows of %s, of shape %s, are split over %s, and not over %s as "
-        "partition= says. So these may not be the rows that this host supplied. Give the step "
-        "out_shardings with that partition, or jax.device_put the array to it.",
-        *(printable(path), shape, list(found), list(expected)),
-    )
+    for dim in range(leaf.ndim):
+        found = tuple(name for name in found_split[dim] if mesh.shape[name] > 1)
+        expected = tuple(name for name in expected_split[dim] if mesh.shape[name] > 1)
+        if found == expected:
+            continue
+        # The compiler may split a later dimension as it likes, if each host still gets all of it.
+        if dim > 0 and not grid_of(mesh).shares(found).crosses_hosts:
+            continue
+        raise PartitionError(
+            f"dimension {dim} of {path} is split over {list(found)}, and not over {list(expected)} "
+            "as partition= says, so a host may not get the part that it supplied. Give the step "
+            "out_shardings with that partition, or jax.device_put the array to it. To take "
+            "whichever part this host holds, leave partition= out."
+        )
 
 
 def is_partial(x: jax.Array) -> bool:

@@ -1,8 +1,6 @@
 """The partitions that a leaf can have, and the mesh axes that each puts on its dimensions."""
 
 import enum
-import functools
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,9 +8,7 @@ from typing import Any
 from jax.sharding import NamedSharding, PartitionSpec
 
 from hostglobal import _jax
-from hostglobal.errors import PartitionError, printable, suggest
-
-logger = logging.getLogger("hostglobal")
+from hostglobal.errors import PartitionError, suggest
 
 KINDS = ("full", "batch", "replicated", "host", "skip")
 
@@ -35,8 +31,8 @@ _ROWS, _SEQ = ("data", "fsdp"), ("seq",)
 class BatchAxes:
     """The partition `"batch"`, for a mesh whose axes have other names.
 
-    The axes that the mesh has are used, in its order. One that you name and the mesh lacks gets a
-    warning.
+    Axes are used in the mesh's order. The mesh must have each one that you name. Of the defaults,
+    those that it has are used.
 
     Args:
       rows: The axes that split dimension 0.
@@ -48,7 +44,7 @@ class BatchAxes:
 
     rows: Sequence[str] = _ROWS
     seq: Sequence[str] = _SEQ
-    _given: Axes = field(default=(), init=False, repr=False, compare=False)
+    _given: Axes = field(default=(), init=False, repr=False)
 
     def __post_init__(self) -> None:
         for key, default in (("rows", _ROWS), ("seq", _SEQ)):
@@ -105,18 +101,14 @@ def to_spec(partition: Partition, axis_names: Axes, path: str) -> PartitionSpec:
                 f"only {list(axis_names)}. Name its batch axes with hg.BatchAxes(rows=...), or "
                 "with batch_axes in YAML."
             )
-        if missing := tuple(name for name in partition._given if name not in axis_names):
-            _warn_of_axes(missing, axis_names)
+        missing = [name for name in partition._given if name not in axis_names]
+        if missing:
+            raise PartitionError(
+                f'the BatchAxes of {path} names the axis "{missing[0]}", which the mesh lacks. '
+                f"{suggest(missing[0], axis_names)} Leave it out if nothing is split over it."
+            )
         return PartitionSpec(rows, seq) if seq else PartitionSpec(rows)
     return PartitionSpec(axis_names) if partition == "full" else PartitionSpec()
-
-
-@functools.lru_cache(maxsize=64)
-def _warn_of_axes(missing: Axes, axis_names: Axes) -> None:
-    logger.warning(
-        "BatchAxes names %s, which the mesh lacks, so nothing is split over that. %s",
-        *(list(missing), printable(suggest(missing[0], axis_names))),
-    )
 
 
 def fit_spec(partition: Partition, axis_names: Axes, ndim: int, path: str) -> PartitionSpec:

@@ -163,3 +163,40 @@ def test_the_same_global_batches_give_the_same_losses_on_any_topology(run_hosts,
 
     for losses in run_hosts(host, hosts=hosts, devices=devices):
         np.testing.assert_allclose(losses, expected, rtol=1e-5)
+
+
+def test_lowering_refuses_a_partition_that_the_array_lacks(run_hosts):
+    def host():
+        mesh = make_mesh(model=2, data=2)  # so model is across hosts, and data is within each
+
+        def lower(spec, partition):
+            scores = jax.device_put(WHOLE, jax.NamedSharding(mesh, spec))
+            outputs = {"scores": scores, "loss": 1.0}
+            return outcome(lambda: hg.global_to_host_array(outputs, partition=partition)["scores"])
+
+        fine = [
+            lower(P("model"), P("model")),
+            lower(P("model", "data"), P("model")),
+            lower(P(), None),
+        ]
+        refused = [
+            lower(P(), P("model")),
+            lower(P("data", "model"), "batch"),
+            lower(P("model"), P("modle")),
+            lower(P("model"), 7),
+        ]
+        return fine, refused
+
+    for index, (fine, refused) in enumerate(run_hosts(host, hosts=2, devices=2)):
+        own_rows = WHOLE[2 * index : 2 * index + 2]
+        np.testing.assert_equal(fine, [own_rows, own_rows, WHOLE])
+        assert [type(error) for error in refused] == [hg.PartitionError] * 4
+        assert 'dimension 0 of batch["scores"]' in str(refused[0])
+        assert "out_shardings" in str(refused[0])
+        assert "dimension 1" in str(refused[1])
+
+
+def test_collectives_that_cannot_be_kept_on_loopback_are_refused(monkeypatch):
+    monkeypatch.delattr(_jax._private("jax._src.lib", "_jax"), "make_gloo_tcp_collectives")
+    with pytest.raises(hg.ConfigError, match="cannot be kept on loopback"):
+        _jax.keep_cpu_collectives_on_loopback()
