@@ -4,17 +4,14 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
+from hostglobal.agreement.openings import Openings
+from hostglobal.agreement.reports import Opening
 from hostglobal.arrays.lifter import BatchPlan
-from hostglobal.digest import digest_of, digest_of_arrays
+from hostglobal.digest import digest_of_arrays
 from hostglobal.plan.grid import HostGrid
-from hostglobal.plan.leaves import Region, block_shares, common_regions
+from hostglobal.plan.leaves import Region, common_regions
 
 _PERIOD = 64
-# Hosts whose batches are the same at three such steps have the same data. There are two tries,
-# since a step that is dropped or constant spoils one.
-_OPENINGS = ((0, 1, 2), (4, 8, 16))
 _SOON = 33  # steps until a dropped sample is made up for: odd, and beyond most prefetch depths
 
 
@@ -39,10 +36,8 @@ class Contents:
         self._check = check if len(grid.hosts) > 1 else "none"
         self._grid = grid
         self._host = host
-        self._finds_copies = finds_copies
+        self._openings = Openings(grid, host) if finds_copies else None
         self._made_up_at: tuple[int, ...] = ()
-        self._share = ""
-        self._openings: dict[int, str | None] = {}  # by number; None for a constant batch
 
     def is_due(self, number: int) -> bool:
         if self._check == "sampled":
@@ -54,52 +49,24 @@ class Contents:
         if self.is_due(number):
             self._made_up_at = (*self._made_up_at[-7:], number + _SOON)
 
-    def unfinished_opening(self) -> tuple[str, ...]:
-        """The digests of a stream that ended within its first three steps."""
-        return self._opening(list(self._openings)) if 0 < len(self._openings) < 3 else ()
+    def opening_at_end(self, step_count: int) -> Opening | None:
+        """The `opening` of the report that ends a stream of so many steps."""
+        return None if self._openings is None else self._openings.at_end(step_count)
 
     def digest(
-        self, number: int, plan: BatchPlan, leaves: Sequence[Any]
-    ) -> tuple[tuple[tuple[str, int, str], ...], tuple[str, ...]]:
-        """The `common` and `opening` parts of a step's report."""
-        if not self.is_due(number):
-            return (), ()
+        self, number: int, plan: BatchPlan, leaves: Sequence[Any], real_rows: int | None
+    ) -> tuple[tuple[tuple[str, int, str], ...], Opening | None]:
+        """The `common` and `opening` of a step that is due. Only a short one has `real_rows`."""
         arrays = [x for leaf, x in zip(plan.leaves, leaves) if leaf is not None]
-        common = tuple(
-            (
-                leaf.plan.path,
-                region,
-                digest_of_arrays(array[part].astype(leaf.dtype, copy=False) for part in parts),
-            )
-            for leaf, array, regions in zip(
-                plan.lifted, arrays, _regions(plan, self._grid, self._host)
-            )
-            for region, parts in regions.items()
-        )
-        for numbers in _OPENINGS if self._finds_copies else ():
-            if number in numbers:
-                self._openings[number] = self._own_digest(plan, arrays)
-                return common, self._opening(numbers) if number == numbers[-1] else ()
-        return common, ()
 
-    def _opening(self, numbers: Sequence[int]) -> tuple[str, ...]:
-        digests = [self._openings.get(number) for number in numbers]
-        return (self._share, digest_of(digests)) if all(digests) else ()
+        # Replicas are compared on what their devices get, and so in the device's dtype.
+        common = []
+        all_regions = _regions(plan, self._grid, self._host)
+        for leaf, array, regions in zip(plan.lifted, arrays, all_regions):
+            for region, parts in regions.items():
+                values = (array[part].astype(leaf.dtype, copy=False) for part in parts)
+                common.append((leaf.plan.path, region, digest_of_arrays(values)))
 
-    def _own_digest(self, plan: BatchPlan, arrays: Sequence[np.ndarray]) -> str | None:
-        """Of the leaves in which this host should differ from some other."""
-        share, own = [], []
-        for leaf, array in zip(plan.lifted, arrays):
-            shares = block_shares(leaf.plan.supplied, self._grid)
-            if shares.crosses_hosts:
-                share.append(shares.held(self._host).tolist())
-                own.append(array)
-        self._share = digest_of(share)
-        return None if all(map(_is_constant, own)) else digest_of_arrays(own)
-
-
-def _is_constant(array: np.ndarray) -> bool:
-    if not array.size:
-        return True
-    first = array.flat[0]
-    return bool(np.all(array == first if first == first else array != array))
+        if self._openings is None:
+            return tuple(common), None
+        return tuple(common), self._openings.add(number, plan, arrays, real_rows)

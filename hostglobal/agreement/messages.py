@@ -162,19 +162,19 @@ def too_many_lost(step: int, fates: Sequence[str], skip_bad: int) -> Ending:
 def not_sharded(step: int, hosts: Sequence[int]) -> Ending:
     return Ending(
         "mismatch",
-        f"at step {step}, {name_hosts(hosts)} hold different rows but have supplied the same three "
+        f"at step {step}, {name_hosts(hosts)} hold different rows but have supplied the same "
         "batches: the data was not sharded. Read only part hg.host_shard(partition=...).index of "
-        '.count. If the copies are meant, as with synthetic data, pass check="shapes".',
+        '.count. If the copies are meant, as with synthetic data, pass allow="equal-leaves".',
     )
 
 
-def end(copies: Sequence[int]) -> Ending:
-    if not copies:
-        return Ending("end")
+def equal_leaves(step: int, paths: Sequence[str]) -> Ending:
     return Ending(
-        "end",
-        f"{name_hosts(copies)} hold different rows but supplied the same batches throughout. "
-        "Was the data sharded? See hg.host_shard.",
+        "mismatch",
+        f"at step {step}, hosts hold different rows but have all supplied the same values for "
+        f"{', '.join(paths[:6])}: the data was not sharded, or every host draws the same random "
+        "numbers. Read only part hg.host_shard(partition=...).index of .count, and seed any "
+        'randomness from that index. If the copies are meant, pass allow="equal-leaves".',
     )
 
 

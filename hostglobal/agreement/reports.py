@@ -5,6 +5,14 @@ import json
 from typing import Any, Literal, NamedTuple
 
 
+class Opening(NamedTuple):
+    """Digests of one host's opening steps, which show whether the data was sharded."""
+
+    share: str  # of which blocks the host supplies
+    batches: str  # of all its leaves together, or "" if that would prove nothing
+    leaves: tuple[tuple[str, str], ...]  # the name and digest of each that tells examples apart
+
+
 class StepReport(NamedTuple):
     """What one host has for one step."""
 
@@ -13,7 +21,7 @@ class StepReport(NamedTuple):
     signature: str = ""  # its digest; on a dry host, that of the padding that it can make
     rows: int = 0  # of a short batch
     common: tuple[tuple[str, int, str], ...] = ()  # leaf, region and digest, for replicas
-    opening: tuple[str, ...] = ()  # digests of the host's share, and of its first batches
+    opening: Opening | None = None
     error: str = ""
     lengths: tuple[int, ...] = ()  # that this host's rows need, for each `Pad`
     lost: tuple[tuple[int, int, str], ...] = ()  # a row, how many hosts read it, and its fate
@@ -51,15 +59,31 @@ class Report(NamedTuple):
     def decode(cls, text: str) -> "Report":
         runs, settings, detail = json.loads(text)
         steps: list[StepReport] = []
-        for count, (kind, signature, rows, common, opening, error, lengths, lost) in runs:
-            common, lost = tuple(map(tuple, common)), tuple(map(tuple, lost))
-            step = StepReport(kind, signature, rows, common, tuple(opening), error)
-            steps += [step._replace(lengths=tuple(lengths), lost=lost)] * count
+        for count, fields in runs:
+            steps += [_step_report_from(fields)] * count
         return cls(tuple(steps), settings, detail and Detail(*detail))
 
 
+def _step_report_from(fields: list[Any]) -> StepReport:
+    """A step's report from JSON, with tuples in place of lists so that it can be hashed."""
+    kind, signature, rows, common, opening, error, lengths, lost = fields
+    if opening is not None:
+        share, batches, leaves = opening
+        opening = Opening(share, batches, tuple(map(tuple, leaves)))
+    return StepReport(
+        kind=kind,
+        signature=signature,
+        rows=rows,
+        common=tuple(map(tuple, common)),
+        opening=opening,
+        error=error,
+        lengths=tuple(lengths),
+        lost=tuple(map(tuple, lost)),
+    )
+
+
 class Ending(NamedTuple):
-    """Why there are no more steps. With the kind "end", a message is only a warning."""
+    """Why there are no more steps."""
 
     kind: Literal["end", "mismatch", "failed", "closed", "timeout", "lost"]
     message: str = ""

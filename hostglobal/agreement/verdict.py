@@ -63,7 +63,7 @@ def _judge_step(
     if "failed" in kinds:
         return Verdict(ending=messages.failed(step, _errors(said)))
     if kinds == {"dry"}:
-        return Verdict(ending=messages.end(_copies(said)))
+        return Verdict(ending=_judge_openings(said, step) or Ending("end"))
     if "dry" in kinds and remainder is None:
         return Verdict(
             ending=messages.uneven_end(step, _hosts(said, dry=True), _hosts(said, False))
@@ -95,8 +95,9 @@ def _judge_step(
 
     if unequal := _unequal_replicas(said):
         return Verdict(ending=messages.different_replicas(step, *unequal))
-    if "dry" not in kinds and (copies := _copies(said)):
-        return Verdict(ending=messages.not_sharded(step, copies))
+    not_sharded = None if "dry" in kinds else _judge_openings(said, step)
+    if not_sharded is not None:
+        return Verdict(ending=not_sharded)
     return DELIVER
 
 
@@ -180,12 +181,26 @@ def _unequal_replicas(said: Said) -> tuple[str, dict[int, str]] | None:
     return first[0], {host: digest for digest, hosts in regions[first].items() for host in hosts}
 
 
+def _judge_openings(said: Said, step: int) -> Ending | None:
+    """The ending for data that was not sharded, if the hosts' opening steps show that."""
+    copies = _copies(said)
+    if copies:
+        return messages.not_sharded(step, copies)
+
+    # One leaf must be alike on all hosts, since among many hosts some two may be alike by chance.
+    leaves_by_report = [set(report.opening.leaves) if report.opening else set() for report in said]
+    equal_leaves = set.intersection(*leaves_by_report)
+    if equal_leaves:
+        return messages.equal_leaves(step, sorted(path for path, _ in equal_leaves))
+    return None
+
+
 def _copies(said: Said) -> list[int]:
     """The hosts whose first batches equal those of a host with another share."""
-    by_contents: dict[str, dict[str, list[int]]] = {}
+    by_batches: dict[str, dict[str, list[int]]] = {}
     for report, hosts in said.items():
-        if report.opening:
-            share, contents = report.opening
-            by_contents.setdefault(contents, {}).setdefault(share, []).extend(hosts)
-    same = [shares for shares in by_contents.values() if len(shares) > 1]
-    return [host for shares in same for hosts in shares.values() for host in hosts]
+        if report.opening and report.opening.batches:
+            by_share = by_batches.setdefault(report.opening.batches, {})
+            by_share.setdefault(report.opening.share, []).extend(hosts)
+    copied = [by_share for by_share in by_batches.values() if len(by_share) > 1]
+    return [host for by_share in copied for hosts in by_share.values() for host in hosts]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -16,6 +16,8 @@ from hostglobal.plan import trees
 _ASIDE = 'Give it the partition "host" to keep it on the host, or "skip" to leave it out.'
 _X64 = "or turn on jax_enable_x64"
 _NARROWED = {"int64": "int32", "uint64": "uint32", "float64": "float32", "complex128": "complex64"}
+_EXACT_IN_FLOAT32 = 2**24  # every whole number up to this size
+_EXACT_IN_FLOAT64 = 2**53
 _PYTHON_NUMBERS = (
     ("bool", "int32", "float32", "complex64"),
     ("bool", "int64", "float64", "complex128"),
@@ -91,6 +93,45 @@ def device_dtype(dtype: np.dtype, x64: bool, path: str) -> np.dtype:
             f"a device. {_ASIDE}"
         )
     return np.dtype(dtype.name if x64 else _NARROWED.get(dtype.name, dtype.name))
+
+
+def check_whole_numbers(pieces: Sequence[np.ndarray], dtype: np.dtype, path: str) -> None:
+    """Raises if a float64 leaf holds only whole numbers, such as ids, and `dtype` would round one.
+
+    Args:
+      pieces: The leaf's values, in one array or several.
+      dtype: Its dtype on the device.
+      path: Its name.
+    """
+    if dtype.char != "f" or pieces[0].dtype.char != "d":
+        return
+
+    # Most leaves are let through by one value that has a fraction, or else by their range.
+    pieces = [piece for piece in pieces if piece.size]
+    if any(piece.item(piece.size // 2) % 1 > 0 for piece in pieces):
+        return
+    if all(x.min() >= -_EXACT_IN_FLOAT32 and x.max() <= _EXACT_IN_FLOAT32 for x in pieces):
+        return
+
+    # A column of integers becomes float64 when some are missing, so NaNs say nothing against it.
+    values = np.concatenate([piece[np.isfinite(piece)] for piece in pieces])
+    largest = np.abs(values).max(initial=0)
+    if largest >= _EXACT_IN_FLOAT64 or np.any(values != np.floor(values)):
+        return
+    changed = values[values.astype(np.float32) != values]
+    if not changed.size:
+        return
+
+    if largest <= np.iinfo(np.int32).max:
+        to_keep = "cast it with .astype(np.int32)"
+    else:
+        to_keep = "subtract an offset and cast it with .astype(np.int32)"
+    raise DtypeError(
+        f"{path} holds whole numbers as float64, such as {changed[0]:.0f}, which float32 on the "
+        f"device would turn into {np.float32(changed[0]):.0f}. To keep them exact, {to_keep}, give "
+        f'it the partition "host", {_X64}. If they may be rounded, cast it with '
+        ".astype(np.float32)."
+    )
 
 
 def narrow(target: np.ndarray, source: np.ndarray, path: str) -> None:

@@ -48,7 +48,9 @@ def host_to_global_array(
         leaves, treedef = lifter.flatten(host_arrays, copy=copy)
         if jax.ShapeDtypeStruct in map(type, leaves):
             raise DtypeError("a ShapeDtypeStruct has no values. Use hg.host_to_global_specs.")
-        return treedef.unflatten(lifter.plan(leaves, treedef).lift(leaves, copy))
+        plan = lifter.plan(leaves, treedef)
+        plan.check_whole_numbers(leaves)
+        return treedef.unflatten(plan.lift(leaves, copy))
 
 
 host_to_global_device_array = host_to_global_array

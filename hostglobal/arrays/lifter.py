@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from jax.tree_util import PyTreeDef
 
 from hostglobal import arguments
-from hostglobal.arrays.dtypes import as_array, device_dtype, x64_enabled
+from hostglobal.arrays.dtypes import as_array, check_whole_numbers, device_dtype, x64_enabled
 from hostglobal.arrays.staging import StagedLeaf
 from hostglobal.errors import DtypeError, PartitionError
 from hostglobal.mesh import grid_of, mesh_for
@@ -32,6 +32,12 @@ class BatchPlan:
     def __init__(self, leaves: Sequence[StagedLeaf | None]) -> None:
         self.leaves = tuple(leaves)
         self.lifted = tuple(leaf for leaf in leaves if leaf is not None)
+
+    def check_whole_numbers(self, arrays: Sequence[Any]) -> None:
+        """Raises if lifting would round a leaf of whole numbers that are stored as floats."""
+        for leaf, array in zip(self.leaves, arrays):
+            if leaf is not None and array.dtype.char == "d":
+                check_whole_numbers([array], leaf.dtype, leaf.plan.path)
 
     def lift(self, arrays: Sequence[Any], copy: bool) -> list[Any]:
         return [x if leaf is None else leaf.lift(x, copy) for leaf, x in zip(self.leaves, arrays)]

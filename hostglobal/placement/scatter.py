@@ -8,7 +8,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from numpy.typing import DTypeLike
 
-from hostglobal.arrays.dtypes import device_dtype, narrow
+from hostglobal.arrays.dtypes import check_whole_numbers, device_dtype, narrow
 from hostglobal.arrays.lifter import Lifter, lifter_for
 from hostglobal.errors import PartitionError, name_hosts
 from hostglobal.mesh import resolve_mesh
@@ -107,6 +107,7 @@ def _describe(tree: Any, lifter: Lifter) -> tuple[list[Any], Any]:
             continue
         dtype = device_dtype(leaf.dtype, lifter.x64, path)
         if dtype != leaf.dtype:
+            check_whole_numbers([leaf], dtype, path)
             leaves[i] = np.empty(leaf.shape, dtype)
             narrow(leaves[i], leaf, path)
         spec = fit_spec(partition, lifter.grid.axis_names, leaf.ndim, path)

@@ -8,7 +8,13 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from hostglobal import _jax
-from hostglobal.arrays.dtypes import as_array, device_dtype, narrow, x64_enabled
+from hostglobal.arrays.dtypes import (
+    as_array,
+    check_whole_numbers,
+    device_dtype,
+    narrow,
+    x64_enabled,
+)
 from hostglobal.arrays.lower import device_blocks, is_partial
 from hostglobal.errors import DtypeError, PartitionError
 from hostglobal.mesh import grid_of, resolve_mesh
@@ -95,6 +101,7 @@ def from_shards(
             "stores only padding can pass any pair, even one of size zero."
         )
     dtype = device_dtype(pieces[0][1].dtype, x64_enabled(), "pairs[0]")
+    check_whole_numbers([data for _, data in pieces], dtype, f"the array on host {host}")
     numbers = block_shares(split, grid).of_device[grid.devices_of(host)].tolist()
     blocks = {
         number: _assemble(block_region(number, block, split, grid), pieces, shape, dtype, host)

@@ -21,6 +21,8 @@ class Iteration:
     """Passes over an iterable that has no state. Its cursor is None."""
 
     has_state = False
+    # Whether reading again from a cursor should give the same values, if the data is the same.
+    repeats_values = True
 
     def __init__(self, iterable: Iterable[Any], iterator: Any) -> None:
         self.iterable: Any = iterable
@@ -41,8 +43,20 @@ class Iteration:
         """As `start`, without beginning a pass in order to find it."""
         return self.start()
 
+    def before_pass(self) -> Any:
+        """The cursor just before a pass's first batch, with whatever the loop has set by then."""
+        return self.cursor()
+
     def seek(self, cursor: Any) -> None:
         raise NotImplementedError
+
+    def resumes(self, cursor: Any) -> bool:
+        """Whether the pass that comes next is the one that `cursor` is in."""
+        return True
+
+    def buffers_lost_at(self, cursor: Any) -> list[int]:
+        """The size of each shuffle buffer whose examples are lost by going to `cursor`."""
+        return []
 
     def check_can_rewind(self) -> None:
         if self._iterator is self.iterable and not (self.has_state or _has(self.iterable, "reset")):
@@ -116,6 +130,9 @@ class _Epochs(_StateDict):
             self._begin()
         return super().next()
 
+    def before_pass(self) -> Any:
+        return self.known_start()
+
     def _begin(self) -> None:
         self._iterator = iter(self.iterable)
         self._start = self._start or self.cursor()
@@ -129,6 +146,8 @@ class _Epochs(_StateDict):
 
 
 class _TorchData(_Epochs):
+    repeats_values = False  # its workers are seeded anew, and its sampler's epoch is in no state
+
     def known_start(self) -> Any:
         return self._start or {}
 
@@ -163,11 +182,38 @@ class _HuggingFace(_Epochs):
     def seek(self, cursor: Any) -> None:
         self.iterable.set_epoch(cursor["epoch"])  # or it would ignore the state, and start over
         super().seek(cursor if len(cursor) > 1 else {})
+        self._restored = cursor
+
+    def resumes(self, cursor: Any) -> bool:
+        return bool(self.iterable.epoch == cursor["epoch"])
+
+    def buffers_lost_at(self, cursor: Any) -> list[int]:
+        is_at_start = len(cursor) == 1
+        if is_at_start:
+            return []
+        return _shuffle_buffers(getattr(self.iterable, "_ex_iterable", None))
 
     def rewind(self) -> None:
         if self._restored:  # or every pass would start there
             self.iterable.load_state_dict({})
         super().rewind()
+
+
+def _shuffle_buffers(stage: Any) -> list[int]:
+    """The sizes of the shuffle buffers in a stage of a Hugging Face dataset, and in those under it.
+
+    No public attribute shows them. If these names change, a restore still finds that it has lost
+    examples when it reads its last batch again.
+    """
+    if stage is None:
+        return []
+    sizes = []
+    is_shuffle = is_a(stage, "datasets.iterable_dataset", "BufferShuffledExamplesIterable")
+    if is_shuffle and stage.buffer_size > 1:
+        sizes.append(stage.buffer_size)
+    for inner in [getattr(stage, "ex_iterable", None), *getattr(stage, "ex_iterables", ())]:
+        sizes += _shuffle_buffers(inner)
+    return sizes
 
 
 def iterate(iterable: Iterable[Any]) -> Iteration:

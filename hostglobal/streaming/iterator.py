@@ -1,7 +1,6 @@
 """`GlobalIterator`: any iterator of host batches, as an iterator of global batches."""
 
 import inspect
-import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
@@ -10,15 +9,13 @@ from jax.sharding import Mesh
 from hostglobal import arguments
 from hostglobal.agreement.channel import Channel
 from hostglobal.arrays.lifter import lifter_for
-from hostglobal.errors import ConfigError
+from hostglobal.errors import ConfigError, StateError
 from hostglobal.mesh import resolve_mesh
 from hostglobal.streaming.options import Options
 from hostglobal.streaming.ragged import Pad, padder_for
 from hostglobal.streaming.remainder import Rows
 from hostglobal.streaming.stream import Stream
 from hostglobal.streaming.wrapped import WrappedFeed
-
-logger = logging.getLogger("hostglobal")
 
 ALLOW_NAMES = ("equal-leaves", "changed-data:DIGEST")
 
@@ -55,6 +52,7 @@ class GlobalIterator(Stream[WrappedFeed]):
       HostMismatchError: From `next`, on every host, if hosts disagree on a step.
       HostFailedError: From `next`, if another host's iterator has raised or closed.
       HostTimeoutError: From `next`, if some host is stuck.
+      StateError: From a second loop with no `reset`; or after a restore, if the data has changed.
 
     Example:
       >>> for batch in hg.GlobalIterator([np.ones((4, 3))], mesh=mesh):
@@ -79,25 +77,40 @@ class GlobalIterator(Stream[WrappedFeed]):
         allow: str | Sequence[str] | None = None,
     ) -> None:
         with Channel(resolve_mesh(mesh, partition), name, check) as channel:
-            options = Options(prefetch, batch_size, remainder, with_valid, check, timeout, name)
+            allowed = arguments.allowed(allow, ALLOW_NAMES)
+            options = Options(
+                prefetch=prefetch,
+                batch_size=batch_size,
+                remainder=remainder,
+                with_valid=with_valid,
+                check=check,
+                timeout=timeout,
+                name=name,
+                allows_equal_leaves="equal-leaves" in allowed,
+            )
             _check_arguments(host_batches, options)
-            arguments.allowed(allow, ALLOW_NAMES)
             rows = Rows(lifter_for(partition, channel.mesh, holds, "ask"), options.batch_size)
             if remainder == "pad":
                 rows.check_can_pad()
             padder = padder_for(pad, rows.lifter, check)
-            feed = WrappedFeed(host_batches, rows.lifter, padder)
+            feed = WrappedFeed(host_batches, rows.lifter, padder, allowed)
             super().__init__(feed, feed.start, rows, options, channel, padder)
 
     def __iter__(self) -> Self:
-        if self._just_ended:
-            self._just_ended = False  # one loop may call this twice
-            logger.warning(
-                "%s: this iterator is exhausted, so a loop over it runs no steps. Call reset() to "
-                "go through it again.",
-                self._options.name,
+        if self._exhausted:
+            raise StateError(
+                "this iterator is exhausted, so a loop over it would run no steps. Call reset() to "
+                "go through it again, or make a new one if it wraps a generator."
             )
         return self
+
+    def get_state(self) -> dict[str, Any]:
+        """The state just after the last batch that your loop took. Prefetched ones do not count.
+
+        Raises:
+          StateError: It wraps an iterator that has no state.
+        """
+        return self._feed.save(self._place, is_exhausted=self._exhausted)
 
     def _restore(self, read_state: Callable[[], Any]) -> None:
         self._feed.check_restorable()

@@ -21,6 +21,7 @@ class Options:
     timeout: float
     name: str
     skip_bad: int = 0
+    allows_equal_leaves: bool = False
 
     def __post_init__(self) -> None:
         arguments.whole_number("prefetch", self.prefetch, least=0)

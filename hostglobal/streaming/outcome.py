@@ -59,8 +59,6 @@ class Outcomes:
             error = _ERRORS[ending.kind](prefix + ending.message)
             error.__cause__ = own_error
             return error
-        if ending.message:
-            logger.warning("%s: %s", name, ending.message)
         if dropped := self._dropped_rows + (own.rows if own else 0):
             unread = own is not None and own.report.kind != "dry"
             rest = ", and left unread whatever followed them" if unread else ""

@@ -67,7 +67,10 @@ class StepMaker:
         recorder: Recorder,
         knows_rows: bool,
         failure: Exception | None,
+        *,
+        has_lifted: bool,
     ) -> None:
+        self.has_lifted = has_lifted  # whether the stream has, in this run or an earlier one
         self._lifter = lifter = rows.lifter
         self._failure = failure  # which stands in for the first step
         self._rows = rows
@@ -75,12 +78,12 @@ class StepMaker:
         self._padder = padder
         self._recorder, self._knows_rows = recorder, knows_rows
         # A feed that knows its rows cannot be unsharded, and its rows may repeat by right.
-        self.contents = Contents(
-            options.check, lifter.grid, lifter.host, finds_copies=not knows_rows
-        )
+        finds_copies = not knows_rows and not options.allows_equal_leaves
+        self.contents = Contents(options.check, lifter.grid, lifter.host, finds_copies=finds_copies)
         self._counts_rows = options.with_valid or options.remainder != "error"
         self._counts_rows |= options.batch_size is not None and bool(rows.shares.axes)
         self._number = -1
+        self._batches_read = 0
         self._dry = False
         self._last: Signature | None = None  # of the last batch read
         self._layout: list[Any] | None = None  # of the peers' batches, once a verdict gives it
@@ -98,7 +101,9 @@ class StepMaker:
             self._recorder.read_seconds += fetched - start
             if batch is None:
                 self._dry = True
-                return Step(StepReport("dry", opening=self.contents.unfinished_opening()), cursor)
+                opening = self.contents.opening_at_end(self._batches_read)
+                return Step(StepReport("dry", opening=opening), cursor)
+            self._batches_read += 1
             if batch.seconds is not None:
                 self._recorder.add_stages(batch.seconds)
             with TraceAnnotation("hostglobal.lift"):
@@ -146,6 +151,10 @@ class StepMaker:
             return step
 
         with self._lifter.naming_host():
+            # Only the first batch is judged, so that no chance batch can end a long run.
+            if not self.has_lifted and number is not None:
+                plan.check_whole_numbers(leaves)
+                self.has_lifted = True
             lifted = plan.lift(leaves, copy=not batch.owned)
         step.element = treedef.unflatten(lifted)
         if options.with_valid:
@@ -159,9 +168,12 @@ class StepMaker:
             lengths = padder.lengths_of(leaves, treedef)
             if number is not None and self.contents.is_due(number):
                 leaves = padder.resized(leaves, treedef, longest)
-        digests = ((), ()) if number is None else self.contents.digest(number, compared, leaves)
         losses = tuple((row, *fate) for row, fate in lost.items())
-        step.report = StepReport("batch", step.compared.digest, 0, *digests, "", lengths, losses)
+        step.report = StepReport("batch", step.compared.digest, lengths=lengths, lost=losses)
+        if number is not None and self.contents.is_due(number):
+            real_rows = step.rows if short else None
+            common, opening = self.contents.digest(number, compared, leaves, real_rows)
+            step.report = step.report._replace(common=common, opening=opening)
         if short and batch.real_rows is None:
             step.report = step.report._replace(kind="short", rows=step.rows)
         return step

@@ -46,7 +46,9 @@ class Stream(Generic[SomeFeed]):
         self._recorder = Recorder(rows.lifter.host)
         self._latest: Shapes | None = None  # of the last step consumed
         self._owed: Step | None = None  # taken by a `next` that was then interrupted
-        self._closed = self._just_ended = False
+        self._closed = False
+        self._exhausted = False  # whether `next` has raised StopIteration in this run
+        self._maker: StepMaker | None = None  # of the present run
         self._run = self._last_to_read = self._new_run(start)
         self._process = os.getpid()
 
@@ -67,8 +69,15 @@ class Stream(Generic[SomeFeed]):
             skip_bad=options.skip_bad,
         )
         maker = StepMaker(
-            rows, options, self._padder, self._recorder, self._feed.knows_rows, failure
+            rows,
+            options,
+            self._padder,
+            self._recorder,
+            self._feed.knows_rows,
+            failure,
+            has_lifted=self._maker is not None and self._maker.has_lifted,
         )
+        self._maker = maker
         return Prefetcher(
             self._feed, place.cursor, maker, member, options, self._recorder, self._settings
         )
@@ -87,7 +96,7 @@ class Stream(Generic[SomeFeed]):
             self._recorder.consumed(latest.rows, latest.signature.nbytes, step.counts, start)
             return step.element
         except StopIteration:
-            self._just_ended = True
+            self._exhausted = True
             raise
         except BaseException:  # at whichever line Ctrl-C strikes, the batch is not lost
             self._place, self._owed = before, step
@@ -156,7 +165,9 @@ class Stream(Generic[SomeFeed]):
         self._run.close(tell_peers=heard)
         if heard:
             self._channel.next_run()
-        self._owed, self._closed, self._just_ended = None, False, False
+        self._owed = None
+        self._closed = False
+        self._exhausted = False
         try:
             if not waiting.join(self._last_to_read.read_thread, self._options.timeout):
                 raise HostTimeoutError(

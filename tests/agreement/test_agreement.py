@@ -139,7 +139,7 @@ def test_data_that_was_not_sharded_is_found_and_the_advice_works(run_hosts):
         everything = np.arange(16).reshape(8, 2)
         cases = [
             wrap(everything),
-            wrap(everything, check="shapes"),
+            wrap(everything, allow="equal-leaves"),
             wrap(np.ones((8, 2))),
             wrap([*everything[:2], own(0, 1)["x"][0, :2]]),
             wrap(dealt(16, 4)),

@@ -9,7 +9,7 @@ import pytest
 from jax import NamedSharding, P
 
 import hostglobal as hg
-from tests.helpers import assert_stores, logged, make_mesh, outcome
+from tests.helpers import assert_stores, make_mesh, outcome
 
 MAXTEXT_AXES = (
     *("diloco", "data", "stage", "fsdp", "fsdp_transpose", "context", "context_usp_ulysses"),
@@ -92,16 +92,15 @@ class Restarts:
         Restarts,
     ],
 )
-def test_an_exhausted_iterator_warns_until_it_is_reset(make, prefetch):
+def test_an_exhausted_iterator_refuses_a_loop_until_it_is_reset(make, prefetch):
     batches = hg.GlobalIterator(make(), mesh=make_mesh(data=2), prefetch=prefetch)
-    with logged() as lines:
-        assert np.array_equal(list(batches), WHOLE)
-        assert not lines
-        assert not [batch for batch in batches]  # noqa: C416
-        assert not list(iter(iter(batches)))
-        batches.reset()
-        assert np.array_equal(list(batches), WHOLE)
-    assert ["reset()" in line for line in lines] == [True, True]  # once for each empty loop
+    first = next(iter(batches))  # a loop that is left early may be taken up again
+    assert np.array_equal([first, *batches], WHOLE)
+    for _ in range(2):
+        with pytest.raises(hg.StateError, match=r"exhausted.*reset\(\)"):
+            list(batches)
+    batches.reset()
+    assert np.array_equal(list(batches), WHOLE)
 
 
 def test_what_cannot_start_again_refuses_a_reset():
@@ -155,14 +154,14 @@ def test_a_named_sharding_outranks_the_ambient_mesh_but_not_a_given_one():
         hg.host_to_global_array(WHOLE[0], partition=sharding, mesh=make_mesh([1, 0], data=2))
 
 
-def test_only_axes_that_the_user_named_are_missed():
-    mesh = make_mesh(data=2, context=2)
-    with logged() as lines:
-        for partition in ("batch", hg.BatchAxes(), hg.BatchAxes(seq="context")):
-            hg.host_to_global_array(WHOLE[0], partition=partition, mesh=mesh)
-        assert not lines
-        for _ in range(2):
-            hg.host_to_global_array(WHOLE[0], partition=hg.BatchAxes(seq="contxt"), mesh=mesh)
-    (line,) = lines
-    assert "'contxt'" in line
-    assert 'Did you mean "context"?' in line
+def test_only_axes_that_the_user_named_must_be_in_the_mesh():
+    def spec_under(partition):
+        mesh = make_mesh(data=2, context=2)
+        return hg.host_to_global_array(WHOLE[0], partition=partition, mesh=mesh).sharding.spec
+
+    assert spec_under("batch") == spec_under(hg.BatchAxes()) == P("data")
+    assert spec_under(hg.BatchAxes(seq="context")) == P("data", "context")
+    with pytest.raises(hg.PartitionError, match='"contxt", which the mesh lacks.*mean "context"'):
+        spec_under(hg.BatchAxes(seq="contxt"))
+    with pytest.raises(hg.PartitionError, match='"fsdp", which the mesh lacks'):
+        spec_under(hg.BatchAxes(rows=("data", "fsdp")))

@@ -51,8 +51,8 @@ def test_state_that_cannot_work_is_refused():
     with pytest.raises(hg.StateError, match="generator has no get_state"):
         wrap(numbered()).get_state()
     batches = wrap(grain.MapDataset.range(16).batch(2))
-    with pytest.raises(hg.StateError, match="version 3"):
-        batches.set_state(batches.get_state() | {"version": 3})
+    with pytest.raises(hg.StateError, match="version 4"):
+        batches.set_state(batches.get_state() | {"version": 4})
     with pytest.raises(hg.StateError, match="not a GlobalIterator's state"):
         batches.set_state({"next_index": 3})
     assert next(batches).tolist() == [0, 1]
