@@ -5,8 +5,8 @@ with spaces. AXLearn would save any other kind of iterator once for each host, a
 it on no more hosts than that.
 """
 
+import functools
 import importlib
-import logging
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -16,10 +16,11 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from hostglobal.arrays.lift import host_to_global_array
 from hostglobal.arrays.lower import global_to_host_array
-from hostglobal.config.objects import load_config
+from hostglobal.config.objects import Config as DataConfig
+from hostglobal.config.objects import load_config, setting
 from hostglobal.errors import ConfigError
-from hostglobal.integrations import trainers
-from hostglobal.loading.loader import steps_left
+from hostglobal.integrations import axlearn_labels, trainers
+from hostglobal.loading.loader import Loader, steps_left
 from hostglobal.mesh import resolve_mesh
 
 if TYPE_CHECKING:
@@ -33,10 +34,6 @@ else:
     )
 
 __all__ = ["Input"]
-
-logger = logging.getLogger("hostglobal")
-
-_LABELS = ("target_labels", "label")  # AXLearn's losses leave out those that are negative
 
 
 def to_axlearn(example: Any) -> Any:
@@ -77,31 +74,69 @@ class Input(input_base.Input):  # type: ignore[misc]
 
     def __init__(self, cfg: Any, *, parent: Any) -> None:
         super().__init__(cfg, parent=parent)
-        self._mesh, batch_size = resolve_mesh(None, "full"), None
-        if cfg.input_dispatcher is not None:
-            if not isinstance(self.input_dispatcher, input_dispatch.SpmdInputDispatcher):
-                raise ConfigError(
-                    f"input_dispatcher is a {type(self.input_dispatcher).__name__}, which would "
-                    "move rows between hosts. Use SpmdInputDispatcher, or none."
-                )
-            batch_size = cfg.input_dispatcher.global_logical_batch_size
-        self._loader = trainers.open_loader(
-            load_config(cfg.path, overrides=cfg.overrides),
-            cfg.loader or ("train" if cfg.is_training else "eval"),
+        self._mesh = resolve_mesh(None, "full")
+        data = load_config(cfg.path, overrides=cfg.overrides)
+        name = cfg.loader or ("train" if cfg.is_training else "eval")
+        self._loader = self._open_loader(data, name)
+        self._stream = trainers.InStep(self._loader)
+        self._trainer = parent if hasattr(parent, "restore_checkpoint") else None
+        self._pad_token = None
+        if self._trainer is not None:
+            parent._config.save_input_iterator = True  # or each resumed run would start over
+            self._pad_token = self._pad_token_of(parent, trainers.loader_config(data, name))
+        elif not cfg.is_training and steps_left(self._loader) is None:
+            raise ConfigError(f"{cfg.path} never ends, so an evaluation would not. Set epochs: 1.")
+
+    def _open_loader(self, data: DataConfig, name: str) -> Loader:
+        """Opens the loader, which pads only if its rows of padding can be marked for AXLearn."""
+        in_file = trainers.loader_config(data, name)
+        is_training = self.config.is_training
+        batch_size = self._dispatched_batch_size()
+        if is_training and batch_size is not None:
+            trainers.check_same_batch_size(in_file.batch_size, batch_size, "input_dispatcher")
+        open_loader = functools.partial(
+            trainers.open_loader,
+            data,
+            name,
             sharding=NamedSharding(self._mesh, self.partition_spec),
             batch_size=batch_size,
             convert=to_axlearn,
-            is_training=cfg.is_training,
+            is_training=is_training,
         )
-        self._stream = trainers.InStep(self._loader)
-        self._trainer = parent if hasattr(parent, "restore_checkpoint") else None
-        self._pad_id = None
-        if self._trainer is not None:
-            parent._config.save_input_iterator = True  # or each resumed run would start over
-            decoder = getattr(parent.config.model, "decoder", None)
-            self._pad_id = getattr(decoder, "pad_token_id", None)
-        elif not cfg.is_training and steps_left(self._loader) is None:
-            raise ConfigError(f"{cfg.path} never ends, so an evaluation would not. Set epochs: 1.")
+
+        loader = open_loader()
+        asks_for_padding = setting(in_file, "remainder") == "pad" or setting(in_file, "skip_bad")
+        may_pad = asks_for_padding or not is_training
+        if not may_pad or axlearn_labels.has_labels(loader.element_spec[0]):
+            return loader
+        loader.close()
+        if asks_for_padding:
+            raise ConfigError(
+                f"{name} may have rows of padding, and has none of {axlearn_labels.LABELS} in "
+                "which to mark them. Name the labels so, or use remainder: drop and no skip_bad."
+            )
+        return open_loader(remainder=setting(in_file, "remainder"))
+
+    def _dispatched_batch_size(self) -> int | None:
+        dispatcher = self.config.input_dispatcher
+        if dispatcher is None:
+            return None
+        if not isinstance(self.input_dispatcher, input_dispatch.SpmdInputDispatcher):
+            raise ConfigError(
+                f"input_dispatcher is a {type(self.input_dispatcher).__name__}, which would "
+                "move rows between hosts. Use SpmdInputDispatcher, or none."
+            )
+        return int(dispatcher.global_logical_batch_size)
+
+    def _pad_token_of(self, trainer: Any, in_file: DataConfig) -> axlearn_labels.PadToken | None:
+        """The check for the pad token of the trainer's model, if it is a model that has one."""
+        decoder = getattr(trainer.config.model, "decoder", None)
+        token = getattr(decoder, "pad_token_id", None)
+        if token is None or token < 0:
+            return None
+        # A transform may renumber the tokens, and then the tokenizer says nothing about them.
+        tokenizers = [] if setting(in_file, "transform") else trainers.tokenizers_of(self._loader)
+        return axlearn_labels.PadToken(token, tokenizers)
 
     @property
     def partition_spec(self) -> PartitionSpec:
@@ -119,25 +154,15 @@ class Input(input_base.Input):  # type: ignore[misc]
             saved = None if it.saved is None else trainers.state_in(it.saved.addressable_data(0))
             self._stream.start(self._trainer.step or 0, saved, self.config.start_step, "start_step")
             it.saved = None  # from here on, a checkpoint gets the present state
-        while (element := next(self._stream, None)) is not None:
-            yield self._labelled(*global_to_host_array(element))
-
-    def _labelled(self, batch: Any, valid: np.ndarray) -> Any:
-        if self._pad_id is not None and np.any(batch.get("target_labels") == self._pad_id):
-            logger.warning(
-                "The token %d is a target in the data, but AXLearn's model takes it for padding, "
-                "and will never learn it. Set model.decoder.pad_token_id to an unused token.",
-                self._pad_id,
-            )
-            self._pad_id = None
-        if valid.all():
-            return batch
-        if not (keys := [key for key in _LABELS if key in batch]):
-            raise ConfigError(
-                f"a batch has rows of padding, and none of {_LABELS} in which to mark them. Name "
-                "the labels so, or set remainder: drop."
-            )
-        return batch | {key: np.where(valid, batch[key].T.astype(np.int32), -1).T for key in keys}
+        while True:
+            element = next(self._stream, None)
+            if element is None:
+                return
+            batch, valid = global_to_host_array(element)
+            batch = axlearn_labels.with_padding_marked(batch, valid)
+            if self._pad_token is not None:
+                self._pad_token.check(element, batch)
+            yield batch
 
     def element_spec(self) -> Any:
         def local(spec: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:

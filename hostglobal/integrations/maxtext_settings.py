@@ -1,25 +1,16 @@
 """MaxText's settings that bear on its input: those that we set, and those that we refuse."""
 
-import logging
-import re
 from collections.abc import Sequence
 from typing import Any
 
-from hostglobal.config.objects import Config, setting, variant
+from hostglobal.config.objects import Config
 from hostglobal.errors import ConfigError
+from hostglobal.integrations import maxtext_pipelines, trainers
 from hostglobal.loading.loader import Loader, steps_left
 from hostglobal.order.budget import Budget
 
-logger = logging.getLogger("hostglobal")
-
 # MaxText saves an input's state only if it is Grain's, and then wants files to be named.
 _POSE = ["dataset_type=grain", "grain_train_files=hostglobal", "grain_eval_files=hostglobal"]
-# These choose or format data. MaxText's own files all have some, so only arguments are refused.
-_OF_ITS_PIPELINES = re.compile(
-    r"(eval_)?dataset_\w+|grain_\w+|hf_(?!access_token)\w+|(mmap|olmo)_\w+|add_[be]os"
-    r"|(train|eval)_(split|data_columns)|tokenize_\w+_data|use_truncation|formatting_func_\w+"
-    r"|(use_)?chat_template(_path)?|sft_train_on_completion_only"
-)
 _ONE_PROCESS = "hostglobal needs a Python process on each host"
 _NO_STATE = "those checkpoints leave out the data's state"
 _ONLY_TEXT = "we give it only rows of tokens, for the loss on the next token"
@@ -49,12 +40,7 @@ _REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
 
 def completed(arguments: Sequence[str]) -> list[str]:
     """MaxText's arguments, with ours."""
-    for name in (each.partition("=")[0] for each in arguments if "=" in each):
-        if _OF_ITS_PIPELINES.fullmatch(name):
-            raise ConfigError(
-                f"MaxText's {name} would have no effect, since the data's file says what is read "
-                "and how. Leave it out."
-            )
+    maxtext_pipelines.check_unused(arguments)
     return [*arguments, *_POSE]
 
 
@@ -83,15 +69,13 @@ def _schedule_of(rampup: Any) -> dict[int, int]:
 
 
 def check_batch_sizes(data: Config, name: str, rows: int, config: Any) -> None:
-    """`rows` is the size of MaxText's batches for the loader of that name."""
-    given = (variant(data, name) if setting(data, "loaders") else data).batch_size
+    """Raises unless the file's batch size fits the `rows` that MaxText takes from that loader."""
+    given = trainers.loader_config(data, name).batch_size
     if isinstance(given, Budget):
         raise ConfigError("MaxText's rows all have one length, so it takes no budget. Pack them.")
     if not isinstance(given, dict):
-        if given not in (None, rows):
-            logger.warning(
-                "%s: MaxText's batch of %d rows replaces batch_size %d.", name, rows, given
-            )
+        if name == "train":
+            trainers.check_same_batch_size(given, rows, "MaxText's per_device_batch_size")
         return
     if max(given.values()) > rows:
         raise ConfigError(
@@ -99,10 +83,11 @@ def check_batch_sizes(data: Config, name: str, rows: int, config: Any) -> None:
             f"{rows} of those rows. Raise its per_device_batch_size."
         )
     parts = config.gradient_accumulation_steps if name == "train" else 1
-    for size in (each for each in given.values() if each % parts):
+    uneven = [size for size in given.values() if size % parts]
+    if uneven:
         raise ConfigError(
-            f"the batch_size of {name} has {size}, which MaxText's gradient_accumulation_steps="
-            f"{parts} does not divide. Change one of them."
+            f"the batch_size of {name} has {uneven[0]}, which MaxText's "
+            f"gradient_accumulation_steps={parts} does not divide. Change one of them."
         )
 
 

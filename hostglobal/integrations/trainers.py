@@ -51,6 +51,22 @@ class _Converted:
         return None if example is None else self.convert(example)
 
 
+def loader_config(data: Config, name: str) -> Config:
+    """The file as it is for the loader of that name. One with no `loaders` is all for `train`."""
+    if name == "train" and not setting(data, "loaders"):
+        return data
+    return variant(data, name)
+
+
+def check_same_batch_size(in_file: Any, of_trainer: int, its_setting: str) -> None:
+    """Raises if the file and the trainer each give a size for training batches, and they differ."""
+    if isinstance(in_file, int) and in_file != of_trainer:
+        raise ConfigError(
+            f"the data's file has batch_size: {in_file}, but {its_setting} makes a global batch of "
+            f"{of_trainer} rows. Make them equal, or leave batch_size out of the file."
+        )
+
+
 def open_loader(
     data: Config,
     name: str,
@@ -59,15 +75,41 @@ def open_loader(
     batch_size: int | None,
     convert: Callable[[Any], Any],
     is_training: bool,
+    remainder: str | None = None,
 ) -> Loader:
-    """The loader of that name, with `valid`. A schedule or a `Budget` wins over `batch_size`."""
-    own = variant(data, name) if name != "train" or setting(data, "loaders") else data
+    """Opens one of a file's loaders for a trainer. It yields `(batch, valid)`.
+
+    Args:
+      data: The file.
+      name: The loader's name in it.
+      sharding: The trainer's, for its batches.
+      batch_size: The trainer's, if it has one. A schedule or a `Budget` in the file wins over it.
+      convert: Turns an example into what the trainer takes.
+      is_training: Whether the trainer learns from it, or only evaluates on it.
+      remainder: By default, the file's for training, and `"pad"` for an evaluation.
+    """
+    config = loader_config(data, name)
+    # Trainers shuffle by default and a file does not, so saying nothing could mean either.
+    if is_training and "shuffle" not in setting(config, "model_fields_set"):
+        raise ConfigError(
+            f"the data's file does not say whether to shuffle {name}. Write shuffle: true in that "
+            "loader, or shuffle: false to read the data in its order."
+        )
+
     overrides: dict[str, Any] = {"mesh": sharding.mesh, "partition": sharding, "with_valid": True}
-    if batch_size is not None and isinstance(own.batch_size, int | None):
+    if batch_size is not None and isinstance(config.batch_size, int | None):
         overrides["batch_size"] = batch_size
-    if not is_training and setting(own, "remainder") == "error":
-        overrides["remainder"] = "pad"
-    return own.loader(transform=_Converted(open_transform(own), convert), **overrides)
+    if remainder is not None:
+        overrides["remainder"] = remainder
+    elif not is_training:
+        overrides["remainder"] = "pad"  # so that a metric counts every row
+    return config.loader(transform=_Converted(open_transform(config), convert), **overrides)
+
+
+def tokenizers_of(loader: Loader) -> list[Any]:
+    """The tokenizer of each of a loader's parts, where that is known."""
+    tokenizers = [part.reader.identity.tokenizer for part in loader._spec.parts]
+    return [tokenizer for tokenizer in tokenizers if tokenizer is not None]
 
 
 class InStep:

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import hostglobal as hg
-from tests.helpers import logged
+from tests.helpers import logged, make_mesh, outcome
+from tests.text.corpus import write_jsonl
 from tests.trainers import data
 
 
@@ -47,6 +48,7 @@ def trainer_of(path, out, mesh, *, orbax=False, dispatched=None, steps=8, edit=N
     cfg.input = Input.default_config().set(path=str(path), loader="train", **own)
     if dispatched:
         cfg.batch_axis_names = None
+        cfg.input.overrides = [f"batch_size={dispatched}"]
         cfg.input.partition_spec = jax.P(("data", "fsdp"))
         cfg.input.input_dispatcher = SpmdInputDispatcher.default_config().set(
             global_logical_batch_size=dispatched
@@ -182,11 +184,40 @@ def test_other_data_or_a_failing_input_fails_the_job(tmp_path):
         train(path, tmp_path / "new", 2, {"data": 2}, overrides=[f"transform={__name__}:failing"])
 
 
-def test_a_target_that_the_model_takes_for_padding_gets_a_warning(tmp_path):
+def test_a_target_that_the_model_takes_for_padding_is_refused(tmp_path):
+    def with_no_pad_token(cfg):
+        cfg.model.decoder.pad_token_id = -1
+
     path = data.write(tmp_path)
     path.write_text(path.read_text().replace("eos: 1", "eos: 0"))
-    (line,) = train(path, tmp_path / "out", 1, {}, steps=2)[2]
-    assert "pad_token_id" in line
+    with pytest.raises(hg.testing.HostExitError, match="token 0 is a target.*pad_token_id"):
+        train(path, tmp_path / "refused", 2, {"data": 2}, steps=2)
+    assert not data.notes(tmp_path / "refused/steps")
+    steps, _, lines = train(path, tmp_path / "out", 1, {}, steps=2, edit=with_no_pad_token)
+    assert (len(steps), lines) == (2, [])
+
+
+def test_an_evaluation_is_padded_if_it_has_labels_in_which_to_mark_that(tmp_path):
+    def host():
+        from hostglobal.integrations.axlearn import Input
+
+        def column(name, remainder):
+            write_jsonl(tmp_path / f"{name}.jsonl", [{name: row} for row in range(6)])
+            (tmp_path / "data.yaml").write_text(
+                f"source: {{kind: jsonl, paths: {name}.jsonl}}\n"
+                f"batch_size: 4\nremainder: {remainder}\nloaders: {{eval: {{}}}}"
+            )
+            config = Input.default_config().set(name="input", path=str(tmp_path / "data.yaml"))
+            with make_mesh(data=1):
+                opened = config.set(partition_spec=jax.P("data")).instantiate(parent=None)
+                return [batch[name].tolist() for batch in opened.batches(opened.dataset())]
+
+        return column("label", "drop"), column("x", "drop"), outcome(lambda: column("x", "pad"))
+
+    ((labelled, unlabelled, error),) = hg.testing.run_hosts(host, hosts=1, timeout=500)
+    assert labelled == [[0, 1, 2, 3], [4, 5, -1, -1]]
+    assert unlabelled == [[0, 1, 2, 3]]
+    assert "Name the labels so" in str(error)
 
 
 def test_the_step_compiles_ahead_from_the_element_spec(tmp_path):

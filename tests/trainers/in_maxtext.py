@@ -19,6 +19,7 @@ from tests.text import corpus
 from tests.trainers import data
 
 CONFIGS = Path(importlib.util.find_spec("maxtext").submodule_search_locations[0]) / "configs"
+OFF_THE_CLOUD_FILE = CONFIGS / "decoupled_base_test.yml"
 OFF_THE_CLOUD = """hardware=cpu skip_jax_distributed_system=true enable_tensorboard=false
 enable_gcp_step_deviation_metrics=false managed_mldiagnostics_on_demand_profiling=false"""
 SMALL = f"""base_num_decoder_layers=1 base_emb_dim=16 base_mlp_dim=16 head_dim=8 dtype=float32
@@ -60,7 +61,9 @@ def on_host(arguments, folder, killed_at):
         return stop.code
 
 
-def train(path, out, hosts, devices, *, ours=(), killed_at=None, **settings):
+def train(
+    path, out, hosts, devices, *, ours=(), killed_at=None, file=OFF_THE_CLOUD_FILE, **settings
+):
     """Each host's exit code, and the batches and the metrics of the steps that were run."""
     out.mkdir(exist_ok=True)
     for name in ("batches", "metrics"):
@@ -68,7 +71,7 @@ def train(path, out, hosts, devices, *, ours=(), killed_at=None, **settings):
     usual = dict(each.split("=") for each in f"{OFF_THE_CLOUD} {SMALL}".split())
     usual |= {"base_output_directory": out, "metrics_file": out / "metrics"}
     usual |= {"per_device_batch_size": 8 / hosts / devices}
-    arguments = [*ours, str(path), str(CONFIGS / "decoupled_base_test.yml")]
+    arguments = [*ours, str(path), str(file)]
     arguments += [f"{key}={value}" for key, value in (usual | settings).items()]
     codes = hg.testing.run_hosts(
         on_host, hosts=hosts, devices=devices, args=(arguments, out, killed_at), timeout=500
@@ -147,6 +150,7 @@ def test_the_manuals_command_trains_and_evaluates(tmp_path, cache_folder):
 def test_it_resumes_with_balanced_context_parallelism_and_under_a_row_a_device(tmp_path):
     path = data.write(tmp_path)
     small = {"ici_context_parallelism": 2, "context_parallel_load_balance": "true"}
+    small["ours"] = ["--set", "batch_size=2"]
     _, batches, metrics = train(path, tmp_path / "whole", 2, 2, per_device_batch_size=0.5, **small)
     expected = data.batches(path, "train", 8, ["batch_size=2"])
     np.testing.assert_equal(*(np.sort([x["inputs"] for x in y]) for y in (batches, expected)))
@@ -189,11 +193,27 @@ def test_an_input_error_fails_every_host(tmp_path):
     [
         ({"max_target_length": 64}, "seq_len is 32, but MaxText's max_target_length is 64"),
         ({"reuse_example_batch": 1}, "reuse_example_batch=1 cannot be honoured"),
+        ({"per_device_batch_size": 4}, "batch_size: 8, but MaxText's per_device_batch_size"),
     ],
 )
 def test_a_setting_that_cannot_be_honoured_is_refused_at_the_start(tmp_path, settings, message):
     (code,), batches, _ = train(data.write(tmp_path), tmp_path / "out", 1, 1, **settings)
     assert message in code and not batches
+
+
+def test_data_settings_in_its_file_are_refused_with_arguments_that_it_accepts(tmp_path):
+    path = data.write(tmp_path)
+    file = tmp_path / "run.yml"
+    file.write_text(
+        f"base_config: {OFF_THE_CLOUD_FILE}\n"
+        "dataset_type: hf\nhf_path: a/b\ntrain_data_columns: [messages]\nadd_bos: false\n"
+        "tokenizer_path: tokenizer.model\ngrain_train_files: x\n"
+    )
+    (code,), batches, _ = train(path, tmp_path / "out", 1, 1, file=file)
+    assert f"hf_path (in {file})" in code and not batches
+    resets = dict(each.split("=") for each in shlex.split(code.partition("arguments: ")[2]))
+    codes, batches, _ = train(path, tmp_path / "out", 1, 1, file=file, steps=2, **resets)
+    assert (codes, len(batches)) == ([None], 2)
 
 
 def test_a_checkpoint_of_other_data_or_with_no_state_is_refused(tmp_path):
