@@ -5,12 +5,14 @@ from typing import Any
 
 from hostglobal import arguments
 from hostglobal.errors import ConfigError
-from hostglobal.examples.reader import Reader
 from hostglobal.sources.adapters import as_finite_reader
 from hostglobal.sources.of_text import Tokenized, drops_bad_records, kept_columns, text_columns
-from hostglobal.text.chat.encoder import ChatEncoder, PreferenceEncoder
-from hostglobal.text.chat.templates import Template, load_templates
-from hostglobal.text.tokenizer import SentencePiece, Tokenizer, load_tokenizer
+from hostglobal.text.chat.conversations import ChatColumns, Columns, PairColumns
+from hostglobal.text.chat.dropped import DROPPED_TEXT
+from hostglobal.text.chat.encoder import ConversationEncoder
+from hostglobal.text.chat.structs import json_paths_of
+from hostglobal.text.chat.templates import load_templates
+from hostglobal.text.tokenizer import SentencePiece, load_tokenizer
 
 
 def chats(
@@ -32,15 +34,17 @@ def chats(
     must generate in each of the assistant's turns, through the token that ends the turn.
 
     Args:
-      source: Its examples have messages in OpenAI's or ShareGPT's form, and perhaps `"tools"`.
+      source: Its examples have messages in OpenAI's or ShareGPT's form. The columns
+        `"system"`, `"tools"` and `"chat_template_kwargs"` are used where a record has them.
       tokenizer: As for `tokenized`. A name on the hub or a folder also gives the template, and the
         names of the special tokens.
       template: A Jinja file, or its text, in place of the tokenizer's own.
-      variables: More for the template to see, such as `{"enable_thinking": False}`.
-      column: The key of the messages. Several, such as `["prompt", "completion"]`, are joined, and
-        plain text is then the user's, or in the last column the assistant's.
-      train_on: `"assistant"`, `"last"` or `"all"`. None gives prompts for generation, which end
-        with the assistant's header and have no mask.
+      variables: More for the template to see, such as `{"enable_thinking": False}`. A
+        record's own `"chat_template_kwargs"` win over these.
+      column: The key of the messages. Several, such as `["prompt", "completion"]`, are joined. The
+        last is then the answer, and the others are its prompt, whose plain texts make one turn.
+      train_on: `"assistant"`, `"last"` or `"all"`. None gives prompts for generation, which leave
+        off the last answer, end with the assistant's header, and have no mask.
       special: What a special token's text in a message is: an `"error"`, ordinary `"text"`, or
         that `"token"`.
       bad: What becomes of a record that is malformed or has no target: `"error"` or `"drop"`.
@@ -56,13 +60,22 @@ def chats(
       >>> records = hg.sources.jsonl("data/chats.jsonl")
       >>> chats = hg.sources.chats(records, tokenizer="HuggingFaceTB/SmolLM2-135M-Instruct")
     """
-    kept, columns = kept_columns(keep, ("tokens", "loss_mask")), text_columns(column)
+    kept = kept_columns(keep, ("tokens", "loss_mask"))
     if train_on is not None:
         arguments.one_of("train_on", train_on, ("assistant", "last", "all"))
-    arguments.allowed(allow, ["dropped-text"])
-    options = _chat_options(special, bad)
-    opened = _open_chats(source, tokenizer, template, variables)
-    return Tokenized(ChatEncoder(*opened, columns, train_on=train_on, **options), kept)
+    encoder = _encoder(
+        source,
+        ChatColumns,
+        text_columns(column),
+        train_on=train_on,
+        tokenizer=tokenizer,
+        template=template,
+        variables=variables,
+        special=special,
+        bad=bad,
+        allow=allow,
+    )
+    return Tokenized(encoder, kept)
 
 
 def preferences(
@@ -85,7 +98,8 @@ def preferences(
     target. Nothing is cut, so filter by `len(chosen.tokens)` and `len(rejected.tokens)`.
 
     Args:
-      source: Each of its columns has messages or plain text.
+      source: Each of its columns has messages or plain text, or both sides are whole transcripts
+        with `Human:` and `Assistant:`. It may have the other columns that `chats` uses.
       tokenizer: As for `chats`.
       template: The same.
       variables: The same.
@@ -106,28 +120,58 @@ def preferences(
       >>> pairs = [{"prompt": "2 + 2?", "chosen": "4", "rejected": "5"}]
       >>> pairs = hg.sources.preferences(pairs, tokenizer="HuggingFaceTB/SmolLM2-135M-Instruct")
     """
-    kept = kept_columns(keep, PreferenceEncoder.sides)
-    columns = ["" if prompt is None else prompt, chosen, rejected]
-    if not all(isinstance(each, str) for each in columns) or len(set(columns)) < 3:
-        raise ConfigError(f"prompt, chosen and rejected must name three columns, not {columns}.")
-    arguments.allowed(allow, ["dropped-text"])
-    options = _chat_options(special, bad)
-    opened = _open_chats(source, tokenizer, template, variables)
-    return Tokenized(PreferenceEncoder(*opened, columns, train_on="assistant", **options), kept)
+    kept = kept_columns(keep, PairColumns.sides)
+    names = ["" if prompt is None else prompt, chosen, rejected]
+    if not all(isinstance(each, str) for each in names) or len(set(names)) < 3:
+        raise ConfigError(f"prompt, chosen and rejected must name three columns, not {names}.")
+    encoder = _encoder(
+        source,
+        PairColumns,
+        names,
+        train_on="assistant",
+        tokenizer=tokenizer,
+        template=template,
+        variables=variables,
+        special=special,
+        bad=bad,
+        allow=allow,
+    )
+    return Tokenized(encoder, kept)
 
 
-def _open_chats(
-    source: Any, tokenizer: Any, template: Any, variables: Any
-) -> tuple[Reader, Tokenizer, dict[str, Template]]:
-    texts, loaded = as_finite_reader(source, "the source of messages"), load_tokenizer(tokenizer)
+def _encoder(
+    source: Any,
+    columns_class: type[Columns],
+    names: Sequence[str],
+    *,
+    train_on: str | None,
+    tokenizer: Any,
+    template: Any,
+    variables: Any,
+    special: str,
+    bad: str,
+    allow: Any,
+) -> ConversationEncoder:
+    """Checks the arguments that `chats` and `preferences` share, and opens what they name."""
+    arguments.one_of("special", special, ("error", "text", "token"))
+    drops = drops_bad_records(bad)
+    allowed = arguments.allowed(allow, [DROPPED_TEXT])
+
+    texts = as_finite_reader(source, "the source of messages")
+    loaded = load_tokenizer(tokenizer)
     if isinstance(loaded, SentencePiece):
         raise ConfigError(
             "a SentencePiece model cannot read the special tokens that a chat template writes. "
             "Give the model's tokenizer.json, or its name on the hub."
         )
-    return texts, loaded, load_templates(tokenizer, template, variables)
-
-
-def _chat_options(special: str, bad: str) -> dict[str, Any]:
-    arguments.one_of("special", special, ("error", "text", "token"))
-    return {"special": special, "drops": drops_bad_records(bad)}
+    templates = load_templates(tokenizer, template, variables)
+    return ConversationEncoder(
+        texts,
+        loaded,
+        templates,
+        columns_class(names, train_on, templates["default"].source),
+        special=special,
+        drops=drops,
+        allows_dropped=DROPPED_TEXT in allowed,
+        json_paths=json_paths_of(source),
+    )

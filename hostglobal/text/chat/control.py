@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from hostglobal.text.chat.messages import Chat, texts_in
+from hostglobal.text.chat.messages import Chat, text_of, texts_in
+from hostglobal.text.chat.records import TOOLS, VARIABLES
 from hostglobal.text.findings import BadTextError
 from hostglobal.text.tokenizer import Tokenizer
 
@@ -25,27 +26,34 @@ class ControlTokens:
         self._pattern = any_of(self._disguises)
 
     def first_in(self, chat: Chat) -> tuple[str, str] | None:
-        """A control token, and the name of the message that has it."""
+        """A control token, and the name of the message or the column that has it."""
         for number, message in enumerate(chat.messages):
             content = message.get("content")
             if len(message) > 2 or type(content) is not str:
                 parts = [part["text"] for part in content] if type(content) is list else []
                 content = "\n".join(["".join(parts), *texts_in(message)])
-            if found := self._pattern.search(content):
-                return found[0], f"message {number}"
-        found = self._pattern.search("\n".join(texts_in(chat.tools))) if chat.tools else None
-        return (found[0], "'tools'") if found else None
+            match = self._pattern.search(content)
+            if match:
+                return match[0], f"message {number}"
+
+        for name, value in ((TOOLS, chat.tools), (VARIABLES, chat.variables)):
+            match = self._pattern.search("\n".join(texts_in(value))) if value else None
+            if match:
+                return match[0], repr(name)
+        return None
 
     def disguised(self, chat: Chat) -> Chat:
+        """The conversation, with a disguise in place of each control token."""
         if any(self._swaps[1].search(text) for text in texts_in(self._rewritten(chat, ""))):
             raise BadTextError.of_record("has a special token beside a private-use character")
-        messages = [
-            message | {"content": [{"type": "text", "text": "".join(x["text"] for x in content)}]}
-            if type(content := message.get("content")) is list
-            else message
-            for message in chat.messages
-        ]
-        return Chat(*self._rewritten([messages, chat.tools], None))
+
+        # A token may be cut between two parts, so they are joined.
+        messages = []
+        for message in chat.messages:
+            if type(message.get("content")) is list:
+                message = message | {"content": [{"type": "text", "text": text_of(message)}]}
+            messages.append(message)
+        return Chat(*self._rewritten([messages, chat.tools, chat.variables], None))
 
     def swapped(self, text: str) -> str:
         """From a rendering of disguised messages, the text for `renamed`."""

@@ -41,8 +41,11 @@ def lead_ins(role: str) -> list[list[Message]]:
 
 
 class Forms:
-    def __init__(self, renderer: Renderer) -> None:
+    """The forms that a template takes, when it sees a record's `variables`."""
+
+    def __init__(self, renderer: Renderer, variables: dict[str, Any] | None) -> None:
         self._renderer = renderer
+        self._variables = variables
         self._takes = functools.cache(self._learn_if_it_takes)
 
     def fitted(self, messages: list[Message]) -> list[Message]:
@@ -54,8 +57,11 @@ class Forms:
         return self._render(self.fitted(messages), prompt=prompt)
 
     def _render(self, messages: list[Message], *, prompt: bool = False) -> str | None:
-        found = self._renderer.render([Chat(messages), Chat(messages, _TOOLS)], prompt=prompt)
-        return next((each for each in found if isinstance(each, str)), None)
+        for tools in (None, _TOOLS):  # some templates need tools
+            (text,) = self._renderer.render([Chat(messages, tools, self._variables)], prompt=prompt)
+            if isinstance(text, str):
+                return text
+        return None
 
     def _fitted(self, message: Message) -> Message:
         role = message["role"]

@@ -48,19 +48,17 @@ class Renderer:
 
     def render(self, chats: Sequence[Chat], *, prompt: bool = False) -> list[str | BadTextError]:
         """The text of each, or why the template refuses it. `prompt` adds a generation prompt."""
-        requests = [
-            pickle.dumps(
-                {"messages": chat.messages, "add_generation_prompt": prompt}
-                | ({} if chat.tools is None else {"tools": chat.tools})
-            )
-            for chat in chats
-        ]
+        requests = [pickle.dumps(_variables_of(chat, prompt)) for chat in chats]
         found: list[str | BadTextError] = []
         for status, value in self._ask(requests):
             if status == "limit":
                 raise SourceError(f"{self.name} {value}. Use another template.")
-            refusal = f"is refused by {self.name} ({value})" if status != "ok" else None
-            found.append(value if refusal is None else BadTextError.of_record(refusal))
+            if status != "ok":
+                value = BadTextError.of_record(
+                    f"is refused by {self.name} ({value}). Use map to give such records the form "
+                    "that it takes, or pass another template."
+                )
+            found.append(value)
         return found
 
     def _ask(self, request: Any) -> Any:
@@ -82,6 +80,16 @@ class Renderer:
                 "never end. Use another template."
             )
         raise SourceError(f"the process that ran {self.name} ended with code {code}.")
+
+
+def _variables_of(chat: Chat, prompt: bool) -> dict[str, Any]:
+    """What the template sees of one conversation. These win over the template's own variables."""
+    variables = {"messages": chat.messages, "add_generation_prompt": prompt}
+    if chat.tools is not None:
+        variables["tools"] = chat.tools
+    if chat.variables is not None:
+        variables.update(chat.variables)
+    return variables
 
 
 def _end(process: "subprocess.Popen[bytes]") -> None:

@@ -76,7 +76,7 @@ def forms_of(chat):
 
 
 def renders(kind, rendered):
-    """Not so if a template leaves a tool's call or reply out, for which we only warn."""
+    """Not so if a template leaves a tool's call or reply out, which is refused by default."""
     wanted = {"a tool call": "A3 ", "a call and its reply": "U3 ", "two calls at once": "A4 "}
     return wanted.get(kind, "") in rendered["text"]
 
@@ -114,6 +114,7 @@ def masks_of(name):
     path = oracle.TEMPLATES / f"{name}.jinja"
     tokenizer = tokenizer_for(path.read_text())
     options = {"tokenizer": tokenizer, "template": path, "variables": NAMES}
+    options["allow"] = "dropped-text"  # so that every turn is a target
     records = [{"tools": None} | chat | {"kind": kind} for kind, chat in KINDS.items()]
     with logged():
         try:

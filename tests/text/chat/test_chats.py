@@ -8,6 +8,7 @@ from pyarrow import parquet
 import hostglobal as hg
 from hostglobal.text.chat import encoder, renderer
 from tests.helpers import logged, make_mesh
+from tests.text.chat.chatml import END, OPTIONS, TOKENIZER, TURNS, chats, pairs, targets, texts
 from tests.text.chat.conversations import (
     CHATML,
     assistant,
@@ -18,23 +19,6 @@ from tests.text.chat.conversations import (
     user,
 )
 from tests.text.corpus import write_jsonl
-
-TOKENIZER = tokenizer_for(CHATML)
-OPTIONS = {"tokenizer": TOKENIZER, "template": CHATML}
-END = "<|im_end|>"
-TURNS = [user("a"), assistant("b"), user("c"), assistant("d")]
-
-
-def chats(records, **options):
-    return hg.sources.chats(records, **OPTIONS | options)
-
-
-def texts(source):
-    return ["".join(pieces(each, TOKENIZER)) for each in source]
-
-
-def targets(source):
-    return [pieces(each, TOKENIZER)[1::2] for each in source]
 
 
 def test_an_answer_that_repeats_the_question_or_is_empty_has_only_its_own_targets():
@@ -167,13 +151,14 @@ def test_a_malformed_record_is_named_or_dropped(tmp_path, messages, problem):
 def test_a_warm_start_runs_no_template_and_repeats_the_one_warning(tmp_path, monkeypatch):
     template = CHATML.replace("in messages", "in messages if m.role != 'tool'")
     messages = [user("a"), assistant("", tool_calls=[call(1, "f")]), reply(1, "f", "r"), *TURNS]
+    options = {"template": template, "allow": "dropped-text"}
     for name in "ab":
         write_jsonl(tmp_path / f"{name}.jsonl", [{"messages": messages}] * 3)
     with logged() as cold:
-        before = texts(chats(hg.sources.jsonl(tmp_path / "*.jsonl"), template=template))
+        before = texts(chats(hg.sources.jsonl(tmp_path / "*.jsonl"), **options))
     monkeypatch.delattr(renderer.Renderer, "__init__")
     with logged() as warm:
-        source = chats(hg.sources.jsonl(tmp_path / "*.jsonl"), template=template)
+        source = chats(hg.sources.jsonl(tmp_path / "*.jsonl"), **options)
     assert texts(source) == texts(pickle.loads(pickle.dumps(source))) == before
     assert cold == warm and len(cold) == 1
     assert f"tool messages in record 0 of {tmp_path}/a.jsonl and 5 more" in cold[0]
@@ -231,11 +216,6 @@ def test_a_turn_that_cannot_be_found_for_certain_is_refused():
         chats(
             [TURNS], template="{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
         )
-
-
-def pairs(records, **options):
-    found = hg.sources.preferences(records, **OPTIONS | options)
-    return [[pieces(each[side], TOKENIZER) for side in ("chosen", "rejected")] for each in found]
 
 
 @pytest.mark.parametrize(

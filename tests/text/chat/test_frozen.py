@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 import hostglobal as hg
-from hostglobal.cache.entries import Entries
+from hostglobal.text.encoding import Encoder
+from hostglobal.text.planner import Planner
 from hostglobal.text.tokenizer import Tokenizer
 from tests.cache.test_entries import freeze_stamps
 from tests.helpers import FIXTURES, make_mesh
@@ -38,7 +39,8 @@ def test_frozen_states_restore_on_their_cache_or_on_a_new_one(cache_folder, monk
     part = "" if is_warm else "tokenizers"
     shutil.copytree(FOLDER / "cache" / part, cache_folder / part)
     if is_warm:
-        monkeypatch.setattr(Entries, "build", None)
+        monkeypatch.setattr(Encoder, "encode", None)
+        monkeypatch.setattr(Planner, "_plan", None)
     frozen = json.loads((FOLDER / "run.json").read_text())
     for loader, run in zip(loaders(monkeypatch), frozen, strict=True):
         loader.set_state(run["state"])

@@ -10,7 +10,6 @@ import pytest
 
 import hostglobal as hg
 from hostglobal.text.tokenizer import load_tokenizer
-from tests.helpers import logged
 from tests.text.chat import oracle
 from tests.text.chat.conversations import assistant, user
 from tests.text.corpus import PARAGRAPHS
@@ -127,10 +126,7 @@ def test_a_special_tokens_text_can_be_ordinary_text(folders, name, end):
 def test_joined_columns_gain_no_space_between_them(folders):
     records, decode = [{"a": "Answer:", "b": "Paris"}], load_tokenizer(folders[T5]).decode
     options = {"tokenizer": folders[T5], "eos": None, "column": ["a", "b"], "train_on": "b"}
-    with logged() as lines:
-        (joined,) = hg.sources.tokenized(records, joined=True, **options)
-        assert not lines
-        (apart,) = hg.sources.tokenized(records, **options)
+    (joined,) = hg.sources.tokenized(records, **options)
+    (apart,) = hg.sources.tokenized(records, joined=False, **options)
     assert [decode(x["tokens"]) for x in (joined, apart)] == ["Answer:Paris", "Answer: Paris"]
     assert decode(joined["tokens"][joined["loss_mask"]]) == "Paris"
-    assert "joined=True" in lines[0]
