@@ -64,7 +64,7 @@ def crop_by_pillow(example, rng):
 
 
 def crop(example, rng):
-    return {"x": hg.images.random_crop(example["jpg"], rng, size=SIDE)}
+    return {"x": hg.images.random_crop(example["jpg"], rng, size=SIDE, flip=True)}
 
 
 def photos(count, size):

@@ -61,7 +61,7 @@ def main():
         jax.distributed.initialize()
     config = hg.load_config(CONFIG)
     jax.set_mesh(config.mesh)
-    sides = manifest(2000).split({"train": 0.9, "eval": 0.1})
+    sides = manifest(2000).split({"train": 0.9, "eval": 0.1}, by=None)
 
     weights = hg.host_to_global_array(np.zeros((BANDS, WORDS), np.float32), partition="replicated")
     state = optimizer.init(weights)
