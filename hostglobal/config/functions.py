@@ -9,12 +9,12 @@ needs none of this.
 import builtins
 import functools
 import importlib.util
-import logging
 import os
 import pkgutil
 import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -24,28 +24,31 @@ from hostglobal.errors import summarise
 if TYPE_CHECKING:
     from hostglobal.config.document import Document, Keys
 
-logger = logging.getLogger("hostglobal")
-
 _PRIVATE = "_beside_"
 _folders: list[str] = []  # the real paths of those that have supplied a module, oldest first
 
 
 def import_function(name: str, document: "Document", keys: "Keys") -> Any:
     """The object called `package.module:function`, which the file has at `keys`."""
-    top, folder = name.partition(":")[0].partition(".")[0], os.path.realpath(document.folder)
-    if beside := PathFinder.find_spec(top, [folder]):
+    module = name.partition(":")[0]
+    top = module.partition(".")[0]
+    folder = os.path.realpath(document.folder)
+    beside = PathFinder.find_spec(top, [folder])
+    if beside is not None:
         is_missing = top not in sys.modules and importlib.util.find_spec(top) is None
         if is_missing:
             sys.path.append(str(document.folder))
         found = _spec_of(top)
         if is_missing or not _roots(found).isdisjoint([folder, *_folders]):
             _add_folder(folder)
-        elif beside.origin:
-            problem = (
-                f"{top} is imported from {found and found.origin}, since Python's path comes "
-                f"first, and not from {beside.origin}. If you meant that one, rename it."
+        elif _differs_from_imported(module, folder, _roots(found)):
+            raise document.error(
+                keys,
+                f"{module} is both beside this file, in {folder}, and on Python's path, in "
+                f"{min(_roots(found), default='Python itself')}, and the two differ. Rename the "
+                "one beside this file, and name the one that you mean; or if the other is an "
+                "installed copy of it, install it again.",
             )
-            logger.warning("%s", document.error(keys, problem))
         if folder in _folders[1:]:
             name = _private_prefix(top, folder) + name
     try:
@@ -57,6 +60,17 @@ def import_function(name: str, document: "Document", keys: "Keys") -> Any:
             "module beside this file or on PYTHONPATH.",
         ) from error
     return _Portable(name) if _folders[1:] and callable(function) else function
+
+
+def _differs_from_imported(module: str, folder: str, imported_from: set[str]) -> bool:
+    """Whether `folder` has the source of a module, of which Python's path has no exact copy."""
+    stem = module.replace(".", os.sep)
+    for name in (os.path.join(stem, "__init__.py"), f"{stem}.py"):
+        beside = Path(folder, name)
+        if beside.is_file():
+            others = [Path(root, name) for root in imported_from]
+            return not any(x.is_file() and x.read_bytes() == beside.read_bytes() for x in others)
+    return False
 
 
 class _Portable:

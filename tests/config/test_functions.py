@@ -111,11 +111,17 @@ def test_a_sibling_that_is_imported_late_is_not_taken_from_a_later_folder(projec
     assert [function(0, None) for function in reversed(found)] == [3, 2, 1]
 
 
-def test_pythons_path_comes_first_with_a_warning(project):
+def test_a_module_that_pythons_path_has_too_is_refused_unless_it_is_a_copy(project):
     sys.path.insert(0, str(project(1, MODULE).parent))
+    path = project(2, MODULE)
+    with pytest.raises(hg.ConfigError, match="/2, and on Python's path, in .*/1, .* Rename"):
+        numbers(path)
+    assert numbers(project(3, {"renamed.py": MODULE["transforms.py"]}, "renamed:f")) == {3}
+
+    path.with_name("transforms.py").write_text(MODULE["transforms.py"].replace("NUMBER", "1"))
     with logged() as lines:
-        assert numbers(project(2, MODULE)) == {1}
-    assert len(lines) == 1 and "1/transforms.py" in lines[0] and "2/transforms.py" in lines[0]
+        assert numbers(path) == {1}
+    assert not lines
 
 
 def test_a_folder_on_pythons_path_does_not_lend_its_files_modules(project):
