@@ -39,7 +39,7 @@ def build(recipe: Recipe) -> Entries:
         raise SourceError(
             f"a run would be {recipe.kind.doing} at every start, since what is made from a "
             "function is cached only if it has a version. Give each function a version, as in "
-            "{function: NAME, version: 1}."
+            "{function: NAME, version: 1}. If it has one, see the warning above."
         )
     listed = None if entries.is_temporary else read_manifest(store, entries.names)
     if listed is not None and prepared is None:

@@ -11,10 +11,17 @@ from hostglobal.cache.drafts import CannotWriteError, remove_abandoned
 from hostglobal.cache.preparation import CheckFailedError, Preparation, preparing
 from hostglobal.cache.store import Store
 from hostglobal.cli import filling, options
-from hostglobal.config.objects import Config, open_by_stages, spec_of, with_own_sources
+from hostglobal.config.objects import (
+    Config,
+    check_overlap,
+    open_by_stages,
+    setting,
+    spec_of,
+    variant,
+    with_own_sources,
+)
 from hostglobal.config.opening import Stage
 from hostglobal.errors import SourceError, printable
-from hostglobal.order.budget import Budget
 from hostglobal.sources.of_text import Pack, Tokenized
 from hostglobal.sources.source import Source, reader_of
 from hostglobal.storage.spool import spooling
@@ -63,6 +70,8 @@ def main(args: argparse.Namespace) -> None:
         filling.use_cores(args.workers)
     with preparing(only_checks=args.check) as done:
         try:
+            for each in _loaders(config).values():  # before hours of work
+                check_overlap(each, may_open=False)
             work: list[filling.Work] = []
             with contextlib.suppress(CheckFailedError):
                 work = filling.work_of(request)
@@ -103,17 +112,35 @@ def _cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
+def _loaders(config: Config) -> dict[str | None, Config]:
+    """Those that a run could make. With no `train` among them, the top level may be one."""
+    found: dict[str | None, Config] = {}
+    for name in setting(config, "loaders"):
+        if setting(variant(config, name), "source"):
+            found[name] = variant(config, name)
+    if "train" not in found and None in with_own_sources(config):
+        found[None] = config
+    return found
+
+
 def _opened(config: Config) -> dict[str, list[Stage]]:
     """Opens every source as a run would, and gives each part as it is after each step."""
     parts: dict[str, list[Stage]] = {}
-    for loader, each in with_own_sources(config).items():
+    sources = {}
+    owners = with_own_sources(config)
+    for loader, each in owners.items():
         with contextlib.suppress(CheckFailedError):
-            source, stages = open_by_stages(each)
+            sources[loader], stages = open_by_stages(each)
             for stage in sorted(stages, key=lambda x: x.part or ""):
                 name = ".".join(filter(None, (loader, stage.part))) or "source"
                 parts.setdefault(name, []).append(stage)
-            if isinstance(each.batch_size, Budget):
-                spec_of(each, source)  # which sorts it by length
+
+    # A stream checks that its parts belong together, and with a `Budget` sorts them by length.
+    for loader, each in _loaders(config).items():
+        with contextlib.suppress(CheckFailedError):
+            check_overlap(each)
+            source = sources.get(loader if loader in owners else None)
+            spec_of(each, source, batch_size=1)  # a trainer's adapter may supply the size
     return parts
 
 

@@ -5,28 +5,16 @@ a few files, and applying the steps to them, builds entries that the whole sourc
 """
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hostglobal.cache.replacements import restamp
 from hostglobal.config.objects import Config, opener_of, setting
-from hostglobal.config.opening import Step, steps_of
-from hostglobal.formats import arrow_files, csv, jsonl, parquet, records, tars, text
+from hostglobal.config.opening import LISTERS, Step, steps_of
 from hostglobal.storage.files import File
 
 if TYPE_CHECKING:
     from hostglobal.config.document import Keys
-
-# The kinds of source whose files take long to go through.
-_LISTERS: dict[str, Callable[[Any], list[File]]] = {
-    "arrow": arrow_files.files_of,
-    "csv": csv.files_of,
-    "jsonl": jsonl.files_of,
-    "parquet": parquet.files_of,
-    "records": records.files_of,
-    "tars": tars.files_of,
-    "text": text.files_of,
-}
 
 
 class Chain(NamedTuple):
@@ -40,11 +28,11 @@ class Chain(NamedTuple):
 def chains_of(config: Config) -> list[Chain]:
     source = setting(config, "source")
     found = _chains(source, ("source",), None) if source else ()
-    return [x._replace(steps=_by_file(x)) for x in found if x.node.kind in _LISTERS]
+    return [x._replace(steps=_by_file(x)) for x in found if x.node.kind in LISTERS]
 
 
 def files_of(config: Config, chain: Chain) -> list[File]:
-    files = _LISTERS[chain.node.kind](opener_of(config).paths(chain.node, chain.keys))
+    files = LISTERS[chain.node.kind](opener_of(config).paths(chain.node, chain.keys))
     restamp(files)  # all together, since how much of each is read depends on their total size
     return files
 
@@ -70,7 +58,11 @@ def _chains(node: Any, keys: "Keys", mix: Any) -> Iterator[Chain]:
 def _by_file(chain: Chain) -> list[Step]:
     def treats_files_alone(step: Step) -> bool:
         name, settings, _ = step
-        return name != "select" and not (name == "split" and settings.by is None)
+        if name == "split":
+            return settings.by is not None
+        if name == "windows":
+            return not settings.across_files
+        return name != "select"
 
     if chain.node.kind == "csv":  # whether a column is numbers or text depends on all the files
         return []

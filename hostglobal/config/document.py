@@ -118,6 +118,14 @@ class Document:
             _short(f"{_short(place)}: {_short(name.removeprefix('.'))}: {message}", 700)
         )
 
+    def where(self, keys: Keys) -> str:
+        """Where to add a key to the mapping at these keys, as a phrase."""
+        if keys:
+            return f"in the mapping at {self._place_of(self._from_the_top(keys))}"
+        if self.loader:
+            return f"in the loader {self.loader!r} of {self.path}"
+        return f"at the top level of {self.path}"
+
     def _from_the_top(self, keys: Keys) -> Keys:
         """The keys as the file has them, where a loader's own are under `loaders`."""
         if keys and keys[0] in self.own_keys:

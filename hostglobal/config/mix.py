@@ -7,8 +7,8 @@ from pydantic import Discriminator, Field, Tag
 
 from hostglobal.config.sources import PARTS, Part, kind_of
 from hostglobal.config.steps import WithSteps
-from hostglobal.config.values import ByPosition, Lower, Model, Null, Numbered, Text
-from hostglobal.loading.mix import checked_max_epochs, checked_temperature
+from hostglobal.config.values import ByPosition, Lower, Model, Null, Numbered, Text, default_of
+from hostglobal.loading.mix import Mix, checked_max_epochs, checked_temperature
 from hostglobal.loading.weights import weight_schedule
 
 Weights = dict[Text, Annotated[float, Field(ge=0, allow_inf_nan=False)]]
@@ -33,7 +33,7 @@ class MixSource(WithSteps):
     """For each of the sources, or those by position. They are equal by default."""
     temperature: Annotated[AboveZero | None, Null] = None
     """In place of weights, weighs each part by its size to the power 1 / temperature."""
-    unit: Annotated[Literal["examples", "tokens"], Lower] = "examples"
+    unit: Annotated[Literal["examples", "tokens"], Lower] = default_of(Mix, "unit")
     """What weights and sizes count."""
     max_epochs: Annotated[
         Annotated[AboveZero | None, Null, Tag("<constant>")]
@@ -43,7 +43,7 @@ class MixSource(WithSteps):
     """After how many epochs a part rests: one number for all parts, or one for some by name."""
     label: Annotated[Text | None, Null] = None
     """A key to add to each example, with its part's number."""
-    exact: bool = False
+    exact: bool = default_of(Mix, "exact")
     """Carry what rounding leaves a part owed into the next stage."""
 
     @pydantic.field_validator("weights")

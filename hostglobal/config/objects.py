@@ -1,7 +1,7 @@
 """`Config`: the mesh, partition, source and loader that a file describes."""
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,21 +10,32 @@ import numpy as np
 from jax.sharding import Mesh
 
 from hostglobal.agreement.channel import Channel
+from hostglobal.arguments import allowed
 from hostglobal.arrays.lift import host_shard
+from hostglobal.config import overlap
+from hostglobal.config.advice import advising
 from hostglobal.config.functions import import_function
 from hostglobal.config.opening import Opener, Stage, splits_in
+from hostglobal.config.overlap import TRAIN_EVAL_OVERLAP
 from hostglobal.errors import ConfigError, suggest
+from hostglobal.loading import spec, trials
 from hostglobal.loading.budget import steps_of, stream_spec
 from hostglobal.loading.loader import Loader
-from hostglobal.loading.mix import with_epochs
+from hostglobal.loading.mix import label_order, with_epochs, with_labels
+from hostglobal.loading.prepare import Preparer
+from hostglobal.loading.read import BatchReader
 from hostglobal.loading.spec import StreamSpec
+from hostglobal.loading.weights import weight_schedule
 from hostglobal.mesh import build_mesh, resolve_mesh
 from hostglobal.order.blocks import Blocks
 from hostglobal.order.budget import Budget
+from hostglobal.order.shuffle import derive_key
 from hostglobal.plan.grid import HostGrid
 from hostglobal.plan.layout import lay_out, pretended_slices
 from hostglobal.plan.rows import HostShard
+from hostglobal.plan.rules import parse_rule
 from hostglobal.storage.files import PathLike
+from hostglobal.streaming import iterator
 from hostglobal.streaming.iterator import GlobalIterator
 from hostglobal.streaming.ragged import Pad
 
@@ -33,7 +44,7 @@ if TYPE_CHECKING:
 
 BatchSize = int | dict[int, int] | Budget
 
-_STREAM_KEYS = ("remainder", "prefetch", "check", "timeout", "name", "pad")
+_STREAM_KEYS = ("remainder", "prefetch", "check", "timeout", "name")
 _LOADER_KEYS = ("shuffle", "seed", "epochs", "read_threads", "workers", "skip_bad")
 
 
@@ -66,20 +77,21 @@ class Config:
       batch_size: The file's batch size, or None.
     """
 
-    def __init__(self, document: "Document") -> None:
+    def __init__(self, document: "Document", top: "Config | None" = None) -> None:
         from hostglobal.config.partition import read_partition
         from hostglobal.config.schema import validate
 
         self._document = document
+        self._top = top or self  # the whole file, of which this may be one of the `loaders`
         self._settings = settings = validate(document)
         self.partition: Any = read_partition(settings, document)
         size: Any = settings.batch_size
         is_budget = hasattr(size, "budget")
-        self.batch_size: BatchSize | None = Budget(**size.model_dump()) if is_budget else size
+        self.batch_size: BatchSize | None = Budget(**size.given()) if is_budget else size
         is_mix = settings.source is not None and settings.source.kind == "mix"
         if is_mix and "epochs" not in settings.model_fields_set:
             self._settings = settings.model_copy(update={"epochs": None})
-        self._loaders = {name: Config(document.for_loader(name)) for name in settings.loaders}
+        self._loaders = {name: Config(document.for_loader(name), self) for name in settings.loaders}
 
     @functools.cached_property
     def mesh(self) -> Mesh:
@@ -101,7 +113,10 @@ class Config:
         Raises:
           ConfigError: An argument is invalid, or the mesh does not fit the devices.
         """
-        return GlobalIterator(host_batches, **self._arguments(("holds",), overrides))
+        allow = _allowed(self._settings.allow, iterator.ALLOW_NAMES)
+        arguments = self._arguments(("holds",), {"allow": allow} | overrides)
+        with advising(self._document, self._settings, ()):
+            return GlobalIterator(host_batches, **arguments)
 
     def loader(self, which: str | None = None, /, **overrides: Any) -> Loader:
         """Opens the file's data, and makes a `Loader` with the file's settings.
@@ -119,21 +134,29 @@ class Config:
         if "batch_size" not in overrides:
             _batch_size(self)
         arguments = self._arguments(_LOADER_KEYS, overrides)
+        name = arguments.get("name", self._settings.name)
         try:
+            allow = _allow_of(self, overrides)
+            arguments["allow"] = _allowed(allow, spec.ALLOW_NAMES)
             configure_process(self)
             if "transform" not in arguments:
                 arguments["transform"] = open_transform(self)
             if "source" not in arguments:
-                source = open_source(self, overrides.get("name"))
-                arguments["source"], arguments["epochs"] = with_epochs(source, arguments["epochs"])
+                check_overlap(self, overrides.get("name"), allow=allow)
+                source, _ = _opened(self, overrides.get("name"))
+                epochs = arguments.get("epochs", self._settings.epochs)
+                arguments["source"], arguments["epochs"] = with_epochs(source, epochs)
         except Exception:  # or the peers would wait for this loader until their timeout
             mesh = resolve_mesh(arguments["mesh"], arguments["partition"])
-            with Channel(mesh, arguments["name"], arguments["check"]):
+            with Channel(mesh, name, arguments.get("check", self._settings.check)):
                 raise
-        return Loader(**arguments)
+        with advising(self._document, self._settings, ()):
+            return Loader(**arguments)
 
     def _arguments(self, keys: Sequence[str], overrides: dict[str, Any]) -> dict[str, Any]:
-        arguments = {key: getattr(self._settings, key) for key in (*_STREAM_KEYS, *keys)}
+        """Those of a stream, from the file and then the overrides. Python supplies the rest."""
+        given = self._settings.given()
+        arguments = {key: given[key] for key in (*_STREAM_KEYS, *keys) if key in given}
         if "shuffle" in arguments:
             arguments["shuffle"] = _shuffle(arguments["shuffle"])
         arguments |= {"pad": pads_of(self), "batch_size": self.batch_size}
@@ -153,6 +176,11 @@ class Config:
 
 def setting(config: Config, key: str) -> Any:
     return getattr(config._settings, key)
+
+
+def is_set(config: Config, key: str) -> bool:
+    """Whether the file has that key, at its top level or for this loader."""
+    return key in config._document.data
 
 
 def is_own_key(config: Config, key: str) -> bool:
@@ -198,16 +226,96 @@ def with_own_sources(config: Config) -> dict[str | None, Config]:
     return {name: each for name, each in found.items() if setting(each, "source")} or {None: config}
 
 
-def open_source(config: Config, name: str | None = None) -> Any:
+def open_source(config: Config) -> Any:
+    return open_by_stages(config)[0]
+
+
+def open_by_stages(config: Config) -> tuple[Any, list[Stage]]:
+    """The source as the file's loader would open it, and what it is after each step."""
+    check_overlap(config)
+    return _opened(config, None)
+
+
+def _opened(config: Config, name: str | None) -> tuple[Any, list[Stage]]:
     """`name` is the loader's, if code gives it one."""
-    return open_by_stages(config, name)[0]
-
-
-def open_by_stages(config: Config, name: str | None = None) -> tuple[Any, list[Stage]]:
     if config._settings.source is None:
         raise _missing(config, "source", "Add one, such as `source: {kind: arrays, path: data}`.")
     opener = opener_of(config, name)
-    return opener.source(config._settings.source, ("source",)), opener.stages
+    source = opener.source(config._settings.source, ("source",))
+
+    # A label must mean the same part in every loader, or scores by part would be misread.
+    top = config._top
+    train_mix = top._loaders.get("train", top)._settings.source
+    if train_mix is not None and train_mix.kind == "mix":
+        schedule = weight_schedule(train_mix.sources, train_mix.weights)
+        source = with_labels(source, label_order(train_mix.sources, schedule))
+    return source, opener.stages
+
+
+def check_overlap(
+    config: Config,
+    name: str | None = None,
+    *,
+    allow: Collection[str] | None = None,
+    may_open: bool = True,
+) -> None:
+    """Refuses an evaluation loader that reads records of `train`, if `config` is either of them.
+
+    Args:
+      config: One of a file's `loaders`, or its top level.
+      name: The loader's name, if code gives it one.
+      allow: Its `allow`, if that may not be the file's.
+      may_open: Whether to open data where listings and steps do not decide, or to let that pass.
+    """
+    top = config._top
+    own_name = _side(config, name)
+    loaders = {_side(top): top} | top._loaders | {own_name: config}
+    loaders = {key: each for key, each in loaders.items() if setting(each, "source")}
+    if own_name == "train":
+        names = [key for key in loaders if key and overlap.is_for_evaluation(key)]
+    else:
+        names = [own_name] if own_name and overlap.is_for_evaluation(own_name) else []
+    if not names or "train" not in loaders or own_name not in loaders:
+        return
+
+    def allows_it(key: str) -> bool:
+        is_overridden = key == own_name and allow is not None
+        return TRAIN_EVAL_OVERLAP in (
+            (allow if is_overridden else setting(loaders[key], "allow")) or ()
+        )
+
+    def readings_of(key: str) -> list[overlap.Reading]:
+        return overlap.readings_of(
+            Opener(loaders[key]._document, key), setting(loaders[key], "source")
+        )
+
+    configure_process(config)
+    train_readings = readings_of("train")
+    for key in names:
+        if allows_it(key) or allows_it("train"):
+            continue
+        found = overlap.find_overlap(readings_of(key), train_readings, may_open=may_open)
+        if found is not None:
+            raise loaders[key]._document.error(
+                found.keys,
+                f"the loaders {key!r} and 'train' both read {found.what}, so the model would be "
+                "evaluated on what it has trained on. Give each its own files, or give both the "
+                f"step `split: {{sizes: {{train: 0.9, {key}: 0.1}}, by: COLUMN}}`. If you mean it, "
+                f"write `allow: {TRAIN_EVAL_OVERLAP}` in the loader {key!r}.",
+            )
+
+
+def _allow_of(config: Config, overrides: Mapping[str, Any]) -> frozenset[str]:
+    """A loader's `allow`: the override, or else the file's."""
+    if "allow" in overrides:
+        return allowed(overrides["allow"], [*spec.ALLOW_NAMES, TRAIN_EVAL_OVERLAP])
+    return frozenset(config._settings.allow or ())
+
+
+def _allowed(names: Iterable[str] | None, known: Sequence[str]) -> list[str]:
+    """Those of a file's names that one kind of stream takes. Some have a value after a colon."""
+    prefixes = {name.partition(":")[0] for name in known}
+    return sorted(name for name in names or () if name.partition(":")[0] in prefixes)
 
 
 def opener_of(config: Config, name: str | None = None) -> Opener:
@@ -230,12 +338,37 @@ def open_transform(config: Config) -> Any:
     return name and import_function(name, config._document, ("transform",))
 
 
-def spec_of(config: Config, source: Any = None) -> StreamSpec:
-    """The stream of the file's loader, with no mesh. `source` is its own, if that is open."""
-    settings, steps = config._settings, steps_of(_batch_size(config), pads_of(config))
+def spec_of(config: Config, source: Any = None, batch_size: BatchSize | None = None) -> StreamSpec:
+    """The stream of the file's loader, with no mesh. It refuses the data that a loader would.
+
+    `source` is its own, if that is open. `batch_size` is for a file that has none.
+    """
+    settings = config._settings
+    steps = steps_of(config.batch_size or batch_size or _batch_size(config), pads_of(config))
     source, epochs = with_epochs(open_source(config) if source is None else source, settings.epochs)
     order = _shuffle(settings.shuffle), settings.seed, epochs, settings.remainder
-    return stream_spec(source, steps, *order)
+    allow = _allowed(settings.allow, spec.ALLOW_NAMES)
+    with advising(config._document, settings, ()):
+        stream = stream_spec(source, steps, *order, allow=allow)
+        if trials.RANDOM_TRANSFORM not in allow:
+            _check_transform(config, stream)
+    return stream
+
+
+def _check_transform(config: Config, stream: StreamSpec) -> None:
+    """Refuses a transform that cannot be repeated, by trying it on the stream's first rows."""
+    try:
+        transform = open_transform(config)
+    except ConfigError:  # a machine that only prepares data may lack the model's libraries
+        return
+    if transform is None:
+        return
+    prepare = Preparer(transform, derive_key(stream.seed, "transform"), False)
+    read = BatchReader(stream.parts, parse_rule("host"), prepare, x64=False)
+    rows = stream.real_rows(0)
+    first_rows = np.arange(min(rows, trials.EXAMPLES_TRIED))
+    positions = stream.order.positions_of(np.array([0]), rows, first_rows)[0]
+    trials.check_repeatable(trials.Runner(prepare, None), read, stream.order.locate(positions))
 
 
 def loader_on_one_cpu(config: Config, source: Any) -> Loader:
@@ -250,7 +383,7 @@ def loader_on_one_cpu(config: Config, source: Any) -> Loader:
 
 def pads_of(config: Config) -> list[Pad]:
     given = config._settings.pad or []
-    return [Pad(**each.model_dump()) for each in (given if isinstance(given, list) else [given])]
+    return [Pad(**each.given()) for each in (given if isinstance(given, list) else [given])]
 
 
 def _batch_size(config: Config) -> BatchSize:

@@ -1,12 +1,16 @@
 """Opens the data that a file names, and applies its steps."""
 
+import functools
+import operator
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hostglobal import sources
+from hostglobal.config.advice import advising
 from hostglobal.config.functions import import_function
 from hostglobal.errors import ConfigError, suggest
+from hostglobal.formats import arrow_files, csv, jsonl, parquet, records, tars, text
 from hostglobal.formats.listing import local_matches
 from hostglobal.loading.mix import Mix
 from hostglobal.settings import configure, is_url, use_cache_of_file
@@ -20,8 +24,21 @@ from hostglobal.views.split import split
 if TYPE_CHECKING:
     from hostglobal.config.document import Document, Keys
 
-_NOT_ARGUMENTS = {"kind", "path", "paths", "name", "data_dir", "then"}
-_MIX_KEYS = ("weights", "temperature", "unit", "max_epochs", "label", "exact")
+# For the kinds of source whose files take long to go through, a way to list those alone.
+LISTERS: dict[str, Callable[[Any], list[File]]] = {
+    "arrow": arrow_files.files_of,
+    "csv": csv.files_of,
+    "jsonl": jsonl.files_of,
+    "parquet": parquet.files_of,
+    "records": records.files_of,
+    "tars": tars.files_of,
+    "text": text.files_of,
+}
+_TOKENIZING_STEPS: dict[str, Callable[..., Source]] = {
+    "tokenize": sources.tokenized,
+    "chat": sources.chats,
+    "preferences": sources.preferences,
+}
 
 Step = tuple[str, Any, "Keys"]  # its name, its settings, and its place in the file
 
@@ -44,7 +61,7 @@ class Opener:
 
     def configure(self, settings: Any) -> None:
         """Applies the file's `cache`, `memory` and `stores` to the process."""
-        cache = settings.cache and self._beside(self._filled(settings.cache, ("cache",)))
+        cache = settings.cache and self._path(settings.cache, ("cache",))
         configure(memory=settings.memory, stores=self._options(settings.stores))
         use_cache_of_file(cache)
 
@@ -55,73 +72,97 @@ class Opener:
         return self._filled(value, ("stores",)) if isinstance(value, str) else value
 
     def source(self, node: Any, keys: "Keys") -> Any:
+        """A loader's source or mix, after all its steps."""
         if node.kind != "mix":
-            return self._part(node, keys, None, None, 0)
-        parts = {
-            n: self._part(x, (*keys, "sources", n), node, n, 0) for n, x in node.sources.items()
-        }
-        return Mix(parts, **{key: getattr(node, key) for key in _MIX_KEYS})
+            return self.part(node, keys, steps_of(node, keys, None))
+        parts = {}
+        for name, part in node.sources.items():
+            part_keys = (*keys, "sources", name)
+            parts[name] = self.part(part, part_keys, steps_of(part, part_keys, node), name)
+        with advising(self._document, node, keys):
+            return Mix(parts, **node.given("kind", "sources", "then"))
 
-    def _part(self, node: Any, keys: "Keys", mix: Any, part: str | None, depth: int) -> Source:
-        """Each kind is the function of that name, and its keys are that function's arguments."""
+    def part(
+        self,
+        node: Any,
+        keys: "Keys",
+        steps: Iterable[Step],
+        part_name: str | None = None,
+        depth: int = 0,
+    ) -> Source:
+        """A source that is no mix, after these steps. The name and depth are for `stages`."""
         source: Source
         if node.kind in ("concat", "zip"):
-            inner = enumerate(node.sources)
-            parts = [self._part(x, (*keys, "sources", i), None, part, depth + 1) for i, x in inner]
-            source = getattr(sources, node.kind)(parts)
+            inner_sources = []
+            for number, inner in enumerate(node.sources):
+                inner_keys = (*keys, "sources", number)
+                inner_steps = steps_of(inner, inner_keys, None)
+                inner_sources.append(
+                    self.part(inner, inner_keys, inner_steps, part_name, depth + 1)
+                )
+            join = getattr(sources, node.kind)
+            with advising(self._document, node, keys):
+                source = join(inner_sources, **node.given("kind", "sources", "then"))
         else:
             source = self.files(node, keys)
-        self.stages.append(Stage(part, depth, node.kind, source))
-        for name, settings, place in steps_of(node, keys, mix):
+        self.stages.append(Stage(part_name, depth, node.kind, source))
+
+        for name, settings, place in steps:
             source = self.step(source, name, settings, place)
-            label = f"split {self._side_of(settings)}" if name == "split" else name
-            self.stages.append(Stage(part, depth, label, source))
+            label = f"split {self.side_of(settings)}" if name == "split" else name
+            self.stages.append(Stage(part_name, depth, label, source))
         return source
 
     def step(self, source: Source, name: str, settings: Any, keys: "Keys") -> Source:
-        from hostglobal.config.steps import Function, Tokenizing, as_conditions
+        """Applies one step. Errors give its place in the file."""
+        apply = self._function_of(name, settings, keys)
+        try:
+            with advising(self._document, settings, keys):
+                return apply(source)
+        except ConfigError as error:  # such as a token that the tokenizer lacks
+            placed = self._document.error(keys, str(error))
+            for note in getattr(error, "__notes__", ()):
+                placed.add_note(note)
+            raise placed from None
 
-        arguments: dict[str, Any] = {}
+    def _function_of(self, name: str, settings: Any, keys: "Keys") -> Callable[[Source], Source]:
+        """What a step does to a source, with its paths and functions found."""
+        from hostglobal.config.steps import Function, as_conditions
+
         if isinstance(settings, Function):
             function = import_function(settings.function, self._document, (*keys, "function"))
-        elif name == "filter":
-            settings = as_conditions(
-                settings, lambda x: {"file": self._beside(self._filled(x, keys))}
-            )
-        elif isinstance(settings, Tokenizing):
-            arguments = settings.model_dump(exclude_unset=True)
-            if (template := arguments.get("template")) and not is_source(template):
-                arguments["template"] = self._beside(self._filled(template, (*keys, "template")))
-            given = self._filled(settings.tokenizer, (*keys, "tokenizer"))
-            is_file = names_a_file(given, self._document.folder)
-            arguments["tokenizer"] = self._beside(given) if is_file else given
-        try:
-            match name:
-                case "filter" | "map" if isinstance(settings, Function):
-                    return getattr(source, name)(function, settings.version)  # type: ignore[no-any-return]
-                case "filter":
-                    return source.filter(settings)
-                case "select":
-                    return source[settings.start : settings.stop : settings.step]  # type: ignore[no-any-return]
-                case "split":
-                    return self._split(source, settings)
-                case "windows":
-                    return source.windows(**settings.model_dump())
-                case "tokenize":
-                    return sources.tokenized(source, **arguments)
-                case "chat":
-                    return sources.chats(source, **arguments)
-                case "preferences":
-                    return sources.preferences(source, **arguments)
-            return Pack(source, **settings.model_dump())
-        except ConfigError as error:  # such as a token that the tokenizer lacks
-            raise self._document.error(keys, str(error)) from None
+            return operator.methodcaller(name, function, **settings.given("function"))
+        if name == "filter":
+            conditions = as_conditions(settings, lambda x: {"file": self._path(x, keys)})
+            return operator.methodcaller("filter", conditions)
+        if name == "select":
+            return operator.itemgetter(slice(settings.start, settings.stop, settings.step))
+        if name == "split":
+            return functools.partial(self._split, settings=settings)
+        if name == "windows":
+            return operator.methodcaller("windows", **settings.given())
+        if name == "pack":
+            return functools.partial(Pack, **settings.given())
+        return functools.partial(_TOKENIZING_STEPS[name], **self._tokenizing(settings, keys))
 
-    def _side_of(self, settings: Any) -> str:
+    def _tokenizing(self, settings: Any, keys: "Keys") -> dict[str, Any]:
+        """The arguments of a step that tokenizes, with their files found beside this one."""
+        arguments: dict[str, Any] = settings.given()
+        template = arguments.get("template")
+        if template and not is_source(template):
+            arguments["template"] = self._path(template, (*keys, "template"))
+        tokenizer = self._filled(settings.tokenizer, (*keys, "tokenizer"))
+        is_file = names_a_file(tokenizer, self._document.folder)
+        arguments["tokenizer"] = self._beside(tokenizer) if is_file else tokenizer
+        return arguments
+
+    def side_of(self, settings: Any) -> str:
+        """The side that a split takes."""
         return str(settings.take or self._side or "train")
 
     def _split(self, source: Source, settings: Any) -> Source:
-        if (side := self._side_of(settings)) not in settings.sizes:
+        side = self.side_of(settings)
+        if side not in settings.sizes:
             whose = "the loader's name" if self._side else "which a loader with no name takes"
             raise ConfigError(
                 f"has no side {side!r}, {whose}. {suggest(side, settings.sizes)} Name the loader "
@@ -132,21 +173,35 @@ class Opener:
 
     def files(self, node: Any, keys: "Keys", only: Sequence[File] = ()) -> Source:
         """A source of files, before any step; or of `only` some of them."""
-        arguments = node.model_dump(exclude=_NOT_ARGUMENTS)
+        arguments = node.given("kind", "path", "paths", "name", "data_dir", "then")
         if node.kind == "tfds" and node.data_dir:
             first = node.name or node.path
-            arguments["data_dir"] = self._beside(self._filled(node.data_dir, (*keys, "data_dir")))
+            arguments["data_dir"] = self._path(node.data_dir, (*keys, "data_dir"))
         else:
             first = list(only) or self.paths(node, keys)
-        source: Source = getattr(sources, node.kind)(first, **arguments)
+        with advising(self._document, node, keys):
+            source: Source = getattr(sources, node.kind)(first, **arguments)
         return source
 
     def paths(self, node: Any, keys: "Keys") -> Any:
-        if isinstance(node.path, str):
-            return self._beside(self._filled(node.path, (*keys, "path")))
-        key, folder = "paths" if node.paths else "path", self._document.folder
-        given = [self._filled(path, (*keys, key)) for path in node.paths or node.path]
-        return [x for p in given for x in ([p] if is_url(p) else local_matches(p, folder))]
+        """The first argument of a format's function. Local patterns match beside the file."""
+        if "paths" not in type(node).model_fields:  # it takes one folder
+            return self._path(node.path, (*keys, "path"))
+
+        key = "paths" if node.paths else "path"
+        given = getattr(node, key)
+        folder = self._document.folder
+        if isinstance(given, str):
+            path = self._filled(given, (*keys, key))
+            return path if is_url(path) else local_matches(path, folder)
+        found: list[Any] = []
+        for each in given:
+            path = self._filled(each, (*keys, key))
+            found += [path] if is_url(path) else local_matches(path, folder)
+        return found
+
+    def _path(self, written: str, keys: "Keys") -> str:
+        return self._beside(self._filled(written, keys))
 
     def _beside(self, path: str) -> str:
         return (

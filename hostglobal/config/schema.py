@@ -6,8 +6,10 @@ from typing import Annotated, Any, Literal
 import pydantic
 from pydantic import AfterValidator, Discriminator, Field, Tag
 
+from hostglobal import arguments
 from hostglobal.config.document import Document, Keys
 from hostglobal.config.mix import SOURCES, MixSource, Source
+from hostglobal.config.overlap import TRAIN_EVAL_OVERLAP
 from hostglobal.config.steps import (
     Chat,
     Function,
@@ -21,6 +23,7 @@ from hostglobal.config.steps import (
 )
 from hostglobal.config.values import (
     TEXTS,
+    Allow,
     ByPosition,
     Count,
     FunctionName,
@@ -35,15 +38,21 @@ from hostglobal.config.values import (
     Sizes,
     Text,
     Texts,
+    default_of,
     lower,
     numbers,
 )
 from hostglobal.errors import suggest
+from hostglobal.loading import spec
+from hostglobal.loading.loader import Loader
 from hostglobal.loading.parallel.workers import MOST_WORKERS
 from hostglobal.order.blocks import Blocks
+from hostglobal.order.budget import Budget
 from hostglobal.plan.layout import MOST_AXES
 from hostglobal.plan.partitions import KINDS
 from hostglobal.settings import check_stores, parse_size
+from hostglobal.streaming import iterator
+from hostglobal.streaming.ragged import Pad
 
 _IN_CODE_ONLY = {
     "with_valid": "It changes the loop, so it is set in code: config.loader(with_valid=True).",
@@ -52,12 +61,22 @@ _TOKENIZED_IS_A_STEP = (
     "cannot be 'tokenized'. Give the kind of the text, and tokenize it in a step: "
     "`{kind: jsonl, paths: ..., then: [tokenize: {tokenizer: ..., eos: ...}]}`."
 )
+_SPLIT_NEEDS_BY = (
+    "is missing. Name a column, such as `by: id`, and each example keeps its side when the data "
+    "changes. `by: null` splits by position, so that any change moves examples between sides."
+)
 _TAGS = {*SOURCES, "[key]", "a flag", "by blocks", "<constant>", "<schedule>", "<pad>", "<pads>"}
 _TAGS |= {"<list>", "<function>", "<mapping>", "<budget>"}
 
 
 def _check_size(size: str | int) -> int:
     return parse_size("it", str(size))
+
+
+def _check_allow(names: list[str] | None) -> list[str] | None:
+    known = [*spec.ALLOW_NAMES, *iterator.ALLOW_NAMES, TRAIN_EVAL_OVERLAP]
+    arguments.allowed(names, list(dict.fromkeys(known)))
+    return names
 
 
 class BlocksShuffle(Model):
@@ -76,7 +95,7 @@ class ByLength(Model):
     """The most places in a global batch: its rows times its length."""
     by: Annotated[Text | None, Null] = None
     """The column that has each example's length; by default, the longest padded leaf's."""
-    multiple: Positive = 8
+    multiple: Positive = default_of(Budget, "multiple")
     """What a batch's rows are rounded down to."""
 
 
@@ -93,7 +112,7 @@ class Padding(Model):
     """For each leaf, the number to pad with."""
     lengths: Lengths
     """The widths that a batch may have."""
-    side: Annotated[Literal["right", "left"], Lower] = "right"
+    side: Annotated[Literal["right", "left"], Lower] = default_of(Pad, "side")
 
 
 class Settings(Model):
@@ -123,30 +142,34 @@ class Settings(Model):
     shuffle: Annotated[
         Annotated[bool, Tag("a flag")] | Annotated[BlocksShuffle, Tag("by blocks")],
         Discriminator(lambda value: "by blocks" if isinstance(value, dict) else "a flag"),
-    ] = False
+    ] = default_of(Loader, "shuffle")
     """true, false, or {lanes: 256} for data that is read a block at a time."""
-    seed: Count = 0
-    epochs: Annotated[Positive | None, Null] = 1
+    seed: Count = default_of(Loader, "seed")
+    epochs: Annotated[Positive | None, Null] = default_of(Loader, "epochs")
     """null repeats for ever."""
-    remainder: Annotated[Literal["error", "drop", "pad"], Lower] = "error"
+    remainder: Annotated[Literal["error", "drop", "pad"], Lower] = default_of(Loader, "remainder")
     transform: Annotated[FunctionName | None, Null] = None
     """package.module:function, which is imported when a loader is built."""
-    read_threads: Positive = 1
-    workers: Annotated[Count, Field(le=MOST_WORKERS)] = 0
+    read_threads: Positive = default_of(Loader, "read_threads")
+    workers: Annotated[Count, Field(le=MOST_WORKERS)] = default_of(Loader, "workers")
     """Processes that decode and transform examples."""
-    skip_bad: Count = 0
+    skip_bad: Count = default_of(Loader, "skip_bad")
     """How many rows of a global batch may be lost to errors in decoding or in the transform."""
     pad: Annotated[
         Annotated[Padding | None, Null, Tag("<pad>")] | Annotated[list[Padding], Tag("<pads>")],
         Discriminator(lambda value: "<pads>" if isinstance(value, list) else "<pad>"),
     ] = None
     """For leaves whose rows differ in length; a list if they have lengths of their own."""
-    prefetch: Count = 2
-    check: Annotated[Literal["none", "shapes", "sampled", "all"], Lower] = "sampled"
-    timeout: float = Field(600.0, gt=0)
+    prefetch: Count = default_of(Loader, "prefetch")
+    check: Annotated[Literal["none", "shapes", "sampled", "all"], Lower] = default_of(
+        Loader, "check"
+    )
+    timeout: float = Field(default_of(Loader, "timeout"), gt=0)
     """Seconds that one step may be waited for."""
-    name: Text = "input"
+    name: Text = default_of(Loader, "name")
     """Pairs iterators across hosts."""
+    allow: Annotated[Allow, AfterValidator(_check_allow)] = None
+    """The names of refusals to waive, as their errors give them."""
     cache: Annotated[Place | None, Null] = None
     """The folder or URL for indexes and tokens, in place of $HOSTGLOBAL_CACHE."""
     memory: Annotated[Annotated[str | int, AfterValidator(_check_size)] | None, Null] = None
@@ -217,6 +240,8 @@ def _explain(problem: Any, document: Document) -> tuple[Keys, str]:
         return keys, _about_unknown_key(problem["loc"], keys)
     if kind == "missing" and keys[-1] == "eos":
         return keys, "is missing. Give the token that ends a document, or null to add none."
+    if kind == "missing" and keys[-2:] == ("split", "by"):
+        return keys, _SPLIT_NEEDS_BY
     if kind == "missing":
         return keys, "is missing. Add it."
     if kind == "value_error":

@@ -15,16 +15,19 @@ from pydantic import BeforeValidator, Discriminator, Field, Tag
 from hostglobal import arguments
 from hostglobal.config.steps import WithSteps
 from hostglobal.config.values import (
+    Allow,
     Count,
     Dtype,
     Lower,
     Model,
+    NameOrFlag,
     Names,
     Null,
     Place,
     Places,
     Positive,
     Text,
+    Texts,
     lower,
 )
 from hostglobal.sources.registry import FORMATS
@@ -36,9 +39,10 @@ _VALUES: dict[Any, Any] = {
     arguments.Count: Count,
     arguments.Positive: Positive,
     Sequence[str]: Names,
-    str | Sequence[str]: Names,
+    str | Sequence[str]: Texts,
     DTypeLike: Dtype,
     Mapping[str, str]: dict[str, Text],
+    str | bool: NameOrFlag,
     bool | Sequence[str]: bool | list[str],
 }
 _VALUES |= {given | None: Annotated[value | None, Null] for given, value in _VALUES.items()}
@@ -115,6 +119,8 @@ class ConcatSource(WithSteps):
 
     kind: Annotated[Literal["concat"], Lower]
     sources: Annotated["list[_Inner]", Field(min_length=1), BeforeValidator(_listed)]
+    allow: Allow = None
+    """mixed-tokenizers, for parts in which one id stands for different text."""
 
 
 class ZipSource(WithSteps):
@@ -122,6 +128,8 @@ class ZipSource(WithSteps):
 
     kind: Annotated[Literal["zip"], Lower]
     sources: Annotated["list[_Inner]", Field(min_length=1), BeforeValidator(_listed)]
+    allow: Allow = None
+    """unchecked-rows, for files that share no column by which to check that rows line up."""
 
 
 PARTS: dict[str, type[Model]] = _FORMATS | {

@@ -7,10 +7,12 @@ import pydantic
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Tag
 
 from hostglobal.config.values import (
+    Allow,
     Count,
     FunctionName,
     Lower,
     Model,
+    NameOrFlag,
     Names,
     Null,
     Place,
@@ -19,9 +21,13 @@ from hostglobal.config.values import (
     Texts,
     Token,
     Whole,
+    default_of,
     typed,
 )
 from hostglobal.errors import suggest
+from hostglobal.sources import chats, preferences, tokenized
+from hostglobal.sources.of_text import Pack
+from hostglobal.sources.source import Source
 from hostglobal.text.planner import check_packing
 from hostglobal.views import conditions
 from hostglobal.views.split import check_sizes
@@ -67,9 +73,11 @@ def _as_function(value: Any) -> Any:
 class Tokenizing(Model):
     tokenizer: Place
     """A name on the hub, or the path of a tokenizer.json or of its folder."""
-    bad: Annotated[Literal["error", "drop"], Lower] = "error"
+    special: Annotated[Literal["error", "text", "token"], Lower] = default_of(tokenized, "special")
+    """What a special token's text within a record is."""
+    bad: Annotated[Literal["error", "drop"], Lower] = default_of(tokenized, "bad")
     """What becomes of a record that cannot be tokenized."""
-    keep: Texts = []
+    keep: Texts = default_of(tokenized, "keep")
     """Columns to pass on, such as an id."""
 
 
@@ -78,65 +86,73 @@ class Tokenize(Tokenizing):
 
     eos: Token
     """The text or id of a token to end each document with, or null."""
-    bos: Token = None
-    """The same, to start each with."""
-    column: Names = ["text"]
+    bos: Token = default_of(tokenized, "bos")
+    """The same, to start each with. Leave it out for what the tokenizer adds; null is none."""
+    column: Names = default_of(tokenized, "column")
     """The key of the text, or several, which are joined."""
-    train_on: Annotated[Names | None, Null] = None
+    train_on: Annotated[Names | None, Null] = default_of(tokenized, "train_on")
     """The columns whose tokens are targets. It adds loss_mask."""
-    joined: bool = False
-    """Join the columns' text first, and tokenize it as one."""
+    joined: Annotated[bool | None, Null] = default_of(tokenized, "joined")
+    """Tokenize the columns' text as one; by default, if the tokenizer changes text at a joint."""
 
     @pydantic.model_validator(mode="after")
     def _trains_on_columns(self) -> Self:
-        for name in set(self.train_on or ()) - set(self.column):
-            raise ValueError(
-                f"train_on names {name!r}, but column does not. {suggest(name, self.column)}"
-            )
+        columns = [self.column] if isinstance(self.column, str) else self.column
+        for name in self.train_on or ():
+            if name not in columns:
+                raise ValueError(
+                    f"train_on names {name!r}, but column does not. {suggest(name, columns)}"
+                )
         return self
 
 
 class ByTemplate(Tokenizing):
-    template: Annotated[Text | None, Null] = None
+    template: Annotated[Text | None, Null] = default_of(chats, "template")
     """A Jinja file, or its text, in place of the tokenizer's own."""
-    variables: Annotated[dict[Text, Any], BeforeValidator(typed)] = {}
+    variables: Annotated[dict[Text, Any] | None, BeforeValidator(typed)] = default_of(
+        chats, "variables"
+    )
     """More for the template to see."""
-    special: Annotated[Literal["error", "text", "token"], Lower] = "error"
-    """What a special token's text in a message is."""
+    allow: Allow = None
+    """dropped-text, for a template that leaves out a tool's call, a reply or reasoning."""
 
 
 class Chat(ByTemplate):
     """Conversations to tokens and a loss mask, by a chat template."""
 
-    column: Names = ["messages"]
+    column: Names = default_of(chats, "column")
     """The key of the messages, or several, which are joined."""
-    train_on: Annotated[Literal["assistant", "last", "all"] | None, Null, Lower] = "assistant"
+    train_on: Annotated[Literal["assistant", "last", "all"] | None, Null, Lower] = default_of(
+        chats, "train_on"
+    )
     """The messages that are targets. null gives prompts for generation."""
 
 
 class Preferences(ByTemplate):
     """A prompt with a better and a worse answer, to tokens and a loss mask for each."""
 
-    prompt: Annotated[Text | None, Null] = "prompt"
-    chosen: Text = "chosen"
-    rejected: Text = "rejected"
+    prompt: Annotated[Text | None, Null] = default_of(preferences, "prompt")
+    chosen: Text = default_of(preferences, "chosen")
+    rejected: Text = default_of(preferences, "rejected")
 
 
 class Packing(Model):
     """Documents to rows of one length."""
 
     seq_len: Positive
-    method: Annotated[Literal["concat", "fit"], Lower] = "concat"
-    """concat splits documents where rows end; fit keeps them whole."""
-    too_long: Annotated[Literal["error", "split", "truncate", "drop"], Lower] = "error"
+    method: Annotated[Literal["concat", "fit"] | None, Null, Lower] = default_of(Pack, "method")
+    """concat splits documents where rows end; fit, the default with a mask, keeps them whole."""
+    too_long: Annotated[Literal["error", "split", "truncate", "drop"], Lower] = default_of(
+        Pack, "too_long"
+    )
     """What fit does with a document that no row holds."""
-    max_segments: Annotated[Positive | None, Null] = None
+    max_segments: Annotated[Positive | None, Null] = default_of(Pack, "max_segments")
     """The most documents that fit puts in a row."""
-    pad_id: Whole = 0
-    column: Text = "tokens"
-    mask: Annotated[Text | None, Null] = None
-    """The column that flags targets; loss_mask, if there is one."""
-    keep: Texts = []
+    pad_id: Whole = default_of(Pack, "pad_id")
+    column: Text = default_of(Pack, "column")
+    mask: Annotated[NameOrFlag | None, Null] = default_of(Pack, "mask")
+    """The column that flags targets, or false for none; by default, loss_mask or labels."""
+    keep: Texts = default_of(Pack, "keep")
     """Columns to pass on, as a list with a value for each segment."""
 
     @pydantic.model_validator(mode="after")
@@ -166,9 +182,9 @@ class Split(Model):
 
     sizes: Annotated[dict[Text, float], AfterValidator(_check_sizes)]
     """Each side's share. They add up to 1."""
-    by: Annotated[Text | None, Null] = None
-    """A column whose equal values stay together, and on one side whatever files are added."""
-    seed: Count = 0
+    by: Annotated[Text | None, Null]
+    """A column whose equal values stay on one side, whatever files are added; null, by position."""
+    seed: Count = default_of(Source.split, "seed")
     take: Annotated[Text | None, Null] = None
     """The side to read; by default, the one named as the loader is."""
 
@@ -186,9 +202,13 @@ class Windows(Model):
     """Consecutive examples, stacked."""
 
     size: Positive
-    by: Annotated[Text | None, Null] = None
+    by: Annotated[Text | None, Null] = default_of(Source.windows, "by")
     """A column whose changes no window crosses."""
-    stride: Positive = 1
+    stride: Positive = default_of(Source.windows, "stride")
+    across_files: Annotated[bool | None, Null] = default_of(Source.windows, "across_files")
+    """Whether a window may go on into the next file."""
+    allow: Allow = None
+    """scattered-runs, for a value of `by` that comes back after another's."""
 
 
 class Step(Model):

@@ -1,13 +1,15 @@
 """The kinds of value that a file may have. It gives all of them as text."""
 
 import contextlib
+import inspect
 import re
+from collections.abc import Callable
 from decimal import Decimal, InvalidOperation
 from typing import Annotated, Any
 
 import pydantic
 import yaml
-from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
+from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, WithJsonSchema
 
 from hostglobal.arguments import MOST_ROWS
 from hostglobal.config.document import NUMBER_OR_FLAG
@@ -105,6 +107,24 @@ def _token(value: Any) -> Any:
     return int(value) if is_id else _null(value)
 
 
+def _name_or_flag(value: Any) -> Any:
+    """`true` and `false` are flags, unless they are in quotes."""
+    if type(value) is str and lower(value) in ("true", "false"):
+        return lower(value) == "true"
+    return value
+
+
+def default_of(function: Callable[..., Any], name: str) -> Any:
+    """The default of a function's argument, for the key that stands for it.
+
+    Editors show it, and checks may read it. It is never passed on: see `Model.given`.
+    """
+    default = inspect.signature(function).parameters[name].default
+    if isinstance(default, str | int | float | tuple | None):
+        return default
+    return Field(default_factory=lambda: default)  # a marker, which the schema cannot show
+
+
 def typed(tree: Any) -> Any:
     """Values of no known type, as YAML reads them: numbers and flags, unless they are in quotes."""
     if isinstance(tree, dict):
@@ -141,9 +161,15 @@ Size = Annotated[int, BeforeValidator(_whole), AfterValidator(_check_size)]
 Sizes = Annotated[dict[Text, Size], AfterValidator(_check_sizes)]
 TEXTS = {"anyOf": [{"type": "string"}, {"type": "array", "items": {"type": "string"}}]}
 Texts = Annotated[list[Text], BeforeValidator(_listed), WithJsonSchema(TEXTS)]
+Allow = Annotated[Texts | None, Null]
 Names = Annotated[Texts, Field(min_length=1)]
 Place = Annotated[Text, AfterValidator(_check_variables)]
-Places = Annotated[list[Place], BeforeValidator(_listed), WithJsonSchema(TEXTS)]
+# One path is not made a list, since a glob that is given alone is checked for several splits.
+Places = Annotated[
+    Annotated[Place, Tag("<constant>")] | Annotated[list[Place], Tag("<list>")],
+    Discriminator(lambda value: "<list>" if isinstance(value, list) else "<constant>"),
+]
+NameOrFlag = Annotated[str | bool, BeforeValidator(_name_or_flag)]
 
 
 _COUNTS = {"anyOf": [{"type": "integer"}, {"type": "array", "items": {"type": "integer"}}]}
@@ -161,3 +187,7 @@ Token = Annotated[int | str | None, BeforeValidator(_token)]
 
 class Model(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+
+    def given(self, *left_out: str) -> dict[str, Any]:
+        """The keys that the file sets, as arguments. Python supplies the defaults of the rest."""
+        return {key: getattr(self, key) for key in self.model_fields_set.difference(left_out)}

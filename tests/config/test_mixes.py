@@ -39,7 +39,7 @@ def test_a_files_keys_reach_the_mix(path):
     assert {"unit": "tokens", "exact": True}.items() <= loader.get_state()["fingerprint"].items()
     loader.seek(100)
     figures = {"examples": 18, "epochs": 2, "tokens": 72, "rests_at": 70, "label": 0}
-    assert loader.stats.parts["a"] == figures
+    assert loader.stats.parts["a"] == figures | {"tokens_are_estimated": False}
 
 
 def test_epochs_caps_each_part_at_that_or_less(path, capsys):
