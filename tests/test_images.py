@@ -26,7 +26,10 @@ def saved(image, format="JPEG", orientation=None, **options):
 
 
 def by_pillow(data):
-    return ImageOps.exif_transpose(Image.open(io.BytesIO(data))).convert("RGB")
+    image = ImageOps.exif_transpose(Image.open(io.BytesIO(data))).convert("RGBA")
+    white = Image.new("RGB", image.size, "white")
+    white.paste(image, mask=image)
+    return white
 
 
 def distance(found, expected):
@@ -62,7 +65,7 @@ def test_pixels_are_those_of_pillow_and_upright(kind):
         top, bottom, left, right = random_box(whole.height, whole.width, rng, *DEFAULTS)
         expected = np.asarray(whole.resize((330, 300), BILINEAR, (left, top, right, bottom)))
         expected = expected[:, ::-1] if rng.random() < 0.5 else expected
-        found = hg.images.random_crop(data, np.random.default_rng(seed), size=(300, 330))
+        found = hg.images.random_crop(data, np.random.default_rng(seed), size=(300, 330), flip=True)
         assert distance(found, expected).max() <= 2
 
 
@@ -83,11 +86,101 @@ def test_sixteen_bits_are_scaled_and_not_clipped():
     assert hg.images.decode(data).tolist() == [[[0] * 3, [1] * 3, [255] * 3]]
 
 
+def test_a_crop_is_mirrored_only_if_the_caller_says_so():
+    data = saved(Image.fromarray(np.uint8([[0, 255], [0, 255]])), "PNG")
+
+    def left_pixels(**options):
+        whole = {"size": 2, "scale": (1, 1), "ratio": (1, 1)} | options
+        crops = [hg.images.random_crop(data, np.random.default_rng(n), **whole) for n in range(16)]
+        return {crop[0, 0, 0] for crop in crops}
+
+    assert left_pixels(flip=False) == {0}
+    assert left_pixels(flip=True) == {0, 255}
+    with pytest.raises(TypeError, match="flip"):
+        left_pixels()
+
+
+def test_what_is_transparent_is_laid_on_white():
+    glyph = Image.fromarray(np.uint8([[[0, 0, 0, 255], [0, 0, 0, 0], [0, 0, 0, 128]]]))
+    for data in (saved(glyph, "PNG"), saved(glyph.convert("LA"), "PNG"), np.asarray(glyph), glyph):
+        assert hg.images.decode(data).tolist() == [[[0] * 3, [255] * 3, [127] * 3]]
+
+    indexed = with_palette([[0, 1]])
+    for format in ("PNG", "GIF"):
+        data = saved(indexed, format, transparency=1)
+        assert hg.images.decode(data).tolist() == [[[0, 1, 2], [255] * 3]]
+
+
+def with_palette(indices):
+    image = Image.fromarray(np.uint8(indices))
+    image.putpalette(list(range(256)) * 3)
+    return image
+
+
+def png_of(depth, colour_type, width, row):
+    """A PNG of one row, for depths that Pillow does not write."""
+
+    def chunk(body):
+        return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
+
+    header = b"IHDR" + struct.pack(">IIBBBBB", width, 1, depth, colour_type, 0, 0, 0)
+    chunks = [header, b"IDAT" + zlib.compress(b"\0" + row), b"IEND"]
+    return b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, chunks))
+
+
+DEPTHS = np.uint16([[0, 300, 65535]])
+
+
+@pytest.mark.parametrize(
+    ("data", "expected"),
+    [
+        (saved(Image.fromarray(DEPTHS), "PNG"), DEPTHS),
+        (saved(Image.fromarray(DEPTHS), "PNG", orientation=6), DEPTHS.T),
+        (saved(Image.fromarray(DEPTHS.astype(">u2")), "TIFF"), DEPTHS),
+        (saved(Image.fromarray(np.float32([[0.5, -1]])), "TIFF"), np.float32([[0.5, -1]])),
+        (saved(with_palette([[0, 7, 255]]), "PNG", transparency=7), np.uint8([[0, 7, 255]])),
+        (saved(with_palette([[0, 3]]), "PNG", bits=2), np.uint8([[0, 3]])),
+        (saved(Image.new("RGBA", (1, 1), (1, 2, 3, 0)), "PNG"), np.uint8([[[1, 2, 3, 0]]])),
+        (png_of(1, 0, 2, bytes([0b01000000])), np.uint8([[0, 1]])),
+        (png_of(2, 0, 4, bytes([0b00011011])), np.uint8([[0, 1, 2, 3]])),
+        (b"P5 2 1 # depth\n1000\n" + struct.pack(">HH", 1, 999), np.uint16([[1, 999]])),
+        (DEPTHS[..., None], DEPTHS[..., None]),
+    ],
+    ids=lambda value: "",
+)
+def test_raw_gives_the_stored_values(data, expected):
+    np.testing.assert_array_equal(hg.images.decode(data, raw=True), expected, strict=True)
+
+
+def test_raw_refuses_colours_whose_low_bits_would_be_lost():
+    data = png_of(16, 2, 1, struct.pack(">HHH", 256, 513, 770))
+    assert hg.images.decode(data).tolist() == [[[1, 2, 3]]]
+    with pytest.raises(hg.ConfigError, match="only 8 of the 16 bits"):
+        hg.images.decode(data, raw=True)
+
+
+@pytest.mark.parametrize("mode", ["RGB", "L"])
+def test_decoded_pixels_are_cropped_as_their_file_is(mode):
+    image = PHOTO.resize((64, 48)).convert(mode)
+    data = saved(image, "PNG")
+
+    def crops(given):
+        random = hg.images.random_crop(given, np.random.default_rng(0), size=16, flip=True)
+        return [random, hg.images.center_crop(given, size=16)]
+
+    as_tfds_gives = np.atleast_3d(np.asarray(image))
+    for given in (as_tfds_gives, np.asarray(image), image, np.frombuffer(data, np.uint8)):
+        np.testing.assert_array_equal(crops(given), crops(data))
+
+
 @pytest.mark.parametrize("size", [(1, 1), (1, 500), (500, 1), (63, 65), (70, 2000)])
 def test_an_image_of_any_shape_can_be_cropped(size):
     data = saved(Image.new("RGB", size, (0, 128, 128)))
     for side in (1, 7, 224):
-        crops = [hg.images.random_crop(data, np.random.default_rng(n), size=side) for n in range(5)]
+        crops = [
+            hg.images.random_crop(data, np.random.default_rng(n), size=side, flip=True)
+            for n in range(5)
+        ]
         for crop in [*crops, hg.images.center_crop(data, size=side)]:
             assert distance(crop, np.full((side, side, 3), (0, 128, 128))).max() <= 3
 
@@ -124,7 +217,9 @@ def test_a_picture_that_is_cut_short_raises_whatever_the_crop(kind, share):
     data = KINDS[kind][: int(share * len(KINDS[kind]))]
     for seed in range(5):
         with pytest.raises(hg.SourceError, match="cannot be decoded"):
-            hg.images.random_crop(data, np.random.default_rng(seed), size=8, scale=(0.01, 0.02))
+            hg.images.random_crop(
+                data, np.random.default_rng(seed), size=8, flip=True, scale=(0.01, 0.02)
+            )
 
 
 @pytest.mark.parametrize("kind", ["plain", "progressive", "restart markers", "PNG with alpha"])
@@ -161,7 +256,7 @@ def test_skip_bad_skips_a_bad_picture_but_not_a_wrong_argument():
             source,
             batch_size=8,
             mesh=hg.make_mesh({"data": -1}),
-            transform=lambda data, rng: hg.images.random_crop(data, rng, size=size),
+            transform=lambda data, rng: hg.images.random_crop(data, rng, size=size, flip=True),
             skip_bad=8,
             with_valid=True,
         )
@@ -175,9 +270,14 @@ def test_skip_bad_skips_a_bad_picture_but_not_a_wrong_argument():
     ("call", "words"),
     [
         (lambda x: hg.images.decode({"bytes": x}), "is a dict"),
+        (lambda x: hg.images.decode(np.zeros((3, 8, 8), np.uint8)), "Cast or transpose"),
+        (lambda x: hg.images.decode(np.zeros((8, 8, 3))), "must be uint8 or uint16"),
         (lambda x: hg.images.center_crop(x, size=224, resize=200), "resize must be"),
-        (lambda x: hg.images.random_crop(x, 0, size=8), "rng must be"),
-        (lambda x: hg.images.random_crop(x, None, size=8, scale=(1, 0.5)), "the lesser first"),
+        (lambda x: hg.images.random_crop(x, 0, size=8, flip=True), "rng must be"),
+        (
+            lambda x: hg.images.random_crop(x, None, size=8, flip=True, scale=(1, 0.5)),
+            "the lesser first",
+        ),
     ],
 )
 def test_a_wrong_argument_is_named(call, words):

@@ -13,14 +13,18 @@ _TRIES = 10  # at a crop that fits, as in torchvision
 _LONGEST_SIDE = 1 << 14
 
 
-def decode(data: bytes) -> np.ndarray:
+def decode(data: Any, *, raw: bool = False) -> np.ndarray:
     """Decodes an image to upright RGB, `uint8[height, width, 3]`.
 
-    An EXIF orientation is applied. Grey, CMYK, palettes and 16 bits become 8-bit RGB. An alpha
-    channel is dropped, and an animation gives its first frame.
+    An EXIF orientation is applied. Grey, CMYK, palettes and 16 bits become 8-bit RGB. What is
+    transparent is laid on white, and an animation gives its first frame.
 
     Args:
-      data: The bytes of a JPEG, PNG, WebP, AVIF, GIF, BMP, TIFF or PPM file.
+      data: The bytes of a JPEG, PNG, WebP, AVIF, GIF, BMP, TIFF or PPM file. Or an image that is
+        decoded already: Pillow's, or an array of uint8 or uint16 with any channels last.
+      raw: Gives the stored values, upright and in their own dtype, as a depth map or a mask of
+        classes needs. A palette gives its indices, a file of one channel gives `[height, width]`,
+        and an array stays as it is.
 
     Raises:
       SourceError: The data is no such image, is cut short, or has more pixels than Pillow's
@@ -29,17 +33,20 @@ def decode(data: bytes) -> np.ndarray:
     Example:
       >>> pixels = hg.images.decode(hg.sources.tars("data/photos.tar")[0]["jpg"])
     """
-    return Picture(data).whole()
+    if raw and isinstance(data, np.ndarray) and data.ndim > 1:
+        return data.copy()
+    picture = Picture(data)
+    return picture.stored_values() if raw else picture.whole()
 
 
 def random_crop(
-    data: bytes,
+    data: Any,
     rng: np.random.Generator,
     *,
     size: int | tuple[int, int],
+    flip: bool,
     scale: tuple[float, float] = (0.08, 1.0),
     ratio: tuple[float, float] = (3 / 4, 4 / 3),
-    flip: bool = True,
 ) -> np.ndarray:
     """Decodes a random part of an image, and resizes it to `uint8[height, width, 3]`.
 
@@ -47,12 +54,13 @@ def random_crop(
     interpolation.
 
     Args:
-      data: The bytes of an image, as for `decode`.
+      data: An image, as for `decode`.
       rng: The generator that the transform was given.
       size: The side of the result in pixels, or its height and width.
+      flip: Whether to mirror half of the results, left to right. That suits most photographs, but
+        not text, digits, or any label that tells left from right.
       scale: The least and the greatest share of the image's area that the part may have.
       ratio: The least and the greatest width of the part, over its height.
-      flip: Whether to mirror half of the results, left to right.
 
     Raises:
       ConfigError: An argument is out of range.
@@ -60,25 +68,28 @@ def random_crop(
 
     Example:
       >>> def transform(example, rng):
-      ...     return {"image": hg.images.random_crop(example["jpg"], rng, size=224)}
+      ...     return {"image": hg.images.random_crop(example["jpg"], rng, size=224, flip=True)}
     """
-    shape, scale, ratio = _shape(size), _range("scale", scale), _range("ratio", ratio)
+    shape = _shape(size)
+    scale = _range("scale", scale)
+    ratio = _range("ratio", ratio)
     if not isinstance(rng, np.random.Generator):
         raise ConfigError(f"rng must be the transform's numpy Generator, but is {rng!r:.60}.")
+    if not isinstance(flip, bool | np.bool_):
+        raise ConfigError(f"flip must be True or False, but is {flip!r:.60}.")
+
     picture = Picture(data)
     box = random_box(picture.height, picture.width, rng, scale, ratio)
     return picture.resized(box, shape, is_mirrored=bool(flip and rng.random() < 0.5))
 
 
-def center_crop(
-    data: bytes, *, size: int | tuple[int, int], resize: int | None = None
-) -> np.ndarray:
+def center_crop(data: Any, *, size: int | tuple[int, int], resize: int | None = None) -> np.ndarray:
     """Decodes the middle of an image, as `uint8[height, width, 3]`.
 
     It does what torchvision's `Resize(resize)` and then `CenterCrop(size)` do.
 
     Args:
-      data: The bytes of an image, as for `decode`.
+      data: An image, as for `decode`.
       size: The side of the result in pixels, or its height and width.
       resize: The length that the image's shorter side is scaled to before it is cropped. By
         default it is the longer side of `size`.

@@ -1,4 +1,8 @@
-"""An encoded image. Pillow reads its header, simplejpeg decodes it if it can, and else Pillow."""
+"""An image that is yet to be decoded, turned upright and resized.
+
+Pillow reads a file's header. simplejpeg decodes it if it can, and else Pillow does. Pixels that
+are decoded already are held as a Pillow image too, so that they take the same way from there.
+"""
 
 import contextlib
 import functools
@@ -9,9 +13,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hostglobal.errors import BadRecordError, ConfigError, summarise
+from hostglobal.errors import BadRecordError, ConfigError, array_type, summarise
 from hostglobal.extras import require
 from hostglobal.images import jpeg
+from hostglobal.images.stored import stored_values
 
 # Pillow knows more, but hands some of those to other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM")
@@ -53,24 +58,24 @@ class Picture:
     def __init__(self, data: Any) -> None:
         if data is None:
             raise BadRecordError("the image is None. Mend or remove that example.")
-        if not isinstance(data, bytes | bytearray | memoryview):
-            raise ConfigError(
-                f"data must be the bytes of an image file, but is a {type(data).__name__}. Pass "
-                'the field that has them, such as example["jpg"] or example["image"]["bytes"].'
-            )
-        pillow, self._data = _library("PIL.Image"), bytes(data)
+        self._data = _file_in(data)  # None for an image that is decoded already
         with self._naming_errors():
-            self._image = image = pillow.open(io.BytesIO(self._data), formats=_formats())
-            if image.width * image.height > (most := pillow.MAX_IMAGE_PIXELS or math.inf):
-                raise ValueError(
-                    f"it has {image.width:,} × {image.height:,} pixels, and "
-                    f"PIL.Image.MAX_IMAGE_PIXELS allows {most:,}"
-                )
-            self._is_jpeg = image.format in ("JPEG", "MPO")
-            if image.format == "TIFF":  # Pillow turns it upright as it loads it
-                image.load()
-            self._turn = _turn_of(image)
-        self.height, self.width = image.size if self._turn.transposes else image.size[::-1]
+            self._image = _as_pillow(data) if self._data is None else _opened(self._data)
+            self._is_jpeg = self._data is not None and self._image.format in ("JPEG", "MPO")
+            self._turn = _turn_of(self._image)
+
+        self.width, self.height = self._image.size
+        if self._turn.transposes:
+            self.height, self.width = self._image.size
+
+    def stored_values(self) -> np.ndarray:
+        """The values in the file, with no change but that they are upright."""
+        with self._naming_errors():
+            self._check_is_whole()
+            if self._is_fast:  # its decoder notices damage that Pillow would paint over
+                self._decoded(self._image.height, 1)
+            values = stored_values(self._image, self._data)
+        return np.ascontiguousarray(_upright(values, self._turn))
 
     def whole(self) -> np.ndarray:
         return _turned(self._decoded(self._image.height, 1), self._turn)
@@ -96,30 +101,87 @@ class Picture:
     def _decoded(self, rows: int, shrink: int) -> np.ndarray:
         """At least so many of the first rows, as they are stored, at 1/`shrink` of their size."""
         with self._naming_errors():
-            if self._is_jpeg:
-                jpeg.check_whole(self._data)
-            elif self._image.format == "PNG":  # decoding would not look at its checksums
-                _library("PIL.Image").open(io.BytesIO(self._data), formats=["PNG"]).verify()
-            if self._is_fast:
+            self._check_is_whole()
+            if self._data is not None and self._is_fast:
                 pixels = jpeg.decode(self._data, self._image.size, rows, shrink)
                 if pixels is not None:
                     return pixels
             return _as_rgb(self._image.reduce(shrink) if shrink > 1 else self._image)
 
+    def _check_is_whole(self) -> None:
+        if self._data is None:
+            return
+        if self._is_jpeg:
+            jpeg.check_whole(self._data)
+        elif self._image.format == "PNG":  # decoding would not look at its checksums
+            _library("PIL.Image").open(io.BytesIO(self._data), formats=["PNG"]).verify()
+
     @contextlib.contextmanager
     def _naming_errors(self) -> Iterator[None]:
         try:
             yield
-        except (MemoryError, ImportError):
+        except (MemoryError, ImportError, ConfigError, BadRecordError):
             raise
         except Exception as error:
             reason = summarise(error)
-            if isinstance(error, _library("PIL").UnidentifiedImageError):
+            if self._data is not None and isinstance(error, _library("PIL").UnidentifiedImageError):
                 reason = f"it starts with {self._data[:12]!r}, and is no {', '.join(_FORMATS)}"
+            image = "an image" if self._data is None else f"an image of {len(self._data):,} bytes"
             raise BadRecordError(
-                f"an image of {len(self._data):,} bytes cannot be decoded ({reason}). Mend or "
-                "remove that example; skip_bad lets a run go on without it."
+                f"{image} cannot be decoded ({reason}). Mend or remove that example; skip_bad lets "
+                "a run go on without it."
             ) from None
+
+
+def _file_in(data: Any) -> bytes | None:
+    """The bytes of an image file, if `data` is those. Some formats keep them as a flat array."""
+    is_flat_array = isinstance(data, np.ndarray) and data.ndim == 1 and data.dtype == np.uint8
+    if is_flat_array or isinstance(data, bytes | bytearray | memoryview):
+        return bytes(data)
+    return None
+
+
+def _opened(data: bytes) -> Any:
+    """A Pillow image, of which mostly only the header has been read."""
+    pillow = _library("PIL.Image")
+    image = pillow.open(io.BytesIO(data), formats=_formats())
+    most_pixels = pillow.MAX_IMAGE_PIXELS or math.inf
+    if image.width * image.height > most_pixels:
+        raise ValueError(
+            f"it has {image.width:,} × {image.height:,} pixels, and "
+            f"PIL.Image.MAX_IMAGE_PIXELS allows {most_pixels:,}"
+        )
+    if image.format == "TIFF":  # Pillow turns it upright as it loads it
+        image.load()
+    return image
+
+
+def _as_pillow(data: Any) -> Any:
+    """A Pillow image of pixels that are decoded already, as TFDS and `datasets` give them."""
+    pillow = _library("PIL.Image")
+    if isinstance(data, pillow.Image):
+        return data
+    if not isinstance(data, np.ndarray):
+        raise ConfigError(
+            f"data must be the bytes of an image file, or its pixels, but is a "
+            f'{type(data).__name__}. Pass the field that has them, such as example["jpg"] or '
+            'example["image"]["bytes"].'
+        )
+
+    has_channels = data.ndim == 3 and 1 <= data.shape[2] <= 4
+    if data.dtype not in (np.uint8, np.uint16) or not (data.ndim == 2 or has_channels):
+        raise ConfigError(
+            f"data is {array_type(data.dtype, data.shape)}, but pixels must be uint8 or uint16, "
+            "with the shape [height, width] or [height, width, channels] for up to 4 channels. "
+            "Cast or transpose it first."
+        )
+    if not data.size:
+        raise BadRecordError("the image has no pixels. Mend or remove that example.")
+    if has_channels and data.shape[2] == 1:
+        return pillow.fromarray(data[..., 0])
+    if has_channels and data.dtype == np.uint16:  # Pillow has 16 bits only for one channel
+        return pillow.fromarray((data >> 8).astype(np.uint8))
+    return pillow.fromarray(data)
 
 
 @functools.cache
@@ -143,7 +205,11 @@ def _as_rgb(image: Any) -> np.ndarray:
     if image.mode in ("I", "F"):
         raise ValueError("it has 32 bits a pixel, whose range is unknown")
     image.load()
-    image.info.pop("transparency", None)
+    if image.mode in ("RGBA", "LA", "PA") or "transparency" in image.info:
+        # A transparent pixel's colour is arbitrary, and mostly black, as a glyph on it may be.
+        pillow = _library("PIL.Image")
+        white = pillow.new("RGBA", image.size, "white")
+        image = pillow.alpha_composite(white, image.convert("RGBA"))
     return np.array(image.convert("RGB"))
 
 
@@ -171,9 +237,15 @@ def _turned(pixels: np.ndarray, turn: _Turn) -> np.ndarray:
     """The result is contiguous, and may be written to."""
     if not any(turn):
         return pixels if pixels.flags.writeable else pixels.copy()
-    pixels = pixels.swapaxes(0, 1) if turn.transposes else pixels
-    pixels = pixels[:: -1 if turn.flips_rows else 1, :: -1 if turn.flips_columns else 1]
+    pixels = _upright(pixels, turn)
     turned = np.empty(pixels.shape, np.uint8)
     for channel in range(3):  # numpy is several times slower on runs of three bytes
         turned[..., channel] = pixels[..., channel]
     return turned
+
+
+def _upright(pixels: np.ndarray, turn: _Turn) -> np.ndarray:
+    """A view of the pixels, turned."""
+    if turn.transposes:
+        pixels = pixels.swapaxes(0, 1)
+    return pixels[:: -1 if turn.flips_rows else 1, :: -1 if turn.flips_columns else 1]
