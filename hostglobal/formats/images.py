@@ -1,65 +1,98 @@
-"""A folder for each class, with its images at any depth."""
+"""A folder for each class, with its images at any depth.
 
-import logging
+A label is a class's place in a sorted list, so one missing folder shifts every later label. Unless
+the user states the classes, they are therefore checked against what else can be seen: folders with
+no images, and the folders of the other splits.
+"""
+
+import os
+import posixpath
 from collections.abc import Callable, Iterable, Sequence, Set
 from typing import Any
 
 import numpy as np
 
+from hostglobal import arguments
 from hostglobal.digest import digest_of
-from hostglobal.errors import ConfigError, SourceError, printable, suggest
+from hostglobal.errors import ConfigError, SourceError, suggest
 from hostglobal.examples.columns import Column, columns_in, top_key
 from hostglobal.examples.containers import Columns, Unstacked
 from hostglobal.examples.digests import digest_of_examples, sampled_indices
 from hostglobal.examples.reader import Identity, Layout, Reader, Shard
 from hostglobal.formats.by_record import MOST_RECORD_BYTES, too_large
-from hostglobal.formats.listing import below, shown
+from hostglobal.formats.listing import below, folders_in, shown
+from hostglobal.formats.split_names import is_only_a_split, splits_named_in
 from hostglobal.settings import is_url
 from hostglobal.storage.files import File, PathLike
-from hostglobal.storage.local import local_path
 from hostglobal.storage.ranges import read_ranges
-
-logger = logging.getLogger("hostglobal")
 
 _SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"),
     *(".ppm", ".pgm", ".pbm", ".avif", ".heic", ".jp2", ".jxl"),
 )
+# Pictures too, but in formats that are not taken for a class's images.
+_OTHER_PICTURES = (
+    *(".raw", ".dng", ".cr2", ".nef", ".arw", ".heif", ".exr", ".hdr", ".tga", ".psd", ".ico"),
+    *(".svg", ".dcm", ".nii", ".nii.gz"),
+)
 _LITTER = ("thumbs.db", "desktop.ini")
+_UNREAD_IMAGES = "unread-images"
 
 
-def images(path: PathLike, *, classes: Sequence[str] | None = None) -> "ImageReader":
+def images(
+    path: PathLike,
+    *,
+    classes: Sequence[str] | None = None,
+    allow: str | Sequence[str] | None = None,
+) -> "ImageReader":
     """A source of `{"image": bytes, "label": int, "path": str}`; `classes` names the labels.
 
     Args:
       path: The folder that has a folder of images for each class.
       classes: The folders' names, in the order of their labels, so that splits agree even if one
-        lacks a class. By default they are the folders that have images, sorted.
+        lacks a class. By default they are its folders, sorted.
+      allow: `"unread-images"` passes over pictures in formats that are not read, such as SVG.
 
     Raises:
-      SourceError: There are no images, or a folder of images is not in `classes`.
+      SourceError: There are no images, a folder of images is not in `classes`, or without
+        `classes` the labels might differ from those of another split.
     """
-    classes, listed = _checked(classes), below(path)
-    found = {name: opener for name, opener in listed.items() if not _is_litter(name)}
-    names = [name for name in found if "/" in name and name.lower().endswith(_SUFFIXES)]
+    classes = _checked(classes)
+    allowed = arguments.allowed(allow, [_UNREAD_IMAGES])
+    listed = below(path)
+    names = _in_class_folders(listed, _SUFFIXES)
     if not names:
         raise SourceError(
             f"{shown(path)} has no folder with images in it. Give the folder that has one for each "
             "class."
         )
-    if others := sorted(found.keys() - set(names)):
-        text = f"{shown(path)} has {len(others)} file(s) that are not images of a class, such as"
-        logger.warning("%s %r; they are not read.", printable(text), others[0])
+
+    unread = _in_class_folders(listed, _OTHER_PICTURES)
+    if unread and _UNREAD_IMAGES not in allowed:
+        raise SourceError(
+            f"{shown(path)} has {len(unread):,} picture(s) in formats that are not read, such as "
+            f'{unread[0]!r}. Convert them, or pass allow="{_UNREAD_IMAGES}" to leave them out.'
+        )
+
     filled = {name.partition("/")[0] for name in names}
     if classes is None:
-        _warn_of_empty_classes(path, listed, filled)
-    elif unnamed := sorted(filled - set(classes)):
+        classes = sorted(filled)
+        _refuse_splits_as_classes(path, classes)
+        _refuse_empty_classes(path, listed, filled)
+        _refuse_classes_of_other_splits(path, filled)
+    unnamed = sorted(filled - set(classes))
+    if unnamed:
         raise SourceError(
             f"{shown(path)} has images in {len(unnamed)} folder(s) that classes does not name, "
             f"such as {unnamed[0]!r}. {suggest(unnamed[0], classes)} Add them to classes, or move "
             "them away."
         )
-    return ImageReader(names, [found[name] for name in names], classes or sorted(filled))
+    return ImageReader(names, [listed[name] for name in names], classes)
+
+
+def _in_class_folders(listed: Iterable[str], suffixes: tuple[str, ...]) -> list[str]:
+    fitting = [name for name in listed if "/" in name and name.lower().endswith(suffixes)]
+    return [name for name in fitting if not _is_litter(name)]
 
 
 def _checked(classes: Sequence[str] | None) -> list[str] | None:
@@ -75,16 +108,65 @@ def _checked(classes: Sequence[str] | None) -> list[str] | None:
     return list(map(str, listed))
 
 
-def _warn_of_empty_classes(path: PathLike, listed: Iterable[str], filled: set[str]) -> None:
-    folders = {name.partition("/")[0] for name in listed if "/" in name}
-    if not is_url(path):  # a listing has only files
-        folders |= {each.name for each in local_path(path).iterdir() if each.is_dir()}
-    if empty := sorted(name for name in folders - filled if not _is_litter(name)):
-        logger.warning(
-            "%s has %d folder(s) with no images, such as %r. They get no label, so labels may "
-            "differ from those of another split. Pass the same classes= for every split.",
-            *(printable(shown(path)), len(empty), empty[0]),
+def _refuse_splits_as_classes(path: PathLike, folders: Sequence[str]) -> None:
+    """Refuses the folder above the splits. One class among others may still be called "train"."""
+    named = [folder for folder in folders if splits_named_in(folder)]
+    distinct_splits = {splits_named_in(folder)[-1] for folder in named}
+    are_mostly_splits = len(distinct_splits) > 1 and 2 * len(named) > len(folders)
+    if are_mostly_splits or all(map(is_only_a_split, folders)):
+        raise SourceError(
+            f"the folders in {shown(path)} are named as splits are: {', '.join(named[:5])}. Give "
+            f"one of them, as in {posixpath.join(shown(path), named[-1])}; or if they are the "
+            "classes, name them with classes=."
         )
+
+
+def _refuse_empty_classes(path: PathLike, listed: Iterable[str], filled: Set[str]) -> None:
+    folders = {name.partition("/")[0] for name in listed if "/" in name}
+    if not is_url(path):  # a listing has only files, and so no empty folder
+        folders.update(folders_in(path))
+    empty = sorted(name for name in folders - filled if not _is_litter(name))
+    if empty:
+        raise SourceError(
+            f"{shown(path)} has {len(empty)} folder(s) with no images, such as {empty[0]!r}, and "
+            "the labels depend on whether those are classes. Name the classes with classes=, the "
+            "same for every split."
+        )
+
+
+def _refuse_classes_of_other_splits(path: PathLike, classes: Set[str]) -> None:
+    """Refuses a split that lacks a class which a split beside it has.
+
+    The split that has them all is left alone, since it is the one to take `classes` from.
+    """
+    folder = os.fspath(path).rstrip("/") if is_url(path) else os.path.normpath(shown(path))
+    parent, name = posixpath.split(folder)
+    if not splits_named_in(name):
+        return
+
+    for sibling in _visible_folders(parent):
+        if sibling == name or not splits_named_in(sibling):
+            continue
+        theirs = set(_visible_folders(f"{parent}/{sibling}"))
+        # With no class in common, it is unlabelled, as `test/unknown/` is, or of another task.
+        if not theirs & classes:
+            continue
+        for lacking in sorted(theirs - classes):
+            files = below(f"{parent}/{sibling}/{lacking}")
+            if _in_class_folders((f"{lacking}/{file}" for file in files), _SUFFIXES):
+                raise SourceError(
+                    f"{shown(path)} lacks the class {lacking!r}, which {sibling} beside it has, so "
+                    "their labels would differ. Pass the same classes= for every split, as in "
+                    "images(..., classes=train.classes)."
+                )
+
+
+def _visible_folders(folder: str) -> list[str]:
+    """Empty for a folder that cannot be listed: a user may have access to only their own split."""
+    try:
+        return [name for name in folders_in(folder) if not _is_litter(name)]
+    except SourceError:
+        return []
 
 
 def _is_litter(name: str) -> bool:

@@ -1,4 +1,8 @@
-"""From the paths and patterns that a user gave to files, each of them once."""
+"""From the paths and patterns that a user gave to files, each of them once.
+
+The less a user spells out, the more is checked. A folder must hold one whole split and no copies.
+A glob that is given alone must match one split. A list of files or of globs is taken as it is.
+"""
 
 import fnmatch
 import functools
@@ -12,8 +16,10 @@ from pathlib import Path
 
 from hostglobal.cache import hub_listings
 from hostglobal.errors import SourceError
+from hostglobal.formats.folder_contents import data_files
+from hostglobal.formats.split_names import refuse_several_splits
 from hostglobal.settings import is_url
-from hostglobal.storage import hub, remote
+from hostglobal.storage import hub, remote, requests
 from hostglobal.storage.files import File, MissingError, PathLike, Paths
 from hostglobal.storage.local import LocalFile, local_path, naming_errors
 from hostglobal.storage.remote import Listing
@@ -21,7 +27,6 @@ from hostglobal.storage.requests import Url
 
 COMPRESSED = r"(\.gz|\.zstd?)?$"  # ends the `names` of a format that may be compressed
 _RANGE = re.compile(r"\{(\d{1,18})\.\.(\d{1,18})\}")
-_UNREAD_COMPRESSION = re.compile(r"\.(bz2|xz|lz4|br)$")
 _MOST_IN_RANGES = 1_000_000
 # Nobody writes a set of one character as a pattern, but files are named so.
 _ONE_IN_BRACKETS = re.compile(r"\[(\w\])")
@@ -46,31 +51,52 @@ def find(paths: Paths, names: str = "") -> list[File]:
     given_files = [x for x in paths if isinstance(x, File)] if isinstance(paths, list) else []
     if given_files:  # by `prepare`, which has found them already
         return given_files
+
+    is_alone = isinstance(paths, str | os.PathLike)
     found: list[Path | Url | File] = []
     listed = functools.cache(_list_below)
     for given in each_of(paths):
         if is_url(given):
             for each in _expanded(given):
-                found += _remote_matches(Url.parse(each), names, listed)
-            continue
-        for path in local_matches(given):
-            found += (
-                [path / x for x in _of_format(below(path), names, path)]
-                if path.is_dir()
-                else [path]
-            )
+                found += _remote_matches(Url.parse(each), names, listed, is_alone=is_alone)
+        else:
+            for path in local_matches(given, is_alone=is_alone):
+                found += _local_files(path, names)
     _check_distinct([each for each in found if isinstance(each, Path)])
-    urls = [each for each in found if isinstance(each, Url)]
-    opened = iter(remote.open_all(urls) if urls else ())
-    files = [
-        x if isinstance(x, File) else next(opened) if isinstance(x, Url) else LocalFile(x)
-        for x in found
-    ]
+
+    files = _opened(found)
     seen = set()
     for file in files:
         if file.stamp in seen:
             raise SourceError(f"paths names {file.name} twice. Name it once; hg.Mix can weight it.")
         seen.add(file.stamp)
+    return files
+
+
+def _local_files(path: Path, names: str) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    return [path / name for name in _data_in(path, below(path), names)]
+
+
+def _data_in(folder: Path | Url, listed: Iterable[str], names: str) -> list[str]:
+    """The names of a folder's files of one format, which must be of one split."""
+    chosen = data_files(folder, listed, names)
+    root = str(folder).rstrip("/")
+    refuse_several_splits(folder, [f"{root}/{name}" for name in chosen])
+    return chosen
+
+
+def _opened(found: Sequence[Path | Url | File]) -> list[File]:
+    """Opens those that are not yet files; all the remote ones at once."""
+    urls = [each for each in found if isinstance(each, Url)]
+    remote_files = iter(remote.open_all(urls) if urls else ())
+    files: list[File] = []
+    for each in found:
+        if isinstance(each, Url):
+            files.append(next(remote_files))
+        else:
+            files.append(each if isinstance(each, File) else LocalFile(each))
     return files
 
 
@@ -128,28 +154,6 @@ def _expanded(path: str) -> list[str]:
     ]
 
 
-def _of_format(found: Iterable[str], names: str, folder: object) -> list[str]:
-    """Hidden files are left out, and so are writers' own, such as `_SUCCESS`."""
-    found = list(found)
-    if "parquet" in names and any(re.search("(^|/)_delta_log/", name) for name in found):
-        raise SourceError(
-            f"{folder} has a Delta table, whose folder also keeps rows that were replaced or "
-            "deleted. Export it as plain Parquet, or list its present files."
-        )
-    seen = [name for name in found if not re.search(r"(^|/)[._]", name)]
-    for name in seen if names else ():
-        plain, count = _UNREAD_COMPRESSION.subn("", name)
-        if count and re.search(names, f"/{plain}", re.IGNORECASE):
-            raise SourceError(
-                f"{folder} has {name}, but only gzip and zstd can be read. Decompress it, or name "
-                "the other files with a glob."
-            )
-    if own := sorted(name for name in seen if re.search(names, f"/{name}", re.IGNORECASE)):
-        return own
-    others = f", but only others, such as {seen[0]}" if seen else ""
-    raise SourceError(f"{folder} has no files of this format{others}. Name them with a glob.")
-
-
 def _refuse_leftovers(pattern: str, matches: Iterable[str]) -> None:
     for match in matches if "**" in pattern and "_temporary" not in pattern else ():
         if "/_temporary/" in match:
@@ -163,25 +167,55 @@ def _readings(pattern: str) -> list[str]:
     return list(dict.fromkeys([_ONE_IN_BRACKETS.sub(r"[[]\1", pattern), pattern]))
 
 
-def local_matches(given: PathLike, folder: Path = Path()) -> list[Path]:
-    """`folder` is only ever text."""
-    local_path(given)
+def local_matches(given: PathLike, folder: Path = Path(), *, is_alone: bool = False) -> list[Path]:
+    """The paths that a name, a range or a glob stands for.
+
+    Args:
+      given: As the user wrote it.
+      folder: Where a relative path starts. Its name is never taken for a pattern.
+      is_alone: Whether it is not one of a list. A glob must then match only one split.
+    """
+    local_path(given)  # refuses what cannot be a path
     pattern = os.path.expanduser(given)
     path = local_path(folder / pattern)
     if os.path.lexists(path):
         return [path]
+
+    expanded = _expanded(pattern)
     if not _is_pattern(pattern):
-        return [local_path(folder / each) for each in _expanded(pattern)]
-    if len(several := _expanded(pattern)) > 1:
-        return [path for each in several for path in local_matches(each, folder)]
-    for each in _readings(pattern):
-        matches = (
-            local_path(folder / m) for m in sorted(glob.glob(each, root_dir=folder, recursive=True))
-        )
-        if files := [match for match in matches if not match.is_dir()]:
+        return [local_path(folder / each) for each in expanded]
+
+    files = [file for each in expanded for file in _globbed(each, folder)]
+    if is_alone:
+        refuse_several_splits(path, [str(file) for file in files])
+    return files
+
+
+def _globbed(pattern: str, folder: Path) -> list[Path]:
+    for reading in _readings(pattern):
+        names = sorted(glob.glob(reading, root_dir=folder, recursive=True))
+        matches = [local_path(folder / name) for name in names]
+        files = [match for match in matches if not match.is_dir()]
+        if files:
             _refuse_leftovers(pattern, map(str, files))
             return files
-    raise SourceError(f"no file matches {path}. Check the pattern, on every host.")
+    raise SourceError(
+        f"no file matches {local_path(folder / pattern)}. Check the pattern, on every host."
+    )
+
+
+def folders_in(folder: PathLike) -> list[str]:
+    """The names of the folders directly in one, sorted. A bucket's objects are not gone through."""
+    if not is_url(folder):
+        with naming_errors(folder), os.scandir(local_path(folder)) as entries:
+            return sorted(entry.name for entry in entries if entry.is_dir())
+
+    url = Url.parse(os.fspath(folder))
+    if _is_on_hub(url):
+        return sorted({name.partition("/")[0] for name in _list_below(url, True) if "/" in name})
+    prefix = url.key.strip("/") or None
+    answer = requests.ask(url, lambda store: store.list_with_delimiter_async(prefix))
+    return sorted(each.rstrip("/").rpartition("/")[2] for each in answer["common_prefixes"])
 
 
 def _is_on_hub(url: Url) -> bool:
@@ -214,22 +248,33 @@ def _file_or_folder(url: Url, names: str, listed: Lister) -> Sequence[Url | File
             missing = error
     if not (found := listed(url, True)) and missing:
         raise missing
-    return [found[name]() for name in _of_format(found, names, url)]
+    return [found[name]() for name in _data_in(url, found, names)]
 
 
-def _remote_matches(url: Url, names: str, listed: Lister) -> Sequence[Url | File]:
+def _remote_matches(
+    url: Url, names: str, listed: Lister, *, is_alone: bool
+) -> Sequence[Url | File]:
     if not _is_pattern(url.key):
         return _file_or_folder(url, names, listed)
+
+    # Only the folder above the first wildcard is listed.
     steps = url.key.split("/")
     fixed = next(i for i, step in enumerate(steps) if _is_pattern(step))
+    folder = Url(url.root, "/".join(steps[:fixed]))
     pattern = "/".join(steps[fixed:])
-    found = listed(Url(url.root, "/".join(steps[:fixed])), "/" in pattern or pattern == "**")
+    found = listed(folder, "/" in pattern or pattern == "**")
     if pattern in found:
         return [found[pattern]()]
-    for each in _readings(pattern):
-        if fitting := sorted(name for name in found if _fits(name.split("/"), each.split("/"))):
-            _refuse_leftovers(pattern, (f"/{name}" for name in fitting))
-            return [found[name]() for name in fitting]
+
+    for reading in _readings(pattern):
+        fitting = sorted(name for name in found if _fits(name.split("/"), reading.split("/")))
+        if not fitting:
+            continue
+        _refuse_leftovers(pattern, (f"/{name}" for name in fitting))
+        if is_alone:
+            root = str(folder).rstrip("/")
+            refuse_several_splits(url, [f"{root}/{name}" for name in fitting])
+        return [found[name]() for name in fitting]
     raise SourceError(f"no file matches {url}. Check the pattern, and the endpoint.")
 
 

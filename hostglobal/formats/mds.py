@@ -21,6 +21,7 @@ from hostglobal.errors import SourceError, suggest
 from hostglobal.examples.reader import Reader
 from hostglobal.formats.by_record import Record, RecordFormat, RecordReader
 from hostglobal.formats.listing import below, shown
+from hostglobal.formats.split_names import refuse_several_splits
 from hostglobal.storage.files import File, PathLike
 
 _INDEX = "index.json"
@@ -36,7 +37,8 @@ def mds(path: PathLike, *, columns: Sequence[str] | None = None) -> Reader:
       columns: Those to read; all by default. One of pickles is refused, since those can run code.
 
     Raises:
-      SourceError: The index or a shard is missing or damaged, or a column has pickles.
+      SourceError: The index or a shard is missing or damaged, a column has pickles, or the folder
+        has several splits.
     """
     found = below(path)
     indexes = [_INDEX] if _INDEX in found else [x for x in found if x.endswith(f"/{_INDEX}")]
@@ -63,6 +65,11 @@ def mds(path: PathLike, *, columns: Sequence[str] | None = None) -> Reader:
             raise SourceError(f"{index.name} is no index of MDS ({error!r:.100}).") from None
     if not files:
         raise SourceError(f"{shown(path)} has no shards. Write the dataset again.")
+    refuse_several_splits(
+        shown(path),
+        [file.name for file in files],
+        advice="Give the folder of one split. To read several, join them with hg.sources.concat.",
+    )
     return RecordReader(MdsFormat(files, shards, arguments.names("columns", columns)))
 
 

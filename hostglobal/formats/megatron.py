@@ -47,15 +47,21 @@ def documents(paths: Paths) -> Reader:
         return path if is_folder else re.sub(r"\.(bin|idx)$", "", path) + suffix
 
     def files(suffix: str) -> dict[str, File]:
-        given = dict.fromkeys(with_suffix(path, suffix) for path in each_of(paths))
-        return {file.name[:-4]: file for file in find(list(given), rf"\{suffix}$")}
+        given = list(dict.fromkeys(with_suffix(path, suffix) for path in each_of(paths)))
+        # A glob that was given alone stays so, to be checked for several splits.
+        is_alone = isinstance(paths, str | os.PathLike)
+        found = find(given[0] if is_alone else given, rf"\{suffix}$")
+        return {file.name.removesuffix(suffix): file for file in found}
 
-    bins, indexes = files(".bin"), files(".idx")
-    for name in bins.keys() ^ indexes.keys():
+    bins = files(".bin")
+    indexes = files(".idx")
+    unpaired = sorted(bins.keys() ^ indexes.keys())
+    if unpaired:
+        missing = unpaired[0] + (".idx" if unpaired[0] in bins else ".bin")
         raise SourceError(
-            f"{name}.{'idx' if name in bins else 'bin'} is missing, but the other file of its pair "
-            f"is there. Copy both."
+            f"{missing} is missing, but the other file of its pair is there. Copy both."
         )
+
     format = MegatronFormat(list(bins.values()), [indexes[name] for name in bins])
     reader = RecordReader(format)
     reader.tokens = format
