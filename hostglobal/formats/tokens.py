@@ -11,6 +11,7 @@ from hostglobal.arguments import Count, Positive
 from hostglobal.arrays import buffers
 from hostglobal.cache.builder import build, keys_of
 from hostglobal.cache.entries import Kind, Recipe
+from hostglobal.cache.replacements import restamp
 from hostglobal.digest import digest_of, digest_of_arrays
 from hostglobal.errors import ConfigError, SourceError
 from hostglobal.examples.containers import Columns
@@ -19,12 +20,14 @@ from hostglobal.examples.reader import Identity, Layout, Reader, shards_of
 from hostglobal.formats.listing import find
 from hostglobal.formats.npy import NPY_MAGIC, Npy
 from hostglobal.formats.recognise import is_mds, is_text, recognise
+from hostglobal.formats.token_widths import refuse_wider_ids
 from hostglobal.storage.files import File, Paths
 from hostglobal.storage.ranges import read_rows
 
 _INT32 = np.dtype(np.int32)
 _DIGESTED_TOKENS = 64
 _MOST_TOKENS = 1 << 31
+_LARGEST_USUAL_VOCABULARY = 1 << 24
 
 
 def tokens(
@@ -45,7 +48,7 @@ def tokens(
       eod_id: The token that ends a document. With it, examples also have `segment_ids`, which
         count from 1, and `positions`, which start again at each document and each window.
       bos_id: The same, for a token that starts a document, as in llm.c's files.
-      vocab_size: A bound on every token, which finds a wrong `dtype`.
+      vocab_size: A bound that every token is checked against.
 
     Raises:
       SourceError: A file is missing, too short, of another format, or not of that dtype.
@@ -55,13 +58,24 @@ def tokens(
     marks = {k: arguments.whole_number(k, v, least=0) for k, v in given.items() if v is not None}
     if vocab_size is not None:
         vocab_size = arguments.whole_number("vocab_size", vocab_size, least=1)
-    wanted, files = None if dtype is None else token_dtype(dtype), find(paths, r"\.(bin|npy)$")
+    wanted = None if dtype is None else token_dtype(dtype)
+    files = find(paths, r"\.(bin|npy)$")
+    restamp(files)
+
     if any(file.is_remote for file in files):
         keys = keys_of(files, None if wanted is None else wanted.str)
         recipe = Recipe(Kind("tokens"), keys, lambda n, _: (_inspect(files[n], wanted), b""))
         summaries = build(recipe._replace(is_network_bound=True)).summaries
     else:
         summaries = [_inspect(file, wanted) for file in files]
+
+    # A released summary does not say that its file's ids are as wide as its dtype.
+    unchecked = [
+        (file, np.dtype(summary["dtype"]))
+        for file, summary in zip(files, summaries)
+        if summary["offset"] == 0 and not summary.get("width_fits")
+    ]
+    refuse_wider_ids(unchecked)
     return TokenReader(files, summaries, seq_len, marks, vocab_size)
 
 
@@ -110,6 +124,9 @@ class TokenReader(Reader):
     def identity(self) -> Identity:
         return Identity(self._digest, self._content_digest, documents_digest=self._files_digest)
 
+    def token_lengths(self, shard: int) -> np.ndarray:
+        return np.full(self.layout.shards[shard].examples, self._seq_len)
+
     def _check_fits(self, file: File, summary: Mapping[str, Any], vocab_size: int | None) -> None:
         dtype = np.dtype(summary["dtype"])
         if summary["length"] <= self._seq_len:
@@ -127,6 +144,14 @@ class TokenReader(Reader):
             )
         if vocab_size and summary["largest"] >= vocab_size:
             raise self._no_token(file, summary["largest"], dtype)
+        # Two narrow ids read as one give a number that no vocabulary reaches.
+        is_raw = summary["offset"] == 0
+        if is_raw and not vocab_size and summary["largest"] >= _LARGEST_USUAL_VOCABULARY:
+            raise SourceError(
+                f"{file.name} holds {summary['largest']} when it is read as {dtype}, which is no "
+                'token id of a usual vocabulary. Pass a narrower dtype, such as "uint16"; or if '
+                "ids are that large, pass vocab_size=."
+            )
 
     def _no_token(self, file: File, value: int, dtype: np.dtype) -> SourceError:
         bound = f" below vocab_size={self._bound}" * (self._bound < _MOST_TOKENS)
@@ -204,6 +229,9 @@ def _inspect(file: File, dtype: np.dtype | None) -> dict[str, Any]:
                 f'{path} does not record its dtype. Pass one, such as dtype="uint16".'
             )
         offset = _header_size(path, head, file.size, dtype)
+        if offset == 0:  # a header would have shown a wrong dtype
+            refuse_wider_ids([(file, dtype)])
+
     length, rest = divmod(file.size - offset, dtype.itemsize)
     if rest:
         raise SourceError(
@@ -219,6 +247,7 @@ def _inspect(file: File, dtype: np.dtype | None) -> dict[str, Any]:
         "length": length,
         "opening": digest_of_arrays([opening]),
         "largest": int(opening.max(initial=0)),
+        "width_fits": True,
     }
 
 

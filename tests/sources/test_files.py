@@ -244,3 +244,34 @@ def test_tokens_that_look_a_little_like_text_or_a_shard_are_read(tmp_path, dtype
         values.astype(dtype).tofile(path := tmp_path / f"{number}.bin")
         example = hg.sources.tokens(path, seq_len=2, dtype=dtype)[0]
         assert example["inputs"].tolist() == values[:2].tolist()
+
+
+@pytest.mark.parametrize("vocabulary", [65, 50_257, 262_144])
+@pytest.mark.parametrize(
+    ("stored", "given"), [("<u4", "uint16"), ("<u8", "uint16"), ("<u8", "int32")]
+)
+def test_ids_that_are_wider_than_their_dtype_are_refused(tmp_path, vocabulary, stored, given):
+    ids = np.random.default_rng(0).integers(vocabulary, size=300)
+    path = write(tmp_path / "a.bin", ids, stored)
+    advice = np.dtype(stored).name
+    with pytest.raises(hg.SourceError, match=f'a.bin seems to hold ids .* dtype="{advice}"'):
+        hg.sources.tokens(path, seq_len=4, dtype=given)
+    source = hg.sources.tokens(path, seq_len=4, dtype=advice)
+    assert source[0]["inputs"].tolist() == ids[:4].tolist()
+
+
+def test_ids_that_are_narrower_than_their_dtype_are_refused_unless_a_bound_admits_them(tmp_path):
+    path = write(tmp_path / "a.bin", [1, 300] * 8)
+    with pytest.raises(hg.SourceError, match="Pass a narrower dtype.* vocab_size="):
+        hg.sources.tokens(path, seq_len=1, dtype="uint32")
+    source = hg.sources.tokens(path, seq_len=1, dtype="uint32", vocab_size=1 << 25)
+    assert source[0]["inputs"].tolist() == [300 * 65536 + 1]
+
+
+def test_small_ids_and_padding_are_not_taken_for_halves_of_wider_ids(tmp_path):
+    rng = np.random.default_rng(0)
+    padded = np.zeros((50, 64), int)
+    padded[:, :3] = rng.integers(50_257, size=(50, 3))
+    for number, ids in enumerate([rng.integers(4, size=3000), padded.ravel(), [7, 0] * 100]):
+        source = hg.sources.tokens(write(tmp_path / f"{number}.bin", ids), seq_len=4, dtype="u2")
+        assert source[0]["inputs"].tolist() == list(ids[:4])
