@@ -43,7 +43,7 @@ def decoded_sizes(
             # Without the entry, the next start measures again.
             with (
                 contextlib.suppress(drafts.CannotWriteError),
-                drafts.Drafts(store, is_kept=True) as d,
+                drafts.Drafts(store, is_kept=True, key=key) as d,
             ):
                 write_entry(d, name, _KIND.version, factors, b"")
     for own, factor in zip(classes, factors):

@@ -9,6 +9,7 @@ import zlib
 
 import numpy as np
 
+from hostglobal.cache.replacements import restamp
 from hostglobal.errors import SourceError
 from hostglobal.examples.reader import Layout, Reader, Shard
 from hostglobal.formats.in_memory import Array, ArrayReader, gather
@@ -49,6 +50,7 @@ def arrays(path: PathLike) -> Reader:
     else:
         reader = ArrayReader({os.path.splitext(n)[0]: Npy(f) for n, f in files.items()}, origin)
         remote_bytes = sum(file.size for file in files.values() if file.is_remote)
+    restamp(list(files.values()))
     shard = Shard(len(reader), origin, [file.stamp for file in files.values()])
     reader.layout = Layout([shard], list(files.values()), remote_bytes=remote_bytes)
     return reader

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from hostglobal.cache import preparation
+from hostglobal.cache.replacements import restamp
 from hostglobal.digest import digest_of
 from hostglobal.errors import BadRecordError, SourceError, summarise
 from hostglobal.examples.containers import Columns, Deferred, Examples
@@ -137,6 +138,7 @@ class TfdsReader(Reader):
                 f"split {split!r} of {name} has no examples, and a loader needs at least one."
             )
         self._kind, self._files = _shards(name, folder, info, self._pieces)
+        restamp(self._files)
         self._opened: dict[int, ArrayRecordFile | tfrecord.TFRecordFile] = {}
         self._decode = Decoder(info.features)
         spans = [[_shard_name(piece.filename), piece.skip, piece.take] for piece in self._pieces]

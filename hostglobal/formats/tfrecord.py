@@ -129,7 +129,7 @@ class TFRecordFile:
         offsets = self._scan()
         body = offsets.astype("<u8").tobytes()
         header = _INDEX_HEADER.pack(_INDEX_MAGIC, INDEX_VERSION, zlib.crc32(body))
-        keep_file(self._store, self._index, header + body)
+        keep_file(self._store, self._index, header + body, key=self.file.stamp)
         self._is_from_cache = False
         return offsets
 
