@@ -2,17 +2,17 @@
 
 import base64
 import contextlib
+import dataclasses
 import io
 import itertools
 import json
-import logging
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from hostglobal import arguments
 from hostglobal.cache.entries import Summary
-from hostglobal.errors import SourceError, printable, suggest
+from hostglobal.errors import SourceError, suggest
 from hostglobal.examples.digests import digest_of_examples
 from hostglobal.examples.reader import Reader
 from hostglobal.extras import require_for
@@ -20,31 +20,40 @@ from hostglobal.formats.arrow import rows_for_digest
 from hostglobal.formats.arrow_errors import check_names, naming_errors
 from hostglobal.formats.arrow_types import as_one_batch, common_types, filled
 from hostglobal.formats.by_block import BlockFormat, BlockReader
+from hostglobal.formats.folder_columns import columns_in_path
 from hostglobal.formats.listing import COMPRESSED, find
-from hostglobal.formats.recognise import another_format
+from hostglobal.formats.recognise import another_format, is_early_arrow_stream
+from hostglobal.formats.revisions import Revision, revision_of_types
 from hostglobal.storage.compression import contents
 from hostglobal.storage.files import File, Paths, SeekableFile
-
-logger = logging.getLogger("hostglobal")
 
 BLOCK_BYTES = 8 << 20  # of record batches that make one block. Saved states of `Blocks` rely on it
 _MOST_DICTIONARIES = 16  # of a stream whose blocks are each read after those that came before
 _SAMPLED_ROWS = 8
 _STATE, _SPLITS = "state.json", "dataset_dict.json"
+_CUT_STREAM = "cut-stream"
 
 
-def arrow(paths: Paths, *, columns: Sequence[str] | None = None) -> Reader:
+def arrow(
+    paths: Paths,
+    *,
+    columns: Sequence[str] | None = None,
+    allow: str | Sequence[str] | None = None,
+) -> Reader:
     """A source whose examples are the rows of Arrow IPC files or streams, as dicts by column.
 
     Args:
       paths: A file, a folder, a glob, or a list of those; local, or URLs. Of a folder from
         `save_to_disk`, the dataset's own files are read, in their order.
       columns: Those to read; all by default.
+      allow: `"cut-stream"` reads a stream that has no end marker, and so may be cut short.
 
     Raises:
-      SourceError: A file is missing or damaged, or the files' columns conflict.
+      SourceError: A file is missing, cut short or damaged, or the files' columns conflict.
     """
-    return BlockReader(ArrowFormat(files_of(paths), arguments.names("columns", columns)))
+    wanted = arguments.names("columns", columns)
+    may_be_cut = _CUT_STREAM in arguments.allowed(allow, [_CUT_STREAM])
+    return BlockReader(ArrowFormat(files_of(paths), wanted, may_be_cut=may_be_cut))
 
 
 def files_of(paths: Paths) -> list[File]:
@@ -70,6 +79,17 @@ def files_of(paths: Paths) -> list[File]:
     return list(found.values())
 
 
+@dataclasses.dataclass
+class _Block:
+    """Consecutive record batches, from `start` to `stop`: numbers in a file, bytes in a stream."""
+
+    start: int
+    stop: int
+    dictionaries_before: int
+    rows: int = 0
+    nbytes: int = 0
+
+
 class ArrowFormat(BlockFormat):
     """A block is some consecutive record batches.
 
@@ -77,40 +97,58 @@ class ArrowFormat(BlockFormat):
     `dictionaries` come before them. A compressed file has no places, and is one block.
     """
 
-    name, describes_itself = "arrow", True
+    name = "arrow"
+    describes_itself = True
 
-    def __init__(self, files: Sequence[File], columns: list[str] | None) -> None:
+    def __init__(
+        self, files: Sequence[File], columns: list[str] | None, *, may_be_cut: bool
+    ) -> None:
         super().__init__(files)
         _library(files[0])
-        self._columns = self.options = columns
+        self.wanted = self.options = columns
+        self._may_be_cut = may_be_cut
 
     def scan(self, number: int) -> Summary:
-        file, sampled = self.files[number], list[Any]()
-        groups, places, dictionaries = (list[list[int]]() for _ in range(3))
+        file = self.files[number]
+        blocks: list[_Block] = []
+        dictionaries: list[list[int]] = []  # the bytes of each batch that came with a new one
+        dictionaries_seen = 0
+        sampled: list[Any] = []
+
         with self._opened(file) as (reader, stream, is_compressed):
-            is_file, schema = hasattr(reader, "get_batch"), self._schema_of(file, reader)
-            head = at = 0 if is_file else stream.tell()
-            seen = 0  # dictionaries
+            is_file = hasattr(reader, "get_batch")
+            schema = self._schema_of(file, reader)
+            head = position = 0 if is_file else stream.tell()
             for count, batch in enumerate(self._batches(reader), 1):
                 batch.validate(full=True)
-                start, at = at, count if is_file else stream.tell()
-                if not groups or groups[-1][2] >= BLOCK_BYTES:
-                    groups.append([len(groups), 0, 0])
-                    places.append([start, at, len(dictionaries)])
-                groups[-1][1:] = groups[-1][1] + len(batch), groups[-1][2] + batch.nbytes
-                places[-1][1] = at
-                if not is_file and seen < (seen := reader.stats.num_dictionary_batches):
-                    dictionaries.append([start, at])
+                start = position
+                position = count if is_file else stream.tell()
+
+                if not blocks or blocks[-1].nbytes >= BLOCK_BYTES:
+                    blocks.append(_Block(start, position, len(dictionaries)))
+                block = blocks[-1]
+                block.stop = position
+                block.rows += len(batch)
+                block.nbytes += batch.nbytes
+
+                # A stream may replace a dictionary between batches, and later blocks depend on it.
+                if not is_file and reader.stats.num_dictionary_batches > dictionaries_seen:
+                    dictionaries_seen = reader.stats.num_dictionary_batches
+                    dictionaries.append([start, position])
+
                 if len(batch) and len(sampled) < _SAMPLED_ROWS:
-                    sampled += rows_for_digest(
-                        as_one_batch([batch[: _SAMPLED_ROWS - len(sampled)]])
-                    )
-            has_end = is_file or stream.tell() > at
+                    first_rows = batch[: _SAMPLED_ROWS - len(sampled)]
+                    sampled += rows_for_digest(as_one_batch([first_rows]))
+            has_end = is_file or stream.tell() > position
+
+        groups = [[group, block.rows, block.nbytes] for group, block in enumerate(blocks)]
+        places = [[block.start, block.stop, block.dictionaries_before] for block in blocks]
         if is_compressed or len(dictionaries) > _MOST_DICTIONARIES:
-            groups, places = [[0, *(sum(each[n] for each in groups) for n in (1, 2))]], []
+            groups = [[0, sum(x.rows for x in blocks), sum(x.nbytes for x in blocks)]]
+            places = []
         return {
             "schema": base64.b64encode(schema.serialize()).decode(),
-            "groups": [each for each in groups if each[1]],
+            "groups": [[group, rows, size] for group, rows, size in groups if rows],
             "places": places,
             "head": head,
             "dictionaries": dictionaries if places else [],
@@ -120,50 +158,76 @@ class ArrowFormat(BlockFormat):
 
     @contextlib.contextmanager
     def _opened(self, file: File) -> Iterator[tuple[Any, Any, bool]]:
+        """pyarrow's reader, the stream of bytes that it reads, and whether that is decompressed."""
+        ipc = _library(file).ipc
         with naming_errors(file, "the data"), contents(file, True) as (stream, is_compressed):
             head = stream.read(2048)
             stream.seek(0)
-            if not head.startswith((b"ARROW1", b"\xff\xff\xff\xff")):
+            if head.startswith(b"ARROW1"):
+                # A file's footer comes last, and seeking back in a compressed one is slow.
+                reader = ipc.open_file(io.BytesIO(stream.read()) if is_compressed else stream)
+            elif head.startswith(b"\xff\xff\xff\xff") or is_early_arrow_stream(head):
+                reader = ipc.open_stream(stream)
+            else:
                 raise another_format(file.name, head, "an Arrow file or stream")
-            ipc, is_file = _library(file).ipc, head.startswith(b"ARROW1")
-            whole = io.BytesIO(stream.read()) if is_file and is_compressed else stream
-            yield (ipc.open_file if is_file else ipc.open_stream)(whole), stream, is_compressed
+            yield reader, stream, is_compressed
 
     def _schema_of(self, file: File, reader: Any) -> Any:
+        """The schema of the wanted columns, but for those that the file's folders give."""
         schema = reader.schema.remove_metadata()
-        check_names(file, schema.names, self._columns)
-        for name in self._columns or ():
-            if name not in schema.names:
+        check_names(file, schema.names, self.wanted)
+        for name in self.wanted or ():
+            if name not in schema.names and name not in columns_in_path(file):
                 raise SourceError(
                     f"{file.name} has no column {name!r}. {suggest(name, schema.names)}"
                 )
-        return _library(file).schema(map(schema.field, self._columns or schema.names))
+        return _library(file).schema(map(schema.field, self._stored_names(schema)))
+
+    def _stored_names(self, schema: Any) -> list[str]:
+        names: list[str] = schema.names
+        return [name for name in self.wanted if name in names] if self.wanted else names
 
     def _batches(self, reader: Any, numbers: Sequence[int] | None = None) -> Iterator[Any]:
+        names = self._stored_names(reader.schema)
+        has_unions = any(map(_has_union, reader.schema.types))
         if hasattr(reader, "get_batch"):
             reader = map(reader.get_batch, numbers or range(reader.num_record_batches))
         for batch in reader:
-            yield batch.select(self._columns or batch.schema.names).replace_schema_metadata()
+            batch = batch.select(names).replace_schema_metadata()
+            if has_unions:
+                # A union with no values is read without buffers, and then `nbytes` crashes the
+                # process. A copy has them.
+                batch.validate(full=True)
+                batch = _library(self.files[0]).concat_batches([batch])
+            yield batch
 
     def settle(self, summaries: Sequence[Summary]) -> None:
-        self._summaries, pyarrow = summaries, _library(self.files[0])
+        self._summaries = summaries
+        for file, summary in zip(self.files, summaries):
+            if not summary["has_end"] and not self._may_be_cut:
+                raise SourceError(
+                    f"{file.name} lacks the marker that ends an Arrow stream, so it may be cut "
+                    "short. Write or copy it again; or if its writer leaves that marker out, pass "
+                    f'allow="{_CUT_STREAM}".'
+                )
+
+        # One file stands for all that have the same schema.
+        pyarrow = _library(self.files[0])
         distinct = {x["schema"]: file for file, x in zip(self.files, summaries) if x["groups"]}
-        schemas = (
-            pyarrow.ipc.read_schema(pyarrow.py_buffer(base64.b64decode(x))) for x in distinct
-        )
-        types = [
-            (file.name, dict(zip(x.names, x.types))) for file, x in zip(distinct.values(), schemas)
-        ]
+        types = []
+        for encoded, file in distinct.items():
+            schema = pyarrow.ipc.read_schema(pyarrow.py_buffer(base64.b64decode(encoded)))
+            types.append((file.name, dict(zip(schema.names, schema.types))))
         self._common = common_types(types)
         self.columns = list(self._common)
         if len(distinct) > 1:
             self.settled_types = {name: str(kind) for name, kind in self._common.items()}
-        for file in [x for x, summary in zip(self.files, summaries) if not summary["has_end"]][:1]:
-            logger.warning(
-                "%s lacks the mark that ends an Arrow stream, so it may be cut short. Older "
-                "writers left that out.",
-                printable(file.name),
-            )
+
+        revisions = {
+            encoded: revision_of_types(own_types, self._common)
+            for encoded, (_, own_types) in zip(distinct, types)
+        }
+        self.revisions = [revisions.get(summary["schema"], Revision()) for summary in summaries]
 
     def load(self, number: int, group: int, rows: int) -> Any:
         file, summary = self.files[number], self._summaries[number]
@@ -191,6 +255,16 @@ class ArrowFormat(BlockFormat):
             for batch in filter(len, self._batches(reader)):
                 batch = filled(as_one_batch([batch.select(known)]), self._common)
                 yield from (batch.slice(start, rows) for start in range(0, len(batch), rows))
+
+
+def _has_union(kind: Any) -> bool:
+    """Whether an Arrow type is a union, or has one at any depth."""
+    if hasattr(kind, "storage_type"):
+        return _has_union(kind.storage_type)
+    if hasattr(kind, "index_type"):
+        return _has_union(kind.value_type)
+    inner = [kind.field(number).type for number in range(kind.num_fields)]
+    return hasattr(kind, "type_codes") or any(map(_has_union, inner))
 
 
 def _library(file: File) -> Any:

@@ -6,7 +6,6 @@ A format is a `BlockFormat`. It lists the blocks of a `File` in a summary, and l
 
 import abc
 import functools
-import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -16,17 +15,20 @@ from hostglobal.cache.blocks import BlockCache
 from hostglobal.cache.builder import build, keys_of
 from hostglobal.cache.entries import Contents, Job, Kind, Recipe, Summary
 from hostglobal.digest import digest_of
-from hostglobal.errors import SourceError, printable
+from hostglobal.errors import SourceError
 from hostglobal.examples.columns import Column, top_key
 from hostglobal.examples.containers import Columns, one_by_one
-from hostglobal.examples.reader import Identity, Layout, Reader, shards_of
+from hostglobal.examples.reader import Identity, Layout, Reader, Shard, shards_of
 from hostglobal.formats.arrow import columns_of, joined, naming_columns
 from hostglobal.formats.arrow_columns import columns_in_batches
 from hostglobal.formats.block_sizes import decoded_sizes
-from hostglobal.formats.folder_columns import columns_in_path, with_folder_columns
+from hostglobal.formats.folder_columns import (
+    columns_in_path,
+    partition_columns,
+    with_folder_columns,
+)
+from hostglobal.formats.revisions import Revision, revised_digest, revised_shards
 from hostglobal.storage.files import File
-
-logger = logging.getLogger("hostglobal")
 
 _EXAMPLES_AT_ONCE, _VALUES_AT_ONCE = 256, 1 << 16  # rows: as Python's objects, and as arrays
 
@@ -39,6 +41,11 @@ class BlockFormat(abc.ABC):
     wanted: Sequence[str] | None = None  # the columns that the user named, those of folders too
     columns: Sequence[str]  # in the files, once it is settled
     settled_types: Any = None  # JSON of what `settle` decided, if the files differ in their types
+    revisions: Sequence[Revision] = ()  # for each file, once it is settled; or none
+    has_folder_columns = True  # whether a folder such as `lang=en/` is a column by default
+    # The arguments that spell an earlier release's reading of these files, if `settle` chose
+    # another. Samples are of the stored values, so these enter the digest to show the change.
+    earlier_defaults: tuple[str, ...] = ()
 
     def __init__(self, files: Sequence[File]) -> None:
         self.files = files
@@ -48,6 +55,14 @@ class BlockFormat(abc.ABC):
         """JSON-able facts about a file, among them a `"sample"`, which is a digest of some rows,
         and `"groups"`: the id, the rows and the decoded bytes of each block that has rows.
         """
+
+    def released_summaries(self) -> list[Summary] | None:
+        """What an earlier release's `scan` found of each file, if the cache has it and it holds."""
+        return None
+
+    def key_of(self, summary: Summary) -> Any:
+        """JSON of whatever else one file's rows depend on, or None if there is nothing."""
+        return None
 
     def measure(self, number: int, summary: Summary, group: int, rows: int, size: int) -> int:
         """The decoded bytes of a block, for a format whose `scan` may find too small a `size`."""
@@ -68,11 +83,12 @@ class BlockFormat(abc.ABC):
 
 class BlockReader(Reader):
     def __init__(self, format: BlockFormat) -> None:
-        self.format, files = format, format.files
-        kind, keys = Kind(format.name, format.version), keys_of(files, format.options)
-        scan = functools.partial(_scan, format)
-        recipe = Recipe(kind, keys, scan, is_network_bound=files[0].is_remote)
-        self._summaries = summaries = build(recipe).summaries
+        self.format = format
+        files = format.files
+        keys = keys_of(files, format.options)
+        self._summaries = summaries = format.released_summaries() or _scanned(format, keys)
+
+        # A block is its file's number, its id in that file, its rows and its bytes.
         groups = [(n, *group) for n, each in enumerate(summaries) for group in each["groups"]]
         if not groups:
             raise SourceError(
@@ -83,27 +99,41 @@ class BlockReader(Reader):
         measure = functools.partial(_measure, format, summaries, groups)
         sizes = decoded_sizes([format.name, keys], rows, stated, measure)
         format.settle(_with_sizes(summaries, iter(sizes)))
-        self._columns = _with_those_of_folders(format)
-        load = functools.partial(_load, format, groups)
-        self._blocks = blocks = BlockCache(files[0].name, rows, sizes, load)
-        counts = [sum(rows for _, rows, _ in each["groups"]) for each in summaries]
-        options = [format.name, format.options, *filter(None, [format.settled_types])]
-        shards = shards_of(files, counts, None if format.describes_itself else options)
+
+        self._added_columns = _added_by_folders(format)
+        self._columns = [*(format.wanted or format.columns), *self._added_columns]
+        load = functools.partial(_load, format, groups, self._columns)
+        self._blocks = BlockCache(files[0].name, rows, sizes, load)
+
+        options = [format.name, format.options]
+        if format.settled_types:
+            options.append(format.settled_types)
         self.layout = Layout(
-            shards,
+            _shards(format, summaries, options),
             files,
             self._columns,
-            blocks=blocks,
-            block_rows=blocks.rows,
+            blocks=self._blocks,
+            block_rows=self._blocks.rows,
             fills_nulls=True,
-            options=options,
+            json_paths=frozenset().union(*(each.json_paths for each in format.revisions)),
+            options=[*options, self._added_columns] if self._added_columns else options,
         )
 
     @property
     def identity(self) -> Identity:
+        # The columns that folders add are in no digest. They change no row's place or values, so
+        # a state that was saved without them still fits.
         counts = [shard.examples for shard in self.layout.shards]
-        digest = digest_of([counts, sorted(self._columns)])
-        return Identity(digest, lambda: digest_of([each["sample"] for each in self._summaries]))
+        own_columns = list(self.format.wanted or self.format.columns)
+        earlier_defaults = self.format.earlier_defaults
+        digest = digest_of([counts, sorted(own_columns), *earlier_defaults])
+        if self._added_columns:
+            earlier_defaults += (f"columns={own_columns}",)
+        return Identity(
+            revised_digest(digest, self.format.revisions),
+            lambda: digest_of([each["sample"] for each in self._summaries]),
+            earlier_defaults=earlier_defaults,
+        )
 
     def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Columns:
         try:
@@ -119,10 +149,9 @@ class BlockReader(Reader):
             raise
 
     def _batches(self, shard: int, columns: Sequence[str], rows: int) -> Iterator[Any]:
-        names, file = columns or self._columns, self.format.files[shard]
-        return (
-            with_folder_columns(x, file, names) for x in self.format.stream(shard, columns, rows)
-        )
+        file = self.format.files[shard]
+        for batch in self.format.stream(shard, columns, rows):
+            yield with_folder_columns(batch, file, columns or self._columns, self._added_columns)
 
     def stream(self, shard: int, columns: Sequence[str]) -> Iterator[Any]:
         for batch in self._batches(shard, columns, _EXAMPLES_AT_ONCE):
@@ -144,15 +173,28 @@ def _taken(rows: np.ndarray, batch: Any) -> Columns:
     return columns_of(batch.take(rows))
 
 
-def _with_those_of_folders(format: BlockFormat) -> Sequence[str]:
-    file = format.files[0]
-    if not format.wanted and (unread := columns_in_path(file).keys() - set(format.columns)):
-        logger.warning(
-            "%s is in a folder named KEY=VALUE, but %s will not be in its examples unless columns= "
-            "names them. A view may name them either way.",
-            *(printable(file.name), sorted(unread)),
-        )
-    return format.wanted or format.columns
+def _added_by_folders(format: BlockFormat) -> list[str]:
+    """The columns that examples get from the names of folders, though the user named none."""
+    if format.wanted or not format.has_folder_columns:
+        return []
+    return [name for name in partition_columns(format.files) if name not in format.columns]
+
+
+def _shards(format: BlockFormat, summaries: Sequence[Summary], options: Any) -> list[Shard]:
+    counts = [sum(rows for _, rows, _ in summary["groups"]) for summary in summaries]
+    shards = shards_of(format.files, counts, None if format.describes_itself else options)
+    for number, summary in enumerate(summaries):
+        own_key = format.key_of(summary)
+        if own_key is not None:
+            shards[number] = shards[number]._replace(key=[shards[number].key, own_key])
+    return revised_shards(shards, format.revisions)
+
+
+def _scanned(format: BlockFormat, keys: Sequence[Any]) -> list[Summary]:
+    """Each file's summary, from the cache or else from a scan."""
+    kind = Kind(format.name, format.version)
+    scan = functools.partial(_scan, format)
+    return build(Recipe(kind, keys, scan, is_network_bound=format.files[0].is_remote)).summaries
 
 
 def _scan(format: BlockFormat, number: int, _: Job) -> Contents:
@@ -173,8 +215,10 @@ def _with_sizes(summaries: Sequence[Summary], sizes: Iterator[int]) -> list[Summ
     ]
 
 
-def _load(format: BlockFormat, groups: Sequence[Any], block: int) -> tuple[Any, int]:
-    batch, file = format.load(*groups[block][:3]), format.files[groups[block][0]]
-    if format.wanted:
-        batch = with_folder_columns(batch, file, format.wanted).select(format.wanted)
+def _load(
+    format: BlockFormat, groups: Sequence[Any], columns: Sequence[str], block: int
+) -> tuple[Any, int]:
+    number, group, rows, _ = groups[block]
+    batch = format.load(number, group, rows)
+    batch = with_folder_columns(batch, format.files[number], columns, columns).select(columns)
     return batch, batch.nbytes

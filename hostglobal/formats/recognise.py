@@ -45,6 +45,18 @@ def recognise(head: bytes, *, text_too: bool) -> str | None:
     return None
 
 
+def is_early_arrow_stream(head: bytes) -> bool:
+    """Whether it starts as streams did before Arrow 0.15, which had no marker.
+
+    They open with the length of the schema, which is padded, and then the small offset
+    of the root of that message.
+    """
+    if len(head) < 8:
+        return False
+    length, root = struct.unpack_from("<II", head)
+    return bool(length % 4 == 0 and root % 4 == 0 and 0 < root <= 32 < length < 1 << 28)
+
+
 def is_mds(file: File, head: bytes) -> bool:
     """Mosaic's shards have no magic: a count, the samples' rising offsets, and then JSON."""
     words = struct.unpack_from(f"<{len(head) // 4}I", head)

@@ -42,7 +42,9 @@ def files_of(paths: Paths) -> list[File]:
 
 
 class TextFormat(PieceFormat):
-    name, columns = "text", ("text",)
+    name = "text"
+    columns = ("text",)
+    has_folder_columns = False
 
     def __init__(self, files: Sequence[File], by: str) -> None:
         super().__init__(files)

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from pyarrow import parquet
+from pyarrow import dataset, parquet
 from pyarrow.parquet import encryption
 
 import hostglobal as hg
@@ -22,6 +22,7 @@ from hostglobal.examples.containers import one_by_one
 from hostglobal.formats import arrow_files
 from hostglobal.formats.arrow_types import as_one_batch
 from hostglobal.sources.source import reader_of
+from tests.helpers import make_mesh
 
 ROWS = [{"n": n, "lang": ["en", "de"][n % 2], "xs": [n] * n, "meta": {"a": "é"}} for n in range(4)]
 
@@ -158,13 +159,49 @@ def test_a_stream_whose_categories_change_is_read_by_blocks(tmp_path, monkeypatc
     ].tolist()
 
 
-def test_a_stream_that_is_cut_short_is_refused_or_warned_of(tmp_path, caplog):
-    write(path := tmp_path / "a.arrow", pa.table({"x": [1, 2]}), "stream")
-    path.write_bytes((content := path.read_bytes())[:-8])
-    assert len(hg.sources.arrow(path)) == 2 and "may be cut short" in caplog.text
+def test_a_stream_that_is_cut_between_batches_is_refused_unless_allowed(tmp_path, caplog):
+    path = tmp_path / "a.arrow"
+    write(path, pa.table({"x": [1, 2]}), "stream")
+    content = path.read_bytes()
+    assert len(hg.sources.arrow(path)) == 2
+
+    path.write_bytes(content[:-8])
+    assert len(hg.sources.arrow(path, allow="cut-stream")) == 2
+    with pytest.raises(hg.SourceError, match='a.arrow lacks the marker .* allow="cut-stream"'):
+        hg.sources.arrow(path)
+    config = tmp_path / "run.yaml"
+    config.write_text("{batch_size: 2, source: {kind: arrow, paths: a.arrow, allow: cut-stream}}")
+    assert next(hg.load_config(config).loader(mesh=make_mesh(data=1)))["x"].tolist() == [1, 2]
+    assert not caplog.text
+
     path.write_bytes(content[:-12])
     with pytest.raises(hg.SourceError, match="a.arrow is damaged"):
-        hg.sources.arrow(path)
+        hg.sources.arrow(path, allow="cut-stream")
+
+
+@pytest.mark.parametrize("form", ["file", "stream"])
+def test_a_union_with_no_values_is_read(tmp_path, form):
+    members = [pa.array([1, 2]), pa.array(["a"])]
+    union = pa.UnionArray.from_dense(
+        pa.array([0, 1, 0], "int8"), pa.array([0, 0, 1], "int32"), members
+    )
+    batch = pa.record_batch({"x": union, "xs": pa.ListArray.from_arrays([0, 0, 0, 3], union)})
+    with getattr(pa.ipc, f"new_{form}")(tmp_path / "a.arrow", batch.schema) as writer:
+        for part in (batch[:0], batch[:2], batch[:0], batch[2:]):
+            writer.write(part)
+    expected = [{"x": 1, "xs": []}, {"x": "a", "xs": []}, {"x": 2, "xs": [1, "a", 2]}]
+    source = hg.sources.arrow(tmp_path / "a.arrow")
+    assert list(source) == list(reader_of(source).stream(0, ())) == expected
+
+
+def test_a_stream_of_arrow_0_14_is_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(arrow_files, "BLOCK_BYTES", 1)
+    table = pa.Table.from_pylist(ROWS)
+    early = pa.ipc.IpcWriteOptions(use_legacy_format=True, metadata_version=pa.MetadataVersion.V4)
+    with pa.ipc.new_stream(tmp_path / "a.arrow", table.schema, options=early) as writer:
+        writer.write_table(table, 2)
+    assert not (tmp_path / "a.arrow").read_bytes().startswith(b"\xff")
+    assert list(map(plain, hg.sources.arrow(tmp_path / "a.arrow"))) == ROWS
 
 
 def test_text_of_over_2_gib_is_joined_in_a_type_that_holds_it():
@@ -205,12 +242,25 @@ def test_encrypted_columns_are_named_and_the_others_are_read(tmp_path, has_plain
         assert [row["n"] for row in hg.sources.parquet(path, columns=["n"])] == [0, 1, 2, 3]
 
 
-@pytest.mark.parametrize("kind", ["parquet", "csv"])
-def test_folders_names_are_columns_of_text_when_they_are_named(tmp_path, kind):
+@pytest.mark.parametrize("kind", ["parquet", "csv", "arrow"])
+def test_the_folders_of_partitions_are_columns_of_text(tmp_path, caplog, kind):
     rows = polars.DataFrame({"n": [0, 1, 2], "k": ["04", "a/b", None]}).to_arrow()
-    duckdb.sql(f"copy (from rows) to '{tmp_path}/data' (format {kind}, partition_by k)")
-    opener, expected = getattr(hg.sources, kind), rows.to_pylist()
-    found = opener(tmp_path / "data/**/*", columns=["n", "k"])
-    assert sorted(map(plain, found), key=lambda row: row["n"]) == expected
-    assert {row["k"] for row in opener(tmp_path / "data", columns=["k"])} == {"04", "a/b", None}
-    assert list(opener(tmp_path / "data").filter([("k", "==", "04")])) == [{"n": 0}]
+    folder = tmp_path / "seed=3/data"
+    folder.parent.mkdir()
+    if kind == "arrow":
+        dataset.write_dataset(
+            rows, folder, format="arrow", partitioning=["k"], partitioning_flavor="hive"
+        )
+    else:
+        duckdb.sql(f"copy (from rows) to '{folder}' (format {kind}, partition_by k)")
+
+    opener = getattr(hg.sources, kind)
+    for source in (opener(folder), opener(folder / "**/*", columns=["n", "k"])):
+        assert sorted(map(plain, source), key=lambda row: row["n"]) == rows.to_pylist()
+        assert list(reader_of(source).stream(0, ())) == [source[0]]
+    assert {row["k"] for row in opener(folder, columns=["k"])} == {"04", "a/b", None}
+    assert opener(folder, columns=["n", "seed"])[0] == {"n": 0, "seed": "3"}
+    assert list(opener(folder, columns=["n"]).filter([("k", "==", "04")])) == [{"n": 0}]
+    # A state from before folders were columns by default has this fingerprint.
+    assert opener(folder).fingerprint == opener(folder, columns=["n"]).fingerprint
+    assert not caplog.text
