@@ -34,7 +34,10 @@ class Piece(NamedTuple):
 
 
 class PieceFormat(BlockFormat):
-    """`facts` is a file's summary, to which `parse` may add while the file is first scanned."""
+    """`facts` is a file's summary, to which `parse` may add while the file is first scanned.
+
+    If they have a `preamble`, it is the bytes and the lines that come before the records.
+    """
 
     def __init__(self, files: Sequence[File]) -> None:
         super().__init__(files)
@@ -86,13 +89,21 @@ class PieceFormat(BlockFormat):
 
     def _pieces(self, file: File, facts: Summary, stream: BinaryIO) -> Iterator[Piece]:
         head = stream.read(_HEAD_BYTES)
-        _check_is_text(file, head)
-        start = len(codecs.BOM_UTF8) * head.startswith(codecs.BOM_UTF8)
-        rest = Piece(start, 1, head[start:] + stream.read(PIECE_BYTES))
-        while more := stream.read(PIECE_BYTES if len(rest.data) >= PIECE_BYTES else 1):
+        check_is_text(file, head)
+        skipped_bytes, skipped_lines = facts.get("preamble", (0, 0))
+        data = head + stream.read(skipped_bytes + PIECE_BYTES)
+        start = skipped_bytes + (len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0)
+        rest = Piece(start, 1 + skipped_lines, data[start:])
+
+        # Each turn gives the whole records of `rest`, and carries the remainder into the next.
+        while True:
+            more = stream.read(PIECE_BYTES if len(rest.data) >= PIECE_BYTES else 1)
+            if not more:
+                break
             if len(rest.data) > MOST_RECORD_BYTES + PIECE_BYTES:
                 raise too_large(file, f"from line {rest.line}")
-            if size := self.cut(file, facts, rest):
+            size = self.cut(file, facts, rest)
+            if size:
                 yield rest._replace(data=rest.data[:size])
             rest = Piece(rest.start + size, rest.line_at(size), rest.data[size:] + more)
         yield rest._replace(data=rest.data.removesuffix(b"\x1a"))  # DOS's mark for the end
@@ -121,7 +132,8 @@ class PieceFormat(BlockFormat):
             yield from (batch.slice(start, rows) for start in range(0, len(batch), rows))
 
 
-def _check_is_text(file: File, head: bytes) -> None:
+def check_is_text(file: File, head: bytes) -> None:
+    """Raises if a file's first bytes are those of another format or encoding."""
     if recognise(head, text_too=b"\0" in head):
         raise another_format(file.name, head, "text")
     if b"\0" in head[:64] or head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):

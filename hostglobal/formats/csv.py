@@ -1,39 +1,31 @@
-"""CSV and TSV. pyarrow parses them, and every cell is text until all files have been seen."""
+"""CSV and TSV. pyarrow parses them, and every cell is text until all files have been seen.
+
+`csv_dialect` finds how a file is written, and `csv_types` what its columns hold. This module cuts
+a file between records, checks its quotes and its header, and leaves out its empty rows.
+"""
 
 import functools
 import importlib
-import itertools
-import logging
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from hostglobal import arguments
 from hostglobal.cache.entries import Summary
-from hostglobal.errors import ConfigError, SourceError, printable, suggest
+from hostglobal.errors import ConfigError, SourceError, suggest
 from hostglobal.examples.reader import Reader
-from hostglobal.formats import csv_types
+from hostglobal.formats import csv_types, released_csv
 from hostglobal.formats.by_block import BlockReader
 from hostglobal.formats.by_piece import Piece, PieceFormat
+from hostglobal.formats.csv_dialect import Opening, Stated, usual_delimiter
 from hostglobal.formats.folder_columns import columns_in_path
 from hostglobal.formats.listing import COMPRESSED, find
-from hostglobal.formats.recognise import another_format, recognise
 from hostglobal.storage.files import File, Paths
 
-logger = logging.getLogger("hostglobal")
-
-_BLANK_LINE = re.compile(rb"\n\r?\n[^\r\n]")
-_MOST_WARNINGS = 5
-# By the fact that gives each.
-_DOUBTS = {
-    "has_empty_row": "has rows whose cells are all empty, and each is an example. Delete them, or "
-    "filter them out.",
-    "has_blank_line": "has one column, and blank lines, which are skipped. If they stand for "
-    'nulls, write each as "", or write a second column.',
-    "has_rows_in_a_cell": "has a quoted cell that looks like several rows. If it was written with "
-    "no quoting, two stray quotes have joined those rows: write it again with quoting.",
-}
-_USUAL_DELIMITERS = ",;\t|"
+_NUMBER = re.compile(r" *[-+]?(\d+([.,]\d*)?|\.\d+)([eE][-+]?\d+)? *")
+_UNNAMED = "(unnamed column "  # starts our name for each column with none, after the first
 
 
 def csv(
@@ -41,39 +33,53 @@ def csv(
     *,
     columns: Sequence[str] | None = None,
     delimiter: str | None = None,
-    header: bool | Sequence[str] = True,
+    header: bool | Sequence[str] | None = None,
+    quoting: bool | None = None,
     types: Mapping[str, str] | None = None,
 ) -> Reader:
     """A source whose examples are the rows of CSV or TSV files. They may be plain, `.gz` or `.zst`.
 
-    A column is numbers only if every cell of it in every file is a number with no leading zero, or
-    is empty, which is then a null. Any other column is text, and has no nulls.
+    A column is numbers, or booleans, only if every cell of it in every file is one, or is empty,
+    which is then a null. A number has no leading zero. Any other column is text, and has no nulls.
+    Empty rows are passed over.
 
     Args:
       paths: A file, a folder, a glob, or a list of those; local, or URLs.
       columns: Those to read; all by default.
-      delimiter: The character between cells: by default a comma, or for `.tsv` a tab.
-      header: True if each file's first row names the columns. Otherwise, their names.
+      delimiter: The character between cells. By default it is whichever of a comma, a semicolon, a
+        tab and a bar divides a file's header and rows alike.
+      header: The columns' names, for files that have no header. By default the first row has them,
+        and is refused if it looks like data or a title; True says that it is the header.
+      quoting: False if a quote is only a character, and True if quotes enclose cells. By default
+        they do, except in a TSV file where they do not pair up.
       types: For some columns, `"str"`, `"int"`, `"float"`, `"bool"` or a dtype such as `"float32"`.
 
     Raises:
       ConfigError: An argument is invalid.
-      SourceError: A file is missing or malformed, or a cell is not of its column's type.
+      SourceError: A file is missing or malformed, it can be read in two ways, or a cell is not of
+        its column's type.
     """
-    delimiter = "\t" if delimiter in (r"\t", "tab") else delimiter
-    if delimiter is not None and not (
-        isinstance(delimiter, str) and re.fullmatch(r"[\t !#-~]", delimiter)
-    ):
+    if delimiter in (r"\t", "tab"):
+        delimiter = "\t"
+    is_character = isinstance(delimiter, str) and re.fullmatch(r"[\t !#-~]", delimiter)
+    if delimiter is not None and not is_character:
         raise ConfigError(f'delimiter must be one character, such as ";", but is {delimiter!r}.')
-    if header is not True and (
-        isinstance(header, bool | str) or not arguments.names("header", header)
-    ):
+    if not isinstance(quoting, bool | None):
+        raise ConfigError(f"quoting must be True or False, but is {quoting!r:.80}.")
+
+    stated = Stated(delimiter, _checked_header(header), quoting)
+    wanted = arguments.names("columns", columns)
+    return BlockReader(CsvFormat(files_of(paths), wanted, stated, csv_types.checked(types)))
+
+
+def _checked_header(header: bool | Sequence[str] | None) -> bool | list[str] | None:
+    if header is None or header is True:
+        return header
+    if isinstance(header, bool | str) or not arguments.names("header", header):
         raise ConfigError(
             f"header must be True, or for files that have none, a list of names; not {header!r}."
         )
-    files, names = files_of(paths), None if header is True else list(header)
-    wanted = arguments.names("columns", columns)
-    return BlockReader(CsvFormat(files, wanted, delimiter, names, csv_types.checked(types)))
+    return list(header)
 
 
 def files_of(paths: Paths) -> list[File]:
@@ -85,38 +91,65 @@ class _QuoteError(SourceError):
 
 
 class CsvFormat(PieceFormat):
-    """Its facts are a file's `names`, each column's `kinds` of cell, and whether it is `bare`."""
+    """A file's facts are those of its `Opening`, and:
+
+    - `names`, of its columns, and `first`, the start of the piece that has the header;
+    - `censuses`, of each column's cells;
+    - `bare`, if a quote in it is only a character;
+    - `has_spaces`, if its header shows that a space follows each delimiter;
+    - `has_empty_row`, if any was left out.
+    """
 
     name = "csv"
+    version = 2
 
     def __init__(
         self,
         files: Sequence[File],
         columns: list[str] | None,
-        delimiter: str | None,
-        names: list[str] | None,
+        stated: Stated,
         types: dict[str, str],
     ) -> None:
         super().__init__(files)
-        self.wanted, self._delimiter, self._names, self._types = columns, delimiter, names, types
-        self.options = [columns, delimiter, names, types]
+        self.wanted = columns
+        self._stated = stated
+        self._names = stated.header if isinstance(stated.header, list) else None
+        self._types = types
+        # `header=True` and `quoting=True` only waive or add refusals, and so change no row.
+        self.options = [columns, stated.delimiter, self._names, types]
+        if stated.quoting is False:
+            self.options.append("bare")
 
-    def _delimiter_of(self, file: File) -> str:
-        return self._delimiter or ("\t" if re.search(rf"(?i)\.tsv{COMPRESSED}", file.name) else ",")
+    def released_summaries(self) -> list[Summary] | None:
+        return released_csv.usable_summaries(
+            self.files, self.options, self._stated, self.arrow, has_all_columns=not self.wanted
+        )
+
+    def key_of(self, summary: Summary) -> Any:
+        return "without empty rows" if summary.get("has_empty_row") else None
+
+    def _delimiter_of(self, file: File, facts: Summary) -> str:
+        return str(facts.get("delimiter") or usual_delimiter(file, self._stated))
+
+    # Scanning a file.
 
     def scan(self, number: int) -> Summary:
-        """Much TSV is *bare*: it has no quoting, so a quote in it is only a character."""
-        try:
-            return self.scan_with(number, {})
-        except _QuoteError:
-            if self._delimiter_of(self.files[number]) != "\t":
-                raise
-        return self.scan_with(number, {"bare": True})
+        file = self.files[number]
+        facts = Opening(file, self._stated).facts()
+        self._refuse_title(file, facts)  # before its rows are found to be uneven
+        if self._stated.quoting is not False:
+            try:
+                return self.scan_with(number, dict(facts))
+            except _QuoteError:
+                # Much TSV is written with no quoting, and then its quotes need not pair up.
+                if self._delimiter_of(file, facts) != "\t":
+                    raise
+        return self.scan_with(number, facts | {"bare": True})
 
     def cut(self, file: File, facts: Summary, piece: Piece) -> int:
         if facts.get("bare") or b'"' not in piece.data:
             return max(piece.data.rfind(b"\n"), piece.data.rfind(b"\r", 0, -1)) + 1
-        whole, cells = _patterns(self._delimiter_of(file))
+        whole, cells = _patterns(self._delimiter_of(file, facts))
         size = _end_of(whole, piece.data)
         # All that may be left is cells, of which the last may still be open.
         rest = piece.data[_end_of(cells, piece.data, size) :]
@@ -125,124 +158,201 @@ class CsvFormat(PieceFormat):
         return size
 
     def parse(self, file: File, facts: Summary, piece: Piece) -> Any:
-        delimiter, is_scanning = self._delimiter_of(file), "groups" not in facts
-        if is_scanning and not facts.get("bare") and b'"' in piece.data:
-            whole, cells = _patterns(delimiter)
-            if (end := _end_of(cells, piece.data, _end_of(whole, piece.data))) < len(piece.data):
-                raise _bad_quote(file, piece, end)
-        library, odd = importlib.import_module("pyarrow.csv"), list[Any]()
+        delimiter = self._delimiter_of(file, facts)
+        must_check_quotes = "groups" not in facts and not facts.get("bare") and b'"' in piece.data
+        if must_check_quotes:
+            _check_quotes_close(file, piece, delimiter)
+        if "names" not in facts:
+            if not piece.data.strip():
+                return self.arrow.record_batch({})
+            facts["names"] = self._names_in(file, facts, piece)
+            facts["first"] = piece.start
+
+        # Only the wanted columns are converted, unless a question needs whole rows.
+        names = facts["names"]
+        wanted = [name for name in self.wanted or () if name in names] or names
+        may_have_joined_rows = must_check_quotes and delimiter == "\t"
+        batch = self._cells(file, facts, piece, names if may_have_joined_rows else wanted)
+        if not len(batch):
+            return batch
+        if may_have_joined_rows and "joined_rows" not in facts:
+            _note_joined_rows(facts, batch)
+
+        if len(names) > 1 and _empty_rows(batch).any():
+            if batch.num_columns < len(names):
+                batch = self._cells(file, facts, piece, names)
+            is_empty = _empty_rows(batch)
+            if is_empty.any():
+                facts["has_empty_row"] = True
+                batch = batch.filter(~is_empty)
+        return batch.select(wanted)
+
+    def _parse_options(self, file: File, facts: Summary, **more: Any) -> Any:
+        return importlib.import_module("pyarrow.csv").ParseOptions(
+            delimiter=self._delimiter_of(file, facts),
+            quote_char=False if facts.get("bare") else '"',
+            newlines_in_values=True,
+            **more,
+        )
+
+    def _cells(self, file: File, facts: Summary, piece: Piece, columns: Sequence[str]) -> Any:
+        """Some columns of a piece's rows as text, without the header."""
+        library = importlib.import_module("pyarrow.csv")
+        delimiter = self._delimiter_of(file, facts)
+        uneven_rows = []
 
         def on_uneven(row: Any) -> str:
-            odd.append(row)
-            return "error" if row.text.strip() else "skip"
+            uneven_rows.append(row)
+            return "error" if row.text.replace(delimiter, "").strip() else "skip"
 
-        quote = False if facts.get("bare") else '"'
-        options = library.ParseOptions(
-            delimiter=delimiter,
-            quote_char=quote,
-            newlines_in_values=True,
-            invalid_row_handler=on_uneven,
-        )
-        data = piece.data if piece.data.endswith(b"\n") else piece.data + b"\n"
-        if "names" not in facts:
-            if not data.strip():
-                return self.arrow.record_batch({})
-            facts |= {"names": self._names_in(file, data, options), "first": piece.start}
         names = facts["names"]
-        if is_scanning and len(names) == 1 and _BLANK_LINE.search(data):
-            facts["has_blank_line"] = True
+        data = piece.data if piece.data.endswith(b"\n") else piece.data + b"\n"
         try:
             table = library.read_csv(
                 self.arrow.py_buffer(data),
                 library.ReadOptions(use_threads=False, block_size=len(data), column_names=names),
-                options,
+                self._parse_options(file, facts, invalid_row_handler=on_uneven),
                 library.ConvertOptions(
                     column_types=dict.fromkeys(names, self.arrow.large_string()),
-                    include_columns=[x for x in self.wanted or () if x in names] or names,
+                    include_columns=columns,
                     check_utf8=False,
                 ),
             )
         except self.arrow.ArrowInvalid as error:
-            raise (
-                _uneven(file, piece, odd[-1], delimiter)
-                if odd
-                else SourceError(f"{file.name}: {error}.")
-            ) from None
-        has_header = self._names is None and piece.start == facts["first"]
-        batches = table[has_header:].combine_chunks().to_batches()
-        return batches[0] if batches else self.arrow.record_batch({})
+            if uneven_rows:
+                raise _uneven(file, piece, uneven_rows[-1], delimiter) from None
+            raise SourceError(f"{file.name}: {error}.") from None
 
-    def _names_in(self, file: File, data: bytes, options: Any) -> list[str]:
-        if recognise(data[:2048], text_too=True):
-            raise another_format(file.name, data[:2048], "CSV")
-        if found := re.match(rb'"?sep=(.)"?\r?\n', data):
-            raise SourceError(
-                f"{file.name} starts with Excel's line sep=. Delete that line, and pass "
-                f"delimiter={found[1].decode('latin-1')!r}."
-            )
+        if self._names is None and piece.start == facts["first"]:
+            table = table[1:]
+        batches = table.combine_chunks().to_batches()
+        if not batches:
+            return self.arrow.record_batch({})
+        return _without_spaces(file, batches[0]) if facts.get("has_spaces") else batches[0]
+
+    def _names_in(self, file: File, facts: Summary, piece: Piece) -> list[str]:
+        """The names of a file's columns, which must have all that the user named."""
         names = self._names
         if names is None:
-            data, is_quoted = data.lstrip(b"\r\n"), bool(options.quote_char)
-            first = _patterns(options.delimiter)[1] if is_quoted else re.compile(rb"[^\r\n]*")
-            line = data[: _end_of(first, data)] + b"\n"
+            delimiter = self._delimiter_of(file, facts)
+            data = piece.data.lstrip(b"\r\n")
+            first_row = re.compile(rb"[^\r\n]*") if facts.get("bare") else _patterns(delimiter)[1]
+            line = data[: _end_of(first_row, data)] + b"\n"
             library = importlib.import_module("pyarrow.csv")
-            whole = library.ReadOptions(use_threads=False, block_size=len(line))
-            names = library.read_csv(self.arrow.py_buffer(line), whole, options).column_names
-            _check_header(file, names, options.delimiter, self._delimiter is not None)
+            whole_line = library.ReadOptions(use_threads=False, block_size=len(line))
+            options = self._parse_options(file, facts)
+            header = library.read_csv(self.arrow.py_buffer(line), whole_line, options).column_names
+            if len(header) > 1 and all(name.startswith(" ") for name in header[1:]):
+                facts["has_spaces"] = True
+                header = [name.lstrip(" ") for name in header]
+            names = _distinct_names(file, header)
+
         for name in [*(self.wanted or ()), *self._types]:
             if name not in names and name not in columns_in_path(file):
                 raise SourceError(f"{file.name} has no column {name!r}. {suggest(name, names)}")
         return list(names)
 
     def note(self, file: File, facts: Summary, batch: Any, first: int) -> None:
-        kinds = facts.setdefault("kinds", {})
-        if self.wanted is None and csv_types.has_empty_row(batch):
-            facts["has_empty_row"] = True
-        if self._delimiter_of(file) == "\t" and csv_types.has_rows_in_a_cell(
-            batch, len(facts["names"])
-        ):
-            facts["has_rows_in_a_cell"] = True
+        censuses = facts.setdefault("censuses", {})
         for name, cells in zip(batch.schema.names, batch.columns):
+            census = censuses.setdefault(name, csv_types.new_census())
             if name in self._types:
                 csv_types.check(cells, self._types[name], name, file.name, first)
-            elif csv_types.TEXT not in kinds.setdefault(name, []):
-                kinds[name] = sorted({*kinds[name], *csv_types.kinds_in(cells)})
+                needs_census = self._types[name].startswith("float")  # for what its commas mean
+            else:
+                needs_census = csv_types.TEXT not in census["kinds"]
+            if needs_census:
+                csv_types.count_cells(census, cells)
+
+    # Settling what all the files have.
 
     def settle(self, summaries: Sequence[Summary]) -> None:
         super().settle(summaries)
-        filled = [(file, each) for file, each in zip(self.files, summaries) if each["groups"]]
-        first, names = filled[0][0], filled[0][1]["names"]
-        self.columns = [x for x in self.wanted if x in names] if self.wanted else names
+        filled = [(file, facts) for file, facts in zip(self.files, summaries) if facts["groups"]]
         for file, facts in filled:
-            own = {x for x in facts["names"] if self.wanted is None or x in self.wanted}
-            if odd := own ^ set(self.columns):
-                raise SourceError(
-                    f"{first.name} and {file.name} differ in the columns {sorted(odd)}. Pass "
-                    "columns= with those that all files have."
-                )
-        self.settled_types = {
-            name: self._types.get(name)
-            or csv_types.type_for({x for _, facts in filled for x in facts["kinds"][name]})
-            for name in self.columns
-        }
-        for doubt in itertools.islice(self._doubts(filled), _MOST_WARNINGS):
-            logger.warning("%s", printable(doubt))
+            self._refuse_doubts(file, facts)
 
-    def _doubts(self, filled: Sequence[tuple[File, Summary]]) -> Iterator[str]:
-        """What spreadsheets leave in a file, and what may yet be meant."""
-        if "" in self.columns and self.wanted is None:
-            yield (
-                f"{filled[0][0].name} has a column with no name, as an index or a delimiter at the "
-                "end of each line makes. Name the others with columns=."
-            )
+        first_file, first_facts = filled[0]
+        self.columns = self._columns_of(first_file, first_facts)
         for file, facts in filled:
-            for name in (x for x in self.columns if csv_types.STRAY in facts["kinds"].get(x, ())):
-                yield (
-                    f"The column {name!r} is read as text, since {file.name} has some text among "
-                    "its numbers, such as NA, units or a total. Pass types="
-                    f"{ {name: 'float'} } to find that cell, or 'str' to keep it as text."
+            unshared = set(self._columns_of(file, facts)) ^ set(self.columns)
+            if unshared:
+                raise SourceError(
+                    f"{first_file.name} and {file.name} differ in the columns {sorted(unshared)}. "
+                    "Pass columns= with those that all files have."
                 )
-            yield from (f"{file.name} {text}" for key, text in _DOUBTS.items() if facts.get(key))
+
+        seen = {name: self._seen_of(name, filled) for name in self.columns}
+        self.settled_types = self._types_of(seen)
+
+        once_text = {
+            name: "str"
+            for name, kind in self.settled_types.items()
+            if name not in self._types and csv_types.was_once_text(kind, seen[name])
+        }
+        if once_text:
+            self.earlier_defaults += (f"types={self._types | once_text}",)
+        if self.wanted is None and self.columns != first_facts["names"]:
+            self.earlier_defaults += (f"columns={first_facts['names']}",)
+
+    def _refuse_doubts(self, file: File, facts: Summary) -> None:
+        """Refuses what a scan found to be ambiguous, unless an argument has settled it."""
+        self._refuse_title(file, facts)
+        if self._stated.header is None and _look_like_data(facts["names"]):
+            raise SourceError(
+                f"{file.name} seems to have no header, since its first row is "
+                f"{facts['names']!r:.80}. Pass header= with a list of the columns' names; or if "
+                "those are the names, header=True."
+            )
+        if self._stated.quoting and facts.get("bare"):
+            raise SourceError(
+                f"the quotes in {file.name} do not pair up. Mend them, or leave out quoting=True."
+            )
+        if self._stated.quoting is None and "joined_rows" in facts:
+            raise SourceError(
+                f"{file.name} has a quoted cell that looks like several rows: "
+                f"{facts['joined_rows']!r}. Pass quoting=False if a quote in it is only a "
+                "character, or quoting=True if that is one cell."
+            )
+
+    def _refuse_title(self, file: File, facts: Summary) -> None:
+        if self._stated.header is None and "title" in facts:
+            raise SourceError(
+                f"{file.name} starts with {facts['title']!r}, which seems to be a title, since the "
+                "rows below have more cells. Delete the lines above the header; or if that is the "
+                "header, pass header=True."
+            )
+
+    def _columns_of(self, file: File, facts: Summary) -> list[str]:
+        names = facts["names"]
+        if self.wanted:
+            return [name for name in self.wanted if name in names]
+
+        # A delimiter at the end of each line makes a column that has no name and no values.
+        unnamed = [name for name in names if not name or name.startswith(_UNNAMED)]
+        empty = {name for name in unnamed if csv_types.is_empty(facts["censuses"][name])}
+        empty -= self._types.keys()
+        if set(unnamed) - empty - {""}:
+            raise SourceError(
+                f"{file.name} has several columns with no name. Name them in the file, or pass "
+                "columns= with the others."
+            )
+        return [name for name in names if name not in empty] or names
+
+    def _seen_of(self, name: str, filled: Sequence[tuple[File, Summary]]) -> list[csv_types.Seen]:
+        seen = []
+        for file, facts in filled:
+            has_semicolons = self._delimiter_of(file, facts) == ";"
+            seen.append(csv_types.Seen(file.name, facts["censuses"][name], has_semicolons))
+        return seen
+
+    def _types_of(self, seen: Mapping[str, Sequence[csv_types.Seen]]) -> dict[str, str]:
+        types = {name: csv_types.type_for(name, seen[name], self._types.get(name)) for name in seen}
+        if any(kind.endswith(csv_types.DECIMAL_COMMAS) for kind in types.values()):
+            for name, kind in types.items():
+                if kind == "float64" and name not in self._types:
+                    csv_types.refuse_doubtful_points(name, seen[name])
+        return types
 
     def settled(self, batch: Any) -> Any:
         typed = {
@@ -250,6 +360,72 @@ class CsvFormat(PieceFormat):
         }
         return self.arrow.record_batch(typed) if typed else batch.select([])
 
+
+# Rows and headers.
+
+
+def _empty_rows(batch: Any) -> np.ndarray:
+    """Whether each row's cells are all empty."""
+    compute = importlib.import_module("pyarrow.compute")
+    is_empty = np.ones(len(batch), bool)
+    for cells in batch.columns:
+        is_empty &= np.asarray(compute.equal(cells, ""))
+        if not is_empty.any():
+            break
+    return is_empty
+
+
+def _without_spaces(file: File, batch: Any) -> Any:
+    """The cells of a file that has a space after each delimiter, without those spaces."""
+    compute = importlib.import_module("pyarrow.compute")
+    for place, name in enumerate(batch.schema.names):
+        cells = batch.column(place)
+        if compute.any(compute.match_substring_regex(cells, '^ +"')).as_py():
+            raise SourceError(
+                f"the column {name!r} of {file.name} has a space before a quote, which then does "
+                "not enclose its cell. Save the file with no spaces after its delimiters."
+            )
+        batch = batch.set_column(place, name, compute.ascii_ltrim(cells, " "))
+    return batch
+
+
+def _note_joined_rows(facts: Summary, batch: Any) -> None:
+    """Notes a cell of TSV that has line breaks, and just the tabs that rows would have.
+
+    Two stray quotes in a file with no quoting make such a cell of all that lies between them.
+    """
+    compute = importlib.import_module("pyarrow.compute")
+    for cells in batch.columns:
+        breaks = np.asarray(compute.count_substring_regex(cells, r"\r\n|\n|\r"))
+        tabs = np.asarray(compute.count_substring(cells, "\t"))
+        suspects = np.flatnonzero((breaks > 0) & (tabs == breaks * (batch.num_columns - 1)))
+        if len(suspects):
+            facts["joined_rows"] = cells[suspects[0]].as_py()[:60]
+            return
+
+
+def _look_like_data(names: Sequence[str]) -> bool:
+    """Whether a first row starts with a number, as a header seldom does."""
+    are_numbers = [_NUMBER.fullmatch(name) is not None for name in names]
+    # pandas numbers the columns that have no names, and a user may add a named one.
+    is_from_pandas = list(names[:2]) == ["0", "1"] and not all(are_numbers)
+    return are_numbers[0] and not is_from_pandas
+
+
+def _distinct_names(file: File, header: list[str]) -> list[str]:
+    """The names in a header, with one of ours for each column with none, after the first."""
+    names: dict[str, None] = {}
+    for number, name in enumerate(header, 1):
+        if name and name in names:
+            raise SourceError(
+                f"{file.name} has two columns named {name!r}. Rename one; or if its first row is "
+                "no header, pass header= with the names."
+            )
+        names[f"{_UNNAMED}{number})" if name in names else name] = None
+    return list(names)
+
+
+# Quotes.
 
 _OPEN_CELL = re.compile(rb'"(?:[^"]++|"")*+')
 
@@ -268,24 +444,11 @@ def _end_of(pattern: re.Pattern[bytes], data: bytes, start: int = 0) -> int:
     return found.end() if found else start
 
 
-def _check_header(file: File, names: list[str], delimiter: str, is_given: bool) -> None:
-    others = [x for x in _USUAL_DELIMITERS if x != delimiter and x in names[0]]
-    if len(names) == 1 and others and not is_given:
-        raise SourceError(
-            f"{file.name} has only the column {names[0]!r:.80}. Pass delimiter={others[0]!r}; or "
-            f"if that is one name, delimiter={delimiter!r}."
-        )
-    if len(names) > 1 and all(name.startswith(" ") for name in names[1:]):
-        raise SourceError(
-            f"{file.name} has a space after each {delimiter!r}, as in {names[1]!r}, which would be "
-            "part of every cell. Save it without those."
-        )
-    if len(set(names)) < len(names):
-        twice = next(name for name in names if names.count(name) > 1)
-        raise SourceError(
-            f"{file.name} has two columns named {twice!r}. Rename one; or if its first row is no "
-            "header, pass header= with the names."
-        )
+def _check_quotes_close(file: File, piece: Piece, delimiter: str) -> None:
+    whole, cells = _patterns(delimiter)
+    end = _end_of(cells, piece.data, _end_of(whole, piece.data))
+    if end < len(piece.data):
+        raise _bad_quote(file, piece, end)
 
 
 def _bad_quote(file: File, piece: Piece, offset: int) -> SourceError:
@@ -293,7 +456,7 @@ def _bad_quote(file: File, piece: Piece, offset: int) -> SourceError:
     return _QuoteError(
         f"{file.name}, line {piece.line_at(offset)}: a cell starts with a quote, but does not end "
         f'with one: {found!r}. Quote the whole cell and write each quote in it as "", or check '
-        "delimiter=."
+        "delimiter=. If a quote is only a character there, pass quoting=False."
     )
 
 
@@ -302,5 +465,5 @@ def _uneven(file: File, piece: Piece, row: Any, delimiter: str) -> SourceError:
     return SourceError(
         f"{file.name}, line {piece.line_at(found.start() if found else 0)}: {row.text!r:.80} has "
         f"{row.actual_columns} cells, but there are {row.expected_columns} columns. Quote any cell "
-        f"that has {delimiter!r} or a line break in it, or check delimiter= and header=."
+        f"that has {delimiter!r} or a line break in it, or check delimiter=, header= and quoting=."
     )
