@@ -60,7 +60,7 @@ class Alignment:
         parts = self._parts
         leader = next((n for n, part in enumerate(parts) if not _is_results(part)), 0)
         in_order = {leader, *(n for n, part in enumerate(parts) if not part.layout.files)}
-        for _ in parts:
+        for _ in parts:  # each round follows the links one step further
             in_order.update(*(pair for pair in links if not in_order.isdisjoint(pair)))
 
         for number, part in enumerate(parts):
@@ -96,7 +96,8 @@ class Alignment:
         return any(each["varies"] for each in found)
 
     def _compare(self, pair: tuple[int, int], names: list[str], shard: int) -> Summary:
-        ours, theirs = (self._read(self._parts[number], shard, names) for number in pair)
+        ours = self._read(self._parts[pair[0]], shard, names)
+        theirs = self._read(self._parts[pair[1]], shard, names)
         varies = False
         firsts = []
         for name in names:
@@ -171,8 +172,8 @@ def _numbers_agree(one: np.ndarray, other: np.ndarray) -> bool:
 
 def difference(key: Any, one: Any, other: Any) -> str:
     """What an error says of two parts that differ in a key."""
-    one, other = (x.item() if isinstance(x, np.number) else x for x in (one, other))
+    shown = [x.item() if isinstance(x, np.number) else x for x in (one, other)]
     return (
-        f"two of the zip's sources give {key!r}, as {one!r:.40} and {other!r:.40}. Put their rows "
-        "in one order, or leave one column out"
+        f"two of the zip's sources give {key!r}, as {shown[0]!r:.40} and {shown[1]!r:.40}. Put "
+        "their rows in one order, or leave one column out"
     )

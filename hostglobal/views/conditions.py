@@ -140,9 +140,10 @@ class Condition:
 
     def _convert(self, values: np.ndarray, name: str) -> Any:
         """Its values, in the form that compares with these."""
-        sample, converted = values[0], []
+        sample = values[0]
         if self._is_list and type(sample) is str and {*map(type, self._values)} <= {str, Unparsed}:
             return frozenset(map(str.__str__, self._values))  # perhaps millions of ids
+        converted = []
         for value in self._values:
             try:
                 converted.append(_as_type_of(sample, value))
@@ -157,7 +158,8 @@ class Condition:
             return frozenset(converted)
         if values.dtype.kind in "iu":
             limits = np.iinfo(values.dtype)
-            least, most = limits.min, limits.max
+            least = limits.min
+            most = limits.max
             converted = [x for x in converted if type(x) is int and least <= x <= most]
         if values.dtype.kind == "M":  # a time that the column's unit would round is not in it
             converted = [x for x in converted if x.astype(values.dtype) == x]

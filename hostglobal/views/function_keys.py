@@ -279,19 +279,23 @@ def _codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
 
 def _text_of(code: types.CodeType) -> Any:
     """Its source, which is the same on every Python; or if that is gone or edited, its bytecode."""
-
-    def compiled(code: types.CodeType) -> list[Any]:
-        return [
-            [each.co_code, each.co_names, [x for x in each.co_consts if not inspect.iscode(x)]]
-            for each in _codes_in(code)
-        ]
-
     with contextlib.suppress(OSError, SyntaxError, ValueError, TypeError):
+        # Python keeps the lines that it read before, which a reloaded module no longer has.
+        linecache.checkcache(code.co_filename)
         text = "".join(linecache.getlines(code.co_filename))
         fresh = compile(text, code.co_filename, "exec", dont_inherit=True)
-        # Lambdas may share a line, so each goes by its place among those that do.
+
+        # Lambdas may share a line, so each goes by its place among those that do. If the file no
+        # longer has this code, `index` raises.
         on_its_line = [x for x in _codes_in(fresh) if x.co_firstlineno == code.co_firstlineno]
-        place = list(map(compiled, on_its_line)).index(compiled(code))
+        place = list(map(_bytecode, on_its_line)).index(_bytecode(code))
         last = max(end or 0 for each in _codes_in(code) for _, end, _, _ in each.co_positions())
         return [text.split("\n")[code.co_firstlineno - 1 : last], place]
-    return compiled(code)
+    return _bytecode(code)
+
+
+def _bytecode(code: types.CodeType) -> list[Any]:
+    return [
+        [each.co_code, each.co_names, [x for x in each.co_consts if not inspect.iscode(x)]]
+        for each in _codes_in(code)
+    ]

@@ -20,8 +20,9 @@ from hostglobal.views.selected import Kept, Selected, through
 
 
 def sliced(reader: Reader, bounds: slice) -> Reader:
-    """It takes no memory, whatever its length, unless it runs backwards."""
-    wanted, layout = range(len(reader))[bounds], reader.layout
+    """The view of a slice. It takes no memory, whatever its length, unless it runs backwards."""
+    layout = reader.layout
+    wanted = range(len(reader))[bounds]
     if not wanted:
         shown = ":".join("" if x is None else str(x) for x in (bounds.start, bounds.stop))
         raise SourceError(f"the slice [{shown}] keeps none of {len(reader):,} examples. Widen it.")
@@ -31,9 +32,11 @@ def sliced(reader: Reader, bounds: slice) -> Reader:
     def count_below(indices: Any) -> np.ndarray:
         return np.asarray(np.clip(-((wanted.start - indices) // wanted.step), 0, len(wanted)))
 
-    kept, own = [], count_below(layout.starts).tolist()
+    kept = []
+    view_starts = count_below(layout.starts).tolist()
     for number, (shard, start) in enumerate(zip(layout.shards, layout.starts.tolist())):
-        some, cuts = wanted[own[number] : own[number + 1]], layout.block_cuts(number)
+        some = wanted[view_starts[number] : view_starts[number + 1]]
+        cuts = layout.block_cuts(number)
         digest = digest_of([some.start - start if some else 0, len(some), some.step])
         ends = None if cuts is None else count_below(start + np.array([*cuts, shard.examples]))
         blocks = None if ends is None else np.diff(ends).tolist()
@@ -42,7 +45,7 @@ def sliced(reader: Reader, bounds: slice) -> Reader:
 
 
 def selected(reader: Reader, indices: np.ndarray) -> Reader:
-    """The indices are in range, and become the view's own."""
+    """The view of some indices, which are in range, and become its own."""
     if not len(indices):
         raise SourceError("select was given no indices, and a view cannot be empty.")
     if (np.diff(indices) < 0).any():
@@ -67,7 +70,8 @@ class _Reordered(Reader):
     """One shard, which draws on all the files in any order."""
 
     def __init__(self, inner: Reader, indices: np.ndarray) -> None:
-        self._inner, self._indices = inner, indices
+        self._inner = inner
+        self._indices = indices
         self._digest = digest_of_arrays([indices.astype("<i8")])
         ascending = selected(inner, np.sort(indices)).layout
         if inner.tokens is not None:

@@ -41,7 +41,9 @@ class Selected(Reader):
         *,
         is_remote: bool = False,
     ) -> None:
-        self.inner, self.to_inner, layout = inner, to_inner, inner.layout
+        self.inner = inner
+        self.to_inner = to_inner
+        layout = inner.layout
         self.digest = digest_of([[each.examples, each.digest] for each in kept])
         # A shard's key says what is kept, and not why, so equal results share their tokens.
         shards = [
@@ -55,7 +57,10 @@ class Selected(Reader):
         remote_bytes = layout.remote_bytes or sum(x.size for x in layout.files if is_remote)
         if inner.tokens is not None:
             self.tokens = _SelectedTokens(inner.tokens, self._numbers_in)
-        blocks, rows = layout.blocks, None
+
+        # A block with no kept example is never fetched, and needs no memory.
+        blocks = layout.blocks
+        rows = None
         if layout.block_rows is not None:
             rows = np.array([count for each in kept for count in each.blocks or ()])
             if blocks is not None and len(blocks.sizes) == len(rows) and layout.block_spread == 1:

@@ -72,7 +72,8 @@ def split(
     found = Partition(reader, keys, functools.partial(_sides, list(shares), bounds, places))
 
     views: dict[str, Reader] = {}
-    for name in sizes if take is None else [take]:
+    wanted = list(sizes) if take is None else [take]
+    for name in wanted:
         if name not in found.names:
             what = f"{len(reader):,} examples" + (f" by {by!r}" if by else "")
             raise SourceError(

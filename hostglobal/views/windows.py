@@ -63,7 +63,9 @@ class Windows(Reader):
         self._inner = inner
         self._size = size
         self._firsts = _first_examples(inner, runs, size, by, stride, bool(across_files))
-        self._make = StableMake(_Stack)
+        # Files have no masks, and a list has been searched. A map or a class may give them.
+        may_have_masks = inner.layout.columns is None and not inner.layout.is_in_memory
+        self._make = StableMake(functools.partial(_Stack, may_have_masks=may_have_masks))
 
         layout = self._firsts.layout
         block_rows = inner.layout.block_rows
@@ -130,8 +132,9 @@ class Windows(Reader):
 
 
 class _Stack:
-    def __init__(self, make: Make) -> None:
+    def __init__(self, make: Make, *, may_have_masks: bool) -> None:
         self._make = make
+        self._may_have_masks = may_have_masks
 
     def __call__(self, windows: Sequence[Any]) -> Examples:
         return Examples(self._window(row, items) for row, items in enumerate(windows))
@@ -139,7 +142,7 @@ class _Stack:
     def _window(self, row: int, items: Any) -> Any:
         with renumbering(lambda _: row):
             examples = Examples(one_by_one(self._make(items)))
-        if _has_masked_values(examples):
+        if self._may_have_masks and _has_masked_values(examples):
             raise _masked_error("an example of a window")
         return collate([(np.arange(len(examples)), examples)], "host", int).batch
 

@@ -151,15 +151,17 @@ class _Merge:
 def _merged(examples: Sequence[Any], row: int) -> dict[Any, Any]:
     merged: dict[Any, Any] = {}
     for number, example in enumerate(examples):
-        problem = None
         if not isinstance(example, Mapping):
-            problem = f"its source {number} gives a {type(example).__name__}. Map that to a dict"
-        for key in () if problem else merged.keys() & example.keys():
+            kind = type(example).__name__
+            raise _cannot_merge(f"its source {number} gives a {kind}. Map that to a dict", row)
+        for key in merged.keys() & example.keys():
             if not agree(merged[key], example[key]):
-                problem = difference(key, merged[key], example[key])
-        if problem:
-            error = SourceError(f"zip merges dicts, but {problem}.")
-            error.failed_row = row  # type: ignore[attr-defined]
-            raise error
+                raise _cannot_merge(difference(key, merged[key], example[key]), row)
         merged |= example
     return merged
+
+
+def _cannot_merge(problem: str, row: int) -> SourceError:
+    error = SourceError(f"zip merges dicts, but {problem}.")
+    error.failed_row = row  # type: ignore[attr-defined]
+    return error
