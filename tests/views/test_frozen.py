@@ -1,6 +1,6 @@
 """Tokens of version 2; views, kept columns and token counts of version 1; and a state on them.
 
-The fixture is never edited.
+Also the checks of version 1. The fixtures are never edited.
 """
 
 import json
@@ -10,9 +10,10 @@ import jax
 import numpy as np
 
 import hostglobal as hg
-from hostglobal.cache.entries import Entries
+from hostglobal.text.encoding import Encoder
 from hostglobal.text.tokenizer import Tokenizer
-from tests.cache.test_entries import frozen_source
+from tests.cache.corpus import files_of
+from tests.cache.test_entries import freeze_stamps, frozen_source
 from tests.helpers import FIXTURES, make_mesh
 
 FOLDER = FIXTURES / "views_v1"
@@ -47,12 +48,37 @@ def check_restores(loader):
 
 def test_frozen_entries_are_used_as_they_are(cache_folder, monkeypatch):
     shutil.copytree(FOLDER / "cache", cache_folder)
-    assert {"tokenized", "views", "kept", "token_counts"} <= {
-        x.name for x in cache_folder.iterdir()
-    }
-    monkeypatch.setattr(Entries, "build", None)
+    folders = [cache_folder / name for name in ("views", "kept", "token_counts", "packed")]
+    frozen = list(map(files_of, folders))
+    assert all(frozen)
+    monkeypatch.setattr(Encoder, "encode", None)
     check_restores(load(monkeypatch))
+    assert list(map(files_of, folders)) == frozen
 
 
 def test_a_frozen_state_restores_on_an_empty_cache(monkeypatch):
     check_restores(load(monkeypatch))
+
+
+def is_odd(example):
+    return example["id"] % 2
+
+
+def checked_views(monkeypatch):
+    """The lengths of views that between them make every kind of check."""
+    freeze_stamps(monkeypatch)
+    log = hg.sources.jsonl(FIXTURES / "checks_v1/log-*.jsonl")
+    views = [
+        log.filter(is_odd, version=1),
+        log.windows(2, by="user", across_files=True),
+        hg.sources.zip([log, hg.sources.jsonl(FIXTURES / "checks_v1/scores.jsonl")]),
+        hg.sources.concat([log[:2], log[2:]]).split({"a": 0.5, "b": 0.5}, by=None)["a"],
+    ]
+    return list(map(len, views))
+
+
+def test_frozen_checks_are_not_made_again(cache_folder, monkeypatch):
+    shutil.copytree(FIXTURES / "checks_v1/checks", cache_folder / "checks")
+    frozen = files_of(cache_folder / "checks")
+    assert checked_views(monkeypatch) == [3, 3, 6, 3]
+    assert files_of(cache_folder / "checks") == frozen

@@ -1,0 +1,139 @@
+"""Windows across files, and the inputs that would lose windows or masks."""
+
+import itertools
+import random
+
+import numpy as np
+import pytest
+
+import hostglobal as hg
+from tests.helpers import logged, make_mesh
+from tests.text.corpus import encoder, write_jsonl, write_tokenizer
+from tests.views import data
+
+HALVES = {"a": 0.5, "b": 0.5}
+SCATTERED = "scattered-runs"
+
+
+def files(folder, *users):
+    """A file for each text, with a record for each of its letters. Ids count through them all."""
+    ids = itertools.count()
+    paths = [
+        write_jsonl(folder / f"{number}.jsonl", [{"id": next(ids), "user": x} for x in letters])
+        for number, letters in enumerate(users)
+    ]
+    return hg.sources.jsonl(paths)
+
+
+def ids_in(windows):
+    return [window["id"].tolist() for window in windows]
+
+
+def test_a_value_that_goes_on_into_the_next_file_must_be_settled(tmp_path):
+    source = files(tmp_path, "aab", "bbc")
+    for _ in range(2):  # the second time, the cache has both answers
+        with pytest.raises(hg.ConfigError, match="'b' in record 0 of .*1.jsonl.*across_files"):
+            source.windows(2, by="user")
+        assert ids_in(source.windows(2, by="user", across_files=False)) == [[0, 1], [3, 4]]
+        assert ids_in(source.windows(2, by="user", across_files=True)) == [[0, 1], [2, 3], [3, 4]]
+    with pytest.raises(hg.ConfigError, match="across_files must be True or False"):
+        source.windows(2, across_files="no")
+
+
+def test_files_that_end_with_their_runs_need_no_argument(tmp_path):
+    with logged() as lines:
+        numbered_anew = files(tmp_path / "anew", "aabb", "aab")
+        assert ids_in(numbered_anew.windows(2, by="user")) == [[0, 1], [2, 3], [4, 5]]
+        source = files(tmp_path, "aab", "bbc")
+        assert ids_in(source.filter([("id", "!=", 2)]).windows(2, by="user")) == [[0, 1], [3, 4]]
+        assert ids_in(source.windows(3)) == [[0, 1, 2], [3, 4, 5]]
+        assert len(source.windows(1, by="user")) == 6
+    assert lines == []
+
+
+def test_the_end_of_a_file_is_found_in_a_concat_and_beside_a_zips_first_part(tmp_path):
+    source = files(tmp_path, "aab", "bbc")
+    apart = [hg.sources.jsonl(tmp_path / f"{number}.jsonl") for number in range(2)]
+    for view in (hg.sources.concat(apart), hg.sources.zip([{"id": np.arange(6)}, source])):
+        with pytest.raises(hg.ConfigError, match="across_files"):
+            view.windows(2, by="user")
+        assert ids_in(view.windows(3, by="user", across_files=True)) == [[2, 3, 4]]
+
+
+@pytest.mark.parametrize("form", ["parquet", "jsonl"])
+def test_windows_across_files_are_those_of_one_long_list(tmp_path, form):
+    source, _ = data.write(tmp_path, form)  # files of 20, 0, 7 and 21 records
+    rng = random.Random(0)
+    for _ in range(12):
+        size = rng.choice([2, 3, 5, 10])
+        stride = rng.choice([1, 2, 3])
+        by = rng.choice([None, "episode"]) if size < 6 else None
+        dropped = rng.sample([3, 19, 20, 26, 27, 40], rng.choice([0, 1]))
+
+        expected = []
+        for _, run in itertools.groupby(range(48), lambda i: (i in dropped, by and i // 6)):  # noqa: B023
+            ids = [i for i in run if i not in dropped]
+            expected += [ids[i : i + size] for i in range(0, len(ids) - size + 1, stride)]
+
+        kept = source.filter([("id", "not in", dropped)])
+        view = kept.windows(size, by, stride, across_files=True)
+        assert ids_in(view) == expected
+
+    options = {"batch_size": 1, "mesh": make_mesh(data=1), "shuffle": hg.Blocks(2, 3)}
+    with hg.Loader(view, partition={"id": "full", "*": "skip"}, **options) as loader:
+        assert sorted(batch["id"][0].tolist() for batch in loader) == expected
+
+
+def test_what_is_cached_of_a_window_follows_the_next_file(tmp_path):
+    write_jsonl(tmp_path / "0.jsonl", ["one"])
+    for word in ("two", "three"):
+        write_jsonl(tmp_path / "1.jsonl", [word])
+        windows = hg.sources.jsonl(tmp_path / "*.jsonl").windows(2, across_files=True)
+        documents = hg.sources.tokenized(
+            windows.map(lambda window: {"text": " ".join(window["text"])}, version=1),
+            tokenizer=write_tokenizer(tmp_path),
+            eos=0,
+        )
+        assert documents[0]["tokens"].tolist() == [*encoder()(f"one {word}"), 0]
+
+
+def test_a_value_that_comes_back_is_refused(tmp_path):
+    log = files(tmp_path, "aabbaab")
+    assert ids_in(log.windows(2, by="user", allow=SCATTERED)) == [[0, 1], [2, 3], [4, 5]]
+    with pytest.raises(hg.ConfigError, match=f"'a' in record 4 of .*comes back.*{SCATTERED}"):
+        log.windows(2, by="user")
+    assert len(files(tmp_path / "sorted", "aaaabbb").windows(2, by="user")) == 5
+
+    with pytest.raises(hg.ConfigError, match="'a' in record 1 of .*1.jsonl, and comes back"):
+        files(tmp_path / "two", "aab", "baa").windows(2, by="user", across_files=True)
+
+
+def test_a_split_that_deals_records_out_one_by_one_is_refused(tmp_path):
+    source = files(tmp_path, "".join(letter * 6 for letter in "abcdefgh"))
+    for by, how in ((None, "by position"), ("id", "by 'id', which changes at every record")):
+        side = source.split(HALVES, by=by)["a"]
+        without_ids = side.map(lambda example: {"user": example["user"]})
+        with pytest.raises(hg.ConfigError, match=f"split {how}.*{SCATTERED}"):
+            without_ids.windows(2, by="user")
+        kept = data.ids(side)
+        whole = [[i, i + 1] for i in kept if i + 1 in kept]
+        assert ids_in(side.windows(2, allow=SCATTERED)) == whole
+
+    side = source.split(HALVES, by="user")["a"]
+    assert len(side.windows(2, by="user")) == len(side) // 6 * 5
+    assert len(side.windows(2)) >= len(side) // 6 * 5
+    assert len(source[:24].windows(2, by="user")) == 20
+
+
+def test_masked_values_are_refused():
+    def filled(example):
+        return {"x": example["x"].filled(-1)}
+
+    rows = [{"x": np.ma.masked_equal([i], 3)} for i in range(5)]
+    source = hg.sources.of(rows)
+    with pytest.raises(hg.SourceError, match=r"example 3 has masked values.*\.filled"):
+        source.windows(2)
+    with pytest.raises(hg.SourceError, match="has masked values"):
+        source.map(dict).windows(2)[2]
+    assert source.map(filled).windows(2)[2]["x"].tolist() == [[2], [-1]]
+    assert source[:3].windows(2)[1]["x"].tolist() == [[1], [2]]
