@@ -193,7 +193,7 @@ class Opener:
         folder = self._document.folder
         if isinstance(given, str):
             path = self._filled(given, (*keys, key))
-            return path if is_url(path) else local_matches(path, folder)
+            return path if is_url(path) else local_matches(path, folder, is_alone=True)
         found: list[Any] = []
         for each in given:
             path = self._filled(each, (*keys, key))
