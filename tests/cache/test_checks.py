@@ -211,7 +211,7 @@ def test_blocks_go_with_their_source(tmp_path, suffix):
 
 def released(monkeypatch):
     options = {"tokenizer": FIXTURES / "text_v1/tokenizer.json", "eos": 0, "train_on": "text"}
-    return hg.sources.tokenized(frozen_source(monkeypatch, "parquet"), **options)
+    return hg.sources.tokenized(frozen_source(monkeypatch, "parquet"), special="token", **options)
 
 
 def assert_released_is_right(source):

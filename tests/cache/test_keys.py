@@ -28,11 +28,11 @@ def tokenized(folder, tokenizer="tokenizer.json", **options):
 
 def packed(folder, kind="jsonl", columns=None, **options):
     source = getattr(hg.sources, kind)(folder / f"a.{kind}", columns=columns)
-    return hg.Pack(source, **{"seq_len": 8} | options)
+    return hg.Pack(source, **{"seq_len": 8, "method": "concat"} | options)
 
 
 def packed_text(folder, **options):
-    return hg.Pack(tokenized(folder, **options), seq_len=8)
+    return hg.Pack(tokenized(folder, **options), seq_len=8, method="concat")
 
 
 def packed_windows(folder, **options):
