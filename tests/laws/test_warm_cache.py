@@ -63,7 +63,7 @@ TEXT_EDITS = {
     ],
 }
 CHAT_EDITS = {
-    "template": [CHATML, "{{ greeting }}" + CHATML, CHATML.replace("m.content", "m.content|upper")],
+    "template": [CHATML, "{{ greeting }}" + CHATML, CHATML.replace("}}\n", "}}:\n")],
     "variables": [{"greeting": "hi"}, {"greeting": "ho"}],
     "train_on": ["assistant", "last", "all", None],
 }
@@ -192,7 +192,8 @@ def results(steps, cache):
             examples = [{key: plain(value) for key, value in each.items()} for each in source]
             found.append(repr([examples, source.fingerprint, summary]))
     except HostGlobalError as error:
-        found.append(f"refused: {error}")
+        # Files are taken in a random order, so the message may name any that is at fault.
+        found.append(f"refused: {type(error).__name__}")
     return found
 
 
