@@ -8,6 +8,7 @@ from pyarrow import parquet
 import hostglobal as hg
 from hostglobal.examples.reader import Identity
 from hostglobal.formats.in_memory import ArrayReader
+from hostglobal.results import commits
 from hostglobal.sources.source import Source
 from tests.helpers import logged, make_mesh
 from tests.text.corpus import tiny_spec, write_jsonl, write_tokenizer
@@ -104,7 +105,7 @@ def test_a_zip_of_files_needs_a_column_that_shows_that_their_rows_line_up(tmp_pa
     scores = [0, 20, 10, 30]  # as two hosts write them
     bare = table_in(tmp_path / "bare.parquet", score=scores)
     constant = table_in(tmp_path / "constant.parquet", score=scores, lang=["en"] * 4)
-    results = table_in(tmp_path / "part-000001-00000-0000.parquet", score=scores)
+    results = table_in(tmp_path / commits.file_name(1, 0, 0), score=scores)
     for parts in ([texts, bare], [rows, bare], [texts, constant], [results, rows]):
         assert [x["score"] for x in hg.sources.zip(parts, allow=UNCHECKED)] == scores
         with pytest.raises(hg.ConfigError, match=f"shares no column .*{UNCHECKED}"):

@@ -220,13 +220,23 @@ def test_a_state_follows_what_a_view_gives_and_not_how_it_is_written(tmp_path):
     assert source[:9].fingerprint != source[1:10].fingerprint
 
 
-def test_a_view_of_a_class_with_no_fingerprint_still_gets_the_warning():
+def test_a_state_follows_a_view_of_a_class_with_no_fingerprint():
     class Own:
-        __len__, __getitem__ = lambda self: 4, lambda self, i: {"id": i}
+        def __init__(self, first):
+            self.first = first
 
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            return {"id": self.first + index}
+
+    state = load(hg.sources.of(Own(0))[2:]).get_state()
     with logged() as lines:
-        (loader := load(hg.sources.of(Own())[2:])).set_state(loader.get_state())
-    assert "no `fingerprint`" in lines[0]
+        load(hg.sources.of(Own(0))[2:]).set_state(state)
+    assert lines == []
+    with pytest.raises(hg.StateError):
+        load(hg.sources.of(Own(1))[2:]).set_state(state)
 
 
 @pytest.mark.parametrize("options", [{}, {"workers": 1}], ids=str)
