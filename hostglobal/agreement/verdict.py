@@ -69,7 +69,9 @@ def _judge_step(
             ending=messages.uneven_end(step, _hosts(said, dry=True), _hosts(said, False))
         )
 
-    if (lost := _lost_rows(said)) and (ending := _judge_losses(said, lost, step, skip_bad)):
+    lost = _lost_rows(said)
+    ending = _judge_losses(said, lost, step, skip_bad) if lost else None
+    if ending is not None:
         return Verdict(ending=ending)
 
     signatures = {report.signature for report in said if report.kind != "dry"} - {""}
@@ -78,14 +80,19 @@ def _judge_step(
     if "unfit" in kinds or len(signatures) > 1:
         if not details:
             return Verdict(wants_detail=True)
-        if "unfit" not in kinds and (forms := _forms_for_blanks(details)):
-            return Verdict(forms=forms)
-        if "unfit" not in kinds and (dtypes := _wider_dtypes(details)):
-            return Verdict(dtypes=dtypes)
+        if "unfit" not in kinds:
+            # Hosts can mend two differences: rows that are all empty, and Python numbers.
+            forms = _forms_for_blanks(details)
+            if forms:
+                return Verdict(forms=forms)
+            dtypes = _wider_dtypes(details)
+            if dtypes:
+                return Verdict(dtypes=dtypes)
         return Verdict(ending=messages.different_batches(step, details, _errors(said)))
 
     if remainder is not None and kinds != {"batch"}:
-        if rows := _unequal_replica_rows(said, remainder):
+        rows = _unequal_replica_rows(said, remainder)
+        if rows:
             return Verdict(ending=messages.different_replica_rows(step, rows))
         if remainder.mode == "drop":
             return Verdict(ending=Ending("end")) if "dry" in kinds else SKIP
@@ -93,7 +100,8 @@ def _judge_step(
             layouts = [detail.layout for detail in details.values()]
             return Verdict(layout=layouts[0]) if layouts else Verdict(wants_detail=True)
 
-    if unequal := _unequal_replicas(said):
+    unequal = _unequal_replicas(said)
+    if unequal is not None:
         return Verdict(ending=messages.different_replicas(step, *unequal))
     not_sharded = None if "dry" in kinds else _judge_openings(said, step)
     if not_sharded is not None:

@@ -38,7 +38,8 @@ def host_to_global_array(
 
     Raises:
       PartitionError: The batch, the partition and the mesh do not fit each other.
-      DtypeError: A leaf is text or objects, or has a value that 32 bits cannot hold.
+      DtypeError: A leaf is text or objects, or has a value that 32 bits cannot hold, such as an id
+        that is stored as float64.
 
     Example:
       >>> lifted = hg.host_to_global_array({"x": np.zeros((4, 3))}, mesh=mesh)

@@ -84,7 +84,9 @@ def from_shards(
     Raises:
       PartitionError: The pieces leave a gap, or overlap with different values.
     """
-    mesh, shape, host = resolve_mesh(mesh, partition), tuple(map(int, shape)), jax.process_index()
+    mesh = resolve_mesh(mesh, partition)
+    shape = tuple(map(int, shape))
+    host = jax.process_index()
     grid = grid_of(mesh)
     parsed = parse_partition(partition, "partition")
     if not is_lifted(parsed):

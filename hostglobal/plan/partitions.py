@@ -89,7 +89,8 @@ def memory_of(partition: Partition) -> str | None:
 
 def to_spec(partition: Partition, axis_names: Axes, path: str) -> PartitionSpec:
     """The spec of a lifted partition on a mesh with these axes, for a leaf of enough dimensions."""
-    if (spec := bare_spec(partition)) is not None:
+    spec = bare_spec(partition)
+    if spec is not None:
         _check_spec(spec, axis_names, path)
         return spec
     if isinstance(partition, BatchAxes):

@@ -51,7 +51,8 @@ class Outcomes:
 
     def ended(self, ending: Ending, own: Step | None) -> BaseException:
         """What to raise, given this host's step at that point, if it has read one."""
-        name, own_error = self._options.name, own.error if own else None
+        name = self._options.name
+        own_error = own.error if own else None
         if ending.kind == "failed" and own_error is not None:
             return own_error
         if ending.kind != "end":
@@ -59,7 +60,8 @@ class Outcomes:
             error = _ERRORS[ending.kind](prefix + ending.message)
             error.__cause__ = own_error
             return error
-        if dropped := self._dropped_rows + (own.rows if own else 0):
+        dropped = self._dropped_rows + (own.rows if own else 0)
+        if dropped:
             unread = own is not None and own.report.kind != "dry"
             rest = ", and left unread whatever followed them" if unread else ""
             logger.warning('%s: remainder="drop" dropped %d rows here%s.', name, dropped, rest)

@@ -76,7 +76,8 @@ class StepMaker:
         self._rows = rows
         self._options = options
         self._padder = padder
-        self._recorder, self._knows_rows = recorder, knows_rows
+        self._recorder = recorder
+        self._knows_rows = knows_rows
         # A feed that knows its rows cannot be unsharded, and its rows may repeat by right.
         finds_copies = not knows_rows and not options.allows_equal_leaves
         self.contents = Contents(options.check, lifter.grid, lifter.host, finds_copies=finds_copies)
@@ -120,11 +121,18 @@ class StepMaker:
         return kind in ("failed", "unfit") or (kind == "dry" and self._options.remainder != "pad")
 
     def _lift(self, batch: HostBatch, number: int | None) -> Step:
-        """With no `number`, the batch is only padding, and its contents are not compared."""
-        leaves, treedef, options = batch.leaves, batch.treedef, self._options
+        """Pads and lifts a batch, and makes its report.
+
+        With no `number`, the batch is only padding, and its contents are not compared.
+        """
+        leaves = batch.leaves
+        treedef = batch.treedef
+        options = self._options
+        padder = self._padder
+        lost = batch.lost or {}
         step = Step(StepReport("short"), batch.cursor, number=number or 0, batch=batch)
         rows = self._rows.sized(batch.size)
-        step.size, lost, padder = rows.batch_size, batch.lost or {}, self._padder
+        step.size = rows.batch_size
         try:
             with self._lifter.naming_host():
                 if batch.real_rows is not None:
@@ -147,7 +155,8 @@ class StepMaker:
                     shapes = padder.resized(leaves, treedef, longest, only_shapes=True)
                     compared = self._lifter.plan(shapes, treedef)
         except (PartitionError, DtypeError) as error:
-            step.report, step.error = StepReport("unfit", error=summarise(error)), error
+            step.report = StepReport("unfit", error=summarise(error))
+            step.error = error
             return step
 
         with self._lifter.naming_host():
@@ -164,7 +173,8 @@ class StepMaker:
             self._note_host_rows(step, batch, short)
         lengths: tuple[int, ...] = ()
         if padder is not None:
-            step.padded, step.compared = (leaves, lifted), signature_of(compared, treedef)
+            step.padded = (leaves, lifted)
+            step.compared = signature_of(compared, treedef)
             lengths = padder.lengths_of(leaves, treedef)
             if number is not None and self.contents.is_due(number):
                 leaves = padder.resized(leaves, treedef, longest)

@@ -53,7 +53,8 @@ class Stream(Generic[SomeFeed]):
         self._process = os.getpid()
 
     def _new_run(self, place: Place, failure: Exception | None = None) -> Prefetcher:
-        options, rows = self._options, self._rows
+        options = self._options
+        rows = self._rows
         remainder = None
         if options.remainder != "error":
             assert options.batch_size is not None

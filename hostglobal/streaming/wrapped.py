@@ -170,7 +170,10 @@ class WrappedFeed:
     def _lasting_change(
         self, batch: HostBatch | None, saved: Summary, state_before: Any
     ) -> str | None:
-        """In words, how a batch that was read again differs from the saved one, but by chance."""
+        """In words, how a batch that was read again differs from the saved one.
+
+        It is None if the two have the same examples, or differ only in what is random.
+        """
         if batch is None:
             return "is now past the end of the data"
         sample = self._sample_of(batch)
