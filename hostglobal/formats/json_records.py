@@ -96,19 +96,22 @@ class _Document:
         if not self._data.startswith(b"{", opening):
             raise SourceError(f"{name} is not one JSON object, so leave out field={field!r}.")
 
-        value_starts: dict[str, int] = {}
+        value_spans: dict[str, tuple[int, int]] = {}
         for start, stop in parts_of(self._data, opening):
             key = _KEY.match(self._data, start, stop)
             if key is None:
                 raise self._invalid("Expecting a key in quotes", self._after_space(start))
-            value_starts[self._parsed(*key.span(1))] = key.end()
+            value_spans[self._parsed(*key.span(1))] = (key.end(), stop)
         self._check_ends_at(self._after_bracket(stop, "}"))
 
-        if field not in value_starts:
-            raise SourceError(f"{name} has no field {field!r}. {suggest(field, value_starts)}")
-        if not self._data.startswith(b"[", value_starts[field]):
+        if field not in value_spans:
+            raise SourceError(f"{name} has no field {field!r}. {suggest(field, value_spans)}")
+        start, stop = value_spans[field]
+        if not self._data.startswith(b"[", start):
             raise SourceError(f"{field!r} of {name} is not a list. As field=, name one of records.")
-        yield from self._items_at(value_starts[field])
+        end = yield from self._items_at(start)
+        if self._after_space(end) != stop:
+            raise self._invalid("Expecting ','", self._after_space(end))
 
     def objects(self) -> Iterator[Found]:
         """Objects that follow one another, as `jq` prints them. Mostly there is only one."""

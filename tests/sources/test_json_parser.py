@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hostglobal.formats.json_parser import parse_json
+from hostglobal.formats.json_parser import parse_json, parts_of
 from tests.helpers import outcome
 
 LEAVES = st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters())
@@ -17,6 +17,13 @@ VALUES = st.recursive(LEAVES, lambda inner: st.lists(inner) | st.dictionaries(st
 def test_any_value_is_parsed_alike(value, is_ascii):
     data = json.dumps(value, ensure_ascii=is_ascii).encode(errors="surrogatepass")
     assert repr(parse_json(data)) == repr(json.loads(data))
+
+
+@given(st.lists(st.text('\\"[]{},: é') | VALUES, min_size=1, max_size=4), st.integers(1000, 1024))
+def test_an_arrays_items_are_found_wherever_a_chunk_ends(items, padding):
+    data = json.dumps(items).replace("[", "[" + " " * padding, 1).encode()
+    found = [json.loads(data[start:stop]) for start, stop in parts_of(data, 0)]
+    assert repr(found) == repr(json.loads(data))
 
 
 @pytest.mark.parametrize(
