@@ -112,13 +112,13 @@ def _wider(one: Any, other: Any) -> Any:
     return None if rounds else pyarrow.from_numpy_dtype(common)
 
 
-def _takeable(kind: Any, *, is_large: bool = False) -> Any:
+def _takeable(kind: Any, *, is_large: bool = False, keeps_json: bool = True) -> Any:
     """One with the same values, whose rows pyarrow can take. If `is_large`, it holds over 2 GiB."""
     pyarrow, name = sys.modules["pyarrow"], str(kind)
-    inner = functools.partial(_takeable, is_large=is_large)
+    inner = functools.partial(_takeable, is_large=is_large, keeps_json=keeps_json)
     if name in ("string_view", "binary_view") or (is_large and name in ("string", "binary")):
         return pyarrow.large_string() if name.startswith("string") else pyarrow.large_binary()
-    if name == JSON_TYPE:
+    if name == JSON_TYPE and keeps_json:
         return pyarrow.json_(inner(kind.storage_type))
     if hasattr(kind, "storage_type"):
         return kind if (storage := inner(kind.storage_type)) == kind.storage_type else storage
@@ -141,7 +141,10 @@ def as_one_batch(batches: Sequence[Any]) -> Any:
     is_large = len(batches) > 1 and sum(each.nbytes for each in batches) >= 1 << 31
     kinds = [_takeable(each, is_large=is_large) for each in schema.types]
     if kinds != schema.types:
-        batches = [each.cast(pyarrow.schema(zip(schema.names, kinds))) for each in batches]
+        # pyarrow casts one type of JSON to another only by way of plain text.
+        as_text = [_takeable(each, is_large=is_large, keeps_json=False) for each in schema.types]
+        for types in (as_text, kinds):
+            batches = [each.cast(pyarrow.schema(zip(schema.names, types))) for each in batches]
     if len(batches) == 1:
         return batches[0]
     try:

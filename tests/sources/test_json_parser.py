@@ -19,7 +19,9 @@ def test_any_value_is_parsed_alike(value, is_ascii):
     assert repr(parse_json(data)) == repr(json.loads(data))
 
 
-@given(st.lists(st.text('\\"[]{},: é') | VALUES, min_size=1, max_size=4), st.integers(1000, 1024))
+@given(
+    st.lists(st.text('\\"[]{},: é') | st.just({"a": [1, "]"]}), min_size=1), st.integers(1000, 1024)
+)
 def test_an_arrays_items_are_found_wherever_a_chunk_ends(items, padding):
     data = json.dumps(items).replace("[", "[" + " " * padding, 1).encode()
     found = [json.loads(data[start:stop]) for start, stop in parts_of(data, 0)]

@@ -11,9 +11,9 @@ import shutil
 import pytest
 
 import hostglobal as hg
+from hostglobal.formats.by_record import RecordReader
 from hostglobal.formats.jsonl import JsonFormat
 from hostglobal.sources.source import reader_of
-from hostglobal.views import partition
 from tests.helpers import FIXTURES, make_mesh
 from tests.release.streams_2 import WORKING_DIRECTORY, copy_with_fixed_times
 
@@ -65,7 +65,7 @@ def test_what_was_made_of_wrong_values_is_not_used(name, ids):
 
 
 def test_what_was_made_of_equal_values_is_used(monkeypatch):
-    monkeypatch.setattr(partition, "_make", None)
+    monkeypatch.setattr(RecordReader, "stream", None)  # which a new split would read by
     source = SOURCES["scores"]()
     assert side_of(source) == RELEASED["scores"]["side"]
     assert reader_of(source).layout.shards[0].respelled == ("meta",)
