@@ -89,10 +89,15 @@ def one_by_one(examples: Examples | Columns) -> list[Any]:
 
 def rows_of(column: Any, count: int) -> list[Any]:
     """The `count` values of a column, which may be a dict of further columns."""
-    if type(column) is not dict or not column:
+    if type(column) in (Unstacked, np.ndarray):
+        return list(column)
+    if type(column) is not dict:
         return _rows_of_pytree(column, count)
-    parts = [rows_of(part, count) for part in column.values()]
-    return [dict(zip(column, row)) for row in zip(*parts)]
+    rows: list[Any] = [{} for _ in range(count)]
+    for key, part in column.items():
+        for row, value in zip(rows, rows_of(part, count)):
+            row[key] = value
+    return rows
 
 
 def _rows_of_pytree(tree: Any, count: int) -> list[Any]:

@@ -12,7 +12,9 @@ path, the integers at that path become:
 `NumbersSeen` notes what a file has at each path, and `as_example_value` converts a value.
 """
 
-from collections.abc import Set
+import array
+import contextlib
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -22,6 +24,7 @@ from hostglobal.examples.json_types import LEAST_INEXACT, IntegerAmongFloats, ha
 from hostglobal.formats.revisions import Revision
 
 Path = tuple[str, ...]
+Floats = Mapping[Path, bool]  # each path that has a float, and whether it may have a long integer
 
 _MOST_INTEGER_PATHS = 1000
 _DTYPES = {bool: np.bool_, int: np.int64, float: np.float64}
@@ -55,9 +58,17 @@ class NumbersSeen:
             self._note_list(value, path, is_listed)
 
     def _note_list(self, items: list[Any], path: Path, is_listed: bool) -> None:
+        # Token ids are the usual long list, and this is the quickest way to see that all are small.
+        if items and type(items[0]) is int and not is_listed:
+            with contextlib.suppress(TypeError, OverflowError):
+                array.array("I", items)
+                return
+
         kinds = set(map(type, items))
+        if kinds <= _NEVER_NUMBERS:
+            return
         if not kinds <= _NUMBERS:
-            for item in items if not kinds <= _NEVER_NUMBERS else ():
+            for item in items:
                 self.note(item, path, is_listed or type(item) is dict)
             return
         if float in kinds:
@@ -88,6 +99,12 @@ def _has_long_integer(numbers: list[Any]) -> bool:
     return has_inexact_integer(numbers)
 
 
+def floats_in(summaries: Sequence[Summary], paths: Set[Path]) -> Floats:
+    """Each of the `paths` that have floats, and whether any file has a long integer there."""
+    long_paths = {tuple(path) for each in summaries for path in each.get("long_integers", ())}
+    return {path: path in long_paths or () in long_paths for path in paths}
+
+
 def revision_of_numbers(summary: Summary, floats: Set[Path]) -> Revision:
     """The columns of a file that have integers which release 0.1 made floats of."""
 
@@ -101,8 +118,8 @@ def revision_of_numbers(summary: Summary, floats: Set[Path]) -> Revision:
     )
 
 
-def as_example_value(value: Any, path: Path, floats: Set[Path], is_listed: bool = False) -> Any:
-    """A parsed value, with numpy's numbers. `floats` are the paths at which any record has one."""
+def as_example_value(value: Any, path: Path, floats: Floats, is_listed: bool = False) -> Any:
+    """A parsed value, with numpy's numbers."""
     kind = type(value)
     if kind is dict:
         return {
@@ -116,7 +133,7 @@ def as_example_value(value: Any, path: Path, floats: Set[Path], is_listed: bool 
     return _as_numpy(value, _DTYPES[kind]) if kind in _DTYPES else value
 
 
-def _list_value(items: list[Any], path: Path, floats: Set[Path], is_listed: bool) -> Any:
+def _list_value(items: list[Any], path: Path, floats: Floats, is_listed: bool) -> Any:
     """An array if the items are numbers, or arrays of one shape; otherwise a list."""
     has_floats = path in floats
     if has_floats and is_listed and _has_integer(items):
@@ -126,7 +143,7 @@ def _list_value(items: list[Any], path: Path, floats: Set[Path], is_listed: bool
     if kinds == {bool}:
         return _as_numpy(items, np.bool_)
     if kinds <= _NUMBERS:
-        if has_floats and int in kinds and _has_long_integer(items):
+        if floats.get(path) and has_inexact_integer(items):
             return items if float in kinds else _as_numpy(items, np.int64)
         return _as_numpy(items, np.float64 if has_floats else np.int64)
 
@@ -139,7 +156,7 @@ def _has_integer(items: list[Any]) -> bool:
     return any(type(item) is int or (type(item) is list and _has_integer(item)) for item in items)
 
 
-def _as_written(value: Any, path: Path, floats: Set[Path]) -> Any:
+def _as_written(value: Any, path: Path, floats: Floats) -> Any:
     """Lists that stay lists, since an array would make floats of their integers."""
     if type(value) is list:
         return [_as_written(item, path, floats) for item in value]

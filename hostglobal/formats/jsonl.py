@@ -19,7 +19,12 @@ from hostglobal.cache.index import Span
 from hostglobal.errors import ConfigError, SourceError, suggest
 from hostglobal.examples.reader import Reader
 from hostglobal.formats.by_record import Record, RecordFormat, RecordReader
-from hostglobal.formats.json_numbers import NumbersSeen, as_example_value, revision_of_numbers
+from hostglobal.formats.json_numbers import (
+    NumbersSeen,
+    as_example_value,
+    floats_in,
+    revision_of_numbers,
+)
 from hostglobal.formats.json_parser import parse_json
 from hostglobal.formats.json_records import records_in
 from hostglobal.formats.listing import COMPRESSED, find
@@ -107,15 +112,16 @@ class JsonFormat(RecordFormat):
     def settle(self, summaries: Sequence[Summary]) -> None:
         known = dict.fromkeys(key for summary in summaries for key in summary["keys"])
         self.columns = self._wanted or list(known)
-        self._floats = {tuple(path) for summary in summaries for path in summary["floats"]}
-        if any(each["count"] and len(each["floats"]) < len(self._floats) for each in summaries):
-            self.settled_types = sorted(self._floats)
+        floats = {tuple(path) for summary in summaries for path in summary["floats"]}
+        if any(each["count"] and len(each["floats"]) < len(floats) for each in summaries):
+            self.settled_types = sorted(floats)
 
         chosen = set(self.columns)
-        chosen_floats = {path for path in self._floats if path[0] in chosen}
+        chosen_floats = {path for path in floats if path[0] in chosen}
         summaries = self._completed(summaries, has_floats=bool(chosen_floats))
         if self._refuses_tables:
             _refuse_tables(self.files, summaries)
+        self._floats = floats_in(summaries, chosen_floats)
         if chosen_floats:
             self.revisions = [revision_of_numbers(each, chosen_floats) for each in summaries]
 

@@ -56,14 +56,14 @@ def messages_type(arguments_type):
     return pa.list_(pa.struct({"role": pa.string(), "content": pa.string(), "tool_calls": calls}))
 
 
-def write(path, records, schema=None):
-    """Writes the format that the suffix names. Parquet and Arrow need a `schema`."""
+def write(path, records):
+    """Writes the format that the suffix names: JSONL from a list, and the others from a table."""
     if path.suffix == ".jsonl":
         write_jsonl(path, records)
     elif path.suffix == ".parquet":
-        parquet.write_table(pa.Table.from_pylist(records, schema), path, row_group_size=5)
+        parquet.write_table(records, path, row_group_size=5)
     else:
-        feather.write_feather(pa.Table.from_pylist(records, schema), path, chunksize=5)
+        feather.write_feather(records, path, chunksize=5)
     return path
 
 

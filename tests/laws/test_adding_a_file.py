@@ -109,7 +109,8 @@ def test_in_tables(tmp_path, kind):
             "call": call_type,
             "messages": laws.messages_type(call_type),
         }
-        paths.append(laws.write(tmp_path / f"{name}.{kind}", records, pa.schema(schema)))
+        table = pa.Table.from_pylist(records, pa.schema(schema))
+        paths.append(laws.write(tmp_path / f"{name}.{kind}", table))
     opener = getattr(hg.sources, kind)
     check_neither_changes(opener, paths, laws.byte_tokenizer(tmp_path), has_chats=True)
 
@@ -151,4 +152,7 @@ def test_in_csv(tmp_path, name):
     # Text is the widest type, and keeps a value if it is the cell as it was written.
     alone = first["examples"] + second["examples"]
     for example, before, cell in zip(together["examples"], alone, cells, strict=True):
-        assert example in (before, before | {"x": cell})
+        if cell:
+            assert example in (before, before | {"x": cell})
+        else:
+            assert example.get("x") in (None, "")  # a gap, among numbers or among texts

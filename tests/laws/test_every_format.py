@@ -40,28 +40,32 @@ def random_records(rng, make_arguments):
     return records
 
 
-def sources_of(records, folder, *, has_json):
-    """Each format's source, by name. Arrow's messages are JSON, or else structs."""
-    structs = laws.messages_type(pa.struct(laws.ARGUMENT_TYPES))
-    schema = pa.schema(
-        {
-            "id": pa.int64(),
-            "text": pa.string(),
-            "answer": pa.string(),
-            "score": pa.float64(),
-            "meta": pa.struct({"rank": pa.int64(), "by": pa.string()}),
-            "messages": pa.list_(pa.json_()) if has_json else structs,
-            "note": pa.list_(pa.string()),
-        }
-    )
-    rows = records
+def table_of(records, *, has_json):
+    """Its messages are JSON, or else structs."""
+    messages = [record["messages"] for record in records]
     if has_json:
-        rows = [each | {"messages": list(map(json.dumps, each["messages"]))} for each in records]
+        texts = [list(map(json.dumps, each)) for each in messages]
+        column = pa.array(texts).cast(pa.list_(pa.json_()))
+    else:
+        column = pa.array(messages, laws.messages_type(pa.struct(laws.ARGUMENT_TYPES)))
+    others = {
+        "id": pa.int64(),
+        "text": pa.string(),
+        "answer": pa.string(),
+        "score": pa.float64(),
+        "meta": pa.struct({"rank": pa.int64(), "by": pa.string()}),
+        "note": pa.list_(pa.string()),
+    }
+    return pa.Table.from_pylist(records, pa.schema(others)).append_column("messages", column)
 
+
+def sources_of(records, folder, *, has_json):
+    """Each format's source, by name."""
+    table = table_of(records, has_json=has_json)
     sources = {"DataFrame": hg.sources.of(pandas.DataFrame(records))}
-    for kind, written in (("jsonl", records), ("parquet", rows), ("arrow", rows)):
-        first = laws.write(folder / f"0.{kind}", written[:10], schema)
-        second = laws.write(folder / f"1.{kind}", written[10:], schema)
+    for kind, written in (("jsonl", records), ("parquet", table), ("arrow", table)):
+        first = laws.write(folder / f"0.{kind}", written[:10])
+        second = laws.write(folder / f"1.{kind}", written[10:])
         sources[kind] = getattr(hg.sources, kind)([first, second])
     return sources
 
