@@ -17,6 +17,8 @@ import numpy as np
 from hostglobal.errors import SourceError
 from hostglobal.formats.arrow import AMONG_FLOATS, JSON_TYPE, VENDOR, is_list
 
+_PANDAS_INDEX = re.compile(r"__index_level_\d+__")
+
 
 def type_name(kind: Any) -> str:
     """The same for types that give the same values. The cache keeps it, so it must not change."""
@@ -29,21 +31,24 @@ def type_name(kind: Any) -> str:
 
 
 def common_types(files: Sequence[tuple[str, Mapping[str, Any]]]) -> dict[str, Any]:
-    """From the name of each file, and the type of each of its columns."""
-    files = [(name, {key: _takeable(x) for key, x in types.items()}) for name, types in files]
-    first, common = files[0][0], dict(files[0][1])
+    """The type of each column, from the name of each file and the types of its own columns."""
+    # pandas writes its index only where that is not a plain range, so some files may lack it.
+    shared = set.intersection(*(set(types) for _, types in files))
+    files = [(name, _compared_types(types, shared)) for name, types in files]
+
+    first_name, first_types = files[0]
+    common = dict(first_types)
     for name, types in files[1:]:
-        if odd := types.keys() ^ common.keys():
+        odd_columns = types.keys() ^ common.keys()
+        if odd_columns:
             raise SourceError(
-                f"{first} and {name} differ in the columns {sorted(odd)}. Pass columns= with those "
-                "that all files have."
+                f"{first_name} and {name} differ in the columns {sorted(odd_columns)}. Pass "
+                "columns= with those that all files have."
             )
         for column, kind in types.items():
             if _conflict(common[column], kind):
-                where, other = next(
-                    ((n, x[column]) for n, x in files if _conflict(x[column], kind)),
-                    ("the files before", common[column]),
-                )
+                unlike = ((n, x[column]) for n, x in files if _conflict(x[column], kind))
+                where, other = next(unlike, ("the files before", common[column]))
                 raise SourceError(
                     f"column {column!r} is {type_name(_plain(other))} in {where}, but "
                     f"{type_name(_plain(kind))} in {name}. Write them alike, or leave it out with "
@@ -51,6 +56,15 @@ def common_types(files: Sequence[tuple[str, Mapping[str, Any]]]) -> dict[str, An
                 )
             common[column] = _filled(common[column], kind)
     return common
+
+
+def _compared_types(types: Mapping[str, Any], shared: set[str]) -> dict[str, Any]:
+    """A file's types as they are read, without an index of pandas that is not `shared` by all."""
+    return {
+        name: _takeable(kind)
+        for name, kind in types.items()
+        if name in shared or not _PANDAS_INDEX.fullmatch(name)
+    }
 
 
 def filled(batch: Any, common: Mapping[str, Any]) -> Any:

@@ -173,7 +173,8 @@ class _Document:
     def _invalid(self, problem: str, place: int) -> SourceError:
         line_start = self._data.rfind(b"\n", 0, place) + 1
         before = self._data[line_start:place].decode(errors="replace")
-        error = json.JSONDecodeError(problem, before, len(before))
+        after = self._data[place : place + 80].decode(errors="replace")
+        error = json.JSONDecodeError(problem, before + after, len(before))
         return _broken(self._file, self._line_at(place), error)
 
 
@@ -200,6 +201,9 @@ def _broken(
         fix = "Save it as UTF-8."
     elif isinstance(error, json.JSONDecodeError):
         found = f"not valid JSON at column {error.colno}: {error.msg}"
+        rest_of_line = error.doc[error.pos : error.pos + 20].partition("\n")[0]
+        if rest_of_line:
+            found += f" (at {rest_of_line!r})"
         fix = "Write each record whole on a line of its own, or all in one array."
         if has_lone_returns:
             fix = "Its lines end in a carriage return alone; save it with LF or CRLF."

@@ -90,6 +90,7 @@ class ParquetFormat(BlockFormat):
         self._common = {}
         if len(numbers) > 1:
             self._common = common_types([(files[n].name, self._types_in(n)) for n in numbers])
+            self.columns = list(self._common)
             self.settled_types = {name: str(kind) for name, kind in self._common.items()}
 
         revisions = {names: self._revision_of(number) for names, number in distinct.items()}

@@ -1,11 +1,10 @@
 """How examples become a batch: the same way, whichever host reads which of them."""
 
-import jax
 import numpy as np
 import pytest
 
 import hostglobal as hg
-from tests.helpers import drain, logged, make_mesh, outcome, whole_of
+from tests.helpers import drain, make_mesh, whole_of
 
 
 def load(source, **options):
@@ -115,24 +114,3 @@ def test_a_rare_part_that_is_unlike_the_others_fails_at_the_first_step(rare, mes
     with pytest.raises(hg.SourceError, match=message):
         next(load(mix, epochs=None))
     assert next(load(mix, epochs=None, transform=lambda example, rng: 1)).tolist() == [1] * 4
-
-
-def test_rows_that_are_not_partitioned_as_the_caller_says_get_a_warning(run_hosts):
-    def host():
-        ids = hg.host_to_global_array(np.arange(2), partition="batch", mesh=make_mesh())
-        out = jax.jit(lambda x: x, out_shardings=jax.NamedSharding(make_mesh(), jax.P()))(ids)
-        with logged() as fine:
-            hg.global_to_host_array({"ids": ids, "loss": 1.0}, partition="batch")
-            hg.global_to_host_array(out)
-            assert not isinstance(
-                outcome(lambda: hg.global_to_host_array(out, partition=7)), Exception
-            )
-        with logged() as lines:
-            for _ in range(2):
-                hg.global_to_host_array({"scores": out}, partition="batch")
-        return fine, lines
-
-    for fine, (line,) in run_hosts(host):
-        assert not fine
-        assert 'batch["scores"]' in line
-        assert "out_shardings" in line

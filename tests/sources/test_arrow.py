@@ -6,6 +6,7 @@ import random
 
 import datasets
 import numpy as np
+import pandas
 import pyarrow as pa
 import pytest
 from pyarrow import parquet
@@ -120,6 +121,18 @@ def test_a_null_field_does_not_hide_that_another_differs(tmp_path, name):
     note = None if name == "note" else "x"
     with pytest.raises(hg.SourceError, match="int64.* in .*1.parquet, but .*double.* in .*2.parq"):
         opened(tmp_path, [None], [{"a": 1, name: note}], [{"a": 0.5, name: "x"}])
+
+
+@pytest.mark.parametrize(("kind", "writer"), [("parquet", "to_parquet"), ("arrow", "to_feather")])
+def test_an_index_that_pandas_wrote_in_only_some_files_is_left_out(tmp_path, kind, writer):
+    frame = pandas.DataFrame({"x": range(5)})
+    getattr(frame.iloc[[0, 1, 3]], writer)(tmp_path / "a")
+    getattr(frame[:1], writer)(tmp_path / "b")
+    opener = getattr(hg.sources, kind)
+    assert "__index_level_0__" in opener(tmp_path / "a")[0]
+    source = opener([tmp_path / "a", tmp_path / "b"])
+    assert list(source) == [{"x": 0}, {"x": 1}, {"x": 3}, {"x": 0}]
+    assert len(source.filter(lambda example: list(example) == ["x"])) == 4
 
 
 def categories(names):

@@ -237,6 +237,8 @@ def test_json_as_people_save_it_gives_the_clean_files_records(tmp_path, text, su
         (json.dumps(LINES[0], indent=1).encode()[:-1], "line 3: .*whole on a line"),
         (json.dumps(LINES, indent=1).replace('"]",', '"]"').encode(), "line 8: .* column 3"),
         (b'[{"a": 1},\n,{"a": 2}]', "line 2: not valid JSON"),
+        (b'// by hand\n{"a": 1}', "line 1: .*at '// by hand'"),
+        (b'[\n{"a": 1,}]', "line 2: not valid JSON at column [89].*at ',?}"),
         (b'[{"a": 1}}', "Expecting ',' or ']'"),
         (b'[\n{"a": 1},\n{"a": 2}\n{"a": 3}]', "line 4: .*Expecting ','"),
         (b'[{"a": 1}]\n[{"a": 2}]\n', "Extra data"),
