@@ -145,7 +145,7 @@ class TextEncoder(Encoder):
         if special != native_special:
             self._special_tokens = SpecialTokens(tokenizer, [*self._bos, *self._eos])
 
-        key = [tokenizer.digest, columns, _in_key(self._bos), _in_key(self._eos)]
+        key: list[Any] = [tokenizer.digest, columns, _in_key(self._bos), _in_key(self._eos)]
         key.append(train_on and self._is_target)
         if self._joined:
             key.append("joined")

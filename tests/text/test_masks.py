@@ -1,4 +1,4 @@
-"""Masks that other tools write, and warnings of rows that would quietly train worse."""
+"""Masks that other tools write, the method that they call for, and the warnings of `Pack`."""
 
 import numpy as np
 import pyarrow
@@ -6,8 +6,9 @@ import pytest
 from pyarrow import parquet
 
 import hostglobal as hg
-from tests.helpers import logged
-from tests.text.corpus import write_jsonl
+from tests.cache.corpus import builds
+from tests.helpers import logged, make_mesh
+from tests.text.corpus import write_jsonl, write_tokenizer
 
 PADDED = {
     "input_ids": [11, 12, 13, 14, 0, 0],
@@ -34,9 +35,44 @@ def source_of(request, tmp_path):
     return source_of
 
 
+def masks_of(rows):
+    return [row["loss_mask"].tolist() for row in rows]
+
+
 def test_labels_are_targets_unless_they_are_minus_100(source_of):
-    (row,), lines = packed(source_of([PADDED]), column="input_ids", seq_len=5, mask="labels")
-    assert (row["loss_mask"].tolist(), lines) == ([0, 1, 1, 0, 0], [])
+    source = source_of([PADDED])
+    expected = {
+        None: [0, 1, 1, 0, 0],
+        "labels": [0, 1, 1, 0, 0],
+        "attention_mask": [1, 1, 1, 0, 0],
+        False: [1, 1, 1, 1, 1],
+    }
+    for mask in [False, *expected, None]:  # whatever the cache has from the others
+        rows, lines = packed(source, column="input_ids", seq_len=5, mask=mask)
+        assert (masks_of(rows), lines) == ([expected[mask]], [])
+
+
+def test_labels_are_the_mask_however_late_their_first_minus_100_comes(tmp_path):
+    whole = {"tokens": [5, 6, 7], "labels": [5, 6, 7]}
+    write_jsonl(tmp_path / "0.jsonl", [whole] * 100)
+    unmasked = hg.Pack(hg.sources.jsonl(tmp_path / "*.jsonl"), seq_len=3)
+    assert unmasked.summary["split"] > 0  # such labels are no mask, so the method is "concat"
+
+    write_jsonl(tmp_path / "1.jsonl", [whole] * 100 + [whole | {"labels": [-100, -100, 7]}])
+    rows = hg.Pack(hg.sources.jsonl(tmp_path / "*.jsonl"), seq_len=3)
+    assert masks_of(rows) == [[1, 1, 0]] * 200 + [[0, 1, 0]]
+
+
+def test_finding_the_mask_reads_the_documents_once_and_gives_what_naming_it_does(tmp_path):
+    def source():
+        return hg.sources.jsonl(path).map(lambda record: reads.append(1) or record)
+
+    path = write_jsonl(tmp_path / "a.jsonl", [PADDED] * 3)
+    reads = []
+    found = hg.Pack(source(), column="input_ids", seq_len=8)
+    assert len(reads) == 3
+    named = hg.Pack(source(), column="input_ids", seq_len=8, mask="labels", method="fit")
+    assert found.fingerprint == named.fingerprint
 
 
 @pytest.mark.parametrize(
@@ -67,27 +103,113 @@ def test_labels_of_another_name_or_convention_are_refused(name, values, message)
         hg.Pack([{"tokens": [5, 6, 7], name: values}], seq_len=2, mask=name)
 
 
-def test_masks_that_would_be_ignored_get_a_warning_on_a_warm_cache_too(source_of):
-    source = source_of([PADDED])
-    for _ in range(2):
-        (line,) = packed(source, column="input_ids", seq_len=5)[1]
-        assert "['attention_mask', 'labels']" in line and "mask='labels'" in line
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("completion_mask", [0, 0, 1]),
+        ("assistant_masks", [0, 0, 1]),
+        ("attention_mask", [0, 0, 1]),
+        ("answer_mask", [False, False, True]),
+        ("label_ids", [-100, -100, 7]),
+    ],
+)
+def test_another_column_that_leaves_out_a_token_is_refused(source_of, name, values):
+    whole = {"tokens": [5, 6, 7], name: [values[-1]] * 3}
+    source = source_of([whole] * 70 + [whole | {name: values}])
+    assert masks_of(hg.Pack(source, seq_len=2, mask=False))[-1] == [1, 1]
+    with pytest.raises(hg.SourceError, match=f"'{name}' of (record|example) 70.*mask='{name}'"):
+        hg.Pack(source, seq_len=2)
+    assert masks_of(hg.Pack(source, seq_len=2, mask=name))[-1] == [0, 1]
 
 
-def test_columns_that_leave_no_token_out_get_no_warning(source_of):
-    record = {"tokens": [5, 6], "labels": [5, 6], "attention_mask": [1, 1], "mask": "text"}
-    assert packed(source_of([record]), seq_len=5)[1] == []
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        ({"labels": [6, 7, -100]}, "are shifted.*mask=False"),
+        ({"labels": [6, 7, 8]}, "are shifted.*mask=False"),
+        ({"labels": [-100, 7]}, "not its 3 tokens.*mask=False"),
+        ({"labels": [-1, 6, 7]}, "not its 3 tokens.*mask=False"),
+        ({"labels": [5, 6, 7], "attention_mask": [1, 1, 0]}, "mask='attention_mask' or"),
+        ({"loss_mask": [1, 1, 1], "labels": [-100, -100, 7]}, "mask='labels' or mask='loss_mask'"),
+        ({"attention_mask": [1, 1, 0], "completion_mask": [0, 1, 0]}, "mask='completion_mask'"),
+    ],
+)
+def test_labels_that_are_not_the_tokens_and_masks_that_disagree_are_refused(columns, message):
+    documents = [{"tokens": [5, 6, 7]} | columns]
+    with pytest.raises(hg.SourceError, match=message):
+        hg.Pack(documents, seq_len=2)
+    assert masks_of(hg.Pack(documents, seq_len=2, mask=False)) == [[1, 1]]
 
 
-def test_cutting_documents_that_have_masks_gets_a_warning():
+@pytest.mark.parametrize(
+    ("columns", "expected"),
+    [
+        ({"labels": [5, 6, 7], "attention_mask": [1, 1, 1], "mask": "text"}, [1, 1]),
+        ({"labels": 3, "special_tokens_mask": [1, 0, 0], "pixel_mask": [0, 1]}, [1, 1]),
+        ({"labels": [9, 9]}, [1, 1]),
+        ({"labels": [-100, -100, 7], "completion_mask": [0, 0, 1]}, [0, 1]),
+        ({"loss_mask": [1, 0, 1], "labels": [-100, -100, 7], "image_mask": [0, 0, 0]}, [0, 1]),
+    ],
+)
+def test_columns_that_leave_out_no_target_pass_with_no_message(columns, expected):
+    rows, lines = packed([{"tokens": [5, 6, 7]} | columns], seq_len=2)
+    assert (masks_of(rows), lines) == ([expected], [])
+
+
+def test_labels_that_only_some_files_have_are_refused(tmp_path):
+    write_jsonl(tmp_path / "0.jsonl", [{"tokens": [5, 6]}])
+    write_jsonl(tmp_path / "1.jsonl", [{"tokens": [5, 6], "labels": [-100, 6]}])
+    with pytest.raises(hg.SourceError, match="1.jsonl and .*0.jsonl has 'labels'.*mask=False"):
+        hg.Pack(hg.sources.jsonl(tmp_path / "*.jsonl"), seq_len=2)
+
+
+def test_a_plan_that_found_no_mask_serves_for_mask_false(tmp_path):
+    def pack(name, **options):
+        return hg.Pack(hg.sources.concat([hg.sources.jsonl(tmp_path / name)]), seq_len=2, **options)
+
+    write_jsonl(tmp_path / "plain.jsonl", [{"tokens": [5, 6, 7]}])
+    write_jsonl(tmp_path / "masked.jsonl", [{"tokens": [5, 6, 7], "loss_mask": [0, 0, 1]}])
+    for name, plans_made in [("plain.jsonl", 0), ("masked.jsonl", 1)]:
+        pack(name, method="concat")
+        with builds() as built:
+            assert masks_of(pack(name, mask=False)) == [[1, 1]]
+        assert built["packed"] == plans_made
+
+
+def test_stored_tokens_with_a_mask_are_kept_whole_unless_the_mask_is_off(tmp_path):
+    options = {"tokenizer": write_tokenizer(tmp_path), "eos": 0, "column": ["q", "a"]}
+    documents = hg.sources.tokenized([{"q": "12", "a": "3"}] * 2, train_on="a", **options)
+    assert masks_of(hg.Pack(documents, seq_len=4)) == [[0, 1, 1, 0], [0, 1, 1, 0]]
+    assert masks_of(hg.Pack(documents, seq_len=4, mask=False)) == [[1, 1, 1, 1], [1, 1, 0, 0]]
+
+
+def test_an_error_for_a_state_names_the_old_mask_and_method():
+    def load(**options):
+        rows = hg.Pack([PADDED] * 3, column="input_ids", seq_len=8, **options)
+        return hg.Loader(rows, batch_size=8, mesh=make_mesh(), epochs=None)
+
+    state = load(mask=False, method="concat").get_state()
+    with pytest.raises(hg.StateError) as refusal:
+        load().set_state(state)
+    assert "mask=False" in str(refusal.value) and 'method="concat"' in str(refusal.value)
+
+
+def test_documents_with_masks_are_cut_only_if_the_user_says_so_and_then_with_a_warning():
     lengths = np.random.default_rng(0).integers(10, 44, 200)
     masked = [{"tokens": [7] * n, "loss_mask": [0] * 5 + [1] * (n - 5)} for n in lengths]
-    rows, (line,) = packed(masked, seq_len=128)
+    rows, lines = packed(masked, seq_len=128)
+    assert (rows.summary["split"], lines) == (0, [])
+    with pytest.raises(hg.SourceError, match="too_long"):
+        hg.Pack(masked, seq_len=32)
+
+    rows, (line,) = packed(masked, seq_len=128, method="concat")
     assert line.startswith(f"{rows.summary['split']} of 200") and 'method="fit"' in line
-    assert packed(masked, seq_len=128, method="fit")[1] == []
-    (line,) = packed(masked, seq_len=32, method="fit", too_long="split")[1]
-    assert line.startswith(f"{(lengths > 33).sum()} of 200") and "Raise seq_len" in line
-    assert packed([each["tokens"] for each in masked], seq_len=128)[1] == []
+    for too_long, words in [("split", "cut"), ("truncate", "truncated"), ("drop", "dropped")]:
+        (line,) = packed(masked, seq_len=32, too_long=too_long)[1]
+        assert line.startswith(f"{(lengths > 33).sum()} of 200") and f"are {words}" in line
+
+    rows, lines = packed([each["tokens"] for each in masked], seq_len=128)
+    assert rows.summary["split"] > 0 and lines == []
 
 
 def test_packing_long_documents_straight_from_records_warns_of_the_rereading(tmp_path):
