@@ -20,7 +20,8 @@ from hostglobal.cache.builder import build
 from hostglobal.cache.entries import Contents, Entries, Job, Kind, Recipe
 from hostglobal.errors import SourceError, StateError
 from hostglobal.examples.columns import top_key
-from hostglobal.examples.reader import Reader, kept_values
+from hostglobal.examples.json_types import IntegerAmongFloats, with_plain_integers
+from hostglobal.examples.reader import Reader, Shard, kept_values
 from hostglobal.streaming.state_files import tagged, untagged
 
 _KIND = Kind("kept", 1, "copying kept columns")
@@ -34,13 +35,23 @@ class KeptColumns:
         self._layout = layout = texts.layout
         self._columns = []
         for name in names:
-            keys = [shard.key and [shard.key, layout.options, name] for shard in layout.shards]
+            keys = [_key(shard, layout.options, name) for shard in layout.shards]
             make = functools.partial(_copy, texts, name)
             self._columns.append(build(Recipe(_KIND, keys, make, _verify)))
 
     def __call__(self, indices: np.ndarray) -> list[Any]:
         shards, numbers = self._layout.locate(indices)
         return list(zip(*(_values(entries, shards, numbers) for entries in self._columns)))
+
+
+def _key(shard: Shard, options: Any, name: str) -> Any:
+    """The key of one shard's copy of a column, or None if the shard has no key."""
+    if not shard.key:
+        return None
+    key = [shard.key, options, name]
+    if top_key(name, shard.respelled) is not None:
+        key.append("respelled")  # a copy from an earlier release has 3.0 for 3, or sorted keys
+    return key
 
 
 def _values(entries: Entries, shards: np.ndarray, numbers: np.ndarray) -> list[Any]:
@@ -77,13 +88,15 @@ def _encode(value: Any, name: str) -> bytes:
         return b"s" + value.encode(errors="surrogatepass")
     if type(value) is bytes:
         return b"b" + value
+    if type(value) is IntegerAmongFloats:
+        return b"i" + str(int(value)).encode()
     if isinstance(value, np.number | np.bool_) and len(value.dtype.str) == 3:
         return b"n" + value.dtype.str.encode() + value.tobytes()
     for letter, kind in _BY_TEXT.items():
         if isinstance(value, kind):
             return f"{letter}{value}".encode()
     try:
-        return b"j" + json.dumps(tagged(value, name)).encode()
+        return b"j" + json.dumps(tagged(with_plain_integers(value), name)).encode()
     except StateError:
         raise SourceError(
             f"keep cannot pass on {name!r}, which is {value!r:.80}. Keep numbers, text, bytes, or "
@@ -97,6 +110,8 @@ def _decode(data: bytes) -> Any:
             return data[1:].decode(errors="surrogatepass")
         case "b":
             return data[1:]
+        case "i":
+            return IntegerAmongFloats(int(data[1:]))
         case "n":
             return np.frombuffer(data, data[1:4].decode(), offset=4)[0]
         case "j":

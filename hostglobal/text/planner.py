@@ -127,12 +127,17 @@ class Planner:
         offsets, lengths, has_loss_mask, checksum = measured
         is_long = lengths > seq_len + 1
         if method == "fit" and too_long == "error" and is_long.any():
-            raise SourceError(
+            message = (
                 f"{self._documents.name(shard, int(is_long.argmax()))} has {lengths[is_long][0]} "
                 f"tokens, but a row of seq_len={seq_len} holds {seq_len + 1}. Set too_long to "
                 '"split", "truncate" or "drop", or raise seq_len.'
             )
-        writer, blocks = plan_tables.TableWriter(job.drafts.new()), _Blocks(self._cuts(shard))
+            if has_loss_mask:
+                message += ' Documents with a mask are kept whole, unless you pass method="concat".'
+            raise SourceError(message)
+
+        writer = plan_tables.TableWriter(job.drafts.new())
+        blocks = _Blocks(self._cuts(shard))
         rows = pairs = split = 0
         for first in range(0, len(lengths), _PLANNED_AT_ONCE):
             some = lengths[first : first + _PLANNED_AT_ONCE]
@@ -146,7 +151,8 @@ class Planner:
             firsts = np.flatnonzero(np.diff(plan.rows, prepend=0 if filled else -1))
             writer.add(plan, firsts, offsets, lengths)
             blocks.add(plan.documents, firsts, plans.WINDOW if method == "fit" else 1)
-            rows, pairs = rows + len(firsts), pairs + int(plan.pairs.sum())
+            rows += len(firsts)
+            pairs += int(plan.pairs.sum())
         summary = {
             "documents": len(lengths),
             "rows": rows,

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+from zlib_ng.zlib_ng import crc32
 
 from hostglobal.cache import checksums
 from hostglobal.cache.entries import Summary
@@ -25,9 +26,13 @@ class ReleasedEntry(NamedTuple):
     dtype: str
 
     def tokens(self) -> Iterator[np.ndarray]:
-        """All its tokens, a few million at a time."""
+        """All its tokens, a few million at a time. Damage is a `LostEntryError` at the end."""
+        checksum = 0
         for chunk in checksums.chunks_of(self.token_file):
+            checksum = crc32(chunk, checksum)
             yield np.frombuffer(chunk, self.dtype)
+        if checksum != self.summary["checks"][0]:
+            raise self.token_file.changed("it fails its checksum")
 
 
 class ReleasedRules:

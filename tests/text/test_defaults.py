@@ -36,7 +36,8 @@ def template(*pieces):
     """A post-processor that writes these tokens, with the text in place of "A"."""
     single = [{"Sequence" if x == "A" else "SpecialToken": {"id": x, "type_id": 0}} for x in pieces]
     tokens = {x: {"id": x, "ids": [i], "tokens": [x]} for i, x in enumerate(SPECIAL)}
-    return {"type": "TemplateProcessing", "single": single, "pair": single, "special_tokens": tokens}
+    pair = [*single, {"Sequence": {"id": "B", "type_id": 1}}]
+    return {"type": "TemplateProcessing", "single": single, "pair": pair, "special_tokens": tokens}
 
 
 @pytest.fixture
@@ -94,10 +95,16 @@ def test_an_unknown_character_or_half_a_special_token_is_no_special_token(tokeni
 def test_a_special_token_can_be_text_or_a_token_or_dropped(tokenize):
     texts = ["a", "a</s>", "un", FULL_WIDTH_END, "a"]
     as_text = [11, 7, 8, 9, 10, 1]
-    assert tokens_of(tokenize(texts, special="text")) == [[11, 1], as_text, [4, 1], as_text, [11, 1]]
+    assert tokens_of(tokenize(texts, special="text")) == [
+        [11, 1],
+        as_text,
+        [4, 1],
+        as_text,
+        [11, 1],
+    ]
     assert tokens_of(tokenize(["<s>a</s>"], special="token", bos=None, eos=None)) == [[0, 11, 1]]
     with logged() as lines:
-        assert tokens_of(tokenize([None, *texts], bad="drop")) == [[11, 1], [4, 1], [11, 1]]
+        assert tokens_of(tokenize([5, *texts], bad="drop")) == [[11, 1], [4, 1], [11, 1]]
     assert lines[0].startswith("3 of 6 records are dropped")
 
 
@@ -179,7 +186,7 @@ def test_released_tokens_are_used_only_for_files_with_no_special_token(tmp_path,
     def make(**options):
         return tokenize(hg.sources.jsonl(tmp_path / "*.jsonl"), bos="<s>", bad="drop", **options)
 
-    write_jsonl(tmp_path / "0.jsonl", ["un", None, "a\u4e2d"])
+    write_jsonl(tmp_path / "0.jsonl", ["un", {"text": None}, "a\u4e2d"])
     write_jsonl(tmp_path / "1.jsonl", ["a", text])
     make(special="token")
     with builds() as built:

@@ -1,4 +1,4 @@
-"""Tokens and plans of version 1, and a state with stages. The fixture is never edited."""
+"""Tokens and plans of version 1, a survey of masks, and a state. No fixture is ever edited."""
 
 import json
 import shutil
@@ -7,9 +7,11 @@ import jax
 import numpy as np
 
 import hostglobal as hg
+from hostglobal.cache.entries import Entries
 from hostglobal.text.encoding import Encoder
 from hostglobal.text.planner import Planner
-from tests.cache.test_entries import frozen_source
+from hostglobal.text.tokenizer import Tokenizer
+from tests.cache.test_entries import freeze_stamps, frozen_source
 from tests.helpers import FIXTURES, in_version_3, make_mesh
 
 FOLDER = FIXTURES / "text_v1"
@@ -22,9 +24,8 @@ def load(monkeypatch):
     weights = {0: {"concat": 1}, 3: {"concat": 1, "fit": 2}, 100: {"fit": 1}}
     concat = hg.Pack(documents, seq_len=16, method="concat")
     mix = hg.Mix({"concat": concat, "fit": fit}, weights=weights)
-    return hg.Loader(
-        mix, batch_size={0: 2, 4: 4}, mesh=make_mesh(data=2), shuffle=True, epochs=None
-    )
+    options = {"mesh": make_mesh(data=2), "shuffle": True, "allow": "repeated-documents"}
+    return hg.Loader(mix, batch_size={0: 2, 4: 4}, epochs=None, **options)
 
 
 def check_restores(loader):
@@ -43,3 +44,21 @@ def test_frozen_entries_are_used_as_they_are(cache_folder, monkeypatch):
 
 def test_a_frozen_state_restores_on_an_empty_cache(monkeypatch):
     check_restores(load(monkeypatch))
+
+
+def surveyed_and_adopted(monkeypatch, **options):
+    monkeypatch.setattr(Tokenizer, "library_digest", property(lambda _: "any version"))
+    freeze_stamps(monkeypatch)
+    records = hg.sources.jsonl(FIXTURES / "masks_v1/data.jsonl")
+    tokenizer = FOLDER / "tokenizer.json"
+    documents = hg.sources.tokenized(records, tokenizer=tokenizer, eos=0, **options)
+    return hg.Pack(records, seq_len=2), documents
+
+
+def test_a_frozen_survey_and_a_frozen_verdict_are_used_as_they_are(cache_folder, monkeypatch):
+    shutil.copytree(FIXTURES / "masks_v1/cache", cache_folder)
+    monkeypatch.setattr(Entries, "build", None)
+    (row,), (document,) = surveyed_and_adopted(monkeypatch)
+    assert row["loss_mask"].tolist() == [False, True]
+    vocabulary = json.loads((FOLDER / "tokenizer.json").read_text())["model"]["vocab"]
+    assert document["tokens"].tolist() == [vocabulary["7"], 0]

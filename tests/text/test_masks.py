@@ -199,7 +199,7 @@ def test_documents_with_masks_are_cut_only_if_the_user_says_so_and_then_with_a_w
     masked = [{"tokens": [7] * n, "loss_mask": [0] * 5 + [1] * (n - 5)} for n in lengths]
     rows, lines = packed(masked, seq_len=128)
     assert (rows.summary["split"], lines) == (0, [])
-    with pytest.raises(hg.SourceError, match="too_long"):
+    with pytest.raises(hg.SourceError, match='too_long.*method="concat"'):
         hg.Pack(masked, seq_len=32)
 
     rows, (line,) = packed(masked, seq_len=128, method="concat")
