@@ -110,9 +110,8 @@ def main():
         train, test = (hg.sources.tars(f"{data}/{split}/*.tar") for split in ("train", "test"))
         classes = args.classes
     else:
-        train, test = (hg.sources.images(f"{data}/{split}") for split in ("train", "test"))
-        if train.classes != test.classes:
-            raise ValueError("train/ and test/ have other classes, so their labels would differ.")
+        train = hg.sources.images(f"{data}/train")
+        test = hg.sources.images(f"{data}/test", classes=train.classes)
         classes = len(train.classes)
 
     config, rng = hg.load_config(ROOT / "configs/images.yaml"), np.random.default_rng(0)

@@ -83,8 +83,8 @@ def fit(source, too_long="split"):
     return hg.Pack(source, seq_len=16, method="fit", too_long=too_long)
 
 
-def pack_ids(source, **options):
-    return hg.Pack(source, seq_len=8, column="ids", mask="is_target", **options)
+def pack_ids(source, method="concat", **options):
+    return hg.Pack(source, seq_len=8, method=method, column="ids", mask="is_target", **options)
 
 
 def table_and_lines(data):
@@ -162,7 +162,7 @@ IN_YAML = {
     "tokenized_tfds": (lambda d: tokenize(d, tfds_tfrecord(d)), ON_HOST),
     "tokenized_by_hub_name": (lambda d: tokenize(d, tfrecord(d), tokenizer=HUB_NAME), ON_HOST),
     "concat": (concat, {}),
-    "concat_answers": (lambda d: hg.Pack(answers(d), seq_len=16, pad_id=7), {}),
+    "concat_answers": (lambda d: hg.Pack(answers(d), seq_len=16, method="concat", pad_id=7), {}),
     "fit": (lambda d: hg.Pack(tokenized(d), seq_len=48, method="fit", max_segments=3), {}),
     "fit_split": (lambda d: fit(answers(d)), {}),
     "fit_truncate": (lambda d: fit(tokenized(d), "truncate"), {}),
