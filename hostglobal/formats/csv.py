@@ -25,6 +25,7 @@ from hostglobal.formats.listing import COMPRESSED, find
 from hostglobal.storage.files import File, Paths
 
 _NUMBER = re.compile(r" *[-+]?(\d+([.,]\d*)?|\.\d+)([eE][-+]?\d+)? *")
+_FIRST_CELLS = 64
 _UNNAMED = "(unnamed column "  # starts our name for each column with none, after the first
 
 
@@ -256,12 +257,14 @@ class CsvFormat(PieceFormat):
         censuses = facts.setdefault("censuses", {})
         for name, cells in zip(batch.schema.names, batch.columns):
             census = censuses.setdefault(name, csv_types.new_census())
-            if name in self._types:
-                csv_types.check(cells, self._types[name], name, file.name, first)
-                needs_census = self._types[name].startswith("float")  # for what its commas mean
-            else:
-                needs_census = csv_types.TEXT not in census["kinds"]
-            if needs_census:
+            if name not in self._types:
+                # The first few cells mostly prove a column to be text, which spares the rest.
+                for part in (cells[:_FIRST_CELLS], cells[_FIRST_CELLS:]):
+                    if len(part) and csv_types.TEXT not in census["kinds"]:
+                        csv_types.count_cells(census, part)
+                continue
+            csv_types.check(cells, self._types[name], name, file.name, first)
+            if self._types[name].startswith("float"):  # to learn what its commas mean
                 csv_types.count_cells(census, cells)
 
     # Settling what all the files have.

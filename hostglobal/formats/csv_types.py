@@ -100,6 +100,8 @@ def count_cells(census: Census, cells: Any) -> None:
         ("decimal comma", _DECIMAL_COMMA),
         (TEXT, _CODE),
     ]:
+        if kind == "either point" and "fraction" in census["kinds"]:
+            continue  # this column's points are known to be decimal
         is_match = compute.match_substring_regex(rest, pattern)
         found[kind] = rest.filter(is_match)
         rest = rest.filter(compute.invert(is_match))

@@ -211,7 +211,9 @@ def _segments(
 
 
 def _inspect(file: File, dtype: np.dtype | None) -> dict[str, Any]:
-    path, head = file.name, file.head()
+    """What a file holds: its dtype, where its tokens start, how many they are, and the first."""
+    path = file.name
+    head = file.head()
     if head.startswith(NPY_MAGIC):
         array = Npy(file)
         if len(array.shape) != 1 or array.dtype.kind not in "iu":
@@ -221,7 +223,8 @@ def _inspect(file: File, dtype: np.dtype | None) -> dict[str, Any]:
             )
         if dtype is not None and dtype.name != array.dtype.name:
             raise SourceError(f"{path} holds {array.dtype}, not {dtype}. Leave dtype out.")
-        dtype, offset = array.dtype, array.offset
+        dtype = array.dtype
+        offset = array.offset
     else:
         _refuse_other_formats(file, head, dtype)
         if dtype is None:
