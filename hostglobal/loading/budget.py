@@ -110,9 +110,10 @@ class BudgetSpec(StreamSpec):
     @functools.cached_property
     def shares(self) -> dict[int, Fraction]:
         """Of the stream's examples, by the part's number; only those that are positive."""
-        for part in (each for each in self.parts if each.reader.layout.endless):
+        endless = [part.name for part in self.parts if part.reader.layout.endless]
+        if endless:
             raise ConfigError(
-                f"a Budget needs every example's length, but {name_part(part.name)} is infinite. "
+                f"a Budget needs every example's length, but {name_part(endless[0])} is infinite. "
                 "Leave out its .repeat(), and pass epochs=None."
             )
         if self.mix is None:
@@ -128,12 +129,15 @@ class BudgetSpec(StreamSpec):
             columns = self.sizes.columns
             return {n: bucketed(self.parts[n].reader, columns, lengths) for n in self.shares}
 
-        lengths, kept, count = list(self.sizes.rows), list[int](), 0
+        lengths = list(self.sizes.rows)
         views = sort(lengths)
+        kept: list[int] = []
+        count = 0
         for length, rows in self.sizes.rows.items():
             count += sum(len(each[length]) for each in views.values() if length in each)
             if count >= rows or length == lengths[-1]:
-                kept, count = [*kept, length], 0
+                kept.append(length)
+                count = 0
         return views if all(each.keys() <= set(kept) for each in views.values()) else sort(kept)
 
     def _bucket(self, length: int) -> Bucket:

@@ -92,10 +92,13 @@ class LoaderFeed:
         self.spec = spec
         self._read = read
         self._identity = identity
-        self._name, self._skip_bad, self._padder = options.name, options.skip_bad, padder
+        self._name = options.name
+        self._skip_bad = options.skip_bad
+        self._padder = padder
         self.parallel: ParallelReader | None = None
         self._jobs_ahead = min(STEPS_AHEAD, options.prefetch)
-        self._rows, self._lifter = rows, rows.lifter
+        self._rows = rows
+        self._lifter = rows.lifter
         self._compares_parts = read.prepare.transform is None  # at its first step
         self.start = self.seek(None)
 
@@ -107,7 +110,8 @@ class LoaderFeed:
             self.spec = place.spec
             place = Place(*place)
 
-        total, stop = self.spec.total, self.spec.end_from(place.cursor)
+        total = self.spec.total
+        stop = self.spec.end_from(place.cursor)
         self._position = place.cursor
         rests = ((at, part) for part, at in self.spec.stages.rests.items() if at > place.cursor)
         self._rests = sorted(rests, reverse=True)  # the next is last

@@ -24,9 +24,9 @@ from hostglobal.loading.parts import check_memory
 from hostglobal.loading.prepare import Preparer, Transform
 from hostglobal.loading.read import BatchReader
 from hostglobal.loading.sampled_leaves import sample_leaves
-from hostglobal.loading.spec import StreamSpec
+from hostglobal.loading.spec import RANDOM_TRANSFORM, StreamSpec
 from hostglobal.loading.state import StreamIdentity
-from hostglobal.loading.trials import EXAMPLES_TRIED, RANDOM_TRANSFORM, Runner, check_repeatable
+from hostglobal.loading.trials import EXAMPLES_TRIED, Runner, check_repeatable
 from hostglobal.mesh import resolve_mesh
 from hostglobal.order.blocks import Blocks
 from hostglobal.order.budget import Budget

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import os
 from typing import Any, Self
 
@@ -9,10 +10,11 @@ import numpy as np
 
 from hostglobal import arguments
 from hostglobal.errors import ConfigError, StateError, suggest
+from hostglobal.examples.vocabularies import MIXED_TOKENIZERS
 from hostglobal.formats.listing import shown
 from hostglobal.grouping import rows_by_value
 from hostglobal.loading.mix import Size, options_of
-from hostglobal.loading.mix_checks import check_parts, warn_of_drift
+from hostglobal.loading.mix_checks import REPEATED_DOCUMENTS, check_parts, warn_of_drift
 from hostglobal.loading.parts import Shuffle, open_parts, order_of
 from hostglobal.loading.resumption import AT_THE_START, Resumption
 from hostglobal.order.blocks import Blocks
@@ -20,7 +22,8 @@ from hostglobal.order.mix import Stages
 from hostglobal.order.positions import Located
 from hostglobal.order.schedule import LAST_START, Steps
 
-ALLOW_NAMES = ("mixed-tokenizers", "repeated-documents", "random-transform", "changed-data:DIGEST")
+RANDOM_TRANSFORM = "random-transform"
+ALLOW_NAMES = (MIXED_TOKENIZERS, REPEATED_DOCUMENTS, RANDOM_TRANSFORM, "changed-data:DIGEST")
 
 
 class StreamSpec:
@@ -94,6 +97,7 @@ class StreamSpec:
         selected = copy.copy(self)
         selected.mix = mix
         selected.resumption = resumption
+        vars(selected).pop("step_count", None)
         selected._lay_out()
         return selected
 
@@ -120,7 +124,7 @@ class StreamSpec:
             "keep them (in code, together with with_valid=True)."
         )
 
-    @property
+    @functools.cached_property
     def step_count(self) -> int | None:
         end = self.end_from(0)
         return None if end is None else self.steps.steps_before(end)
@@ -141,15 +145,16 @@ class StreamSpec:
         """Where a step begins. The one after the last is the end of the stream."""
         if np.shape(step) == () and hasattr(step, "dtype"):  # as a train state has it
             step = np.asarray(step).item()
-        step, count = arguments.whole_number("step", step, least=0), self.step_count
+        step = arguments.whole_number("step", step, least=0)
+        count = self.step_count
         position = self.steps.position_of(step)
         if position > LAST_START or (count is not None and step > count):
             raise self._no_step(step)
-        if step < self.steps.steps_before(self.resumption.position):
+        first_step = self.steps.steps_before(self.resumption.position)
+        if step < first_step:
             raise ConfigError(
                 f"step {step} had the data from before a change, which this loader lacks. Give "
-                f"step {self.steps.steps_before(self.resumption.position)} or a later one, or "
-                "restore a state from before the change."
+                f"step {first_step} or a later one, or restore a state from before the change."
             )
         return position if self.total is None else min(position, self.total)
 

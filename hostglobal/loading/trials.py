@@ -20,10 +20,10 @@ from hostglobal.examples.digests import digest_of_examples
 from hostglobal.loading.parallel.workers import Workers
 from hostglobal.loading.prepare import Preparer
 from hostglobal.loading.read import BatchReader
+from hostglobal.loading.spec import RANDOM_TRANSFORM
 from hostglobal.order.positions import Located
 from hostglobal.order.shuffle import example_rng
 
-RANDOM_TRANSFORM = "random-transform"
 EXAMPLES_TRIED = 4
 
 # A flip shows in only every other pair of calls, and a rare augmentation in far fewer.

@@ -190,11 +190,15 @@ class BudgetOrder(Order):
         return found
 
     def find(self, part: int, indices: np.ndarray, stop: int) -> np.ndarray:
-        steps, found = self._steps, list[int]()
+        steps = self._steps
+        found: list[int] = []
         for number, given in enumerate(steps.given(steps.steps_before(stop))):
             bucket = steps.buckets[number]
             for own, members in enumerate(bucket.members):
-                if members.part == part and len(ranks := members.to_ranks(indices)):
+                if members.part != part:
+                    continue
+                ranks = members.to_ranks(indices)
+                if len(ranks):
                     batches, rows = np.divmod(bucket.order.find(own, ranks, given), bucket.rows)
                     turns = steps.turns.positions(number, batches)
                     starts = map(steps.position_of, (steps.first_step + turns).tolist())

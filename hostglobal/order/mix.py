@@ -99,17 +99,25 @@ class Stages:
                 turns = self._begin(start, active, _Stretch(weights, owed, counts))
                 if stop > LAST_START and not self.caps:
                     return
-                length, counts = stop - start, counts.copy()
-                given, left = turns.counts(length), caps[active] - counts[active]
-                if is_cut := (given > left).any():
-                    given = turns.counts(length := turns.first_beyond(left))
+
+                # The stretch runs to the end of its stage, unless a cap cuts it short.
+                length = stop - start
+                given = turns.counts(length)
+                left = caps[active] - counts[active]
+                is_cut = (given > left).any()
+                if is_cut:
+                    length = turns.first_beyond(left)
+                    given = turns.counts(length)
+
+                counts = counts.copy()
                 counts[active] += given
                 debts[active] += turns.dues(length) - (given.astype(object) << DEBT_BITS)
                 start += length
                 if is_cut:
                     resting = (turns.counts(length + 1) - given).argmax()
                     self.withheld[int(active[resting])] = start
-                    active, carries = np.delete(active, resting), True
+                    active = np.delete(active, resting)
+                    carries = True
             if stop <= LAST_START:
                 self.totals.append(
                     Totals(stop, counts, counts + debts.astype(float) / 2**DEBT_BITS)

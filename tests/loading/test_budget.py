@@ -288,7 +288,8 @@ def test_a_file_has_a_budget_that_is_prepared_and_explained(tmp_path, capsys, mo
     capsys.readouterr()
     assert main(["explain", str(path), "--hosts", "2"]) == 0
     lines = [" ".join(x.split()) for x in capsys.readouterr().out.splitlines()]
-    assert lines[-5:] == [
+    assert lines[-1].startswith("The shares are estimates")
+    assert lines[-6:-1] == [
         "16 16 75.0% 60.0% 50.0%",
         "32 8 25.0% 40.0% 25.0%",
         "",

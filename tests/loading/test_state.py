@@ -152,7 +152,7 @@ def test_hosts_compare_the_steady_leaves_of_a_class_with_no_fingerprint(run_host
             Own(own_order),
             Own(NAMES, fingerprint=own_order),
             Augmented(own_order, reads=0, every=1),
-            hg.sources.concat([NAMES, hg.sources.of(Own(own_order))[:50]]),
+            hg.sources.concat([NAMES, hg.sources.of(Own(own_order))[:48]]),
         ]
         with logged() as lines:
             for source in alike:
