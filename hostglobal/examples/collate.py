@@ -77,7 +77,8 @@ class _Collator:
             return self._by_example().node(self._values(nodes), rule, path, ragged)
         first = nodes[0]
         if first is None or (trees.is_leaf(first) and not isinstance(rule, Branch)):
-            if (merged := self._merged(nodes)) is not None and not merged.dtype.hasobject:
+            merged = self._merged(nodes)
+            if merged is not None and not merged.dtype.hasobject:
                 return merged
             for i, node in enumerate(nodes if len(set(map(type, nodes))) > 1 else ()):
                 if (node is None) != (first is None) or not (node is None or trees.is_leaf(node)):
@@ -111,8 +112,10 @@ class _Collator:
                 return treedef.unflatten([self._on_host(each, path) for each in columns])
         elif self._rows is not None and len(nodes) == 1 and not isinstance(first, Unstacked | None):
             return first
-        elif (merged := self._merged(nodes)) is not None:
-            return merged
+        else:
+            merged = self._merged(nodes)
+            if merged is not None:
+                return merged
         return stack_column(self._values(nodes))
 
     def _has_unstacked_dicts(self, nodes: Sequence[Any]) -> bool:
@@ -183,7 +186,8 @@ class _Collator:
             ]
         except DtypeError:  # strings or objects, which lifting refuses with the fix
             return np.fromiter(values, object, len(values))
-        if len({shape for _, shape in forms}) == 1 and (common := common_dtype(set(found))):
+        common = common_dtype(set(found))
+        if len({shape for _, shape in forms}) == 1 and common:
             return _stacked(arrays, np.result_type(*(dtype for dtype, _ in forms), common))
         types = [array_type(array.dtype, array.shape) for array in arrays]
         odd = next(row for row, each in enumerate(types) if each != types[0])

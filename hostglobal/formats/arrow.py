@@ -155,7 +155,8 @@ def _column(array: Any, for_digest: bool = False) -> Any:
 
     A digest takes tensors as they are stored, and gives empty lists the shape of their neighbours.
     """
-    types, kind = sys.modules["pyarrow"].types, array.type
+    types = sys.modules["pyarrow"].types
+    kind = array.type
     if types.is_dictionary(kind):
         return _column(array.dictionary_decode(), for_digest)
     if _is_tensor(kind) and not for_digest:
@@ -196,8 +197,11 @@ def _cast(rows: Any, dtype: np.dtype) -> Any:
 
 
 def _lists(array: Any, for_digest: bool) -> Any:
-    items, lengths = array.flatten(), array.value_lengths().to_numpy()
-    column, stops = _column(items, for_digest), np.cumsum(lengths).tolist()
+    """A column of lists: one array if they are numbers of one shape, or else each row alone."""
+    items = array.flatten()
+    lengths = array.value_lengths().to_numpy()
+    stops = np.cumsum(lengths).tolist()
+    column = _column(items, for_digest)
     if isinstance(column, np.ndarray):
         if len(lengths) and (lengths == lengths[0]).all():
             return column.reshape(len(lengths), lengths[0], *column.shape[1:])

@@ -128,20 +128,19 @@ def _wider(one: Any, other: Any) -> Any:
 
 def _takeable(kind: Any, *, is_large: bool = False, keeps_json: bool = True) -> Any:
     """One with the same values, whose rows pyarrow can take. If `is_large`, it holds over 2 GiB."""
-    pyarrow, name = sys.modules["pyarrow"], str(kind)
+    pyarrow = sys.modules["pyarrow"]
+    name = str(kind)
     inner = functools.partial(_takeable, is_large=is_large, keeps_json=keeps_json)
     if name in ("string_view", "binary_view") or (is_large and name in ("string", "binary")):
         return pyarrow.large_string() if name.startswith("string") else pyarrow.large_binary()
     if name == JSON_TYPE and keeps_json:
         return pyarrow.json_(inner(kind.storage_type))
     if hasattr(kind, "storage_type"):
-        return kind if (storage := inner(kind.storage_type)) == kind.storage_type else storage
+        storage = inner(kind.storage_type)
+        return kind if storage == kind.storage_type else storage
     if hasattr(kind, "index_type"):
-        return (
-            kind
-            if (values := inner(kind.value_type)) == kind.value_type
-            else pyarrow.dictionary(kind.index_type, values)
-        )
+        values = inner(kind.value_type)
+        return kind if values == kind.value_type else pyarrow.dictionary(kind.index_type, values)
     sort, parts = _parts(kind)
     new = {key: inner(each) for key, each in parts.items()}
     if sort == "list" and is_large and name.startswith("list<"):
@@ -151,7 +150,8 @@ def _takeable(kind: Any, *, is_large: bool = False, keeps_json: bool = True) -> 
 
 def as_one_batch(batches: Sequence[Any]) -> Any:
     """Record batches of one schema, joined, in types whose rows pyarrow can take."""
-    pyarrow, schema = sys.modules["pyarrow"], batches[0].schema
+    pyarrow = sys.modules["pyarrow"]
+    schema = batches[0].schema
     is_large = len(batches) > 1 and sum(each.nbytes for each in batches) >= 1 << 31
     kinds = [_takeable(each, is_large=is_large) for each in schema.types]
     if kinds != schema.types:
@@ -179,7 +179,9 @@ def _without_categories(kind: Any) -> Any:
 
 
 def _conflict(one: Any, other: Any) -> bool:
-    (sort, parts), (other_sort, others) = _parts(one), _parts(other)
+    """Whether no one type holds the values of both."""
+    sort, parts = _parts(one)
+    other_sort, others = _parts(other)
     if sort != other_sort:
         is_alike = "null" in (sort, other_sort) or type_name(one) == type_name(other)
         return not is_alike and _wider(one, other) is None

@@ -90,7 +90,8 @@ class RecordReader(Reader):
     """Reads by range; or if any file is compressed, a whole file at a time."""
 
     def __init__(self, format: RecordFormat) -> None:
-        self.format, files = format, format.files
+        self.format = format
+        files = format.files
         self._entries = entries = build(_recipe(format))
         counts = [summary["count"] for summary in entries.summaries]
         if not any(counts):

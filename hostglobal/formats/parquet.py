@@ -78,7 +78,8 @@ class ParquetFormat(BlockFormat):
             return size
 
     def settle(self, summaries: Sequence[Summary]) -> None:
-        files, self._summaries = self.files, summaries
+        files = self.files
+        self._summaries = summaries
         # One file stands for all whose types have the same names. Mostly that is all of them.
         distinct: dict[frozenset[Any], int] = {}
         for number, summary in enumerate(summaries):
@@ -101,7 +102,7 @@ class ParquetFormat(BlockFormat):
     def _revision_of(self, number: int) -> Revision:
         # The names of the types mostly show that nothing is revised, which saves fetching a footer.
         names = self._summaries[number]["types"].values()
-        if not any("struct<" in name or JSON_TYPE in name for name in names) and not self._common:
+        if not any("struct<" in name or JSON_TYPE in name for name in names):
             return Revision()
         return revision_of_types(self._types_in(number), self._common)
 

@@ -368,8 +368,9 @@ def test_a_class_folder_gives_its_images_and_nothing_else(tmp_path, caplog):
     ]
     assert not caplog.text
     (tmp_path / "cat/d.raw").write_bytes(b"?")
-    assert len(hg.sources.images(tmp_path)) == 3
-    assert "cat/d.raw" in caplog.text
+    with pytest.raises(hg.SourceError, match='cat/d.raw.*allow="unread-images"'):
+        hg.sources.images(tmp_path)
+    assert len(hg.sources.images(tmp_path, allow="unread-images")) == 3
     with pytest.raises(hg.ConfigError, match="sorted by class"):
         load(source, shuffle=hg.Blocks(2, size=2))
     with pytest.raises(hg.SourceError, match="one for each class"):
@@ -385,12 +386,11 @@ def test_classes_keep_labels_alike_where_a_split_lacks_one(tmp_path, caplog, lef
     source = hg.sources.images(tmp_path, classes=("ant", "bee", "cat"))
     assert ([x["label"] for x in source], source.classes) == ([0, 2], ["ant", "bee", "cat"])
     assert "classes=" not in caplog.text
-    by_default = hg.sources.images(tmp_path)
-    assert [x["label"] for x in by_default] == [0, 1]
-    assert "1 folder(s) with no images, such as 'bee'" in caplog.text
-    assert "classes=" in caplog.text
-    assert by_default.fingerprint != source.fingerprint
-    assert by_default.fingerprint == hg.sources.images(tmp_path, classes=["ant", "cat"]).fingerprint
+    with pytest.raises(hg.SourceError, match="no images, such as 'bee'.*classes="):
+        hg.sources.images(tmp_path)
+    without_bee = hg.sources.images(tmp_path, classes=["ant", "cat"])
+    assert [x["label"] for x in without_bee] == [0, 1]
+    assert without_bee.fingerprint != source.fingerprint
     assert [x["label"] for x in hg.sources.images(tmp_path, classes=["cat", "ant"])] == [1, 0]
     with pytest.raises(hg.SourceError, match="does not name, such as 'cat'"):
         hg.sources.images(tmp_path, classes=["ant", "bee"])
@@ -415,13 +415,14 @@ def test_a_delimiter_may_start_documents_and_a_bound_finds_a_wrong_dtype(tmp_pat
         hg.sources.tokens(path, vocab_size=10, seq_len=4, dtype="uint32")
 
 
-def test_what_would_be_read_otherwise_than_by_pandas_gets_a_warning_or_an_error(tmp_path, caplog):
+def test_a_folder_of_partitions_is_read_as_pandas_reads_it_or_refused(tmp_path, caplog):
     frame = pandas.DataFrame({"x": [1.5, np.nan, 2, 3], "lang": ["en", "en", "fr", "fr"]})
     frame.to_parquet(tmp_path / "hive", partition_cols=["lang"], index=False)
     source = hg.sources.parquet(tmp_path / "hive/**/*.parquet")
-    assert "['lang'] will not be in its examples" in caplog.text
+    assert [example["lang"] for example in source] == ["en", "en", "fr", "fr"]
+    assert not caplog.text
     with pytest.raises(hg.SourceError, match=r'batch\["x"\] is None, a null, at index 1'):
-        next(load(source))
+        next(load(source, partition={"lang": "host", "*": "full"}))
     writers.write(tmp_path / "hive/_temporary/0", "parquet")
     with pytest.raises(hg.SourceError, match="may repeat rows"):
         hg.sources.parquet(tmp_path / "hive/**/*.parquet")
