@@ -29,8 +29,12 @@ from hostglobal.text.released_tokens import ReleasedEntry
 from hostglobal.text.tokenizer import Tokenizer
 
 _VERSION = 2  # of the rules that give a conversation's tokens and mask
-_CHARACTERS_AT_ONCE, _RECORDS_AT_ONCE = 1 << 19, 512
-MOST_CHARACTERS, MOST_MESSAGES = 1 << 24, 10_000  # of one conversation
+_CHARACTERS_AT_ONCE = 1 << 19
+_RECORDS_AT_ONCE = 512
+
+# Of one conversation.
+MOST_CHARACTERS = 1 << 24
+MOST_MESSAGES = 10_000
 
 
 class _Document(NamedTuple):

@@ -12,7 +12,9 @@ from hostglobal.text.chat import structs
 from hostglobal.text.findings import BadTextError
 
 # Columns that are used wherever a record has them.
-SYSTEM, TOOLS, VARIABLES = "system", "tools", "chat_template_kwargs"
+SYSTEM = "system"
+TOOLS = "tools"
+VARIABLES = "chat_template_kwargs"
 
 
 class ShardRecords:

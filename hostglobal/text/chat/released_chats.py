@@ -88,7 +88,8 @@ def _given_messages(record: Record, columns: Columns) -> list[Any]:
 
 def _is_read_otherwise(record: Record, messages: list[Any], columns: Columns) -> bool:
     """Whether a changed rule gives a record other messages or other targets."""
-    for key in (VARIABLES,) if SYSTEM in columns.names else (VARIABLES, SYSTEM):
+    ignored_keys = [VARIABLES] if SYSTEM in columns.names else [VARIABLES, SYSTEM]
+    for key in ignored_keys:
         value = record.get(key)
         is_empty = value is None or (isinstance(value, str | dict) and not value)
         if not is_empty:

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-_HUMAN, _ASSISTANT = "Human:", "Assistant:"
+_HUMAN = "Human:"
+_ASSISTANT = "Assistant:"
 _SEPARATORS = ("\n\n", "\n", " ")  # before a speaker's name; the first that a text uses counts
 
 
