@@ -21,7 +21,7 @@ FOLDER, MODEL = FIXTURES / "chats_v1", "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def loaders(monkeypatch):
-    monkeypatch.setattr(Tokenizer, "library_digest", "any version")
+    monkeypatch.setattr(Tokenizer, "library_digest", property(lambda _: "any version"))
     freeze_stamps(monkeypatch)
     records, side = hg.sources.jsonl(FOLDER / "data.jsonl"), {"tokens": 0, "loss_mask": False}
     chats = hg.sources.chats(records, tokenizer=MODEL, column="chosen", bad="drop")
