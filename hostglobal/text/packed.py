@@ -90,7 +90,8 @@ class PackedReader(Reader):
 
     @property
     def identity(self) -> Identity:
-        summaries, inner = self._entries.summaries, self._documents.reader.identity
+        summaries = self._entries.summaries
+        inner = self._documents.reader.identity
         checks = [each["check"] for each in summaries]
         made = [[each["rows"], each["digest"]] for each in summaries]
         return Identity(

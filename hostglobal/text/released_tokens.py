@@ -2,9 +2,9 @@
 
 An encoder whose rules have changed has a new `key`, and states the one that releases used as its
 `released_key`. When a shard has no entry under the new key but has one under the old, the encoder
-goes through the shard's records once, without tokenizing, to see whether a changed rule applies to
-any. If none does, the new entry is only a summary that points at the released files. That entry is
-the cached verdict. Otherwise the shard is tokenized anew, and the released files are left alone.
+goes once through the shard's records or its stored tokens, without tokenizing, to see whether a
+changed rule applies. If none does, the new entry is only a summary that points at the released
+files, and so is the cached verdict. Otherwise the shard is tokenized anew, under the new key.
 """
 
 from collections.abc import Iterator

@@ -41,11 +41,13 @@ class TokenFiles:
     """The `StoredTokens` of some text. Every range is checked as it is read."""
 
     def __init__(self, encoder: Encoder) -> None:
-        self.has_loss_mask, self.dtype = encoder.has_loss_mask, np.dtype(encoder.tokenizer.dtype)
+        self.has_loss_mask = encoder.has_loss_mask
+        self.dtype = np.dtype(encoder.tokenizer.dtype)
         self._maker = maker = _Maker(encoder)
         with contextlib.closing(encoder):
             self._entries = build(maker.recipe())
-        self.summaries, self.is_remote = self._entries.summaries, self._entries.is_remote
+        self.summaries = self._entries.summaries
+        self.is_remote = self._entries.is_remote
         self.counts = np.array([summary["tokens"] for summary in self.summaries])
         self._sizes = [maker.sizes(*each) for each in enumerate(self.summaries)]
         self.keys = [maker.derived_key(*each) for each in enumerate(self.summaries)]
@@ -154,9 +156,11 @@ class _Maker:
 
     def _tokenize(self, shard: int, job: Job) -> Contents:
         files = {suffix: job.sidecar(suffix) for suffix in self.sizes(shard, {"tokens": 0})}
-        dtype, checks = self._encoder.tokenizer.dtype, [0, 0, 0]
+        dtype = self._encoder.tokenizer.dtype
         index = megatron.IndexWriter(files[".idx"], dtype, int(self.counts[shard]))
-        findings, targets = Findings(), 0
+        checks = [0, 0, 0]
+        findings = Findings()
+        targets = 0
         for encoded in self._encoder.encode(shard, findings):
             index.add(encoded.lengths)
             files[".bin"].write(encoded.tokens.data)

@@ -33,11 +33,16 @@ class TokenizedReader(Reader):
     """Views of it may also name the columns of its text."""
 
     def __init__(self, encoder: Encoder, keep: Sequence[str]) -> None:
-        self._tokenizer, self._texts, texts = encoder.tokenizer, encoder.texts, encoder.texts.layout
+        self._tokenizer = encoder.tokenizer
+        self._texts = encoder.texts
+        texts = encoder.texts.layout
         self._earlier_defaults = encoder.earlier_defaults
-        self._sides, self._count = encoder.sides, len(encoder.sides) or 1
+        self._sides = encoder.sides
+        self._count = len(encoder.sides) or 1  # documents for each record
         self._own = self._sides or _OWN_COLUMNS[: 1 + encoder.has_loss_mask]
-        self._keep, self._kept = keep, self.lookup(keep) if keep else None
+        self._keep = keep
+        self._kept = self.lookup(keep) if keep else None
+
         self.files = files = TokenFiles(encoder)
         self.tokens = None if self._sides else files
         findings.report(self._texts, files.summaries, drops=encoder.drops)

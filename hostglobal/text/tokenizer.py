@@ -152,10 +152,13 @@ class Tokenizer:
             model["merges"] = [x for x in model["merges"] if names.keys().isdisjoint(_tokens_of(x))]
         if model.get("unk_token") in names:
             model["unk_token"] = names[model["unk_token"]]
-        other, olds = Tokenizer(json.dumps(spec).encode()), {new: x for x, new in names.items()}
-        ids, own = np.zeros(other.largest_id + 1, np.int64), self._inner.get_vocab()
+
+        other = Tokenizer(json.dumps(spec).encode())
+        old_names = {new: old for old, new in names.items()}
+        own_ids = self._inner.get_vocab()
+        ids = np.zeros(other.largest_id + 1, np.int64)
         for number, token in other.vocabulary.items():
-            ids[number] = own[olds.get(token, token)]
+            ids[number] = own_ids[old_names.get(token, token)]
         return other, ids
 
     def id_of(self, name: str, token: Any) -> int | None:

@@ -46,6 +46,14 @@ def test_a_frozen_state_restores_on_an_empty_cache(monkeypatch):
     check_restores(load(monkeypatch))
 
 
+def test_damaged_frozen_tokens_are_not_used_from_a_read_only_cache(cache_folder, monkeypatch):
+    shutil.copytree(FOLDER / "cache", cache_folder)
+    (cache_folder / "drafts").write_text("a file, so that not even root can write")
+    (path,) = cache_folder.glob("tokenized/*.bin")
+    path.write_bytes(path.read_bytes()[::-1])
+    check_restores(load(monkeypatch))
+
+
 def surveyed_and_adopted(monkeypatch, **options):
     monkeypatch.setattr(Tokenizer, "library_digest", property(lambda _: "any version"))
     freeze_stamps(monkeypatch)

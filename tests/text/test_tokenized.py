@@ -222,7 +222,8 @@ def test_memory_does_not_grow_with_a_file(tmp_path, tokenizer, monkeypatch, form
     monkeypatch.setenv("HOSTGLOBAL_MEMORY", "100kB")  # which the larger file is far beyond
     monkeypatch.setattr(encoding, "_CHARACTERS_AT_ONCE", 10_000)
     peak(1)
-    assert peak(800) < peak(300) + 500_000  # it has 1.5 MB more text
+    # Both files are large enough to fill the buffers that they are read through.
+    assert peak(1300) < peak(800) + 500_000  # it has 1.5 MB more text
 
 
 def test_a_killed_build_goes_on_with_the_files_that_are_left(tmp_path, tokenizer, cache_folder):
