@@ -105,7 +105,7 @@ def mix_in_stages(data):
         7: {"table": 1, "answers": 2, "documents": 3},
         21: {"table": 0, "answers": 1, "documents": 1},
     }
-    return hg.Mix(parts, weights=weights)
+    return hg.Mix(parts, weights=weights, exact=False)  # a state needs no such edit
 
 
 def many_documents():

@@ -57,7 +57,7 @@ def chain(data):
     return hg.Pack(documents, seq_len=16, keep=["id"])
 
 
-def mix_by_tokens(data):
+def mix_by_tokens(data, **options):
     parts = {
         "table": hg.Pack(tokenize(data, table(data)[:10]), seq_len=16),
         "lines": hg.Pack(
@@ -67,7 +67,7 @@ def mix_by_tokens(data):
     }
     weights = {0: {"table": 1, "lines": 1, "short": 2}, 10: {"table": 1, "lines": 3, "short": 2}}
     caps = {"short": 1, "table": 1.5}
-    return hg.Mix(parts, weights=weights, unit="tokens", max_epochs=caps, label="part")
+    return hg.Mix(parts, weights=weights, unit="tokens", max_epochs=caps, label="part", **options)
 
 
 def mix_of_documents(data):
@@ -144,7 +144,7 @@ STREAMS = {
     ),
     "mix_by_tokens": (mix_by_tokens, {}),
     "mix_of_documents": (mix_of_documents, PAD_TOKENS),
-    "many_stages": (lambda _: many_stages(), {}),
+    "many_stages": (lambda _, **options: many_stages(**options), {}),
     "many_exact_stages": (lambda _: many_stages(exact=True), {}),
     "chats": (chats, PAD_CHATS),
     "chats_last": (lambda d: chats(d, train_on="last"), PAD_CHATS),

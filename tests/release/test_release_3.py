@@ -22,6 +22,7 @@ from tests.release.streams_3 import FOLDER, STREAMS, WERE_WRONG, WITH_OLD_RULES,
 
 FROZEN = json.loads((FOLDER / "streams.json").read_text())
 DATA = WORKING_DIRECTORY / "data"
+HAVE_STAGES = ("many_stages", "mix_by_tokens")
 
 
 @pytest.fixture(autouse=True)
@@ -60,9 +61,11 @@ def test_an_old_state_gives_its_old_batches_on_an_empty_cache(name):
     frozen = FROZEN[name]
     make, options = STREAMS[name]
     source = make(DATA)
+    # With no state to say so, a mix of several stages needs an edit to have its old order.
+    from_the_start = make(DATA, exact=False) if name in HAVE_STAGES else source
+    with load(from_the_start, options) as loader:
+        assert digests(loader, STEPS) == frozen["batches"]
     with load(source, options) as loader:
-        if name != "many_stages":  # whose order in a new run is exact
-            assert digests(loader, STEPS) == frozen["batches"]
         check_goes_on(loader, name)
         assert streams_2.described(loader) == frozen["described"]
     if "fingerprint" in frozen:
