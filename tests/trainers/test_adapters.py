@@ -166,7 +166,7 @@ def test_a_file_must_say_whether_training_is_shuffled(tmp_path):
 
 
 def test_an_evaluation_counts_every_row_though_training_drops_some(tmp_path):
-    settings = "remainder: drop\nloaders: {eval: {}, train: {shuffle: false}}"
+    settings = "remainder: drop\nloaders: {train: {shuffle: false}}"
     assert len(ids_in(open_loader(file_of_30_rows(tmp_path, settings), "train", 16))) == 16
     settings = "remainder: drop\nloaders: {eval: {}}"
     assert ids_in(open_loader(file_of_30_rows(tmp_path, settings), "eval", 16)) == list(range(30))
