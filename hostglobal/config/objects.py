@@ -178,11 +178,6 @@ def setting(config: Config, key: str) -> Any:
     return getattr(config._settings, key)
 
 
-def is_set(config: Config, key: str) -> bool:
-    """Whether the file has that key, at its top level or for this loader."""
-    return key in config._document.data
-
-
 def is_own_key(config: Config, key: str) -> bool:
     """Whether `config` is one of `loaders`, and sets that key for itself."""
     return key in config._document.own_keys
@@ -267,34 +262,26 @@ def check_overlap(
       allow: Its `allow`, if that may not be the file's.
       may_open: Whether to open data where listings and steps do not decide, or to let that pass.
     """
-    top = config._top
     own_name = _side(config, name)
-    loaders = {_side(top): top} | top._loaders | {own_name: config}
-    loaders = {key: each for key, each in loaders.items() if setting(each, "source")}
-    if own_name == "train":
-        names = [key for key in loaders if key and overlap.is_for_evaluation(key)]
-    else:
-        names = [own_name] if own_name and overlap.is_for_evaluation(own_name) else []
-    if not names or "train" not in loaders or own_name not in loaders:
+    if own_name is None or config._settings.source is None:
+        return
+    top = config._top
+    every_loader = {_side(top): top} | top._loaders | {own_name: config}
+    loaders = {key: each for key, each in every_loader.items() if key and setting(each, "source")}
+    allows = {key: setting(each, "allow") or () for key, each in loaders.items()}
+    if allow is not None:
+        allows[own_name] = allow
+    if "train" not in loaders or TRAIN_EVAL_OVERLAP in allows["train"]:
         return
 
-    def allows_it(key: str) -> bool:
-        is_overridden = key == own_name and allow is not None
-        return TRAIN_EVAL_OVERLAP in (
-            (allow if is_overridden else setting(loaders[key], "allow")) or ()
-        )
-
-    def readings_of(key: str) -> list[overlap.Reading]:
-        return overlap.readings_of(
-            Opener(loaders[key]._document, key), setting(loaders[key], "source")
-        )
-
     configure_process(config)
-    train_readings = readings_of("train")
-    for key in names:
-        if allows_it(key) or allows_it("train"):
+    train_readings = _readings_of(loaders["train"], "train")
+    candidates = list(loaders) if own_name == "train" else [own_name]
+    for key in filter(overlap.is_for_evaluation, candidates):
+        if TRAIN_EVAL_OVERLAP in allows[key]:
             continue
-        found = overlap.find_overlap(readings_of(key), train_readings, may_open=may_open)
+        readings = _readings_of(loaders[key], key)
+        found = overlap.find_overlap(readings, train_readings, may_open=may_open)
         if found is not None:
             raise loaders[key]._document.error(
                 found.keys,
@@ -303,6 +290,10 @@ def check_overlap(
                 f"step `split: {{sizes: {{train: 0.9, {key}: 0.1}}, by: COLUMN}}`. If you mean it, "
                 f"write `allow: {TRAIN_EVAL_OVERLAP}` in the loader {key!r}.",
             )
+
+
+def _readings_of(config: Config, name: str) -> list[overlap.Reading]:
+    return overlap.readings_of(Opener(config._document, name), config._settings.source)
 
 
 def _allow_of(config: Config, overrides: Mapping[str, Any]) -> frozenset[str]:

@@ -82,7 +82,10 @@ SETTINGS = {
     columns: [{}, {"columns": ["text"]}, {"columns": ["text", "tokens"]}],
     tokenized_text: [
         *({"kind": "text", "by": each} for each in ("line", "paragraph", "file")),
-        *({"kind": "csv", "header": each} for each in (["text", "x"], ["x", "text"])),
+        *(
+            {"kind": "csv", "header": each, "delimiter": ","}
+            for each in (["text", "x"], ["x", "text"])
+        ),
         {"kind": "csv", "header": ["text", "x"], "delimiter": ";"},
         *({"kind": each, "name": "a.jsonl"} for each in ("jsonl", "text")),
     ],
@@ -95,7 +98,7 @@ SETTINGS = {
 def folder(tmp_path):
     write_jsonl(tmp_path / "a.jsonl", RECORDS)
     parquet.write_table(pyarrow.Table.from_pylist(RECORDS), tmp_path / "a.parquet", 2)
-    np.arange(30, dtype=np.uint16).tofile(tmp_path / "a.u16")
+    np.arange(30 * 256, 0, -257, dtype=np.uint16).tofile(tmp_path / "a.u16")
     writers.write_tfrecord(tmp_path / "a.tfrecord", range(3))
     writers.write_array_record(tmp_path / "a.array_record", range(3))
     (tmp_path / "a.csv").write_text("a,b;c\nd,e;f\n\ng,h;i\n")

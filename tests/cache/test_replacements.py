@@ -88,7 +88,8 @@ def test_a_large_source_is_read_whole_if_its_time_is_a_placeholder_and_else_in_p
         texts[row] = "dog"
 
 
-def test_prepare_finds_a_replacement_and_a_check_writes_nothing(folder, cache_folder):
+def test_prepare_finds_a_replacement_and_a_check_writes_nothing(folder, cache_folder, monkeypatch):
+    monkeypatch.setenv("RAYON_NUM_THREADS", "2")  # so that it is put back afterwards
     config = folder / "run.yaml"
     steps = "[tokenize: {tokenizer: tokenizer.json, eos: null}]"
     config.write_text(f"source: {{kind: jsonl, paths: '*.jsonl', then: {steps}}}")
@@ -97,7 +98,7 @@ def test_prepare_finds_a_replacement_and_a_check_writes_nothing(folder, cache_fo
     assert main(["prepare", str(config), "--check"]) == 1
     assert files_of(cache_folder) == before
 
-    assert main(["prepare", str(config), "--share", "0/1"]) == 0
+    assert main(["prepare", str(config), "--share", "0/1", "--workers", "1"]) == 0
     with builds() as built:
         assert_tokens_are_of(["the dog", "a mat"], folder)
     assert not built

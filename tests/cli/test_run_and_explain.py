@@ -87,7 +87,9 @@ def test_explain_tells_what_real_hosts_do(run_hosts, config, cli, hosts, devices
             read.append(int(example["inputs"][0]) // 16)
             return example
 
-        batch, _ = next(loaded.loader(shuffle=False, transform=note, prefetch=0, with_valid=True))
+        loader = loaded.loader(shuffle=False, transform=note, prefetch=0, with_valid=True)
+        read.clear()  # of the trials of the transform, which come before any step
+        batch, _ = next(loader)
         live = hg.explain(
             source[0], batch_size=loaded.batch_size, mesh=loaded.mesh, partition=loaded.partition
         )
