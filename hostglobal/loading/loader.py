@@ -23,7 +23,7 @@ from hostglobal.loading.parallel.workers import MOST_WORKERS, Workers
 from hostglobal.loading.parts import check_memory
 from hostglobal.loading.prepare import Preparer, Transform
 from hostglobal.loading.read import BatchReader
-from hostglobal.loading.sampled_leaves import sample_leaves
+from hostglobal.loading.sampled_leaves import check_owns_no_generator, sample_leaves
 from hostglobal.loading.spec import RANDOM_TRANSFORM, StreamSpec
 from hostglobal.loading.state import StreamIdentity
 from hostglobal.loading.trials import EXAMPLES_TRIED, Runner, check_repeatable
@@ -311,18 +311,21 @@ def _feed_of(
     prepare = Preparer(transform, derive_key(spec.seed, "transform"), bool(options.skip_bad))
     ragged = padder.keys if padder else ()
     read = BatchReader(spec.parts, lifter.rule, prepare, x64=lifter.x64, ragged=ragged)
-    must_repeat = transform is not None and RANDOM_TRANSFORM not in spec.allowed
+    may_be_random = RANDOM_TRANSFORM in spec.allowed
     processes = None
     if workers:
-        processes = Workers(workers, prepare, options.timeout, is_repeatable=must_repeat)
+        processes = Workers(workers, prepare, options.timeout, may_be_random=may_be_random)
 
     # The user's own code is tried here, before any thread reads a step.
     try:
         run = Runner(prepare, processes)
         compares_contents = options.check in ("sampled", "all")
-        sample = functools.partial(sample_leaves, run) if compares_contents else None
-        identity = StreamIdentity(spec, sample)
-        if must_repeat:
+        sample = functools.partial(sample_leaves, run, has_peers=len(lifter.grid.hosts) > 1)
+        identity = StreamIdentity(spec, sample if compares_contents else None)
+        if workers > 1 and not may_be_random:
+            for part in spec.parts:
+                check_owns_no_generator(run, part)
+        if transform is not None and not may_be_random:
             check_repeatable(run, read, first_rows(spec, rows, EXAMPLES_TRIED))
         if transform is not None and len(spec.parts) > 1:
             check_transformed(spec, read)
@@ -332,8 +335,6 @@ def _feed_of(
         raise
 
     warn_of_amplification(spec, rows.by_partition, lifter.grid)
-    if len(lifter.grid.hosts) > 1:
-        identity.warn_if_unknown("all hosts have the same data")
     feed = LoaderFeed(spec, read, identity, rows, options, padder)
     if workers or threads > 1:
         feed.parallel = ParallelReader(read, threads, processes)

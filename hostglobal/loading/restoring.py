@@ -55,7 +55,7 @@ def restored(state: Any, spec: StreamSpec, identity: StreamIdentity) -> tuple[in
     if problem:
         raise StateError(problem)
 
-    identity.warn_if_unknown("this state was saved with the same data")
+    identity.warn_if_unknown()
     if spec.mix and selected.mix and spec.mix.exact and not selected.mix.exact:
         warn_of_drift(selected.parts, selected.stages)
     return position, selected

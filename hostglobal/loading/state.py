@@ -26,7 +26,6 @@ from typing import Any
 from hostglobal.agreement.messages import SAMPLED_LEAF
 from hostglobal.digest import digest_of, digest_of_arrays
 from hostglobal.errors import printable
-from hostglobal.examples.reader import Reader
 from hostglobal.loading.parts import Part, name_part
 from hostglobal.loading.spec import StreamSpec
 from hostglobal.loading.stage_history import StageHistory
@@ -37,7 +36,7 @@ NEWEST_VERSION = 4
 _PARTS_NAMED = 8
 
 Description = dict[str, Any]  # of one part, as a state has it
-SampleLeaves = Callable[[Reader], dict[str, str]]
+SampleLeaves = Callable[[Part], dict[str, str]]
 
 # What messages call each key of a description.
 WORDS = {
@@ -76,7 +75,7 @@ class StreamIdentity:
             if sample_leaves is not None and _is_unknown(part, description):
                 self._unknown_parts.append(part.name)
 
-    def warn_if_unknown(self, what: str) -> None:
+    def warn_if_unknown(self) -> None:
         """Says, once, that some source cannot be told from another of its length."""
         if not self._unknown_parts:
             return
@@ -87,10 +86,9 @@ class StreamIdentity:
             subject += f", like {len(others)} more,"
         logger.warning(
             "%s has no `fingerprint`, and no leaf that is the same each time that it is read, so "
-            "nothing shows whether %s. Give its class a `fingerprint` attribute that changes when "
-            "its examples or their order do, such as a digest of its list of files.",
+            "nothing shows whether this state was saved with the same data. Give its class a "
+            "`fingerprint` attribute, such as its list of files.",
             printable(subject),
-            what,
         )
 
     def settings(self, spec: StreamSpec) -> dict[str, Any]:
@@ -183,7 +181,7 @@ def _describe(part: Part, sample_leaves: SampleLeaves | None) -> Description:
     selection = identity.selection_digest()
     if selection is not None:
         description["selection"] = selection
-    leaves = sample_leaves(part.unlabelled_reader) if identity.has_unsampled_class else None
+    leaves = sample_leaves(part) if identity.has_unsampled_class else None
     if leaves:
         description["leaves"] = leaves
     return description

@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 
 from hostglobal.digest import digest_of
+from hostglobal.errors import ConfigError
 from hostglobal.examples.combining import Make, StableMake, as_deferred
 from hostglobal.examples.containers import Deferred, Examples, one_by_one
 from hostglobal.examples.copying import keep, own
 from hostglobal.examples.digests import digest_of_examples, sampled_indices
 from hostglobal.examples.reader import Identity, Input, Reader, Shard, record_name
+from hostglobal.views.function_keys import name_of
 from hostglobal.views.versioned import Versioned
 
 _SAMPLED = 8
@@ -43,19 +45,31 @@ class Mapped(Reader):
 
     def _content_digest(self) -> str | None:
         """Of what the function gives. Where examples come by the block, all are of the first."""
-        if (inner := self._inner.identity.content_digest()) is None:
+        inner = self._inner.identity.content_digest()
+        if inner is None:
             return None
         length = len(self) if self.layout.blocks is None else min(len(self), _SAMPLED)
         indices = sampled_indices(min(length, 1024) if self.layout.endless else length, _SAMPLED)
-        fetched, found = as_deferred(self._inner.fetch(indices, 0 * indices)), []
+        fetched = as_deferred(self._inner.fetch(indices, np.zeros_like(indices)))
+        digests = []
         for row in range(len(indices)):
             try:
-                found.append(
-                    digest_of_examples(map(self._function, one_by_one(fetched.part(row, row + 1))))
-                )
+                (example,) = one_by_one(fetched.part(row, row + 1))
+                copy = own(example)
+                digest = _digest_of_one(self._function(example))
+                is_repeated = _digest_of_one(self._function(copy)) == digest
             except Exception:  # it is reported, or skipped, when its step is read
-                found.append("")
-        return digest_of([inner, found])
+                digests.append("")
+                continue
+            # Hosts that are seeded alike would agree on the digest, and draw the same numbers.
+            if not is_repeated:
+                raise ConfigError(
+                    f"the map {name_of(self._function)} gives two results for one example. It must "
+                    "keep no state between examples, and draw no random numbers. Make random "
+                    "changes in the loader's transform, from its `rng`."
+                )
+            digests.append(digest)
+        return digest_of([inner, digests])
 
     def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Deferred:
         fetched = self._inner.fetch(indices, epochs)

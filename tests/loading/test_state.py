@@ -159,13 +159,26 @@ def test_hosts_compare_the_steady_leaves_of_a_class_with_no_fingerprint(run_host
                 next(load(source))
             next(load(Own(own_order), check="shapes"))
             errors = [type(outcome(load(source).__next__)) for source in unlike]
-            assert not lines
-            next(load(Noise(NAMES)))
-        return errors, lines
+            refusal = outcome(lambda: load(Noise(NAMES)))
+            next(load(Noise(NAMES, fingerprint=NAMES)))
+        return errors, refusal, lines
 
-    for errors, (line,) in run_hosts(host):
-        assert errors == [hg.HostMismatchError] * 4
-        assert "has no `fingerprint`, and no leaf that is the same" in line
+    for errors, refusal, lines in run_hosts(host):
+        assert errors == [hg.HostMismatchError] * 4 and not lines
+        assert type(refusal) is hg.ConfigError and "a `fingerprint` attribute" in str(refusal)
+
+
+def test_a_random_map_is_refused_and_the_same_change_in_a_transform_is_not():
+    numbers = hg.sources.of([{"x": np.zeros(2)} for _ in range(16)])
+    with pytest.raises(hg.ConfigError, match="gives two results.*transform"):
+        load(numbers.map(lambda example: example["x"] + np.random.rand()))
+    next(load(numbers, transform=lambda example, rng: example["x"] + rng.random()))
+
+    def edits_its_example(example):
+        example["x"] += 1
+        return example
+
+    assert next(load(numbers.map(edits_its_example), transform=None))["x"].min() == 1
 
 
 def test_a_state_compares_the_steady_leaves_of_a_class_with_no_fingerprint(caplog):

@@ -425,6 +425,27 @@ def test_a_worker_that_is_killed_while_idle_is_named_and_a_copied_generator_is_w
     assert "a random generator of its own" in caplog.text
 
 
+class OwnGenerator:
+    fingerprint = "noisy"
+
+    def __init__(self, scale):
+        self.rng, self.scale = np.random.default_rng(0), scale
+
+    def __len__(self):
+        return 64
+
+    def __getitem__(self, index):
+        return index + (self.scale and self.rng.random())
+
+
+def test_a_source_that_draws_from_its_own_generator_is_refused_with_workers(caplog):
+    with pytest.raises(hg.ConfigError, match="generator of its own.*random-transform"):
+        load(OwnGenerator(1), workers=2)
+    with load(OwnGenerator(0), workers=2) as loader:
+        assert next(loader).tolist() == list(range(8))
+    assert not caplog.text
+
+
 class Slow:
     fingerprint = "slow"
 

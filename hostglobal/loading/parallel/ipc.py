@@ -57,6 +57,11 @@ def pickled(value: Any) -> list[memoryview]:
     return _pickle(value)[0]
 
 
+def has_generator(value: Any) -> bool:
+    """Whether a copy of `value` would have a copy of a random generator in it."""
+    return bool(_pickle(value)[1].has_generator)
+
+
 def _pickle(value: Any) -> tuple[list[memoryview], Any]:
     """What `pickled` gives, and the pickler, which knows what it has met."""
     text, arrays = io.BytesIO(), list[pickle.PickleBuffer]()

@@ -210,14 +210,15 @@ class Workers:
     """Up to `SLOTS` threads for each worker may call `prepare` at once."""
 
     def __init__(
-        self, count: int, prepare: Preparer, timeout: float, *, is_repeatable: bool
+        self, count: int, prepare: Preparer, timeout: float, *, may_be_random: bool
     ) -> None:
-        """A transform that `is_repeatable` is checked for that, so it may own a generator."""
+        """Unless the user's code `may_be_random`, the loader checks that it uses no generator."""
+        self._may_be_random = may_be_random
         self.count, self._time_limit = count, min(timeout * _SHARE_OF_TIMEOUT, 1e6)
         self.brief_wait = self._time_limit * _ABANDONED_SHARE
         self._choosing = threading.RLock()
         self._is_closed = False
-        self._prepare = _store(prepare, "the transform", warns=not is_repeatable)
+        self._prepare = _store(prepare, "the transform", warns=may_be_random)
         self._makes: dict[int, ipc.Stored] = {}  # each part's latest `Deferred.make`
         self._workers: dict[int, _Worker] = {}
         try:
@@ -322,7 +323,8 @@ class Workers:
         """Pickles a part's `make`, unless it is the same as in that part's task before."""
         last = self._makes.get(part)
         if last is None or not is_same_make(make, last.value):
-            self._makes[part] = _store(make, "the source", warns=last is None)
+            warns = self._may_be_random and last is None
+            self._makes[part] = _store(make, "the source", warns=warns)
         return self._makes[part]
 
 
