@@ -341,7 +341,7 @@ def spec_of(config: Config, source: Any = None, batch_size: BatchSize | None = N
     allow = _allowed(settings.allow, spec.ALLOW_NAMES)
     with advising(config._document, settings, ()):
         stream = stream_spec(source, steps, *order, allow=allow)
-        if trials.RANDOM_TRANSFORM not in allow:
+        if spec.RANDOM_TRANSFORM not in allow:
             _check_transform(config, stream)
     return stream
 
