@@ -115,6 +115,18 @@ def test_arrays_and_images_are_read_from_a_bucket(bucket, tmp_path):
     assert list(hg.sources.images(f"{url}/pets/")) == list(hg.sources.images(tmp_path / "pets"))
 
 
+def test_a_buckets_folders_are_checked_for_splits_as_local_ones_are(bucket):
+    for name in ("d/train.txt", "d/test.txt", "p/train/cat/0.jpg", "p/train/dog/0.jpg"):
+        bucket.put(f"splits/{name}", b"a")
+    bucket.put("splits/p/val/dog/0.jpg", b"a")
+    for path in ("d", "d/*.txt"):
+        with pytest.raises(hg.SourceError, match="several splits"):
+            hg.sources.text(f"s3://data/splits/{path}")
+    assert len(hg.sources.text("s3://data/splits/d/train*")) == 1
+    with pytest.raises(hg.SourceError, match="lacks the class 'cat'"):
+        hg.sources.images("s3://data/splits/p/val")
+
+
 def test_tfds_takes_the_format_that_it_can_read(bucket, tmp_path):
     folder = shutil.copytree(FIXTURES / "tfds", tmp_path / "tfds")
     path = folder / "squares/1.0.0/dataset_info.json"
@@ -201,7 +213,8 @@ def test_a_warm_start_from_a_cache_in_the_bucket_is_a_listing_and_a_manifest(
     assert main(["prepare", str(config)]) == 0
     assert "indexed 30 files" in capsys.readouterr().out
     bucket.proxy.reset()
-    loader = hg.load_config(config).loader(transform=id_of)
+    # Trying the transform would fetch a few examples too.
+    loader = hg.load_config(config).loader(transform=id_of, allow="random-transform")
     assert ["list-type" in line for line, _ in bucket.proxy.requests] == [True, False]
     assert np.ravel(list(loader)).tolist() == list(range(120))
 
