@@ -96,7 +96,10 @@ def device_dtype(dtype: np.dtype, x64: bool, path: str) -> np.dtype:
 
 
 def check_whole_numbers(pieces: Sequence[np.ndarray], dtype: np.dtype, path: str) -> None:
-    """Raises if a float64 leaf holds only whole numbers, such as ids, and `dtype` would round one.
+    """Raises if `dtype` would make a float64 leaf's ids or times into other ones.
+
+    That is so if all its values are whole and one would change, or if many that lie whole units
+    apart would become equal.
 
     Args:
       pieces: The leaf's values, in one array or several.
@@ -106,9 +109,10 @@ def check_whole_numbers(pieces: Sequence[np.ndarray], dtype: np.dtype, path: str
     if dtype.char != "f" or pieces[0].dtype.char != "d":
         return
 
-    # Most leaves are let through by one value that has a fraction, or else by their range.
+    # Most leaves are let through by one small value that has a fraction, or else by their range.
     pieces = [piece for piece in pieces if piece.size]
-    if any(piece.item(piece.size // 2) % 1 > 0 for piece in pieces):
+    middles = [piece.item(piece.size // 2) for piece in pieces]
+    if any(value % 1 > 0 and abs(value) < _EXACT_IN_FLOAT32 for value in middles):
         return
     if all(x.min() >= -_EXACT_IN_FLOAT32 and x.max() <= _EXACT_IN_FLOAT32 for x in pieces):
         return
@@ -116,7 +120,10 @@ def check_whole_numbers(pieces: Sequence[np.ndarray], dtype: np.dtype, path: str
     # A column of integers becomes float64 when some are missing, so NaNs say nothing against it.
     values = np.concatenate([piece[np.isfinite(piece)] for piece in pieces])
     largest = np.abs(values).max(initial=0)
-    if largest >= _EXACT_IN_FLOAT64 or np.any(values != np.floor(values)):
+    if largest >= _EXACT_IN_FLOAT64:
+        return
+    if np.any(values != np.floor(values)):
+        _check_stay_apart(values, path)
         return
     changed = values[values.astype(np.float32) != values]
     if not changed.size:
@@ -129,6 +136,23 @@ def check_whole_numbers(pieces: Sequence[np.ndarray], dtype: np.dtype, path: str
     raise DtypeError(
         f"{path} holds whole numbers as float64, such as {changed[0]:.0f}, which float32 on the "
         f"device would turn into {np.float32(changed[0]):.0f}. To keep them exact, {to_keep}, give "
+        f'it the partition "host", {_X64}. If they may be rounded, cast it with '
+        ".astype(np.float32)."
+    )
+
+
+def _check_stay_apart(values: np.ndarray, path: str) -> None:
+    """Raises if float32 would merge a quarter of the neighbours, as it does seconds since 1970."""
+    distinct = np.unique(values)
+    rounded = distinct.astype(np.float32)
+    is_merged = (np.diff(rounded) == 0) & (np.diff(distinct) >= 1)
+    # Measurements that are merely large meet only now and then.
+    if is_merged.sum() < max(2, len(distinct) / 4):
+        return
+    first = int(is_merged.argmax())
+    raise DtypeError(
+        f"{path} holds {distinct[first]} and {distinct[first + 1]}, which float32 on the device "
+        f"would both turn into {rounded[first]:.0f}. To keep them apart, subtract an offset, give "
         f'it the partition "host", {_X64}. If they may be rounded, cast it with '
         ".astype(np.float32)."
     )

@@ -37,6 +37,18 @@ def test_ids_are_refused_and_each_piece_of_advice_works(lift):
     assert lift(np.float64([20000001, 0.5]), mesh).tolist() == [20000000, 0.5]
 
 
+def test_times_with_fractions_are_refused_and_large_measurements_are_not():
+    def lift(values):
+        return hg.host_to_global_array(values, mesh=make_mesh(data=2))
+
+    times = 1.7e9 + 0.25 + 10 * np.arange(8)
+    with pytest.raises(hg.DtypeError, match=r"1700000000.25 and 1700000010.25.*subtract an offset"):
+        lift(times)
+    assert lift(times - 1.7e9).tolist() == [0.25 + 10 * i for i in range(8)]
+    prices = np.random.default_rng(0).uniform(1e8, 1e9, 512)
+    assert lift(prices).tolist() == prices.astype(np.float32).tolist()
+
+
 @pytest.mark.parametrize(
     "values", [[1700000001, 1700000002], [np.nan, 20000001], [-(2**24) - 1, 0], [1.7e12 + 1, 0]]
 )
