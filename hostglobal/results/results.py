@@ -125,10 +125,16 @@ class Results:
         try:
             if commit.version != self._version:
                 raise StateError(f"their version is {commit.version!r}, not {self._version!r}.")
-            self._loader._feed.load(commit.state)
-            if commit.examples != self._loader._spec.total:
+            try:
+                total = self._loader._feed.load(commit.state).spec.total
+            except StateError:
+                # The loader's advice on changed data is of no use if the length has changed.
+                total = self._loader._spec.total
+                if total == commit.examples:
+                    raise
+            if total != commit.examples:
                 raise StateError(
-                    f"their stream has {commit.examples} examples, not {self._loader._spec.total}."
+                    f"their stream has {commit.examples} examples, not {total}. Read the same."
                 )
         except StateError as error:
             raise StateError(

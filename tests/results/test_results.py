@@ -155,6 +155,7 @@ def test_memory_is_bounded_however_rare_commits_are(tmp_path, monkeypatch):
         ({"version": "v2"}, "their version is 'v1', not 'v2'"),
         ({"loader": {"seed": 1}}, "the seed was 0"),
         ({"loader": {"epochs": 2}}, "37 examples, not 74"),
+        ({"loader": {"source": np.arange(50)}}, "37 examples, not 50. Read the same. Or give"),
         ({"loader": {"epochs": None}}, "a loader that ends"),
         ({"loader": {"with_valid": False, "remainder": "drop"}}, "with_valid=True"),
         ({"stray": "notes.txt"}, "has notes.txt, which is not from these results"),
