@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 # Further requirements for `make test`, such as torch and torchdata.
 WITH ?=
+# The tests start hundreds of interpreters, each of which would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 TOUCH_JAX := plan arrays agreement streaming placement stacks loading/test_hosts.py test_torch.py \
@@ -10,13 +12,17 @@ TOUCH_JAX := plan arrays agreement streaming placement stacks loading/test_hosts
 	"test_docs.py::test_the_examples_run[wrap-an-iterator-with_torch.py]" \
 	"test_docs.py::test_the_examples_run[wrap-an-iterator-with_flax.py]"
 
-.PHONY: demo test test-jax test-trainers lint docs generated bench soak dev
+.PHONY: demo test test-programs test-jax test-trainers lint docs generated bench soak dev
 
 demo: $(VENV)/.demo
 	$(BIN)/hostglobal launch --hosts 2 --devices 2 pipelines/digits.py
 
 test: dev
-	$(PYTEST) $(PYTEST_ARGS)
+	$(PYTEST) -m "not program" $(PYTEST_ARGS)
+
+# Whole jobs on real hosts: the programs in pipelines/, and slices of the fault campaigns.
+test-programs: dev
+	$(PYTEST) -m program --dist worksteal $(PYTEST_ARGS)
 
 # Only what another version of JAX or tokenizers could change, and what needs PyTorch or Flax.
 test-jax: $(VENV)/.test-jax $(VENV)/oracles

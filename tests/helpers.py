@@ -1,6 +1,7 @@
 import contextlib
 import linecache
 import logging
+import os
 import subprocess
 import sys
 import time
@@ -94,6 +95,19 @@ def logged():
         yield lines
     finally:
         logging.getLogger("hostglobal").removeHandler(handler)
+
+
+def warnings_of_subprocesses(folder, monkeypatch):
+    """A file to which every Python that starts from now on adds the library's warnings."""
+    (startup := folder / ".startup").mkdir()
+    (log := startup / "warnings").touch()
+    (startup / "sitecustomize.py").write_text(
+        "import logging\n"
+        f"logging.getLogger('hostglobal').addHandler(logging.FileHandler({str(log)!r}))\n"
+        "logging.getLogger('hostglobal').addHandler(logging.lastResort)\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(startup), prepend=os.pathsep)
+    return log
 
 
 def command(*args, **options):

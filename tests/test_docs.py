@@ -19,11 +19,11 @@ import pytest
 
 import hostglobal as hg
 from hostglobal.cli import main
-from tests.helpers import ROOT, make_mesh
+from tests.helpers import ROOT, make_mesh, warnings_of_subprocesses
 from tests.text import corpus
 from tools import api_page
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 OPTIONAL = {"with_tf_data.py": "tensorflow", "with_torch.py": "torch", "with_flax.py": "flax"}
 ENTRIES = [each for names in api_page.SECTIONS.values() for each in api_page.entries(names)]
 # Those that take arguments, and have no error of their own.
@@ -95,6 +95,7 @@ def test_the_examples_run(
         corpus.stand_in_for_the_hub(cache)
     for name, body in files.items():
         (tmp_path / name).write_text(body)
+    warnings = warnings_of_subprocesses(tmp_path, monkeypatch)
     if program:
         run_hosts(host, hosts=2, devices=2)
     for line, output in commands:
@@ -104,6 +105,8 @@ def test_the_examples_run(
         code, printed = run(words, capsys)
         assert bool(code) == line.endswith("# this fails"), printed
         assert [x for x in output.splitlines() if x != "..." and x not in printed] == [], printed
+    if page.name == "README.md":
+        assert warnings.read_text() == ""
 
 
 def test_the_api_page_is_up_to_date_and_has_every_public_name():

@@ -11,9 +11,29 @@ import pytest
 from pyarrow import parquet
 from sklearn.datasets import load_digits
 
-from tests.helpers import COMMAND, ROOT, command, eventually
+from tests.helpers import COMMAND, ROOT, command, eventually, warnings_of_subprocesses
 from tests.text import corpus
 from tests.views.model import side_of
+
+pytestmark = pytest.mark.program
+
+
+@pytest.fixture(autouse=True)
+def no_warning_from_us(tmp_path_factory, monkeypatch):
+    warnings = warnings_of_subprocesses(tmp_path_factory.mktemp("warnings"), monkeypatch)
+    yield warnings
+    assert warnings.read_text() == ""
+
+
+def test_a_program_that_is_warned_would_be_noticed(tmp_path, no_warning_from_us):
+    script = tmp_path / "drops.py"
+    script.write_text(
+        "import hostglobal as hg\n"
+        "hg.Pack([[1, 2], [1, 2, 3, 4]], seq_len=2, method='fit', too_long='drop')"
+    )
+    launch(script, 1, 1)
+    assert "dropped" in no_warning_from_us.read_text()
+    no_warning_from_us.write_text("")
 
 
 def launch(name, hosts, devices, *args):

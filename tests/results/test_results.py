@@ -240,6 +240,7 @@ def test_frozen_results_of_format_1_are_finished_by_a_later_release(tmp_path):
     assert {row["half"].dtype.name for row in rows} == {"bfloat16"}
 
 
+@pytest.mark.program
 def test_a_slice_of_the_jobs_that_are_killed_and_frozen():
     command = [sys.executable, "-m", "benchmarks.interruptions", "0", "5"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=500)
