@@ -6,7 +6,7 @@ Saved states rely on every value here, so none may change.
 import dataclasses
 import hashlib
 import os
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -21,32 +21,63 @@ _OBJECTS_DEEP = 2
 _MOST_ITEMS = 256
 _MOST_VALUES = 1 << 20
 
+# Digests of rows from all over a source of files, by the name of each sample. One that could not be
+# taken is None, and is not compared. A source that needs no such samples has no names.
+RowDigests = Mapping[str, str | None]
+
 
 class Fingerprint(str):
     """The public fingerprint of a built-in source.
 
     Its text is the source's metadata digest, which states of version 1 have, in whatever form a
-    user's class has passed it on. The content digest comes with it as `sample`, unless it is made
-    into other text.
+    user's class has passed it on. The content digest comes with it as `sample`, and the row digests
+    as `rows`, unless it is made into other text.
     """
 
     sample: str
+    rows: RowDigests
 
-    def __new__(cls, metadata_digest: str, sample: str) -> "Fingerprint":
+    def __new__(
+        cls, metadata_digest: str, sample: str, rows: RowDigests | None = None
+    ) -> "Fingerprint":
         self = super().__new__(cls, metadata_digest)
         self.sample = sample
+        self.rows = rows or {}
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Fingerprint, (str(self), self.sample)
+        return Fingerprint, (str(self), self.sample, self.rows)
 
     def __eq__(self, other: object) -> bool:
-        return str(self) == other and getattr(other, "sample", self.sample) == self.sample
+        if not isinstance(other, Fingerprint):
+            return str(self) == other
+        has_same_rows = not differing_digests(self.rows, other.rows)
+        return str(self) == str(other) and self.sample == other.sample and has_same_rows
 
     def __ne__(self, other: object) -> bool:
         return not self == other
 
     __hash__ = str.__hash__
+
+
+def joined_row_digests(parts: Sequence[RowDigests]) -> RowDigests:
+    """Gives those of several sources together. A sample that one could not take is unknown."""
+    joined = {}
+    for name in sorted({name for part in parts for name in part}):
+        digests = [part[name] for part in parts if name in part]
+        if None in digests:
+            joined[name] = None
+        else:
+            joined[name] = digests[0] if len(digests) == 1 else digest_of(digests)
+    return joined
+
+
+def differing_digests(
+    first: Mapping[str, str | None], second: Mapping[str, str | None]
+) -> dict[str, list[str | None]]:
+    """Gives both digests for each name under which both sides have one, and they differ."""
+    pairs = {name: [first.get(name), second[name]] for name in second}
+    return {name: pair for name, pair in pairs.items() if None not in pair and pair[0] != pair[1]}
 
 
 def sampled_indices(length: int, count: int = 32) -> np.ndarray:

@@ -13,6 +13,7 @@ from hostglobal.digest import digest_of
 from hostglobal.errors import SourceError, printable, suggest
 from hostglobal.examples.columns import Column, columns_in, paths_in, value_in
 from hostglobal.examples.containers import Columns, Deferred, one_by_one
+from hostglobal.examples.digests import RowDigests, joined_row_digests
 from hostglobal.examples.tokens import StoredTokens
 from hostglobal.storage.files import File
 
@@ -63,6 +64,8 @@ class Identity:
     # Arguments whose defaults have changed since a release, each as it spells the earlier rule,
     # such as `bos=None`. They are in no digest: the error for a state that does not fit lists them.
     earlier_defaults: tuple[str, ...] = ()
+    # Of rows from all over its files, where `content_digest` has only the first rows of each.
+    row_digests: Callable[[], RowDigests] = dict
 
     def derived(self, how: Any) -> "Identity":
         """That of a view, which `how` tells from others. It is JSON-able."""
@@ -95,6 +98,7 @@ class Identity:
             has_unsampled_class=any(each.has_unsampled_class for each in every),
             is_anonymous=any(each.is_anonymous or each.metadata_digest is None for each in every),
             earlier_defaults=tuple(sorted({x for each in every for x in each.earlier_defaults})),
+            row_digests=lambda: joined_row_digests([each.row_digests() for each in every]),
         )
 
 

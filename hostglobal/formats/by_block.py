@@ -18,6 +18,7 @@ from hostglobal.digest import digest_of
 from hostglobal.errors import SourceError
 from hostglobal.examples.columns import Column, top_key
 from hostglobal.examples.containers import Columns, one_by_one
+from hostglobal.examples.digests import RowDigests
 from hostglobal.examples.reader import Identity, Layout, Reader, Shard, shards_of
 from hostglobal.formats.arrow import columns_of, joined, naming_columns
 from hostglobal.formats.arrow_columns import columns_in_batches
@@ -28,6 +29,7 @@ from hostglobal.formats.folder_columns import (
     with_folder_columns,
 )
 from hostglobal.formats.revisions import Revision, revised_digest, revised_shards
+from hostglobal.formats.row_samples import row_digests
 from hostglobal.storage.files import File
 
 _EXAMPLES_AT_ONCE, _VALUES_AT_ONCE = 256, 1 << 16  # rows: as Python's objects, and as arrays
@@ -133,7 +135,14 @@ class BlockReader(Reader):
             revised_digest(digest, self.format.revisions),
             lambda: digest_of([each["sample"] for each in self._summaries]),
             earlier_defaults=earlier_defaults,
+            row_digests=lambda: self._row_digests,
         )
+
+    @functools.cached_property
+    def _row_digests(self) -> RowDigests:
+        own_columns = list(self.format.wanted or self.format.columns)
+        key = [[shard.key for shard in self.layout.shards], self.layout.options, own_columns]
+        return row_digests(self._blocks, own_columns, key)
 
     def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Columns:
         try:

@@ -7,9 +7,10 @@ from typing import Any
 
 from hostglobal.digest import digest_of
 from hostglobal.errors import printable
+from hostglobal.examples.digests import differing_digests
 from hostglobal.loading.parts import Part, name_part
 from hostglobal.loading.spec import StreamSpec
-from hostglobal.loading.state import WORDS, Description, of_part
+from hostglobal.loading.state import KEYS_OF_NAMED_DIGESTS, WORDS, Description, of_part
 from hostglobal.loading.weights import as_whole_numbers
 
 logger = logging.getLogger("hostglobal")
@@ -65,11 +66,9 @@ class DataChanges:
                 printable(name_part(part.name)),
             )
 
-        # Only a leaf that both found to be steady tells anything.
-        earlier_leaves = then.get("leaves", {})
-        for leaf, digest in now.get("leaves", {}).items():
-            if earlier_leaves.get(leaf, digest) != digest:
-                changed[leaf] = [earlier_leaves[leaf], digest]
+        # Only a leaf that both found to be steady tells anything, or rows that both sampled.
+        for key in KEYS_OF_NAMED_DIGESTS:
+            changed |= differing_digests(then.get(key, {}), now.get(key, {}))
 
         if changed:
             self._add_part(part, changed)

@@ -5,16 +5,17 @@ This module writes states, and `restoring.py` reads them. The fingerprint has `s
 - `parts`: those of these stages, each with `name`, `length`, `outline` (its metadata digest),
   `sample` (its content digest), and for a wrapper of one of our sources, `selection`. Under
   `Blocks`, `shuffle` is `{"lanes": ...}`, and each part has a digest of its `blocks`' sizes. A
-  class with no fingerprint has `leaves`: see `sampled_leaves.py`.
+  class with no fingerprint has `leaves`: see `sampled_leaves.py`. Parquet, CSV, text and Arrow
+  files have `rows`: see `formats/row_samples.py`.
 - For a mix, `unit` and `exact`. Where the unit is tokens, each part has its number of `tokens`. A
   part has a `cap`, in examples, once its `max_epochs` has withheld one.
 - Under a `Budget`, `budget`: the `rows` for each length, a digest of the buckets' `members`, and
   how many examples each bucket has `given`.
 - In a run whose data has changed, perhaps `resumed`: see `resumption.py`.
 
-A state is of version 4 if it has `leaves` or `resumed`, and otherwise of version 3. Version 2 lacks
-`unit`, `exact`, `cap` and `budget`, and has every stage's weights in full. Version 1 has `seed`,
-`shuffle`, `length` and `source`, a digest of the outlines and weights.
+A state is of version 4 if it has `leaves`, `rows` or `resumed`, and otherwise of version 3. Version
+2 lacks `unit`, `exact`, `cap` and `budget`, and has every stage's weights in full. Version 1 has
+`seed`, `shuffle`, `length` and `source`, a digest of the outlines and weights.
 """
 
 import copy
@@ -26,6 +27,7 @@ from typing import Any
 from hostglobal.agreement.messages import SAMPLED_LEAF
 from hostglobal.digest import digest_of, digest_of_arrays
 from hostglobal.errors import printable
+from hostglobal.examples.digests import joined_row_digests
 from hostglobal.loading.parts import Part, name_part
 from hostglobal.loading.spec import StreamSpec
 from hostglobal.loading.stage_history import StageHistory
@@ -34,6 +36,8 @@ logger = logging.getLogger("hostglobal")
 
 NEWEST_VERSION = 4
 _PARTS_NAMED = 8
+# Keys of a description that hold digests by name. Only a digest that both sides have is compared.
+KEYS_OF_NAMED_DIGESTS = ("leaves", "rows")
 
 Description = dict[str, Any]  # of one part, as a state has it
 SampleLeaves = Callable[[Part], dict[str, str]]
@@ -104,7 +108,7 @@ class StreamIdentity:
             settings["mix's max_epochs, in examples"] = (
                 str(caps) if len(caps) <= _PARTS_NAMED else digest_of(caps)
             )
-        return settings | self._settings_of_parts()
+        return settings | self._settings_of_parts() | self._settings_of_rows()
 
     def _settings_of_parts(self) -> dict[str, Any]:
         settings: dict[str, Any] = {}
@@ -122,6 +126,21 @@ class StreamIdentity:
                 settings[f"{SAMPLED_LEAF}{leaf} of {name_part(name)}"] = digest
         return settings
 
+    def _settings_of_rows(self) -> dict[str, Any]:
+        """The samples of rows. As with a leaf, only the hosts that have one compare it."""
+        by_part = {
+            name_part(name): description.get("rows", {})
+            for name, description in self.descriptions.items()
+        }
+        if len(by_part) > _PARTS_NAMED:
+            by_part = {"the parts": joined_row_digests(list(by_part.values()))}
+        return {
+            f"{SAMPLED_LEAF}values in {sample} of {subject}": digest
+            for subject, digests in by_part.items()
+            for sample, digest in digests.items()
+            if digest is not None
+        }
+
     def state_at(self, spec: StreamSpec, position: int) -> dict[str, Any]:
         """The state of a loader that is at `position` of that stream."""
         mix = spec.mix
@@ -132,8 +151,9 @@ class StreamIdentity:
             if first_read >= max(position, 1):
                 continue
             part = dict(description)
-            if "leaves" in part:
-                part["leaves"] = dict(part["leaves"])
+            for key in KEYS_OF_NAMED_DIGESTS:
+                if key in part:
+                    part[key] = dict(part[key])
             if name in caps:
                 part["cap"] = caps[name]
             parts.append(part)
@@ -148,8 +168,8 @@ class StreamIdentity:
         if spec.resumption.position:
             fingerprint["resumed"] = spec.resumption.as_json()
 
-        needs_version_4 = "resumed" in fingerprint or any("leaves" in part for part in parts)
-        version = 4 if needs_version_4 else 3
+        has_named_digests = any(key in part for part in parts for key in KEYS_OF_NAMED_DIGESTS)
+        version = 4 if has_named_digests or "resumed" in fingerprint else 3
         return {"version": version, "position": position, "fingerprint": fingerprint}
 
 
@@ -181,6 +201,9 @@ def _describe(part: Part, sample_leaves: SampleLeaves | None) -> Description:
     selection = identity.selection_digest()
     if selection is not None:
         description["selection"] = selection
+    rows = identity.row_digests()
+    if rows:
+        description["rows"] = rows
     leaves = sample_leaves(part) if identity.has_unsampled_class else None
     if leaves:
         description["leaves"] = leaves
