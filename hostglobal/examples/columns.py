@@ -5,7 +5,9 @@ spelt just so wins over both.
 """
 
 import itertools
+import math
 from collections.abc import Container, Iterable, Mapping, Sequence, Sized
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +27,27 @@ class Column(NamedTuple):
 
 class NoColumnError(SourceError):
     """No example has a column of some name."""
+
+
+def is_missing(value: Any) -> bool:
+    """Whether it is None, or what numpy and pandas have in place of a null: NaN, NaT or NA."""
+    if isinstance(value, str | int):
+        return False
+    if isinstance(value, float | np.floating | Decimal):
+        return math.isnan(value)
+    if isinstance(value, np.datetime64 | np.timedelta64):
+        return bool(np.isnat(value))
+    return value is None or type(value).__name__ in ("NaTType", "NAType")
+
+
+def missing_in(column: Column) -> np.ndarray:
+    """Which of a column's values are missing."""
+    values = column.values
+    if values.dtype.kind == "f":
+        return np.asarray(column.is_null | np.isnan(values))
+    if values.dtype != object or set(map(type, values)) <= {str, type(None)}:
+        return column.is_null
+    return np.asarray(column.is_null | np.fromiter(map(is_missing, values), bool, len(values)))
 
 
 def inside_len(name: str) -> str | None:

@@ -21,7 +21,7 @@ from hostglobal.formats.data_frames import DataFrameReader
 from hostglobal.formats.hugging_face import with_declared_dtypes
 from hostglobal.formats.in_memory import ArrayReader
 from hostglobal.plan import trees
-from hostglobal.sources import wrappers
+from hostglobal.sources import series, wrappers
 from hostglobal.sources.source import Source, reader_of
 
 _MOST_COLUMNS = 8
@@ -37,8 +37,14 @@ def as_reader(given: Any, label: str, *, repeats: bool) -> Reader:
         return TableReader(given)
     if is_a(given, "pandas", "DataFrame"):
         return DataFrameReader(given)
+    if is_a(given, "polars", "DataFrame"):
+        return TableReader(series.polars_as_arrow(given))
+    if series.is_series(given):
+        return series.SeriesReader(given, label)
+    if isinstance(given, Mapping):
+        return ArrayReader(series.as_columns(given, label))
     columns = type(given) is tuple and all(isinstance(x, np.ndarray) for x in given)
-    if columns or isinstance(given, Mapping | np.ndarray):
+    if columns or isinstance(given, np.ndarray):
         return ArrayReader(given)
     if isinstance(given, tuple) and _look_like_columns(given):
         raise SourceError(
@@ -88,9 +94,13 @@ def as_finite_reader(given: Any, label: str) -> Reader:
 
 
 def _look_like_columns(items: tuple[Any, ...]) -> bool:
-    arrays = [item for item in items[:_MOST_COLUMNS] if getattr(item, "ndim", 0)]
-    if not arrays or len(items) > _MOST_COLUMNS or len(arrays[0]) <= len(items):
-        return False
+    """Whether they are equally long, and either parts of a table or a few long arrays."""
+    first_items = items[:_MOST_COLUMNS]
+    arrays = [item for item in first_items if series.is_series(item) or series.is_frame(item)]
+    if not arrays:
+        arrays = [item for item in first_items if getattr(item, "ndim", 0)]
+        if not arrays or len(items) > _MOST_COLUMNS or len(arrays[0]) <= len(items):
+            return False
     return all(isinstance(item, Sized) and len(item) == len(arrays[0]) for item in items)
 
 

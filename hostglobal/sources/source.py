@@ -86,7 +86,7 @@ class Source:
           conditions: A list of `(column, operator, value)`, which must all hold; a list of such
             lists, of which one must; or a pure function from an example to a bool. The operators
             are `==`, `!=`, `<`, `<=`, `>`, `>=`, `in` and `not in`. `!=` and `not in` keep nulls,
-            and `== None` finds them.
+            and `== None` finds them. NaN counts as a null.
           version: For a function, whose result is cached only if it has one. Change it when the
             function's answers change for a reason that its code and its values do not show.
 
@@ -165,7 +165,8 @@ class Source:
     ) -> "Source":
         """A view whose examples are `size` consecutive ones, with each column stacked.
 
-        No window crosses a gap that a view left.
+        No window crosses a gap that a view left. With `by`, records that `select` has sorted are
+        consecutive in their new order.
 
         Args:
           size: The examples in a window.
@@ -174,10 +175,11 @@ class Source:
           across_files: Whether a window may go on into the next file. By default it may not, and
             a value of `by` that goes on there is an error.
           allow: `"scattered-runs"` accepts a value of `by` that comes back after another's, and a
-            source whose split has dealt its records out one by one.
+            source whose records a split, `groups` or `select` has scattered.
 
         Raises:
-          ConfigError: Windows would be lost, and neither argument says that this is meant.
+          ConfigError: Windows would be lost, and neither argument says that this is meant; or they
+            would cross files whose numbers are out of order.
           SourceError: No run of examples is long enough.
 
         Example:

@@ -8,7 +8,7 @@ import math
 import numbers
 import operator
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
@@ -16,8 +16,9 @@ import numpy as np
 
 from hostglobal.digest import digest_of
 from hostglobal.errors import ConfigError, SourceError, suggest
-from hostglobal.examples.columns import Column
+from hostglobal.examples.columns import Column, is_missing, missing_in
 from hostglobal.formats.listing import one
+from hostglobal.views.text_values import Time, flag_in, starts_like_a_date, time_in
 
 _COMPARISONS = {
     "==": operator.eq,
@@ -53,9 +54,12 @@ class Condition:
         self._text = f"({self.column!r}, {self._operator!r}, {_brief(value)})"
         self._is_list = self._operator.endswith("in")
         values = self._listed(value) if self._is_list else [value]
-        self._has_null = any(each is None for each in values)
-        self._values = [each for each in values if each is not None]
-        if self._has_null and self._operator not in ("==", "!=", "in", "not in"):
+        self._is_negated = self._operator in ("!=", "not in")
+        self._is_ordering = self._operator in ("<", "<=", ">", ">=")
+        # NaN counts as a null, since pandas writes one as the other.
+        self._values = [each for each in values if not is_missing(each)]
+        self._has_null = len(self._values) < len(values)
+        if self._has_null and self._is_ordering:
             raise ConfigError(f'{self}: nulls have no order. Find them with "==", or "!=".')
         for kind in set(map(type, self._values)):
             if not issubclass(kind, _SCALARS):
@@ -82,28 +86,95 @@ class Condition:
 
     @functools.cached_property
     def key(self) -> list[Any]:
+        """JSON of all that decides which values meet it."""
         values = sorted([f"{type(each).__name__} {each}" for each in self._values])
-        return [self.column, self._operator, self._has_null, digest_of(values)]
+        key = [self.column, self._operator, self._has_null, digest_of(values)]
+
+        # Release 0.1 told NaN from null, and compared all text by its spelling.
+        names_a_null = self._has_null or _spells_null(self._values)
+        spells_a_flag = any(isinstance(x, str) and flag_in(x) is not None for x in self._values)
+        if names_a_null or spells_a_flag or self._times or self._is_ordered_by_a_date:
+            key.append("by value")
+        return key
+
+    @functools.cached_property
+    def _times(self) -> frozenset[Time]:
+        """The times that its values spell."""
+        return frozenset(filter(None, map(time_in, self._values)))
+
+    @functools.cached_property
+    def _flags(self) -> frozenset[bool | None]:
+        """The flags that its values stand for, with None for any that is no flag."""
+        return frozenset(map(flag_in, self._values))
+
+    @property
+    def _is_ordered_by_a_date(self) -> bool:
+        return self._is_ordering and starts_like_a_date(self._values[0])
 
     def test(self, column: Column, name: Any) -> np.ndarray:
         """Which values meet it. `name` gives what errors call the example of some number."""
-        found, rows = np.zeros(len(column.values), bool), np.flatnonzero(~column.is_null)
-        if column.values.dtype != object:
-            found = self._test(column.values, rows[:1], name) if len(rows) else found
-        elif len(kinds := set(map(type, values := column.values[rows]))) == 1:
-            found[rows] = self._test(_typed(values), rows, name)
-        else:
+        is_null = missing_in(column)
+        rows = np.flatnonzero(~is_null)
+        found = np.zeros(len(column.values), bool)
+        if column.values.dtype == object:
+            # The values of each type are tested together.
+            values = column.values[rows]
+            kinds = set(map(type, values))
             for kind in kinds:
-                own = rows[[type(each) is kind for each in values]]
-                found[own] = self._test(_typed(column.values[own]), own, name)
-        found[column.is_null] = self._has_null != (self._operator in ("!=", "not in"))
+                own = rows if len(kinds) == 1 else rows[[type(each) is kind for each in values]]
+                test = self._test_text if issubclass(kind, str) else self._test
+                found[own] = test(_typed(column.values[own]), own, name)
+        elif len(rows):
+            found = self._test(column.values, rows[:1], name)
+        found[is_null] = self._has_null != self._is_negated
         return found
+
+    def _test_text(self, texts: np.ndarray, rows: np.ndarray, name: Any) -> np.ndarray:
+        """Which texts meet it. Flags and times are compared by value, and not by spelling."""
+        names_only_flags = None not in self._flags and not self._is_ordering
+        if names_only_flags and all(flag_in(text) is not None for text in texts):
+            is_in = np.array([flag_in(text) in self._flags for text in texts])
+            return np.asarray(is_in != self._is_negated)
+
+        found = self._test(texts, rows, name)
+        if self._times:
+            for number, text in enumerate(texts):
+                answer = self._test_as_time(text, functools.partial(name, int(rows[number])))
+                if answer is not None:
+                    found[number] = answer
+        elif self._is_ordered_by_a_date and all(map(time_in, texts)):
+            raise ConfigError(
+                f"{self}: {self.column!r} has ISO times as text, and {self._values[0]!r} is not "
+                f"one. Give an ISO time, such as {str(texts[0])!r}."
+            )
+        return found
+
+    def _test_as_time(self, text: str, record: Callable[[], str]) -> bool | None:
+        """Whether some text meets a condition on times; or None if it is to compare as text."""
+        time = time_in(text)
+        if time is None:
+            if not self._is_ordering or _is_day_and_more(text, self._values[0]):
+                return None
+            raise ConfigError(
+                f"{self}: {self.column!r} is {str(text)!r:.60} in {record()}, which is no ISO "
+                "time. Leave such values out by an earlier filter, or filter by a function that "
+                "parses them."
+            )
+        if not any(each.has_zone == time.has_zone for each in self._times):
+            zone = "a time zone" if time.has_zone else "no time zone"
+            raise ConfigError(
+                f"{self}: {self.column!r} has {zone} in {record()}. Give a time with {zone}, such "
+                f"as {str(text)!r}."
+            )
+        if self._is_ordering:
+            (bound,) = self._times
+            return bool(_COMPARISONS[self._operator](time, bound))
+        return (time in self._times) != self._is_negated
 
     def _test(self, values: np.ndarray, rows: np.ndarray, name: Any) -> np.ndarray:
         """Which of some values of one type meet it."""
-        is_negated = self._operator in ("!=", "not in")
         if not self._values:
-            return np.full(len(values), is_negated)
+            return np.full(len(values), self._is_negated)
         sample = values[0]
         kind = type(sample), values.dtype, getattr(sample, "tzinfo", None) is None
         if kind not in self._converted:
@@ -112,9 +183,9 @@ class Condition:
         if not self._is_list:
             if values.dtype.kind in "iu" and isinstance(wanted[0], float):  # which is no integer
                 values = np.where(values <= _floor(wanted[0]), -np.inf, np.inf)
-                wanted = [0.0 if wanted[0] == wanted[0] else np.nan]
+                wanted = [0.0]
             found = np.asarray(_COMPARISONS[self._operator](values, wanted[0]), bool)
-            if type(sample) is str and self._operator not in ("==", "!="):
+            if type(sample) is str and self._is_ordering:
                 self._refuse_numbers_as_text(values, found, wanted[0])
             return found
         if isinstance(wanted, frozenset):
@@ -123,7 +194,7 @@ class Condition:
             is_in = wanted.take(wanted.searchsorted(values), mode="clip") == values
         else:
             is_in = np.zeros(len(values), bool)
-        return np.asarray(is_in != is_negated)
+        return np.asarray(is_in != self._is_negated)
 
     def _refuse_numbers_as_text(self, values: np.ndarray, found: np.ndarray, bound: str) -> None:
         """As text, "10" is less than "6". A folder such as `month=10` gives such a column."""
@@ -167,7 +238,7 @@ class Condition:
 
     def _fix(self, sample: Any, value: Any) -> str:
         if _spells_null([value]):
-            return FOR_NULL
+            return f"{FOR_NULL} A file of values cannot list one."
         if isinstance(sample, list | dict | np.ndarray):
             return f'Filter by "len({self.column})", or by a function.'
         if isinstance(sample, datetime.datetime):
@@ -177,6 +248,12 @@ class Condition:
             return f"Give a value of that type, such as {sample[:40]!r}."
         example = str(sample).lower() if isinstance(sample, bool | np.bool_) else str(sample)
         return f"Give a value of that type, such as {example:.40}."
+
+
+def _is_day_and_more(text: str, bound: str) -> bool:
+    """Whether a name such as `2024-01-02_b` is ordered against a day, as it can be by its text."""
+    day_length = len("2024-01-02")
+    return len(bound) == day_length and time_in(text[:day_length]) is not None
 
 
 def _spells_null(values: list[Any]) -> bool:
@@ -257,7 +334,7 @@ def _is_json(text: str) -> bool:
 
 def _floor(value: float) -> int:
     """An integer that divides all integers of 64 bits as `value` does."""
-    return math.floor(min(max(value, -(2.0**65)), 2.0**65)) if value == value else 0
+    return math.floor(min(max(value, -(2.0**65)), 2.0**65))
 
 
 def _typed(values: np.ndarray) -> np.ndarray:
@@ -306,9 +383,13 @@ def _as_datetime64(value: Any) -> np.datetime64:
 
 
 def _parse_number(text: str) -> int | Decimal:
+    """Raises `ValueError` for `nan`, which would equal nothing."""
     with contextlib.suppress(ValueError):
         return int(text)
-    return Decimal(text.lower().replace(".inf", "inf"))
+    number = Decimal(text.lower().replace(".inf", "inf"))
+    if number.is_nan():
+        raise ValueError
+    return number
 
 
 def _as_number(sample: Any, value: Any) -> Any:

@@ -40,7 +40,7 @@ def readers_under(reader: Reader) -> list[Reader]:
 
 def first_repeat(reader: Reader) -> list[int] | None:
     """The indices of two examples that have the same record, if there are any."""
-    roots = _roots(reader)
+    roots = roots_of(reader)
     names = _shard_names(roots)
 
     # Usually every file is reached by one way only, and no example need be looked at.
@@ -128,6 +128,17 @@ def are_neighbours(reader: Reader, indices: np.ndarray) -> np.ndarray:
     return found
 
 
+def has_each_record_once(reader: Reader) -> bool:
+    """Whether it has a whole stretch of each root in some order, with no gap and no repeat."""
+    if reader.layout.has_repeats:
+        return False
+    indices_by_root = collections.defaultdict(list)
+    for each in _trace(reader, np.arange(len(reader))):
+        indices_by_root[id(each.reader)].append(each.indices)
+    used = (np.unique(np.concatenate(pieces)) for pieces in indices_by_root.values())
+    return all((np.diff(indices) == 1).all() for indices in used)
+
+
 def _trace(reader: Reader, indices: np.ndarray) -> list[Input]:
     """The roots' examples behind these. The list has the same roots whatever the indices."""
     inputs = reader.inputs(indices)
@@ -141,7 +152,7 @@ def _trace(reader: Reader, indices: np.ndarray) -> list[Input]:
     ]
 
 
-def _roots(reader: Reader) -> list[Reader]:
+def roots_of(reader: Reader) -> list[Reader]:
     """Each root, once for each way by which it is reached."""
     return [each.reader for each in _trace(reader, _NO_INDICES)]
 
@@ -173,8 +184,8 @@ def _in_pieces(length: int) -> Iterator[np.ndarray]:
 
 def _names_if_any_in_common(one: Reader, other: Reader) -> _ShardNames | None:
     """The names of both readers' shards, or None if they draw on different data altogether."""
-    roots = _roots(one)
-    other_roots = _roots(other)
+    roots = roots_of(one)
+    other_roots = roots_of(other)
     names = _shard_names([*roots, *other_roots])
     own_names = {name for root in roots for name in names[id(root)]}
     if all(own_names.isdisjoint(names[id(root)]) for root in other_roots):

@@ -1,13 +1,14 @@
 """The runs of examples that `windows` cuts its windows from, and the checks on them.
 
 A *run* is consecutive records with one value of `by`. It ends at a gap that a view left, and at the
-end of a file unless windows may go across files. Records whose order cuts runs short would lose
-most of their windows without a sign, so the checks here refuse them.
+end of a file unless windows may go across files. Records that a select has sorted are consecutive
+in their new order. Records whose order cuts runs short would lose most of their windows without a
+sign, so the checks here refuse them.
 """
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,11 +17,14 @@ from hostglobal.cache.entries import Summary
 from hostglobal.digest import digest_of
 from hostglobal.errors import ConfigError
 from hostglobal.examples.reader import Reader, record_name
-from hostglobal.views import checks, lineage
+from hostglobal.views import checks, file_order, lineage, seams
+from hostglobal.views.seams import Seam
 from hostglobal.views.split import texts_of
 
 SCATTERED_RUNS = "scattered-runs"
 _AT_ONCE = 1 << 14
+_HOW_TO_SORT = 'in the files or with select(np.argsort(values, kind="stable"))'
+_OR_ALLOW = f'or pass allow="{SCATTERED_RUNS}" if each stretch is a run of its own.'
 
 
 class Margins(NamedTuple):
@@ -37,6 +41,14 @@ class Runs:
         self._reader = reader
         self._by = by
         self._filled = reader.layout.filled_shards
+        self._seam_makers = seams.seam_makers(reader, by)
+        # Without `by`, nothing tells sorted records from whole episodes that were shuffled.
+        self._follows_sorts = by is not None and seams.is_reordered(reader)
+
+    @property
+    def sort_key(self) -> list[str]:
+        """What a cache key must add if runs follow a sort. In release 0.1 they did not."""
+        return self._seam_makers if self._follows_sorts else []
 
     def lengths(self, shard: int, across_files: bool) -> np.ndarray:
         """The length of each run within a shard, which is not empty."""
@@ -83,18 +95,57 @@ class Runs:
 
         Files that no window crosses may each number their runs anew, so each is judged alone.
         """
+        place: Sequence[int] | None
         if across_files:
-            place = checks.of_whole(self._reader, ["returns", self._by], self._find_return)["place"]
+            place = self._return_in_any_file()
         else:
             returns = zip(self._filled, (facts["returns_at"] for facts in self._facts))
             place = next((each for each in returns if each[1] is not None), None)
         if place is not None:
             raise ConfigError(
                 f"{self._describe(*place)}, and comes back there after another value. Windows are "
-                "of consecutive records, so those that span the other values would be lost. Write "
-                f'the records sorted by {self._by!r}; or pass allow="{SCATTERED_RUNS}" if each '
-                "stretch is a run of its own."
+                "of consecutive records, so those that span the other values would be lost. "
+                f"Sort the records by {self._by!r}, {_HOW_TO_SORT}; {_OR_ALLOW}"
             )
+
+    def refuse_unclear_seams(self, across_files: bool) -> None:
+        """Raises if a group or a select has made a seam that may or may not end a run."""
+        if not self._seam_makers:
+            return
+        what = ["seams", self._by, across_files, self._seam_makers]
+        find = functools.partial(self._find_unclear_seam, across_files)
+        found = checks.of_whole(self._reader, what, find)
+        if found["index"] is None:
+            return
+
+        places = self._reader.layout.places(found["index"] + np.arange(2))
+        earlier, later = (record_name(self._reader, *place) for place in places)
+        if found["seam"] == Seam.GROUPING.name:
+            cause = "the records between them are in other groups or sides"
+            fix = f"first sort the source by that column, {_HOW_TO_SORT}, and give windows its by="
+        elif self._by is None:
+            cause = "a select has reordered them"
+            fix = "give by= a column that has one value in each run, or write them in this order"
+        else:
+            cause = "a select has reordered records of which some are missing or repeated"
+            fix = "sort the whole source first, and filter or split it after that"
+        raise ConfigError(
+            f"{later} follows {earlier} here, since {cause}. The windows that span such places "
+            f"would be lost. To keep them, {fix}; {_OR_ALLOW}"
+        )
+
+    def refuse_if_files_are_misordered(self) -> None:
+        """Raises if runs would be joined or parted by files whose numbers are sorted as text."""
+        misordered = file_order.misordered_files(self._reader)
+        if not misordered:
+            return
+        for earlier, later in self._files_within_runs():
+            stem = file_order.common_stem(earlier, later)
+            if stem in misordered:
+                raise file_order.misordered_error(*misordered[stem])
+        # A run that goes on from part-9 into part-10 is found in two pieces.
+        if self._return_in_any_file() is not None:
+            raise file_order.misordered_error(*min(misordered.values()))
 
     def changes_at_every_record(self) -> bool:
         """Whether no two examples in a row have one value of `by`, as with an id for each."""
@@ -104,7 +155,8 @@ class Runs:
     @functools.cached_property
     def _facts(self) -> list[Summary]:
         """For each shard that has examples."""
-        return checks.of_shards(self._reader, self._filled, ["runs", self._by], self._find_facts)
+        what = ["runs", self._by, *self.sort_key]
+        return checks.of_shards(self._reader, self._filled, what, self._find_facts)
 
     def _find_facts(self, shard: int) -> Summary:
         is_linked, is_file_end = self._links(shard)
@@ -123,6 +175,52 @@ class Runs:
             "returns_at": _first_return(values, seen=set(), previous=None),
         }
 
+    def _find_unclear_seam(self, across_files: bool) -> Summary:
+        """The first example that has such a seam after it, with one value of `by` on both sides."""
+        unclear = [Seam.GROUPING, Seam.PARTIAL_SORT]
+        if not self._follows_sorts:
+            unclear.append(Seam.SORT)
+
+        previous = None
+        for shard in self._filled:
+            start = self._reader.layout.starts[shard]
+            values = self._values(shard)
+            indices = start + np.flatnonzero(values[1:] == values[:-1])
+            if across_files and values[0] == previous:
+                indices = np.append(start - 1, indices)
+            previous = values[-1]
+
+            # A second select may have undone the first.
+            indices = indices[~lineage.are_neighbours(self._reader, indices)]
+            found = seams.seams_after(self._reader, indices, self._by)
+            is_unclear = np.isin(found, unclear)
+            if is_unclear.any():
+                first = is_unclear.argmax()
+                return {"index": int(indices[first]), "seam": Seam(found[first]).name}
+        return {"index": None}
+
+    def _files_within_runs(self) -> Iterator[tuple[str, str]]:
+        """The pairs of files that follow each other with no change in `by`."""
+        starts = self._reader.layout.starts
+        last_examples = [starts[later] - 1 for _, later in self._alike_shards()]
+        for shard, facts in zip(self._filled, self._facts):
+            if facts["goes_on_at"] is not None:
+                _, is_file_end = self._links(shard)
+                values = self._values(shard)
+                numbers = np.flatnonzero(is_file_end & (values[1:] == values[:-1]))
+                last_examples.extend(starts[shard] + numbers)
+
+        for index in last_examples:
+            for before, after in zip(*self._reader.origins(index + np.arange(2))):
+                if before["file"] and after["file"]:
+                    yield before["file"], after["file"]
+
+    def _return_in_any_file(self) -> list[int] | None:
+        """The shard and the number at which a value first comes back, if one does."""
+        found = checks.of_whole(self._reader, ["returns", self._by], self._find_return)
+        place: list[int] | None = found["place"]
+        return place
+
     def _find_return(self) -> Summary:
         seen: set[str] = set()
         previous = None
@@ -134,10 +232,14 @@ class Runs:
             previous = values[-1]
         return {"place": None}
 
+    def _alike_shards(self) -> list[tuple[int, int]]:
+        """The pairs of shards of which one ends with the value that the next starts with."""
+        pairs = zip(itertools.pairwise(self._filled), itertools.pairwise(self._facts))
+        return [pair for pair, (earlier, later) in pairs if earlier["last"] == later["first"]]
+
     def _joints(self) -> list[tuple[int, int]]:
         """The pairs of shards in which a run goes on from one into the other."""
-        pairs = zip(itertools.pairwise(self._filled), itertools.pairwise(self._facts))
-        alike = [pair for pair, (earlier, later) in pairs if earlier["last"] == later["first"]]
+        alike = self._alike_shards()
         if not alike:
             return []
 
@@ -157,14 +259,24 @@ class Runs:
         """
         start, stop = self._reader.layout.starts[shard : shard + 2].tolist()
         follows: list[bool] = []
+        stays_in_file: list[bool] = []
         for first in range(start, stop - 1, _AT_ONCE):
             origins = self._reader.origins(np.arange(first, min(first + _AT_ONCE + 1, stop)))
             follows += map(_follows, origins, origins[1:])
+            if self._follows_sorts:
+                stays_in_file += map(_have_same_files, origins, origins[1:])
         is_linked = np.array(follows, bool)
 
         is_file_end = np.zeros_like(is_linked)
         breaks = np.flatnonzero(~is_linked)
         is_file_end[breaks] = lineage.are_neighbours(self._reader, start + breaks)
+
+        # A sort decides which record is next. Files may still number their runs anew.
+        if self._follows_sorts:
+            is_sorted = seams.seams_after(self._reader, start + breaks, self._by) == Seam.SORT
+            joined = breaks[is_sorted]
+            is_linked[joined] = np.array(stays_in_file, bool)[joined]
+            is_file_end[joined] = ~is_linked[joined]
         return is_linked, is_file_end
 
     def _values(self, shard: int) -> np.ndarray:
@@ -210,6 +322,10 @@ def _follows(before: list[dict[str, Any]], after: list[dict[str, Any]]) -> bool:
     return all(
         a["file"] == b["file"] and a["record"] + 1 == b["record"] for a, b in zip(before, after)
     )
+
+
+def _have_same_files(before: list[dict[str, Any]], after: list[dict[str, Any]]) -> bool:
+    return all(a["file"] == b["file"] for a, b in zip(before, after))
 
 
 def _run_lengths(goes_on: np.ndarray) -> np.ndarray:

@@ -49,7 +49,7 @@ def selected(reader: Reader, indices: np.ndarray) -> Reader:
     if not len(indices):
         raise SourceError("select was given no indices, and a view cannot be empty.")
     if (np.diff(indices) < 0).any():
-        return _Reordered(reader, indices)
+        return Reordered(reader, indices)
     starts = reader.layout.starts
     own = indices.searchsorted(starts).tolist()
     kept = [
@@ -66,7 +66,7 @@ def _spaced(start: int, step: int, indices: np.ndarray) -> np.ndarray:
     return np.asarray(start + step * indices)
 
 
-class _Reordered(Reader):
+class Reordered(Reader):
     """One shard, which draws on all the files in any order."""
 
     def __init__(self, inner: Reader, indices: np.ndarray) -> None:

@@ -33,6 +33,10 @@ class Kept(NamedTuple):
 class Selected(Reader):
     """`to_inner` gives the index in `inner` of each example, and those never descend."""
 
+    # Why it leaves examples out, where that matters to `windows`.
+    is_group = False
+    split_by: str | None = None
+
     def __init__(
         self,
         inner: Reader,

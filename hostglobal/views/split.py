@@ -18,7 +18,7 @@ import numpy as np
 from hostglobal import arguments
 from hostglobal.cache.entries import Summary
 from hostglobal.errors import ConfigError, SourceError, suggest
-from hostglobal.examples.columns import Column
+from hostglobal.examples.columns import Column, is_missing
 from hostglobal.examples.reader import Reader, record_name
 from hostglobal.grouping import rows_by_value
 from hostglobal.order.shuffle import derive_key, permute
@@ -81,6 +81,7 @@ def split(
                 "larger share."
             )
         view = found.view(name)
+        view.split_by = by
         if len(shares) > 1:
             view.layout = dataclasses.replace(view.layout, splits=layout.splits | {(by, seed)})
         views[name] = view
@@ -112,10 +113,17 @@ def _refuse_leaks(reader: Reader, by: str | None, seed: int) -> None:
 
 
 def groups(reader: Reader, by: str) -> dict[str, Reader]:
+    """A view for each value of a column, by that value's text."""
     keys = [["groups", _column_name(by)]] * len(reader.layout.shards)
     found = Partition(reader, keys, functools.partial(_groups, reader, by))
     _check_count(len(found.names), by)
-    return {name: found.view(name) for name in found.names}
+
+    views: dict[str, Reader] = {}
+    for name in found.names:
+        view = found.view(name)
+        view.is_group = True
+        views[name] = view
+    return views
 
 
 def _column_name(by: Any) -> str:
@@ -189,12 +197,13 @@ def texts_of(reader: Reader, shard: int, by: str) -> Iterator[list[str]]:
 
 
 def _text_of(value: Any) -> str | None:
+    """The text by which a value is placed, or None if it has none."""
+    if is_missing(value) or isinstance(value, list | dict | np.ndarray):
+        return None
     if isinstance(value, bytes):
         return value.decode(errors="surrogateescape")
     if isinstance(value, float | np.floating | Decimal):
-        if math.isnan(value):
-            return None
         if math.isfinite(value) and value == int(value):
             return str(int(value))
         return repr(float(str(value)))  # by its own shortest digits, so a float32's 0.1 is 0.1
-    return None if value is None or isinstance(value, list | dict | np.ndarray) else str(value)
+    return str(value)

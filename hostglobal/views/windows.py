@@ -51,8 +51,11 @@ class Windows(Reader):
 
         # No window of one example is lost, wherever runs end.
         runs = Runs(inner, by)
+        if size > 1 and across_files:
+            runs.refuse_if_files_are_misordered()
         if size > 1 and not allows_scattered:
             refuse_if_dealt_out(inner, by)
+            runs.refuse_unclear_seams(bool(across_files))
             if by is not None:
                 runs.refuse_if_scattered(bool(across_files))
         if size > 1 and by is not None and across_files is None:
@@ -173,7 +176,7 @@ def _first_examples(
     reader: Reader, runs: Runs, size: int, by: str | None, stride: int, across_files: bool
 ) -> Selected:
     """The view of the examples with which windows start."""
-    key: list[Any] = ["windows", size, by, stride]
+    key: list[Any] = ["windows", size, by, stride, *runs.sort_key]
     margins = [Margins()] * len(reader.layout.shards)
     keys = [key] * len(margins)
     if across_files:

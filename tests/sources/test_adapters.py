@@ -8,6 +8,7 @@ import grain
 import jax.numpy as jnp
 import numpy as np
 import pandas
+import polars
 import pyarrow
 import pytest
 
@@ -108,3 +109,64 @@ def test_the_read_function_can_be_sent_to_another_process(tmp_path):
     expected, feed = next(loader).tolist(), loader._feed
     read = pickle.loads(cloudpickle.dumps(feed._read))
     assert read(loader._spec.order.locate(np.arange(4))).batch.tolist() == expected
+
+
+def test_a_series_is_read_by_position_whatever_its_labels():
+    frame = pandas.DataFrame({"x": range(6), "record": [{"y": i} for i in range(6)]})
+    for order in ([5, 2, 1, 3, 0, 4], [1, 3, 4, 5]):
+        rows = frame.iloc[order]
+        for column in (rows.x, rows.index, rows.x.astype("Int64").array):
+            assert list(hg.sources.of(column)) == order
+        zipped = hg.sources.zip([rows[["x"]], rows.record])
+        assert list(zipped) == [{"x": i, "y": i} for i in order]
+        assert values(load(rows.x, batch_size=2)) == order
+        assert [row["x"] for row in hg.sources.of({"x": rows.x})] == order
+
+
+def test_a_state_that_read_a_series_by_label_fits_only_if_those_were_the_positions():
+    part = {"name": None, "length": 8, "outline": None, "sample": None}
+    stages = [{"start": 0, "weights": None}]
+    fingerprint = {"seed": 0, "shuffle": True, "stages": stages, "parts": [part]}
+    released = {"version": 3, "position": 4, "fingerprint": fingerprint}
+
+    loader = load(pandas.Series(range(8)), shuffle=True)
+    loader.set_state(released)
+    assert values(loader) == values(load(np.arange(8), shuffle=True))[4:]
+    with pytest.raises(hg.StateError, match="changed-data"):
+        load(pandas.Series(range(8))[::-1], shuffle=True).set_state(released)
+
+
+def test_series_whose_labels_are_in_different_orders_are_not_paired_by_guess():
+    x = pandas.Series([10, 11, 12])
+    with pytest.raises(hg.SourceError, match="'x' and 'y' have the same labels.*reset_index"):
+        hg.sources.of({"x": x, "y": x[::-1]})
+    assert hg.sources.of({"x": x, "y": x[::-1].reset_index(drop=True)})[0] == {"x": 10, "y": 12}
+    assert hg.sources.of(pandas.DataFrame({"x": x, "y": x[::-1]}))[0] == {"x": 10, "y": 10}
+    assert hg.sources.of({"x": x[1:], "y": pandas.Series([0, 1])})[0] == {"x": 11, "y": 0}
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda values: pandas.Series(pandas.array(values)),
+        lambda values: pandas.arrays.ArrowExtensionArray(pyarrow.array(values)),
+        lambda values: pyarrow.chunked_array([values]),
+        polars.Series,
+    ],
+)
+def test_a_series_keeps_its_nulls_and_its_integers(make):
+    for column in ([2**60 + 1, None], ["a", None], [True, None]):
+        series = make(column)
+        assert [row["x"] for row in hg.sources.of({"x": series})] == column
+        assert list(hg.sources.of(series[:1])) == column[:1]
+        with pytest.raises(hg.SourceError, match="a null at position 1"):
+            hg.sources.of(series)
+        with pytest.raises(hg.SourceError, match="columns as a dict"):
+            hg.sources.of((series, series))
+
+
+def test_the_rows_of_a_polars_frame_are_examples():
+    rows = [{"x": 1, "meta": {"lang": "en"}}, {"x": None, "meta": {"lang": "de"}}]
+    frame = polars.DataFrame(rows)
+    assert list(hg.sources.of(frame)) == rows
+    assert list(hg.sources.of({"x": frame["x"], "meta": frame["meta"]})) == rows

@@ -25,8 +25,9 @@ def shifted(example):
 def step(rng, source, items, seed, steps):
     """One more view, as ours and as the model has it. Ours is a function, since it may be empty."""
     kind = rng.choice(steps)
-    if kind == "slice":
-        cut = slice(rng.choice([None, 2, -30]), rng.choice([None, 40, -3]), rng.choice([1, 2, -1]))
+    if kind in ("slice", "forward slice"):
+        strides = [1, 2, -1] if kind == "slice" else [1, 2]
+        cut = slice(rng.choice([None, 2, -30]), rng.choice([None, 40, -3]), rng.choice(strides))
         return lambda: source[cut], items[cut]
     if kind == "select":
         indices = rng.choices(range(len(items)), k=len(items))

@@ -57,7 +57,7 @@ def test_a_chain_gives_what_a_list_does_and_knows_each_record(tmp_path, form):
 def test_windows_of_a_chain_never_cross_a_file_a_gap_or_an_episode(tmp_path, form):
     opened = data.write(tmp_path, form)
     for seed in range(20):
-        steps = ["conditions", "map", "slice"]
+        steps = ["conditions", "map", "forward slice"]
         source, items = chain(rng := random.Random(seed), *opened, steps=steps)
         options = rng.choice([1, 2, 3]), rng.choice([None, "episode"]), rng.choice([1, 2])
         expected = model.windows(items, *options)
@@ -71,6 +71,24 @@ def test_windows_of_a_chain_never_cross_a_file_a_gap_or_an_episode(tmp_path, for
         loader, wanted = load(view, transform=first_id), rng.choice(items)[1]
         holding = [i for i, each in enumerate(expected) if wanted in [at for _, at in each]]
         assert [5 * at["step"] + at["row"] for at in loader.find(*wanted)] == holding
+
+
+def test_windows_after_a_sort_are_those_of_records_that_were_written_so(tmp_path):
+    source, _ = data.write(tmp_path, "list")
+    for seed in range(10):
+        rng = random.Random(seed)
+        shuffled = rng.sample(data.RECORDS, len(data.RECORDS))
+        records = sorted(shuffled, key=lambda record: record["episode"])
+        ordered = source.select([record["id"] for record in records])
+        items = [(record, (None, number)) for number, record in enumerate(records)]
+
+        view, items = chain(rng, ordered, items, steps=["conditions", "map"])
+        expected = [[x["id"] for x, _ in each] for each in model.windows(items, 2, "episode", 1)]
+        if expected:
+            assert [x["id"].tolist() for x in view.windows(2, by="episode")] == expected
+        else:
+            with pytest.raises(hg.SourceError, match="there is no window"):
+                view.windows(2, by="episode")
 
 
 @pytest.mark.parametrize("form", ["parquet", "jsonl"])

@@ -13,6 +13,7 @@ from tests.views import data
 
 HALVES = {"a": 0.5, "b": 0.5}
 SCATTERED = "scattered-runs"
+UNCHECKED = "unchecked-rows"
 
 
 def files(folder, *users):
@@ -137,3 +138,86 @@ def test_masked_values_are_refused():
         source.map(dict).windows(2)[2]
     assert source.map(filled).windows(2)[2]["x"].tolist() == [[2], [-1]]
     assert source[:3].windows(2)[1]["x"].tolist() == [[1], [2]]
+
+
+def test_files_whose_numbers_are_sorted_as_text_are_not_joined(tmp_path):
+    paths = [tmp_path / f"part-{number}.jsonl" for number in range(12)]
+    for number, path in enumerate(paths):
+        runs = {"all": 0, "own": number, "late": min(number, 9) + 20 * (number == 11)}
+        write_jsonl(path, [{"id": 2 * number + i} | runs for i in range(2)])
+    listed = hg.sources.jsonl(tmp_path / "part-*.jsonl")
+    for view in (
+        listed,
+        listed[:6],
+        hg.sources.zip([{"n": np.arange(24)}, listed], allow=UNCHECKED),
+    ):
+        for by in (None, "all"):
+            with pytest.raises(hg.ConfigError, match="part-11.jsonl comes before .*part-2.*range"):
+                view.windows(2, by, across_files=True)
+    with pytest.raises(hg.ConfigError, match="order as text"):
+        listed.windows(2, by="late", across_files=True, allow=SCATTERED)
+
+    for advised in (tmp_path / "part-{0..11}.jsonl", paths):
+        windows = hg.sources.jsonl(advised).windows(2, by="all", across_files=True)
+        assert ids_in(windows) == [[i, i + 1] for i in range(23)]
+    chosen = hg.sources.concat([hg.sources.jsonl(paths[11]), hg.sources.jsonl(paths[2])])
+    assert ids_in(chosen.windows(4, across_files=True)) == [[22, 23, 4, 5]]
+
+    # Where no run leaves its file, the order does no harm.
+    assert len(listed.windows(2)) == 12
+    assert len(listed.windows(2, by="own", across_files=True)) == 12
+
+
+def sorted_by_user(source):
+    return source.select(np.argsort([example["user"] for example in source], kind="stable"))
+
+
+def test_sorted_records_are_consecutive_but_for_the_gaps_of_a_filter(tmp_path):
+    log = files(tmp_path, "aababbab")
+    expected = [[0, 1], [1, 3], [3, 6], [2, 4], [4, 5], [5, 7]]
+    ordered = sorted_by_user(log)
+    assert ids_in(ordered.windows(2, by="user")) == expected
+    assert ids_in(ordered.map(dict).windows(2, by="user")) == expected
+    assert ids_in(sorted_by_user(log[::-1][::-1]).windows(2, by="user")) == expected
+    assert len(log[::-1][::-1].windows(2)) == 7
+    assert ids_in(log[1::-1].windows(2, by="user")) == [[1, 0]]
+    assert ids_in(ordered.groups("user")["a"].windows(2, by="user")) == expected[:3]
+    with pytest.raises(hg.ConfigError, match=f"has reordered them.*give by=.*{SCATTERED}"):
+        ordered.windows(2)
+
+    rule = [("id", "!=", 3)]
+    with pytest.raises(hg.ConfigError, match="some are missing.*sort the whole source first"):
+        sorted_by_user(log.filter(rule)).windows(2, by="user")
+    assert ids_in(ordered.filter(rule).windows(2, by="user")) == [[0, 1], *expected[3:]]
+
+
+def test_a_sort_joins_files_only_if_it_is_told_to(tmp_path):
+    ordered = sorted_by_user(files(tmp_path, "aba", "bab"))
+    with pytest.raises(hg.ConfigError, match="across_files"):
+        ordered.windows(2, by="user")
+    assert ids_in(ordered.windows(2, by="user", across_files=False)) == [[0, 2], [3, 5]]
+    assert ids_in(ordered.windows(3, by="user", across_files=True)) == [[0, 2, 4], [1, 3, 5]]
+
+
+def test_whole_runs_may_be_chosen_in_any_order(tmp_path):
+    chosen = files(tmp_path, "aabbcccc").filter([("id", "!=", 5)]).select([4, 5, 6, 0, 1])
+    assert ids_in(chosen.windows(2, by="user")) == [[6, 7], [0, 1]]
+    assert ids_in(chosen.windows(2, allow=SCATTERED)) == [[6, 7], [0, 1]]
+
+
+def test_a_group_that_others_interrupt_is_refused(tmp_path):
+    log = files(tmp_path, "aabaab")
+    # The filter keeps the same records, so what is cached must not confuse the two.
+    assert ids_in(log.filter([("user", "==", "a")]).windows(2)) == [[0, 1], [3, 4]]
+    group = log.groups("user")["a"]
+    for by in (None, "user"):
+        with pytest.raises(hg.ConfigError, match=f"record 3 .* follows record 1 .*{SCATTERED}"):
+            group.windows(2, by)
+    assert ids_in(group.windows(2, allow=SCATTERED)) == [[0, 1], [3, 4]]
+
+    episodes = log.map(lambda example: example | {"episode": example["id"] // 3})
+    assert ids_in(episodes.groups("user")["a"].windows(2, by="episode")) == [[0, 1], [3, 4]]
+    with pytest.raises(hg.ConfigError, match="other groups"):
+        files(tmp_path / "days", "aab", "aab").groups("user")["a"].windows(2, across_files=True)
+    with pytest.raises(hg.ConfigError, match="other groups or sides"):
+        files(tmp_path / "two", "aaccaacc").split(HALVES, by="user")["a"].windows(2, by="user")
