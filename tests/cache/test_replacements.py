@@ -9,7 +9,7 @@ import hostglobal as hg
 from hostglobal.cache import replacements
 from hostglobal.cli import main
 from tests.cache.corpus import builds, files_of
-from tests.helpers import eventually, logged
+from tests.helpers import FIXTURES, eventually, logged
 from tests.text.corpus import encoder, write_jsonl, write_tokenizer
 
 IN_2023 = 1_700_000_000
@@ -102,3 +102,16 @@ def test_prepare_finds_a_replacement_and_a_check_writes_nothing(folder, cache_fo
     with builds() as built:
         assert_tokens_are_of(["the dog", "a mat"], folder)
     assert not built
+
+
+def test_frozen_checksums_of_version_1_still_show_a_replacement(
+    tmp_path, cache_folder, monkeypatch
+):
+    """The fixture is never edited. It was made of a file with the text "the cat"."""
+    shutil.copytree(FIXTURES / "contents_v1", cache_folder)
+    monkeypatch.chdir(tmp_path)
+    for text, entries_built in (("the cat", {}), ("the dog", {"indexed": 1})):
+        install(tmp_path / "0.jsonl", [text])
+        with builds() as built:
+            assert list(hg.sources.jsonl("/proc/self/cwd/0.jsonl")) == [{"text": text}]
+        assert built == entries_built
