@@ -142,7 +142,8 @@ class Config:
             if "transform" not in arguments:
                 arguments["transform"] = open_transform(self)
             if "source" not in arguments:
-                check_overlap(self, overrides.get("name"), allow=allow)
+                name_in_code = overrides.get("name") or _implied_name(self)
+                check_overlap(self, name_in_code, allow=allow)
                 source, _ = _opened(self, overrides.get("name"))
                 epochs = arguments.get("epochs", self._settings.epochs)
                 arguments["source"], arguments["epochs"] = with_epochs(source, epochs)
@@ -268,6 +269,10 @@ def check_overlap(
     top = config._top
     every_loader = {_side(top): top} | top._loaders | {own_name: config}
     loaders = {key: each for key, each in every_loader.items() if key and setting(each, "source")}
+    # A top level with no name is what trains, if the evaluation has a source of its own.
+    has_own_source = setting(config, "source") != setting(top, "source")
+    if _implied_name(top) and has_own_source and setting(top, "source"):
+        loaders.setdefault("train", top)
     allows = {key: setting(each, "allow") or () for key, each in loaders.items()}
     if allow is not None:
         allows[own_name] = allow
@@ -290,6 +295,13 @@ def check_overlap(
                 f"step `split: {{sizes: {{train: 0.9, {key}: 0.1}}, by: COLUMN}}`. If you mean it, "
                 f"write `allow: {TRAIN_EVAL_OVERLAP}` in the loader {key!r}.",
             )
+
+
+def _implied_name(config: Config) -> str | None:
+    """`train`, for a top level with no name whose `loaders` are all for evaluation."""
+    if _side(config) is None and all(map(overlap.is_for_evaluation, config._loaders)):
+        return "train"
+    return None
 
 
 def _readings_of(config: Config, name: str) -> list[overlap.Reading]:

@@ -198,3 +198,27 @@ def test_other_loaders_number_the_parts_of_a_mix_as_train_does(write):
         is_code = np.array(batch["id"].value) >= 40
         assert is_code.any() and not is_code.all()
         assert list(batch["part"].value) == is_code.astype(int).tolist()
+
+
+def test_a_top_level_with_no_name_is_what_trains(write):
+    path = write(a(), a())
+
+    def save(top, evaluation):
+        data = {"batch_size": 1, "partition": "host", "source": top}
+        path.write_text(yaml.safe_dump(data | {"loaders": {"eval": evaluation}}))
+
+    save(a(), {"source": a(select(None, 5))})
+    for name in (None, "eval"):
+        with pytest.raises(hg.ConfigError, match="'eval' and 'train' both read"):
+            make(path, name)
+
+    # A source that is only inherited may be there for evaluations alone.
+    save(a(), {})
+    make(path, "eval")
+    with pytest.raises(hg.ConfigError, match="'eval' and 'train' both read"):
+        make(path, None)
+
+    for top, evaluation in ((a(SPLIT), {}), (a(), {"source": b()})):
+        save(top, evaluation)
+        make(path, None)
+        make(path, "eval")
