@@ -100,6 +100,7 @@ class PackedReader(Reader):
             tokenizer=inner.tokenizer,
             documents_digest=digest_of([inner.metadata_digest, checks, [x for _, x in made]]),
             earlier_defaults=(*inner.earlier_defaults, *self._earlier_defaults),
+            row_digests=inner.row_digests,
         )
 
     def _segments(self, indices: np.ndarray) -> tuple[np.ndarray, Segments]:
