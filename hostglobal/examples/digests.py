@@ -62,7 +62,7 @@ class Fingerprint(str):
 
 def joined_row_digests(parts: Sequence[RowDigests]) -> RowDigests:
     """Gives those of several sources together. A sample that one could not take is unknown."""
-    joined = {}
+    joined: dict[str, str | None] = {}
     for name in sorted({name for part in parts for name in part}):
         digests = [part[name] for part in parts if name in part]
         if None in digests:
