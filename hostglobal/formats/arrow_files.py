@@ -7,6 +7,7 @@ import io
 import itertools
 import json
 import os
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from hostglobal.errors import SourceError, suggest
 from hostglobal.examples.digests import digest_of_examples
 from hostglobal.examples.reader import Reader
 from hostglobal.extras import require_for
+from hostglobal.formats import class_labels
 from hostglobal.formats.arrow import rows_for_digest
 from hostglobal.formats.arrow_errors import check_names, naming_errors
 from hostglobal.formats.arrow_types import as_one_batch, common_types, filled
@@ -32,6 +34,7 @@ _MOST_DICTIONARIES = 16  # of a stream whose blocks are each read after those th
 _SAMPLED_ROWS = 8
 _STATE, _SPLITS = "state.json", "dataset_dict.json"
 _CUT_STREAM = "cut-stream"
+_CACHE_OF_A_MAP = re.compile(r"cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow")
 
 
 def arrow(
@@ -76,7 +79,26 @@ def files_of(paths: Paths) -> list[File]:
                     "whole folder again, or name its .arrow files by a glob."
                 ) from None
             found = {x: each for x, each in found.items() if os.path.dirname(x) != folder} | own
+    _refuse_caches_beside_data(list(found))
     return list(found.values())
+
+
+def _refuse_caches_beside_data(paths: Sequence[str]) -> None:
+    """Refuses what a map left together with the files that it was made from. Alone, it is read."""
+    caches = {path for path in paths if _CACHE_OF_A_MAP.fullmatch(os.path.basename(path))}
+    cache_by_folder = {os.path.dirname(path): path for path in sorted(caches)}
+    for path in paths:
+        folder, name = os.path.split(path)
+        if path in caches or folder not in cache_by_folder:
+            continue
+        # As `save_to_disk` names them, and as `load_dataset` does in its own cache.
+        data_glob = re.sub(r"-\d+-of-\d+", "-*", name)
+        raise SourceError(
+            f"{cache_by_folder[folder]} is what a map or a filter of `datasets` left beside "
+            f"{name}, so rows would come twice. Name only the dataset's own files, as in "
+            f"{os.path.join(folder, data_glob)!r}. To read what the map made, save that with "
+            "save_to_disk."
+        )
 
 
 @dataclasses.dataclass
@@ -118,6 +140,7 @@ class ArrowFormat(BlockFormat):
         with self._opened(file) as (reader, stream, is_compressed):
             is_file = hasattr(reader, "get_batch")
             schema = self._schema_of(file, reader)
+            class_names = class_labels.class_names_in(reader.schema, self.wanted)
             head = position = 0 if is_file else stream.tell()
             for count, batch in enumerate(self._batches(reader), 1):
                 batch.validate(full=True)
@@ -154,6 +177,7 @@ class ArrowFormat(BlockFormat):
             "dictionaries": dictionaries if places else [],
             "has_end": has_end,
             "sample": digest_of_examples(sampled),
+            "classes": class_labels.digest_of_classes(class_names),
         }
 
     @contextlib.contextmanager
@@ -183,6 +207,10 @@ class ArrowFormat(BlockFormat):
                 )
         return _library(file).schema(map(schema.field, self._stored_names(schema)))
 
+    def _whole_schema_of(self, number: int) -> Any:
+        with self._opened(self.files[number]) as (reader, _, _):
+            return reader.schema
+
     def _stored_names(self, schema: Any) -> list[str]:
         names: list[str] = schema.names
         return [name for name in self.wanted if name in names] if self.wanted else names
@@ -210,6 +238,9 @@ class ArrowFormat(BlockFormat):
                     "short. Write or copy it again; or if its writer leaves that marker out, pass "
                     f'allow="{_CUT_STREAM}".'
                 )
+        class_labels.refuse_different_classes(
+            self.files, summaries, self.wanted, self._whole_schema_of
+        )
 
         # One file stands for all that have the same schema.
         pyarrow = _library(self.files[0])

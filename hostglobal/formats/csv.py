@@ -20,11 +20,11 @@ from hostglobal.formats import csv_types, released_csv
 from hostglobal.formats.by_block import BlockReader
 from hostglobal.formats.by_piece import Piece, PieceFormat
 from hostglobal.formats.csv_dialect import Opening, Stated, usual_delimiter
+from hostglobal.formats.csv_header import starts_with_number
 from hostglobal.formats.folder_columns import columns_in_path
 from hostglobal.formats.listing import COMPRESSED, find
 from hostglobal.storage.files import File, Paths
 
-_NUMBER = re.compile(r" *[-+]?(\d+([.,]\d*)?|\.\d+)([eE][-+]?\d+)? *")
 _FIRST_CELLS = 64
 _UNNAMED = "(unnamed column "  # starts our name for each column with none, after the first
 
@@ -98,7 +98,8 @@ class CsvFormat(PieceFormat):
     - `censuses`, of each column's cells;
     - `bare`, if a quote in it is only a character;
     - `has_spaces`, if its header shows that a space follows each delimiter;
-    - `has_empty_row`, if any was left out.
+    - `has_empty_row`, if any was left out;
+    - `starts_with_data`, if its first row resembles those below it.
     """
 
     name = "csv"
@@ -136,8 +137,11 @@ class CsvFormat(PieceFormat):
 
     def scan(self, number: int) -> Summary:
         file = self.files[number]
-        facts = Opening(file, self._stated).facts()
+        opening = Opening(file, self._stated)
+        facts = opening.facts()
         self._refuse_title(file, facts)  # before its rows are found to be uneven
+        if opening.starts_with_data(self._delimiter_of(file, facts)):
+            facts["starts_with_data"] = True
         if self._stated.quoting is not False:
             try:
                 return self.scan_with(number, dict(facts))
@@ -301,7 +305,7 @@ class CsvFormat(PieceFormat):
     def _refuse_doubts(self, file: File, facts: Summary) -> None:
         """Refuses what a scan found to be ambiguous, unless an argument has settled it."""
         self._refuse_title(file, facts)
-        if self._stated.header is None and _look_like_data(facts["names"]):
+        if self._stated.header is None and self._seems_to_lack_header(facts):
             raise SourceError(
                 f"{file.name} seems to have no header, since its first row is "
                 f"{facts['names']!r:.80}. Pass header= with a list of the columns' names; or if "
@@ -317,6 +321,13 @@ class CsvFormat(PieceFormat):
                 f"{facts['joined_rows']!r}. Pass quoting=False if a quote in it is only a "
                 "character, or quoting=True if that is one cell."
             )
+
+    def _seems_to_lack_header(self, facts: Summary) -> bool:
+        if starts_with_number(facts["names"]):
+            return True
+        # A user who asks for a column by a name in the first row has said what that row is.
+        is_named = not set(facts["names"]).isdisjoint([*(self.wanted or ()), *self._types])
+        return "starts_with_data" in facts and not is_named
 
     def _refuse_title(self, file: File, facts: Summary) -> None:
         if self._stated.header is None and "title" in facts:
@@ -405,14 +416,6 @@ def _note_joined_rows(facts: Summary, batch: Any) -> None:
         if len(suspects):
             facts["joined_rows"] = cells[suspects[0]].as_py()[:60]
             return
-
-
-def _look_like_data(names: Sequence[str]) -> bool:
-    """Whether a first row starts with a number, as a header seldom does."""
-    are_numbers = [_NUMBER.fullmatch(name) is not None for name in names]
-    # pandas numbers the columns that have no names, and a user may add a named one.
-    is_from_pandas = list(names[:2]) == ["0", "1"] and not all(are_numbers)
-    return are_numbers[0] and not is_from_pandas
 
 
 def _distinct_names(file: File, header: list[str]) -> list[str]:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from hostglobal.cache.entries import Summary
 from hostglobal.errors import SourceError
+from hostglobal.formats import csv_header
 from hostglobal.formats.by_piece import check_is_text
 from hostglobal.formats.listing import COMPRESSED
 from hostglobal.formats.recognise import another_format, recognise
@@ -68,6 +69,12 @@ class Opening:
         if self._preamble.strip("\r\n"):  # blank lines are passed over anyway
             facts["preamble"] = [len(self._preamble), len(self._preamble.splitlines())]
         return facts
+
+    def starts_with_data(self, delimiter: str) -> bool:
+        """Whether the row that would be taken for the header resembles those below it."""
+        if isinstance(self._stated.header, list):
+            return False
+        return csv_header.starts_with_data(self.rows(delimiter))
 
     def rows(self, delimiter: str) -> Rows:
         """The whole rows that are not empty, if cells are divided by `delimiter`."""

@@ -24,8 +24,8 @@ DECIMAL_COMMAS = " with decimal commas"  # follows the name of a settled type
 
 _NAMES = {"str": "str", "string": "str", "text": "str", "int": "int64", "float": "float64"}
 _MOST_WORDS = 6
-_BOOLEANS = {"True", "TRUE", "true", "False", "FALSE", "false"}
-_MISSING = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NULL", "null", "None", r"\N", "?", "-", ".")
+BOOLEANS = {"True", "TRUE", "true", "False", "FALSE", "false"}
+MISSING = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NULL", "null", "None", r"\N", "?", "-", ".")
 
 _WHOLE = r"^-?(0|[1-9]\d*)$"
 _FRACTION = r"^-?((0|[1-9]\d*)(\.\d+)?|\.\d+)([eE][-+]?\d+)?$"
@@ -140,7 +140,7 @@ def is_surely_text(census: Census, *, has_numbers: bool) -> bool:
     `has_numbers` says whether the rest of the column has plain numbers.
     """
     has_numbers = has_numbers or bool(census["kinds"])
-    has_plain_word = bool(census["words"].keys() - _BOOLEANS)
+    has_plain_word = bool(census["words"].keys() - BOOLEANS)
     return TEXT in census["kinds"] or (has_plain_word and not has_numbers)
 
 
@@ -166,7 +166,7 @@ def type_for(column: str, seen: Sequence[Seen], stated: str | None) -> str:
     words = {word for each in seen for word in each.census["words"]}
     if words:
         if not kinds:
-            return "bool" if words <= _BOOLEANS else "str"
+            return "bool" if words <= BOOLEANS else "str"
         _refuse_stray_words(column, seen, words)
         return "str"
 
@@ -202,7 +202,7 @@ def _refuse_stray_words(column: str, seen: Sequence[Seen], words: set[str]) -> N
     """Refuses numbers with a rare word among them, such as NA, a total or a second header."""
     number_count = sum(each.census["numbers"] for each in seen)
     word_count = sum(sum(each.census["words"].values()) for each in seen)
-    are_missing_values = words <= set(_MISSING)
+    are_missing_values = words <= set(MISSING)
     are_rare = word_count <= max(len(seen), number_count // 100)
     if number_count <= word_count or not (are_missing_values or are_rare):
         return
@@ -277,7 +277,7 @@ def cast(cells: Any, kind: str) -> Any:
     try:
         values = cells.cast(arrow_type)
     except pyarrow.ArrowInvalid:  # which is rare, so plain numbers pay for none of this
-        is_missing = compute.is_in(cells, pyarrow.array(_MISSING, cells.type))
+        is_missing = compute.is_in(cells, pyarrow.array(MISSING, cells.type))
         cells = _without_marks(compute.if_else(is_missing, None, cells), _THOUSANDS_COMMA, ",")
         values = cells.cast(arrow_type)
 

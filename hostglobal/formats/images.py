@@ -5,8 +5,11 @@ the user states the classes, they are therefore checked against what else can be
 no images, and the folders of the other splits.
 """
 
+import collections
+import fnmatch
 import os
 import posixpath
+import re
 from collections.abc import Callable, Iterable, Sequence, Set
 from typing import Any
 
@@ -21,7 +24,13 @@ from hostglobal.examples.digests import digest_of_examples, sampled_indices
 from hostglobal.examples.reader import Identity, Layout, Reader, Shard
 from hostglobal.formats.by_record import MOST_RECORD_BYTES, too_large
 from hostglobal.formats.listing import below, folders_in, shown
-from hostglobal.formats.split_names import is_only_a_split, splits_named_in
+from hostglobal.formats.split_names import (
+    is_only_a_split,
+    may_name_splits,
+    one_of_each_split,
+    pattern_of_split,
+    splits_named_in,
+)
 from hostglobal.settings import is_url
 from hostglobal.storage.files import File, PathLike
 from hostglobal.storage.ranges import read_ranges
@@ -37,6 +46,7 @@ _OTHER_PICTURES = (
 )
 _LITTER = ("thumbs.db", "desktop.ini")
 _UNREAD_IMAGES = "unread-images"
+_SEVERAL_SPLITS = "several-splits"
 
 
 def images(
@@ -48,17 +58,21 @@ def images(
     """A source of `{"image": bytes, "label": int, "path": str}`; `classes` names the labels.
 
     Args:
-      path: The folder that has a folder of images for each class.
+      path: The folder that has a folder of images for each class. If each class has the splits
+        inside it, name one after a star, as in `"pets/*/train"`.
       classes: The folders' names, in the order of their labels, so that splits agree even if one
         lacks a class. By default they are its folders, sorted.
       allow: `"unread-images"` passes over pictures in formats that are not read, such as SVG.
+        `"several-splits"` reads all of classes that have several splits inside them.
 
     Raises:
-      SourceError: There are no images, a folder of images is not in `classes`, or without
-        `classes` the labels might differ from those of another split.
+      SourceError: There are no images, a folder of images is not in `classes`, the classes have
+        several splits inside them, or without `classes` the labels might differ from those of
+        another split.
     """
     classes = _checked(classes)
-    allowed = arguments.allowed(allow, [_UNREAD_IMAGES])
+    allowed = arguments.allowed(allow, [_UNREAD_IMAGES, _SEVERAL_SPLITS])
+    path, part = _folder_and_part(path)
     listed = below(path)
     names = _in_class_folders(listed, _SUFFIXES)
     if not names:
@@ -67,7 +81,7 @@ def images(
             "class."
         )
 
-    unread = _in_class_folders(listed, _OTHER_PICTURES)
+    unread = _in_part(_in_class_folders(listed, _OTHER_PICTURES), part)
     if unread and _UNREAD_IMAGES not in allowed:
         raise SourceError(
             f"{shown(path)} has {len(unread):,} picture(s) in formats that are not read, such as "
@@ -87,7 +101,57 @@ def images(
             f"such as {unnamed[0]!r}. {suggest(unnamed[0], classes)} Add them to classes, or move "
             "them away."
         )
-    return ImageReader(names, [listed[name] for name in names], classes)
+
+    # The classes are those of all the parts, so a label means the same in each.
+    chosen = _in_part(names, part)
+    if not chosen:
+        raise SourceError(f"no class in {shown(path)} has images in {part!r}. Check that name.")
+    if _SEVERAL_SPLITS not in allowed:
+        _refuse_splits_inside_classes(path, chosen)
+    return ImageReader(chosen, [listed[name] for name in chosen], classes)
+
+
+def _folder_and_part(path: PathLike) -> tuple[PathLike, str | None]:
+    """Divides `pets/*/train` into the folder of the classes, and what to take of each class."""
+    folder, star, part = os.fspath(path).partition("/*/")
+    if not star:
+        return path, None
+    return folder, part.rstrip("/") or None
+
+
+def _in_part(names: list[str], part: str | None) -> list[str]:
+    """The files that the pattern `part` matches inside their class, or whose folder it does."""
+    if part is None:
+        return names
+    pattern = re.compile(f"{fnmatch.translate(part)}|{fnmatch.translate(part + '/*')}")
+    return [name for name in names if pattern.match(name.partition("/")[2])]
+
+
+def _refuse_splits_inside_classes(path: PathLike, names: Sequence[str]) -> None:
+    """Refuses `cat/train/` beside `cat/test/`, and `cat/train_1.jpg` beside `cat/test_1.jpg`."""
+    inner_by_class = collections.defaultdict[str, list[str]](list)
+    for name in names:
+        class_name, _, inner = name.partition("/")
+        inner_by_class[class_name].append(inner)
+
+    # Data that was split anew keeps its files' old names, so those say nothing within a split.
+    is_one_split = bool(splits_named_in(posixpath.basename(shown(path).rstrip("/"))))
+    for class_name, inner_names in inner_by_class.items():
+        folders = sorted({inner.rpartition("/")[0] for inner in inner_names})
+        examples = one_of_each_split(folders, counts_unlabelled=True)
+        if not examples and not is_one_split and may_name_splits(inner_names):
+            examples = one_of_each_split(inner_names, counts_unlabelled=False)
+        if not examples:
+            continue
+
+        parts = [pattern_of_split(example) for example in examples]
+        globs = [posixpath.join(shown(path), "*", part) for part in parts if part]
+        raise SourceError(
+            f"the classes in {shown(path)} have several splits inside them, such as "
+            f"{class_name}/{examples[0]} and {class_name}/{examples[1]}, so held-out data could "
+            f"reach training. Name one, as in {' or '.join(map(repr, globs[:3]))}. To read them "
+            f'as one source, pass allow="{_SEVERAL_SPLITS}".'
+        )
 
 
 def _in_class_folders(listed: Iterable[str], suffixes: tuple[str, ...]) -> list[str]:

@@ -66,7 +66,8 @@ def files_of(paths: Paths) -> list[File]:
 
 class JsonFormat(RecordFormat):
     """A file's summary has its `keys`, and the paths of its numbers. If its one object looks like
-    a table, `table_keys` are where the rows seem to be.
+    a table, `table_keys` are where the rows seem to be, and `record_lists` are the keys that
+    `field` could name.
     """
 
     name = "jsonl"
@@ -108,6 +109,9 @@ class JsonFormat(RecordFormat):
         if count == 1 and any(type(part) in (dict, list) for part in value.values()):
             summary["may_be_a_table"] = True
             summary["table_keys"] = [] if _is_array(stream) else _table_keys(file, value)
+            summary["record_lists"] = [
+                key for key in summary["table_keys"] if _is_list_of_records(value[key])
+            ]
 
     def settle(self, summaries: Sequence[Summary]) -> None:
         known = dict.fromkeys(key for summary in summaries for key in summary["keys"])
@@ -237,9 +241,16 @@ def _refuse_tables(files: Sequence[File], summaries: Sequence[Summary]) -> None:
         table_keys = summary.get("table_keys", [])
         if keys_of_records.issuperset(table_keys):
             continue
+
+        record_lists = summary.get("record_lists")
+        if record_lists:
+            advice = f"Name its list of records, as in field={record_lists[0]!r}."
+        else:
+            advice = (
+                "Write an object for each row, as pandas does with "
+                'to_json(path, orient="records", lines=True).'
+            )
         raise SourceError(
             f"{file.name} is one JSON object, so it would be one example, but it looks like a "
-            f"table. If it has a list of records, name that, as in field={table_keys[0]!r}. If "
-            'pandas wrote it, write it with orient="records". If it is one record, pass '
-            "field=False."
+            f"table. {advice} If it is one record, pass field=False."
         )

@@ -11,7 +11,7 @@ from hostglobal.errors import SourceError, suggest
 from hostglobal.examples.digests import digest_of_examples
 from hostglobal.examples.reader import Reader
 from hostglobal.extras import require, require_for
-from hostglobal.formats import named_dtypes
+from hostglobal.formats import class_labels, named_dtypes
 from hostglobal.formats.arrow import JSON_TYPE, naming_columns, rows_for_digest
 from hostglobal.formats.arrow_errors import check_names, naming_errors
 from hostglobal.formats.arrow_types import as_one_batch, common_types, filled, type_name
@@ -80,6 +80,8 @@ class ParquetFormat(BlockFormat):
     def settle(self, summaries: Sequence[Summary]) -> None:
         files = self.files
         self._summaries = summaries
+        class_labels.refuse_different_classes(files, summaries, self.wanted, self._schema_of)
+
         # One file stands for all whose types have the same names. Mostly that is all of them.
         distinct: dict[frozenset[Any], int] = {}
         for number, summary in enumerate(summaries):
@@ -106,11 +108,15 @@ class ParquetFormat(BlockFormat):
             return Revision()
         return revision_of_types(self._types_in(number), self._common)
 
-    def _types_in(self, number: int) -> dict[str, Any]:
-        file, summary = self.files[number], self._summaries[number]
+    def _schema_of(self, number: int) -> Any:
+        file = self.files[number]
         with naming_errors(file, "the footer"):
-            schema = _reader(file, metadata_of(file, summary["footer"]), 0).schema_arrow
-        return {field.name: field.type for field in schema if field.name in summary["types"]}
+            metadata = metadata_of(file, self._summaries[number]["footer"])
+            return _reader(file, metadata, 0).schema_arrow
+
+    def _types_in(self, number: int) -> dict[str, Any]:
+        chosen = self._summaries[number]["types"]
+        return {field.name: field.type for field in self._schema_of(number) if field.name in chosen}
 
     def load(self, number: int, group: int, rows: int) -> Any:
         file, most = self.files[number], settings.memory() * KEPT_SHARE
@@ -194,7 +200,14 @@ class ParquetFormat(BlockFormat):
             del first
             _release_if_large(groups[0][2])
             sample = digest_of_examples(examples)
-        return {"footer": footer, "types": types, "groups": groups, "sample": sample}
+        class_names = class_labels.class_names_in(schema, self.wanted)
+        return {
+            "footer": footer,
+            "types": types,
+            "groups": groups,
+            "sample": sample,
+            "classes": class_labels.digest_of_classes(class_names),
+        }
 
 
 def _library(file: File) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 from hostglobal.cache.builder import keys_of, read_manifest
 from hostglobal.cache.entries import Kind, Summary, read_entry
 from hostglobal.cache.store import Store
-from hostglobal.formats import csv_types
+from hostglobal.formats import csv_header, csv_types
 from hostglobal.formats.csv_dialect import Opening, Rows, Stated, usual_delimiter
 from hostglobal.storage.files import File
 
@@ -33,6 +33,9 @@ def usable_summaries(
     if not has_all_columns and not all(_has_only_plain_rows(*each, stated) for each in filled):
         return None
     if not _has_the_same_types(filled, stated, arrow):
+        return None
+    # All the files have the same names, so the first one shows whether those are data.
+    if stated.header is None and has_all_columns and _may_lack_header(*filled[0], stated):
         return None
     return [_in_todays_form(summary) for summary in summaries]
 
@@ -62,6 +65,14 @@ def _has_the_same_rows(file: File, summary: Summary, stated: Stated) -> bool:
     if len(names) > 1 and are_plain and not isinstance(stated.header, list):
         return True
     return not Opening(file, stated).facts()
+
+
+def _may_lack_header(file: File, summary: Summary, stated: Stated) -> bool:
+    # A word above a column of numbers is a name, and then the file need not be read.
+    for name, kinds in summary["kinds"].items():
+        if csv_header.is_word(name) and kinds and set(kinds) <= _NUMBERS:
+            return False
+    return Opening(file, stated).starts_with_data(usual_delimiter(file, stated))
 
 
 def _has_only_plain_rows(file: File, summary: Summary, stated: Stated) -> bool:

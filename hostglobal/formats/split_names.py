@@ -38,6 +38,12 @@ def splits_named_in(name: str) -> list[str]:
     return [_SPLIT_OF_WORD[word] for word in words if word in _SPLIT_OF_WORD]
 
 
+def may_name_splits(names: Sequence[str]) -> bool:
+    """Whether any name has such a word, even inside another. It is quick for a million names."""
+    text = "/".join(names).lower()
+    return any(word in text for spellings in _SPELLINGS.values() for word in spellings)
+
+
 def is_only_a_split(name: str) -> bool:
     """Whether a file's or a folder's name says nothing but its split, as `val-003.jsonl` does."""
     stem = name.partition(".")[0]
@@ -71,6 +77,37 @@ def refuse_several_splits(given: object, paths: Sequence[str], *, advice: str = 
         f"{given} has files of several splits, such as {first} and {second}, so held-out data "
         f"could reach training. {advice}"
     )
+
+
+def one_of_each_split(names: Sequence[str], *, counts_unlabelled: bool) -> list[str]:
+    """A name from each split, if these are of several, and otherwise none.
+
+    `counts_unlabelled` says whether names with no such word are a split beside a held-out one.
+    """
+    groups = _by_split(names)
+    labelled = [group[0] for splits, group in groups.items() if splits]
+    if not _are_mixed(groups):
+        return []
+    if counts_unlabelled:
+        return labelled + groups.get((), [])[:1]
+    return labelled if len(labelled) > 1 else []
+
+
+def pattern_of_split(path: str) -> str | None:
+    """A pattern for a path's split, such as `train` for `train/de`, or `*_val_*` for `a_val_1.jpg`.
+
+    It is None if the path names no split.
+    """
+    steps = path.split("/")
+    for place, step in enumerate(steps):
+        words = [word for word in _WORD.finditer(step) if word[0].lower() in _SPLIT_OF_WORD]
+        if not words:
+            continue
+        # The marks on both sides of the word stay, so that `*_val_*` does not match `oval_1`.
+        before = re.sub(r"^.*[^\W_]", "*", step[: words[-1].start()])
+        after = re.sub(r"[^\W_].*$", "*", step[words[-1].end() :])
+        return "/".join([*steps[:place], before + words[-1][0] + after])
+    return None
 
 
 def _by_split(names: Sequence[str]) -> _Groups:

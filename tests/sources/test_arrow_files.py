@@ -78,6 +78,20 @@ def test_a_saved_dataset_is_read_without_the_caches_beside_it(tmp_path):
         hg.sources.arrow(tmp_path / "all")
 
 
+def test_a_glob_that_takes_in_the_cache_of_a_map_is_refused(tmp_path):
+    folder = tmp_path / "saved"
+    datasets.Dataset.from_dict({"n": [0, 1, 2]}).save_to_disk(folder, num_shards=2)
+    assert len(hg.sources.arrow(folder / "*.arrow")) == 3
+
+    datasets.load_from_disk(folder).map(lambda row: {"n": row["n"] + 7})
+    for paths in (folder / "*.arrow", sorted(folder.glob("*.arrow"))):
+        with pytest.raises(hg.SourceError, match="cache-.* rows would come twice") as refusal:
+            hg.sources.arrow(paths)
+    advised = str(refusal.value).split("'")[-2]
+    assert [row["n"] for row in hg.sources.arrow(advised)] == [0, 1, 2]
+    assert [row["n"] for row in hg.sources.arrow(folder / "cache-*")] == [7, 8, 9]
+
+
 # Ways to store the same values, and those values.
 FAMILIES = [
     ([pa.int8(), pa.uint16(), pa.int32(), pa.float64(), pa.float32()], st.integers(0, 99)),

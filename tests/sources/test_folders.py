@@ -165,6 +165,55 @@ def test_a_class_may_be_called_as_a_split_is(tmp_path, classes):
     assert hg.sources.images(root).classes == classes.split()
 
 
+def paths_in(source):
+    return " ".join(example["path"] for example in source)
+
+
+@pytest.mark.parametrize(
+    ("training", "held_out"),
+    [
+        ("cat/train/a.jpg dog/train/deep/a.jpg", "cat/test/a.jpg dog/test/a.jpg"),
+        ("cat/v1/train/a.jpg dog/v1/train/a.jpg", "cat/v1/val/a.jpg dog/v1/val/a.jpg"),
+        ("cat/train_1.jpg cat/train_2.png dog/train_1.jpg", "cat/test_1.jpg dog/test_7.jpg"),
+        ("cat/cat_train_1.jpg dog/dog_train_1.jpg", "cat/cat_val_1.jpg dog/dog_val_1.jpg"),
+        ("cat/train/de/a.jpg cat/train/en/a.jpg", "cat/test/de/a.jpg cat/test/en/a.jpg"),
+    ],
+)
+def test_splits_inside_classes_are_refused_and_the_advice_parts_them(tmp_path, training, held_out):
+    root = lay_out(tmp_path / "data", f"{training} {held_out}")
+    for classes in (None, ["cat", "dog"]):
+        with pytest.raises(hg.SourceError, match="several splits inside") as refusal:
+            hg.sources.images(root, classes=classes)
+    globs = re.findall(r"'(.*?)'", str(refusal.value))
+    assert {paths_in(hg.sources.images(glob)) for glob in globs} == {training, held_out}
+    everything = hg.sources.images(root, allow="several-splits")
+    assert len(everything) == len(f"{training} {held_out}".split())
+
+
+def test_a_split_inside_classes_has_the_labels_of_them_all(tmp_path):
+    root = lay_out(tmp_path / "data", "ant/train/0.jpg bee/train/0.jpg bee/val/0.jpg")
+    assert labels_of(hg.sources.images(root / "*/train")) == [0, 1]
+    assert labels_of(hg.sources.images(root / "*/val")) == [1]
+    with pytest.raises(hg.SourceError, match="has images in 'test'"):
+        hg.sources.images(root / "*/test")
+
+
+@pytest.mark.parametrize(
+    ("folder", "names"),
+    [
+        ("data", "cat/day/0.jpg cat/night/0.jpg"),
+        ("data", "cat/train/0.jpg dog/train/0.jpg"),
+        ("data", "cat/0.jpg cat/test.jpg"),
+        ("data", "bus/bus_0.jpg cab/cab_0.jpg test_tube/test_tube_0.jpg train/train_0.jpg"),
+        ("data", "vehicle/bus/0.jpg vehicle/train/0.jpg"),
+        ("train", "cat/test_0.jpg cat/train_0.jpg"),
+    ],
+)
+def test_classes_may_have_other_folders_and_names_inside_them(tmp_path, caplog, folder, names):
+    assert paths_in(hg.sources.images(lay_out(tmp_path / folder, names))) == names
+    assert not caplog.text
+
+
 def test_beside_classes_only_pictures_that_would_be_lost_are_refused(tmp_path, caplog):
     root = lay_out(tmp_path / "data", "LICENSE.txt preview.png cat/0.jpg cat/0.xml dog/0.jpg")
     assert labels_of(hg.sources.images(root)) == [0, 1]
@@ -189,3 +238,6 @@ def test_the_hub_is_checked_as_a_folder_is(hub):  # noqa: F811
         hg.sources.text(f"{ROOT}/cut")
     with pytest.raises(hg.SourceError, match="lacks the class 'cat'"):
         hg.sources.images(f"{ROOT}/pets/test")
+    assert paths_in(hg.sources.images(f"{ROOT}/pets/*/cat", classes=["test", "train"])) == (
+        "train/cat/0.jpg"
+    )

@@ -227,9 +227,17 @@ def test_a_table_that_pandas_wrote_whole_is_refused(tmp_path, orient):
     path = tmp_path / "a.json"
     is_dict = orient == "list"
     path.write_text(json.dumps(frame.to_dict(orient)) if is_dict else frame.to_json(orient=orient))
-    with pytest.raises(hg.SourceError, match='orient="records"'):
+    with pytest.raises(hg.SourceError, match="looks like a table") as refusal:
         hg.sources.jsonl(path)
-    frame.to_json(path, orient="records")
+
+    # Only this orient has a list of records, so only its error may suggest a field.
+    if orient == "table":
+        assert "field='data'" in str(refusal.value)
+        assert [row["n"] for row in hg.sources.jsonl(path, field="data")] == [1, 2, 3]
+        return
+    assert "field='" not in str(refusal.value)
+    assert 'orient="records", lines=True' in str(refusal.value)
+    frame.to_json(path, orient="records", lines=True)
     assert list(hg.sources.jsonl(path)) == RECORDS
 
 
