@@ -273,10 +273,14 @@ class Runs:
 
         # A sort decides which record is next. Files may still number their runs anew.
         if self._follows_sorts:
-            is_sorted = seams.seams_after(self._reader, start + breaks, self._by) == Seam.SORT
-            joined = breaks[is_sorted]
-            is_linked[joined] = np.array(stays_in_file, bool)[joined]
-            is_file_end[joined] = ~is_linked[joined]
+            found = seams.seams_after(self._reader, np.arange(start, stop - 1), self._by)
+            is_sorted = found == Seam.SORT
+            is_linked[is_sorted] = np.array(stays_in_file, bool)[is_sorted]
+            is_file_end[is_sorted] = ~is_linked[is_sorted]
+
+            # Neighbours in a file are none here, if a filter took what the sort put between them.
+            is_linked[found == Seam.GAP] = False
+            is_file_end[found == Seam.GAP] = False
         return is_linked, is_file_end
 
     def _values(self, shard: int) -> np.ndarray:

@@ -52,13 +52,14 @@ def seams_after(reader: Reader, indices: np.ndarray, by: str | None) -> np.ndarr
         return seams
 
     for before, after in zip(reader.inputs(indices), reader.inputs(indices + 1)):
-        # An example of another part of a concat has no index in this one.
+        # An example of another part of a concat has no index in this one, and is no seam.
         earlier = np.full(len(indices), -1)
         earlier[before.places] = before.indices
         later = np.full(len(indices), -1)
         later[after.places] = after.indices
-        is_together = (earlier >= 0) & (later == earlier + 1)
-        is_apart = (earlier >= 0) & ~is_together
+        is_inside = (earlier >= 0) & (later >= 0)
+        is_together = is_inside & (later == earlier + 1)
+        is_apart = is_inside & ~is_together
 
         found = np.zeros_like(seams)
         found[is_together] = seams_after(before.reader, earlier[is_together], by)
