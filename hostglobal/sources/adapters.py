@@ -13,7 +13,12 @@ from hostglobal.digest import digest_of
 from hostglobal.errors import SourceError, printable
 from hostglobal.examples.containers import Columns, Deferred, Examples
 from hostglobal.examples.copying import keep, own
-from hostglobal.examples.digests import Fingerprint, digest_of_examples, sampled_indices
+from hostglobal.examples.digests import (
+    Fingerprint,
+    digest_of_examples,
+    joined_row_digests,
+    sampled_indices,
+)
 from hostglobal.examples.reader import Identity, Layout, Reader, Shard, examples_at
 from hostglobal.extras import is_a
 from hostglobal.formats.arrow import TableReader
@@ -144,7 +149,9 @@ class _Indexable(Reader):
         declared = getattr(given, "fingerprint", None)
         declared = declared() if callable(declared) else declared
         self._digest = _as_text(declared, label)
-        self._passed_on = [x.sample for x in jax.tree.leaves(declared) if type(x) is Fingerprint]
+        fingerprints = [x for x in jax.tree.leaves(declared) if type(x) is Fingerprint]
+        self._passed_on = [each.sample for each in fingerprints]
+        self._row_digests = joined_row_digests([each.rows for each in fingerprints])
 
     @property
     def identity(self) -> Identity:
@@ -153,6 +160,7 @@ class _Indexable(Reader):
             self._content_digest,
             self._selection_digest,
             has_unsampled_class=self._stored is None and self._digest is None,
+            row_digests=lambda: self._row_digests,
         )
 
     def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Columns | Deferred:

@@ -62,7 +62,8 @@ class Source:
     def fingerprint(self) -> str:
         """Text that changes when the examples do, and not when their files are copied."""
         identity = self._reader.identity
-        return Fingerprint(identity.metadata_digest or "", identity.content_digest() or "")
+        sample = identity.content_digest() or ""
+        return Fingerprint(identity.metadata_digest or "", sample, identity.row_digests())
 
     def select(self, indices: ArrayLike) -> "Source":
         """A view of the examples at these indices, which may repeat.
