@@ -233,7 +233,9 @@ def test_text_is_tokenized_once_and_filtered_often_or_only_where_it_is_kept(tmp_
 
 
 def test_a_block_with_no_kept_example_is_neither_fetched_nor_counted(tmp_path):
-    source, _ = data.write(tmp_path, "parquet")
+    # A cache samples the rows of a whole source once. Opened again, the source holds no block.
+    assert data.write(tmp_path, "parquet")[0].fingerprint
+    source = hg.sources.parquet(tmp_path / "*.parquet")
     blocks, loads = source._reader.layout.blocks, []
     view, load = source.filter([("id", "in", [0, 1, 46, 45])]), blocks.load
     blocks.load = lambda block: loads.append(block) or load(block)
