@@ -132,11 +132,14 @@ def test_hosts_notice_an_unseeded_split_and_accept_a_seeded_one(
 
 def test_a_state_notices_another_split_without_reading_the_source(folder):
     source = writers.read(folder, "parquet")
+    assert source.fingerprint  # which samples the files, whatever a wrapper picks
+    reads = []
+    source._reader.fetch = lambda indices, epochs: reads.append(indices)
     state = load(Subset(source, range(40)), transform=None).get_state()
     load(Subset(source, range(40)), transform=None).set_state(state)
     with pytest.raises(hg.StateError, match="as its wrapper picks"):
         load(Subset(source, range(8, 48)), transform=None).set_state(state)
-    assert not source._reader.layout.blocks.held
+    assert reads == []
 
 
 def test_a_wrapper_that_picks_at_random_is_no_false_alarm(folder):
