@@ -145,7 +145,9 @@ def _prepare(request: Request, group: Sequence[Work]) -> Preparation:
                 if files := [each.file for each in group if number in each.chains]:
                     by_file.apply(config, chain, files)
             except Exception as error:
-                if error is done.failure:
+                # A key that these files lack is null in them, if another file of JSON has it.
+                may_be_undone = chain.node.kind == "jsonl" and "has no column" in str(error)
+                if error is done.failure and not may_be_undone:
                     raise
     return done
 

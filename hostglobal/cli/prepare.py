@@ -79,6 +79,9 @@ def main(args: argparse.Namespace) -> None:
             if is_shared:
                 filling.fill(request, work[args.share or slice(None)], cores, done)
             if not args.share:
+                # A few files alone may have other columns, and so look for entries that no run
+                # needs. Opening the whole source finds again whatever is really missing.
+                done.problems.clear()
                 with spooling([] if is_shared else [each.file for each in work]):
                     parts = _opened(config)
         except CannotWriteError as error:

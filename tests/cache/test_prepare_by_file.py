@@ -12,6 +12,7 @@ from hostglobal.cli import filling, main
 from hostglobal.text import planner, plans
 from tests.cache.corpus import builds, files_of
 from tests.text import corpus
+from tests.text.chat import chatml
 
 STEPS = """
 batch_size: 8
@@ -79,6 +80,27 @@ def test_shares_take_each_file_once_and_leave_little_to_do(config, capsys):
     assert main(["prepare", config, "--workers", "1"]) == 0
     assert "tokens, or" not in capsys.readouterr().out
     assert not built_by_a_run(config)
+
+
+def test_a_file_may_lack_an_optional_key_that_others_have(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(filling, "_GROUP_BYTES", 1)
+    monkeypatch.setenv("RAYON_NUM_THREADS", "2")  # so that it is put back afterwards
+    write(tmp_path / "0.jsonl.gz", [{"instruction": "Add", "input": "1, 2", "output": "3"}])
+    write(tmp_path / "1.jsonl.gz", [{"instruction": "Count", "output": "3"}])
+    chatml.TOKENIZER.save(str(tmp_path / "tokenizer.json"))
+    path = tmp_path / "data.yaml"
+
+    def prepare(*column):
+        chat = {"tokenizer": "tokenizer.json", "template": chatml.CHATML, "column": column}
+        source = {"kind": "jsonl", "paths": "*.jsonl.gz", "then": [{"chat": chat}]}
+        path.write_text(json.dumps({"batch_size": 2, "source": source}))
+        return main(["prepare", str(path), "--workers", "1"])
+
+    assert prepare("instruction", "input", "output") == 0
+    assert "source: 2 examples" in capsys.readouterr().out
+    assert main(["prepare", str(path), "--check", "--workers", "1"]) == 0
+    assert prepare("instruction", "inptu", "output") == 1
+    assert "has no column 'inptu'" in capsys.readouterr().err
 
 
 def test_a_bad_record_stops_all_workers_and_is_named(config, tmp_path, capsys):
