@@ -35,7 +35,8 @@ def chats(
 
     Args:
       source: Its examples have messages in OpenAI's or ShareGPT's form. The columns
-        `"system"`, `"tools"` and `"chat_template_kwargs"` are used where a record has them.
+        `"system"` or `"system_prompt"`, `"tools"` or `"functions"`, and `"chat_template_kwargs"`
+        are used where a record has them.
       tokenizer: As for `tokenized`. A name on the hub or a folder also gives the template, and the
         names of the special tokens.
       template: A Jinja file, or its text, in place of the tokenizer's own.
@@ -43,14 +44,15 @@ def chats(
         record's own `"chat_template_kwargs"` win over these.
       column: The key of the messages. Several, such as `["prompt", "completion"]`, are joined. The
         last is then the answer, and the others are its prompt, whose plain texts make one turn.
+        A prompt that the last column repeats is used once.
       train_on: `"assistant"`, `"last"` or `"all"`. None gives prompts for generation, which leave
         off the last answer, end with the assistant's header, and have no mask.
       special: What a special token's text in a message is: an `"error"`, ordinary `"text"`, or
         that `"token"`.
       bad: What becomes of a record that is malformed or has no target: `"error"` or `"drop"`.
       keep: Columns of `source` to pass on, such as an id.
-      allow: `"dropped-text"` accepts a template that leaves out a tool's call, a reply or
-        reasoning. Such turns are then targets.
+      allow: `"dropped-text"` accepts a template that leaves out a tool's schema, call or
+        reply, or reasoning. Such turns are then targets.
 
     Raises:
       ConfigError: There is no template, or its turns cannot be told apart.

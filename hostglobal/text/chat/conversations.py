@@ -17,20 +17,32 @@ from hostglobal.text.chat.messages import (
     Chat,
     MessageReader,
     Part,
+    PlainText,
     is_plain_text,
     plain,
     text_of,
-    tools_in,
 )
-from hostglobal.text.chat.records import SYSTEM, TOOLS, VARIABLES, Record
+from hostglobal.text.chat.records import (
+    FUNCTIONS,
+    IMPLIED_COLUMNS,
+    SYSTEM,
+    SYSTEM_NAMES,
+    TOOLS,
+    VARIABLES,
+    Record,
+)
+from hostglobal.text.chat.repeats import SYSTEM_ROLES, joined_once
+from hostglobal.text.chat.schemas import schemas_in, with_functions
 from hostglobal.text.findings import RECORD, BadTextError
 
 # What the usual names of columns say about their plain text.
-_SYSTEM_NAMES = (SYSTEM, "system_prompt", "system_message")
 _QUESTION_NAMES = ("instruction", "prompt", "question", "query")  # which cannot be null
 _INPUT_NAMES = ("input", "context")
 _ANSWER_NAMES = ("completion", "output", "response", "answer", "solution", "target", "chosen")
 _HISTORY = "history"
+_MESSAGES_NAMES = ("messages", "conversation", "conversations", _HISTORY)  # never plain JSON
+_INSTRUCTION = "instruction"
+_ALPACA_NAMES = ("input", "output")  # always plain beside a plain instruction
 
 # Arguments of `apply_chat_template` that would change which text is rendered.
 _NOT_VARIABLES = ("messages", "chat_template", "add_generation_prompt", "continue_final_message")
@@ -60,25 +72,60 @@ class Columns(abc.ABC):
     def conversations(self, record: Record, notes: list[str]) -> list[Conversation]:
         """A record's conversations. It adds to `notes` what deserves a warning."""
 
-    def _system_beside(self, record: Record, part: Part) -> Part:
-        """What the record's `system` column puts before these messages."""
-        value = record.get(SYSTEM)
-        if value is None or SYSTEM in self.names:
-            return Part([], [])
-        system = self._system(value, SYSTEM)
-        if not system.messages or not part.messages:
-            return system
-        first = part.messages[0]
-        if first["role"] not in (SYSTEM, "developer"):
-            return system
+    def value_of(self, record: Record, name: str, *, is_optional: bool = False) -> Any:
+        """The value of a column that may have plain text or messages."""
+        return self._settled(record, name, record.column(name, is_optional=is_optional))
 
-        # Many datasets have the same text in both places.
-        if all(text_of(message).strip() in text_of(first) for message in system.messages):
-            return Part([], [])
-        raise BadTextError.of_record(
-            f"has a {SYSTEM!r} column, and starts with another system message. Use map to keep "
-            "one of them, or to join them."
-        )
+    def _settled(self, record: Record, name: str, value: Any) -> Any:
+        """`value`, but as `PlainText` if it only looks like the JSON of messages."""
+        if not isinstance(value, str | bytes) or is_plain_text(value):
+            return value
+        if self._holds_messages(record, name):
+            return value
+        return PlainText(plain(value))
+
+    def _holds_messages(self, record: Record, name: str) -> bool:
+        """Whether a column's JSON text is messages. See `json_text` for the idea."""
+        meaning = _meaning_of(name)
+        if meaning in _MESSAGES_NAMES:
+            return True
+        if meaning in _ALPACA_NAMES:
+            instructions = [each for each in self.names if _meaning_of(each) == _INSTRUCTION]
+            if any(is_plain_text(record.column(each)) for each in instructions):
+                return False
+
+        counts = record.text_counts(name)
+        if counts.plain_texts >= counts.conversations:
+            return False
+        if counts.plain_texts:
+            raise BadTextError(
+                f"{name!r} of {RECORD} could be messages as JSON, or plain text: its file has "
+                f"{counts.conversations:,} like the one and {counts.plain_texts:,} like the other. "
+                "Use map to make each value of that column a list of messages."
+            )
+        return True
+
+    def _system_beside(self, record: Record, part: Part) -> Part:
+        """What the record's `system` column, under any of its names, puts before these messages."""
+        added = Part([], [])
+        for name in SYSTEM_NAMES:
+            value = record.get(name)
+            if value is None or name in self.names:
+                continue
+            system = self._system(self._settled(record, name, value), name)
+            opening = added.messages or part.messages
+            if not opening or opening[0]["role"] not in SYSTEM_ROLES:
+                added = added.followed_by(system)
+                continue
+
+            # Many datasets have the same text in both places.
+            opening_text = text_of(opening[0])
+            if not all(text_of(message).strip() in opening_text for message in system.messages):
+                raise BadTextError.of_record(
+                    f"has a {name!r} column, and starts with another system message. Use map to "
+                    "keep one of them, or to join them."
+                )
+        return added
 
     def _system(self, value: Any, name: str) -> Part:
         if value is None or (isinstance(value, str) and not value):
@@ -89,8 +136,11 @@ class Columns(abc.ABC):
         """These messages, with the record's tools and variables."""
         variables = self._variables(record.get(VARIABLES))
         # `apply_chat_template` takes the tools among its other arguments.
-        tools = tools_in(variables.pop(TOOLS, None) or record.get(TOOLS))
-        return Chat(part.messages, tools, variables or None)
+        tools = schemas_in(variables.pop(TOOLS, None) or record.get(TOOLS), TOOLS)
+        functions = record.get(FUNCTIONS)
+        if functions is not None and FUNCTIONS not in self.names:
+            tools = with_functions(tools, schemas_in(functions, FUNCTIONS))
+        return Chat(part.messages, tools or None, variables or None)
 
     def _variables(self, value: Any) -> dict[str, Any]:
         if value is None:
@@ -139,10 +189,18 @@ class ChatColumns(Columns):
         if not prompt_names:
             return self.reader.part(record.column(last_name), last_name, None)
 
-        completion = self.reader.part(record.column(last_name), last_name, ASSISTANT)
+        completion = self.reader.part(self.value_of(record, last_name), last_name, ASSISTANT)
         has_own_question = completion.answers()[:1] != [0]
         prompt = self._prompt(record, prompt_names, needs_question=not has_own_question)
-        return prompt.followed_by(completion)
+        return self._joined(prompt, completion, last_name)
+
+    def _joined(self, prompt: Part, later: Part, name: str) -> Part:
+        """`prompt`, and then the messages of the column `name`, which may repeat it."""
+        if not prompt.messages:
+            return later
+        previous_name = self.names[self.names.index(name) - 1]
+        is_question = _meaning_of(previous_name) in _QUESTION_NAMES
+        return joined_once(prompt, later, name, is_question=is_question)
 
     def _for_generation(self, record: Record) -> Part:
         """The conversation up to its last answer, which the model is to give."""
@@ -160,7 +218,7 @@ class ChatColumns(Columns):
         *prompt_names, last_name = self.names
         if not prompt_names or _meaning_of(last_name) in (*_QUESTION_NAMES, *_INPUT_NAMES):
             return False
-        value = record.column(last_name, is_optional=True)
+        value = self.value_of(record, last_name, is_optional=True)
         if _meaning_of(last_name) in _ANSWER_NAMES:
             return value is None or is_plain_text(value)
 
@@ -181,8 +239,8 @@ class ChatColumns(Columns):
         for name in names:
             meaning = _meaning_of(name)
             is_optional = meaning not in _QUESTION_NAMES
-            value = record.column(name, is_optional=is_optional)
-            if meaning in _SYSTEM_NAMES:
+            value = self.value_of(record, name, is_optional=is_optional)
+            if meaning in SYSTEM_NAMES:
                 part = self._system(value, name)
             elif value is None and is_optional:
                 null_names.append(name)
@@ -196,7 +254,7 @@ class ChatColumns(Columns):
                 part = self.reader.part(value, name, USER)
                 if self.train_on != "all" and meaning != _HISTORY:
                     part = Part(part.messages, [0] * len(part.messages))
-            prompt = _with_question(prompt, texts).followed_by(part)
+            prompt = self._joined(_with_question(prompt, texts), part, name)
             texts = []
         prompt = _with_question(prompt, texts)
 
@@ -249,13 +307,13 @@ class PairColumns(Columns):
     def _parts(self, record: Record) -> tuple[Part, Part, Part]:
         """The messages of the prompt's column, which may be none, and of each side."""
         prompt_name, chosen_name, rejected_name = self.names
-        chosen = record.column(chosen_name)
-        rejected = record.column(rejected_name)
+        chosen = self.value_of(record, chosen_name)
+        rejected = self.value_of(record, rejected_name)
         prompt = None
         if prompt_name == "prompt":  # the default, which records need not have
-            prompt = record.get(prompt_name)
+            prompt = self._settled(record, prompt_name, record.get(prompt_name))
         elif prompt_name:
-            prompt = record.column(prompt_name)
+            prompt = self.value_of(record, prompt_name)
         has_prompt = prompt is not None or prompt_name not in ("", "prompt")
 
         # One side alone could be an answer that quotes a transcript.
@@ -266,8 +324,8 @@ class PairColumns(Columns):
         if prompt is not None and transcripts.awaits_answer(prompt):
             prompt = transcripts.messages_of(prompt)[:-1]
             # The space after "Assistant:" belongs to the transcript's form.
-            chosen = chosen.strip() if isinstance(chosen, str) else chosen
-            rejected = rejected.strip() if isinstance(rejected, str) else rejected
+            chosen = _stripped(chosen)
+            rejected = _stripped(rejected)
 
         return (
             self.reader.part(prompt, prompt_name, USER) if has_prompt else Part([], []),
@@ -306,7 +364,7 @@ class PairColumns(Columns):
 
     def _no_prompt(self, record: Record) -> BadTextError:
         _, chosen_name, rejected_name = self.names
-        used = (*self.names, SYSTEM, TOOLS, VARIABLES)
+        used = (*self.names, *IMPLIED_COLUMNS)
         others = [name for name in record.column_names() if name not in used]
         likely = [name for name in others if name in (*_QUESTION_NAMES, *_INPUT_NAMES)]
         advice = "Name the prompt's column with prompt="
@@ -321,6 +379,13 @@ class PairColumns(Columns):
 def _meaning_of(name: str) -> str:
     """The part of a column's name that says what it holds."""
     return name.rpartition(".")[2].lower()
+
+
+def _stripped(value: Any) -> Any:
+    """Text without the spaces at its ends, and still plain if it was. Any other value stays."""
+    if type(value) is PlainText:
+        return PlainText(value.strip())
+    return value.strip() if isinstance(value, str) else value
 
 
 def _is_history(value: Any, meaning: str) -> bool:

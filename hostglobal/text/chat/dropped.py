@@ -16,13 +16,14 @@ DROPPED_TEXT = "dropped-text"  # its name in `allow`
 # Kinds of text, in the words of errors and warnings. The others are such as "tool messages".
 REASONING_TEXT = "reasoning"
 TOOL_CALLS = "tool calls"
+TOOL_SCHEMAS = "the schemas of tools"
 ASSISTANTS_TEXT = "some of the assistant's text"
 
 
 class Dropped(NamedTuple):
     """Text that a template leaves out."""
 
-    message: int
+    message: int  # 0 for schemas, which belong to no message
     kind: str
 
 
@@ -52,8 +53,9 @@ def targets_that_remain(
 
 
 def _refusal(dropped: Dropped, template_name: str) -> BadTextError:
+    place = RECORD if dropped.kind == TOOL_SCHEMAS else f"message {dropped.message} of {RECORD}"
     return BadTextError(
-        f"{template_name} leaves out {dropped.kind}, as in message {dropped.message} of {RECORD}, "
+        f"{template_name} leaves out {dropped.kind}, as in {place}, "
         f'so the model would never see that text. Pass another template, or allow="{DROPPED_TEXT}" '
         "to train without it."
     )

@@ -94,6 +94,7 @@ class ConversationEncoder(Encoder):
             released,
             self._records(shard),
             self._columns,
+            self._formatters,
             self.texts.layout,
             shard,
             allows_dropped=self._allows_dropped,

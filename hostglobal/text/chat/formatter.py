@@ -8,11 +8,18 @@ from typing import Any, NamedTuple
 from hostglobal.errors import ConfigError
 from hostglobal.text.chat.control import ControlTokens, any_of
 from hostglobal.text.chat.delimiters import Delimiters
-from hostglobal.text.chat.dropped import ASSISTANTS_TEXT, REASONING_TEXT, TOOL_CALLS, Dropped
+from hostglobal.text.chat.dropped import (
+    ASSISTANTS_TEXT,
+    REASONING_TEXT,
+    TOOL_CALLS,
+    TOOL_SCHEMAS,
+    Dropped,
+)
 from hostglobal.text.chat.forms import Forms
 from hostglobal.text.chat.messages import ASSISTANT, Chat, Message, text_of
 from hostglobal.text.chat.outlines import CONTENT, THOUGHT, Outline, Rendered
 from hostglobal.text.chat.renderer import Renderer
+from hostglobal.text.chat.schemas import SchemaCheck
 from hostglobal.text.chat.turns import LostTurnError, Turns, find_turns
 from hostglobal.text.findings import RECORD, BadTextError
 from hostglobal.text.tokenizer import Tokenizer
@@ -62,6 +69,7 @@ class Formatter:
         self._special = special
         self._prompt = prompt
         self._forms = Forms(renderer, variables)
+        self._schemas = SchemaCheck(renderer, prompt=prompt)
         self._marks = any_of(renderer.marks)
         self._delimiters = Delimiters(self._forms, tokenizer.added, renderer.name)
         if prompt and not self._delimiters.prompt_has_header:
@@ -88,6 +96,9 @@ class Formatter:
                 if isinstance(text, BadTextError):
                     raise text
                 formatted = self._locate(chat, text, with_texts)
+                if self._schemas.are_left_out(chat, text):
+                    dropped = [*formatted.dropped, Dropped(0, TOOL_SCHEMAS)]
+                    formatted = formatted._replace(dropped=dropped)
                 if is_disguised:
                     swapped = self._control.swapped(formatted.text)
                     formatted = formatted._replace(text=swapped, disguised=self._control)

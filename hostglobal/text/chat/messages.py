@@ -29,6 +29,12 @@ FLAGS["masked"] = 0
 _JSON_STARTS = tuple(f'[{{"{key}":' for key in ("role", "content", "from", "value"))
 
 
+class PlainText(str):
+    """Text that its column shows to be plain, though it starts as the JSON of messages does."""
+
+    __slots__ = ()
+
+
 class Chat(NamedTuple):
     """What a template is given."""
 
@@ -77,6 +83,9 @@ class MessageReader:
                 message = self._message(given)
                 part.weights.append(_pop_weight(message))
             except (ValueError, BadTextError) as error:
+                # Such as a list of numbers, or an object, where an answer's text belongs.
+                if role_of_text is not None and number == 0 and not _is_like_a_message(given):
+                    raise _not_text(value, name) from None
                 problem = str(error).removeprefix(f"{RECORD} ")
                 raise BadTextError(f"message {number} in {name!r} of {RECORD} {problem}") from None
             part.messages.append(message)
@@ -137,40 +146,28 @@ def listed(value: Any, name: str, role_of_text: str | None) -> Any:
     """
     if type(value) is list:
         return value
+    if role_of_text is not None and is_plain_text(value):
+        return [{"role": role_of_text, "content": plain(value)}]
     if isinstance(value, str | bytes):
-        value = _messages_in(plain(value), name, role_of_text)
+        value = _messages_in(plain(value), name)
     if isinstance(value, Mapping):
         return [value]
     if not isinstance(value, Sequence | np.ndarray) or not np.iterable(value):
+        if role_of_text is not None and value is not None:
+            raise _not_text(value, name)
         found = "null" if value is None else f"{value!r:.60}"
         raise BadTextError(f"{name!r} of {RECORD} is {found}, not a list of messages")
     return value
 
 
 def is_plain_text(value: Any) -> bool:
-    """Whether `value` is text, and does not start as the JSON of a list of messages does."""
+    """Whether `value` is `PlainText`, or text that does not start as the JSON of messages does."""
+    if type(value) is PlainText:
+        return True
     if not isinstance(value, str | bytes):
         return False
     start = "".join(plain(value)[:200].split())
     return not start.startswith(_JSON_STARTS)
-
-
-def tools_in(value: Any) -> list[Any] | None:
-    """The schemas in a record's `tools`. The list, or each schema, may be JSON text."""
-    if value is None:
-        return None
-    tools = plain(value)
-    try:
-        tools = _from_json(tools) if tools else []
-        tools = [_from_json(each) for each in ([tools] if type(tools) is dict else tools)]
-    except (ValueError, TypeError):
-        tools = [None]
-    if not all(type(each) is dict for each in tools):
-        raise BadTextError(
-            f"'tools' of {RECORD} is {value!r:.60}, not a list of JSON schemas. Use map to mend "
-            "that column, or to take it out."
-        )
-    return tools or None
 
 
 def text_of(message: Message) -> str:
@@ -221,9 +218,27 @@ def _is_usual(given: Any) -> bool:
     return type(role) is str and role in _ROLES
 
 
-def _messages_in(text: str, name: str, role: str | None) -> Any:
-    if role is not None and is_plain_text(text):
-        return [{"role": role, "content": text}]
+def _is_like_a_message(given: Any) -> bool:
+    """Whether `given` was meant as a message, sound or not."""
+    if isinstance(given, Mapping):
+        return "role" in given or "from" in given
+    return isinstance(given, str) and given.lstrip().startswith("{")
+
+
+def _not_text(value: Any, name: str) -> BadTextError:
+    """The error for a number or the like, in a column that may have plain text."""
+    function = "json.dumps" if isinstance(value, Mapping | list) else "str"
+    example = ""
+    if "." not in name:
+        example = f', as in source.map(lambda x: x | {{"{name}": {function}(x["{name}"])}})'
+    return BadTextError(
+        f"{name!r} of {RECORD} is {value!r:.60}, which is neither text nor messages with a 'role'. "
+        f"Use map to make it text{example}."
+    )
+
+
+def _messages_in(text: str, name: str) -> Any:
+    """The messages of a whole conversation, which is written as a transcript or as JSON."""
     if transcripts.is_transcript(text):
         return transcripts.messages_of(text)
     try:
@@ -299,7 +314,9 @@ def _content(content: Any, role: str) -> Any:
     if type(content) is str:
         return content
     if role != TOOL:
-        raise ValueError(f"has {content!r:.60} for its content, which is not text")
+        raise ValueError(
+            f"has {content!r:.60} for its content, which is not text. Use map to make it text."
+        )
     return json.dumps(content, ensure_ascii=False)
 
 

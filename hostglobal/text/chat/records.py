@@ -9,12 +9,16 @@ from hostglobal.errors import suggest
 from hostglobal.examples.columns import paths_in, top_key, value_in
 from hostglobal.examples.reader import Reader
 from hostglobal.text.chat import structs
+from hostglobal.text.chat.json_text import TextCounts, count_texts
 from hostglobal.text.findings import BadTextError
 
 # Columns that are used wherever a record has them.
 SYSTEM = "system"
+SYSTEM_NAMES = (SYSTEM, "system_prompt", "system_message")
 TOOLS = "tools"
+FUNCTIONS = "functions"  # OpenAI's older name for the schemas of tools
 VARIABLES = "chat_template_kwargs"
+IMPLIED_COLUMNS = (*SYSTEM_NAMES, TOOLS, FUNCTIONS, VARIABLES)
 
 
 class ShardRecords:
@@ -35,7 +39,7 @@ class ShardRecords:
         self._shard = shard
         self._first_column = columns[0]
         self.stated_columns = layout.columns or ()
-        names = [*columns, SYSTEM, TOOLS, VARIABLES]
+        names = [*columns, *IMPLIED_COLUMNS]
         keys = [top_key(name, self.stated_columns) for name in names]
         self._keys = [key for key in dict.fromkeys(keys) if key]
 
@@ -43,6 +47,7 @@ class ShardRecords:
         own_answer = layout.shards[shard].fills_nulls
         self.fills_nulls = layout.fills_nulls if own_answer is None else own_answer
         self.any_has = functools.cache(self._any_has)
+        self.text_counts = functools.cache(self._text_counts)
 
     def __iter__(self) -> Iterator["Record"]:
         for example in self._examples():
@@ -70,13 +75,18 @@ class ShardRecords:
         """Whether some record has that column. If none does, its name is misspelt."""
         if self.stated_columns and top_key(name, self.stated_columns) is None:
             return False
+        return any(True for _ in self._values(name))
+
+    def _text_counts(self, name: str) -> TextCounts:
+        return count_texts(self._values(name))
+
+    def _values(self, name: str) -> Iterator[Any]:
+        """A column's value in each record that has it."""
         for example in self._examples():
             try:
-                value_in(example, name)
+                yield value_in(example, name)
             except KeyError:
                 continue
-            return True
-        return False
 
     def _was_widened(self, path: structs.Path) -> bool:
         return path in self._widened_paths
@@ -114,6 +124,10 @@ class Record:
         """The value of a column that no record needs to have, or None."""
         value = self.example.get(key)
         return None if value is None else self._shard.as_written(value, key)
+
+    def text_counts(self, name: str) -> TextCounts:
+        """Which kinds of text a column has, in all the records of this one's shard."""
+        return self._shard.text_counts(name)
 
     def column_names(self) -> list[str]:
         """Those that an error can offer, which include the columns that were not read."""

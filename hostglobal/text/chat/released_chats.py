@@ -1,21 +1,35 @@
 """Whether the tokens of chats that release 0.1 stored are what today's rules would give.
 
-That release ignored the columns `system` and `chat_template_kwargs`, and every flag but `weight`.
-It gave each column of text its own turn, trained on answers in a prompt, left the last answer in a
-prompt for generation, and only warned of text that a template drops. Its formats also sorted the
-keys of a struct, and made floats of some of JSON's integers. Wherever that leaves a doubt, the
-answer here is no, which costs only time.
+That release ignored the columns `system`, `functions` and `chat_template_kwargs`, and every flag
+but `weight`. It gave each column of text its own turn, took for messages any text that started like
+their JSON, gave a repeated prompt twice, trained on answers in a prompt, and left the last answer
+in a prompt for generation. It only warned of text that a template drops, and not even that of
+schemas. Its formats also sorted the keys of a struct, and made floats of some of JSON's integers.
+Wherever that leaves a doubt, the answer here is no, which costs only time.
 """
 
 from collections.abc import Mapping
+from numbers import Number
 from typing import Any
+
+import numpy as np
 
 from hostglobal.examples.json_types import IntegerAmongFloats
 from hostglobal.examples.reader import Layout
 from hostglobal.text.chat import transcripts
 from hostglobal.text.chat.conversations import ChatColumns, Columns, PairColumns
-from hostglobal.text.chat.messages import ASSISTANT, FLAGS, TOOL, USER, Part, listed
-from hostglobal.text.chat.records import SYSTEM, TOOLS, VARIABLES, Record, ShardRecords
+from hostglobal.text.chat.dropped import TOOL_SCHEMAS
+from hostglobal.text.chat.formatters import Formatters
+from hostglobal.text.chat.messages import ASSISTANT, FLAGS, TOOL, USER, Part, PlainText, listed
+from hostglobal.text.chat.records import (
+    FUNCTIONS,
+    SYSTEM,
+    SYSTEM_NAMES,
+    TOOLS,
+    VARIABLES,
+    Record,
+    ShardRecords,
+)
 from hostglobal.text.findings import DROPPED, BadTextError
 from hostglobal.text.released_tokens import ReleasedEntry
 from hostglobal.text.tokenizer import Tokenizer
@@ -36,17 +50,19 @@ def is_still_right(
     released: ReleasedEntry,
     records: ShardRecords,
     columns: Columns,
+    formatters: Formatters,
     layout: Layout,
     shard: int,
     *,
     allows_dropped: bool,
 ) -> bool:
-    """Whether no changed rule applies to a shard. It reads the records once, and renders none.
+    """Whether no changed rule applies to a shard. It renders only the records that have tools.
 
     Args:
       released: What is stored for the shard.
       records: The shard's records.
       columns: How they are read today.
+      formatters: How they are rendered.
       layout: That of the source.
       shard: The shard's number.
       allows_dropped: Whether a template may leave text out, as it could then.
@@ -70,6 +86,8 @@ def is_still_right(
                 printed = _printed_as_json(record, messages)
                 if _was_misprinted(printed, records.fills_nulls, lost_nulls):
                     return False
+            if _loses_schemas(record, columns, formatters):
+                return False
         except RecursionError:
             return False
     return True
@@ -88,21 +106,56 @@ def _given_messages(record: Record, columns: Columns) -> list[Any]:
 
 def _is_read_otherwise(record: Record, messages: list[Any], columns: Columns) -> bool:
     """Whether a changed rule gives a record other messages or other targets."""
-    ignored_keys = [VARIABLES] if SYSTEM in columns.names else [VARIABLES, SYSTEM]
-    for key in ignored_keys:
-        value = record.get(key)
-        is_empty = value is None or (isinstance(value, str | dict) and not value)
-        if not is_empty:
-            return True
-    # A NaN, which now counts as null, made a record bad.
-    if any(isinstance(record.example.get(key), float) for key in (TOOLS, *columns.names)):
+    unnamed_keys = [key for key in (*SYSTEM_NAMES, FUNCTIONS) if key not in columns.names]
+    if not all(_is_empty(record.get(key)) for key in (VARIABLES, *unnamed_keys)):
+        return True
+    # A NaN, which now counts as null, made a record bad. So did a number, with the wrong advice.
+    if any(isinstance(record.example.get(key), Number) for key in (TOOLS, *columns.names)):
         return True
     if any(map(_is_new_form, messages)):
         return True
 
     if isinstance(columns, ChatColumns):
         return _todays_reading(record, columns) != _released_reading(record, columns)
-    return _lacks_a_question(record, columns)
+    return _has_text_like_json(record, columns) or _lacks_a_question(record, columns)
+
+
+def _is_empty(value: Any) -> bool:
+    if isinstance(value, np.ndarray):  # as JSON's empty list is read
+        return value.size == 0
+    return value is None or (isinstance(value, str | dict | list) and not value)
+
+
+def _has_text_like_json(record: Record, columns: Columns) -> bool:
+    """Whether a pair has text that was taken for messages, and is now plain or is in doubt."""
+    for name in filter(None, columns.names):
+        try:
+            record.column(name)
+        except BadTextError:  # it has no such column
+            continue
+        try:
+            if type(columns.value_of(record, name)) is PlainText:
+                return True
+        except BadTextError:
+            return True
+    return False
+
+
+def _loses_schemas(record: Record, columns: Columns, formatters: Formatters) -> bool:
+    """Whether the template leaves out the schemas of a record's tools."""
+    if _is_empty(record.get(TOOLS)):
+        return False
+    try:
+        conversations = columns.conversations(record, [])
+    except BadTextError:
+        return False
+    chats = [each.chat for each in conversations if each.chat.tools]
+    for formatted in formatters.format(chats, with_texts=False):
+        if isinstance(formatted, BadTextError):
+            continue
+        if any(each.kind == TOOL_SCHEMAS for each in formatted.dropped):
+            return True
+    return False
 
 
 def _is_new_form(message: Any) -> bool:

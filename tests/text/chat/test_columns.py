@@ -7,7 +7,7 @@ import pytest
 import hostglobal as hg
 from tests.helpers import logged
 from tests.text.chat.chatml import END, OPTIONS, TOKENIZER, TURNS, chats, pairs, targets, texts
-from tests.text.chat.conversations import CHATML, assistant, call, pieces, reply, user
+from tests.text.chat.conversations import CHATML, assistant, call, pieces, reply, tool, user
 from tests.text.corpus import write_jsonl
 
 ALPACA = ["history", "instruction", "input", "output"]
@@ -62,6 +62,56 @@ def test_two_system_messages_that_differ_are_refused_until_map_keeps_one():
     assert "Use map to keep one" in refusal_of(chats, records)
     mended = hg.sources.of(records).map(lambda record: {"messages": record["messages"]})
     assert texts(chats(mended))[1] == chatml(system("two"), *TURNS)
+
+
+def test_a_system_column_may_have_its_other_names():
+    records = [
+        {"system_prompt": "s", "messages": TURNS},
+        {"system_message": "s", "system": "", "messages": TURNS},
+        {"system_prompt": "s", "system": "s", "messages": TURNS},
+        {"system_prompt": "s", "messages": [system("s"), *TURNS]},
+    ]
+    assert texts(chats(records)) == [chatml(system("s"), *TURNS)] * 4
+    pair = {"system_prompt": "s", "prompt": "a", "chosen": "b", "rejected": "c"}
+    assert pairs([pair])[0][0][0] == chatml(system("s"), user("a")) + HEADER
+
+    both = {"system_prompt": "one", "system": "two", "messages": TURNS}
+    assert "'system_prompt' column" in refusal_of(chats, [records[0], both])
+
+
+def test_the_older_functions_are_tools(tmp_path):
+    functions = [tool("f")["function"], tool("g")["function"]]
+    given = [
+        {"functions": functions},
+        {"functions": json.dumps(functions)},
+        {"functions": functions, "tools": [tool("f")]},
+        {"functions": [], "tools": [tool("f"), tool("g")]},
+    ]
+    paths = [
+        write_jsonl(tmp_path / f"{number}.jsonl", [columns | {"messages": TURNS}])
+        for number, columns in enumerate(given)
+    ]
+    options = {"template": "{{ tools | tojson }}" + CHATML}
+    expected = json.dumps([tool("f"), tool("g")]) + chatml(*TURNS)
+    assert texts(chats(hg.sources.jsonl(paths), **options)) == [expected] * 4
+
+    records = [{"messages": TURNS}, {"messages": TURNS, "functions": ["main"]}]
+    assert "'functions' of" in refusal_of(chats, records, **options)
+
+
+def test_schemas_are_lost_unless_the_template_or_a_message_has_them():
+    tools = [tool("weather")]
+    calling = [user("The weather?"), assistant("", tool_calls=[call(1, "weather")])]
+    spelt_out = {"system": f"Use {json.dumps(tools)}", "messages": calling, "tools": tools}
+    assert len(chats([spelt_out])) == 1
+    records = [spelt_out, {"messages": calling, "tools": tools}]
+    assert "leaves out the schemas of tools" in refusal_of(chats, records)
+
+    # This template prints only the first schema, and only beside a system message.
+    template = "{{ tools[0] | tojson if messages[0].role == 'system' }}" + CHATML
+    printed = spelt_out | {"system": "s"}
+    for lost in (records[1], printed | {"tools": [*tools, tool("clock")]}):
+        assert "the schemas of tools" in refusal_of(chats, [printed, lost], template=template)
 
 
 def test_a_records_variables_win_and_move_the_start_of_its_turn():

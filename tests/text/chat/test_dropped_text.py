@@ -27,6 +27,7 @@ def found(name, records, source=hg.sources.chats, **options):
         ("smollm2", CALLING, {}, "tool calls"),
         ("smollm2", CALLING, {"train_on": "last"}, "tool calls"),
         ("smollm2", CALLING, {"train_on": None}, "tool calls"),
+        ("smollm2", CALLING | {"messages": TURNS}, {}, "the schemas of tools"),
         ("smollm2", KINDS["reasoning"], {}, "reasoning"),
         ("phi3_5", {"messages": [*TURNS[:2], CALLING["messages"][2], *TURNS[2:]]}, {}, "tool mess"),
     ],

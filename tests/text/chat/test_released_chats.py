@@ -11,10 +11,11 @@ import hostglobal as hg
 from hostglobal.text.chat.encoder import ConversationEncoder
 from tests.helpers import logged
 from tests.text.chat.chatml import OPTIONS, TURNS
-from tests.text.chat.conversations import assistant, call, user
+from tests.text.chat.conversations import CHATML, assistant, call, tool, user
 from tests.text.corpus import write_jsonl
 
 TRANSCRIPT = "\n\nHuman: a\n\nAssistant:"
+LIKE_MESSAGES = '[{"role": "assistant", "content": "b"}]'
 
 
 def calling(**arguments):
@@ -70,6 +71,9 @@ def tokenized_again(monkeypatch):
             ],
             [
                 {"messages": TURNS, "system": "s"},
+                {"messages": TURNS, "system_prompt": "s"},
+                {"messages": TURNS, "functions": [{"name": "f"}]},
+                {"messages": TURNS, "tools": [tool("f")]},
                 {"messages": TURNS, "chat_template_kwargs": {"a": 1}},
                 with_answer(assistant("b", loss=False)),
                 with_answer(assistant([{"type": "text", "value": "b"}])),
@@ -77,6 +81,18 @@ def tokenized_again(monkeypatch):
                 {"messages": TRANSCRIPT + " b"},
                 calling(share=1),
             ],
+        ),
+        (
+            hg.sources.chats,
+            {"template": "{{ tools | tojson }}" + CHATML},
+            [{"messages": TURNS, "tools": [tool("f")], "functions": []}],
+            [{"messages": TURNS, "functions": [{"name": "f"}]}],
+        ),
+        (
+            hg.sources.chats,
+            {"column": ["prompt", "completion"]},
+            [{"prompt": "a", "completion": "b"}],
+            [{"prompt": "a", "completion": each} for each in (LIKE_MESSAGES, TURNS, 4)],
         ),
         (hg.sources.chats, {"train_on": None}, [{"messages": TURNS[:3]}], [{"messages": TURNS}]),
         (
@@ -93,6 +109,7 @@ def tokenized_again(monkeypatch):
                 {"prompt": TRANSCRIPT, "chosen": "b", "rejected": "c"},
                 {"chosen": TRANSCRIPT + " b", "rejected": TRANSCRIPT + " c"},
                 {"system": "s", "prompt": "a", "chosen": "b", "rejected": "c"},
+                {"prompt": "a", "chosen": LIKE_MESSAGES, "rejected": "c"},
             ],
         ),
     ],
