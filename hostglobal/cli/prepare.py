@@ -143,7 +143,9 @@ def _opened(config: Config) -> dict[str, list[Stage]]:
         with contextlib.suppress(CheckFailedError):
             check_overlap(each)
             source = sources.get(loader if loader in owners else None)
-            spec_of(each, source, batch_size=1)  # a trainer's adapter may supply the size
+            spec = spec_of(each, source, batch_size=1)  # a trainer's adapter may supply the size
+            for part in spec.parts:
+                part.reader.identity.row_digests()  # which the cache keeps, for a run to find
     return parts
 
 

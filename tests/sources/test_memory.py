@@ -12,7 +12,7 @@ from pyarrow import parquet
 
 import hostglobal as hg
 from hostglobal.cache import index
-from hostglobal.formats import footers, jsonl
+from hostglobal.formats import footers, json_records
 from hostglobal.formats import parquet as parquet_format
 from hostglobal.formats.block_sizes import decoded_sizes
 from hostglobal.sources.source import reader_of
@@ -190,7 +190,7 @@ def test_the_frozen_index_with_a_long_note_is_what_is_written_and_read(tmp_path,
 
 
 def test_a_huge_item_of_a_json_array_is_refused_with_its_line(tmp_path, monkeypatch):
-    monkeypatch.setattr(jsonl, "MOST_RECORD_BYTES", 50)
+    monkeypatch.setattr(json_records, "MOST_RECORD_BYTES", 50)
     (tmp_path / "a").write_text('[{"x": 1},\n{"x": "%s"}]' % ("y" * 50))
     with pytest.raises(hg.SourceError, match="a has a record of more than 256 MiB, on line 2"):
         hg.sources.jsonl(tmp_path / "a")

@@ -242,10 +242,9 @@ def test_trouble_twice_changes_nothing_and_for_good_is_an_error_on_every_host(
 @pytest.mark.parametrize("how", ["replaced", "gone"])
 def test_an_object_that_changes_during_a_run_is_named(bucket, upload, suffix, how):
     url = upload(suffix)
-    loader, key = (
-        load(writers.read(url, suffix)),
-        f"{url.removeprefix('s3://data/')}/00001.{suffix}",
-    )
+    # Sampling its rows would leave all of so small a source in memory.
+    loader = load(writers.read(url, suffix), check="shapes")
+    key = f"{url.removeprefix('s3://data/')}/00001.{suffix}"
     if how == "gone":
         bucket.client.delete_object(Bucket="data", Key=key)
     else:

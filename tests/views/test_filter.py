@@ -241,6 +241,7 @@ def test_a_block_with_no_kept_example_is_neither_fetched_nor_counted(tmp_path):
     blocks.load = lambda block: loads.append(block) or load(block)
     hg.configure(memory=int(4 * blocks.sizes.max()))
     options = {"batch_size": 2, "mesh": make_mesh(data=1), "partition": {"id": "full", "*": "skip"}}
+    options["check"] = "shapes"  # or the first loader would sample rows of the whole source
     with pytest.raises(hg.ConfigError, match="decoded blocks"):
         hg.Loader(source, shuffle=True, **options)
     assert sorted(
