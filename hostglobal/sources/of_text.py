@@ -126,9 +126,9 @@ class Pack(Source):
       max_segments: For `"fit"`, the most documents in a row.
       pad_id: The token that fills the rest of a row.
       column: The key of the tokens.
-      mask: The column that has a 1 for each token that is a target, and a 0 for the others. In a
-        column named `"labels"`, all values but -100 are targets. By default it is `"loss_mask"`, or
-        else `"labels"`, if the documents have that. With False, every token is a target.
+      mask: The column that has a 1 for each token that is a target, and a 0 for the others; or that
+        repeats the targets, and has -100 for the others. By default it is `"loss_mask"`, or else
+        `"labels"`, if the documents have that. With False, every token is a target.
       keep: Columns of the documents, or of their text, to pass on. In a row, each is a list with a
         value for each segment. Use it in the transform, or give it the partition `"host"`.
 
@@ -139,8 +139,9 @@ class Pack(Source):
 
     Raises:
       ConfigError: An argument is invalid.
-      SourceError: A document is too long or is no list of tokens; there is nothing to pack; or
-        `mask` is not given, and another column, such as `"attention_mask"`, leaves out a target.
+      SourceError: A document is too long or is no list of tokens; there is nothing to pack, or no
+        target; or `mask` is not given, and another column leaves out a target, or shows that a
+        document is padded or packed already.
 
     Example:
       >>> rows = hg.Pack([[1, 2, 9], [3, 4, 9]], seq_len=5)

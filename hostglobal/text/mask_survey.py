@@ -1,19 +1,22 @@
 """Which mask some documents have, where `Pack` is given none.
 
 That decides the default method, so it must be known for all files before any is planned. One pass
-over each file checks every document (see `masks.default_mask`), and its result is cached. The pass
-also measures the documents, so that planning need not read them again.
+over each file checks every document (see `masks.default_mask`, `boundaries` and `unnamed_masks`),
+and its result is cached. The pass also measures the documents, so that planning need not read them
+again.
 """
 
 import array
+import dataclasses
 from typing import NamedTuple
 
 import numpy as np
 
+from hostglobal.cache import preparation
 from hostglobal.cache.builder import build
 from hostglobal.cache.entries import Contents, Job, Kind, Recipe, Summary
 from hostglobal.errors import SourceError
-from hostglobal.text import masks
+from hostglobal.text import boundaries, masks, unnamed_masks
 from hostglobal.text.documents import Documents, Measured, as_mapping, checksum_with
 from hostglobal.text.findings import BadTextError
 
@@ -26,6 +29,13 @@ class Survey(NamedTuple):
     has_mask: bool
     has_labels: bool  # even if they leave nothing out, and so are no mask
     measured: dict[int, Measured]  # for those shards that have just been read
+    has_seen_a_target: bool = False
+
+
+def sees_all_files() -> bool:
+    """False while `hostglobal prepare` works on a share of the files, which proves too little."""
+    prepared = preparation.current()
+    return prepared is None or not prepared.is_partial
 
 
 def survey(documents: Documents, *, is_method_known: bool) -> Survey:
@@ -37,12 +47,11 @@ def survey(documents: Documents, *, is_method_known: bool) -> Survey:
         return Survey(documents, documents.mask is not False, has_labels=False, measured={})
 
     columns = documents.reader.layout.columns
-    if columns is None:
-        return _Surveyor(documents, []).run()
-    suspects = [name for name in columns if name != documents.column and masks.may_be_a_mask(name)]
-    if not suspects or (is_method_known and suspects == [masks.LOSS_MASK]):
-        return Survey(documents, bool(suspects), has_labels=False, measured={})
-    return _Surveyor(documents, [documents.column, *suspects]).run()
+    if columns is not None:
+        others = [name for name in columns if name != documents.column]
+        if not others or (is_method_known and others == [masks.LOSS_MASK]):
+            return Survey(documents, bool(others), has_labels=False, measured={})
+    return _Surveyor(documents).run()
 
 
 class _Read(NamedTuple):
@@ -54,30 +63,41 @@ class _Read(NamedTuple):
 
 
 class _Surveyor:
-    """Reads the documents' `columns`, or all of them if that is empty.
+    """Reads all columns of all documents. A shard's summary has:
 
-    A shard's summary has `first_with`, the number of the first document for each name of a mask,
-    where "" is no mask; and `first_ignoring`, that of the first whose labels have a -100, or None.
+    - `first_with`: the number of the first document for each name of a mask, where "" is no mask.
+    - `first_ignoring`: that of the first whose labels have a -100, or None.
+    - `doubt`: the number of the first whose mask is in doubt, and the error for it; or None.
+    - `has_target`: whether any document's mask keeps a target.
+    - `columns`: the `unnamed_masks.Evidence` about each other column.
     """
 
-    def __init__(self, documents: Documents, columns: list[str]) -> None:
+    def __init__(self, documents: Documents) -> None:
         self._documents = documents
-        self._columns = columns
         self._reads: dict[int, _Read] = {}
         self._lengths_kept = 0
 
     def run(self) -> Survey:
         documents = self._documents
         layout = documents.reader.layout
-        how = [documents.column, self._columns, layout.options]
+        how = {"column": documents.column, "columns": layout.columns, "options": layout.options}
         keys = [shard.key and [how, shard.key] for shard in layout.shards]
         summaries = build(Recipe(_KIND, keys, self._read)).summaries
+
+        # These errors advise stating a mask, which ends all checks. So they wait until no document
+        # has turned out to be padded or packed.
+        for shard, summary in enumerate(summaries):
+            if summary["doubt"] is not None:
+                number, message = summary["doubt"]
+                raise SourceError(documents.named(BadTextError(message), shard, number))
 
         first_with: dict[str, tuple[int, int]] = {}
         for shard, summary in enumerate(summaries):
             for name, number in summary["first_with"].items():
                 first_with.setdefault(name, (shard, number))
         name = self._mask_of_all(summaries, first_with)
+        if sees_all_files():
+            self._check_other_columns(summaries, name)
         if name == masks.LABELS:
             documents = Documents(documents.reader, documents.column, name)
 
@@ -86,7 +106,29 @@ class _Surveyor:
         for shard, read in self._reads.items():
             checksum = read.checksum_with_mask if has_mask else read.checksum_without_mask
             measured[shard] = Measured.of_lengths(read.lengths, has_mask, checksum)
-        return Survey(documents, has_mask, masks.LABELS in first_with, measured)
+        return Survey(
+            documents,
+            has_mask,
+            has_labels=masks.LABELS in first_with,
+            measured=measured,
+            has_seen_a_target=any(summary["has_target"] for summary in summaries),
+        )
+
+    def _check_other_columns(self, summaries: list[Summary], chosen: str | None) -> None:
+        """Raises if a column holds a mask that leaves out a target of the `chosen` one."""
+        evidence: dict[str, list[unnamed_masks.Evidence]] = {}
+        first_at_odds: dict[str, tuple[int, int]] = {}
+        for shard, summary in enumerate(summaries):
+            for name, fields in summary["columns"].items():
+                of_shard = unnamed_masks.Evidence(**fields)
+                evidence.setdefault(name, []).append(of_shard)
+                if of_shard.first_at_odds is not None:
+                    first_at_odds.setdefault(name, (shard, of_shard.first_at_odds))
+
+        for name, place in first_at_odds.items():
+            error = unnamed_masks.refusal(name, evidence[name], chosen)
+            if error is not None:
+                raise SourceError(self._documents.named(error, *place))
 
     def _mask_of_all(
         self, summaries: list[Summary], first_with: dict[str, tuple[int, int]]
@@ -115,16 +157,28 @@ class _Surveyor:
         documents = self._documents
         first_with: dict[str, int] = {}
         first_ignoring = None
+        doubt = None
+        has_target = False
+        evidence: dict[str, unnamed_masks.Evidence] = {}
         lengths = array.array("q")
         with_mask = without_mask = 0
-        for number, example in enumerate(documents.reader.stream(shard, self._columns)):
+        for number, example in enumerate(documents.reader.stream(shard, ())):
             document = as_mapping(example, documents.column)
             try:
                 tokens = masks.tokens_in(document, documents.column)
-                name, mask = masks.default_mask(document, documents.column, tokens)
+                boundaries.check_is_one_sequence(document, documents.column, tokens)
             except BadTextError as error:
                 raise SourceError(documents.named(error, shard, number)) from None
 
+            try:
+                name, mask = masks.default_mask(document, documents.column, tokens)
+            except BadTextError as error:
+                doubt = doubt or [number, str(error)]
+                continue
+            unnamed_masks.gather(evidence, number, document, documents.column, tokens, mask)
+
+            if mask is not None and not has_target:
+                has_target = bool(mask[1:].any())  # nothing predicts the first token
             first_with.setdefault(name or "", number)
             if first_ignoring is None and name == masks.LABELS and not np.all(mask):
                 first_ignoring = number
@@ -137,4 +191,11 @@ class _Surveyor:
         if self._lengths_kept + len(lengths) <= _MOST_LENGTHS_KEPT:
             self._lengths_kept += len(lengths)
             self._reads[shard] = _Read(np.asarray(lengths), with_mask, without_mask)
-        return {"first_with": first_with, "first_ignoring": first_ignoring}, b""
+        summary = {
+            "first_with": first_with,
+            "first_ignoring": first_ignoring,
+            "doubt": doubt,
+            "has_target": has_target,
+            "columns": {name: dataclasses.asdict(each) for name, each in evidence.items()},
+        }
+        return summary, b""

@@ -15,14 +15,15 @@ from hostglobal.text.findings import RECORD, BadTextError
 
 LOSS_MASK = "loss_mask"
 LABELS = "labels"
+ATTENTION_MASK = "attention_mask"
+IGNORED_LABEL = -100  # as Hugging Face's trainers have it
+ID_BOUND = 1 << 31
+OR_NO_MASK = "mask=False to train on every token."
 
-_IGNORED_LABEL = -100  # as Hugging Face's trainers have it
 _LABEL_COLUMNS = (LABELS, "label_ids")
-_FLAG_COLUMNS = ("completion_mask", "assistant_masks", "attention_mask")
+_FLAG_COLUMNS = ("completion_mask", "assistant_masks", ATTENTION_MASK)
 _NOT_ABOUT_TARGETS = ("special_tokens_mask",)  # its zeros are the ordinary tokens
-_ID_BOUND = 1 << 31
 _FOR_TEXT = "Text goes through hg.sources.tokenized first."
-_OR_NO_MASK = "mask=False to train on every token."
 
 
 def tokens_in(document: Mapping[str, Any], column: str) -> np.ndarray:
@@ -30,7 +31,7 @@ def tokens_in(document: Mapping[str, Any], column: str) -> np.ndarray:
     if column not in document:
         choices = suggest(column, document)
         raise BadTextError.of_record(f"has no column {column!r}. {choices} {_FOR_TEXT}")
-    tokens = _whole_numbers(document[column], "iu", 0, _ID_BOUND)
+    tokens = whole_numbers(document[column], "iu", 0, ID_BOUND)
     if tokens is None:
         raise BadTextError.of_record(
             f"has {document[column]!r:.60} for {column!r}, not a list of token ids. {_FOR_TEXT}"
@@ -43,20 +44,25 @@ def stated_mask(document: Mapping[str, Any], name: str, tokens: np.ndarray) -> n
     if name not in document:
         raise BadTextError.of_record(f"has no column {name!r}. {suggest(name, document)}")
     given = document[name]
-    mask = _whole_numbers(given, "biuf", 0, 2)
+    mask = whole_numbers(given, "biuf", 0, 2)
 
     # Labels may be flags, unless their zeros and ones are the tokens themselves.
     may_be_labels = name in _LABEL_COLUMNS
     if may_be_labels and (mask is None or np.array_equal(mask, tokens)):
         mask = None
-        labels = _whole_numbers(given, "iuf", _IGNORED_LABEL, _ID_BOUND)
+        labels = whole_numbers(given, "iuf", IGNORED_LABEL, ID_BOUND)
         if labels is not None and len(labels) == len(tokens):
             _refuse_if_shifted(labels, tokens)
-            is_target = labels != _IGNORED_LABEL
+            is_target = labels != IGNORED_LABEL
             mask = None if (labels[is_target] < 0).any() else is_target
+    elif mask is None:
+        # Under any other name, labels are known by being the tokens themselves.
+        labels = per_token(given, tokens)
+        if labels is not None and ((labels == IGNORED_LABEL) | (labels == tokens)).all():
+            mask = labels != IGNORED_LABEL
 
     if mask is None or len(mask) != len(tokens):
-        wanted = "the token or -100" if may_be_labels else "a 0 or a 1"
+        wanted = "the token or -100" if may_be_labels else "a 0 or a 1, or else the token or -100,"
         raise BadTextError.of_record(
             f"has {given!r:.60} for {name!r}, but needs {wanted} for each of its "
             f"{len(tokens)} tokens."
@@ -69,6 +75,11 @@ def may_be_a_mask(name: Any) -> bool:
     if name in _NOT_ABOUT_TARGETS:
         return False
     return name in _LABEL_COLUMNS or str(name).endswith(("mask", "masks"))
+
+
+def is_known_mask(name: Any) -> bool:
+    """Whether trainers take a column of this name to say which tokens count."""
+    return name == LOSS_MASK or name in _LABEL_COLUMNS or name in _FLAG_COLUMNS
 
 
 def default_mask(
@@ -93,18 +104,18 @@ def default_mask(
 
     # Beside a mask, a name that no trainer knows is taken to be about something else.
     if chosen is not None:
-        others = [name for name in others if name in (*_LABEL_COLUMNS, *_FLAG_COLUMNS)]
+        others = [name for name in others if is_known_mask(name)]
     at_odds = [x for x in others if x != chosen and _leaves_out_a_target(document, x, tokens, mask)]
     if not at_odds:
         return chosen, mask
 
     # A mask of attention only leaves out padding, so any other is the likelier to be meant.
-    name = min(at_odds, key=lambda each: each == "attention_mask")
+    name = min(at_odds, key=lambda each: each == ATTENTION_MASK)
     if chosen is None:
         raise BadTextError(
             f"{name!r} of {RECORD} leaves some tokens out, but Pack has no mask, so it would train "
             f"on them, even if they are prompts or padding. Pass mask={name!r} to train only on "
-            f"the rest, or {_OR_NO_MASK}"
+            f"the rest, or {OR_NO_MASK}"
         )
     raise BadTextError(
         f"{name!r} of {RECORD} leaves out some tokens that are targets by its {chosen!r}. Say "
@@ -114,10 +125,10 @@ def default_mask(
 
 def _mask_of_labels(given: Any, tokens: np.ndarray) -> np.ndarray | None:
     """None if the labels are not about these tokens, as a class or a translation is not."""
-    labels = _whole_numbers(given, "iuf", -_ID_BOUND, _ID_BOUND)
+    labels = whole_numbers(given, "iuf", -ID_BOUND, ID_BOUND)
     if labels is None:
         return None
-    is_target: np.ndarray = labels != _IGNORED_LABEL
+    is_target: np.ndarray = labels != IGNORED_LABEL
     if len(labels) != len(tokens) and is_target.all():
         return None
 
@@ -128,18 +139,18 @@ def _mask_of_labels(given: Any, tokens: np.ndarray) -> np.ndarray | None:
     raise BadTextError(
         f"the labels of {RECORD} are not its {len(tokens)} tokens with -100 in some places, but "
         f"{given!r:.60}. Name the column that says which tokens are targets with mask=, or pass "
-        f"{_OR_NO_MASK}"
+        f"{OR_NO_MASK}"
     )
 
 
 def _refuse_if_shifted(labels: np.ndarray, tokens: np.ndarray) -> None:
-    is_target = labels[:-1] != _IGNORED_LABEL
+    is_target = labels[:-1] != IGNORED_LABEL
     is_own = labels[:-1] == tokens[:-1]
     is_next = labels[:-1] == tokens[1:]
     if is_next[is_target].all() and not is_own[is_target].all():
         raise BadTextError(
             f"the labels of {RECORD} are shifted: each is the next token. Give each token its own "
-            f"id or -100, since Pack does the shifting; or pass {_OR_NO_MASK}"
+            f"id or -100, since Pack does the shifting; or pass {OR_NO_MASK}"
         )
 
 
@@ -147,16 +158,37 @@ def _leaves_out_a_target(
     document: Mapping[str, Any], name: str, tokens: np.ndarray, mask: np.ndarray | None
 ) -> bool:
     """Whether the column `name` leaves out a token that `mask` keeps. None keeps them all."""
-    values = _whole_numbers(document[name], "biuf", _IGNORED_LABEL, _ID_BOUND)
-    if values is None or len(values) != len(tokens):
+    is_kept = kept_by(document, name, tokens)
+    if is_kept is None:
         return False
-    is_left_out = values == (_IGNORED_LABEL if name in _LABEL_COLUMNS else 0)
     if mask is None:
-        return bool(is_left_out.any())
-    return bool((is_left_out & mask)[1:].any())  # nothing predicts the first token
+        return not is_kept.all()
+    return bool((mask & ~is_kept)[1:].any())  # nothing predicts the first token
 
 
-def _whole_numbers(value: Any, kinds: str, least: int, bound: int) -> np.ndarray | None:
+def kept_by(document: Mapping[str, Any], name: str, tokens: np.ndarray) -> np.ndarray | None:
+    """Which tokens a column that is named like a mask keeps. None if it is not about them."""
+    values = whole_numbers(document.get(name), "biuf", IGNORED_LABEL, ID_BOUND)
+    if values is None or len(values) != len(tokens):
+        return None
+    is_kept: np.ndarray = values != (IGNORED_LABEL if name in _LABEL_COLUMNS else 0)
+    return is_kept
+
+
+def per_token(value: Any, tokens: np.ndarray) -> np.ndarray | None:
+    """`value` as an array, if it has a finite number for each token."""
+    try:
+        if len(value) != len(tokens):
+            return None
+        values = convert(value)
+    except (ValueError, TypeError):
+        return None
+    if values.ndim != 1 or values.dtype.kind not in "biuf":
+        return None
+    return values if values.dtype.kind != "f" or np.isfinite(values).all() else None
+
+
+def whole_numbers(value: Any, kinds: str, least: int, bound: int) -> np.ndarray | None:
     """`value` as an array, if it is a list of whole numbers from `least` and below `bound`."""
     try:
         values = convert(value)

@@ -15,8 +15,8 @@ from hostglobal.examples.digests import sampled_indices
 from hostglobal.examples.reader import Identity, Layout, Reader, Shard
 from hostglobal.text import plan_tables, plans
 from hostglobal.text.documents import Documents, Segments
-from hostglobal.text.mask_survey import survey
-from hostglobal.text.masks import LOSS_MASK
+from hostglobal.text.mask_survey import sees_all_files, survey
+from hostglobal.text.masks import LOSS_MASK, OR_NO_MASK
 from hostglobal.text.planner import Packing, Planner, with_method
 from hostglobal.text.rows import make_rows
 from hostglobal.views.selected import first_at_least
@@ -27,6 +27,7 @@ _COUNTS = ("documents", "rows", "split", "truncated", "dropped", "empty")
 _BYTES_A_PAIR = 17  # in a row
 _TOLERATED_REREADING = 1.25
 _COUNTED_AT_ONCE = 1 << 16  # rows
+_PLACES_SEARCHED_AT_ONCE = 1 << 20
 
 
 class PackedReader(Reader):
@@ -43,7 +44,8 @@ class PackedReader(Reader):
         self._documents = documents = found.documents
         self._packing = packing = with_method(asked, found)
         self._earlier_defaults = []
-        if asked.method is None and packing.method == "fit":
+        # The options of "fit" do not go with "concat", so no earlier run had both.
+        if asked.method is None and packing.method == "fit" and not asked.has_options_of_fit:
             self._earlier_defaults.append('method="concat"')
         if documents.mask != given.mask:
             self._earlier_defaults.append("mask=False")
@@ -85,6 +87,11 @@ class PackedReader(Reader):
             refuses_blocks=inner.refuses_blocks if inner.blocks is not None else "",
             shares_data="packed rows",
         )
+
+        has_lost_tokens = counts["truncated"] or counts["dropped"]
+        surely_has_a_target = found.has_seen_a_target and not has_lost_tokens
+        if self._has_loss_mask and not surely_has_a_target and sees_all_files():
+            self._check_has_a_target()
         for warning in (*self._loss_warnings(), *self._rereading_warnings()):
             logger.warning("%s", printable(warning))
 
@@ -166,6 +173,28 @@ class PackedReader(Reader):
         counts, segments = self._segments(rows)
         is_wanted = np.isin(self._documents.indices_of(segments), wanted)
         return np.unique(np.repeat(rows, counts)[is_wanted])
+
+    def _check_has_a_target(self) -> None:
+        """Reads rows until one has a target, which the first nearly always has."""
+        seq_len = self._packing.seq_len
+        most_rows = max(1, _PLACES_SEARCHED_AT_ONCE // seq_len)
+        start = 0
+        while start < len(self):
+            stop = min(2 * start + 1, start + most_rows, len(self))
+            counts, segments = self._segments(np.arange(start, stop))
+            tokens, mask = self._documents.read(segments, has_mask=True)
+            rows = make_rows(counts, segments.tokens - 1, tokens, mask, seq_len, pad_id=0)
+            if rows["loss_mask"].any():
+                return
+            start = stop
+
+        fix = "Mend that column, or name another with mask="
+        if self.summary["truncated"] or self.summary["dropped"]:
+            fix = "If the targets are lost to too_long, raise seq_len. Otherwise mend that column"
+        raise SourceError(
+            f"there is nothing to train on: {self._documents.mask or LOSS_MASK!r} leaves no target "
+            f"in the rows of {self.summary['documents']:,} documents. {fix}, or pass {OR_NO_MASK}"
+        )
 
     def _loss_warnings(self) -> Iterator[str]:
         """Says how much the arguments that the user chose have cost. No default loses anything."""

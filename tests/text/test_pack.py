@@ -100,6 +100,7 @@ def plain_rows(lengths, seq_len, method, too_long="error", max_segments=None, wi
 def test_rows_are_those_of_plain_python(lengths, seq_len, options, window, has_masks):
     lengths, random = [*lengths, 2], np.random.default_rng(len(lengths))
     masks = [(random.random(n) < 0.5 if has_masks else np.ones(n, bool)).tolist() for n in lengths]
+    masks[-1][1] = True  # a source with no target is refused
     documents = [
         {"tokens": [100 * d + p for p in range(n)]} | ({"loss_mask": masks[d]} if has_masks else {})
         for d, n in enumerate(lengths)
@@ -255,7 +256,7 @@ def test_documents_in_blocks_that_would_thrash_are_refused(tmp_path, monkeypatch
         ([[1, 2**31]], {}, hg.SourceError, "not a list of token ids"),
         ([{"tokens": None}], {}, hg.SourceError, "example 0 has None"),
         ([{"tokens": [1, 2]}], {"mask": "labels"}, hg.SourceError, "no column 'labels'"),
-        ([{"tokens": [1, 2], "m": [-100, 2]}], {"mask": "m"}, hg.SourceError, "a 0 or a 1"),
+        ([{"tokens": [1, 2], "m": [-100, 3]}], {"mask": "m"}, hg.SourceError, "a 0 or a 1"),
         ([{"tokens": [1, 2], "loss_mask": [1]}], {}, hg.SourceError, "each of its 2 tokens"),
         ([{"tokens": [1], "loss_mask": [1]}, {"tokens": [1]}], {}, hg.SourceError, "only one of"),
     ],
