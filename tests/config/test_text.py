@@ -41,6 +41,7 @@ loaders:
   eval:
     batch_size: 16
     shuffle: false
+    allow: train-eval-overlap
     source:
       kind: parquet
       paths: docs/0.parquet
