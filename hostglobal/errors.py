@@ -16,6 +16,7 @@ class HostGlobalError(Exception):
         return "\n".join(map(printable, text.split("\n"))) if self._has_tables else printable(text)
 
     def add_note(self, note: str) -> None:
+        """Escapes a note, which a traceback prints as it is."""
         super().add_note(printable(note))
 
 

@@ -71,6 +71,8 @@ def _members(kind):
     if kind is not Source and Source in ours:
         return
     for key in sorted({key for base in ours for key in vars(base) if key[0] != "_"}):
+        if issubclass(kind, Exception) and hasattr(Exception, key):
+            continue  # it is Python's own to users
         member = inspect.getattr_static(kind, key)
         if inspect.isfunction(member) or isinstance(member, property | functools.cached_property):
             yield key, member
