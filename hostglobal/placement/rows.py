@@ -54,6 +54,8 @@ def own_rows(tree: Any, valid: jax.Array) -> Any:
     named = dict(zip(trees.leaf_paths(tree, "tree"), leaves))
     far = {path: x for path, x in named.items() if _is_far(x, valid)}
     if far and not valid.is_fully_addressable:
+        # On CPU, a collective of ours could be mixed up with one that is still computing a leaf.
+        jax.block_until_ready([x for x in leaves if isinstance(x, jax.Array)])
         wire = Wire(valid.sharding.mesh)  # type: ignore[attr-defined]
         described = ", ".join(f"{path} {describe_array(x)}" for path, x in far.items())
         wire.check_alike(

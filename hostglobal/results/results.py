@@ -233,6 +233,8 @@ class Results:
         if not isinstance(results, Mapping) or "position" in results:
             raise ConfigError('write takes a dict of columns, to which it adds "position" itself.')
         start, valid = self._unwritten
+        # Columns move one at a time, and no move may overlap the computing of a later column.
+        _wait_for_arrays(results)
         rows = own_rows(np.arange(len(valid)), valid)
         columns = _own(results, valid, len(rows))
         self._unwritten = None
@@ -265,6 +267,14 @@ class Results:
         self._close(self._timeout if error is None else _GRACE)
         if error is None and not was_closed:
             self._await_meeting()
+
+
+def _wait_for_arrays(columns: Mapping[str, Any]) -> None:
+    for column in columns.values():
+        if isinstance(column, Mapping):
+            _wait_for_arrays(column)
+        elif isinstance(column, jax.Array):
+            column.block_until_ready()
 
 
 def _own(tree: Mapping[str, Any], valid: jax.Array, count: int) -> dict[str, Any]:

@@ -247,3 +247,20 @@ def test_a_slice_of_the_jobs_that_are_killed_and_frozen():
     assert done.stdout.startswith("{"), done.stdout + done.stderr
     report = json.loads(done.stdout)
     assert report["passed"] and report["stops"]
+
+
+def test_columns_that_are_still_being_computed_are_waited_for(run_hosts, tmp_path):
+    """Gloo aborts the job if a collective that moves rows overtakes one that computes a column."""
+
+    def host():
+        mesh = make_mesh(data=2, model=2)
+        by_columns = jax.NamedSharding(mesh, jax.P(None, "data"))
+        widened = jax.jit(lambda ids: jnp.tile(ids[:, None], (1, 64)), out_shardings=by_columns)
+        loader = load(source=np.arange(80), mesh=mesh, partition="batch")
+        with hg.Results(tmp_path, loader, version=None) as results:
+            for ids, _ in results:
+                results.write({name: widened(ids) for name in "abc"})
+
+    run_hosts(host, hosts=2, devices=2)
+    found = parquet.read_table(tmp_path).to_pydict()
+    assert found["a"] == found["c"] and sorted(found["a"]) == [[i] * 64 for i in range(80)]
