@@ -34,10 +34,15 @@ def assert_stores(array, whole):
         np.testing.assert_array_equal(np.asarray(shard.data), whole[shard.index])
 
 
+def _identity(array):
+    """One function for all calls, so that JAX compiles it once for each shape and sharding."""
+    return array
+
+
 def whole_of(array):
     """The value of a global array, through JAX alone."""
     replicated = jax.NamedSharding(array.sharding.mesh, jax.P())
-    return np.asarray(jax.jit(lambda x: x, out_shardings=replicated)(array))
+    return np.asarray(jax.jit(_identity, out_shardings=replicated)(array))
 
 
 def outcome(function):
