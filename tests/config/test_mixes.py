@@ -21,7 +21,7 @@ source:
   max_epochs: {a: 2}
   label: domain
   exact: true
-loaders: {eval: {epochs: 1, remainder: pad}}
+loaders: {eval: {epochs: 1, remainder: pad, allow: train-eval-overlap}}
 """
 
 

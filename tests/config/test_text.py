@@ -181,8 +181,8 @@ def test_a_null_eos_adds_no_token(path):
         ("kind: jsonl", "kind: tokenized", r":17: .*code.kind: .*then: \[tokenize: {tokenizer"),
         ("shuffle: true", "pack: {}", r":5: pack: .*under `source`, write `then: \[pack"),
         ("  weights:", "  then: [*tokenize]\n  weights:", "'web', which needs none.* Move the"),
-        ("remainder: pad", "remainder: padd", ':29: loaders.eval.remainder: .*Did you mean "pad"'),
-        ("remainder: pad", "loaders: {}", ":29: loaders.eval.loaders: cannot be nested"),
+        ("remainder: pad", "remainder: padd", ':30: loaders.eval.remainder: .*Did you mean "pad"'),
+        ("remainder: pad", "loaders: {}", ":30: loaders.eval.loaders: cannot be nested"),
         ("shuffle: true", "transform: a/b.py", ":5: transform: .*package.module:function"),
     ],
 )
