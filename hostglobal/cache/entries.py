@@ -143,6 +143,7 @@ class Entries:
                     continue
                 if number in rebuilt:
                     raise SourceError(f"{problem} Building it again did not help; check the disk.")
+                preparation.refuse_if_checking(self.preparation, problem)  # before any lock is made
                 rebuilt.add(number)
                 self.rebuild(number, functools.partial(read, rows))
         return read(np.arange(len(numbers)))

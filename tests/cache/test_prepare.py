@@ -27,6 +27,7 @@ def test_check_finds_harm_to_any_file_and_prepare_mends_it(
     intact = {path: x for path, x in intact.items() if path.parent.name != "contents"}
     for path, content in intact.items():
         HARMS[harm](path, len(content))
+        (cache_folder / "locks").unlink(missing_ok=True)  # a check must not even make this
         harmed, is_needed = files_of(cache_folder), path.parent.name != "manifests"
         with builds() as built:
             assert main(["prepare", config, "--check"]) == is_needed
