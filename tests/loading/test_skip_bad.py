@@ -58,7 +58,9 @@ def test_bad_rows_become_padding_on_any_topology(run_hosts, sizes, options):
         assert steps == ([expected(range(i, i + 8)) for i in (0, 8, 16)],) * len(found)
         assert sorted(sum(names, [])) == sorted(f"#{i}" for i in set(range(21)) - bad)  # noqa: RUF017
         assert set(lost) == {7}
-        assert "transforming the example at index 2 raised ValueError: 2 is bad" in lines[0][1]
+        # The earlier loaders may still be reading ahead, and logging.
+        expected_line = "transforming the example at index 2 raised ValueError: 2 is bad"
+        assert any(expected_line in line for line in lines[0])
 
 
 def test_a_batch_that_is_all_bad_is_all_padding_and_a_stream_that_is_raises():
