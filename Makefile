@@ -17,8 +17,9 @@ TOUCH_JAX := plan arrays agreement streaming placement stacks loading/test_hosts
 demo: $(VENV)/.demo
 	$(BIN)/hostglobal launch --hosts 2 --devices 2 pipelines/digits.py
 
+# Many tests wait for other processes, so a third worker keeps two cores busy.
 test: dev
-	$(PYTEST) -m "not program" $(PYTEST_ARGS)
+	$(PYTEST) -n 3 -m "not program" $(PYTEST_ARGS)
 
 # Whole jobs on real hosts: the programs in pipelines/, and slices of the fault campaigns.
 test-programs: dev

@@ -75,7 +75,10 @@ def test_no_batch_is_made_in_a_buffer_that_a_stuck_thread_may_yet_write_to():
             is_stuck.wait(10)
         return write(example)
 
-    with load(range(8), transform=transform, read_threads=2, timeout=0.5) as loader:
+    # The allow name keeps the constructor from trying the transform.
+    with load(
+        range(8), transform=transform, read_threads=2, timeout=0.5, allow="random-transform"
+    ) as loader:
         with pytest.raises(hg.HostTimeoutError, match="step 0"):
             next(loader)
         release.set()
