@@ -4,7 +4,6 @@ A *manifest* is an entry whose summary lists a source's other entries, so that a
 nothing else.
 """
 
-import contextlib
 import functools
 import logging
 import random
@@ -15,7 +14,7 @@ import jax
 
 from hostglobal import settings
 from hostglobal.cache import drafts, preparation, replacements, temporary
-from hostglobal.cache.entries import Entries, Entry, Kind, Recipe, read_entry, write_entry
+from hostglobal.cache.entries import Entries, Entry, Kind, Recipe, keep_if_writable, read_entry
 from hostglobal.cache.preparation import CheckFailedError
 from hostglobal.cache.store import Store
 from hostglobal.errors import SourceError
@@ -57,11 +56,7 @@ def build(recipe: Recipe) -> Entries:
     if may_write and not is_partial and not store.unkept and found != listed:
         name = _MANIFEST.name_of(entries.names)
         # Without a manifest, a start is slower, but builds nothing.
-        with (
-            contextlib.suppress(drafts.CannotWriteError),
-            drafts.Drafts(store, is_kept=True, key=recipe.keys) as writer,
-        ):
-            write_entry(writer, name, _MANIFEST.version, found, b"")
+        keep_if_writable(store, name, _MANIFEST.version, found, recipe.keys)
     return entries
 
 

@@ -21,7 +21,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from hostglobal.cache import preparation
-from hostglobal.cache.drafts import Drafts, write_or_warn
+from hostglobal.cache.drafts import CannotWriteError, Drafts, write_or_warn
 from hostglobal.cache.store import Store
 from hostglobal.errors import SourceError
 from hostglobal.grouping import rows_by_value
@@ -214,6 +214,15 @@ def read_entry(
         return read_entry(store, name, version, start)
     text = content[_HEADER.size : start]
     return Entry(json.loads(text), start, total) if zlib.crc32(text) == crc else None
+
+
+def keep_if_writable(store: Store, name: str, version: int, summary: Any, key: Any) -> None:
+    """Writes an entry that only saves time, or gives up quietly if the cache cannot be written.
+
+    `key` has the stamps of the files that it was made from.
+    """
+    with contextlib.suppress(CannotWriteError), Drafts(store, is_kept=True, key=key) as drafts:
+        write_entry(drafts, name, version, summary, b"")
 
 
 def write_entry(drafts: Drafts, name: str, version: int, summary: Any, table: Table) -> Entry:

@@ -14,15 +14,14 @@ The cache keeps two kinds of entry for this, and works without them if it cannot
   reads one entry, and no data.
 """
 
-import contextlib
 import functools
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from zlib_ng.zlib_ng import crc32
 
-from hostglobal.cache import drafts, preparation
-from hostglobal.cache.entries import Kind, read_entry, write_entry
+from hostglobal.cache import preparation
+from hostglobal.cache.entries import Kind, keep_if_writable, read_entry
 from hostglobal.cache.store import Store
 from hostglobal.storage import background
 from hostglobal.storage.files import File
@@ -57,8 +56,8 @@ def restamp(files: Sequence[File]) -> None:
     else:
         checksums = _compare_all(store, unchecked, may_write)
         if has_real_ctimes and may_write:
-            with _writer(store, unchecked) as writer:
-                write_entry(writer, name, _KIND.version, checksums, b"")
+            stamps = [file.stamp for file in unchecked]
+            keep_if_writable(store, name, _KIND.version, checksums, stamps)
 
     for file, checksum in zip(unchecked, checksums):
         if checksum is not None:
@@ -118,18 +117,5 @@ def _keep_original(store: Store, name: str, file: LocalFile, source_is_small: bo
     # A placeholder says nothing of the contents. But with no ctime, we would read at every start.
     is_suspect = file.modified_ns < _YEAR_2000 and _has_real_ctime(file)
     is_whole = source_is_small or is_suspect
-    with _writer(store, [file]) as writer:
-        checksum = _checksum(file, is_whole)
-        original = {"crc": checksum, "is_whole": is_whole, "ctime": file.changed_ns}
-        write_entry(writer, name, _KIND.version, original, b"")
-
-
-@contextlib.contextmanager
-def _writer(store: Store, files: Sequence[LocalFile]) -> Iterator[drafts.Drafts]:
-    """Gives up quietly in a cache that cannot be written."""
-    stamps = [file.stamp for file in files]
-    with (
-        contextlib.suppress(drafts.CannotWriteError),
-        drafts.Drafts(store, is_kept=True, key=stamps) as writer,
-    ):
-        yield writer
+    original = {"crc": _checksum(file, is_whole), "is_whole": is_whole, "ctime": file.changed_ns}
+    keep_if_writable(store, name, _KIND.version, original, file.stamp)

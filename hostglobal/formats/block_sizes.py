@@ -5,14 +5,13 @@ Blocks are sorted into classes by their bytes a row, and one of each class is me
 keeps the result beside the files' entries: a summary alone, with each class's factor.
 """
 
-import contextlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from hostglobal.cache import drafts, preparation
-from hostglobal.cache.entries import Kind, read_entry, write_entry
+from hostglobal.cache import preparation
+from hostglobal.cache.entries import Kind, keep_if_writable, read_entry
 from hostglobal.cache.store import Store
 from hostglobal.grouping import rows_by_value
 
@@ -41,11 +40,7 @@ def decoded_sizes(
         factors = [measure(block) / stated[block] for block in typical]
         if not (prepared and prepared.only_checks):
             # Without the entry, the next start measures again.
-            with (
-                contextlib.suppress(drafts.CannotWriteError),
-                drafts.Drafts(store, is_kept=True, key=key) as d,
-            ):
-                write_entry(d, name, _KIND.version, factors, b"")
+            keep_if_writable(store, name, _KIND.version, factors, key)
     for own, factor in zip(classes, factors):
         stated[own] *= factor if factor > _TOLERATED else 1
     return [int(size) for size in stated]

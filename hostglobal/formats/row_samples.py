@@ -8,7 +8,6 @@ There are two samples. The small one is always taken, and the large one if its b
 enough. The cache keeps both digests as an entry's summary. Saved states rely on them too.
 """
 
-import contextlib
 import copy
 from collections.abc import Sequence
 from typing import Any
@@ -16,9 +15,9 @@ from typing import Any
 import numpy as np
 
 from hostglobal import settings
-from hostglobal.cache import drafts, preparation
+from hostglobal.cache import preparation
 from hostglobal.cache.blocks import KEPT_SHARE, BlockCache
-from hostglobal.cache.entries import Kind, read_entry, write_entry
+from hostglobal.cache.entries import Kind, keep_if_writable, read_entry
 from hostglobal.cache.store import Store
 from hostglobal.digest import digest_of
 from hostglobal.examples.digests import RowDigests, digest_of_examples, sampled_indices
@@ -49,11 +48,7 @@ def row_digests(blocks: BlockCache, columns: Sequence[str], key: Any) -> RowDige
     prepared = preparation.current()
     if prepared is None or not prepared.only_checks:
         # Without the entry, the next start samples again.
-        with (
-            contextlib.suppress(drafts.CannotWriteError),
-            drafts.Drafts(store, is_kept=True, key=key) as writer,
-        ):
-            write_entry(writer, name, _KIND.version, digests, b"")
+        keep_if_writable(store, name, _KIND.version, digests, key)
     return digests
 
 
