@@ -247,6 +247,13 @@ def _tensors(flat: Any, kind: Any) -> Any:
     return Unstacked(map(shaped, flat))
 
 
+def objects_of(array: Any) -> np.ndarray:
+    """The values of an array or a chunked array, as a numpy array of objects."""
+    chunks = getattr(array, "chunks", [array])
+    values = (value for chunk in chunks if len(chunk) for value in values_of(chunk))
+    return np.fromiter(values, object, len(array))
+
+
 def values_of(array: Any, for_digest: bool = False) -> list[Any]:
     """An array's values, one by one."""
     return rows_of(_column(array, for_digest), len(array))

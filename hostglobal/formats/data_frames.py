@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from hostglobal.extras import is_a
-from hostglobal.formats.arrow import JSON_TYPE, json_paths_in, values_of
+from hostglobal.formats.arrow import JSON_TYPE, json_paths_in, objects_of
 from hostglobal.formats.in_memory import ArrayReader
 
 
@@ -20,7 +20,8 @@ class DataFrameReader(ArrayReader):
             series = frame[name]
             if _is_nested_arrow(series.dtype):
                 nested_types[name] = series.dtype.pyarrow_dtype
-                columns[name] = _values_in_arrow(series)
+                # pandas itself would make floats of a field's integers beside a null.
+                columns[name] = objects_of(series.array.__arrow_array__())
             else:
                 columns[name] = _values_in_pandas(series)
         super().__init__(columns)
@@ -35,13 +36,6 @@ def _is_nested_arrow(dtype: Any) -> bool:
         return False
     name = str(dtype.pyarrow_dtype)
     return "struct<" in name or JSON_TYPE in name
-
-
-def _values_in_arrow(series: Any) -> np.ndarray:
-    """A column of structs or JSON. pandas would make floats of a field's integers beside a null."""
-    chunks = series.array.__arrow_array__().chunks
-    values = (value for chunk in chunks if len(chunk) for value in values_of(chunk))
-    return np.fromiter(values, object, len(series))
 
 
 def _values_in_pandas(series: Any) -> Any:

@@ -15,7 +15,7 @@ import numpy as np
 from hostglobal.errors import SourceError
 from hostglobal.examples.reader import Identity
 from hostglobal.extras import is_a, require
-from hostglobal.formats.arrow import values_of
+from hostglobal.formats.arrow import objects_of
 from hostglobal.formats.in_memory import ArrayReader
 
 _CLASSES = [
@@ -146,6 +146,4 @@ def _values_in_arrow(array: Any) -> np.ndarray:
     has_own_null = types.is_floating(array.type) or types.is_temporal(array.type)
     if has_own_null or not (array.null_count or types.is_nested(array.type)):
         return np.asarray(array)
-    chunks = getattr(array, "chunks", [array])
-    values = (value for chunk in chunks if len(chunk) for value in values_of(chunk))
-    return np.fromiter(values, object, len(array))
+    return objects_of(array)
