@@ -78,9 +78,7 @@ class Results:
         self._version = version
         self._types = types
         name = f"the Results of {loader._options.name}"
-        mesh = loader._rows.lifter.mesh
-        self._hosts = sorted({device.process_index for device in mesh.devices.flat})
-        self._meetings = Meetings(mesh, name, self._timeout)
+        self._meetings = Meetings(loader._rows.lifter.mesh, name, self._timeout)
         try:
             last = open_together(
                 self._folder, self._meetings, self._settings, self._first, self._check
@@ -187,7 +185,7 @@ class Results:
         """Commits the last rows, gives all files one schema, and marks the results as finished."""
         state = self._loader.get_state()
         self._start_meeting(self._writer.commit, state)
-        self._start_meeting(self._writer.files_to_look_at, self._hosts)
+        self._start_meeting(self._writer.files_to_look_at, self._loader._rows.lifter.grid.hosts)
         names = self._await_meeting()
         has_more = True
         while has_more:
