@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from hostglobal.order.positions import BlockOrder, Order
+from hostglobal.loader.order.positions import BlockOrder, Order
 
 
 def batches(order, size, steps):

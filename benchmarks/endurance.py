@@ -10,11 +10,11 @@ import numpy as np
 
 import hostglobal as hg
 from benchmarks.timing import all_devices, resident_mib
-from hostglobal._jax import coordinator_client
-from hostglobal.agreement.contents import is_sampled
-from hostglobal.agreement.member import Member
-from hostglobal.agreement.reports import StepReport
-from hostglobal.agreement.rounds import Rounds
+from hostglobal.base._jax import coordinator_client
+from hostglobal.stream.agreement.contents import is_sampled
+from hostglobal.stream.agreement.member import Member
+from hostglobal.stream.agreement.reports import StepReport
+from hostglobal.stream.agreement.rounds import Rounds
 
 
 def sample():

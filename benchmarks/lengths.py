@@ -14,7 +14,7 @@ import numpy as np
 import hostglobal as hg
 from benchmarks.chats import ORACLES
 from benchmarks.timing import compare, in_turns, per_call, resident_mib
-from hostglobal.explaining import buckets
+from hostglobal.loader.explaining import buckets
 
 COUNT, FILES, CAP, BUDGET, STEPS = 10_000_000, 20, 4096, 262_144, 300
 STEP_SECONDS, ROWS, WIDTH = 0.05, 1024, 1024

@@ -8,7 +8,7 @@ from jax.experimental.multihost_utils import host_local_array_to_global_array
 
 import hostglobal as hg
 from benchmarks.timing import all_devices, compare, in_turns, per_call
-from hostglobal._jax import make_put
+from hostglobal.base._jax import make_put
 
 JAX, HOST_LOCAL = "make_array_from_process_local_data", "host_local_array_to_global_array"
 SPLIT, FLOOR = "split and device_put", "the floor: one copy and one put a leaf"

@@ -15,7 +15,7 @@ import numpy as np
 import hostglobal as hg
 from benchmarks.text import TOKENIZER, python_source, web_lengths, write_documents
 from benchmarks.timing import compare, fastest, in_turns, per_call
-from hostglobal.sources.source import reader_of
+from hostglobal.data.sources.source import reader_of
 from tests.buckets import Bucket
 
 CORES, FILES = len(os.sched_getaffinity(0)), 8

@@ -7,7 +7,9 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import campaign, deaths, endurance, interruptions
+from benchmarks import deaths, endurance
+from tests import campaign
+from tests.campaign import interruptions
 
 PARTS = {
     "campaign": campaign.run,

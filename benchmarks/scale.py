@@ -12,9 +12,9 @@ import hostglobal as hg
 from benchmarks.loaders import ROWS, WIDTH, ours
 from benchmarks.timing import all_devices, compare, in_turns, per_call, resident_mib
 from hostglobal.arrays.lifter import BatchPlan
+from hostglobal.arrays.plan.grid import HostGrid
+from hostglobal.arrays.plan.leaves import plan_leaves
 from hostglobal.arrays.staging import StagedLeaf
-from hostglobal.plan.grid import HostGrid
-from hostglobal.plan.leaves import plan_leaves
 
 
 def many_hosts(rounds):

@@ -16,10 +16,10 @@ import hostglobal as hg
 from benchmarks.loaders import lifted, ours, per_batch
 from benchmarks.timing import allocated_mib, compare, in_turns, per_call
 from benchmarks.transforms import COUNTS, race
-from hostglobal.cache import checksums
-from hostglobal.formats.megatron import IndexWriter
-from hostglobal.storage.ranges import read_joined
-from hostglobal.text import plans
+from hostglobal.data.formats.records.megatron import IndexWriter
+from hostglobal.data.text import plans
+from hostglobal.io.cache import checksums
+from hostglobal.io.storage.ranges import read_joined
 
 TOKENIZER, LENGTH, ROWS, FILES = "openai-community/gpt2", 2048, 256, 8
 

@@ -16,7 +16,7 @@ from PIL import Image
 import hostglobal as hg
 from benchmarks.loaders import lifted, ours
 from benchmarks.timing import compare, fastest, in_turns
-from hostglobal.images.crops import random_box
+from hostglobal.data.media.crops import random_box
 
 CORES = len(os.sched_getaffinity(0))
 COUNTS = sorted({max(2, CORES // 2), CORES})  # of threads or workers

@@ -13,8 +13,8 @@ import hostglobal as hg
 from benchmarks.loaders import ours, per_batch
 from benchmarks.text import LENGTH, ROWS, TOKENIZER, python_source
 from benchmarks.timing import allocated_mib, compare, fastest, in_turns, per_call, resident_mib
-from hostglobal.storage.local import LocalFile
-from hostglobal.text.encoding import Encoder
+from hostglobal.data.text.encoding import Encoder
+from hostglobal.io.storage.local import LocalFile
 
 COUNT, FILES, CHARACTERS = 10_000_000, 20, 200
 GOOD, SIZES = [("score", ">=", 3)], {"train": 0.99, "eval": 0.01}

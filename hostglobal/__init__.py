@@ -13,8 +13,15 @@ from hostglobal.arrays.lift import (
     host_to_global_specs,
 )
 from hostglobal.arrays.lower import global_to_host_array
-from hostglobal.config import Config, load_config
-from hostglobal.errors import (
+from hostglobal.arrays.mesh import device_groups, make_mesh
+from hostglobal.arrays.placement.gather import gather_to_host, to_numpy
+from hostglobal.arrays.placement.partial import to_partial
+from hostglobal.arrays.placement.reduce import all_reduce
+from hostglobal.arrays.placement.rows import own_rows
+from hostglobal.arrays.placement.scatter import empty_on_host, scatter_from_host
+from hostglobal.arrays.placement.shards import from_shards, local_shards
+from hostglobal.arrays.plan.partitions import BatchAxes, DataPartitionType
+from hostglobal.base.errors import (
     ConfigError,
     DtypeError,
     HostFailedError,
@@ -25,26 +32,19 @@ from hostglobal.errors import (
     SourceError,
     StateError,
 )
-from hostglobal.explaining.explanation import explain
-from hostglobal.failing import fail_together
-from hostglobal.loading.loader import Loader
-from hostglobal.loading.mix import Mix
-from hostglobal.mesh import device_groups, make_mesh
-from hostglobal.order.blocks import Blocks
-from hostglobal.order.budget import Budget
-from hostglobal.placement.gather import gather_to_host, to_numpy
-from hostglobal.placement.partial import to_partial
-from hostglobal.placement.reduce import all_reduce
-from hostglobal.placement.rows import own_rows
-from hostglobal.placement.scatter import empty_on_host, scatter_from_host
-from hostglobal.placement.shards import from_shards, local_shards
-from hostglobal.plan.partitions import BatchAxes, DataPartitionType
-from hostglobal.plan.trees import OnHost
-from hostglobal.results.results import Results
-from hostglobal.settings import configure
-from hostglobal.sources.of_text import Pack
-from hostglobal.streaming.iterator import GlobalIterator
-from hostglobal.streaming.ragged import Pad
+from hostglobal.base.settings import configure
+from hostglobal.base.trees import OnHost
+from hostglobal.config import Config, load_config
+from hostglobal.data.sources.of_text import Pack
+from hostglobal.loader.explaining.explanation import explain
+from hostglobal.loader.loader import Loader
+from hostglobal.loader.mix import Mix
+from hostglobal.loader.order.blocks import Blocks
+from hostglobal.loader.order.budget import Budget
+from hostglobal.loader.results.results import Results
+from hostglobal.stream.failing import fail_together
+from hostglobal.stream.iterator import GlobalIterator
+from hostglobal.stream.padding import Pad
 
 __all__ = [
     "BatchAxes",

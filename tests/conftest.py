@@ -5,7 +5,7 @@ import hypothesis
 import jax
 import pytest
 
-from hostglobal import settings
+from hostglobal.base import settings
 
 pytest_plugins = ["hostglobal.testing.plugin"]
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import hostglobal as hg
-from hostglobal import _jax
+from hostglobal.base import _jax
 from tests.helpers import ROOT
 
 

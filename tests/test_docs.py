@@ -19,8 +19,8 @@ import pytest
 
 import hostglobal as hg
 from hostglobal.cli import main
+from tests.data.text import corpus
 from tests.helpers import ROOT, make_mesh, warnings_of_subprocesses
-from tests.text import corpus
 from tools import api_page
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]

@@ -1,30 +1,45 @@
+"""Imports point only down the layers that docs/reference/architecture.md lists."""
+
 import ast
 
 from tests.helpers import ROOT
 
+PACKAGE = ROOT / "hostglobal"
+
+# From the bottom up. A name is a folder or a module, and the longest name that fits a file counts.
 LAYERS = [
-    {"errors"},
-    {"_jax", "arguments", "digest", "extras", "grouping", "interpreters", "progress", "settings"},
-    {"plan", "images"},
-    {"mesh"},
-    {"arrays"},
-    {"agreement"},
-    {"streaming", "placement"},
-    {"storage"},
-    {"cache"},
-    {"examples"},
-    {"formats"},
-    {"order"},
-    {"views"},
-    {"text"},
-    {"sources"},
-    {"loading"},
-    {"config", "explaining", "testing", "failing", "results"},
-    {"integrations"},
-    {"cli", "checkpoint"},
-    {"__init__", "__main__"},
+    ["base"],
+    ["io.storage"],
+    ["io.cache"],
+    ["data.examples", "data.media"],
+    ["data"],
+    ["data.formats"],
+    ["data.formats.records"],
+    ["data.formats.arrow"],
+    ["data.views"],
+    ["data.text"],
+    ["data.sources"],
+    ["sources", "images"],
+    ["arrays.plan"],
+    ["arrays"],
+    ["arrays.placement"],
+    ["stream.agreement"],
+    ["stream"],
+    ["loader.order"],
+    ["loader"],
+    ["loader.explaining", "loader.results"],
+    ["config", "testing"],
+    ["integrations"],
+    ["cli", "checkpoint"],
+    [""],
 ]
-HEIGHT = {name: height for height, names in enumerate(LAYERS) for name in names}
+HEIGHTS = {name: height for height, names in enumerate(LAYERS) for name in names}
+
+
+def layer_of(parts):
+    while ".".join(parts) not in HEIGHTS:
+        parts = parts[:-1]
+    return ".".join(parts)
 
 
 def imports(path):
@@ -35,11 +50,18 @@ def imports(path):
             yield from (alias.name for alias in node.names)
 
 
-def test_imports_point_down_and_private_jax_has_one_home():
-    for path in (ROOT / "hostglobal").rglob("*.py"):
-        own = path.relative_to(ROOT).parts[1].removesuffix(".py")
-        assert own == "_jax" or "jax._src" not in path.read_text()
+def test_imports_point_down():
+    upward = []
+    for path in PACKAGE.rglob("*.py"):
+        own = layer_of(path.relative_to(PACKAGE).with_suffix("").parts)
         for name in imports(path):
-            if name.startswith("hostglobal."):
-                other = name.split(".")[1]
-                assert other == own or HEIGHT[other] < HEIGHT[own], f"{path} imports {name}"
+            package, *parts = name.split(".")
+            other = layer_of(parts)
+            if package == "hostglobal" and other != own and HEIGHTS[other] >= HEIGHTS[own]:
+                upward.append(f"{path.relative_to(PACKAGE)} imports {name}")
+    assert not upward, "\n".join(upward)
+
+
+def test_private_jax_has_one_home():
+    users = [path.name for path in PACKAGE.rglob("*.py") if "jax._src" in path.read_text()]
+    assert users == ["_jax.py"]

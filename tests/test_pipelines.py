@@ -11,9 +11,9 @@ import pytest
 from pyarrow import parquet
 from sklearn.datasets import load_digits
 
+from tests.data.text import corpus
+from tests.data.views.model import side_of
 from tests.helpers import COMMAND, ROOT, command, eventually, warnings_of_subprocesses
-from tests.text import corpus
-from tests.views.model import side_of
 
 pytestmark = pytest.mark.program
 

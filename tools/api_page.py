@@ -9,9 +9,9 @@ from pathlib import Path
 import griffe
 
 import hostglobal as hg
-from hostglobal.explaining.explanation import Explanation
-from hostglobal.plan.rows import HostShard
-from hostglobal.sources.source import Source
+from hostglobal.arrays.plan.rows import HostShard
+from hostglobal.data.sources.source import Source
+from hostglobal.loader.explaining.explanation import Explanation
 
 PAGE = Path(__file__).parents[1] / "docs/reference/api.md"
 START = """\

@@ -7,11 +7,11 @@ from jax.sharding import Mesh, PartitionSpec
 from jax.tree_util import PyTreeDef
 
 from hostglobal.arrays.lifter import lifter_for
-from hostglobal.errors import DtypeError
-from hostglobal.mesh import grid_of, resolve_mesh
-from hostglobal.plan.partitions import bare_spec, is_lifted, parse_partition, to_spec
-from hostglobal.plan.rows import HostShard
-from hostglobal.plan.rules import assign, parse_rule
+from hostglobal.arrays.mesh import grid_of, resolve_mesh
+from hostglobal.arrays.plan.partitions import bare_spec, is_lifted, parse_partition, to_spec
+from hostglobal.arrays.plan.rows import HostShard
+from hostglobal.arrays.plan.rules import assign, parse_rule
+from hostglobal.base.errors import DtypeError
 
 
 def host_to_global_array(

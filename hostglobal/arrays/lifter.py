@@ -10,16 +10,15 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.tree_util import PyTreeDef
 
-from hostglobal import arguments
-from hostglobal.arrays.dtypes import as_array, check_whole_numbers, device_dtype, x64_enabled
+from hostglobal.arrays.mesh import grid_of, mesh_for
+from hostglobal.arrays.plan.leaves import Holds, plan_leaves
+from hostglobal.arrays.plan.partitions import Partition, memory_of
+from hostglobal.arrays.plan.rules import Rule, assign, parse_rule, set_aside
 from hostglobal.arrays.staging import StagedLeaf
-from hostglobal.errors import DtypeError, PartitionError
-from hostglobal.mesh import grid_of, mesh_for
-from hostglobal.plan import trees
-from hostglobal.plan.leaves import Holds, plan_leaves
-from hostglobal.plan.partitions import Partition, memory_of
-from hostglobal.plan.rules import Rule, assign, parse_rule, set_aside
-from hostglobal.plan.trees import OnHost
+from hostglobal.base import arguments, trees
+from hostglobal.base.dtypes import as_array, check_whole_numbers, device_dtype, x64_enabled
+from hostglobal.base.errors import DtypeError, PartitionError
+from hostglobal.base.trees import OnHost
 
 _MOST_PLANS = 128
 _Value = TypeVar("_Value")

@@ -6,13 +6,13 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
-from hostglobal.errors import PartitionError
-from hostglobal.mesh import grid_of
-from hostglobal.plan import trees
-from hostglobal.plan.leaves import plan_leaves
-from hostglobal.plan.partitions import Partition, fit_spec, is_lifted, split_of
-from hostglobal.plan.rules import assign, parse_rule
-from hostglobal.plan.trees import OnHost
+from hostglobal.arrays.mesh import grid_of
+from hostglobal.arrays.plan.leaves import plan_leaves
+from hostglobal.arrays.plan.partitions import Partition, fit_spec, is_lifted, split_of
+from hostglobal.arrays.plan.rules import assign, parse_rule
+from hostglobal.base import trees
+from hostglobal.base.errors import PartitionError
+from hostglobal.base.trees import OnHost
 
 
 def global_to_host_array(global_arrays: Any, *, partition: Any = None) -> Any:

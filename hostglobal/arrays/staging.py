@@ -6,10 +6,9 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from hostglobal import _jax
-from hostglobal.arrays import buffers
-from hostglobal.arrays.dtypes import narrow
-from hostglobal.plan.leaves import LeafPlan
+from hostglobal.arrays.plan.leaves import LeafPlan
+from hostglobal.base import _jax, buffers
+from hostglobal.base.dtypes import narrow
 
 _CACHE_SIZED = 256 << 10
 

@@ -8,8 +8,8 @@ import signal
 import sys
 from collections.abc import Sequence
 
+from hostglobal.base.errors import HostGlobalError, HostTimeoutError, printable
 from hostglobal.cli import explain, find, launch, prepare, run, schema, show
-from hostglobal.errors import HostGlobalError, HostTimeoutError, printable
 from hostglobal.testing import HostExitError
 
 _TIMED_OUT = 124  # as timeout(1) has it

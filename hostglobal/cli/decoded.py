@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hostglobal.errors import array_type
+from hostglobal.base.errors import array_type
 
 _MOST_VALUES = 16
 _TOKENS = ("tokens", "input_ids")

@@ -10,6 +10,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from hostglobal.arrays.plan.rows import row_shares
+from hostglobal.arrays.plan.rules import parse_rule
+from hostglobal.base.errors import ConfigError
 from hostglobal.cli import options
 from hostglobal.config.objects import (
     Config,
@@ -19,19 +22,16 @@ from hostglobal.config.objects import (
     setting,
     spec_of,
 )
-from hostglobal.errors import ConfigError
-from hostglobal.examples.reader import examples_at
-from hostglobal.explaining import buckets, stages
-from hostglobal.explaining.explanation import Explanation
-from hostglobal.loading.amplification import warn_of_amplification
-from hostglobal.loading.budget import BudgetSizes, BudgetSpec, steps_of
-from hostglobal.loading.feed import check_sizes
-from hostglobal.loading.prepare import is_examples_fault
-from hostglobal.loading.spec import StreamSpec
-from hostglobal.loading.weights import weight_schedule
-from hostglobal.plan.rows import row_shares
-from hostglobal.plan.rules import parse_rule
-from hostglobal.streaming.ragged import at_longest
+from hostglobal.data.dataset import examples_at
+from hostglobal.loader.amplification import warn_of_amplification
+from hostglobal.loader.budget import BudgetSizes, BudgetSpec, steps_of
+from hostglobal.loader.explaining import buckets, stages
+from hostglobal.loader.explaining.explanation import Explanation
+from hostglobal.loader.feed import check_sizes
+from hostglobal.loader.processing import is_examples_fault
+from hostglobal.loader.spec import StreamSpec
+from hostglobal.loader.weights import weight_schedule
+from hostglobal.stream.padding import at_longest
 
 _MOST_DEVICES = 1 << 20
 _LENGTH_UNIT = 8

@@ -13,14 +13,14 @@ from typing import NamedTuple
 
 import jax
 
-from hostglobal.cache.preparation import Preparation, preparing
+from hostglobal.base.errors import SourceError
+from hostglobal.base.progress import progress_bar
 from hostglobal.cli import options
 from hostglobal.config import by_file
 from hostglobal.config.objects import Config, with_own_sources
-from hostglobal.errors import SourceError
-from hostglobal.progress import progress_bar
-from hostglobal.storage.files import File, Stamp
-from hostglobal.storage.spool import spooling
+from hostglobal.io.cache.preparation import Preparation, preparing
+from hostglobal.io.storage.files import File, Stamp
+from hostglobal.io.storage.spool import spooling
 
 # Small files are taken in groups of this many bytes, since opening a source has a fixed cost.
 _GROUP_BYTES = 32 << 20

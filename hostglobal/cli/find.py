@@ -5,14 +5,14 @@ import json
 import re
 from typing import Any
 
+from hostglobal.base.errors import SourceError, printable
 from hostglobal.cli import options
 from hostglobal.config.objects import open_by_stages, spec_of
 from hostglobal.config.opening import Stage
-from hostglobal.errors import SourceError, printable
-from hostglobal.examples.columns import NoColumnError
-from hostglobal.sources.source import reader_of
-from hostglobal.views.conditions import Unparsed
-from hostglobal.views.filter import matches
+from hostglobal.data.examples.columns import NoColumnError
+from hostglobal.data.sources.source import reader_of
+from hostglobal.data.views.conditions import Unparsed
+from hostglobal.data.views.filter import matches
 
 _MOST_RECORDS = 1000
 

@@ -3,8 +3,8 @@
 import argparse
 import os
 
+from hostglobal.base.errors import ConfigError
 from hostglobal.cli import options
-from hostglobal.errors import ConfigError
 from hostglobal.testing.processes import Hosts
 
 

@@ -4,8 +4,8 @@ import argparse
 import re
 import sys
 
+from hostglobal.base.errors import printable
 from hostglobal.config.objects import Config, is_own_key, load_config, setting, variant
-from hostglobal.errors import printable
 
 
 def positive(text: str) -> int:

@@ -10,10 +10,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from hostglobal.base.errors import array_type, printable
+from hostglobal.base.extras import require
+from hostglobal.base.trees import OnHost
 from hostglobal.cli.decoded import Document, described, documents_in
-from hostglobal.errors import array_type, printable
-from hostglobal.extras import require
-from hostglobal.plan.trees import OnHost
 
 _LARGEST_PICTURE, _LEAST_SIDE = (256, 256), 8
 _HEAD = """<!doctype html>

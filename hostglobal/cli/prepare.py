@@ -6,10 +6,8 @@ import os
 import sys
 import time
 
-from hostglobal import settings
-from hostglobal.cache.drafts import CannotWriteError, remove_abandoned
-from hostglobal.cache.preparation import CheckFailedError, Preparation, preparing
-from hostglobal.cache.store import Store
+from hostglobal.base import settings
+from hostglobal.base.errors import SourceError, printable
 from hostglobal.cli import filling, options
 from hostglobal.config.objects import (
     Config,
@@ -21,10 +19,12 @@ from hostglobal.config.objects import (
     with_own_sources,
 )
 from hostglobal.config.opening import Stage
-from hostglobal.errors import SourceError, printable
-from hostglobal.sources.of_text import Pack, Tokenized
-from hostglobal.sources.source import Source, reader_of
-from hostglobal.storage.spool import spooling
+from hostglobal.data.sources.of_text import Pack, Tokenized
+from hostglobal.data.sources.source import Source, reader_of
+from hostglobal.io.cache.drafts import CannotWriteError, remove_abandoned
+from hostglobal.io.cache.preparation import CheckFailedError, Preparation, preparing
+from hostglobal.io.cache.store import Store
+from hostglobal.io.storage.spool import spooling
 
 _PROBLEMS_SHOWN = 20
 _WELL_FILLED, _FEW_ROWS = 0.9, 10  # a share of the places, and rows a file

@@ -10,15 +10,15 @@ from typing import Any
 import jax
 import numpy as np
 
+from hostglobal.arrays.placement.reduce import all_reduce
+from hostglobal.arrays.placement.shards import local_shards
+from hostglobal.base import trees
+from hostglobal.base.digest import digest_of
+from hostglobal.base.errors import HostGlobalError
+from hostglobal.base.permutations import derive_key, scramble
 from hostglobal.cli import options
 from hostglobal.config.objects import assumed_grid, open_source, setting
-from hostglobal.digest import digest_of
-from hostglobal.errors import HostGlobalError
-from hostglobal.order.shuffle import derive_key, scramble
-from hostglobal.placement.reduce import all_reduce
-from hostglobal.placement.shards import local_shards
-from hostglobal.plan import trees
-from hostglobal.streaming.stats import Stats
+from hostglobal.stream.stats import Stats
 from hostglobal.testing import run_hosts
 
 _ENDLESS_STEPS = 100

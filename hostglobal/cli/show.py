@@ -8,12 +8,12 @@ from typing import Any
 
 import jax
 
+from hostglobal.base.errors import printable
+from hostglobal.base.grouping import rows_by_value
 from hostglobal.cli import options, page
 from hostglobal.cli.decoded import Document, described, documents_in
 from hostglobal.config.objects import loader_on_one_cpu, open_source, spec_of
-from hostglobal.errors import printable
-from hostglobal.examples.reader import examples_at
-from hostglobal.grouping import rows_by_value
+from hostglobal.data.dataset import examples_at
 
 _ESCAPED_MARKS = {0x27E6: r"\u27e6", 0x27E7: r"\u27e7"}
 

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from hostglobal.errors import HostGlobalError
+from hostglobal.base.errors import HostGlobalError
 
 if TYPE_CHECKING:
     from hostglobal.config.document import Document, Keys

@@ -8,10 +8,10 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from hostglobal.cache.replacements import restamp
 from hostglobal.config.objects import Config, opener_of, setting
 from hostglobal.config.opening import LISTERS, Step, steps_of
-from hostglobal.storage.files import File
+from hostglobal.io.cache.replacements import restamp
+from hostglobal.io.storage.files import File
 
 if TYPE_CHECKING:
     from hostglobal.config.document import Keys

@@ -14,7 +14,7 @@ from typing import Any
 
 import yaml
 
-from hostglobal.errors import ConfigError
+from hostglobal.base.errors import ConfigError
 
 MOST_BYTES = 1 << 20
 MOST_DEPTH = 32

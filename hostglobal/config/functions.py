@@ -18,8 +18,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from hostglobal.digest import digest_of
-from hostglobal.errors import summarise
+from hostglobal.base.digest import digest_of
+from hostglobal.base.errors import summarise
 
 if TYPE_CHECKING:
     from hostglobal.config.document import Document, Keys

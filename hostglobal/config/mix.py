@@ -8,8 +8,8 @@ from pydantic import Discriminator, Field, Tag
 from hostglobal.config.sources import PARTS, Part, kind_of
 from hostglobal.config.steps import WithSteps
 from hostglobal.config.values import ByPosition, Lower, Model, Null, Numbered, Text, default_of
-from hostglobal.loading.mix import Mix, checked_max_epochs, checked_temperature
-from hostglobal.loading.weights import weight_schedule
+from hostglobal.loader.mix import Mix, checked_max_epochs, checked_temperature
+from hostglobal.loader.weights import weight_schedule
 
 Weights = dict[Text, Annotated[float, Field(ge=0, allow_inf_nan=False)]]
 AboveZero = Annotated[float, Field(gt=0, allow_inf_nan=False)]

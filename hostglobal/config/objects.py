@@ -9,35 +9,35 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from hostglobal.agreement.channel import Channel
-from hostglobal.arguments import allowed
 from hostglobal.arrays.lift import host_shard
+from hostglobal.arrays.mesh import build_mesh, resolve_mesh
+from hostglobal.arrays.plan.grid import HostGrid
+from hostglobal.arrays.plan.layout import lay_out, pretended_slices
+from hostglobal.arrays.plan.rows import HostShard
+from hostglobal.arrays.plan.rules import parse_rule
+from hostglobal.base.arguments import allowed
+from hostglobal.base.errors import ConfigError, suggest
+from hostglobal.base.permutations import derive_key
 from hostglobal.config import overlap
 from hostglobal.config.advice import advising
 from hostglobal.config.functions import import_function
 from hostglobal.config.opening import Opener, Stage, splits_in
 from hostglobal.config.overlap import TRAIN_EVAL_OVERLAP
-from hostglobal.errors import ConfigError, suggest
-from hostglobal.loading import spec, trials
-from hostglobal.loading.budget import steps_of, stream_spec
-from hostglobal.loading.loader import Loader
-from hostglobal.loading.mix import label_order, with_epochs, with_labels
-from hostglobal.loading.prepare import Preparer
-from hostglobal.loading.read import BatchReader
-from hostglobal.loading.spec import StreamSpec
-from hostglobal.loading.weights import weight_schedule
-from hostglobal.mesh import build_mesh, resolve_mesh
-from hostglobal.order.blocks import Blocks
-from hostglobal.order.budget import Budget
-from hostglobal.order.shuffle import derive_key
-from hostglobal.plan.grid import HostGrid
-from hostglobal.plan.layout import lay_out, pretended_slices
-from hostglobal.plan.rows import HostShard
-from hostglobal.plan.rules import parse_rule
-from hostglobal.storage.files import PathLike
-from hostglobal.streaming import iterator
-from hostglobal.streaming.iterator import GlobalIterator
-from hostglobal.streaming.ragged import Pad
+from hostglobal.io.storage.files import PathLike
+from hostglobal.loader import spec, trials
+from hostglobal.loader.budget import steps_of, stream_spec
+from hostglobal.loader.loader import Loader
+from hostglobal.loader.mix import label_order, with_epochs, with_labels
+from hostglobal.loader.order.blocks import Blocks
+from hostglobal.loader.order.budget import Budget
+from hostglobal.loader.processing import Preparer
+from hostglobal.loader.read import BatchReader
+from hostglobal.loader.spec import StreamSpec
+from hostglobal.loader.weights import weight_schedule
+from hostglobal.stream import iterator
+from hostglobal.stream.agreement.channel import Channel
+from hostglobal.stream.iterator import GlobalIterator
+from hostglobal.stream.padding import Pad
 
 if TYPE_CHECKING:
     from hostglobal.config.document import Document

@@ -7,26 +7,27 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hostglobal import sources
+from hostglobal.base.errors import ConfigError, suggest
+from hostglobal.base.settings import configure, is_url, use_cache_of_file
 from hostglobal.config.advice import advising
 from hostglobal.config.functions import import_function
-from hostglobal.errors import ConfigError, suggest
-from hostglobal.formats import arrow_files, csv, jsonl, parquet, records, tars, text
-from hostglobal.formats.listing import local_matches
-from hostglobal.loading.mix import Mix
-from hostglobal.settings import configure, is_url, use_cache_of_file
-from hostglobal.sources.of_text import Pack
-from hostglobal.sources.source import Source, reader_of
-from hostglobal.storage.files import File
-from hostglobal.text.chat.templates import is_source
-from hostglobal.text.tokenizer import names_a_file
-from hostglobal.views.split import split
+from hostglobal.data.formats.arrow import csv, ipc, parquet, text
+from hostglobal.data.formats.records import jsonl, records, tars
+from hostglobal.data.sources.of_text import Pack
+from hostglobal.data.sources.source import Source, reader_of
+from hostglobal.data.text.chat.templates import is_source
+from hostglobal.data.text.tokenizer import names_a_file
+from hostglobal.data.views.split import split
+from hostglobal.io.storage.files import File
+from hostglobal.io.storage.listing import local_matches
+from hostglobal.loader.mix import Mix
 
 if TYPE_CHECKING:
     from hostglobal.config.document import Document, Keys
 
 # For the kinds of source whose files take long to go through, a way to list those alone.
 LISTERS: dict[str, Callable[[Any], list[File]]] = {
-    "arrow": arrow_files.files_of,
+    "arrow": ipc.files_of,
     "csv": csv.files_of,
     "jsonl": jsonl.files_of,
     "parquet": parquet.files_of,

@@ -19,13 +19,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from hostglobal.base.errors import ConfigError, SourceError
+from hostglobal.base.settings import is_url
 from hostglobal.config.opening import LISTERS, Opener, Step, steps_of
-from hostglobal.errors import ConfigError, SourceError
-from hostglobal.examples.reader import Reader, record_name
-from hostglobal.loading.weights import weight_schedule
-from hostglobal.settings import is_url
-from hostglobal.sources.source import reader_of
-from hostglobal.views.lineage import first_shared
+from hostglobal.data.dataset import Reader, record_name
+from hostglobal.data.sources.source import reader_of
+from hostglobal.data.views.lineage import first_shared
+from hostglobal.loader.weights import weight_schedule
 
 if TYPE_CHECKING:
     from hostglobal.config.document import Keys

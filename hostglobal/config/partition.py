@@ -4,10 +4,10 @@ from typing import Any
 
 from jax.sharding import PartitionSpec
 
+from hostglobal.arrays.plan.partitions import KINDS, BatchAxes, to_spec
+from hostglobal.base.errors import PartitionError, suggest
 from hostglobal.config.document import Document, Keys
 from hostglobal.config.schema import Settings
-from hostglobal.errors import PartitionError, suggest
-from hostglobal.plan.partitions import KINDS, BatchAxes, to_spec
 
 
 def read_partition(settings: Settings, document: Document) -> Any:

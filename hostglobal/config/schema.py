@@ -6,7 +6,11 @@ from typing import Annotated, Any, Literal
 import pydantic
 from pydantic import AfterValidator, Discriminator, Field, Tag
 
-from hostglobal import arguments
+from hostglobal.arrays.plan.layout import MOST_AXES
+from hostglobal.arrays.plan.partitions import KINDS
+from hostglobal.base import arguments
+from hostglobal.base.errors import suggest
+from hostglobal.base.settings import check_stores, parse_size
 from hostglobal.config.document import Document, Keys
 from hostglobal.config.mix import SOURCES, MixSource, Source
 from hostglobal.config.overlap import TRAIN_EVAL_OVERLAP
@@ -42,17 +46,13 @@ from hostglobal.config.values import (
     lower,
     numbers,
 )
-from hostglobal.errors import suggest
-from hostglobal.loading import spec
-from hostglobal.loading.loader import Loader
-from hostglobal.loading.parallel.workers import MOST_WORKERS
-from hostglobal.order.blocks import Blocks
-from hostglobal.order.budget import Budget
-from hostglobal.plan.layout import MOST_AXES
-from hostglobal.plan.partitions import KINDS
-from hostglobal.settings import check_stores, parse_size
-from hostglobal.streaming import iterator
-from hostglobal.streaming.ragged import Pad
+from hostglobal.loader import spec
+from hostglobal.loader.loader import Loader
+from hostglobal.loader.order.blocks import Blocks
+from hostglobal.loader.order.budget import Budget
+from hostglobal.loader.workers.processes import MOST_WORKERS
+from hostglobal.stream import iterator
+from hostglobal.stream.padding import Pad
 
 _IN_CODE_ONLY = {
     "with_valid": "It changes the loop, so it is set in code: config.loader(with_valid=True).",

@@ -12,7 +12,7 @@ import pydantic
 from numpy.typing import DTypeLike
 from pydantic import BeforeValidator, Discriminator, Field, Tag
 
-from hostglobal import arguments
+from hostglobal.base import arguments
 from hostglobal.config.steps import WithSteps
 from hostglobal.config.values import (
     Allow,
@@ -30,7 +30,7 @@ from hostglobal.config.values import (
     Texts,
     lower,
 )
-from hostglobal.sources.registry import FORMATS
+from hostglobal.data.sources.registry import FORMATS
 
 # For each annotation that a format's argument may have, what a file may give for it.
 _VALUES: dict[Any, Any] = {

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Tag
 
+from hostglobal.base.errors import suggest
 from hostglobal.config.values import (
     Allow,
     Count,
@@ -24,13 +25,12 @@ from hostglobal.config.values import (
     default_of,
     typed,
 )
-from hostglobal.errors import suggest
+from hostglobal.data.sources.of_text import Pack
+from hostglobal.data.sources.source import Source
+from hostglobal.data.text.planner import check_packing
+from hostglobal.data.views import conditions
+from hostglobal.data.views.split import check_sizes
 from hostglobal.sources import chats, preferences, tokenized
-from hostglobal.sources.of_text import Pack
-from hostglobal.sources.source import Source
-from hostglobal.text.planner import check_packing
-from hostglobal.views import conditions
-from hostglobal.views.split import check_sizes
 
 
 def as_conditions(given: Any, file_named: Callable[[str], Any]) -> Any:

@@ -11,9 +11,9 @@ import pydantic
 import yaml
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, WithJsonSchema
 
-from hostglobal.arguments import MOST_ROWS
+from hostglobal.base.arguments import MOST_ROWS
 from hostglobal.config.document import NUMBER_OR_FLAG
-from hostglobal.formats.tokens import token_dtype
+from hostglobal.data.formats.records.tokens import token_dtype
 
 _MOST_DEVICES = 1 << 30
 VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)\}")

@@ -16,12 +16,12 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from hostglobal.arrays.lift import host_to_global_array
 from hostglobal.arrays.lower import global_to_host_array
+from hostglobal.arrays.mesh import resolve_mesh
+from hostglobal.base.errors import ConfigError
 from hostglobal.config.objects import Config as DataConfig
 from hostglobal.config.objects import load_config, setting
-from hostglobal.errors import ConfigError
 from hostglobal.integrations import axlearn_labels, trainers
-from hostglobal.loading.loader import Loader, steps_left
-from hostglobal.mesh import resolve_mesh
+from hostglobal.loader.loader import Loader, steps_left
 
 if TYPE_CHECKING:
     configs: Any

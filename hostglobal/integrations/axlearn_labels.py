@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from hostglobal.errors import ConfigError
+from hostglobal.base.errors import ConfigError
 
 logger = logging.getLogger("hostglobal")
 

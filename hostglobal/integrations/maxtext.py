@@ -12,11 +12,11 @@ from typing import Any, Self
 import jax
 import numpy as np
 
+from hostglobal.base.errors import ConfigError, HostGlobalError
 from hostglobal.config.objects import Config, load_config
-from hostglobal.errors import ConfigError, HostGlobalError
 from hostglobal.integrations import maxtext_settings as settings
 from hostglobal.integrations.trainers import InStep, has_token_row, open_loader, token_row
-from hostglobal.loading.loader import Loader
+from hostglobal.loader.loader import Loader
 
 _TESTED = "MaxText 0.2.7, and its commit e591f30"
 # All that we use or replace of MaxText, which has no way to register an input pipeline.

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from hostglobal.errors import ConfigError
+from hostglobal.base.errors import ConfigError
 
 # These choose, tokenize or format data.
 _OF_ITS_PIPELINES = re.compile(

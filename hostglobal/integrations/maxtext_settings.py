@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+from hostglobal.base.errors import ConfigError
 from hostglobal.config.objects import Config
-from hostglobal.errors import ConfigError
 from hostglobal.integrations import maxtext_pipelines, trainers
-from hostglobal.loading.loader import Loader, steps_left
-from hostglobal.order.budget import Budget
+from hostglobal.loader.loader import Loader, steps_left
+from hostglobal.loader.order.budget import Budget
 
 # MaxText saves an input's state only if it is Grain's, and then wants files to be named.
 _POSE = ["dataset_type=grain", "grain_train_files=hostglobal", "grain_eval_files=hostglobal"]

@@ -4,10 +4,10 @@ import collections
 import dataclasses
 from typing import TYPE_CHECKING, Any
 
-from hostglobal.errors import ConfigError
-from hostglobal.extras import require
-from hostglobal.streaming.state_files import Snapshot
-from hostglobal.streaming.stream import Stream, restore_from, snapshot
+from hostglobal.base.errors import ConfigError
+from hostglobal.base.extras import require
+from hostglobal.stream.state_files import Snapshot
+from hostglobal.stream.stream import Stream, restore_from, snapshot
 
 if TYPE_CHECKING:
     ocp: Any

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from jax.sharding import NamedSharding
 
+from hostglobal.base.errors import ConfigError, StateError
 from hostglobal.config.objects import Config, open_transform, setting, variant
-from hostglobal.errors import ConfigError, StateError
-from hostglobal.loading.loader import Loader
-from hostglobal.streaming import state_files
-from hostglobal.streaming.feed import check_state
+from hostglobal.loader.loader import Loader
+from hostglobal.stream import state_files
+from hostglobal.stream.feed import check_state
 
 _VERSION = 1
 _ARRAY_BYTES = 1 << 18  # a checkpointer restores an array only at the size that it was saved

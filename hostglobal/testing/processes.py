@@ -14,9 +14,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO, Any, Self
 
-from hostglobal import arguments
-from hostglobal.errors import HostFailedError, HostTimeoutError, name_hosts
-from hostglobal.interpreters import command_for
+from hostglobal.base import arguments
+from hostglobal.base.errors import HostFailedError, HostTimeoutError, name_hosts
+from hostglobal.base.interpreters import command_for
 
 _GRACE = 3.0  # after a failure, how long the other hosts have to raise and say why
 _BETWEEN_UPDATES = 30.0

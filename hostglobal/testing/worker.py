@@ -14,9 +14,9 @@ from typing import Any
 import cloudpickle
 import jax
 
-from hostglobal import _jax
-from hostglobal.errors import HostFailedError
-from hostglobal.interpreters import PACKAGE_PARENT
+from hostglobal.base import _jax
+from hostglobal.base.errors import HostFailedError
+from hostglobal.base.interpreters import PACKAGE_PARENT
 from hostglobal.testing.processes import Failure
 
 

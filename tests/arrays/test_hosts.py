@@ -9,7 +9,7 @@ import pytest
 from jax import P
 
 import hostglobal as hg
-from hostglobal import _jax
+from hostglobal.base import _jax
 from tests.helpers import assert_stores, make_mesh, outcome, whole_of
 
 WHOLE = np.arange(32).reshape(4, 8)

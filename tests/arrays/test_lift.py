@@ -13,8 +13,8 @@ import pytest
 from jax import P
 
 import hostglobal as hg
-from hostglobal import _jax
-from hostglobal.arrays import buffers, lifter
+from hostglobal.arrays import lifter
+from hostglobal.base import _jax, buffers
 from tests.helpers import assert_stores, make_mesh, outcome
 
 Pair = collections.namedtuple("Pair", "x y")

@@ -10,8 +10,15 @@ from PIL import Image
 
 import hostglobal as hg
 from hostglobal.cli import main
-from tests.text.chat.conversations import CHATML, assistant, pieces, spec_with, tokenizer_for, user
-from tests.text.corpus import write_jsonl, write_tokenizer
+from tests.data.text.chat.conversations import (
+    CHATML,
+    assistant,
+    pieces,
+    spec_with,
+    tokenizer_for,
+    user,
+)
+from tests.data.text.corpus import write_jsonl, write_tokenizer
 
 END = "<|im_end|>"
 CHAT = "tokenizer: tokenizer.json, template: chat.jinja"

@@ -11,9 +11,9 @@ import hostglobal as hg
 from hostglobal.cli import filling, main
 from hostglobal.config import mix, schema, sources, steps
 from hostglobal.config.objects import open_source
-from hostglobal.sources.source import Source
-from tests.text.chat.conversations import assistant, call, user
-from tests.text.corpus import END, encoder, tiny_spec, write_jsonl, write_tokenizer
+from hostglobal.data.sources.source import Source
+from tests.data.text.chat.conversations import assistant, call, user
+from tests.data.text.corpus import END, encoder, tiny_spec, write_jsonl, write_tokenizer
 
 
 @pytest.fixture

@@ -7,9 +7,9 @@ import pytest
 
 import hostglobal as hg
 from hostglobal.cli import main
-from tests.cache.corpus import builds
-from tests.text.corpus import encoder, write_tokenizer
-from tests.views import data, model
+from tests.data.text.corpus import encoder, write_tokenizer
+from tests.data.views import data, model
+from tests.io.cache.corpus import builds
 
 SIZES = {"train": 0.75, "eval": 0.25}
 MIX = """

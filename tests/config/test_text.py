@@ -13,9 +13,9 @@ import yaml
 import hostglobal as hg
 from hostglobal.cli import main
 from tests import writers
+from tests.data.text import corpus
+from tests.data.text.corpus import END, PARAGRAPHS
 from tests.helpers import ROOT, make_mesh
-from tests.text import corpus
-from tests.text.corpus import END, PARAGRAPHS
 
 RUN = """
 mesh: {data: -1, model: 4}

@@ -8,9 +8,9 @@ import yaml
 
 import hostglobal as hg
 from hostglobal.cli import main
-from tests.cache.corpus import builds
+from tests.data.text.corpus import write_jsonl, write_tokenizer
 from tests.helpers import logged
-from tests.text.corpus import write_jsonl, write_tokenizer
+from tests.io.cache.corpus import builds
 
 SPLIT = {"split": {"sizes": {"train": 0.75, "eval": 0.25}, "by": "id"}}
 BY_POSITION = {"split": {"sizes": {"train": 0.75, "eval": 0.25}, "by": None}}

@@ -6,8 +6,8 @@ import pyarrow as pa
 from pyarrow import feather, parquet
 
 import hostglobal as hg
-from tests.text.chat.conversations import CHATML, spec_with
-from tests.text.corpus import write_jsonl, write_tokenizer
+from tests.data.text.chat.conversations import CHATML, spec_with
+from tests.data.text.corpus import write_jsonl, write_tokenizer
 
 WORDS = ["the", "port", "é", "日本", '"quoted"', "a,b", "{", "\\", "\n", "null", "007", "1.50"]
 # A struct has one order and one type for each key. This order is not the alphabet's.

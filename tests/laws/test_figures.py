@@ -12,8 +12,8 @@ import yaml
 
 import hostglobal as hg
 from hostglobal.cli import main
+from tests.data.text import corpus
 from tests.helpers import make_mesh
-from tests.text import corpus
 
 PADDING = -1
 PAD = hg.Pad({"tokens": PADDING}, lengths=(4, 8, 16))

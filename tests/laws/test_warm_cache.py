@@ -17,9 +17,9 @@ import pytest
 from pyarrow import feather, parquet
 
 import hostglobal as hg
-from hostglobal.errors import HostGlobalError
-from tests.text.chat.conversations import CHATML, assistant, spec_with, user
-from tests.text.corpus import END, write_jsonl, write_tokenizer
+from hostglobal.base.errors import HostGlobalError
+from tests.data.text.chat.conversations import CHATML, assistant, spec_with, user
+from tests.data.text.corpus import END, write_jsonl, write_tokenizer
 
 FILE_EDITS = {
     # These keep a file's size, and the time never changes.

@@ -16,12 +16,12 @@ from pyarrow import parquet
 
 import hostglobal as hg
 from hostglobal.integrations import trainers
+from tests.data.text.chat.conversations import CHATML, assistant, call, spec_with, user
+from tests.data.text.corpus import write_jsonl
 from tests.release import streams_3
 from tests.release.streams import FIXTURES, SAVED_AFTER, record
 from tests.release.streams_2 import WORDS, WORKING_DIRECTORY, described
 from tests.release.streams_3 import FOLDER, STREAMS, WERE_WRONG, WITH_OLD_RULES, load
-from tests.text.chat.conversations import CHATML, assistant, call, spec_with, user
-from tests.text.corpus import write_jsonl
 
 
 def row(i):

@@ -6,9 +6,9 @@ import jax
 import numpy as np
 
 import hostglobal as hg
+from tests.data.text.chat.conversations import CHATML, assistant, spec_with, user
+from tests.data.text.corpus import PARAGRAPHS, write_jsonl, write_tokenizer
 from tests.helpers import make_mesh
-from tests.text.chat.conversations import CHATML, assistant, spec_with, user
-from tests.text.corpus import PARAGRAPHS, write_jsonl, write_tokenizer
 
 LENGTH, VOCABULARY = 32, 512
 FILE = f"""

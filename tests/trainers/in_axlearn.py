@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import hostglobal as hg
+from tests.data.text.corpus import write_jsonl
 from tests.helpers import logged, make_mesh, outcome
-from tests.text.corpus import write_jsonl
 from tests.trainers import data
 
 

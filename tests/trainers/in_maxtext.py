@@ -14,8 +14,8 @@ import numpy as np
 import pytest
 
 import hostglobal as hg
+from tests.data.text import corpus
 from tests.helpers import ROOT
-from tests.text import corpus
 from tests.trainers import data
 
 CONFIGS = Path(importlib.util.find_spec("maxtext").submodule_search_locations[0]) / "configs"

@@ -1,0 +1,1 @@
+"""Errors, settings, digests, permutations and other small pieces that every layer uses."""

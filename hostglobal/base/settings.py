@@ -1,0 +1,111 @@
+"""Settings of the whole process: those given to `configure`, or else the environment's."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from hostglobal.base.errors import ConfigError
+
+_UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
+_URL = re.compile(r"[A-Za-z][\w+.-]*://")
+
+configured: dict[str, Any] = {"cache": "", "cache_of_file": "", "memory": "", "stores": {}}
+
+
+def configure(
+    *,
+    cache: str | os.PathLike[str] | None = None,
+    memory: str | int | None = None,
+    stores: Mapping[str, Mapping[str, Any]] | None = None,
+) -> None:
+    """Sets, for this process and its workers, what the environment would otherwise.
+
+    Call it on every host, before opening data. An argument that is None changes nothing.
+
+    Args:
+      cache: The folder or URL for indexes and tokens, in place of `$HOSTGLOBAL_CACHE`. An empty
+        string goes back to the environment.
+      memory: The limit on decoded blocks, in bytes or as text such as `"16GiB"`, in place of
+        `$HOSTGLOBAL_MEMORY`. An empty string goes back to the environment.
+      stores: obstore's options for each URL prefix. A URL gets those of its longest prefix.
+        Prefixes from earlier calls stay, unless they are given again.
+
+    Raises:
+      ConfigError: An argument has the wrong form. No setting is changed then.
+
+    Example:
+      >>> hg.configure(memory="16GiB", stores={"s3://commoncrawl": {"skip_signature": True}})
+    """
+    changes: dict[str, Any] = {}
+    if cache is not None:
+        if not isinstance(cache, str | os.PathLike):
+            raise ConfigError(f"cache must be a folder or a URL, but is {cache!r}.")
+        changes["cache"] = _absolute(os.fspath(cache))
+        changes["cache_of_file"] = ""
+    if memory is not None:
+        changes["memory"] = "" if memory == "" else str(parse_size("memory", str(memory)))
+    if stores is not None:
+        changes["stores"] = configured["stores"] | check_stores(stores)
+    configured.update(changes)
+
+
+def use_cache_of_file(cache: str | None) -> None:
+    """Uses a YAML file's cache in place of the last file's; or with None, the program's own."""
+    configured["cache_of_file"] = _absolute(cache or "")
+
+
+def _absolute(place: str) -> str:
+    if not place or is_url(place):
+        return place
+    return os.path.abspath(os.path.expanduser(place))
+
+
+def is_url(path: str | os.PathLike[str]) -> bool:
+    return bool(_URL.match(os.fspath(path)))
+
+
+def parse_size(name: str, text: str) -> int:
+    found = re.fullmatch(r"\s*(\d+\.?\d*(?:e\+?\d\d?)?)\s*(?:([kmgt])(i?))?(b?)\s*", text.lower())
+    if found is not None:
+        base = 1000 if found[4] and not found[3] else 1024
+        if size := int(float(found[1]) * base ** _UNITS[found[2] or ""]):
+            return size
+    raise ConfigError(f"{name} is {text!r}. Write a size, such as 16GiB or 500MB.")
+
+
+def check_stores(stores: Any) -> dict[str, dict[str, Any]]:
+    """The error quotes nothing, since options and URLs may hold keys."""
+    if not isinstance(stores, Mapping) or not all(
+        isinstance(prefix, str) and is_url(prefix) and isinstance(options, Mapping)
+        for prefix, options in stores.items()
+    ):
+        raise ConfigError(
+            "stores must map each URL prefix to obstore's options, as "
+            '{"s3://commoncrawl": {"skip_signature": True}} does.'
+        )
+    return {prefix.removesuffix("/"): dict(options) for prefix, options in stores.items()}
+
+
+def cache() -> str | None:
+    """The cache that the user chose, if any."""
+    chosen = configured["cache_of_file"] or configured["cache"]
+    return chosen or os.environ.get("HOSTGLOBAL_CACHE") or None
+
+
+def memory() -> int:
+    text = configured["memory"] or os.environ.get("HOSTGLOBAL_MEMORY") or "4GiB"
+    return parse_size("HOSTGLOBAL_MEMORY", text)
+
+
+def name_of(setting: str) -> str:
+    """What a message must call "cache" or "memory", for its advice to have an effect."""
+    if configured[setting] or configured.get(f"{setting}_of_file"):
+        return f"the `{setting}` of hg.configure or of the YAML file"
+    return f"HOSTGLOBAL_{setting.upper()}"
+
+
+def store_options(url: str) -> dict[str, Any]:
+    stores = configured["stores"]
+    prefixes = [prefix for prefix in stores if f"{url}/".startswith(f"{prefix}/")]
+    return stores[max(prefixes, key=len)] if prefixes else {}

@@ -1,0 +1,1 @@
+"""Examples by index: the dataset core, and the formats, views and text that build on it."""

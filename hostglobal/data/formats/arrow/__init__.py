@@ -1,0 +1,1 @@
+"""Formats that pyarrow decodes, a block of rows at a time."""

@@ -1,0 +1,37 @@
+"""What pyarrow raises, as errors that name the file and the cause."""
+
+import collections
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from hostglobal.base.errors import SourceError, summarise
+from hostglobal.io.storage.files import File
+
+_NOT_DAMAGE = ("ArrowNotImplementedError", "ArrowCapacityError", "ArrowTypeError")
+
+
+@contextlib.contextmanager
+def naming_errors(file: File, part: str) -> Iterator[None]:
+    try:
+        yield
+    except (SourceError, MemoryError):
+        raise
+    except Exception as error:
+        found = summarise(error, most=300)
+        if type(error).__name__ in _NOT_DAMAGE:
+            raise SourceError(
+                f"pyarrow cannot read {part} of {file.name} ({found}). Leave that column out with "
+                "columns=, or write it with a plainer type."
+            ) from None
+        raise SourceError(
+            f"{part} of {file.name} is damaged ({found}). Write or copy the file again."
+        ) from None
+
+
+def check_names(file: File, names: Sequence[str], wanted: Sequence[str] | None) -> None:
+    for name, count in collections.Counter(names).items():
+        if count > 1 and (wanted is None or name in wanted):
+            raise SourceError(
+                f"{file.name} has {count} columns named {name!r}. Rename them, or leave them out "
+                "with columns=."
+            )

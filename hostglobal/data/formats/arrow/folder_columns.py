@@ -1,0 +1,59 @@
+"""Columns that live in the names of folders, such as `lang=en/`, as Hive and Spark write them."""
+
+import re
+import sys
+import urllib.parse
+from collections.abc import Container, Iterable
+from typing import Any
+
+from hostglobal.io.storage.files import File
+
+_FOLDER = re.compile(r"/([\w.%-]+)=([^/]*)(?=/)")
+_NULL = "__HIVE_DEFAULT_PARTITION__"
+
+
+def columns_in_path(file: File) -> dict[str, str | None]:
+    """The value that each KEY=VALUE folder gives its key, however far above the file it is."""
+    columns: dict[str, str | None] = {}
+    for key, quoted in _FOLDER.findall(file.name):
+        value = urllib.parse.unquote(quoted)
+        columns[urllib.parse.unquote(key)] = None if value == _NULL else value
+    return columns
+
+
+def partition_columns(files: Iterable[File]) -> list[str]:
+    """The keys of the KEY=VALUE folders that lie directly above some file, as partitions do.
+
+    One that is further up, as in `seed=3/data/a.parquet`, is not part of the table.
+    """
+    keys: dict[str, None] = {}
+    for file in files:
+        own_keys: list[str] = []
+        for folder in reversed(file.name.split("/")[:-1]):
+            found = _FOLDER.match(f"/{folder}/")
+            if found is None:
+                break
+            own_keys.insert(0, urllib.parse.unquote(found[1]))
+        keys.update(dict.fromkeys(own_keys))
+    return list(keys)
+
+
+def with_folder_columns(
+    batch: Any, file: File, names: Iterable[str], or_else_null: Container[str]
+) -> Any:
+    """Adds those of `names` that a record batch lacks, and that the file's path has.
+
+    Those in `or_else_null` are added in any case, since other files' paths have them.
+    """
+    present = set(batch.schema.names)
+    missing = [name for name in names if name not in present]
+    if not missing:
+        return batch
+
+    pyarrow = sys.modules["pyarrow"]
+    values = columns_in_path(file)
+    for name in missing:
+        if name in values or name in or_else_null:
+            value = pyarrow.scalar(values.get(name), pyarrow.string())
+            batch = batch.append_column(name, pyarrow.repeat(value, len(batch)))
+    return batch

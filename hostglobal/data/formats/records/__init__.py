@@ -1,0 +1,1 @@
+"""Formats whose examples can each be read alone."""

@@ -1,0 +1,68 @@
+"""Sources made of other sources."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from hostglobal.base.errors import ConfigError
+from hostglobal.data.dataset import Reader
+from hostglobal.data.sources.adapters import as_finite_reader
+from hostglobal.data.sources.source import Source
+from hostglobal.data.views.concat import Concatenated
+from hostglobal.data.views.zip import Zipped
+
+
+def of(source: Any) -> Source:
+    """Wraps any source, to give it `filter`, `split`, `map` and the other views.
+
+    Args:
+      source: Whatever `hg.Loader` takes, but a `Mix`. A Grain dataset gives its first epoch in
+        every epoch, since a view must know which example is at an index.
+
+    Raises:
+      SourceError: It is no source, or never ends.
+
+    Example:
+      >>> even = hg.sources.of({"x": np.arange(10)}).filter(lambda example: example["x"] % 2 == 0)
+    """
+    return source if isinstance(source, Source) else Source(as_finite_reader(source, "the source"))
+
+
+def concat(sources: Sequence[Any], *, allow: str | Sequence[str] | None = None) -> Source:
+    """A view of several sources, one after another.
+
+    Args:
+      sources: A list of sources, which may be of different formats.
+      allow: `"mixed-tokenizers"` accepts sources in which one id stands for different text.
+
+    Raises:
+      ConfigError: The list is empty, or two sources have different tokenizers.
+      SourceError: Something in it is no source, or never ends.
+
+    Example:
+      >>> both = hg.sources.concat([texts[:100], hg.sources.jsonl("data/code")])
+    """
+    return Source(Concatenated(_readers("concat", sources), allow))
+
+
+def zip(sources: Sequence[Any], *, allow: str | Sequence[str] | None = None) -> Source:
+    """A view whose example i has the keys of example i of each source.
+
+    Args:
+      sources: A list of equally long sources of dicts. A key that several have must have the same
+        value in each, so a shared id checks that their rows line up.
+      allow: `"unchecked-rows"` accepts files that share no such key, and trusts their order.
+
+    Raises:
+      ConfigError: Nothing shows that the rows of some files line up.
+      SourceError: Their lengths differ, or the values of a shared key.
+
+    Example:
+      >>> ranked = hg.sources.zip([texts, {"rank": np.arange(len(texts))}])
+    """
+    return Source(Zipped(_readers("zip", sources), allow))
+
+
+def _readers(name: str, sources: Any) -> list[Reader]:
+    if not isinstance(sources, list | tuple) or not sources:
+        raise ConfigError(f"{name} takes a list of sources, but was given {sources!r:.80}.")
+    return [as_finite_reader(x, f"source {i} of the {name}") for i, x in enumerate(sources)]

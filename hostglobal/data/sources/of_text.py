@@ -1,0 +1,195 @@
+"""The public face of tokenizing and packing."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from hostglobal.base import arguments
+from hostglobal.base.errors import ConfigError, suggest
+from hostglobal.data.sources.adapters import as_finite_reader
+from hostglobal.data.sources.source import Source
+from hostglobal.data.text.documents import Documents
+from hostglobal.data.text.encoding import AS_TOKENIZER, BosDefault, Encoder, TextEncoder
+from hostglobal.data.text.packed import PackedReader
+from hostglobal.data.text.planner import check_packing
+from hostglobal.data.text.tokenized import TokenizedReader
+from hostglobal.data.text.tokenizer import load_tokenizer
+
+
+class Tokenized(Source):
+    """What `tokenized`, `chats` and `preferences` give."""
+
+    def __init__(self, encoder: Encoder, keep: Sequence[str]) -> None:
+        self._all = TokenizedReader(encoder, keep)
+        super().__init__(self._all.without_empty())
+
+    @functools.cached_property
+    def summary(self) -> dict[str, int]:
+        """The counts of `documents`, `tokens` and `targets`, and of records that were `dropped`."""
+        files = self._all.files
+        return {
+            "documents": len(self),
+            "tokens": int(files.counts.sum()),
+            "targets": sum(map(files.targets, range(len(files.counts)))),
+            "dropped": len(self._all) - len(self),
+        }
+
+
+def tokenized(
+    source: Any,
+    *,
+    tokenizer: Any,
+    eos: str | int | None,
+    bos: str | int | BosDefault | None = AS_TOKENIZER,
+    column: str | Sequence[str] = "text",
+    train_on: str | Sequence[str] | None = None,
+    joined: bool | None = None,
+    special: str = "error",
+    bad: str = "error",
+    keep: Sequence[str] = (),
+) -> Tokenized:
+    """Tokenizes a source of text, into a source of `{"tokens": int32[n]}`.
+
+    It does all the work at once, and keeps the tokens in the cache. It needs the `text` extra. The
+    result's `summary` counts its `documents`, `tokens` and `targets`, and the records that were
+    `dropped`.
+
+    Args:
+      source: Its examples are dicts with text, or plain strings.
+      tokenizer: A model on Hugging Face's hub, as `NAME` or `NAME@REVISION`; the path of a
+        `tokenizer.json`, of its folder, or of a SentencePiece `.model`; or a
+        `tokenizers.Tokenizer`.
+      eos: The text or id of the token that ends each document, or None.
+      bos: The same, for a token that starts each. By default, it is whatever the tokenizer itself
+        puts before a text, such as Llama's `<s>`.
+      column: The key of the text. Of a list, such as `["prompt", "answer"]`, each is tokenized
+        alone, and the tokens are joined.
+      train_on: The columns whose tokens, with the closing `eos`, are targets. It adds
+        `"loss_mask"`, with a flag for each token.
+      joined: Whether to join the columns' text first, and tokenize it as one. A token that spans a
+        joint is a target if either side is. By default, it is on if the tokenizer would otherwise
+        change the text at a joint, as T5's does by adding a space.
+      special: What a special token's text in a document, such as `</s>`, is: an `"error"`, ordinary
+        `"text"`, or that `"token"`.
+      bad: What becomes of a text that is null, cannot be tokenized, or is an error by `special`:
+        `"error"` or `"drop"`.
+      keep: Columns of `source` to pass on, such as an id. You may add one in the middle of a run.
+
+    Raises:
+      ConfigError: An argument is invalid, such as an `eos` that the tokenizer lacks.
+      SourceError: The tokenizer cannot be loaded, or a text is bad.
+
+    Example:
+      >>> gpt2 = "openai-community/gpt2"
+      >>> documents = hg.sources.tokenized(texts, tokenizer=gpt2, eos="<|endoftext|>")
+    """
+    kept = kept_columns(keep, ("tokens", "loss_mask"))
+    columns = text_columns(column)
+    drops = drops_bad_records(bad)
+    arguments.one_of("special", special, ("error", "text", "token"))
+    if not isinstance(joined, bool | None):
+        raise ConfigError(f"joined must be True, False or None, but is {joined!r}.")
+    targets = arguments.names("train_on", train_on)
+    for name in targets or ():
+        if name not in columns:
+            raise ConfigError(
+                f"train_on names {name!r}, but column does not. {suggest(name, columns)}"
+            )
+
+    encoder = TextEncoder(
+        as_finite_reader(source, "the source of text"),
+        load_tokenizer(tokenizer),
+        columns,
+        train_on=targets,
+        bos=bos,
+        eos=eos,
+        joined=joined,
+        special=special,
+        drops=drops,
+    )
+    return Tokenized(encoder, kept)
+
+
+class Pack(Source):
+    """A source of rows of one length, each filled with one or more documents.
+
+    A row has `inputs`, `targets`, `segment_ids`, `positions` and `loss_mask`. It is a source like
+    any other, and has the same views.
+
+    Args:
+      documents: A source whose `column` is a list of integers, or a list of such lists.
+      seq_len: The length of a row.
+      method: `"concat"` fills rows in order, and splits documents where rows end. `"fit"` keeps
+        documents whole. The default is `"fit"` for documents with a mask, and otherwise `"concat"`.
+      too_long: For `"fit"`, what becomes of a document of more than `seq_len` + 1 tokens:
+        `"error"`, `"split"`, `"truncate"` or `"drop"`.
+      max_segments: For `"fit"`, the most documents in a row.
+      pad_id: The token that fills the rest of a row.
+      column: The key of the tokens.
+      mask: The column that has a 1 for each token that is a target, and a 0 for the others; or that
+        repeats the targets, and has -100 for the others. By default it is `"loss_mask"`, or else
+        `"labels"`, if the documents have that. With False, every token is a target.
+      keep: Columns of the documents, or of their text, to pass on. In a row, each is a list with a
+        value for each segment. Use it in the transform, or give it the partition `"host"`.
+
+    Attributes:
+      summary: The counts of `documents` and `rows`; the share of places that are filled, as `fill`;
+        and how many documents were `split`, `truncated`, `dropped`, or `empty`, with fewer than two
+        tokens.
+
+    Raises:
+      ConfigError: An argument is invalid.
+      SourceError: A document is too long or is no list of tokens; there is nothing to pack, or no
+        target; or `mask` is not given, and another column leaves out a target, or shows that a
+        document is padded or packed already.
+
+    Example:
+      >>> rows = hg.Pack([[1, 2, 9], [3, 4, 9]], seq_len=5)
+    """
+
+    def __init__(
+        self,
+        documents: Any,
+        *,
+        seq_len: int,
+        method: str | None = None,
+        too_long: str = "error",
+        max_segments: int | None = None,
+        pad_id: int = 0,
+        column: str = "tokens",
+        mask: str | Literal[False] | None = None,
+        keep: Sequence[str] = (),
+    ) -> None:
+        packing = check_packing(seq_len, method, too_long, max_segments, pad_id)
+        if not isinstance(column, str):
+            raise ConfigError(f"column must be the name of a column, but is {column!r}.")
+        if mask is not False and not isinstance(mask, str | None):
+            raise ConfigError(f"mask must be the name of a column, False or None, but is {mask!r}.")
+        kept = kept_columns(keep, ("inputs", "targets", "segment_ids", "positions", "loss_mask"))
+        reader = as_finite_reader(documents, "the source of documents")
+        rows = PackedReader(Documents(reader, column, mask), packing, kept)
+        super().__init__(rows)
+        self.summary = rows.summary
+
+
+def drops_bad_records(bad: str) -> bool:
+    """Checks the argument `bad`."""
+    arguments.one_of("bad", bad, ("error", "drop"))
+    return bad == "drop"
+
+
+def text_columns(column: Any) -> list[str]:
+    """Checks the argument `column`, and gives it as a list."""
+    columns = [column] if isinstance(column, str) else column
+    if not isinstance(columns, Sequence) or not columns or {*map(type, columns)} != {str}:
+        raise ConfigError(f"column must be a name or a list of names, but is {column!r}.")
+    return list(columns)
+
+
+def kept_columns(keep: Any, taken: Sequence[str]) -> list[str]:
+    """Checks the argument `keep`, which must not name a key that the result has `taken`."""
+    names = (arguments.names("keep", keep) or []) if keep is not None and len(keep) else []
+    clashes = [name for name in names if name in taken]
+    if clashes:
+        raise ConfigError(f"keep names {clashes[0]!r}, which the result has already. Leave it out.")
+    return names

@@ -1,0 +1,86 @@
+"""Joins a prompt to the messages of the next column, which may have that prompt again.
+
+UltraChat, for one, has its first question both in `prompt` and at the start of `messages`. Others
+have their last question in both, or the whole conversation before the last answer.
+"""
+
+from typing import Any
+
+from hostglobal.data.text.chat.messages import ASSISTANT, USER, Message, Part, text_of
+from hostglobal.data.text.findings import RECORD, BadTextError
+
+SYSTEM_ROLES = ("system", "developer")
+
+
+def joined_once(prompt: Part, later: Part, name: str, *, is_question: bool) -> Part:
+    """`prompt` and then `later`, with the messages that both have only once.
+
+    Args:
+      prompt: The messages of the columns so far.
+      later: Those of the next column.
+      name: That column's name.
+      is_question: Whether the name of the prompt's last column says that it has the question.
+    """
+    # An answer goes on from its prompt, even if a later question is the same as an earlier one.
+    if not later.messages or later.messages[0]["role"] == ASSISTANT:
+        return prompt.followed_by(later)
+    prompt_system, prompt_turns = _split_after_system(prompt)
+    later_system, later_turns = _split_after_system(later)
+    if not prompt_turns.messages or not later_turns.messages:
+        return prompt.followed_by(later)
+
+    turns = _overlapped(prompt_turns, later_turns)
+    if turns is None:
+        asks_again = prompt.last_role() == USER and later_turns.messages[0]["role"] == USER
+        if is_question and asks_again:
+            raise BadTextError(
+                f"{name!r} of {RECORD} starts with neither its prompt nor an answer. To use only "
+                f'its messages, pass column="{name}". To use both questions, join them with map.'
+            )
+        return prompt.followed_by(later)
+
+    if not later_system.messages:
+        return prompt_system.followed_by(turns)
+    later_text = "\n".join(map(text_of, later_system.messages))
+    if not all(text_of(message).strip() in later_text for message in prompt_system.messages):
+        raise BadTextError(
+            f"{name!r} of {RECORD} repeats its prompt, but with another system message. Use map "
+            "to keep one of them, or to join them."
+        )
+    return later_system.followed_by(turns)
+
+
+def _overlapped(prompt: Part, later: Part) -> Part | None:
+    """One conversation of both, or None if `later` does not repeat the end of `prompt`."""
+    prompt_turns = list(map(_essence, prompt.messages))
+    later_turns = list(map(_essence, later.messages))
+
+    # `later` may have the whole prompt. What comes before that is context, and so is no target.
+    for start in range(len(later_turns) - len(prompt_turns) + 1):
+        stop = start + len(prompt_turns)
+        if later_turns[start:stop] != prompt_turns:
+            continue
+        weights = list(later.weights)
+        for number in later.answers():
+            if number < start or (number < stop and not prompt.weights[number - start]):
+                weights[number] = 0
+        return Part(later.messages, weights)
+
+    # Or it may start with just the last question.
+    if prompt.last_role() == USER and prompt_turns[-1] == later_turns[0]:
+        return prompt.without_last(1).followed_by(later)
+    return None
+
+
+def _essence(message: Message) -> tuple[Any, ...]:
+    """What two copies of a message share, though one is trimmed or is written in parts."""
+    return message["role"], text_of(message).strip(), message.get("tool_calls")
+
+
+def _split_after_system(part: Part) -> tuple[Part, Part]:
+    """The system messages that `part` starts with, and the rest."""
+    count = 0
+    while count < len(part.messages) and part.messages[count]["role"] in SYSTEM_ROLES:
+        count += 1
+    system = Part(part.messages[:count], part.weights[:count])
+    return system, Part(part.messages[count:], part.weights[count:])

@@ -1,0 +1,179 @@
+"""Whether the rows of a zip's parts line up.
+
+Files keep the order in which they were written, which need not be that of the rows that they were
+computed from: several hosts write their results in turns. So a part that is read from files must
+show that it lines up, by having the same records as another part, or a column in common with one.
+"""
+
+import itertools
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from hostglobal.base.digest import digest_of
+from hostglobal.base.errors import ConfigError, SourceError
+from hostglobal.data.dataset import Reader, column_names, record_name
+from hostglobal.data.examples.columns import Column
+from hostglobal.data.examples.digests import digest_of_examples
+from hostglobal.data.views import checks, lineage
+from hostglobal.io.cache.entries import Summary
+
+UNCHECKED_ROWS = "unchecked-rows"
+_FILE_OF_RESULTS = re.compile(r"part-\d{6}-\d{5}-\d{4}\.parquet$")
+
+# From a part, a shard of the zip and some names, to that part's columns in that shard.
+ReadColumns = Callable[[Reader, int, Sequence[str]], dict[str, Column]]
+
+
+class Alignment:
+    """The checks on one zip, whose `layout` is already made."""
+
+    def __init__(self, zipped: Reader, parts: Sequence[Reader], read: ReadColumns) -> None:
+        self._zipped = zipped
+        self._parts = parts
+        self._read = read
+
+    def check(self, allows_unchecked: bool) -> None:
+        """Raises if two parts differ in a column, or if nothing shows that some files line up."""
+        parts = self._parts
+        text_columns = set(self._zipped.layout.text_columns)
+        needs_proof = bool(self._zipped.layout.files) and not allows_unchecked
+        if not needs_proof and not text_columns:
+            return  # whatever the parts share is compared as it is read
+
+        names = [{*column_names(part), *part.layout.text_columns} for part in parts]
+        links = []
+        for pair in itertools.combinations(range(len(parts)), 2):
+            shared = names[pair[0]] & names[pair[1]]
+            if not needs_proof:
+                shared &= text_columns  # no example has these, to compare when it is read
+            if self._have_same_records(pair) or self._columns_line_up(pair, sorted(shared)):
+                links.append(pair)
+        if needs_proof:
+            self._refuse_unlinked(links)
+
+    def _refuse_unlinked(self, links: list[tuple[int, int]]) -> None:
+        # The first part sets the order, unless it is results, which follow from another. Values in
+        # memory are in the order that the program itself gave them.
+        parts = self._parts
+        leader = next((n for n, part in enumerate(parts) if not _is_results(part)), 0)
+        in_order = {leader, *(n for n, part in enumerate(parts) if not part.layout.files)}
+        for _ in parts:  # each round follows the links one step further
+            in_order.update(*(pair for pair in links if not in_order.isdisjoint(pair)))
+
+        for number, part in enumerate(parts):
+            if number not in in_order:
+                raise ConfigError(
+                    f"source {number} of the zip ({part.layout.files[0].name}) shares no column "
+                    f"with source {leader} that tells rows apart, so nothing shows that their rows "
+                    "line up. Keep an id in both; or if they are certainly in one order, pass "
+                    f'allow="{UNCHECKED_ROWS}". Results from several hosts are not.'
+                )
+
+    def _have_same_records(self, pair: tuple[int, int]) -> bool:
+        def find() -> Summary:
+            return {"same": lineage.have_same_records(self._parts[pair[0]], self._parts[pair[1]])}
+
+        return bool(checks.of_whole(self._zipped, ["same records", pair], find)["same"])
+
+    def _columns_line_up(self, pair: tuple[int, int], names: list[str]) -> bool:
+        """Whether one of these columns tells rows apart. It raises if the parts differ in any."""
+        if not names:
+            return False
+        is_in_examples = set(names).isdisjoint(self._zipped.layout.text_columns)
+        if is_in_examples and any(_is_costly(self._parts[number]) for number in pair):
+            return True  # they are compared as each example is read
+
+        shards = self._zipped.layout.filled_shards
+        found = checks.of_shards(
+            self._zipped, shards, ["zip", pair, names], lambda x: self._compare(pair, names, x)
+        )
+        # A column that is the same in every row, or in all the rows of each file, proves nothing.
+        if len(shards) == len(self._zipped):  # which has one row in each
+            return len(shards) == 1 or len({each["first"] for each in found}) > 1
+        return any(each["varies"] for each in found)
+
+    def _compare(self, pair: tuple[int, int], names: list[str], shard: int) -> Summary:
+        ours = self._read(self._parts[pair[0]], shard, names)
+        theirs = self._read(self._parts[pair[1]], shard, names)
+        varies = False
+        firsts = []
+        for name in names:
+            # A null may only be a key that one record lacks. Reading the example tells which.
+            rows = np.flatnonzero(~ours[name].is_null & ~theirs[name].is_null)
+            values = ours[name].values[rows]
+            other_values = theirs[name].values[rows]
+
+            at = _first_difference(values, other_values)
+            if at is not None:
+                place = record_name(self._zipped, shard, int(rows[at]))
+                raise SourceError(f"at {place}, {difference(name, values[at], other_values[at])}.")
+            varies = varies or not all(agree(values[0], value) for value in values[1:])
+            firsts.append(digest_of_examples(values[:1]))
+        return {"varies": varies, "first": digest_of(firsts)}
+
+
+def _is_costly(part: Reader) -> bool:
+    """Whether a pass over it would run the user's own code on every example, at every start."""
+    has_unversioned_map = bool(part.layout.files) and part.layout.shards[0].key is None
+    return has_unversioned_map or part.identity.has_unsampled_class
+
+
+def _is_results(part: Reader) -> bool:
+    return any(_FILE_OF_RESULTS.search(file.name) for file in part.layout.files[:1])
+
+
+def _first_difference(values: np.ndarray, other_values: np.ndarray) -> int | None:
+    suspects = np.arange(len(values))
+    if values.dtype.kind == other_values.dtype.kind != "O":
+        suspects = np.flatnonzero(values != other_values)
+    return next((at for at in suspects.tolist() if not agree(values[at], other_values[at])), None)
+
+
+def agree(one: Any, other: Any) -> bool:
+    """Whether two values are equal, whatever types their formats gave them."""
+    if type(one) is type(other) and isinstance(one, str | bytes | int | np.integer):
+        return bool(one == other)
+    if isinstance(one, Mapping) and isinstance(other, Mapping):
+        return all(agree(one.get(key), other.get(key)) for key in one.keys() | other.keys())
+    if _is_numbers(one) and _is_numbers(other):
+        return _numbers_agree(np.asarray(one), np.asarray(other))
+
+    # An array of one value counts as that value, since TFRecord's features are all arrays.
+    if _is_list(one) or _is_list(other):
+        items = one if _is_list(one) else [one]
+        other_items = other if _is_list(other) else [other]
+        return len(items) == len(other_items) and all(map(agree, items, other_items))
+    if np.datetime64 in (type(one), type(other)) and one == other:
+        return True
+    return digest_of_examples([one]) == digest_of_examples([other])
+
+
+def _is_numbers(value: Any) -> bool:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype.kind in "biuf"
+    return isinstance(value, float) or (isinstance(value, int) and abs(value) < 2**63)
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim > 0)
+
+
+def _numbers_agree(one: np.ndarray, other: np.ndarray) -> bool:
+    if one.shape != other.shape and not one.size == other.size == 1:
+        return False
+    if one.dtype.kind == other.dtype.kind:
+        return bool(((one == other) | ((one != one) & (other != other))).all())
+    # numpy would round large integers to floats, and Python compares them exactly.
+    return bool(one.ravel().tolist() == other.ravel().tolist())
+
+
+def difference(key: Any, one: Any, other: Any) -> str:
+    """What an error says of two parts that differ in a key."""
+    shown = [x.item() if isinstance(x, np.number) else x for x in (one, other)]
+    return (
+        f"two of the zip's sources give {key!r}, as {shown[0]!r:.40} and {shown[1]!r:.40}. Put "
+        "their rows in one order, or leave one column out"
+    )

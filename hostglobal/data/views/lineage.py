@@ -1,0 +1,222 @@
+"""Which records a view's examples come from, worked out from indices alone.
+
+A *root* is a reader of files or of memory, at the bottom of a chain of views. Following
+`Reader.inputs` down to the roots answers what no single view can: whether a record is used twice,
+whether two sources have the same records, and whether two examples were neighbours.
+"""
+
+import collections
+import os
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from hostglobal.base.grouping import rows_by_value
+from hostglobal.base.settings import is_url
+from hostglobal.data.dataset import Input, Reader, examples_at
+from hostglobal.data.examples.digests import digest_of_examples, sampled_indices
+from hostglobal.data.views import checks
+
+_NO_INDICES = np.zeros(0, np.int64)
+_AT_ONCE = 1 << 20
+
+# For the `id` of each root, a name for each of its shards. Equal names mean the same data.
+_ShardNames = dict[int, list[Hashable]]
+
+
+class _Use(NamedTuple):
+    """Records of one shard of a root, and the example that each goes into."""
+
+    shard_name: Hashable
+    records: np.ndarray
+    examples: np.ndarray
+
+
+def readers_under(reader: Reader) -> list[Reader]:
+    """The readers that a view is made from, one step back."""
+    return [each.reader for each in reader.inputs(_NO_INDICES)]
+
+
+def first_repeat(reader: Reader) -> list[int] | None:
+    """The indices of two examples that have the same record, if there are any."""
+    roots = roots_of(reader)
+    names = _shard_names(roots)
+
+    # Usually every file is reached by one way only, and no example need be looked at.
+    every_name = [name for root in roots for name in names[id(root)]]
+    if len(set(every_name)) == len(every_name) and not reader.layout.has_repeats:
+        return None
+
+    found = checks.of_whole(reader, "repeats", lambda: {"pair": _find_repeat(reader, names)})
+    pair: list[int] | None = found["pair"]
+    return pair
+
+
+def _find_repeat(reader: Reader, names: _ShardNames) -> list[int] | None:
+    for uses in _uses_by_shard(reader, np.arange(len(reader)), names).values():
+        records = np.concatenate([use.records for use in uses])
+        examples = np.concatenate([use.examples for use in uses])
+        order = np.argsort(records, kind="stable")
+        # A zip may put one record into one example twice, which is no repeat.
+        is_repeat = (np.diff(records[order]) == 0) & (np.diff(examples[order]) != 0)
+        if is_repeat.any():
+            at = int(is_repeat.argmax())
+            return sorted(examples[order[at : at + 2]].tolist())
+    return None
+
+
+def first_shared(one: Reader, other: Reader) -> int | None:
+    """The index of an example of `one` that has a record of `other`. Give the smaller one first."""
+    other_keys = [shard.key for shard in other.layout.shards]
+    if None in other_keys:
+        return _find_shared(one, other)
+    what = ["shared", other_keys, other.layout.options]
+    index: int | None = checks.of_whole(one, what, lambda: {"at": _find_shared(one, other)})["at"]
+    return index
+
+
+def _find_shared(one: Reader, other: Reader) -> int | None:
+    names = _names_if_any_in_common(one, other)
+    if names is None:
+        return None
+    own_uses = _uses_by_shard(one, np.arange(len(one)), names)
+    for indices in _in_pieces(len(other)):
+        for other_use in _uses(other, indices, names):
+            for use in own_uses[other_use.shard_name]:
+                is_shared = np.isin(use.records, other_use.records)
+                if is_shared.any():
+                    return int(use.examples[is_shared.argmax()])
+    return None
+
+
+def have_same_records(one: Reader, other: Reader) -> bool:
+    """Whether at every index, the examples of two equally long readers have a record in common."""
+    names = _names_if_any_in_common(one, other)
+    if names is None:
+        return False
+    for indices in _in_pieces(len(one)):
+        other_uses = _uses_by_shard(other, indices, names)
+        is_shared = np.zeros(len(indices), bool)
+        for use in _uses(one, indices, names):
+            for other_use in other_uses[use.shard_name]:
+                examples, here, there = np.intersect1d(
+                    use.examples, other_use.examples, assume_unique=True, return_indices=True
+                )
+                is_shared[examples - indices[0]] |= use.records[here] == other_use.records[there]
+        if not is_shared.all():
+            return False
+    return True
+
+
+def are_neighbours(reader: Reader, indices: np.ndarray) -> np.ndarray:
+    """For each of these examples, whether no record was left out between it and the next.
+
+    The last record of a file and the first of the next are neighbours, also across a concat.
+    """
+    found = np.ones(len(indices), bool)
+    for before, after in zip(_trace(reader, indices), _trace(reader, indices + 1)):
+        if not len(before.indices) and not len(after.indices):
+            continue
+        # An example of another root counts as lying just outside this one.
+        earlier = np.full(len(indices), -1)
+        earlier[before.places] = before.indices
+        later = np.full(len(indices), len(after.reader))
+        later[after.places] = after.indices
+        is_elsewhere = (earlier == -1) & (later == len(after.reader))
+        found &= is_elsewhere | (later == earlier + 1)
+    return found
+
+
+def has_each_record_once(reader: Reader) -> bool:
+    """Whether it has a whole stretch of each root in some order, with no gap and no repeat."""
+    if reader.layout.has_repeats:
+        return False
+    indices_by_root = collections.defaultdict(list)
+    for each in _trace(reader, np.arange(len(reader))):
+        indices_by_root[id(each.reader)].append(each.indices)
+    used = (np.unique(np.concatenate(pieces)) for pieces in indices_by_root.values())
+    return all((np.diff(indices) == 1).all() for indices in used)
+
+
+def _trace(reader: Reader, indices: np.ndarray) -> list[Input]:
+    """The roots' examples behind these. The list has the same roots whatever the indices."""
+    inputs = reader.inputs(indices)
+    places = np.arange(len(indices))
+    if not inputs:
+        return [Input(reader, indices, places)]
+    return [
+        root._replace(places=places[each.places][root.places])
+        for each in inputs
+        for root in _trace(each.reader, each.indices)
+    ]
+
+
+def roots_of(reader: Reader) -> list[Reader]:
+    """Each root, once for each way by which it is reached."""
+    return [each.reader for each in _trace(reader, _NO_INDICES)]
+
+
+def _uses(reader: Reader, indices: np.ndarray, names: _ShardNames) -> Iterator[_Use]:
+    for root, root_indices, places in _trace(reader, indices):
+        if not len(root_indices):
+            continue
+        examples = indices[places]
+        shards, numbers = root.layout.locate(root_indices)
+        for shard, rows in rows_by_value(shards):
+            records = root.layout.shards[shard].first_record + numbers[rows]
+            yield _Use(names[id(root)][shard], records, examples[rows])
+
+
+def _uses_by_shard(
+    reader: Reader, indices: np.ndarray, names: _ShardNames
+) -> dict[Hashable, list[_Use]]:
+    found = collections.defaultdict(list)
+    for use in _uses(reader, indices, names):
+        found[use.shard_name].append(use)
+    return found
+
+
+def _in_pieces(length: int) -> Iterator[np.ndarray]:
+    for first in range(0, length, _AT_ONCE):
+        yield np.arange(first, min(first + _AT_ONCE, length))
+
+
+def _names_if_any_in_common(one: Reader, other: Reader) -> _ShardNames | None:
+    """The names of both readers' shards, or None if they draw on different data altogether."""
+    roots = roots_of(one)
+    other_roots = roots_of(other)
+    names = _shard_names([*roots, *other_roots])
+    own_names = {name for root in roots for name in names[id(root)]}
+    if all(own_names.isdisjoint(names[id(root)]) for root in other_roots):
+        return None
+    return names
+
+
+def _shard_names(roots: Sequence[Reader]) -> _ShardNames:
+    distinct = {id(root): root for root in roots}
+    without_files = [root for root in distinct.values() if root.layout.shards[0].file is None]
+    lengths = collections.Counter(map(len, without_files))
+
+    names: _ShardNames = {}
+    for key, root in distinct.items():
+        shards = root.layout.shards
+        if shards[0].file is not None:
+            names[key] = [_real_name(str(shard.file)) for shard in shards]
+            continue
+        # Data in memory may be wrapped twice, or copied. Only its examples show that, and they are
+        # read only if another root has the same length.
+        data_name = _sample_digest(root) if lengths[len(root)] > 1 else key
+        names[key] = [(data_name, len(root), number) for number in range(len(shards))]
+    return names
+
+
+def _real_name(file: str) -> str:
+    return file if is_url(file) else os.path.realpath(file)
+
+
+def _sample_digest(root: Reader) -> Hashable:
+    try:
+        return digest_of_examples(examples_at(root, sampled_indices(len(root))))
+    except Exception:  # it is reported, or skipped, when its step is read
+        return id(root)

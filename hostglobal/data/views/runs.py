@@ -1,0 +1,348 @@
+"""The runs of examples that `windows` cuts its windows from, and the checks on them.
+
+A *run* is consecutive records with one value of `by`. It ends at a gap that a view left, and at the
+end of a file unless windows may go across files. Records that a select has sorted are consecutive
+in their new order. Records whose order cuts runs short would lose most of their windows without a
+sign, so the checks here refuse them.
+"""
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hostglobal.base.digest import digest_of
+from hostglobal.base.errors import ConfigError
+from hostglobal.data.dataset import Reader, record_name
+from hostglobal.data.views import checks, file_order, lineage, seams
+from hostglobal.data.views.seams import Seam
+from hostglobal.data.views.split import texts_of
+from hostglobal.io.cache.entries import Summary
+
+SCATTERED_RUNS = "scattered-runs"
+_AT_ONCE = 1 << 14
+_HOW_TO_SORT = 'in the files or with select(np.argsort(values, kind="stable"))'
+_OR_ALLOW = f'or pass allow="{SCATTERED_RUNS}" if each stretch is a run of its own.'
+
+
+class Margins(NamedTuple):
+    """How many examples of a shard's first and last run lie in other shards."""
+
+    before: int = 0
+    after: int = 0
+
+
+class Runs:
+    """The runs of a reader, by the column `by` if there is one."""
+
+    def __init__(self, reader: Reader, by: str | None) -> None:
+        self._reader = reader
+        self._by = by
+        self._filled = reader.layout.filled_shards
+        self._seam_makers = seams.seam_makers(reader, by)
+        # Without `by`, nothing tells sorted records from whole episodes that were shuffled.
+        self._follows_sorts = by is not None and seams.is_reordered(reader)
+
+    @property
+    def sort_key(self) -> list[str]:
+        """What a cache key must add if runs follow a sort. In release 0.1 they did not."""
+        return self._seam_makers if self._follows_sorts else []
+
+    def lengths(self, shard: int, across_files: bool) -> np.ndarray:
+        """The length of each run within a shard, which is not empty."""
+        is_linked, is_file_end = self._links(shard)
+        if across_files:
+            is_linked |= is_file_end
+        values = self._values(shard)
+        return _run_lengths(is_linked & (values[1:] == values[:-1]))
+
+    def margins(self) -> list[Margins]:
+        """Each shard's, where runs go on across files."""
+        shards = self._reader.layout.shards
+        joints = self._joints()
+        facts = dict(zip(self._filled, self._facts))
+
+        # A shard that is all one run passes on what it was given, so a run may span many.
+        before = [0] * len(shards)
+        for earlier, later in joints:
+            before[later] = facts[earlier]["tail"]
+            if facts[earlier]["tail"] == shards[earlier].examples:
+                before[later] += before[earlier]
+        after = [0] * len(shards)
+        for earlier, later in reversed(joints):
+            after[earlier] = facts[later]["head"]
+            if facts[later]["head"] == shards[later].examples:
+                after[earlier] += after[later]
+        return list(map(Margins, before, after))
+
+    def refuse_if_cut_by_files(self) -> None:
+        """Raises if a value of `by` goes on from the end of one file into the next."""
+        places = [(later, 0) for _, later in self._joints()]
+        for shard, facts in zip(self._filled, self._facts):
+            if facts["goes_on_at"] is not None:
+                places.append((shard, facts["goes_on_at"]))
+        if places:
+            raise ConfigError(
+                f"{self._describe(*min(places))}, as it is at the end of the file before. Pass "
+                "across_files=True if that is one run, so that its windows go on into the next "
+                "file; or across_files=False if each file starts anew."
+            )
+
+    def refuse_if_scattered(self, across_files: bool) -> None:
+        """Raises if a value of `by` comes back after another.
+
+        Files that no window crosses may each number their runs anew, so each is judged alone.
+        """
+        place: Sequence[int] | None
+        if across_files:
+            place = self._return_in_any_file()
+        else:
+            returns = zip(self._filled, (facts["returns_at"] for facts in self._facts))
+            place = next((each for each in returns if each[1] is not None), None)
+        if place is not None:
+            raise ConfigError(
+                f"{self._describe(*place)}, and comes back there after another value. Windows are "
+                "of consecutive records, so those that span the other values would be lost. "
+                f"Sort the records by {self._by!r}, {_HOW_TO_SORT}; {_OR_ALLOW}"
+            )
+
+    def refuse_unclear_seams(self, across_files: bool) -> None:
+        """Raises if a group or a select has made a seam that may or may not end a run."""
+        if not self._seam_makers:
+            return
+        what = ["seams", self._by, across_files, self._seam_makers]
+        find = functools.partial(self._find_unclear_seam, across_files)
+        found = checks.of_whole(self._reader, what, find)
+        if found["index"] is None:
+            return
+
+        places = self._reader.layout.places(found["index"] + np.arange(2))
+        earlier, later = (record_name(self._reader, *place) for place in places)
+        if found["seam"] == Seam.GROUPING.name:
+            cause = "the records between them are in other groups or sides"
+            fix = f"first sort the source by that column, {_HOW_TO_SORT}, and give windows its by="
+        elif self._by is None:
+            cause = "a select has reordered them"
+            fix = "give by= a column that has one value in each run, or write them in this order"
+        else:
+            cause = "a select has reordered records of which some are missing or repeated"
+            fix = "sort the whole source first, and filter or split it after that"
+        raise ConfigError(
+            f"{later} follows {earlier} here, since {cause}. The windows that span such places "
+            f"would be lost. To keep them, {fix}; {_OR_ALLOW}"
+        )
+
+    def refuse_if_files_are_misordered(self) -> None:
+        """Raises if runs would be joined or parted by files whose numbers are sorted as text."""
+        misordered = file_order.misordered_files(self._reader)
+        if not misordered:
+            return
+        for earlier, later in self._files_within_runs():
+            stem = file_order.common_stem(earlier, later)
+            if stem in misordered:
+                raise file_order.misordered_error(*misordered[stem])
+        # A run that goes on from part-9 into part-10 is found in two pieces.
+        if self._return_in_any_file() is not None:
+            raise file_order.misordered_error(*min(misordered.values()))
+
+    def changes_at_every_record(self) -> bool:
+        """Whether no two examples in a row have one value of `by`, as with an id for each."""
+        has_pairs = any(shard.examples > 1 for shard in self._reader.layout.shards)
+        return has_pairs and not any(facts["has_equal_pair"] for facts in self._facts)
+
+    @functools.cached_property
+    def _facts(self) -> list[Summary]:
+        """For each shard that has examples."""
+        what = ["runs", self._by, *self.sort_key]
+        return checks.of_shards(self._reader, self._filled, what, self._find_facts)
+
+    def _find_facts(self, shard: int) -> Summary:
+        is_linked, is_file_end = self._links(shard)
+        values = self._values(shard)
+        is_equal = values[1:] == values[:-1]
+        lengths = _run_lengths((is_linked | is_file_end) & is_equal)
+        # One shard may draw on several files, as a zip's does.
+        crossings = np.flatnonzero(is_file_end & is_equal) + 1
+        return {
+            "first": digest_of(values[0]),
+            "last": digest_of(values[-1]),
+            "head": int(lengths[0]),
+            "tail": int(lengths[-1]),
+            "has_equal_pair": bool(is_equal.any()),
+            "goes_on_at": int(crossings[0]) if len(crossings) else None,
+            "returns_at": _first_return(values, seen=set(), previous=None),
+        }
+
+    def _find_unclear_seam(self, across_files: bool) -> Summary:
+        """The first example that has such a seam after it, with one value of `by` on both sides."""
+        unclear = [Seam.GROUPING, Seam.PARTIAL_SORT]
+        if not self._follows_sorts:
+            unclear.append(Seam.SORT)
+
+        previous = None
+        for shard in self._filled:
+            start = self._reader.layout.starts[shard]
+            values = self._values(shard)
+            indices = start + np.flatnonzero(values[1:] == values[:-1])
+            if across_files and values[0] == previous:
+                indices = np.append(start - 1, indices)
+            previous = values[-1]
+
+            # A second select may have undone the first.
+            indices = indices[~lineage.are_neighbours(self._reader, indices)]
+            found = seams.seams_after(self._reader, indices, self._by)
+            is_unclear = np.isin(found, unclear)
+            if is_unclear.any():
+                first = is_unclear.argmax()
+                return {"index": int(indices[first]), "seam": Seam(found[first]).name}
+        return {"index": None}
+
+    def _files_within_runs(self) -> Iterator[tuple[str, str]]:
+        """The pairs of files that follow each other with no change in `by`."""
+        starts = self._reader.layout.starts
+        last_examples = [starts[later] - 1 for _, later in self._alike_shards()]
+        for shard, facts in zip(self._filled, self._facts):
+            if facts["goes_on_at"] is not None:
+                _, is_file_end = self._links(shard)
+                values = self._values(shard)
+                numbers = np.flatnonzero(is_file_end & (values[1:] == values[:-1]))
+                last_examples.extend(starts[shard] + numbers)
+
+        for index in last_examples:
+            for before, after in zip(*self._reader.origins(index + np.arange(2))):
+                if before["file"] and after["file"]:
+                    yield before["file"], after["file"]
+
+    def _return_in_any_file(self) -> list[int] | None:
+        """The shard and the number at which a value first comes back, if one does."""
+        found = checks.of_whole(self._reader, ["returns", self._by], self._find_return)
+        place: list[int] | None = found["place"]
+        return place
+
+    def _find_return(self) -> Summary:
+        seen: set[str] = set()
+        previous = None
+        for shard in self._filled:
+            values = self._values(shard)
+            number = _first_return(values, seen, previous)
+            if number is not None:
+                return {"place": [shard, number]}
+            previous = values[-1]
+        return {"place": None}
+
+    def _alike_shards(self) -> list[tuple[int, int]]:
+        """The pairs of shards of which one ends with the value that the next starts with."""
+        pairs = zip(itertools.pairwise(self._filled), itertools.pairwise(self._facts))
+        return [pair for pair, (earlier, later) in pairs if earlier["last"] == later["first"]]
+
+    def _joints(self) -> list[tuple[int, int]]:
+        """The pairs of shards in which a run goes on from one into the other."""
+        alike = self._alike_shards()
+        if not alike:
+            return []
+
+        def find() -> Summary:
+            last_examples = self._reader.layout.starts[[later for _, later in alike]] - 1
+            return {"has_no_gap": lineage.are_neighbours(self._reader, last_examples).tolist()}
+
+        found = checks.of_whole(self._reader, ["joints", self._by], find)
+        return list(itertools.compress(alike, found["has_no_gap"]))
+
+    def _links(self, shard: int) -> tuple[np.ndarray, np.ndarray]:
+        """For each example of a shard but the last, how the next one follows it.
+
+        Returns:
+          Whether that is the next record of the same file; and whether it is the first record of
+          the next file, with nothing left out between them.
+        """
+        start, stop = self._reader.layout.starts[shard : shard + 2].tolist()
+        follows: list[bool] = []
+        stays_in_file: list[bool] = []
+        for first in range(start, stop - 1, _AT_ONCE):
+            origins = self._reader.origins(np.arange(first, min(first + _AT_ONCE + 1, stop)))
+            follows += map(_follows, origins, origins[1:])
+            if self._follows_sorts:
+                stays_in_file += map(_have_same_files, origins, origins[1:])
+        is_linked = np.array(follows, bool)
+
+        is_file_end = np.zeros_like(is_linked)
+        breaks = np.flatnonzero(~is_linked)
+        is_file_end[breaks] = lineage.are_neighbours(self._reader, start + breaks)
+
+        # A sort decides which record is next. Files may still number their runs anew.
+        if self._follows_sorts:
+            found = seams.seams_after(self._reader, np.arange(start, stop - 1), self._by)
+            is_sorted = found == Seam.SORT
+            is_linked[is_sorted] = np.array(stays_in_file, bool)[is_sorted]
+            is_file_end[is_sorted] = ~is_linked[is_sorted]
+
+            # Neighbours in a file are none here, if a filter took what the sort put between them.
+            is_linked[found == Seam.GAP] = False
+            is_file_end[found == Seam.GAP] = False
+        return is_linked, is_file_end
+
+    def _values(self, shard: int) -> np.ndarray:
+        """Each example's value of `by`, as text. Without a column they are all alike."""
+        if self._by is None:
+            return np.full(self._reader.layout.shards[shard].examples, "", object)
+        pieces = texts_of(self._reader, shard, self._by)
+        return np.array([text for texts in pieces for text in texts], object)
+
+    def _describe(self, shard: int, number: int) -> str:
+        value = self._values(shard)[number]
+        return f"{self._by!r} is {value!r:.60} in {record_name(self._reader, shard, number)}"
+
+
+def refuse_if_dealt_out(reader: Reader, by: str | None) -> None:
+    """Raises if a split has sent each record to a side of its own, and so left gaps everywhere."""
+    for column, seed in sorted(reader.layout.splits, key=str):
+        if column is None:
+            how = "by position"
+        elif column != by and any(
+            Runs(side, column).changes_at_every_record() for side in _sides(reader, (column, seed))
+        ):
+            how = f"by {column!r}, which changes at every record"
+        else:
+            continue
+        raise ConfigError(
+            f"this source is a side of a split {how}. That left gaps all through it, and no window "
+            "crosses a gap. Split by a column such as an episode's id, or take slices; or pass "
+            f'allow="{SCATTERED_RUNS}" to keep only the windows that happen to be whole.'
+        )
+
+
+def _sides(reader: Reader, split: tuple[str, int]) -> Iterator[Reader]:
+    """The views that a split made. They have its column, which a later map may have dropped."""
+    beneath = [each for each in lineage.readers_under(reader) if split in each.layout.splits]
+    if not beneath:
+        yield reader
+    for each in beneath:
+        yield from _sides(each, split)
+
+
+def _follows(before: list[dict[str, Any]], after: list[dict[str, Any]]) -> bool:
+    return all(
+        a["file"] == b["file"] and a["record"] + 1 == b["record"] for a, b in zip(before, after)
+    )
+
+
+def _have_same_files(before: list[dict[str, Any]], after: list[dict[str, Any]]) -> bool:
+    return all(a["file"] == b["file"] for a, b in zip(before, after))
+
+
+def _run_lengths(goes_on: np.ndarray) -> np.ndarray:
+    """The lengths of the runs, given for each example but the last whether its run goes on."""
+    stops = np.append(np.flatnonzero(~goes_on), len(goes_on)) + 1
+    return np.asarray(np.diff(stops, prepend=0))
+
+
+def _first_return(values: np.ndarray, seen: set[str], previous: str | None) -> int | None:
+    """Where a value first comes back after another. It adds those that it passes to `seen`."""
+    for number, value in enumerate(values):
+        if value != previous and value in seen:
+            return number
+        seen.add(value)
+        previous = value
+    return None

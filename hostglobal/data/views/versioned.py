@@ -1,0 +1,173 @@
+"""The key under which a function's results are cached, checked by running the function.
+
+Reading code (`function_keys.py`) misses an environment variable, a file or a library that has
+changed. So the cache also keeps what the function gave for a sample of examples. If it now gives
+something else, it gets the next *edition* of its key, under which nothing old is stored. The first
+edition is the bare key.
+"""
+
+import dataclasses
+import itertools
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from hostglobal.base.digest import digest_of
+from hostglobal.base.errors import ConfigError, printable
+from hostglobal.data.dataset import Reader
+from hostglobal.data.examples.combining import as_deferred
+from hostglobal.data.examples.containers import one_by_one
+from hostglobal.data.examples.digests import sampled_indices
+from hostglobal.data.views import checks, function_keys
+
+logger = logging.getLogger("hostglobal")
+
+_SAMPLED_SHARDS = 3
+_SAMPLED_EXAMPLES = 64  # of each
+_SEARCHED_SHARDS = 32  # for one that was sampled before, when files have been added since
+_LEAST_SPAN = 256  # examples, among which the sample of a shard with small blocks lies
+
+
+class Versioned:
+    """A function that is to run on a reader's examples.
+
+    Args:
+      reader: Whose examples it takes.
+      function: The user's.
+      version: The user's. Without one nothing is cached.
+      outline: Makes JSON of one of the function's results.
+
+    Attributes:
+      key: JSON that changes when the function's results do, or None if they cannot be cached.
+      samples: By shard, the outline of each sampled example's result, or None where it failed.
+    """
+
+    def __init__(
+        self,
+        reader: Reader,
+        function: Callable[[Any], Any],
+        version: Any,
+        outline: Callable[[Any], Any],
+    ) -> None:
+        function_keys.check_arguments(function, version)
+        self._reader = reader
+        self._function = function
+        self._version = version
+        self._outline = outline
+        self._name = function_keys.name_of(function)
+        self.key: list[Any] | None = None
+        self.samples: dict[int, list[Any]] = {}
+        if version is None or any(shard.key is None for shard in reader.layout.shards):
+            return
+
+        self._code_key, undigested = function_keys.key_of(function, version)
+        self._variables = function_keys.variables_of(function)
+        if undigested:
+            logger.warning(
+                "%s uses %s, which cannot be digested, so what is made from it is not cached. To "
+                "cache it, make that value in a function under @functools.cache, and call that.",
+                printable(self._name),
+                printable(", ".join(undigested[:8])),
+            )
+            return
+        self.key = self._edition_that_fits()
+
+    def sampled_indices(self, shard: int) -> np.ndarray:
+        """The examples that stand for a shard. They depend on no other shard."""
+        layout = self._reader.layout
+        span = layout.shards[shard].examples
+        # Examples that come by the block are costly to reach, so these lie in the first.
+        cuts = layout.block_cuts(shard) or []
+        span = next((cut for cut in cuts if cut >= _LEAST_SPAN), span)
+        return np.asarray(layout.starts[shard] + sampled_indices(span, _SAMPLED_EXAMPLES))
+
+    def has_changed(self) -> bool:
+        """Whether the function may now give other results than when its key was made."""
+        if self.key is None:
+            return True
+        code_key, _ = function_keys.key_of(self._function, self._version)
+        if code_key == self._code_key:
+            return False
+
+        # A function that fills a memo changes its own values, but neither its results nor what
+        # its variables are bound to.
+        variables = function_keys.variables_of(self._function)
+        is_rebound = variables != self._variables
+        if not is_rebound and all(self._run(x) == results for x, results in self.samples.items()):
+            self._code_key = code_key
+            return False
+
+        logger.warning(
+            "A value that %s uses has changed since its map was made, as a loop's variable does. "
+            "It runs with the new value, and what is made from it is not cached. To keep the value "
+            "that it had, bind it as in `lambda example, name=name: ...`.",
+            printable(self._name),
+        )
+        self.key = None
+        return True
+
+    def _edition_that_fits(self) -> list[Any]:
+        # Shards are taken in the order of a hash, so that new files seldom displace the sampled.
+        layout = self._reader.layout
+        by_hash = sorted(layout.filled_shards, key=lambda x: digest_of(layout.shards[x].key))
+        searched = by_hash[:_SEARCHED_SHARDS]
+        self._refuse_if_impure(searched[0])
+
+        key = self._code_key
+        edition = 0
+        while not self._fits(key, searched):
+            edition += 1
+            key = [*self._code_key, edition]
+
+        sampled = searched[:_SAMPLED_SHARDS]
+        digests = {shard: digest_of(self._sample(shard)) for shard in sampled}
+        checks.of_shards(self._reader, sampled, ["sample", key], lambda x: {"results": digests[x]})
+        return key
+
+    def _fits(self, key: list[Any], shards: list[int]) -> bool:
+        """Whether the samples that the cache has under a key are what the function gives now."""
+        keys = (checks.key_for(self._reader, shard, ["sample", key]) for shard in shards)
+        looked_up = zip(shards, map(checks.stored, keys))
+        stored = ((shard, summary) for shard, summary in looked_up if summary is not None)
+        return all(
+            summary["results"] == digest_of(self._sample(shard))
+            for shard, summary in itertools.islice(stored, _SAMPLED_SHARDS)
+        )
+
+    def _refuse_if_impure(self, shard: int) -> None:
+        if self._sample(shard) != self._run(shard):
+            raise ConfigError(
+                f"{self._name} gives two results for one example, so neither can be cached under "
+                "its version. It must keep no state between examples, and draw no random numbers. "
+                "Random changes belong in the loader's transform."
+            )
+
+    def _sample(self, shard: int) -> list[Any]:
+        if shard not in self.samples:
+            self.samples[shard] = self._run(shard)
+        return self.samples[shard]
+
+    def _run(self, shard: int) -> list[Any]:
+        indices = self.sampled_indices(shard)
+        fetched = as_deferred(self._reader.fetch(indices, np.zeros_like(indices)))
+        results = []
+        for row in range(len(indices)):
+            try:
+                (example,) = one_by_one(fetched.part(row, row + 1))
+                results.append(self._outline(self._function(example)))
+            except Exception:  # it is reported, or skipped, when that example is needed
+                results.append(None)
+        return results
+
+
+def forget_stale_keys(reader: Reader) -> None:
+    """Takes the keys from a reader if a map beneath it no longer does what they say.
+
+    A map runs later than its key is made, and Python looks a variable up when the function runs.
+    """
+    layout = reader.layout
+    if any(each.has_changed() for each in layout.versioned_maps):
+        shards = [shard._replace(key=None) for shard in layout.shards]
+        reader.layout = dataclasses.replace(layout, shards=shards, versioned_maps=())

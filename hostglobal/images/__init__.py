@@ -1,5 +1,0 @@
-"""Decoding and cropping images, for a loader's `transform`. They need the `images` extra."""
-
-from hostglobal.images.crops import center_crop, decode, random_crop
-
-__all__ = ["center_crop", "decode", "random_crop"]

@@ -1,0 +1,363 @@
+"""`Loader`: global batches that depend on the source and the seed alone."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import jax
+from jax.sharding import Mesh
+
+from hostglobal.arrays.lifter import lifter_for
+from hostglobal.arrays.mesh import resolve_mesh
+from hostglobal.arrays.plan.rows import row_shares
+from hostglobal.base import arguments, trees
+from hostglobal.base.errors import ConfigError, StateError
+from hostglobal.base.permutations import derive_key
+from hostglobal.io.cache import blocks
+from hostglobal.io.storage.files import PathLike
+from hostglobal.loader.alike import check_transformed
+from hostglobal.loader.amplification import warn_of_amplification
+from hostglobal.loader.budget import BudgetSizes, steps_of, stream_spec
+from hostglobal.loader.feed import LoaderFeed, check_sizes, first_rows, share_of_rows
+from hostglobal.loader.order.blocks import Blocks
+from hostglobal.loader.order.budget import Budget
+from hostglobal.loader.order.schedule import LAST_START
+from hostglobal.loader.parts import check_memory
+from hostglobal.loader.processing import Preparer, Transform
+from hostglobal.loader.read import BatchReader
+from hostglobal.loader.sampled_leaves import check_owns_no_generator, sample_leaves
+from hostglobal.loader.spec import RANDOM_TRANSFORM, StreamSpec
+from hostglobal.loader.state import StreamIdentity
+from hostglobal.loader.trials import EXAMPLES_TRIED, Runner, check_repeatable
+from hostglobal.loader.workers.processes import MOST_WORKERS, Workers
+from hostglobal.loader.workers.sharing import ParallelReader
+from hostglobal.stream.agreement.channel import Channel
+from hostglobal.stream.feed import Place
+from hostglobal.stream.options import Options
+from hostglobal.stream.padding import Pad, Padder, padder_for, pads_in
+from hostglobal.stream.remainder import Rows
+from hostglobal.stream.stats import Stats
+from hostglobal.stream.stream import Stream
+from hostglobal.stream.waiting import READER_GRACE
+
+
+class Loader(Stream[LoaderFeed]):
+    """Reads a source, and gives the same global batches on any mesh and any number of hosts.
+
+    The examples form one stream, epoch after epoch, and each batch is the next `batch_size` of
+    them. Every host passes the whole source, and reads only its own rows. It is an iterator and a
+    context manager, and has a `len` if it ends.
+
+    Args:
+      source: A result of `hg.sources.*`, a `Pack` or a `Mix`; a dict of arrays; or anything with
+        `__len__` and `__getitem__`.
+      batch_size: The rows of a global batch. It may also be a schedule, such as `{0: 256,
+        1_000_000: 1024}`, or a `Budget`.
+      mesh: By default that of a `NamedSharding` in `partition`, or else that of `jax.set_mesh`.
+      partition: How each leaf is split among devices, as for `host_to_global_array`. Text, such as
+        an id, needs `"host"` or `"skip"`.
+      shuffle: Whether each epoch has a random order of its own. Pass `Blocks` for large Parquet or
+        compressed files.
+      seed: It decides the shuffle, and the random numbers of `transform`.
+      epochs: How often to go through the source. None repeats for ever, and a `Mix` needs None
+        unless it ends by its `max_epochs`.
+      remainder: What to do if the end of the stream does not fill a batch: `"error"`, `"drop"` or
+        `"pad"`.
+      with_valid: Whether to yield `(batch, valid)`, where `valid` is False for each row of padding.
+        `remainder="pad"` and `skip_bad` need it.
+      transform: A function `transform(example, rng)` that returns the example to batch. `rng` is a
+        numpy `Generator` that depends only on the seed and the example's position, and must be its
+        only source of random numbers. It is tried on a few examples before the first step.
+      read_threads: How many threads decode and transform examples. It changes no batch.
+      prefetch: How many steps to keep ready. With 0, everything happens on your thread.
+      check: What hosts compare, as for `GlobalIterator`.
+      timeout: The seconds that one call of `next` may wait.
+      name: Tells this stream from others on the same mesh. Give different data different names.
+      pad: A `Pad`, or a list of them, for leaves whose rows differ in length.
+      skip_bad: How many rows of one global batch may become padding because decoding or `transform`
+        raised.
+      workers: How many processes take the place of those threads. It changes no batch either.
+      allow: The name of a refusal to waive, or a list of them, as its error gives it:
+        `"mixed-tokenizers"`, `"repeated-documents"`, `"random-transform"` or
+        `"changed-data:DIGEST"`.
+
+    Raises:
+      ConfigError: An argument is invalid, the parts of a mix do not belong together, `transform`
+        gives two results for one `rng`, or the order would not fit in memory.
+      PartitionError: The batch size does not divide among the devices.
+      SourceError: From `next`, if data cannot be read. Other hosts raise `HostFailedError`.
+      HostMismatchError: From `next`, if hosts have different sources or settings.
+      HostTimeoutError: From `next`, if some host is stuck.
+
+    Example:
+      >>> loader = hg.Loader({"x": np.arange(64)}, batch_size=8, mesh=mesh, shuffle=True)
+      >>> batch = next(loader)
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        *,
+        batch_size: int | Mapping[int, int] | Budget,
+        mesh: Mesh | None = None,
+        partition: Any = "full",
+        shuffle: bool | Blocks = False,
+        seed: int = 0,
+        epochs: int | None = 1,
+        remainder: str = "error",
+        with_valid: bool = False,
+        transform: Transform | None = None,
+        read_threads: int = 1,
+        prefetch: int = 2,
+        check: str = "sampled",
+        timeout: float = 600.0,
+        name: str = "input",
+        pad: Pad | Sequence[Pad] | None = None,
+        skip_bad: int = 0,
+        workers: int = 0,
+        allow: str | Sequence[str] | None = None,
+    ) -> None:
+        with Channel(resolve_mesh(mesh, partition), name, check) as channel:
+            steps = steps_of(batch_size, pads_in(pad))
+            size = steps.size_at(LAST_START)
+            options = Options(prefetch, size, remainder, with_valid, check, timeout, name, skip_bad)
+            # Each leaf is read for the rows that it needs, so they need not be the same.
+            lifter = lifter_for(partition, channel.mesh, None, "examples", same_rows=False)
+            if isinstance(steps, BudgetSizes):
+                steps.check_mesh(row_shares(lifter.rule, lifter.grid))
+            rows = Rows(lifter, size)
+            padder = padder_for(pad, lifter, check)
+            threads = arguments.whole_number("read_threads", read_threads, least=1)
+            workers = arguments.whole_number("workers", workers, least=0, most=MOST_WORKERS)
+            spec = stream_spec(source, steps, shuffle, seed, epochs, remainder, allow=allow)
+            feed = _feed_of(spec, transform, threads, workers, rows, options, padder)
+            super().__init__(feed, feed.start, rows, options, channel, padder)
+            self._wasted_loads = blocks.memory.wasted_loads  # by the process, before this loader
+            self._has_transform = transform is not None
+            self._recorder.parallelism = workers or threads
+
+    @property
+    def _spec(self) -> StreamSpec:
+        return self._feed.spec
+
+    def close(self) -> None:
+        """Stops reading, and ends its threads and workers. It never waits for other hosts."""
+        if self._abandon():
+            super().close()
+            if self._feed.parallel is not None:
+                self._feed.parallel.stop(READER_GRACE)
+
+    def _abandon(self) -> bool:
+        if (is_ours := super()._abandon()) and (parallel := self._feed.parallel) is not None:
+            parallel.close()
+        return is_ours
+
+    @property
+    def step(self) -> int:
+        """The number of the next step, counting from 0 at the start of the stream."""
+        return self._spec.step_at(self._place.cursor)
+
+    def seek(self, step: int) -> None:
+        """Makes any step the next one, in constant time. Call it on every host.
+
+        Args:
+          step: Its number, counting from 0. Steps that are skipped keep their numbers.
+
+        Raises:
+          ConfigError: The stream has no such step.
+
+        Example:
+          >>> loader.seek(loader.step + 3)
+        """
+
+        def place() -> Place:
+            self._spec.step_at(self._place.cursor)
+            return Place(self._spec.position_of(step), int(step))
+
+        self._move(place)
+
+    def describe(self, step: int) -> list[dict[str, Any]]:
+        """Says where each row of a step comes from. It does not communicate or move the loader.
+
+        Args:
+          step: The number of any step, counting from 0.
+
+        Returns:
+          A dict for each row that is not padding, with its `position`, `part`, `epoch`, `index` and
+          `records`. Each record has its `file` and its number there, as `record`. In a packed row
+          it also has the `span` of its tokens, as a start and a stop.
+
+        Raises:
+          ConfigError: The stream has no such step.
+
+        Example:
+          >>> assert loader.describe(2)[0]["position"] == 16
+        """
+        self._spec.step_at(self._place.cursor)
+        return self._spec.describe(step)
+
+    def find(
+        self, file: PathLike | None, record: int, steps: int = 100_000
+    ) -> list[dict[str, int]]:
+        """Says which steps and rows have a record. It does not communicate or move the loader.
+
+        Its time grows with the number of epochs, and not with `steps`.
+
+        Args:
+          file: The record's file, named as `describe` names it; or None for a source without files.
+          record: The number of the record in that file, from 0.
+          steps: How many steps to search, from the start of the stream.
+
+        Returns:
+          A list such as `[{"step": 41, "row": 7}]`.
+
+        Raises:
+          ConfigError: The loader reads no such file.
+
+        Example:
+          >>> (place,) = loader.find(None, 57)
+        """
+        self._spec.step_at(self._place.cursor)
+        return self._spec.find(file, record, steps)
+
+    @property
+    def element_specs(self) -> list[Any]:
+        """An `element_spec` for each shape that a batch may have, to compile ahead."""
+        spec, padder, found = self.element_spec, self._padder, []
+        leaves, treedef = trees.flatten(spec[0] if self._options.with_valid else spec)
+        for rows, length in self._spec.shapes():
+            own = [_with_rows(leaf, rows) for leaf in leaves]
+            for lengths in padder.every_choice(length) if padder else [()]:
+                resized = padder.resized(own, treedef, lengths, only_shapes=True) if padder else own
+                batch = treedef.unflatten(resized)
+                found.append(
+                    (batch, _with_rows(spec[1], rows)) if self._options.with_valid else batch
+                )
+        return found
+
+    @property
+    def stats(self) -> Stats:
+        """Steps, rows and bytes so far, where the time went, and how much each part has given."""
+        stats = super().stats
+        advice = stats.advice
+        if advice is not None and blocks.memory.wasted_loads > self._wasted_loads:
+            advice = f"the loop waits for input, and {blocks.refetching_advice()}"
+        parts = self._spec.parts_at(self._place.cursor)
+        for figures in parts.values():
+            # The figures follow from the order, which does not know what became of each example.
+            if self._options.skip_bad:
+                figures["examples_are_estimated"] = True
+            if "tokens" in figures and (self._options.skip_bad or self._has_transform):
+                figures["tokens_are_estimated"] = True
+        return dataclasses.replace(stats, parts=parts, advice=advice)
+
+    def __len__(self) -> int:
+        """The number of steps in the whole stream, at this batch size."""
+        if (count := self._spec.step_count) is None:
+            raise TypeError(
+                "this loader never ends, so it has no length. Count the steps yourself, or give it "
+                "a number of epochs."
+            )
+        return count
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Self:
+        position = self._place.cursor
+        if position == self._spec.end_from(position):
+            raise StateError(
+                f"this loader is exhausted, at position {position}, so a loop over it would run "
+                f"no steps. Call reset() to go through it again, or raise {self._spec.end_setting}."
+            )
+        return self
+
+
+def _with_rows(leaf: Any, rows: int) -> Any:
+    is_lifted = isinstance(leaf, jax.ShapeDtypeStruct)
+    return leaf.update(shape=(rows, *leaf.shape[1:])) if is_lifted else leaf
+
+
+def steps_left(loader: Loader) -> int | None:
+    """None if it never ends."""
+    return None if loader._spec.step_count is None else len(loader) - loader.step
+
+
+def _feed_of(
+    spec: StreamSpec,
+    transform: Transform | None,
+    threads: int,
+    workers: int,
+    rows: Rows,
+    options: Options,
+    padder: Padder | None,
+) -> LoaderFeed:
+    """Checks a loader's arguments against each other and the data, and makes its feed."""
+    lifter = rows.lifter
+    if transform is not None:
+        _check_transform(transform)
+    if options.skip_bad and options.check == "none" and len(lifter.grid.hosts) > 1:
+        raise ConfigError(
+            'skip_bad needs hosts to tell each other what they lose, which check="none" forbids. '
+            'Pass check="shapes".'
+        )
+    check_sizes(spec.steps, rows.by_partition)
+    check_memory(spec.parts, spec.stages, spec.shuffle, share_of_rows(spec, rows))
+    _check_end(spec)
+
+    prepare = Preparer(transform, derive_key(spec.seed, "transform"), bool(options.skip_bad))
+    ragged = padder.keys if padder else ()
+    read = BatchReader(spec.parts, lifter.rule, prepare, x64=lifter.x64, ragged=ragged)
+    may_be_random = RANDOM_TRANSFORM in spec.allowed
+    processes = None
+    if workers:
+        processes = Workers(workers, prepare, options.timeout, may_be_random=may_be_random)
+
+    # The user's own code is tried here, before any thread reads a step.
+    try:
+        run = Runner(prepare, processes)
+        compares_contents = options.check in ("sampled", "all")
+        sample = functools.partial(sample_leaves, run, has_peers=len(lifter.grid.hosts) > 1)
+        identity = StreamIdentity(spec, sample if compares_contents else None)
+        if workers > 1 and not may_be_random:
+            for part in spec.parts:
+                check_owns_no_generator(run, part)
+        if transform is not None and not may_be_random:
+            check_repeatable(run, read, first_rows(spec, rows, EXAMPLES_TRIED))
+        if transform is not None and len(spec.parts) > 1:
+            check_transformed(spec, read)
+    except BaseException:
+        if processes is not None:
+            processes.close()
+        raise
+
+    warn_of_amplification(spec, rows.by_partition, lifter.grid)
+    feed = LoaderFeed(spec, read, identity, rows, options, padder)
+    if workers or threads > 1:
+        feed.parallel = ParallelReader(read, threads, processes)
+    return feed
+
+
+def _check_end(spec: StreamSpec) -> None:
+    """Refuses a `remainder` that does not suit the end of the stream."""
+    problem = spec.remainder_problem(0)
+    if problem:
+        raise ConfigError(problem)
+    if spec.end_from(0) == 0:
+        raise ConfigError(
+            f'remainder="drop" would drop all {spec.total} examples, since batch_size is '
+            f'{spec.steps.size_at(0)}. Lower it, or pass remainder="pad" and with_valid=True.'
+        )
+
+
+def _check_transform(transform: Transform) -> None:
+    try:
+        inspect.signature(transform).bind("example", "rng")
+    except TypeError:
+        raise ConfigError(
+            f"transform must be a function of two arguments, (example, rng), but is {transform!r}."
+        ) from None
+    except ValueError:  # a built-in that does not tell its signature
+        pass

@@ -1,0 +1,295 @@
+"""`Mix`: several sources as one stream, interleaved evenly by weight."""
+
+import copy
+import dataclasses
+import functools
+from collections.abc import Collection, Mapping, Sequence
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+from hostglobal.base import arguments
+from hostglobal.base.errors import ConfigError, suggest
+from hostglobal.data.dataset import Reader
+from hostglobal.data.sources.adapters import as_reader
+from hostglobal.loader.order.mix import Stages
+from hostglobal.loader.resumption import AT_THE_START, Resumption
+from hostglobal.loader.weights import Weights, by_temperature, weight_schedule
+
+_COLDEST = Fraction(1, 100)
+
+
+class Mix:
+    """Makes one stream of several sources, its parts. It takes a source's place in a `Loader`.
+
+    Each part has its own shuffle and epochs. The order in which the parts are written does not
+    matter, but their names do. A mix whose parts all have a `max_epochs` ends, and has a `len`. Any
+    other needs `epochs=None`.
+
+    Args:
+      sources: The parts, by name.
+      weights: A number for each part; they are equal by default. Or a schedule, which maps
+        positions, starting with 0, to the weights from there on. A part with weight 0, or with
+        none, gives no examples in that stage. Some stage must name each part.
+      temperature: In place of `weights`, it weighs each part by its size to the power 1 /
+        temperature.
+      unit: What weights and sizes count: `"examples"` or `"tokens"`.
+      max_epochs: After how many epochs a part stops for good: one number for all parts, or a
+        mapping for some. It may be a fraction.
+      label: A key to add to each example. Its value is the part's place in `labels`, as an int32.
+      exact: Whether each stage makes up for the rounding in the stages before it. A restored state
+        selects the value that it was saved with.
+
+    Raises:
+      ConfigError: An argument is invalid, or names a part that `sources` lacks.
+
+    Example:
+      >>> mix = hg.Mix({"web": np.arange(900), "code": np.arange(100)}, max_epochs={"code": 4})
+    """
+
+    def __init__(
+        self,
+        sources: Mapping[str, Any],
+        *,
+        weights: Mapping[str, float] | Mapping[int, Mapping[str, float]] | None = None,
+        temperature: float | None = None,
+        unit: str = "examples",
+        max_epochs: float | Mapping[str, float] | None = None,
+        label: str | None = None,
+        exact: bool = True,
+    ) -> None:
+        if not isinstance(sources, Mapping) or not sources:
+            raise ConfigError("a Mix needs a mapping from names to sources, with at least one.")
+        for name, source in sources.items():
+            if not isinstance(name, str):
+                raise ConfigError(f"the parts of a Mix are named by strings, not by {name!r}.")
+            if isinstance(source, Mix):
+                raise ConfigError(f'part "{name}" is a Mix. List its parts in the outer one.')
+        arguments.one_of("unit", unit, ("examples", "tokens"))
+        if label is not None and not (isinstance(label, str) and label):
+            raise ConfigError(f'label must be a key, such as "domain", but is {label!r}.')
+        if exact not in (True, False):
+            raise ConfigError(f"exact must be True or False, but is {exact!r}.")
+        self._sources = {name: sources[name] for name in sorted(sources)}
+        self._options = MixOptions(
+            weight_schedule(sources, weights),
+            checked_temperature(temperature, weights),
+            unit,
+            checked_max_epochs(sources, max_epochs),
+            label,
+            bool(exact),
+        )
+        self._labels = label_order(sources, self._options.written)
+
+    @property
+    def labels(self) -> list[str]:
+        """The parts' names, by the first stage that reads them and then by name."""
+        return list(self._labels)
+
+    def __len__(self) -> int:
+        """The number of examples in a mix that ends."""
+        if self._options.max_epochs:
+            sizes = {
+                name: Size.of(as_reader(source, f'part "{name}"', repeats=False))
+                for name, source in parts_of(self)
+            }
+            end = self._options.stages(sizes).end
+            if end is not None:
+                return end
+        raise TypeError("this mix never ends, so it has no length. Give every part max_epochs.")
+
+    def __bool__(self) -> bool:
+        return True
+
+
+class Size(NamedTuple):
+    """All that the turns of a mix depend on, of one part."""
+
+    examples: int | None  # None if it is infinite
+    tokens: int | None  # None if they are not known
+
+    @staticmethod
+    def of(reader: Reader) -> "Size":
+        return Size(None if reader.layout.endless else len(reader), reader.layout.token_count)
+
+
+Sizes = Mapping[Any, Size]  # of all parts, by name, in order
+
+
+@dataclasses.dataclass(frozen=True)
+class MixOptions:
+    """A mix's checked arguments, and the order that they give once its parts are open."""
+
+    written: dict[int, Weights]  # by position; equal under a temperature
+    temperature: Fraction | None
+    unit: str
+    max_epochs: dict[str, Fraction]
+    label: str | None
+    exact: bool
+
+    @functools.cached_property
+    def first_read(self) -> dict[str, int]:
+        """For each part that a stage reads, where the first such stage starts; in that order."""
+        found: dict[str, int] = {}
+        for start, weights in self.written.items():
+            found |= dict.fromkeys(sorted(weights.keys() - found.keys()), start)
+        return found
+
+    def weights(self, sizes: Sizes) -> dict[int, Weights]:
+        """Each stage's, in the mix's unit."""
+        if self.temperature is None:
+            return self.written
+        in_unit = {name: self._in_unit(name, size) for name, size in sizes.items()}
+        return {0: by_temperature(in_unit, self.temperature)}
+
+    def in_examples(self, sizes: Sizes) -> dict[int, dict[int, Fraction]]:
+        """Each stage's weights, by the part's number."""
+        return weights_in_examples(self.weights(sizes), self.unit, sizes)
+
+    def caps(self, sizes: Sizes, resumption: Resumption) -> dict[int, int]:
+        """The count at which each part with a `max_epochs` stops, by the part's number."""
+        caps = {}
+        for number, (name, size) in enumerate(sizes.items()):
+            if name not in self.max_epochs or name not in self.first_read:
+                continue
+            length = _length(name, size, "max_epochs")
+            allowed = int(self.max_epochs[name] * length)
+            if not allowed:
+                raise ConfigError(
+                    f'max_epochs is {float(self.max_epochs[name]):g} for part "{name}", which is '
+                    f"less than one of its {length} examples. Raise it, or give that part the "
+                    "weight 0."
+                )
+            given_already = resumption.counts.get(name, 0)
+            caps[number] = max(resumption.limit(name, allowed, length), given_already)
+        return caps
+
+    def stages(self, sizes: Sizes, resumption: Resumption = AT_THE_START) -> Stages:
+        """Which part each position takes from."""
+        schedule = self.in_examples(sizes)
+        caps = self.caps(sizes, resumption)
+        stages = Stages(len(sizes), schedule, caps, self.exact, resumption.origin(list(sizes)))
+        if stages.end is not None and stages.end < max(schedule):
+            cut_off = min(start for start in schedule if start > stages.end)
+            raise ConfigError(
+                f"the mix ends at position {stages.end}, where all parts of its stage have reached "
+                f"their max_epochs, so the stage at position {cut_off} would never begin. Start "
+                f"that stage at {stages.end} or earlier, leave it out, or allow more epochs. To "
+                "evaluate every part once, give that loader a mix with no weights."
+            )
+        return stages
+
+    def _in_unit(self, name: str, size: Size) -> int:
+        if self.unit == "examples":
+            return _length(name, size, "temperature")
+        return _tokens(name, size)
+
+
+def weights_in_examples(
+    schedule: Mapping[int, Weights], unit: str, sizes: Sizes
+) -> dict[int, dict[int, Fraction]]:
+    """Each stage's weights as shares of examples, by the part's number."""
+    if unit == "tokens":
+        names_read = sorted(set[str]().union(*schedule.values()))
+        mean_tokens = {}
+        for name in names_read:
+            tokens = _tokens(name, sizes[name])
+            mean_tokens[name] = Fraction(tokens, _length(name, sizes[name], 'unit="tokens"'))
+        schedule = {
+            start: {name: weight / mean_tokens[name] for name, weight in weights.items()}
+            for start, weights in schedule.items()
+        }
+
+    numbers = {name: number for number, name in enumerate(sizes)}
+    return {
+        start: {numbers[name]: weight for name, weight in weights.items()}
+        for start, weights in schedule.items()
+    }
+
+
+def _tokens(name: str, size: Size) -> int:
+    if not size.tokens:
+        raise ConfigError(
+            f'unit="tokens" needs each part\'s number of tokens, but part "{name}" has none that '
+            "is known. A Pack knows its tokens, as do the results of hg.sources.tokenized, "
+            "documents and tokens, but a map of one may change them. Map before you tokenize or "
+            'pack, or weigh with unit="examples".'
+        )
+    return size.tokens
+
+
+def _length(name: str, size: Size, needed_by: str) -> int:
+    if size.examples is None:
+        raise ConfigError(
+            f'{needed_by} needs the length of part "{name}", which is infinite. Leave out its '
+            ".repeat()."
+        )
+    if not size.examples:
+        raise ConfigError(
+            f'{needed_by} needs the length of part "{name}", which is empty. Leave out that part.'
+        )
+    return size.examples
+
+
+def checked_temperature(temperature: Any, weights: Any) -> Fraction | None:
+    if temperature is None:
+        return None
+    if weights is not None:
+        raise ConfigError("temperature takes the place of weights. Give only one of them.")
+    if (exact := arguments.weight("temperature", temperature)) < _COLDEST:
+        raise ConfigError(
+            f"temperature must be 0.01 or more, but is {temperature!r}. With 1, parts are weighed "
+            "in proportion to their sizes, and with more, more evenly."
+        )
+    return exact
+
+
+def checked_max_epochs(names: Collection[str], given: Any) -> dict[str, Fraction]:
+    if not isinstance(given, Mapping):
+        given = {} if given is None else dict.fromkeys(names, given)
+    found = {}
+    for name, epochs in given.items():
+        if name not in names:
+            raise ConfigError(f"max_epochs names no part {name!r}. {suggest(name, names)}")
+        found[name] = arguments.weight(f'max_epochs of "{name}"', epochs)
+        if not found[name]:
+            raise ConfigError(f'max_epochs is 0 for part "{name}". Give it the weight 0 instead.')
+    return dict(sorted(found.items()))
+
+
+def parts_of(source: Any) -> list[tuple[str | None, Any]]:
+    """The name and source of each part, by name. A bare source is one with no name."""
+    return list(source._sources.items()) if isinstance(source, Mix) else [(None, source)]
+
+
+def options_of(source: Any) -> MixOptions | None:
+    """None for a bare source."""
+    return source._options if isinstance(source, Mix) else None
+
+
+def label_order(names: Collection[str], schedule: Mapping[int, Weights]) -> list[str]:
+    """A mix's `labels`, from its parts' names and its checked weights. It opens no data."""
+    as_first_read = [name for weights in schedule.values() for name in sorted(weights)]
+    return list(dict.fromkeys([*as_first_read, *sorted(names)]))
+
+
+def with_labels(source: Any, labels: Sequence[str]) -> Any:
+    """A mix that numbers its parts as the mix with these `labels` does. A bare source is unchanged.
+
+    Parts that the other mix lacks are numbered after all of its parts.
+    """
+    if not isinstance(source, Mix):
+        return source
+    mix = copy.copy(source)
+    mix._labels = list(dict.fromkeys([*labels, *source.labels]))
+    return mix
+
+
+def with_epochs(source: Any, epochs: int | None) -> tuple[Any, int | None]:
+    """A loader's `source` and `epochs`, for a file, in which `epochs` caps each part of a mix."""
+    if epochs is None or not isinstance(source, Mix):
+        return source, epochs
+    most = Fraction(arguments.whole_number("epochs", epochs, least=1))
+    mix, own = copy.copy(source), source._options.max_epochs
+    caps = {name: min(own.get(name, most), most) for name in source._sources}
+    mix._options = dataclasses.replace(source._options, max_epochs=caps)
+    return mix, None

@@ -1,0 +1,338 @@
+"""Reads a loader's state, and works out the stream with which the run goes on.
+
+A state fits if the stream before its position is unchanged. What differs is of two kinds. Another
+*setting*, such as the seed or a past stage, is always refused. Other *data* is refused with a
+digest of the change, and `allow="changed-data:DIGEST"` goes on with it. If the change alters how
+parts take turns, their counts are worked out from the state's sizes, and become a `Resumption`.
+"""
+
+import sys
+from collections.abc import Mapping
+from fractions import Fraction
+from typing import Any
+
+from hostglobal.base.errors import ConfigError, StateError
+from hostglobal.loader.budget import BudgetSpec
+from hostglobal.loader.data_changes import DataChanges
+from hostglobal.loader.mix import Size, Sizes, weights_in_examples
+from hostglobal.loader.mix_checks import warn_of_drift
+from hostglobal.loader.order.mix import Stages
+from hostglobal.loader.parts import name_part
+from hostglobal.loader.resumption import AT_THE_START, NewEpoch, Resumption
+from hostglobal.loader.spec import StreamSpec
+from hostglobal.loader.stage_history import TO_ADD_A_STAGE, StageHistory
+from hostglobal.loader.state import NEWEST_VERSION, StreamIdentity, caps_before
+from hostglobal.loader.weights import Weights
+from hostglobal.stream.feed import check_state, count_in
+
+_MOST_DIFFERENCES = 4
+
+
+def restored(state: Any, spec: StreamSpec, identity: StreamIdentity) -> tuple[int, StreamSpec]:
+    """The position in a saved state, and the order of `spec`'s parts that the state selects.
+
+    Raises:
+      StateError: The state is damaged, or is not of this stream.
+    """
+    version = check_state(state, ("position", "fingerprint"), NEWEST_VERSION, "Loader")
+    position = count_in(state, "position")
+    try:
+        saved = _SavedRun(state["fingerprint"], version, position, spec, identity)
+        selected = saved.stream_from_here()
+    except ConfigError as error:
+        raise StateError(f"this state cannot go on in this loader: {error}") from None
+    except (LookupError, TypeError, AttributeError, ValueError, ZeroDivisionError):
+        raise StateError(
+            f"this state is damaged: {state!r:.300}. Pass what get_state gave."
+        ) from None
+
+    if selected.total is not None and position > selected.total:
+        raise StateError(
+            f"this state is at position {position}, but the stream ends at {selected.total}. "
+            f"Raise {selected.end_setting}."
+        )
+    problem = selected.remainder_problem(position)
+    if problem:
+        raise StateError(problem)
+
+    identity.warn_if_unknown()
+    if spec.mix and selected.mix and spec.mix.exact and not selected.mix.exact:
+        warn_of_drift(selected.parts, selected.stages)
+    return position, selected
+
+
+class _SavedRun:
+    """A state's fingerprint, beside the loader that is to go on from it."""
+
+    def __init__(
+        self,
+        saved: Mapping[str, Any],
+        version: int,
+        position: int,
+        spec: StreamSpec,
+        identity: StreamIdentity,
+    ) -> None:
+        self._saved = saved
+        self._version = version
+        self._position = position
+        self._spec = spec
+        self._identity = identity
+
+        # Before version 3, every mix counted examples, and rounded each stage anew.
+        self._unit = saved.get("unit", "examples")
+        self._exact = saved.get("exact", False)
+        self._resumption = AT_THE_START
+        if "resumed" in saved:
+            self._resumption = Resumption.from_json(saved["resumed"])
+        if not isinstance(self._exact, bool) or self._resumption.position > position:
+            raise ValueError("no loader saves this")
+        self._parts = {} if version == 1 else {part["name"]: part for part in saved["parts"]}
+
+    def stream_from_here(self) -> StreamSpec:
+        changes = self._data_changes()
+        self._check_settings(changes)
+        if changes.sentences and changes.allow_name not in self._spec.allowed:
+            raise _another_stream(changes.sentences, self._advice_on_data(changes))
+
+        if changes.alters_turns:
+            return self._spec.selecting(self._resumption_here(), self._exact)
+        selected = self._spec.selecting(self._resumption, self._exact)
+        self._check_limits(selected)
+        return selected
+
+    # What differs.
+
+    def _data_changes(self) -> DataChanges:
+        changes = DataChanges()
+        if self._version == 1:
+            changes.compare_version_1(self._saved, self._spec)
+        for part in self._spec.parts:
+            if part.name in self._parts:
+                now = self._identity.descriptions[part.name]
+                changes.compare_part(part, self._parts[part.name], now)
+        if self._has_lost_its_tokens():
+            changes.add_lost_tokens()
+        changes.compare_buckets(self._saved.get("budget"), self._spec)
+        return changes
+
+    def _has_lost_its_tokens(self) -> bool:
+        """Whether the run weighed by tokens, which a part no longer knows; so now it cannot."""
+        sizes = self._spec.part_sizes
+        if self._unit != "tokens" or not self._parts.keys() <= sizes.keys():
+            return False
+        return any(sizes[name].tokens is None for name in self._parts)
+
+    def _check_settings(self, changes: DataChanges) -> None:
+        """Refuses whatever is different, other than the data."""
+        then = dict(self._saved) | {"unit": self._unit}
+        now = self._identity.order | {"unit": self._spec.mix.unit if self._spec.mix else "examples"}
+        subjects = {"seed": "the seed", "shuffle": "shuffle"}
+        if not self._has_lost_its_tokens():
+            subjects["unit"] = "the mix's unit"
+        differences = [
+            f"{subject} was {then.get(key)!r} and is now {now[key]!r}"
+            for key, subject in subjects.items()
+            if then.get(key) != now[key]
+        ]
+
+        in_stages, advice = self._differences_in_stages()
+        differences += in_stages
+        if not differences:
+            differences = self._differences_in_budget()
+            advice = " A state needs the same Budget and lengths."
+        if differences:
+            raise _another_stream(differences + changes.sentences, advice)
+
+    def _differences_in_stages(self) -> tuple[list[str], str]:
+        """How the stages that have begun differ, and the advice for that."""
+        if self._version == 1:
+            return self._differences_from_one_stage()
+        stages = self._saved["stages"]
+        if self._has_lost_its_tokens() and all("weights" in stage for stage in stages):
+            return [], ""  # the state has the whole past, and weights in another unit cannot match
+
+        # A temperature's weights follow the sizes, so they are compared as they were.
+        history = self._identity.history
+        mix = self._spec.mix
+        if mix is not None and mix.temperature is not None:
+            history = StageHistory(mix.weights(self._earlier_sizes()))
+        return history.differences(stages, self._position), history.advice(stages, self._position)
+
+    def _differences_from_one_stage(self) -> tuple[list[str], str]:
+        """For version 1, whose run has had one stage. That must be the first."""
+        spec = self._spec
+        length = self._saved["length"]  # None for a mix, and for an infinite source
+        if spec.mix is None:
+            if length is None and not spec.parts[0].reader.layout.endless:
+                return ["the stream was a mix or was infinite, and is now one finite source"], ""
+            return [], ""
+        if length is not None:
+            return ["the stream was one source, and is now a mix"], ""
+
+        too_early = [start for start in spec.mix.written if 0 < start < self._position]
+        if too_early:
+            found = f"the stream had one stage, and now has another from position {too_early[0]}"
+            return [found], TO_ADD_A_STAGE.format(self._position)
+        return [], ""
+
+    def _differences_in_budget(self) -> list[str]:
+        then = self._saved.get("budget")
+        now = self._spec.budget_at(self._spec.resumption.position)
+        if then is None:
+            return [] if now is None else ["it was saved without a Budget"]
+        if now is None:
+            return ["it was saved with a Budget"]
+        if then["rows"] != now["rows"]:
+            return [f"the rows for each length were {then['rows']} and are now {now['rows']}"]
+        return []
+
+    def _advice_on_data(self, changes: DataChanges) -> str:
+        advice = changes.advice()
+        if self._version == 1 and self._spec.mix is not None:
+            # Such a state has one digest for both, so it is for the user to know which has changed.
+            stage_advice = TO_ADD_A_STAGE.format(self._position)
+            return f" Either the weights or the data have changed.{stage_advice}{advice}"
+        return advice
+
+    def _check_limits(self, selected: StreamSpec) -> None:
+        """Refuses epochs that would have ended some part or bucket elsewhere."""
+        budget = selected.budget_at(self._position)
+        if budget is not None and list(self._saved["budget"]["given"]) != budget["given"]:
+            found = "with other epochs or another remainder, a bucket has had its last batch"
+            raise _another_stream([found], " A state needs the same Budget and lengths.")
+
+        then = self._saved_caps()
+        now = caps_before(selected, self._position)
+        if then != now:
+            raise _another_stream(
+                _differences_in_caps(then, now, selected),
+                " A part's max_epochs can change only until it has withheld an example.",
+            )
+
+    # The run as it was, and where that leaves each part.
+
+    def _saved_caps(self) -> dict[str | None, int]:
+        return {name: part["cap"] for name, part in self._parts.items() if "cap" in part}
+
+    def _earlier_sizes(self) -> dict[str | None, Size]:
+        """The parts' sizes as the state has them, and else as they are now."""
+        sizes = dict(self._spec.part_sizes)
+        if self._version == 1 and self._spec.mix is None:
+            return {None: Size(self._saved["length"], None)}
+        for name in sizes.keys() & self._parts.keys():
+            part = self._parts[name]
+            sizes[name] = Size(part["length"], part.get("tokens", sizes[name].tokens))
+        return sizes
+
+    def _earlier_weights(self, sizes: Sizes) -> dict[int, Weights]:
+        """Those of the stages that have begun."""
+        assert self._spec.mix is not None
+        schedule = {}
+        for stage in self._saved["stages"]:
+            start = stage["start"]
+            if "weights" in stage:
+                schedule[start] = {name: Fraction(x) for name, x in stage["weights"].items()}
+            elif self._spec.mix.temperature is None:  # its digest has been compared with these
+                schedule[start] = self._spec.mix.written[start]
+            else:
+                schedule[start] = self._spec.mix.weights(sizes)[start]
+        return schedule
+
+    def _earlier_stages(self, sizes: Sizes) -> Stages:
+        """The turns that the parts have taken. They hold only up to the state's position."""
+        names = list(sizes)
+        origin = self._resumption.origin(names)
+        if self._spec.mix is None:
+            return Stages(1, {0: {0: 1}}, origin=origin)
+        schedule = weights_in_examples(self._earlier_weights(sizes), self._unit, sizes)
+        caps = {names.index(name): cap for name, cap in self._saved_caps().items()}
+        return Stages(len(names), schedule, caps, self._exact, origin)
+
+    def _resumption_here(self) -> Resumption:
+        """Each part goes on from its count, or starts a new epoch if its length has changed."""
+        if not self._position:
+            return AT_THE_START
+        spec = self._spec
+        sizes = self._earlier_sizes()
+        stages = self._earlier_stages(sizes)
+        counts_so_far = stages.counts(self._position).tolist()
+
+        counts = {}
+        new_epochs = dict(self._resumption.new_epochs)
+        rests = {}
+        for number, (name, count) in enumerate(zip(sizes, counts_so_far)):
+            if not count:
+                continue
+            counts[name] = count
+            has_reached_its_cap = self._has_reached_its_cap(name, sizes[name], count)
+            if has_reached_its_cap:
+                rests[name] = stages.position_after(number, count)
+            # Under a Budget, examples may now be in other buckets, each with an order of its own.
+            has_another_length = sizes[name].examples != spec.part_sizes[name].examples
+            if has_another_length or isinstance(spec, BudgetSpec):
+                new_epochs[name] = self._new_epoch(name, sizes[name], count, has_reached_its_cap)
+
+        step = 0
+        if isinstance(spec, BudgetSpec):
+            step = self._resumption.step + spec.steps_taken(self._saved["budget"]["given"])
+        return Resumption(self._position, counts, new_epochs, rests, step)
+
+    def _has_reached_its_cap(self, name: str | None, size: Size, count: int) -> bool:
+        mix = self._spec.mix
+        if mix is None or name not in mix.max_epochs or size.examples is None:
+            return False
+        allowed = int(mix.max_epochs[name] * size.examples)
+        return count >= self._resumption.limit(name, allowed, size.examples)
+
+    def _new_epoch(self, name: str | None, size: Size, count: int, is_finished: bool) -> NewEpoch:
+        """The epoch that follows `count` examples of a part of this earlier size."""
+        if self._spec.part_sizes[name].examples is None:
+            return NewEpoch(given_before=count)  # an infinite source has only its first epoch
+        latest = self._resumption.new_epoch(name)
+        whole_epochs, left_over = divmod(count - latest.given_before, size.examples or sys.maxsize)
+        epochs_begun = whole_epochs + (1 if left_over else 0)
+
+        # An epoch that is cut short uses up no limit, so that the new data is all read. But if the
+        # limit itself cut it short, the part must not begin again.
+        epochs_used = epochs_begun if is_finished else whole_epochs
+        return NewEpoch(count, latest.number + epochs_begun, latest.epochs_used + epochs_used)
+
+
+def _another_stream(differences: list[str], advice: str) -> StateError:
+    return StateError(
+        f"this state belongs to another stream: {'; '.join(differences[:_MOST_DIFFERENCES])}. Use "
+        f"the source, seed and shuffle that it was saved with, or start anew without it.{advice}"
+    )
+
+
+def _differences_in_caps(
+    then: Mapping[str | None, int], now: Mapping[str | None, int], spec: StreamSpec
+) -> list[str]:
+    """`then` and `now` are the caps that have withheld an example."""
+    changed = []
+    for number, part in enumerate(spec.parts):
+        cap = then.get(part.name)
+        if cap is not None and cap != spec.stages.caps.get(number):
+            length = len(part.reader)
+            allowed = cap - spec.resumption.limit(part.name, 0, length)
+            changed.append(
+                f"{name_part(part.name)} has rested since it gave {cap} examples, so its "
+                f"max_epochs must stay {_epochs_for(allowed, length)}"
+            )
+    too_low = [
+        f"{name_part(name)} has given more than the {cap} examples that its max_epochs allows"
+        for name, cap in now.items()
+        if name not in then
+    ]
+    # Only the first of those is sure, since the stream is another from there on.
+    return changed or too_low[:1] or ["other parts had reached their max_epochs"]
+
+
+def _epochs_for(examples: int, length: int) -> str:
+    """A short `max_epochs` that allows exactly so many examples."""
+    scale = 1
+    while True:
+        scaled = -(-examples * scale // length)
+        if scaled * length // scale == examples:
+            return str(scaled if scale == 1 else scaled / scale)
+        scale *= 10

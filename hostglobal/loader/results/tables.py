@@ -1,0 +1,172 @@
+"""From a step's rows to Arrow, and on to Parquet.
+
+A step's values may say less than the whole run's: a column may be all None so far, or a dict may
+lack a key. So the schema grows from step to step, but a number never changes its dtype.
+"""
+
+import base64
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from hostglobal.base.errors import ConfigError, DtypeError, summarise
+from hostglobal.base.extras import require
+from hostglobal.data.formats.arrow import named_dtypes
+from hostglobal.data.formats.arrow.values import VENDOR
+
+
+def arrow() -> Any:
+    return require("pyarrow", extra="parquet")
+
+
+def parquet() -> Any:
+    return require("pyarrow.parquet", extra="parquet")
+
+
+def stated_types(types: Any) -> dict[str, Any]:
+    """Checks the argument `types`, and gives an Arrow type for each column that it names."""
+    pyarrow = arrow()  # a missing extra shows here, before the first step
+    try:
+        schema = pyarrow.schema(dict(types or {}))
+    except (TypeError, ValueError) as error:
+        raise ConfigError(
+            f'types must map columns to pyarrow\'s types, or to their names, such as "string", '
+            f"but is {types!r:.200} ({summarise(error, most=100)})."
+        ) from None
+    if "position" in schema.names:
+        raise ConfigError('types cannot name "position", which Results adds itself.')
+    return dict(zip(schema.names, schema.types))
+
+
+def batch_of(columns: Mapping[str, Any], types: Mapping[str, Any]) -> Any:
+    """A step's columns as a record batch. Those in `types` have that type, even if absent."""
+    arrays = {name: _column(rows, name) for name, rows in columns.items()}
+    nulls = arrow().nulls(len(columns["position"]))
+    for name, stated in types.items():
+        arrays[name] = _as_stated(arrays.get(name, nulls), stated, name)
+    return arrow().record_batch(arrays)
+
+
+def _column(rows: Any, name: str) -> Any:
+    pyarrow = arrow()
+    if isinstance(rows, Mapping):
+        fields = [_column(each, f"{name}.{key}") for key, each in rows.items()]
+        return pyarrow.StructArray.from_arrays(fields, list(rows))
+    try:
+        if _is_numeric(rows):
+            return _numbers(rows)
+        present = [row for row in rows if row is not None]
+        if present and all(map(_is_numeric, present)):
+            # Each row may have a shape of its own, and a row that is None becomes a null.
+            joined = pyarrow.concat_arrays([_numbers(np.asarray(row)[None]) for row in present])
+            is_null = np.array([row is None for row in rows])
+            return joined.take(pyarrow.array(np.cumsum(~is_null) - 1, mask=is_null))
+        return pyarrow.array(rows.tolist() if isinstance(rows, np.ndarray) else rows)
+    except (pyarrow.ArrowException, ValueError, TypeError, OverflowError) as error:
+        raise DtypeError(
+            f"the result {name!r} cannot be written ({summarise(error, most=200)}). Give each row "
+            "real numbers, text, bytes, or lists or dicts of those, and all rows the same."
+        ) from None
+
+
+def _is_numeric(value: Any) -> bool:
+    return isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "OUS"
+
+
+def _numbers(rows: np.ndarray) -> Any:
+    """An array as nested lists. bfloat16 and its kin are float32, in a type that names them."""
+    pyarrow = arrow()
+    is_foreign = rows.dtype.type.__module__.startswith("ml_dtypes")
+    values = rows.astype(np.float32) if is_foreign else rows
+    array = pyarrow.array(values.reshape(-1))
+    for depth in reversed(range(1, rows.ndim)):
+        offsets = np.arange(np.prod(rows.shape[:depth]) + 1) * rows.shape[depth]
+        array = pyarrow.ListArray.from_arrays(pyarrow.array(offsets, pyarrow.int32()), array)
+    if not is_foreign:
+        return array
+    named_type = pyarrow.opaque(array.type, rows.dtype.name, VENDOR)
+    return pyarrow.ExtensionArray.from_storage(named_type, array)
+
+
+def _as_stated(array: Any, stated: Any, name: str) -> Any:
+    # A cast would drop the keys that the stated type lacks, and say nothing.
+    lost_keys = sorted(set(_keys_in(array.type)) - set(_keys_in(stated)))
+    if lost_keys:
+        raise DtypeError(
+            f"the result {name!r} has the keys {lost_keys}, which its type in types= lacks. Add "
+            "them there."
+        )
+    try:
+        return array.cast(stated)
+    except arrow().ArrowException as error:
+        raise DtypeError(
+            f"the result {name!r} is {array.type}, and cannot be written as {stated} "
+            f"({summarise(error, most=200)}). Change it in types=."
+        ) from None
+
+
+def _keys_in(arrow_type: Any) -> Iterator[str]:
+    """The dotted path of every key of every dict in a value of this type."""
+    if arrow().types.is_struct(arrow_type):
+        for field in arrow_type:
+            yield field.name
+            yield from (f"{field.name}.{key}" for key in _keys_in(field.type))
+    elif hasattr(arrow_type, "value_type"):
+        yield from _keys_in(arrow_type.value_type)
+
+
+def common_schema(schemas: Mapping[str, Any]) -> Any:
+    """The schema that holds the values of several, each of which is under what to call it."""
+    pyarrow = arrow()
+    fields: dict[str, Any] = {}
+    first_seen_in: dict[str, str] = {}
+    for place, schema in schemas.items():
+        for field in schema:
+            earlier = fields.get(field.name, field)
+            first_seen_in.setdefault(field.name, place)
+            try:
+                both = pyarrow.unify_schemas([pyarrow.schema([earlier]), pyarrow.schema([field])])
+            except pyarrow.ArrowException:
+                raise DtypeError(
+                    f"the result {field.name!r} is {earlier.type} in {first_seen_in[field.name]}, "
+                    f"but {field.type} in {place}. Write one dtype throughout, or state it in "
+                    "types=."
+                ) from None
+            fields[field.name] = both.field(0)
+    return pyarrow.schema(fields.values())
+
+
+def to_text(schema: Any) -> str | None:
+    if schema is None:
+        return None
+    return base64.b64encode(schema.serialize()).decode()
+
+
+def from_text(text: str | None) -> Any:
+    if text is None:
+        return None
+    return arrow().ipc.read_schema(arrow().py_buffer(base64.b64decode(text)))
+
+
+def parquet_of(batches: Sequence[Any], schema: Any) -> Any:
+    """The bytes of a file with these batches' rows, and with nulls for whatever they lack."""
+    pyarrow = arrow()
+    stored = named_dtypes.schema_in_file(schema)
+    alike = []
+    for batch in batches:
+        arrays = dict(zip(batch.schema.names, batch.columns))
+        nulls = pyarrow.nulls(len(batch))
+        columns = [arrays.get(field.name, nulls).cast(field.type) for field in stored]
+        alike.append(pyarrow.record_batch(columns, schema=stored))
+
+    sink = pyarrow.BufferOutputStream()
+    table = pyarrow.Table.from_batches(alike, stored)
+    try:
+        parquet().write_table(table, sink, use_dictionary=False, write_page_checksum=True)
+    except pyarrow.ArrowNotImplementedError as error:
+        raise DtypeError(
+            f"Parquet cannot hold these results ({summarise(error, most=200)}). State the "
+            "column's type in types=, or write None in place of an empty dict."
+        ) from None
+    return sink.getvalue()

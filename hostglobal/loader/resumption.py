@@ -1,0 +1,93 @@
+"""Where a run went on after its data had changed. A state records this as `resumed`.
+
+A stream is a pure function of its configuration, but with other lengths the same configuration has
+another past. So such a stream begins at the position of the change, and each part begins there with
+the count that it had reached. Only the latest change is kept, since it has all that later positions
+depend on.
+"""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hostglobal.loader.order.mix import Origin
+from hostglobal.loader.order.positions import FirstEpochs
+from hostglobal.stream.feed import count_in
+
+
+class NewEpoch(NamedTuple):
+    """The epoch from which a part's present examples are read. By default it is the very first."""
+
+    given_before: int = 0  # how many examples the part had given by then
+    number: int = 0  # which decides its shuffle
+    epochs_used: int = 0  # of `epochs` or `max_epochs`, without any that were cut short
+
+
+@dataclasses.dataclass(frozen=True)
+class Resumption:
+    """Each mapping is by the part's name. The default is the start of a stream."""
+
+    position: int = 0
+    counts: Mapping[str | None, int] = dataclasses.field(default_factory=dict)
+    new_epochs: Mapping[str | None, NewEpoch] = dataclasses.field(default_factory=dict)
+    rests: Mapping[str | None, int] = dataclasses.field(default_factory=dict)  # as in `Stages`
+    step: int = 0  # only under a `Budget`, where steps depend on the data
+
+    def new_epoch(self, name: str | None) -> NewEpoch:
+        return self.new_epochs.get(name, NewEpoch())
+
+    def limit(self, name: str | None, allowed: int, length: int) -> int:
+        """The count at which a part stops, if its epochs allow so many examples of this length."""
+        epoch = self.new_epoch(name)
+        return epoch.given_before + allowed - epoch.epochs_used * length
+
+    def origin(self, names: Sequence[str | None]) -> Origin:
+        """Where the turns of these parts begin."""
+        counts = [self.counts.get(name, 0) for name in names]
+        rests = {part: self.rests[name] for part, name in enumerate(names) if name in self.rests}
+        return Origin(self.position, counts, rests)
+
+    def first_epochs(self, names: Sequence[str | None]) -> FirstEpochs | None:
+        """Where the epochs of these parts begin, or None if all begin at 0."""
+        if not self.new_epochs:
+            return None
+        epochs = [self.new_epoch(name) for name in names]
+        return FirstEpochs(
+            counts=np.array([epoch.given_before for epoch in epochs], np.int64),
+            numbers=np.array([epoch.number for epoch in epochs], np.int64),
+        )
+
+    def as_json(self) -> dict[str, Any]:
+        parts = []
+        for name, count in self.counts.items():
+            part: dict[str, Any] = {"name": name, "count": count}
+            if name in self.new_epochs:
+                part["new_epoch"] = self.new_epochs[name]._asdict()
+            if name in self.rests:
+                part["rests_at"] = self.rests[name]
+            parts.append(part)
+        return {"position": self.position, "step": self.step, "parts": parts}
+
+    @staticmethod
+    def from_json(saved: Mapping[str, Any]) -> "Resumption":
+        counts = {}
+        new_epochs = {}
+        rests = {}
+        for part in saved["parts"]:
+            name = part["name"]
+            counts[name] = count_in(part, "count")
+            if "new_epoch" in part:
+                values = [count_in(part["new_epoch"], key) for key in NewEpoch._fields]
+                new_epochs[name] = NewEpoch(*values)
+            if "rests_at" in part:
+                rests[name] = count_in(part, "rests_at")
+
+        position = count_in(saved, "position")
+        if sum(counts.values()) != position:
+            raise ValueError("the parts' counts do not add up to the position")
+        return Resumption(position, counts, new_epochs, rests, count_in(saved, "step"))
+
+
+AT_THE_START = Resumption()

@@ -1,0 +1,217 @@
+"""A loader's state: a position, and a fingerprint of the stream that leads up to it.
+
+This module writes states, and `restoring.py` reads them. The fingerprint has `seed`, `shuffle`, and
+- `stages`: see `stage_history.py`. The first is always there, and a later one once it has begun.
+- `parts`: those of these stages, each with `name`, `length`, `outline` (its metadata digest),
+  `sample` (its content digest), and for a wrapper of one of our sources, `selection`. Under
+  `Blocks`, `shuffle` is `{"lanes": ...}`, and each part has a digest of its `blocks`' sizes. A
+  class with no fingerprint has `leaves`: see `sampled_leaves.py`. Parquet, CSV, text and Arrow
+  files have `rows`: see `data/formats/arrow/row_samples.py`.
+- For a mix, `unit` and `exact`. Where the unit is tokens, each part has its number of `tokens`. A
+  part has a `cap`, in examples, once its `max_epochs` has withheld one.
+- Under a `Budget`, `budget`: the `rows` for each length, a digest of the buckets' `members`, and
+  how many examples each bucket has `given`.
+- In a run whose data has changed, perhaps `resumed`: see `resumption.py`.
+
+A state is of version 4 if it has `leaves`, `rows` or `resumed`, and otherwise of version 3. Version
+2 lacks `unit`, `exact`, `cap` and `budget`, and has every stage's weights in full. Version 1 has
+`seed`, `shuffle`, `length` and `source`, a digest of the outlines and weights.
+"""
+
+import copy
+import logging
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from hostglobal.base.digest import digest_of, digest_of_arrays
+from hostglobal.base.errors import printable
+from hostglobal.data.examples.digests import joined_row_digests
+from hostglobal.loader.parts import Part, name_part
+from hostglobal.loader.spec import StreamSpec
+from hostglobal.loader.stage_history import StageHistory
+from hostglobal.stream.agreement.messages import SAMPLED_LEAF
+
+logger = logging.getLogger("hostglobal")
+
+NEWEST_VERSION = 4
+_PARTS_NAMED = 8
+# Keys of a description that hold digests by name. Only a digest that both sides have is compared.
+KEYS_OF_NAMED_DIGESTS = ("leaves", "rows")
+
+Description = dict[str, Any]  # of one part, as a state has it
+SampleLeaves = Callable[[Part], dict[str, str]]
+
+# What messages call each key of a description.
+WORDS = {
+    "length": "length",
+    "outline": "fingerprint",
+    "sample": "sampled examples",
+    "selection": "sampled examples, as its wrapper picks them",
+    "blocks": "blocks' sizes",
+    "tokens": "number of tokens",
+}
+
+
+class StreamIdentity:
+    """What tells one stream from another. No example is read if `sample_leaves` is None.
+
+    It holds what is the same whichever order a state selects, so its methods take the `spec` in
+    force.
+    """
+
+    def __init__(self, spec: StreamSpec, sample_leaves: SampleLeaves | None) -> None:
+        shuffle = spec.shuffle
+        self.order = {
+            "seed": spec.seed,
+            "shuffle": shuffle if isinstance(shuffle, bool) else {"lanes": shuffle.lanes},
+        }
+        self.history = StageHistory(spec.weights)
+
+        is_by_tokens = spec.mix is not None and spec.mix.unit == "tokens"
+        self.descriptions: dict[str | None, Description] = {}
+        self._unknown_parts: list[str | None] = []
+        for part in spec.parts:
+            description = _describe(part, sample_leaves)
+            if is_by_tokens:
+                description["tokens"] = part.reader.layout.token_count
+            self.descriptions[part.name] = description
+            if sample_leaves is not None and _is_unknown(part, description):
+                self._unknown_parts.append(part.name)
+
+    def warn_if_unknown(self) -> None:
+        """Says, once, that some source cannot be told from another of its length."""
+        if not self._unknown_parts:
+            return
+        first, *others = self._unknown_parts
+        self._unknown_parts = []
+        subject = name_part(first)
+        if others:
+            subject += f", like {len(others)} more,"
+        logger.warning(
+            "%s has no `fingerprint`, and no leaf that is the same each time that it is read, so "
+            "nothing shows whether this state was saved with the same data. Give its class a "
+            "`fingerprint` attribute, such as its list of files.",
+            printable(subject),
+        )
+
+    def settings(self, spec: StreamSpec) -> dict[str, Any]:
+        """What hosts compare before the first step."""
+        settings: dict[str, Any] = self.order | self.history.settings()
+        settings["budget"] = str(spec.budget_at(spec.resumption.position))
+        settings["place at which the data changed"] = digest_of(spec.resumption.as_json())
+        if spec.mix is not None:
+            caps = {spec.parts[part].name: cap for part, cap in spec.stages.caps.items()}
+            settings["mix's unit"] = spec.mix.unit
+            settings["mix's exact"] = spec.mix.exact
+            settings["mix's label"] = spec.mix.label
+            settings["mix's max_epochs, in examples"] = (
+                str(caps) if len(caps) <= _PARTS_NAMED else digest_of(caps)
+            )
+        return settings | self._settings_of_parts() | self._settings_of_rows()
+
+    def _settings_of_parts(self) -> dict[str, Any]:
+        settings: dict[str, Any] = {}
+        has_many_parts = len(self.descriptions) > _PARTS_NAMED
+        for key, words in WORDS.items():
+            values = {name: each.get(key) for name, each in self.descriptions.items()}
+            if has_many_parts:
+                settings[f"parts' {words}"] = digest_of(list(values.values()))
+            else:
+                settings |= {of_part(name, words): value for name, value in values.items()}
+
+        # Each leaf is a setting of its own, since only the hosts that have it compare it.
+        for name, description in self.descriptions.items():
+            for leaf, digest in description.get("leaves", {}).items():
+                settings[f"{SAMPLED_LEAF}{leaf} of {name_part(name)}"] = digest
+        return settings
+
+    def _settings_of_rows(self) -> dict[str, Any]:
+        """The samples of rows. As with a leaf, only the hosts that have one compare it."""
+        by_part = {
+            name_part(name): description.get("rows", {})
+            for name, description in self.descriptions.items()
+        }
+        if len(by_part) > _PARTS_NAMED:
+            by_part = {"the parts": joined_row_digests(list(by_part.values()))}
+        return {
+            f"{SAMPLED_LEAF}values in {sample} of {subject}": digest
+            for subject, digests in by_part.items()
+            for sample, digest in digests.items()
+            if digest is not None
+        }
+
+    def state_at(self, spec: StreamSpec, position: int) -> dict[str, Any]:
+        """The state of a loader that is at `position` of that stream."""
+        mix = spec.mix
+        caps = caps_before(spec, position)
+        parts = []
+        for name, description in self.descriptions.items():
+            first_read = 0 if mix is None else mix.first_read.get(name or "", sys.maxsize)
+            if first_read >= max(position, 1):
+                continue
+            part = dict(description)
+            for key in KEYS_OF_NAMED_DIGESTS:
+                if key in part:
+                    part[key] = dict(part[key])
+            if name in caps:
+                part["cap"] = caps[name]
+            parts.append(part)
+
+        fingerprint: dict[str, Any] = copy.deepcopy(self.order)
+        if mix is not None:
+            fingerprint |= {"unit": mix.unit, "exact": mix.exact}
+        fingerprint |= {"stages": self.history.saved_at(position), "parts": parts}
+        budget = spec.budget_at(position)
+        if budget is not None:
+            fingerprint["budget"] = budget
+        if spec.resumption.position:
+            fingerprint["resumed"] = spec.resumption.as_json()
+
+        has_named_digests = any(key in part for part in parts for key in KEYS_OF_NAMED_DIGESTS)
+        version = 4 if has_named_digests or "resumed" in fingerprint else 3
+        return {"version": version, "position": position, "fingerprint": fingerprint}
+
+
+def caps_before(spec: StreamSpec, position: int) -> dict[str | None, int]:
+    """The caps that have changed the stream before a position, by the part's name."""
+    stages = spec.stages
+    withheld = [part for part, first in stages.withheld.items() if first < position]
+    return {spec.parts[part].name: stages.caps[part] for part in withheld}
+
+
+def of_part(name: str | None, what: str) -> str:
+    """Such as "source's length", or 'length of part "web"'."""
+    return f"source's {what}" if name is None else f"{what} of {name_part(name)}"
+
+
+def _describe(part: Part, sample_leaves: SampleLeaves | None) -> Description:
+    identity = part.reader.identity
+    description: Description = {
+        "name": part.name,
+        "length": None if part.reader.layout.endless else len(part.reader),
+        "outline": identity.metadata_digest,
+        "sample": None if sample_leaves is None else identity.content_digest(),
+    }
+    if part.block_rows is not None:
+        description["blocks"] = digest_of_arrays([part.block_rows])
+    if sample_leaves is None:
+        return description
+
+    selection = identity.selection_digest()
+    if selection is not None:
+        description["selection"] = selection
+    rows = identity.row_digests()
+    if rows:
+        description["rows"] = rows
+    leaves = sample_leaves(part) if identity.has_unsampled_class else None
+    if leaves:
+        description["leaves"] = leaves
+    return description
+
+
+def _is_unknown(part: Part, description: Description) -> bool:
+    """Whether a description has nothing but a length to tell its part from others by."""
+    if description["sample"] is not None or "leaves" in description:
+        return False
+    return description["outline"] is None or part.reader.identity.is_anonymous

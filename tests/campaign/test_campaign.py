@@ -1,0 +1,21 @@
+import pytest
+
+from tests import campaign
+
+
+@pytest.mark.program
+def test_a_slice_of_the_fault_campaign(run_hosts):
+    runs = len(campaign.KINDS)  # so each kind of fault once
+    report = campaign.run(runs, run_hosts=run_hosts)
+    assert report["failures"] == []
+    assert report["faulty"] == report["healthy"] == {"as expected": runs}
+
+
+def test_the_report_keeps_every_failing_seed():
+    def run_hosts(_, hosts, args, timeout):
+        plans, _ = args
+        return [[("wrong error: x" if seed else "as expected", set(), []) for seed, _ in plans]]
+
+    report = campaign.run(15, run_hosts=run_hosts)
+    assert report["failing seeds"] == {"faulty": [*range(1, 15)], "healthy": [*range(15, 30)]}
+    assert len(report["failures"]) == 29
