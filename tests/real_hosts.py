@@ -9,13 +9,14 @@ PREAMBLE = """
 import itertools, os, signal, socket, sys, threading, time
 import jax, numpy as np
 import hostglobal as hg
+from hostglobal.base import _jax
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
 address, (hosts, me, recoverable, restarted) = sys.argv[1], map(int, sys.argv[2:])
 socket.gethostname = lambda: f"machine-{me}"
 jax.config.update("jax_num_cpu_devices", 1)
 jax.config.update("jax_enable_recoverability", bool(recoverable))
-hg._jax.keep_cpu_collectives_on_loopback()
+_jax.keep_cpu_collectives_on_loopback()
 jax.distributed.initialize(
     address,
     hosts,
