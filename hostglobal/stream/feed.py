@@ -1,16 +1,21 @@
-"""Where a stream's host batches come from: a wrapped iterator, or a loader's rows."""
+"""Where a stream's host batches come from: a wrapped iterator, or a loader's rows.
+
+A `Feed` gives one `HostBatch` after another, and can go back to any `Place` between two of them.
+That is all that a stream knows of its data. `wrapped.py` has the feed of a `GlobalIterator`, and
+`loader/feed.py` that of a `Loader`. The checks at the end are shared by all that read a state.
+"""
 
 import operator
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from jax.tree_util import PyTreeDef
 
 from hostglobal.base.errors import StateError
 from hostglobal.stream.padding import Ragged
 
-FURTHEST = 1 << 62  # so that positions, and the rows that follow them, fit an int64
+_LARGEST_COUNT = 1 << 62  # so that positions, and the rows that follow them, fit an int64
 
 
 class Place(NamedTuple):
@@ -22,14 +27,16 @@ class Place(NamedTuple):
 
 @dataclass
 class HostBatch:
-    leaves: list[Any]  # as `Lifter.flatten` gives them, with no padding
+    """This host's part of one step, as a feed hands it over."""
+
+    leaves: list[Any]  # as `Lifter.flatten` gives them, with no rows of padding
     treedef: PyTreeDef
     cursor: Any  # just after this batch
-    owned: bool = False  # nobody will write to these arrays again
-    real_rows: int | None = None  # of the global batch, from a feed that knows the ends
-    loose: Collection[str] = ()  # the leaves made of Python numbers, which have no dtype
+    owned: bool = False  # whether nobody will write to these arrays again
+    real_rows: int | None = None  # of the global batch, from a feed that `knows_rows`
+    untyped_leaves: Collection[str] = ()  # the paths of those made of Python numbers alone
     size: int | None = None  # of a full global batch here, if that is not the stream's batch_size
-    ragged: Ragged | None = None
+    ragged: Ragged | None = None  # if the stream has a `Pad`
     # For each row of the global batch that is lost here: how many hosts read it, and its fate.
     lost: Mapping[int, tuple[int, str]] | None = None
     seconds: tuple[float, ...] | None = None  # of fetching, decoding, transforming and stacking
@@ -37,6 +44,8 @@ class HostBatch:
 
 
 class Feed(Protocol):
+    """One host's batches, in order."""
+
     # Whether each host knows by itself how many rows a global batch has, and that they are its own.
     knows_rows: bool
 
@@ -59,29 +68,69 @@ class Feed(Protocol):
         """The name of this host's state in a checkpoint, and the host that writes it."""
 
 
+class Traffic(NamedTuple):
+    """What this host has read from storage since its stream began, in bytes as they are stored."""
+
+    fetched_bytes: int
+    used_bytes: int  # of those, the share of the rows that this host has read
+    # Of those fetched, the bytes whose turn is still to come, and which so are no waste: blocks
+    # that are read ahead, and the rest of those that are in use.
+    ahead_bytes: int = 0
+    # What to tell the user, if blocks are fetched again because they do not fit in memory.
+    refetching_advice: str | None = None
+
+
+@runtime_checkable
+class MeteredFeed(Protocol):
+    """What a feed adds if it reads from storage itself, and so can count the bytes."""
+
+    def traffic(self) -> Traffic | None:
+        """The bytes so far, or None if they are unknown.
+
+        It runs on the consumer's thread, perhaps during a fetch or after `close`, and takes no
+        lock.
+        """
+
+
 def check_state(state: Any, keys: Iterable[str], newest: int, owner: str) -> int:
-    """The version of `state`, if it is a mapping with those keys and is not from the future."""
-    version = count_in(state, "version") if isinstance(state, Mapping) and "version" in state else 1
+    """Returns the version of a state, or raises if it cannot be one of `owner`'s.
+
+    Args:
+      state: What the user passed as a state.
+      keys: Those that it must have, besides "version".
+      newest: The highest version that can be read.
+      owner: What errors call the thing that saves such states.
+    """
+    if not isinstance(state, Mapping):
+        raise StateError(
+            f"this is not a {owner}'s state: found {type(state)!r}. Pass what get_state gave."
+        )
+
+    # The version comes before the keys, since a later version may have other keys.
+    version = count_in(state, "version") if "version" in state else 1
     if not 1 <= version <= newest:
         raise StateError(
             f"this state has version {version}, but this hostglobal reads up to version "
             f"{newest}. Upgrade hostglobal."
         )
-    if not isinstance(state, Mapping) or not {"version", *keys} <= set(state):
-        found = f"the keys {list(state)}" if isinstance(state, Mapping) else repr(type(state))
-        raise StateError(f"this is not a {owner}'s state: found {found}. Pass what get_state gave.")
+    if not {"version", *keys}.issubset(state):
+        raise StateError(
+            f"this is not a {owner}'s state: found the keys {list(state)}. Pass what get_state "
+            "gave."
+        )
     return version
 
 
 def count_in(state: Mapping[str, Any], key: str) -> int:
-    """A value of a state that must be a whole number."""
+    """The value that a state has for `key`, which must be a whole number."""
     value = state[key]
     try:
-        if not isinstance(value, bool) and 0 <= operator.index(value) <= FURTHEST:
-            return operator.index(value)
+        count = operator.index(value)  # a checkpointer may have made it a numpy integer
     except TypeError:
-        pass
-    raise StateError(
-        f"this state is damaged: its {key} is {value!r:.80}, which is not a whole number from 0 to "
-        "2**62. Pass what get_state gave."
-    )
+        count = None
+    if count is None or isinstance(value, bool) or not 0 <= count <= _LARGEST_COUNT:
+        raise StateError(
+            f"this state is damaged: its {key} is {value!r:.80}, which is not a whole number from "
+            "0 to 2**62. Pass what get_state gave."
+        )
+    return count

@@ -228,7 +228,9 @@ class StepMaker:
         }
         layout, ragged = step.compared.layout if step.compared else None, step.batch.ragged
         blank = sorted(ragged.blank) if ragged else None
-        return Detail(str(step.batch.treedef), leaves, layout, sorted(step.batch.loose), blank)
+        return Detail(
+            str(step.batch.treedef), leaves, layout, sorted(step.batch.untyped_leaves), blank
+        )
 
     def _named(self, batch: HostBatch) -> Iterator[tuple[str, Any]]:
         named = self._lifter.partitions(batch.leaves, batch.treedef)
@@ -237,11 +239,13 @@ class StepMaker:
     def widen(self, step: Step, dtypes: Mapping[str, str]) -> Step:
         """Lifts a step again, with its Python numbers in the dtypes that its peers' call for."""
         batch = step.batch
-        if batch is None or dtypes.keys().isdisjoint(batch.loose):
+        if batch is None or dtypes.keys().isdisjoint(batch.untyped_leaves):
             return step
         try:
             leaves = [
-                leaf.astype(dtypes[path]) if path in dtypes and path in batch.loose else leaf
+                leaf.astype(dtypes[path])
+                if path in dtypes and path in batch.untyped_leaves
+                else leaf
                 for path, leaf in self._named(batch)
             ]
             return self._lift(dataclasses.replace(batch, leaves=leaves), step.number)

@@ -13,7 +13,7 @@ from hostglobal.stream import ambient, orbax_v1, state_files, waiting
 from hostglobal.stream.agreement.channel import Channel
 from hostglobal.stream.agreement.member import Member
 from hostglobal.stream.agreement.verdict import Remainder
-from hostglobal.stream.feed import Feed, Place
+from hostglobal.stream.feed import Feed, MeteredFeed, Place
 from hostglobal.stream.options import Options
 from hostglobal.stream.padding import Padder
 from hostglobal.stream.prefetch import Prefetcher
@@ -213,7 +213,8 @@ class Stream(Generic[SomeFeed]):
     @property
     def stats(self) -> Stats:
         """Steps, rows and bytes consumed, where the time went, and which hosts arrive last."""
-        return self._recorder.snapshot()
+        traffic = self._feed.traffic() if isinstance(self._feed, MeteredFeed) else None
+        return self._recorder.snapshot(traffic)
 
     def close(self) -> None:
         """Stops reading and frees what was prefetched. It never waits for other hosts."""

@@ -23,7 +23,7 @@ from hostglobal.arrays.plan.rows import HostShard, first_replica, row_shares
 from hostglobal.base import buffers
 from hostglobal.base.digest import digest_of
 from hostglobal.base.errors import PartitionError, StateError
-from hostglobal.stream import state_files
+from hostglobal.base.tagged_json import tagged
 from hostglobal.stream.cursors import Cursor, Iteration, iterate
 from hostglobal.stream.feed import HostBatch, Place, check_state, count_in
 from hostglobal.stream.last_batch import Sample, Summary, names_examples
@@ -330,6 +330,6 @@ def _mark_in(state: Mapping[str, Any], version: int) -> _Mark:
 def _is_same_state(first: Any, second: Any) -> bool:
     """Whether two of an iterable's states are known to be equal. They may hold arrays."""
     try:
-        return bool(state_files.tagged(first, "state") == state_files.tagged(second, "state"))
+        return bool(tagged(first, "state") == tagged(second, "state"))
     except StateError:
         return False
