@@ -1,26 +1,51 @@
-"""All use of JAX's private API, each with a public fallback or a way to tell that it is gone."""
+"""All use of JAX's private API, each with a public fallback or a way to tell that it is gone.
 
+Most of it is the *put*, which builds a global array from this host's blocks. JAX's private put
+skips checks that a plan has already made, and so is much faster than the public route. It is used
+only after it has passed a self-check in this process. The rest reaches the pytree registry, the
+ambient mesh, the coordinator's store and Gloo's address.
+
+Like all of `base/`, this module imports without JAX: each function imports it for itself.
+"""
+
+from __future__ import annotations
+
+import collections
 import functools
 import importlib
 import logging
+import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from hostglobal.base.errors import ConfigError
+
+if TYPE_CHECKING:
+    import jax
+    from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 logger = logging.getLogger("hostglobal")
 
 # Takes a block for each local device, in mesh order and already of the device dtype. JAX may
 # alias the blocks, and holds a reference to each for as long as it reads or aliases it.
-Put = Callable[[Sequence[np.ndarray]], jax.Array]
-_COPIES_ANYWAY = ("gpu",)
+Put = Callable[[Sequence[np.ndarray]], "jax.Array"]
+
+PLAIN_NODES = frozenset({dict, list, tuple, type(None)})
+_COPIES_ANYWAY = ("gpu",)  # platforms whose runtime copies each transfer on the host
+_STORE_METHODS = (
+    "blocking_key_value_get",
+    "key_value_delete",
+    "key_value_dir_get",
+    "key_value_increment",
+    "key_value_set",
+    "key_value_try_get",
+)
 
 
 def _private(module: str, name: str) -> Any:
+    """Looks a private name up when it is needed, so that its loss cannot break an import."""
     return getattr(importlib.import_module(module), name)
 
 
@@ -29,91 +54,45 @@ def entries(spec: PartitionSpec) -> tuple[Any, ...]:
     return tuple(getattr(spec, "partitions", spec))
 
 
-def _is_registered(kind: type) -> bool:
-    is_named_tuple = issubclass(kind, tuple) and hasattr(kind, "_fields")
-    return is_named_tuple or kind in _private("jax._src.tree_util", "_registry")
+@functools.cache
+def tree_util() -> Any:
+    """Loads `jax.tree_util`. On a hot path, this is quicker than an import statement."""
+    import jax
+
+    return jax.tree_util
 
 
-# The private registry is asked only on the old versions that have no public way.
-is_tree_node: Callable[[type], bool] = getattr(jax.tree_util, "is_tree_node", _is_registered)
-
-
-def _private_put(
-    sharding: NamedSharding, shape: tuple[int, ...], dtype: np.dtype, copy: bool = False
-) -> Put:
-    put = _private("jax._src.lib", "xla_client").batched_device_put
-    with_sharding = _private("jax._src.core", "update_aval_with_sharding")
-    aval = with_sharding(jax.core.ShapedArray(shape, dtype), sharding)
-    devices = _local_devices(sharding.mesh)
-    guard_of_thread = _private("jax._src.lib", "guard_lib").thread_local_state
-
-    def explicit_put(blocks: Sequence[np.ndarray]) -> Any:
-        guard = guard_of_thread()  # the caller asked for this transfer, as with `device_put`
-        before = guard.explicit_device_put
-        try:
-            guard.explicit_device_put = True
-            array = put(aval, sharding, blocks, devices, True, copy, enable_x64=True)
-            guard.explicit_device_put = before
-        except BaseException:  # and not `finally`, whose own line Ctrl-C could interrupt
-            guard.explicit_device_put = before
-            raise
-        return array
-
-    return explicit_put
-
-
-def _public_put(sharding: NamedSharding, shape: tuple[int, ...], dtype: np.dtype) -> Put:
-    def corner(index: Any) -> tuple[int, ...]:
-        return tuple(part.start or 0 for part in index)
-
-    indices = sharding.addressable_devices_indices_map(shape)
-    position = {corner(indices[d]): i for i, d in enumerate(_local_devices(sharding.mesh))}
-
-    def put(blocks: Sequence[np.ndarray]) -> jax.Array:
-        # The dtype is settled and the transfer is meant, whatever this thread's settings.
-        with jax.enable_x64(True), jax.transfer_guard_host_to_device("allow"):
-            return jax.make_array_from_callback(
-                shape, sharding, lambda index: blocks[position[corner(index)]], dtype=dtype
-            )
-
-    return put
-
-
-@functools.lru_cache(maxsize=32)
-def _local_devices(mesh: Any) -> list[Any]:
-    return list(mesh.local_devices)
+def is_tree_node(kind: type) -> bool:
+    """Whether JAX looks inside values of this class. It never loads JAX."""
+    if kind is np.ndarray:
+        return False
+    if kind in PLAIN_NODES:
+        return True
+    if "jax" in sys.modules:
+        return _registry_lookup()(kind)
+    # No class can have been registered yet, so these are all that JAX would know.
+    return kind in (collections.OrderedDict, collections.defaultdict) or _is_named_tuple(kind)
 
 
 @functools.cache
-def _private_put_works() -> bool:
-    """Whether the private put exists and builds the array that the public route builds."""
-    devices = jax.local_devices()[:2][::-1]
-    sharding = NamedSharding(Mesh(np.array(devices), ("rows",)), PartitionSpec("rows"))
-    value = np.arange(6 * len(devices), dtype=np.int32).reshape(-1, 3)
-    blocks = np.split(value, len(devices))
-    expected = _public_put(sharding, value.shape, value.dtype)(blocks)
-    try:
-        with jax.transfer_guard("allow"):
-            found = _private_put(sharding, value.shape, value.dtype)(blocks)
-            stored = np.asarray(found)
-        if (
-            found.aval == expected.aval
-            and found.sharding == sharding
-            and found.committed
-            and np.array_equal(stored, value)
-        ):
-            return True
-        reason = "it built another array"
-    except Exception as error:
-        reason = repr(error)
-    logger.info("JAX's batched put is unusable (%s); lifting takes the public route.", reason)
-    return False
+def _registry_lookup() -> Callable[[type], bool]:
+    # The private registry is asked only on the old versions that have no public way.
+    return getattr(tree_util(), "is_tree_node", _is_in_private_registry)
+
+
+def _is_in_private_registry(kind: type) -> bool:
+    return _is_named_tuple(kind) or kind in _private("jax._src.tree_util", "_registry")
+
+
+def _is_named_tuple(kind: type) -> bool:
+    return issubclass(kind, tuple) and hasattr(kind, "_fields")
 
 
 def make_put(sharding: NamedSharding, shape: tuple[int, ...], dtype: np.dtype) -> Put:
     """A function from this host's blocks to the global array. It does not communicate."""
-    route = _private_put if _private_put_works() and _is_default_memory(sharding) else _public_put
-    return route(sharding, shape, dtype)
+    if _private_put_works() and _is_default_memory(sharding):
+        return _private_put(sharding, shape, dtype)
+    return _public_put(sharding, shape, dtype)
 
 
 def make_copying_put(
@@ -124,26 +103,122 @@ def make_copying_put(
     A GPU's runtime copies every transfer into pinned memory anyway, and `force_copy` has it do so
     during the call (PJRT's `kImmutableOnlyDuringCall`).
     """
-    saves = _local_devices(sharding.mesh)[0].platform in _COPIES_ANYWAY
-    if saves and _private_put_works() and _is_default_memory(sharding) and _forced_copy_works():
-        return _private_put(sharding, shape, dtype, True)
+    if _local_devices(sharding.mesh)[0].platform not in _COPIES_ANYWAY:
+        return None
+    if _private_put_works() and _is_default_memory(sharding) and _forced_copy_works():
+        force_copy = True
+        return _private_put(sharding, shape, dtype, force_copy)
     return None
+
+
+def _private_put(
+    sharding: NamedSharding, shape: tuple[int, ...], dtype: np.dtype, force_copy: bool = False
+) -> Put:
+    """The fast put: one call into the runtime, with all else worked out beforehand."""
+    import jax
+
+    put = _private("jax._src.lib", "xla_client").batched_device_put
+    with_sharding = _private("jax._src.core", "update_aval_with_sharding")
+    guard_of_thread = _private("jax._src.lib", "guard_lib").thread_local_state
+    aval = with_sharding(jax.core.ShapedArray(shape, dtype), sharding)
+    devices = _local_devices(sharding.mesh)
+    committed = True
+
+    def explicit_put(blocks: Sequence[np.ndarray]) -> Any:
+        guard = guard_of_thread()  # the caller asked for this transfer, as with `device_put`
+        before = guard.explicit_device_put
+        try:
+            guard.explicit_device_put = True
+            # The dtype is settled, so JAX must not narrow it, whatever this thread's settings.
+            array = put(aval, sharding, blocks, devices, committed, force_copy, enable_x64=True)
+            guard.explicit_device_put = before
+        except BaseException:  # and not `finally`, whose own line Ctrl-C could interrupt
+            guard.explicit_device_put = before
+            raise
+        return array
+
+    return explicit_put
+
+
+def _public_put(sharding: NamedSharding, shape: tuple[int, ...], dtype: np.dtype) -> Put:
+    """The put that needs only JAX's public API."""
+    import jax
+
+    # JAX asks for a block by its slices. Their starts tell it apart, and can be hashed.
+    def corner(index: Any) -> tuple[int, ...]:
+        return tuple(part.start or 0 for part in index)
+
+    index_of = sharding.addressable_devices_indices_map(shape)
+    devices = _local_devices(sharding.mesh)
+    block_number = {corner(index_of[device]): number for number, device in enumerate(devices)}
+
+    def put(blocks: Sequence[np.ndarray]) -> jax.Array:
+        # The dtype is settled and the transfer is meant, whatever this thread's settings.
+        with jax.enable_x64(True), jax.transfer_guard_host_to_device("allow"):
+            return jax.make_array_from_callback(
+                shape, sharding, lambda index: blocks[block_number[corner(index)]], dtype=dtype
+            )
+
+    return put
+
+
+@functools.lru_cache(maxsize=32)
+def _local_devices(mesh: Any) -> list[Any]:
+    return list(mesh.local_devices)
+
+
+def _is_default_memory(sharding: NamedSharding) -> bool:
+    """Whether a sharding is in the devices' own memory, the only kind that the private put has."""
+    device = _local_devices(sharding.mesh)[0]
+    return bool(sharding.memory_kind == device.default_memory().kind)
+
+
+@functools.cache
+def _private_put_works() -> bool:
+    """Whether the private put exists and builds the array that the public route builds."""
+    import jax
+    from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+    # The devices are reversed, to catch a put that goes by their ids and not by the mesh.
+    devices = jax.local_devices()[:2][::-1]
+    sharding = NamedSharding(Mesh(np.array(devices), ("rows",)), PartitionSpec("rows"))
+    value = np.arange(6 * len(devices), dtype=np.int32).reshape(-1, 3)
+    blocks = np.split(value, len(devices))
+    expected = _public_put(sharding, value.shape, value.dtype)(blocks)
+    try:
+        with jax.transfer_guard("allow"):
+            array = _private_put(sharding, value.shape, value.dtype)(blocks)
+            stored = np.asarray(array)
+        if (
+            array.aval == expected.aval
+            and array.sharding == sharding
+            and array.committed
+            and np.array_equal(stored, value)
+        ):
+            return True
+        reason = "it built another array"
+    except Exception as error:  # a private function may have changed in any way
+        reason = repr(error)
+    logger.info("JAX's batched put is unusable (%s); lifting takes the public route.", reason)
+    return False
 
 
 @functools.cache
 def _forced_copy_works() -> bool:
     """Whether a block that is large and aligned, as aliasing needs, can be overwritten at once."""
+    import jax
+    from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
     sharding = NamedSharding(Mesh(np.array(jax.local_devices()[:1]), ("rows",)), PartitionSpec())
-    memory = np.ones((4 << 20) + 64, np.uint8)
-    block = memory[-memory.ctypes.data % 64 :][: 4 << 20]
+    size = 4 << 20
+    memory = np.ones(size + 64, np.uint8)
+    start = -memory.ctypes.data % 64
+    block = memory[start : start + size]
+    force_copy = True
     with jax.transfer_guard("allow"):
-        array = _private_put(sharding, block.shape, block.dtype, True)([block])
-        block[...] = 0
+        array = _private_put(sharding, block.shape, block.dtype, force_copy)([block])
+        block[...] = 0  # if the runtime still reads the block, zeros reach the device
         return bool(np.asarray(array).all())
-
-
-def _is_default_memory(sharding: NamedSharding) -> bool:
-    return bool(sharding.memory_kind == _local_devices(sharding.mesh)[0].default_memory().kind)
 
 
 def context_manager_mesh() -> Mesh | None:
@@ -153,16 +228,6 @@ def context_manager_mesh() -> Mesh | None:
     except (ImportError, AttributeError):
         return None
     return None if mesh.empty else mesh
-
-
-_STORE_METHODS = (
-    "blocking_key_value_get",
-    "key_value_delete",
-    "key_value_dir_get",
-    "key_value_increment",
-    "key_value_set",
-    "key_value_try_get",
-)
 
 
 def coordinator_client() -> Any | None:
@@ -180,6 +245,8 @@ def keep_cpu_collectives_on_loopback() -> None:
     Raises:
       ConfigError: This version of JAX gives no way to.
     """
+    import jax
+
     try:
         bindings = _private("jax._src.lib", "_jax")
         make_collectives = bindings.make_gloo_tcp_collectives
