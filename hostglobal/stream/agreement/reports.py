@@ -1,8 +1,16 @@
-"""What hosts tell each other, as plain data: a report from each, and a verdict for all."""
+"""What hosts tell each other, as plain data: a report from each, and a verdict for all.
+
+A `Report` has a `StepReport` for each step that its host has ready. The `Verdict` says what to do
+with the steps that all hosts have, and may stop at the next one with a request or an `Ending`.
+Both travel as JSON lists, with their fields in the order in which they are declared here.
+"""
 
 import itertools
 import json
 from typing import Any, Literal, NamedTuple
+
+from hostglobal.base.errors import array_type
+from hostglobal.base.trees import OnHost
 
 
 class Opening(NamedTuple):
@@ -14,44 +22,73 @@ class Opening(NamedTuple):
 
 
 class StepReport(NamedTuple):
-    """What one host has for one step."""
+    """What one host has for one step. It can be hashed, so that equal reports are judged once.
 
-    # "short" is only for drop and pad; "unfit" is a batch that could not be planned.
+    Its kind is one of these:
+
+        batch    a batch that is ready to deliver
+        short    one with too few rows, where `remainder` is "drop" or "pad"
+        dry      nothing, since the host has run out of batches
+        unfit    a batch that cannot be lifted, for its shapes or dtypes
+        failed   nothing, since reading raised
+    """
+
     kind: Literal["batch", "short", "dry", "unfit", "failed"]
-    signature: str = ""  # its digest; on a dry host, that of the padding that it can make
-    rows: int = 0  # of a short batch
-    common: tuple[tuple[str, int, str], ...] = ()  # leaf, region and digest, for replicas
+    # The digest of the batch's `Signature`. On a dry host, that of the padding that it can make.
+    signature: str = ""
+    # How many rows a short batch has.
+    rows: int = 0
+    # For each part of a leaf that other hosts supply too: the leaf, the part's number and a digest.
+    common: tuple[tuple[str, int, str], ...] = ()
     opening: Opening | None = None
+    # Why the step is unfit or failed.
     error: str = ""
-    lengths: tuple[int, ...] = ()  # that this host's rows need, for each `Pad`
-    lost: tuple[tuple[int, int, str], ...] = ()  # a row, how many hosts read it, and its fate
+    # For each `Pad`, the length that this host's rows need.
+    lengths: tuple[int, ...] = ()
+    # For each row that `skip_bad` left out: its number, how many hosts read it, and what was wrong.
+    lost: tuple[tuple[int, int, str], ...] = ()
 
 
 ON_HOST = "on the host"
 
 
+def leaf_type(leaf: Any) -> str:
+    """What a `Detail` says of one leaf of a host batch."""
+    if type(leaf) is OnHost:
+        return ON_HOST
+    return array_type(leaf.dtype, leaf.shape)
+
+
 class Detail(NamedTuple):
-    """A host batch in full. It is sent only when a verdict asks for it."""
+    """A host batch's structure in full. It is large, and so is sent only when a verdict asks."""
 
     tree: str
-    leaves: dict[str, str]  # by name, the dtype and shape on that host
-    layout: list[Any] | None  # None if the batch could not be planned
-    loose: list[str] | None = None  # the leaves made of Python numbers, which can be widened
-    blank: list[str] | None = None  # the padded leaves whose rows are all empty, and have no form
+    # By name, the `leaf_type` of each leaf on that host.
+    leaves: dict[str, str]
+    # The batch's `Signature.layout`, or None if the batch is unfit.
+    layout: list[Any] | None
+    # The leaves that are made of Python numbers, and so can take a wider dtype.
+    loose: list[str] | None = None
+    # The padded leaves whose rows are all empty, and so show no dtype or inner shape.
+    blank: list[str] | None = None
 
     def lifted(self) -> dict[str, Any]:
-        """By name, the global dtype, shape and split of each leaf; None for one on the host."""
-        return dict(zip(self.leaves, self.layout[1])) if self.layout else {}
+        """By name, each leaf's global dtype, shape, split and memory; None for one on the host."""
+        if not self.layout:
+            return {}
+        _, leaf_layouts = self.layout
+        return dict(zip(self.leaves, leaf_layouts))
 
 
 class Report(NamedTuple):
     """One host's part in a round: the steps that it has ready, from the first not agreed."""
 
     steps: tuple[StepReport, ...]
-    settings: dict[str, Any] | None = None  # in the first round
+    settings: dict[str, Any] | None = None  # which all hosts must share; only in the first round
     detail: Detail | None = None  # of the first step
 
     def encode(self) -> str:
+        # Most steps have the same report as the one before, so each run is sent once, with a count.
         runs = [(len(list(run)), step) for step, run in itertools.groupby(self.steps)]
         return json.dumps([runs, self.settings, self.detail], separators=(",", ":"))
 
@@ -61,7 +98,9 @@ class Report(NamedTuple):
         steps: list[StepReport] = []
         for count, fields in runs:
             steps += [_step_report_from(fields)] * count
-        return cls(tuple(steps), settings, detail and Detail(*detail))
+        if detail is not None:
+            detail = Detail(*detail)
+        return cls(tuple(steps), settings, detail)
 
 
 def _step_report_from(fields: list[Any]) -> StepReport:
@@ -83,30 +122,47 @@ def _step_report_from(fields: list[Any]) -> StepReport:
 
 
 class Ending(NamedTuple):
-    """Why there are no more steps."""
+    """Why there are no more steps. "end" is the normal one; each other kind becomes an error."""
 
     kind: Literal["end", "mismatch", "failed", "closed", "timeout", "lost"]
     message: str = ""
 
 
-DELIVER, SKIP = "d", "s"
+# What hosts do with a step that a verdict settles.
+DELIVER = "d"
+SKIP = "s"
 
 
 class Verdict(NamedTuple):
-    actions: str = ""  # DELIVER or SKIP for each step that the round settles
-    ending: Ending | None = None  # what comes after them
-    wants_detail: bool = False  # of the next step
-    layout: list[Any] | None = None  # of the next step, for the hosts that must pad it
-    dtypes: dict[str, str] | None = None  # for leaves of the next step, which hosts must widen
-    last_host: int | None = None  # the last to arrive
-    # For each action, if any step has them: the agreed lengths, and how many rows are lost.
+    """The result of a round, which every host follows.
+
+    `actions` settles some steps. At most one of `ending`, `wants_detail`, `layout`, `dtypes` and
+    `forms` is set, and it is about the step after those. Unless it is the ending, hosts do as it
+    says, and report on that step again.
+    """
+
+    # A letter for each step that the round settles: DELIVER or SKIP.
+    actions: str = ""
+    ending: Ending | None = None
+    # Asks every host for its `Detail`.
+    wants_detail: bool = False
+    # The `Signature.layout` of the peers' batches, for dry hosts to make padding like them.
+    layout: list[Any] | None = None
+    # By name, the dtypes to which leaves of Python numbers must be widened.
+    dtypes: dict[str, str] | None = None
+    # The last host to arrive, for the stream's stats.
+    last_host: int | None = None
+    # For each action: the lengths to pad to, and how many rows are lost. None if no step has any.
     terms: list[tuple[list[int], int]] | None = None
-    forms: dict[str, list[Any]] | None = None  # a dtype and a shape, for blank leaves of the next
+    # By name, the dtype and the shape that blank leaves must take.
+    forms: dict[str, list[Any]] | None = None
 
     def encode(self) -> str:
         return json.dumps(self, separators=(",", ":"))
 
     @classmethod
     def decode(cls, text: str) -> "Verdict":
-        actions, ending, *rest = json.loads(text)
-        return cls(actions, ending and Ending(*ending), *rest)
+        actions, ending, *other_fields = json.loads(text)
+        if ending is not None:
+            ending = Ending(*ending)
+        return cls(actions, ending, *other_fields)
