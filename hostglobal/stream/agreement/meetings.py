@@ -1,4 +1,11 @@
-"""Hosts each do some work, and the last to finish decides for all. It needs no device."""
+"""Meetings: each host does some work, and the last to finish decides something for all.
+
+`Results` commits its files this way. A meeting is one round (see `rounds`), so it needs no device,
+and can be held on any thread. Its messages are JSON:
+
+    a report     {"meeting": N, "value": ...}  or  {"meeting": N, "error": TEXT}
+    a verdict    {"value": ...}                or  {"error": TEXT, "kind": CLASS}
+"""
 
 import contextlib
 import json
@@ -12,74 +19,128 @@ from jax.sharding import Mesh
 from hostglobal.base import errors
 from hostglobal.stream.agreement import roster
 from hostglobal.stream.agreement.channel import Channel
+from hostglobal.stream.agreement.rounds import Rounds
 
+# Seconds between polls for a verdict. The pause doubles from the first to the longest.
+_FIRST_PAUSE = 0.01
 _LONGEST_PAUSE = 0.2
+
+# The errors that keep their type on the way to other hosts, by a verdict's "kind". A message is all
+# that it takes to make one.
+_ERROR_TYPES: dict[str, type[errors.HostGlobalError]] = {
+    error_type.__name__: error_type
+    for error_type in (
+        errors.BadRecordError,
+        errors.ConfigError,
+        errors.DtypeError,
+        errors.HostFailedError,
+        errors.HostGlobalError,
+        errors.HostMismatchError,
+        errors.HostTimeoutError,
+        errors.PartitionError,
+        errors.SourceError,
+        errors.StateError,
+    )
+}
 
 
 class Meetings:
-    """Every host of the mesh must hold the same ones, in order, from one thread at a time."""
+    """A series of meetings among the hosts of a mesh.
+
+    Every host must hold the same ones, in order, from one thread at a time.
+    """
 
     def __init__(self, mesh: Mesh, name: str, timeout: float) -> None:
-        self._rounds = Channel(mesh, name, "shapes").rounds(timeout)
-        self._name, self._timeout, self._host, self._count = name, timeout, jax.process_index(), 0
+        self._rounds = Channel(mesh, name, check="shapes").rounds(timeout)
+        self._name = name
+        self._timeout = timeout
+        self._host = jax.process_index()
+        self._meeting_count = 0
 
     def hold(self, work: Callable[[], Any], decide: Callable[[dict[int, Any]], Any]) -> Any:
-        """What `decide` makes of what `work` gave on each host. Both give JSON-able values.
+        """Runs `work` on every host and `decide` on one, and returns the decision on all.
 
+        `decide` gets the result of each host's `work`. Both must give values that JSON can hold.
         If either raises anywhere, this raises on every host.
         """
         if self._rounds is None:
             return decide({self._host: work()})
-        failure, self._count = None, self._count + 1
+
+        # A host whose work fails still arrives, so that its peers hear why and do not time out.
+        own_error = None
         try:
             report = {"value": work()}
         except Exception as error:
-            failure, report = error, {"error": errors.summarise(error)}
-        text = json.dumps(report | {"meeting": self._count})
-        found = self._rounds.arrive(text, lambda reports: self._verdict(reports or {}, decide))
-        verdict = json.loads(found or self._wait())
-        if failure is not None:
-            raise failure
+            own_error = error
+            report = {"error": errors.summarise(error)}
+
+        # Rounds do not read reports that are all as they were. But `decide` has effects, and must
+        # run at every meeting, so the meeting's number makes each report a new one.
+        self._meeting_count += 1
+        report["meeting"] = self._meeting_count
+
+        def judge(report_texts: dict[int, str] | None) -> str:
+            assert report_texts is not None
+            return self._judge(report_texts, decide)
+
+        verdict_text = self._rounds.arrive(json.dumps(report), judge)
+        if verdict_text is None:
+            verdict_text = self._wait_for_verdict(self._rounds)
+
+        if own_error is not None:
+            raise own_error
+        verdict = json.loads(verdict_text)
         if "error" in verdict:
-            raise getattr(errors, verdict["kind"])(verdict["error"])
+            error_type = _ERROR_TYPES[verdict["kind"]]
+            raise error_type(verdict["error"])
         return verdict["value"]
-
-    def _verdict(self, texts: dict[int, str], decide: Callable[[dict[int, Any]], Any]) -> str:
-        reports = {host: json.loads(text) for host, text in sorted(texts.items())}
-        if failed := {host: each["error"] for host, each in reports.items() if "error" in each}:
-            text = f"{self._name} failed on other hosts:\n{errors.host_table(failed)}"
-            return _refusal(errors.HostFailedError(roster.name_machines(text)))
-        try:
-            return json.dumps({"value": decide({n: each["value"] for n, each in reports.items()})})
-        except Exception as error:
-            if not hasattr(errors, type(error).__name__):
-                error = errors.SourceError(f"on host {self._host}, {errors.summarise(error)}")
-            return _refusal(error)
-
-    def _wait(self) -> str:
-        rounds, start, pause = self._rounds, time.monotonic(), 0.005
-        assert rounds is not None
-        while (found := rounds.poll()) is None:
-            if time.monotonic() - start > self._timeout:
-                late = errors.name_hosts(rounds.late())
-                text = (
-                    f"{self._name} waited {self._timeout:g} s for {late}. Look there for what is "
-                    "stuck, or raise the loader's timeout."
-                )
-                return rounds.conclude(
-                    _refusal(errors.HostTimeoutError(roster.name_machines(text)))
-                )
-            time.sleep(max(pause := min(2 * pause, _LONGEST_PAUSE), rounds.least_pause))
-        return found
 
     def leave(self) -> None:
         """Tells any host that comes to a further meeting. It never waits for one."""
-        if (rounds := self._rounds) is not None:
-            with contextlib.suppress(errors.HostGlobalError):
-                text = f"host {self._host} has left {self._name}, by a break or an exception."
-                rounds.conclude(_refusal(errors.HostFailedError(text)))
-                rounds.leave()
+        if self._rounds is None:
+            return
+        message = f"host {self._host} has left {self._name}, by a break or an exception."
+        with contextlib.suppress(errors.HostGlobalError):  # with no coordinator, nobody can be told
+            self._rounds.conclude(_failure(errors.HostFailedError, message))
+            self._rounds.leave()
+
+    def _judge(self, report_texts: dict[int, str], decide: Callable[[dict[int, Any]], Any]) -> str:
+        """The meeting's verdict. It runs on the last host to arrive."""
+        reports = {host: json.loads(report_texts[host]) for host in sorted(report_texts)}
+        failures = {host: report["error"] for host, report in reports.items() if "error" in report}
+        if failures:
+            message = f"{self._name} failed on other hosts:\n{errors.host_table(failures)}"
+            return _failure(errors.HostFailedError, roster.name_machines(message))
+
+        # The other hosts are waiting, so an exception here must become a verdict too.
+        values = {host: report["value"] for host, report in reports.items()}
+        try:
+            return json.dumps({"value": decide(values)})
+        except Exception as error:
+            if type(error) in _ERROR_TYPES.values():
+                return _failure(type(error), error.args[0])
+            return _failure(errors.SourceError, f"on host {self._host}, {errors.summarise(error)}")
+
+    def _wait_for_verdict(self, rounds: Rounds) -> str:
+        """Polls until there is a verdict. At the timeout, it writes one that names who is late."""
+        deadline = time.monotonic() + self._timeout
+        pause = _FIRST_PAUSE
+        while True:
+            verdict_text = rounds.poll()
+            if verdict_text is not None:
+                return verdict_text
+            if time.monotonic() > deadline:
+                break
+            time.sleep(max(pause, rounds.least_pause))
+            pause = min(2 * pause, _LONGEST_PAUSE)
+
+        message = (
+            f"{self._name} waited {self._timeout:g} s for {errors.name_hosts(rounds.late())}. "
+            "Look there for what is stuck, or raise the loader's timeout."
+        )
+        return rounds.conclude(_failure(errors.HostTimeoutError, roster.name_machines(message)))
 
 
-def _refusal(error: Exception) -> str:
-    return json.dumps({"error": error.args[0], "kind": type(error).__name__})
+def _failure(error_type: type[Exception], message: str) -> str:
+    """The verdict that makes every host raise such an error."""
+    return json.dumps({"error": message, "kind": error_type.__name__})

@@ -2,14 +2,20 @@
 
 In each round, a host whose report has changed writes it, and every host increments a counter.
 The last to arrive reads the reports and writes the verdict, on which the others wait. A host that
-closes or times out writes a verdict too, and the first writer wins. The keys of one iterator:
+closes or times out writes a verdict too, and the first writer wins. Reports and verdicts are only
+text here: `Member` and `Meetings` give them a meaning.
 
-    reports/HOST            its standing report
+The keys of one run of a stream:
+
+    reports/HOST            its latest report, which stands until it writes another
     present/HOST            the last round in which it had to wait long
-    rounds/PAGE/N/count     arrivals, and how many of them changed their report
+    rounds/PAGE/N/count     arrivals in round N, and how many of them changed their report
     rounds/PAGE/N/verdict
-    rounds/PAGE/N/late/T    a roll call, for others to reuse
+    rounds/PAGE/N/late/T    the hosts that were missing at about the time T
     left                    how many hosts are done; the last deletes everything
+
+One coordinator serves all hosts, so calls are few. A healthy round costs a waiting host two: one to
+be counted, and one for the verdict. A changed report costs a third.
 """
 
 import time
@@ -18,131 +24,199 @@ from collections.abc import Callable, Sequence
 from hostglobal.base.errors import ConfigError, HostFailedError
 from hostglobal.stream.agreement import roster, store
 
+# Makes a verdict from each host's report, or from None if all are the same as in the last round.
 Decide = Callable[[dict[int, str] | None], str]
 
-_CHANGED = 1 << 15  # two counts share the store's 32-bit counter
-_PATIENCE_A_HOST = 0.003
-_MOST_POLLS_A_SECOND = 2000  # by all hosts together
-_ROUNDS_A_PAGE = 32  # old rounds are deleted a page at a time
-_RESTARTS_EVERY = 0.5  # seconds between looks for a restarted host, in a long wait
+# Two counts share the store's 32-bit counter, so that one call adds to both. Every host adds 1 for
+# its arrival, and this much more if its report has changed.
+_ONE_CHANGE = 1 << 15
+_MOST_HOSTS = _ONE_CHANGE - 1
+
+_PATIENCE_PER_HOST = 0.003  # seconds
+_LEAST_PATIENCE = 0.5
+_MOST_PATIENCE = 10.0
+_MOST_POLLS_PER_SECOND = 2000  # by all hosts together
+_ROUNDS_PER_PAGE = 32  # old rounds are deleted a page at a time, which takes one call
+_RESTART_CHECK_SECONDS = 0.5  # between looks for a restarted host, in a long wait
+_ROLL_CALL_SECONDS = 2  # for which a list of the late hosts is reused
 
 
-def check_usable(hosts: int) -> None:
+def check_usable(host_count: int) -> None:
+    """Raises unless so many hosts can hold rounds."""
     advice = 'To go on without any checks between hosts, pass check="none".'
     store.require("compare their batches", advice)
-    if hosts >= _CHANGED:
+    if host_count > _MOST_HOSTS:
         raise ConfigError(
-            f"at most {_CHANGED - 1} hosts can agree, but there are {hosts}. {advice}"
+            f"at most {_MOST_HOSTS} hosts can agree, but there are {host_count}. {advice}"
         )
 
 
 class Rounds:
     """One host's side of the rounds. Use it from one thread at a time.
 
-    `keys` says where they lie in each generation of the job; `generation` is the last known.
+    Call `arrive` once in each round. If that gives no verdict, call `poll` until one comes, or give
+    up with `conclude`. Whichever call returns the verdict also moves on to the next round.
+
+    Args:
+      folder_in: Gives the folder of the keys, in a generation of the job (see `roster`).
+      generation: The last one that this host knows of.
+      host: This host.
+      hosts: All that take part.
+      timeout: Seconds after which the caller will give up on a round.
+
+    Attributes:
+      arrived: Whether this host is counted in the present round, and awaits its verdict.
+      patience: Seconds for which `arrive` waits.
+      least_pause: Seconds that the caller must leave between polls.
     """
 
     def __init__(
         self,
-        keys: Callable[[int], str],
+        folder_in: Callable[[int], str],
         generation: int,
         host: int,
         hosts: Sequence[int],
         timeout: float,
     ) -> None:
-        self._keys = keys
+        self._folder_in = folder_in
         self._generation = generation
-        self._prefix = keys(generation)
-        self._looked_at = 0.0
+        self._folder = folder_in(generation)
+        self._restarts_checked_at = 0.0  # 0 until the first check
         self._host = host
         self._hosts = hosts
-        # How long one call waits for peers: longer than a healthy round, whose time grows with
-        # the hosts, or their polling would swamp the coordinator just when it is busy.
-        self.patience = min(max(0.5, len(hosts) * _PATIENCE_A_HOST), 10.0, timeout / 4)
-        self.least_pause = min(len(hosts) / _MOST_POLLS_A_SECOND, timeout / 4)
         self._round = 0
-        self._report: str | None = None
+        self._standing_report: str | None = None
         self.arrived = False
+
+        # Patience must outlast a healthy round, whose time grows with the hosts. Otherwise they
+        # would all begin to poll just when the coordinator is busiest. Both times are well under
+        # the timeout, so that a waiting host has said that it is present before anyone gives up.
+        healthy_round = max(_LEAST_PATIENCE, len(hosts) * _PATIENCE_PER_HOST)
+        self.patience = min(healthy_round, _MOST_PATIENCE, timeout / 4)
+        self.least_pause = min(len(hosts) / _MOST_POLLS_PER_SECOND, timeout / 4)
 
     def arrive(self, report: str, decide: Decide) -> str | None:
         """Takes part in the round. Returns its verdict, or None if it needs more than patience.
 
-        The last host to arrive calls `decide` with all reports, or with None if none has changed.
+        Only the last host to arrive calls `decide`.
         """
-        if not self._round:
+        # A process that has replaced a dead one would otherwise replay that one's rounds.
+        if self._round == 0:
             self.follow_restarts()
-        changed = report != self._report
-        if changed:
-            store.put(f"{self._prefix}/reports/{self._host}", report)
-            self._report = report
-        count = store.add(self._key("count"), 1 + changed * _CHANGED)
+
+        # The report goes in before the count, so whoever counts the last arrival finds them all.
+        # Nobody can still need the report that it replaces, since that round has its verdict.
+        increment = 1
+        if report != self._standing_report:
+            store.put(f"{self._folder}/reports/{self._host}", report)
+            self._standing_report = report
+            increment += _ONE_CHANGE
+        count = store.add(self._round_key("count"), increment)
         self.arrived = True
-        if count % _CHANGED == len(self._hosts):
-            page, place = divmod(self._round, _ROUNDS_A_PAGE)
-            reports = store.by_host(f"{self._prefix}/reports") if count > _CHANGED else None
-            verdict = self.conclude(decide(reports))
-            if page and not place:  # everyone has arrived here, and so has left the page before
-                store.delete(f"{self._prefix}/rounds/{page - 1}")
-            return verdict
-        found = store.wait(self._key("verdict"), self.patience)
-        if found is None:
-            store.put(f"{self._prefix}/present/{self._host}", str(self._round))
-        return self._finish(found)
+
+        # The addition is atomic, so exactly one host sees the full count.
+        arrivals = count % _ONE_CHANGE
+        if arrivals == len(self._hosts):
+            page, round_in_page = divmod(self._round, _ROUNDS_PER_PAGE)
+            has_changes = count > _ONE_CHANGE
+            reports = store.by_host(f"{self._folder}/reports") if has_changes else None
+            standing_verdict = self.conclude(decide(reports))
+
+            # Every host has arrived in this page, and so has read all verdicts of the one before.
+            if page > 0 and round_in_page == 0:
+                store.delete(f"{self._folder}/rounds/{page - 1}")
+            return standing_verdict
+
+        # A host that is late for a round that the others gave up on finds their verdict at once.
+        verdict = store.wait(self._round_key("verdict"), self.patience)
+        if verdict is None:
+            # The counter does not say who has arrived. Saying so only now keeps that call out of
+            # healthy rounds, and a stuck or dead host is the one that never says it.
+            store.put(f"{self._folder}/present/{self._host}", str(self._round))
+            return None
+        self._next_round()
+        return verdict
 
     def poll(self) -> str | None:
-        """The round's verdict, if there is one yet. A restart may clear `arrived`."""
-        if not self._looked_at:
-            self.follow_restarts()
-        found = store.get(self._key("verdict"))
-        if (
-            found is None
-            and time.monotonic() - self._looked_at > _RESTARTS_EVERY + self.least_pause
-        ):
-            self.follow_restarts()
-        return self._finish(found)
+        """The round's verdict, if there is one yet. A restart may clear `arrived`.
 
-    def follow_restarts(self) -> None:
-        """If a host has started again, a run that has not begun joins it; any other is over."""
-        self._looked_at = time.monotonic()
-        if (generation := roster.generation()) == self._generation:
-            return
-        if self._round:
-            raise HostFailedError(
-                roster.name_machines(
-                    f"host {roster.restarted(generation)} has restarted, and knows nothing of this "
-                    "stream's steps. On every host, restore it from a checkpoint or make it anew."
-                )
-            )
-        self._generation, self._prefix = generation, self._keys(generation)
-        self._report, self.arrived = None, False
+        A host that has not arrived may poll too, to hear of an ending while its loader is stuck.
+        """
+        # As in `arrive`, the first read must not be from the keys of an earlier generation.
+        if not self._restarts_checked_at:
+            self.follow_restarts()
+
+        verdict = store.get(self._round_key("verdict"))
+        if verdict is not None:
+            self._next_round()
+            return verdict
+
+        # The missing host may have restarted, and then it will never come to these keys.
+        since_check = time.monotonic() - self._restarts_checked_at
+        if since_check > _RESTART_CHECK_SECONDS + self.least_pause:
+            self.follow_restarts()
+        return None
 
     def conclude(self, verdict: str) -> str:
-        """Writes the round's verdict. Returns it, or the one that another host wrote first."""
-        standing = store.put_first(self._key("verdict"), verdict)
-        self._finish(standing)
-        return standing
+        """Writes the round's verdict. Returns it, or the one that another host wrote first.
+
+        One host may time out just as the last one arrives. Both then write, and both follow the
+        verdict that stands, so that no host delivers a step which another has refused.
+        """
+        standing_verdict = store.put_first(self._round_key("verdict"), verdict)
+        self._next_round()
+        return standing_verdict
+
+    def follow_restarts(self) -> None:
+        """Moves to the job's present generation, if a host has restarted.
+
+        Raises:
+          HostFailedError: A round has been settled already, of which that host knows nothing.
+        """
+        self._restarts_checked_at = time.monotonic()
+        generation = roster.generation()
+        if generation == self._generation:
+            return
+
+        if self._round > 0:
+            message = (
+                f"host {roster.restarted_host(generation)} has restarted, and knows nothing of "
+                "this stream's steps. On every host, restore it from a checkpoint or make it anew."
+            )
+            raise HostFailedError(roster.name_machines(message))
+
+        # The new folder has neither this host's report nor its arrival, so it must arrive again.
+        self._folder = self._folder_in(generation)
+        self._generation = generation
+        self._standing_report = None
+        self.arrived = False
 
     def late(self) -> list[int]:
-        """The hosts that have not arrived in this round."""
-        # Kept for a while, so that a thousand hosts do not all call the roll.
-        key = self._key(f"late/{int(time.time()) // 2}")
-        if (text := store.get(key)) is None:
-            waits = store.by_host(f"{self._prefix}/present")
-            text = " ".join(
-                str(host) for host in self._hosts if waits.get(host) != str(self._round)
-            )
-            store.put(key, text)
-        return [int(host) for host in text.split()]
+        """The hosts that are not waiting for this round's verdict."""
+        # A roll call reads a key for every host, and all hosts want one at about the same time.
+        # So the first to call it leaves the result for the others.
+        period = int(time.time()) // _ROLL_CALL_SECONDS
+        key = self._round_key(f"late/{period}")
+        roll_call = store.get(key)
+        if roll_call is not None:
+            return [int(host) for host in roll_call.split()]
+
+        round_waited_in = store.by_host(f"{self._folder}/present")
+        late_hosts = [host for host in self._hosts if round_waited_in.get(host) != str(self._round)]
+        store.put(key, " ".join(map(str, late_hosts)))
+        return late_hosts
 
     def leave(self) -> None:
-        if store.add(f"{self._prefix}/left") == len(self._hosts):
-            store.delete(self._prefix)
+        """Says that this host will use the keys no more."""
+        # Only the last to leave deletes them, since a late host has yet to read the last verdict.
+        hosts_left = store.add(f"{self._folder}/left")
+        if hosts_left == len(self._hosts):
+            store.delete(self._folder)
 
-    def _key(self, name: str) -> str:
-        return f"{self._prefix}/rounds/{self._round // _ROUNDS_A_PAGE}/{self._round}/{name}"
+    def _round_key(self, name: str) -> str:
+        page = self._round // _ROUNDS_PER_PAGE
+        return f"{self._folder}/rounds/{page}/{self._round}/{name}"
 
-    def _finish(self, verdict: str | None) -> str | None:
-        if verdict is not None:
-            self._round += 1
-            self.arrived = False
-        return verdict
+    def _next_round(self) -> None:
+        self._round += 1
+        self.arrived = False

@@ -1,4 +1,12 @@
-"""Calls to the coordinator's key-value store."""
+"""Calls to the key-value store of JAX's coordinator, the small server that runs on host 0.
+
+Keys are paths, and a *folder* is all the keys under one path. Values are text. Agreement rests on
+the two calls that are atomic: `add`, which gives each caller a different count, and `put_first`,
+which keeps only one of several values.
+
+If the coordinator is gone, any call raises `HostFailedError`. If it is only frozen, a call may
+block for ever.
+"""
 
 import math
 from typing import Any
@@ -12,6 +20,7 @@ _REFUSED = object()
 
 
 def require(purpose: str, advice: str = "") -> None:
+    """Raises if there is no store. `purpose` completes the words "hosts cannot"."""
     if _jax.coordinator_client() is None:
         raise ConfigError(
             f"hosts cannot {purpose}: the coordinator's key-value store is out of reach on jax "
@@ -20,8 +29,9 @@ def require(purpose: str, advice: str = "") -> None:
 
 
 def _call(method: str, *args: Any, unless: str | None = None) -> Any:
-    """Gives `_REFUSED` if the store answers with the status `unless`."""
-    client = _jax.coordinator_client()  # looked up each time, since calls hang after a shutdown
+    """Calls a method of JAX's client. Gives `_REFUSED` if that fails with the status `unless`."""
+    # It is looked up each time, since a client that was kept would hang after a shutdown.
+    client = _jax.coordinator_client()
     if client is None:
         raise HostFailedError(
             "jax.distributed has shut down, so hosts can no longer agree. Close streams before you "
@@ -30,40 +40,57 @@ def _call(method: str, *args: Any, unless: str | None = None) -> Any:
     try:
         return getattr(client, method)(*args)
     except jax.errors.JaxRuntimeError as error:
+        # JAX has one type for all of these errors, and starts the message with the status.
         if unless is not None and str(error).startswith(unless):
             return _REFUSED
         raise HostFailedError(f"lost the coordinator on host 0: {summarise(error)}") from error
 
 
 def get(key: str) -> str | None:
-    found = _call("key_value_try_get", key, unless="NOT_FOUND")
-    return None if found is _REFUSED else str(found)
+    """A key's value, or None if it has none yet."""
+    value = _call("key_value_try_get", key, unless="NOT_FOUND")
+    return None if value is _REFUSED else str(value)
 
 
 def wait(key: str, seconds: float) -> str | None:
-    """Never poll with it: a call that times out stays on the coordinator until the key is set."""
+    """A key's value as soon as it has one, or None after so many seconds.
+
+    Never poll with it: a call that times out stays on the coordinator until the key is set.
+    """
     milliseconds = math.ceil(1e3 * seconds)
-    found = _call("blocking_key_value_get", key, milliseconds, unless="DEADLINE_EXCEEDED")
-    return None if found is _REFUSED else str(found)
+    value = _call("blocking_key_value_get", key, milliseconds, unless="DEADLINE_EXCEEDED")
+    return None if value is _REFUSED else str(value)
 
 
 def put(key: str, value: str) -> None:
-    _call("key_value_set", key, value, True)
+    """Sets a key, over any value that it has."""
+    allow_overwrite = True
+    _call("key_value_set", key, value, allow_overwrite)
 
 
 def put_first(key: str, value: str) -> str:
-    """Returns `value`, or the one that another host wrote first."""
-    if _call("key_value_set", key, value, unless="ALREADY_EXISTS") is not _REFUSED:
+    """Sets a key unless it has a value. Returns `value`, or the one that was written first."""
+    answer = _call("key_value_set", key, value, unless="ALREADY_EXISTS")
+    if answer is not _REFUSED:
         return value
-    return get(key) or value
+    first_value = get(key)
+    if first_value is None:  # it was deleted between the two calls
+        return value
+    return first_value
 
 
 def add(key: str, amount: int = 1) -> int:
+    """Adds to a counter, which starts at 0, and returns its new value."""
     return int(_call("key_value_increment", key, amount))
 
 
 def by_host(folder: str) -> dict[int, str]:
-    return {int(key.rpartition("/")[2]): value for key, value in _call("key_value_dir_get", folder)}
+    """The values in a folder whose keys are named by the hosts' numbers."""
+    values = {}
+    for key, value in _call("key_value_dir_get", folder):
+        _, _, host = key.rpartition("/")
+        values[int(host)] = value
+    return values
 
 
 def delete(folder: str) -> None:

@@ -21,7 +21,7 @@ def is_constant(array: np.ndarray) -> bool:
     if not array.size:
         return True
     first = array.flat[0]
-    if first != first:
+    if first != first:  # only NaN differs from itself
         return bool(np.all(array != array))
     return bool(np.all(array == first))
 
@@ -30,6 +30,8 @@ def is_layout(array: np.ndarray) -> bool:
     """Whether a leaf looks like a mask, positions or segment ids, which follow from lengths."""
     if array.ndim < 2 or array.shape[-1] < 3 or not array.size or array.dtype.kind == "c":
         return False
+
+    # Evenly spaced lines of a large leaf are enough to judge it by.
     width = array.shape[-1]
     lines = array.reshape(-1, width)
     spacing = 1 + array.size // _MOST_LAYOUT_VALUES
