@@ -1,1 +1,12 @@
-"""Adapters to other libraries. Each file imports its library, so none is imported here."""
+"""Adapters that feed other libraries' trainers from a hostglobal YAML file.
+
+    trainers            what the adapters share: rows of tokens, and a loader in step with a trainer
+    maxtext             the command that runs MaxText's trainer
+    maxtext_settings    which of MaxText's settings can be honoured
+    maxtext_pipelines   refuses the settings of MaxText's own input pipelines
+    axlearn             an `Input` for AXLearn
+    axlearn_labels      labels, as AXLearn's losses read them
+
+No trainer is a dependency of hostglobal, so nothing is imported here. The adapter for Orbax is
+`hostglobal.checkpoint`.
+"""

@@ -1,5 +1,9 @@
 """An `Input` for AXLearn's trainer and evaluators, from a hostglobal YAML file.
 
+AXLearn calls `Input.dataset` for an iterator, which it saves and restores with the model, and then
+`Input.batches` to read it. Our iterator, `InputIterator`, only carries the state to and from
+checkpoints: the batches come from the input's loader.
+
 In a checkpoint, the input's state is one replicated array: the text of a checkpoint file, padded
 with spaces. AXLearn would save any other kind of iterator once for each host, and so could restore
 it on no more hosts than that.
@@ -28,16 +32,15 @@ if TYPE_CHECKING:
     input_base: Any
     input_dispatch: Any
 else:
-    configs, input_base, input_dispatch = (
-        importlib.import_module(f"axlearn.common.{name}")
-        for name in ("config", "input_base", "input_dispatch")
-    )
+    configs = importlib.import_module("axlearn.common.config")
+    input_base = importlib.import_module("axlearn.common.input_base")
+    input_dispatch = importlib.import_module("axlearn.common.input_dispatch")
 
 __all__ = ["Input"]
 
 
 def to_axlearn(example: Any) -> Any:
-    """A row of tokens gets the keys of AXLearn's language models. Any other example is as it is."""
+    """Gives a row of tokens the keys of AXLearn's language models. Other examples pass as is."""
     if not trainers.has_token_row(example):
         return example
     row = trainers.token_row(example)
@@ -76,9 +79,12 @@ class Input(input_base.Input):  # type: ignore[misc]
         super().__init__(cfg, parent=parent)
         self._mesh = resolve_mesh(None, "full")
         data = load_config(cfg.path, overrides=cfg.overrides)
-        name = cfg.loader or ("train" if cfg.is_training else "eval")
+        default_name = "train" if cfg.is_training else "eval"
+        name = cfg.loader or default_name
         self._loader = self._open_loader(data, name)
         self._stream = trainers.InStep(self._loader)
+
+        # The parent is a trainer or an evaler. Only a trainer's input is saved and restored.
         self._trainer = parent if hasattr(parent, "restore_checkpoint") else None
         self._pad_token = None
         if self._trainer is not None:
@@ -109,6 +115,9 @@ class Input(input_base.Input):  # type: ignore[misc]
         may_pad = asks_for_padding or not is_training
         if not may_pad or axlearn_labels.has_labels(loader.element_spec[0]):
             return loader
+
+        # Unmarked padding would count as data. An evaluation pads only by our own choice, so it
+        # can do as the file says instead.
         loader.close()
         if asks_for_padding:
             raise ConfigError(
@@ -118,6 +127,7 @@ class Input(input_base.Input):  # type: ignore[misc]
         return open_loader(remainder=setting(in_file, "remainder"))
 
     def _dispatched_batch_size(self) -> int | None:
+        """The global batch size of AXLearn's dispatcher, if the input has one."""
         dispatcher = self.config.input_dispatcher
         if dispatcher is None:
             return None
@@ -143,17 +153,21 @@ class Input(input_base.Input):  # type: ignore[misc]
         spec: PartitionSpec = self._partition_spec
         return spec
 
-    def dataset(self) -> "Place":
-        return Place(self)
+    def dataset(self) -> "InputIterator":
+        return InputIterator(self)
 
-    def batches(self, it: "Place") -> Iterator[Any]:
-        """This host's rows of each batch, since AXLearn lifts them itself."""
-        if self._trainer is None:
+    def batches(self, it: "InputIterator") -> Iterator[Any]:
+        """Yields this host's rows of each batch, since AXLearn lifts them itself."""
+        if self._trainer is None:  # each evaluation starts over
             self._loader.reset()
         else:
-            saved = None if it.saved is None else trainers.state_in(it.saved.addressable_data(0))
-            self._stream.start(self._trainer.step or 0, saved, self.config.start_step, "start_step")
+            saved_state = None
+            if it.saved is not None:
+                saved_state = trainers.state_in(it.saved.addressable_data(0))
+            step = self._trainer.step or 0  # None until the trainer has begun
+            self._stream.start(step, saved_state, self.config.start_step, option="start_step")
             it.saved = None  # from here on, a checkpoint gets the present state
+
         while True:
             element = next(self._stream, None)
             if element is None:
@@ -165,35 +179,52 @@ class Input(input_base.Input):  # type: ignore[misc]
             yield batch
 
     def element_spec(self) -> Any:
-        def local(spec: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-            held = spec.sharding.addressable_devices_indices_map(spec.shape).values()
-            blocks = [len({x.start for x in each}) for each in zip(*held)]
-            shape = np.multiply(spec.sharding.shard_shape(spec.shape), blocks)
-            return jax.ShapeDtypeStruct(tuple(shape.tolist()), spec.dtype)
+        """The shapes and dtypes of what `batches` yields."""
+        batch_spec, _ = self._loader.element_spec
+        return jax.tree.map(_host_spec, batch_spec)
 
-        return jax.tree.map(local, self._loader.element_spec[0])
+    def _state_array(self) -> Any:
+        """The present state, as a replicated array."""
+        state_bytes = trainers.as_array(self._stream.state())
+        return host_to_global_array(state_bytes, partition="replicated", mesh=self._mesh)
+
+
+def _host_spec(spec: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+    """The shape and dtype of this host's part of a global array."""
+    shard_shape = spec.sharding.shard_shape(spec.shape)
+    device_indices = spec.sharding.addressable_devices_indices_map(spec.shape).values()
+    host_shape = []
+    for dimension, shard_size in enumerate(shard_shape):
+        # Devices that are replicas have the same shard, which counts once.
+        shard_starts = {index[dimension].start for index in device_indices}
+        host_shape.append(shard_size * len(shard_starts))
+    return jax.ShapeDtypeStruct(tuple(host_shape), spec.dtype)
 
 
 @jax.tree_util.register_pytree_with_keys_class
-class Place:
-    """What AXLearn takes for an iterator. To its checkpointers, it is a tree with one array."""
+class InputIterator:
+    """What AXLearn takes for an iterator. To its checkpointers, it is a tree with one array.
+
+    A save flattens it, which takes the input's present state. A restore unflattens a new one around
+    the array from the checkpoint, which is kept in `saved` until `Input.batches` starts from it.
+    """
 
     def __init__(self, owner: Input, saved: Any = None) -> None:
-        self._owner, self.saved = owner, saved
+        self._owner = owner
+        self.saved = saved
 
-    def __iter__(self) -> "Place":
+    def __iter__(self) -> "InputIterator":
         return self
 
     def __next__(self) -> Any:
         raise ConfigError("read this input by its batches method, or by iterating over the input.")
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Input]:
-        saved, owner = self.saved, self._owner
-        if saved is None:
-            text = trainers.as_array(owner._stream.state())
-            saved = host_to_global_array(text, partition="replicated", mesh=owner._mesh)
-        return [(jax.tree_util.DictKey("hostglobal"), saved)], owner
+        leaf = self.saved
+        if leaf is None:
+            leaf = self._owner._state_array()
+        return [(jax.tree_util.DictKey("hostglobal"), leaf)], self._owner
 
     @classmethod
-    def tree_unflatten(cls, owner: Input, leaves: Sequence[Any]) -> "Place":
+    def tree_unflatten(cls, owner: Input, leaves: Sequence[Any]) -> "InputIterator":
         return cls(owner, *leaves)

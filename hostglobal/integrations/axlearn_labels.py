@@ -1,6 +1,8 @@
 """What AXLearn's losses make of labels: they leave out a negative one, and the model's pad token.
 
-Nothing here imports AXLearn.
+The first is how rows of padding are kept out of a loss: `with_padding_marked`. The second is a trap
+for data that uses that token, which `PadToken` looks for. Nothing here imports AXLearn, so this can
+be tested without it.
 """
 
 import logging
@@ -51,7 +53,10 @@ class PadToken:
         self._has_warned = False
         for tokenizer in tokenizers:
             text = tokenizer.vocabulary.get(token)
-            if text is not None and text not in tokenizer.added and not _MARKER.fullmatch(text):
+            if text is None:
+                continue
+            is_special = text in tokenizer.added or _MARKER.fullmatch(text) is not None
+            if not is_special:
                 raise ConfigError(
                     f"the token {token} is the ordinary text {text!r} to the data's tokenizer, but "
                     f"AXLearn's model takes it for padding, and would never learn it. {_FIX}"

@@ -18,7 +18,7 @@ import yaml
 from hostglobal.base.errors import ConfigError
 
 # These choose, tokenize or format data.
-_OF_ITS_PIPELINES = re.compile(
+_PIPELINE_SETTING = re.compile(
     r"(eval_)?dataset_\w+|grain_\w+|hf_(?!access_token|lora)\w+|(mmap|olmo)_\w+|add_[be]os"
     r"|(train|eval)_(split|data_columns)|tokenize_\w+_data|use_truncation|formatting_func_\w+"
     r"|(use_)?chat_template(_path)?|sft_train_on_completion_only|tokenizer_path"
@@ -38,23 +38,28 @@ def check_unused(arguments: Sequence[str]) -> None:
     """Raises if MaxText's arguments, files or variables say what data to read, or how."""
     folder = _configs_folder()
     in_files = _settings_in_files(arguments, folder)
+    in_arguments = _values_in_arguments(arguments)
+
+    # Variables win over files, and arguments over both.
     settings = in_files | _settings_in_variables()
-    given = dict(argument.split("=", 1) for argument in arguments if "=" in argument)
-    values = {name: setting.value for name, setting in settings.items()}
-    values |= {name: _parsed(text) for name, text in given.items()}
+    values = {name: setting.value for name, setting in settings.items()} | in_arguments
 
     default_files = _default_files(folder, values.get("model_name"))
-    in_effect = default_files[-1] | values
+    model_file = default_files[-1]
+    in_effect = model_file | values
     needs_tokenizer = any(in_effect.get(name) for name in _LAYERS_WITH_A_TOKENIZER)
 
     unused = []
     for name, value in values.items():
-        if not _OF_ITS_PIPELINES.fullmatch(name) or (name == "tokenizer_path" and needs_tokenizer):
+        if not _PIPELINE_SETTING.fullmatch(name):
             continue
-        defaults = [file[name] for file in default_files if name in file] or [None]
-        defaults = [_normalised(default) for default in defaults]
+        if name == "tokenizer_path" and needs_tokenizer:
+            continue
+
+        # A user's file usually builds on MaxText's, and so has every setting, at its default.
+        defaults = _defaults_of(name, default_files)
         is_default = _normalised(value) in defaults
-        if name not in given:
+        if name not in in_arguments:
             if not is_default:
                 unused.append(name)
             continue
@@ -69,7 +74,7 @@ def check_unused(arguments: Sequence[str]) -> None:
 
     if unused:
         listed = ", ".join(f"{name} (in {settings[name].origin})" for name in unused)
-        resets = " ".join(_reset(name, default_files) for name in unused)
+        resets = " ".join(_resetting_argument(name, default_files) for name in unused)
         raise ConfigError(
             f"MaxText's {listed} would have no effect, since the data's file says what is read and "
             f"how. Remove each one, or undo a file's with the arguments: {resets}"
@@ -92,12 +97,20 @@ def _default_files(folder: Path | None, model_name: Any) -> list[dict[str, Any]]
         return [{}]
     model_file = f"{model_name}.yml".replace("-Instruct", "")
     of_model = _read(folder / "models" / model_file)
-    of_model = of_model or _read(folder / "models" / "deprecated" / model_file)
-    return [*(_read(folder / name) for name in _BASE_FILES), of_model]
+    if not of_model:
+        of_model = _read(folder / "models" / "deprecated" / model_file)
+    base_files = [_read(folder / name) for name in _BASE_FILES]
+    return [*base_files, of_model]
+
+
+def _defaults_of(name: str, default_files: Sequence[dict[str, Any]]) -> list[Any]:
+    """The values that MaxText's own files give a setting, or only None if they give it none."""
+    defaults = [_normalised(file[name]) for file in default_files if name in file]
+    return defaults or [None]
 
 
 def _settings_in_files(arguments: Sequence[str], folder: Path | None) -> dict[str, _Setting]:
-    """Those of the file that the first argument names, over those of the files under it."""
+    """The settings of the file that the first argument names, over those that it builds on."""
     if not arguments or not arguments[0].lower().endswith((".yml", ".yaml")):
         return {}
 
@@ -107,6 +120,7 @@ def _settings_in_files(arguments: Sequence[str], folder: Path | None) -> dict[st
     if folder is not None and name.startswith("src/maxtext/configs/"):
         places.insert(1, folder / name.removeprefix("src/maxtext/configs/"))
 
+    # Follow each file's `base_config` until one is missing, or the chain comes back on itself.
     settings: dict[str, _Setting] = {}
     seen: set[Path] = set()
     while True:
@@ -118,15 +132,29 @@ def _settings_in_files(arguments: Sequence[str], folder: Path | None) -> dict[st
         for key, value in values.items():
             settings.setdefault(key, _Setting(value, str(path)))
         base = str(values.get("base_config", ""))
-        places = [path.parent / base] if folder is None else [path.parent / base, folder / base]
+        places = [path.parent / base]
+        if folder is not None:
+            places.append(folder / base)
 
 
 def _settings_in_variables() -> dict[str, _Setting]:
-    return {
-        name.removeprefix("M_").lower(): _Setting(_parsed(text), f"${name}")
-        for name, text in os.environ.items()
-        if name.startswith("M_")
-    }
+    """The settings in the environment, where `M_HF_PATH` gives `hf_path`."""
+    settings = {}
+    for variable, text in os.environ.items():
+        if variable.startswith("M_"):
+            name = variable.removeprefix("M_").lower()
+            settings[name] = _Setting(_parsed(text), origin=f"${variable}")
+    return settings
+
+
+def _values_in_arguments(arguments: Sequence[str]) -> dict[str, Any]:
+    """The values of the arguments that are written as `name=value`."""
+    values = {}
+    for argument in arguments:
+        if "=" in argument:
+            name, text = argument.split("=", 1)
+            values[name] = _parsed(text)
+    return values
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -135,7 +163,9 @@ def _read(path: Path) -> dict[str, Any]:
         values = yaml.safe_load(path.read_bytes())
     except (OSError, yaml.YAMLError):
         return {}
-    return {str(key): value for key, value in values.items()} if isinstance(values, dict) else {}
+    if not isinstance(values, dict):
+        return {}
+    return {str(key): value for key, value in values.items()}
 
 
 def _parsed(text: str) -> Any:
@@ -152,10 +182,12 @@ def _normalised(value: Any) -> Any:
     return None if value in ("", "none", "None") else value
 
 
-def _reset(name: str, default_files: Sequence[dict[str, Any]]) -> str:
+def _resetting_argument(name: str, default_files: Sequence[dict[str, Any]]) -> str:
     """The argument that gives a setting its default, as it is typed in a shell."""
     # MaxText refuses an argument that differs from its file for the model.
-    default = default_files[-1].get(name, default_files[0].get(name))
+    base_file = default_files[0]
+    model_file = default_files[-1]
+    default = model_file.get(name, base_file.get(name))
     if isinstance(default, bool):
         return f"{name}={str(default).lower()}"
     default = _normalised(default)

@@ -1,4 +1,9 @@
-"""MaxText's settings that bear on its input: those that we set, and those that we refuse."""
+"""MaxText's settings that bear on its input: those that we set, and those that we refuse.
+
+The data's file decides what is read and how. A setting of MaxText's that says otherwise would be
+ignored in silence, so it is refused, with the value that would do. `completed` sees the arguments
+before MaxText starts; the checks see the `config` that MaxText has made of them.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,11 +15,17 @@ from hostglobal.loader.loader import Loader, steps_left
 from hostglobal.loader.order.budget import Budget
 
 # MaxText saves an input's state only if it is Grain's, and then wants files to be named.
-_POSE = ["dataset_type=grain", "grain_train_files=hostglobal", "grain_eval_files=hostglobal"]
+_POSE_AS_GRAIN = [
+    "dataset_type=grain",
+    "grain_train_files=hostglobal",
+    "grain_eval_files=hostglobal",
+]
+
 _ONE_PROCESS = "hostglobal needs a Python process on each host"
 _NO_STATE = "those checkpoints leave out the data's state"
 _ONLY_TEXT = "we give it only rows of tokens, for the loss on the next token"
-# For each setting, the values that we can honour, and why no other.
+
+# For each setting, the values that we can honour, and why no other. Errors advise the first.
 _REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
     "num_epoch": ((1,), "write epochs in the data's file"),
     "data_shuffle_seed": ((0,), "write seed in the data's file"),
@@ -39,16 +50,19 @@ _REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
 
 
 def completed(arguments: Sequence[str]) -> list[str]:
-    """MaxText's arguments, with ours."""
+    """Checks the user's arguments for MaxText, and returns them with ours added."""
     maxtext_pipelines.check_unused(arguments)
-    return [*arguments, *_POSE]
+    return [*arguments, *_POSE_AS_GRAIN]
 
 
 def check(config: Any, rampup_class: Any) -> None:
+    """Raises if MaxText has a setting that we cannot honour."""
     for name, (allowed, reason) in _REFUSED.items():
-        if (value := getattr(config, name, allowed[0])) not in allowed:
+        advised = allowed[0]
+        value = getattr(config, name, advised)  # not every version has every setting
+        if value not in allowed:
             raise ConfigError(
-                f"MaxText's {name}={value} cannot be honoured: {reason}. Set {name}={allowed[0]}."
+                f"MaxText's {name}={value} cannot be honoured: {reason}. Set {name}={advised}."
             )
     if config.enable_rampup_batch_size:
         raise ConfigError(
@@ -59,31 +73,41 @@ def check(config: Any, rampup_class: Any) -> None:
 
 
 def _schedule_of(rampup: Any) -> dict[int, int]:
-    schedule, position, is_rising = {0: rampup.global_batch_size_current}, 0, True
+    """Plays MaxText's ramp through, to give each batch size by the position where it starts."""
+    schedule = {0: rampup.global_batch_size_current}
+    position = 0
+    is_rising = True
     while is_rising:
-        position += (size := rampup.global_batch_size_current)
+        size = rampup.global_batch_size_current
+        position += size
         is_rising = rampup.update()
-        if rampup.global_batch_size_current != size:
-            schedule[position] = rampup.global_batch_size_current
+        next_size = rampup.global_batch_size_current
+        if next_size != size:
+            schedule[position] = next_size
     return schedule
 
 
 def check_batch_sizes(data: Config, name: str, rows: int, config: Any) -> None:
     """Raises unless the file's batch size fits the `rows` that MaxText takes from that loader."""
-    given = trainers.loader_config(data, name).batch_size
-    if isinstance(given, Budget):
+    in_file = trainers.loader_config(data, name).batch_size
+    if isinstance(in_file, Budget):
         raise ConfigError("MaxText's rows all have one length, so it takes no budget. Pack them.")
-    if not isinstance(given, dict):
+
+    # One size, or none. An evaluation gives the same result at any size, and so takes MaxText's.
+    if not isinstance(in_file, dict):
         if name == "train":
-            trainers.check_same_batch_size(given, rows, "MaxText's per_device_batch_size")
+            trainers.check_same_batch_size(in_file, rows, "MaxText's per_device_batch_size")
         return
-    if max(given.values()) > rows:
+
+    # A schedule of sizes.
+    sizes = list(in_file.values())
+    if max(sizes) > rows:
         raise ConfigError(
-            f"the batch_size of {name} reaches {max(given.values())}, but MaxText would use only "
+            f"the batch_size of {name} reaches {max(sizes)}, but MaxText would use only "
             f"{rows} of those rows. Raise its per_device_batch_size."
         )
     parts = config.gradient_accumulation_steps if name == "train" else 1
-    uneven = [size for size in given.values() if size % parts]
+    uneven = [size for size in sizes if size % parts]
     if uneven:
         raise ConfigError(
             f"the batch_size of {name} has {uneven[0]}, which MaxText's "
@@ -91,13 +115,11 @@ def check_batch_sizes(data: Config, name: str, rows: int, config: Any) -> None:
         )
 
 
-def is_ours(state: Any) -> bool:
-    return isinstance(state, dict) and "loader" in state
-
-
 def check_enough_data(config: Any, loader: Loader, step: int) -> None:
-    if (left := steps_left(loader)) is not None and step + left < config.steps:
-        raise too_little_data(config, step + left)
+    """Raises if a loader that starts at `step` is known to end before MaxText does."""
+    remaining = steps_left(loader)
+    if remaining is not None and step + remaining < config.steps:
+        raise too_little_data(config, step + remaining)
 
 
 def too_little_data(config: Any, steps: int) -> ConfigError:

@@ -1,6 +1,11 @@
 """What the adapters of all trainers share: rows of tokens, and a loader in step with a trainer.
 
-A trainer's checkpoint holds `{"version": 1, "step": the trainer's step, "loader": its state}`.
+An adapter calls `open_loader`, with a function that turns our examples into its trainer's. It reads
+that loader through `InStep`, whose state goes into the trainer's checkpoints:
+
+    {"version": 1, "step": the trainer's step, "loader": the loader's state}
+
+A trainer that can save only arrays gets that state from `as_array`.
 """
 
 import dataclasses
@@ -25,30 +30,37 @@ def has_token_row(example: Any) -> bool:
 
 
 def token_row(example: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    """With all the keys of a packed row. One that has no segments is a single document."""
+    """An example with all the keys of a packed row. One with no segments is a single document."""
     inputs = np.asarray(example["inputs"])
     if inputs.ndim != 1 or inputs.dtype.kind not in "iu":
         raise ConfigError(f"inputs must be a row of tokens, but is {inputs.dtype}{inputs.shape}.")
+
     segment_ids = np.asarray(example.get("segment_ids", np.ones_like(inputs)), np.int32)
+    positions = np.asarray(example.get("positions", np.arange(len(inputs))), np.int32)
+    # Segment 0 is padding, which never counts in the loss.
+    loss_mask = np.logical_and(example.get("loss_mask", True), segment_ids)
     return {
         "inputs": inputs.astype(np.int32),
         "targets": np.asarray(example["targets"], np.int32),
         "segment_ids": segment_ids,
-        "positions": np.asarray(example.get("positions", np.arange(len(inputs))), np.int32),
-        "loss_mask": np.logical_and(example.get("loss_mask", True), segment_ids),
+        "positions": positions,
+        "loss_mask": loss_mask,
     }
 
 
 @dataclasses.dataclass(frozen=True)
 class _Converted:
-    """The file's own transform, and then the trainer's conversion."""
+    """The file's own transform, and then the trainer's conversion. Workers get it by pickle."""
 
     transform: Callable[[Any, np.random.Generator], Any] | None
     convert: Callable[[Any], Any]
 
     def __call__(self, example: Any, rng: np.random.Generator) -> Any:
-        example = example if self.transform is None else self.transform(example, rng)
-        return None if example is None else self.convert(example)
+        if self.transform is not None:
+            example = self.transform(example, rng)
+        if example is None:
+            return None
+        return self.convert(example)
 
 
 def loader_config(data: Config, name: str) -> Config:
@@ -103,7 +115,8 @@ def open_loader(
         overrides["remainder"] = remainder
     elif not is_training:
         overrides["remainder"] = "pad"  # so that a metric counts every row
-    return config.loader(transform=_Converted(open_transform(config), convert), **overrides)
+    transform = _Converted(open_transform(config), convert)
+    return config.loader(transform=transform, **overrides)
 
 
 def tokenizers_of(loader: Loader) -> list[Any]:
@@ -120,14 +133,22 @@ class InStep:
         self.step = 0
 
     def state(self) -> dict[str, Any]:
+        """What goes into the trainer's checkpoint."""
         return {"version": _VERSION, "step": self.step, "loader": self.loader.get_state()}
 
     def start(self, step: int, saved: Any, start_step: int | None, option: str) -> None:
-        """Goes on at the trainer's `step`, from `saved` or else from the loader's `start_step`.
+        """Moves the loader to where the trainer starts.
 
-        `option` is how users give a `start_step`.
+        Args:
+          step: How many steps the trainer has taken.
+          saved: The `state` in its checkpoint, or None.
+          start_step: The step of the data at which the user asks to start, or None.
+          option: How users give a `start_step`, for messages.
         """
-        if saved is not None and (step or start_step is None):
+        # A job that restarts has the same arguments as before, so a saved state wins over
+        # `start_step`. Only a trainer that has not trained yet goes by what the user asks.
+        asks_for_new_start = step == 0 and start_step is not None
+        if saved is not None and not asks_for_new_start:
             check_state(saved, ("step", "loader"), _VERSION, "trainer's input")
             if saved["step"] != step:
                 raise StateError(
@@ -137,7 +158,7 @@ class InStep:
             self.loader.set_state(saved["loader"])
         elif start_step is not None:
             self.loader.seek(start_step)
-        elif step:
+        elif step > 0:
             raise StateError(
                 f"the trainer goes on after {step} steps, but its checkpoint does not say where "
                 f"this data was. Set {option} to 0 to read it from its start, or to {step} to skip "
@@ -152,8 +173,9 @@ class InStep:
 
 
 def as_array(state: Mapping[str, Any]) -> np.ndarray:
-    """For a checkpointer that shares only arrays between hosts."""
-    if len(text := state_files.to_text(state).encode()) > _ARRAY_BYTES:
+    """A state as an array of bytes, for a checkpointer that shares only arrays between hosts."""
+    text = state_files.to_text(state).encode()
+    if len(text) > _ARRAY_BYTES:
         raise StateError(
             f"the loader's state has {len(text):,} bytes, but a checkpoint has room for "
             f"{_ARRAY_BYTES:,}. Give the mix fewer parts or stages."
@@ -162,4 +184,6 @@ def as_array(state: Mapping[str, Any]) -> np.ndarray:
 
 
 def state_in(array: Any) -> Any:
-    return state_files.from_text(np.asarray(array).tobytes(), "the input's state in the checkpoint")
+    """The state that `as_array` put into an array. JSON ignores the spaces that pad it."""
+    text = np.asarray(array).tobytes()
+    return state_files.from_text(text, "the input's state in the checkpoint")

@@ -18,7 +18,6 @@ from jax.experimental import multihost_utils
 from orbax.checkpoint.experimental import v1
 
 import hostglobal as hg
-from hostglobal.integrations import orbax
 from tests.helpers import FIXTURES, check_resumes_exactly, make_mesh, outcome, whole_of
 
 
@@ -237,7 +236,7 @@ def test_a_frozen_checkpoint_with_values_that_json_lacks_restores(tmp_path):
     assert len({path.read_text() for path in folder.glob("[34]/odd/*.json")}) == 1
     old, new = (json.loads((folder / f"{n}/_CHECKPOINT_METADATA").read_text()) for n in (3, 4))
     assert new["item_handlers"]["odd"] == old["item_handlers"]["odd"]
-    assert pkgutil.resolve_name(old["item_handlers"]["odd"]) is orbax.StreamHandler
+    assert pkgutil.resolve_name(old["item_handlers"]["odd"]) is hg.checkpoint.StreamHandler
 
 
 def test_a_state_of_bytes_is_text_and_both_versions_restore():
