@@ -2,7 +2,6 @@
 
 import re
 import socket
-import time
 
 import jax
 import numpy as np
@@ -124,13 +123,22 @@ def test_a_restarted_host_replays_nothing_and_all_go_on_from_a_checkpoint(tmp_pa
     assert "after [11, 13, 15]" in restarted
 
 
-def test_errors_name_the_machines_of_the_hosts_that_they_name(run_hosts):
+def test_errors_name_the_machines_of_the_hosts_that_they_name(run_hosts, tmp_path):
+    timed_out = tmp_path / "timed out"
+
     def host():
-        me, options = jax.process_index(), {"mesh": make_mesh(), "timeout": 1}
-        unlike = outcome(hg.GlobalIterator([np.ones((1, 1 + me))], **options).__next__)
-        late = outcome(
-            hg.GlobalIterator((time.sleep(2 * me) or [1] for _ in "a"), **options).__next__
-        )
+        me = jax.process_index()
+        unlike = outcome(hg.GlobalIterator([np.ones((1, 1 + me))], mesh=make_mesh()).__next__)
+
+        def late_on_host_1():
+            if me == 1:
+                eventually(timed_out.exists)
+            yield [1]
+
+        stream = hg.GlobalIterator(late_on_host_1(), mesh=make_mesh(), timeout=0.5, prefetch=0)
+        late = outcome(stream.__next__)
+        timed_out.touch()
+
         reduced = outcome(lambda: hg.all_reduce(np.ones(1 + me), mesh=make_mesh()))
         return [str(error) for error in (unlike, late, reduced)]
 

@@ -1,10 +1,12 @@
 """Real hosts that disagree, run short, fail or are late."""
 
 import collections
+import contextlib
 import dataclasses
 import gc
 import threading
 import time
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +17,8 @@ from jax.experimental.multihost_utils import sync_global_devices
 import hostglobal as hg
 from hostglobal.base import _jax
 from hostglobal.stream import waiting
+from hostglobal.stream.agreement import store
+from hostglobal.stream.agreement.member import Member
 from tests.helpers import drain, eventually, logged, make_mesh, outcome, whole_of
 
 Pair = collections.namedtuple("Pair", "x y")
@@ -50,9 +54,36 @@ def valid_rows(step):
 
 
 def dealt(records, size, partition="full", mesh=None):
+    """This host's batches of the numbers from 1 to `records`, for a global batch of `size`."""
     shard = hg.host_shard(partition=partition, mesh=mesh or make_mesh())
-    mine, each = np.arange(1, records + 1)[shard.index :: shard.count], shard.batch_size(size)
-    return [mine[i : i + each] for i in range(0, len(mine), each)]
+    host_records = np.arange(1, records + 1)[shard.index :: shard.count]
+    rows = shard.batch_size(size)
+    return [host_records[start : start + rows] for start in range(0, len(host_records), rows)]
+
+
+class Clock:
+    """Stands in for the module `time`. It runs as usual, but can also skip ahead."""
+
+    def __init__(self):
+        self.skipped = 0
+
+    def monotonic(self):
+        return time.monotonic() + self.skipped
+
+    def __getattr__(self, name):
+        return getattr(time, name)
+
+
+@contextlib.contextmanager
+def skipping_clock():
+    """The clock of the streams that are made in the block, so that long timeouts take no time."""
+    clock = Clock()
+    with (
+        mock.patch.object(waiting, "time", clock),
+        # A skip must not look like a coordinator that has stopped answering.
+        mock.patch.object(waiting, "_COORDINATOR_GRACE", 1e6),
+    ):
+        yield clock
 
 
 @pytest.mark.parametrize("prefetch", [0, 3])
@@ -246,25 +277,60 @@ def test_a_peer_that_closed_raises_instead_of_timing_out(run_hosts, prefetch):
 
 def test_time_outside_next_does_not_count_towards_the_timeout(run_hosts):
     def host():
-        def batches():
-            for i in range(3):
-                time.sleep(3 * (i == 1) * jax.process_index())
-                yield own(i)
+        unstuck = threading.Event()
 
-        sync_global_devices("start")
-        stream = wrap(batches(), timeout=2)
-        next(stream)
-        time.sleep(3.5)
-        return len(list(stream))
+        def batches():
+            for step in range(3):
+                if step == 1 and jax.process_index() == 1:
+                    unstuck.wait()
+                yield own(step)
+
+        looks_at_clock = []
+        real_waited = waiting.Patience.waited
+
+        @property
+        def waited(patience):
+            looks_at_clock.append(patience)
+            return real_waited.fget(patience)
+
+        with skipping_clock() as clock, mock.patch.object(waiting.Patience, "waited", waited):
+            stream = wrap(batches(), timeout=60)
+            next(stream)
+
+            # A long training step, in which both hosts have their chances to give up on step 1.
+            clock.skipped += 1000
+            looks_at_clock.clear()
+            eventually(lambda: len(looks_at_clock) >= 3)
+            sync_global_devices("both have looked")
+
+            unstuck.set()
+            return len(list(stream))
 
     assert run_hosts(host, hosts=2) == [2, 2]
 
 
-def test_stats_name_the_slow_host(run_hosts):
+def test_stats_name_the_slow_host(run_hosts, tmp_path):
     def host():
-        batches = wrap(time.sleep(0.05 * jax.process_index()) or own(i) for i in range(20))
-        list(batches)
-        return batches.stats.as_dict()["last_host"], "last to arrive: host 1" in str(batches.stats)
+        real_add = store.add
+
+        def add_and_tell(key, amount=1):
+            count = real_add(key, amount)
+            *_, round_number, name = key.split("/")
+            if name == "count":
+                (tmp_path / f"arrived in round {round_number}").touch()
+            return count
+
+        def batches():
+            for step in range(20):
+                # Host 1 makes each batch only once host 0 waits for it, so a round has one step.
+                if jax.process_index() == 1:
+                    eventually((tmp_path / f"arrived in round {step}").exists)
+                yield own(step)
+
+        with mock.patch.object(store, "add", add_and_tell):
+            stream = wrap(batches())
+            list(stream)
+        return stream.stats.as_dict()["last_host"], "last to arrive: host 1" in str(stream.stats)
 
     assert run_hosts(host, hosts=2) == [(1, True)] * 2
 
@@ -398,18 +464,51 @@ def test_padding_sees_each_row_once_however_uneven_the_hosts(run_hosts):
 
 
 @pytest.mark.parametrize("prefetch", [0, 2])
-def test_a_late_host_is_logged_and_named_on_every_host(run_hosts, prefetch):
-    def host():
-        usual, waiting.WARN_AFTER = waiting.WARN_AFTER, 1.0
-        batches = (time.sleep(4.5 * (i == 2 == jax.process_index())) or own(i) for i in range(4))
-        sync_global_devices("start")
-        with logged() as lines:
-            found = drain(wrap(batches, timeout=2.5, prefetch=prefetch), len)
-        waiting.WARN_AFTER = usual
-        return *found, lines
+def test_a_late_host_is_logged_and_named_on_every_host(run_hosts, tmp_path, prefetch):
+    timeout = 600
+    unstuck = tmp_path / "unstuck"
 
-    found = run_hosts(host, hosts=4)
-    for steps, error, _ in found:
+    def three_hosts_have(event):
+        return len(list(tmp_path.glob(f"{event} *"))) == 3
+
+    def host():
+        me = jax.process_index()
+        real_poll = Member.poll
+
+        def batches():
+            for step in range(4):
+                if step == 2 and me == 2:
+                    eventually(unstuck.exists, seconds=60)
+                yield own(step)
+
+        def poll_as_time_passes(member):
+            """Once the other three wait for host 2, skips to the warning, and then to the end."""
+            if member.arrived and member.step == 2:
+                (tmp_path / f"waited {me}").touch()
+                if lines:
+                    (tmp_path / f"warned {me}").touch()
+                if three_hosts_have("warned"):
+                    clock.skipped += timeout
+                elif three_hosts_have("waited") and not lines:
+                    clock.skipped += waiting.WARN_AFTER
+            return real_poll(member)
+
+        with (
+            skipping_clock() as clock,
+            logged() as lines,
+            mock.patch.object(Member, "poll", poll_as_time_passes),
+        ):
+            steps, error = drain(wrap(batches(), timeout=timeout, prefetch=prefetch), len)
+
+        # With threads, host 2 hears of the timeout while it is still stuck. Without, it cannot.
+        if me == 2 or prefetch == 0:
+            unstuck.touch()
+        return steps, error, lines
+
+    results = run_hosts(host, hosts=4)
+    for steps, error, _ in results:
         assert (len(steps), type(error)) == (2, hg.HostTimeoutError)
         assert str(error).startswith("at step 2, host 2 had no batch")
-    assert "s for host 2;" in found[0][2][0]
+    for waiting_host in (0, 1, 3):
+        _, _, lines = results[waiting_host]
+        assert "s for host 2;" in lines[0]
