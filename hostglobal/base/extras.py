@@ -1,4 +1,8 @@
-"""Optional packages: importing them, and knowing their objects."""
+"""Packages that may not be installed, or not loaded yet.
+
+Code that needs one imports it through `require`, whose error says what to install. Code that must
+only recognise its objects, such as PyTorch's tensors, asks `is_a`, and so never loads it.
+"""
 
 import importlib
 import sys
@@ -21,7 +25,7 @@ def require(module: str, *, extra: str) -> Any:
 
 
 def require_for(file: str, module: str, *, extra: str) -> Any:
-    """As `require`, for the sake of the file of that name."""
+    """As `require`, but the error names the file that cannot be read without the module."""
     try:
         return require(module, extra=extra)
     except ImportError as error:
@@ -29,5 +33,6 @@ def require_for(file: str, module: str, *, extra: str) -> Any:
 
 
 def is_a(value: Any, module: str, name: str) -> bool:
-    """Whether `value` is of an optional package's class. It imports nothing."""
+    """Whether `value` is of the class `module.name`. It imports nothing."""
+    # If the module is not loaded, nothing can be of its class, and nothing is an instance of ().
     return isinstance(value, getattr(sys.modules.get(module), name, ()))

@@ -1,4 +1,8 @@
-"""Settings of the whole process: those given to `configure`, or else the environment's."""
+"""Settings of the whole process: the cache, the limit on memory, and the options of stores.
+
+`configure` writes them into `configured`, which is plain data so that workers can be sent it. The
+functions `cache`, `memory` and `store_options` read them, and fall back on the environment.
+"""
 
 import os
 import re
@@ -7,9 +11,14 @@ from typing import Any
 
 from hostglobal.base.errors import ConfigError
 
-_UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
+_POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
+_SIZE = re.compile(
+    r"\s*(?P<number>\d+\.?\d*(?:e\+?\d\d?)?)"
+    r"\s*(?:(?P<prefix>[kmgt])(?P<binary>i?))?(?P<bytes>b?)\s*"
+)
 _URL = re.compile(r"[A-Za-z][\w+.-]*://")
 
+# An empty string means "not set". `cache_of_file` is the cache of the YAML file in use.
 configured: dict[str, Any] = {"cache": "", "cache_of_file": "", "memory": "", "stores": {}}
 
 
@@ -37,14 +46,16 @@ def configure(
     Example:
       >>> hg.configure(memory="16GiB", stores={"s3://commoncrawl": {"skip_signature": True}})
     """
-    changes: dict[str, Any] = {}
+    changes: dict[str, Any] = {}  # applied together, once all are known to be valid
     if cache is not None:
         if not isinstance(cache, str | os.PathLike):
             raise ConfigError(f"cache must be a folder or a URL, but is {cache!r}.")
         changes["cache"] = _absolute(os.fspath(cache))
         changes["cache_of_file"] = ""
-    if memory is not None:
-        changes["memory"] = "" if memory == "" else str(parse_size("memory", str(memory)))
+    if memory == "":
+        changes["memory"] = ""
+    elif memory is not None:
+        changes["memory"] = str(parse_size("memory", str(memory)))
     if stores is not None:
         changes["stores"] = configured["stores"] | check_stores(stores)
     configured.update(changes)
@@ -55,31 +66,41 @@ def use_cache_of_file(cache: str | None) -> None:
     configured["cache_of_file"] = _absolute(cache or "")
 
 
-def _absolute(place: str) -> str:
-    if not place or is_url(place):
-        return place
-    return os.path.abspath(os.path.expanduser(place))
+def _absolute(location: str) -> str:
+    """Makes a folder's path absolute, so that it means the same after a change of directory."""
+    if not location or is_url(location):
+        return location
+    return os.path.abspath(os.path.expanduser(location))
 
 
 def is_url(path: str | os.PathLike[str]) -> bool:
+    """Whether a path starts with a scheme, such as `s3://`."""
     return bool(_URL.match(os.fspath(path)))
 
 
 def parse_size(name: str, text: str) -> int:
-    found = re.fullmatch(r"\s*(\d+\.?\d*(?:e\+?\d\d?)?)\s*(?:([kmgt])(i?))?(b?)\s*", text.lower())
-    if found is not None:
-        base = 1000 if found[4] and not found[3] else 1024
-        if size := int(float(found[1]) * base ** _UNITS[found[2] or ""]):
-            return size
-    raise ConfigError(f"{name} is {text!r}. Write a size, such as 16GiB or 500MB.")
+    """The bytes in a size such as `16GiB`. `name` is what the error calls it."""
+    match = _SIZE.fullmatch(text.lower())
+    size = 0
+    if match is not None:
+        # GB counts in thousands. GiB counts in 1024s, and so does a bare G.
+        is_decimal = match["bytes"] and not match["binary"]
+        base = 1000 if is_decimal else 1024
+        power = _POWERS[match["prefix"] or ""]
+        size = int(float(match["number"]) * base**power)
+    if size == 0:
+        raise ConfigError(f"{name} is {text!r}. Write a size, such as 16GiB or 500MB.")
+    return size
 
 
 def check_stores(stores: Any) -> dict[str, dict[str, Any]]:
-    """The error quotes nothing, since options and URLs may hold keys."""
-    if not isinstance(stores, Mapping) or not all(
+    """Checks a `stores` argument, and returns a copy whose prefixes end in no slash."""
+    is_valid = isinstance(stores, Mapping) and all(
         isinstance(prefix, str) and is_url(prefix) and isinstance(options, Mapping)
         for prefix, options in stores.items()
-    ):
+    )
+    if not is_valid:
+        # The error quotes nothing, since options and URLs may hold keys.
         raise ConfigError(
             "stores must map each URL prefix to obstore's options, as "
             '{"s3://commoncrawl": {"skip_signature": True}} does.'
@@ -94,6 +115,7 @@ def cache() -> str | None:
 
 
 def memory() -> int:
+    """The limit on decoded blocks, in bytes."""
     text = configured["memory"] or os.environ.get("HOSTGLOBAL_MEMORY") or "4GiB"
     return parse_size("HOSTGLOBAL_MEMORY", text)
 
@@ -106,6 +128,8 @@ def name_of(setting: str) -> str:
 
 
 def store_options(url: str) -> dict[str, Any]:
+    """The options that were configured for the longest prefix of a URL."""
     stores = configured["stores"]
+    # The slashes keep `s3://data` from matching `s3://data-2`.
     prefixes = [prefix for prefix in stores if f"{url}/".startswith(f"{prefix}/")]
     return stores[max(prefixes, key=len)] if prefixes else {}

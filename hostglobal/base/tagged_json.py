@@ -15,15 +15,20 @@ from hostglobal.base.extras import is_a
 
 
 def tagged(value: Any, path: str) -> Any:
+    """`value` as data that `json.dumps` takes. `path` names it in errors."""
+    # Types are compared exactly, since a subclass would come back as its base.
     if value is None or type(value) in (bool, int, float, str):
         return value
     if type(value) in (list, tuple):
         items = [tagged(item, f"{path}[{i}]") for i, item in enumerate(value)]
         return items if type(value) is list else {"$": ["tuple", items]}
     if isinstance(value, Mapping):
-        pairs = [(tagged(k, path), tagged(v, f"{path}[{k!r}]")) for k, v in value.items()]
-        is_plain = all(type(key) is str and key != "$" for key in value)
-        return dict(pairs) if is_plain else {"$": ["dict", pairs]}
+        pairs = [
+            (tagged(key, path), tagged(item, f"{path}[{key!r}]")) for key, item in value.items()
+        ]
+        # JSON would turn other keys into text, and a key "$" would be read as a tag.
+        has_plain_keys = all(type(key) is str and key != "$" for key in value)
+        return dict(pairs) if has_plain_keys else {"$": ["dict", pairs]}
     if isinstance(value, bytes):
         return {"$": ["bytes", base64.b64encode(value).decode()]}
     if is_a(value, "torch", "Tensor"):
@@ -38,6 +43,7 @@ def tagged(value: Any, path: str) -> Any:
 
 
 def untagged(node: dict[str, Any]) -> Any:
+    """The value that one JSON object stands for. Pass it to `json.loads` as `object_hook`."""
     match node.get("$"):
         case None:
             return node
