@@ -1,4 +1,8 @@
-"""The public functions: which part of a picture each one takes."""
+"""The functions of `hg.images`.
+
+Each checks its arguments and chooses a box of the picture, as torchvision would. The box is known
+before any pixel is decoded, which lets `Picture` decode only what that box needs.
+"""
 
 import math
 from typing import Any
@@ -70,9 +74,9 @@ def random_crop(
       >>> def transform(example, rng):
       ...     return {"image": hg.images.random_crop(example["jpg"], rng, size=224, flip=True)}
     """
-    shape = _shape(size)
-    scale = _range("scale", scale)
-    ratio = _range("ratio", ratio)
+    shape = _height_and_width(size)
+    scale = _positive_range("scale", scale)
+    ratio = _positive_range("ratio", ratio)
     if not isinstance(rng, np.random.Generator):
         raise ConfigError(f"rng must be the transform's numpy Generator, but is {rng!r:.60}.")
     if not isinstance(flip, bool | np.bool_):
@@ -80,7 +84,8 @@ def random_crop(
 
     picture = Picture(data)
     box = random_box(picture.height, picture.width, rng, scale, ratio)
-    return picture.resized(box, shape, is_mirrored=bool(flip and rng.random() < 0.5))
+    is_mirrored = bool(flip) and rng.random() < 0.5
+    return picture.resized(box, shape, is_mirrored=is_mirrored)
 
 
 def center_crop(data: Any, *, size: int | tuple[int, int], resize: int | None = None) -> np.ndarray:
@@ -102,16 +107,23 @@ def center_crop(data: Any, *, size: int | tuple[int, int], resize: int | None = 
       >>> def transform(example, rng):
       ...     return {"image": hg.images.center_crop(example["jpg"], size=224, resize=256)}
     """
-    shape = _shape(size)
-    resize = max(shape) if resize is None else resize
+    shape = _height_and_width(size)
+    if resize is None:
+        resize = max(shape)
     resize = arguments.whole_number("resize", resize, least=max(shape))
+
     picture = Picture(data)
-    sides, bounds = (picture.height, picture.width), []
-    for side, wanted in zip(sides, shape):
-        scaled = resize * side // min(sides)
+    shorter_side = min(picture.height, picture.width)
+
+    def middle(side: int, wanted: int) -> tuple[float, float]:
+        # The crop is placed in the scaled picture and mapped back, so one resize does both steps.
+        scaled = resize * side // shorter_side
         start = round((scaled - wanted) / 2)
-        bounds += [start * side / scaled, (start + wanted) * side / scaled]
-    return picture.resized(Box(*bounds), shape, is_mirrored=False)
+        return start * side / scaled, (start + wanted) * side / scaled
+
+    top, bottom = middle(picture.height, shape[0])
+    left, right = middle(picture.width, shape[1])
+    return picture.resized(Box(top, bottom, left, right), shape, is_mirrored=False)
 
 
 def random_box(
@@ -121,29 +133,40 @@ def random_box(
     scale: tuple[float, float],
     ratio: tuple[float, float],
 ) -> Box:
-    """Its area is uniform and its ratio log-uniform, among the boxes that fit."""
+    """Draws a box whose area is uniform and whose ratio is log-uniform, among those that fit."""
+    least_scale, most_scale = scale
+    least_ratio, most_ratio = ratio
     for _ in range(_TRIES):
-        of_scale, of_ratio, of_top, of_left = rng.random(4).tolist()
-        area = height * width * (scale[0] + of_scale * (scale[1] - scale[0]))
-        aspect = ratio[0] * (ratio[1] / ratio[0]) ** of_ratio
-        rows, columns = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
+        scale_draw, ratio_draw, top_draw, left_draw = rng.random(4).tolist()
+        area = height * width * (least_scale + scale_draw * (most_scale - least_scale))
+        aspect = least_ratio * (most_ratio / least_ratio) ** ratio_draw
+        rows = round(math.sqrt(area / aspect))
+        columns = round(math.sqrt(area * aspect))
         if 0 < rows <= height and 0 < columns <= width:
-            top, left = int(of_top * (height - rows + 1)), int(of_left * (width - columns + 1))
+            top = int(top_draw * (height - rows + 1))
+            left = int(left_draw * (width - columns + 1))
             return Box(top, top + rows, left, left + columns)
-    # The largest box in the middle that has an allowed ratio.
-    rows = max(1, min(height, round(width / ratio[0])))
-    columns = max(1, min(width, round(height * ratio[1])))
-    top, left = (height - rows) // 2, (width - columns) // 2
+
+    # None fitted, so take the largest box in the middle that has an allowed ratio.
+    rows = max(1, min(height, round(width / least_ratio)))
+    columns = max(1, min(width, round(height * most_ratio)))
+    top = (height - rows) // 2
+    left = (width - columns) // 2
     return Box(top, top + rows, left, left + columns)
 
 
-def _shape(size: Any) -> tuple[int, int]:
-    sides = size if isinstance(size, tuple | list) and len(size) == 2 else (size, size)
-    height, width = (arguments.whole_number("size", x, least=1, most=_LONGEST_SIDE) for x in sides)
-    return height, width
+def _height_and_width(size: Any) -> tuple[int, int]:
+    """Checks a `size` argument, which is one side or two."""
+    is_pair = isinstance(size, tuple | list) and len(size) == 2
+    height, width = size if is_pair else (size, size)
+    return (
+        arguments.whole_number("size", height, least=1, most=_LONGEST_SIDE),
+        arguments.whole_number("size", width, least=1, most=_LONGEST_SIDE),
+    )
 
 
-def _range(name: str, given: Any) -> tuple[float, float]:
+def _positive_range(name: str, given: Any) -> tuple[float, float]:
+    """Checks an argument that is a least and a greatest number."""
     try:
         least, greatest = map(float, given)
         if 0 < least <= greatest < math.inf:

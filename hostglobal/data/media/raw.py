@@ -1,4 +1,4 @@
-"""The values that an image file stores, for images that are data rather than pictures.
+"""`decode(raw=True)`: the values that a file stores, for images that are data, not pictures.
 
 Pillow is made for pictures. As it decodes, it stretches values of few bits to 0..255, and cuts
 colours of 16 bits to 8. The first is undone here. The second cannot be, and so is refused.
@@ -36,6 +36,8 @@ def stored_values(image: Any, data: bytes | None) -> np.ndarray:
             f"{largest_stored.bit_length()} bits where there are several channels. Decode it with "
             "a library that keeps them, such as OpenCV."
         )
+
+    # Pillow stretches a PPM of any range, and other formats only from under 8 bits.
     is_stretched = image.format == "PPM" or largest_stored < 255
     if is_stretched and largest_stored < largest_decoded:
         values = np.rint(values * (largest_stored / largest_decoded)).astype(values.dtype)
