@@ -1,3 +1,5 @@
+"""Every test runs on 8 CPU devices, offline, with a cache and settings of its own."""
+
 import copy
 import os
 

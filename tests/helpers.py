@@ -1,3 +1,5 @@
+"""What tests of several areas share: meshes, oracles, and ways to watch or disturb the library."""
+
 import contextlib
 import linecache
 import logging
@@ -18,10 +20,12 @@ COMMAND = [sys.executable, "-m", "hostglobal"]
 
 
 def make_mesh(order=None, explicit=False, **sizes):
-    """Devices fill the mesh in order, or in `order`. With no sizes, all are on `data`."""
+    """A mesh that devices fill in order, or in `order`. With no sizes, all are on `data`."""
     sizes = sizes or {"data": jax.device_count()}
-    order = range(np.prod(list(sizes.values()))) if order is None else order
-    devices = np.array([jax.devices()[i] for i in order]).reshape(list(sizes.values()))
+    shape = list(sizes.values())
+    if order is None:
+        order = range(np.prod(shape))
+    devices = np.array([jax.devices()[i] for i in order]).reshape(shape)
     kind = AxisType.Explicit if explicit else AxisType.Auto
     return Mesh(devices, tuple(sizes), axis_types=(kind,) * len(sizes))
 
@@ -56,10 +60,12 @@ def outcome(function):
 def drain(stream, read=lambda batch: batch):
     """What `read` makes of each step, and the exception that ended the stream, if any."""
     steps = []
-    return steps, outcome(lambda: steps.extend(map(read, stream)))
+    error = outcome(lambda: steps.extend(map(read, stream)))
+    return steps, error
 
 
 def eventually(condition, seconds=20):
+    """Waits until `condition()` is true, and fails if it never is."""
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
@@ -78,8 +84,9 @@ def interrupted_at_line(count):
             return None  # a finalizer would swallow it
         # No signal is handled between a `with` block and its exit, where there is a line event.
         text = linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
-        count -= event == "line" and not text.lstrip().startswith("with ")
-        if not count:
+        if event == "line" and not text.lstrip().startswith("with "):
+            count -= 1
+        if count == 0:
             raise KeyboardInterrupt  # which also ends the tracing
         return trace
 
@@ -93,7 +100,8 @@ def interrupted_at_line(count):
 @contextlib.contextmanager
 def logged():
     """The library's warnings, on hosts too, where there is no `caplog`."""
-    lines, handler = [], logging.Handler(logging.WARNING)
+    lines = []
+    handler = logging.Handler(logging.WARNING)
     handler.emit = lambda record: lines.append(record.getMessage())
     logging.getLogger("hostglobal").addHandler(handler)
     try:
@@ -104,8 +112,10 @@ def logged():
 
 def warnings_of_subprocesses(folder, monkeypatch):
     """A file to which every Python that starts from now on adds the library's warnings."""
-    (startup := folder / ".startup").mkdir()
-    (log := startup / "warnings").touch()
+    startup = folder / ".startup"
+    startup.mkdir()
+    log = startup / "warnings"
+    log.touch()
     (startup / "sitecustomize.py").write_text(
         "import logging\n"
         f"logging.getLogger('hostglobal').addHandler(logging.FileHandler({str(log)!r}))\n"
@@ -116,6 +126,7 @@ def warnings_of_subprocesses(folder, monkeypatch):
 
 
 def command(*args, **options):
+    """Runs `hostglobal ARGS` in a process of its own."""
     return subprocess.run(
         [*COMMAND, *map(str, args)], capture_output=True, text=True, timeout=240, **options
     )
@@ -133,12 +144,14 @@ def check_resumes_exactly(make, read, *, steps, after):
     """The one checker for every resumable stream: `make()` builds it anew."""
     unbroken = make()
     expected = [read(next(unbroken)) for _ in range(steps)]
+
     first = make()
     seen = [read(next(first)) for _ in range(after)]
     state = first.get_state()
     second = make()
     second.set_state(state)
     assert seen + [read(next(second)) for _ in range(steps - after)] == expected
+
     first.set_state(state)  # in mid-run, with batches prefetched
     next(first)
     first.set_state(state)

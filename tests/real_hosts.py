@@ -12,7 +12,8 @@ import hostglobal as hg
 from hostglobal.base import _jax
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
-address, (hosts, me, recoverable, restarted) = sys.argv[1], map(int, sys.argv[2:])
+address = sys.argv[1]
+hosts, me, recoverable, restarted = map(int, sys.argv[2:])
 socket.gethostname = lambda: f"machine-{me}"
 jax.config.update("jax_num_cpu_devices", 1)
 jax.config.update("jax_enable_recoverability", bool(recoverable))
@@ -57,6 +58,7 @@ class Cluster:
         self.processes[host] = self._start(host, restarted=True)
 
     def codes(self, seconds=60):
+        """Waits for every host to end, and returns their exit codes."""
         return [process.wait(seconds) for process in self.processes]
 
     def logs(self):

@@ -1,4 +1,8 @@
-"""Runs a Python function on every host."""
+"""Runs a Python function on every host.
+
+The function travels by cloudpickle, with this process's import path and working folder, so that a
+host finds what the caller would. Its result travels back the same way.
+"""
 
 import importlib.machinery
 import os
@@ -7,7 +11,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from hostglobal.testing.processes import Hosts
+from hostglobal.testing.processes import Hosts, Job
 
 Result = TypeVar("Result")
 TIMEOUT = 300.0
@@ -42,15 +46,19 @@ def run_hosts(
     """
     job = function_job(fn, args)
     with Hosts(hosts, devices) as processes:
-        return results(processes.run(job, timeout, last=True))
+        answers = processes.run(job, timeout, last=True)
+    return results(answers)
 
 
-def function_job(fn: Callable[..., Any], args: Sequence[Any]) -> tuple[Any, ...]:
+def function_job(fn: Callable[..., Any], args: Sequence[Any]) -> Job:
+    """The job that has a host call `fn(*args)`."""
     import cloudpickle
 
     # Hosts import the function's module if they can, so that its pytree registrations run.
-    module = sys.modules.get(getattr(fn, "__module__", None) or "")
-    by_value = module is not None and not _importable(module)
+    # One that they cannot import, as pytest's may be, is sent along with the function.
+    module_name = getattr(fn, "__module__", None) or ""
+    module = sys.modules.get(module_name)
+    by_value = module is not None and not _hosts_can_import(module)
     if by_value:
         cloudpickle.register_pickle_by_value(module)
     try:
@@ -61,12 +69,12 @@ def function_job(fn: Callable[..., Any], args: Sequence[Any]) -> tuple[Any, ...]
 
 
 def results(answers: Sequence[bytes | None]) -> list[Any]:
-    """None for a host that called `sys.exit(0)`."""
-    return [answer and pickle.loads(answer) for answer in answers]
+    """Unpickles each host's result. It is None for a host that called `sys.exit(0)`."""
+    return [None if answer is None else pickle.loads(answer) for answer in answers]
 
 
-def _importable(module: Any) -> bool:
-    top = module.__name__.partition(".")[0]
-    if top in ("__main__", "hostglobal") or top in sys.stdlib_module_names:
+def _hosts_can_import(module: Any) -> bool:
+    package = module.__name__.partition(".")[0]
+    if package in ("__main__", "hostglobal") or package in sys.stdlib_module_names:
         return True  # cloudpickle knows what to do with these
-    return importlib.machinery.PathFinder.find_spec(top) is not None
+    return importlib.machinery.PathFinder.find_spec(package) is not None

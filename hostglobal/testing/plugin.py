@@ -1,4 +1,8 @@
-"""A pytest plugin. Turn it on with `pytest_plugins = ["hostglobal.testing.plugin"]`."""
+"""A pytest plugin. Turn it on with `pytest_plugins = ["hostglobal.testing.plugin"]`.
+
+Starting hosts takes far longer than most tests. So the `run_hosts` fixture keeps a cluster running
+for each number of hosts and devices, and ends the least recently used when there are too many.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -29,9 +33,11 @@ def run_hosts() -> Iterator[Callable[..., list[Any]]]:
         if cluster is None or not cluster.running:
             cluster = Hosts(hosts, devices)
         if len(clusters) >= _MOST_CLUSTERS:
-            clusters.pop(next(iter(clusters))).close()
+            least_recent = next(iter(clusters))
+            clusters.pop(least_recent).close()
         clusters[hosts, devices] = cluster
-        return results(cluster.run(job, timeout, last=False))
+        answers = cluster.run(job, timeout, last=False)
+        return results(answers)
 
     yield run
     for cluster in clusters.values():
