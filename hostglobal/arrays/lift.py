@@ -1,4 +1,8 @@
-"""The public functions that lift one batch, or say how it would be lifted."""
+"""The public functions that lift one batch, or say how it would be lifted.
+
+Start at `host_to_global_array`. The words (leaf, shard, block...) are explained in
+`hostglobal/arrays/__init__.py`.
+"""
 
 from typing import Any
 
@@ -44,16 +48,19 @@ def host_to_global_array(
     Example:
       >>> lifted = hg.host_to_global_array({"x": np.zeros((4, 3))}, mesh=mesh)
     """
-    lifter = lifter_for(partition, mesh, holds, "jax")
+    lifter = lifter_for(partition, mesh, holds, default_holds="jax")
     with lifter.naming_host():
         leaves, treedef = lifter.flatten(host_arrays, copy=copy)
         if jax.ShapeDtypeStruct in map(type, leaves):
             raise DtypeError("a ShapeDtypeStruct has no values. Use hg.host_to_global_specs.")
+
         plan = lifter.plan(leaves, treedef)
         plan.check_whole_numbers(leaves)
-        return treedef.unflatten(plan.lift(leaves, copy))
+        global_leaves = plan.lift(leaves, copy)
+        return treedef.unflatten(global_leaves)
 
 
+# AXLearn's name for it.
 host_to_global_device_array = host_to_global_array
 
 
@@ -72,10 +79,11 @@ def host_to_global_specs(
       PartitionError: The batch, the partition and the mesh do not fit each other.
       DtypeError: A leaf is text or objects.
     """
-    lifter = lifter_for(partition, mesh, holds, "jax")
+    lifter = lifter_for(partition, mesh, holds, default_holds="jax")
     with lifter.naming_host():
         leaves, treedef = lifter.flatten(host_arrays, copy=False)
-        return treedef.unflatten(lifter.plan(leaves, treedef).structs(leaves))
+        plan = lifter.plan(leaves, treedef)
+        return treedef.unflatten(plan.structs(leaves))
 
 
 def data_partition_type_to_spec(partition: Any, *, mesh: Mesh | None = None) -> Any:
@@ -91,17 +99,22 @@ def data_partition_type_to_spec(partition: Any, *, mesh: Mesh | None = None) -> 
     Example:
       >>> assert hg.data_partition_type_to_spec("full", mesh=mesh) == jax.P("data")
     """
+    return jax.tree.map(lambda value: _spec_of_one_partition(value, mesh), partition)
 
-    def convert(leaf: Any) -> PartitionSpec | None:
-        parsed = parse_partition(leaf, "partition")
-        if not is_lifted(parsed):
-            return None
-        if (spec := bare_spec(parsed)) is not None and mesh is None:
-            return spec
-        names = () if parsed == "replicated" else resolve_mesh(mesh).axis_names
-        return to_spec(parsed, names, "the batch")
 
-    return jax.tree.map(convert, partition)
+def _spec_of_one_partition(value: Any, mesh: Mesh | None) -> PartitionSpec | None:
+    partition = parse_partition(value, "partition")
+    if not is_lifted(partition):
+        return None
+
+    # Neither of these needs a mesh, so neither fails for want of an ambient one.
+    if partition == "replicated":
+        return PartitionSpec()
+    spec = bare_spec(partition)
+    if spec is not None and mesh is None:
+        return spec
+
+    return to_spec(partition, resolve_mesh(mesh).axis_names, "the batch")
 
 
 def complete_partition_spec_tree(treedef: PyTreeDef, partition_spec_tree: Any) -> Any:
@@ -114,9 +127,11 @@ def complete_partition_spec_tree(treedef: PyTreeDef, partition_spec_tree: Any) -
     Raises:
       PartitionError: It is no prefix of the tree.
     """
-    rule = parse_rule(partition_spec_tree, leaf=lambda value, _: value)
-    tree = treedef.unflatten([object()] * treedef.num_leaves)
-    return treedef.unflatten([spec for _, spec in assign(tree, rule, "tree")])
+    # The values are repeated as they are, whether or not they are partitions.
+    rule = parse_rule(partition_spec_tree, parse_leaf=lambda value, path: value)
+    placeholders = treedef.unflatten([object()] * treedef.num_leaves)
+    specs = [spec for _, spec in assign(placeholders, rule, "tree")]
+    return treedef.unflatten(specs)
 
 
 def host_shard(*, partition: Any, mesh: Mesh | None = None) -> HostShard:
@@ -139,6 +154,6 @@ def host_shard(*, partition: Any, mesh: Mesh | None = None) -> HostShard:
       >>> shard = hg.host_shard(partition="full", mesh=mesh)
       >>> own_records = np.arange(100)[shard.index :: shard.count]
     """
-    return HostShard(
-        parse_rule(partition), grid_of(resolve_mesh(mesh, partition)), jax.process_index()
-    )
+    rule = parse_rule(partition)
+    grid = grid_of(resolve_mesh(mesh, partition))
+    return HostShard(rule, grid, jax.process_index())

@@ -1,4 +1,9 @@
-"""From global arrays back to what this host holds of them."""
+"""Lowering: from global arrays back to what this host holds of them, as numpy.
+
+It is lifting in reverse, and uses the same plan. Where lifting copies each region of the host's
+array to a device, lowering copies each device's block to its region. `device_blocks`, which reads
+those blocks, also serves `placement/`.
+"""
 
 from typing import Any
 
@@ -31,72 +36,95 @@ def global_to_host_array(global_arrays: Any, *, partition: Any = None) -> Any:
     """
     leaves, treedef = trees.flatten(global_arrays)
     if partition is not None:
-        for (path, expected), leaf in zip(assign(global_arrays, parse_rule(partition)), leaves):
+        partitions = assign(global_arrays, parse_rule(partition))
+        for leaf, (path, expected) in zip(leaves, partitions):
             _check_partition(leaf, expected, path)
+
     paths = trees.leaf_paths(global_arrays)
-    return treedef.unflatten([_lower(leaf, path) for leaf, path in zip(leaves, paths)])
+    host_leaves = [_lower(leaf, path) for leaf, path in zip(leaves, paths)]
+    return treedef.unflatten(host_leaves)
 
 
 def _check_partition(leaf: Any, partition: Partition, path: str) -> None:
     """Raises, on every host alike, if an array is not split as the caller expects."""
     sharding = getattr(leaf, "sharding", None)
-    if not isinstance(sharding, NamedSharding) or not leaf.ndim or not is_lifted(partition):
+    if not isinstance(sharding, NamedSharding) or leaf.ndim == 0 or not is_lifted(partition):
         return
     mesh: Any = sharding.mesh
     expected_spec = fit_spec(partition, mesh.axis_names, leaf.ndim, path)
-    found_split = split_of(sharding.spec, leaf.ndim)
     expected_split = split_of(expected_spec, leaf.ndim)
+    actual_split = split_of(sharding.spec, leaf.ndim)
 
     for dim in range(leaf.ndim):
-        found = tuple(name for name in found_split[dim] if mesh.shape[name] > 1)
+        # An axis of size 1 splits nothing, and the compiler may leave it out of a spec.
+        actual = tuple(name for name in actual_split[dim] if mesh.shape[name] > 1)
         expected = tuple(name for name in expected_split[dim] if mesh.shape[name] > 1)
-        if found == expected:
+        if actual == expected:
             continue
         # The compiler may split a later dimension as it likes, if each host still gets all of it.
-        if dim > 0 and not grid_of(mesh).shares(found).crosses_hosts:
+        if dim > 0 and not grid_of(mesh).shares(actual).crosses_hosts:
             continue
         raise PartitionError(
-            f"dimension {dim} of {path} is split over {list(found)}, and not over {list(expected)} "
-            "as partition= says, so a host may not get the part that it supplied. Give the step "
-            "out_shardings with that partition, or jax.device_put the array to it. To take "
-            "whichever part this host holds, leave partition= out."
+            f"dimension {dim} of {path} is split over {list(actual)}, and not over "
+            f"{list(expected)} as partition= says, so a host may not get the part that it "
+            "supplied. Give the step out_shardings with that partition, or jax.device_put the "
+            "array to it. To take whichever part this host holds, leave partition= out."
         )
 
 
-def is_partial(x: jax.Array) -> bool:
-    return isinstance(x.sharding, NamedSharding) and bool(x.sharding.spec.unreduced)
-
-
-def device_blocks(x: jax.Array) -> dict[Any, np.ndarray]:
-    """What each local device stores."""
-    # Some versions give no shards of a partial sum; older ones take it for a replicated array,
-    # and so give its first piece for every device.
-    if not is_partial(x) or x.is_fully_replicated:
-        return {shard.device: np.asarray(shard.data) for shard in x.addressable_shards}
-    pieces = [x.addressable_data(i) for i in range(len(x.sharding.addressable_devices))]
-    return {next(iter(piece.devices())): np.asarray(piece) for piece in pieces}
-
-
-def _lower(x: Any, path: str) -> Any:
-    if isinstance(x, OnHost):
-        return x.value
-    if not isinstance(x, jax.Array):
-        return np.asarray(x)
-    if is_partial(x):
+def _lower(leaf: Any, path: str) -> Any:
+    """Gives this host's part of one leaf, which need not be a global array."""
+    if isinstance(leaf, OnHost):
+        return leaf.value
+    if not isinstance(leaf, jax.Array):
+        return np.asarray(leaf)
+    if is_partial(leaf):
         raise PartitionError(
             f"{path} is a partial sum. hg.to_numpy gives its value, and hg.local_shards its pieces."
         )
-    if x.is_fully_addressable:
-        return np.array(x)
-    if not isinstance(x.sharding, NamedSharding):
+    if leaf.is_fully_addressable:
+        return np.array(leaf)
+    if not isinstance(leaf.sharding, NamedSharding):
         raise PartitionError(f"{path} is not on a named mesh. Read it with hg.local_shards.")
-    mesh: Any = x.sharding.mesh
-    grid, host, spec = grid_of(mesh), jax.process_index(), x.sharding.spec
-    dims = [grid.shares(axes) for axes in split_of(spec, x.ndim)]
-    shape = tuple(len(shares.held(host)) * n // shares.count for n, shares in zip(x.shape, dims))
-    (plan,) = plan_leaves([(path, spec, shape)], grid, host, "blocks")
-    stored = device_blocks(x)
-    packed = np.empty(shape, x.dtype)
-    for block, device in dict(zip(plan.device_blocks, mesh.local_devices)).items():
-        packed[plan.blocks[block]] = stored[device]
+    return _pack_blocks(leaf, leaf.sharding, path)
+
+
+def _pack_blocks(array: jax.Array, sharding: NamedSharding, path: str) -> np.ndarray:
+    """Joins the blocks that this host holds into one array."""
+    mesh: Any = sharding.mesh
+    grid = grid_of(mesh)
+    host = jax.process_index()
+
+    # The result has this host's share of each dimension.
+    local_sizes = []
+    for size, axes in zip(array.shape, split_of(sharding.spec, array.ndim)):
+        shares = grid.shares(axes)
+        local_sizes.append(len(shares.held(host)) * size // shares.count)
+    local_shape = tuple(local_sizes)
+
+    # The plan by which an array of that shape would be lifted says where each block belongs.
+    (plan,) = plan_leaves([(path, sharding.spec, local_shape)], grid, host, "blocks")
+
+    # Several devices may store the same block, and any one of them will do.
+    device_of_block = dict(zip(plan.device_blocks, mesh.local_devices))
+    block_on_device = device_blocks(array)
+    packed = np.empty(local_shape, array.dtype)
+    for block, device in device_of_block.items():
+        packed[plan.blocks[block]] = block_on_device[device]
     return packed
+
+
+def is_partial(array: jax.Array) -> bool:
+    """Whether an array is a partial sum: one whose value is the sum of several devices' blocks."""
+    return isinstance(array.sharding, NamedSharding) and bool(array.sharding.spec.unreduced)
+
+
+def device_blocks(array: jax.Array) -> dict[Any, np.ndarray]:
+    """Reads the block that each of this host's devices stores."""
+    # Versions of JAX differ on partial sums. Some give no `addressable_shards` of one. Older ones
+    # take it for a replicated array, and their `addressable_data` is always the first device's.
+    if is_partial(array) and not array.is_fully_replicated:
+        device_count = len(array.sharding.addressable_devices)
+        pieces = [array.addressable_data(index) for index in range(device_count)]
+        return {next(iter(piece.devices())): np.asarray(piece) for piece in pieces}
+    return {shard.device: np.asarray(shard.data) for shard in array.addressable_shards}

@@ -1,4 +1,9 @@
-"""JAX meshes: the ambient one, building one, and splitting devices into groups."""
+"""JAX meshes: finding the one that a call means, building one, and making one for each group.
+
+`resolve_mesh` settles what `mesh=None` means, and `grid_of` turns a mesh into the grid of host
+numbers that `plan/` works on. `make_mesh` puts real devices into the shape that `plan/layout.py`
+works out. `device_groups` splits the devices among several meshes.
+"""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -11,41 +16,50 @@ from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding
 
 from hostglobal.arrays.plan.grid import HostGrid
-from hostglobal.arrays.plan.layout import MOST_AXES, Refuse, lay_out, pretended_slices
+from hostglobal.arrays.plan.layout import MOST_AXES, MeshLayout, Refuse, lay_out, pretended_slices
 from hostglobal.arrays.plan.rules import Rule, parse_rule, partitions_in
 from hostglobal.base import _jax, arguments
 from hostglobal.base.errors import ConfigError, PartitionError
 
+Devices = list[Any]
+
 
 def resolve_mesh(mesh: Mesh | None, partition: Any = None) -> Mesh:
-    """`mesh`; or else that of a `NamedSharding` in `partition`, or this thread's ambient mesh.
+    """Gives `mesh`, or else that of a `NamedSharding` in `partition`, or else the ambient mesh.
 
-    Whatever else is wrong with `partition` is left for when hosts can tell each other.
+    It does not check the rest of `partition`. A mistake there may be one host's alone, and is
+    raised later, once the mesh is known and that host can tell the others.
     """
-    return mesh_for(parse_rule(partition, leaf=_sharding_or_none), mesh)
+    shardings = parse_rule(partition, parse_leaf=_sharding_or_none)
+    return mesh_for(shardings, mesh)
 
 
-def _sharding_or_none(value: Any, _: str) -> NamedSharding | None:
+def _sharding_or_none(value: Any, path: str) -> NamedSharding | None:
     return value if isinstance(value, NamedSharding) else None
 
 
 def mesh_for(rule: Rule, mesh: Mesh | None) -> Mesh:
-    """As `resolve_mesh`, for a partition that has been parsed."""
-    for path, part in partitions_in(rule):
-        if isinstance(part, NamedSharding) and isinstance(part.mesh, Mesh):
-            if mesh is not None and part.mesh != mesh:
+    """Does what `resolve_mesh` does, for a partition that has been parsed."""
+    for path, partition in partitions_in(rule):
+        # A sharding may be on an `AbstractMesh`, which names no devices.
+        if isinstance(partition, NamedSharding) and isinstance(partition.mesh, Mesh):
+            if mesh is not None and partition.mesh != mesh:
                 raise PartitionError(
-                    f"{path} is on {part.mesh}, but the batch is to go on {mesh}, or on its "
+                    f"{path} is on {partition.mesh}, but the batch is to go on {mesh}, or on its "
                     "devices in another order. Use one mesh, or pass the sharding's .spec."
                 )
-            mesh = part.mesh
+            mesh = partition.mesh
+
+    # The ambient mesh is that of `jax.set_mesh(mesh)`, or else of the older `with mesh:`.
     if mesh is None:
-        ambient = jax.sharding.get_mesh()
-        mesh = _jax.context_manager_mesh() if ambient.empty else ambient
+        mesh = jax.sharding.get_mesh()
+        if mesh.empty:
+            mesh = _jax.context_manager_mesh()
+
     if not isinstance(mesh, Mesh) or mesh.empty:
-        found = "there is no mesh" if mesh is None else f"{mesh!r} is not a mesh of devices"
+        problem = "there is no mesh" if mesh is None else f"{mesh!r} is not a mesh of devices"
         raise PartitionError(
-            f"{found}. Pass a jax.sharding.Mesh as mesh=, or call this under jax.set_mesh(mesh) "
+            f"{problem}. Pass a jax.sharding.Mesh as mesh=, or call this under jax.set_mesh(mesh) "
             "on the same thread."
         )
     return mesh
@@ -53,6 +67,7 @@ def mesh_for(rule: Rule, mesh: Mesh | None) -> Mesh:
 
 @functools.lru_cache(maxsize=32)
 def grid_of(mesh: Mesh) -> HostGrid:
+    """Gives the mesh with each device replaced by the number of its host."""
     owners = [device.process_index for device in mesh.devices.flat]
     return HostGrid(mesh.axis_names, np.reshape(owners, mesh.devices.shape))
 
@@ -75,59 +90,81 @@ def make_mesh(
       >>> mesh = hg.make_mesh({"data": -1})
     """
     arguments.one_of("axis_types", axis_types, ("auto", "explicit"))
-    sizes, dcn = _checked("sizes", sizes), _checked("dcn", dcn) if dcn else {}
-    return build_mesh(sizes, dcn, axis_types, lambda key, problem: ConfigError(f"{key} {problem}"))
+    sizes = _checked_sizes("sizes", sizes)
+    dcn = _checked_sizes("dcn", dcn) if dcn else {}
+    return build_mesh(sizes, dcn, axis_types, refuse=_argument_error)
 
 
-def _checked(name: str, sizes: Any) -> dict[str, int]:
+def _argument_error(argument: str, problem: str) -> ConfigError:
+    return ConfigError(f"{argument} {problem}")
+
+
+def _checked_sizes(argument: str, sizes: Any) -> dict[str, int]:
+    """Checks that an argument maps the names of axes to sizes, and gives it as a dict."""
     if not isinstance(sizes, Mapping) or not 0 < len(sizes) <= MOST_AXES:
         raise ConfigError(
-            f'{name} must map from 1 to {MOST_AXES} axes to their sizes, as {{"data": -1}} does, '
-            f"but is {sizes!r:.200}."
+            f"{argument} must map from 1 to {MOST_AXES} axes to their sizes, "
+            f'as {{"data": -1}} does, but is {sizes!r:.200}.'
         )
     if list(sizes.values()).count(-1) > 1:
-        raise ConfigError(f"only one axis of {name} can be -1. Give the others their sizes.")
+        raise ConfigError(f"only one axis of {argument} can be -1. Give the others their sizes.")
     for axis in sizes:
         if not isinstance(axis, str):
-            raise ConfigError(f"axes are named by strings, but {name} has the key {axis!r}.")
-    return {
-        axis: -1 if size == -1 else arguments.whole_number(f"{name}[{axis!r}]", size, least=1)
-        for axis, size in sizes.items()
-    }
+            raise ConfigError(f"axes are named by strings, but {argument} has the key {axis!r}.")
+
+    checked = {}
+    for axis, size in sizes.items():
+        if size == -1:
+            checked[axis] = -1
+        else:
+            checked[axis] = arguments.whole_number(f"{argument}[{axis!r}]", size, least=1)
+    return checked
 
 
 def build_mesh(
     sizes: Mapping[str, int], dcn: Mapping[str, int], axis_types: str, refuse: Refuse
 ) -> Mesh:
-    """Within a slice, devices are in the order that JAX picks for the hardware."""
+    """Builds a mesh of all devices, from the checked arguments of `make_mesh` or of a YAML file."""
     devices = list(jax.devices())
     slices = _grouped(sorted(devices, key=_slice_of), _slice_of)
-    is_even = len(set(map(len, slices))) == 1
+    slice_count = len(slices)
+
     if not dcn:
-        slices = slices if is_even else [devices]
-        layout = lay_out(sizes, {}, len(devices), len(slices), refuse)
+        # Slices of different sizes cannot be laid side by side, so they are taken as one.
+        if len(_distinct_sizes(slices)) > 1:
+            slices = [devices]
+            slice_count = 1
     else:
-        are_real = len(slices) > 1
-        slices = slices if are_real else _grouped(devices, lambda device: device.process_index)
-        if len(set(map(len, slices))) > 1:
-            found = sorted(set(map(len, slices)))
-            raise refuse("dcn", f"needs equal slices, but they have {found} devices.")
-        count = len(slices) if are_real else pretended_slices(dcn, len(slices), len(devices))
-        layout = lay_out(sizes, dcn, len(devices), count, refuse)
+        # A platform with one slice can still try out a `dcn` that was written for several.
+        if slice_count == 1:
+            slices = _grouped(devices, _host_of)
+            slice_count = pretended_slices(dcn, hosts=len(slices), devices=len(devices))
+        slice_sizes = _distinct_sizes(slices)
+        if len(slice_sizes) > 1:
+            raise refuse("dcn", f"needs equal slices, but they have {slice_sizes} devices.")
+
+    layout = lay_out(sizes, dcn, devices=len(devices), slices=slice_count, refuse=refuse)
+    axis_type = AxisType.Explicit if axis_types == "explicit" else AxisType.Auto
+    return Mesh(
+        _arrange_devices(slices, layout),
+        layout.axis_names,
+        axis_types=(axis_type,) * len(layout.axis_names),
+    )
+
+
+def _arrange_devices(slices: Sequence[Devices], layout: MeshLayout) -> np.ndarray:
+    """Puts the devices into an array of the mesh's shape."""
     if layout.slices == len(slices):
-        parts = [
-            mesh_utils.create_device_mesh(layout.within, each, allow_split_physical_axes=True)
-            for each in slices
+        # JAX knows which order suits the wiring within a slice.
+        arranged = [
+            mesh_utils.create_device_mesh(layout.within, devices, allow_split_physical_axes=True)
+            for devices in slices
         ]
-    else:  # slices that are only pretended have no wiring of their own
-        in_order = np.array([device for each in slices for device in each])
-        parts = list(in_order.reshape(layout.slices, *layout.within))
-    kind = AxisType.Explicit if axis_types == "explicit" else AxisType.Auto
-    return Mesh(layout.join(parts), layout.axis_names, axis_types=(kind,) * len(layout.axis_names))
-
-
-def _slice_of(device: Any) -> int:
-    return getattr(device, "slice_index", None) or 0
+    else:
+        # Slices that are only pretended have no wiring of their own.
+        in_order = np.array([device for devices in slices for device in devices])
+        arranged = list(in_order.reshape(layout.slices, *layout.within))
+    return layout.join(arranged)
 
 
 def device_groups(
@@ -152,35 +189,65 @@ def device_groups(
       >>> (everyone,) = hg.device_groups([1], unit="host")
     """
     arguments.one_of("unit", unit, ("device", "host"))
-    exact = [arguments.weight(f"weights[{i}]", weight) for i, weight in enumerate(weights)]
-    if not exact:
+    exact_weights = [arguments.weight(f"weights[{i}]", weight) for i, weight in enumerate(weights)]
+    if not exact_weights:
         raise ConfigError("weights is empty. Give a weight for each group.")
+
+    # A unit is a list of devices that stay together: one device, or all of one host's.
     devices = jax.devices() if devices is None else list(np.ravel(devices))
-    units = _grouped(devices, lambda d: d.process_index if unit == "host" else d.id)
-    sizes = _apportion(len(units), exact)
+    if unit == "host":
+        units = _grouped(devices, _host_of)
+    else:
+        units = _grouped(devices, lambda device: device.id)
+
+    sizes = _apportion(len(units), exact_weights)
     if 0 in sizes:
         raise ConfigError(
             f"weights {list(weights)} split {len(units)} {unit}(s) into {sizes}, which leaves "
             f"group {sizes.index(0)} empty. Raise its weight, or use fewer groups."
         )
-    stops = np.cumsum(sizes).tolist()
-    return [
-        Mesh(np.array([d for part in units[stop - size : stop] for d in part]), (axis,))
-        for size, stop in zip(sizes, stops)
-    ]
+
+    meshes = []
+    start = 0
+    for size in sizes:
+        group = [device for members in units[start : start + size] for device in members]
+        meshes.append(Mesh(np.array(group), (axis,)))
+        start += size
+    return meshes
 
 
 def _apportion(total: int, weights: Sequence[Fraction]) -> list[int]:
+    """Splits `total` into whole numbers that are as nearly in proportion to `weights` as can be."""
     quotas = [total * weight / sum(weights) for weight in weights]
     sizes = [int(quota) for quota in quotas]
-    by_remainder = sorted(range(len(quotas)), key=lambda i: sizes[i] - quotas[i])
-    for i in by_remainder[: total - sum(sizes)]:
-        sizes[i] += 1
+    remainders = [quota - size for quota, size in zip(quotas, sizes)]
+
+    # What rounding down left over goes to the largest remainders. The sort is stable, so a tie goes
+    # to the earlier group.
+    left_over = total - sum(sizes)
+    by_remainder = sorted(range(len(sizes)), key=lambda group: -remainders[group])
+    for group in by_remainder[:left_over]:
+        sizes[group] += 1
     return sizes
 
 
-def _grouped(devices: Sequence[Any], key: Callable[[Any], int]) -> list[list[Any]]:
-    groups: dict[int, list[Any]] = {}
+def _grouped(devices: Sequence[Any], key: Callable[[Any], int]) -> list[Devices]:
+    """Gathers the devices that have the same key, in the order in which each key first appears."""
+    groups: dict[int, Devices] = {}
     for device in devices:
         groups.setdefault(key(device), []).append(device)
     return list(groups.values())
+
+
+def _distinct_sizes(groups: Sequence[Devices]) -> list[int]:
+    return sorted({len(group) for group in groups})
+
+
+def _slice_of(device: Any) -> int:
+    """Gives the number of a device's slice, which is 0 on a platform that has none."""
+    slice_index: int | None = getattr(device, "slice_index", None)
+    return 0 if slice_index is None else slice_index
+
+
+def _host_of(device: Any) -> int:
+    return int(device.process_index)

@@ -1,4 +1,8 @@
-"""The whole values of global arrays, on one host or on all."""
+"""Brings the whole values of global arrays to one host, or to all.
+
+Both public functions pick out the leaves that need other hosts' blocks, and hand them to `_gather`.
+That checks that every host has the same arrays, and then moves the blocks (`blocks.collect`).
+"""
 
 from typing import Any
 
@@ -9,15 +13,14 @@ from jax.sharding import NamedSharding
 from hostglobal.arrays.lower import is_partial
 from hostglobal.arrays.mesh import grid_of
 from hostglobal.arrays.placement.blocks import collect
-from hostglobal.arrays.placement.partial import reduced
-from hostglobal.arrays.placement.scatter import check_root
-from hostglobal.arrays.placement.wire import Wire
+from hostglobal.arrays.placement.partial import summed
+from hostglobal.arrays.placement.wire import Wire, check_root
 from hostglobal.arrays.plan.partitions import split_of
 from hostglobal.base import trees
 from hostglobal.base.errors import PartitionError, array_type
 from hostglobal.base.trees import OnHost
 
-Named = dict[str, Any]  # leaves by name
+LeavesByPath = dict[str, Any]
 
 
 def to_numpy(tree: Any) -> Any:
@@ -32,15 +35,22 @@ def to_numpy(tree: Any) -> Any:
       HostMismatchError: Hosts pass different trees or shapes.
     """
     leaves, treedef = trees.flatten(tree)
-    named = dict(zip(trees.leaf_paths(tree, "tree"), leaves))
-    by_hosts: dict[tuple[int, ...], Named] = {}
-    for path, x in _on_meshes(named).items():
-        hosts = grid_of(x.sharding.mesh).hosts
-        if jax.process_index() not in hosts or is_partial(x) or not x.is_fully_replicated:
-            by_hosts.setdefault(hosts, {})[path] = x
-    for hosts in sorted(by_hosts):
-        named |= _gather(by_hosts[hosts], None)
-    return treedef.unflatten([_own(x, path) for path, x in named.items()])
+    leaves_by_path = dict(zip(trees.leaf_paths(tree, "tree"), leaves))
+
+    # Arrays may be on meshes of different hosts. Each set of hosts gathers its own.
+    arrays_by_hosts: dict[tuple[int, ...], LeavesByPath] = {}
+    for path, array in _arrays_on_meshes(leaves_by_path).items():
+        hosts = grid_of(array.sharding.mesh).hosts
+        is_whole_here = (
+            jax.process_index() in hosts and not is_partial(array) and array.is_fully_replicated
+        )
+        if not is_whole_here:
+            arrays_by_hosts.setdefault(hosts, {})[path] = array
+
+    # A host may be in several sets, so all take the sets in one order, or they could deadlock.
+    for hosts in sorted(arrays_by_hosts):
+        leaves_by_path |= _gather(arrays_by_hosts[hosts], root=None)
+    return treedef.unflatten([_host_value(leaf, path) for path, leaf in leaves_by_path.items()])
 
 
 def gather_to_host(tree: Any, *, host: int = 0) -> Any:
@@ -56,51 +66,75 @@ def gather_to_host(tree: Any, *, host: int = 0) -> Any:
       HostMismatchError: Hosts pass different trees or shapes.
     """
     leaves, treedef = trees.flatten(tree)
-    named = dict(zip(trees.leaf_paths(tree, "tree"), leaves))
-    if arrays := _on_meshes(named):
-        named |= _gather(arrays, host)
+    leaves_by_path = dict(zip(trees.leaf_paths(tree, "tree"), leaves))
+
+    arrays = _arrays_on_meshes(leaves_by_path)
+    if arrays:
+        leaves_by_path |= _gather(arrays, root=host)
     else:
         check_root(host, range(jax.process_count()))
+
     if jax.process_index() != host:
         return None
-    return treedef.unflatten([_own(x, path) for path, x in named.items()])
+    return treedef.unflatten([_host_value(leaf, path) for path, leaf in leaves_by_path.items()])
 
 
-def _on_meshes(named: Named) -> Named:
+def _arrays_on_meshes(leaves: LeavesByPath) -> LeavesByPath:
     return {
-        p: x for p, x in named.items() if isinstance(getattr(x, "sharding", None), NamedSharding)
+        path: leaf
+        for path, leaf in leaves.items()
+        if isinstance(getattr(leaf, "sharding", None), NamedSharding)
     }
 
 
-def _gather(arrays: Named, root: int | None) -> Named:
-    """The arrays' values on `root`, or on every host if that is None, once hosts agree on them."""
-    first = next(iter(arrays))
-    wire = Wire(arrays[first].sharding.mesh)
+def _gather(arrays: LeavesByPath, root: int | None) -> LeavesByPath:
+    """Gives the arrays' whole values on `root`, and an empty dict on the other hosts.
 
-    def announce() -> tuple[None, str]:
-        if root is not None:
-            check_root(root, wire.hosts)
-        for path, x in arrays.items():
-            if grid_of(x.sharding.mesh).hosts != wire.hosts:
-                raise PartitionError(
-                    f"{first} and {path} live on different hosts. Gather them in separate calls."
-                )
-        return None, ", ".join(f"{path} {describe_array(x)}" for path, x in arrays.items())
+    If `root` is None, every host gets the values.
+    """
+    first_array = next(iter(arrays.values()))
+    wire = Wire(first_array.sharding.mesh)
 
     call = "to_numpy" if root is None else f"gather_to_host(host={root})"
-    wire.check_alike(wire.exchange(call, announce)[1], "what to gather")
-    wholes = collect([reduced(x) for x in arrays.values()], wire, keep=root in (None, wire.host))
+    _, descriptions = wire.exchange(call, lambda: _announce(arrays, root, wire))
+    wire.check_alike(descriptions, "what to gather")
+
+    summed_arrays = [summed(array) for array in arrays.values()]
+    wholes = collect(summed_arrays, wire, keep=root is None or root == wire.host)
     return dict(zip(arrays, wholes))
 
 
-def describe_array(x: Any) -> str:
-    """The same text on every host, which a spec's own, with its sets, is not."""
-    spec = x.sharding.spec
-    summed = f", to be summed over {sorted(spec.unreduced)}" if spec.unreduced else ""
-    return f"{array_type(x.dtype, x.shape)} over {list(map(list, split_of(spec, x.ndim)))}{summed}"
+def _announce(arrays: LeavesByPath, root: int | None, wire: Wire) -> tuple[None, str]:
+    """Checks this host's arguments, and describes its arrays for the other hosts to compare."""
+    if root is not None:
+        check_root(root, wire.hosts)
+    first_path = next(iter(arrays))
+    for path, array in arrays.items():
+        if grid_of(array.sharding.mesh).hosts != wire.hosts:
+            raise PartitionError(
+                f"{first_path} and {path} live on different hosts. Gather them in separate calls."
+            )
+    return None, describe_arrays(arrays)
 
 
-def _own(leaf: Any, path: str) -> Any:
+def describe_arrays(arrays: LeavesByPath) -> str:
+    """Describes each array's type and split, in text that is equal on hosts that agree.
+
+    A spec's own text will not do, since it has sets, whose order differs between processes.
+    """
+    descriptions = []
+    for path, array in arrays.items():
+        spec = array.sharding.spec
+        split = [list(axes) for axes in split_of(spec, array.ndim)]
+        description = f"{path} {array_type(array.dtype, array.shape)} over {split}"
+        if spec.unreduced:
+            description += f", to be summed over {sorted(spec.unreduced)}"
+        descriptions.append(description)
+    return ", ".join(descriptions)
+
+
+def _host_value(leaf: Any, path: str) -> Any:
+    """Gives the value of a leaf that has been gathered, or that did not need to be."""
     if isinstance(leaf, OnHost):
         return leaf.value
     if not isinstance(leaf, jax.Array):

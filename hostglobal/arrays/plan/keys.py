@@ -1,4 +1,8 @@
-"""The nodes of a batch that `Pad` names, by the text of their keys."""
+"""Reads and replaces the nodes of a batch that a `Pad` names.
+
+A `Pad` names a node by its keys from the root, as text: `("inputs", "0")` stands for
+`batch["inputs"][0]`, and as well for `batch.inputs[0]`.
+"""
 
 from typing import Any
 
@@ -10,29 +14,42 @@ from hostglobal.base.errors import PartitionError, suggest
 Keys = tuple[str, ...]
 
 
-def _step(node: Any, key: str, path: str) -> tuple[list[trees.Child], PyTreeDef, int]:
-    """A node's children, its structure, and which child has that key."""
-    children, treedef = ([], None) if trees.is_leaf(node) else trees.children(node)
-    keys = [str(child.key) for child in children]
-    if treedef is None or key not in keys:
-        raise PartitionError(f"pad names the key {key!r}, which {path} lacks. {suggest(key, keys)}")
-    return children, treedef, keys.index(key)
-
-
 def node_at(node: Any, keys: Keys) -> tuple[Any, str]:
+    """Gives the node that the keys lead to, and its path."""
     path = "batch"
     for key in keys:
-        children, _, place = _step(node, key, path)
-        node, path = children[place].node, path + children[place].step
+        children, _, index = _find_child(node, key, path)
+        child = children[index]
+        node = child.node
+        path += child.step
     return node, path
 
 
 def replaced(node: Any, keys: Keys, value: Any) -> Any:
+    """Gives a tree like `node`, with `value` where the keys lead. `node` is not changed."""
     if not keys:
         return value
-    if type(node) is dict and keys[0] in node:
-        return node | {keys[0]: replaced(node[keys[0]], keys[1:], value)}
-    children, treedef, place = _step(node, keys[0], "batch")
-    nodes = [child.node for child in children]
-    nodes[place] = replaced(nodes[place], keys[1:], value)
-    return treedef.unflatten(nodes)
+    key = keys[0]
+    deeper_keys = keys[1:]
+
+    # Most batches are plain dicts, which need not be taken apart by JAX.
+    if type(node) is dict and key in node:
+        return node | {key: replaced(node[key], deeper_keys, value)}
+
+    children, treedef, index = _find_child(node, key, "batch")
+    child_nodes = [child.node for child in children]
+    child_nodes[index] = replaced(child_nodes[index], deeper_keys, value)
+    return treedef.unflatten(child_nodes)
+
+
+def _find_child(node: Any, key: str, path: str) -> tuple[list[trees.Child], PyTreeDef, int]:
+    """Gives a node's children, the structure that rebuilds it, and which child has the key."""
+    child_keys = []
+    if not trees.is_leaf(node):
+        children, treedef = trees.children(node)
+        child_keys = [str(child.key) for child in children]
+        if key in child_keys:
+            return children, treedef, child_keys.index(key)
+    raise PartitionError(
+        f"pad names the key {key!r}, which {path} lacks. {suggest(key, child_keys)}"
+    )

@@ -1,4 +1,16 @@
-"""The partitions that a leaf can have, and the mesh axes that each puts on its dimensions."""
+"""The partitions that one leaf can have, and the mesh axes that each puts on its dimensions.
+
+A partition takes four forms on its way to a plan. On a mesh with the axes "data" and "seq", and for
+a leaf of three dimensions:
+
+    what the user wrote            "batch"
+    `parse_partition`              BatchAxes()
+    `fit_spec`, by `to_spec`       PartitionSpec("data", "seq")
+    `split_of`                     (("data",), ("seq",), ())
+
+The named partitions fit themselves to each leaf. A *bare spec*, which the user wrote as a
+`PartitionSpec` or a `NamedSharding`, is taken at its word.
+"""
 
 import enum
 from collections.abc import Sequence
@@ -12,8 +24,11 @@ from hostglobal.base.errors import PartitionError, suggest
 
 KINDS = ("full", "batch", "replicated", "host", "skip")
 
-Axes = tuple[str, ...]
+Axes = tuple[str, ...]  # names of mesh axes, the one that varies slowest first
 Split = tuple[Axes, ...]  # for each dimension of a leaf, the mesh axes that split it
+
+_DEFAULT_ROW_AXES = ("data", "fsdp")
+_DEFAULT_SEQ_AXES = ("seq",)
 
 
 class DataPartitionType(enum.StrEnum):
@@ -22,9 +37,6 @@ class DataPartitionType(enum.StrEnum):
     FULL = "full"
     BATCH = "batch"
     REPLICATED = "replicated"
-
-
-_ROWS, _SEQ = ("data", "fsdp"), ("seq",)
 
 
 @dataclass(frozen=True)
@@ -42,29 +54,43 @@ class BatchAxes:
       >>> partition = hg.BatchAxes(rows=("dp",), seq=("sp",))
     """
 
-    rows: Sequence[str] = _ROWS
-    seq: Sequence[str] = _SEQ
+    rows: Sequence[str] = _DEFAULT_ROW_AXES
+    seq: Sequence[str] = _DEFAULT_SEQ_AXES
+    # The axes that the user named, which the mesh must have.
     _given: Axes = field(default=(), init=False, repr=False)
 
     def __post_init__(self) -> None:
-        for key, default in (("rows", _ROWS), ("seq", _SEQ)):
-            if (given := getattr(self, key)) is not default:
-                names = (given,) if isinstance(given, str) else tuple(given)
-                object.__setattr__(self, key, names)
-                object.__setattr__(self, "_given", self._given + names)
+        # A default is told by its identity, since a user may name the very same axes.
+        if self.rows is not _DEFAULT_ROW_AXES:
+            self._set_given_axes("rows", self.rows)
+        if self.seq is not _DEFAULT_SEQ_AXES:
+            self._set_given_axes("seq", self.seq)
+
+    def _set_given_axes(self, attribute: str, axes: Sequence[str]) -> None:
+        """Stores axes that the user named as a tuple, since a partition must be hashable."""
+        names = (axes,) if isinstance(axes, str) else tuple(axes)
+        object.__setattr__(self, attribute, names)
+        object.__setattr__(self, "_given", self._given + names)
 
 
+# A parsed partition. The string is one of `KINDS`, but never "batch", which is a `BatchAxes`. None
+# is the partition of a leaf that is itself None.
 Partition = str | BatchAxes | PartitionSpec | NamedSharding | None
 
 
 def parse_partition(value: Any, path: str) -> Partition:
-    """One leaf of a `partition=` argument, in its one canonical form."""
-    if isinstance(value, enum.Enum):  # ours or AXLearn's
+    """Checks one leaf of a `partition=` argument, and gives it in its one canonical form."""
+    # Any enum will do, so that AXLearn's `DataPartitionType` works as ours does.
+    if isinstance(value, enum.Enum):
         value = value.value
     if value is None or isinstance(value, BatchAxes | PartitionSpec | NamedSharding):
         return value
-    if isinstance(value, str) and value.lower() in KINDS:
-        return BatchAxes() if value.lower() == "batch" else value.lower()
+    if isinstance(value, str):
+        kind = value.lower()
+        if kind == "batch":
+            return BatchAxes()
+        if kind in KINDS:
+            return kind
     raise PartitionError(
         f"{path} is {value!r}, which is not a partition. {suggest(value, KINDS)} "
         "To name mesh axes, pass a PartitionSpec or a NamedSharding."
@@ -72,53 +98,90 @@ def parse_partition(value: Any, path: str) -> Partition:
 
 
 def is_lifted(partition: Partition) -> bool:
+    """Whether a leaf with this partition goes to the devices."""
     return partition not in (None, "host", "skip")
 
 
 def bare_spec(partition: Partition) -> PartitionSpec | None:
-    """The spec of a partition that names the axes of each dimension itself."""
+    """Gives the spec that the user wrote, or None if the partition is a named one."""
     if isinstance(partition, NamedSharding):
         return partition.spec
-    return partition if isinstance(partition, PartitionSpec) else None
+    if isinstance(partition, PartitionSpec):
+        return partition
+    return None
 
 
 def memory_of(partition: Partition) -> str | None:
-    """None for a device's default memory."""
+    """Gives the kind of memory that a partition asks for, or None for a device's default."""
     return partition.memory_kind if isinstance(partition, NamedSharding) else None
 
 
 def to_spec(partition: Partition, axis_names: Axes, path: str) -> PartitionSpec:
-    """The spec of a lifted partition on a mesh with these axes, for a leaf of enough dimensions."""
+    """Gives the spec of a lifted partition, on a mesh with these axes.
+
+    The spec may have more dimensions than a leaf does. `fit_spec` gives that of one leaf.
+    """
     spec = bare_spec(partition)
     if spec is not None:
-        _check_spec(spec, axis_names, path)
+        _check_bare_spec(spec, axis_names, path)
         return spec
     if isinstance(partition, BatchAxes):
-        rows = tuple(name for name in axis_names if name in partition.rows)
-        seq = tuple(name for name in axis_names if name in partition.seq and name not in rows)
-        if not rows:
+        return _batch_spec(partition, axis_names, path)
+    if partition == "full":
+        # Every axis splits the rows, so no two devices get the same ones.
+        return PartitionSpec(axis_names)
+    return PartitionSpec()  # "replicated"
+
+
+def _check_bare_spec(spec: PartitionSpec, axis_names: Axes, path: str) -> None:
+    """Raises unless a spec says where the data goes, by axes of this mesh, each used once."""
+    if spec.unreduced or spec.reduced or PartitionSpec.UNCONSTRAINED in _jax.entries(spec):
+        raise PartitionError(
+            f"the partition of {path}, {spec}, does not say where the data goes. Use only axis "
+            "names and None; hg.to_partial makes a partial sum afterwards."
+        )
+    used_axes = axes_in(split_of(spec))
+    for name in used_axes:
+        if name not in axis_names:
             raise PartitionError(
-                f'"batch" splits the rows of {path} over {list(partition.rows)}, but the mesh has '
-                f"only {list(axis_names)}. Name its batch axes with hg.BatchAxes(rows=...), or "
-                "with batch_axes in YAML."
+                f'the partition of {path} names the axis "{name}", which the mesh lacks. '
+                + suggest(name, axis_names)
             )
-        missing = [name for name in partition._given if name not in axis_names]
-        if missing:
+        if used_axes.count(name) > 1:
             raise PartitionError(
-                f'the BatchAxes of {path} names the axis "{missing[0]}", which the mesh lacks. '
-                f"{suggest(missing[0], axis_names)} Leave it out if nothing is split over it."
+                f'the partition of {path}, {spec}, names "{name}" twice. Use each axis once.'
             )
-        return PartitionSpec(rows, seq) if seq else PartitionSpec(rows)
-    return PartitionSpec(axis_names) if partition == "full" else PartitionSpec()
+
+
+def _batch_spec(partition: BatchAxes, axis_names: Axes, path: str) -> PartitionSpec:
+    """Gives the spec of `"batch"`: those of its axes that the mesh has, in the mesh's order."""
+    rows = tuple(name for name in axis_names if name in partition.rows)
+    seq = tuple(name for name in axis_names if name in partition.seq and name not in rows)
+    if not rows:
+        raise PartitionError(
+            f'"batch" splits the rows of {path} over {list(partition.rows)}, but the mesh has '
+            f"only {list(axis_names)}. Name its batch axes with hg.BatchAxes(rows=...), or "
+            "with batch_axes in YAML."
+        )
+    missing = [name for name in partition._given if name not in axis_names]
+    if missing:
+        raise PartitionError(
+            f'the BatchAxes of {path} names the axis "{missing[0]}", which the mesh lacks. '
+            f"{suggest(missing[0], axis_names)} Leave it out if nothing is split over it."
+        )
+    return PartitionSpec(rows, seq) if seq else PartitionSpec(rows)
 
 
 def fit_spec(partition: Partition, axis_names: Axes, ndim: int, path: str) -> PartitionSpec:
-    """The spec of a leaf with `ndim` dimensions."""
+    """Gives the spec of a lifted leaf that has `ndim` dimensions."""
     if partition is None:
         raise PartitionError(
             f'{path} is an array, but its partition is None. Give it one, such as "replicated".'
         )
     spec = to_spec(partition, axis_names, path)
+
+    # The spec is cut down to the leaf's dimensions. That is how "batch" suits both tokens and
+    # labels. But what is cut off must not be a split that the user wrote, or that of the rows.
     if bare_spec(partition) is not None:
         for dim, axes in enumerate(split_of(spec)):
             if axes and dim >= ndim:
@@ -135,38 +198,33 @@ def fit_spec(partition: Partition, axis_names: Axes, ndim: int, path: str) -> Pa
 
 
 def split_of(spec: PartitionSpec, ndim: int = 0) -> Split:
-    """The axes on each dimension, for at least `ndim` dimensions."""
-    split = tuple(
-        () if entry is None else entry if isinstance(entry, tuple) else (entry,)
-        for entry in _jax.entries(spec)
-    )
-    return split + ((),) * (ndim - len(split))
+    """Gives the axes on each dimension, for at least `ndim` dimensions.
+
+    A spec may write a dimension as None, as a name or as a tuple. A split always has a tuple.
+    """
+    split: list[Axes] = []
+    for entry in _jax.entries(spec):
+        if entry is None:
+            split.append(())
+        elif isinstance(entry, tuple):
+            split.append(entry)
+        else:
+            split.append((entry,))
+    unsplit_dims = ((),) * (ndim - len(split))
+    return (*split, *unsplit_dims)
 
 
 def spec_of(split: Sequence[Sequence[str]]) -> PartitionSpec:
-    """The inverse of `split_of`, also once the split has been through JSON."""
+    """Turns a split back into a spec, even after JSON has turned its tuples into lists."""
     return PartitionSpec(*map(tuple, split))
 
 
+def axes_in(split: Split) -> Axes:
+    """Gives all the axes that a split uses, dimension by dimension."""
+    return tuple(name for axes in split for name in axes)
+
+
 def row_axes(partition: Partition, axis_names: Axes, path: str = "the batch") -> Axes:
-    """The axes that split dimension 0 under a lifted partition."""
-    return split_of(to_spec(partition, axis_names, path), 1)[0]
-
-
-def _check_spec(spec: PartitionSpec, axis_names: Axes, path: str) -> None:
-    if spec.unreduced or spec.reduced or PartitionSpec.UNCONSTRAINED in _jax.entries(spec):
-        raise PartitionError(
-            f"the partition of {path}, {spec}, does not say where the data goes. Use only axis "
-            "names and None; hg.to_partial makes a partial sum afterwards."
-        )
-    used = [name for axes in split_of(spec) for name in axes]
-    for name in used:
-        if name not in axis_names:
-            raise PartitionError(
-                f'the partition of {path} names the axis "{name}", which the mesh lacks. '
-                + suggest(name, axis_names)
-            )
-        if used.count(name) > 1:
-            raise PartitionError(
-                f'the partition of {path}, {spec}, names "{name}" twice. Use each axis once.'
-            )
+    """Gives the axes that split the rows, which are dimension 0, under a lifted partition."""
+    spec = to_spec(partition, axis_names, path)
+    return split_of(spec, ndim=1)[0]

@@ -1,8 +1,19 @@
-"""Which rows of the global batch a host supplies."""
+"""Which rows of the global batch a host supplies.
 
+The rows are dimension 0, so a host supplies those of the row shards that it holds. If 64 rows are
+split into 8 shards and a host holds shards 2 and 3, it supplies rows 16 to 31. `HostShard` tells a
+user that. The checks here make sure that there is one answer for all the leaves of a batch.
+
+A leaf with the partition `"host"` has no sharding to say which rows it has. The last part of this
+module settles that, and keeps the answer for `own_rows`.
+"""
+
+import functools
 import itertools
 import math
-from collections.abc import Mapping
+import weakref
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +25,7 @@ from hostglobal.base.errors import PartitionError, nearest_multiples, ranges
 
 
 def row_shares(rule: Rule, grid: HostGrid) -> dict[str, Shares]:
-    """How rows are shared out under each lifted partition that `rule` mentions."""
+    """Says how rows are shared out under each lifted partition in a rule, by its path."""
     return {
         path: grid.shares(row_axes(partition, grid.axis_names, path))
         for path, partition in partitions_in(rule)
@@ -22,31 +33,56 @@ def row_shares(rule: Rule, grid: HostGrid) -> dict[str, Shares]:
     }
 
 
-def check_same_rows(leaves: Mapping[str, Shares]) -> None:
-    """Raises, on every host alike, unless the row-split leaves give each host the same rows."""
-    split = [(path, shares) for path, shares in leaves.items() if shares.axes]
-    for (path, shares), (other_path, other) in itertools.pairwise(split):
-        if shares is other or np.array_equal(shares.runs, other.runs):
+def leading_shares(shares_by_path: Mapping[str, Shares], grid: HostGrid) -> Shares:
+    """Gives the shares that stand for a whole batch: those of the first leaf whose rows are split.
+
+    If there is no such leaf, every host holds every row.
+    """
+    for shares in shares_by_path.values():
+        if shares.axes:
+            return shares
+    return grid.shares(())
+
+
+def all_split(grid: HostGrid) -> Shares:
+    """Gives the shares of `"full"`, by which hosts divide the rows when no leaf is lifted."""
+    return grid.shares(grid.axis_names)
+
+
+def check_same_rows(shares_by_path: Mapping[str, Shares]) -> None:
+    """Raises, on every host alike, unless each host holds the same rows of all the leaves.
+
+    A host passes the same examples in every leaf. If two leaves put them in different rows, an
+    image would be paired with another's label. A leaf whose rows are not split is not compared.
+    """
+    split_leaves = [(path, shares) for path, shares in shares_by_path.items() if shares.axes]
+    for (path, shares), (other_path, other_shares) in itertools.pairwise(split_leaves):
+        if shares is other_shares or np.array_equal(shares.runs, other_shares.runs):
             continue
-        size = math.lcm(shares.count, other.count)
+
+        # They differ. Find a host that shows it, on the smallest batch that both can split.
+        size = math.lcm(shares.count, other_shares.count)
         for host in shares.grid.hosts:
-            mine, theirs = shares.indices(host, size), other.indices(host, size)
-            if not np.array_equal(mine, theirs):
+            rows = shares.indices(host, size).tolist()
+            other_rows = other_shares.indices(host, size).tolist()
+            if rows != other_rows:
                 raise PartitionError(
                     f"{path} and {other_path} hold different rows, so an example's parts would "
                     f"go to different rows. Of every {size} rows, host {host} holds "
-                    f"{ranges(mine.tolist())} of the first (split over {list(shares.axes)}) and "
-                    f"{ranges(theirs.tolist())} of the second (over {list(other.axes)}). Split "
+                    f"{ranges(rows)} of the first (split over {list(shares.axes)}) and "
+                    f"{ranges(other_rows)} of the second (over {list(other_shares.axes)}). Split "
                     "their rows over the same axes, or use hg.Loader, which reads what each needs."
                 )
 
 
-def check_batch_size(batch_size: int, leaves: Mapping[str, Shares]) -> None:
-    unit = math.lcm(*(shares.count for shares in leaves.values()))
-    if whole_number("batch_size", batch_size, least=0) % unit:
+def check_batch_size(batch_size: int, shares_by_path: Mapping[str, Shares]) -> None:
+    """Raises unless a global batch of this size divides into the row shards of every leaf."""
+    shard_count = math.lcm(*(shares.count for shares in shares_by_path.values()))
+    rows = whole_number("batch_size", batch_size, least=0)
+    if rows % shard_count:
         raise PartitionError(
-            f"a global batch of {batch_size} rows does not divide into the mesh's {unit} row "
-            f"shards. Use a batch_size of {nearest_multiples(batch_size, unit)}."
+            f"a global batch of {batch_size} rows does not divide into the mesh's {shard_count} "
+            f"row shards. Use a batch_size of {nearest_multiples(batch_size, shard_count)}."
         )
 
 
@@ -54,21 +90,24 @@ class HostShard:
     """The part of the data that one host reads. Made by `host_shard`."""
 
     def __init__(self, rule: Rule, grid: HostGrid, host: int) -> None:
-        grid.devices_of(host)
+        grid.check_has_host(host)
         self._host = host
-        self._leaves = row_shares(rule, grid)
-        check_same_rows(self._leaves)
-        self._shares = leading_shares(self._leaves, grid) if self._leaves else all_split(grid)
+        self._shares_by_path = row_shares(rule, grid)
+        check_same_rows(self._shares_by_path)
+        if self._shares_by_path:
+            self._shares = leading_shares(self._shares_by_path, grid)
+        else:
+            self._shares = all_split(grid)
 
     @property
     def index(self) -> int:
         """Which of `count` parts to read. Replicas share one; parts are numbered in row order."""
-        return self._parts().index(tuple(self._shares.held(self._host).tolist()))
+        return self._distinct_shares().index(self._own_share())
 
     @property
     def count(self) -> int:
         """Into how many parts to split the data."""
-        return len(self._parts())
+        return len(self._distinct_shares())
 
     def batch_size(self, global_batch_size: int) -> int:
         """How many rows of each batch this host supplies.
@@ -90,35 +129,84 @@ class HostShard:
         Raises:
           PartitionError: They do not divide among the devices.
         """
-        check_batch_size(global_batch_size, self._leaves)
+        check_batch_size(global_batch_size, self._shares_by_path)
         return self._shares.indices(self._host, global_batch_size)
 
-    def _parts(self) -> list[tuple[int, ...]]:
-        shares = self._shares
-        if shares.overlaps or len(set(map(len, shares.groups))) > 1:
-            how = "overlap in part" if shares.overlaps else "are unequal"
-            raise PartitionError(
-                f"hosts' shares of the rows {how} (host {self._host} holds row shards "
-                f"{ranges(shares.held(self._host).tolist())} of {shares.count}), so no index and "
-                "count describe them. Read by .rows(global_batch_size), or use hg.Loader."
-            )
-        return list(shares.groups)
+    def _own_share(self) -> tuple[int, ...]:
+        return tuple(self._shares.held(self._host).tolist())
+
+    def _distinct_shares(self) -> list[tuple[int, ...]]:
+        """Lists the distinct shares, one for each part of the data.
+
+        An index and a count can only describe parts that are equal and have no row in common.
+        """
+        distinct_shares = list(self._shares.hosts_by_share)
+        if self._shares.overlaps:
+            problem = "overlap in part"
+        elif len({len(share) for share in distinct_shares}) > 1:
+            problem = "are unequal"
+        else:
+            return distinct_shares
+        raise PartitionError(
+            f"hosts' shares of the rows {problem} (host {self._host} holds row shards "
+            f"{ranges(self._own_share())} of {self._shares.count}), so no index and "
+            "count describe them. Read by .rows(global_batch_size), or use hg.Loader."
+        )
 
     def __repr__(self) -> str:
-        held = ranges(self._shares.held(self._host).tolist())
+        held = ranges(self._own_share())
         return f"HostShard(host {self._host}, row shards {held} of {self._shares.count})"
 
 
-def leading_shares(leaves: Mapping[str, Shares], grid: HostGrid) -> Shares:
-    """The shares of the first row-split leaf; if there is none, every host holds every row."""
-    return next((shares for shares in leaves.values() if shares.axes), grid.shares(()))
-
-
-def all_split(grid: HostGrid) -> Shares:
-    """How hosts share out the rows when no leaf is lifted: as under `"full"`."""
-    return grid.shares(grid.axis_names)
-
-
 def first_replica(shard: HostShard) -> int:
-    """The lowest of the hosts that read this part."""
-    return list(shard._shares.groups.values())[shard.index][0]
+    """Gives the lowest of the hosts that read the same part of the data as `shard` does."""
+    replicas_of_each_part = list(shard._shares.hosts_by_share.values())
+    return replicas_of_each_part[shard.index][0]
+
+
+@functools.lru_cache(maxsize=32)
+def host_leaf_rows(lifted: tuple[Shares, ...], grid: HostGrid, host: int, size: int) -> np.ndarray:
+    """Gives the rows that a `"host"` leaf has, in a full batch of `size` rows.
+
+    It has every row that this host holds of a lifted leaf, so that it can be paired with any of
+    them. A leaf whose rows are not split counts only if all are like that.
+
+    Args:
+      lifted: How the rows are shared out under each lifted partition of the batch.
+      grid: The mesh.
+      host: This host.
+      size: The rows of the global batch.
+    """
+    split = [shares for shares in lifted if shares.axes]
+    if split:
+        followed = split
+    elif lifted:
+        followed = list(lifted)
+    else:
+        followed = [all_split(grid)]
+    rows_of_each = [shares.indices(host, size) for shares in followed]
+    return np.unique(np.concatenate(rows_of_each))
+
+
+# A short batch, or one that lost a bad example, has fewer rows in its "host" leaves, and their
+# length does not say which. So a stream notes them here, as (size of the batch, rows, a weak
+# reference to the leaf). The key is the leaf's `id`, since no `OnHost` or `jax.Array` has a hash.
+_noted_rows: dict[int, tuple[int, np.ndarray, weakref.ref[Any]]] = {}
+
+
+def note_host_rows(leaves: Iterable[Any], size: int, rows: np.ndarray) -> None:
+    """Notes, for as long as each leaf lives, that its batch's `"host"` leaves have these rows."""
+    for leaf in leaves:
+        # The note must go when the leaf does, before another object takes its `id`. This callback
+        # runs no line of Python, so Ctrl-C cannot interrupt it.
+        forget = functools.partial(_noted_rows.pop, id(leaf))
+        _noted_rows[id(leaf)] = (size, rows, weakref.ref(leaf, forget))
+
+
+def noted_host_rows(leaf: Any, size: int) -> np.ndarray | None:
+    """Gives the rows noted for a leaf, or None unless a stream yielded it in a batch of `size`."""
+    note = _noted_rows.get(id(leaf))
+    if note is None:
+        return None
+    noted_size, rows, _ = note
+    return rows if noted_size == size else None
