@@ -1,4 +1,4 @@
-"""`make_mesh`, on this machine's devices and on stand-ins for those of slices."""
+"""`make_mesh` and `device_groups`, on this machine's devices and on stand-ins for slices."""
 
 import dataclasses
 import itertools
@@ -12,6 +12,7 @@ from jax.sharding import AxisType
 
 import hostglobal as hg
 from hostglobal.cli import main
+from tests.helpers import outcome
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,3 +122,29 @@ def test_dcn_works_on_one_machine(run_hosts, tmp_path):
 def test_sizes_that_cannot_work_say_why(sizes, options, message):
     with pytest.raises(hg.ConfigError, match=message):
         hg.make_mesh(sizes, **options)
+
+
+@pytest.mark.parametrize(
+    ("weights", "devices", "sizes"),
+    [([3, 1], 8, [6, 2]), ([1, 1], 5, [3, 2]), ([1, 1, 1], 8, [3, 3, 2]), ([0.3, 0.1], 6, [5, 1])],
+)
+def test_groups_go_by_largest_remainder(weights, devices, sizes):
+    meshes = hg.device_groups(weights, devices=jax.devices()[:devices], axis="dp")
+    assert [mesh.shape["dp"] for mesh in meshes] == sizes
+    assert [device for mesh in meshes for device in mesh.devices] == jax.devices()[:devices]
+
+
+@pytest.mark.parametrize("weights", [[100, 1], [1, 0], [1, -1], [1, np.nan], [1, np.inf], []])
+def test_an_empty_group_or_a_bad_weight_is_an_error(weights):
+    with pytest.raises(hg.ConfigError):
+        hg.device_groups(weights)
+
+
+def test_groups_by_host_never_split_one(run_hosts):
+    def host():
+        sizes = [
+            [m.size for m in hg.device_groups([2, 1], unit=unit)] for unit in ("device", "host")
+        ]
+        return sizes, type(outcome(lambda: hg.device_groups([3, 1], unit="host")))
+
+    assert run_hosts(host, hosts=2, devices=2) == [([[3, 1], [2, 2]], hg.ConfigError)] * 2

@@ -189,29 +189,3 @@ def test_groups_work_apart_from_each_other(run_hosts):
 
     expected = [(SLABS, [6, 7], 1)] * 2 + [(-SLABS, [-6, -7], 5)] * 2
     np.testing.assert_equal(run_hosts(host, hosts=4), expected)
-
-
-@pytest.mark.parametrize(
-    ("weights", "devices", "sizes"),
-    [([3, 1], 8, [6, 2]), ([1, 1], 5, [3, 2]), ([1, 1, 1], 8, [3, 3, 2]), ([0.3, 0.1], 6, [5, 1])],
-)
-def test_groups_go_by_largest_remainder(weights, devices, sizes):
-    meshes = hg.device_groups(weights, devices=jax.devices()[:devices], axis="dp")
-    assert [mesh.shape["dp"] for mesh in meshes] == sizes
-    assert [device for mesh in meshes for device in mesh.devices] == jax.devices()[:devices]
-
-
-@pytest.mark.parametrize("weights", [[100, 1], [1, 0], [1, -1], [1, np.nan], [1, np.inf], []])
-def test_an_empty_group_or_a_bad_weight_is_an_error(weights):
-    with pytest.raises(hg.ConfigError):
-        hg.device_groups(weights)
-
-
-def test_groups_by_host_never_split_one(run_hosts):
-    def host():
-        sizes = [
-            [m.size for m in hg.device_groups([2, 1], unit=unit)] for unit in ("device", "host")
-        ]
-        return sizes, type(outcome(lambda: hg.device_groups([3, 1], unit="host")))
-
-    assert run_hosts(host, hosts=2, devices=2) == [([[3, 1], [2, 2]], hg.ConfigError)] * 2
