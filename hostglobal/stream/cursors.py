@@ -1,7 +1,14 @@
-"""The ways in which other libraries' iterables tell where they are, and go back there."""
+"""The ways in which other libraries' iterables tell where they are, and go back there.
+
+`iterate` looks at what a user has wrapped, and returns the `Iteration` that suits it. Each kind
+gives `WrappedFeed` the same few methods. A *cursor* is the iterable's own state, and a *pass* is
+one loop over it, from `iter` to its end.
+
+Cursors are copied on the way in and out, because some libraries go on changing a state that they
+have handed over or been given.
+"""
 
 import copy
-import enum
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,16 +16,30 @@ from hostglobal.base.errors import StateError
 from hostglobal.base.extras import is_a
 
 
-class Cursor(enum.Enum):
-    START = "the start of the present pass, whose state is not asked for until it is needed"
+def iterate(iterable: Iterable[Any]) -> "Iteration":
+    """Begins to go through an iterable, with whichever kind of state it has."""
+    # These two come before any call of `iter`, which would begin a pass too soon.
+    if is_a(iterable, "datasets", "IterableDataset"):
+        return _HuggingFace(iterable)
+    if is_a(iterable, "torchdata.stateful_dataloader", "StatefulDataLoader"):
+        return _TorchData(iterable)
+
+    iterator = iter(iterable)
+    if _has_methods(iterator, "get_state", "set_state"):
+        return _IteratorGetState(iterable, iterator)
+    if iterator is not iterable and _has_methods(iterable, "state_dict", "load_state_dict"):
+        return _IterableStateDict(iterable, iterator)
+    if _has_methods(iterator, "state_dict", "load_state_dict"):
+        return _IteratorStateDict(iterable, iterator)
+    return Iteration(iterable, iterator)
 
 
-def _has(value: Any, *methods: str) -> bool:
-    return all(callable(getattr(value, method, None)) for method in methods)
+def _has_methods(value: Any, *names: str) -> bool:
+    return all(callable(getattr(value, name, None)) for name in names)
 
 
 class Iteration:
-    """Passes over an iterable that has no state. Its cursor is None."""
+    """Passes over an iterable. This base is for one that has no state, whose cursor is None."""
 
     has_state = False
     # Whether reading again from a cursor should give the same values, if the data is the same.
@@ -30,9 +51,11 @@ class Iteration:
         self._start = self.cursor()
 
     def next(self) -> Any:
+        """The next batch. It raises StopIteration at the end of the pass."""
         return next(self._iterator)
 
     def cursor(self) -> Any:
+        """The cursor just after the last batch that `next` gave."""
         return None
 
     def start(self) -> Any:
@@ -48,6 +71,7 @@ class Iteration:
         return self.cursor()
 
     def seek(self, cursor: Any) -> None:
+        """Goes to a cursor. Only an iteration that `has_state` can."""
         raise NotImplementedError
 
     def resumes(self, cursor: Any) -> bool:
@@ -59,29 +83,37 @@ class Iteration:
         return []
 
     def check_can_rewind(self) -> None:
-        if self._iterator is self.iterable and not (self.has_state or _has(self.iterable, "reset")):
-            raise self._one_shot()
+        """Raises if `rewind` is sure to fail, so that a stream can refuse before it moves."""
+        is_own_iterator = self._iterator is self.iterable
+        if is_own_iterator and not self.has_state and not _has_methods(self.iterable, "reset"):
+            raise self._cannot_start_again()
 
     def rewind(self) -> None:
-        if self._iterator is self.iterable:
-            self.seek(self._start) if self.has_state else self.iterable.reset()
+        """Begins another pass."""
+        if self._iterator is self.iterable:  # then `iter` would only go on from where it is
+            if self.has_state:
+                self.seek(self._start)
+            else:
+                self.iterable.reset()
             return
-        again = iter(self.iterable)
-        # With persistent workers, PyTorch's loader starts its one iterator again.
-        if again is self._iterator and not getattr(self.iterable, "persistent_workers", False):
-            raise self._one_shot()
-        self._iterator = again
+
+        iterator = iter(self.iterable)
+        # The same iterator as before is a used one. But with persistent workers, PyTorch's loader
+        # starts its one iterator again.
+        if iterator is self._iterator and not getattr(self.iterable, "persistent_workers", False):
+            raise self._cannot_start_again()
+        self._iterator = iterator
         self._start = self.cursor()
 
-    def _one_shot(self) -> StateError:
+    def _cannot_start_again(self) -> StateError:
         return StateError(
             f"the wrapped {type(self.iterable).__name__} cannot start again. Wrap the dataset, a "
             "list, or an object whose __iter__ starts anew, and not an iterator over one."
         )
 
 
-class _GetsState(Iteration):
-    """As Grain's iterators."""
+class _IteratorGetState(Iteration):
+    """An iterator with `get_state` and `set_state`, as Grain's have."""
 
     has_state = True
 
@@ -93,6 +125,8 @@ class _GetsState(Iteration):
 
 
 class _IteratorStateDict(Iteration):
+    """An iterator with `state_dict` and `load_state_dict`."""
+
     has_state = True
 
     def cursor(self) -> Any:
@@ -102,7 +136,7 @@ class _IteratorStateDict(Iteration):
         self._iterator.load_state_dict(copy.deepcopy(cursor))
 
 
-class _StateDict(Iteration):
+class _IterableStateDict(Iteration):
     """As PyTorch has it: the iterable takes a state, for the next pass over it."""
 
     has_state = True
@@ -118,34 +152,43 @@ class _StateDict(Iteration):
         self.seek(self._start)
 
 
-class _Epochs(_StateDict):
+class _LazyPasses(_IterableStateDict):
     """A pass begins only with its first batch, since loops call `set_epoch` just before that."""
 
     def __init__(self, iterable: Iterable[Any]) -> None:
         self.iterable = iterable
-        self._iterator = self._start = self._restored = None
+        self._forget_pass()
+
+    def _forget_pass(self) -> None:
+        self._iterator = None  # until the pass has begun
+        self._start = None  # until it is known
+        self._restored: Any = None  # the cursor of the last `seek` in this pass
 
     def next(self) -> Any:
         if self._iterator is None:
-            self._begin()
+            self._begin_pass()
         return super().next()
 
     def before_pass(self) -> Any:
         return self.known_start()
 
-    def _begin(self) -> None:
+    def _begin_pass(self) -> None:
         self._iterator = iter(self.iterable)
-        self._start = self._start or self.cursor()
+        if not self._start:
+            self._start = self.cursor()
 
     def seek(self, cursor: Any) -> None:
-        self._iterator, self._restored = None, cursor
+        self._iterator = None
+        self._restored = cursor
         self.iterable.load_state_dict(copy.deepcopy(cursor))
 
     def rewind(self) -> None:
-        self._iterator = self._start = self._restored = None
+        self._forget_pass()
 
 
-class _TorchData(_Epochs):
+class _TorchData(_LazyPasses):
+    """torchdata's `StatefulDataLoader`, which takes `{}` for the start of a pass."""
+
     repeats_values = False  # its workers are seeded anew, and its sampler's epoch is in no state
 
     def known_start(self) -> Any:
@@ -158,38 +201,42 @@ class _TorchData(_Epochs):
         return self._start
 
     def rewind(self) -> None:
-        if self._iterator is None and self._restored is self._start:
+        has_begun = self._iterator is not None
+        if not has_begun and self._restored is self._start:
             return  # it is at the start of a pass, and another would use up a shuffle
-        if self._iterator is None and self._restored:
+        if not has_begun and self._restored:
             iter(self.iterable)  # nothing else makes it forget a state that it has been given
         super().rewind()
 
 
-class _HuggingFace(_Epochs):
+class _HuggingFace(_LazyPasses):
+    """Hugging Face's `IterableDataset`. At the start of a pass, the cursor has only the epoch."""
+
     def start(self) -> Any:
         # Until a pass has begun, the dataset's own state is that of the pass before.
-        return self._start or {"epoch": self.iterable.epoch}
+        if self._start:
+            return self._start
+        return {"epoch": self.iterable.epoch}
 
-    def _begin(self) -> None:
+    def _begin_pass(self) -> None:
         if self._restored and self.iterable.epoch < self._restored["epoch"]:
             raise StateError(
                 f"this iterator was restored to epoch {self._restored['epoch']}, but set_epoch has "
                 f"since gone back to {self.iterable.epoch}. Start the loop at dataset.epoch."
             )
         self._start = self.start()
-        super()._begin()
+        super()._begin_pass()
 
     def seek(self, cursor: Any) -> None:
         self.iterable.set_epoch(cursor["epoch"])  # or it would ignore the state, and start over
-        super().seek(cursor if len(cursor) > 1 else {})
+        super().seek({} if _has_only_epoch(cursor) else cursor)
         self._restored = cursor
 
     def resumes(self, cursor: Any) -> bool:
         return bool(self.iterable.epoch == cursor["epoch"])
 
     def buffers_lost_at(self, cursor: Any) -> list[int]:
-        is_at_start = len(cursor) == 1
-        if is_at_start:
+        if _has_only_epoch(cursor):
             return []
         return _shuffle_buffers(getattr(self.iterable, "_ex_iterable", None))
 
@@ -197,6 +244,10 @@ class _HuggingFace(_Epochs):
         if self._restored:  # or every pass would start there
             self.iterable.load_state_dict({})
         super().rewind()
+
+
+def _has_only_epoch(cursor: Any) -> bool:
+    return len(cursor) == 1
 
 
 def _shuffle_buffers(stage: Any) -> list[int]:
@@ -211,22 +262,7 @@ def _shuffle_buffers(stage: Any) -> list[int]:
     is_shuffle = is_a(stage, "datasets.iterable_dataset", "BufferShuffledExamplesIterable")
     if is_shuffle and stage.buffer_size > 1:
         sizes.append(stage.buffer_size)
-    for inner in [getattr(stage, "ex_iterable", None), *getattr(stage, "ex_iterables", ())]:
-        sizes += _shuffle_buffers(inner)
+    inner_stages = [getattr(stage, "ex_iterable", None), *getattr(stage, "ex_iterables", ())]
+    for inner_stage in inner_stages:
+        sizes += _shuffle_buffers(inner_stage)
     return sizes
-
-
-def iterate(iterable: Iterable[Any]) -> Iteration:
-    has_state_dict = _has(iterable, "state_dict", "load_state_dict")
-    if is_a(iterable, "datasets", "IterableDataset"):
-        return _HuggingFace(iterable)
-    if is_a(iterable, "torchdata.stateful_dataloader", "StatefulDataLoader"):
-        return _TorchData(iterable)
-    iterator, kind = iter(iterable), Iteration
-    if _has(iterator, "get_state", "set_state"):
-        kind = _GetsState
-    elif has_state_dict and iterator is not iterable:
-        kind = _StateDict
-    elif _has(iterator, "state_dict", "load_state_dict"):
-        kind = _IteratorStateDict
-    return kind(iterable, iterator)

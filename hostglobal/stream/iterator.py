@@ -1,4 +1,8 @@
-"""`GlobalIterator`: any iterator of host batches, as an iterator of global batches."""
+"""`GlobalIterator`: any iterator of host batches, as an iterator of global batches.
+
+It checks the arguments, and joins a `WrappedFeed` over the user's iterable to a `Stream`, which
+does the rest.
+"""
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -76,6 +80,7 @@ class GlobalIterator(Stream[WrappedFeed]):
         pad: Pad | Sequence[Pad] | None = None,
         allow: str | Sequence[str] | None = None,
     ) -> None:
+        # The checks are inside the block, so that the channel knows if this host refuses.
         with Channel(resolve_mesh(mesh, partition), name, check) as channel:
             allowed = arguments.allowed(allow, ALLOW_NAMES)
             options = Options(
@@ -89,11 +94,13 @@ class GlobalIterator(Stream[WrappedFeed]):
                 allows_equal_leaves="equal-leaves" in allowed,
             )
             _check_arguments(host_batches, options)
-            rows = Rows(lifter_for(partition, channel.mesh, holds, "ask"), options.batch_size)
+
+            lifter = lifter_for(partition, channel.mesh, holds, "ask")
+            rows = Rows(lifter, options.batch_size)
             if remainder == "pad":
                 rows.check_can_pad()
-            padder = padder_for(pad, rows.lifter, check)
-            feed = WrappedFeed(host_batches, rows.lifter, padder, allowed)
+            padder = padder_for(pad, lifter, check)
+            feed = WrappedFeed(host_batches, lifter, padder, allowed)
             super().__init__(feed, feed.start, rows, options, channel, padder)
 
     def __iter__(self) -> Self:
@@ -133,6 +140,7 @@ class GlobalIterator(Stream[WrappedFeed]):
 
 
 def _check_arguments(host_batches: Any, options: Options) -> None:
+    """Makes the checks that a loader has no need of."""
     if options.check == "none" and options.remainder != "error":
         raise ConfigError(
             f'remainder="{options.remainder}" needs hosts to tell each other when they run short, '

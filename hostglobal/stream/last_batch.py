@@ -41,19 +41,22 @@ class Sample:
 
     @classmethod
     def of(cls, leaves: Sequence[Any], treedef: PyTreeDef, padded: Collection[int]) -> "Sample":
+        """Samples a batch, whose arrays may then be reused."""
         values = list(leaves)
         shapes: list[tuple[int, ...]] = [()] * len(leaves)
         for index, leaf in enumerate(leaves):
             if type(leaf) is np.ndarray:
                 # The spacing is odd, so that it seldom falls on the same column of each row.
-                spacing = leaf.size // _SAMPLED_VALUES | 1
+                spacing = (leaf.size // _SAMPLED_VALUES) | 1
                 values[index] = leaf.flat[::spacing]
                 shapes[index] = leaf.shape
-        return cls(treedef, values, shapes, padded)
+        return cls(treedef=treedef, values=values, shapes=shapes, padded=padded)
 
     def summary(self, lifter: Lifter) -> Summary:
-        rows = next(iter(self.row_counts(lifter)), None)
-        return Summary(rows, list(self.digests(lifter).values()))
+        """The sample as a state has it."""
+        row_counts = self.row_counts(lifter)
+        rows = row_counts[0] if row_counts else None
+        return Summary(rows=rows, digests=list(self.digests(lifter).values()))
 
     def row_counts(self, lifter: Lifter) -> list[int]:
         """The rows of each leaf that holds examples."""
@@ -71,13 +74,17 @@ class Sample:
         """The indices of the leaves that are split by rows, or else of all that have rows."""
         partitions = lifter.partitions(self.values, self.treedef)
         with_rows = [index for index, shape in enumerate(self.shapes) if shape]
-        axis_names = lifter.grid.axis_names
-        split = [index for index in with_rows if row_axes(partitions[index][1], axis_names)]
-        return split or with_rows
+        split_by_rows = []
+        for index in with_rows:
+            _, partition = partitions[index]
+            if row_axes(partition, lifter.grid.axis_names):
+                split_by_rows.append(index)
+        return split_by_rows if split_by_rows else with_rows
 
 
 def names_examples(leaf: np.ndarray) -> bool:
     """Whether a leaf is so varied that a batch with the same values has the same examples."""
     if variety.is_constant(leaf) or variety.is_layout(leaf):
         return False
-    return len(set(variety.row_hashes(leaf))) >= min(len(leaf), _MANY_ROWS)
+    distinct_rows = len(set(variety.row_hashes(leaf)))
+    return distinct_rows >= min(len(leaf), _MANY_ROWS)

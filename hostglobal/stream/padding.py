@@ -1,6 +1,10 @@
 """`Pad`: rows of any length, as arrays whose width every host agrees on.
 
-A host pads to the least length that fits its own rows, and widens that once it knows its peers'.
+`Pad` is what the user writes, and a `Padder` applies all the `Pad`s of one stream. A host first
+pads to the least length that fits its own rows (`Padder.dense`), and reports that. The verdict has
+the largest of the hosts' lengths, and a host below it widens its leaves (`Padder.resized`).
+
+`ragged_rows.py` does the work on one leaf. For padding that adds rows, see `padding_rows.py`.
 """
 
 import bisect
@@ -21,10 +25,11 @@ from hostglobal.arrays.plan.rules import Branch, Rule
 from hostglobal.base import arguments
 from hostglobal.base.dtypes import as_array
 from hostglobal.base.errors import ConfigError, PartitionError, SourceError, nearest_multiples
-from hostglobal.stream.ragged_rows import Name, Padded, RaggedRows, columns_for, filled
+from hostglobal.stream.ragged_rows import LeafPadding, NameRow, RaggedRows, filled
 
 Lengths = tuple[int, ...]  # one for each `Pad`
-_LONGEST = 1 << 31
+
+_LONGEST_ALLOWED = 1 << 31
 
 
 class Pad:
@@ -46,29 +51,38 @@ class Pad:
         self, values: Mapping[Any, Any], *, lengths: int | Iterable[int], side: str = "right"
     ) -> None:
         arguments.one_of("side", side, ("right", "left"))
-        given = list(lengths) if isinstance(lengths, Iterable) else [lengths]
-        if not given:
+        given_lengths = list(lengths) if isinstance(lengths, Iterable) else [lengths]
+        if not given_lengths:
             raise ConfigError("lengths is empty. Give at least one, as in lengths=(128, 512).")
-        checked = {arguments.whole_number("a length", n, least=1, most=_LONGEST) for n in given}
-        self._values = dict(_values_in(values, ()))
-        self._lengths, self._side = sorted(checked), side
+        distinct_lengths = {
+            arguments.whole_number("a length", length, least=1, most=_LONGEST_ALLOWED)
+            for length in given_lengths
+        }
+        self._values = dict(_values_in(values, ()))  # by the keys that lead to each leaf
+        self._lengths = sorted(distinct_lengths)
+        self._side = side
 
     def __repr__(self) -> str:
+        # Hosts compare this text, so it must not depend on the order of the arguments.
         values = {".".join(keys): value for keys, value in sorted(self._values.items())}
         return f"Pad({values}, lengths={self._lengths}, side={self._side!r})"
 
+    def _shortest_that_fits(self, length: int) -> int:
+        return self._lengths[bisect.bisect_left(self._lengths, length)]
 
-def _values_in(values: Any, keys: Keys) -> Iterator[tuple[Keys, Any]]:
-    if isinstance(values, Mapping) and values:
-        for key, value in values.items():
-            yield from _values_in(value, (*keys, str(key)))
-    elif keys and isinstance(values, numbers.Number | np.bool_):
-        yield keys, values.item() if isinstance(values, np.generic) else values
+
+def _values_in(node: Any, keys: Keys) -> Iterator[tuple[Keys, Any]]:
+    """Yields each number under a node of `Pad`'s values, with the keys that lead to it."""
+    if isinstance(node, Mapping) and node:
+        for key, child in node.items():
+            yield from _values_in(child, (*keys, str(key)))
+    elif keys and isinstance(node, numbers.Number | np.bool_):
+        value = node.item() if isinstance(node, np.generic) else node
+        yield keys, value
     else:
+        where = f" for {'.'.join(keys)}" if keys else ""
         raise ConfigError(
-            f'Pad needs a number for each leaf, as in {{"tokens": 0}}, but has {values!r:.80}'
-            + f" for {'.'.join(keys)}" * bool(keys)
-            + "."
+            f'Pad needs a number for each leaf, as in {{"tokens": 0}}, but has {node!r:.80}{where}.'
         )
 
 
@@ -76,107 +90,150 @@ class Ragged(NamedTuple):
     """What padding found in a host's batch."""
 
     values: int  # how many are not padding, counted in dimensions 0 and 1
-    loose: frozenset[str]  # the leaves made of Python numbers alone
-    blank: frozenset[str]  # those whose rows are all `[]`, and so say nothing of their form
+    loose: frozenset[str]  # the paths of the leaves that are made of Python numbers alone
+    blank: frozenset[str]  # of those whose rows are all `[]`, and so say nothing of their form
 
 
 class Padder:
-    """The `Pad`s of one stream."""
+    """The `Pad`s of one stream.
+
+    Under a `Budget`, the order of the rows fixes the length of the first `Pad` at each step. The
+    methods take that as `fixed_length`, which is otherwise None.
+
+    Attributes:
+      keys: Those that lead to each padded leaf.
+      varies: Whether any `Pad` has a choice of lengths.
+    """
 
     def __init__(self, pads: Sequence[Pad], lifter: Lifter) -> None:
-        self._pads, self._lifter = pads, lifter
-        self.longest = tuple(pad._lengths[-1] for pad in pads)
-        self.varies = any(len(pad._lengths) > 1 for pad in pads)
-        self._leaves: dict[Keys, Padded] = {}
-        for number, pad in enumerate(pads):
+        self._pads = pads
+        self._lifter = lifter
+        self._shortest = tuple(pad._lengths[0] for pad in pads)
+        self._longest = tuple(pad._lengths[-1] for pad in pads)
+        self.varies = self._shortest != self._longest
+
+        self._paddings: dict[Keys, LeafPadding] = {}
+        for pad_index, pad in enumerate(pads):
             for keys, value in pad._values.items():
-                if keys in self._leaves:
+                if keys in self._paddings:
                     raise ConfigError(f"pad names {'.'.join(keys)} twice. Give it to one Pad.")
-                self._leaves[keys] = Padded(number, value, pad._side == "left")
+                self._paddings[keys] = LeafPadding(pad_index, value, is_left=pad._side == "left")
                 self._check_partition(keys, pad._lengths)
-        self.keys = frozenset(self._leaves)
-        self._places = functools.lru_cache(maxsize=32)(functools.partial(_places, self._leaves))
+        self.keys = frozenset(self._paddings)
+
+        # Every step needs this several times, and a stream has few treedefs.
+        by_index = functools.partial(_by_leaf_index, self._paddings)
+        self._paddings_by_index = functools.lru_cache(maxsize=32)(by_index)
 
     def __repr__(self) -> str:
         return repr(list(self._pads))
 
     def _check_partition(self, keys: Keys, lengths: Sequence[int]) -> None:
-        rule: Rule = self._lifter.rule
-        name, grid = ".".join(keys), self._lifter.grid
-        for key in keys:
-            if isinstance(rule, Branch):
-                entries = {str(each): part for each, part in rule.entries}
-                rule = entries.get(key, entries.get("*"))
+        """Raises unless the leaf can be lifted at each of its lengths."""
+        name = ".".join(keys)
+        grid = self._lifter.grid
+        rule = _rule_at(self._lifter.rule, keys)
         if isinstance(rule, Branch) or not is_lifted(rule):
             raise ConfigError(
                 f"pad names {name}, but the partition does not lift it as one array. Give it a "
                 'partition such as "batch", or leave it out of pad.'
             )
-        axes = split_of(to_spec(rule, grid.axis_names, name), 2)[1]
-        shares = grid.shares(axes)
+
+        spec = to_spec(rule, grid.axis_names, name)
+        column_axes = split_of(spec, 2)[1]
+        shares = grid.shares(column_axes)
         if self._lifter.holds == "blocks" and shares.crosses_hosts:
             raise ConfigError(f'pad needs whole rows of {name}. Pass holds="examples".')
         for length in lengths:
             if length % shares.count:
                 raise PartitionError(
                     f"pad has the length {length} for {name}, which does not divide into the "
-                    f"{shares.count} shards of its dimension 1 (over {list(axes)}). Use "
+                    f"{shares.count} shards of its dimension 1 (over {list(column_axes)}). Use "
                     f"{nearest_multiples(length, shares.count)}."
                 )
 
     def dense(
-        self, batch: Any, name: Name = "row {}".format, length: int | None = None
+        self, batch: Any, name_row: NameRow = "row {}".format, fixed_length: int | None = None
     ) -> tuple[Any, Ragged]:
-        """`batch` with new arrays for its ragged leaves. `length` is that of the first `Pad`."""
-        found: dict[Keys, RaggedRows] = {}
-        for keys in self._leaves:
-            found[keys] = RaggedRows(*node_at(batch, keys), name, self._lifter.x64)
-        longest = [length or 0] + [0] * (len(self._pads) - 1)
-        for keys, rows in found.items():
-            pad = self._leaves[keys].pad
-            if length is not None and not pad and rows.longest > length:
+        """Pads a batch to the least lengths that fit its own rows.
+
+        Returns:
+          The batch with a new array for each ragged leaf, and what was found in those leaves.
+        """
+        leaves: dict[Keys, RaggedRows] = {}
+        for keys in self._paddings:
+            node, path = node_at(batch, keys)
+            leaves[keys] = RaggedRows(node, path, name_row, self._lifter.x64)
+
+        widths = self._widths_for(leaves, fixed_length)
+        for keys, rows in leaves.items():
+            padding = self._paddings[keys]
+            batch = replaced(batch, keys, rows.padded(widths[padding.pad_index], padding))
+
+        return batch, Ragged(
+            values=sum(sum(rows.lengths) for rows in leaves.values()),
+            loose=frozenset(rows.path for rows in leaves.values() if rows.is_untyped),
+            blank=frozenset(rows.path for rows in leaves.values() if rows.is_blank),
+        )
+
+    def _widths_for(self, leaves: Mapping[Keys, RaggedRows], fixed_length: int | None) -> list[int]:
+        """For each `Pad`, the least of its lengths that fits every row of its leaves."""
+        needed = [0] * len(self._pads)
+        if fixed_length is not None:
+            needed[0] = fixed_length
+
+        for keys, rows in leaves.items():
+            pad_index = self._paddings[keys].pad_index
+            if pad_index == 0 and fixed_length is not None and rows.longest > fixed_length:
                 raise SourceError(
-                    f"on host {self._lifter.host}, {rows.path} has length {rows.longest} at "
-                    f"{name(rows.lengths.index(rows.longest))}, but the Budget had put that in the "
-                    f"bucket of {length}. Its `by` must give each row's length after the "
+                    f"{self._describe_longest(rows)}, but the Budget had put that in the bucket "
+                    f"of {fixed_length}. Its `by` must give each row's length after the "
                     "transform, or more."
                 )
-            if rows.longest > self.longest[pad]:
+            if rows.longest > self._longest[pad_index]:
                 raise SourceError(
-                    f"on host {self._lifter.host}, {rows.path} has length {rows.longest} at "
-                    f"{name(rows.lengths.index(rows.longest))}, but the longest of pad's lengths "
-                    f"is {self.longest[pad]}. Add a longer one, or cut the row."
+                    f"{self._describe_longest(rows)}, but the longest of pad's lengths is "
+                    f"{self._longest[pad_index]}. Add a longer one, or cut the row."
                 )
-            longest[pad] = max(longest[pad], rows.longest)
-        widths = [
-            p._lengths[bisect.bisect_left(p._lengths, n)] for p, n in zip(self._pads, longest)
-        ]
-        for keys, rows in found.items():
-            leaf = self._leaves[keys]
-            batch = replaced(batch, keys, rows.padded(widths[leaf.pad], leaf))
-        return batch, Ragged(
-            sum(sum(rows.lengths) for rows in found.values()),
-            frozenset(rows.path for rows in found.values() if rows.is_loose),
-            frozenset(rows.path for rows in found.values() if rows.is_blank),
+            needed[pad_index] = max(needed[pad_index], rows.longest)
+        return [pad._shortest_that_fits(length) for pad, length in zip(self._pads, needed)]
+
+    def _describe_longest(self, rows: RaggedRows) -> str:
+        return (
+            f"on host {self._lifter.host}, {rows.path} has length {rows.longest} at "
+            f"{rows.name_longest()}"
         )
 
     def fills(self, treedef: PyTreeDef) -> dict[int, Any]:
-        """What each padded leaf is padded with, by its place among the leaves."""
-        return {place: leaf.value for place, leaf in self._places(treedef).items()}
+        """What each padded leaf is padded with, by its index among the leaves."""
+        paddings = self._paddings_by_index(treedef)
+        return {index: padding.value for index, padding in paddings.items()}
 
     def lengths_of(self, leaves: Sequence[Any], treedef: PyTreeDef) -> Lengths:
-        widths = {leaf.pad: leaves[i].shape[1] for i, leaf in self._places(treedef).items()}
-        return tuple(widths[pad] for pad in range(len(self._pads)))
+        """The lengths that a batch has been padded to."""
+        lengths = [0] * len(self._pads)
+        for index, padding in self._paddings_by_index(treedef).items():
+            lengths[padding.pad_index] = leaves[index].shape[1]
+        return tuple(lengths)
 
-    def shortest(self, first: int | None = None) -> Lengths:
-        return (first or self._pads[0]._lengths[0], *(pad._lengths[0] for pad in self._pads[1:]))
+    def shortest(self, fixed_length: int | None = None) -> Lengths:
+        """The shortest lengths that a batch may have."""
+        if fixed_length is None:
+            return self._shortest
+        return (fixed_length, *self._shortest[1:])
 
-    def longest_with(self, first: int | None) -> Lengths:
-        return (first or self.longest[0], *self.longest[1:])
+    def longest(self, fixed_length: int | None = None) -> Lengths:
+        """The longest lengths that a batch may have."""
+        if fixed_length is None:
+            return self._longest
+        return (fixed_length, *self._longest[1:])
 
-    def every_choice(self, first: int | None) -> Iterator[Lengths]:
-        own, *others = (pad._lengths for pad in self._pads)
-        return itertools.product([first] if first else own, *others)
+    def every_choice(self, fixed_length: int | None) -> Iterator[Lengths]:
+        """Every combination of lengths that a batch may have."""
+        choices = [pad._lengths for pad in self._pads]
+        if fixed_length is not None:
+            choices[0] = [fixed_length]
+        return itertools.product(*choices)
 
     def resized(
         self,
@@ -186,32 +243,65 @@ class Padder:
         *,
         only_shapes: bool = False,
     ) -> list[Any]:
-        """Leaves can only be widened, unless they have no rows."""
+        """A batch's leaves, with the padded ones at other lengths.
+
+        An array can only be widened, unless it has no rows. One that has its length already is not
+        copied. With `only_shapes`, each padded leaf becomes a `ShapeDtypeStruct`.
+        """
         resized = list(leaves)
-        for place, leaf in self._places(treedef).items():
-            old = leaves[place]
-            shape = (old.shape[0], lengths[leaf.pad], *old.shape[2:])
+        for index, padding in self._paddings_by_index(treedef).items():
+            leaf = leaves[index]
+            width = lengths[padding.pad_index]
+            shape = (leaf.shape[0], width, *leaf.shape[2:])
             if only_shapes:
-                resized[place] = jax.ShapeDtypeStruct(
-                    shape, old.dtype, sharding=getattr(old, "sharding", None)
-                )
-            elif shape != old.shape:
-                resized[place] = new = filled(shape, old.dtype, leaf.value)
-                if len(old):
-                    new[:, columns_for(old.shape[1], shape[1], leaf)] = old
+                sharding = getattr(leaf, "sharding", None)
+                resized[index] = jax.ShapeDtypeStruct(shape, leaf.dtype, sharding=sharding)
+            elif shape != leaf.shape:
+                resized[index] = filled(shape, leaf.dtype, padding.value)
+                if len(leaf):
+                    resized[index][:, padding.columns(leaf.shape[1], width)] = leaf
         return resized
 
 
+def _rule_at(rule: Rule, keys: Keys) -> Rule:
+    """The part of a partition that applies to the node at `keys`."""
+    for key in keys:
+        if isinstance(rule, Branch):
+            children = {str(child_key): child for child_key, child in rule.entries}
+            rule = children.get(key, children.get("*"))
+    return rule
+
+
+def _by_leaf_index(
+    paddings: Mapping[Keys, LeafPadding], treedef: PyTreeDef
+) -> dict[int, LeafPadding]:
+    """The same paddings, by each leaf's index in a flattened batch."""
+    # In a batch whose every leaf holds its own index, the keys lead to the answer.
+    numbered = treedef.unflatten([np.array([index]) for index in range(treedef.num_leaves)])
+    by_index = {}
+    for keys, padding in paddings.items():
+        leaf, _ = node_at(numbered, keys)
+        by_index[int(leaf[0])] = padding
+    return by_index
+
+
 def pads_in(pad: Any) -> list[Pad]:
-    pads = list(pad) if isinstance(pad, list | tuple) else [] if pad is None else [pad]
-    if not all(isinstance(each, Pad) for each in pads):
+    """A stream's `pad` argument, as a list."""
+    if pad is None:
+        return []
+    pads = list(pad) if isinstance(pad, list | tuple) else [pad]
+    if not all(isinstance(item, Pad) for item in pads):
         raise ConfigError(f"pad must be an hg.Pad or a list of them, but is {pad!r:.80}.")
     return pads
 
 
 def padder_for(pad: Any, lifter: Lifter, check: str) -> Padder | None:
-    padder = Padder(pads, lifter) if (pads := pads_in(pad)) else None
-    if padder and padder.varies and check == "none" and len(lifter.grid.hosts) > 1:
+    """The `Padder` for a stream's `pad` argument, or None if that has no `Pad`."""
+    pads = pads_in(pad)
+    if not pads:
+        return None
+    padder = Padder(pads, lifter)
+    if padder.varies and check == "none" and len(lifter.grid.hosts) > 1:
         raise ConfigError(
             'pad has several lengths, and hosts must agree on one, which check="none" forbids. '
             'Pass check="shapes", or give one length.'
@@ -224,20 +314,20 @@ def at_longest(examples: Iterator[Any], pads: Sequence[Pad]) -> Any:
 
     It reads on while a leaf has only been `[]`, which says nothing of its form.
     """
+    blank_leaves: dict[Keys, Pad] = {}
+    for pad in pads:
+        blank_leaves.update(dict.fromkeys(pad._values, pad))
+
     first = next(examples)
-    blank = {keys: pad for pad in pads for keys in pad._values}
+    with_shapes = first
     for example in itertools.chain([first], examples):
-        for keys, pad in list(blank.items()):
-            row = as_array(*node_at(example, keys))
+        for keys, pad in list(blank_leaves.items()):
+            node, path = node_at(example, keys)
+            row = as_array(node, path)
             struct = jax.ShapeDtypeStruct((pad._lengths[-1], *row.shape[1:]), row.dtype)
-            first = replaced(first, keys, struct)
+            with_shapes = replaced(with_shapes, keys, struct)
             if row.shape != (0,):
-                del blank[keys]
-        if not blank:
+                del blank_leaves[keys]
+        if not blank_leaves:
             break
-    return first
-
-
-def _places(leaves: Mapping[Keys, Padded], treedef: PyTreeDef) -> dict[int, Padded]:
-    numbered = treedef.unflatten([np.array([i]) for i in range(treedef.num_leaves)])
-    return {int(node_at(numbered, keys)[0][0]): leaf for keys, leaf in leaves.items()}
+    return with_shapes

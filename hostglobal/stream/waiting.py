@@ -1,6 +1,10 @@
-"""How a stream's threads wait: for each other, for a step that is late, and at exit."""
+"""How a stream's threads wait: for each other, for a step that is late, and at exit.
 
-import atexit
+A `Bell` is how one thread wakes another. `Patience` times the consumer's wait, and turns a long
+one into a warning and then a timeout. The hook at the end stops the threads of every stream that
+is still open when Python exits.
+"""
+
 import contextlib
 import logging
 import os
@@ -10,6 +14,7 @@ import weakref
 from collections.abc import Callable
 from typing import Protocol
 
+from hostglobal.base import exit_hooks
 from hostglobal.base.errors import name_hosts
 from hostglobal.stream.agreement import messages
 from hostglobal.stream.agreement.member import Member
@@ -18,17 +23,21 @@ from hostglobal.stream.options import Options
 
 logger = logging.getLogger("hostglobal")
 
-WARN_AFTER = 30.0  # seconds of waiting before the late hosts are logged, and again at each double
+# All are in seconds.
+WARN_AFTER = 30.0  # of waiting before the late hosts are logged, and again at each double
 TICK = 0.25  # how often a long wait looks up
 READER_GRACE = 1.0  # how long closing waits for a batch that is being read
-_COORDINATOR_GRACE = 5.0
+_COORDINATOR_GRACE = 5.0  # how long the store may take to answer, before it counts as gone
 
 
 class Bell:
     """Wakes one waiter, now or when it next waits.
 
-    Nobody ever holds it, unlike a condition's lock. So it can be rung from a finalizer, and
-    Ctrl-C at any line leaves no other thread blocked.
+    It is a lock used backwards: waiting acquires it, and ringing releases it. Nobody ever holds it
+    on another's behalf, unlike a condition's lock. So it can be rung from a finalizer, and Ctrl-C
+    at any line leaves no other thread blocked.
+
+    A wait may end for a ring that is out of date, so a waiter must always test its condition again.
     """
 
     def __init__(self) -> None:
@@ -40,70 +49,95 @@ class Bell:
                 self._silent.release()
 
     def wait(self, seconds: float = -1) -> bool:
+        """Waits for a ring, by default for ever. Returns whether one came."""
         return self._silent.acquire(timeout=seconds)
 
     def wait_for(self, condition: Callable[[], bool], seconds: float) -> None:
+        """Waits until `condition` holds, or for `seconds`. It is tested at each ring."""
         deadline = time.monotonic() + seconds
-        while not condition() and (left := deadline - time.monotonic()) > 0:
-            self.wait(left)
+        while not condition():
+            seconds_left = deadline - time.monotonic()
+            if seconds_left <= 0:
+                return
+            self.wait(seconds_left)
 
 
 class Patience:
-    """The clock on the consumer's wait for a step. Time spent elsewhere does not count."""
+    """The clock on the consumer's wait for a step.
+
+    It runs only while the consumer is blocked, so a loop that spends an hour on a checkpoint does
+    not time out. The consumer starts and stops it, and the agreeing thread reads it.
+    """
 
     def __init__(self, member: Member, options: Options) -> None:
         self._member = member
         self._options = options
-        self._since: float | None = None
+        self._started_at: float | None = None
         self._warn_after = WARN_AFTER
         self.tick = min(TICK, options.timeout / 4)
         self.grace = _COORDINATOR_GRACE + member.slack  # for the store to carry an ending
 
     def start(self) -> None:
-        self._since, self._warn_after = time.monotonic(), WARN_AFTER
+        self._warn_after = WARN_AFTER
+        self._started_at = time.monotonic()
 
     def stop(self) -> None:
-        self._since = None
+        self._started_at = None
 
     @property
     def waited(self) -> float:
-        since = self._since
-        return 0.0 if since is None else time.monotonic() - since
+        """The seconds for which the consumer has been blocked, or 0 if it is not."""
+        started_at = self._started_at  # read once, since the consumer may clear it at any time
+        return 0.0 if started_at is None else time.monotonic() - started_at
 
     def watch(self) -> Verdict | None:
         """Logs a long wait, and ends one that is too long on every host."""
-        waited, options = self.waited, self._options
-        if waited > options.timeout:
+        waited = self.waited
+        if waited > self._options.timeout:
             return self._member.give_up(waited)
         if waited > self._warn_after:
             self._warn_after *= 2
-            late = name_hosts(self._member.late())
-            waits = f"step {self._member.step} has waited {waited:.0f} s for {late}"
-            text = self._member.with_machines(f"{waits}; it times out at {options.timeout:g} s.")
-            logger.warning("%s: %s", options.name, text)
+            self._warn(waited)
         return None
+
+    def _warn(self, waited: float) -> None:
+        late_hosts = name_hosts(self._member.late())
+        message = (
+            f"step {self._member.step} has waited {waited:.0f} s for {late_hosts}; it times out at "
+            f"{self._options.timeout:g} s."
+        )
+        logger.warning("%s: %s", self._options.name, self._member.with_machines(message))
 
     def unanswered(self) -> Ending | None:
         """An ending for this host alone, if even the timeout has not come through the store."""
-        if (waited := self.waited) > self._options.timeout + self.grace:
+        waited = self.waited
+        if waited > self._options.timeout + self.grace:
             return messages.coordinator_silent(self._member.step, waited)
         return None
 
 
 def start_thread(target: Callable[[], None], job: str, name: str) -> threading.Thread:
+    """Starts a thread for the stream of that name."""
+    # It is a daemon, so that a loader that is stuck for ever cannot keep the process alive.
     thread = threading.Thread(target=target, name=f"hostglobal-{job}-{name}", daemon=True)
     thread.start()
     return thread
 
 
 def join(thread: threading.Thread | None, seconds: float) -> bool:
-    """Whether a thread has ended within so many seconds."""
-    if thread is not None and thread is not threading.current_thread():
-        thread.join(min(max(seconds, 0), threading.TIMEOUT_MAX))
-    return thread is None or not thread.is_alive()
+    """Waits up to `seconds` for a thread to end, and returns whether it has."""
+    if thread is None:
+        return True
+    # A user's iterator may close its own stream, and so call this on the reading thread.
+    if thread is not threading.current_thread():
+        seconds = min(max(seconds, 0), threading.TIMEOUT_MAX)
+        thread.join(seconds)
+    return not thread.is_alive()
 
 
 class _Run(Protocol):
+    """What the exit hook needs of a `Prefetcher`."""
+
     patience: Patience
     read_thread: threading.Thread | None
     agree_thread: threading.Thread | None
@@ -111,23 +145,36 @@ class _Run(Protocol):
     def close(self) -> None: ...
 
 
-_live: "weakref.WeakSet[_Run]" = weakref.WeakSet()
-close_at_exit = _live.add
-os.register_at_fork(after_in_child=_live.clear)
+_live_runs: "weakref.WeakSet[_Run]" = weakref.WeakSet()
 
 
-@atexit.register
+def close_at_exit(run: _Run) -> None:
+    """Has a run closed when Python exits, without keeping it alive until then."""
+    _live_runs.add(run)
+
+
 def _close_all() -> None:
-    """Runs before JAX's own hook, which takes the coordinator away once all hosts reach it.
+    """Closes every run, and waits a little for its threads.
 
-    A thread that returns from the store or from JAX during finalization crashes the process.
+    A thread that returns from the store or from JAX during finalization crashes the process. This
+    runs before JAX's own hook, which takes the coordinator away once all hosts reach it.
     """
-    runs = list(_live)
+    runs = list(_live_runs)
     for run in runs:
         run.close()
-    deadline = time.monotonic() + max((run.patience.grace for run in runs), default=0.0)
+
+    longest_grace = max((run.patience.grace for run in runs), default=0.0)
+    deadline = time.monotonic() + longest_grace
     for run in runs:
         join(run.agree_thread, deadline - time.monotonic())
+
+    # A reader is in the user's code, which may never return, so it gets less time.
     deadline = time.monotonic() + 2 * READER_GRACE
     for run in runs:
         join(run.read_thread, deadline - time.monotonic())
+
+
+exit_hooks.register(exit_hooks.Stage.STREAMS, _close_all)
+
+# A forked child has none of the threads, and must not tell its parent's peers that it has left.
+os.register_at_fork(after_in_child=_live_runs.clear)

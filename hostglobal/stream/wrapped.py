@@ -1,5 +1,9 @@
 """The feed of a `GlobalIterator`: the user's iterable, and its state.
 
+It reads through an `Iteration` from `cursors.py`, and adds to the iterable's own state what is
+needed to tell whether that state is restored in the right place: on the same shard, over the same
+data.
+
 A restore goes back to just before the last batch that the state had seen. The first fetch reads
 that batch again, and refuses to go on if it is now another; see `last_batch.py`.
 
@@ -15,6 +19,7 @@ A state is written in the lowest version that can hold it:
 import base64
 import binascii
 import copy
+import enum
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -24,7 +29,7 @@ from hostglobal.base import buffers
 from hostglobal.base.digest import digest_of
 from hostglobal.base.errors import PartitionError, StateError
 from hostglobal.base.tagged_json import tagged
-from hostglobal.stream.cursors import Cursor, Iteration, iterate
+from hostglobal.stream.cursors import Iteration, iterate
 from hostglobal.stream.feed import HostBatch, Place, check_state, count_in
 from hostglobal.stream.last_batch import Sample, Summary, names_examples
 from hostglobal.stream.padding import Padder
@@ -32,6 +37,10 @@ from hostglobal.stream.padding import Padder
 STATE_VERSION = 3
 
 _READS_TO_BE_SURE = 3  # a batch that comes out alike so often is not random
+
+
+class _Cursor(enum.Enum):
+    START = "the start of the present pass, whose state is not asked for until it is needed"
 
 
 class _Mark(NamedTuple):
@@ -43,8 +52,19 @@ class _Mark(NamedTuple):
     is_exhausted: bool = False  # known only of a point that was restored
 
 
+class _Shard(NamedTuple):
+    """The part of the data that a host reads."""
+
+    number: int
+    total: int
+    first_host: int  # of those that read it
+
+
 class WrappedFeed:
-    """Its cursor is `Cursor.START` or a `_Mark`; or None, if the iterable has no state."""
+    """A `Feed` of the batches of a user's iterable.
+
+    Its cursor is `_Cursor.START` or a `_Mark`; or None, if the iterable has no state.
+    """
 
     knows_rows = False
 
@@ -59,11 +79,15 @@ class WrappedFeed:
         self._padder = padder
         self._allowed = allowed
         self._lifts_nothing = not row_shares(lifter.rule, lifter.grid)
-        self._iteration: Iteration | None = iterate(host_batches)
-        self._type = type(host_batches).__name__
+
+        self._iteration: Iteration | None = iterate(host_batches)  # None once it is closed
+        # What states and errors still need of it after that.
+        self._type_name = type(host_batches).__name__
         self._has_state = self._iteration.has_state
-        self.start = Place(Cursor.START, 0)
-        self._latest: Cursor | _Mark = Cursor.START  # after the last batch that was read
+        self._start_when_closed: Any = None
+
+        self.start = Place(_Cursor.START, 0)
+        self._latest: _Cursor | _Mark = _Cursor.START  # after the last batch that was read
         self._unchecked: Place | None = None  # restored, but its last batch is still to be read
 
     @property
@@ -80,13 +104,18 @@ class WrappedFeed:
         iteration = self.iteration
         if not self._has_state:
             return self._read()
-        before = iteration.before_pass() if self._latest is Cursor.START else self._latest.state
+        if self._latest is _Cursor.START:
+            state_before = iteration.before_pass()
+        else:
+            state_before = self._latest.state
         batch = self._read()
         if batch is None:
             return None
 
-        if iteration.resumes(before):
-            self._latest = _Mark(batch.cursor, before, self._sample_of(batch))
+        # If the loop has set another epoch since, the state before does not lead to this batch.
+        if iteration.resumes(state_before):
+            sample = self._sample_of(batch)
+            self._latest = _Mark(batch.cursor, state_before=state_before, last_batch=sample)
         else:
             self._latest = _Mark(batch.cursor)
         batch.cursor = self._latest
@@ -100,15 +129,20 @@ class WrappedFeed:
         except StopIteration:
             return None
         state = iteration.cursor()
+
         with self._lifter.naming_host():
             if self._padder is None:
                 leaves, treedef = self._lifter.flatten(batch, copy=True)
                 return HostBatch(leaves, treedef, state)
             batch, ragged = self._padder.dense(batch)
             leaves, treedef = self._lifter.flatten(batch, copy=True)
-        # It may be lifted again once hosts agree, and by then the iterable has moved on.
+
+        # It may be lifted again once hosts agree, and by then the iterable may have reused its
+        # arrays. The padded leaves are new already.
         padded = self._padder.fills(treedef)
-        leaves = [x if i in padded else buffers.copied(x) for i, x in enumerate(leaves)]
+        leaves = [
+            leaf if index in padded else buffers.copied(leaf) for index, leaf in enumerate(leaves)
+        ]
         return HostBatch(leaves, treedef, state, owned=True, ragged=ragged)
 
     def _sample_of(self, batch: HostBatch) -> Sample:
@@ -122,7 +156,7 @@ class WrappedFeed:
         self._unchecked = None
         if place is None:
             self.iteration.rewind()
-            self._latest = Cursor.START
+            self._latest = _Cursor.START
             return self.start
 
         # The batch is read again by the first fetch and not here, since a loop may still call
@@ -137,9 +171,12 @@ class WrappedFeed:
         return place
 
     def _mark_at(self, place: Place) -> _Mark:
+        """A place's cursor as a mark. For the start of a pass, the iterable is asked only now."""
         if isinstance(place.cursor, _Mark):
             return place.cursor
-        return _Mark(self._last_start if self._iteration is None else self._iteration.start())
+        if self._iteration is None:
+            return _Mark(self._start_when_closed)
+        return _Mark(self._iteration.start())
 
     def _catch_up(self, place: Place) -> None:
         """Reads the last batch before a restored place again, and raises if it has changed."""
@@ -156,7 +193,7 @@ class WrappedFeed:
             name = f"changed-data:{digest_of([place.step, change])}"
             if name not in self._allowed:
                 raise StateError(
-                    f"the wrapped {self._type} does not go on where it was after step "
+                    f"the wrapped {self._type_name} does not go on where it was after step "
                     f"{place.step - 1}: on host {self._lifter.host}, that step's batch {change}. "
                     "Going on would skip some examples and repeat others. Restore over the same "
                     "data, shards, seed and batch size, or use hg.Loader, whose state restores at "
@@ -172,7 +209,8 @@ class WrappedFeed:
     ) -> str | None:
         """In words, how a batch that was read again differs from the saved one.
 
-        It is None if the two have the same examples, or differ only in what is random.
+        It is None if the two have the same examples, or differ only in what is random. The words
+        are digested into a name that users pass to `allow`, so they must not change.
         """
         if batch is None:
             return "is now past the end of the data"
@@ -180,18 +218,12 @@ class WrappedFeed:
         rows = sample.row_counts(self._lifter)
         has_other_rows = bool(rows) and saved.rows is not None and saved.rows not in rows
 
-        # One leaf such as the ids can vouch for the batch, whatever was done to the others.
         digests = sample.digests(self._lifter)
-        new_digests = set(digests.values()).difference(saved.digests)
-        if not has_other_rows:
-            only_gained_leaves = set(digests.values()).issuperset(saved.digests)
-            if not new_digests or only_gained_leaves or not self.iteration.repeats_values:
-                return None
-            kept = [index for index, digest in digests.items() if digest in saved.digests]
-            if any(names_examples(batch.leaves[index]) for index in kept):
-                return None
+        if not has_other_rows and not self._may_have_other_examples(batch, digests, saved):
+            return None
 
         # What differs each time that it is read is random, as an augmentation is, and no change.
+        new_digests = set(digests.values()).difference(saved.digests)
         for _ in range(_READS_TO_BE_SURE - 1):
             self.iteration.seek(state_before)
             again = self._read()
@@ -207,22 +239,40 @@ class WrappedFeed:
             return f"had {saved.rows} rows, and now has {rows[0]}"
         return "now has other examples"
 
+    def _may_have_other_examples(
+        self, batch: HostBatch, digests: Mapping[int, str], saved: Summary
+    ) -> bool:
+        """Whether the digests of a batch's leaves suggest that it is not the saved one."""
+        if not self.iteration.repeats_values:
+            return False
+
+        # Leaves may have been added or taken away, if the rest are as they were.
+        present = set(digests.values())
+        if present.issubset(saved.digests) or present.issuperset(saved.digests):
+            return False
+
+        # One leaf such as the ids can vouch for the batch, whatever was done to the others.
+        unchanged = [index for index, digest in digests.items() if digest in saved.digests]
+        return not any(names_examples(batch.leaves[index]) for index in unchanged)
+
     def close(self) -> None:
+        """Lets go of the iterable. States can still be saved."""
         if self._iteration is not None:
-            self._last_start = self._iteration.known_start()
+            self._start_when_closed = self._iteration.known_start()
         self._iteration = None  # Grain stops its workers once nothing refers to the iterator
 
     def settings(self, place: Place) -> dict[str, Any]:
         return {"step to start at": place.step}
 
     def save(self, place: Place, *, is_exhausted: bool = False) -> dict[str, Any]:
+        """A place as a state. `is_exhausted` says that the loop has been told of the end."""
         self._require_state()
         mark = self._mark_at(place)
-        index, count, _ = self._shard()
+        shard = self._shard()
         state: dict[str, Any] = {
             "version": 1,
-            "shard_index": index,
-            "shard_count": count,
+            "shard_index": shard.number,
+            "shard_count": shard.total,
             "step": place.step,
         }
         state |= _encoded(mark.state)
@@ -242,38 +292,45 @@ class WrappedFeed:
         version = check_state(state, keys, STATE_VERSION, "GlobalIterator")
         self._check_shard(state, version)
         mark = _mark_in(state, version)
-        if not mark.is_exhausted:
+        if not mark.is_exhausted:  # at the end of a pass, every buffer is empty
             self._check_no_buffer_is_lost(mark)
         return Place(mark, count_in(state, "step"))
 
     def _check_shard(self, state: Mapping[str, Any], version: int) -> None:
-        saved = count_in(state, "shard_index"), count_in(state, "shard_count")
-        own = self._shard()[:2]
-        predates_shards = version == 1 and self._lifts_nothing and saved == (0, 1)
-        if saved != own and not predates_shards:
-            raise StateError(
-                f"this state is from shard {saved[0]} of {saved[1]}, but host {self._lifter.host} "
-                f"reads shard {own[0]} of {own[1]}. Restore each host's own state on the same "
-                "topology, or use hg.Loader, whose state restores on any."
-            )
+        """Raises unless a state is from the shard that this host reads."""
+        index = count_in(state, "shard_index")
+        count = count_in(state, "shard_count")
+        shard = self._shard()
+        if (index, count) == (shard.number, shard.total):
+            return
+        # Where no leaf is lifted, version 1 has shard 0 of 1 on every host.
+        if version == 1 and self._lifts_nothing and (index, count) == (0, 1):
+            return
+        raise StateError(
+            f"this state is from shard {index} of {count}, but host {self._lifter.host} reads "
+            f"shard {shard.number} of {shard.total}. Restore each host's own state on the same "
+            "topology, or use hg.Loader, whose state restores on any."
+        )
 
     def _check_no_buffer_is_lost(self, mark: _Mark) -> None:
+        """Raises if going to `mark` loses examples in a shuffle buffer, unless that is allowed."""
         sizes = self.iteration.buffers_lost_at(mark.state)
         # Every restore has this loss, so the name is the same at each, and can stay in a program.
         name = f"changed-data:{digest_of(['shuffle buffers', sizes])}"
         if sizes and name not in self._allowed:
             raise StateError(
-                f"the wrapped {self._type} shuffles through a buffer of {max(sizes):,} examples, "
+                f"the wrapped {self._type_name} shuffles through a buffer of {max(sizes):,} examples, "
                 "which its state leaves out, so the examples that were in it would never be seen "
                 "in this epoch. Use hg.Loader with shuffle=, which resumes exactly. To go on "
                 f'without them, pass allow="{name}".'
             )
 
     def state_file(self) -> tuple[str, int]:
-        index, count, writer = self._shard()
-        return f"shard-{index:05}-of-{count:05}.json", writer
+        shard = self._shard()
+        return f"shard-{shard.number:05}-of-{shard.total:05}.json", shard.first_host
 
     def check_restorable(self) -> None:
+        """Raises if no state at all could be restored."""
         self._require_state()
         if self._iteration is None:
             raise StateError("this iterator is closed. Make a new one, and restore that.")
@@ -281,21 +338,23 @@ class WrappedFeed:
     def _require_state(self) -> None:
         if not self._has_state:
             raise StateError(
-                f"the wrapped {self._type} has no get_state and set_state, nor state_dict and "
+                f"the wrapped {self._type_name} has no get_state and set_state, nor state_dict and "
                 "load_state_dict. Wrap a dataset or loader that has them, such as Grain's, Hugging "
                 "Face's or torchdata's, and not a generator over it; or use hg.Loader."
             )
 
-    def _shard(self) -> tuple[int, int, int]:
-        """Its index, their count, and the first host that reads it."""
-        grid, host = self._lifter.grid, self._lifter.host
+    def _shard(self) -> _Shard:
+        """The shard that this host reads, which its replicas read too."""
+        grid = self._lifter.grid
+        host = self._lifter.host
         try:
             shard = HostShard(self._lifter.rule, grid, host)
             if self._lifter.holds != "blocks":
-                return shard.index, shard.count, first_replica(shard)
+                return _Shard(shard.index, shard.count, first_host=first_replica(shard))
         except PartitionError:
             pass
-        return grid.hosts.index(host), len(grid.hosts), host  # no index describes the host's part
+        # No shard of rows describes this host's part, so each host counts as one.
+        return _Shard(grid.hosts.index(host), len(grid.hosts), first_host=host)
 
 
 def _encoded(own_state: Any) -> dict[str, Any]:
@@ -305,14 +364,15 @@ def _encoded(own_state: Any) -> dict[str, Any]:
     return {"iterator": copy.deepcopy(own_state)}
 
 
-def _decoded(keys: Mapping[str, Any]) -> Any:
+def _decoded(entries: Mapping[str, Any]) -> Any:
     """The inverse of `_encoded`."""
-    if keys.get("encoding") == "base64":
-        return base64.b64decode(keys["iterator"], validate=True)
-    return copy.deepcopy(keys["iterator"])
+    if entries.get("encoding") == "base64":
+        return base64.b64decode(entries["iterator"], validate=True)
+    return copy.deepcopy(entries["iterator"])
 
 
 def _mark_in(state: Mapping[str, Any], version: int) -> _Mark:
+    """The point that a saved state describes."""
     try:
         if version < 3:
             return _Mark(_decoded(state))
