@@ -9,6 +9,7 @@ with exactly one new run, or its peers would wait for it in a run that it never 
 
 import contextlib
 import os
+import sys
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Generic, Self, TypeVar
@@ -307,8 +308,11 @@ class Stream(Generic[SomeFeed]):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def __del__(self) -> None:
-        self._abandon()
+    def __del__(self, _is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        # As Python shuts down, the exit hook has closed the run, and this module's globals may be
+        # gone already. An argument's default outlives them.
+        if not _is_finalizing():
+            self._abandon()
 
 
 # These two are for checkpointers. As methods, they would be part of the public classes.
