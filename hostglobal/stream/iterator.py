@@ -80,7 +80,7 @@ class GlobalIterator(Stream[WrappedFeed]):
         pad: Pad | Sequence[Pad] | None = None,
         allow: str | Sequence[str] | None = None,
     ) -> None:
-        # The checks are inside the block, so that the channel knows if this host refuses.
+        # The checks are inside the block, which tells peers if one of them fails on this host.
         with Channel(resolve_mesh(mesh, partition), name, check) as channel:
             allowed = arguments.allowed(allow, ALLOW_NAMES)
             options = Options(

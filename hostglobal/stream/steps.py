@@ -19,11 +19,11 @@ from jax.profiler import TraceAnnotation
 
 from hostglobal.arrays.lifter import BatchPlan
 from hostglobal.arrays.plan import host_rows
-from hostglobal.base.errors import DtypeError, PartitionError, array_type, summarise
+from hostglobal.base.errors import DtypeError, PartitionError, summarise
 from hostglobal.base.trees import OnHost
 from hostglobal.stream import padding_rows
 from hostglobal.stream.agreement.contents import Contents
-from hostglobal.stream.agreement.reports import ON_HOST, Detail, StepReport
+from hostglobal.stream.agreement.reports import Detail, StepReport, leaf_type
 from hostglobal.stream.agreement.signature import Signature, signature_of
 from hostglobal.stream.feed import Feed, HostBatch
 from hostglobal.stream.options import Options
@@ -342,13 +342,9 @@ class StepMaker:
         batch = step.batch
         if batch is None or step.report.kind == "dry":
             return None
-        leaf_types = {}
-        for path, leaf in self._leaves_by_path(batch):
-            is_on_host = type(leaf) is OnHost
-            leaf_types[path] = ON_HOST if is_on_host else array_type(leaf.dtype, leaf.shape)
         return Detail(
             tree=str(batch.treedef),
-            leaves=leaf_types,
+            leaves={path: leaf_type(leaf) for path, leaf in self._leaves_by_path(batch)},
             layout=None if step.compared is None else step.compared.layout,
             loose=sorted(batch.untyped_leaves),
             blank=None if batch.ragged is None else sorted(batch.ragged.blank),

@@ -319,10 +319,10 @@ class WrappedFeed:
         name = f"changed-data:{digest_of(['shuffle buffers', sizes])}"
         if sizes and name not in self._allowed:
             raise StateError(
-                f"the wrapped {self._type_name} shuffles through a buffer of {max(sizes):,} examples, "
-                "which its state leaves out, so the examples that were in it would never be seen "
-                "in this epoch. Use hg.Loader with shuffle=, which resumes exactly. To go on "
-                f'without them, pass allow="{name}".'
+                f"the wrapped {self._type_name} shuffles through a buffer of {max(sizes):,} "
+                "examples, which its state leaves out, so the examples that were in it would never "
+                "be seen in this epoch. Use hg.Loader with shuffle=, which resumes exactly. To go "
+                f'on without them, pass allow="{name}".'
             )
 
     def state_file(self) -> tuple[str, int]:

@@ -60,10 +60,14 @@ def test_state_that_cannot_work_is_refused():
 
 @pytest.mark.parametrize("prefetch", [0, 1, 3])
 def test_no_more_than_prefetch_batches_are_read_ahead(prefetch):
-    read = []
-    batches = wrap(
-        (read.append(threading.current_thread()) or x for x in numbered()), prefetch=prefetch
-    )
+    read = []  # for each batch, the thread that read it
+
+    def watched():
+        for batch in numbered():
+            read.append(threading.current_thread())
+            yield batch
+
+    batches = wrap(watched(), prefetch=prefetch)
     for consumed in range(1, 4):
         next(batches)
         eventually(lambda: len(read) >= consumed + prefetch)  # noqa: B023

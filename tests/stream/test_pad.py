@@ -21,10 +21,15 @@ ROWS = [
 
 
 def padded(rows, size=None, side="right", lengths=LENGTHS, value=-1):
-    width = min(n for n in lengths if n >= max(map(len, rows)))
-    rows = [*rows, *[[]] * ((size or len(rows)) - len(rows))]
-    fill = [[value] * (width - len(row)) for row in rows]
-    return [[*a, *b] for a, b in (zip(rows, fill) if side == "right" else zip(fill, rows))]
+    """The rows at the shortest length that fits them all, and empty ones up to `size`."""
+    longest = max(map(len, rows))
+    width = min(length for length in lengths if length >= longest)
+    missing = 0 if size is None else size - len(rows)
+    padded_rows = []
+    for row in rows + [[]] * missing:
+        fill = [value] * (width - len(row))
+        padded_rows.append(row + fill if side == "right" else fill + row)
+    return padded_rows
 
 
 def wrap(batches, **options):
@@ -32,7 +37,8 @@ def wrap(batches, **options):
 
 
 def x_of(element):
-    return whole_of((element[0] if type(element) is tuple else element)["x"]).tolist()
+    batch = element[0] if type(element) is tuple else element
+    return whole_of(batch["x"]).tolist()
 
 
 def test_hosts_agree_on_the_least_length_that_fits_both(run_hosts):
@@ -57,7 +63,8 @@ def test_an_iterator_pads_each_step_for_all_hosts_with_a_dry_one(run_hosts, side
                 buffer[: len(rows)] = [len(row) for row in rows]
                 yield {"x": rows, "n": buffer[: len(rows)]}
 
-        buffer, pad = np.empty(2, np.int32), hg.Pad({"x": -1}, lengths=LENGTHS, side=side)
+        buffer = np.empty(2, np.int32)
+        pad = hg.Pad({"x": -1}, lengths=LENGTHS, side=side)
         options = {"batch_size": 4, "remainder": "pad", "with_valid": True, "check": "all"}
         stream = wrap(batches(), pad=pad, prefetch=prefetch, **options)
         assert stream.element_spec[0]["x"].shape == (4, 4)
@@ -85,7 +92,8 @@ def test_a_loaders_batches_are_the_same_on_any_topology_and_after_restores(run_h
 
 def test_hosts_whose_rows_overlap_in_part_raise_no_false_alarm(run_hosts):
     def host():
-        mesh, source = make_mesh(data=3, model=2), [{"x": row} for row in ROWS[6:12]]
+        mesh = make_mesh(data=3, model=2)
+        source = [{"x": row} for row in ROWS[6:12]]
         loader = hg.Loader(source, batch_size=3, mesh=mesh, partition="batch", pad=PAD, check="all")
         return list(map(x_of, loader))
 
@@ -153,12 +161,12 @@ def test_a_row_that_does_not_fit_is_an_error_on_every_host_at_its_step(
         second = [[1], row if jax.process_index() else [1] * 9]
         return drain(wrap([{"x": [[1], [2]]}, {"x": second}]), lambda _: 1)
 
-    (steps, peers), (same, own) = run_hosts(host)
-    assert steps == same == [1]
-    assert (type(peers), type(own)) == (hg.HostFailedError, error)
-    for each in (peers, own):
-        with pytest.raises(type(each), match=message):
-            raise each
+    (peers_steps, peers_error), (own_steps, own_error) = run_hosts(host)
+    assert peers_steps == own_steps == [1]
+    assert (type(peers_error), type(own_error)) == (hg.HostFailedError, error)
+    for raised in (peers_error, own_error):
+        with pytest.raises(type(raised), match=message):
+            raise raised
 
 
 def test_replicas_with_other_rows_or_hosts_with_other_pads_are_found(run_hosts):

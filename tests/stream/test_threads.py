@@ -49,7 +49,8 @@ def test_a_stream_that_leads_back_to_its_owner_ends_with_it(kind):
             if kind == "generator":
                 self.stream = hg.GlobalIterator(self.batches(), **options)
             else:
-                source, transform = (self, None) if kind == "source" else (range(8), self.augment)
+                source = self if kind == "source" else range(8)
+                transform = self.augment if kind == "transform" else None
                 options |= {"batch_size": 2, "epochs": None, "transform": transform}
                 self.stream = hg.Loader(source, **options)
 
@@ -80,7 +81,8 @@ def test_no_reader_is_still_at_work_after_close_or_an_error():
         return example
 
     options = {"batch_size": 2, "mesh": make_mesh(data=2), "transform": slow, "read_threads": 2}
-    busy, fails_at = set(), None
+    busy = set()
+    fails_at = None
     with hg.Loader(range(8), name="joined", **options) as loader:
         next(loader)
         eventually(lambda: busy)
