@@ -33,6 +33,7 @@ logger = logging.getLogger("hostglobal")
 Put = Callable[[Sequence[np.ndarray]], "jax.Array"]
 
 PLAIN_NODES = frozenset({dict, list, tuple, type(None)})
+_USUAL_LEAVES = frozenset({np.ndarray, str, bytes, int, float, bool})
 _COPIES_ANYWAY = ("gpu",)  # platforms whose runtime copies each transfer on the host
 _STORE_METHODS = (
     "blocking_key_value_get",
@@ -64,7 +65,8 @@ def tree_util() -> Any:
 
 def is_tree_node(kind: type) -> bool:
     """Whether JAX looks inside values of this class. It never loads JAX."""
-    if kind is np.ndarray:
+    # Nearly every call is for one of the usual classes, and these two tests are the quickest.
+    if kind in _USUAL_LEAVES:
         return False
     if kind in PLAIN_NODES:
         return True
