@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from hostglobal.base.errors import array_type, host_table, name_hosts, printable
-from hostglobal.stream.agreement.reports import ON_HOST, Detail, Ending
+from hostglobal.stream.agreement.reports import ON_HOST, Detail, Ending, LeafType
 
 # Starts the name of a setting that holds the digest of one leaf of a loader's sampled examples.
 SAMPLED_LEAF = "sampled leaf "
@@ -171,11 +171,12 @@ def _describe_layout(leaf_layout: list[Any] | None) -> str:
     return f"{array_type(dtype, shape)} over {split} in {memory_kind} memory"
 
 
-def _fix_for(types: Sequence[str]) -> str:
-    """The fix for a leaf that hosts have as these, each like `int32[8, 2048]`."""
-    if len({text.partition("[")[0] for text in types}) > 1:
+def _fix_for(leaves: Sequence[LeafType]) -> str:
+    """The fix for a leaf that hosts have in these different types."""
+    if len({leaf.dtype for leaf in leaves}) > 1:
         return "Cast it to the same dtype on every host."
-    if len({text.partition(",")[2] for text in types}) > 1:
+    row_shapes = {leaf.shape[1:] for leaf in leaves}
+    if len(row_shapes) > 1:
         return (
             "Pad or cut it to the same shape on every host. If its rows differ in length, pass "
             "pad=hg.Pad({KEY: 0}, lengths=(...)), and hosts agree on a width."

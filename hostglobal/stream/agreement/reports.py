@@ -49,22 +49,32 @@ class StepReport(NamedTuple):
     lost: tuple[tuple[int, int, str], ...] = ()
 
 
-ON_HOST = "on the host"
+class LeafType(NamedTuple):
+    """One leaf of a host batch, as that host has it."""
+
+    dtype: str | None  # None if the leaf stays on the host
+    shape: tuple[int, ...]
+
+    def __str__(self) -> str:
+        if self.dtype is None:
+            return "on the host"
+        return array_type(self.dtype, self.shape)
 
 
-def leaf_type(leaf: Any) -> str:
-    """What a `Detail` says of one leaf of a host batch."""
+ON_HOST = LeafType(dtype=None, shape=())
+
+
+def leaf_type(leaf: Any) -> LeafType:
     if type(leaf) is OnHost:
         return ON_HOST
-    return array_type(leaf.dtype, leaf.shape)
+    return LeafType(str(leaf.dtype), tuple(leaf.shape))
 
 
 class Detail(NamedTuple):
     """A host batch's structure in full. It is large, and so is sent only when a verdict asks."""
 
     tree: str
-    # By name, the `leaf_type` of each leaf on that host.
-    leaves: dict[str, str]
+    leaves: dict[str, LeafType]  # by name
     # The batch's `Signature.layout`, or None if the batch is unfit.
     layout: list[Any] | None
     # The leaves that are made of Python numbers, and so can take a wider dtype.
@@ -99,7 +109,7 @@ class Report(NamedTuple):
         for count, fields in runs:
             steps += [_step_report_from(fields)] * count
         if detail is not None:
-            detail = Detail(*detail)
+            detail = _detail_from(detail)
         return cls(tuple(steps), settings, detail)
 
 
@@ -119,6 +129,12 @@ def _step_report_from(fields: list[Any]) -> StepReport:
         lengths=tuple(lengths),
         lost=tuple(map(tuple, lost)),
     )
+
+
+def _detail_from(fields: list[Any]) -> Detail:
+    tree, leaves, *other_fields = fields
+    leaf_types = {path: LeafType(dtype, tuple(shape)) for path, (dtype, shape) in leaves.items()}
+    return Detail(tree, leaf_types, *other_fields)
 
 
 class Ending(NamedTuple):

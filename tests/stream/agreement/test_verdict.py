@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from hostglobal.arrays.plan.grid import HostGrid
 from hostglobal.base.errors import host_table, with_machines
-from hostglobal.stream.agreement.reports import Detail, Report, StepReport, Verdict
+from hostglobal.stream.agreement.reports import Detail, LeafType, Report, StepReport, Verdict
 from hostglobal.stream.agreement.rounds import Rounds
 from hostglobal.stream.agreement.verdict import Remainder, judge
 
@@ -23,13 +23,15 @@ FAULTS = {
 
 def run_rounds(streams, remainder, rng):
     """Plays rounds in which each host has a random number of steps ready."""
-    actions, verdict = "", Verdict()
+    actions = ""
+    verdict = Verdict()
     while verdict.ending is None:
         reports = {}
         for host, stream in streams.items():
             steps = stream[len(actions) :][: rng.randint(1, 5)]
-            text = "int32[3]" if steps[0].signature == "other" else "int32[2]"
-            detail = Detail("*", {"batch": text}, [None, [["int32", [int(text[6])], []]]])
+            rows = 3 if steps[0].signature == "other" else 2
+            layout = [None, [["int32", [rows], []]]]
+            detail = Detail("*", {"batch": LeafType("int32", (rows,))}, layout)
             wanted = verdict.wants_detail and steps[0].kind != "dry"
             report = Report(tuple(steps), None, detail if wanted else None)
             reports[host] = Report.decode(report.encode())
@@ -77,12 +79,15 @@ def test_the_outcome_follows_the_rules_whatever_the_timing(shards, replicas, mod
     hosts = shards * replicas
     streams = {host: [FULL] * 8 + [FAULTS["dry"]] for host in range(hosts)}
     for kind, host, step, with_replicas in faults:
-        first = host % hosts // replicas * replicas
-        for each in range(first, first + replicas) if with_replicas else [host % hosts]:
+        first_replica = host % hosts // replicas * replicas
+        victims = (
+            range(first_replica, first_replica + replicas) if with_replicas else [host % hosts]
+        )
+        for victim in victims:
             if kind == "dry":
-                streams[each][step:] = [FAULTS["dry"]] * (9 - step)
-            elif streams[each][step].kind != "dry" and (kind != "short" or mode != "error"):
-                streams[each][step] = FAULTS[kind]
+                streams[victim][step:] = [FAULTS["dry"]] * (9 - step)
+            elif streams[victim][step].kind != "dry" and (kind != "short" or mode != "error"):
+                streams[victim][step] = FAULTS[kind]
     if mode == "pad" and any(
         {s.signature for s in step if s.kind != "dry"} == {"other"}
         for step in zip(*streams.values())
@@ -117,7 +122,7 @@ def test_many_waiting_hosts_do_not_swamp_the_coordinator():
 def test_an_error_among_1000_hosts_fits_a_few_lines():
     def report(host):
         rows = 5 if host == 7 else 8
-        detail = Detail("*", {'batch["tokens"]': f"int32[{rows}, 2048]"}, [None, [[rows]]])
+        detail = Detail("*", {'batch["tokens"]': LeafType("int32", (rows, 2048))}, [None, [[rows]]])
         return Report((StepReport("batch", str(rows)),), None, detail)
 
     lines = judge(
