@@ -96,10 +96,12 @@ def training(tmp_path):
 
 
 def test_a_saved_state_goes_on_only_at_its_own_step(training):
-    (first := training()).start(0, None)
+    first = training()
+    first.start(0, None)
     assert next(first)["inputs"].shape == (4, data.LENGTH)
     state = json.loads(json.dumps(first.local_iterator.get_state()))
-    (second := training()).local_iterator.set_state(state)
+    second = training()
+    second.local_iterator.set_state(state)
     with pytest.raises(hg.StateError, match="model after 2 steps, but the data after 1"):
         second.start(2, None)
     second.start(1, 5)  # a saved state wins over --start-step
@@ -111,13 +113,15 @@ def test_a_saved_state_goes_on_only_at_its_own_step(training):
 def test_what_maxtext_would_take_for_a_good_end_exits_with_an_error(training):
     with pytest.raises(SystemExit, match="does not say at which step"):
         next(training())
-    (unsaved := training()).start(0, None)
+    unsaved = training()
+    unsaved.start(0, None)
     with pytest.raises(SystemExit, match="does not put the data's state in its checkpoints"):
         list(unsaved)
     short = "loaders.train.epochs=1", "remainder=pad"
     with pytest.raises(hg.ConfigError, match=r"data ends after \d+ steps.*steps=1000"):
         training(*short, steps=1000).start(0, None)
-    (ending := training(*short, enable_checkpointing=False)).start(0, None)
+    ending = training(*short, enable_checkpointing=False)
+    ending.start(0, None)
     with pytest.raises(SystemExit, match="data ends after"):
         list(ending)
 

@@ -113,7 +113,8 @@ def test_with_a_folder_for_each_host_every_host_has_its_state(run_hosts, tmp_pat
 
     def with_v1(folder, first, second):
         os.chdir(folder)
-        path, context = "/proc/self/cwd/1", v1.Context()  # it wants one path on all hosts
+        path = "/proc/self/cwd/1"  # it wants one path on all hosts
+        context = v1.Context()
         context.multiprocessing.primary_host = None
         with context:
             saving = v1.save_checkpointables_async(path, first)
@@ -123,8 +124,10 @@ def test_with_a_folder_for_each_host_every_host_has_its_state(run_hosts, tmp_pat
         return following
 
     def host():
-        (folder := tmp_path / f"host-{jax.process_index()}").mkdir()
-        first, second = make(), make()
+        folder = tmp_path / f"host-{jax.process_index()}"
+        folder.mkdir()
+        first = make()
+        second = make()
         for stream in first.values():
             next(stream)
         following = (with_v1 if api == "v1" else with_v0)(folder, first, second)
@@ -146,8 +149,10 @@ def test_with_a_folder_for_each_host_every_host_has_its_state(run_hosts, tmp_pat
 
 def test_in_a_shared_folder_one_host_writes_each_file_whichever_is_primary(run_hosts, tmp_path):
     def host():
-        written, kind = [], type(epath.Path(tmp_path))
-        write_text, stream = kind.write_text, loader()
+        written = []
+        kind = type(epath.Path(tmp_path))
+        write_text = kind.write_text
+        stream = loader()
 
         def counted(path, *args, **options):
             written.append(path.name)
@@ -222,7 +227,8 @@ class Remembers:
 
 
 def test_a_frozen_checkpoint_with_values_that_json_lacks_restores(tmp_path):
-    folder, inner = shutil.copytree(FIXTURES / "checkpoint_v1", tmp_path / "run"), Remembers(None)
+    folder = shutil.copytree(FIXTURES / "checkpoint_v1", tmp_path / "run")
+    inner = Remembers(None)
     streams = {"data": loader(), "odd": hg.GlobalIterator(inner, mesh=make_mesh(data=2))}
     with ocp.CheckpointManager(folder) as manager:
         args = {name: hg.checkpoint.Restore(stream) for name, stream in streams.items()}
@@ -302,7 +308,8 @@ def test_a_librarys_state_counts_the_batches_consumed(run_hosts, tmp_path, libra
             return whole_of(jax.tree.leaves(batch)[0]).tolist()
 
         batches = check_resumes_exactly(make, read, steps=16, after=after)
-        first, second = make(), make()
+        first = make()
+        second = make()
         for _ in range(after):
             next(first)
         with ocp.CheckpointManager(tmp_path) as manager:
@@ -326,10 +333,12 @@ def test_a_hugging_face_state_brings_its_epoch_along():
 
     def make(epoch):
         whole = datasets.Dataset.from_dict({"x": range(16)}).to_iterable_dataset(num_shards=8)
-        (dataset := whole.batch(2)).set_epoch(epoch)
+        dataset = whole.batch(2)
+        dataset.set_epoch(epoch)
         return hg.GlobalIterator(dataset, mesh=make_mesh(data=2))
 
-    first, second = make(3), make(0)
+    first = make(3)
+    second = make(0)
     next(first)
     second.set_state(first.get_state())
     assert [b["x"].tolist() for b in second] == [b["x"].tolist() for b in first]
@@ -344,7 +353,8 @@ def with_epochs(library):
     import datasets
 
     whole = datasets.Dataset.from_dict({"x": range(12)}).to_iterable_dataset(num_shards=6)
-    return (dataset := whole.batch(4)), dataset
+    dataset = whole.batch(4)
+    return dataset, dataset
 
 
 @pytest.mark.parametrize("after", [0, 1])

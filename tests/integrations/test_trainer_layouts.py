@@ -34,7 +34,8 @@ def test_maxtexts_evaluation_loop_gets_batches_that_need_no_resharding(run_hosts
         sharding = NamedSharding(mesh, MAXTEXT_SPEC)
         rows = hg.host_shard(partition=sharding).rows(4)
         dataset = [dict.fromkeys(MAXTEXT_LEAVES, step[rows]) for step in WHOLE]
-        batches, seen = hg.GlobalIterator(dataset, partition=sharding, holds="examples"), 0
+        batches = hg.GlobalIterator(dataset, partition=sharding, holds="examples")
+        seen = 0
         for most_steps in (2, 9, 9):
             batches.reset()
             for step, batch in enumerate(batches):
@@ -121,8 +122,10 @@ def test_what_cannot_start_again_refuses_a_reset():
 def test_a_named_sharding_brings_its_mesh_and_memory_kind(run_hosts):
     def host():
         pinned = NamedSharding(make_mesh(), P("data"), memory_kind="pinned_host")
-        plain, me = NamedSharding(make_mesh(), P("data")), jax.process_index()
-        partition, own = {"a": pinned, "b": plain, "c": "full"}, WHOLE[0, 2 * me : 2 * me + 2]
+        plain = NamedSharding(make_mesh(), P("data"))
+        me = jax.process_index()
+        partition = {"a": pinned, "b": plain, "c": "full"}
+        own = WHOLE[0, 2 * me : 2 * me + 2]
         batch = dict.fromkeys(partition, own)
         options = {"partition": partition, "batch_size": 4, "remainder": "pad", "with_valid": True}
         found = [

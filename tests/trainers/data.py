@@ -10,7 +10,8 @@ from tests.data.text.chat.conversations import CHATML, assistant, spec_with, use
 from tests.data.text.corpus import PARAGRAPHS, write_jsonl, write_tokenizer
 from tests.helpers import make_mesh
 
-LENGTH, VOCABULARY = 32, 512
+LENGTH = 32
+VOCABULARY = 512
 FILE = f"""
 source:
   kind: jsonl

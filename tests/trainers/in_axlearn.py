@@ -69,7 +69,8 @@ def trainer_of(path, out, mesh, *, orbax=False, dispatched=None, steps=8, edit=N
 
 def on_host(path, out, mesh, killed_at, options):
     trainer = trainer_of(path, out, mesh, **options)
-    run_step, run_eval = trainer._run_step, trainer._run_eval
+    run_step = trainer._run_step
+    run_eval = trainer._run_eval
 
     def noted_step(batch, **keywords):
         if trainer.step == killed_at:
@@ -80,11 +81,14 @@ def on_host(path, out, mesh, killed_at, options):
         return output
 
     def noted_eval(**keywords):
-        if summary := (found := run_eval(**keywords))["held_out"]:
+        summaries = run_eval(**keywords)
+        summary = summaries["held_out"]
+        if summary:
             data.note(out / "evals", [summary["loss"].mean, summary["loss"].weight])
-        return found
+        return summaries
 
-    trainer._run_step, trainer._run_eval = noted_step, noted_eval
+    trainer._run_step = noted_step
+    trainer._run_eval = noted_eval
     with logged() as lines:
         trainer.run(jax.random.PRNGKey(0))
     return lines
@@ -93,7 +97,8 @@ def on_host(path, out, mesh, killed_at, options):
 def train(path, out, hosts, mesh, killed_at=None, **options):
     """Each step's batch and loss so far, each evaluation's loss and weight, and the log."""
     out.mkdir(exist_ok=True)
-    devices, args = int(np.prod([*mesh.values()])) // hosts, (path, out, mesh, killed_at, options)
+    devices = int(np.prod([*mesh.values()])) // hosts
+    args = (path, out, mesh, killed_at, options)
     lines = hg.testing.run_hosts(on_host, hosts=hosts, devices=devices, args=args, timeout=500)
     return data.notes(out / "steps"), data.notes(out / "evals"), lines[0]
 
@@ -132,14 +137,16 @@ def test_a_schedule_of_batch_sizes_is_followed(tmp_path):
     def edit(cfg):
         cfg.cache_compiled_train_step = False
 
-    path, ramp = data.write(tmp_path), ["batch_size={0: 4, 8: 8}"]
+    path = data.write(tmp_path)
+    ramp = ["batch_size={0: 4, 8: 8}"]
     steps = train(path, tmp_path / "out", 1, {}, steps=3, overrides=ramp, edit=edit)[0]
     expected = data.batches(path, "train", 3, ramp)
     np.testing.assert_equal([x["batch"] for x in steps], list(map(as_axlearn, expected)))
 
 
 def test_a_run_that_began_on_another_input_goes_on_from_start_step(tmp_path):
-    path, out = data.write(tmp_path), tmp_path / "out"
+    path = data.write(tmp_path)
+    out = tmp_path / "out"
     expected = list(map(as_axlearn, data.batches(path, "train", 3)))
 
     def with_tf_data(cfg):
@@ -155,7 +162,8 @@ def test_a_run_that_began_on_another_input_goes_on_from_start_step(tmp_path):
             def dataset(self):
                 return tf.data.Dataset.from_tensors(expected[0]).repeat()
 
-        cfg.input, cfg.save_input_iterator = Other.default_config(), True
+        cfg.input = Other.default_config()
+        cfg.save_input_iterator = True
 
     def lenient(cfg):
         from axlearn.common.checkpointer import CheckpointValidationType
@@ -176,7 +184,8 @@ def failing(example, rng):
 
 
 def test_other_data_or_a_failing_input_fails_the_job(tmp_path):
-    path, out = data.write(tmp_path), tmp_path / "out"
+    path = data.write(tmp_path)
+    out = tmp_path / "out"
     train(path, out, 1, {}, steps=3)
     with pytest.raises(hg.testing.HostExitError, match="StateError.*seed"):
         train(path, out, 1, {}, overrides=["seed=1"])

@@ -39,22 +39,25 @@ def on_host(arguments, folder, killed_at):
 
     from hostglobal.integrations import maxtext
 
-    real, steps = data_loader.DataLoader.load_next_batch, itertools.count()
+    real = data_loader.DataLoader.load_next_batch
+    steps = itertools.count()
 
     def noted(*args, **options):
         if next(steps) == killed_at:
             os.kill(os.getpid(), signal.SIGKILL)
-        data.note(folder / "batches", batch := real(*args, **options))
+        batch = real(*args, **options)
+        data.note(folder / "batches", batch)
         return batch
 
     def note_metrics(logger, metrics, step):  # MaxText's own file is emptied by each evaluation
-        if {"learning/loss", "eval/total_loss"} & set(found := metrics["scalar"]):
-            data.note(
-                folder / "metrics", {key: float(x) for key, x in found.items()} | {"step": step}
-            )
+        scalars = metrics["scalar"]
+        if "learning/loss" in scalars or "eval/total_loss" in scalars:
+            numbers = {key: float(value) for key, value in scalars.items()}
+            data.note(folder / "metrics", numbers | {"step": step})
 
     metric_logger.MetricLogger.write_metrics_locally = note_metrics
-    data_loader.DataLoader.load_next_batch, sys.argv[1:] = noted, arguments
+    data_loader.DataLoader.load_next_batch = noted
+    sys.argv[1:] = arguments
     try:
         maxtext.main()
     except SystemExit as stop:
@@ -108,7 +111,8 @@ CONTEXT = {"ici_context_parallelism": 2, "context_parallel_load_balance": "false
     ids=["pre-training", "fine-tuning with context parallelism"],
 )
 def test_a_killed_run_resumes_on_other_hosts_as_if_it_never_stopped(tmp_path, kind, first, second):
-    path, evaluating = data.write(tmp_path, kind), {"eval_interval": 7}
+    path = data.write(tmp_path, kind)
+    evaluating = {"eval_interval": 7}
     codes, batches, metrics = train(path, tmp_path / "whole", 1, 1, **evaluating)
     assert codes == [None]
     expected = data.batches(path, "train", 8)
@@ -162,7 +166,8 @@ def test_it_resumes_with_balanced_context_parallelism_and_under_a_row_a_device(t
 
 
 def test_its_ramp_is_refused_with_a_schedule_that_resumes_exactly(tmp_path):
-    path, out = data.write(tmp_path), tmp_path / "out"
+    path = data.write(tmp_path)
+    out = tmp_path / "out"
     ramp = {"per_device_batch_size_start": 2, "per_device_batch_size_increment": 1}
     ramp |= {"enable_rampup_batch_size": "true", "global_rampup_samples": 20}
     (code,), _, _ = train(path, out, 1, 2, **ramp)
@@ -217,7 +222,8 @@ def test_data_settings_in_its_file_are_refused_with_arguments_that_it_accepts(tm
 
 
 def test_a_checkpoint_of_other_data_or_with_no_state_is_refused(tmp_path):
-    path, out = data.write(tmp_path), tmp_path / "out"
+    path = data.write(tmp_path)
+    out = tmp_path / "out"
     train(path, out, 1, 1, steps=2)
     assert "seed" in train(path, out, 1, 1, ours=["--set", "seed=1"])[0][0]
     moved = {"load_full_state_path": out / "run/checkpoints/1/items", "steps": 3}

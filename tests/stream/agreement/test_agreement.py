@@ -48,7 +48,8 @@ def total(batch):
 def valid_rows(step):
     batch, valid = step
     assert valid.sharding == jax.NamedSharding(batch.sharding.mesh, jax.P(batch.sharding.spec[0]))
-    values, valid = whole_of(batch), whole_of(valid)
+    values = whole_of(batch)
+    valid = whole_of(valid)
     assert not values[~valid].any()
     return values[valid].tolist()
 
@@ -267,7 +268,9 @@ def test_a_loaders_exception_reaches_every_host_at_its_step(run_hosts, prefetch)
 def test_a_peer_that_closed_raises_instead_of_timing_out(run_hosts, prefetch):
     def host():
         with wrap(map(own, range(100)), prefetch=prefetch) as batches:
-            return next(batches) and None if jax.process_index() == 0 else drain(batches, len)
+            if jax.process_index() == 1:
+                return drain(batches, len)
+            next(batches)
 
     _, (steps, error) = run_hosts(host, hosts=2)
     assert 1 <= len(steps) <= 1 + prefetch
@@ -385,11 +388,8 @@ def test_a_state_that_one_host_refuses_is_a_mismatch_and_one_that_all_refuse_cha
 
 def test_a_store_out_of_reach_is_an_error_and_the_advice_works(run_hosts):
     def host():
-        real, _jax.coordinator_client = _jax.coordinator_client, lambda: None
-        try:
+        with mock.patch.object(_jax, "coordinator_client", lambda: None):
             return outcome(lambda: wrap([own(0)])), len(list(wrap([own(0)], check="none")))
-        finally:
-            _jax.coordinator_client = real
 
     for error, steps in run_hosts(host, hosts=2):
         assert 'check="none"' in str(error)
@@ -404,7 +404,8 @@ def test_iterators_made_and_abandoned_beside_collectives_leave_nothing(run_hosts
         def threads():
             return [t for t in threading.enumerate() if t.name.startswith("hostglobal")]
 
-        sums, most_keys = [], 0
+        sums = []
+        most_keys = 0
         with wrap(map(own, range(10**6)), name="train") as train:
             for i in range(200):
                 sums.append(total(next(train)))

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import warnings
+from unittest import mock
 
 import jax
 import numpy as np
@@ -52,7 +53,8 @@ def test_unsharded_data_is_found_though_an_opening_step_is_dropped(run_hosts):
 def test_hosts_still_pair_after_one_has_retried_a_restore(run_hosts):
     class Flaky:
         def __init__(self, failures):
-            self.read, self.failures = 0, failures
+            self.read = 0
+            self.failures = failures
 
         def __iter__(self):
             return self
@@ -65,12 +67,15 @@ def test_hosts_still_pair_after_one_has_retried_a_restore(run_hosts):
             return self.read
 
         def set_state(self, state):
-            self.read, self.failures = -5 if self.failures else state, max(0, self.failures - 1)
-            if self.read < 0:
+            self.read = state
+            if self.failures:
+                self.failures -= 1
+                self.read = -5  # a failed restore leaves it nowhere
                 raise OSError("try again")
 
     def host():
-        retried, given_up = wrap(Flaky(2 * jax.process_index())), wrap(Flaky(jax.process_index()))
+        retried = wrap(Flaky(2 * jax.process_index()))
+        given_up = wrap(Flaky(jax.process_index()))
         next(retried), next(given_up)
         state = retried.get_state()
         while outcome(lambda: retried.set_state(state)):
@@ -86,7 +91,8 @@ def test_hosts_still_pair_after_one_has_retried_a_restore(run_hosts):
 
 def test_ctrl_c_at_any_line_of_next_loses_no_batch(run_hosts):
     def host():
-        loader, seen = hg.Loader(np.arange(200), batch_size=2, mesh=make_mesh(), timeout=20), []
+        loader = hg.Loader(np.arange(200), batch_size=2, mesh=make_mesh(), timeout=20)
+        seen = []
         for line in range(1, 101):
             try:
                 with interrupted_at_line(line * jax.process_index() or -1):
@@ -117,7 +123,8 @@ def test_with_no_thread_ctrl_c_loses_no_batch_unless_it_ends_the_stream():
 def test_a_forked_child_can_neither_end_nor_read_its_parents_loader(run_hosts, prefetch):
     def host():
         options = {"batch_size": 2, "mesh": make_mesh(), "prefetch": prefetch, "timeout": 10}
-        loader, codes = hg.Loader(np.arange(8), **options), []
+        loader = hg.Loader(np.arange(8), **options)
+        codes = []
         next(loader)
         for reads in (False, True):
             with warnings.catch_warnings(action="ignore"):
@@ -134,7 +141,8 @@ def test_a_forked_child_can_neither_end_nor_read_its_parents_loader(run_hosts, p
 @jax.tree_util.register_pytree_node_class
 class Sized:
     def __init__(self, x):
-        self.x, self.rows = x, x.shape[0]
+        self.x = x
+        self.rows = x.shape[0]
 
     def tree_flatten(self):
         return (self.x,), None
@@ -146,7 +154,8 @@ class Sized:
 
 def test_a_pytree_class_that_reads_shapes_can_be_padded_and_compared(run_hosts):
     def host():
-        me, options = jax.process_index(), {"batch_size": 4, "remainder": "pad", "with_valid": True}
+        me = jax.process_index()
+        options = {"batch_size": 4, "remainder": "pad", "with_valid": True}
         padded = [b.rows for b, _ in wrap([Sized(np.ones(2))] * me, **options)]
         return padded, outcome(wrap([Sized(np.ones((2, 1 + me)))]).__next__)
 
@@ -157,11 +166,8 @@ def test_a_pytree_class_that_reads_shapes_can_be_padded_and_compared(run_hosts):
 
 def test_a_fault_of_ours_reaches_every_host_as_itself(run_hosts):
     def host():
-        real, member.judge = member.judge, lambda *_: 1 / 0
-        try:
+        with mock.patch.object(member, "judge", lambda *_: 1 / 0):
             return outcome(wrap([np.ones(2)]).__next__)
-        finally:
-            member.judge = real
 
     errors = run_hosts(host)
     assert {type(error) for error in errors} == {hg.HostFailedError, ZeroDivisionError}
