@@ -18,7 +18,7 @@ import numpy as np
 from jax.profiler import TraceAnnotation
 
 from hostglobal.arrays.lifter import BatchPlan
-from hostglobal.arrays.plan import host_rows
+from hostglobal.arrays.plan.rows import host_leaf_rows, note_host_rows
 from hostglobal.base.errors import DtypeError, PartitionError, summarise
 from hostglobal.base.trees import OnHost
 from hostglobal.stream import padding_rows
@@ -285,7 +285,7 @@ class StepMaker:
         """Leaves word for `own_rows` of which rows of the global batch the "host" leaves have."""
         size = step.size or step.shapes().rows
         lifted_shares = tuple(self._rows.by_partition.values())
-        indices = host_rows.in_full_batch(lifted_shares, self._lifter.grid, self._lifter.host, size)
+        indices = host_leaf_rows(lifted_shares, self._lifter.grid, self._lifter.host, size)
         if is_short and batch.real_rows is None:
             indices = indices[: step.rows]
         elif is_short:
@@ -298,7 +298,7 @@ class StepMaker:
         if self._options.with_valid:
             _, valid = step.element
             handles.append(valid)
-        host_rows.remember(handles, size, indices)
+        note_host_rows(handles, size, indices)
 
     # On the agreeing thread, as verdicts ask.
 
