@@ -15,7 +15,7 @@ import numpy as np
 import hostglobal as hg
 from benchmarks.text import TOKENIZER, python_source, web_lengths, write_documents
 from benchmarks.timing import compare, fastest, in_turns, per_call
-from hostglobal.data.sources.source import reader_of
+from hostglobal.data.sources.source import dataset_of
 from tests.buckets import Bucket
 
 CORES, FILES = len(os.sched_getaffinity(0)), 8
@@ -79,7 +79,7 @@ def beside_the_tokenizer(rounds, folder, texts, loaded):
             with mock.patch.dict(os.environ, HOSTGLOBAL_CACHE=cache):
                 source = getattr(hg.sources, kind)(folder / f"a.{kind}")
                 documents = hg.sources.tokenized(source, tokenizer=folder, eos=None)
-            return reader_of(documents).layout.token_count
+            return dataset_of(documents).token_count
 
     def theirs(size, finish):
         batches = (texts[i : i + size] for i in range(0, len(texts), size))

@@ -11,7 +11,12 @@ import numpy as np
 
 def digest_of(data: Any) -> str:
     """A digest of JSON-able data."""
-    return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()[:16]
+    return digest_of_json(json.dumps(data, sort_keys=True))
+
+
+def digest_of_json(text: str) -> str:
+    """The same, for data that is JSON already."""
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def stable_repr(value: Any) -> str:

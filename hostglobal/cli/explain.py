@@ -22,7 +22,6 @@ from hostglobal.config.objects import (
     setting,
     spec_of,
 )
-from hostglobal.data.dataset import examples_at
 from hostglobal.loader.amplification import warn_of_amplification
 from hostglobal.loader.budget import BudgetSizes, BudgetSpec, steps_of
 from hostglobal.loader.explaining import buckets, stages
@@ -154,11 +153,11 @@ def _nest(leaves: list[tuple[str, jax.ShapeDtypeStruct]]) -> dict[str, Any]:
 
 def _first_examples(spec: StreamSpec, config: Config) -> Iterator[Any]:
     """Transformed, and without those that `skip_bad` would leave out."""
-    source, transform = spec.parts[spec.stages.active[0][0]].reader, open_transform(config)
+    source, transform = spec.parts[spec.stages.active[0][0]].dataset, open_transform(config)
     count, bad = min(len(source), _MOST_EXAMPLES), 0
     for index in range(count):
         try:
-            (example,) = examples_at(source, np.array([index]))
+            (example,) = source.examples_at(np.array([index]))
             yield transform(example, np.random.default_rng(0)) if transform else example
         except Exception as error:
             bad += 1

@@ -10,7 +10,7 @@ from hostglobal.cli import options
 from hostglobal.config.objects import open_by_stages, spec_of
 from hostglobal.config.opening import Stage
 from hostglobal.data.examples.columns import NoColumnError
-from hostglobal.data.sources.source import reader_of
+from hostglobal.data.sources.source import dataset_of
 from hostglobal.data.views.conditions import Unparsed
 from hostglobal.data.views.filter import matches
 
@@ -66,16 +66,16 @@ def _records(stages: list[Stage], where: list[Any]) -> list[tuple[str, int]]:
     """Those that meet the conditions, at the first stage of each source that has their columns."""
     found: dict[tuple[str, int], None] = {}
     searched, missing = set[Any](), None
-    for reader in (reader_of(stage.source) for stage in stages):
-        if (files := {file.stamp for file in reader.layout.files}) <= searched:
+    for dataset in (dataset_of(stage.source) for stage in stages):
+        if (files := {file.stamp for file in dataset.storage.files}) <= searched:
             continue
         try:
-            indices = matches(reader, where)
+            indices = matches(dataset, where)
         except NoColumnError as error:
             missing = missing or error
             continue
         searched |= files
-        for records in reader.origins(indices[: _MOST_RECORDS + 1]) if len(indices) else ():
+        for records in dataset.origins(indices[: _MOST_RECORDS + 1]) if len(indices) else ():
             found |= dict.fromkeys((each["file"], each["record"]) for each in records)
         if len(found) > _MOST_RECORDS:
             raise SourceError(f"more than {_MOST_RECORDS:,} records match. Add a --where.")

@@ -19,8 +19,8 @@ from hostglobal.config.objects import (
     with_own_sources,
 )
 from hostglobal.config.opening import Stage
-from hostglobal.data.sources.of_text import Pack, Tokenized
-from hostglobal.data.sources.source import Source, reader_of
+from hostglobal.data.sources.source import Source, dataset_of
+from hostglobal.data.text.packed import PackedDataset
 from hostglobal.io.cache.drafts import CannotWriteError, remove_abandoned
 from hostglobal.io.cache.preparation import CheckFailedError, Preparation, preparing
 from hostglobal.io.cache.store import Store
@@ -145,7 +145,7 @@ def _opened(config: Config) -> dict[str, list[Stage]]:
             source = sources.get(loader if loader in owners else None)
             spec = spec_of(each, source, batch_size=1)  # a trainer's adapter may supply the size
             for part in spec.parts:
-                part.reader.identity.row_digests()  # which the cache keeps, for a run to find
+                part.dataset.identity.row_digests()  # which the cache keeps, for a run to find
     return parts
 
 
@@ -166,10 +166,10 @@ def _work(done: Preparation) -> str:
 
 
 def _kept(stage: Stage) -> str:
-    step, tokens = "  " * stage.depth + stage.step, reader_of(stage.source).layout.token_count
+    step, tokens = "  " * stage.depth + stage.step, dataset_of(stage.source).token_count
     text = f"  {printable(step):<16}{len(stage.source):>15,} examples"
     text += "" if tokens is None else f"{tokens:>19,} tokens"
-    if isinstance(stage.source, Tokenized):
+    if stage.step in ("tokenize", "chat", "preferences"):
         found = stage.source.summary
         text += f", {found['targets']:,} targets" if found["targets"] != tokens else ""
         text += f", {found['dropped']:,} records dropped" if found["dropped"] else ""
@@ -177,19 +177,19 @@ def _kept(stage: Stage) -> str:
 
 
 def _summary(source: Source) -> str:
-    layout = reader_of(source).layout
-    size = sum(file.size for file in layout.files) / 1e6
-    what = "rows" if isinstance(source, Pack) else "examples"
-    text = f"{len(source):,} {what} in {len(layout.files):,} files of {size:,.1f} MB"
-    if layout.block_rows is not None:
-        text += f", {len(layout.block_rows):,} blocks"
-    if isinstance(source, Pack):
+    dataset = dataset_of(source)
+    size = sum(file.size for file in dataset.storage.files) / 1e6
+    what = "rows" if isinstance(dataset, PackedDataset) else "examples"
+    text = f"{len(source):,} {what} in {len(dataset.storage.files):,} files of {size:,.1f} MB"
+    if dataset.blocks is not None and dataset.blocks.rows is not None:
+        text += f", {len(dataset.blocks.rows):,} blocks"
+    if isinstance(dataset, PackedDataset):
         found = source.summary
         text += f"; {found['fill']:.2%} full, from {found['documents']:,} documents"
         for key in ("split", "truncated", "dropped", "empty"):
             text += f", {found[key]:,} {key}" if found[key] else ""
-        if found["fill"] < _WELL_FILLED and len(source) < _FEW_ROWS * len(layout.files):
+        if found["fill"] < _WELL_FILLED and len(source) < _FEW_ROWS * len(dataset.storage.files):
             text += " (rows never cross files, so join small files to fill them better)"
-    elif layout.token_count is not None:
-        text += f", {layout.token_count:,} tokens"
+    elif dataset.token_count is not None:
+        text += f", {dataset.token_count:,} tokens"
     return text

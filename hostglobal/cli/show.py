@@ -13,7 +13,6 @@ from hostglobal.base.grouping import rows_by_value
 from hostglobal.cli import options, page
 from hostglobal.cli.decoded import Document, described, documents_in
 from hostglobal.config.objects import loader_on_one_cpu, open_source, spec_of
-from hostglobal.data.dataset import examples_at
 
 _ESCAPED_MARKS = {0x27E6: r"\u27e6", 0x27E7: r"\u27e7"}
 
@@ -45,7 +44,7 @@ def main(args: argparse.Namespace) -> None:
     if args.json:
         print(json.dumps(rows))
         return
-    tokenizers = [spec.parts[part].reader.identity.tokenizer for part in where.parts]
+    tokenizers = [spec.parts[part].dataset.identity.tokenizer for part in where.parts]
     if args.html:
         with loader_on_one_cpu(config, source) as loader:
             loader.seek(args.step)
@@ -56,7 +55,7 @@ def main(args: argparse.Namespace) -> None:
         return
     examples: dict[int, Any] = {}
     for part, own in rows_by_value(where.parts):
-        found = examples_at(spec.parts[part].reader, where.indices[own])
+        found = spec.parts[part].dataset.examples_at(where.indices[own])
         examples |= zip(own.tolist(), found)
     print(f"step {args.step:,}: {len(rows):,} rows")
     for number, row in enumerate(rows):

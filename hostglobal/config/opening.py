@@ -14,10 +14,10 @@ from hostglobal.config.functions import import_function
 from hostglobal.data.formats.arrow import csv, ipc, parquet, text
 from hostglobal.data.formats.records import jsonl, records, tars
 from hostglobal.data.sources.of_text import Pack
-from hostglobal.data.sources.source import Source, reader_of
+from hostglobal.data.sources.source import Source, applied
 from hostglobal.data.text.chat.templates import is_source
 from hostglobal.data.text.tokenizer import names_a_file
-from hostglobal.data.views.split import split
+from hostglobal.data.views.split import Split
 from hostglobal.io.storage.files import File
 from hostglobal.io.storage.listing import local_matches
 from hostglobal.loader.mix import Mix
@@ -169,8 +169,7 @@ class Opener:
                 f"has no side {side!r}, {whose}. {suggest(side, settings.sizes)} Name the loader "
                 "after a side, or name the side with `take`."
             )
-        found = split(reader_of(source), settings.sizes, settings.by, settings.seed, take=side)
-        return Source(found[side])
+        return applied(Split(settings.sizes, settings.by, settings.seed, take=side), source)
 
     def files(self, node: Any, keys: "Keys", only: Sequence[File] = ()) -> Source:
         """A source of files, before any step; or of `only` some of them."""

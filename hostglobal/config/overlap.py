@@ -17,13 +17,11 @@ import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
-
 from hostglobal.base.errors import ConfigError, SourceError
 from hostglobal.base.settings import is_url
 from hostglobal.config.opening import LISTERS, Opener, Step, steps_of
-from hostglobal.data.dataset import Reader, record_name
-from hostglobal.data.sources.source import reader_of
+from hostglobal.data.dataset import Dataset
+from hostglobal.data.sources.source import dataset_of
 from hostglobal.data.views.lineage import first_shared
 from hostglobal.loader.weights import weight_schedule
 
@@ -67,17 +65,17 @@ class Reading:
             elif self.node.kind in ("images", "mds"):
                 names = [self.opener.paths(self.node, self.keys)]
             else:
-                names = [file.name for file in self.opened([]).layout.files]
+                names = [file.name for file in self.opened([]).storage.files]
         except (ConfigError, SourceError):  # which its own loader reports
             return set()
         return {name.rstrip("/") if is_url(name) else os.path.realpath(name) for name in names}
 
-    def opened(self, steps: list[_Applied]) -> Reader:
+    def opened(self, steps: list[_Applied]) -> Dataset:
         """Its examples after the first few of its steps."""
         if not steps:
-            return reader_of(self.opener.files(self.node, self.keys))
+            return dataset_of(self.opener.files(self.node, self.keys))
         last = steps[-1]
-        return reader_of(self.opener.part(last.node, last.keys, last.steps_so_far))
+        return dataset_of(self.opener.part(last.node, last.keys, last.steps_so_far))
 
 
 class Overlap(NamedTuple):
@@ -139,11 +137,10 @@ def find_overlap(
         if not may_open:
             continue
 
-        reader = one.opened(steps)
-        index = first_shared(reader, other.opened(other_steps))
+        dataset = one.opened(steps)
+        index = first_shared(dataset, other.opened(other_steps))
         if index is not None:
-            ((shard, number),) = reader.layout.places(np.array([index]))
-            return Overlap(one.keys, record_name(reader, shard, number))
+            return Overlap(one.keys, dataset.record_name(index))
     return None
 
 

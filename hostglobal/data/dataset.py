@@ -1,284 +1,330 @@
-"""`Reader`: all that the loader knows of where examples come from."""
+"""`Dataset` and `Shard`: the protocol between everything that has examples and all that reads them.
+
+A dataset is examples by index, cut into shards, with a schema and an identity. There are two ways
+to read one:
+
+- `Dataset.fetch` gives the examples at any indices. A loader calls it once a step.
+- A `Shard` gives the examples of one file in order. Steps that fill the cache read that way, such
+  as a filter or tokenizing.
+
+A dataset is either a `Root` (root.py), which reads files or memory, or a `View` (view.py) of other
+datasets. An *index* counts examples within a dataset, and a *number* within a shard.
+
+Whatever a dataset hands over is the caller's, to keep or to write to.
+"""
 
 import abc
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
 
-from hostglobal.base.digest import digest_of
 from hostglobal.base.errors import SourceError, printable, suggest
 from hostglobal.data.examples.columns import Column, columns_in, paths_in, value_in
 from hostglobal.data.examples.containers import Columns, Deferred, one_by_one
-from hostglobal.data.examples.digests import RowDigests, joined_row_digests
+from hostglobal.data.identity import Identity
+from hostglobal.data.keys import Key
 from hostglobal.data.stored_tokens import StoredTokens
 from hostglobal.io.cache.blocks import BlockCache, BlockSet
 from hostglobal.io.storage.files import File
 
-_READ_AT_ONCE = 256
+_STREAMED_AT_ONCE = 256
 
+Origin = dict[str, Any]  # the `file` and the `record` of an example, as `describe` gives them
 Lookup = Callable[[np.ndarray], list[Any]]  # from indices, to a tuple of some columns for each
 
 
-class Shard(NamedTuple):
-    """Consecutive examples that come from one file. A source without files is one shard."""
-
-    examples: int
-    file: str | None = None  # its name
-    key: Any = None  # JSON that changes when the examples do; None if nothing shows that
-    first_record: int = 0
-    # Columns whose values equal those that release 0.1 gave, but print otherwise: it sorted their
-    # keys, or made 3.0 of 3. What is cached from their text needs another key than it had then.
-    respelled: tuple[str, ...] = ()
-    fills_nulls: bool | None = None  # as a `Layout` has it, where that differs between shards
-
-
-def respelled_in(shards: Iterable[Shard]) -> tuple[str, ...]:
-    """The `respelled` columns of a shard that draws on all of these."""
-    return tuple(sorted({column for shard in shards for column in shard.respelled}))
-
-
-def shards_of(files: Sequence[File], counts: Sequence[int], how: Any = None) -> list[Shard]:
-    """`how` is JSON of the way in which they are read, if another way would give other values."""
-    keys = (file.stamp if how is None else [file.stamp, how] for file in files)
-    return [Shard(count, file.name, key) for file, count, key in zip(files, counts, keys)]
-
-
-def _unknown() -> None:
-    return None
-
-
 @dataclasses.dataclass(frozen=True)
-class Identity:
-    """What tells one source from another. Hosts compare the digests, and saved states have them."""
+class Schema:
+    """What is known of a dataset's examples without reading one.
 
-    metadata_digest: str | None = None  # of columns, sizes and the like; it reads no example
-    content_digest: Callable[[], str | None] = _unknown  # of some whole examples
-    selection_digest: Callable[[], str | None] = _unknown  # of which examples a wrapper picks
-    tokenizer: Any = None  # which made its tokens, if that is known
-    documents_digest: str | None = None  # of what it packs, however that is packed
-    is_anonymous: bool = False  # it draws on a source that has no metadata digest
-    has_unsampled_class: bool = False  # it draws on a user's class that has no fingerprint
-    # Arguments whose defaults have changed since a release, each as it spells the earlier rule,
-    # such as `bos=None`. They are in no digest: the error for a state that does not fit lists them.
-    earlier_defaults: tuple[str, ...] = ()
-    # Of rows from all over its files, where `content_digest` has only the first rows of each.
-    row_digests: Callable[[], RowDigests] = dict
+    Attributes:
+      columns: An example's keys, or None if they are not known.
+      text_columns: For tokens, the columns of the text behind them, which views may name too.
+      fills_nulls: Whether a nested dict's absent keys come as None, as they do from Arrow.
+      json_paths: The keys down to each value that is stored as JSON, and so has only the nulls that
+        were written.
+    """
 
-    def derived(self, how: Any) -> "Identity":
-        """That of a view, which `how` tells from others. It is JSON-able."""
-        return dataclasses.replace(
-            self,
-            metadata_digest=digest_of([self.metadata_digest, how]),
-            documents_digest=self.documents_digest and digest_of([self.documents_digest, how]),
-            is_anonymous=self.is_anonymous or self.metadata_digest is None,
-        )
-
-    @staticmethod
-    def of_all(how: str, parts: Sequence[tuple[int, "Identity"]]) -> "Identity":
-        """That of a view of several sources, each of which has a length."""
-        every = [each for _, each in parts]
-
-        def together(digests: list[str | None]) -> str | None:
-            return digest_of(digests) if any(digests) else None
-
-        # A tokenizer that adds tokens to another's can stand for both.
-        tokenizers = {x.tokenizer.digest: x.tokenizer for x in every if x.tokenizer is not None}
-        tokenizer = next(iter(tokenizers.values()), None)
-        if len(tokenizers) > 1:
-            tokenizer = max(tokenizers.values(), key=lambda each: len(each.vocabulary))
-
-        return Identity(
-            digest_of([how, [[length, each.metadata_digest] for length, each in parts]]),
-            lambda: together([each.content_digest() for each in every]),
-            lambda: together([each.selection_digest() for each in every]),
-            tokenizer,
-            has_unsampled_class=any(each.has_unsampled_class for each in every),
-            is_anonymous=any(each.is_anonymous or each.metadata_digest is None for each in every),
-            earlier_defaults=tuple(sorted({x for each in every for x in each.earlier_defaults})),
-            row_digests=lambda: joined_row_digests([each.row_digests() for each in every]),
-        )
-
-
-@dataclasses.dataclass(frozen=True)
-class Layout:
-    """Where a source's examples lie, and what it costs to read them."""
-
-    shards: Sequence[Shard]
-    files: Sequence[File] = ()
-    columns: Sequence[str] | None = None  # its examples' keys, if they can be chosen
-    text_columns: Sequence[str] = ()  # of the text behind its tokens; views may name them too
-    endless: bool = False  # then its length is only a bound, and it has no epochs
-    is_in_memory: bool = False  # so that examples are cheaper to send to workers than the source is
-    remote_bytes: int = 0  # of its files, if each fetch waits for a store; any thread may fetch
-    blocks: BlockCache | BlockSet | None = None  # if it can only be read a block at a time
-    block_rows: np.ndarray | None = None  # the examples in each unit of a shuffle by blocks
-    block_spread: int = 1  # how many of `blocks` one of those units draws on
-    refuses_blocks: str = ""  # the reason, if a shuffle by blocks would be a poor one
-    token_count: int | None = None  # exact, and without padding; None if that is not known
-    fills_nulls: bool = False  # a dict's absent keys come as None, as they do from Arrow
-    # The keys down to each value that is stored as JSON, and so has its nulls as they were written.
+    columns: Sequence[str] | None = None
+    text_columns: Sequence[str] = ()
+    fills_nulls: bool = False
     json_paths: frozenset[tuple[str, ...]] = frozenset()
-    options: Any = None  # JSON of how it was opened, where its shards' keys do not show that
-    # What `split` must know, so that no data lands on two sides.
-    splits: frozenset[tuple[str | None, int]] = frozenset()  # each `by` and seed it is a side of
-    shares_data: str = ""  # what its examples are, if one record may be in several
-    has_repeats: bool = False  # a select may have taken an example twice
-    # The functions of maps that run when it is read, and that its shards' keys rely on.
-    versioned_maps: tuple[Any, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Storage:
+    """Where a dataset's examples lie, which decides how a loader had best read them.
+
+    Attributes:
+      files: All that it draws on.
+      is_in_memory: Whether it is a list or the like. Workers are then sent its examples, which is
+        cheaper than sending them all of it.
+      remote_bytes: The size of what it reads, if each fetch waits for a store; otherwise 0. Any
+        thread may fetch from such a dataset.
+      is_read_by_block: Whether an example costs the decoding of a whole block, such as a row group.
+      blocking: JSON that names the way in which its shards are cut into the units of a shuffle by
+        blocks, or None if they are not.
+      refuses_blocks: The reason, if a shuffle by blocks would be a poor one.
+    """
+
+    files: Sequence[File] = ()
+    is_in_memory: bool = False
+    remote_bytes: int = 0
+    is_read_by_block: bool = False
+    blocking: Any = None
+    refuses_blocks: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class BlockLayout:
+    """The blocks of a dataset that is read by block.
+
+    Attributes:
+      decoded: The blocks of its files, as they are kept in memory.
+      rows: The examples in each unit of a shuffle by blocks. None is empty, and none crosses a
+        shard. It is None if the dataset has no `Storage.blocking`.
+      spread: How many `decoded` blocks one unit draws on, at most.
+    """
+
+    decoded: BlockCache | BlockSet
+    rows: np.ndarray | None = None
+    spread: int = 1
 
     @functools.cached_property
     def starts(self) -> np.ndarray:
-        """The index of each shard's first example, and then the length."""
-        return np.cumsum([0, *(shard.examples for shard in self.shards)])
+        """The index of the first example of each unit."""
+        assert self.rows is not None
+        return np.asarray(np.cumsum(self.rows) - self.rows)
 
-    @functools.cached_property
-    def filled_shards(self) -> list[int]:
-        """The numbers of the shards that have examples."""
-        return [number for number, shard in enumerate(self.shards) if shard.examples]
 
-    @functools.cached_property
-    def block_starts(self) -> np.ndarray:
-        """The index of the first example in each of `block_rows`."""
-        assert self.block_rows is not None
-        starts: np.ndarray = np.cumsum(self.block_rows) - self.block_rows
-        return starts
+Owner = TypeVar("Owner", bound="Dataset", covariant=True)
 
-    def block_cuts(self, shard: int) -> list[int] | None:
-        """The numbers of the examples with which a shard's blocks start."""
-        if self.block_rows is None:
+
+class Shard(Generic[Owner]):
+    """The consecutive examples of a dataset that come from one file. It may have none.
+
+    A shard is only a handle on its dataset, made when it is asked for, so a view of 30,000 files
+    costs nothing until its shards are used. Each way of reading works through `Dataset.fetch`,
+    unless a subclass has a faster one.
+    """
+
+    __slots__ = ("dataset", "number")
+
+    def __init__(self, dataset: Owner, number: int) -> None:
+        self.dataset = dataset
+        self.number = number
+
+    @property
+    def examples(self) -> int:
+        return self.dataset.counts[self.number]
+
+    @property
+    def start(self) -> int:
+        """The index of its first example."""
+        return int(self.dataset.starts[self.number])
+
+    @property
+    def file(self) -> str | None:
+        """The name of its file, or None if it has not just one."""
+        return None
+
+    @property
+    def key(self) -> Key | None:
+        """All that its examples depend on, or None if nothing would show that they have changed."""
+        return None
+
+    def derived_key(self, step: Any) -> list[Any] | None:
+        """The key of an entry that some step makes from this shard. `step` is JSON of that step.
+
+        It is None, so that the entry is not kept, if `step` is None or the shard has no key.
+        """
+        key = self.key
+        if key is None or step is None:
             return None
-        start, stop = self.starts[shard : shard + 2]
-        first, last = self.block_starts.searchsorted([start, stop])
-        return list((self.block_starts[first:last] - start).tolist())
+        return [step, key.values, key.options]
 
-    def locate(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The number of each example's shard, and its own number within that."""
-        shards = self.starts.searchsorted(indices, side="right") - 1
-        return shards, indices - self.starts[shards]
+    @property
+    def fills_nulls(self) -> bool:
+        """As `Schema.fills_nulls`, which may differ between the parts of a concat."""
+        return self.dataset.schema.fills_nulls
 
-    def places(self, indices: np.ndarray) -> list[tuple[int, int]]:
-        """The same, as pairs."""
-        return list(zip(*(each.tolist() for each in self.locate(indices))))
+    @property
+    def blocking(self) -> Any:
+        """As `Storage.blocking`. Shards that agree in this and in their keys have the same cuts."""
+        return self.dataset.storage.blocking
+
+    def block_cuts(self) -> list[int] | None:
+        """The numbers of the examples with which its blocks start, or None if it has no blocks."""
+        if self.dataset.storage.blocking is None:
+            return None
+        blocks = self.dataset.blocks
+        assert blocks is not None
+        first, stop = blocks.starts.searchsorted([self.start, self.start + self.examples])
+        return list((blocks.starts[first:stop] - self.start).tolist())
+
+    def record_name(self, number: int) -> str:
+        """What errors call one of its examples."""
+        return self.dataset.record_name(self.start + number)
+
+    def stream(self, columns: Sequence[str] = ()) -> Iterator[Any]:
+        """Its examples in order, in little memory. They need only have `columns`, if any."""
+        stop = self.start + self.examples
+        for first in range(self.start, stop, _STREAMED_AT_ONCE):
+            indices = np.arange(first, min(first + _STREAMED_AT_ONCE, stop))
+            yield from self.dataset.examples_at(indices)
+
+    def read_columns(self, names: Sequence[str]) -> dict[str, Column]:
+        """All of its values for some columns. It must have examples."""
+        return columns_in(self.stream(), names)
+
+    def token_lengths(self) -> np.ndarray | None:
+        """What each example adds to the dataset's `token_count`, or None if that is unknown."""
+        if self.dataset.tokens is None:
+            return None
+        _, lengths = self.dataset.tokens.documents(self.number)
+        return lengths
 
 
-class Input(NamedTuple):
-    """Examples of another reader, from which some of a view's are made, one from each."""
+class Dataset(abc.ABC):
+    """Examples by index. It never changes once it is made, and workers may get a copy of it."""
 
-    reader: "Reader"
-    indices: np.ndarray  # in that reader
-    places: np.ndarray | slice = slice(None)  # which of the view's examples they go into
+    shard_type: ClassVar[type[Shard[Any]]] = Shard
+    schema: Schema
+    storage: Storage
+    is_endless = False  # then its length is only a bound, and it has no epochs
 
+    # What every dataset states.
 
-class Reader(abc.ABC):
-    """Examples by index. Whatever it hands over is the caller's, to keep or to write to."""
-
-    layout: Layout
-    tokens: StoredTokens | None = None  # for `Pack`, from a reader that has the ability
+    @property
+    @abc.abstractmethod
+    def counts(self) -> Sequence[int]:
+        """The number of examples in each shard."""
 
     @property
     @abc.abstractmethod
     def identity(self) -> Identity: ...
 
-    def __len__(self) -> int:
-        return int(self.layout.starts[-1])
-
     @abc.abstractmethod
     def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Columns | Deferred:
-        """The examples at these indices, each as it is in its epoch. It is called once a step."""
+        """The examples at these indices, each as it is in its epoch."""
 
-    def expect(self, indices: np.ndarray, epochs: np.ndarray) -> None:
-        """Says what a later step will fetch. It never waits."""
-        if isinstance(self.layout.blocks, BlockCache):
-            self.layout.blocks.expect(indices)
+    # What `Root` and `View` answer, for all their subclasses.
 
-    def origins(self, indices: np.ndarray) -> list[list[dict[str, Any]]]:
-        """The records that each example is made from, as `describe` gives them."""
-        shards = self.layout.shards
-        return [
-            [{"file": shards[shard].file, "record": shards[shard].first_record + number}]
-            for shard, number in self.layout.places(indices)
-        ]
+    @abc.abstractmethod
+    def prefetch(self, indices: np.ndarray, epochs: np.ndarray) -> None:
+        """Says what a later step will fetch, so that its reading can begin. It never waits."""
 
+    @abc.abstractmethod
+    def origins(self, indices: np.ndarray) -> list[list[Origin]]:
+        """The records that each example is made from."""
+
+    @abc.abstractmethod
     def indices_of(self, file: str | None, record: int) -> np.ndarray:
         """The inverse of `origins`: the examples that have a record in them."""
-        found = [
-            start + record - shard.first_record
-            for shard, start in zip(self.layout.shards, self.layout.starts.tolist())
-            if shard.file == file and 0 <= record - shard.first_record < shard.examples
-        ]
-        return np.array(found, np.int64)
 
-    def inputs(self, indices: np.ndarray) -> list[Input]:
-        """The examples of other readers that these are made from, one step back.
+    @abc.abstractmethod
+    def forget_stale_keys(self) -> None:
+        """Takes the keys from its shards, if a map no longer does what it did when it was made."""
 
-        It names all such readers, even for no indices. A reader of files or of memory has none,
-        and nor has one whose examples share data.
-        """
-        return []
+    # Facts that are unknown, unless a subclass works them out. No view inherits one unasked.
 
-    def token_lengths(self, shard: int) -> np.ndarray | None:
-        """What each example of a shard adds to `layout.token_count`, or None if that is unknown."""
-        return None if self.tokens is None else self.tokens.documents(shard)[1]
+    @property
+    def blocks(self) -> BlockLayout | None:
+        """Its blocks, if it is read by block. They may be millions, so ask `storage` first."""
+        return None
 
-    # For what is made from a reader. Each works by `fetch`, unless the reader has a faster way.
+    @property
+    def token_count(self) -> int | None:
+        """Its exact number of tokens, without padding."""
+        return None
 
-    def stream(self, shard: int, columns: Sequence[str]) -> Iterator[Any]:
-        """A shard's examples in order, in little memory. They need only have `columns`, if any."""
-        start, stop = self.layout.starts[shard : shard + 2].tolist()
-        for first in range(start, stop, _READ_AT_ONCE):
-            yield from examples_at(self, np.arange(first, min(first + _READ_AT_ONCE, stop)))
+    @property
+    def tokens(self) -> StoredTokens | None:
+        """A way to read any range of its tokens, by which `Pack` spares the rest of a document."""
+        return None
 
-    def read_columns(self, shard: int, names: Sequence[str]) -> dict[str, Column]:
-        """All of a shard's values for some columns. The shard is not empty."""
-        return columns_in(self.stream(shard, ()), names)
+    @property
+    def summary(self) -> dict[str, Any] | None:
+        """Counts that the step which made it reports to users."""
+        return None
 
     def lookup(self, names: Sequence[str]) -> Lookup:
         """A way to read some columns of any examples. Making it may fill the cache."""
-        return functools.partial(_look_up, self, names)
+        return functools.partial(self._look_up, names)
+
+    # What follows from the above.
+
+    def __len__(self) -> int:
+        return int(self.starts[-1])
+
+    @functools.cached_property
+    def starts(self) -> np.ndarray:
+        """The index of each shard's first example, and then the length."""
+        return np.cumsum([0, *self.counts])
+
+    def shard(self, number: int) -> Shard[Self]:
+        return self.shard_type(self, number)
+
+    @property
+    def shards(self) -> list[Shard[Self]]:
+        # They are not kept, since a dataset that referred to itself would outlive its last use.
+        return [self.shard_type(self, number) for number in range(len(self.counts))]
+
+    @property
+    def filled_shards(self) -> list[Shard[Self]]:
+        """The shards that have examples."""
+        return [self.shard(number) for number, count in enumerate(self.counts) if count]
+
+    def locate(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The number of each example's shard, and the example's number within that."""
+        shards = self.starts.searchsorted(indices, side="right") - 1
+        return shards, indices - self.starts[shards]
+
+    def examples_at(self, indices: np.ndarray) -> list[Any]:
+        """The examples at some indices, one by one, as they are in the first epoch."""
+        try:
+            fetched = self.fetch(indices, np.zeros_like(indices))
+            return one_by_one(fetched.part(0, len(indices)))
+        except Exception as error:
+            failed_row = vars(error).pop("failed_row", None)
+            if failed_row is not None:
+                error.add_note(f"(while reading {self.record_name(indices[failed_row])})")
+            raise
+
+    def record_name(self, index: int) -> str:
+        """What errors call an example: its original file and record."""
+        (origins,) = self.origins(np.array([index]))
+        first = origins[0]
+        if first["file"] is None:
+            return f"example {first['record']}"
+        return f"record {first['record']} of {printable(first['file'])}"
+
+    def _look_up(self, names: Sequence[str], indices: np.ndarray) -> list[Any]:
+        examples = zip(self.examples_at(indices), indices.tolist())
+        return [kept_values(self, index, example, names) for example, index in examples]
 
 
-def column_names(reader: Reader) -> list[str]:
-    """Those that it states, or else the keys of its first example."""
-    if reader.layout.columns is not None:
-        return list(reader.layout.columns)
-    (first,) = examples_at(reader, np.array([0]))
-    return [key for key in first if isinstance(key, str)] if isinstance(first, Mapping) else []
-
-
-def record_name(reader: Reader, shard: int, number: int) -> str:
-    """What errors call an example: its original file and record."""
-    first = reader.origins(np.array([reader.layout.starts[shard] + number]))[0][0]
-    if first["file"] is None:
-        return f"example {first['record']}"
-    return f"record {first['record']} of {printable(first['file'])}"
+def column_names(dataset: Dataset) -> list[str]:
+    """The columns that a dataset states, or else the keys of its first example."""
+    if dataset.schema.columns is not None:
+        return list(dataset.schema.columns)
+    (first,) = dataset.examples_at(np.array([0]))
+    if not isinstance(first, Mapping):
+        return []
+    return [key for key in first if isinstance(key, str)]
 
 
 def kept_values(
-    reader: Reader, names: Sequence[str], example: Any, place: tuple[int, int]
+    dataset: Dataset, index: int, example: Any, names: Sequence[str]
 ) -> tuple[Any, ...]:
+    """The values of the columns that `keep` names, in the example at some index."""
     try:
         return tuple(value_in(example, name) for name in names)
     except KeyError as error:
         raise SourceError(
-            f"keep names {error}, but {record_name(reader, *place)} has no such column. "
+            f"keep names {error}, but {dataset.record_name(index)} has no such column. "
             + suggest(error.args[0], paths_in(example))
         ) from None
-
-
-def _look_up(reader: Reader, names: Sequence[str], indices: np.ndarray) -> list[Any]:
-    found = zip(examples_at(reader, indices), reader.layout.places(indices))
-    return [kept_values(reader, names, example, place) for example, place in found]
-
-
-def examples_at(reader: Reader, indices: np.ndarray) -> list[Any]:
-    try:
-        return one_by_one(reader.fetch(indices, np.zeros_like(indices)).part(0, len(indices)))
-    except Exception as error:
-        if (row := vars(error).pop("failed_row", None)) is not None:
-            error.add_note(
-                f"(while reading {record_name(reader, *reader.layout.places(indices)[row])})"
-            )
-        raise

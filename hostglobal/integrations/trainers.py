@@ -121,7 +121,7 @@ def open_loader(
 
 def tokenizers_of(loader: Loader) -> list[Any]:
     """The tokenizer of each of a loader's parts, where that is known."""
-    tokenizers = [part.reader.identity.tokenizer for part in loader._spec.parts]
+    tokenizers = [part.dataset.identity.tokenizer for part in loader._spec.parts]
     return [tokenizer for tokenizer in tokenizers if tokenizer is not None]
 
 

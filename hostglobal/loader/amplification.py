@@ -25,9 +25,9 @@ _SMALLER_BLOCKS = (1, 4, 16, 64)
 def warn_of_amplification(spec: StreamSpec, shares: Mapping[str, Shares], grid: HostGrid) -> None:
     """`shares` has the ways in which the leaves' rows are split among the hosts of `grid`."""
     parts = {
-        number: Fetched(part.block_rows, int(part.reader.layout.blocks.sizes.sum()))
+        number: Fetched(part.block_rows, int(part.dataset.blocks.decoded.sizes.sum()))
         for number, part in enumerate(spec.parts)
-        if part.block_rows is not None and part.reader.layout.blocks is not None
+        if part.block_rows is not None and part.dataset.blocks is not None
     }
     if not parts or len(grid.hosts) == 1 or not isinstance(spec.shuffle, Blocks):
         return
@@ -54,7 +54,7 @@ def _owners(shares: Shares) -> np.ndarray:
 
 def _samples(spec: StreamSpec) -> Iterator[tuple[Sample, int]]:
     """From the longest spans with one batch size and one set of weights, each with that size."""
-    lengths = np.array([len(part.reader) for part in spec.parts])
+    lengths = np.array([len(part.dataset) for part in spec.parts])
     changes = sorted({*spec.stages.starts, *spec.steps.sizes})
     end = spec.total or changes[-1] + max(changes[-1], int(lengths.sum()))
     spans = [(min(stop, end) - start, start) for start, stop in zip(changes, [*changes[1:], end])]

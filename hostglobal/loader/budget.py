@@ -11,8 +11,8 @@ from hostglobal.arrays.plan.grid import Shares
 from hostglobal.base.digest import digest_of
 from hostglobal.base.errors import ConfigError
 from hostglobal.base.permutations import derive_key
+from hostglobal.data.selection import Selected
 from hostglobal.data.views.buckets import bucketed
-from hostglobal.data.views.selected import Selected
 from hostglobal.loader.mix import options_of
 from hostglobal.loader.order.blocks import Blocks
 from hostglobal.loader.order.budget import (
@@ -117,7 +117,7 @@ class BudgetSpec(StreamSpec):
     @functools.cached_property
     def shares(self) -> dict[int, Fraction]:
         """Of the stream's examples, by the part's number; only those that are positive."""
-        endless = [part.name for part in self.parts if part.reader.layout.endless]
+        endless = [part.name for part in self.parts if part.dataset.is_endless]
         if endless:
             raise ConfigError(
                 f"a Budget needs every example's length, but {name_part(endless[0])} is infinite. "
@@ -134,7 +134,7 @@ class BudgetSpec(StreamSpec):
 
         def sort(lengths: list[int]) -> dict[int, dict[int, Selected]]:
             columns = self.sizes.columns
-            return {n: bucketed(self.parts[n].reader, columns, lengths) for n in self.shares}
+            return {n: bucketed(self.parts[n].dataset, columns, lengths) for n in self.shares}
 
         lengths = list(self.sizes.rows)
         views = sort(lengths)
@@ -149,9 +149,9 @@ class BudgetSpec(StreamSpec):
 
     def _bucket(self, length: int) -> Bucket:
         views = {n: each[length] for n, each in sorted(self._views.items()) if length in each}
-        weights = [self.shares[n] * len(x) / len(self.parts[n].reader) for n, x in views.items()]
+        weights = [self.shares[n] * len(x) / len(self.parts[n].dataset) for n, x in views.items()]
         members = [
-            Members(n, len(x), x.to_inner, functools.partial(_ranks_in, x))
+            Members(n, len(x), x.subset.to_source, functools.partial(x.subset.back, 0))
             for n, x in views.items()
         ]
         keys = [derive_key(self.seed, f"bucket/{length}/{self.parts[n].name or ''}") for n in views]
@@ -245,10 +245,6 @@ def _rows_that_fit(given: Sequence[int], rows: Sequence[int]) -> list[int]:
         else:
             chosen.append(size)
     return chosen
-
-
-def _ranks_in(view: Selected, indices: np.ndarray) -> np.ndarray:
-    return view.indices_between(indices, indices + 1)
 
 
 def _check_supported(source: Any, shuffle: Shuffle, epochs: int | None) -> None:

@@ -58,7 +58,7 @@ class DataChanges:
             for key in WORDS
             if _differs(key, then.get(key), now.get(key))
         }
-        if "sample" in changed and part.reader.identity.content_digest() != now["sample"]:
+        if "sample" in changed and part.dataset.identity.content_digest() != now["sample"]:
             del changed["sample"]
             logger.warning(
                 "%s gives other examples each time that it is read, so nothing shows whether this "
@@ -75,7 +75,7 @@ class DataChanges:
 
     def _add_part(self, part: Part, changed: Mapping[str, list[Any]]) -> None:
         self._facts.append([part.name, changed])
-        self._earlier_defaults.update(part.reader.identity.earlier_defaults)
+        self._earlier_defaults.update(part.dataset.identity.earlier_defaults)
         self.alters_turns |= any(key in changed for key in _KEYS_THAT_DECIDE_TURNS)
 
         # Samples differ whenever anything else does, so they are named only if nothing else is.
@@ -116,7 +116,7 @@ class DataChanges:
                 sentence = f"the source's {words} was {saved[key]!r} and is now {now[key]!r}"
                 self._add(sentence, saved[key], now[key])
                 for part in spec.parts:
-                    self._earlier_defaults.update(part.reader.identity.earlier_defaults)
+                    self._earlier_defaults.update(part.dataset.identity.earlier_defaults)
         self.alters_turns |= saved["length"] != now["length"]
 
     def _add(self, sentence: str, then: Any, now: Any) -> None:
@@ -136,13 +136,13 @@ def _differs(key: str, then: Any, now: Any) -> bool:
 def _version_1_fingerprint(spec: StreamSpec) -> dict[str, Any]:
     """The `length` and `source` of the stream's first stage."""
     if spec.weights is None:
-        reader = spec.parts[0].reader
-        length = None if len(reader) == sys.maxsize else len(reader)
-        return {"length": length, "source": reader.identity.metadata_digest}
+        dataset = spec.parts[0].dataset
+        length = None if len(dataset) == sys.maxsize else len(dataset)
+        return {"length": length, "source": dataset.identity.metadata_digest}
 
     weights = spec.weights[0]
-    readers = [part.reader for part in spec.parts if part.name in weights]
-    outlines = [(len(reader), reader.identity.metadata_digest) for reader in readers]
+    datasets = [part.dataset for part in spec.parts if part.name in weights]
+    outlines = [(len(dataset), dataset.identity.metadata_digest) for dataset in datasets]
     try:
         source = digest_of([list(weights), as_whole_numbers(weights), outlines])
     except ValueError:  # too many digits for JSON, and so for version 1

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from hostglobal.base.errors import SourceError
-from hostglobal.data.dataset import Reader
+from hostglobal.data.dataset import Dataset
 from hostglobal.data.examples.combining import Make, StableMake
 from hostglobal.data.examples.containers import Columns, Deferred, Examples
 from hostglobal.loader.read_ahead import Wrapper
@@ -47,13 +47,13 @@ class Label:
 
 
 class Labelled(Wrapper):
-    def __init__(self, inner: Reader, label: Label) -> None:
+    def __init__(self, inner: Dataset, label: Label) -> None:
         super().__init__(inner)
         self._label = label
         self._make = StableMake(functools.partial(_MakeLabelled, label))
 
-    def expect(self, indices: np.ndarray, epochs: np.ndarray) -> None:
-        self.inner.expect(indices, epochs)
+    def prefetch(self, indices: np.ndarray, epochs: np.ndarray) -> None:
+        self.inner.prefetch(indices, epochs)
 
     def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Columns | Deferred:
         given = self.inner.fetch(indices, epochs)

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from hostglobal.base import arguments
 from hostglobal.base.errors import ConfigError, suggest
-from hostglobal.data.dataset import Reader
-from hostglobal.data.sources.adapters import as_reader
+from hostglobal.data.dataset import Dataset
+from hostglobal.data.sources.adapters import as_dataset
 from hostglobal.loader.order.mix import Stages
 from hostglobal.loader.resumption import AT_THE_START, Resumption
 from hostglobal.loader.weights import Weights, by_temperature, weight_schedule
@@ -89,7 +89,7 @@ class Mix:
         """The number of examples in a mix that ends."""
         if self._options.max_epochs:
             sizes = {
-                name: Size.of(as_reader(source, f'part "{name}"', repeats=False))
+                name: Size.of(as_dataset(source, f'part "{name}"', repeats=False))
                 for name, source in parts_of(self)
             }
             end = self._options.stages(sizes).end
@@ -108,8 +108,8 @@ class Size(NamedTuple):
     tokens: int | None  # None if they are not known
 
     @staticmethod
-    def of(reader: Reader) -> "Size":
-        return Size(None if reader.layout.endless else len(reader), reader.layout.token_count)
+    def of(dataset: Dataset) -> "Size":
+        return Size(None if dataset.is_endless else len(dataset), dataset.token_count)
 
 
 Sizes = Mapping[Any, Size]  # of all parts, by name, in order

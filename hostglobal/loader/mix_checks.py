@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hostglobal.base.errors import ConfigError, printable
-from hostglobal.data.vocabularies import MIXED_TOKENIZERS, vocabulary_clash
+from hostglobal.data.identity import MIXED_TOKENIZERS, vocabulary_clash
 from hostglobal.loader.order.mix import Stages
 from hostglobal.loader.parts import Part, name_part
 
@@ -21,7 +21,7 @@ _PARTS_NAMED = 4
 def check_parts(parts: Sequence[Part], allowed: Collection[str]) -> None:
     """Refuses parts that do not belong in one mix. Each of `parts` is read by some stage."""
     if MIXED_TOKENIZERS not in allowed:
-        clash = vocabulary_clash({name_part(part.name): part.reader.identity for part in parts})
+        clash = vocabulary_clash({name_part(part.name): part.dataset.identity for part in parts})
         if clash is not None:
             raise ConfigError(
                 f"{clash.removesuffix('.')}. Give every part the same tokenizer; or if the model "
@@ -34,7 +34,7 @@ def check_parts(parts: Sequence[Part], allowed: Collection[str]) -> None:
 def _check_documents_differ(parts: Sequence[Part]) -> None:
     first_with_digest: dict[str, Part] = {}
     for part in parts:
-        digest = part.reader.identity.documents_digest
+        digest = part.dataset.identity.documents_digest
         if digest is None:
             continue
         first = first_with_digest.setdefault(digest, part)

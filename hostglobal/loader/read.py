@@ -54,11 +54,11 @@ class BatchReader:
         self._rule = rule
         self._x64 = x64
         self._ragged = ragged
-        layouts = [part.reader.layout for part in parts]
-        self.steps_ahead = 0  # how long before a step its readers want to be told of it
-        if any(each.remote_bytes and each.blocks is None for each in layouts):
+        storages = [part.dataset.storage for part in parts]
+        self.steps_ahead = 0  # how long before a step its datasets want to be told of it
+        if any(each.remote_bytes and not each.is_read_by_block for each in storages):
             self.steps_ahead = RANGE_STEPS_AHEAD
-        elif any(each.blocks is not None for each in layouts):
+        elif any(each.is_read_by_block for each in storages):
             self.steps_ahead = blocks.STEPS_AHEAD
 
     def __call__(self, where: Located, *, is_strict: bool = False) -> Read:
@@ -70,14 +70,14 @@ class BatchReader:
     def expect(self, where: Located) -> None:
         """Tells the sources what a later call will ask for."""
         for part, rows in rows_by_value(where.parts):
-            self.parts[part].reader.expect(where.indices[rows], where.epochs[rows])
+            self.parts[part].dataset.prefetch(where.indices[rows], where.epochs[rows])
 
     def fetch(self, where: Located) -> list[Fetched]:
         if len(self.parts) == 1:
-            given = self.parts[0].reader.fetch(where.indices, where.epochs)
+            given = self.parts[0].dataset.fetch(where.indices, where.epochs)
             return [Fetched(0, np.arange(len(where.indices)), given)]
         return [
-            Fetched(n, rows, self.parts[n].reader.fetch(where.indices[rows], where.epochs[rows]))
+            Fetched(n, rows, self.parts[n].dataset.fetch(where.indices[rows], where.epochs[rows]))
             for n, rows in rows_by_value(where.parts)
         ]
 
@@ -125,6 +125,6 @@ class BatchReader:
         """What errors call an example: its index, its part, and its file and record."""
         part, index = self.parts[where.parts[row]], where.indices[row : row + 1]
         text = f"{index[0]}" + ("" if part.name is None else f" of {name_part(part.name)}")
-        first, *others = part.reader.origins(index)[0]
+        first, *others = part.dataset.origins(index)[0]
         more = f" and {len(others)} more" * bool(others)
         return text + f", record {first['record']}{more} of {first['file']}" * bool(first["file"])

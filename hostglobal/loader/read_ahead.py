@@ -1,4 +1,4 @@
-"""What makes a reader in a bucket keep up: requests ahead of need, and fewer of them."""
+"""What makes a dataset in a bucket keep up: requests ahead of need, and fewer of them."""
 
 import dataclasses
 import functools
@@ -9,42 +9,57 @@ from typing import Any
 
 import numpy as np
 
-from hostglobal.data.dataset import Identity, Reader
+from hostglobal.data.dataset import (
+    BlockLayout,
+    Dataset,
+)
 from hostglobal.data.examples.columns import Column
 from hostglobal.data.examples.combining import Gatherer
 from hostglobal.data.examples.containers import Columns, Deferred, Unstacked, map_leaves
 from hostglobal.data.examples.copying import own
 from hostglobal.data.formats.records.by_record import RECORD_OVERHEAD
+from hostglobal.data.identity import Identity
+from hostglobal.data.keys import Key
+from hostglobal.data.view import View, ViewShard
 from hostglobal.io.cache.blocks import BlockCache
 from hostglobal.io.storage import background
 
 RANGE_STEPS_AHEAD = 8
 
 
-class Wrapper(Reader):
-    """A reader with the examples of another, at the same indices."""
+class _WrappedShard(ViewShard["Wrapper"]):
+    __slots__ = ()
 
-    def __init__(self, inner: Reader) -> None:
-        self.inner, self.layout = inner, inner.layout
+    @property
+    def key(self) -> Key | None:
+        return self.source.key
+
+    def read_columns(self, names: Sequence[str]) -> dict[str, Column]:
+        return self.source.read_columns(names)
+
+
+class Wrapper(View):
+    """A dataset with the examples of another, at the same indices."""
+
+    shard_type = _WrappedShard
+
+    def __init__(self, inner: Dataset) -> None:
+        super().__init__([inner])
+        self.inner = inner
 
     @property
     def identity(self) -> Identity:
         return self.inner.identity
 
-    def origins(self, indices: np.ndarray) -> list[list[dict[str, Any]]]:
-        return self.inner.origins(indices)
-
-    def indices_of(self, file: str | None, record: int) -> np.ndarray:
-        return self.inner.indices_of(file, record)
-
-    def read_columns(self, shard: int, names: Sequence[str]) -> dict[str, Column]:
-        return self.inner.read_columns(shard, names)
+    @property
+    def token_count(self) -> int | None:
+        return self.inner.token_count
 
 
 class EarlyRequests(Wrapper):
-    """A remote reader whose requests for a step go out some steps before it."""
+    """A remote dataset whose requests for a step go out some steps before it."""
 
-    def __init__(self, inner: Reader) -> None:
+    def __init__(self, inner: Dataset) -> None:
         super().__init__(inner)
         self._lock = threading.Lock()  # one thread may expect while another fetches
         self._coming: dict[bytes, Future[Columns | Deferred]] = {}
@@ -52,7 +67,7 @@ class EarlyRequests(Wrapper):
     def __reduce__(self) -> tuple[Any, ...]:
         return EarlyRequests, (self.inner,)
 
-    def expect(self, indices: np.ndarray, epochs: np.ndarray) -> None:
+    def prefetch(self, indices: np.ndarray, epochs: np.ndarray) -> None:
         future = background.submit(functools.partial(self.inner.fetch, indices, epochs))
         with self._lock:
             self._coming.pop(indices.tobytes(), None)  # from before a restore; it may have failed
@@ -67,15 +82,22 @@ class EarlyRequests(Wrapper):
 
 
 class RequestsByBlock(Wrapper):
-    """A remote reader that has no blocks of its own, read so many `rows` to a request."""
+    """A remote dataset that has no blocks of its own, read so many `rows` to a request."""
 
-    def __init__(self, inner: Reader, rows: np.ndarray, name: str) -> None:
+    def __init__(self, inner: Dataset, rows: np.ndarray, name: str) -> None:
         super().__init__(inner)
-        each = -(-inner.layout.remote_bytes // len(inner)) + RECORD_OVERHEAD
+        each = -(-inner.storage.remote_bytes // len(inner)) + RECORD_OVERHEAD
         load = functools.partial(_load, inner, np.append(0, np.cumsum(rows)))
         self._blocks = BlockCache(name, rows.tolist(), (rows * each).tolist(), load)
         self._gather = Gatherer()
-        self.layout = dataclasses.replace(inner.layout, blocks=self._blocks, block_spread=1)
+        self.storage = dataclasses.replace(inner.storage, is_read_by_block=True)
+
+    @property
+    def blocks(self) -> BlockLayout:
+        return BlockLayout(self._blocks)
+
+    def prefetch(self, indices: np.ndarray, epochs: np.ndarray) -> None:
+        self._blocks.expect(indices)
 
     def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Columns | Deferred:
         pieces = [(places, _rows_of(x, rows)) for x, places, rows in self._blocks.pick(indices)]
@@ -95,9 +117,9 @@ def _rows_of(block: Columns | Deferred, rows: np.ndarray) -> Columns | Deferred:
     return Columns(map_leaves(take, block.tree), len(rows))
 
 
-def _load(reader: Reader, starts: np.ndarray, block: int) -> tuple[Columns | Deferred, int]:
+def _load(dataset: Dataset, starts: np.ndarray, block: int) -> tuple[Columns | Deferred, int]:
     indices = np.arange(starts[block], starts[block + 1])
-    fetched = reader.fetch(indices, np.zeros_like(indices))
+    fetched = dataset.fetch(indices, np.zeros_like(indices))
     return fetched, _size(fetched.tree if isinstance(fetched, Columns) else fetched.items)
 
 

@@ -163,7 +163,7 @@ class _SavedRun:
         spec = self._spec
         length = self._saved["length"]  # None for a mix, and for an infinite source
         if spec.mix is None:
-            if length is None and not spec.parts[0].reader.layout.endless:
+            if length is None and not spec.parts[0].dataset.is_endless:
                 return ["the stream was a mix or was infinite, and is now one finite source"], ""
             return [], ""
         if length is not None:
@@ -313,7 +313,7 @@ def _differences_in_caps(
     for number, part in enumerate(spec.parts):
         cap = then.get(part.name)
         if cap is not None and cap != spec.stages.caps.get(number):
-            length = len(part.reader)
+            length = len(part.dataset)
             allowed = cap - spec.resumption.limit(part.name, 0, length)
             changed.append(
                 f"{name_part(part.name)} has rested since it gave {cap} examples, so its "

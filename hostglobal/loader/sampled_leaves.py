@@ -13,7 +13,7 @@ import numpy as np
 from hostglobal.base import trees
 from hostglobal.base.digest import digest_of
 from hostglobal.base.errors import ConfigError
-from hostglobal.data.dataset import Reader
+from hostglobal.data.dataset import Dataset
 from hostglobal.data.examples.containers import Columns, Deferred, one_by_one
 from hostglobal.data.examples.digests import digest_of_examples, sampled_indices
 from hostglobal.loader.parts import Part, name_part
@@ -34,7 +34,7 @@ def sample_leaves(run: Runner, part: Part, *, has_peers: bool) -> dict[str, str]
     Raises:
       ConfigError: No leaf is steady, so this host's data cannot be compared with its peers'.
     """
-    digests = _sample(run, part.unlabelled_reader)
+    digests = _sample(run, part.unlabelled_dataset)
     if digests is None:  # the failure is reported when its step is read
         return {}
     first, *others = digests
@@ -54,19 +54,19 @@ def sample_leaves(run: Runner, part: Part, *, has_peers: bool) -> dict[str, str]
 
 def check_owns_no_generator(run: Runner, part: Part) -> None:
     """Refuses a source that draws from a generator of its own, of which each worker gets a copy."""
-    reader = part.unlabelled_reader
-    if reader.layout.files or reader.layout.is_in_memory:
+    dataset = part.unlabelled_dataset
+    if dataset.storage.files or dataset.storage.is_in_memory:
         return
     try:
         first = np.zeros(1, np.int64)
-        fetched = reader.fetch(first, first)
+        fetched = dataset.fetch(first, first)
         if not isinstance(fetched, Deferred) or not ipc.has_generator(fetched.make):
             return
     except Exception:  # it is reported when its step is read
         return
 
     # A class may keep a generator that it used only when it was made.
-    digests = _sample(run, reader)
+    digests = _sample(run, dataset)
     if digests is not None and any(each != digests[0] for each in digests):
         raise ConfigError(
             f"{name_part(part.name)} has a random generator of its own, and gives other examples "
@@ -76,12 +76,12 @@ def check_owns_no_generator(run: Runner, part: Part) -> None:
         )
 
 
-def _sample(run: Runner, reader: Reader) -> list[dict[str, str]] | None:
+def _sample(run: Runner, dataset: Dataset) -> list[dict[str, str]] | None:
     """Each leaf's digest in each of several reads, or None if no example can be read."""
-    length = min(len(reader), 1024) if reader.layout.endless else len(reader)
+    length = min(len(dataset), 1024) if dataset.is_endless else len(dataset)
     indices = sampled_indices(length, _EXAMPLES)
     try:
-        reads = [reader.fetch(indices, np.zeros_like(indices)) for _ in range(_READS)]
+        reads = [dataset.fetch(indices, np.zeros_like(indices)) for _ in range(_READS)]
         digests = run(functools.partial(_digests_by_read, reads, len(indices)))
     except Exception:
         return None

@@ -11,7 +11,7 @@ import numpy as np
 from hostglobal.base import arguments
 from hostglobal.base.errors import ConfigError, StateError, suggest
 from hostglobal.base.grouping import rows_by_value
-from hostglobal.data.vocabularies import MIXED_TOKENIZERS
+from hostglobal.data.identity import MIXED_TOKENIZERS
 from hostglobal.io.storage.listing import shown
 from hostglobal.loader.mix import Size, options_of
 from hostglobal.loader.mix_checks import REPEATED_DOCUMENTS, check_parts, warn_of_drift
@@ -57,7 +57,7 @@ class StreamSpec:
         if mix is not None and epochs is not None and (epochs > 1 or not mix.max_epochs):
             raise _no_epochs(epochs)
         self.parts = open_parts(source, shuffle=self.shuffle, repeats=bool(mix) or epochs != 1)
-        self.part_sizes = {part.name: Size.of(part.reader) for part in self.parts}
+        self.part_sizes = {part.name: Size.of(part.dataset) for part in self.parts}
         self.weights = None if mix is None else mix.weights(self.part_sizes)
         if mix is not None:
             check_parts([part for part in self.parts if part.name in mix.first_read], self.allowed)
@@ -203,7 +203,7 @@ class StreamSpec:
             for position, part, epoch, index in zip(*(each.tolist() for each in where))
         ]
         for part, own in rows_by_value(where.parts):
-            for row, records in zip(own, self.parts[part].reader.origins(where.indices[own])):
+            for row, records in zip(own, self.parts[part].dataset.origins(where.indices[own])):
                 rows[row]["records"] = records
         return rows
 
@@ -211,11 +211,11 @@ class StreamSpec:
         """The step and row of each example that is made from a record, in the first `steps`."""
         file = shown(file) if isinstance(file, str | os.PathLike) else file
         record = arguments.whole_number("record", record, least=0)
-        indices = [part.reader.indices_of(file, record) for part in self.parts]
+        indices = [part.dataset.indices_of(file, record) for part in self.parts]
         if not any(map(len, indices)):
-            layouts = [part.reader.layout for part in self.parts]
-            known = dict.fromkeys(shard.file for each in layouts for shard in each.shards)
-            known |= dict.fromkeys(file.name for each in layouts for file in each.files)
+            datasets = [part.dataset for part in self.parts]
+            known = dict.fromkeys(shard.file for each in datasets for shard in each.shards)
+            known |= dict.fromkeys(file.name for each in datasets for file in each.storage.files)
             if file not in known:
                 raise ConfigError(
                     f"this loader reads no file {file!r}. Give its path or its URL, or None "
@@ -243,15 +243,15 @@ class StreamSpec:
         """Each part's figures before `position`, as `stats.parts` has them."""
         figures_by_part = {}
         for number, count in enumerate(self.counts(position).tolist()):
-            name, reader, _, label = self.parts[number]
-            length = len(reader)
+            name, dataset, _, label = self.parts[number]
+            length = len(dataset)
             epoch = self.resumption.new_epoch(name)
             epochs = epoch.epochs_used + (count - epoch.given_before) / length
             figures: dict[str, float] = {"examples": count, "epochs": epochs}
 
             # Counting tokens would take the length of every example so far, so this is the count
             # times the mean. That is exact for whole epochs of the present data.
-            tokens = reader.layout.token_count
+            tokens = dataset.token_count
             if tokens is not None:
                 figures["tokens"] = (2 * count * tokens + length) // (2 * length)
                 had_other_data = self.resumption.counts.get(name, 0) > 0
@@ -268,7 +268,7 @@ class StreamSpec:
 
     def _is_whole(self, part: int, count: int) -> bool:
         """Whether so many examples of a part are each of its examples equally often."""
-        return count % len(self.parts[part].reader) == 0
+        return count % len(self.parts[part].dataset) == 0
 
 
 def _no_epochs(epochs: int) -> ConfigError:

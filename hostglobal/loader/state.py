@@ -74,7 +74,7 @@ class StreamIdentity:
         for part in spec.parts:
             description = _describe(part, sample_leaves)
             if is_by_tokens:
-                description["tokens"] = part.reader.layout.token_count
+                description["tokens"] = part.dataset.token_count
             self.descriptions[part.name] = description
             if sample_leaves is not None and _is_unknown(part, description):
                 self._unknown_parts.append(part.name)
@@ -186,10 +186,10 @@ def of_part(name: str | None, what: str) -> str:
 
 
 def _describe(part: Part, sample_leaves: SampleLeaves | None) -> Description:
-    identity = part.reader.identity
+    identity = part.dataset.identity
     description: Description = {
         "name": part.name,
-        "length": None if part.reader.layout.endless else len(part.reader),
+        "length": None if part.dataset.is_endless else len(part.dataset),
         "outline": identity.metadata_digest,
         "sample": None if sample_leaves is None else identity.content_digest(),
     }
@@ -214,4 +214,4 @@ def _is_unknown(part: Part, description: Description) -> bool:
     """Whether a description has nothing but a length to tell its part from others by."""
     if description["sample"] is not None or "leaves" in description:
         return False
-    return description["outline"] is None or part.reader.identity.is_anonymous
+    return description["outline"] is None or part.dataset.identity.is_anonymous

@@ -69,7 +69,7 @@ def check_repeatable(run: Runner, read: BatchReader, where: Located) -> None:
 def _fetched(read: BatchReader, row: Located) -> Columns | Deferred:
     """One example. Where a source is in memory, a worker is sent the example and not the source."""
     part, _, given = read.fetch(row)[0]
-    if isinstance(given, Deferred) and read.parts[part].reader.layout.is_in_memory:
+    if isinstance(given, Deferred) and read.parts[part].dataset.storage.is_in_memory:
         return Deferred(Examples, one_by_one(given.part(0, 1)))
     return given
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import hostglobal as hg
-from hostglobal.data.formats.in_memory import ArrayReader
+from hostglobal.data.formats.in_memory import ArrayDataset
 from hostglobal.data.sources.source import Source
 from tests.helpers import FIXTURES, make_mesh, whole_of
 
@@ -87,12 +87,12 @@ def test_a_digest_allows_one_change_at_any_position():
 
 def test_the_error_names_the_defaults_that_have_changed_for_the_parts_that_differ():
     def with_defaults(values, *arguments):
-        class Reader(ArrayReader):
+        class Dataset(ArrayDataset):
             @property
             def identity(self):
                 return dataclasses.replace(super().identity, earlier_defaults=arguments)
 
-        return Source(Reader(values))
+        return Source(Dataset(values))
 
     def mix(length):
         changed = with_defaults(np.arange(length), "bos=None", "mask=False")

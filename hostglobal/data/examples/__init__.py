@@ -1,1 +1,1 @@
-"""The reader protocol, and the examples that readers give: containers, copies and digests."""
+"""The dataset protocol, and the examples that datasets give: containers, copies and digests."""

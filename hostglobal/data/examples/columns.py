@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hostglobal.base.errors import SourceError
+from hostglobal.base.errors import SourceError, suggest
 
 _ABSENT: Any = object()
 _AT_ONCE = 4096
@@ -24,9 +24,19 @@ class Column(NamedTuple):
     # If no example has the column: the names that were found in its place.
     alternatives: list[str] | None = None
 
+    def take(self, rows: np.ndarray | slice) -> "Column":
+        return Column(self.values[rows], self.is_null[rows], self.alternatives)
+
 
 class NoColumnError(SourceError):
     """No example has a column of some name."""
+
+
+def no_column(name: str, choices: Sequence[str]) -> NoColumnError:
+    return NoColumnError(
+        f"no example has the column {name!r}. {suggest(name, choices)} If the source was opened "
+        "with columns=, it must be among those."
+    )
 
 
 def is_missing(value: Any) -> bool:

@@ -1,4 +1,4 @@
-"""One reader's result from those of others, with any work that they defer still deferred."""
+"""One dataset's result from those of others, with any work that they defer still deferred."""
 
 import contextlib
 import types

@@ -1,4 +1,4 @@
-"""The forms in which a reader hands examples over.
+"""The forms in which a dataset hands examples over.
 
 JAX sorts the keys of a dict whenever it rebuilds one. A nested dict may be printed, as a tool
 call's arguments are, so the functions here keep its keys in their order.

@@ -1,4 +1,4 @@
-"""A reader of arrays of equal length, in memory or in files."""
+"""A dataset of arrays of equal length, in memory or in files."""
 
 import contextlib
 from collections.abc import Mapping, Sequence
@@ -10,12 +10,13 @@ from hostglobal.base import buffers, trees
 from hostglobal.base.digest import digest_of, digest_of_arrays
 from hostglobal.base.dtypes import convert
 from hostglobal.base.errors import SourceError
-from hostglobal.data.dataset import Identity, Layout, Reader, Shard
 from hostglobal.data.examples.collate import stack_column
 from hostglobal.data.examples.columns import Column, column_of, value_in
 from hostglobal.data.examples.containers import Columns
 from hostglobal.data.examples.copying import own
 from hostglobal.data.examples.digests import digest_of_examples, sampled_indices
+from hostglobal.data.identity import Identity
+from hostglobal.data.root import Extent, Root, RootShard
 
 _DIGESTED_VALUES = 256
 
@@ -31,8 +32,20 @@ class Array:
         return gather(self._array, indices)
 
 
-class ArrayReader(Reader):
+class _ArrayShard(RootShard):
+    __slots__ = ()
+    dataset: "ArrayDataset"
+
+    def read_columns(self, names: Sequence[str]) -> dict[str, Column]:
+        columns = self.dataset.flat_columns(names)
+        others = [name for name in names if name not in columns]
+        return columns | super().read_columns(others) if others else columns
+
+
+class ArrayDataset(Root):
     """Example i is row i of every leaf. `origin` names the data in errors."""
+
+    shard_type = _ArrayShard
 
     def __init__(self, arrays: Any, origin: str = "source") -> None:
         tree = _with_plain_dicts(arrays)
@@ -53,7 +66,7 @@ class ArrayReader(Reader):
         if not length:
             raise SourceError(f"{origin} has no rows.")
         self._digest = digest_of([[p, _metadata(c)] for p, c in zip(paths, self._columns)])
-        self.layout = Layout([Shard(length)])
+        super().__init__([Extent(length)])
 
     @property
     def identity(self) -> Identity:
@@ -63,8 +76,8 @@ class ArrayReader(Reader):
         leaves = [column.take(indices) for column in self._columns]
         return Columns(self._treedef.unflatten(leaves), len(indices))
 
-    def read_columns(self, shard: int, names: Sequence[str]) -> dict[str, Column]:
-        """Reads only the arrays that are named, if each has one value for an example."""
+    def flat_columns(self, names: Sequence[str]) -> dict[str, Column]:
+        """Those of the named arrays that have one value for an example. It reads no other."""
         tree, found = self._treedef.unflatten(self._columns), {}
         for name in names:
             with contextlib.suppress(KeyError, SourceError):
@@ -76,8 +89,7 @@ class ArrayReader(Reader):
                         if is_plain
                         else column_of(list(values))
                     )
-        rest = [name for name in names if name not in found]
-        return found | (super().read_columns(shard, rest) if rest else {})
+        return found
 
     def _content_digest(self) -> str:
         rows = sampled_indices(len(self))

@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from hostglobal.base.digest import digest_of
-from hostglobal.data.dataset import Shard
 from hostglobal.data.formats.arrow.common_types import prints_as_released, settled_type
 from hostglobal.data.formats.arrow.values import json_paths_in
+from hostglobal.data.keys import Key
 
 
 class Revision(NamedTuple):
@@ -33,14 +33,10 @@ def revision_of_types(own: Mapping[str, Any], common: Mapping[str, Any]) -> Revi
     return Revision(tuple(sorted(changed)), tuple(sorted(respelled)), json_paths)
 
 
-def revised_shards(shards: Sequence[Shard], revisions: Sequence[Revision]) -> list[Shard]:
-    """The shards, with new keys where values have changed. There may be no `revisions`."""
-    revised = list(shards)
-    for number, revision in enumerate(revisions):
-        shard = shards[number]
-        key = [shard.key, {"changed": revision.changed}] if revision.changed else shard.key
-        revised[number] = shard._replace(key=key, respelled=revision.respelled)
-    return revised
+def revised_key(key: Key, revision: Revision) -> Key:
+    """A file's key, which is another if any of its values has changed."""
+    values = [key.values, {"changed": revision.changed}] if revision.changed else key.values
+    return Key(values, key.options, revision.respelled)
 
 
 def revised_digest(digest: str, revisions: Sequence[Revision]) -> str:

@@ -1,4 +1,4 @@
-"""Whatever a loader is given becomes a `Reader` here. No other module asks for its class."""
+"""Whatever a loader is given becomes a `Dataset` here. No other module asks for its class."""
 
 import os
 import sys
@@ -12,7 +12,11 @@ from hostglobal.base import buffers, trees
 from hostglobal.base.digest import digest_of
 from hostglobal.base.errors import SourceError, printable
 from hostglobal.base.extras import is_a
-from hostglobal.data.dataset import Identity, Layout, Reader, Shard, examples_at
+from hostglobal.data.dataset import (
+    Dataset,
+    Schema,
+    Storage,
+)
 from hostglobal.data.examples.containers import Columns, Deferred, Examples
 from hostglobal.data.examples.copying import keep, own
 from hostglobal.data.examples.digests import (
@@ -21,35 +25,37 @@ from hostglobal.data.examples.digests import (
     joined_row_digests,
     sampled_indices,
 )
-from hostglobal.data.formats.arrow.data_frames import DataFrameReader
-from hostglobal.data.formats.arrow.hugging_face import with_declared_dtypes
-from hostglobal.data.formats.arrow.values import TableReader
-from hostglobal.data.formats.in_memory import ArrayReader
+from hostglobal.data.formats.arrow.data_frames import DataFrameDataset
+from hostglobal.data.formats.arrow.hugging_face import json_paths_of, with_declared_dtypes
+from hostglobal.data.formats.arrow.values import TableDataset
+from hostglobal.data.formats.in_memory import ArrayDataset
+from hostglobal.data.identity import Identity
+from hostglobal.data.root import Extent, Root
 from hostglobal.data.sources import series, wrappers
-from hostglobal.data.sources.source import Source, reader_of
+from hostglobal.data.sources.source import Source, dataset_of
 
 _MOST_COLUMNS = 8
 _READING = ("__len__", "__getitem__", "read_batch")
 
 
-def as_reader(given: Any, label: str, *, repeats: bool) -> Reader:
+def as_dataset(given: Any, label: str, *, repeats: bool) -> Dataset:
     """`label` names it in errors. Unless it `repeats`, every epoch of it is like the first."""
     if all(getattr(type(given), name, None) is getattr(Source, name) for name in _READING):
-        return reader_of(given)
+        return dataset_of(given)
     _check_is_one_source(given, label)
     if is_a(given, "pyarrow", "Table") or is_a(given, "pyarrow", "RecordBatch"):
-        return TableReader(given)
+        return TableDataset(given)
     if is_a(given, "pandas", "DataFrame"):
-        return DataFrameReader(given)
+        return DataFrameDataset(given)
     if is_a(given, "polars", "DataFrame"):
-        return TableReader(series.polars_as_arrow(given))
+        return TableDataset(series.polars_as_arrow(given))
     if series.is_series(given):
-        return series.SeriesReader(given, label)
+        return series.SeriesDataset(given, label)
     if isinstance(given, Mapping):
-        return ArrayReader(series.as_columns(given, label))
+        return ArrayDataset(series.as_columns(given, label))
     columns = type(given) is tuple and all(isinstance(x, np.ndarray) for x in given)
     if columns or isinstance(given, np.ndarray):
-        return ArrayReader(given)
+        return ArrayDataset(given)
     if isinstance(given, tuple) and _look_like_columns(given):
         raise SourceError(
             f"{label} is a tuple of {len(given)} things of length {len(given[0])}, which could be "
@@ -68,7 +74,8 @@ def as_reader(given: Any, label: str, *, repeats: bool) -> Reader:
         return _ReadsBatches(given, label)
     if is_a(given, "datasets", "Dataset"):
         stored = given.with_format(None)  # with no random transform
-        return _Indexable(with_declared_dtypes(given), label, stored)
+        schema = Schema(fills_nulls=True, json_paths=json_paths_of(given))
+        return _Indexable(with_declared_dtypes(given), label, stored, schema)
     stores = type(given) in (list, tuple, range) or _is_tfds(given)
     return _Indexable(given, label, stored=given if stores else None)
 
@@ -87,14 +94,14 @@ def _stands_for_getitem(given: Any, method: str) -> bool:
     return False
 
 
-def as_finite_reader(given: Any, label: str) -> Reader:
+def as_finite_dataset(given: Any, label: str) -> Dataset:
     """For what is read from start to end, once."""
-    reader = as_reader(given, label, repeats=False)
-    if reader.layout.endless:
+    dataset = as_dataset(given, label, repeats=False)
+    if dataset.is_endless:
         raise SourceError(f"{label} is infinite. Leave out its .repeat().")
-    if not len(reader):
+    if not len(dataset):
         raise SourceError(f"{label} has no examples, and a loader needs at least one.")
-    return reader
+    return dataset
 
 
 def _look_like_columns(items: tuple[Any, ...]) -> bool:
@@ -127,7 +134,7 @@ def _check_is_one_source(given: Any, label: str) -> None:
             )
 
 
-class _Indexable(Reader):
+class _Indexable(Root):
     """Reads one example at a time, or many through `__getitems__`.
 
     `stored` is where examples may be read in order to tell the source from others. A class of the
@@ -135,16 +142,15 @@ class _Indexable(Reader):
     samples it leaf by leaf.
     """
 
-    def __init__(self, given: Any, label: str, stored: Any = None) -> None:
+    def __init__(
+        self, given: Any, label: str, stored: Any = None, schema: Schema | None = None
+    ) -> None:
         self._given = given
         self._label = label
         self._stored = stored
         self._reads_many = _stands_for_getitem(given, "__getitems__")
-        self.layout = Layout(
-            [Shard(len(given))],
-            is_in_memory=type(given) in (list, tuple, range),
-            fills_nulls=is_a(given, "datasets", "Dataset"),
-        )
+        storage = Storage(is_in_memory=type(given) in (list, tuple, range))
+        super().__init__([Extent(len(given))], schema, storage)
         declared = getattr(given, "fingerprint", None)
         declared = declared() if callable(declared) else declared
         self._digest = _as_text(declared, label)
@@ -157,7 +163,7 @@ class _Indexable(Reader):
         return Identity(
             self._digest,
             self._content_digest,
-            self._selection_digest,
+            selection_digest=self._selection_digest,
             has_unsampled_class=self._stored is None and self._digest is None,
             row_digests=lambda: self._row_digests,
         )
@@ -169,7 +175,7 @@ class _Indexable(Reader):
         if self._stored is None:
             ours = self._passed_on
             return digest_of(ours) if len(ours) > 1 else next(iter(ours), None)
-        indices = sampled_indices(min(len(self), 1024) if self.layout.endless else len(self))
+        indices = sampled_indices(min(len(self), 1024) if self.is_endless else len(self))
         try:
             return digest_of_examples(self._stored[i] for i in indices.tolist())
         except Exception:  # it is reported when its step is read
@@ -181,7 +187,7 @@ class _Indexable(Reader):
         parts = [self._given, *trees.attributes(self._given).values()]
         if not self._passed_on and not any(isinstance(part, Source) for part in parts):
             return None
-        return wrappers.selection_digest(self._given, lambda i: examples_at(self, np.array([i])))
+        return wrappers.selection_digest(self._given, lambda i: self.examples_at(np.array([i])))
 
     def _read(self, indices: list[int]) -> Examples:
         if self._reads_many:  # TFDS and Hugging Face
@@ -270,7 +276,7 @@ class _Grain(_Indexable):
         # Batching or slicing an infinite dataset leaves it a length that is merely huge.
         infinite = (len(step) == sys.maxsize for step in _steps(given))
         endless = len(given) > 1 << 40 and any(infinite)
-        self.layout = Layout(self.layout.shards, endless=endless)
+        self.is_endless = endless
         repeated = [step for step in _steps(given) if _repeats_anew(step)]
         repeated += [given] * (repeats and not endless)
         if any(_cuts_a_shuffle(step) for each in repeated for step in _steps(each)):

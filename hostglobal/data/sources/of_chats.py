@@ -1,33 +1,31 @@
-"""The public face of conversations and of preference pairs."""
+"""The steps that tokenize conversations, and their public faces: `chats` and `preferences`."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from hostglobal.base import arguments
 from hostglobal.base.errors import ConfigError
-from hostglobal.data.sources.adapters import as_finite_reader
-from hostglobal.data.sources.of_text import Tokenized, drops_bad_records, kept_columns, text_columns
+from hostglobal.data.dataset import Dataset
+from hostglobal.data.sources.of_text import (
+    Bad,
+    Special,
+    drops_bad_records,
+    function_of,
+    kept_columns,
+    text_columns,
+)
+from hostglobal.data.step import Step
 from hostglobal.data.text.chat.conversations import ChatColumns, Columns, PairColumns
 from hostglobal.data.text.chat.dropped import DROPPED_TEXT
 from hostglobal.data.text.chat.encoder import ConversationEncoder
-from hostglobal.data.text.chat.structs import json_paths_of
 from hostglobal.data.text.chat.templates import load_templates
+from hostglobal.data.text.tokenized import tokenized_by
 from hostglobal.data.text.tokenizer import SentencePiece, load_tokenizer
 
 
-def chats(
-    source: Any,
-    *,
-    tokenizer: Any,
-    template: Any = None,
-    variables: Mapping[str, Any] | None = None,
-    column: str | Sequence[str] = "messages",
-    train_on: str | None = "assistant",
-    special: str = "error",
-    bad: str = "error",
-    keep: Sequence[str] = (),
-    allow: str | Sequence[str] | None = None,
-) -> Tokenized:
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Chat(Step):
     """A source of `{"tokens", "loss_mask"}`, one for each conversation of `source`.
 
     The tokens are those of `apply_chat_template` in `transformers`. The mask covers what the model
@@ -62,38 +60,34 @@ def chats(
       >>> records = hg.sources.jsonl("data/chats.jsonl")
       >>> chats = hg.sources.chats(records, tokenizer="HuggingFaceTB/SmolLM2-135M-Instruct")
     """
-    kept = kept_columns(keep, ("tokens", "loss_mask"))
-    if train_on is not None:
-        arguments.one_of("train_on", train_on, ("assistant", "last", "all"))
-    encoder = _encoder(
-        source,
-        ChatColumns,
-        text_columns(column),
-        train_on=train_on,
-        tokenizer=tokenizer,
-        template=template,
-        variables=variables,
-        special=special,
-        bad=bad,
-        allow=allow,
-    )
-    return Tokenized(encoder, kept)
+
+    tokenizer: Any
+    template: Any = None
+    variables: Mapping[str, Any] | None = None
+    column: str | Sequence[str] = "messages"
+    train_on: Literal["assistant", "last", "all"] | None = "assistant"
+    special: Special = "error"
+    bad: Bad = "error"
+    keep: Sequence[str] = ()
+    allow: str | Sequence[str] | None = None
+
+    name = "chat"
+    is_method = False
+    treats_files_alone = True
+
+    def __post_init__(self) -> None:
+        kept_columns(self.keep, ("tokens", "loss_mask"))
+        if self.train_on is not None:
+            arguments.one_of("train_on", self.train_on, ("assistant", "last", "all"))
+        text_columns(self.column)
+        _check_shared_arguments(self)
+
+    def apply(self, dataset: Dataset) -> Dataset:
+        return _tokenized(self, dataset, ChatColumns, text_columns(self.column), self.train_on)
 
 
-def preferences(
-    source: Any,
-    *,
-    tokenizer: Any,
-    template: Any = None,
-    variables: Mapping[str, Any] | None = None,
-    prompt: str | None = "prompt",
-    chosen: str = "chosen",
-    rejected: str = "rejected",
-    special: str = "error",
-    bad: str = "error",
-    keep: Sequence[str] = (),
-    allow: str | Sequence[str] | None = None,
-) -> Tokenized:
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Preferences(Step):
     """A source of `{"chosen": {"tokens", "loss_mask"}, "rejected": {...}}`, one for each pair.
 
     Each side is the prompt and one answer, as `chats` would give it, and only the answer is a
@@ -122,58 +116,68 @@ def preferences(
       >>> pairs = [{"prompt": "2 + 2?", "chosen": "4", "rejected": "5"}]
       >>> pairs = hg.sources.preferences(pairs, tokenizer="HuggingFaceTB/SmolLM2-135M-Instruct")
     """
-    kept = kept_columns(keep, PairColumns.sides)
-    names = ["" if prompt is None else prompt, chosen, rejected]
-    if not all(isinstance(each, str) for each in names) or len(set(names)) < 3:
-        raise ConfigError(f"prompt, chosen and rejected must name three columns, not {names}.")
-    encoder = _encoder(
-        source,
-        PairColumns,
-        names,
-        train_on="assistant",
-        tokenizer=tokenizer,
-        template=template,
-        variables=variables,
-        special=special,
-        bad=bad,
-        allow=allow,
-    )
-    return Tokenized(encoder, kept)
+
+    tokenizer: Any
+    template: Any = None
+    variables: Mapping[str, Any] | None = None
+    prompt: str | None = "prompt"
+    chosen: str = "chosen"
+    rejected: str = "rejected"
+    special: Special = "error"
+    bad: Bad = "error"
+    keep: Sequence[str] = ()
+    allow: str | Sequence[str] | None = None
+
+    name = "preferences"
+    is_method = False
+    treats_files_alone = True
+
+    def __post_init__(self) -> None:
+        kept_columns(self.keep, PairColumns.sides)
+        names = self._column_names()
+        if not all(isinstance(name, str) for name in names) or len(set(names)) < 3:
+            raise ConfigError(f"prompt, chosen and rejected must name three columns, not {names}.")
+        _check_shared_arguments(self)
+
+    def _column_names(self) -> list[str]:
+        return ["" if self.prompt is None else self.prompt, self.chosen, self.rejected]
+
+    def apply(self, dataset: Dataset) -> Dataset:
+        return _tokenized(self, dataset, PairColumns, self._column_names(), train_on="assistant")
 
 
-def _encoder(
-    source: Any,
-    columns_class: type[Columns],
+chats = function_of(Chat, "chats", label="the source of messages")
+preferences = function_of(Preferences, "preferences", label="the source of messages")
+
+
+def _check_shared_arguments(step: Chat | Preferences) -> None:
+    arguments.one_of("special", step.special, ("error", "text", "token"))
+    drops_bad_records(step.bad)
+    arguments.allowed(step.allow, [DROPPED_TEXT])
+
+
+def _tokenized(
+    step: Chat | Preferences,
+    texts: Dataset,
+    columns_type: type[Columns],
     names: Sequence[str],
-    *,
     train_on: str | None,
-    tokenizer: Any,
-    template: Any,
-    variables: Any,
-    special: str,
-    bad: str,
-    allow: Any,
-) -> ConversationEncoder:
-    """Checks the arguments that `chats` and `preferences` share, and opens what they name."""
-    arguments.one_of("special", special, ("error", "text", "token"))
-    drops = drops_bad_records(bad)
-    allowed = arguments.allowed(allow, [DROPPED_TEXT])
-
-    texts = as_finite_reader(source, "the source of messages")
-    loaded = load_tokenizer(tokenizer)
-    if isinstance(loaded, SentencePiece):
+) -> Dataset:
+    """Opens the tokenizer and the templates that a step names, and tokenizes by them."""
+    tokenizer = load_tokenizer(step.tokenizer)
+    if isinstance(tokenizer, SentencePiece):
         raise ConfigError(
             "a SentencePiece model cannot read the special tokens that a chat template writes. "
             "Give the model's tokenizer.json, or its name on the hub."
         )
-    templates = load_templates(tokenizer, template, variables)
-    return ConversationEncoder(
+    templates = load_templates(step.tokenizer, step.template, step.variables)
+    encoder = ConversationEncoder(
         texts,
-        loaded,
+        tokenizer,
         templates,
-        columns_class(names, train_on, templates["default"].source),
-        special=special,
-        drops=drops,
-        allows_dropped=DROPPED_TEXT in allowed,
-        json_paths=json_paths_of(source),
+        columns_type(names, train_on, templates["default"].source),
+        special=step.special,
+        drops=drops_bad_records(step.bad),
+        allows_dropped=DROPPED_TEXT in arguments.allowed(step.allow, [DROPPED_TEXT]),
     )
+    return tokenized_by(encoder, kept_columns(step.keep, ()))

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from hostglobal.base.errors import ConfigError
-from hostglobal.data.dataset import Reader
-from hostglobal.data.sources.adapters import as_finite_reader
+from hostglobal.data.dataset import Dataset
+from hostglobal.data.sources.adapters import as_finite_dataset
 from hostglobal.data.sources.source import Source
 from hostglobal.data.views.concat import Concatenated
 from hostglobal.data.views.zip import Zipped
@@ -24,7 +24,7 @@ def of(source: Any) -> Source:
     Example:
       >>> even = hg.sources.of({"x": np.arange(10)}).filter(lambda example: example["x"] % 2 == 0)
     """
-    return source if isinstance(source, Source) else Source(as_finite_reader(source, "the source"))
+    return source if isinstance(source, Source) else Source(as_finite_dataset(source, "the source"))
 
 
 def concat(sources: Sequence[Any], *, allow: str | Sequence[str] | None = None) -> Source:
@@ -41,7 +41,7 @@ def concat(sources: Sequence[Any], *, allow: str | Sequence[str] | None = None) 
     Example:
       >>> both = hg.sources.concat([texts[:100], hg.sources.jsonl("data/code")])
     """
-    return Source(Concatenated(_readers("concat", sources), allow))
+    return Source(Concatenated(_datasets("concat", sources), allow))
 
 
 def zip(sources: Sequence[Any], *, allow: str | Sequence[str] | None = None) -> Source:
@@ -59,10 +59,10 @@ def zip(sources: Sequence[Any], *, allow: str | Sequence[str] | None = None) -> 
     Example:
       >>> ranked = hg.sources.zip([texts, {"rank": np.arange(len(texts))}])
     """
-    return Source(Zipped(_readers("zip", sources), allow))
+    return Source(Zipped(_datasets("zip", sources), allow))
 
 
-def _readers(name: str, sources: Any) -> list[Reader]:
+def _datasets(name: str, sources: Any) -> list[Dataset]:
     if not isinstance(sources, list | tuple) or not sources:
         raise ConfigError(f"{name} takes a list of sources, but was given {sources!r:.80}.")
-    return [as_finite_reader(x, f"source {i} of the {name}") for i, x in enumerate(sources)]
+    return [as_finite_dataset(x, f"source {i} of the {name}") for i, x in enumerate(sources)]

@@ -1,53 +1,54 @@
-"""The public face of tokenizing and packing."""
+"""The steps that tokenize and pack, and their public faces: `tokenized` and `Pack`."""
 
-import functools
-from collections.abc import Sequence
-from typing import Any, Literal
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, Concatenate, Literal, ParamSpec, Protocol
 
 from hostglobal.base import arguments
 from hostglobal.base.errors import ConfigError, suggest
-from hostglobal.data.sources.adapters import as_finite_reader
-from hostglobal.data.sources.source import Source
+from hostglobal.data.dataset import Dataset
+from hostglobal.data.sources.adapters import as_finite_dataset
+from hostglobal.data.sources.source import Source, described_by
+from hostglobal.data.step import Step
+from hostglobal.data.text import planner
 from hostglobal.data.text.documents import Documents
-from hostglobal.data.text.encoding import AS_TOKENIZER, BosDefault, Encoder, TextEncoder
-from hostglobal.data.text.packed import PackedReader
-from hostglobal.data.text.planner import check_packing
-from hostglobal.data.text.tokenized import TokenizedReader
+from hostglobal.data.text.encoding import AS_TOKENIZER, BosDefault, TextEncoder
+from hostglobal.data.text.packed import PackedDataset
+from hostglobal.data.text.tokenized import tokenized_by
 from hostglobal.data.text.tokenizer import load_tokenizer
 
+Arguments = ParamSpec("Arguments")
+Special = Literal["error", "text", "token"]
+Bad = Literal["error", "drop"]
 
-class Tokenized(Source):
-    """What `tokenized`, `chats` and `preferences` give."""
-
-    def __init__(self, encoder: Encoder, keep: Sequence[str]) -> None:
-        self._all = TokenizedReader(encoder, keep)
-        super().__init__(self._all.without_empty())
-
-    @functools.cached_property
-    def summary(self) -> dict[str, int]:
-        """The counts of `documents`, `tokens` and `targets`, and of records that were `dropped`."""
-        files = self._all.files
-        return {
-            "documents": len(self),
-            "tokens": int(files.counts.sum()),
-            "targets": sum(map(files.targets, range(len(files.counts)))),
-            "dropped": len(self._all) - len(self),
-        }
+_COLUMNS_OF_ROWS = ("inputs", "targets", "segment_ids", "positions", "loss_mask")
 
 
-def tokenized(
-    source: Any,
-    *,
-    tokenizer: Any,
-    eos: str | int | None,
-    bos: str | int | BosDefault | None = AS_TOKENIZER,
-    column: str | Sequence[str] = "text",
-    train_on: str | Sequence[str] | None = None,
-    joined: bool | None = None,
-    special: str = "error",
-    bad: str = "error",
-    keep: Sequence[str] = (),
-) -> Tokenized:
+class StepFunction(Protocol[Arguments]):
+    """For type checkers: a function of a source, and of a step's arguments."""
+
+    def __call__(
+        self, source: Any, *args: Arguments.args, **kwargs: Arguments.kwargs
+    ) -> Source: ...
+
+
+def function_of(
+    step_type: Callable[Arguments, Step], name: str, label: str
+) -> StepFunction[Arguments]:
+    """The function of `hg.sources` that applies a step. `label` is what errors call its source."""
+
+    @described_by(step_type, "source")
+    def function(source: Any, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Source:
+        step = step_type(*args, **kwargs)
+        return Source(step.apply(as_finite_dataset(source, label)))
+
+    function.__name__ = function.__qualname__ = name
+    function.__module__ = "hostglobal.sources"  # where pickle looks for it
+    return function
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Tokenize(Step):
     """Tokenizes a source of text, into a source of `{"tokens": int32[n]}`.
 
     It does all the work at once, and keeps the tokens in the cache. It needs the `text` extra. The
@@ -83,34 +84,54 @@ def tokenized(
       >>> gpt2 = "openai-community/gpt2"
       >>> documents = hg.sources.tokenized(texts, tokenizer=gpt2, eos="<|endoftext|>")
     """
-    kept = kept_columns(keep, ("tokens", "loss_mask"))
-    columns = text_columns(column)
-    drops = drops_bad_records(bad)
-    arguments.one_of("special", special, ("error", "text", "token"))
-    if not isinstance(joined, bool | None):
-        raise ConfigError(f"joined must be True, False or None, but is {joined!r}.")
-    targets = arguments.names("train_on", train_on)
-    for name in targets or ():
-        if name not in columns:
-            raise ConfigError(
-                f"train_on names {name!r}, but column does not. {suggest(name, columns)}"
-            )
 
-    encoder = TextEncoder(
-        as_finite_reader(source, "the source of text"),
-        load_tokenizer(tokenizer),
-        columns,
-        train_on=targets,
-        bos=bos,
-        eos=eos,
-        joined=joined,
-        special=special,
-        drops=drops,
-    )
-    return Tokenized(encoder, kept)
+    tokenizer: Any
+    eos: str | int | None
+    bos: str | int | BosDefault | None = AS_TOKENIZER
+    column: str | Sequence[str] = "text"
+    train_on: str | Sequence[str] | None = None
+    joined: bool | None = None
+    special: Special = "error"
+    bad: Bad = "error"
+    keep: Sequence[str] = ()
+
+    name = "tokenize"
+    is_method = False
+    treats_files_alone = True
+
+    def __post_init__(self) -> None:
+        kept_columns(self.keep, ("tokens", "loss_mask"))
+        columns = text_columns(self.column)
+        drops_bad_records(self.bad)
+        arguments.one_of("special", self.special, ("error", "text", "token"))
+        if not isinstance(self.joined, bool | None):
+            raise ConfigError(f"joined must be True, False or None, but is {self.joined!r}.")
+        for name in arguments.names("train_on", self.train_on) or ():
+            if name not in columns:
+                raise ConfigError(
+                    f"train_on names {name!r}, but column does not. {suggest(name, columns)}"
+                )
+
+    def apply(self, dataset: Dataset) -> Dataset:
+        encoder = TextEncoder(
+            dataset,
+            load_tokenizer(self.tokenizer),
+            text_columns(self.column),
+            train_on=arguments.names("train_on", self.train_on),
+            bos=self.bos,
+            eos=self.eos,
+            joined=self.joined,
+            special=self.special,
+            drops=drops_bad_records(self.bad),
+        )
+        return tokenized_by(encoder, kept_columns(self.keep, ()))
 
 
-class Pack(Source):
+tokenized = function_of(Tokenize, "tokenized", label="the source of text")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Packing(Step):
     """A source of rows of one length, each filled with one or more documents.
 
     A row has `inputs`, `targets`, `segment_ids`, `positions` and `loss_mask`. It is a source like
@@ -147,29 +168,57 @@ class Pack(Source):
       >>> rows = hg.Pack([[1, 2, 9], [3, 4, 9]], seq_len=5)
     """
 
-    def __init__(
-        self,
-        documents: Any,
-        *,
-        seq_len: int,
-        method: str | None = None,
-        too_long: str = "error",
-        max_segments: int | None = None,
-        pad_id: int = 0,
-        column: str = "tokens",
-        mask: str | Literal[False] | None = None,
-        keep: Sequence[str] = (),
+    seq_len: arguments.Positive
+    method: Literal["concat", "fit"] | None = None
+    too_long: Literal["error", "split", "truncate", "drop"] = "error"
+    max_segments: arguments.Positive | None = None
+    pad_id: int = 0
+    column: str = "tokens"
+    mask: str | Literal[False] | None = None
+    keep: Sequence[str] = ()
+
+    name = "pack"
+    is_method = False
+    treats_files_alone = True
+    joins_records = True
+
+    def __post_init__(self) -> None:
+        self._options()
+        if not isinstance(self.column, str):
+            raise ConfigError(f"column must be the name of a column, but is {self.column!r}.")
+        if self.mask is not False and not isinstance(self.mask, str | None):
+            raise ConfigError(
+                f"mask must be the name of a column, False or None, but is {self.mask!r}."
+            )
+        kept_columns(self.keep, _COLUMNS_OF_ROWS)
+
+    def _options(self) -> planner.Packing:
+        return planner.check_packing(
+            self.seq_len, self.method, self.too_long, self.max_segments, self.pad_id
+        )
+
+    def apply(self, dataset: Dataset) -> Dataset:
+        documents = Documents(dataset, self.column, self.mask)
+        return PackedDataset(documents, self._options(), kept_columns(self.keep, ()))
+
+
+def _constructor_of(
+    step_type: Callable[Arguments, Step],
+) -> Callable[Concatenate[Source, Any, Arguments], None]:
+    """The `__init__` of a source that applies a step to its `documents`."""
+
+    def construct(
+        self: Source, documents: Any, *args: Arguments.args, **kwargs: Arguments.kwargs
     ) -> None:
-        packing = check_packing(seq_len, method, too_long, max_segments, pad_id)
-        if not isinstance(column, str):
-            raise ConfigError(f"column must be the name of a column, but is {column!r}.")
-        if mask is not False and not isinstance(mask, str | None):
-            raise ConfigError(f"mask must be the name of a column, False or None, but is {mask!r}.")
-        kept = kept_columns(keep, ("inputs", "targets", "segment_ids", "positions", "loss_mask"))
-        reader = as_finite_reader(documents, "the source of documents")
-        rows = PackedReader(Documents(reader, column, mask), packing, kept)
-        super().__init__(rows)
-        self.summary = rows.summary
+        step = step_type(*args, **kwargs)
+        Source.__init__(self, step.apply(as_finite_dataset(documents, "the source of documents")))
+
+    return described_by(step_type, "self", "documents")(construct)  # type: ignore[return-value]
+
+
+class Pack(Source):
+    __doc__ = Packing.__doc__
+    __init__ = _constructor_of(Packing)
 
 
 def drops_bad_records(bad: str) -> bool:

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec
 
-from hostglobal.data.dataset import Reader
+from hostglobal.data.dataset import Dataset
 from hostglobal.data.sources.source import Source
 
 Arguments = ParamSpec("Arguments")
@@ -13,7 +13,7 @@ FORMATS: dict[str, Callable[..., Any]] = {}
 
 
 def register(
-    opener: Callable[Arguments, Reader], face: type[Source] = Source
+    opener: Callable[Arguments, Dataset], face: type[Source] = Source
 ) -> Callable[Arguments, Source]:
     """The public function for a format. Its signature and docstring also make its YAML."""
 

@@ -14,9 +14,9 @@ import numpy as np
 
 from hostglobal.base.errors import SourceError
 from hostglobal.base.extras import is_a, require
-from hostglobal.data.dataset import Identity
 from hostglobal.data.formats.arrow.values import objects_of
-from hostglobal.data.formats.in_memory import ArrayReader
+from hostglobal.data.formats.in_memory import ArrayDataset
+from hostglobal.data.identity import Identity
 
 _CLASSES = [
     ("pandas", "Series"),
@@ -44,7 +44,7 @@ def polars_as_arrow(frame_or_series: Any) -> Any:
     return frame_or_series.to_arrow()
 
 
-class SeriesReader(ArrayReader):
+class SeriesDataset(ArrayDataset):
     """A series that is a whole source. Example i is the value at position i."""
 
     def __init__(self, series: Any, label: str) -> None:

@@ -8,7 +8,9 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from hostglobal.base.errors import SourceError
-from hostglobal.data.dataset import Reader, examples_at, record_name
+from hostglobal.data.dataset import (
+    Dataset,
+)
 from hostglobal.data.stored_tokens import TokenBuffer, TokenRanges
 from hostglobal.data.text import masks
 from hostglobal.data.text.findings import RECORD, BadTextError
@@ -40,24 +42,24 @@ class Segments(NamedTuple):
 
 
 class Documents:
-    """A reader's examples. If it has `stored` tokens, only those that are wanted are read.
+    """A dataset's examples. If it has `stored` tokens, only those that are wanted are read.
 
     `mask` is the name of a column, False for no mask, or None for `loss_mask` if they have that.
     """
 
-    def __init__(self, reader: Reader, column: str, mask: str | Literal[False] | None) -> None:
-        self.reader = reader
+    def __init__(self, dataset: Dataset, column: str, mask: str | Literal[False] | None) -> None:
+        self.dataset = dataset
         self.column = column
         self.mask = mask
         self.columns = [column, mask or masks.LOSS_MASK]
 
-        stored = reader.tokens if column == "tokens" else None
+        stored = dataset.tokens if column == "tokens" else None
         stores_a_mask = stored is not None and stored.has_loss_mask
         needs_another_column = bool(mask) and not (mask == masks.LOSS_MASK and stores_a_mask)
         self.stored = None if needs_another_column else stored
 
     def name(self, shard: int, number: int) -> str:
-        return record_name(self.reader, shard, number)
+        return self.dataset.shard(shard).record_name(number)
 
     def named(self, error: BadTextError, shard: int, number: int) -> str:
         """The message of an error about one document, with that document's name in it."""
@@ -72,7 +74,7 @@ class Documents:
         lengths = array.array("q")
         has_mask = False
         checksum = 0
-        for number, example in enumerate(self.reader.stream(shard, self.columns)):
+        for number, example in enumerate(self.dataset.shard(shard).stream(self.columns)):
             tokens, mask = self._parts(example, shard, number)
             if number == 0:
                 has_mask = mask is not None
@@ -91,7 +93,7 @@ class Documents:
         )
 
     def indices_of(self, segments: Segments) -> np.ndarray:
-        indices: np.ndarray = self.reader.layout.starts[segments.shards] + segments.documents
+        indices: np.ndarray = self.dataset.starts[segments.shards] + segments.documents
         return indices
 
     def read(self, segments: Segments, has_mask: bool) -> tuple[TokenBuffer, TokenBuffer | None]:
@@ -102,8 +104,9 @@ class Documents:
             flags = self.stored.read(ranges, "loss_mask") if has_mask else None
             return self.stored.read(ranges), flags
         distinct, which = np.unique(self.indices_of(segments), return_inverse=True)
-        places = self.reader.layout.places(distinct)
-        found = [self._parts(x, *at) for x, at in zip(examples_at(self.reader, distinct), places)]
+        shards, numbers = self.dataset.locate(distinct)
+        places = list(zip(shards.tolist(), numbers.tolist()))
+        found = [self._parts(x, *at) for x, at in zip(self.dataset.examples_at(distinct), places)]
         all_tokens, all_masks = list[np.ndarray](), list[Any]()
         columns = which, segments.lengths, segments.starts, segments.starts + segments.tokens
         for i, length, start, stop in zip(*(each.tolist() for each in columns)):

@@ -13,7 +13,7 @@ import numpy as np
 
 from hostglobal.base.errors import suggest
 from hostglobal.base.extras import require
-from hostglobal.data.dataset import Reader
+from hostglobal.data.dataset import Dataset, Shard
 from hostglobal.data.text import spans
 from hostglobal.data.text.findings import RECORD, BadTextError, Findings, refusal
 from hostglobal.data.text.released_tokens import ReleasedEntry, ReleasedRules
@@ -54,7 +54,7 @@ class Encoder(ReleasedRules, abc.ABC):
 
     def __init__(
         self,
-        texts: Reader,
+        texts: Dataset,
         tokenizer: Tokenizer,
         key: list[Any],
         *,
@@ -63,6 +63,14 @@ class Encoder(ReleasedRules, abc.ABC):
     ) -> None:
         self.texts, self.tokenizer, self.key = texts, tokenizer, key
         self.has_loss_mask, self.drops = has_loss_mask, drops
+
+    def key_for(self, shard: Shard[Dataset]) -> list[Any]:
+        """Its `key`, and whatever else of one shard its documents depend on, beside the values."""
+        return self.key
+
+    def released_key_for(self, shard: Shard[Dataset]) -> list[Any]:
+        """The same, as releases had it."""
+        return self.released_key or self.key
 
     def encode(self, shard: int, findings: Findings) -> Iterator[Encoded]:
         coming: collections.deque[tuple[Batch, Future[Encoded]]] = collections.deque()
@@ -115,7 +123,7 @@ class TextEncoder(Encoder):
 
     def __init__(
         self,
-        texts: Reader,
+        texts: Dataset,
         tokenizer: Tokenizer,
         columns: list[str],
         *,
@@ -168,7 +176,7 @@ class TextEncoder(Encoder):
         special_tokens = self._special_tokens
         assert special_tokens is not None
 
-        documents = self.texts.layout.shards[shard].examples - released.summary.get("bad", 0)
+        documents = self.texts.counts[shard] - released.summary.get("bad", 0)
         special_ends = np.count_nonzero(np.isin([*self._bos, *self._eos], special_tokens.ids))
         stored = sum(len(special_tokens.places_in(tokens)) for tokens in released.tokens())
         if stored != documents * special_ends:
@@ -180,7 +188,7 @@ class TextEncoder(Encoder):
 
     def _batches(self, shard: int) -> Iterator[Batch]:
         batch = Batch(0, [], Findings())
-        for number, example in enumerate(self.texts.stream(shard, self._columns)):
+        for number, example in enumerate(self.texts.shard(shard).stream(self._columns)):
             texts: list[str] = []
             try:
                 for column in self._columns:

@@ -10,7 +10,7 @@ import logging
 from collections.abc import Sequence
 
 from hostglobal.base.errors import SourceError, printable
-from hostglobal.data.dataset import Reader, record_name
+from hostglobal.data.dataset import Dataset
 from hostglobal.io.cache.entries import Summary
 
 logger = logging.getLogger("hostglobal")
@@ -55,7 +55,7 @@ class Findings:
         return {key: value for key, value in dataclasses.asdict(self).items() if value}
 
 
-def refusal(texts: Reader, shard: int, number: int, reason: str) -> SourceError:
+def refusal(texts: Dataset, shard: int, number: int, reason: str) -> SourceError:
     """The error for a bad record. A reason that ends with a full stop has advice of its own."""
     message = _named(texts, shard, number, reason)
     if message.endswith("."):
@@ -65,7 +65,7 @@ def refusal(texts: Reader, shard: int, number: int, reason: str) -> SourceError:
     return SourceError(f'{message} Mend that record, or pass bad="drop" to leave out all such.')
 
 
-def report(texts: Reader, summaries: Sequence[Summary], *, drops: bool) -> None:
+def report(texts: Dataset, summaries: Sequence[Summary], *, drops: bool) -> None:
     """Raises if a record is bad, unless it `drops` those; and logs the warnings."""
     reasons = [
         (shard, number, reason)
@@ -88,7 +88,7 @@ def report(texts: Reader, summaries: Sequence[Summary], *, drops: bool) -> None:
         logger.warning("%s", printable(warning))
 
 
-def _warnings_of_notes(texts: Reader, summaries: Sequence[Summary]) -> list[str]:
+def _warnings_of_notes(texts: Dataset, summaries: Sequence[Summary]) -> list[str]:
     """One for each kind of note, which names its first record; and one for all dropped text."""
     counts: collections.Counter[str] = collections.Counter()
     first_places: dict[str, tuple[int, int]] = {}
@@ -100,7 +100,7 @@ def _warnings_of_notes(texts: Reader, summaries: Sequence[Summary]) -> list[str]
     warnings = []
     dropped = []
     for text, count in counts.items():
-        records = record_name(texts, *first_places[text])
+        records = _named(texts, *first_places[text], RECORD)
         if count > 1:
             records += f" and {count - 1:,} more"
         if text.startswith(DROPPED):
@@ -115,5 +115,5 @@ def _warnings_of_notes(texts: Reader, summaries: Sequence[Summary]) -> list[str]
     return warnings
 
 
-def _named(texts: Reader, shard: int, number: int, text: str) -> str:
-    return text.replace(RECORD, record_name(texts, shard, number), 1)
+def _named(texts: Dataset, shard: int, number: int, text: str) -> str:
+    return text.replace(RECORD, texts.shard(shard).record_name(number), 1)

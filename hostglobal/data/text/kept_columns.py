@@ -17,9 +17,13 @@ import numpy as np
 
 from hostglobal.base.errors import SourceError, StateError
 from hostglobal.base.tagged_json import tagged, untagged
-from hostglobal.data.dataset import Reader, Shard, kept_values
+from hostglobal.data.dataset import (
+    Dataset,
+    kept_values,
+)
 from hostglobal.data.examples.columns import top_key
 from hostglobal.data.examples.json_types import IntegerAmongFloats, with_plain_integers
+from hostglobal.data.keys import Key
 from hostglobal.io.cache import checksums
 from hostglobal.io.cache.builder import build
 from hostglobal.io.cache.entries import Contents, Entries, Job, Kind, Recipe
@@ -31,25 +35,25 @@ _BY_TEXT = {"D": Decimal, "T": datetime.datetime, "d": datetime.date, "t": datet
 class KeptColumns:
     """A `Lookup`."""
 
-    def __init__(self, texts: Reader, names: Sequence[str]) -> None:
-        self._layout = layout = texts.layout
+    def __init__(self, texts: Dataset, names: Sequence[str]) -> None:
+        self._texts = texts
         self._columns = []
         for name in names:
-            keys = [_key(shard, layout.options, name) for shard in layout.shards]
+            keys = [_key(shard.key, name) for shard in texts.shards]
             make = functools.partial(_copy, texts, name)
             self._columns.append(build(Recipe(_KIND, keys, make, _verify)))
 
     def __call__(self, indices: np.ndarray) -> list[Any]:
-        shards, numbers = self._layout.locate(indices)
+        shards, numbers = self._texts.locate(indices)
         return list(zip(*(_values(entries, shards, numbers) for entries in self._columns)))
 
 
-def _key(shard: Shard, options: Any, name: str) -> Any:
+def _key(shard_key: Key | None, name: str) -> Any:
     """The key of one shard's copy of a column, or None if the shard has no key."""
-    if not shard.key:
+    if shard_key is None:
         return None
-    key = [shard.key, options, name]
-    if top_key(name, shard.respelled) is not None:
+    key = [shard_key.values, shard_key.options, name]
+    if top_key(name, shard_key.respelled) is not None:
         key.append("respelled")  # a copy from an earlier release has 3.0 for 3, or sorted keys
     return key
 
@@ -71,11 +75,12 @@ def _verify(entries: Entries, shard: int) -> None:
     checksums.verify_sidecars(entries, shard, _sizes(entries, shard))
 
 
-def _copy(texts: Reader, name: str, shard: int, job: Job) -> Contents:
+def _copy(texts: Dataset, name: str, shard: int, job: Job) -> Contents:
     data, ends, offsets = job.sidecar(".data"), job.sidecar(".ends"), array.array("q", [0])
-    key = top_key(name, texts.layout.columns or ())
-    for number, example in enumerate(texts.stream(shard, [key] if key else ())):
-        (value,) = kept_values(texts, [name], example, (shard, number))
+    key = top_key(name, texts.schema.columns or ())
+    examples = texts.shard(shard).stream([key] if key else ())
+    for index, example in enumerate(examples, start=texts.shard(shard).start):
+        (value,) = kept_values(texts, index, example, [name])
         offsets.append(offsets[-1] + data.write(_encode(value, name)))
     ends.write(np.asarray(offsets, "<i8").data)
     crcs = checksums.write_sidecar_tables(job, [".data", ".ends"])

@@ -46,7 +46,7 @@ def survey(documents: Documents, *, is_method_known: bool) -> Survey:
     if documents.mask is not None:
         return Survey(documents, documents.mask is not False, has_labels=False, measured={})
 
-    columns = documents.reader.layout.columns
+    columns = documents.dataset.schema.columns
     if columns is not None:
         others = [name for name in columns if name != documents.column]
         if not others or (is_method_known and others == [masks.LOSS_MASK]):
@@ -79,9 +79,9 @@ class _Surveyor:
 
     def run(self) -> Survey:
         documents = self._documents
-        layout = documents.reader.layout
-        how = {"column": documents.column, "columns": layout.columns, "options": layout.options}
-        keys = [shard.key and [how, shard.key] for shard in layout.shards]
+        how = {"column": documents.column, "columns": documents.dataset.schema.columns}
+        shard_keys = [shard.key for shard in documents.dataset.shards]
+        keys = [key and [how | {"options": key.options}, key.values] for key in shard_keys]
         summaries = build(Recipe(_KIND, keys, self._read)).summaries
 
         # These errors advise stating a mask, which ends all checks. So they wait until no document
@@ -99,7 +99,7 @@ class _Surveyor:
         if sees_all_files():
             self._check_other_columns(summaries, name)
         if name == masks.LABELS:
-            documents = Documents(documents.reader, documents.column, name)
+            documents = Documents(documents.dataset, documents.column, name)
 
         has_mask = name is not None
         measured = {}
@@ -162,7 +162,7 @@ class _Surveyor:
         evidence: dict[str, unnamed_masks.Evidence] = {}
         lengths = array.array("q")
         with_mask = without_mask = 0
-        for number, example in enumerate(documents.reader.stream(shard, ())):
+        for number, example in enumerate(documents.dataset.shard(shard).stream()):
             document = as_mapping(example, documents.column)
             try:
                 tokens = masks.tokens_in(document, documents.column)

@@ -1,4 +1,4 @@
-"""The reader of `Pack`: documents as rows of one length."""
+"""The dataset of `Pack`: documents as rows of one length."""
 
 import functools
 import logging
@@ -9,17 +9,26 @@ import numpy as np
 
 from hostglobal.base.digest import digest_of
 from hostglobal.base.errors import SourceError, printable
-from hostglobal.data.dataset import Identity, Layout, Reader, Shard
+from hostglobal.data.dataset import (
+    BlockLayout,
+    Schema,
+    Shard,
+    Storage,
+)
 from hostglobal.data.examples.containers import Columns, Unstacked
 from hostglobal.data.examples.digests import sampled_indices
+from hostglobal.data.identity import Identity
+from hostglobal.data.index_map import NO_INDICES, IndexMap, Link, first_at_least
+from hostglobal.data.keys import Key
 from hostglobal.data.text import plan_tables, plans
 from hostglobal.data.text.documents import Documents, Segments
 from hostglobal.data.text.mask_survey import sees_all_files, survey
 from hostglobal.data.text.masks import LOSS_MASK, OR_NO_MASK
 from hostglobal.data.text.planner import Packing, Planner, with_method
 from hostglobal.data.text.rows import make_rows
-from hostglobal.data.views.selected import first_at_least
+from hostglobal.data.view import View
 from hostglobal.io.cache.builder import build
+from hostglobal.io.cache.entries import Entries
 
 logger = logging.getLogger("hostglobal")
 
@@ -30,13 +39,88 @@ _COUNTED_AT_ONCE = 1 << 16  # rows
 _PLACES_SEARCHED_AT_ONCE = 1 << 20
 
 
-class PackedReader(Reader):
+class _Plan(IndexMap):
+    """From rows to the documents of their segments, by the packing plan in the cache."""
+
+    def __init__(self, entries: Entries, documents: Documents, method: str | None) -> None:
+        self._entries = entries
+        self._documents = documents
+        self._is_fit = method == "fit"
+        self.counts: list[int] = [summary["rows"] for summary in entries.summaries]
+        self._starts = np.cumsum([0, *self.counts])
+
+    def segments(self, rows: np.ndarray) -> tuple[np.ndarray, Segments]:
+        """How many segments each of these rows has, and all of them."""
+        shards = self._starts.searchsorted(rows, side="right") - 1
+        return plan_tables.segments_at(self._entries, shards, rows - self._starts[shards])
+
+    def forward(self, indices: np.ndarray) -> list[Link]:
+        counts, segments = self.segments(indices)
+        places = np.repeat(np.arange(len(indices)), counts)
+        return [Link(0, self._documents.indices_of(segments), places)]
+
+    def back(self, source: int, indices: np.ndarray) -> np.ndarray:
+        # Rows are in the order of their first documents, so only a few can have a document. With
+        # "concat", those begin at the first row that ends with it or a later one. "fit" reorders
+        # documents within a window, so they begin at that window's first row.
+        row_count = int(self._starts[-1])
+        if self._is_fit:
+            _, numbers = self._documents.dataset.locate(indices)
+            window_starts = indices - numbers % plans.WINDOW
+            firsts = first_at_least(self._first_documents, row_count, window_starts)
+        else:
+            firsts = first_at_least(self._last_documents, row_count, indices)
+        stops = first_at_least(self._first_documents, row_count, indices + 1)
+
+        candidates = np.unique(np.concatenate([NO_INDICES, *map(np.arange, firsts, stops)]))
+        if not len(candidates):
+            return candidates
+        (link,) = self.forward(candidates)
+        return np.asarray(candidates[link.places][np.isin(link.indices, indices)])
+
+    def _first_documents(self, rows: np.ndarray) -> np.ndarray:
+        counts, segments = self.segments(rows)
+        return np.asarray(self._documents.indices_of(segments)[np.cumsum(counts) - counts])
+
+    def _last_documents(self, rows: np.ndarray) -> np.ndarray:
+        counts, segments = self.segments(rows)
+        return np.asarray(self._documents.indices_of(segments)[np.cumsum(counts) - 1])
+
+
+class _PackedShard(Shard["PackedDataset"]):
+    """The rows that are made from one shard of documents."""
+
+    __slots__ = ()
+
+    @property
+    def file(self) -> str | None:
+        return self.dataset.sources[0].shard(self.number).file
+
+    @property
+    def key(self) -> Key | None:
+        return self.dataset.keys[self.number]
+
+    def token_lengths(self) -> np.ndarray:
+        """The places in each row that are not padding."""
+        stop = self.start + self.examples
+        lengths = [np.zeros(0, np.int64)]
+        for first in range(self.start, stop, _COUNTED_AT_ONCE):
+            rows = np.arange(first, min(first + _COUNTED_AT_ONCE, stop))
+            counts, segments = self.dataset.plan.segments(rows)
+            lengths.append(np.add.reduceat(segments.tokens - 1, np.cumsum(counts) - counts))
+        return np.concatenate(lengths)
+
+
+class PackedDataset(View):
     """`given` and `asked` are as the user stated them, so the mask and the method may be None."""
 
+    shard_type = _PackedShard
+    joins_records = "packed rows"
+
     def __init__(self, given: Documents, asked: Packing, keep: Sequence[str]) -> None:
-        inner = given.reader.layout
+        source = given.dataset
         self._keep = keep
-        self._kept = given.reader.lookup(keep) if keep else None
+        self._kept = given.dataset.lookup(keep) if keep else None
         if self._kept is not None:
             self._kept(np.array([0]))  # a misspelt name shows at once
 
@@ -69,23 +153,25 @@ class PackedReader(Reader):
             )
         pairs = sum(each["pairs"] for each in summaries)
         places = counts["rows"] * packing.seq_len
-        self.summary: dict[str, Any] = counts | {"fill": pairs / places}
-        is_remote = inner.remote_bytes or self._entries.is_remote
-        block_rows = np.array([rows for each in summaries for rows in each["blocks"]])
-        self.layout = Layout(
-            [
-                Shard(each["rows"], shard.file, key and [key, packing.pad_id])
-                for shard, each, key in zip(inner.shards, summaries, recipe.keys)
-            ],
-            inner.files,
+        self._summary = counts | {"fill": pairs / places}
+        self._pairs: int = pairs
+
+        self.plan = _Plan(self._entries, documents, packing.method)
+        super().__init__([source], self.plan)
+        self.keys: list[Key | None] = []
+        for shard, plan_key in zip(source.shards, recipe.keys):
+            key = shard.key
+            self.keys.append(key and Key([plan_key, packing.pad_id], [key.options, keep]))
+
+        storage = source.storage
+        is_remote = storage.remote_bytes or self._entries.is_remote
+        self.schema = Schema()
+        self.storage = Storage(
+            storage.files,
             remote_bytes=places * _BYTES_A_PAIR if is_remote else 0,
-            blocks=inner.blocks,
-            block_rows=None if inner.block_rows is None else block_rows,
-            block_spread=max(each["spread"] for each in summaries),
-            token_count=pairs,
-            options=[inner.options, keep],
-            refuses_blocks=inner.refuses_blocks if inner.blocks is not None else "",
-            shares_data="packed rows",
+            is_read_by_block=storage.is_read_by_block,
+            blocking=None if storage.blocking is None else "by plan",
+            refuses_blocks=storage.refuses_blocks if storage.is_read_by_block else "",
         )
 
         has_lost_tokens = counts["truncated"] or counts["dropped"]
@@ -96,9 +182,36 @@ class PackedReader(Reader):
             logger.warning("%s", printable(warning))
 
     @property
+    def counts(self) -> list[int]:
+        return self.plan.counts
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        return self._summary
+
+    @property
+    def token_count(self) -> int:
+        return self._pairs
+
+    @functools.cached_property
+    def blocks(self) -> BlockLayout | None:
+        of_documents = self.sources[0].blocks
+        if of_documents is None:
+            return None
+        summaries = self._entries.summaries
+        rows = None
+        if of_documents.rows is not None:
+            rows = np.array([rows for summary in summaries for rows in summary["blocks"]])
+        spread = max(summary["spread"] for summary in summaries)
+        return BlockLayout(of_documents.decoded, rows, spread)
+
+    def forget_stale_keys(self) -> None:
+        """Its plan is stored, under the keys that the documents had then."""
+
+    @property
     def identity(self) -> Identity:
         summaries = self._entries.summaries
-        inner = self._documents.reader.identity
+        inner = self._documents.dataset.identity
         checks = [each["check"] for each in summaries]
         made = [[each["rows"], each["digest"]] for each in summaries]
         return Identity(
@@ -110,29 +223,10 @@ class PackedReader(Reader):
             row_digests=inner.row_digests,
         )
 
-    def _segments(self, indices: np.ndarray) -> tuple[np.ndarray, Segments]:
-        """How many each of these rows has, and all of them."""
-        return plan_tables.segments_at(self._entries, *self.layout.locate(indices))
-
-    def token_lengths(self, shard: int) -> np.ndarray:
-        """The places in each row that are not padding."""
-        start, stop = self.layout.starts[shard : shard + 2].tolist()
-        lengths = [np.zeros(0, np.int64)]
-        for first in range(start, stop, _COUNTED_AT_ONCE):
-            rows = np.arange(first, min(first + _COUNTED_AT_ONCE, stop))
-            counts, segments = self._segments(rows)
-            lengths.append(np.add.reduceat(segments.tokens - 1, np.cumsum(counts) - counts))
-        return np.concatenate(lengths)
-
-    def expect(self, indices: np.ndarray, epochs: np.ndarray) -> None:
-        if self.layout.blocks is not None:
-            documents = self._documents.indices_of(self._segments(indices)[1])
-            self._documents.reader.expect(documents, np.zeros_like(documents))
-
     def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Columns:
         if not len(indices):
             raise IndexError("a Pack cannot read an empty batch.")
-        counts, segments = self._segments(indices)
+        counts, segments = self.plan.segments(indices)
         tokens, mask = self._documents.read(segments, self._has_loss_mask)
         seq_len, pad_id = self._packing.seq_len, self._packing.pad_id
         rows: dict[str, Any] = make_rows(counts, segments.tokens - 1, tokens, mask, seq_len, pad_id)
@@ -145,34 +239,11 @@ class PackedReader(Reader):
         return Columns(rows, len(indices))
 
     def origins(self, indices: np.ndarray) -> list[list[dict[str, Any]]]:
-        counts, segments = self._segments(indices)
+        counts, segments = self.plan.segments(indices)
         spans = np.stack([segments.starts, segments.starts + segments.tokens], 1).tolist()
-        found = self._documents.reader.origins(self._documents.indices_of(segments))
+        found = self._documents.dataset.origins(self._documents.indices_of(segments))
         records = iter(each[0] | {"span": span} for each, span in zip(found, spans))
         return [[next(records) for _ in range(count)] for count in counts.tolist()]
-
-    def indices_of(self, file: str | None, record: int) -> np.ndarray:
-        """Rows are in the order of their first documents, so only a few can have a document."""
-        wanted = self._documents.reader.indices_of(file, record)
-        numbers = self._documents.reader.layout.locate(wanted)[1]
-        is_fit = self._packing.method == "fit"
-
-        def documents_in(end: int, rows: np.ndarray) -> np.ndarray:
-            counts, segments = self._segments(rows)
-            places = np.cumsum(counts) - (1 if end == -1 else counts)
-            return np.asarray(self._documents.indices_of(segments)[places])
-
-        earliest = wanted - numbers % plans.WINDOW if is_fit else wanted
-        firsts = first_at_least(
-            functools.partial(documents_in, 0 if is_fit else -1), len(self), earliest
-        )
-        stops = first_at_least(functools.partial(documents_in, 0), len(self), wanted + 1)
-        rows = np.unique(np.concatenate([wanted[:0], *map(np.arange, firsts, stops)]))
-        if not len(rows):
-            return rows
-        counts, segments = self._segments(rows)
-        is_wanted = np.isin(self._documents.indices_of(segments), wanted)
-        return np.unique(np.repeat(rows, counts)[is_wanted])
 
     def _check_has_a_target(self) -> None:
         """Reads rows until one has a target, which the first nearly always has."""
@@ -181,7 +252,7 @@ class PackedReader(Reader):
         start = 0
         while start < len(self):
             stop = min(2 * start + 1, start + most_rows, len(self))
-            counts, segments = self._segments(np.arange(start, stop))
+            counts, segments = self.plan.segments(np.arange(start, stop))
             tokens, mask = self._documents.read(segments, has_mask=True)
             rows = make_rows(counts, segments.tokens - 1, tokens, mask, seq_len, pad_id=0)
             if rows["loss_mask"].any():
@@ -219,12 +290,13 @@ class PackedReader(Reader):
 
     def _rereading_warnings(self) -> Iterator[str]:
         """A document that is no range of stored tokens is read whole for each row that it is in."""
-        layout, stored = self.layout, self._documents.stored
-        if stored is None and layout.blocks is None and layout.files and self.summary["split"]:
-            segments = self._segments(sampled_indices(len(self)))[1]
+        storage = self.storage
+        is_read_by_record = self._documents.stored is None and not storage.is_read_by_block
+        if is_read_by_record and storage.files and self.summary["split"]:
+            segments = self.plan.segments(sampled_indices(len(self)))[1]
             if (times := segments.lengths.sum() / segments.tokens.sum()) > _TOLERATED_REREADING:
                 yield (
-                    f"An epoch of these rows reads {layout.files[0].name} and the other files "
+                    f"An epoch of these rows reads {storage.files[0].name} and the other files "
                     f"about {times:.2g} times over, since each row reads all of its documents. To "
                     "read only a row's own tokens, pack the result of hg.sources.tokenized, with "
                     "any map or zip before the tokenizing; or write the ids as Megatron's files "

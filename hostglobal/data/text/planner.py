@@ -76,30 +76,30 @@ class Planner:
         self._documents = documents
         self._packing = packing
         self._measured = measured
-        self._layout = documents.reader.layout
+        self._dataset = documents.dataset
 
     def recipe(self) -> Recipe:
         mask = self._documents.mask
         if mask is False and not self._may_have_loss_mask():
             mask = None  # which is the same, so they share their plans
-        keys = [self._key(shard, mask) for shard in range(len(self._layout.shards))]
+        keys = [self._key(shard, mask) for shard in range(len(self._dataset.counts))]
         return Recipe(_KIND, keys, self._plan, plan_tables.verify, self._recover)
 
     def _may_have_loss_mask(self) -> bool:
         if self._documents.stored is not None:
             return self._documents.stored.has_loss_mask
-        return self._layout.columns is None or LOSS_MASK in self._layout.columns
+        return self._dataset.schema.columns is None or LOSS_MASK in self._dataset.schema.columns
 
     def _key(self, shard: int, mask: str | bool | None) -> Any:
         """The key of a shard's plan, or None if its documents have no key."""
-        shard_key = self._layout.shards[shard].key
-        if not shard_key:
+        shard_key = self._dataset.shard(shard).key
+        if shard_key is None:
             return None
         how: list[Any] = [1, *self._packing[:-1], self._documents.column, mask]
-        columns = self._layout.columns
+        columns = self._dataset.schema.columns
         if columns is not None:  # the same file may be opened with or without its masks
             how.append([name in columns for name in self._documents.columns])
-        return [how, shard_key, self._cuts(shard)]
+        return [how, shard_key.values, self._cuts(shard)]
 
     def _recover(self, shard: int, job: Job) -> Contents | None:
         """For `mask=False`, copies the plan for `mask=None` if that found no mask.
@@ -109,7 +109,7 @@ class Planner:
         key = self._key(shard, None)
         if self._documents.mask is not False or key is None or job.previous is not None:
             return None
-        name = _KIND.name_of(key)
+        name = _KIND.released_name_of(key)
         entry = read_entry(job.store, name, _KIND.version)
         if entry is None or entry.summary["has_flags"]:
             return None
@@ -118,7 +118,7 @@ class Planner:
 
     def _cuts(self, shard: int) -> list[int]:
         """Where the documents' own blocks start within a shard."""
-        cuts = self._layout.block_cuts(shard)
+        cuts = self._dataset.shard(shard).block_cuts()
         return [0] if cuts is None else cuts
 
     def _plan(self, shard: int, job: Job) -> Contents:

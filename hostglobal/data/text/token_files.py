@@ -98,15 +98,17 @@ class _Maker:
 
     def __init__(self, encoder: Encoder) -> None:
         self._encoder = encoder
-        shards = encoder.texts.layout.shards
-        self.counts = np.array([shard.examples for shard in shards]) * (len(encoder.sides) or 1)
+        self.counts = np.array(encoder.texts.counts) * (len(encoder.sides) or 1)
 
         # These keys leave out the library, as those of version 1 did.
         released_key = encoder.released_key or encoder.key
         self._rules_have_changed = released_key != encoder.key
-        self._keys = [shard.key and [[1, *encoder.key], shard.key] for shard in shards]
-        self._released_keys = [shard.key and [[1, *released_key], shard.key] for shard in shards]
-        self._first_names = list(map(_FIRST_KIND.name_of, self._released_keys))
+        self._keys: list[Any] = []
+        self._released_keys: list[Any] = []
+        for shard in encoder.texts.shards:
+            key = shard.key
+            self._keys.append(key and [[1, *encoder.key_for(shard)], key.values])
+            self._released_keys.append(key and [[1, *encoder.released_key_for(shard)], key.values])
 
         # A source's tokens all come from libraries that give the same. They are known to differ on
         # a tokenizer that strips spaces, so then version 1 is adopted for all files or for none.
@@ -118,11 +120,16 @@ class _Maker:
             if self._adopts_first_version:
                 self._library = None
 
+    def _first_name(self, shard: int) -> str:
+        """The name of a shard's entry of version 1."""
+        return _FIRST_KIND.released_name_of(self._released_keys[shard])
+
     def _has_first_version_of_all(self) -> bool:
         store = Store()
-        if read_manifest(store, self._first_names):
+        names = list(map(self._first_name, range(len(self.counts))))
+        if read_manifest(store, names):
             return True
-        return all(read_entry(store, name, _FIRST_KIND.version) for name in self._first_names)
+        return all(read_entry(store, name, _FIRST_KIND.version) for name in names)
 
     def recipe(self) -> Recipe:
         keys = [key and [key, self._library] for key in self._keys]
@@ -212,18 +219,18 @@ class _Maker:
                 return None
         except LostEntryError:
             return None
-        is_first_version = summary["sidecars"] == self._first_names[shard]
+        is_first_version = summary["sidecars"] == self._first_name(shard)
         return summary | {"released": _FIRST_KIND.version if is_first_version else _KIND.version}
 
     def _released_summary(self, shard: int, store: Store) -> Summary | None:
         """The summary of a shard's latest released entry, with the name of its `sidecars`."""
         if self._is_cached and self._rules_have_changed:
-            name = _KIND.name_of([self._released_keys[shard], self._library])
+            name = _KIND.released_name_of([self._released_keys[shard], self._library])
             entry = read_entry(store, name, _KIND.version)
             if entry is not None:
                 return {"sidecars": name, **entry.summary}
         if self._adopts_first_version:
-            name = self._first_names[shard]
+            name = self._first_name(shard)
             entry = read_entry(store, name, _FIRST_KIND.version)
             if entry is not None:
                 return {"sidecars": name, **entry.summary}

@@ -14,23 +14,24 @@ import numpy as np
 
 from hostglobal.base.digest import digest_of
 from hostglobal.base.errors import ConfigError, SourceError
-from hostglobal.data.dataset import Reader, column_names, record_name
+from hostglobal.data import checks
+from hostglobal.data.dataset import Dataset, Shard, column_names
 from hostglobal.data.examples.columns import Column
 from hostglobal.data.examples.digests import digest_of_examples
-from hostglobal.data.views import checks, lineage
+from hostglobal.data.views import lineage
 from hostglobal.io.cache.entries import Summary
 
 UNCHECKED_ROWS = "unchecked-rows"
 _FILE_OF_RESULTS = re.compile(r"part-\d{6}-\d{5}-\d{4}\.parquet$")
 
 # From a part, a shard of the zip and some names, to that part's columns in that shard.
-ReadColumns = Callable[[Reader, int, Sequence[str]], dict[str, Column]]
+ReadColumns = Callable[[Dataset, Shard[Dataset], Sequence[str]], dict[str, Column]]
 
 
 class Alignment:
-    """The checks on one zip, whose `layout` is already made."""
+    """The checks on one zip."""
 
-    def __init__(self, zipped: Reader, parts: Sequence[Reader], read: ReadColumns) -> None:
+    def __init__(self, zipped: Dataset, parts: Sequence[Dataset], read: ReadColumns) -> None:
         self._zipped = zipped
         self._parts = parts
         self._read = read
@@ -38,12 +39,12 @@ class Alignment:
     def check(self, allows_unchecked: bool) -> None:
         """Raises if two parts differ in a column, or if nothing shows that some files line up."""
         parts = self._parts
-        text_columns = set(self._zipped.layout.text_columns)
-        needs_proof = bool(self._zipped.layout.files) and not allows_unchecked
+        text_columns = set(self._zipped.schema.text_columns)
+        needs_proof = bool(self._zipped.storage.files) and not allows_unchecked
         if not needs_proof and not text_columns:
             return  # whatever the parts share is compared as it is read
 
-        names = [{*column_names(part), *part.layout.text_columns} for part in parts]
+        names = [{*column_names(part), *part.schema.text_columns} for part in parts]
         links = []
         for pair in itertools.combinations(range(len(parts)), 2):
             shared = names[pair[0]] & names[pair[1]]
@@ -59,14 +60,14 @@ class Alignment:
         # memory are in the order that the program itself gave them.
         parts = self._parts
         leader = next((n for n, part in enumerate(parts) if not _is_results(part)), 0)
-        in_order = {leader, *(n for n, part in enumerate(parts) if not part.layout.files)}
+        in_order = {leader, *(n for n, part in enumerate(parts) if not part.storage.files)}
         for _ in parts:  # each round follows the links one step further
             in_order.update(*(pair for pair in links if not in_order.isdisjoint(pair)))
 
         for number, part in enumerate(parts):
             if number not in in_order:
                 raise ConfigError(
-                    f"source {number} of the zip ({part.layout.files[0].name}) shares no column "
+                    f"source {number} of the zip ({part.storage.files[0].name}) shares no column "
                     f"with source {leader} that tells rows apart, so nothing shows that their rows "
                     "line up. Keep an id in both; or if they are certainly in one order, pass "
                     f'allow="{UNCHECKED_ROWS}". Results from several hosts are not.'
@@ -82,20 +83,20 @@ class Alignment:
         """Whether one of these columns tells rows apart. It raises if the parts differ in any."""
         if not names:
             return False
-        is_in_examples = set(names).isdisjoint(self._zipped.layout.text_columns)
+        is_in_examples = set(names).isdisjoint(self._zipped.schema.text_columns)
         if is_in_examples and any(_is_costly(self._parts[number]) for number in pair):
             return True  # they are compared as each example is read
 
-        shards = self._zipped.layout.filled_shards
+        shards = self._zipped.filled_shards
         found = checks.of_shards(
-            self._zipped, shards, ["zip", pair, names], lambda x: self._compare(pair, names, x)
+            shards, ["zip", pair, names], lambda x: self._compare(pair, names, x)
         )
         # A column that is the same in every row, or in all the rows of each file, proves nothing.
         if len(shards) == len(self._zipped):  # which has one row in each
             return len(shards) == 1 or len({each["first"] for each in found}) > 1
         return any(each["varies"] for each in found)
 
-    def _compare(self, pair: tuple[int, int], names: list[str], shard: int) -> Summary:
+    def _compare(self, pair: tuple[int, int], names: list[str], shard: Shard[Dataset]) -> Summary:
         ours = self._read(self._parts[pair[0]], shard, names)
         theirs = self._read(self._parts[pair[1]], shard, names)
         varies = False
@@ -108,21 +109,21 @@ class Alignment:
 
             at = _first_difference(values, other_values)
             if at is not None:
-                place = record_name(self._zipped, shard, int(rows[at]))
+                place = shard.record_name(int(rows[at]))
                 raise SourceError(f"at {place}, {difference(name, values[at], other_values[at])}.")
             varies = varies or not all(agree(values[0], value) for value in values[1:])
             firsts.append(digest_of_examples(values[:1]))
         return {"varies": varies, "first": digest_of(firsts)}
 
 
-def _is_costly(part: Reader) -> bool:
+def _is_costly(part: Dataset) -> bool:
     """Whether a pass over it would run the user's own code on every example, at every start."""
-    has_unversioned_map = bool(part.layout.files) and part.layout.shards[0].key is None
+    has_unversioned_map = bool(part.storage.files) and part.shard(0).key is None
     return has_unversioned_map or part.identity.has_unsampled_class
 
 
-def _is_results(part: Reader) -> bool:
-    return any(_FILE_OF_RESULTS.search(file.name) for file in part.layout.files[:1])
+def _is_results(part: Dataset) -> bool:
+    return any(_FILE_OF_RESULTS.search(file.name) for file in part.storage.files[:1])
 
 
 def _first_difference(values: np.ndarray, other_values: np.ndarray) -> int | None:

@@ -1,4 +1,4 @@
-"""`concat`: several readers, one after another."""
+"""`concat`: several datasets, one after another."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -8,120 +8,114 @@ import numpy as np
 
 from hostglobal.base import arguments
 from hostglobal.base.errors import ConfigError
-from hostglobal.base.grouping import rows_by_value
-from hostglobal.data.dataset import Identity, Input, Layout, Lookup, Reader, Shard
+from hostglobal.data.dataset import BlockLayout, Dataset, Schema, Storage
 from hostglobal.data.examples.columns import Column
-from hostglobal.data.examples.combining import Gatherer
-from hostglobal.data.examples.containers import Columns, Deferred
-from hostglobal.data.stored_tokens import StoredTokens, TokenBuffer, TokenRanges
-from hostglobal.data.vocabularies import MIXED_TOKENIZERS, vocabulary_clash
+from hostglobal.data.identity import MIXED_TOKENIZERS, Identity, joined_identity, vocabulary_clash
+from hostglobal.data.index_map import EndToEnd
+from hostglobal.data.keys import Key, options_of_parts
+from hostglobal.data.selection import Selection, SelectionShard
 from hostglobal.io.cache.blocks import BlockSet
 
 _PLAIN_BLOCK = 1024  # examples of a part that has no blocks, beside one that has
 
 
-def common_layout(parts: Sequence[Reader], shards: Sequence[Shard], **rest: Any) -> Layout:
-    """What holds for a reader that draws on all these parts."""
-    layouts = [part.layout for part in parts]
-    blocks = [each.blocks for each in layouts if each.blocks is not None]
-    return Layout(
-        shards,
-        list({file.stamp: file for each in layouts for file in each.files}.values()),
-        text_columns=sorted({name for each in layouts for name in each.text_columns}),
-        remote_bytes=sum(each.remote_bytes for each in layouts),
-        blocks=BlockSet.of(blocks) if blocks else None,
-        refuses_blocks=max(each.refuses_blocks for each in layouts),
-        fills_nulls=any(each.fills_nulls for each in layouts),
-        json_paths=frozenset().union(*(each.json_paths for each in layouts)),
-        options=[each.options for each in layouts],
-        splits=frozenset().union(*(each.splits for each in layouts)),
-        shares_data=max(each.shares_data for each in layouts),
-        has_repeats=any(each.has_repeats for each in layouts),
-        versioned_maps=tuple(x for each in layouts for x in each.versioned_maps),
-        **rest,
+def joined_schema(parts: Sequence[Dataset]) -> Schema:
+    """What is known of examples that draw on all these parts."""
+    schemas = [part.schema for part in parts]
+    return Schema(
+        text_columns=sorted({name for schema in schemas for name in schema.text_columns}),
+        fills_nulls=any(schema.fills_nulls for schema in schemas),
+        json_paths=frozenset().union(*(schema.json_paths for schema in schemas)),
     )
 
 
-class Concatenated(Reader):
-    def __init__(self, parts: Sequence[Reader], allow: Any = None) -> None:
+def joined_storage(parts: Sequence[Dataset]) -> Storage:
+    """Where examples lie that draw on all these parts."""
+    storages = [part.storage for part in parts]
+    files_by_stamp = {file.stamp: file for storage in storages for file in storage.files}
+    has_blocks = any(storage.blocking is not None for storage in storages)
+    return Storage(
+        files=list(files_by_stamp.values()),
+        remote_bytes=sum(storage.remote_bytes for storage in storages),
+        is_read_by_block=any(storage.is_read_by_block for storage in storages),
+        blocking="by part" if has_blocks else None,
+        refuses_blocks=max(storage.refuses_blocks for storage in storages),
+    )
+
+
+class _PartShard(SelectionShard["Concatenated"]):
+    """A whole shard of one part."""
+
+    __slots__ = ()
+
+    @property
+    def key(self) -> Key | None:
+        key = self.source.key
+        if key is None:
+            return None
+        return Key([key.values, key.options], self.dataset.options, key.respelled)
+
+    @property
+    def blocking(self) -> Any:
+        if self.dataset.storage.blocking is None:
+            return None
+        return self.source.blocking or "plain"
+
+    def block_cuts(self) -> list[int] | None:
+        if self.dataset.storage.blocking is not None and self.source.blocking is None:
+            return list(range(0, self.examples, _PLAIN_BLOCK))
+        return self.source.block_cuts()
+
+    def stream(self, columns: Sequence[str] = ()) -> Iterator[Any]:
+        return self.source.stream(columns)
+
+    def read_columns(self, names: Sequence[str]) -> dict[str, Column]:
+        return self.source.read_columns(names)
+
+
+class Concatenated(Selection):
+    """The examples of each part in turn. `allow` is as for `hg.sources.concat`."""
+
+    shard_type = _PartShard
+
+    def __init__(self, parts: Sequence[Dataset], allow: Any = None) -> None:
         if MIXED_TOKENIZERS not in arguments.allowed(allow, [MIXED_TOKENIZERS]):
             _refuse_mixed_tokenizers(parts)
-        self._parts = parts
-        self._gather = Gatherer()
-        layouts = [part.layout for part in parts]
-        self._starts = np.cumsum([0, *map(len, parts)])
-        self._first_shards = np.cumsum([0, *(len(each.shards) for each in layouts)])
-        shards = [_shard_of_part(shard, each) for each in layouts for shard in each.shards]
-        has_blocks = any(each.block_rows is not None for each in layouts)
-        counts = [each.token_count for each in layouts]
-        self.layout = common_layout(
-            parts,
-            shards,
-            block_rows=np.concatenate(list(map(_block_rows, layouts))) if has_blocks else None,
-            block_spread=max(each.block_spread for each in layouts),
-            token_count=None if None in counts else sum(filter(None, counts)),
-        )
-        stored = [part.tokens for part in parts if part.tokens is not None]
-        if len(stored) == len(parts) and len({each.has_loss_mask for each in stored}) == 1:
-            self.tokens = _ConcatenatedTokens(stored, self._first_shards)
+        super().__init__(parts, EndToEnd([len(part) for part in parts]))
+        self.schema = joined_schema(parts)
+        self.storage = joined_storage(parts)
+        self.options = options_of_parts(part.shard(0).key for part in parts)
+
+    @functools.cached_property
+    def counts(self) -> list[int]:
+        return [count for part in self.sources for count in part.counts]
 
     @property
     def identity(self) -> Identity:
-        return Identity.of_all("concat", [(len(x), x.identity) for x in self._parts])
+        lengths = [len(part) for part in self.sources]
+        return joined_identity("concat", lengths, [part.identity for part in self.sources])
 
-    def _by_part(self, indices: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-        """Each part that has some of `indices`, with their places and their indices in it."""
-        for part, places in rows_by_value(self._starts.searchsorted(indices, side="right") - 1):
-            yield part, places, indices[places] - self._starts[part]
+    @functools.cached_property
+    def blocks(self) -> BlockLayout | None:
+        of_parts = [part.blocks for part in self.sources if part.blocks is not None]
+        if not of_parts:
+            return None
+        rows = None
+        if self.storage.blocking is not None:
+            rows = np.concatenate([_block_rows(part) for part in self.sources])
+        return BlockLayout(
+            decoded=BlockSet.of(blocks.decoded for blocks in of_parts),
+            rows=rows,
+            spread=max(blocks.spread for blocks in of_parts),
+        )
 
-    def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Columns | Deferred:
-        if not len(indices):
-            raise IndexError("a concat cannot read an empty batch.")
-        pieces = [(at, self._parts[n].fetch(x, epochs[at])) for n, at, x in self._by_part(indices)]
-        return self._gather(pieces, len(indices))
-
-    def expect(self, indices: np.ndarray, epochs: np.ndarray) -> None:
-        for part, places, own in self._by_part(indices):
-            self._parts[part].expect(own, epochs[places])
-
-    def origins(self, indices: np.ndarray) -> list[list[dict[str, Any]]]:
-        return self._ask([part.origins for part in self._parts], indices)
-
-    def inputs(self, indices: np.ndarray) -> list[Input]:
-        found = [Input(part, indices[:0], slice(0)) for part in self._parts]
-        if len(indices):
-            for part, places, own in self._by_part(indices):
-                found[part] = Input(self._parts[part], own, places)
-        return found
-
-    def token_lengths(self, shard: int) -> np.ndarray | None:
-        part, own = _part_of(self._first_shards, shard)
-        return self._parts[part].token_lengths(own)
-
-    def _ask(self, functions: Sequence[Any], indices: np.ndarray) -> list[Any]:
-        found: list[Any] = [None] * len(indices)
-        for part, places, own in self._by_part(indices):
-            for place, answer in zip(places.tolist(), functions[part](own)):
-                found[place] = answer
-        return found
-
-    def indices_of(self, file: str | None, record: int) -> np.ndarray:
-        found = [x.indices_of(file, record) + start for x, start in zip(self._parts, self._starts)]
-        return np.concatenate(found)
-
-    def stream(self, shard: int, columns: Sequence[str]) -> Iterator[Any]:
-        part, own = _part_of(self._first_shards, shard)
-        return self._parts[part].stream(own, columns)
-
-    def read_columns(self, shard: int, names: Sequence[str]) -> dict[str, Column]:
-        part, own = _part_of(self._first_shards, shard)
-        return self._parts[part].read_columns(own, names)
-
-    def lookup(self, names: Sequence[str]) -> Lookup:
-        return functools.partial(self._ask, [part.lookup(names) for part in self._parts])
+    @property
+    def token_count(self) -> int | None:
+        counts = [part.token_count for part in self.sources]
+        return None if None in counts else sum(filter(None, counts))
 
 
-def _refuse_mixed_tokenizers(parts: Sequence[Reader]) -> None:
+def _refuse_mixed_tokenizers(parts: Sequence[Dataset]) -> None:
     identities = {f"source {number}": part.identity for number, part in enumerate(parts)}
     clash = vocabulary_clash(identities)
     if clash is not None:
@@ -131,42 +125,9 @@ def _refuse_mixed_tokenizers(parts: Sequence[Reader]) -> None:
         )
 
 
-def _shard_of_part(shard: Shard, layout: Layout) -> Shard:
-    """The shard, carrying what its part's layout says of it, since other parts may differ."""
-    key = None if shard.key is None else [shard.key, layout.options]
-    fills_nulls = layout.fills_nulls if shard.fills_nulls is None else shard.fills_nulls
-    return shard._replace(key=key, fills_nulls=fills_nulls)
-
-
-def _part_of(first_shards: np.ndarray, shard: int) -> tuple[int, int]:
-    part = int(first_shards.searchsorted(shard, side="right")) - 1
-    return part, shard - int(first_shards[part])
-
-
-def _block_rows(layout: Layout) -> np.ndarray:
-    if layout.block_rows is not None:
-        return layout.block_rows
-    counts = [shard.examples for shard in layout.shards]
-    return np.concatenate([np.diff([*range(0, n, _PLAIN_BLOCK), n]) for n in counts]).astype(int)
-
-
-class _ConcatenatedTokens:
-    def __init__(self, parts: Sequence[StoredTokens], first_shards: np.ndarray) -> None:
-        self._parts, self._first_shards = parts, first_shards
-        self.has_loss_mask = parts[0].has_loss_mask
-
-    def documents(self, shard: int) -> tuple[np.ndarray, np.ndarray]:
-        part, own = _part_of(self._first_shards, shard)
-        return self._parts[part].documents(own)
-
-    def read(self, ranges: TokenRanges, column: str = "tokens") -> TokenBuffer:
-        pieces, starts = list[np.ndarray](), np.empty_like(ranges.starts)
-        for part, rows in rows_by_value(
-            self._first_shards.searchsorted(ranges.shards, "right") - 1
-        ):
-            own = ranges.select(rows)
-            own = own._replace(shards=own.shards - self._first_shards[part])
-            values, places = self._parts[part].read(own, column)
-            starts[rows] = places + sum(map(len, pieces))
-            pieces.append(values)
-        return TokenBuffer(pieces[0] if len(pieces) == 1 else np.concatenate(pieces), starts)
+def _block_rows(part: Dataset) -> np.ndarray:
+    """The examples in each of a part's blocks. One that has none is cut into plain ones."""
+    if part.blocks is not None and part.blocks.rows is not None:
+        return part.blocks.rows
+    by_shard = [np.diff([*range(0, count, _PLAIN_BLOCK), count]) for count in part.counts]
+    return np.concatenate(by_shard).astype(int)

@@ -8,17 +8,17 @@ import itertools
 import re
 
 from hostglobal.base.errors import ConfigError, printable
-from hostglobal.data.dataset import Reader
+from hostglobal.data.dataset import Dataset
 from hostglobal.data.views import lineage
 
 _NUMBER_OR_CHARACTER = re.compile(r"[0-9]+|.", re.DOTALL)
 
 
-def misordered_files(reader: Reader) -> dict[str, tuple[str, str]]:
+def misordered_files(dataset: Dataset) -> dict[str, tuple[str, str]]:
     """For each `common_stem` after which numbers are sorted as text, two files that show it."""
     found = {}
-    for root in lineage.roots_of(reader):
-        files = [shard.file for shard in root.layout.shards if shard.file is not None]
+    for root in lineage.roots_of(dataset):
+        files = [shard.file for shard in root.shards if shard.file is not None]
         for earlier, later in itertools.pairwise(files):
             # A list that descends as text too, such as part-2 and part-1, was written so by choice.
             if earlier >= later:

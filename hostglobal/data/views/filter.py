@@ -1,5 +1,9 @@
-"""`filter`: the examples that meet some conditions, or that a function accepts."""
+"""`filter`: the examples that meet some conditions, or that a function accepts.
 
+Either way it is a `Partition` with one group. Conditions read only the columns that they name.
+"""
+
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -7,162 +11,213 @@ from typing import Any
 
 import numpy as np
 
-from hostglobal.base.errors import ConfigError, SourceError, suggest
-from hostglobal.data.dataset import Reader, Shard, record_name
-from hostglobal.data.examples.columns import Column, NoColumnError
-from hostglobal.data.views import checks, conditions, function_keys
+from hostglobal.base.errors import ConfigError, SourceError
+from hostglobal.data import checks
+from hostglobal.data.dataset import Dataset, Shard
+from hostglobal.data.examples.columns import no_column
+from hostglobal.data.step import Step
+from hostglobal.data.views import conditions, function_keys
 from hostglobal.data.views.conditions import Condition
-from hostglobal.data.views.partition import Partition
+from hostglobal.data.views.partition import Assignment, Partition
 from hostglobal.data.views.versioned import Versioned
 from hostglobal.io.cache.entries import Summary
 
+Alternatives = list[list[Condition]]  # of which one must hold, with all its conditions
 
-def filtered(reader: Reader, rule: Any, version: Any) -> Reader:
-    """The view of the examples that a function accepts, or that meet some conditions."""
-    if callable(rule):
-        return _by_function(reader, rule, version)
-    if version is not None:
-        raise ConfigError("version is for a function. Conditions need none, so leave it out.")
 
-    alternatives = conditions.parse(rule)
-    found = _by_conditions(reader, alternatives)
-    check_columns(found.summaries)
-    if not found.names:
-        raise _emptied(len(reader), alternatives, found.summaries)
+@dataclasses.dataclass(frozen=True)
+class Filter(Step):
+    """A view of the examples that meet some conditions, or that a function accepts.
 
-    summaries = [each for each in found.summaries if "left" in each]
+    Args:
+      conditions: A list of `(column, operator, value)`, which must all hold; a list of such
+        lists, of which one must; or a pure function from an example to a bool. The operators
+        are `==`, `!=`, `<`, `<=`, `>`, `>=`, `in` and `not in`. `!=` and `not in` keep nulls,
+        and `== None` finds them. NaN counts as a null.
+      version: For a function, whose result is cached only if it has one. Change it when the
+        function's answers change for a reason that its code and its values do not show.
+
+    Raises:
+      ConfigError: A value cannot be compared with its column.
+      SourceError: No example has some column, or none is kept.
+
+    Example:
+      >>> good = texts.filter([("score", ">=", 3), ("id", "not in", ["doc3", "doc4"])])
+    """
+
+    conditions: Any
+    version: str | int | None = None
+
+    name = "filter"
+    treats_files_alone = True
+    chooses_records = True
+
+    def apply(self, dataset: Dataset) -> Dataset:
+        if callable(self.conditions):
+            return _by_function(dataset, self.conditions, self.version)
+        if self.version is not None:
+            raise ConfigError("version is for a function. Conditions need none, so leave it out.")
+        return _by_conditions(dataset, conditions.parse(self.conditions))
+
+
+def matches(dataset: Dataset, given: Any) -> np.ndarray:
+    """The indices that meet some conditions, for a search that is not worth caching."""
+    alternatives = conditions.parse(given)
+    indices = []
+    summaries = []
+    for shard in dataset.filled_shards:
+        groups, facts = _test_conditions(alternatives, shard)
+        indices.append(shard.start + groups["kept"])
+        summaries.append(facts)
+    _check_columns_exist(summaries)
+    return np.concatenate(indices)
+
+
+# By conditions.
+
+
+def _by_conditions(dataset: Dataset, alternatives: Alternatives) -> Dataset:
+    partition = _partition_by(dataset, alternatives)
+    summaries = [summary for summary in partition.summaries if "left" in summary]
+    _check_columns_exist(summaries)
+    if not partition.names:
+        raise _nothing_left(len(dataset), alternatives, summaries)
+
     for number, condition in enumerate(itertools.chain(*alternatives)):
-        leaves_nothing_out = all(number in each.get("idle", ()) for each in summaries)
-        if leaves_nothing_out and condition.may_mean_not_null:
-            _refuse_if_it_has_nulls(reader, condition)
-    return found.view("kept")
+        if not condition.may_mean_not_null:
+            continue
+        leaves_nothing_out = all(number in summary.get("idle", ()) for summary in summaries)
+        if leaves_nothing_out:
+            _refuse_if_it_has_nulls(dataset, condition)
+    return partition.view("kept")
 
 
-def _by_conditions(reader: Reader, alternatives: list[list[Condition]]) -> Partition:
-    key = ["filter", [[each.key for each in some] for some in alternatives]]
-    assign = functools.partial(_test, reader, alternatives)
-    return Partition(reader, [key] * len(reader.layout.shards), assign)
+def _partition_by(dataset: Dataset, alternatives: Alternatives) -> Partition:
+    key = ["filter", [[condition.key for condition in all_of] for all_of in alternatives]]
+    return Partition(dataset, key, functools.partial(_test_conditions, alternatives))
 
 
-def _refuse_if_it_has_nulls(reader: Reader, condition: Condition) -> None:
+def _test_conditions(alternatives: Alternatives, shard: Shard[Dataset]) -> Assignment:
+    """Tests one shard. Its facts are for errors, and count the conditions through all alternatives.
+
+    They are `left`, the examples that remain after each condition; `idle`, the numbers of the
+    conditions that every example meets; and `absent`, the columns that no example has, each with
+    the names that were found in its place.
+    """
+    names = dict.fromkeys(condition.column for condition in itertools.chain(*alternatives))
+    columns = shard.read_columns(list(names))
+
+    is_kept = np.zeros(shard.examples, bool)
+    left: list[int] = []
+    idle: list[int] = []
+    for all_of in alternatives:
+        meets_all = np.ones_like(is_kept)
+        for condition in all_of:
+            meets_this = condition.test(columns[condition.column], shard.record_name)
+            meets_all &= meets_this
+            if meets_this.all():
+                idle.append(len(left))
+            left.append(int(np.count_nonzero(meets_all)))
+        is_kept |= meets_all
+
+    absent = {
+        name: column.alternatives
+        for name, column in columns.items()
+        if column.alternatives is not None
+    }
+    return {"kept": np.flatnonzero(is_kept)}, {"absent": absent, "left": left, "idle": idle}
+
+
+def _check_columns_exist(summaries: Sequence[Summary]) -> None:
+    """Raises if a column is absent from every file. It may well be absent from some."""
+    absent_by_shard = [summary["absent"] for summary in summaries]
+    for name in absent_by_shard[0]:
+        if all(name in absent for absent in absent_by_shard):
+            choices = dict.fromkeys(other for absent in absent_by_shard for other in absent[name])
+            raise no_column(name, list(choices))
+
+
+def _refuse_if_it_has_nulls(dataset: Dataset, condition: Condition) -> None:
     """To YAML, `None` is text. If the column has nulls and not that text, nulls were meant."""
-    if _by_conditions(reader, [[Condition((condition.column, "==", None))]]).names:
+    is_null = Condition((condition.column, "==", None))
+    if _partition_by(dataset, [[is_null]]).names:
         raise ConfigError(
             f"{condition} compares with text that {condition.column!r} never has, and keeps its "
             f"nulls. {conditions.FOR_NULL}"
         )
 
 
-def _by_function(reader: Reader, function: Callable[[Any], Any], version: Any) -> Reader:
-    versioned = Versioned(reader, function, version, bool)
-    assign = functools.partial(_call, reader, function)
-
-    def partition(key: Any) -> Partition:
-        return Partition(reader, [_function_key(x, key) for x in reader.layout.shards], assign)
-
-    found = partition(versioned.key)
-    if versioned.key is not None and not _fits_the_sample(reader, found, versioned):
-        found = partition([*versioned.key, "sampled"])
-    if not found.names:
-        name = function_keys.name_of(function)
-        raise SourceError(f"{name} keeps none of {len(reader):,} examples. Loosen that filter.")
-    return found.view("kept")
-
-
-def _function_key(shard: Shard, key: Any) -> Any:
-    if key is None:
-        return None
-    return ["filter", key, list(shard.respelled)] if shard.respelled else ["filter", key]
-
-
-def _fits_the_sample(reader: Reader, found: Partition, versioned: Versioned) -> bool:
-    """Whether entries keep what the function now keeps. Release 0.1 stored no sample with them."""
-
-    def compare(shard: int) -> Summary:
-        indices = versioned.sampled_indices(shard)
-        is_kept = np.zeros(len(indices), bool)
-        if found.names:
-            view = found.view("kept")
-            is_kept = np.isin(indices, view.to_inner(view.indices_between(indices, indices + 1)))
-        pairs = zip(versioned.samples[shard], is_kept.tolist())
-        return {"fits": all(answer in (None, kept) for answer, kept in pairs)}
-
-    verdicts = checks.of_shards(reader, sorted(versioned.samples), ["fits", versioned.key], compare)
-    return all(each["fits"] for each in verdicts)
-
-
-def matches(reader: Reader, given: Any) -> np.ndarray:
-    """The indices that meet some conditions, for a search that is not worth caching."""
-    alternatives, layout = conditions.parse(given), reader.layout
-    filled = [number for number, shard in enumerate(layout.shards) if shard.examples]
-    kept, facts = zip(*(_test(reader, alternatives, shard) for shard in filled))
-    check_columns(facts)
-    return np.concatenate([x["kept"] + layout.starts[n] for n, x in zip(filled, kept)])
-
-
-def absent_among(columns: Mapping[str, Column]) -> Summary:
-    """Facts for `check_columns`: a column may be absent from one file, but not from all."""
-    absent = {name: x.alternatives for name, x in columns.items() if x.alternatives is not None}
-    return {"absent": absent}
-
-
-def check_columns(summaries: Sequence[Summary]) -> None:
-    absent = [each["absent"] for each in summaries if "absent" in each]
-    for name in (name for name in absent[0] if all(name in each for each in absent)):
-        choices = dict.fromkeys(itertools.chain.from_iterable(each[name] for each in absent))
-        raise no_column(name, list(choices))
-
-
-def no_column(name: str, choices: Sequence[str]) -> NoColumnError:
-    return NoColumnError(
-        f"no example has the column {name!r}. {suggest(name, choices)} If the source was opened "
-        "with columns=, it must be among those."
-    )
-
-
-def _test(
-    reader: Reader, alternatives: list[list[Condition]], shard: int
-) -> tuple[dict[str, np.ndarray], Summary]:
-    names = list(dict.fromkeys(each.column for some in alternatives for each in some))
-    columns, name = reader.read_columns(shard, names), functools.partial(record_name, reader, shard)
-    kept, left = np.zeros(reader.layout.shards[shard].examples, bool), list[int]()
-    idle = []  # the conditions that every example meets
-    for some in alternatives:
-        is_met = np.ones_like(kept)
-        for condition in some:
-            is_met &= (meeting := condition.test(columns[condition.column], name))
-            idle += [len(left)] if meeting.all() else []
-            left.append(int(np.count_nonzero(is_met)))
-        kept |= is_met
-    return {"kept": np.flatnonzero(kept)}, absent_among(columns) | {"left": left, "idle": idle}
-
-
-def _emptied(
-    count: int, alternatives: list[list[Condition]], summaries: Sequence[Summary]
+def _nothing_left(
+    length: int, alternatives: Alternatives, summaries: Sequence[Summary]
 ) -> SourceError:
-    totals = iter(np.sum([each["left"] for each in summaries if "left" in each], axis=0).tolist())
+    """The error for a filter that keeps nothing, which names the condition that took the last."""
+    totals = iter(np.sum([summary["left"] for summary in summaries], axis=0).tolist())
     reasons = []
-    for some in alternatives:
-        left = [count, *itertools.islice(totals, len(some))]
-        last = left.index(0) - 1
-        before = " that the conditions before it leave" if last else ""
-        reasons.append(f"{some[last]} keeps none of the {left[last]:,} examples{before}")
+    for all_of in alternatives:
+        left_before = [length, *itertools.islice(totals, len(all_of))]
+        culprit = left_before.index(0) - 1
+        reason = f"{all_of[culprit]} keeps none of the {left_before[culprit]:,} examples"
+        if culprit > 0:
+            reason += " that the conditions before it leave"
+        reasons.append(reason)
     return SourceError(f"the filter leaves nothing: {'; and '.join(reasons)}. Loosen it.")
 
 
-def _call(
-    reader: Reader, function: Callable[[Any], Any], shard: int
-) -> tuple[dict[str, np.ndarray], Summary]:
-    kept = np.zeros(reader.layout.shards[shard].examples, bool)
-    for number, example in enumerate(reader.stream(shard, ())):
+# By a function.
+
+
+def _by_function(dataset: Dataset, function: Callable[[Any], Any], version: Any) -> Dataset:
+    versioned = Versioned(dataset, function, version, outline=bool)
+    assign = functools.partial(_call_function, function)
+
+    partition = Partition(dataset, functools.partial(_step_key, versioned.key), assign)
+    if versioned.key is not None and not _fits_the_sample(dataset, partition, versioned):
+        other_key = [*versioned.key, "sampled"]
+        partition = Partition(dataset, functools.partial(_step_key, other_key), assign)
+
+    if not partition.names:
+        name = function_keys.name_of(function)
+        raise SourceError(f"{name} keeps none of {len(dataset):,} examples. Loosen that filter.")
+    return partition.view("kept")
+
+
+def _step_key(function_key: Any, shard: Shard[Dataset]) -> Any:
+    if function_key is None or shard.key is None:
+        return None
+    # A function may print a value, and so give another answer where that has been respelled.
+    if shard.key.respelled:
+        return ["filter", function_key, list(shard.key.respelled)]
+    return ["filter", function_key]
+
+
+def _call_function(function: Callable[[Any], Any], shard: Shard[Dataset]) -> Assignment:
+    is_kept = np.zeros(shard.examples, bool)
+    for number, example in enumerate(shard.stream()):
         try:
             answer = function(example)
             if answer is None or isinstance(answer, Mapping):
                 raise TypeError(f"a filter must return True or False, not {answer!r:.60}.")
-            kept[number] = bool(answer)
+            is_kept[number] = bool(answer)
         except Exception as error:
-            error.add_note(f"(while filtering {record_name(reader, shard, number)})")
-            if isinstance(error, KeyError) and error.args[0] in reader.layout.text_columns:
+            error.add_note(f"(while filtering {shard.record_name(number)})")
+            if isinstance(error, KeyError) and error.args[0] in shard.dataset.schema.text_columns:
                 error.add_note("A function sees only the text's columns that `keep` names.")
             raise
-    return {"kept": np.flatnonzero(kept)}, {}
+    return {"kept": np.flatnonzero(is_kept)}, {}
+
+
+def _fits_the_sample(dataset: Dataset, partition: Partition, versioned: Versioned) -> bool:
+    """Whether entries keep what the function now keeps. Release 0.1 stored no sample with them."""
+
+    def compare(shard: Shard[Dataset]) -> Summary:
+        indices = versioned.sampled_indices(shard)
+        is_kept = np.zeros(len(indices), bool)
+        if partition.names:
+            subset = partition.view("kept").subset
+            is_kept = np.isin(indices, subset.to_source(subset.back(0, indices)))
+        pairs = zip(versioned.samples[shard.number], is_kept.tolist())
+        return {"fits": all(answer in (None, kept) for answer, kept in pairs)}
+
+    sampled = [dataset.shard(number) for number in sorted(versioned.samples)]
+    verdicts = checks.of_shards(sampled, ["fits", versioned.key], compare)
+    return all(verdict["fits"] for verdict in verdicts)

@@ -1,8 +1,11 @@
 """Which records a view's examples come from, worked out from indices alone.
 
-A *root* is a reader of files or of memory, at the bottom of a chain of views. Following
-`Reader.inputs` down to the roots answers what no single view can: whether a record is used twice,
-whether two sources have the same records, and whether two examples were neighbours.
+A *root* is a dataset of files or of memory, at the bottom of a chain of views. Following
+each view's `IndexMap` down to the roots answers what no single view can: whether a record is used
+twice, whether two sources have the same records, and whether two examples were neighbours.
+
+A view that joins records, as `Pack` and `windows` do, counts as a root here: each of its examples
+is taken for a record of its own.
 """
 
 import collections
@@ -14,11 +17,14 @@ import numpy as np
 
 from hostglobal.base.grouping import rows_by_value
 from hostglobal.base.settings import is_url
-from hostglobal.data.dataset import Input, Reader, examples_at
+from hostglobal.data import checks
+from hostglobal.data.dataset import Dataset
 from hostglobal.data.examples.digests import digest_of_examples, sampled_indices
-from hostglobal.data.views import checks
+from hostglobal.data.index_map import NO_INDICES
+from hostglobal.data.root import Root
+from hostglobal.data.selection import Selected
+from hostglobal.data.view import View
 
-_NO_INDICES = np.zeros(0, np.int64)
 _AT_ONCE = 1 << 20
 
 # For the `id` of each root, a name for each of its shards. Equal names mean the same data.
@@ -33,28 +39,69 @@ class _Use(NamedTuple):
     examples: np.ndarray
 
 
-def readers_under(reader: Reader) -> list[Reader]:
-    """The readers that a view is made from, one step back."""
-    return [each.reader for each in reader.inputs(_NO_INDICES)]
+class Input(NamedTuple):
+    """Examples of another dataset, from which some of a view's are made, one from each."""
+
+    dataset: Dataset
+    indices: np.ndarray  # in that dataset
+    places: np.ndarray | slice  # which of the view's examples they go into
 
 
-def first_repeat(reader: Reader) -> list[int] | None:
+def inputs_of(dataset: Dataset, indices: np.ndarray) -> list[Input]:
+    """The examples that these are made from, one step back. It names each source, in their order.
+
+    A root has none.
+    """
+    if not isinstance(dataset, View) or dataset.joins_records:
+        return []
+    inputs = [Input(source, NO_INDICES, slice(0)) for source in dataset.sources]
+    for link in dataset.index_map.forward(indices):
+        inputs[link.source] = Input(dataset.sources[link.source], link.indices, link.places)
+    return inputs
+
+
+def chain_of(dataset: Dataset) -> Iterator[Dataset]:
+    """A dataset, and all that it is made from, down to the roots."""
+    yield dataset
+    if isinstance(dataset, View) and not dataset.joins_records:
+        for source in dataset.sources:
+            yield from chain_of(source)
+
+
+def joined_records(dataset: Dataset) -> str:
+    """What its examples are made from, such as "windows", if those may share a record."""
+    views = [view for view in chain_of(dataset) if isinstance(view, View)]
+    return max((view.joins_records for view in views), default="")
+
+
+def sides_of_splits(dataset: Dataset) -> list[Selected]:
+    """The views in its chain that are a side of a split."""
+    views = [view for view in chain_of(dataset) if isinstance(view, Selected)]
+    return [view for view in views if view.side is not None and view.side.seed is not None]
+
+
+def _may_repeat_examples(dataset: Dataset) -> bool:
+    """Whether a select in its chain has taken an example twice."""
+    return any(isinstance(view, View) and view.index_map.has_repeats for view in chain_of(dataset))
+
+
+def first_repeat(dataset: Dataset) -> list[int] | None:
     """The indices of two examples that have the same record, if there are any."""
-    roots = roots_of(reader)
+    roots = roots_of(dataset)
     names = _shard_names(roots)
 
     # Usually every file is reached by one way only, and no example need be looked at.
     every_name = [name for root in roots for name in names[id(root)]]
-    if len(set(every_name)) == len(every_name) and not reader.layout.has_repeats:
+    if len(set(every_name)) == len(every_name) and not _may_repeat_examples(dataset):
         return None
 
-    found = checks.of_whole(reader, "repeats", lambda: {"pair": _find_repeat(reader, names)})
+    found = checks.of_whole(dataset, "repeats", lambda: {"pair": _find_repeat(dataset, names)})
     pair: list[int] | None = found["pair"]
     return pair
 
 
-def _find_repeat(reader: Reader, names: _ShardNames) -> list[int] | None:
-    for uses in _uses_by_shard(reader, np.arange(len(reader)), names).values():
+def _find_repeat(dataset: Dataset, names: _ShardNames) -> list[int] | None:
+    for uses in _uses_by_shard(dataset, np.arange(len(dataset)), names).values():
         records = np.concatenate([use.records for use in uses])
         examples = np.concatenate([use.examples for use in uses])
         order = np.argsort(records, kind="stable")
@@ -66,17 +113,17 @@ def _find_repeat(reader: Reader, names: _ShardNames) -> list[int] | None:
     return None
 
 
-def first_shared(one: Reader, other: Reader) -> int | None:
+def first_shared(one: Dataset, other: Dataset) -> int | None:
     """The index of an example of `one` that has a record of `other`. Give the smaller one first."""
-    other_keys = [shard.key for shard in other.layout.shards]
-    if None in other_keys:
+    other_key = checks.key_of_whole(other)
+    if other_key is None:
         return _find_shared(one, other)
-    what = ["shared", other_keys, other.layout.options]
+    what = ["shared", *other_key]
     index: int | None = checks.of_whole(one, what, lambda: {"at": _find_shared(one, other)})["at"]
     return index
 
 
-def _find_shared(one: Reader, other: Reader) -> int | None:
+def _find_shared(one: Dataset, other: Dataset) -> int | None:
     names = _names_if_any_in_common(one, other)
     if names is None:
         return None
@@ -90,8 +137,8 @@ def _find_shared(one: Reader, other: Reader) -> int | None:
     return None
 
 
-def have_same_records(one: Reader, other: Reader) -> bool:
-    """Whether at every index, the examples of two equally long readers have a record in common."""
+def have_same_records(one: Dataset, other: Dataset) -> bool:
+    """Whether at every index, the examples of two equally long datasets have a record in common."""
     names = _names_if_any_in_common(one, other)
     if names is None:
         return False
@@ -109,70 +156,71 @@ def have_same_records(one: Reader, other: Reader) -> bool:
     return True
 
 
-def are_neighbours(reader: Reader, indices: np.ndarray) -> np.ndarray:
+def are_neighbours(dataset: Dataset, indices: np.ndarray) -> np.ndarray:
     """For each of these examples, whether no record was left out between it and the next.
 
     The last record of a file and the first of the next are neighbours, also across a concat.
     """
     found = np.ones(len(indices), bool)
-    for before, after in zip(_trace(reader, indices), _trace(reader, indices + 1)):
+    for before, after in zip(_trace(dataset, indices), _trace(dataset, indices + 1)):
         if not len(before.indices) and not len(after.indices):
             continue
         # An example of another root counts as lying just outside this one.
         earlier = np.full(len(indices), -1)
         earlier[before.places] = before.indices
-        later = np.full(len(indices), len(after.reader))
+        later = np.full(len(indices), len(after.dataset))
         later[after.places] = after.indices
-        is_elsewhere = (earlier == -1) & (later == len(after.reader))
+        is_elsewhere = (earlier == -1) & (later == len(after.dataset))
         found &= is_elsewhere | (later == earlier + 1)
     return found
 
 
-def has_each_record_once(reader: Reader) -> bool:
+def has_each_record_once(dataset: Dataset) -> bool:
     """Whether it has a whole stretch of each root in some order, with no gap and no repeat."""
-    if reader.layout.has_repeats:
+    if _may_repeat_examples(dataset):
         return False
     indices_by_root = collections.defaultdict(list)
-    for each in _trace(reader, np.arange(len(reader))):
-        indices_by_root[id(each.reader)].append(each.indices)
+    for each in _trace(dataset, np.arange(len(dataset))):
+        indices_by_root[id(each.dataset)].append(each.indices)
     used = (np.unique(np.concatenate(pieces)) for pieces in indices_by_root.values())
     return all((np.diff(indices) == 1).all() for indices in used)
 
 
-def _trace(reader: Reader, indices: np.ndarray) -> list[Input]:
+def _trace(dataset: Dataset, indices: np.ndarray) -> list[Input]:
     """The roots' examples behind these. The list has the same roots whatever the indices."""
-    inputs = reader.inputs(indices)
+    inputs = inputs_of(dataset, indices)
     places = np.arange(len(indices))
     if not inputs:
-        return [Input(reader, indices, places)]
+        return [Input(dataset, indices, places)]
     return [
         root._replace(places=places[each.places][root.places])
         for each in inputs
-        for root in _trace(each.reader, each.indices)
+        for root in _trace(each.dataset, each.indices)
     ]
 
 
-def roots_of(reader: Reader) -> list[Reader]:
+def roots_of(dataset: Dataset) -> list[Dataset]:
     """Each root, once for each way by which it is reached."""
-    return [each.reader for each in _trace(reader, _NO_INDICES)]
+    return [each.dataset for each in _trace(dataset, NO_INDICES)]
 
 
-def _uses(reader: Reader, indices: np.ndarray, names: _ShardNames) -> Iterator[_Use]:
-    for root, root_indices, places in _trace(reader, indices):
+def _uses(dataset: Dataset, indices: np.ndarray, names: _ShardNames) -> Iterator[_Use]:
+    for root, root_indices, places in _trace(dataset, indices):
         if not len(root_indices):
             continue
         examples = indices[places]
-        shards, numbers = root.layout.locate(root_indices)
+        shards, numbers = root.locate(root_indices)
         for shard, rows in rows_by_value(shards):
-            records = root.layout.shards[shard].first_record + numbers[rows]
+            first_record = root.extents[shard].first_record if isinstance(root, Root) else 0
+            records = first_record + numbers[rows]
             yield _Use(names[id(root)][shard], records, examples[rows])
 
 
 def _uses_by_shard(
-    reader: Reader, indices: np.ndarray, names: _ShardNames
+    dataset: Dataset, indices: np.ndarray, names: _ShardNames
 ) -> dict[Hashable, list[_Use]]:
     found = collections.defaultdict(list)
-    for use in _uses(reader, indices, names):
+    for use in _uses(dataset, indices, names):
         found[use.shard_name].append(use)
     return found
 
@@ -182,8 +230,8 @@ def _in_pieces(length: int) -> Iterator[np.ndarray]:
         yield np.arange(first, min(first + _AT_ONCE, length))
 
 
-def _names_if_any_in_common(one: Reader, other: Reader) -> _ShardNames | None:
-    """The names of both readers' shards, or None if they draw on different data altogether."""
+def _names_if_any_in_common(one: Dataset, other: Dataset) -> _ShardNames | None:
+    """The names of both datasets' shards, or None if they draw on different data altogether."""
     roots = roots_of(one)
     other_roots = roots_of(other)
     names = _shard_names([*roots, *other_roots])
@@ -193,14 +241,14 @@ def _names_if_any_in_common(one: Reader, other: Reader) -> _ShardNames | None:
     return names
 
 
-def _shard_names(roots: Sequence[Reader]) -> _ShardNames:
+def _shard_names(roots: Sequence[Dataset]) -> _ShardNames:
     distinct = {id(root): root for root in roots}
-    without_files = [root for root in distinct.values() if root.layout.shards[0].file is None]
+    without_files = [root for root in distinct.values() if root.shard(0).file is None]
     lengths = collections.Counter(map(len, without_files))
 
     names: _ShardNames = {}
     for key, root in distinct.items():
-        shards = root.layout.shards
+        shards = root.shards
         if shards[0].file is not None:
             names[key] = [_real_name(str(shard.file)) for shard in shards]
             continue
@@ -215,8 +263,8 @@ def _real_name(file: str) -> str:
     return file if is_url(file) else os.path.realpath(file)
 
 
-def _sample_digest(root: Reader) -> Hashable:
+def _sample_digest(root: Dataset) -> Hashable:
     try:
-        return digest_of_examples(examples_at(root, sampled_indices(len(root))))
+        return digest_of_examples(root.examples_at(sampled_indices(len(root))))
     except Exception:  # it is reported, or skipped, when its step is read
         return id(root)

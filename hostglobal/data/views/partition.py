@@ -1,148 +1,235 @@
-"""A reader's examples sorted into named groups, in one pass, with the result kept in the cache.
+"""`Partition`: a dataset's examples sorted into named groups, in one pass that the cache keeps.
 
-An entry's summary has `groups`: for each, its name and what it keeps of the shard (`Kept`). Its
-table has a row for each example of each group in turn: its number in the shard (uint32), and a hash
+A filter, a split, `groups`, length buckets and the starts of windows are all partitions. Each gives
+only a function that sorts one shard, and gets a view for each group.
+
+There is an entry for each shard. Its summary has `groups`, with a row for each: the group's name,
+its examples, the digest of their numbers, its examples in each block, and its tokens. Its table has
+a row for each example of each group in turn: the example's number in the shard (uint32), and a hash
 of that, of the row's place and of the summary's `salt` (uint32).
 """
 
+import collections
 import functools
-import hashlib
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hostglobal.base.digest import digest_of
 from hostglobal.base.errors import SourceError
 from hostglobal.base.permutations import scramble
-from hostglobal.data.dataset import Reader
-from hostglobal.data.views.selected import Kept, Selected
+from hostglobal.data.dataset import Dataset, Shard
+from hostglobal.data.index_map import NO_INDICES, Kept, Subset, count_by_block, digest_of_numbers
+from hostglobal.data.selection import Selected, Side
 from hostglobal.io.cache.builder import build
 from hostglobal.io.cache.entries import Contents, Entries, Job, Kind, Recipe, Summary
+from hostglobal.io.cache.keys import Reworded
 from hostglobal.io.storage.ranges import read_small
 
 _KIND = Kind("views", 1, "selecting")
 _ROW = np.dtype([("number", "<u4"), ("check", "<u4")])
-_AT_ONCE = 1 << 15  # rows, which then stay in the processor's cache
+_HASHED_AT_ONCE = 1 << 15  # rows, which then stay in the processor's cache
+_READ_AT_ONCE = 1 << 19
 _MOST_EXAMPLES = (1 << 32) - 1
 
-# From a shard to each group's numbers in it, ascending, and any JSON-able facts about the pass.
-Assign = Callable[[int], tuple[Mapping[str, np.ndarray], Summary]]
+# The ascending numbers of each group's examples in one shard, and any JSON facts about the pass.
+Assignment = tuple[Mapping[str, np.ndarray], Summary]
+Assign = Callable[[Shard[Dataset]], Assignment]
+
+
+class _Group(NamedTuple):
+    """A row of a summary's `groups`."""
+
+    name: str
+    examples: int
+    digest: str | None
+    blocks: list[int] | None
+    tokens: int | None
+
+
+class _Stretch(NamedTuple):
+    """Where one group lies in one shard's entry."""
+
+    place: int  # among the summary's `groups`
+    first_row: int  # of the table
+    kept: Kept
 
 
 class Partition:
-    """`keys` has JSON of all that `assign` depends on for each shard, or None for no caching."""
+    """Sorts a dataset's examples into groups, or finds that in the cache.
 
-    def __init__(self, reader: Reader, keys: list[Any], assign: Assign) -> None:
-        self._reader, layout = reader, reader.layout
-        if (most := max(shard.examples for shard in layout.shards)) > _MOST_EXAMPLES:
+    Args:
+      dataset: The examples.
+      key: JSON of all that `assign` depends on, beside the shard; or a function that gives that for
+        a shard. With None, the result is not kept.
+      assign: Sorts one shard, which has examples.
+
+    Attributes:
+      summaries: For each shard, the facts that `assign` gave. An empty shard has none of them.
+    """
+
+    def __init__(self, dataset: Dataset, key: Any, assign: Assign) -> None:
+        most = max(dataset.counts)
+        if most > _MOST_EXAMPLES:
             raise SourceError(
                 f"a view takes at most 2**32 - 1 examples a file, but found {most:,}."
             )
-        keys = [
-            key and shard.key and [key, shard.key, layout.options, layout.block_cuts(number)]
-            for number, (key, shard) in enumerate(zip(keys, layout.shards))
-        ]
-        make = functools.partial(_make, reader, assign)
-        self._entries = build(Recipe(_KIND, keys, make, _verify))
+
+        keys = [_entry_key(shard, key(shard) if callable(key) else key) for shard in dataset.shards]
+        make = functools.partial(_make_entry, dataset, assign)
+        self._dataset = dataset
+        self._entries = build(Recipe(_KIND, keys, make, _verify_entry))
         self.summaries = self._entries.summaries
-        self._groups: dict[str, dict[int, tuple[int, Kept]]] = {}  # by shard: first row, and more
+
+        # A group is listed only for the shards that it has examples in.
+        self._stretches: dict[str, dict[int, _Stretch]] = collections.defaultdict(dict)
         for shard, summary in enumerate(self.summaries):
-            first = 0
-            for name, *kept in summary["groups"]:
-                self._groups.setdefault(name, {})[shard] = first, Kept(*kept)
-                first += kept[0]
+            first_row = 0
+            for place, group in enumerate(map(_Group._make, summary["groups"])):
+                kept = Kept(group.examples, group.digest, group.tokens)
+                self._stretches[group.name][shard] = _Stretch(place, first_row, kept)
+                first_row += group.examples
 
     @property
     def names(self) -> list[str]:
-        """Of the groups that have examples."""
-        return sorted(self._groups)
+        """Those of the groups that have examples, sorted."""
+        return sorted(self._stretches)
 
-    def view(self, name: str) -> Selected:
-        layout = self._reader.layout
-        firsts, kept = zip(
-            *(
-                self._groups[name].get(shard) or (0, describe(self._reader, shard, _NONE, None))
-                for shard in range(len(layout.shards))
-            )
+    def view(self, name: str, side: Side | None = None) -> Selected:
+        """The view of a group that has examples."""
+        subset = _Stored(self._entries, self._dataset.starts, self._stretches[name])
+        return Selected(self._dataset, subset, side=side, is_remote=self._entries.is_remote)
+
+
+def keep_where(
+    dataset: Dataset, key: Any, is_kept: Callable[[Shard[Dataset]], np.ndarray]
+) -> Selected:
+    """The view of the examples that a function keeps, which gives a bool for each of a shard's.
+
+    `key` is as for `Partition`.
+    """
+    partition = Partition(dataset, key, functools.partial(_assign_kept, is_kept))
+    if not partition.names:
+        raise SourceError(f"the view keeps none of {len(dataset):,} examples. Loosen it.")
+    return partition.view("kept")
+
+
+def _assign_kept(
+    is_kept: Callable[[Shard[Dataset]], np.ndarray], shard: Shard[Dataset]
+) -> Assignment:
+    return {"kept": np.flatnonzero(is_kept(shard))}, {}
+
+
+def _entry_key(shard: Shard[Dataset], step: Any) -> Any:
+    key = shard.derived_key(step)
+    if key is None:
+        return None
+
+    # An entry counts examples by block. Naming how the shard is cut says as much as listing its
+    # cuts, which a warm start then need not load.
+    blocking = shard.blocking
+    return [*key, None if blocking is None else Reworded(blocking, released=shard.block_cuts)]
+
+
+def _make_entry(dataset: Dataset, assign: Assign, number: int, _: Job) -> Contents:
+    shard = dataset.shard(number)
+    assigned, facts = assign(shard) if shard.examples else ({}, {})
+    filled = {name: assigned[name] for name in sorted(assigned) if len(assigned[name])}
+
+    lengths = None
+    if filled and dataset.tokens is not None:
+        lengths = shard.token_lengths()
+    groups = [
+        _Group(
+            name=name,
+            examples=len(numbers),
+            digest=digest_of_numbers(numbers, out_of=shard.examples),
+            blocks=count_by_block(numbers, shard),
+            tokens=None if lengths is None else int(lengths[numbers].sum()),
         )
-        rows = _Rows(self._entries, layout.starts, np.array(firsts), [x.examples for x in kept])
-        return Selected(self._reader, kept, rows, is_remote=self._entries.is_remote)
+        for name, numbers in filled.items()
+    ]
 
-
-_NONE = np.zeros(0, np.int64)
-
-
-def describe(reader: Reader, shard: int, numbers: np.ndarray, lengths: np.ndarray | None) -> Kept:
-    """`lengths` are those of all the shard's documents, if it has tokens."""
-    count, cuts = reader.layout.shards[shard].examples, reader.layout.block_cuts(shard)
-    is_all = len(numbers) == count and bool((np.diff(numbers) == 1).all())
-    return Kept(
-        len(numbers),
-        None if is_all else hashlib.sha256(numbers.astype("<i8").data).hexdigest()[:32],
-        None if cuts is None else np.diff(numbers.searchsorted([*cuts, count])).tolist(),
-        None if lengths is None else int(lengths[numbers].sum()),
-    )
-
-
-def _make(reader: Reader, assign: Assign, shard: int, _: Job) -> Contents:
-    groups, facts = assign(shard) if reader.layout.shards[shard].examples else ({}, {})
-    groups = {name: groups[name] for name in sorted(groups) if len(groups[name])}
-    lengths = reader.tokens.documents(shard)[1] if reader.tokens and groups else None
-    described = [[name, *describe(reader, shard, x, lengths)] for name, x in groups.items()]
-    salt = int(digest_of(described)[:15], 16)
-    table = np.empty(sum(map(len, groups.values())), _ROW)
-    table["number"] = np.concatenate([_NONE, *groups.values()])
-    for first in range(0, len(table), _AT_ONCE):
-        some = table[first : first + _AT_ONCE]
-        some["check"] = _checks(some["number"], first + np.arange(len(some)), np.uint64(salt))
-    return facts | {"groups": described, "salt": salt}, table.tobytes()
+    # The salt makes a table fail its checks under any other summary.
+    salt = int(digest_of(groups)[:15], 16)
+    table = np.empty(sum(group.examples for group in groups), _ROW)
+    table["number"] = np.concatenate([NO_INDICES, *filled.values()])
+    for first in range(0, len(table), _HASHED_AT_ONCE):
+        rows = table[first : first + _HASHED_AT_ONCE]
+        rows["check"] = _checks(rows["number"], first + np.arange(len(rows)), np.uint64(salt))
+    return facts | {"groups": groups, "salt": salt}, table.tobytes()
 
 
 def _checks(numbers: np.ndarray, places: np.ndarray, salts: Any) -> np.ndarray:
+    """The hash that goes with each of some numbers, at these places of their tables."""
     words = numbers.astype(np.uint64) << np.uint64(32) | places.astype(np.uint64)
     return np.asarray(scramble(words ^ salts) >> np.uint64(32))
 
 
-def _read(entries: Entries, shards: np.ndarray, places: np.ndarray) -> np.ndarray:
-    """The numbers at these places of these shards' tables."""
-    distinct, which = np.unique(shards, return_inverse=True)
-    files, starts = zip(*map(entries.table, distinct.tolist()))
-    salts = np.array([entries.summaries[n]["salt"] for n in distinct.tolist()], np.uint64)
-    runs = np.flatnonzero((np.diff(places, prepend=-2) != 1) | (np.diff(which, prepend=-1) != 0))
-    wanted = np.array(starts)[which[runs]] + places[runs] * _ROW.itemsize
-    sizes = np.diff(runs, append=len(places)) * _ROW.itemsize
-    rows = read_small(files, which[runs], wanted, sizes).view(_ROW)
-    if (is_damaged := rows["check"] != _checks(rows["number"], places, salts[which])).any():
-        raise files[which[is_damaged.argmax()]].changed("its index fails its checksum")
+def _read_numbers(entries: Entries, shards: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """The numbers at these places of these shards' tables, each of which is checked."""
+    distinct_shards, table_of = np.unique(shards, return_inverse=True)
+    files, table_starts = zip(*map(entries.table, distinct_shards.tolist()))
+    salts = [entries.summaries[shard]["salt"] for shard in distinct_shards.tolist()]
+
+    # Consecutive rows of one table are read as one range.
+    skips_a_row = np.diff(places, prepend=-2) != 1
+    changes_table = np.diff(table_of, prepend=-1) != 0
+    run_starts = np.flatnonzero(skips_a_row | changes_table)
+    offsets = np.array(table_starts)[table_of[run_starts]] + places[run_starts] * _ROW.itemsize
+    sizes = np.diff(run_starts, append=len(places)) * _ROW.itemsize
+    rows = read_small(files, table_of[run_starts], offsets, sizes).view(_ROW)
+
+    expected = _checks(rows["number"], places, np.array(salts, np.uint64)[table_of])
+    is_damaged = rows["check"] != expected
+    if is_damaged.any():
+        raise files[table_of[is_damaged.argmax()]].changed("its index fails its checksum")
     return rows["number"].astype(np.int64)
 
 
-def _verify(entries: Entries, shard: int) -> None:
-    count = sum(group[1] for group in entries.summaries[shard]["groups"])
-    for first in range(0, count, 16 * _AT_ONCE):
-        places = np.arange(first, min(first + 16 * _AT_ONCE, count))
-        _read(entries, np.full_like(places, shard), places)
+def _verify_entry(entries: Entries, shard: int) -> None:
+    groups = map(_Group._make, entries.summaries[shard]["groups"])
+    row_count = sum(group.examples for group in groups)
+    for first in range(0, row_count, _READ_AT_ONCE):
+        places = np.arange(first, min(first + _READ_AT_ONCE, row_count))
+        _read_numbers(entries, np.full_like(places, shard), places)
 
 
-class _Rows:
-    """One group's rows of the tables: from its own indices to those of the reader."""
+class _Stored(Subset):
+    """One group's examples. Their numbers stay in the cache, and are read as they are needed."""
 
     def __init__(
-        self, entries: Entries, inner_starts: np.ndarray, firsts: np.ndarray, counts: list[int]
+        self, entries: Entries, source_starts: np.ndarray, stretches: Mapping[int, _Stretch]
     ) -> None:
-        self._entries, self._inner_starts, self._firsts = entries, inner_starts, firsts
-        self._starts = np.cumsum([0, *counts])
+        self._entries = entries
+        self._source_starts = source_starts
+        self._stretches = stretches
+        self.kept = {shard: stretch.kept for shard, stretch in stretches.items()}
 
-    def __call__(self, indices: np.ndarray) -> np.ndarray:
-        found = np.empty_like(indices)
-        for first in range(0, len(indices), 16 * _AT_ONCE):
-            some = slice(first, first + 16 * _AT_ONCE)
-            found[some] = self._inner_indices(indices[some])
-        return found
+        # For each stretch in turn: its shard, its first row there, and its first index in the view.
+        self._shards = np.array(list(stretches))
+        self._first_rows = np.array([stretch.first_row for stretch in stretches.values()])
+        self._starts = np.cumsum([0, *(kept.examples for kept in self.kept.values())])
 
-    def _inner_indices(self, indices: np.ndarray) -> np.ndarray:
-        shards = self._starts.searchsorted(indices, side="right") - 1
-        places, entries = self._firsts[shards] + indices - self._starts[shards], self._entries
-        numbers = entries.read_or_rebuild(lambda x: _read(entries, shards[x], places[x]), shards)
-        return np.asarray(self._inner_starts[shards] + numbers)
+    def to_source(self, indices: np.ndarray) -> np.ndarray:
+        in_source = np.empty_like(indices)
+        for first in range(0, len(indices), _READ_AT_ONCE):
+            piece = slice(first, first + _READ_AT_ONCE)
+            in_source[piece] = self._read(indices[piece])
+        return in_source
+
+    def _read(self, indices: np.ndarray) -> np.ndarray:
+        stretches = self._starts.searchsorted(indices, side="right") - 1
+        shards = self._shards[stretches]
+        places = self._first_rows[stretches] + indices - self._starts[stretches]
+
+        def read_rows(rows: np.ndarray) -> np.ndarray:
+            return _read_numbers(self._entries, shards[rows], places[rows])
+
+        numbers = self._entries.read_or_rebuild(read_rows, shards)
+        return np.asarray(self._source_starts[shards] + numbers)
+
+    def kept_by_block(self, shard: Shard[Dataset]) -> list[int]:
+        groups = self._entries.summaries[shard.number]["groups"]
+        return _Group._make(groups[self._stretches[shard.number].place]).blocks or []

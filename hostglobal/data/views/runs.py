@@ -15,8 +15,9 @@ import numpy as np
 
 from hostglobal.base.digest import digest_of
 from hostglobal.base.errors import ConfigError
-from hostglobal.data.dataset import Reader, record_name
-from hostglobal.data.views import checks, file_order, lineage, seams
+from hostglobal.data import checks
+from hostglobal.data.dataset import Dataset
+from hostglobal.data.views import file_order, lineage, seams
 from hostglobal.data.views.seams import Seam
 from hostglobal.data.views.split import texts_of
 from hostglobal.io.cache.entries import Summary
@@ -35,15 +36,15 @@ class Margins(NamedTuple):
 
 
 class Runs:
-    """The runs of a reader, by the column `by` if there is one."""
+    """The runs of a dataset, by the column `by` if there is one."""
 
-    def __init__(self, reader: Reader, by: str | None) -> None:
-        self._reader = reader
+    def __init__(self, dataset: Dataset, by: str | None) -> None:
+        self._dataset = dataset
         self._by = by
-        self._filled = reader.layout.filled_shards
-        self._seam_makers = seams.seam_makers(reader, by)
+        self._filled = [shard.number for shard in dataset.filled_shards]
+        self._seam_makers = seams.seam_makers(dataset, by)
         # Without `by`, nothing tells sorted records from whole episodes that were shuffled.
-        self._follows_sorts = by is not None and seams.is_reordered(reader)
+        self._follows_sorts = by is not None and seams.is_reordered(dataset)
 
     @property
     def sort_key(self) -> list[str]:
@@ -60,7 +61,7 @@ class Runs:
 
     def margins(self) -> list[Margins]:
         """Each shard's, where runs go on across files."""
-        shards = self._reader.layout.shards
+        shards = self._dataset.shards
         joints = self._joints()
         facts = dict(zip(self._filled, self._facts))
 
@@ -114,12 +115,12 @@ class Runs:
             return
         what = ["seams", self._by, across_files, self._seam_makers]
         find = functools.partial(self._find_unclear_seam, across_files)
-        found = checks.of_whole(self._reader, what, find)
+        found = checks.of_whole(self._dataset, what, find)
         if found["index"] is None:
             return
 
-        places = self._reader.layout.places(found["index"] + np.arange(2))
-        earlier, later = (record_name(self._reader, *place) for place in places)
+        earlier = self._dataset.record_name(found["index"])
+        later = self._dataset.record_name(found["index"] + 1)
         if found["seam"] == Seam.GROUPING.name:
             cause = "the records between them are in other groups or sides"
             fix = f"first sort the source by that column, {_HOW_TO_SORT}, and give windows its by="
@@ -136,7 +137,7 @@ class Runs:
 
     def refuse_if_files_are_misordered(self) -> None:
         """Raises if runs would be joined or parted by files whose numbers are sorted as text."""
-        misordered = file_order.misordered_files(self._reader)
+        misordered = file_order.misordered_files(self._dataset)
         if not misordered:
             return
         for earlier, later in self._files_within_runs():
@@ -149,14 +150,16 @@ class Runs:
 
     def changes_at_every_record(self) -> bool:
         """Whether no two examples in a row have one value of `by`, as with an id for each."""
-        has_pairs = any(shard.examples > 1 for shard in self._reader.layout.shards)
+        has_pairs = any(shard.examples > 1 for shard in self._dataset.shards)
         return has_pairs and not any(facts["has_equal_pair"] for facts in self._facts)
 
     @functools.cached_property
     def _facts(self) -> list[Summary]:
         """For each shard that has examples."""
         what = ["runs", self._by, *self.sort_key]
-        return checks.of_shards(self._reader, self._filled, what, self._find_facts)
+        return checks.of_shards(
+            self._dataset.filled_shards, what, lambda shard: self._find_facts(shard.number)
+        )
 
     def _find_facts(self, shard: int) -> Summary:
         is_linked, is_file_end = self._links(shard)
@@ -183,7 +186,7 @@ class Runs:
 
         previous = None
         for shard in self._filled:
-            start = self._reader.layout.starts[shard]
+            start = self._dataset.starts[shard]
             values = self._values(shard)
             indices = start + np.flatnonzero(values[1:] == values[:-1])
             if across_files and values[0] == previous:
@@ -191,8 +194,8 @@ class Runs:
             previous = values[-1]
 
             # A second select may have undone the first.
-            indices = indices[~lineage.are_neighbours(self._reader, indices)]
-            found = seams.seams_after(self._reader, indices, self._by)
+            indices = indices[~lineage.are_neighbours(self._dataset, indices)]
+            found = seams.seams_after(self._dataset, indices, self._by)
             is_unclear = np.isin(found, unclear)
             if is_unclear.any():
                 first = is_unclear.argmax()
@@ -201,7 +204,7 @@ class Runs:
 
     def _files_within_runs(self) -> Iterator[tuple[str, str]]:
         """The pairs of files that follow each other with no change in `by`."""
-        starts = self._reader.layout.starts
+        starts = self._dataset.starts
         last_examples = [starts[later] - 1 for _, later in self._alike_shards()]
         for shard, facts in zip(self._filled, self._facts):
             if facts["goes_on_at"] is not None:
@@ -211,13 +214,13 @@ class Runs:
                 last_examples.extend(starts[shard] + numbers)
 
         for index in last_examples:
-            for before, after in zip(*self._reader.origins(index + np.arange(2))):
+            for before, after in zip(*self._dataset.origins(index + np.arange(2))):
                 if before["file"] and after["file"]:
                     yield before["file"], after["file"]
 
     def _return_in_any_file(self) -> list[int] | None:
         """The shard and the number at which a value first comes back, if one does."""
-        found = checks.of_whole(self._reader, ["returns", self._by], self._find_return)
+        found = checks.of_whole(self._dataset, ["returns", self._by], self._find_return)
         place: list[int] | None = found["place"]
         return place
 
@@ -244,10 +247,10 @@ class Runs:
             return []
 
         def find() -> Summary:
-            last_examples = self._reader.layout.starts[[later for _, later in alike]] - 1
-            return {"has_no_gap": lineage.are_neighbours(self._reader, last_examples).tolist()}
+            last_examples = self._dataset.starts[[later for _, later in alike]] - 1
+            return {"has_no_gap": lineage.are_neighbours(self._dataset, last_examples).tolist()}
 
-        found = checks.of_whole(self._reader, ["joints", self._by], find)
+        found = checks.of_whole(self._dataset, ["joints", self._by], find)
         return list(itertools.compress(alike, found["has_no_gap"]))
 
     def _links(self, shard: int) -> tuple[np.ndarray, np.ndarray]:
@@ -257,11 +260,11 @@ class Runs:
           Whether that is the next record of the same file; and whether it is the first record of
           the next file, with nothing left out between them.
         """
-        start, stop = self._reader.layout.starts[shard : shard + 2].tolist()
+        start, stop = self._dataset.starts[shard : shard + 2].tolist()
         follows: list[bool] = []
         stays_in_file: list[bool] = []
         for first in range(start, stop - 1, _AT_ONCE):
-            origins = self._reader.origins(np.arange(first, min(first + _AT_ONCE + 1, stop)))
+            origins = self._dataset.origins(np.arange(first, min(first + _AT_ONCE + 1, stop)))
             follows += map(_follows, origins, origins[1:])
             if self._follows_sorts:
                 stays_in_file += map(_have_same_files, origins, origins[1:])
@@ -269,11 +272,11 @@ class Runs:
 
         is_file_end = np.zeros_like(is_linked)
         breaks = np.flatnonzero(~is_linked)
-        is_file_end[breaks] = lineage.are_neighbours(self._reader, start + breaks)
+        is_file_end[breaks] = lineage.are_neighbours(self._dataset, start + breaks)
 
         # A sort decides which record is next. Files may still number their runs anew.
         if self._follows_sorts:
-            found = seams.seams_after(self._reader, np.arange(start, stop - 1), self._by)
+            found = seams.seams_after(self._dataset, np.arange(start, stop - 1), self._by)
             is_sorted = found == Seam.SORT
             is_linked[is_sorted] = np.array(stays_in_file, bool)[is_sorted]
             is_file_end[is_sorted] = ~is_linked[is_sorted]
@@ -286,23 +289,25 @@ class Runs:
     def _values(self, shard: int) -> np.ndarray:
         """Each example's value of `by`, as text. Without a column they are all alike."""
         if self._by is None:
-            return np.full(self._reader.layout.shards[shard].examples, "", object)
-        pieces = texts_of(self._reader, shard, self._by)
+            return np.full(self._dataset.counts[shard], "", object)
+        pieces = texts_of(self._dataset.shard(shard), self._by)
         return np.array([text for texts in pieces for text in texts], object)
 
     def _describe(self, shard: int, number: int) -> str:
         value = self._values(shard)[number]
-        return f"{self._by!r} is {value!r:.60} in {record_name(self._reader, shard, number)}"
+        return f"{self._by!r} is {value!r:.60} in {self._dataset.shard(shard).record_name(number)}"
 
 
-def refuse_if_dealt_out(reader: Reader, by: str | None) -> None:
+def refuse_if_dealt_out(dataset: Dataset, by: str | None) -> None:
     """Raises if a split has sent each record to a side of its own, and so left gaps everywhere."""
-    for column, seed in sorted(reader.layout.splits, key=str):
+    for view in sorted(
+        lineage.sides_of_splits(dataset), key=lambda view: str(tuple(view.side or ()))
+    ):
+        assert view.side is not None
+        column = view.side.by
         if column is None:
             how = "by position"
-        elif column != by and any(
-            Runs(side, column).changes_at_every_record() for side in _sides(reader, (column, seed))
-        ):
+        elif column != by and Runs(view, column).changes_at_every_record():
             how = f"by {column!r}, which changes at every record"
         else:
             continue
@@ -311,15 +316,6 @@ def refuse_if_dealt_out(reader: Reader, by: str | None) -> None:
             "crosses a gap. Split by a column such as an episode's id, or take slices; or pass "
             f'allow="{SCATTERED_RUNS}" to keep only the windows that happen to be whole.'
         )
-
-
-def _sides(reader: Reader, split: tuple[str, int]) -> Iterator[Reader]:
-    """The views that a split made. They have its column, which a later map may have dropped."""
-    beneath = [each for each in lineage.readers_under(reader) if split in each.layout.splits]
-    if not beneath:
-        yield reader
-    for each in beneath:
-        yield from _sides(each, split)
 
 
 def _follows(before: list[dict[str, Any]], after: list[dict[str, Any]]) -> bool:

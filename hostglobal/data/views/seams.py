@@ -6,14 +6,13 @@ and `windows` refuses them.
 """
 
 import enum
-from collections.abc import Iterator
 
 import numpy as np
 
-from hostglobal.data.dataset import Reader
+from hostglobal.data.dataset import Dataset
+from hostglobal.data.selection import Selected
 from hostglobal.data.views import lineage
 from hostglobal.data.views.select import Reordered
-from hostglobal.data.views.selected import Selected
 
 
 class Seam(enum.IntEnum):
@@ -26,23 +25,23 @@ class Seam(enum.IntEnum):
     PARTIAL_SORT = 4  # a select that reorders records, some of which are missing or repeated
 
 
-def seam_makers(reader: Reader, by: str | None) -> list[str]:
+def seam_makers(dataset: Dataset, by: str | None) -> list[str]:
     """Names the kind of each view in a chain; or nothing, if all its seams are plain gaps.
 
     Shards' keys say which examples are kept and not why, so what depends on seams adds this.
     """
-    kinds = [_kind_of(view, by) for view in _chain(reader)]
+    kinds = [_kind_of(view, by) for view in lineage.chain_of(dataset)]
     if all(kind == Seam.GAP for kind in kinds):
         return []
     return [kind.name for kind in kinds]
 
 
-def is_reordered(reader: Reader) -> bool:
+def is_reordered(dataset: Dataset) -> bool:
     """Whether a select has changed the order of its records."""
-    return any(isinstance(view, Reordered) for view in _chain(reader))
+    return any(isinstance(view, Reordered) for view in lineage.chain_of(dataset))
 
 
-def seams_after(reader: Reader, indices: np.ndarray, by: str | None) -> np.ndarray:
+def seams_after(dataset: Dataset, indices: np.ndarray, by: str | None) -> np.ndarray:
     """The `Seam` between each of these examples and the next.
 
     Each pair is followed down the chain, as far as the view beneath which its examples lie apart.
@@ -51,7 +50,9 @@ def seams_after(reader: Reader, indices: np.ndarray, by: str | None) -> np.ndarr
     if not len(indices):
         return seams
 
-    for before, after in zip(reader.inputs(indices), reader.inputs(indices + 1)):
+    for before, after in zip(
+        lineage.inputs_of(dataset, indices), lineage.inputs_of(dataset, indices + 1)
+    ):
         # An example of another part of a concat has no index in this one, and is no seam.
         earlier = np.full(len(indices), -1)
         earlier[before.places] = before.indices
@@ -62,30 +63,24 @@ def seams_after(reader: Reader, indices: np.ndarray, by: str | None) -> np.ndarr
         is_apart = is_inside & ~is_together
 
         found = np.zeros_like(seams)
-        found[is_together] = seams_after(before.reader, earlier[is_together], by)
+        found[is_together] = seams_after(before.dataset, earlier[is_together], by)
         if is_apart.any():
-            kind = _kind_of(reader, by)
-            if kind == Seam.SORT and not lineage.has_each_record_once(reader):
+            kind = _kind_of(dataset, by)
+            if kind == Seam.SORT and not lineage.has_each_record_once(dataset):
                 kind = Seam.PARTIAL_SORT
             found[is_apart] = kind
         seams = np.maximum(seams, found)
     return seams
 
 
-def _kind_of(view: Reader, by: str | None) -> Seam:
+def _kind_of(view: Dataset, by: str | None) -> Seam:
     """The kind of the seams that a view itself makes."""
     if isinstance(view, Reordered):
         return Seam.SORT
-    if isinstance(view, Selected):
+    if isinstance(view, Selected) and view.side is not None:
+        is_group = view.side.seed is None
         # A split by another column, such as the day, leaves true gaps in a user's records.
-        is_split_by_run = by is not None and view.split_by == by
-        if view.is_group or is_split_by_run:
+        is_split_by_run = by is not None and view.side.by == by
+        if is_group or is_split_by_run:
             return Seam.GROUPING
     return Seam.GAP
-
-
-def _chain(reader: Reader) -> Iterator[Reader]:
-    """A reader, and all that it is made from."""
-    yield reader
-    for each in lineage.readers_under(reader):
-        yield from _chain(each)

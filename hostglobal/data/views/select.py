@@ -3,151 +3,202 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from hostglobal.base.digest import digest_of, digest_of_arrays
+from hostglobal.base.digest import digest_of_arrays
 from hostglobal.base.errors import SourceError
 from hostglobal.base.grouping import rows_by_value
-from hostglobal.data.dataset import Identity, Input, Lookup, Reader, Shard, respelled_in
+from hostglobal.data.dataset import BlockLayout, Dataset, Shard
 from hostglobal.data.examples import columns
 from hostglobal.data.examples.columns import Column
-from hostglobal.data.examples.containers import Columns, Deferred
+from hostglobal.data.identity import Identity
+from hostglobal.data.index_map import AnyOrder, Listed, Spaced
+from hostglobal.data.keys import Key, all_known, joined_key
+from hostglobal.data.selection import Selected, Selection
+from hostglobal.data.step import Step
 from hostglobal.data.stored_tokens import StoredTokens, TokenBuffer, TokenRanges
-from hostglobal.data.views.partition import describe
-from hostglobal.data.views.selected import Kept, Selected, through
 
 
-def sliced(reader: Reader, bounds: slice) -> Reader:
-    """The view of a slice. It takes no memory, whatever its length, unless it runs backwards."""
-    layout = reader.layout
-    wanted = range(len(reader))[bounds]
-    if not wanted:
-        shown = ":".join("" if x is None else str(x) for x in (bounds.start, bounds.stop))
-        raise SourceError(f"the slice [{shown}] keeps none of {len(reader):,} examples. Widen it.")
-    if wanted.step < 0:
-        return selected(reader, np.arange(wanted.start, wanted.stop, wanted.step))
+@dataclasses.dataclass(frozen=True)
+class Slice(Step):
+    """A slice of the examples. In Python it is written `source[start:stop:step]`.
 
-    def count_below(indices: Any) -> np.ndarray:
-        return np.asarray(np.clip(-((wanted.start - indices) // wanted.step), 0, len(wanted)))
+    Args:
+      start: The index of the first. A negative one counts from the end.
+      stop: The index at which to stop, which is left out.
+      step: How far apart they are.
+    """
 
-    kept = []
-    view_starts = count_below(layout.starts).tolist()
-    for number, (shard, start) in enumerate(zip(layout.shards, layout.starts.tolist())):
-        some = wanted[view_starts[number] : view_starts[number + 1]]
-        cuts = layout.block_cuts(number)
-        digest = digest_of([some.start - start if some else 0, len(some), some.step])
-        ends = None if cuts is None else count_below(start + np.array([*cuts, shard.examples]))
-        blocks = None if ends is None else np.diff(ends).tolist()
-        kept.append(Kept(len(some), None if len(some) == shard.examples else digest, blocks, None))
-    return Selected(reader, kept, functools.partial(_spaced, wanted.start, wanted.step))
+    start: int | None = None
+    stop: int | None = None
+    step: int | None = None
+
+    name = "select"
+    is_method = False
+    chooses_records = True
+
+    def apply(self, dataset: Dataset) -> Dataset:
+        wanted = range(len(dataset))[self.start : self.stop : self.step]
+        if not wanted:
+            bounds = ["" if bound is None else str(bound) for bound in (self.start, self.stop)]
+            raise SourceError(
+                f"the slice [{':'.join(bounds)}] keeps none of {len(dataset):,} examples. Widen it."
+            )
+        if wanted.step < 0:
+            return _at_indices(dataset, np.arange(wanted.start, wanted.stop, wanted.step))
+        return Selected(dataset, Spaced(dataset, wanted))
 
 
-def selected(reader: Reader, indices: np.ndarray) -> Reader:
-    """The view of some indices, which are in range, and become its own."""
-    if not len(indices):
-        raise SourceError("select was given no indices, and a view cannot be empty.")
+@dataclasses.dataclass(frozen=True)
+class Select(Step):
+    """A view of the examples at these indices, which may repeat.
+
+    Args:
+      indices: Integers from 0. If they ever descend, the view has no blocks.
+
+    Raises:
+      IndexError: One is outside the source.
+
+    Example:
+      >>> each_four_times = texts.select(np.repeat(np.arange(len(texts)), 4))
+    """
+
+    indices: ArrayLike
+
+    name = "select"
+    is_in_yaml = False
+    chooses_records = True
+
+    def apply(self, dataset: Dataset) -> Dataset:
+        indices = checked_indices(self.indices, len(dataset))
+        if not len(indices):
+            raise SourceError("select was given no indices, and a view cannot be empty.")
+        return _at_indices(dataset, indices.copy())  # the caller may go on to change its array
+
+
+def checked_indices(given: ArrayLike, length: int) -> np.ndarray:
+    """A user's indices as an array of int64, if all lie in a source of that length."""
+    indices = np.asarray(given)
+    if indices.ndim != 1 or (indices.size and indices.dtype.kind not in "iu"):
+        raise TypeError(f"indices must be a sequence of integers, not {given!r}.")
+    if indices.size:
+        for index in (indices.min(), indices.max()):
+            if not 0 <= index < length:
+                raise IndexError(f"index {index} is outside a source of {length} examples.")
+    return indices.astype(np.int64, copy=False)
+
+
+def _at_indices(dataset: Dataset, indices: np.ndarray) -> Dataset:
     if (np.diff(indices) < 0).any():
-        return Reordered(reader, indices)
-    starts = reader.layout.starts
-    own = indices.searchsorted(starts).tolist()
-    kept = [
-        describe(reader, shard, indices[first:stop] - starts[shard], None)
-        for shard, (first, stop) in enumerate(zip(own, own[1:]))  # noqa: RUF007
-    ]
-    view = Selected(reader, kept, indices.take)
-    if not np.diff(indices).all():
-        view.layout = dataclasses.replace(view.layout, has_repeats=True)
-    return view
+        return Reordered(dataset, indices)
+    return Selected(dataset, Listed(dataset, indices))
 
 
-def _spaced(start: int, step: int, indices: np.ndarray) -> np.ndarray:
-    return np.asarray(start + step * indices)
+class _ReorderedShard(Shard["Reordered"]):
+    """The one shard of a `Reordered`. It is read in the order of the files, and then put back."""
+
+    __slots__ = ()
+
+    @property
+    def key(self) -> Key | None:
+        keys = all_known(shard.key for shard in self.dataset.source.shards)
+        if keys is None:
+            return None
+        return joined_key([[key.values for key in keys], self.dataset.digest], keys)
+
+    def read_columns(self, names: Sequence[str]) -> dict[str, Column]:
+        pieces = [shard.read_columns(names) for shard in self.dataset.ascending.filled_shards]
+        ranks = self.dataset.ranks()
+        return {
+            name: columns.joined([piece[name] for piece in pieces]).take(ranks) for name in names
+        }
+
+    def token_lengths(self) -> np.ndarray | None:
+        pieces = []
+        for shard in self.dataset.ascending.filled_shards:
+            lengths = shard.token_lengths()
+            if lengths is None:
+                return None
+            pieces.append(lengths)
+        return np.asarray(np.concatenate(pieces)[self.dataset.ranks()])
 
 
-class Reordered(Reader):
-    """One shard, which draws on all the files in any order."""
+class Reordered(Selection):
+    """The examples at indices that descend somewhere. It is one shard, which draws on all files.
 
-    def __init__(self, inner: Reader, indices: np.ndarray) -> None:
-        self._inner = inner
+    Attributes:
+      ascending: A view of the same examples in the source's order, whose facts it shares.
+    """
+
+    shard_type = _ReorderedShard
+
+    def __init__(self, source: Dataset, indices: np.ndarray) -> None:
+        super().__init__([source], AnyOrder(indices))
+        self.source = source
+        self.digest = digest_of_arrays([indices.astype("<i8")])
+        self.ascending = Selected(source, Listed(source, np.sort(indices)))
         self._indices = indices
-        self._digest = digest_of_arrays([indices.astype("<i8")])
-        ascending = selected(inner, np.sort(indices)).layout
-        if inner.tokens is not None:
-            self.tokens = _ReorderedTokens(inner.tokens, *inner.layout.locate(indices))
-        keys = [shard.key for shard in inner.layout.shards]
-        key = None if None in keys else [keys, self._digest]
-        blocks = ascending.blocks
-        self.layout = dataclasses.replace(
-            ascending,
-            shards=[Shard(len(indices), key=key, respelled=respelled_in(inner.layout.shards))],
-            block_rows=None,
-            block_spread=1 if blocks is None else len(blocks.sizes),
+        self.storage = dataclasses.replace(
+            self.ascending.storage,
+            blocking=None,
             refuses_blocks="it is a select whose indices do not ascend, and so has no blocks",
         )
 
+    def ranks(self) -> np.ndarray:
+        """The index in `ascending` of each of its examples."""
+        return np.argsort(np.argsort(self._indices, kind="stable"))
+
+    @property
+    def counts(self) -> list[int]:
+        return [len(self._indices)]
+
     @property
     def identity(self) -> Identity:
-        return self._inner.identity.derived(self._digest)
+        return self.source.identity.derived(self.digest)
 
-    def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Columns | Deferred:
-        return self._inner.fetch(self._indices[indices], epochs)
+    @property
+    def blocks(self) -> BlockLayout | None:
+        blocks = self.ascending.blocks
+        if blocks is None:
+            return None
+        return BlockLayout(blocks.decoded, rows=None, spread=len(blocks.decoded.sizes))
 
-    def expect(self, indices: np.ndarray, epochs: np.ndarray) -> None:
-        self._inner.expect(self._indices[indices], epochs)
+    @property
+    def token_count(self) -> int | None:
+        return self.ascending.token_count
 
-    def origins(self, indices: np.ndarray) -> list[list[dict[str, Any]]]:
-        return self._inner.origins(self._indices[indices])
-
-    def inputs(self, indices: np.ndarray) -> list[Input]:
-        return [Input(self._inner, self._indices[indices])]
-
-    def token_lengths(self, shard: int) -> np.ndarray | None:
-        found = np.empty_like(self._indices)
-        shards, numbers = self._inner.layout.locate(self._indices)
-        for inner_shard, rows in rows_by_value(shards):
-            lengths = self._inner.token_lengths(inner_shard)
-            if lengths is None:
-                return None
-            found[rows] = lengths[numbers[rows]]
-        return found
-
-    def indices_of(self, file: str | None, record: int) -> np.ndarray:
-        return np.flatnonzero(np.isin(self._indices, self._inner.indices_of(file, record)))
-
-    def read_columns(self, shard: int, names: Sequence[str]) -> dict[str, Column]:
-        order = np.argsort(self._indices, kind="stable")
-        view, back = selected(self._inner, self._indices[order]), np.argsort(order)
-        filled = [number for number, each in enumerate(view.layout.shards) if each.examples]
-        pieces = [view.read_columns(number, names) for number in filled]
-        found = {name: columns.joined([each[name] for each in pieces]) for name in names}
-        return {
-            k: Column(x.values[back], x.is_null[back], x.alternatives) for k, x in found.items()
-        }
-
-    def lookup(self, names: Sequence[str]) -> Lookup:
-        return functools.partial(through, self._indices.take, self._inner.lookup(names))
+    @functools.cached_property
+    def tokens(self) -> StoredTokens | None:
+        stored = self.source.tokens
+        if stored is None:
+            return None
+        return _ReorderedTokens(stored, *self.source.locate(self._indices))
 
 
 class _ReorderedTokens:
-    """The documents as if they lay end to end in one shard."""
+    """The documents with these numbers in these shards, as if they lay end to end in one shard."""
 
-    def __init__(self, inner: StoredTokens, shards: np.ndarray, numbers: np.ndarray) -> None:
-        self._inner, self._shards, self.has_loss_mask = inner, shards, inner.has_loss_mask
-        self._inner_starts, self._lengths = np.empty_like(numbers), np.empty_like(numbers)
+    def __init__(self, stored: StoredTokens, shards: np.ndarray, numbers: np.ndarray) -> None:
+        self._stored = stored
+        self._shards = shards
+        self.has_loss_mask = stored.has_loss_mask
+
+        self._real_starts = np.empty_like(numbers)
+        self._lengths = np.empty_like(numbers)
         for shard, rows in rows_by_value(shards):
-            starts, lengths = inner.documents(shard)
-            self._inner_starts[rows], self._lengths[rows] = (
-                starts[numbers[rows]],
-                lengths[numbers[rows]],
-            )
+            starts, lengths = stored.documents(shard)
+            self._real_starts[rows] = starts[numbers[rows]]
+            self._lengths[rows] = lengths[numbers[rows]]
         self._starts = np.cumsum(self._lengths) - self._lengths
 
     def documents(self, shard: int) -> tuple[np.ndarray, np.ndarray]:
         return self._starts, self._lengths
 
     def read(self, ranges: TokenRanges, column: str = "tokens") -> TokenBuffer:
-        own = self._starts.searchsorted(ranges.starts, side="right") - 1
-        starts = self._inner_starts[own] + ranges.starts - self._starts[own]
-        return self._inner.read(TokenRanges(self._shards[own], starts, ranges.counts), column)
+        # No range crosses a document, so each moves as its document does.
+        documents = self._starts.searchsorted(ranges.starts, side="right") - 1
+        real_starts = self._real_starts[documents] + ranges.starts - self._starts[documents]
+        real_ranges = TokenRanges(self._shards[documents], real_starts, ranges.counts)
+        return self._stored.read(real_ranges, column)

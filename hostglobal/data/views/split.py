@@ -1,6 +1,8 @@
 """`split` and `groups`: several views that have each example once between them.
 
-Users' held-out sets rely on where an example goes, so that may never change.
+A split gives each example a place on a line, and each side a stretch of that line. The place is a
+hash of the value of `by`, or else the example's place in a permutation of them all. Users' held-out
+sets rely on where an example goes, so that may never change.
 """
 
 import dataclasses
@@ -16,30 +18,143 @@ from typing import Any
 import numpy as np
 
 from hostglobal.base import arguments
+from hostglobal.base.arguments import Count
 from hostglobal.base.errors import ConfigError, SourceError, suggest
 from hostglobal.base.grouping import rows_by_value
 from hostglobal.base.permutations import derive_key, permute
-from hostglobal.data.dataset import Reader, record_name
-from hostglobal.data.examples.columns import Column, is_missing
+from hostglobal.data.dataset import Dataset, Shard
+from hostglobal.data.examples.columns import is_missing, no_column
+from hostglobal.data.selection import Side
+from hostglobal.data.step import Division
 from hostglobal.data.views import lineage
-from hostglobal.data.views.filter import no_column
-from hostglobal.data.views.partition import Partition
-from hostglobal.io.cache.entries import Summary
+from hostglobal.data.views.partition import Assignment, Partition
 
 MOST_GROUPS = 1 << 15
 _AT_ONCE = 1 << 16
-_Groups = tuple[dict[str, np.ndarray], Summary]
+
+
+@dataclasses.dataclass(frozen=True)
+class Split(Division):
+    """Splits the examples into sides, such as a training set and a held-out set.
+
+    Args:
+      sizes: Each side's share, by its name. They add up to 1.
+      by: A column. Examples with equal values there stay together, and stay on their side when
+        files are added. `None` splits by position: the sizes are then exact, but any change to
+        the source moves examples between sides.
+      seed: Another seed gives another split.
+
+    Returns:
+      A view for each side, with its examples in the source's order.
+
+    Raises:
+      ConfigError: The split would leak data, as that of packed rows or windows would, or one
+        by position of a source that repeats a record.
+      SourceError: A value of `by` is null, or a side is empty.
+
+    Example:
+      >>> train, held_out = texts.split({"train": 0.9, "eval": 0.1}, by="id").values()
+    """
+
+    sizes: Mapping[str, float]
+    by: str | None
+    seed: Count = 0
+
+    name = "split"
+
+    def __post_init__(self) -> None:
+        shares = check_sizes(self.sizes)
+        arguments.whole_number("seed", self.seed, least=0)
+        if self.by is not None:
+            _check_column_name(self.by)
+        if self.take is not None and self.take not in shares:
+            raise ConfigError(f"the split has no {self.take!r}. {suggest(self.take, shares)}")
+
+    @property
+    def treats_files_alone(self) -> bool:
+        return self.by is not None
+
+    def sides(self, dataset: Dataset) -> dict[str, Dataset]:
+        side = Side(self.by, int(self.seed))
+        _refuse_leaks(dataset, side)
+        shares = check_sizes(self.sizes)
+        partition = self._partition(dataset, shares)
+
+        # Only the side that is taken need have examples.
+        views: dict[str, Dataset] = {}
+        for name in self.sizes if self.take is None else [self.take]:
+            if name not in partition.names:
+                what = f"{len(dataset):,} examples"
+                if self.by:
+                    what += f" by {self.by!r}"
+                raise SourceError(
+                    f"splitting {what} leaves none for {name!r}, at {float(shares[name]):g}. Give "
+                    "it a larger share."
+                )
+            views[name] = partition.view(name, side if len(shares) > 1 else None)
+        return views
+
+    def _partition(self, dataset: Dataset, shares: dict[str, Fraction]) -> Partition:
+        seed = int(self.seed)
+        names = list(shares)
+        key = ["split", {name: str(share) for name, share in shares.items()}, self.by, seed]
+        ends = list(itertools.accumulate(shares.values()))[:-1]  # of each side but the last
+
+        if self.by is not None:
+            bounds = np.array([math.ceil(end * 2**63) for end in ends], np.uint64)
+            places = functools.partial(_hashed_places, self.by, seed)
+            return Partition(dataset, key, functools.partial(_assign_sides, names, bounds, places))
+
+        # By position, a shard's sides depend on where it lies among all the examples.
+        length = len(dataset)
+        bounds = np.array([math.floor(end * length + Fraction(1, 2)) for end in ends], int)
+        places = functools.partial(_shuffled_places, seed)
+        assign = functools.partial(_assign_sides, names, bounds, places)
+        return Partition(dataset, lambda shard: [*key, length, shard.start], assign)
+
+
+@dataclasses.dataclass(frozen=True)
+class Groups(Division):
+    """A view for each value of a column, in a dict whose keys are those values as text.
+
+    Args:
+      by: The column.
+
+    Raises:
+      SourceError: The column is missing, or has a null or more than 32,768 values.
+
+    Example:
+      >>> balanced = hg.Mix(texts.groups("score"))
+    """
+
+    by: str
+
+    name = "groups"
+    is_in_yaml = False
+
+    def __post_init__(self) -> None:
+        _check_column_name(self.by)
+
+    def sides(self, dataset: Dataset) -> dict[str, Dataset]:
+        partition = Partition(
+            dataset, ["groups", self.by], functools.partial(_assign_groups, self.by)
+        )
+        _check_group_count(len(partition.names), self.by)
+        side = Side(self.by, seed=None)
+        return {name: partition.view(name, side) for name in partition.names}
 
 
 def check_sizes(sizes: Any) -> dict[str, Fraction]:
-    """Each side's share, by sorted name."""
-    if not isinstance(sizes, Mapping) or not sizes or not all(isinstance(x, str) for x in sizes):
+    """Each side's share as an exact fraction, by sorted name."""
+    has_names = isinstance(sizes, Mapping) and all(isinstance(name, str) for name in sizes)
+    if not has_names or not sizes:
         raise ConfigError(
             f'sizes must map names to fractions, as {{"train": 0.99, "eval": 0.01}} does, but is '
             f"{sizes!r:.100}."
         )
     exact = {name: arguments.weight(f"the size of {name!r}", sizes[name]) for name in sorted(sizes)}
-    if not math.isclose(total := sum(exact.values()), 1) or not all(exact.values()):
+    total = sum(exact.values())
+    if not math.isclose(total, 1) or not all(exact.values()):
         raise ConfigError(
             f"sizes are fractions above 0 that add up to 1, but {dict(sizes)!r:.200} add up to "
             f"{float(total):g}."
@@ -47,126 +162,12 @@ def check_sizes(sizes: Any) -> dict[str, Fraction]:
     return {name: size / total for name, size in exact.items()}
 
 
-def split(
-    reader: Reader, sizes: Any, by: str | None, seed: int, take: str | None = None
-) -> dict[str, Reader]:
-    """Every side; or only the one to `take`, so that another may be empty."""
-    shares = check_sizes(sizes)
-    seed = arguments.whole_number("seed", seed, least=0)
-    if take is not None and take not in shares:
-        raise ConfigError(f"the split has no {take!r}. {suggest(take, shares)}")
-    _refuse_leaks(reader, by, seed)
-
-    # Each example gets a place on a line, and each side is a stretch of that line.
-    layout = reader.layout
-    ends = list(itertools.accumulate(shares.values()))[:-1]
-    key: list[Any] = ["split", {name: str(share) for name, share in shares.items()}, by, seed]
-    if by is None:
-        bounds = np.array([math.floor(end * len(reader) + Fraction(1, 2)) for end in ends], int)
-        keys = [[*key, len(reader), start] for start in layout.starts[:-1].tolist()]
-        places = functools.partial(_shuffled_places, reader, seed)
-    else:
-        bounds = np.array([math.ceil(end * 2**63) for end in ends], np.uint64)
-        keys = [key] * len(layout.shards)
-        places = functools.partial(_hashed_places, reader, by, seed)
-    found = Partition(reader, keys, functools.partial(_sides, list(shares), bounds, places))
-
-    views: dict[str, Reader] = {}
-    wanted = list(sizes) if take is None else [take]
-    for name in wanted:
-        if name not in found.names:
-            what = f"{len(reader):,} examples" + (f" by {by!r}" if by else "")
-            raise SourceError(
-                f"splitting {what} leaves none for {name!r}, at {float(shares[name]):g}. Give it a "
-                "larger share."
-            )
-        view = found.view(name)
-        view.split_by = by
-        if len(shares) > 1:
-            view.layout = dataclasses.replace(view.layout, splits=layout.splits | {(by, seed)})
-        views[name] = view
-    return views
-
-
-def _refuse_leaks(reader: Reader, by: str | None, seed: int) -> None:
-    """Raises if some data would be on two sides, or if the sides would not have their sizes."""
-    layout = reader.layout
-    if layout.shares_data:
-        raise ConfigError(
-            f"{layout.shares_data} share data, which would then be on both sides of a split. Split "
-            "the source first."
-        )
-    if by is None:
-        repeat = lineage.first_repeat(reader)
-        if repeat is not None:
-            (place,) = layout.places(np.array(repeat[:1]))
-            raise ConfigError(
-                f"this source repeats {record_name(reader, *place)}, at the indices {repeat[0]} "
-                f"and {repeat[1]}, so by=None could put it on both sides of a split. Give by= a "
-                "column such as an id, or split before the concat or the select."
-            )
-    elif (_column_name(by), seed) in layout.splits:
-        raise ConfigError(
-            f"this is a side of a split by {by!r} with seed={seed}, and another such split would "
-            "not divide it as asked. Give another seed, or name all the sides in one split."
-        )
-
-
-def groups(reader: Reader, by: str) -> dict[str, Reader]:
-    """A view for each value of a column, by that value's text."""
-    keys = [["groups", _column_name(by)]] * len(reader.layout.shards)
-    found = Partition(reader, keys, functools.partial(_groups, reader, by))
-    _check_count(len(found.names), by)
-
-    views: dict[str, Reader] = {}
-    for name in found.names:
-        view = found.view(name)
-        view.is_group = True
-        views[name] = view
-    return views
-
-
-def _column_name(by: Any) -> str:
+def _check_column_name(by: Any) -> None:
     if not isinstance(by, str):
         raise ConfigError(f"by must be the name of a column, but is {by!r:.80}.")
-    return by
 
 
-def _sides(
-    names: Sequence[str], bounds: np.ndarray, places: Callable[[int], np.ndarray], shard: int
-) -> _Groups:
-    sides = bounds.searchsorted(places(shard), side="right")
-    return {name: np.flatnonzero(sides == side) for side, name in enumerate(names)}, {}
-
-
-def _shuffled_places(reader: Reader, seed: int, shard: int) -> np.ndarray:
-    """Where each example lies in a permutation of them all."""
-    places, key = np.arange(*reader.layout.starts[shard : shard + 2]), derive_key(seed, "split")
-    for first in range(0, len(places), _AT_ONCE):
-        some = places[first : first + _AT_ONCE]
-        some[:] = permute(some, np.full_like(some, len(reader)), np.full(len(some), key, np.uint64))
-    return places
-
-
-def _hashed_places(reader: Reader, by: str, seed: int, shard: int) -> np.ndarray:
-    """Of 2**63: the first 8 bytes of the SHA-256 of `SEED/TEXT`, in big-endian, halved."""
-    prefix, sha256, pieces = f"{seed}/", hashlib.sha256, []
-    for texts in texts_of(reader, shard, by):
-        digests = [sha256((prefix + x).encode(errors="surrogatepass")).digest() for x in texts]
-        pieces.append(np.frombuffer(b"".join(digests), ">u8")[::4] >> np.uint64(1))
-    return np.concatenate(pieces)
-
-
-def _groups(reader: Reader, by: str, shard: int) -> _Groups:
-    numbers, pieces = dict[str, int](), []
-    for texts in texts_of(reader, shard, by):
-        pieces.append(np.array([numbers.setdefault(text, len(numbers)) for text in texts]))
-        _check_count(len(numbers), by)
-    names = list(numbers)
-    return {names[number]: rows for number, rows in rows_by_value(np.concatenate(pieces))}, {}
-
-
-def _check_count(count: int, by: str) -> None:
+def _check_group_count(count: int, by: str) -> None:
     if count > MOST_GROUPS:
         raise SourceError(
             f"{by!r} has more than {MOST_GROUPS:,} values, and each would be a view. Group by a "
@@ -174,24 +175,101 @@ def _check_count(count: int, by: str) -> None:
         )
 
 
-def texts_of(reader: Reader, shard: int, by: str) -> Iterator[list[str]]:
+def _refuse_leaks(dataset: Dataset, side: Side) -> None:
+    """Raises if some data would be on two sides, or if the sides would not have their sizes."""
+    joined = lineage.joined_records(dataset)
+    if joined:
+        raise ConfigError(
+            f"{joined} share data, which would then be on both sides of a split. Split the source "
+            "first."
+        )
+
+    if side.by is None:
+        repeat = lineage.first_repeat(dataset)
+        if repeat is not None:
+            raise ConfigError(
+                f"this source repeats {dataset.record_name(repeat[0])}, at the indices {repeat[0]} "
+                f"and {repeat[1]}, so by=None could put it on both sides of a split. Give by= a "
+                "column such as an id, or split before the concat or the select."
+            )
+    elif any(view.side == side for view in lineage.sides_of_splits(dataset)):
+        raise ConfigError(
+            f"this is a side of a split by {side.by!r} with seed={side.seed}, and another such "
+            "split would not divide it as asked. Give another seed, or name all the sides in one "
+            "split."
+        )
+
+
+def _assign_sides(
+    names: Sequence[str],
+    bounds: np.ndarray,
+    places_in: Callable[[Shard[Dataset]], np.ndarray],
+    shard: Shard[Dataset],
+) -> Assignment:
+    sides = bounds.searchsorted(places_in(shard), side="right")
+    return {name: np.flatnonzero(sides == side) for side, name in enumerate(names)}, {}
+
+
+def _shuffled_places(seed: int, shard: Shard[Dataset]) -> np.ndarray:
+    """Where each of a shard's examples lies in a permutation of the whole dataset."""
+    key = derive_key(seed, "split")
+    places = shard.start + np.arange(shard.examples)
+    for first in range(0, len(places), _AT_ONCE):
+        piece = places[first : first + _AT_ONCE]
+        lengths = np.full_like(piece, len(shard.dataset))
+        piece[:] = permute(piece, lengths, np.full(len(piece), key, np.uint64))
+    return places
+
+
+def _hashed_places(by: str, seed: int, shard: Shard[Dataset]) -> np.ndarray:
+    """A place below 2**63 for each of a shard's examples.
+
+    It is the first 8 bytes of the SHA-256 of `SEED/TEXT`, in big-endian, halved.
+    """
+    prefix = f"{seed}/"
+    sha256 = hashlib.sha256
+    pieces = []
+    for texts in texts_of(shard, by):
+        digests = [
+            sha256((prefix + text).encode(errors="surrogatepass")).digest() for text in texts
+        ]
+        first_words = np.frombuffer(b"".join(digests), ">u8")[::4]
+        pieces.append(first_words >> np.uint64(1))
+    return np.concatenate(pieces)
+
+
+def _assign_groups(by: str, shard: Shard[Dataset]) -> Assignment:
+    # Each value gets a code as it is first met, so that numpy can do the grouping.
+    codes: dict[str, int] = {}
+    pieces = []
+    for texts in texts_of(shard, by):
+        pieces.append(np.array([codes.setdefault(text, len(codes)) for text in texts]))
+        _check_group_count(len(codes), by)
+    names = list(codes)
+    return {names[code]: rows for code, rows in rows_by_value(np.concatenate(pieces))}, {}
+
+
+def texts_of(shard: Shard[Dataset], by: str) -> Iterator[list[str]]:
     """A shard's values of a column as text, some at a time. 7, 7.0 and "7" agree."""
-    column: Column = reader.read_columns(shard, [by])[by]
+    column = shard.read_columns([by])[by]
     if column.alternatives is not None:
         raise no_column(by, column.alternatives)
+
     for first in range(0, len(column.values), _AT_ONCE):
-        values, is_null = (each[first : first + _AT_ONCE] for each in column[:2])
+        values, is_null, _ = column.take(slice(first, first + _AT_ONCE))
+        texts: list[Any]
         if values.dtype.kind in "iu":
-            texts: list[Any] = list(map(str, values.tolist()))
+            texts = list(map(str, values.tolist()))
         else:
-            texts = [each if type(each) is str else _text_of(each) for each in values]
+            texts = [value if type(value) is str else _text_of(value) for value in values]
+
         if is_null.any() or None in texts:
             row = int(is_null.argmax()) if is_null.any() else texts.index(None)
-            found = "null" if is_null[row] else f"{values[row]!r:.60}"
+            shown = "null" if is_null[row] else f"{values[row]!r:.60}"
             raise SourceError(
-                f"{by!r} is {found} in {record_name(reader, shard, first + row)}, but it takes a "
-                f'number or text to place an example. Filter by ({by!r}, "!=", None) first, or '
-                "name another column."
+                f"{by!r} is {shown} in {shard.record_name(first + row)}, but it takes a number or "
+                f'text to place an example. Filter by ({by!r}, "!=", None) first, or name another '
+                "column."
             )
         yield texts
 

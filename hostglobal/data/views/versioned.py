@@ -6,7 +6,6 @@ something else, it gets the next *edition* of its key, under which nothing old i
 edition is the bare key.
 """
 
-import dataclasses
 import itertools
 import logging
 from collections.abc import Callable
@@ -14,13 +13,15 @@ from typing import Any
 
 import numpy as np
 
-from hostglobal.base.digest import digest_of
+from hostglobal.base.digest import digest_of, digest_of_json
 from hostglobal.base.errors import ConfigError, printable
-from hostglobal.data.dataset import Reader
+from hostglobal.data import checks
+from hostglobal.data.dataset import Dataset, Shard
 from hostglobal.data.examples.combining import as_deferred
 from hostglobal.data.examples.containers import one_by_one
 from hostglobal.data.examples.digests import sampled_indices
-from hostglobal.data.views import checks, function_keys
+from hostglobal.data.views import function_keys
+from hostglobal.io.cache.keys import text_of
 
 logger = logging.getLogger("hostglobal")
 
@@ -31,10 +32,10 @@ _LEAST_SPAN = 256  # examples, among which the sample of a shard with small bloc
 
 
 class Versioned:
-    """A function that is to run on a reader's examples.
+    """A function that is to run on a dataset's examples.
 
     Args:
-      reader: Whose examples it takes.
+      dataset: Whose examples it takes.
       function: The user's.
       version: The user's. Without one nothing is cached.
       outline: Makes JSON of one of the function's results.
@@ -46,20 +47,20 @@ class Versioned:
 
     def __init__(
         self,
-        reader: Reader,
+        dataset: Dataset,
         function: Callable[[Any], Any],
         version: Any,
         outline: Callable[[Any], Any],
     ) -> None:
         function_keys.check_arguments(function, version)
-        self._reader = reader
+        self._dataset = dataset
         self._function = function
         self._version = version
         self._outline = outline
         self._name = function_keys.name_of(function)
         self.key: list[Any] | None = None
         self.samples: dict[int, list[Any]] = {}
-        if version is None or any(shard.key is None for shard in reader.layout.shards):
+        if version is None or any(shard.key is None for shard in dataset.shards):
             return
 
         self._code_key, undigested = function_keys.key_of(function, version)
@@ -74,22 +75,23 @@ class Versioned:
             return
         self.key = self._edition_that_fits()
 
-    def sampled_indices(self, shard: int) -> np.ndarray:
+    def sampled_indices(self, shard: Shard[Dataset]) -> np.ndarray:
         """The examples that stand for a shard. They depend on no other shard."""
-        layout = self._reader.layout
-        span = layout.shards[shard].examples
         # Examples that come by the block are costly to reach, so these lie in the first.
-        cuts = layout.block_cuts(shard) or []
-        span = next((cut for cut in cuts if cut >= _LEAST_SPAN), span)
-        return np.asarray(layout.starts[shard] + sampled_indices(span, _SAMPLED_EXAMPLES))
+        cuts = shard.block_cuts() or []
+        span = next((cut for cut in cuts if cut >= _LEAST_SPAN), shard.examples)
+        return np.asarray(shard.start + sampled_indices(span, _SAMPLED_EXAMPLES))
 
-    def has_changed(self) -> bool:
-        """Whether the function may now give other results than when its key was made."""
+    def forget_key_if_stale(self) -> None:
+        """Gives up the key, if the function may now give other results than when that was made.
+
+        A map runs later than its key is made, and Python looks a variable up when it runs.
+        """
         if self.key is None:
-            return True
+            return
         code_key, _ = function_keys.key_of(self._function, self._version)
         if code_key == self._code_key:
-            return False
+            return
 
         # A function that fills a memo changes its own values, but neither its results nor what
         # its variables are bound to.
@@ -97,7 +99,7 @@ class Versioned:
         is_rebound = variables != self._variables
         if not is_rebound and all(self._run(x) == results for x, results in self.samples.items()):
             self._code_key = code_key
-            return False
+            return
 
         logger.warning(
             "A value that %s uses has changed since its map was made, as a loop's variable does. "
@@ -106,13 +108,11 @@ class Versioned:
             printable(self._name),
         )
         self.key = None
-        return True
 
     def _edition_that_fits(self) -> list[Any]:
         # Shards are taken in the order of a hash, so that new files seldom displace the sampled.
-        layout = self._reader.layout
-        by_hash = sorted(layout.filled_shards, key=lambda x: digest_of(layout.shards[x].key))
-        searched = by_hash[:_SEARCHED_SHARDS]
+        by_hash = sorted(self._dataset.filled_shards, key=_hash_of_key)
+        searched = [shard.number for shard in by_hash[:_SEARCHED_SHARDS]]
         self._refuse_if_impure(searched[0])
 
         key = self._code_key
@@ -121,15 +121,14 @@ class Versioned:
             edition += 1
             key = [*self._code_key, edition]
 
-        sampled = searched[:_SAMPLED_SHARDS]
-        digests = {shard: digest_of(self._sample(shard)) for shard in sampled}
-        checks.of_shards(self._reader, sampled, ["sample", key], lambda x: {"results": digests[x]})
+        sampled = by_hash[:_SAMPLED_SHARDS]
+        digests = {shard.number: digest_of(self._sample(shard.number)) for shard in sampled}
+        checks.of_shards(sampled, ["sample", key], lambda shard: {"results": digests[shard.number]})
         return key
 
     def _fits(self, key: list[Any], shards: list[int]) -> bool:
         """Whether the samples that the cache has under a key are what the function gives now."""
-        keys = (checks.key_for(self._reader, shard, ["sample", key]) for shard in shards)
-        looked_up = zip(shards, map(checks.stored, keys))
+        looked_up = ((n, checks.stored(self._dataset.shard(n), ["sample", key])) for n in shards)
         stored = ((shard, summary) for shard, summary in looked_up if summary is not None)
         return all(
             summary["results"] == digest_of(self._sample(shard))
@@ -150,8 +149,8 @@ class Versioned:
         return self.samples[shard]
 
     def _run(self, shard: int) -> list[Any]:
-        indices = self.sampled_indices(shard)
-        fetched = as_deferred(self._reader.fetch(indices, np.zeros_like(indices)))
+        indices = self.sampled_indices(self._dataset.shard(shard))
+        fetched = as_deferred(self._dataset.fetch(indices, np.zeros_like(indices)))
         results = []
         for row in range(len(indices)):
             try:
@@ -162,12 +161,6 @@ class Versioned:
         return results
 
 
-def forget_stale_keys(reader: Reader) -> None:
-    """Takes the keys from a reader if a map beneath it no longer does what they say.
-
-    A map runs later than its key is made, and Python looks a variable up when the function runs.
-    """
-    layout = reader.layout
-    if any(each.has_changed() for each in layout.versioned_maps):
-        shards = [shard._replace(key=None) for shard in layout.shards]
-        reader.layout = dataclasses.replace(layout, shards=shards, versioned_maps=())
+def _hash_of_key(shard: Shard[Dataset]) -> str:
+    assert shard.key is not None
+    return digest_of_json(text_of(shard.key.values))

@@ -9,128 +9,206 @@ from typing import Any
 import numpy as np
 
 from hostglobal.base import arguments, trees
+from hostglobal.base.arguments import Positive
 from hostglobal.base.errors import ConfigError, SourceError
 from hostglobal.base.grouping import pieces
-from hostglobal.data.dataset import Identity, Reader, Shard, record_name, respelled_in
+from hostglobal.data.dataset import BlockLayout, Dataset, Shard
 from hostglobal.data.examples.collate import collate
 from hostglobal.data.examples.combining import Make, StableMake, as_deferred, renumbering
 from hostglobal.data.examples.containers import Columns, Deferred, Examples, one_by_one
-from hostglobal.data.views.partition import Partition
+from hostglobal.data.identity import Identity
+from hostglobal.data.index_map import IndexMap, Link, Subset
+from hostglobal.data.keys import Key, all_known, joined_key
+from hostglobal.data.selection import Selected
+from hostglobal.data.step import Step
+from hostglobal.data.view import View, ViewShard
+from hostglobal.data.views import lineage
+from hostglobal.data.views.partition import Assignment, Partition
 from hostglobal.data.views.runs import SCATTERED_RUNS, Margins, Runs, refuse_if_dealt_out
-from hostglobal.data.views.selected import Selected
-from hostglobal.io.cache.entries import Summary
 
 _MOST_SIZE = 1 << 20
 
 
-class Windows(Reader):
-    """Its example i stacks `size` examples of `inner`, from example i of the view `_firsts` on."""
+@dataclasses.dataclass(frozen=True)
+class Windows(Step):
+    """A view whose examples are `size` consecutive ones, with each column stacked.
 
-    def __init__(
-        self,
-        inner: Reader,
-        size: int,
-        by: str | None,
-        stride: int,
-        across_files: bool | None,
-        allow: Any,
-    ) -> None:
-        size = arguments.whole_number("size", size, least=1, most=_MOST_SIZE)
-        stride = arguments.whole_number("stride", stride, least=1)
-        allows_scattered = SCATTERED_RUNS in arguments.allowed(allow, [SCATTERED_RUNS])
-        if not isinstance(by, str | None):
-            raise ConfigError(f"by must be the name of a column, but is {by!r:.80}.")
-        if not isinstance(across_files, bool | None):
-            raise ConfigError(f"across_files must be True or False, but is {across_files!r:.80}.")
-        if inner.layout.shares_data:
+    No window crosses a gap that a view left. With `by`, records that `select` has sorted are
+    consecutive in their new order.
+
+    Args:
+      size: The examples in a window.
+      by: A column, such as an episode's id. No window crosses a change in it.
+      stride: How far apart windows start.
+      across_files: Whether a window may go on into the next file. By default it may not, and
+        a value of `by` that goes on there is an error.
+      allow: `"scattered-runs"` accepts a value of `by` that comes back after another's, and a
+        source whose records a split, `groups` or `select` has scattered.
+
+    Raises:
+      ConfigError: Windows would be lost, and neither argument says that this is meant; or they
+        would cross files whose numbers are out of order.
+      SourceError: No run of examples is long enough.
+
+    Example:
+      >>> steps = hg.sources.of({"episode": np.arange(100) // 20, "time": np.arange(100) % 20})
+      >>> clips = steps.windows(16, by="episode", stride=4)
+    """
+
+    size: Positive
+    by: str | None = None
+    stride: Positive = 1
+    _: dataclasses.KW_ONLY
+    across_files: bool | None = None
+    allow: str | Sequence[str] | None = None
+
+    name = "windows"
+    joins_records = True
+
+    def __post_init__(self) -> None:
+        arguments.whole_number("size", self.size, least=1, most=_MOST_SIZE)
+        arguments.whole_number("stride", self.stride, least=1)
+        arguments.allowed(self.allow, [SCATTERED_RUNS])
+        if not isinstance(self.by, str | None):
+            raise ConfigError(f"by must be the name of a column, but is {self.by!r:.80}.")
+        if not isinstance(self.across_files, bool | None):
             raise ConfigError(
-                f"{inner.layout.shares_data} are not single records, so they have no windows. Take "
-                f"the windows of their source."
+                f"across_files must be True or False, but is {self.across_files!r:.80}."
             )
 
-        # No window of one example is lost, wherever runs end.
-        runs = Runs(inner, by)
-        if size > 1 and across_files:
-            runs.refuse_if_files_are_misordered()
-        if size > 1 and not allows_scattered:
-            refuse_if_dealt_out(inner, by)
-            runs.refuse_unclear_seams(bool(across_files))
-            if by is not None:
-                runs.refuse_if_scattered(bool(across_files))
-        if size > 1 and by is not None and across_files is None:
-            runs.refuse_if_cut_by_files()
-        if inner.layout.is_in_memory:
-            _refuse_masked_examples(inner)
+    @property
+    def treats_files_alone(self) -> bool:
+        return not self.across_files
 
-        self._inner = inner
+    def apply(self, dataset: Dataset) -> Dataset:
+        joined = lineage.joined_records(dataset)
+        if joined:
+            raise ConfigError(
+                f"{joined} are not single records, so they have no windows. Take the windows of "
+                "their source."
+            )
+
+        runs = Runs(dataset, self.by)
+        if self.size > 1:  # no window of one example is lost, wherever runs end
+            self._refuse_lost_windows(dataset, runs)
+        if dataset.storage.is_in_memory:
+            _refuse_masked_examples(dataset)
+
+        size = int(self.size)
+        across_files = bool(self.across_files)
+        firsts = _first_examples(dataset, runs, size, self.by, int(self.stride), across_files)
+        return Windowed(dataset, firsts, size, across_files)
+
+    def _refuse_lost_windows(self, dataset: Dataset, runs: Runs) -> None:
+        """Raises if the order of the records cuts runs short, and no argument says that it may."""
+        across_files = bool(self.across_files)
+        if across_files:
+            runs.refuse_if_files_are_misordered()
+        if SCATTERED_RUNS not in arguments.allowed(self.allow, [SCATTERED_RUNS]):
+            refuse_if_dealt_out(dataset, self.by)
+            runs.refuse_unclear_seams(across_files)
+            if self.by is not None:
+                runs.refuse_if_scattered(across_files)
+        if self.by is not None and self.across_files is None:
+            runs.refuse_if_cut_by_files()
+
+
+class _Consecutive(IndexMap):
+    """Each example is made from `size` consecutive ones, of which `firsts` has the first."""
+
+    def __init__(self, firsts: Subset, size: int) -> None:
+        self._firsts = firsts
         self._size = size
-        self._firsts = _first_examples(inner, runs, size, by, stride, bool(across_files))
+
+    def forward(self, indices: np.ndarray) -> list[Link]:
+        members = self._firsts.to_source(indices)[:, None] + np.arange(self._size)
+        return [Link(0, members.ravel(), places=np.repeat(np.arange(len(indices)), self._size))]
+
+    def back(self, source: int, indices: np.ndarray) -> np.ndarray:
+        return self._firsts.between(indices - self._size + 1, indices + 1)
+
+
+class _WindowedShard(ViewShard["Windowed"]):
+    """The windows that start in one shard."""
+
+    __slots__ = ()
+
+    @property
+    def source(self) -> Shard[Dataset]:
+        return self.dataset.firsts.shard(self.number)
+
+    @property
+    def key(self) -> Key | None:
+        """It covers all the later shards that a window may reach into."""
+        windowed = self.dataset
+        reached = []
+        if windowed.across_files:
+            records = windowed.sources[0]
+            furthest = records.starts[self.number + 1] + windowed.size - 1
+            stop = min(int(records.starts.searchsorted(furthest)), len(records.counts))
+            reached = [records.shard(number) for number in range(self.number + 1, stop)]
+
+        keys = all_known(shard.key for shard in [self.source, *reached])
+        if keys is None:
+            return None
+        values = [keys[0].values, "windows", windowed.size, *(key.values for key in keys[1:])]
+        if windowed.across_files:
+            values.append("across files")
+        return joined_key(values, keys)
+
+
+class Windowed(View):
+    """Its example i stacks `size` examples of `source`, from example i of the view `firsts` on."""
+
+    shard_type = _WindowedShard
+    joins_records = "windows"
+
+    def __init__(self, source: Dataset, firsts: Selected, size: int, across_files: bool) -> None:
+        super().__init__([source], _Consecutive(firsts.subset, size))
+        self.firsts = firsts
+        self.size = size
+        self.across_files = across_files
+        self.storage = dataclasses.replace(
+            firsts.storage, remote_bytes=firsts.storage.remote_bytes * size
+        )
+
         # Files have no masks, and a list has been searched. A map or a class may give them.
-        may_have_masks = inner.layout.columns is None and not inner.layout.is_in_memory
+        may_have_masks = source.schema.columns is None and not source.storage.is_in_memory
         self._make = StableMake(functools.partial(_Stack, may_have_masks=may_have_masks))
 
-        layout = self._firsts.layout
-        block_rows = inner.layout.block_rows
-        further_blocks = 0 if block_rows is None else math.ceil(size / int(np.median(block_rows)))
-        self.layout = dataclasses.replace(
-            layout,
-            shards=[self._shard(n, bool(across_files)) for n in range(len(layout.shards))],
-            remote_bytes=layout.remote_bytes * size,
-            blocks=inner.layout.blocks,
-            block_spread=layout.block_spread + further_blocks,
-            token_count=None,
-            shares_data="windows",
-        )
-
-    def _shard(self, number: int, across_files: bool) -> Shard:
-        """The windows that start in a shard, with a key for all the shards that they may reach."""
-        shard = self._firsts.layout.shards[number]
-        reached: Sequence[Shard] = []
-        if across_files:
-            inner = self._inner.layout
-            furthest = inner.starts[number + 1] + self._size - 1
-            reached = inner.shards[number + 1 : inner.starts.searchsorted(furthest)]
-
-        reached_keys = [each.key for each in reached]
-        key = [shard.key, "windows", self._size, *reached_keys]
-        if across_files:
-            key.append("across files")
-        return shard._replace(
-            key=None if None in key else key, respelled=respelled_in([shard, *reached])
-        )
+    @property
+    def counts(self) -> Sequence[int]:
+        return self.firsts.counts
 
     @property
     def identity(self) -> Identity:
-        return self._firsts.identity.derived(["windows", self._size])
+        return self.firsts.identity.derived(["windows", self.size])
 
-    def _members(self, indices: np.ndarray) -> np.ndarray:
-        return np.ravel(self._firsts.to_inner(indices)[:, None] + np.arange(self._size))
+    @functools.cached_property
+    def blocks(self) -> BlockLayout | None:
+        of_source = self.sources[0].blocks
+        of_firsts = self.firsts.blocks
+        if of_source is None or of_source.rows is None or of_firsts is None:
+            return of_source
+        # A window may reach into blocks in which none starts.
+        further_blocks = math.ceil(self.size / int(np.median(of_source.rows)))
+        return BlockLayout(of_source.decoded, of_firsts.rows, of_firsts.spread + further_blocks)
 
     def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Columns | Deferred:
-        size = self._size
-        fetched = self._inner.fetch(self._members(indices), np.repeat(epochs, size))
+        size = self.size
+        (members,) = self.index_map.forward(indices)
+        fetched = self.sources[0].fetch(members.indices, epochs[members.places])
+
+        # Columns of numbers are stacked already, and only need another shape.
         if isinstance(fetched, Columns):
             leaves, treedef = trees.flatten(fetched.tree)
-            if all(type(x) is np.ndarray and x.dtype.kind in "biufc" for x in leaves):
-                stacked = [x.reshape(len(indices), size, *x.shape[1:]) for x in leaves]
+            if all(type(leaf) is np.ndarray and leaf.dtype.kind in "biufc" for leaf in leaves):
+                stacked = [leaf.reshape(len(indices), size, *leaf.shape[1:]) for leaf in leaves]
                 return Columns(treedef.unflatten(stacked), len(indices))
+
         make, items = as_deferred(fetched)
         windows = [items[first : first + size] for first in range(0, len(items), size)]
         return Deferred(self._make.around(make), windows)
-
-    def expect(self, indices: np.ndarray, epochs: np.ndarray) -> None:
-        if self.layout.blocks is not None:
-            self._inner.expect(self._members(indices), np.repeat(epochs, self._size))
-
-    def origins(self, indices: np.ndarray) -> list[list[dict[str, Any]]]:
-        found, size = self._inner.origins(self._members(indices)), self._size
-        return [
-            [x for each in found[i : i + size] for x in each] for i in range(0, len(found), size)
-        ]
-
-    def indices_of(self, file: str | None, record: int) -> np.ndarray:
-        wanted = self._inner.indices_of(file, record)
-        return self._firsts.indices_between(wanted - self._size + 1, wanted + 1)
 
 
 class _Stack:
@@ -163,20 +241,20 @@ def _masked_error(where: str) -> SourceError:
     )
 
 
-def _refuse_masked_examples(reader: Reader) -> None:
+def _refuse_masked_examples(dataset: Dataset) -> None:
     """For a source that is cheap to go through. Any other's masks are found as they are read."""
-    for shard in reader.layout.filled_shards:
-        for number, example in enumerate(reader.stream(shard, ())):
+    for shard in dataset.filled_shards:
+        for number, example in enumerate(shard.stream()):
             if _has_masked_values([example]):
-                raise _masked_error(record_name(reader, shard, number))
+                raise _masked_error(shard.record_name(number))
 
 
 def _first_examples(
-    reader: Reader, runs: Runs, size: int, by: str | None, stride: int, across_files: bool
+    dataset: Dataset, runs: Runs, size: int, by: str | None, stride: int, across_files: bool
 ) -> Selected:
     """The view of the examples with which windows start."""
     key: list[Any] = ["windows", size, by, stride, *runs.sort_key]
-    margins = [Margins()] * len(reader.layout.shards)
+    margins = [Margins()] * len(dataset.counts)
     keys = [key] * len(margins)
     if across_files:
         # Only this much of a margin decides where windows start, so more does not change a key.
@@ -184,7 +262,7 @@ def _first_examples(
         keys = [[*key, "across files", *each] for each in margins]
 
     assign = functools.partial(_starts, runs, size, stride, across_files, margins)
-    found = Partition(reader, keys, assign)
+    found = Partition(dataset, lambda shard: keys[shard.number], assign)
     if not found.names:
         longest = max(each.get("longest", 0) for each in found.summaries)
         where = "" if across_files else " in one file"
@@ -199,16 +277,21 @@ def _first_examples(
 
 
 def _starts(
-    runs: Runs, size: int, stride: int, across_files: bool, margins: list[Margins], shard: int
-) -> tuple[dict[str, np.ndarray], Summary]:
+    runs: Runs,
+    size: int,
+    stride: int,
+    across_files: bool,
+    margins: list[Margins],
+    shard: Shard[Dataset],
+) -> Assignment:
     """A window starts at every `stride`-th example of a run that has `size` or more to go."""
-    lengths = runs.lengths(shard, across_files)
+    lengths = runs.lengths(shard.number, across_files)
     run_numbers, ranks = pieces(lengths)
     remaining = lengths[run_numbers] - ranks
 
     # The shard's first run may have begun in an earlier file, and its last may end in a later one.
-    ranks[run_numbers == 0] += margins[shard].before
-    remaining[run_numbers == len(lengths) - 1] += margins[shard].after
+    ranks[run_numbers == 0] += margins[shard.number].before
+    remaining[run_numbers == len(lengths) - 1] += margins[shard.number].after
 
     is_start = (ranks % stride == 0) & (remaining >= size)
     return {"starts": np.flatnonzero(is_start)}, {"longest": int(remaining.max())}

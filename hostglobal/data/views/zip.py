@@ -1,4 +1,4 @@
-"""`zip`: equally long readers side by side, with their keys merged."""
+"""`zip`: equally long datasets side by side, with their keys merged."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -8,128 +8,151 @@ import numpy as np
 
 from hostglobal.base import arguments
 from hostglobal.base.errors import SourceError
-from hostglobal.data.dataset import Identity, Input, Layout, Reader, Shard, respelled_in
+from hostglobal.data.dataset import BlockLayout, Dataset, Shard
 from hostglobal.data.examples import columns
 from hostglobal.data.examples.columns import Column
 from hostglobal.data.examples.combining import Make, StableMake, as_deferred
 from hostglobal.data.examples.containers import Columns, Deferred, Examples, one_by_one
+from hostglobal.data.identity import Identity, joined_identity
+from hostglobal.data.keys import Key, options_of_parts, respelled_in
+from hostglobal.data.view import View
 from hostglobal.data.views.alignment import UNCHECKED_ROWS, Alignment, agree, difference
-from hostglobal.data.views.concat import common_layout
+from hostglobal.data.views.concat import joined_schema, joined_storage
+from hostglobal.io.cache.blocks import BlockSet
 
 
-class Zipped(Reader):
-    """Its shards are those of the first part."""
+class _ZippedShard(Shard["Zipped"]):
+    """A shard of the first part, with whatever lies beside it in the others."""
 
-    def __init__(self, parts: Sequence[Reader], allow: Any = None) -> None:
+    __slots__ = ()
+
+    @property
+    def file(self) -> str | None:
+        return self.dataset.sources[0].shard(self.number).file
+
+    @property
+    def key(self) -> Key | None:
+        keys = []
+        spelled = []
+        for shard in self._drawn_on():
+            key = shard.key
+            if key is None:
+                return None
+            keys.append(key)
+            spelled.append([key.values, self.start - shard.start, key.options])
+        return Key(["zip", self.examples, spelled], self.dataset.options, respelled_in(keys))
+
+    @property
+    def blocking(self) -> Any:
+        if self.dataset.storage.blocking is None:
+            return None
+        return [shard.blocking for shard in self._drawn_on()]
+
+    def read_columns(self, names: Sequence[str]) -> dict[str, Column]:
+        """Each column is that of the first part which has it."""
+        found: dict[str, Column] = {}
+        alternatives: dict[str, list[str]] = {name: [] for name in names}
+        for part in self.dataset.sources:
+            missing = [n for n in names if n not in found or found[n].alternatives is not None]
+            if not missing:
+                break
+            for name, column in columns_beside(part, self, missing).items():
+                # If no part has it, the error suggests names from all of them.
+                if column.alternatives is not None:
+                    alternatives[name] += column.alternatives
+                    column = column._replace(alternatives=alternatives[name])
+                found[name] = column
+        return found
+
+    def token_lengths(self) -> np.ndarray | None:
+        return self.dataset.sources[0].shard(self.number).token_lengths()
+
+    def _drawn_on(self) -> list[Shard[Dataset]]:
+        return [shard for part in self.dataset.sources for shard in _shards_beside(part, self)]
+
+
+class Zipped(View):
+    """Example i has the keys of example i of each part. Its shards are those of the first."""
+
+    shard_type = _ZippedShard
+
+    def __init__(self, parts: Sequence[Dataset], allow: Any = None) -> None:
         allows_unchecked = UNCHECKED_ROWS in arguments.allowed(allow, [UNCHECKED_ROWS])
-        if len({*map(len, parts)}) > 1:
+        lengths = [len(part) for part in parts]
+        if len(set(lengths)) > 1:
             raise SourceError(
-                f"zip needs sources of one length, but they have {list(map(len, parts))} examples. "
+                f"zip needs sources of one length, but they have {lengths} examples. "
                 "Zip them before any filter or split."
             )
-        self._parts = parts
+        super().__init__(parts)
+        self.schema = joined_schema(parts)
+        self.storage = joined_storage(parts)
+        self.options = options_of_parts(part.shard(0).key for part in parts)
         self._make = StableMake(_Merge)
-        layouts = [part.layout for part in parts]
-        first = layouts[0]
-        shards = [
-            _zipped_shard(shard, start, layouts)
-            for shard, start in zip(first.shards, first.starts.tolist())
-        ]
-
-        # A block ends where those of all parts do, or where a shard does.
-        blocked = [layout for layout in layouts if layout.block_rows is not None]
-        rows = None
-        spread = 1
-        if blocked:
-            common = functools.reduce(np.intersect1d, (each.block_starts for each in blocked))
-            edges = np.union1d(common, first.starts)
-            rows = np.diff(edges)
-            spread = sum(_most_blocks(each, edges) * each.block_spread for each in blocked)
-
-        self.layout = common_layout(
-            parts, shards, block_rows=rows, block_spread=spread, token_count=first.token_count
-        )
-        Alignment(self, parts, self._columns_of).check(allows_unchecked)
+        Alignment(self, parts, columns_beside).check(allows_unchecked)
 
     @property
     def identity(self) -> Identity:
-        return Identity.of_all("zip", [(len(x), x.identity) for x in self._parts])
+        lengths = [len(part) for part in self.sources]
+        return joined_identity("zip", lengths, [part.identity for part in self.sources])
+
+    @functools.cached_property
+    def blocks(self) -> BlockLayout | None:
+        of_parts = [part.blocks for part in self.sources if part.blocks is not None]
+        if not of_parts:
+            return None
+        decoded = BlockSet.of(blocks.decoded for blocks in of_parts)
+        cut = [blocks for blocks in of_parts if blocks.rows is not None]
+        if not cut:
+            return BlockLayout(decoded)
+
+        # A block ends where those of all parts do, or where a shard does.
+        common_starts = functools.reduce(np.intersect1d, (blocks.starts for blocks in cut))
+        edges = np.union1d(common_starts, self.starts)
+        spread = sum(_most_blocks_between(blocks, edges) * blocks.spread for blocks in cut)
+        return BlockLayout(decoded, np.diff(edges), spread)
+
+    @property
+    def token_count(self) -> int | None:
+        return self.sources[0].token_count
 
     def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Columns | Deferred:
-        fetched = [part.fetch(indices, epochs) for part in self._parts]
-        trees = [x.tree for x in fetched if isinstance(x, Columns) and type(x.tree) is dict]
-        merged = {key: leaf for tree in trees for key, leaf in tree.items()}
-        if len(trees) == len(fetched) and len(merged) == sum(map(len, trees)):
+        fetched = [part.fetch(indices, epochs) for part in self.sources]
+
+        # Dicts of columns that share no key have nothing to compare, and are merged as they are.
+        trees = [piece.tree for piece in fetched if isinstance(piece, Columns)]
+        dicts = [tree for tree in trees if type(tree) is dict]
+        merged = {key: leaf for tree in dicts for key, leaf in tree.items()}
+        if len(dicts) == len(fetched) and len(merged) == sum(map(len, dicts)):
             return Columns(merged, len(indices))
+
         makes, items = zip(*map(as_deferred, fetched))
         return Deferred(self._make.around(*makes), list(zip(*items)))
 
-    def expect(self, indices: np.ndarray, epochs: np.ndarray) -> None:
-        for part in self._parts:
-            part.expect(indices, epochs)
 
-    def origins(self, indices: np.ndarray) -> list[list[dict[str, Any]]]:
-        found = zip(*(part.origins(indices) for part in self._parts))
-        return [[record for records in each for record in records] for each in found]
-
-    def inputs(self, indices: np.ndarray) -> list[Input]:
-        return [Input(part, indices) for part in self._parts]
-
-    def token_lengths(self, shard: int) -> np.ndarray | None:
-        return self._parts[0].token_lengths(shard)
-
-    def indices_of(self, file: str | None, record: int) -> np.ndarray:
-        return np.unique(np.concatenate([part.indices_of(file, record) for part in self._parts]))
-
-    def read_columns(self, shard: int, names: Sequence[str]) -> dict[str, Column]:
-        """Each column is that of the first part which has it."""
-        found: dict[str, Column] = {}
-        for part in self._parts:
-            if wanted := [x for x in names if x not in found or found[x].alternatives is not None]:
-                for name, column in self._columns_of(part, shard, wanted).items():
-                    if column.alternatives is not None and name in found:
-                        column.alternatives[:0] = found[name].alternatives or ()
-                    found[name] = column
-        return found
-
-    def _columns_of(self, part: Reader, shard: int, names: Sequence[str]) -> dict[str, Column]:
-        start, stop = self.layout.starts[shard : shard + 2].tolist()
-        own = _shards_between(part.layout, start, stop)
-        pieces, skip = [part.read_columns(n, names) for n in own], part.layout.starts[own[0]]
-        some, found = slice(start - skip, stop - skip), {}
-        for name in names:
-            values, is_null, others = columns.joined([each[name] for each in pieces])
-            found[name] = Column(values[some], is_null[some], others and list(others))
-        return found
+def columns_beside(part: Dataset, shard: Shard[Dataset], names: Sequence[str]) -> dict[str, Column]:
+    """Some columns of one part, at the indices that a shard of the zip has."""
+    beside = _shards_beside(part, shard)
+    pieces = [other.read_columns(names) for other in beside]
+    first = shard.start - beside[0].start
+    rows = slice(first, first + shard.examples)
+    return {name: columns.joined([piece[name] for piece in pieces]).take(rows) for name in names}
 
 
-def _shards_between(layout: Layout, start: int, stop: int) -> list[int]:
-    if start == stop:
+def _shards_beside(part: Dataset, shard: Shard[Dataset]) -> list[Shard[Dataset]]:
+    """The shards of one part that have any of the indices of a shard of the zip."""
+    if not shard.examples:
         return []
-    first, last = layout.locate(np.array([start, stop - 1]))[0].tolist()
-    return [number for number in range(first, last + 1) if layout.shards[number].examples]
+    ends, _ = part.locate(np.array([shard.start, shard.start + shard.examples - 1]))
+    first, last = ends.tolist()
+    return [part.shard(number) for number in range(first, last + 1) if part.counts[number]]
 
 
-def _zipped_shard(shard: Shard, start: int, layouts: Sequence[Layout]) -> Shard:
-    """A shard of the first part, with a key that covers what lies beside it in every part."""
-    drawn_on = []
-    keys = []
-    for layout in layouts:
-        for number in _shards_between(layout, start, start + shard.examples):
-            drawn_on.append(layout.shards[number])
-            offset = start - int(layout.starts[number])
-            keys.append([layout.shards[number].key, offset, layout.options])
-    has_keys = all(each.key is not None for each in drawn_on)
-    key = ["zip", shard.examples, keys] if has_keys else None
-    return shard._replace(key=key, respelled=respelled_in(drawn_on), fills_nulls=None)
-
-
-def _most_blocks(layout: Layout, edges: np.ndarray) -> int:
-    """How many of a part's blocks lie between two of `edges`, at most."""
-    starts = layout.block_starts
-    return (
-        int((starts.searchsorted(edges[1:]) - starts.searchsorted(edges[:-1], "right")).max()) + 1
-    )
+def _most_blocks_between(blocks: BlockLayout, edges: np.ndarray) -> int:
+    """How many of a part's blocks lie between two neighbouring `edges`, at most."""
+    begun_by_the_end = blocks.starts.searchsorted(edges[1:])
+    begun_by_the_start = blocks.starts.searchsorted(edges[:-1], side="right")
+    return int((begun_by_the_end - begun_by_the_start).max()) + 1
 
 
 class _Merge:

@@ -40,7 +40,7 @@ def build(recipe: Recipe) -> Entries:
             "function is cached only if it has a version. Give each function a version, as in "
             "{function: NAME, version: 1}. If it has one, see the warning above."
         )
-    listed = None if entries.is_temporary else read_manifest(store, entries.names)
+    listed = None if entries.is_temporary else _listed_entries(entries)
     if listed is not None and prepared is None:
         for number, entry in enumerate(listed):
             entries.put(number, entry)
@@ -58,6 +58,18 @@ def build(recipe: Recipe) -> Entries:
         # Without a manifest, a start is slower, but builds nothing.
         keep_if_writable(store, name, _MANIFEST.version, found, recipe.keys)
     return entries
+
+
+def _listed_entries(entries: Entries) -> list[Entry] | None:
+    """What the manifest has, under the present names or else under the released ones."""
+    listed = read_manifest(entries.store, entries.names)
+    if listed is None:
+        released_names = list(map(entries.recipe.kind.released_name_of, entries.recipe.keys))
+        if released_names != entries.names:
+            listed = read_manifest(entries.store, released_names)
+        if listed is not None:
+            entries.names = released_names
+    return listed
 
 
 def keep_file(store: Store, name: str, content: bytes, key: Any = None) -> None:
@@ -100,7 +112,7 @@ class _Filling:
         entries, kind, count = self._entries, self._recipe.kind, len(self._sizes)
         at_once = _LOOKS_AT_ONCE if entries.is_remote else 1
         numbers = range(0 if entries.is_temporary else count)
-        for number, found in enumerate(background.in_parallel(entries.look, numbers, at_once)):
+        for number, found in enumerate(background.in_parallel(self._look, numbers, at_once)):
             if found is not None:
                 entries.put(number, found)
         if entries.preparation is not None:
@@ -112,6 +124,9 @@ class _Filling:
             settle = functools.partial(self._settle, advance)
             for _ in background.in_parallel(settle, order, at_once):
                 pass
+
+    def _look(self, number: int) -> Entry | None:
+        return self._entries.look(number) or self._entries.look_for_released(number)
 
     def _settle(self, advance: Advance, number: int) -> None:
         done, entries, prepared = 0, self._entries, self._entries.preparation

@@ -25,6 +25,7 @@ from hostglobal.base.grouping import rows_by_value
 from hostglobal.base.progress import Advance
 from hostglobal.io.cache import preparation
 from hostglobal.io.cache.drafts import CannotWriteError, Drafts, write_or_warn
+from hostglobal.io.cache.keys import released_text_of, text_of
 from hostglobal.io.cache.store import Store
 from hostglobal.io.storage.files import File, LostEntryError
 
@@ -45,8 +46,14 @@ class Kind(NamedTuple):
     unit: str = "file"
 
     def name_of(self, key: Any) -> str:
-        digest = hashlib.sha256(json.dumps([self.version, key]).encode()).hexdigest()
-        return f"{self.folder}/{digest[:32]}"
+        return self._name_of_text(text_of([self.version, key]))
+
+    def released_name_of(self, key: Any) -> str:
+        """The name that release 0.1 gave to the entry, which is mostly the same."""
+        return self._name_of_text(released_text_of([self.version, key]))
+
+    def _name_of_text(self, text: str) -> str:
+        return f"{self.folder}/{hashlib.sha256(text.encode()).hexdigest()[:32]}"
 
 
 class Entry(NamedTuple):
@@ -159,6 +166,17 @@ class Entries:
 
     def look(self, number: int) -> Entry | None:
         return read_entry(self.store, self.names[number], self.recipe.kind.version)
+
+    def look_for_released(self, number: int) -> Entry | None:
+        """The entry under its key's released spelling. If it is there, that becomes its name."""
+        kind = self.recipe.kind
+        name = kind.released_name_of(self.recipe.keys[number])
+        if name == self.names[number]:
+            return None
+        entry = read_entry(self.store, name, kind.version)
+        if entry is not None:
+            self.names[number] = name
+        return entry
 
     def build(
         self,

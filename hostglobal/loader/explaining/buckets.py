@@ -46,13 +46,11 @@ def _histogram(spec: BudgetSpec) -> tuple[np.ndarray, np.ndarray]:
     """The lengths that examples have, and each one's share of the stream."""
     found: dict[int, float] = {}
     for part, share in spec.shares.items():
-        reader = spec.parts[part].reader
-        for shard in (n for n, each in enumerate(reader.layout.shards) if each.examples):
-            own, counts = np.unique(
-                lengths_in(reader, spec.sizes.columns, shard), return_counts=True
-            )
+        dataset = spec.parts[part].dataset
+        for shard in dataset.filled_shards:
+            own, counts = np.unique(lengths_in(shard, spec.sizes.columns), return_counts=True)
             for length, count in zip(own.tolist(), counts.tolist()):
-                found[length] = found.get(length, 0.0) + float(share) * count / len(reader)
+                found[length] = found.get(length, 0.0) + float(share) * count / len(dataset)
     return np.array(list(found)), np.array(list(found.values()))
 
 

@@ -52,7 +52,7 @@ class _Job:
 class ParallelReader:
     """Reads steps as `BatchReader` does, but on several threads or workers.
 
-    The threads start at the first step, and keep the reader alive only while they have work.
+    The threads start at the first step, and keep the dataset alive only while they have work.
     """
 
     def __init__(self, read: BatchReader, threads: int, workers: Workers | None) -> None:
@@ -136,7 +136,7 @@ class ParallelReader:
         for i in range(count):
             start, stop = len(rows) * i // count, len(rows) * (i + 1) // count
             some: Given
-            if isinstance(given, Columns) or self._read.parts[part].reader.layout.is_in_memory:
+            if isinstance(given, Columns) or self._read.parts[part].dataset.storage.is_in_memory:
                 some = given.part(start, stop)
             else:
                 some = Deferred(given.make, given.items[start:stop])

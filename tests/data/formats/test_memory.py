@@ -15,7 +15,7 @@ from hostglobal.data.formats.arrow import footers
 from hostglobal.data.formats.arrow import parquet as parquet_format
 from hostglobal.data.formats.arrow.block_sizes import decoded_sizes
 from hostglobal.data.formats.records import json_records
-from hostglobal.data.sources.source import reader_of
+from hostglobal.data.sources.source import dataset_of
 from hostglobal.data.text import encoding
 from hostglobal.io.cache import index
 from hostglobal.io.storage.local import LocalFile
@@ -61,7 +61,7 @@ def test_parquet_that_swells_is_refused_at_construction(tmp_path, monkeypatch, c
     for name in "abc":
         parquet.write_table(pa.table({"x": column}), tmp_path / f"{name}.parquet", **options)
     source = hg.sources.parquet(tmp_path / "*.parquet")
-    assert reader_of(source).layout.blocks.sizes == pytest.approx([column.nbytes] * 3, rel=0.1)
+    assert dataset_of(source).blocks.decoded.sizes == pytest.approx([column.nbytes] * 3, rel=0.1)
     with pytest.raises(hg.ConfigError, match="hg.Blocks"):
         load(source, shuffle=True)
     load(source, shuffle=hg.Blocks(1)).close()
@@ -72,15 +72,15 @@ def test_only_the_files_that_swell_are_taken_to(tmp_path):
     columns = [pa.array(longest_first), REPEATED, REPEATED.dictionary_encode().cast(pa.string())]
     for number, column in enumerate(columns):
         parquet.write_table(pa.table({"x": column}), tmp_path / f"{number}.parquet")
-    sizes = reader_of(hg.sources.parquet(tmp_path / "*.parquet")).layout.blocks.sizes
+    sizes = dataset_of(hg.sources.parquet(tmp_path / "*.parquet")).blocks.decoded.sizes
     assert sizes == pytest.approx([column.nbytes for column in columns], rel=0.1)
     parquet.write_table(pa.table({"x": REPEATED.dictionary_encode()}), tmp_path / "categories")
-    assert reader_of(hg.sources.parquet(tmp_path / "categories")).layout.blocks.sizes < 200_000
+    assert dataset_of(hg.sources.parquet(tmp_path / "categories")).blocks.decoded.sizes < 200_000
 
 
 def test_swelling_is_measured_once_and_changes_no_entry(tmp_path, cache_folder, reads):
     def size():
-        return reader_of(hg.sources.parquet(tmp_path / "a")).layout.blocks.sizes[0]
+        return dataset_of(hg.sources.parquet(tmp_path / "a")).blocks.decoded.sizes[0]
 
     def entries():
         return {x: (x.stat().st_mtime_ns, x.read_bytes()) for x in cache_folder.glob("[pm]*/*")}
@@ -105,7 +105,7 @@ def test_a_frozen_measure_of_swelling_is_used_as_it_is(cache_folder):
 def test_large_rows_of_parquet_are_streamed_a_few_at_a_time(tmp_path):
     texts = pa.DictionaryArray.from_arrays(np.zeros(60, np.int32), ["x" * (1 << 20)])
     parquet.write_table(pa.table({"x": texts}), tmp_path / "a", store_schema=False)
-    batches = reader_of(hg.sources.parquet(tmp_path / "a")).format.stream(0, ["x"], 256)
+    batches = dataset_of(hg.sources.parquet(tmp_path / "a")).format.stream(0, ["x"], 256)
     assert [len(batch) for batch in batches] == [15] * 4
 
 

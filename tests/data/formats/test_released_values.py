@@ -11,9 +11,9 @@ import shutil
 import pytest
 
 import hostglobal as hg
-from hostglobal.data.formats.records.by_record import RecordReader
+from hostglobal.data.formats.records.by_record import RecordDataset
 from hostglobal.data.formats.records.jsonl import JsonFormat
-from hostglobal.data.sources.source import reader_of
+from hostglobal.data.sources.source import dataset_of
 from tests.helpers import FIXTURES, make_mesh
 from tests.release.streams_2 import WORKING_DIRECTORY, copy_with_fixed_times
 
@@ -65,10 +65,10 @@ def test_what_was_made_of_wrong_values_is_not_used(name, ids):
 
 
 def test_what_was_made_of_equal_values_is_used(monkeypatch):
-    monkeypatch.setattr(RecordReader, "stream", None)  # which a new split would read by
+    monkeypatch.setattr(RecordDataset.shard_type, "stream", None)  # which a new split would read by
     source = SOURCES["scores"]()
     assert side_of(source) == RELEASED["scores"]["side"]
-    assert reader_of(source).layout.shards[0].respelled == ("meta",)
+    assert dataset_of(source).shards[0].key.respelled == ("meta",)
     with load(source) as loader:
         loader.set_state(RELEASED["scores"]["state"])
         assert next(loader)["meta"]["score"].value.tolist() == [1, 1.25, 1.5, 1.75]

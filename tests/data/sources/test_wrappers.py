@@ -134,7 +134,7 @@ def test_a_state_notices_another_split_without_reading_the_source(folder):
     source = writers.read(folder, "parquet")
     assert source.fingerprint  # which samples the files, whatever a wrapper picks
     reads = []
-    source._reader.fetch = lambda indices, epochs: reads.append(indices)
+    source._dataset.fetch = lambda indices, epochs: reads.append(indices)
     state = load(Subset(source, range(40)), transform=None).get_state()
     load(Subset(source, range(40)), transform=None).set_state(state)
     with pytest.raises(hg.StateError, match="as its wrapper picks"):

@@ -123,7 +123,7 @@ def test_packed_rows_of_a_chain_have_each_kept_pair_once_beside_its_id(tmp_path,
         ]
         assert +pairs == collections.Counter(expected)
         if order != "no tokenizer":
-            assert source._reader.layout.token_count == sum(len(x["tokens"]) for x, _ in items)
+            assert source._dataset.token_count == sum(len(x["tokens"]) for x, _ in items)
         example, place = rng.choice(items)
         loader = load(rows, partition={"id": "host", "*": "full"})
         holding = [i for i, row in enumerate(rows) if example["id"] in row["id"]]

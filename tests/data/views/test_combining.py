@@ -6,8 +6,8 @@ import pytest
 from pyarrow import parquet
 
 import hostglobal as hg
-from hostglobal.data.dataset import Identity
-from hostglobal.data.formats.in_memory import ArrayReader
+from hostglobal.data.formats.in_memory import ArrayDataset
+from hostglobal.data.identity import Identity
 from hostglobal.data.sources.source import Source
 from hostglobal.loader.results import commits
 from tests.data.text.corpus import tiny_spec, write_jsonl, write_tokenizer
@@ -172,11 +172,11 @@ def test_a_views_tokens_are_counted_or_unknown(tmp_path):
 
 
 def test_every_view_passes_on_the_defaults_that_have_changed():
-    class Changed(ArrayReader):
+    class Changed(ArrayDataset):
         identity = Identity("digest", earlier_defaults=("bos=None",))
 
     source = Source(Changed({"id": np.arange(8)}))
     view = source.filter([("id", ">", 1)])[::-1].map(dict).split(HALVES, by=None)["a"]
     view = hg.sources.zip([view, view.map(dict)]).windows(1)
     view = hg.sources.concat([data.RECORDS, view])
-    assert view._reader.identity.earlier_defaults == ("bos=None",)
+    assert view._dataset.identity.earlier_defaults == ("bos=None",)

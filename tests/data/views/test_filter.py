@@ -236,7 +236,7 @@ def test_a_block_with_no_kept_example_is_neither_fetched_nor_counted(tmp_path):
     # A cache samples the rows of a whole source once. Opened again, the source holds no block.
     assert data.write(tmp_path, "parquet")[0].fingerprint
     source = hg.sources.parquet(tmp_path / "*.parquet")
-    blocks, loads = source._reader.layout.blocks, []
+    blocks, loads = source._dataset.blocks.decoded, []
     view, load = source.filter([("id", "in", [0, 1, 46, 45])]), blocks.load
     blocks.load = lambda block: loads.append(block) or load(block)
     hg.configure(memory=int(4 * blocks.sizes.max()))

@@ -205,7 +205,7 @@ def test_temporary_files_go_with_their_source_and_a_copy_outlives_it(tmp_path, m
 def test_blocks_go_with_their_source(tmp_path, suffix):
     source = writers.read(writers.write(tmp_path / "data", suffix), suffix)
     source.read_batch(range(48))
-    held = [weakref.ref(each) for each in source._reader.layout.blocks.held.values()]
+    held = [weakref.ref(each) for each in source._dataset.blocks.decoded.held.values()]
     gc.disable()
     try:
         del source
@@ -297,7 +297,7 @@ def test_released_tokens_of_a_stripping_tokenizer_are_used_for_all_files_or_none
         return hg.sources.tokenized(texts, tokenizer=stripping(tmp_path), eos=0, special="token")
 
     write_jsonl(tmp_path / "0.jsonl", ["a<|pad|> b"])
-    before, files = (source := make())[0]["tokens"].tolist(), source._reader.tokens
+    before, files = (source := make())[0]["tokens"].tolist(), source._dataset.tokens
     # As the release wrote it: version 1 in the header, another name, and no range checksums.
     name, old = (cache_folder / x[0] for x in (files._entries.names, files._maker._first_names))
     for suffix in ("", ".bin", ".idx"):

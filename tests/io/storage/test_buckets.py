@@ -182,7 +182,7 @@ def test_only_the_wanted_columns_are_fetched_and_each_row_group_once(bucket, upl
         )
         assert (
             least
-            < bucket.proxy.bytes() / sum(file.size for file in source._reader.layout.files)
+            < bucket.proxy.bytes() / sum(file.size for file in source._dataset.storage.files)
             < most
         )
 
@@ -199,7 +199,7 @@ def test_requests_go_out_together_and_ahead_and_only_neighbours_are_merged(bucke
         bucket.proxy.reset()
         stream(source, shuffle=shuffle)
         assert 0.9 * most_requests <= len(bucket.proxy.requests) <= most_requests + 10
-        assert bucket.proxy.bytes() < 1.05 * source._reader.layout.files[0].size
+        assert bucket.proxy.bytes() < 1.05 * source._dataset.storage.files[0].size
 
 
 def test_a_warm_start_from_a_cache_in_the_bucket_is_a_listing_and_a_manifest(
@@ -402,12 +402,12 @@ def test_chains_of_views_in_a_bucket_give_what_a_list_does(bucket, tmp_path, mon
 
 
 def test_one_thread_may_expect_steps_while_others_fetch(bucket, upload):
-    reader = EarlyRequests(writers.read(upload("u16"), "u16")._reader)
+    reader = EarlyRequests(writers.read(upload("u16"), "u16")._dataset)
     reader.inner.fetch = lambda indices, epochs: int(indices[0])
 
     def work(first):
         for i in range(first, first + 3000):
-            reader.expect(np.array([i + 3]), None)
+            reader.prefetch(np.array([i + 3]), None)
             assert reader.fetch(np.array([i]), None) == i
 
     interval = sys.getswitchinterval()

@@ -111,8 +111,8 @@ def test_an_order_that_would_thrash_is_refused_and_the_advice_works(tmp_path, mo
         load(source, shuffle=True)
     with pytest.raises(hg.ConfigError, match="fewer lanes"):
         load(source, lanes=16)
-    loads, real = [], source._reader.layout.blocks.load
-    source._reader.layout.blocks.load = lambda block: loads.append(block) or real(block)
+    loads, real = [], source._dataset.blocks.decoded.load
+    source._dataset.blocks.decoded.load = lambda block: loads.append(block) or real(block)
     for shuffle in (hg.Blocks(4), False):
         ids = batches(load(source, shuffle=shuffle, transform=writers.id_of))
         assert sorted(np.ravel(ids)) == list(range(256))

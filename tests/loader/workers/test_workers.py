@@ -16,8 +16,9 @@ import psutil
 import pytest
 
 import hostglobal as hg
-from hostglobal.data.dataset import Identity, Layout, Reader, Shard
 from hostglobal.data.examples.containers import Deferred, Examples
+from hostglobal.data.identity import Identity
+from hostglobal.data.root import Extent, Root
 from hostglobal.data.sources.source import Source
 from hostglobal.loader.workers import ipc
 from hostglobal.loader.workers import processes as workers
@@ -242,8 +243,8 @@ def test_a_loader_that_is_closed_as_its_worker_fails_starts_no_other(monkeypatch
 def test_workers_run_each_steps_own_make_and_keep_no_old_ones():
     pickles = []
 
-    class Steady(Reader):
-        layout, identity = Layout([Shard(400)]), Identity("steady")
+    class Steady(Root):
+        identity = Identity("steady")
 
         def __getstate__(self):
             pickles.append(1)
@@ -265,7 +266,9 @@ def test_workers_run_each_steps_own_make_and_keep_no_old_ones():
     def files_of(pid):
         return psutil.Process(pid).num_fds()
 
-    with load(hg.Mix({"a": Source(Steady()), "b": Source(Changing())}), workers=1) as loader:
+    with load(
+        hg.Mix({"a": Source(Steady([Extent(400)])), "b": Source(Changing())}), workers=1
+    ) as loader:
         pid = take(loader, 2)[0][2][0].item()
         before = files_of(pid), files_of(os.getpid())
         for asked, made, _ in take(loader, 40):

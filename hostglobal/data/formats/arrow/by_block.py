@@ -1,7 +1,7 @@
 """Formats that can only be decoded many rows at a time, as Arrow record batches.
 
 A format is a `BlockFormat`. It lists the blocks of a `File` in a summary, and loads one of them.
-`BlockReader` adds the cache, reading ahead, the limit on memory, and digests.
+`BlockDataset` adds the cache, reading ahead, the limit on memory, and digests.
 """
 
 import abc
@@ -13,7 +13,11 @@ import numpy as np
 
 from hostglobal.base.digest import digest_of
 from hostglobal.base.errors import SourceError
-from hostglobal.data.dataset import Identity, Layout, Reader, Shard, shards_of
+from hostglobal.data.dataset import (
+    BlockLayout,
+    Schema,
+    Storage,
+)
 from hostglobal.data.examples.columns import Column, top_key
 from hostglobal.data.examples.containers import Columns, one_by_one
 from hostglobal.data.examples.digests import RowDigests
@@ -26,7 +30,10 @@ from hostglobal.data.formats.arrow.folder_columns import (
 )
 from hostglobal.data.formats.arrow.row_samples import row_digests
 from hostglobal.data.formats.arrow.values import columns_of, joined, naming_columns
-from hostglobal.data.formats.revisions import Revision, revised_digest, revised_shards
+from hostglobal.data.formats.revisions import Revision, revised_digest, revised_key
+from hostglobal.data.identity import Identity
+from hostglobal.data.keys import Key
+from hostglobal.data.root import Extent, Root, RootShard
 from hostglobal.io.cache.blocks import BlockCache
 from hostglobal.io.cache.builder import build, keys_of
 from hostglobal.io.cache.entries import Contents, Job, Kind, Recipe, Summary
@@ -83,7 +90,33 @@ class BlockFormat(abc.ABC):
         """A file's record batches, of at most so many `rows`. They need only have `columns`."""
 
 
-class BlockReader(Reader):
+class _BlockShard(RootShard):
+    __slots__ = ()
+    dataset: "BlockDataset"
+
+    def stream(self, columns: Sequence[str] = ()) -> Iterator[Any]:
+        file = self.dataset.format.files[self.number]
+        for batch in self.dataset.batches(self.number, columns, _EXAMPLES_AT_ONCE):
+            yield from one_by_one(naming_columns(columns_of, batch, file))
+
+    def read_columns(self, names: Sequence[str]) -> dict[str, Column]:
+        file = self.dataset.format.files[self.number]
+        known = [*(self.dataset.schema.columns or ()), *columns_in_path(file)]
+        keys = {name: top_key(name, known) for name in names}
+
+        absent = Column(np.zeros(self.examples), np.ones(self.examples, bool), known)
+        columns = dict.fromkeys(names, absent)
+        present = [name for name in names if keys[name] is not None]
+        if present:
+            distinct_keys = list(dict.fromkeys(filter(None, keys.values())))
+            batches = self.dataset.batches(self.number, distinct_keys, _VALUES_AT_ONCE)
+            columns |= columns_in_batches(batches, present)
+        return columns
+
+
+class BlockDataset(Root):
+    shard_type = _BlockShard
+
     def __init__(self, format: BlockFormat) -> None:
         self.format = format
         files = format.files
@@ -110,22 +143,23 @@ class BlockReader(Reader):
         options = [format.name, format.options]
         if format.settled_types:
             options.append(format.settled_types)
-        self.layout = Layout(
-            _shards(format, summaries, options),
-            files,
-            self._columns,
-            blocks=self._blocks,
-            block_rows=self._blocks.rows,
-            fills_nulls=True,
-            json_paths=frozenset().union(*(each.json_paths for each in format.revisions)),
-            options=[*options, self._added_columns] if self._added_columns else options,
+        self._options = [*options, self._added_columns] if self._added_columns else options
+        json_paths = frozenset().union(*(revision.json_paths for revision in format.revisions))
+        super().__init__(
+            _extents(format, summaries, options, self._options),
+            Schema(self._columns, fills_nulls=True, json_paths=json_paths),
+            Storage(files, is_read_by_block=True, blocking="its own"),
         )
+
+    @functools.cached_property
+    def blocks(self) -> BlockLayout:
+        return BlockLayout(self._blocks, self._blocks.rows)
 
     @property
     def identity(self) -> Identity:
         # The columns that folders add are in no digest. They change no row's place or values, so
         # a state that was saved without them still fits.
-        counts = [shard.examples for shard in self.layout.shards]
+        counts = self.counts
         own_columns = list(self.format.wanted or self.format.columns)
         earlier_defaults = self.format.earlier_defaults
         digest = digest_of([counts, sorted(own_columns), *earlier_defaults])
@@ -141,7 +175,8 @@ class BlockReader(Reader):
     @functools.cached_property
     def _row_digests(self) -> RowDigests:
         own_columns = list(self.format.wanted or self.format.columns)
-        key = [[shard.key for shard in self.layout.shards], self.layout.options, own_columns]
+        values = [extent.key.values for extent in self.extents if extent.key is not None]
+        key = [values, self._options, own_columns]
         return row_digests(self._blocks, own_columns, key)
 
     def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Columns:
@@ -153,29 +188,14 @@ class BlockReader(Reader):
             raise
         except Exception:
             for block, at, rows in self._blocks.pick(indices):
-                file = self.format.files[self.layout.locate(indices[at])[0][0]]
+                file = self.format.files[self.locate(indices[at])[0][0]]
                 naming_columns(functools.partial(_taken, rows), block, file)
             raise
 
-    def _batches(self, shard: int, columns: Sequence[str], rows: int) -> Iterator[Any]:
+    def batches(self, shard: int, columns: Sequence[str], rows: int) -> Iterator[Any]:
         file = self.format.files[shard]
         for batch in self.format.stream(shard, columns, rows):
             yield with_folder_columns(batch, file, columns or self._columns, self._added_columns)
-
-    def stream(self, shard: int, columns: Sequence[str]) -> Iterator[Any]:
-        for batch in self._batches(shard, columns, _EXAMPLES_AT_ONCE):
-            yield from one_by_one(naming_columns(columns_of, batch, self.format.files[shard]))
-
-    def read_columns(self, shard: int, names: Sequence[str]) -> dict[str, Column]:
-        known = [*self._columns, *columns_in_path(self.format.files[shard])]
-        keys = [top_key(name, known) for name in names]
-        if None in keys:
-            count, others = self.layout.shards[shard].examples, known
-            absent = Column(np.zeros(count), np.ones(count, bool), others)
-            rest = [name for name, key in zip(names, keys) if key is not None]
-            return dict.fromkeys(names, absent) | (self.read_columns(shard, rest) if rest else {})
-        distinct = [*dict.fromkeys(filter(None, keys))]
-        return columns_in_batches(self._batches(shard, distinct, _VALUES_AT_ONCE), names)
 
 
 def _taken(rows: np.ndarray, batch: Any) -> Columns:
@@ -189,14 +209,21 @@ def _added_by_folders(format: BlockFormat) -> list[str]:
     return [name for name in partition_columns(format.files) if name not in format.columns]
 
 
-def _shards(format: BlockFormat, summaries: Sequence[Summary], options: Any) -> list[Shard]:
-    counts = [sum(rows for _, rows, _ in summary["groups"]) for summary in summaries]
-    shards = shards_of(format.files, counts, None if format.describes_itself else options)
-    for number, summary in enumerate(summaries):
+def _extents(
+    format: BlockFormat, summaries: Sequence[Summary], reading: Any, options: Any
+) -> list[Extent]:
+    """Each file's extent. `reading` is JSON of how it is read, and `options` that of its `Key`."""
+    extents = []
+    for number, (file, summary) in enumerate(zip(format.files, summaries)):
+        values: Any = file.stamp if format.describes_itself else [file.stamp, reading]
         own_key = format.key_of(summary)
         if own_key is not None:
-            shards[number] = shards[number]._replace(key=[shards[number].key, own_key])
-    return revised_shards(shards, format.revisions)
+            values = [values, own_key]
+        key = Key(values, options)
+        if format.revisions:
+            key = revised_key(key, format.revisions[number])
+        extents.append(Extent(sum(rows for _, rows, _ in summary["groups"]), file.name, key))
+    return extents
 
 
 def _scanned(format: BlockFormat, keys: Sequence[Any]) -> list[Summary]:

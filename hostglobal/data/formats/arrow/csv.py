@@ -14,9 +14,9 @@ import numpy as np
 
 from hostglobal.base import arguments
 from hostglobal.base.errors import ConfigError, SourceError, suggest
-from hostglobal.data.dataset import Reader
+from hostglobal.data.dataset import Dataset
 from hostglobal.data.formats.arrow import csv_types, released_csv
-from hostglobal.data.formats.arrow.by_block import BlockReader
+from hostglobal.data.formats.arrow.by_block import BlockDataset
 from hostglobal.data.formats.arrow.by_piece import Piece, PieceFormat
 from hostglobal.data.formats.arrow.csv_dialect import Opening, Stated, usual_delimiter
 from hostglobal.data.formats.arrow.csv_header import starts_with_number
@@ -37,7 +37,7 @@ def csv(
     header: bool | Sequence[str] | None = None,
     quoting: bool | None = None,
     types: Mapping[str, str] | None = None,
-) -> Reader:
+) -> Dataset:
     """A source whose examples are the rows of CSV or TSV files. They may be plain, `.gz` or `.zst`.
 
     A column is numbers, or booleans, only if every cell of it in every file is one, or is empty,
@@ -70,7 +70,7 @@ def csv(
 
     stated = Stated(delimiter, _checked_header(header), quoting)
     wanted = arguments.names("columns", columns)
-    return BlockReader(CsvFormat(files_of(paths), wanted, stated, csv_types.checked(types)))
+    return BlockDataset(CsvFormat(files_of(paths), wanted, stated, csv_types.checked(types)))
 
 
 def _checked_header(header: bool | Sequence[str] | None) -> bool | list[str] | None:

@@ -1,16 +1,18 @@
 """A pandas `DataFrame`, with the values that its records would have in any other format."""
 
-import dataclasses
 from typing import Any
 
 import numpy as np
 
 from hostglobal.base.extras import is_a
+from hostglobal.data.dataset import (
+    Schema,
+)
 from hostglobal.data.formats.arrow.values import JSON_TYPE, json_paths_in, objects_of
-from hostglobal.data.formats.in_memory import ArrayReader
+from hostglobal.data.formats.in_memory import ArrayDataset
 
 
-class DataFrameReader(ArrayReader):
+class DataFrameDataset(ArrayDataset):
     """Example i is row i, as a dict by column."""
 
     def __init__(self, frame: Any) -> None:
@@ -28,7 +30,7 @@ class DataFrameReader(ArrayReader):
 
         if nested_types:
             json_paths = json_paths_in(nested_types)
-            self.layout = dataclasses.replace(self.layout, fills_nulls=True, json_paths=json_paths)
+            self.schema = Schema(fills_nulls=True, json_paths=json_paths)
 
 
 def _is_nested_arrow(dtype: Any) -> bool:

@@ -65,3 +65,20 @@ def _typed(value: Any, feature: Any) -> Any:
     except (TypeError, ValueError, FloatingPointError):  # it has a null, which comes as NaN or None
         return value
     return array if len(array) else array.reshape(0, *feature.shape[1:])
+
+
+def json_paths_of(dataset: Any) -> frozenset[tuple[str, ...]]:
+    """The keys down to each of a `Dataset`'s `Json` features. Lists add no key."""
+    paths: set[tuple[str, ...]] = set()
+
+    def visit(feature: Any, path: tuple[str, ...]) -> None:
+        if isinstance(feature, Mapping):
+            for key, inner in feature.items():
+                visit(inner, (*path, key))
+        elif hasattr(feature, "feature"):  # a list
+            visit(feature.feature, path)
+        elif type(feature).__name__ == "Json":
+            paths.add(path)
+
+    visit(dataset.features, ())
+    return frozenset(paths)

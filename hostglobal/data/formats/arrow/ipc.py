@@ -14,10 +14,10 @@ from typing import Any
 from hostglobal.base import arguments
 from hostglobal.base.errors import SourceError, suggest
 from hostglobal.base.extras import require_for
-from hostglobal.data.dataset import Reader
+from hostglobal.data.dataset import Dataset
 from hostglobal.data.examples.digests import digest_of_examples
 from hostglobal.data.formats.arrow import class_labels
-from hostglobal.data.formats.arrow.by_block import BlockFormat, BlockReader
+from hostglobal.data.formats.arrow.by_block import BlockDataset, BlockFormat
 from hostglobal.data.formats.arrow.common_types import as_one_batch, common_types, filled
 from hostglobal.data.formats.arrow.errors import check_names, naming_errors
 from hostglobal.data.formats.arrow.folder_columns import columns_in_path
@@ -42,7 +42,7 @@ def arrow(
     *,
     columns: Sequence[str] | None = None,
     allow: str | Sequence[str] | None = None,
-) -> Reader:
+) -> Dataset:
     """A source whose examples are the rows of Arrow IPC files or streams, as dicts by column.
 
     Args:
@@ -56,7 +56,7 @@ def arrow(
     """
     wanted = arguments.names("columns", columns)
     may_be_cut = _CUT_STREAM in arguments.allowed(allow, [_CUT_STREAM])
-    return BlockReader(ArrowFormat(files_of(paths), wanted, may_be_cut=may_be_cut))
+    return BlockDataset(ArrowFormat(files_of(paths), wanted, may_be_cut=may_be_cut))
 
 
 def files_of(paths: Paths) -> list[File]:

@@ -1,6 +1,6 @@
 """bfloat16 and its kin in Parquet, which has no such types.
 
-In a file they are float32, so that every reader can open it, and their field's metadata names the
+In a file they are float32, so that every dataset can open it, and their field's metadata names the
 dtype. In memory they have an opaque Arrow type of that name, from which examples get the dtype.
 """
 

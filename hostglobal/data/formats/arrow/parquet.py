@@ -7,11 +7,11 @@ from typing import Any
 from hostglobal.base import arguments, settings
 from hostglobal.base.errors import SourceError, suggest
 from hostglobal.base.extras import require, require_for
-from hostglobal.data.dataset import Reader
+from hostglobal.data.dataset import Dataset
 from hostglobal.data.examples.digests import digest_of_examples
 from hostglobal.data.formats.arrow import class_labels, named_dtypes
 from hostglobal.data.formats.arrow.block_sizes import measured_size
-from hostglobal.data.formats.arrow.by_block import BlockFormat, BlockReader
+from hostglobal.data.formats.arrow.by_block import BlockDataset, BlockFormat
 from hostglobal.data.formats.arrow.common_types import as_one_batch, common_types, filled, type_name
 from hostglobal.data.formats.arrow.errors import check_names, naming_errors
 from hostglobal.data.formats.arrow.folder_columns import columns_in_path
@@ -31,7 +31,7 @@ _STREAMED_AT_ONCE = 4 << 20
 _BATCH_BYTES = 1 << 24  # fewer rows than those are decoded at once if they are large
 
 
-def parquet(paths: Paths, *, columns: Sequence[str] | None = None) -> Reader:
+def parquet(paths: Paths, *, columns: Sequence[str] | None = None) -> Dataset:
     """A source whose examples are the rows of Parquet files, as dicts by column.
 
     Args:
@@ -44,7 +44,7 @@ def parquet(paths: Paths, *, columns: Sequence[str] | None = None) -> Reader:
     Example:
       >>> texts = hg.sources.parquet("data/docs/*.parquet", columns=["id", "score", "text"])
     """
-    return BlockReader(ParquetFormat(files_of(paths), arguments.names("columns", columns)))
+    return BlockDataset(ParquetFormat(files_of(paths), arguments.names("columns", columns)))
 
 
 def files_of(paths: Paths) -> list[File]:

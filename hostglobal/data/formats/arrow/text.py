@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from hostglobal.base import arguments
-from hostglobal.data.dataset import Reader
-from hostglobal.data.formats.arrow.by_block import BlockReader
+from hostglobal.data.dataset import Dataset
+from hostglobal.data.formats.arrow.by_block import BlockDataset
 from hostglobal.data.formats.arrow.by_piece import Piece, PieceFormat
 from hostglobal.io.cache.entries import Summary
 from hostglobal.io.storage.files import File, Paths
@@ -21,7 +21,7 @@ _WHOLE_RECORDS = {
 _BLANK_LINES = re.compile(r"\n(?:[ \t]*\n)+")
 
 
-def text(paths: Paths, *, by: Literal["line", "paragraph", "file"] = "line") -> Reader:
+def text(paths: Paths, *, by: Literal["line", "paragraph", "file"] = "line") -> Dataset:
     """A source of `{"text": str}`, from files in UTF-8. They may be plain, `.gz` or `.zst`.
 
     Every kind of line ending becomes a line feed.
@@ -34,7 +34,7 @@ def text(paths: Paths, *, by: Literal["line", "paragraph", "file"] = "line") -> 
       SourceError: A file is missing or damaged, or is not UTF-8.
     """
     arguments.one_of("by", by, ("line", "paragraph", "file"))
-    return BlockReader(TextFormat(files_of(paths), by))
+    return BlockDataset(TextFormat(files_of(paths), by))
 
 
 def files_of(paths: Paths) -> list[File]:

@@ -13,11 +13,15 @@ import numpy as np
 from hostglobal.base.digest import digest_of
 from hostglobal.base.errors import SourceError, summarise
 from hostglobal.base.grouping import rows_by_value
-from hostglobal.data.dataset import Identity, Layout, Reader, Shard
+from hostglobal.data.dataset import (
+    Schema,
+)
 from hostglobal.data.examples.containers import Columns, Unstacked, key_order, one_by_one, rows_of
 from hostglobal.data.examples.digests import digest_of_examples, sampled_indices
 from hostglobal.data.examples.json_types import IntegerAmongFloats
 from hostglobal.data.formats.json_parser import parse_json
+from hostglobal.data.identity import Identity
+from hostglobal.data.root import Extent, Root
 from hostglobal.io.storage.files import File
 
 VENDOR = "hostglobal"  # of an opaque type, whose name is the dtype that its numbers had
@@ -28,7 +32,7 @@ Result = TypeVar("Result")
 Piece = tuple[Any, np.ndarray]  # a record batch, and its rows' places among all that are read
 
 
-class TableReader(Reader):
+class TableDataset(Root):
     """A pyarrow `Table` or `RecordBatch`."""
 
     def __init__(self, table: Any) -> None:
@@ -36,7 +40,7 @@ class TableReader(Reader):
         self._batches = table.to_batches() if hasattr(table, "to_batches") else [table]
         self._starts = np.cumsum([0, *map(len, self._batches)])
         json_paths = json_paths_in(dict(zip(table.schema.names, table.schema.types)))
-        self.layout = Layout([Shard(len(table))], fills_nulls=True, json_paths=json_paths)
+        super().__init__([Extent(len(table))], Schema(fills_nulls=True, json_paths=json_paths))
 
     @property
     def identity(self) -> Identity:
@@ -51,7 +55,7 @@ class TableReader(Reader):
         digest = digest_of_examples(rows_for_digest(sampled))
 
         # Release 0.1 gave JSON as text, so its states are of other examples.
-        return digest_of([digest, "parsed JSON"]) if self.layout.json_paths else digest
+        return digest_of([digest, "parsed JSON"]) if self.schema.json_paths else digest
 
     def _pieces(self, indices: np.ndarray) -> list[Piece]:
         groups = rows_by_value(self._starts.searchsorted(indices, side="right") - 1)

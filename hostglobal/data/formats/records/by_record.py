@@ -1,7 +1,7 @@
 """Formats whose files are records, which an index in the cache lets us read one by one.
 
 A format is a `RecordFormat`. It finds the `Span` of each record in a `File`, and decodes a
-`Record`. `RecordReader` adds the index, compression, buckets, blocks, digests and errors.
+`Record`. `RecordDataset` adds the index, compression, buckets, blocks, digests and errors.
 """
 
 import abc
@@ -13,10 +13,18 @@ import numpy as np
 
 from hostglobal.base.digest import digest_of
 from hostglobal.base.errors import BadRecordError, SourceError, summarise
-from hostglobal.data.dataset import Identity, Layout, Reader, shards_of
+from hostglobal.data.dataset import (
+    BlockLayout,
+    Schema,
+    Storage,
+)
 from hostglobal.data.examples.containers import Deferred, Examples
 from hostglobal.data.examples.digests import digest_of_examples, sampled_indices
-from hostglobal.data.formats.revisions import Revision, revised_digest, revised_shards
+from hostglobal.data.formats.revisions import Revision, revised_digest, revised_key
+from hostglobal.data.identity import Identity
+from hostglobal.data.keys import Key
+from hostglobal.data.root import Extent, Root, RootShard
+from hostglobal.data.stored_tokens import StoredTokens
 from hostglobal.io.cache.blocks import BlockCache
 from hostglobal.io.cache.builder import build, keys_of
 from hostglobal.io.cache.entries import Contents, Entries, Job, Kind, Recipe, Summary
@@ -78,6 +86,11 @@ class RecordFormat(abc.ABC):
     def settle(self, summaries: Sequence[Summary]) -> None:  # noqa: B027
         """Decides what depends on all the files, such as columns, before any is decoded."""
 
+    @property
+    def tokens(self) -> StoredTokens | None:
+        """A way to read any range of its tokens, if its examples are tokens."""
+        return None
+
     def stored(self, record: Record) -> Any:
         """What a record holds, for a digest. It is called before `settle`."""
         return self.decode(record)
@@ -86,13 +99,26 @@ class RecordFormat(abc.ABC):
         return Examples(_naming_errors(self, self.decode, record) for record in records)
 
 
-class RecordReader(Reader):
+class _RecordShard(RootShard):
+    __slots__ = ()
+    dataset: "RecordDataset"
+
+    def stream(self, columns: Sequence[str] = ()) -> Iterator[Any]:
+        format = self.dataset.format
+        decode = format.decoder_of(columns)
+        for record in _all_records(format, self.dataset.entries, self.number, is_kept=False):
+            yield _naming_errors(format, decode, record)
+
+
+class RecordDataset(Root):
     """Reads by range; or if any file is compressed, a whole file at a time."""
+
+    shard_type = _RecordShard
 
     def __init__(self, format: RecordFormat) -> None:
         self.format = format
         files = format.files
-        self._entries = entries = build(_recipe(format))
+        self.entries = entries = build(_recipe(format))
         counts = [summary["count"] for summary in entries.summaries]
         if not any(counts):
             raise SourceError(
@@ -100,34 +126,43 @@ class RecordReader(Reader):
                 f"paths."
             )
         format.settle(entries.summaries)
-        shards = revised_shards(shards_of(files, counts, format.selection), format.revisions)
-        if format.companions:
-            shards = [x._replace(key=[x.key, y.stamp]) for x, y in zip(shards, format.companions)]
+
+        options = [format.name, format.options, format.columns]
+        if format.settled_types:
+            options.append(format.settled_types)
+        extents = [
+            Extent(count, file.name, _key_of(format, number, options))
+            for number, (file, count) in enumerate(zip(files, counts))
+        ]
+        self._blocks = _whole_files(format, entries)
         is_remote = entries.is_remote or any(file.is_remote for file in files)
-        self._blocks = blocks = _whole_files(format, entries)
-        self.layout = Layout(
-            shards,
+        storage = Storage(
             files,
-            format.columns,
             remote_bytes=sum(file.size for file in files) if is_remote else 0,
-            blocks=blocks,
-            block_rows=None if blocks is None else blocks.rows,
-            token_count=format.token_count,
-            options=[
-                format.name,
-                format.options,
-                format.columns,
-                *filter(None, [format.settled_types]),
-            ],
+            is_read_by_block=self._blocks is not None,
+            blocking=None if self._blocks is None else "whole files",
         )
+        super().__init__(extents, Schema(format.columns), storage)
+
+    @functools.cached_property
+    def blocks(self) -> BlockLayout | None:
+        return None if self._blocks is None else BlockLayout(self._blocks, self._blocks.rows)
+
+    @property
+    def token_count(self) -> int | None:
+        return self.format.token_count
+
+    @property
+    def tokens(self) -> StoredTokens | None:
+        return self.format.tokens
 
     @property
     def identity(self) -> Identity:
-        digest = digest_of([shard.examples for shard in self.layout.shards])
+        digest = digest_of(self.counts)
         if self.format.columns is not None:
             digest = digest_of([digest, sorted(self.format.columns)])
         digest = revised_digest(digest, self.format.revisions)
-        return Identity(digest, lambda: digest_of([x["sample"] for x in self._entries.summaries]))
+        return Identity(digest, lambda: digest_of([x["sample"] for x in self.entries.summaries]))
 
     def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Deferred:
         return Deferred(self.format.decode_all, self.records(indices))
@@ -135,15 +170,23 @@ class RecordReader(Reader):
     def records(self, indices: np.ndarray) -> list[Record]:
         if self._blocks is not None:
             return self._blocks.items(indices)
-        places, files = self.layout.places(indices), self.format.files
-        spans = _spans_at(self._entries, places)
+        files = self.format.files
+        shards, numbers = self.locate(indices)
+        places = list(zip(shards.tolist(), numbers.tolist()))
+        spans = _spans_at(self.entries, places)
         found = read_ranges([(files[f], s.start, s.size) for (f, _), s in zip(places, spans)])
         return [Record(*place, data, span.note) for place, span, data in zip(places, spans, found)]
 
-    def stream(self, shard: int, columns: Sequence[str]) -> Iterator[Any]:
-        decode = self.format.decoder_of(columns)
-        for record in _all_records(self.format, self._entries, shard, is_kept=False):
-            yield _naming_errors(self.format, decode, record)
+
+def _key_of(format: RecordFormat, number: int, options: Any) -> Key:
+    """The key of one file's examples."""
+    stamp = format.files[number].stamp
+    key = Key(stamp if format.selection is None else [stamp, format.selection], options)
+    if format.revisions:
+        key = revised_key(key, format.revisions[number])
+    if format.companions:
+        key = Key([key.values, format.companions[number].stamp], options, key.respelled)
+    return key
 
 
 def _naming_errors(format: RecordFormat, decode: Callable[[Record], Any], record: Record) -> Any:

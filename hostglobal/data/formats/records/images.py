@@ -10,7 +10,7 @@ import fnmatch
 import os
 import posixpath
 import re
-from collections.abc import Callable, Iterable, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -19,11 +19,16 @@ from hostglobal.base import arguments
 from hostglobal.base.digest import digest_of
 from hostglobal.base.errors import ConfigError, SourceError, suggest
 from hostglobal.base.settings import is_url
-from hostglobal.data.dataset import Identity, Layout, Reader, Shard
+from hostglobal.data.dataset import (
+    Storage,
+)
 from hostglobal.data.examples.columns import Column, columns_in, top_key
 from hostglobal.data.examples.containers import Columns, Unstacked
 from hostglobal.data.examples.digests import digest_of_examples, sampled_indices
 from hostglobal.data.formats.records.by_record import MOST_RECORD_BYTES, too_large
+from hostglobal.data.identity import Identity
+from hostglobal.data.keys import Key
+from hostglobal.data.root import Extent, Root, RootShard
 from hostglobal.io.storage.files import File, PathLike
 from hostglobal.io.storage.listing import below, folders_in, shown
 from hostglobal.io.storage.ranges import read_ranges
@@ -54,7 +59,7 @@ def images(
     *,
     classes: Sequence[str] | None = None,
     allow: str | Sequence[str] | None = None,
-) -> "ImageReader":
+) -> "ImageDataset":
     """A source of `{"image": bytes, "label": int, "path": str}`; `classes` names the labels.
 
     Args:
@@ -108,7 +113,7 @@ def images(
         raise SourceError(f"no class in {shown(path)} has images in {part!r}. Check that name.")
     if _SEVERAL_SPLITS not in allowed:
         _refuse_splits_inside_classes(path, chosen)
-    return ImageReader(chosen, [listed[name] for name in chosen], classes)
+    return ImageDataset(chosen, [listed[name] for name in chosen], classes)
 
 
 def _folder_and_part(path: PathLike) -> tuple[PathLike, str | None]:
@@ -238,7 +243,19 @@ def _is_litter(name: str) -> bool:
     return steps[-1].lower() in _LITTER or any(s.startswith(".") or s == "__MACOSX" for s in steps)
 
 
-class ImageReader(Reader):
+class _ImagesShard(RootShard):
+    __slots__ = ()
+    dataset: "ImageDataset"
+
+    def read_columns(self, names: Sequence[str]) -> dict[str, Column]:
+        if any(top_key(name, ["image"]) for name in names):
+            return super().read_columns(names)
+        return columns_in(self.dataset.without_images(), names)
+
+
+class ImageDataset(Root):
+    shard_type = _ImagesShard
+
     def __init__(
         self, names: Sequence[str], openers: Sequence[Callable[[], File]], classes: list[str]
     ) -> None:
@@ -256,18 +273,19 @@ class ImageReader(Reader):
             if file.size > MOST_RECORD_BYTES:
                 raise too_large(file, "which is all of it")
         # One shard, or a view would need an entry in the cache for each image.
-        self.layout = Layout(
-            [Shard(len(files), key=digest_of([classes, [file.stamp for file in files]]))],
+        key = Key(digest_of([classes, [file.stamp for file in files]]))
+        storage = Storage(
             files,
             remote_bytes=sum(file.size for file in files if file.is_remote),
             refuses_blocks="its images are sorted by class, so a batch would have few classes",
         )
+        super().__init__([Extent(len(files), key=key)], storage=storage)
 
     @property
     def identity(self) -> Identity:
         sampled = sampled_indices(len(self), 8).tolist()
         digest = digest_of(
-            [self._names, [file.size for file in self.layout.files], *self._other_labels]
+            [self._names, [file.size for file in self.storage.files], *self._other_labels]
         )
         return Identity(digest, lambda: digest_of_examples(self._read(sampled)))
 
@@ -282,17 +300,16 @@ class ImageReader(Reader):
         return Columns(columns, len(wanted))
 
     def origins(self, indices: np.ndarray) -> list[list[dict[str, Any]]]:
-        return [[{"file": self.layout.files[i].name, "record": 0}] for i in indices.tolist()]
+        return [[{"file": self.storage.files[i].name, "record": 0}] for i in indices.tolist()]
 
     def indices_of(self, file: str | None, record: int) -> np.ndarray:
-        return np.flatnonzero([each.name == file and not record for each in self.layout.files])
+        return np.flatnonzero([each.name == file and not record for each in self.storage.files])
 
-    def read_columns(self, shard: int, names: Sequence[str]) -> dict[str, Column]:
-        if any(top_key(name, ["image"]) for name in names):
-            return super().read_columns(shard, names)
-        rows = zip(self._labels, self._names)
-        return columns_in(({"image": None, "label": x, "path": y} for x, y in rows), names)
+    def without_images(self) -> Iterator[dict[str, Any]]:
+        """Its examples, with None for each image, so that no file is read."""
+        for label, name in zip(self._labels, self._names):
+            yield {"image": None, "label": label, "path": name}
 
     def _read(self, indices: Sequence[int]) -> list[bytes]:
-        files = self.layout.files
+        files = self.storage.files
         return read_ranges([(files[i], 0, files[i].size) for i in indices])

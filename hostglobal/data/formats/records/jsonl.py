@@ -14,9 +14,9 @@ from typing import Any, BinaryIO
 
 from hostglobal.base import arguments
 from hostglobal.base.errors import ConfigError, SourceError, suggest
-from hostglobal.data.dataset import Reader
+from hostglobal.data.dataset import Dataset
 from hostglobal.data.formats.json_parser import parse_json
-from hostglobal.data.formats.records.by_record import Record, RecordFormat, RecordReader
+from hostglobal.data.formats.records.by_record import Record, RecordDataset, RecordFormat
 from hostglobal.data.formats.records.json_numbers import (
     NumbersSeen,
     as_example_value,
@@ -39,7 +39,7 @@ _NAME_OF_LINES = re.compile(rf"\.(jsonl|ndjson){COMPRESSED}", re.IGNORECASE)
 
 def jsonl(
     paths: Paths, *, columns: Sequence[str] | None = None, field: str | bool | None = None
-) -> Reader:
+) -> Dataset:
     """A source whose examples are the files' objects. They may be plain, `.gz` or `.zst`.
 
     A key that a record lacks is None. A column that has a float anywhere is floats everywhere, and
@@ -57,7 +57,7 @@ def jsonl(
     """
     if not (field is None or field is False or isinstance(field, str)):
         raise ConfigError(f"field must be the key of the records, or False, but is {field!r:.80}.")
-    return RecordReader(JsonFormat(files_of(paths), arguments.names("columns", columns), field))
+    return RecordDataset(JsonFormat(files_of(paths), arguments.names("columns", columns), field))
 
 
 def files_of(paths: Paths) -> list[File]:

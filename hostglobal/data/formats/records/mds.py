@@ -16,8 +16,8 @@ import numpy as np
 
 from hostglobal.base import arguments
 from hostglobal.base.errors import SourceError, suggest
-from hostglobal.data.dataset import Reader
-from hostglobal.data.formats.records.by_record import Record, RecordFormat, RecordReader
+from hostglobal.data.dataset import Dataset
+from hostglobal.data.formats.records.by_record import Record, RecordDataset, RecordFormat
 from hostglobal.io.cache.entries import Summary
 from hostglobal.io.cache.index import Spans
 from hostglobal.io.storage.files import File, PathLike
@@ -29,7 +29,7 @@ _INDEX = "index.json"
 _KINDS = "uif"
 
 
-def mds(path: PathLike, *, columns: Sequence[str] | None = None) -> Reader:
+def mds(path: PathLike, *, columns: Sequence[str] | None = None) -> Dataset:
     """A source of the samples in Mosaic's shards, plain or compressed. Images stay bytes.
 
     Args:
@@ -70,7 +70,7 @@ def mds(path: PathLike, *, columns: Sequence[str] | None = None) -> Reader:
         [file.name for file in files],
         advice="Give the folder of one split. To read several, join them with hg.sources.concat.",
     )
-    return RecordReader(MdsFormat(files, shards, arguments.names("columns", columns)))
+    return RecordDataset(MdsFormat(files, shards, arguments.names("columns", columns)))
 
 
 class MdsFormat(RecordFormat):

@@ -14,10 +14,10 @@ import numpy as np
 
 from hostglobal.base.errors import SourceError
 from hostglobal.base.grouping import rows_by_value
-from hostglobal.data.dataset import Reader
+from hostglobal.data.dataset import Dataset
 from hostglobal.data.formats.recognise import another_format
-from hostglobal.data.formats.records.by_record import Record, RecordFormat, RecordReader
-from hostglobal.data.stored_tokens import TokenBuffer, TokenRanges
+from hostglobal.data.formats.records.by_record import Record, RecordDataset, RecordFormat
+from hostglobal.data.stored_tokens import StoredTokens, TokenBuffer, TokenRanges
 from hostglobal.io.cache.entries import Summary
 from hostglobal.io.cache.index import Spans
 from hostglobal.io.storage.files import File, Paths
@@ -30,7 +30,7 @@ _DTYPES = {1: "<u1", 2: "<i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 
-def documents(paths: Paths) -> Reader:
+def documents(paths: Paths) -> Dataset:
     """A source of `{"tokens": int32[n]}`, from Megatron's `.idx` and `.bin` files.
 
     Args:
@@ -63,13 +63,11 @@ def documents(paths: Paths) -> Reader:
         )
 
     format = MegatronFormat(list(bins.values()), [indexes[name] for name in bins])
-    reader = RecordReader(format)
-    reader.tokens = format
-    return reader
+    return RecordDataset(format)
 
 
 class MegatronFormat(RecordFormat):
-    """It is also the reader's `StoredTokens`."""
+    """It is also the dataset's `StoredTokens`."""
 
     name, may_be_compressed, has_loss_mask = "documents", False, False
 
@@ -77,6 +75,10 @@ class MegatronFormat(RecordFormat):
         super().__init__(bins)
         self.companions = indexes
         self._dtypes: dict[int, str] = {}
+
+    @property
+    def tokens(self) -> StoredTokens:
+        return self
 
     def _edges(self, number: int) -> tuple[str, np.ndarray]:
         index = self.companions[number]

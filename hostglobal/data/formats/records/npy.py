@@ -10,9 +10,14 @@ import zlib
 import numpy as np
 
 from hostglobal.base.errors import SourceError
-from hostglobal.data.dataset import Layout, Reader, Shard
-from hostglobal.data.formats.in_memory import Array, ArrayReader, gather
+from hostglobal.data.dataset import (
+    Dataset,
+    Storage,
+)
+from hostglobal.data.formats.in_memory import Array, ArrayDataset, gather
 from hostglobal.data.formats.recognise import recognise
+from hostglobal.data.keys import Key
+from hostglobal.data.root import Extent
 from hostglobal.io.cache.replacements import restamp
 from hostglobal.io.storage.files import File, PathLike
 from hostglobal.io.storage.listing import below, is_folder, one, shown
@@ -24,7 +29,7 @@ _MOST_HEADER_BYTES = 10_012  # numpy's own limit
 _DAMAGE = (ValueError, EOFError, SyntaxError, tokenize.TokenError, zipfile.BadZipFile, zlib.error)
 
 
-def arrays(path: PathLike) -> Reader:
+def arrays(path: PathLike) -> Dataset:
     """A source whose examples are dicts, with one row of each array. Pickles are refused.
 
     Args:
@@ -46,14 +51,15 @@ def arrays(path: PathLike) -> Reader:
         if not files:
             raise SourceError(f"{origin} has no .npy files. Save each leaf there with numpy.save.")
     if name in files and name.lower().endswith(".npz"):
-        reader, remote_bytes = ArrayReader(_read_npz(files[name]), origin), 0
+        dataset, remote_bytes = ArrayDataset(_read_npz(files[name]), origin), 0
     else:
-        reader = ArrayReader({os.path.splitext(n)[0]: Npy(f) for n, f in files.items()}, origin)
+        dataset = ArrayDataset({os.path.splitext(n)[0]: Npy(f) for n, f in files.items()}, origin)
         remote_bytes = sum(file.size for file in files.values() if file.is_remote)
     restamp(list(files.values()))
-    shard = Shard(len(reader), origin, [file.stamp for file in files.values()])
-    reader.layout = Layout([shard], list(files.values()), remote_bytes=remote_bytes)
-    return reader
+    key = Key([file.stamp for file in files.values()])
+    dataset.extents = [Extent(len(dataset), origin, key)]
+    dataset.storage = Storage(list(files.values()), remote_bytes=remote_bytes)
+    return dataset
 
 
 class Npy(Array):

@@ -9,13 +9,18 @@ from hostglobal.base.digest import digest_of
 from hostglobal.base.errors import BadRecordError, summarise
 from hostglobal.base.extras import require_for
 from hostglobal.base.grouping import rows_by_value
-from hostglobal.data.dataset import Identity, Layout, Reader, shards_of
+from hostglobal.data.dataset import (
+    Dataset,
+    Storage,
+)
 from hostglobal.data.examples.containers import Deferred, Examples
 from hostglobal.data.examples.digests import digest_of_examples, sampled_indices
 from hostglobal.data.formats.recognise import ARRAY_RECORD
 from hostglobal.data.formats.records import tfrecord
 from hostglobal.data.formats.records.arrayrecord import ArrayRecordFile
-from hostglobal.data.formats.records.by_record import Record, RecordFormat, RecordReader
+from hostglobal.data.formats.records.by_record import Record, RecordDataset, RecordFormat
+from hostglobal.data.identity import Identity
+from hostglobal.data.root import Root, extents_of
 from hostglobal.io.cache.builder import build, keys_of
 from hostglobal.io.cache.entries import Contents, Job, Kind, Recipe, Summary
 from hostglobal.io.cache.index import Span
@@ -25,7 +30,7 @@ from hostglobal.io.storage.listing import find
 _DTYPES = {"int64_list": np.int64, "float_list": np.float32}
 
 
-def records(paths: Paths, *, raw: bool = False) -> Reader:
+def records(paths: Paths, *, raw: bool = False) -> Dataset:
     """A source of `tf.train.Example`s as dicts, or with `raw`, of each record's bytes.
 
     Numbers are arrays of one dimension. Bytes are `bytes`, or a list if there are none or several.
@@ -39,8 +44,8 @@ def records(paths: Paths, *, raw: bool = False) -> Reader:
     """
     files = files_of(paths)
     if files[0].head(len(ARRAY_RECORD)) == ARRAY_RECORD:
-        return ArrayRecordReader(files, bool(raw))
-    return RecordReader(TFRecordFormat(files, bool(raw)))
+        return ArrayRecordDataset(files, bool(raw))
+    return RecordDataset(TFRecordFormat(files, bool(raw)))
 
 
 def files_of(paths: Paths) -> list[File]:
@@ -99,15 +104,14 @@ class TFRecordFormat(RecordFormat):
         return self._parse(tfrecord.unframed(file, record.data, record.number), file, record.number)
 
 
-class ArrayRecordReader(Reader):
+class ArrayRecordDataset(Root):
     def __init__(self, files: Sequence[File], raw: bool) -> None:
         self._parse = _Parser(files[0], raw)
         self._opened = [ArrayRecordFile(file) for file in files]
         recipe = Recipe(Kind("array_record"), keys_of(files, raw), self._scan)
         self._summaries = build(recipe).summaries
-        self.layout = Layout(
-            shards_of(files, [each["count"] for each in self._summaries]), files, options=raw
-        )
+        counts = [summary["count"] for summary in self._summaries]
+        super().__init__(extents_of(files, counts, options=raw), storage=Storage(files))
 
     @property
     def identity(self) -> Identity:
@@ -119,7 +123,7 @@ class ArrayRecordReader(Reader):
 
     def _read(self, indices: np.ndarray) -> Examples:
         examples = Examples([None] * len(indices))
-        files, numbers = self.layout.locate(indices)
+        files, numbers = self.locate(indices)
         for file, rows in rows_by_value(files):
             for row, example in zip(rows.tolist(), self._parsed(file, numbers[rows])):
                 examples[row] = example

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from hostglobal.base.errors import SourceError
-from hostglobal.data.dataset import Reader
+from hostglobal.data.dataset import Dataset
 from hostglobal.data.formats.recognise import another_format
 from hostglobal.data.formats.records.by_record import (
     MOST_RECORD_BYTES,
     Record,
+    RecordDataset,
     RecordFormat,
-    RecordReader,
     too_large,
 )
 from hostglobal.io.cache.entries import Summary
@@ -21,7 +21,7 @@ from hostglobal.io.storage.files import File, Paths
 from hostglobal.io.storage.listing import COMPRESSED, find
 
 
-def tars(paths: Paths) -> Reader:
+def tars(paths: Paths) -> Dataset:
     """A source of `{"__key__": str, "jpg": bytes, ...}`, with a field for each member's suffix.
 
     Args:
@@ -33,7 +33,7 @@ def tars(paths: Paths) -> Reader:
     Example:
       >>> photos = hg.sources.tars("data/photos.tar")
     """
-    return RecordReader(TarFormat(files_of(paths)))
+    return RecordDataset(TarFormat(files_of(paths)))
 
 
 def files_of(paths: Paths) -> list[File]:

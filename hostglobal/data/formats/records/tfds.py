@@ -15,14 +15,20 @@ from hostglobal.base.extras import require
 from hostglobal.base.grouping import rows_by_value
 from hostglobal.base.progress import progress_bar
 from hostglobal.base.settings import is_url
-from hostglobal.data.dataset import Identity, Layout, Reader, Shard
+from hostglobal.data.dataset import (
+    Dataset,
+    Storage,
+)
 from hostglobal.data.examples.containers import Columns, Deferred, Examples
 from hostglobal.data.examples.digests import digest_of_examples, sampled_indices
 from hostglobal.data.formats.records import tfrecord
 from hostglobal.data.formats.records.arrayrecord import ArrayRecordFile
-from hostglobal.data.formats.records.by_record import Record, RecordReader
+from hostglobal.data.formats.records.by_record import Record, RecordDataset
 from hostglobal.data.formats.records.records import TFRecordFormat
 from hostglobal.data.formats.records.tfds_features import Decoder
+from hostglobal.data.identity import Identity
+from hostglobal.data.keys import Key
+from hostglobal.data.root import Extent, Root
 from hostglobal.io.cache import preparation
 from hostglobal.io.cache.replacements import restamp
 from hostglobal.io.storage.files import File, MissingError, PathLike
@@ -34,7 +40,7 @@ Decoded = TypeVar("Decoded")
 Folder = Mapping[str, Callable[[], File]]
 
 
-def tfds(path: PathLike, *, split: str, data_dir: PathLike | None = None) -> Reader:
+def tfds(path: PathLike, *, split: str, data_dir: PathLike | None = None) -> Dataset:
     """A split of a dataset that TFDS has prepared. Nothing is ever downloaded from elsewhere.
 
     Args:
@@ -48,7 +54,7 @@ def tfds(path: PathLike, *, split: str, data_dir: PathLike | None = None) -> Rea
     """
     if data_dir is not None:
         path = os.path.join(data_dir, *os.fspath(path).split(":"))
-    return TfdsReader(*_prepared_version(os.fspath(path)), split)
+    return TfdsDataset(*_prepared_version(os.fspath(path)), split)
 
 
 def _prepared_version(path: str) -> tuple[str, Folder]:
@@ -120,7 +126,7 @@ def _shards(name: str, folder: Folder, info: Any, pieces: Sequence[Any]) -> tupl
     return kind, [opened[each] for each in choices[kind]]
 
 
-class TfdsReader(Reader):
+class TfdsDataset(Root):
     """A split is made of *pieces*, each some consecutive records of a file."""
 
     def __init__(self, name: str, folder: Folder, split: str) -> None:
@@ -143,15 +149,17 @@ class TfdsReader(Reader):
         self._decode = Decoder(info.features)
         spans = [[_shard_name(piece.filename), piece.skip, piece.take] for piece in self._pieces]
         self._digest = digest_of([info.full_name, spans])
-        self._remote = RecordReader(TFRecordFormat(self._files, raw=True)) if is_url(name) else None
+        self._remote = (
+            RecordDataset(TFRecordFormat(self._files, raw=True)) if is_url(name) else None
+        )
         shards = [
-            Shard(piece.take, file.name, [file.stamp, piece.skip, piece.take], piece.skip)
+            Extent(piece.take, file.name, Key([file.stamp, piece.skip, piece.take]), piece.skip)
             for file, piece in zip(self._files, self._pieces)
         ]
-        remote_bytes = self._remote.layout.remote_bytes if self._remote else 0
-        self.layout = Layout(shards, self._files, remote_bytes=remote_bytes)
+        remote_bytes = self._remote.storage.remote_bytes if self._remote else 0
+        super().__init__(shards, storage=Storage(self._files, remote_bytes=remote_bytes))
         if self._remote is not None:
-            for piece, shard in enumerate(self._remote.layout.shards):
+            for piece, shard in enumerate(self._remote.shards):
                 self._check_count(piece, shard.examples)
         elif self._kind == "tfrecord" and preparation.current() is not None:
             with progress_bar("indexing", len(shards), "file") as advance:
@@ -184,10 +192,10 @@ class TfdsReader(Reader):
         return digest_of_examples(self._decoded(self._decode.stored_values, records))
 
     def _records(self, indices: np.ndarray) -> list[Record]:
-        pieces, numbers = self.layout.locate(indices)
+        pieces, numbers = self.locate(indices)
         numbers += self._skips[pieces]
         if self._remote is not None:
-            framed = self._remote.records(self._remote.layout.starts[pieces] + numbers)
+            framed = self._remote.records(self._remote.starts[pieces] + numbers)
             return [r._replace(data=self._remote.format.decode(r)) for r in framed]
         records: list[Any] = [None] * len(indices)
         for piece, rows in rows_by_value(pieces):

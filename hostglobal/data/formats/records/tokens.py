@@ -10,12 +10,18 @@ from hostglobal.base import arguments, buffers
 from hostglobal.base.arguments import Count, Positive
 from hostglobal.base.digest import digest_of, digest_of_arrays
 from hostglobal.base.errors import ConfigError, SourceError
-from hostglobal.data.dataset import Identity, Layout, Reader, shards_of
+from hostglobal.data.dataset import (
+    Dataset,
+    Storage,
+)
 from hostglobal.data.examples.containers import Columns
 from hostglobal.data.examples.digests import sampled_indices
 from hostglobal.data.formats.recognise import is_mds, is_text, recognise
 from hostglobal.data.formats.records.npy import NPY_MAGIC, Npy
 from hostglobal.data.formats.records.token_widths import refuse_wider_ids
+from hostglobal.data.identity import Identity
+from hostglobal.data.keys import Key
+from hostglobal.data.root import Extent, Root, RootShard
 from hostglobal.io.cache.builder import build, keys_of
 from hostglobal.io.cache.entries import Kind, Recipe
 from hostglobal.io.cache.replacements import restamp
@@ -37,7 +43,7 @@ def tokens(
     eod_id: Count | None = None,
     bos_id: Count | None = None,
     vocab_size: Positive | None = None,
-) -> Reader:
+) -> Dataset:
     """A source of `inputs` and next-token `targets`, each `int32[seq_len]`.
 
     Args:
@@ -75,7 +81,7 @@ def tokens(
         if summary["offset"] == 0 and not summary.get("width_fits")
     ]
     refuse_wider_ids(unchecked)
-    return TokenReader(files, summaries, seq_len, marks, vocab_size)
+    return TokenDataset(files, summaries, seq_len, marks, vocab_size)
 
 
 def token_dtype(dtype: Any) -> np.dtype:
@@ -88,7 +94,17 @@ def token_dtype(dtype: Any) -> np.dtype:
     raise ConfigError(f'dtype must be an integer type such as "uint16", but is {dtype!r}.')
 
 
-class TokenReader(Reader):
+class _WindowsShard(RootShard):
+    __slots__ = ()
+    dataset: "TokenDataset"
+
+    def token_lengths(self) -> np.ndarray:
+        return np.full(self.examples, self.dataset.seq_len)
+
+
+class TokenDataset(Root):
+    shard_type = _WindowsShard
+
     def __init__(
         self,
         files: Sequence[File],
@@ -97,7 +113,7 @@ class TokenReader(Reader):
         marks: Mapping[str, int],
         vocab_size: int | None,
     ) -> None:
-        self._seq_len = seq_len
+        self.seq_len = seq_len
         self._marks = marks
         self._bound = min(vocab_size or _MOST_TOKENS, _MOST_TOKENS)
         for file, each in zip(files, summaries):
@@ -106,14 +122,12 @@ class TokenReader(Reader):
         self._dtypes = [np.dtype(name) for name in dict.fromkeys(dtypes)]
         self._kinds = np.array([self._dtypes.index(np.dtype(name)) for name in dtypes])
         self._offsets = np.array([each["offset"] for each in summaries])
-        shards = shards_of(files, [(each["length"] - 1) // seq_len for each in summaries])
-        shards = [x._replace(key=[x.key, seq_len, y, dict(marks)]) for x, y in zip(shards, dtypes)]
-        self.layout = Layout(
-            shards,
-            files,
-            remote_bytes=sum(file.size for file in files if file.is_remote),
-            token_count=seq_len * sum(shard.examples for shard in shards),
-        )
+        extents = []
+        for file, summary in zip(files, summaries):
+            key = Key([file.stamp, seq_len, summary["dtype"], dict(marks)])
+            extents.append(Extent((summary["length"] - 1) // seq_len, file.name, key))
+        remote_bytes = sum(file.size for file in files if file.is_remote)
+        super().__init__(extents, storage=Storage(files, remote_bytes=remote_bytes))
         openings = [[each["length"], each["opening"]] for each in summaries]
         bos = [marks["bos_id"]] if "bos_id" in marks else []
         self._digest = digest_of([seq_len, marks.get("eod_id"), openings, *bos])
@@ -123,15 +137,16 @@ class TokenReader(Reader):
     def identity(self) -> Identity:
         return Identity(self._digest, self._content_digest, documents_digest=self._files_digest)
 
-    def token_lengths(self, shard: int) -> np.ndarray:
-        return np.full(self.layout.shards[shard].examples, self._seq_len)
+    @property
+    def token_count(self) -> int:
+        return self.seq_len * len(self)
 
     def _check_fits(self, file: File, summary: Mapping[str, Any], vocab_size: int | None) -> None:
         dtype = np.dtype(summary["dtype"])
-        if summary["length"] <= self._seq_len:
+        if summary["length"] <= self.seq_len:
             raise SourceError(
                 f"{file.name} has {summary['length']} tokens, but one example needs "
-                f"{self._seq_len + 1}. Join it to another file, leave it out, or lower seq_len."
+                f"{self.seq_len + 1}. Join it to another file, leave it out, or lower seq_len."
             )
         for key, value in self._marks.items():
             if value > min(np.iinfo(dtype).max, self._bound - 1):
@@ -159,7 +174,7 @@ class TokenReader(Reader):
         )
 
     def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Columns:
-        shape = (len(indices), self._seq_len)
+        shape = (len(indices), self.seq_len)
         inputs, targets = buffers.empty(shape, _INT32), buffers.empty(shape, _INT32)
         for rows, numbers, windows in self._windows(indices):
             self._check_range(windows, numbers)
@@ -171,19 +186,19 @@ class TokenReader(Reader):
 
     def _content_digest(self) -> str:
         indices = sampled_indices(len(self))
-        sampled = np.empty((len(indices), self._seq_len + 1), np.int64)
+        sampled = np.empty((len(indices), self.seq_len + 1), np.int64)
         for rows, _, windows in self._windows(indices):
             sampled[rows] = windows
         return digest_of_arrays([sampled])
 
     def _windows(self, indices: np.ndarray) -> Iterator[tuple[Any, np.ndarray, np.ndarray]]:
         """For each dtype: its rows, their files, and their tokens with the one that follows."""
-        all_numbers, windows = self.layout.locate(indices)
+        all_numbers, windows = self.locate(indices)
         for kind, dtype in enumerate(self._dtypes):
             rows = self._kinds[all_numbers] == kind if len(self._dtypes) > 1 else slice(None)
-            numbers, stride = all_numbers[rows], self._seq_len * dtype.itemsize
+            numbers, stride = all_numbers[rows], self.seq_len * dtype.itemsize
             starts = self._offsets[numbers] + windows[rows] * stride
-            found = read_rows(self.layout.files, numbers, starts, stride + dtype.itemsize)
+            found = read_rows(self.storage.files, numbers, starts, stride + dtype.itemsize)
             yield rows, numbers, found.view(dtype)
 
     def _check_range(self, windows: np.ndarray, numbers: np.ndarray) -> None:
@@ -191,7 +206,7 @@ class TokenReader(Reader):
         if windows.size and (limits.min < 0 or limits.max >= self._bound):
             for value in (int(windows.min()), int(windows.max())):
                 if not 0 <= value < self._bound:
-                    file = self.layout.files[numbers[(windows == value).any(1).argmax()]]
+                    file = self.storage.files[numbers[(windows == value).any(1).argmax()]]
                     raise self._no_token(file, value, windows.dtype)
 
 

@@ -66,7 +66,7 @@ class Columns(abc.ABC):
     def __init__(self, names: Sequence[str], train_on: str | None, template: str) -> None:
         self.names = names
         self.train_on = train_on
-        self.reader = MessageReader(template)
+        self.dataset = MessageReader(template)
 
     @abc.abstractmethod
     def conversations(self, record: Record, notes: list[str]) -> list[Conversation]:
@@ -130,7 +130,7 @@ class Columns(abc.ABC):
     def _system(self, value: Any, name: str) -> Part:
         if value is None or (isinstance(value, str) and not value):
             return Part([], [])
-        return self.reader.part(value, name, SYSTEM)
+        return self.dataset.part(value, name, SYSTEM)
 
     def _chat(self, record: Record, part: Part) -> Chat:
         """These messages, with the record's tools and variables."""
@@ -187,9 +187,9 @@ class ChatColumns(Columns):
     def _for_training(self, record: Record) -> Part:
         *prompt_names, last_name = self.names
         if not prompt_names:
-            return self.reader.part(record.column(last_name), last_name, None)
+            return self.dataset.part(record.column(last_name), last_name, None)
 
-        completion = self.reader.part(self.value_of(record, last_name), last_name, ASSISTANT)
+        completion = self.dataset.part(self.value_of(record, last_name), last_name, ASSISTANT)
         has_own_question = completion.answers()[:1] != [0]
         prompt = self._prompt(record, prompt_names, needs_question=not has_own_question)
         return self._joined(prompt, completion, last_name)
@@ -251,7 +251,7 @@ class ChatColumns(Columns):
                 texts.append(plain(value))
                 continue
             else:
-                part = self.reader.part(value, name, USER)
+                part = self.dataset.part(value, name, USER)
                 if self.train_on != "all" and meaning != _HISTORY:
                     part = Part(part.messages, [0] * len(part.messages))
             prompt = self._joined(_with_question(prompt, texts), part, name)
@@ -280,7 +280,7 @@ class ChatColumns(Columns):
                 )
             messages.append({"role": USER, "content": pair[0]})
             messages.append({"role": ASSISTANT, "content": pair[1]})
-        return self.reader.part(messages, name, None)
+        return self.dataset.part(messages, name, None)
 
 
 class PairColumns(Columns):
@@ -328,9 +328,9 @@ class PairColumns(Columns):
             rejected = _stripped(rejected)
 
         return (
-            self.reader.part(prompt, prompt_name, USER) if has_prompt else Part([], []),
-            self.reader.part(chosen, chosen_name, ASSISTANT),
-            self.reader.part(rejected, rejected_name, ASSISTANT),
+            self.dataset.part(prompt, prompt_name, USER) if has_prompt else Part([], []),
+            self.dataset.part(chosen, chosen_name, ASSISTANT),
+            self.dataset.part(rejected, rejected_name, ASSISTANT),
         )
 
     def _unshared_prompt(

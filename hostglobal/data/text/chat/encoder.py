@@ -6,12 +6,12 @@ turns in the text. The text is then tokenized whole, and the turns that are targ
 
 import itertools
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hostglobal.base.digest import digest_of
-from hostglobal.data.dataset import Reader
+from hostglobal.data.dataset import Dataset, Shard
 from hostglobal.data.text import spans
 from hostglobal.data.text.chat import released_chats
 from hostglobal.data.text.chat.control import ControlTokens
@@ -21,7 +21,6 @@ from hostglobal.data.text.chat.formatter import Formatted
 from hostglobal.data.text.chat.formatters import Formatters
 from hostglobal.data.text.chat.messages import texts_in
 from hostglobal.data.text.chat.records import ShardRecords
-from hostglobal.data.text.chat.structs import Path
 from hostglobal.data.text.chat.templates import Template
 from hostglobal.data.text.encoding import Batch, Encoded, Encoder
 from hostglobal.data.text.findings import DROPPED, BadTextError, Findings
@@ -54,7 +53,7 @@ class ConversationEncoder(Encoder):
 
     def __init__(
         self,
-        texts: Reader,
+        texts: Dataset,
         tokenizer: Tokenizer,
         templates: Mapping[str, Template],
         columns: Columns,
@@ -62,29 +61,34 @@ class ConversationEncoder(Encoder):
         special: str,
         drops: bool,
         allows_dropped: bool,
-        json_paths: frozenset[Path],
     ) -> None:
-        layout = texts.layout
         train_on = columns.train_on
         settings = {name: [each.source, each.variables] for name, each in templates.items()}
         templates_digest = digest_of(settings)
         how = [_VERSION, columns.sides, columns.names, train_on, special, allows_dropped]
-        key = [tokenizer.digest, how, templates_digest, layout.options, layout.fills_nulls]
+        key = [tokenizer.digest, how, templates_digest]
         super().__init__(texts, tokenizer, key, has_loss_mask=train_on is not None, drops=drops)
 
         self.sides = columns.sides
         self.released_key = released_chats.released_key(
-            columns, tokenizer, templates_digest, special, layout
+            columns, tokenizer, templates_digest, special
         )
         if not allows_dropped:
             self.earlier_defaults = (f'allow="{DROPPED_TEXT}"',)
         self._columns = columns
         self._allows_dropped = allows_dropped
-        self._json_paths = json_paths
         self._template_name = templates["default"].name
         self._formatters = Formatters(
             templates, tokenizer, special=special, prompt=train_on is None
         )
+
+    def key_for(self, shard: Shard[Dataset]) -> list[Any]:
+        # A template sees columns that no argument names, so it matters which there are.
+        return [*self.key, shard.key and shard.key.options, shard.fills_nulls]
+
+    def released_key_for(self, shard: Shard[Dataset]) -> list[Any]:
+        released_key = super().released_key_for(shard)
+        return [*released_key, shard.key and shard.key.options, self.texts.schema.fills_nulls]
 
     def close(self) -> None:
         self._formatters.close()
@@ -95,13 +99,12 @@ class ConversationEncoder(Encoder):
             self._records(shard),
             self._columns,
             self._formatters,
-            self.texts.layout,
-            shard,
+            self.texts.shard(shard),
             allows_dropped=self._allows_dropped,
         )
 
     def _records(self, shard: int) -> ShardRecords:
-        return ShardRecords(self.texts, shard, self._columns.names, self._json_paths)
+        return ShardRecords(self.texts.shard(shard), self._columns.names)
 
     def _batches(self, shard: int) -> Iterator[Batch]:
         batch = Batch(0, [], Findings())

@@ -6,7 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from hostglobal.base.errors import suggest
-from hostglobal.data.dataset import Reader
+from hostglobal.data.dataset import (
+    Dataset,
+    Shard,
+)
 from hostglobal.data.examples.columns import paths_in, top_key, value_in
 from hostglobal.data.text.chat import structs
 from hostglobal.data.text.chat.json_text import TextCounts, count_texts
@@ -25,27 +28,21 @@ class ShardRecords:
     """The records of one shard, and what can be told only from all of them.
 
     Args:
-      texts: The source.
-      shard: The shard's number.
+      shard: The shard of the source.
       columns: The names that the user gave. An example that is no dict is the first one's value.
-      json_paths: Where the source stores JSON, beside those that its layout states.
     """
 
-    def __init__(
-        self, texts: Reader, shard: int, columns: Sequence[str], json_paths: frozenset[structs.Path]
-    ) -> None:
-        layout = texts.layout
-        self._texts = texts
+    def __init__(self, shard: Shard[Dataset], columns: Sequence[str]) -> None:
+        schema = shard.dataset.schema
         self._shard = shard
         self._first_column = columns[0]
-        self.stated_columns = layout.columns or ()
+        self.stated_columns = schema.columns or ()
         names = [*columns, *IMPLIED_COLUMNS]
         keys = [top_key(name, self.stated_columns) for name in names]
         self._keys = [key for key in dict.fromkeys(keys) if key]
 
-        self._json_paths = json_paths | layout.json_paths
-        own_answer = layout.shards[shard].fills_nulls
-        self.fills_nulls = layout.fills_nulls if own_answer is None else own_answer
+        self._json_paths = schema.json_paths
+        self.fills_nulls = shard.fills_nulls
         self.any_has = functools.cache(self._any_has)
         self.text_counts = functools.cache(self._text_counts)
 
@@ -67,7 +64,7 @@ class ShardRecords:
         return structs.with_integers(value, path, self._was_widened) if is_from_pandas else value
 
     def _examples(self) -> Iterator[Mapping[str, Any]]:
-        for example in self._texts.stream(self._shard, self._keys):
+        for example in self._shard.stream(self._keys):
             is_dict = type(example) is dict or isinstance(example, Mapping)
             yield example if is_dict else {self._first_column: example}
 

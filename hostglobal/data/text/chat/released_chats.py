@@ -14,7 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from hostglobal.data.dataset import Layout
+from hostglobal.data.dataset import (
+    Dataset,
+    Shard,
+)
 from hostglobal.data.examples.json_types import IntegerAmongFloats
 from hostglobal.data.text.chat import transcripts
 from hostglobal.data.text.chat.conversations import ChatColumns, Columns, PairColumns
@@ -38,12 +41,12 @@ _NEW_FLAGS = frozenset(FLAGS) - {"weight"}
 
 
 def released_key(
-    columns: Columns, tokenizer: Tokenizer, templates_digest: str, special: str, layout: Layout
+    columns: Columns, tokenizer: Tokenizer, templates_digest: str, special: str
 ) -> list[Any]:
     """The encoder's key, as that release had it."""
     encoder_name = "PreferenceEncoder" if isinstance(columns, PairColumns) else "ChatEncoder"
     how = [encoder_name, 1, columns.names, columns.train_on, special, templates_digest]
-    return [tokenizer.digest, how, layout.options, layout.fills_nulls]
+    return [tokenizer.digest, how]
 
 
 def is_still_right(
@@ -51,8 +54,7 @@ def is_still_right(
     records: ShardRecords,
     columns: Columns,
     formatters: Formatters,
-    layout: Layout,
-    shard: int,
+    shard: Shard[Dataset],
     *,
     allows_dropped: bool,
 ) -> bool:
@@ -63,8 +65,7 @@ def is_still_right(
       records: The shard's records.
       columns: How they are read today.
       formatters: How they are rendered.
-      layout: That of the source.
-      shard: The shard's number.
+      shard: The shard of the source.
       allows_dropped: Whether a template may leave text out, as it could then.
     """
     drops_text = any(note.startswith(DROPPED) for note in released.summary.get("notes", ()))
@@ -74,9 +75,9 @@ def is_still_right(
     if not released.summary["tokens"]:
         return False
 
-    is_respelled = bool(layout.shards[shard].respelled)
+    is_respelled = shard.key is not None and bool(shard.key.respelled)
     # Beside a file of structs, a file of JSON lost its nulls too.
-    lost_nulls = layout.fills_nulls and not records.fills_nulls
+    lost_nulls = shard.dataset.schema.fills_nulls and not records.fills_nulls
     for record in records:
         try:
             messages = _given_messages(record, columns)
@@ -195,7 +196,7 @@ def _released_reading(record: Record, columns: ChatColumns) -> tuple[list[Any], 
             value = record.column(name)
             is_empty = value is None or (isinstance(value, str) and not value)
             if role != SYSTEM or not is_empty:
-                whole = whole.followed_by(columns.reader.part(value, name, role))
+                whole = whole.followed_by(columns.dataset.part(value, name, role))
     except BadTextError:
         return None
 

@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from hostglobal.base.extras import is_a
 from hostglobal.data.text.findings import BadTextError
 
 Path = tuple[str, ...]
@@ -85,21 +84,3 @@ def widened_paths(examples: Iterable[Any]) -> set[Path]:
 
     # A struct that is null has a null under each of its keys.
     return {path for path in whole - fractional if path in nulls or path[:-1] in nulls}
-
-
-def json_paths_of(source: Any) -> frozenset[Path]:
-    """The paths of the `Json` features, if `source` is one of Hugging Face's datasets."""
-    paths: set[Path] = set()
-
-    def visit(feature: Any, path: Path) -> None:
-        if isinstance(feature, Mapping):
-            for key, inner in feature.items():
-                visit(inner, (*path, key))
-        elif hasattr(feature, "feature"):  # a list
-            visit(feature.feature, path)
-        elif type(feature).__name__ == "Json":
-            paths.add(path)
-
-    if is_a(source, "datasets", "Dataset"):
-        visit(source.features, ())
-    return frozenset(paths)

@@ -12,10 +12,9 @@ import pytest
 from pyarrow import parquet
 
 import hostglobal as hg
-from hostglobal.data.dataset import examples_at
 from hostglobal.data.formats.arrow.hugging_face import with_declared_dtypes
-from hostglobal.data.formats.arrow.values import TableReader
-from hostglobal.data.sources.source import reader_of
+from hostglobal.data.formats.arrow.values import TableDataset
+from hostglobal.data.sources.source import dataset_of
 from tests.data.formats.test_formats import plain
 from tests.helpers import make_mesh
 
@@ -42,11 +41,10 @@ def opened(folder, *columns, **options):
 def rows_in_any_company(reader, seed=0):
     """Column x, which must be the same when read alone, among random others, and by `stream`."""
     rng, count = np.random.default_rng(seed), len(reader)
-    alone = [examples_at(reader, np.array([i]))[0] for i in range(count)]
+    alone = [reader.examples_at(np.array([i]))[0] for i in range(count)]
     for indices in (np.arange(count), *(rng.integers(count, size=n) for n in (2, 2, 3, 5, 9))):
-        assert form(examples_at(reader, indices)) == form([alone[i] for i in indices])
-    shards = range(len(reader.layout.shards))
-    assert form([x for shard in shards for x in reader.stream(shard, ["x"])]) == form(alone)
+        assert form(reader.examples_at(indices)) == form([alone[i] for i in indices])
+    assert form([x for shard in reader.shards for x in shard.stream(["x"])]) == form(alone)
     return [example["x"] for example in alone]
 
 
@@ -79,11 +77,11 @@ def test_random_nested_rows_are_the_same_in_any_company(tmp_path, seed):
         for nulls, count in [(0.6, 2), (0, 6), (0.15, 5)]
     ]
     columns = [pa.array(values, kind) for values in files]
-    expected = rows_in_any_company(TableReader(pa.table({"x": pa.chunked_array(columns)})), seed)
+    expected = rows_in_any_company(TableDataset(pa.table({"x": pa.chunked_array(columns)})), seed)
     assert plain(expected) == [*itertools.chain(*files)]
     if "fixed_size" not in str(kind):
         columns[0] = pa.array(files[0]).cast(untyped_where_null(kind, pa.array(files[0]).type))
-    found = rows_in_any_company(reader_of(opened(tmp_path, *columns)), seed)
+    found = rows_in_any_company(dataset_of(opened(tmp_path, *columns)), seed)
     assert form(found) == form(expected)
 
 
@@ -101,7 +99,7 @@ def test_an_empty_list_has_a_shape_only_if_its_type_says_which(tmp_path, size, e
     boxes = pa.array([[], [], [BOX], [BOX, BOX]], pa.list_(pa.list_(pa.float32(), size)))
     source = opened(tmp_path, boxes)
     expected = [empty, empty, np.float32([BOX]), np.float32([BOX, BOX])]
-    assert form(rows_in_any_company(reader_of(source))) == form(expected)
+    assert form(rows_in_any_company(dataset_of(source))) == form(expected)
     pad = hg.Pad({"x": 0}, lengths=2)
     batch = next(hg.Loader(source, batch_size=4, mesh=make_mesh(data=2), pad=pad))
     assert np.asarray(batch["x"]).sum((1, 2)).tolist() == [0, 0, 10, 20]
@@ -109,7 +107,7 @@ def test_an_empty_list_has_a_shape_only_if_its_type_says_which(tmp_path, size, e
 
 def test_a_field_that_some_file_lacks_is_null_there(tmp_path):
     source = opened(tmp_path, [{"a": 1, "note": None}], [{"note": "x", "b": [2], "a": 3}])
-    assert plain(rows_in_any_company(reader_of(source))) == [
+    assert plain(rows_in_any_company(dataset_of(source))) == [
         {"a": 1, "b": None, "note": None},
         {"a": 3, "b": [2], "note": "x"},
     ]
@@ -157,7 +155,7 @@ def test_files_may_store_the_same_values_in_different_ways(tmp_path):
 def test_tensors_keep_the_shapes_of_their_own_files(tmp_path):
     row = list(range(6))
     columns = tensors([2, 3], [row]), tensors([3, 2], [row]), pa.array([row], pa.list_(pa.int16()))
-    found = rows_in_any_company(reader_of(opened(tmp_path, *columns)))
+    found = rows_in_any_company(dataset_of(opened(tmp_path, *columns)))
     assert [each.shape for each in found] == [(2, 3), (3, 2), (6,)]
 
 
@@ -168,19 +166,19 @@ def test_a_tensor_is_permuted_as_arrows_specification_says(tmp_path, permutation
     # pyarrow's own conversion is wrong for a cycle of three axes: it repeats some elements.
     expected = [np.int16(row).reshape(2, 3, 4).transpose(permutation or [0, 1, 2]) for row in rows]
     assert permutation == [1, 2, 0] or np.array_equal(expected, column.to_numpy_ndarray())
-    assert form(rows_in_any_company(reader_of(opened(tmp_path, column)))) == form(expected)
+    assert form(rows_in_any_company(dataset_of(opened(tmp_path, column)))) == form(expected)
     with_null = tensors([2, 3, 4], [*rows, None], permutation)
-    assert form(rows_in_any_company(TableReader(pa.table({"x": with_null})))) == form(
+    assert form(rows_in_any_company(TableDataset(pa.table({"x": with_null})))) == form(
         [*expected, None]
     )
     listed = pa.table({"x": pa.ListArray.from_arrays([0, 0, 2], column)})
     whole = np.stack(expected)
-    assert form(rows_in_any_company(TableReader(listed))) == form([whole[:0], whole])
+    assert form(rows_in_any_company(TableDataset(listed))) == form([whole[:0], whole])
 
 
 def test_a_tensor_with_a_null_in_it_is_nested_lists():
     column = tensors([2, 2], [[1, None, 3, 4], [5, 6, 7, 8]], [1, 0])
-    found = rows_in_any_company(TableReader(pa.table({"x": column})))
+    found = rows_in_any_company(TableDataset(pa.table({"x": column})))
     assert plain(found) == [[[1, 3], [None, 4]], [[5, 7], [6, 8]]]
 
 
@@ -195,7 +193,7 @@ def test_int96_timestamps_of_any_year_are_as_written(tmp_path, nest):
     values = [*map(nest, TIMES), None]
     kind = pa.map_(pa.string(), pa.timestamp("us")) if nest(0) == [("k", 0)] else None
     source = opened(tmp_path, pa.array(values, kind), use_deprecated_int96_timestamps=True)
-    assert rows_in_any_company(reader_of(source)) == values
+    assert rows_in_any_company(dataset_of(source)) == values
 
 
 def test_int96_nanoseconds_are_never_dropped(tmp_path):
@@ -250,13 +248,13 @@ def test_hugging_faces_arrays_are_the_same_whether_or_not_its_types_are_known(tm
     kind = dataset.data.schema.field("x").type["grid"].type
     pa.unregister_extension_type(kind.extension_name)  # as before `datasets` is imported
     try:
-        found = rows_in_any_company(reader_of(hg.sources.parquet(tmp_path / "0.parquet")))
+        found = rows_in_any_company(dataset_of(hg.sources.parquet(tmp_path / "0.parquet")))
     finally:
         pa.register_extension_type(kind)
     assert form(found) == form(expected)
     both = hg.sources.parquet(tmp_path / "*.parquet")  # one was indexed without, and one with
-    assert form(rows_in_any_company(reader_of(both))) == form(expected * 2)
-    assert form(rows_in_any_company(TableReader(dataset.data.table))) == form(expected)
+    assert form(rows_in_any_company(dataset_of(both))) == form(expected * 2)
+    assert form(rows_in_any_company(TableDataset(dataset.data.table))) == form(expected)
 
 
 def test_digests_are_those_that_saved_states_have(tmp_path):
@@ -271,4 +269,4 @@ def test_digests_are_those_that_saved_states_have(tmp_path):
     parquet.write_table(table, tmp_path / "a", use_deprecated_int96_timestamps=True)
     assert hg.sources.parquet(tmp_path / "a").fingerprint.sample == "d8bf73f936e52c51"
     chunked = pa.Table.from_batches(table.to_batches(3))
-    assert TableReader(chunked).identity.content_digest() == "fad16078429b025f"
+    assert TableDataset(chunked).identity.content_digest() == "fad16078429b025f"

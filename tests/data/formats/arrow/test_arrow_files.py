@@ -21,7 +21,7 @@ import hostglobal as hg
 from hostglobal.data.examples.containers import one_by_one
 from hostglobal.data.formats.arrow import ipc as arrow_files
 from hostglobal.data.formats.arrow.common_types import as_one_batch
-from hostglobal.data.sources.source import reader_of
+from hostglobal.data.sources.source import dataset_of
 from tests.helpers import make_mesh
 
 ROWS = [{"n": n, "lang": ["en", "de"][n % 2], "xs": [n] * n, "meta": {"a": "é"}} for n in range(4)]
@@ -152,9 +152,9 @@ def test_files_that_store_the_same_values_otherwise_give_pyarrows_rows(
         expected += table.to_pylist()
     source, order = read(folder, form), data.draw(st.permutations(range(len(expected))))
     assert list(map(plain, source)) == expected
-    together = reader_of(source).fetch(np.array(order), np.zeros(len(order), int))
+    together = dataset_of(source).fetch(np.array(order), np.zeros(len(order), int))
     assert [plain(row) for row in one_by_one(together)] == [expected[i] for i in order]
-    assert [plain(x) for n in range(3) for x in reader_of(source).stream(n, ())] == expected
+    assert [plain(x) for n in range(3) for x in dataset_of(source).shard(n).stream()] == expected
 
 
 @pytest.mark.parametrize("count", [3, 40])
@@ -205,7 +205,7 @@ def test_a_union_with_no_values_is_read(tmp_path, form):
             writer.write(part)
     expected = [{"x": 1, "xs": []}, {"x": "a", "xs": []}, {"x": 2, "xs": [1, "a", 2]}]
     source = hg.sources.arrow(tmp_path / "a.arrow")
-    assert list(source) == list(reader_of(source).stream(0, ())) == expected
+    assert list(source) == list(dataset_of(source).shard(0).stream()) == expected
 
 
 def test_a_stream_of_arrow_0_14_is_read(tmp_path, monkeypatch):
@@ -271,7 +271,7 @@ def test_the_folders_of_partitions_are_columns_of_text(tmp_path, caplog, kind):
     opener = getattr(hg.sources, kind)
     for source in (opener(folder), opener(folder / "**/*", columns=["n", "k"])):
         assert sorted(map(plain, source), key=lambda row: row["n"]) == rows.to_pylist()
-        assert list(reader_of(source).stream(0, ())) == [source[0]]
+        assert list(dataset_of(source).shard(0).stream()) == [source[0]]
     assert {row["k"] for row in opener(folder, columns=["k"])} == {"04", "a/b", None}
     assert opener(folder, columns=["n", "seed"])[0] == {"n": 0, "seed": "3"}
     assert list(opener(folder, columns=["n"]).filter([("k", "==", "04")])) == [{"n": 0}]

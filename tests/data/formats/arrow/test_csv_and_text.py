@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import hostglobal as hg
 from hostglobal.data.formats.arrow import by_piece
-from hostglobal.data.sources.source import reader_of
+from hostglobal.data.sources.source import dataset_of
 from tests.helpers import make_mesh
 
 TABLE = {
@@ -99,7 +99,7 @@ def test_any_cells_come_back_wherever_a_file_is_cut(read, monkeypatch, rows, end
     content = ("\ufeff" + "".join(line_of(row) + end for row in [("a", "b"), *rows])).encode()
     source = read(gzip.compress(content) if is_compressed else content)
     assert [tuple(row.values()) for row in source] == rows
-    assert list(reader_of(source).stream(0, ())) == list(source)
+    assert list(dataset_of(source).shard(0).stream()) == list(source)
 
 
 def test_the_options_mend_what_their_errors_name(read):
@@ -192,7 +192,7 @@ def test_what_a_spreadsheet_saves_gives_the_clean_rows_with_no_message(tmp_path,
         source = hg.sources.csv(tmp_path / "a.csv")
         assert by_column(source) == CLEAN
         assert type(source[0]["sold"]) is np.bool_
-        assert list(reader_of(source).stream(0, ())) == list(source)
+        assert list(dataset_of(source).shard(0).stream()) == list(source)
     assert not caplog.text
 
 

@@ -14,7 +14,7 @@ from pyarrow import feather, parquet
 
 import hostglobal as hg
 from hostglobal.data.formats.arrow.common_types import as_one_batch
-from hostglobal.data.sources.source import reader_of
+from hostglobal.data.sources.source import dataset_of
 from tests.data.text.corpus import encoder, write_jsonl, write_tokenizer
 from tests.helpers import make_mesh, whole_of
 from tests.writers import compressed
@@ -112,7 +112,7 @@ def test_a_structs_integers_stay_so_beside_a_file_of_floats(tmp_path):
     source = write_tables(tmp_path, column(3, pa.int32()), column(2.5, pa.float64()))
     assert printed(source[0]["x"]) == '{"calls": [{"n": 3, "sizes": [3]}], "w": 3}'
     assert printed(source.read_batch([0, 1])["x"]["w"]) == "[3.0, 2.5]"
-    assert [shard.respelled for shard in reader_of(source).layout.shards] == [("x",), ()]
+    assert [shard.key.respelled for shard in dataset_of(source).shards] == [("x",), ()]
 
 
 @pytest.mark.parametrize(("fields", "respelled"), [("ab", ()), ("ba", ("x",))])
@@ -120,7 +120,7 @@ def test_only_a_struct_out_of_order_is_respelled(tmp_path, fields, respelled):
     from_parquet = write_tables(tmp_path, [[dict.fromkeys(fields, 1)]])
     feather.write_feather(parquet.read_table(tmp_path / "0.parquet"), tmp_path / "0.arrow")
     for source in (from_parquet, hg.sources.arrow(tmp_path / "0.arrow")):
-        assert reader_of(source).layout.shards[0].respelled == respelled
+        assert dataset_of(source).shards[0].key.respelled == respelled
 
 
 def test_hugging_faces_json_comes_as_values(tmp_path):
@@ -141,7 +141,7 @@ def test_hugging_faces_json_comes_as_values(tmp_path):
         hg.sources.of(table.to_pandas(types_mapper=pandas.ArrowDtype)),
     ):
         assert printed(list(source)) == json.dumps(records)
-        assert reader_of(source).layout.json_paths == {("calls",), ("meta",), ("text",)}
+        assert dataset_of(source).schema.json_paths == {("calls",), ("meta",), ("text",)}
         assert len(source.filter([("meta.z", "==", 2)])) == 1
 
     partition = {"meta": "full", "*": "host"}
@@ -166,7 +166,7 @@ def test_a_data_frame_of_arrows_structs_keeps_their_integers():
     table = pa.table({"calls": pa.array([[{"y": 1}], [{"x": 2}]], calls)})
     source = hg.sources.of(table.to_pandas(types_mapper=pandas.ArrowDtype))
     assert printed(source[0]["calls"]) == '[{"y": 1, "x": null}]'
-    assert reader_of(source).layout.fills_nulls
+    assert dataset_of(source).schema.fills_nulls
 
 
 # Files that are one object.

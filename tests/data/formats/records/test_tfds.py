@@ -88,7 +88,7 @@ def test_a_batch_equals_what_tfds_decodes_record_by_record(tmp_path, kinds):
     builder = prepare(tmp_path, features, lambda i: {n: make(i) for n, (_, make) in kinds.items()})
     theirs = builder.as_data_source(split="train[3:]")
     ours = pickle.loads(pickle.dumps(hg.sources.tfds(builder.data_dir, split="train[3:]")))
-    assert (ours._reader._decode._decode is not None) == (kinds is COMMON)
+    assert (ours._dataset._decode._decode is not None) == (kinds is COMMON)
     indices = [8, 0, 5, 5]
     found = ours.read_batch(indices)
     for name in kinds:

@@ -1,0 +1,91 @@
+"""`Root`: a dataset that reads files or memory itself, at the bottom of every chain of views.
+
+A root lists an `Extent` for each of its shards, and gives `fetch` and `identity`. The rest of the
+protocol follows from those.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hostglobal.data.dataset import Dataset, Origin, Schema, Shard, Storage
+from hostglobal.data.keys import Key
+from hostglobal.io.cache.blocks import BlockCache
+from hostglobal.io.storage.files import File
+
+
+class Extent(NamedTuple):
+    """The records that make one shard of a root. Data in memory is one shard, with no file."""
+
+    examples: int
+    file: str | None = None
+    key: Key | None = None
+    first_record: int = 0  # where the shard is only a part of its file
+
+
+def extents_of(files: Sequence[File], counts: Sequence[int], options: Any = None) -> list[Extent]:
+    """An extent for each whole file, whose values depend on nothing but that file."""
+    return [
+        Extent(count, file.name, Key(file.stamp, options)) for file, count in zip(files, counts)
+    ]
+
+
+class RootShard(Shard[Any]):
+    """A shard whose facts are those of its `Extent`."""
+
+    __slots__ = ()
+    dataset: "Root"
+
+    @property
+    def file(self) -> str | None:
+        return self.dataset.extents[self.number].file
+
+    @property
+    def key(self) -> Key | None:
+        return self.dataset.extents[self.number].key
+
+
+class Root(Dataset):
+    """A dataset of files, or of a user's object."""
+
+    shard_type = RootShard
+
+    def __init__(
+        self,
+        extents: Sequence[Extent],
+        schema: Schema | None = None,
+        storage: Storage | None = None,
+    ) -> None:
+        self.extents = extents
+        self.schema = schema or Schema()
+        self.storage = storage or Storage()
+
+    @functools.cached_property
+    def counts(self) -> list[int]:
+        return [extent.examples for extent in self.extents]
+
+    def prefetch(self, indices: np.ndarray, epochs: np.ndarray) -> None:
+        blocks = self.blocks
+        if blocks is not None and isinstance(blocks.decoded, BlockCache):
+            blocks.decoded.expect(indices)
+
+    def origins(self, indices: np.ndarray) -> list[list[Origin]]:
+        shards, numbers = self.locate(indices)
+        origins = []
+        for shard, number in zip(shards.tolist(), numbers.tolist()):
+            extent = self.extents[shard]
+            origins.append([{"file": extent.file, "record": extent.first_record + number}])
+        return origins
+
+    def indices_of(self, file: str | None, record: int) -> np.ndarray:
+        indices = []
+        for extent, start in zip(self.extents, self.starts.tolist()):
+            number = record - extent.first_record
+            if extent.file == file and 0 <= number < extent.examples:
+                indices.append(start + number)
+        return np.array(indices, np.int64)
+
+    def forget_stale_keys(self) -> None:
+        """A root's keys have its files' stamps, which are checked whenever a file is read."""

@@ -1,0 +1,33 @@
+"""Keys of entries: JSON of all that an entry depends on. An entry is named by its key's hash.
+
+A few parts of a key were spelled otherwise by release 0.1, at a cost that grew with the source.
+Such a part is `Reworded`. An entry is looked for under its key's present spelling, and then under
+the released one.
+"""
+
+import dataclasses
+import json
+from collections.abc import Callable
+from typing import Any
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Reworded:
+    """A part of a key that has two spellings, either of which is enough to tell entries apart."""
+
+    now: Any
+    released: Any  # or a function that gives it, which is called only if the entry is not found
+
+
+def _as_now(part: Any) -> Any:
+    if not isinstance(part, Reworded):
+        raise TypeError(f"a key must be JSON, but has {part!r:.80}.")
+    return part.now
+
+
+def _as_released(part: Reworded) -> Any:
+    return part.released() if callable(part.released) else part.released
+
+
+text_of: Callable[[Any], str] = json.JSONEncoder(default=_as_now).encode
+released_text_of: Callable[[Any], str] = json.JSONEncoder(default=_as_released).encode
