@@ -28,6 +28,7 @@ def _is_free(port):
 
 def _command(folder):
     """How to start a store, and its port."""
+    # SeaweedFS also listens 10,000 above each port that it is given.
     first = random.SystemRandom().randrange(12000, 22000)
     ports = [p for p in range(first, first + 99) if _is_free(p) and _is_free(p + 10000)][:4]
     if not shutil.which("weed"):
@@ -60,7 +61,8 @@ class Bucket:
         self.is_weed = command[0] == "weed"
         with (folder / "log").open("w") as log:
             self._server = subprocess.Popen(command, stdout=log, stderr=log, cwd=folder)
-        self.port, self.proxy = port, Proxy(port)
+        self.port = port
+        self.proxy = Proxy(port)
         self.environment = {
             "AWS_ENDPOINT_URL": f"http://127.0.0.1:{self.proxy.port}",
             "AWS_ALLOW_HTTP": "true",
@@ -79,7 +81,11 @@ class Bucket:
                 config=Config(retries={"max_attempts": 0}, signature_version="s3v4", proxies={}),
             )
 
-        self.client, self._through_proxy = client(port), client(self.proxy.port)
+        self.client = client(port)
+        self._through_proxy = client(self.proxy.port)
+        self._wait_until_writable()
+
+    def _wait_until_writable(self):
         deadline = time.monotonic() + 90
         while True:
             try:
@@ -127,7 +133,8 @@ class Proxy:
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
 
     def reset(self, delay=0.0):
-        self.delay, self.trouble = delay, lambda line: None
+        self.delay = delay
+        self.trouble = lambda line: None
         self.requests = []  # each one's first line, and the bytes in its answer's body
         self.most_at_once = self._at_once = 0
 
@@ -138,46 +145,59 @@ class Proxy:
         self._loop.call_soon_threadsafe(self._server.close)
 
     async def _serve(self, reader, writer):
-        upstream = None
+        store_writer = None
         with contextlib.suppress(OSError, asyncio.IncompleteReadError), contextlib.closing(writer):
             while True:
-                head, body = await _message(reader, has_body=True, to_the_end=False)
+                head, body = await _message(reader, has_body=True, is_response=False)
                 line = head.partition(b"\r\n")[0].decode()
-                if (trouble := self.trouble(line)) == "down":
+                trouble = self.trouble(line)
+                if trouble == "down":
                     break
+
                 self._at_once += 1
                 self.most_at_once = max(self.most_at_once, self._at_once)
                 await asyncio.sleep(self.delay)
                 self._at_once -= 1
+
                 if isinstance(trouble, int):
                     head, body = _refusal(trouble, line)
                 else:
-                    upstream = upstream or await asyncio.open_connection(
-                        "127.0.0.1", self._upstream, limit=1 << 20
-                    )
-                    upstream[1].write(head + body)
-                    head, body = await _message(upstream[0], not line.startswith("HEAD"), True)
-                body = body[: len(body) // 2] if trouble == "cut" else body
+                    if store_writer is None:
+                        store_reader, store_writer = await asyncio.open_connection(
+                            "127.0.0.1", self._upstream, limit=1 << 20
+                        )
+                    store_writer.write(head + body)
+                    has_body = not line.startswith("HEAD")
+                    head, body = await _message(store_reader, has_body=has_body, is_response=True)
+                if trouble == "cut":
+                    body = body[: len(body) // 2]
+
                 self.requests.append((line, len(body)))
                 writer.write(head + body)
                 await writer.drain()
                 if trouble == "cut" or b"connection: close" in head.lower():
                     break
-        if upstream:
-            upstream[1].close()
+        if store_writer is not None:
+            store_writer.close()
 
 
-async def _message(reader, has_body, to_the_end):
-    head, body = await reader.readuntil(b"\r\n\r\n"), b""
+async def _message(reader, *, has_body, is_response):
+    """Reads one HTTP request or response, and gives its head and its body as they were sent."""
+    head = await reader.readuntil(b"\r\n\r\n")
+    if not has_body:
+        return head, b""
+
     length = re.search(rb"\r\ncontent-length: *(\d+)", head.lower())
-    if has_body and length:
+    body = b""
+    if length:
         body = await reader.readexactly(int(length[1]))
-    elif has_body and b"transfer-encoding: chunked" in head.lower():
+    elif b"transfer-encoding: chunked" in head.lower():
         size = None
         while size != 0:
-            size = int(line := await reader.readline(), 16)
-            body += line + await reader.readexactly(size + 2)
-    elif has_body and to_the_end and b"connection: close" in head.lower():
+            size_line = await reader.readline()
+            size = int(size_line, 16)
+            body += size_line + await reader.readexactly(size + 2)
+    elif is_response and b"connection: close" in head.lower():
         body = await reader.read()
     return head, body
 

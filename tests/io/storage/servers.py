@@ -8,10 +8,15 @@ import re
 import threading
 import urllib.parse
 
+ROOT = "hf://datasets/lab/corpus"  # the one repository of `Hub`
+
 
 @contextlib.contextmanager
 def serving(answer):
-    """`answer` takes a request, and gives a status, headers and a body. It yields the address."""
+    """Runs a server, and yields its address.
+
+    `answer` takes a request, and gives a status, headers, and a body of bytes or of JSON.
+    """
 
     class Handler(http.server.BaseHTTPRequestHandler):
         protocol_version = "HTTP/1.1"
@@ -19,12 +24,14 @@ def serving(answer):
         def do_GET(self):
             self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
             status, headers, body = answer(self)
-            body = body if isinstance(body, bytes) else json.dumps(body).encode()
+            if not isinstance(body, bytes):
+                body = json.dumps(body).encode()
             self.send_response(status)
             for key, value in ({"Content-Length": len(body)} | headers).items():
                 self.send_header(key, value)
             self.end_headers()
-            self.wfile.write(body * (self.command != "HEAD"))
+            if self.command != "HEAD":
+                self.wfile.write(body)
 
         do_HEAD = do_POST = do_PUT = do_GET
 
@@ -40,15 +47,15 @@ def serving(answer):
 
 
 def ranged(request, content):
+    """The answer to a request for a file with this content, or for a range of it."""
     headers = {"ETag": '"1"', "Last-Modified": "Thu, 01 Jan 2026 00:00:00 GMT"}
-    if not (found := re.fullmatch(r"bytes=(\d+)-(\d+)", request.headers.get("Range", ""))):
+    bounds = re.fullmatch(r"bytes=(\d+)-(\d+)", request.headers.get("Range", ""))
+    if bounds is None:
         return 200, headers, content
-    part = content[(start := int(found[1])) : int(found[2]) + 1]
-    return (
-        206,
-        headers | {"Content-Range": f"bytes {start}-{start + len(part) - 1}/{len(content)}"},
-        part,
-    )
+    start = int(bounds[1])
+    part = content[start : int(bounds[2]) + 1]
+    headers["Content-Range"] = f"bytes {start}-{start + len(part) - 1}/{len(content)}"
+    return 206, headers, part
 
 
 class Hub:
@@ -60,12 +67,17 @@ class Hub:
     TOKEN = "hf_made_up"
 
     def __init__(self):
-        self.commits, self.refs, self.requests = {}, {}, []
-        self.signature, self.refusals, self.storage_url = "secret-0", 0, None
+        self.commits = {}  # each one's files, as their content by their path
+        self.refs = {}
+        self.requests = []
+        self.signature = "secret-0"  # changing it makes the URLs given so far expire
+        self.refusals = 0  # how many of the next requests meet the rate limit
+        self.storage_url = None
 
     def commit(self, files, ref="main"):
-        self.refs[ref] = name = f"{len(self.commits):040}"
+        name = f"{len(self.commits):040}"
         self.commits[name] = files
+        self.refs[ref] = name
 
     def __call__(self, request):
         url = urllib.parse.urlsplit(request.path)
@@ -74,11 +86,14 @@ class Hub:
         if self.refusals:
             self.refusals -= 1
             return 429, {"Retry-After": "0"}, {}
-        found = re.fullmatch(r"(?:/api)?/datasets/lab/corpus/(\w+)/([^/]+)/?(.*)", url.path)
-        if not found or request.headers.get("Authorization") != f"Bearer {self.TOKEN}":
+        parts = re.fullmatch(r"(?:/api)?/datasets/lab/corpus/(\w+)/([^/]+)/?(.*)", url.path)
+        if not parts or request.headers.get("Authorization") != f"Bearer {self.TOKEN}":
             return 401, {"X-Error-Code": "RepoNotFound"}, {}
-        route, revision, path = map(urllib.parse.unquote, found.groups())
-        if (files := self.commits.get(commit := self.refs.get(revision, revision))) is None:
+
+        route, revision, path = map(urllib.parse.unquote, parts.groups())
+        commit = self.refs.get(revision, revision)
+        files = self.commits.get(commit)
+        if files is None:
             return 404, {"X-Error-Code": "RevisionNotFound"}, {}
         if route == "revision":
             return 200, {}, {"id": "lab/corpus", "sha": commit}
@@ -89,25 +104,25 @@ class Hub:
         return ranged(request, files[path])
 
     def _page(self, request, url, query, files, folder):
-        prefix, is_deep = folder and f"{folder}/", query["recursive"].lower() == "true"
-        if not (names := [name for name in sorted(files) if name.startswith(prefix)]):
+        prefix = f"{folder}/" if folder else ""
+        names = [name for name in sorted(files) if name.startswith(prefix)]
+        if not names:
             return 404, {"X-Error-Code": "EntryNotFound"}, {}
-        names = [name for name in names if is_deep or "/" not in name[len(prefix) :]]
-        first, headers = int(query.get("cursor", 0)), {}
-        if first + 2 < len(names):
-            following = urllib.parse.urlencode(query | {"cursor": first + 2})
-            headers["Link"] = (
-                f'<http://{request.headers["Host"]}{url.path}?{following}>; rel="next"'
-            )
-        page = [
-            {
-                "type": "file",
-                "path": x,
-                "size": len(files[x]),
-                "oid": hashlib.sha1(files[x]).hexdigest(),
-            }
-            for x in names[first : first + 2]
-        ]
+        if query["recursive"].lower() != "true":
+            names = [name for name in names if "/" not in name.removeprefix(prefix)]
+
+        start = int(query.get("cursor", 0))
+        stop = start + 2
+        page = []
+        for name in names[start:stop]:
+            blob_id = hashlib.sha1(files[name]).hexdigest()
+            page.append({"type": "file", "path": name, "size": len(files[name]), "oid": blob_id})
+
+        headers = {}
+        if stop < len(names):
+            next_query = urllib.parse.urlencode(query | {"cursor": stop})
+            next_url = f"http://{request.headers['Host']}{url.path}?{next_query}"
+            headers["Link"] = f'<{next_url}>; rel="next"'
         return 200, headers, page
 
     def storage(self, request):

@@ -9,7 +9,7 @@ import pytest
 import hostglobal as hg
 from tests import writers
 from tests.helpers import FIXTURES
-from tests.io.storage.test_hub import ROOT
+from tests.io.storage.servers import ROOT
 
 
 def lay_out(folder, names):

@@ -1,36 +1,17 @@
+"""Sources on a hub that is served on loopback."""
+
 import pickle
 
 import pytest
-from huggingface_hub import constants
 
 import hostglobal as hg
 from hostglobal.io.storage import requests
-from tests import writers
-from tests.io.storage.servers import Hub, serving
+from tests.io.storage.servers import ROOT, Hub
 from tests.writers import id_of
-
-ROOT = "hf://datasets/lab/corpus"
 
 
 def ids(source):
     return list(map(id_of, source))
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    files = {}
-    for suffix in ("parquet", "jsonl"):
-        written = writers.write(tmp_path / suffix, suffix, (2, 1, 2)).iterdir()
-        files |= {f"{suffix}/en/{path.name}": path.read_bytes() for path in written}
-    (hub := Hub()).commit(files)
-    hub.commit({"a b.jsonl": b'{"id": 9}'}, "refs/convert/parquet")
-    with serving(hub) as endpoint, serving(hub.storage) as hub.storage_url:
-        monkeypatch.setenv("HF_TOKEN", Hub.TOKEN)
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-        template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        yield hub
 
 
 def test_a_glob_a_folder_a_range_and_a_revision_each_name_files(hub):
@@ -42,7 +23,8 @@ def test_a_glob_a_folder_a_range_and_a_revision_each_name_files(hub):
 
 
 def test_a_warm_cache_lists_nothing_and_keeps_its_commit(hub, cache_folder, tmp_path):
-    hg.sources.jsonl(pattern := f"{ROOT}/jsonl/**")
+    pattern = f"{ROOT}/jsonl/**"
+    hg.sources.jsonl(pattern)
     hub.commit({"jsonl/new.jsonl": b'{"id": 7}'})
     hub.requests.clear()
     source = hg.sources.jsonl(pattern)
@@ -59,7 +41,8 @@ def test_signed_urls_are_reused_and_renewed_and_a_rate_limit_is_waited_out(hub, 
     source = hg.sources.parquet(ROOT)
     hub.requests.clear()
     assert id_of(source[0]) == 0 and not hub.requests
-    hub.signature, hub.refusals = "secret-1", 1
+    hub.signature = "secret-1"
+    hub.refusals = 1
     assert id_of(source[4]) == 4 and "secret" not in caplog.text
 
 
@@ -81,6 +64,7 @@ def test_a_mistake_is_named(hub, path, message):
 def test_a_hub_that_stays_down_is_named_without_secrets(hub, monkeypatch):
     monkeypatch.setattr(requests, "OUTAGE_SECONDS", 0)
     source = hg.sources.parquet(ROOT)
-    hub.signature, hub.refusals = "secret-1", 99
+    hub.signature = "secret-1"
+    hub.refusals = 99
     with pytest.raises(hg.SourceError, match=r"00000.parquet cannot be read \(429\)"):
         source[0]
