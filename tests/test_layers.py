@@ -11,6 +11,7 @@ LAYERS = [
     ["base"],
     ["io.storage"],
     ["io.cache"],
+    ["io.storage.listing"],
     ["data.examples", "data.media"],
     ["data"],
     ["data.formats"],

@@ -1,9 +1,9 @@
 """The cache's copies of small files from the hub, so that a later change there changes no run.
 
-A file beside each copy has its SHA-256. A copy from an earlier release gets one when it is read.
+A file beside each copy has its SHA-256. A copy from an earlier release gets one when it is read. A
+damaged copy is downloaded again, but only the same bytes may take its place.
 """
 
-import contextlib
 import hashlib
 from collections.abc import Callable
 from typing import TypeVar
@@ -21,30 +21,58 @@ Parsed = TypeVar("Parsed")
 def load(
     name: str, suffix: str, download: Callable[[], bytes], parse: Callable[[bytes, str], Parsed]
 ) -> Parsed:
-    """A file of the model `name`. `parse` takes its content, and what errors should call it."""
-    store, copy, prepared = Store(), _COPIES.name_of(name) + suffix, preparation.current()
-    kept, expected = (found and found[0] for found in map(store.read, (copy, f"{copy}.sha256")))
-    if kept and expected == _sha256(kept):
-        return parse(kept, f"{store.place(copy)}, the copy of {name!r},")
-    content = None
-    if kept and expected is None:
-        with contextlib.suppress(SourceError):
-            parse(kept, copy)
-            content = kept
-    if content is None:
-        preparation.refuse_if_checking(prepared, f"{store.place(copy)} is missing or damaged.")
+    """Parses the cache's copy of a model's file, and downloads it first if need be.
+
+    Args:
+      name: The model's, on the hub.
+      suffix: Tells this file from the model's others.
+      download: Fetches its content from the hub.
+      parse: Takes the content, and what errors should call it. It raises `SourceError` at a fault.
+    """
+    store = Store()
+    copy_name = _COPIES.name_of(name) + suffix
+    checksum_name = f"{copy_name}.sha256"
+    copy = _read(store, copy_name)
+    checksum = _read(store, checksum_name)
+    description = f"{store.place(copy_name)}, the copy of {name!r},"
+    if copy and checksum == _sha256(copy):
+        return parse(copy, description)
+
+    prepared = preparation.current()
+    if copy and checksum is None and _can_parse(parse, copy):
+        content = copy  # an earlier release kept it, and parsing is the only check that it has
+    else:
+        preparation.refuse_if_checking(prepared, f"{store.place(copy_name)} is missing or damaged.")
         content = download()
-        if kept is not None and expected not in (None, _sha256(content)) and content != kept:
+
+        # Either the copy or its checksum is damaged. The other must vouch for the download.
+        had_both = copy is not None and checksum is not None
+        if had_both and content != copy and _sha256(content) != checksum:
             raise SourceError(
-                f"{store.place(copy)}, the copy of {name!r}, is damaged or edited, and the hub now "
-                "has another. Delete it to use the hub's, or name a file as the tokenizer."
+                f"{description} is damaged or edited, and the hub now has another. Delete it to "
+                "use the hub's, or name a file as the tokenizer."
             )
+
+    # Parsing comes first, so that nothing unusable is kept.
     parsed = parse(content, f"the tokenizer.json of {name!r}")
     if prepared is None or not prepared.only_checks:
-        keep_file(store, f"{copy}.sha256", _sha256(content))
-        if content != kept:
-            keep_file(store, copy, content)
+        keep_file(store, checksum_name, _sha256(content))
+        if content != copy:
+            keep_file(store, copy_name, content)
     return parsed
+
+
+def _read(store: Store, name: str) -> bytes | None:
+    content_and_size = store.read(name)
+    return None if content_and_size is None else content_and_size[0]
+
+
+def _can_parse(parse: Callable[[bytes, str], object], content: bytes) -> bool:
+    try:
+        parse(content, "the copy")
+    except SourceError:
+        return False
+    return True
 
 
 def _sha256(content: bytes) -> bytes:

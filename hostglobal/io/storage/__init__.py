@@ -1,1 +1,12 @@
-"""Files: finding them, reading their bytes, and noticing when they change."""
+"""Files: finding them, reading their bytes, and noticing when they change.
+
+Start with `files`, which has `File`, the one interface that formats read through. The rest is:
+
+- a file on a disk: `local`, with `handles` to limit how many are open;
+- a file at a URL: `remote` for buckets and web servers, and `hub` for Hugging Face's hub. Under
+  them are `urls`, `requests`, `clients`, `credentials`, `failures` and `event_loop`;
+- reading: `ranges` for many pieces of many files, with `mapped`; `compression` for a whole file,
+  with `spool`; and `background`, the threads that read ahead;
+- writing: `folders`;
+- `listing`, which turns a user's paths into files. It alone uses the cache, and so sits above it.
+"""

@@ -1,11 +1,15 @@
-"""A file's contents, whether it is plain or compressed with gzip, zstd or zlib."""
+"""A file's contents, whether it is plain or compressed with gzip, zstd or zlib.
+
+Its first bytes say which, and its name is not trusted. A small file can decompress to more than any
+machine holds, so every decompressed stream has a limit.
+"""
 
 import contextlib
 import io
 import sys
 import zlib
 from collections.abc import Iterator
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 from zlib_ng import gzip_ng, zlib_ng
 
@@ -15,108 +19,156 @@ from hostglobal.base.extras import require_for
 from hostglobal.io.storage import spool
 from hostglobal.io.storage.files import File
 
-_ZSTD = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")  # a frame, or the skippable one of pzstd
-_MOST_SWELLING = 32
+_GZIP_MAGIC = b"\x1f\x8b\x08"
+_ZSTD_MAGICS = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")  # a frame, or pzstd's skippable one
+_ZLIB_MAGICS = (b"x\x01", b"x^", b"x\x9c", b"x\xda")  # one for each level of compression
+_DEFLATE_ERRORS = (gzip_ng.BadGzipFile, EOFError, zlib.error, zlib_ng.error)
+
+_MAX_EXPANSION_RATIO = 32  # real data does not compress better than this
+_HEAD_BYTES = 2048
+_BUFFER_BYTES = 1 << 16
+_SKIPPED_AT_ONCE = 1 << 20
 
 
 @contextlib.contextmanager
 def contents(
     file: File, may_be_compressed: bool, *, is_kept: bool = False
 ) -> Iterator[tuple[BinaryIO, bool]]:
-    """A stream, and whether it is decompressed. It then ends in an error past what memory holds,
-    unless nothing of it `is_kept` and it swells no more than real data does.
+    """Opens a file, and yields a stream of its contents and whether they were compressed.
+
+    Args:
+      file: The file to read.
+      may_be_compressed: False for a format whose own bytes could be mistaken for compression.
+      is_kept: Whether the caller holds all that it reads. Decompressing more than the setting
+        `memory` is then an error. Otherwise a file may pass that, if it expands as real data does.
     """
-    may_be_copied = may_be_compressed and not is_kept and file.stamp in spool.copies
-    if may_be_copied and spool.copies[file.stamp] is None:
-        with _contents(file, True, is_kept=False) as opened:
-            spool.keep(file, *opened)
-    if may_be_copied and (copy := spool.copies.get(file.stamp)):
+    copy = None
+    if may_be_compressed and not is_kept:
+        if spool.wants(file):
+            with _open(file, may_be_compressed, is_kept) as (stream, is_compressed):
+                spool.keep(file, stream, is_compressed)
+        copy = spool.copy_of(file)
+
+    if copy is None:
+        with _open(file, may_be_compressed, is_kept) as (stream, is_compressed):
+            yield stream, is_compressed
+    else:
         with copy.reading() as stream:
             yield stream, copy.was_compressed
-    else:
-        with _contents(file, may_be_compressed, is_kept) as opened:
-            yield opened
 
 
 @contextlib.contextmanager
-def _contents(
-    file: File, may_be_compressed: bool, is_kept: bool
-) -> Iterator[tuple[BinaryIO, bool]]:
-    most = max(settings.memory(), 0 if is_kept else _MOST_SWELLING * file.size)
+def _open(file: File, may_be_compressed: bool, is_kept: bool) -> Iterator[tuple[BinaryIO, bool]]:
+    """As `contents`, but always from the file itself."""
+    limit = settings.memory()
+    if not is_kept:
+        limit = max(limit, _MAX_EXPANSION_RATIO * file.size)
+
     with file.reading() as stream:
-        head = stream.read(2048 * may_be_compressed)
-        opening = head[:4]
-        stream.seek(0)
-        damage: tuple[Any, ...] = (
-            gzip_ng.BadGzipFile,
-            EOFError,
-            zlib.error,
-            zlib_ng.error,
-        )
-        if opening[:3] == b"\x1f\x8b\x08":
-            inner: Any = gzip_ng.GzipFile(fileobj=stream)  # type: ignore[no-untyped-call]
-        elif _is_zlib(head):
-            inner = _ZlibFile(stream)
-        elif opening in _ZSTD:
-            home = "compression" if sys.version_info >= (3, 14) else "backports"
-            zstd = require_for(file.name, f"{home}.zstd", extra="zstd")
-            longest = {zstd.DecompressionParameter.window_log_max: 31}  # as `zstd --long` writes
-            inner, damage = zstd.ZstdFile(stream, options=longest), (zstd.ZstdError, EOFError)
-        else:
+        decompressor = _decompressor_for(file, stream) if may_be_compressed else None
+        if decompressor is None:
             yield stream, False
             return
+
+        limited = _Limited(decompressor.stream, file, limit)
         try:
-            with io.BufferedReader(_Bounded(inner, file, most), 1 << 16) as bounded:
-                yield bounded, True
-        except damage as error:
+            with io.BufferedReader(limited, _BUFFER_BYTES) as decompressed:
+                yield decompressed, True
+        except decompressor.errors as error:
             raise SourceError(
                 f"{file.name} is cut short or damaged ({error}). Write or copy it again."
             ) from None
 
 
+class _Decompressor(NamedTuple):
+    stream: Any  # it has `readinto`, `seek` and `tell`
+    errors: tuple[Any, ...]  # what it raises for damaged data
+
+
+def _decompressor_for(file: File, stream: BinaryIO) -> _Decompressor | None:
+    """What decompresses a stream, judging by its first bytes; or None if it is plain."""
+    head = stream.read(_HEAD_BYTES)
+    stream.seek(0)
+
+    if head.startswith(_GZIP_MAGIC):
+        gzip_file = gzip_ng.GzipFile(fileobj=stream)  # type: ignore[no-untyped-call]
+        return _Decompressor(gzip_file, _DEFLATE_ERRORS)
+    if _is_zlib(head):
+        return _Decompressor(_ZlibFile(stream), _DEFLATE_ERRORS)
+    if head.startswith(_ZSTD_MAGICS):
+        module = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
+        zstd = require_for(file.name, module, extra="zstd")
+        options = {zstd.DecompressionParameter.window_log_max: 31}  # as `zstd --long` writes
+        return _Decompressor(zstd.ZstdFile(stream, options=options), (zstd.ZstdError, EOFError))
+    return None
+
+
 def _is_zlib(head: bytes) -> bool:
-    """Text may start so too, and so may a TFRecord's length, but neither goes on as it does."""
-    if head[:2] not in (b"x\x01", b"x^", b"x\x9c", b"x\xda") or head[4:8] == bytes(4):
+    """Whether a file that starts with these bytes is compressed with zlib."""
+    if not head.startswith(_ZLIB_MAGICS):
+        return False
+
+    # Two bytes prove little. Text may start with them, and so may a TFRecord, whose first 8 bytes
+    # are a length that ends in zeros.
+    if head.isascii() or head[4:8] == bytes(4):
         return False
     try:
-        return not head.isascii() and bool(zlib.decompressobj().decompress(head, 1 << 16))
+        return bool(zlib.decompressobj().decompress(head, _BUFFER_BYTES))
     except zlib.error:
         return False
 
 
 class _ZlibFile:
-    """As TensorFlow's compression `"ZLIB"` writes. Python has no such class."""
+    """Decompresses what TensorFlow's compression `"ZLIB"` writes. Python has no such class."""
 
     def __init__(self, stream: BinaryIO) -> None:
-        self._stream, self._inflater, self._position = stream, zlib.decompressobj(), 0
+        self._stream = stream
+        self._inflater = zlib.decompressobj()
+        self._position = 0  # in the decompressed bytes
 
     def tell(self) -> int:
         return self._position
 
-    def seek(self, offset: int, whence: int = 0) -> int:
-        if (offset := offset + whence * self._position) < self._position:
-            self._inflater, self._position = zlib.decompressobj(), self._stream.seek(0)
-        while self._position < offset and self.readinto(
-            bytearray(min(offset - self._position, 1 << 20))
-        ):
-            pass
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        if whence == io.SEEK_CUR:
+            offset += self._position
+
+        # The only way to a position is to decompress all that comes before it.
+        if offset < self._position:
+            self._stream.seek(0)
+            self._inflater = zlib.decompressobj()
+            self._position = 0
+        while self._position < offset:
+            skipped = bytearray(min(offset - self._position, _SKIPPED_AT_ONCE))
+            if self.readinto(skipped) == 0:
+                break
         return self._position
 
     def readinto(self, buffer: Any) -> int:
-        data, inflater = b"", self._inflater
+        inflater = self._inflater
+        data = b""
         while not data and not inflater.eof:
-            more = inflater.unconsumed_tail or self._stream.read(1 << 16)
-            if not (data := inflater.decompress(more, len(buffer))) and not more:
+            compressed = inflater.unconsumed_tail or self._stream.read(_BUFFER_BYTES)
+            data = inflater.decompress(compressed, len(buffer))
+            if not data and not compressed:
                 raise EOFError("it ends before its end marker")
+
+        # Files that were joined end to end would lose all but the first one's rows.
         if not data and (inflater.unused_data or self._stream.read(1)):
             raise zlib.error("it goes on after its end marker")
-        buffer[: len(data)], self._position = data, self._position + len(data)
+
+        buffer[: len(data)] = data
+        self._position += len(data)
         return len(data)
 
 
-class _Bounded(io.RawIOBase):
-    def __init__(self, inner: Any, file: File, most: int) -> None:
-        self._inner, self._file, self._most = inner, file, most
+class _Limited(io.RawIOBase):
+    """A decompressed stream that raises once it is read past `limit` bytes."""
+
+    def __init__(self, stream: Any, file: File, limit: int) -> None:
+        self._stream = stream
+        self._file = file
+        self._limit = limit
 
     def readable(self) -> bool:
         return True
@@ -124,17 +176,17 @@ class _Bounded(io.RawIOBase):
     def seekable(self) -> bool:
         return True
 
-    def seek(self, offset: int, whence: int = 0) -> int:
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         self._check(offset)
-        return int(self._inner.seek(offset, whence))
+        return int(self._stream.seek(offset, whence))
 
     def readinto(self, buffer: Any) -> int:
-        count = int(self._inner.readinto(buffer))
-        self._check(self._inner.tell())
+        count = int(self._stream.readinto(buffer))
+        self._check(self._stream.tell())
         return count
 
     def _check(self, position: int) -> None:
-        if position > self._most:
+        if position > self._limit:
             raise SourceError(
                 f"{self._file.name} decompresses to more than {settings.name_of('memory')}, "
                 f"{settings.memory():,} bytes, and a compressed file can only be read whole. "

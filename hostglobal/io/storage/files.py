@@ -1,10 +1,15 @@
-"""A file as it was when a source opened it. Reading one that has changed since is an error."""
+"""A file as it was when a source opened it. Reading one that has changed since is an error.
+
+`File` is all that a format needs to know of where its bytes lie. `local`, `remote` and `hub`
+implement it. Each file has a `Stamp`, by which reads notice a change, and by which the cache finds
+what it has made from the file.
+"""
 
 import abc
 import contextlib
 import io
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
 from hostglobal.base.errors import SourceError
@@ -14,7 +19,7 @@ Paths = PathLike | Sequence[PathLike]
 
 
 class Stamp(NamedTuple):
-    """What changes when a file does. It never enters a state: a copy has another."""
+    """What changes when a file does. It never enters a state, since a copy has another."""
 
     location: str
     size: int
@@ -30,31 +35,36 @@ class LostEntryError(SourceError):
 
 
 class File(abc.ABC):
-    """A file that is not empty. Any thread may read it, and its `name` is fit to be shown.
+    """A file that any thread may read. Its `name` has no secrets, so errors may show it.
 
-    A file that `is_cached` may be replaced by one with the same bytes, so its time is not checked.
+    A user's file is never empty. One that `is_cached` belongs to the cache. It may be empty, and
+    another host may replace it with the same bytes, so only its size is checked.
     """
 
     is_remote = False
 
     def __init__(self, stamp: Stamp, is_cached: bool) -> None:
-        self.stamp, self.is_cached = stamp, is_cached
-        self.name, self.size = stamp.location, stamp.size
-        if not self.size and not is_cached:
+        self.stamp = stamp
+        self.is_cached = is_cached
+        self.name = stamp.location
+        self.size = stamp.size
+        if self.size == 0 and not is_cached:
             raise SourceError(f"{self.name} is empty. Write or copy it again, or leave it out.")
 
     @abc.abstractmethod
     def read(self, starts: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
-        """Ranges of bytes. One that passes the end comes back short."""
+        """Reads ranges of bytes. One that passes the end comes back short."""
 
     @abc.abstractmethod
     def reading(self) -> contextlib.AbstractContextManager[BinaryIO]:
-        """The open file, buffered for going through it from start to end."""
+        """Opens the file, buffered for going through it from start to end."""
 
     def head(self, size: int = 2048) -> bytes:
+        """Reads its first bytes."""
         return self.read([0], [size])[0]
 
     def changed(self, how: str) -> SourceError:
+        """The error to raise on finding that the file has changed, in the way that `how` says."""
         if self.is_cached:
             return LostEntryError(f"{self.name} is damaged: {how}.")
         return SourceError(
@@ -63,11 +73,21 @@ class File(abc.ABC):
         )
 
 
+# A folder's files: for each one's name from the folder on, a function that opens it.
+Listing = dict[str, Callable[[], File]]
+
+
 class SeekableFile(io.RawIOBase):
-    """A `File` for libraries that seek and read. `fetched` has ranges by start and size."""
+    """A `File` for libraries that seek and read, such as pyarrow.
+
+    `fetched` has ranges that were read beforehand, by their start and size. A library that asks
+    for one of those gets it without a request.
+    """
 
     def __init__(self, file: File, fetched: Mapping[tuple[int, int], bytes] | None = None) -> None:
-        self._file, self._fetched, self._at = file, fetched or {}, 0
+        self._file = file
+        self._fetched = fetched or {}
+        self._position = 0
 
     def readable(self) -> bool:
         return True
@@ -75,14 +95,21 @@ class SeekableFile(io.RawIOBase):
     def seekable(self) -> bool:
         return True
 
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._at = offset + (0, self._at, self._file.size)[whence]
-        return self._at
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        if whence == io.SEEK_CUR:
+            offset += self._position
+        elif whence == io.SEEK_END:
+            offset += self._file.size
+        self._position = offset
+        return offset
 
     def read(self, size: int = -1) -> bytes:
-        size = self._file.size if size < 0 else size
-        data = self._fetched.get((self._at, size)) or self._file.read([self._at], [size])[0]
-        self._at += len(data)
+        if size < 0:
+            size = self._file.size
+        data = self._fetched.get((self._position, size))
+        if not data:
+            data = self._file.read([self._position], [size])[0]
+        self._position += len(data)
         return data
 
     def readall(self) -> bytes:

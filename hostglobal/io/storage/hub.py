@@ -1,6 +1,12 @@
-"""Files on Hugging Face's hub, through `huggingface_hub`, which has the token and the endpoint."""
+"""Files on Hugging Face's hub, through `huggingface_hub`, which has the token and the endpoint.
+
+`list_folder` pins a revision to its present commit, and lists the files there. A `HubFile` then
+reads ranges of one of them. For a large file the hub redirects to a signed URL on another server,
+which is used again until it expires, since the hub limits how often it may be asked.
+"""
 
 import asyncio
+import functools
 import re
 import urllib.parse
 from collections.abc import Callable
@@ -8,153 +14,207 @@ from typing import Any, NamedTuple, TypeVar
 
 from hostglobal.base.errors import SourceError
 from hostglobal.base.extras import require_for
-from hostglobal.io.storage import requests
+from hostglobal.io.storage import event_loop, requests
+from hostglobal.io.storage.failures import TransientError
 from hostglobal.io.storage.files import MissingError, Stamp
-from hostglobal.io.storage.remote import RemoteFile
-from hostglobal.io.storage.requests import PassingError, Url
+from hostglobal.io.storage.remote import NetworkFile
+from hostglobal.io.storage.urls import Url
 
-_PATH = re.compile(
-    r"(?:(?P<kind>dataset|model|space)s/)?(?P<name>[^/@]+/[^/@]+)"
+_HUB_PATH = re.compile(
+    r"(?:(?P<kind>dataset|model|space)s/)?(?P<repository>[^/@]+/[^/@]+)"
     r"(?:@(?P<revision>refs/(?:convert/\w+|pr/\d+)|[^/]+))?(?:/(?P<path>.*))?",
     re.DOTALL,
 )
-_MOST_REDIRECTS, _TIMEOUT = 8, 60.0
-_SENT_WHOLE = 1 << 24  # the most bytes of a file that a server may send in place of a range
+_MOST_REDIRECTS = 8
+_TIMEOUT_SECONDS = 60.0
+_MOST_SENT_WHOLE = 1 << 24  # bytes of a file that a server may send in place of a range
+_STATUSES_OF_EXPIRY = (400, 401, 403, 404, 410)  # servers differ in how they refuse an old URL
+
 Result = TypeVar("Result")
 
 
-class Place(NamedTuple):
-    """A file or a folder of a repository."""
+class HubPath(NamedTuple):
+    """A file or a folder of a repository. Its fields, in this order, are a key in the cache."""
 
-    kind: str
-    name: str
+    kind: str  # "dataset", "model" or "space"
+    repository: str  # OWNER/NAME
     revision: str
     path: str
 
     @classmethod
-    def of(cls, url: Url) -> "Place":
-        if (found := _PATH.fullmatch(str(url).removeprefix("hf://"))) is None or found[
-            "name"
-        ].startswith("datasets/"):
+    def of(cls, url: Url) -> "HubPath":
+        parts = _HUB_PATH.fullmatch(str(url).removeprefix("hf://"))
+        # `hf://datasets/NAME` lacks its owner, and is no model of an owner called "datasets".
+        if parts is None or parts["repository"].startswith("datasets/"):
             raise SourceError(f"{url} is not like hf://datasets/OWNER/NAME[@REVISION]/PATH.")
-        revision = urllib.parse.unquote(found["revision"] or "main")
         return cls(
-            found["kind"] or "model", found["name"], revision, (found["path"] or "").strip("/")
+            kind=parts["kind"] or "model",
+            repository=parts["repository"],
+            revision=urllib.parse.unquote(parts["revision"] or "main"),
+            path=(parts["path"] or "").strip("/"),
         )
 
     @property
     def url(self) -> Url:
-        """Without the revision, so that a file's name is the same in each that has it."""
-        kind = "" if self.kind == "model" else f"{self.kind}s/"
-        return Url.parse(f"hf://{kind}{self.name}/{self.path}")
+        """Its URL without the revision, so that a file's name is the same in each that has it."""
+        prefix = "" if self.kind == "model" else f"{self.kind}s/"
+        return Url.parse(f"hf://{prefix}{self.repository}/{self.path}")
 
 
 def _library(url: Url) -> Any:
     return require_for(str(url), "huggingface_hub", extra="hub")
 
 
-def list_folder(folder: Place, *, deep: bool) -> tuple[str, dict[str, tuple[int, str]]]:
-    """The commit that its revision is at now, and each file's size and id, by its path."""
-    api, repository = (
-        _library(folder.url).HfApi(),
-        {"repo_id": folder.name, "repo_type": folder.kind},
-    )
+def list_folder(folder: HubPath, *, deep: bool) -> tuple[str, dict[str, tuple[int, str]]]:
+    """The commit that a folder's revision is at now, and each file's size and id, by its path."""
+    api = _library(folder.url).HfApi()
 
-    def listed() -> tuple[str, dict[str, tuple[int, str]]]:
-        commit = api.repo_info(
-            **repository, revision=folder.revision, expand=["sha"], timeout=_TIMEOUT
-        ).sha
-        found = api.list_repo_tree(
-            **repository, path_in_repo=folder.path or None, recursive=deep, revision=commit
+    def attempt() -> tuple[str, dict[str, tuple[int, str]]]:
+        info = api.repo_info(
+            repo_id=folder.repository,
+            repo_type=folder.kind,
+            revision=folder.revision,
+            expand=["sha"],
+            timeout=_TIMEOUT_SECONDS,
         )
-        return commit, {x.path: (x.size, x.blob_id) for x in found if hasattr(x, "blob_id")}
+        entries = api.list_repo_tree(
+            repo_id=folder.repository,
+            repo_type=folder.kind,
+            revision=info.sha,
+            path_in_repo=folder.path or None,
+            recursive=deep,
+        )
+        files = [entry for entry in entries if hasattr(entry, "blob_id")]  # a folder has none
+        return info.sha, {file.path: (file.size, file.blob_id) for file in files}
 
-    return requests.run([lambda: _patiently(folder.url, listed)])[0]
+    job = functools.partial(_retrying, folder.url, attempt)
+    return event_loop.run([job])[0]
 
 
-class HubFile(RemoteFile):
-    """`place` has a commit as its revision."""
+class HubFile(NetworkFile):
+    """A file of one commit, which `hub_path` must have as its revision."""
 
-    def __init__(self, place: Place, size: int, blob: str) -> None:
-        self._place, self._blob = place, blob
-        super().__init__(place.url, Stamp(str(place.url), size, blob), store=self)
-        self._signed: str | None = None  # where the hub last sent us. It expires
+    def __init__(self, hub_path: HubPath, size: int, blob_id: str) -> None:
+        self.url = hub_path.url
+        super().__init__(Stamp(str(self.url), size, blob_id), is_cached=False)
+        self._place = hub_path
+        self._blob_id = blob_id
+        self._signed_address: str | None = None  # where the hub last sent us
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return HubFile, (self._place, self.size, self._blob)
+        """Pickles it without its signed address, which is a secret."""
+        return HubFile, (self._place, self.size, self._blob_id)
 
     async def get(self, start: int, stop: int) -> bytes:
-        return await _patiently(self.url, lambda: self._get(start, stop))
+        return await _retrying(self.url, lambda: self._fetch(start, stop))
 
-    def _get(self, start: int, stop: int) -> bytes:
-        hub, (kind, name, commit, path) = _library(self.url), self._place
-        home = hub.hf_hub_url(name, path, repo_type=kind, revision=commit)
-        address, is_reused = self._signed or home, self._signed is not None
+    def _fetch(self, start: int, stop: int) -> bytes:
+        """Fetches a range. We follow redirects ourselves, to learn the signed address."""
+        library = _library(self.url)
+        kind, repository, commit, path = self._place
+        hub_address = library.hf_hub_url(repository, path, repo_type=kind, revision=commit)
+        may_have_expired = self._signed_address is not None
+        address = self._signed_address or hub_address
+
         for _ in range(_MOST_REDIRECTS):
             headers = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
-            if urllib.parse.urlsplit(address)[:2] == urllib.parse.urlsplit(home)[:2]:
-                headers |= hub.utils.build_hf_headers()  # the token goes to no other server
-            options = {"headers": headers, "follow_redirects": False, "timeout": _TIMEOUT}
-            with hub.get_session().stream("GET", address, **options) as answer:
-                if answer.has_redirect_location:
-                    address = urllib.parse.urljoin(address, answer.headers["Location"])
-                elif is_reused and answer.status_code in (400, 401, 403, 404, 410):
-                    address, is_reused = home, False
+            if _server_of(address) == _server_of(hub_address):  # the token goes to no other
+                headers |= library.utils.build_hf_headers()
+
+            with library.get_session().stream(
+                "GET", address, headers=headers, follow_redirects=False, timeout=_TIMEOUT_SECONDS
+            ) as response:
+                if response.has_redirect_location:
+                    address = urllib.parse.urljoin(address, response.headers["Location"])
+                elif may_have_expired and response.status_code in _STATUSES_OF_EXPIRY:
+                    address = hub_address
+                    may_have_expired = False
                 else:
-                    data = self._range_in(answer.raise_for_status(), start, stop)
-                    self._signed = None if address == home else address
+                    response.raise_for_status()
+                    data = self._range_in(response, start, stop)
+                    self._signed_address = None if address == hub_address else address
                     return data
+
         raise SourceError(
             f"{self.name} cannot be read: the hub redirects without end. Check HF_ENDPOINT."
         )
 
-    def _range_in(self, answer: Any, start: int, stop: int) -> bytes:
-        is_whole = answer.status_code != 206
-        if is_whole and self.size > max(_SENT_WHOLE, stop - start):
+    def _range_in(self, response: Any, start: int, stop: int) -> bytes:
+        """The wanted bytes of a response, which may have the whole file in place of the range."""
+        if response.status_code == 206:
+            data = response.read()
+            self._check_size(response.headers.get("Content-Range", "").rpartition("/")[2])
+            return bytes(data)
+
+        if self.size > max(_MOST_SENT_WHOLE, stop - start):
             raise SourceError(
                 f"{self.name} cannot be read: its server sends no ranges. Download it."
             )
-        data = answer.read()
-        size = len(data) if is_whole else answer.headers.get("Content-Range", "").rpartition("/")[2]
-        if str(size) != str(self.size):
-            raise self.changed(f"the hub listed {self.size} bytes, and sends {size}")
-        return bytes(data[start:stop] if is_whole else data)
+        whole = response.read()
+        self._check_size(str(len(whole)))
+        return bytes(whole[start:stop])
+
+    def _check_size(self, sent_size: str) -> None:
+        if sent_size != str(self.size):
+            raise self.changed(f"the hub listed {self.size} bytes, and sends {sent_size}")
 
 
-async def _patiently(url: Url, attempt: Callable[[], Result]) -> Result:
-    def explained() -> Result:
+def _server_of(address: str) -> tuple[str, str]:
+    parts = urllib.parse.urlsplit(address)
+    return parts.scheme, parts.netloc
+
+
+async def _retrying(url: Url, attempt: Callable[[], Result]) -> Result:
+    """Calls `attempt` until it works. The library blocks, so each call gets a thread."""
+
+    def attempt_with_our_errors() -> Result:
         try:
             return attempt()
         except SourceError:
             raise
         except Exception as error:
-            raise _explained(url, error) from None
+            raise _translate(url, error) from None
 
-    return await requests.retrying(url, lambda: asyncio.to_thread(explained))
+    return await requests.retrying(url, lambda: asyncio.to_thread(attempt_with_our_errors))
 
 
-def _explained(url: Url, error: Exception) -> Exception:
-    """The library's own words are not passed on, since they can have signed URLs."""
-    kinds = [each.__name__ for each in type(error).__mro__]
-    if (answer := getattr(error, "response", None)) is None:
-        if "TransportError" in kinds:
-            return PassingError(kinds[0])
+def _translate(url: Url, error: Exception) -> SourceError | TransientError:
+    """Our error for one of the library's, without its words, which can have signed URLs."""
+    response = getattr(error, "response", None)
+    if response is None:
+        type_name = type(error).__name__
+        # The class belongs to whichever HTTP package the library uses, so we know only its name.
+        if any(base.__name__ == "TransportError" for base in type(error).__mro__):
+            return TransientError(type_name)
         return SourceError(
-            f"{url} cannot be read ({kinds[0]}). Check HF_ENDPOINT and HF_HUB_OFFLINE."
+            f"{url} cannot be read ({type_name}). Check HF_ENDPOINT and HF_HUB_OFFLINE."
         )
-    if (status := answer.status_code) in (408, 429) or status >= 500:
-        said = f"{answer.headers.get('Retry-After', '')} {answer.headers.get('RateLimit', '')}"
-        pause = re.search(r"^(\d+) |\bt=(\d+)", said) if status == 429 else None
-        return PassingError(f"status code: {status}", float(pause[1] or pause[2]) if pause else 0)
-    code = answer.headers.get("X-Error-Code")
+
+    status = response.status_code
+    if status == 429:
+        return TransientError(str(status), retry_after=_retry_after(response))
+    if status == 408 or status >= 500:
+        return TransientError(str(status))
+
+    code = response.headers.get("X-Error-Code")
     if code == "RevisionNotFound":
         return SourceError(f"{url} has no such revision. Check what follows the @.")
     if status == 404 and code != "RepoNotFound":
         return MissingError(f"{url} is missing. Check the path on the hub.")
-    problem = (
-        "it is gated" if code == "GatedRepo" else "there is no such repository, or it is private"
-    )
+    if code == "GatedRepo":
+        problem = "it is gated"
+    else:
+        problem = "there is no such repository, or it is private"
     return SourceError(
         f"{url} cannot be read ({status}): {problem}. Check its name, accept any terms on its "
         "page, and set HF_TOKEN on every host."
     )
+
+
+def _retry_after(response: Any) -> float:
+    """The seconds until a rate limit ends, from the usual header or the hub's own; or else 0."""
+    retry_after = response.headers.get("Retry-After", "")
+    if retry_after.isdecimal():
+        return float(retry_after)
+    reset = re.search(r"\bt=(\d+)", response.headers.get("RateLimit", ""))
+    return float(reset[1]) if reset else 0.0

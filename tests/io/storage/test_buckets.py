@@ -430,7 +430,7 @@ def test_a_run_outlasts_an_outage_and_its_cache_rebuilds_nothing(bucket, tmp_pat
             with pytest.raises(hg.SourceError, match="503"):
                 read()
         monkeypatch.setattr(requests, "OUTAGE_SECONDS", 180)
-        monkeypatch.setattr(requests._requests, "_quiet_until", 0)
+        monkeypatch.setattr(requests, "_quiet_until", 0)
         bucket.proxy.trouble = lambda line: 503 if next(refusals) < 9 else None
         with logged() as lines:
             corpus.assert_right(source)

@@ -9,7 +9,7 @@ import time
 import pytest
 
 import hostglobal as hg
-from hostglobal.io.storage import credentials, requests
+from hostglobal.io.storage import clients, credentials
 from tests.io.storage.servers import ranged, serving
 
 CONTENT = b'{"id": 1}\n{"id": 2}\n'
@@ -23,19 +23,21 @@ def no_keys(tmp_path, monkeypatch):
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     monkeypatch.setenv("AWS_ALLOW_HTTP", "true")
     monkeypatch.setenv("NO_GCE_CHECK", "true")
-    monkeypatch.setattr(credentials, "_LOOKS_APART", 0)
+    monkeypatch.setattr(credentials, "_SECONDS_BETWEEN_SEARCHES", 0)
     (tmp_path / ".aws").mkdir()
-    requests._store.cache_clear()
+    clients._client.cache_clear()
 
 
 class Store:
     """Every object has the same content, for one key or token."""
 
     def __init__(self, key):
-        self.key, self.seen = key, []
+        self.key = key
+        self.seen = []
 
     def __call__(self, request):
-        self.seen.append(given := request.headers.get("Authorization", ""))
+        given = request.headers.get("Authorization", "")
+        self.seen.append(given)
         if request.path.startswith("/public") and not given:
             return ranged(request, CONTENT)
         if not re.search(rf"(Credential=|Bearer ){self.key}\b", given):
@@ -45,7 +47,8 @@ class Store:
 
 @pytest.fixture
 def s3(tmp_path):
-    with serving(store := Store("FIRST")) as store.url:
+    store = Store("FIRST")
+    with serving(store) as store.url:
         (tmp_path / ".aws/config").write_text(
             f"[default]\nregion = eu-west-3\nendpoint_url = {store.url}\n"
         )
@@ -106,19 +109,16 @@ def test_without_botocore_a_service_that_has_no_keys_is_not_taken_for_a_missing_
 
 def test_federated_google_credentials_work_beside_an_accounts_address(tmp_path, monkeypatch):
     def exchange(request):
-        return (
-            (200, {}, {"access_token": "GOOGLE", "expires_in": 3600})
-            if b"mine" in request.body
-            else (400, {}, {})
-        )
+        if b"mine" not in request.body:
+            return 400, {}, {}
+        return 200, {}, {"access_token": "GOOGLE", "expires_in": 3600}
 
     with serving(Store("GOOGLE")) as endpoint, serving(exchange) as service:
         (tmp_path / "token").write_text("mine")
         account = {"type": "external_account", "audience": "lab", "token_url": service}
         account |= {"subject_token_type": "urn:ietf:params:oauth:token-type:jwt"}
-        (key := tmp_path / "key.json").write_text(
-            json.dumps(account | {"credential_source": {"file": f"{tmp_path}/token"}})
-        )
+        key = tmp_path / "key.json"
+        key.write_text(json.dumps(account | {"credential_source": {"file": f"{tmp_path}/token"}}))
         monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(key))
         monkeypatch.setenv("SERVICE_ACCOUNT", "trainer@lab.example")
         hg.configure(

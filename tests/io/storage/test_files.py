@@ -4,11 +4,13 @@ import os
 import shutil
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import hostglobal as hg
+from hostglobal.io.storage import listing
 from tests.helpers import FIXTURES, drain, make_mesh
 from tests.tfds_builder import prepare
 
@@ -75,6 +77,19 @@ def test_a_linked_folder_is_not_read_twice(tmp_path):
     with pytest.raises(hg.SourceError, match="twice"):
         tokens(tmp_path / "**/*.bin")
     assert len(tokens(tmp_path / "latest/*.bin")) == 2
+
+
+@pytest.mark.parametrize("given", ["data", "data/*.bin", ".//data/./{0..2}.bin"])
+def test_listing_takes_one_stat_of_each_file_by_its_plain_absolute_path(
+    tmp_path, monkeypatch, given
+):
+    paths = [str(write(tmp_path / f"data/{i}.bin", range(5))) for i in range(3)]
+    monkeypatch.chdir(tmp_path)
+    with mock.patch.object(os, "stat", wraps=os.stat) as stat:
+        files = listing.find(given)
+    looked_up = [os.fspath(call.args[0]) for call in stat.call_args_list]
+    assert [path for path in looked_up if path in paths] == paths
+    assert [file.stamp.location for file in files] == paths
 
 
 def test_brackets_in_a_name_never_lead_to_another_file(tmp_path):
