@@ -75,7 +75,9 @@ def steps_a_second(hosts, ready, rounds):
         for _ in range(rounds + 1):
             steps = [
                 StepReport(
-                    "batch", "0" * 16, common=(("x", host // 2, f"{step:016}"),) * is_sampled(step)
+                    "batch",
+                    "0" * 16,
+                    replica_digests=(("x", host // 2, f"{step:016}"),) * is_sampled(step),
                 )
                 for step in range(agreement.step, agreement.step + ready)
             ]

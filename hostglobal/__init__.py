@@ -23,7 +23,7 @@ _NAMES_BY_MODULE = {
     "hostglobal.arrays.placement.gather": ["gather_to_host", "to_numpy"],
     "hostglobal.arrays.placement.partial": ["to_partial"],
     "hostglobal.arrays.placement.reduce": ["all_reduce"],
-    "hostglobal.arrays.placement.rows": ["own_rows"],
+    "hostglobal.arrays.placement.own_rows": ["own_rows"],
     "hostglobal.arrays.placement.scatter": ["empty_on_host", "scatter_from_host"],
     "hostglobal.arrays.placement.shards": ["from_shards", "local_shards"],
     "hostglobal.arrays.plan.partitions": ["BatchAxes", "DataPartitionType"],
@@ -69,9 +69,9 @@ if TYPE_CHECKING:
     from hostglobal.arrays.mesh import make_mesh as make_mesh
     from hostglobal.arrays.placement.gather import gather_to_host as gather_to_host
     from hostglobal.arrays.placement.gather import to_numpy as to_numpy
+    from hostglobal.arrays.placement.own_rows import own_rows as own_rows
     from hostglobal.arrays.placement.partial import to_partial as to_partial
     from hostglobal.arrays.placement.reduce import all_reduce as all_reduce
-    from hostglobal.arrays.placement.rows import own_rows as own_rows
     from hostglobal.arrays.placement.scatter import empty_on_host as empty_on_host
     from hostglobal.arrays.placement.scatter import scatter_from_host as scatter_from_host
     from hostglobal.arrays.placement.shards import from_shards as from_shards

@@ -14,7 +14,7 @@ from hostglobal.arrays.lifter import lifter_for
 from hostglobal.arrays.mesh import grid_of, resolve_mesh
 from hostglobal.arrays.plan.partitions import bare_spec, is_lifted, parse_partition, to_spec
 from hostglobal.arrays.plan.rows import HostShard
-from hostglobal.arrays.plan.rules import assign, parse_rule
+from hostglobal.arrays.plan.rules import leaf_partitions, parse_rule
 from hostglobal.base.errors import DtypeError
 
 
@@ -130,7 +130,7 @@ def complete_partition_spec_tree(treedef: PyTreeDef, partition_spec_tree: Any) -
     # The values are repeated as they are, whether or not they are partitions.
     rule = parse_rule(partition_spec_tree, parse_leaf=lambda value, path: value)
     placeholders = treedef.unflatten([object()] * treedef.num_leaves)
-    specs = [spec for _, spec in assign(placeholders, rule, "tree")]
+    specs = [spec for _, spec in leaf_partitions(placeholders, rule, "tree")]
     return treedef.unflatten(specs)
 
 

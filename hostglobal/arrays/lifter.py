@@ -19,7 +19,7 @@ from jax.tree_util import PyTreeDef
 from hostglobal.arrays.mesh import grid_of, mesh_for
 from hostglobal.arrays.plan.leaves import Holds, plan_leaves
 from hostglobal.arrays.plan.partitions import Partition, memory_of
-from hostglobal.arrays.plan.rules import Rule, assign, parse_rule, set_aside
+from hostglobal.arrays.plan.rules import Rule, leaf_partitions, parse_rule, set_aside
 from hostglobal.arrays.staging import StagedLeaf
 from hostglobal.base import arguments, trees
 from hostglobal.base.dtypes import as_array, check_whole_numbers, device_dtype, x64_enabled
@@ -118,7 +118,7 @@ class Lifter:
         """Gives the path and the partition of each leaf."""
         partitions = self._partitions.get(treedef)
         if partitions is None:
-            partitions = assign(treedef.unflatten(leaves), self.rule)
+            partitions = leaf_partitions(treedef.unflatten(leaves), self.rule)
             _remember(self._partitions, treedef, partitions)
         return partitions
 

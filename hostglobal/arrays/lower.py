@@ -14,7 +14,7 @@ from jax.sharding import NamedSharding
 from hostglobal.arrays.mesh import grid_of
 from hostglobal.arrays.plan.leaves import plan_leaves
 from hostglobal.arrays.plan.partitions import Partition, fit_spec, is_lifted, split_of
-from hostglobal.arrays.plan.rules import assign, parse_rule
+from hostglobal.arrays.plan.rules import leaf_partitions, parse_rule
 from hostglobal.base import trees
 from hostglobal.base.errors import PartitionError
 from hostglobal.base.trees import OnHost
@@ -36,7 +36,7 @@ def global_to_host_array(global_arrays: Any, *, partition: Any = None) -> Any:
     """
     leaves, treedef = trees.flatten(global_arrays)
     if partition is not None:
-        partitions = assign(global_arrays, parse_rule(partition))
+        partitions = leaf_partitions(global_arrays, parse_rule(partition))
         for leaf, (path, expected) in zip(leaves, partitions):
             _check_partition(leaf, expected, path)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from hostglobal.arrays.plan.grid import HostGrid, Shares
-from hostglobal.arrays.plan.rows import all_split
+from hostglobal.arrays.plan.rows import full_shares
 from hostglobal.loader.order.blocks import MOST_LANES, Blocks
 from hostglobal.loader.order.sharing import Fetched, Sample
 from hostglobal.loader.spec import StreamSpec
@@ -31,7 +31,7 @@ def warn_of_amplification(spec: StreamSpec, shares: Mapping[str, Shares], grid: 
     }
     if not parts or len(grid.hosts) == 1 or not isinstance(spec.shuffle, Blocks):
         return
-    owners = _owners(min(shares.values(), key=lambda each: each.count, default=all_split(grid)))
+    owners = _owners(min(shares.values(), key=lambda each: each.count, default=full_shares(grid)))
     lanes = spec.shuffle.lanes
     found = [(x.amplification(parts, lanes, size, owners), size, x) for x, size in _samples(spec)]
     if found and (worst := max(found, key=lambda each: each[0]))[0] > _TOLERATED:

@@ -11,10 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-from hostglobal.arrays.plan import host_rows
 from hostglobal.arrays.plan.grid import Shares
 from hostglobal.arrays.plan.partitions import Axes, row_axes
-from hostglobal.arrays.plan.rows import all_split, check_batch_size
+from hostglobal.arrays.plan.rows import (
+    check_batch_size,
+    full_shares,
+    host_leaf_rows,
+)
 from hostglobal.base.errors import PartitionError, SourceError, printable
 from hostglobal.base.trees import OnHost
 from hostglobal.loader.alike import check_untransformed
@@ -30,7 +33,7 @@ from hostglobal.loader.workers.sharing import STEPS_AHEAD, ParallelReader
 from hostglobal.stream.feed import HostBatch, Place
 from hostglobal.stream.options import Options
 from hostglobal.stream.padding import Padder
-from hostglobal.stream.remainder import Rows
+from hostglobal.stream.rows import Rows
 
 logger = logging.getLogger("hostglobal")
 
@@ -48,11 +51,11 @@ class _Share:
             shares.axes: shares.indices(host, size) for shares in rows.by_partition.values()
         }
         lifted = tuple(rows.by_partition.values())
-        held[None] = host_rows.in_full_batch(lifted, rows.lifter.grid, host, size)  # a "host" leaf
+        held[None] = host_leaf_rows(lifted, rows.lifter.grid, host, size)  # a "host" leaf
         self.rows = _union(list(held.values()))
         self.places = {axes: np.searchsorted(self.rows, each) for axes, each in held.items()}
         self.all_alike = all(len(each) == len(self.rows) for each in held.values())
-        self._shares = list(rows.by_partition.values()) or [all_split(rows.lifter.grid)]
+        self._shares = list(rows.by_partition.values()) or [full_shares(rows.lifter.grid)]
 
     def readers_of(self, place: int) -> int:
         """How many hosts read one of `rows`."""
@@ -144,11 +147,11 @@ class LoaderFeed:
                 (found, read), width = self._any_good(stop - real_rows, read), None
             elif lost:
                 found = where.select(np.delete(np.arange(count), list(lost)))
-            batch, loose, ragged = read.batch, read.loose, None
+            batch, untyped_leaves, ragged = read.batch, read.untyped_leaves, None
             if self._padder is not None:
                 name = functools.partial(self._read.name, found)
                 batch, ragged = self._padder.dense(batch, lambda row: f"index {name(row)}", width)
-                loose |= ragged.loose
+                untyped_leaves |= ragged.untyped_leaves
             leaves, treedef = self._lifter.flatten(batch, copy=False)
         if lost or count < len(where.indices) or not share.all_alike:
             kept = np.delete(np.arange(count), list(lost))
@@ -164,7 +167,7 @@ class LoaderFeed:
             stop,
             True,
             real_rows,
-            loose,
+            untyped_leaves,
             share.size,
             ragged,
             fates,

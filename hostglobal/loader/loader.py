@@ -37,7 +37,7 @@ from hostglobal.stream.agreement.channel import Channel
 from hostglobal.stream.feed import Place
 from hostglobal.stream.options import Options
 from hostglobal.stream.padding import Pad, Padder, padder_for, pads_in
-from hostglobal.stream.remainder import Rows
+from hostglobal.stream.rows import Rows
 from hostglobal.stream.stats import Stats
 from hostglobal.stream.stream import Stream
 from hostglobal.stream.waiting import READER_GRACE

@@ -30,7 +30,7 @@ class Fetched(NamedTuple):
 
 class Read(NamedTuple):
     batch: Any  # of the rows that are not lost; None if all are
-    loose: set[str]  # its lifted leaves that are made of Python numbers alone
+    untyped_leaves: set[str]  # its lifted leaves that are made of Python numbers alone
     lost: dict[int, str]  # by row, what became of it
     seconds: tuple[float, ...]  # of fetching, decoding, transforming and stacking
 
@@ -107,8 +107,8 @@ class BatchReader:
             return Read(None, set(), lost, (*seconds, 0.0))
         name = functools.partial(self.name, where)
         x64 = self._x64 or is_strict
-        batch, loose = collate(pieces, self._rule, name, x64=x64, ragged=self._ragged)
-        return Read(batch, loose, lost, (*seconds, time.perf_counter() - start))
+        batch, untyped_leaves = collate(pieces, self._rule, name, x64=x64, ragged=self._ragged)
+        return Read(batch, untyped_leaves, lost, (*seconds, time.perf_counter() - start))
 
     def _lost(self, where: Located, row: int, failure: Failure) -> str:
         """What to log of a row that may be skipped. It raises for any other."""

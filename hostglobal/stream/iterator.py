@@ -17,7 +17,7 @@ from hostglobal.base.errors import ConfigError, StateError
 from hostglobal.stream.agreement.channel import Channel
 from hostglobal.stream.options import Options
 from hostglobal.stream.padding import Pad, padder_for
-from hostglobal.stream.remainder import Rows
+from hostglobal.stream.rows import Rows
 from hostglobal.stream.stream import Stream
 from hostglobal.stream.wrapped import WrappedFeed
 

@@ -90,7 +90,7 @@ class Ragged(NamedTuple):
     """What padding found in a host's batch."""
 
     values: int  # how many are not padding, counted in dimensions 0 and 1
-    loose: frozenset[str]  # the paths of the leaves that are made of Python numbers alone
+    untyped_leaves: frozenset[str]  # the paths of the leaves that are made of Python numbers alone
     blank: frozenset[str]  # of those whose rows are all `[]`, and so say nothing of their form
 
 
@@ -172,7 +172,7 @@ class Padder:
 
         return batch, Ragged(
             values=sum(sum(rows.lengths) for rows in leaves.values()),
-            loose=frozenset(rows.path for rows in leaves.values() if rows.is_untyped),
+            untyped_leaves=frozenset(rows.path for rows in leaves.values() if rows.is_untyped),
             blank=frozenset(rows.path for rows in leaves.values() if rows.is_blank),
         )
 

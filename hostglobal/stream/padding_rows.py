@@ -18,7 +18,7 @@ from hostglobal.arrays.lifter import Lifter
 from hostglobal.arrays.plan.partitions import is_lifted, row_axes, split_of
 from hostglobal.base.trees import OnHost
 from hostglobal.stream.agreement.signature import Signature
-from hostglobal.stream.remainder import Rows
+from hostglobal.stream.rows import Rows
 
 
 def pad_rows(

@@ -28,7 +28,7 @@ from hostglobal.stream.agreement.signature import Signature, signature_of
 from hostglobal.stream.feed import Feed, HostBatch
 from hostglobal.stream.options import Options
 from hostglobal.stream.padding import Padder
-from hostglobal.stream.remainder import Rows
+from hostglobal.stream.rows import Rows
 from hostglobal.stream.stats import NO_COUNTS, Counts, Recorder
 
 _NOT_YET_REPORTED = StepReport("short")  # what a step has while it is being made
@@ -273,8 +273,10 @@ class StepMaker:
             if padder is not None:  # contents are compared at the same lengths as shapes are
                 leaves = padder.resized(leaves, batch.treedef, padder.longest(batch.length))
             real_rows = step.rows if is_short else None
-            common, opening = self.contents.digest(step.number, compared_plan, leaves, real_rows)
-            report = report._replace(common=common, opening=opening)
+            replica_digests, opening = self.contents.digest(
+                step.number, compared_plan, leaves, real_rows
+            )
+            report = report._replace(replica_digests=replica_digests, opening=opening)
 
         # Where the feed knows the rows, every host knows that the batch is short.
         if is_short and batch.real_rows is None:
@@ -346,7 +348,7 @@ class StepMaker:
             tree=str(batch.treedef),
             leaves={path: leaf_type(leaf) for path, leaf in self._leaves_by_path(batch)},
             layout=None if step.compared is None else step.compared.layout,
-            loose=sorted(batch.untyped_leaves),
+            untyped_leaves=sorted(batch.untyped_leaves),
             blank=None if batch.ragged is None else sorted(batch.ragged.blank),
         )
 

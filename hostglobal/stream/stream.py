@@ -25,7 +25,7 @@ from hostglobal.stream.feed import Feed, MeteredFeed, Place
 from hostglobal.stream.options import Options
 from hostglobal.stream.padding import Padder
 from hostglobal.stream.prefetch import Prefetcher
-from hostglobal.stream.remainder import Rows
+from hostglobal.stream.rows import Rows
 from hostglobal.stream.stats import Recorder, Stats
 from hostglobal.stream.steps import Shapes, Step, StepMaker
 

@@ -5,7 +5,7 @@
     scatter.py    from the whole value on one host to a global array
     gather.py     from a global array to the whole value, on one host or on all
     reduce.py     sums and extremes of each host's small values
-    rows.py       each row of a step's results, on exactly one host
+    own_rows.py   each row of a step's results, on exactly one host
 
 The last four communicate. `wire.py` moves bytes between hosts for them, and `blocks.py` turns the
 blocks of arrays into those bytes. The words are explained in `hostglobal/arrays/__init__.py`.

@@ -17,7 +17,7 @@ from hostglobal.arrays.mesh import resolve_mesh
 from hostglobal.arrays.placement.wire import Inbox, Wire
 from hostglobal.arrays.plan.grid import HostGrid, Shares
 from hostglobal.arrays.plan.partitions import Partition, is_lifted, row_axes
-from hostglobal.arrays.plan.rules import assign, parse_rule
+from hostglobal.arrays.plan.rules import leaf_partitions, parse_rule
 from hostglobal.base import arguments, trees
 from hostglobal.base.digest import digest_of_arrays
 from hostglobal.base.dtypes import as_array, device_dtype
@@ -83,7 +83,7 @@ def _announce(
     """Checks this host's arguments, and gives its values and a description for hosts to compare."""
     arguments.one_of("op", op, ("sum", "mean", "min", "max"))
     leaves, treedef = trees.flatten(tree)
-    partitions = assign(tree, parse_rule(partition), "tree")
+    partitions = leaf_partitions(tree, parse_rule(partition), "tree")
     operands = [
         _operand(leaf, path, leaf_partition, grid)
         for leaf, (path, leaf_partition) in zip(leaves, partitions)

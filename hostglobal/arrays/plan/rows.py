@@ -44,7 +44,7 @@ def leading_shares(shares_by_path: Mapping[str, Shares], grid: HostGrid) -> Shar
     return grid.shares(())
 
 
-def all_split(grid: HostGrid) -> Shares:
+def full_shares(grid: HostGrid) -> Shares:
     """Gives the shares of `"full"`, by which hosts divide the rows when no leaf is lifted."""
     return grid.shares(grid.axis_names)
 
@@ -97,7 +97,7 @@ class HostShard:
         if self._shares_by_path:
             self._shares = leading_shares(self._shares_by_path, grid)
         else:
-            self._shares = all_split(grid)
+            self._shares = full_shares(grid)
 
     @property
     def index(self) -> int:
@@ -183,7 +183,7 @@ def host_leaf_rows(lifted: tuple[Shares, ...], grid: HostGrid, host: int, size: 
     elif lifted:
         followed = list(lifted)
     else:
-        followed = [all_split(grid)]
+        followed = [full_shares(grid)]
     rows_of_each = [shares.indices(host, size) for shares in followed]
     return np.unique(np.concatenate(rows_of_each))
 

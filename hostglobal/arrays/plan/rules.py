@@ -7,7 +7,7 @@ for each child. `parse_rule` turns it into a `Rule`, which is hashable and so ca
 
 A `Branch` does not record which container it was, so a dict in YAML can describe a tuple or a
 dataclass. `match` pairs one node of a batch with one `Branch`, and two walks are built on it.
-`set_aside` deals with the leaves that are not lifted, and `assign` then gives each its partition.
+`set_aside` deals with the leaves that are not lifted, and `leaf_partitions` then gives each its partition.
 """
 
 import functools
@@ -118,7 +118,7 @@ def _copy_if_array(value: Any) -> Any:
     return value.copy() if isinstance(value, np.ndarray) else value
 
 
-def assign(tree: Any, rule: Rule, path: str = "batch") -> list[tuple[str, Partition]]:
+def leaf_partitions(tree: Any, rule: Rule, path: str = "batch") -> list[tuple[str, Partition]]:
     """Gives the path and the partition of each leaf, in the order of `trees.flatten`."""
     if tree is None:
         return []
@@ -128,7 +128,7 @@ def assign(tree: Any, rule: Rule, path: str = "batch") -> list[tuple[str, Partit
     # `set_aside` may have removed the skipped keys, after checking that they were there.
     partitions = []
     for child, child_rule in match(tree, rule, path, may_lack_skipped=True):
-        partitions += assign(child.node, child_rule, path + child.step)
+        partitions += leaf_partitions(child.node, child_rule, path + child.step)
     return partitions
 
 

@@ -28,7 +28,7 @@ _NUMBERS = frozenset({bool, int, float, complex, list})
 
 class Collated(NamedTuple):
     batch: Any  # with None for each skipped leaf
-    loose: set[str]  # the lifted leaves that are made of Python numbers alone
+    untyped_leaves: set[str]  # the lifted leaves that are made of Python numbers alone
 
 
 def collate(
@@ -47,7 +47,7 @@ def collate(
     collator = _Collator(pieces, name, x64)
     for keys in ragged:  # a misspelt key is the likely cause of whatever else is wrong
         node_at(collator.roots[0], keys)
-    return Collated(collator.node(collator.roots, rule, "batch", ragged), collator.loose)
+    return Collated(collator.node(collator.roots, rule, "batch", ragged), collator.untyped_leaves)
 
 
 class _Collator:
@@ -56,7 +56,7 @@ class _Collator:
     def __init__(self, pieces: Sequence[Piece], name: Callable[[int], object], x64: bool) -> None:
         self._name = name
         self._x64 = x64
-        self.loose: set[str] = set()
+        self.untyped_leaves: set[str] = set()
         self._rows: list[np.ndarray] | None = None
         if all(isinstance(examples, Columns) for _, examples in pieces):
             self._rows = [rows for rows, _ in pieces]
@@ -128,7 +128,7 @@ class _Collator:
         )
 
     def _by_example(self) -> "_Collator":
-        """One that walks a node for each row. It adds to the same `loose`."""
+        """One that walks a node for each row. It adds to the same `untyped_leaves`."""
         collator = copy.copy(self)
         collator._rows = None
         return collator
@@ -168,7 +168,7 @@ class _Collator:
                 'or give that leaf the partition "host" or "skip".'
             )
         if kinds <= _NUMBERS:
-            self.loose.add(path)
+            self.untyped_leaves.add(path)
         if kinds <= _NUMBERS or (len(kinds) == 1 and isinstance(values[0], np.generic)):
             try:
                 return convert(list(values))

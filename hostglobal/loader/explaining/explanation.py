@@ -13,8 +13,8 @@ from hostglobal.arrays.mesh import grid_of, resolve_mesh
 from hostglobal.arrays.plan.grid import HostGrid, Shares
 from hostglobal.arrays.plan.leaves import block_shape_of, check_product
 from hostglobal.arrays.plan.partitions import Partition, Split, fit_spec, split_of
-from hostglobal.arrays.plan.rows import all_split, check_batch_size, check_same_rows, row_shares
-from hostglobal.arrays.plan.rules import assign, parse_rule, set_aside
+from hostglobal.arrays.plan.rows import check_batch_size, check_same_rows, full_shares, row_shares
+from hostglobal.arrays.plan.rules import leaf_partitions, parse_rule, set_aside
 from hostglobal.base import arguments, trees
 from hostglobal.base.dtypes import as_array, device_dtype, x64_enabled
 from hostglobal.base.errors import PartitionError
@@ -76,9 +76,9 @@ class Explanation:
         kept = set_aside(example, rule, copy=False)
         leaves = [
             _leaf(path, part, leaf, batch_size, grid, holds)
-            for (path, part), leaf in zip(assign(kept, rule), trees.flatten(kept)[0])
+            for (path, part), leaf in zip(leaf_partitions(kept, rule), trees.flatten(kept)[0])
         ]
-        readers = _readers(list(shares.values()) or [all_split(grid)], batch_size)
+        readers = _readers(list(shares.values()) or [full_shares(grid)], batch_size)
         read = sum(len(r["hosts"]) * sum(b - a for a, b in r["rows"]) for r in readers)
         self._grid = grid
         self._facts = {

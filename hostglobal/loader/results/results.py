@@ -11,7 +11,7 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from hostglobal.arrays.placement.rows import own_rows
+from hostglobal.arrays.placement.own_rows import own_rows
 from hostglobal.base import arguments
 from hostglobal.base.errors import (
     ConfigError,

@@ -39,7 +39,7 @@ class StepReport(NamedTuple):
     # How many rows a short batch has.
     rows: int = 0
     # For each part of a leaf that other hosts supply too: the leaf, the part's number and a digest.
-    common: tuple[tuple[str, int, str], ...] = ()
+    replica_digests: tuple[tuple[str, int, str], ...] = ()
     opening: Opening | None = None
     # Why the step is unfit or failed.
     error: str = ""
@@ -78,7 +78,7 @@ class Detail(NamedTuple):
     # The batch's `Signature.layout`, or None if the batch is unfit.
     layout: list[Any] | None
     # The leaves that are made of Python numbers, and so can take a wider dtype.
-    loose: list[str] | None = None
+    untyped_leaves: list[str] | None = None
     # The padded leaves whose rows are all empty, and so show no dtype or inner shape.
     blank: list[str] | None = None
 
@@ -115,7 +115,7 @@ class Report(NamedTuple):
 
 def _step_report_from(fields: list[Any]) -> StepReport:
     """A step's report from JSON, with tuples in place of lists so that it can be hashed."""
-    kind, signature, rows, common, opening, error, lengths, lost = fields
+    kind, signature, rows, replica_digests, opening, error, lengths, lost = fields
     if opening is not None:
         share, batches, leaves = opening
         opening = Opening(share, batches, tuple(map(tuple, leaves)))
@@ -123,7 +123,7 @@ def _step_report_from(fields: list[Any]) -> StepReport:
         kind=kind,
         signature=signature,
         rows=rows,
-        common=tuple(map(tuple, common)),
+        replica_digests=tuple(map(tuple, replica_digests)),
         opening=opening,
         error=error,
         lengths=tuple(lengths),

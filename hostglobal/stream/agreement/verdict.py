@@ -260,7 +260,7 @@ def _wider_dtypes(details: Mapping[int, Detail]) -> dict[str, str]:
         for path, leaf_layout in detail.lifted().items():
             if leaf_layout is not None:
                 dtype = leaf_layout[0]
-                can_widen = path in (detail.loose or ())
+                can_widen = path in (detail.untyped_leaves or ())
                 candidates_by_path.setdefault(path, set()).add((dtype, can_widen))
 
     wider_dtypes = {}
@@ -312,7 +312,7 @@ def _judge_replica_values(hosts_by_report: HostsByReport, step: int) -> Ending |
     """The ending for the first part of a leaf on which replicas differ, if there is one."""
     digests_by_part: dict[tuple[str, int], dict[str, list[int]]] = {}
     for report, hosts in hosts_by_report.items():
-        for path, region, digest in report.common:
+        for path, region, digest in report.replica_digests:
             hosts_by_digest = digests_by_part.setdefault((path, region), {})
             hosts_by_digest.setdefault(digest, []).extend(hosts)
 

@@ -105,7 +105,7 @@ def test_one_replica_with_other_contents_is_found(shards, replicas, odd, spoiled
 
     def report(host):
         digest = "odd" if spoiled and host == odd else f"shard {host // replicas}"
-        return Report((FULL._replace(common=(("batch", host // replicas, digest),)),))
+        return Report((FULL._replace(replica_digests=(("batch", host // replicas, digest),)),))
 
     verdict = judge({host: report(host) for host in range(shards * replicas)}, 0, None)
     assert verdict.actions == ("" if spoiled else "d")
