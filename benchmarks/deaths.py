@@ -19,9 +19,10 @@ def host(address, me, victim, fate, where):
     import numpy as np
 
     import hostglobal as hg
+    from hostglobal.base import _jax
 
     jax.config.update("jax_platforms", "cpu")
-    hg._jax.keep_cpu_collectives_on_loopback()
+    _jax.keep_cpu_collectives_on_loopback()
     jax.distributed.initialize(
         address, 2, int(me), cluster_detection_method="deactivate", coordinator_bind_address=address
     )

@@ -97,7 +97,9 @@ def on_host(host, hosts, port, folder, seed, stop):
 def _starter():
     """Hosts are forked from a process that has imported JAX, and so start in a moment."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["hostglobal.testing.worker", "psutil", "pyarrow.parquet"])
+    # `import hostglobal` is lazy, so the modules that a host needs are named.
+    ours = ["hostglobal.testing.worker", "hostglobal.sources", "hostglobal.loader.results.results"]
+    context.set_forkserver_preload([*ours, "psutil", "pyarrow.parquet"])
     return context
 
 

@@ -178,7 +178,7 @@ def run(trial, kind):
             if steps == len(delivered) and "closed" in own.values():
                 stream.close()
             if steps == len(delivered) and "interrupt with no thread" in own.values():
-                _interrupt(stream, trial.own.randrange(40, 200))
+                _interrupt(stream, trial.own.randrange(60, 220))
             if steps == restore_at:
                 _restore(stream)
             batch, valid = trial.next(stream, interrupts and prefetch)

@@ -64,7 +64,7 @@ class Trial:
         self.jitter()
         while interrupts and self.own.random() < 0.6:
             try:
-                with interrupted_at_line(self.own.randrange(1, 45)):
+                with interrupted_at_line(self.own.randrange(1, 60)):
                     return next(stream)
             except KeyboardInterrupt:
                 pass
