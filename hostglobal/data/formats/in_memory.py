@@ -1,6 +1,10 @@
-"""A dataset of arrays of equal length, in memory or in files."""
+"""`ArrayDataset`: arrays of equal length, of which example i has row i of each.
 
-import contextlib
+It serves a user's array, dict of arrays or data frame, and also `.npy` files, which stand in for
+arrays through a subclass of `Array`. A batch is gathered from each array in one call, and never
+example by example.
+"""
+
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,25 +14,29 @@ from hostglobal.base import buffers, trees
 from hostglobal.base.digest import digest_of, digest_of_arrays
 from hostglobal.base.dtypes import convert
 from hostglobal.base.errors import SourceError
+from hostglobal.data.dataset import Schema, Storage
 from hostglobal.data.examples.collate import stack_column
 from hostglobal.data.examples.columns import Column, column_of, value_in
 from hostglobal.data.examples.containers import Columns
 from hostglobal.data.examples.copying import own
 from hostglobal.data.examples.digests import digest_of_examples, sampled_indices
 from hostglobal.data.identity import Identity
+from hostglobal.data.keys import Key
 from hostglobal.data.root import Extent, Root, RootShard
 
-_DIGESTED_VALUES = 256
+_DIGESTED_VALUES = 256  # of each row that the metadata digest has
 
 
 class Array:
-    """An array that is only ever read by copying from it."""
+    """An array that is only ever read by copying rows from it."""
 
     def __init__(self, array: np.ndarray) -> None:
         self._array = array
-        self.shape, self.dtype = array.shape, array.dtype
+        self.shape = array.shape
+        self.dtype = array.dtype
 
     def take(self, indices: np.ndarray) -> np.ndarray:
+        """Copies the rows at some indices."""
         return gather(self._array, indices)
 
 
@@ -38,89 +46,135 @@ class _ArrayShard(RootShard):
 
     def read_columns(self, names: Sequence[str]) -> dict[str, Column]:
         columns = self.dataset.flat_columns(names)
-        others = [name for name in names if name not in columns]
-        return columns | super().read_columns(others) if others else columns
+        other_names = [name for name in names if name not in columns]
+        if other_names:
+            columns |= super().read_columns(other_names)
+        return columns
 
 
 class ArrayDataset(Root):
-    """Example i is row i of every leaf. `origin` names the data in errors."""
+    """A tree of arrays, as one shard.
+
+    Args:
+      arrays: The tree. Each leaf is an `Array`, or anything that numpy makes an array of.
+      label: What errors call the data.
+      schema: What is known of its examples.
+      file: The file or folder that has the arrays. It, `key` and `storage` go together.
+      key: The key of its shard. Data in memory has none, since nothing shows when it changes.
+      storage: Its files.
+    """
 
     shard_type = _ArrayShard
 
-    def __init__(self, arrays: Any, origin: str = "source") -> None:
+    def __init__(
+        self,
+        arrays: Any,
+        label: str = "source",
+        *,
+        schema: Schema | None = None,
+        file: str | None = None,
+        key: Key | None = None,
+        storage: Storage | None = None,
+    ) -> None:
         tree = _with_plain_dicts(arrays)
         leaves, self._treedef = trees.flatten(tree)
         paths = trees.leaf_paths(tree, "")
-        self._columns = [_array(leaf) for leaf in leaves]
-        if not leaves:
-            raise SourceError(f"{origin} has no arrays.")
-        length = self._columns[0].shape[0] if self._columns[0].shape else 0
-        for path, column in zip(paths, self._columns):
-            if not column.shape:
-                raise SourceError(f"{origin}{path} is a scalar, not one row for each example.")
-            if column.shape[0] != length:
-                raise SourceError(
-                    f"{origin}{paths[0]} has {length} rows, but {origin}{path} has "
-                    f"{column.shape[0]}. Every array needs one row for each example."
-                )
-        if not length:
-            raise SourceError(f"{origin} has no rows.")
-        self._digest = digest_of([[p, _metadata(c)] for p, c in zip(paths, self._columns)])
-        super().__init__([Extent(length)])
+        self._columns = [_as_array(leaf) for leaf in leaves]
+        length = _common_length(self._columns, paths, label)
+
+        outlines = [[path, _outline_of(column)] for path, column in zip(paths, self._columns)]
+        self._metadata_digest = digest_of(outlines)
+        super().__init__([Extent(length, file, key)], schema, storage)
 
     @property
     def identity(self) -> Identity:
-        return Identity(self._digest, self._content_digest)
+        return Identity(self._metadata_digest, self._content_digest)
 
     def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Columns:
         leaves = [column.take(indices) for column in self._columns]
         return Columns(self._treedef.unflatten(leaves), len(indices))
 
     def flat_columns(self, names: Sequence[str]) -> dict[str, Column]:
-        """Those of the named arrays that have one value for an example. It reads no other."""
-        tree, found = self._treedef.unflatten(self._columns), {}
+        """Reads those of the named arrays that have one value for each example, and no other."""
+        tree = self._treedef.unflatten(self._columns)
+        columns = {}
         for name in names:
-            with contextlib.suppress(KeyError, SourceError):
-                if isinstance(array := value_in(tree, name), Array) and len(array.shape) == 1:
-                    values = array.take(np.arange(len(self)))
-                    is_plain = values.dtype.kind in "biuf"
-                    found[name] = (
-                        Column(values, np.zeros(len(self), bool))
-                        if is_plain
-                        else column_of(list(values))
-                    )
-        return found
+            try:
+                array = value_in(tree, name)
+                if isinstance(array, Array) and len(array.shape) == 1:
+                    columns[name] = _as_column(array.take(np.arange(len(self))))
+            except (KeyError, SourceError):
+                continue  # it is then read example by example, which reports what is wrong
+        return columns
 
     def _content_digest(self) -> str:
         rows = sampled_indices(len(self))
         return digest_of_examples(column.take(rows) for column in self._columns)
 
 
+def gather(array: np.ndarray, indices: np.ndarray) -> np.ndarray:
+    """Copies the rows at some indices, which the caller has checked, to a contiguous array."""
+    # `take` would first copy the whole of an array that is not laid out in order.
+    is_laid_out = array.flags.c_contiguous and array.flags.aligned
+    if array.dtype.hasobject or not is_laid_out:
+        rows = array[indices]
+        if array.dtype == object:
+            rows = own(rows)  # or the caller could write to the objects of the source
+        return np.ascontiguousarray(rows)
+
+    out = buffers.empty((len(indices), *array.shape[1:]), array.dtype)
+    return array.take(indices, axis=0, out=out, mode="clip")  # "raise" would copy `out`
+
+
 def _with_plain_dicts(node: Any) -> Any:
+    """A tree with a dict for each mapping, and an array for each list."""
     if isinstance(node, Mapping):
         return {key: _with_plain_dicts(value) for key, value in node.items()}
-    # A list of arrays is a column too: one array for each example.
-    return stack_column(node) if type(node) is list and node else node
+    if type(node) is list and node:
+        # A list of arrays is a column too: it has one array for each example.
+        return stack_column(node)
+    return node
 
 
-def _array(leaf: Any) -> Array:
+def _as_array(leaf: Any) -> Array:
     if np.ma.is_masked(leaf):
         raise SourceError("an array has masked values, which JAX cannot mask. Pass its .filled().")
-    return leaf if isinstance(leaf, Array) else Array(convert(leaf))
+    if isinstance(leaf, Array):
+        return leaf
+    return Array(convert(leaf))
 
 
-def _metadata(column: Array) -> list[Any]:
-    if column.dtype.kind in "OSUT":
+def _as_column(values: np.ndarray) -> Column:
+    if values.dtype.kind in "biuf":  # numbers, of which none can be null
+        return Column(values, np.zeros(len(values), bool))
+    return column_of(list(values))
+
+
+def _common_length(columns: Sequence[Array], paths: Sequence[str], label: str) -> int:
+    """The number of rows, which must be the same in every array, and more than 0."""
+    if not columns:
+        raise SourceError(f"{label} has no arrays.")
+
+    first = columns[0]
+    for path, column in zip(paths, columns):
+        if not column.shape:
+            raise SourceError(f"{label}{path} is a scalar, not one row for each example.")
+        if column.shape[0] != first.shape[0]:
+            raise SourceError(
+                f"{label}{paths[0]} has {first.shape[0]} rows, but {label}{path} has "
+                f"{column.shape[0]}. Every array needs one row for each example."
+            )
+
+    if first.shape[0] == 0:
+        raise SourceError(f"{label} has no rows.")
+    return int(first.shape[0])
+
+
+def _outline_of(column: Array) -> list[Any]:
+    """JSON of an array's dtype and shape, and of the start of its first, middle and last rows."""
+    if column.dtype.kind in "OSUT":  # objects and text, which only the content digest has
         return []
-    rows = column.take(np.array([0, column.shape[0] // 2, column.shape[0] - 1]))
-    values = digest_of_arrays(rows[i : i + 1].flat[:_DIGESTED_VALUES] for i in range(3))
-    return [column.dtype.name, column.shape, values]
-
-
-def gather(column: np.ndarray, indices: np.ndarray) -> np.ndarray:
-    # `take` would first copy the whole of a column that is not laid out in order.
-    if column.dtype.hasobject or not (column.flags.c_contiguous and column.flags.aligned):
-        rows: np.ndarray = own(column[indices]) if column.dtype == object else column[indices]
-        return np.ascontiguousarray(rows)
-    out = buffers.empty((len(indices), *column.shape[1:]), column.dtype)
-    return column.take(indices, axis=0, out=out, mode="clip")  # "raise" would copy `out`
+    length = column.shape[0]
+    rows = column.take(np.array([0, length // 2, length - 1]))
+    openings = [rows[i : i + 1].flat[:_DIGESTED_VALUES] for i in range(len(rows))]
+    return [column.dtype.name, column.shape, digest_of_arrays(openings)]

@@ -5,7 +5,6 @@ import sys
 from collections.abc import Iterator, Mapping, Sized
 from typing import Any
 
-import jax
 import numpy as np
 
 from hostglobal.base import buffers, trees
@@ -154,7 +153,9 @@ class _Indexable(Root):
         declared = getattr(given, "fingerprint", None)
         declared = declared() if callable(declared) else declared
         self._digest = _as_text(declared, label)
-        fingerprints = [x for x in jax.tree.leaves(declared) if type(x) is Fingerprint]
+        fingerprints = [
+            x for x in trees.flatten(declared, lambda _: False)[0] if type(x) is Fingerprint
+        ]
         self._passed_on = [each.sample for each in fingerprints]
         self._row_digests = joined_row_digests([each.rows for each in fingerprints])
 
@@ -242,7 +243,7 @@ class _ReadsBatches(_Indexable):
         def is_column(node: Any) -> bool:
             return type(node) is list and len(node) == len(indices) and _has_null(node)
 
-        batch = jax.tree.map(
+        batch = trees.tree_map(
             lambda x: np.fromiter(x, object, len(x)) if is_column(x) else x,
             batch,
             is_leaf=lambda node: is_column(node) or trees.is_value_list(node),

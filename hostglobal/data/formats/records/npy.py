@@ -1,4 +1,9 @@
-"""Numpy's own files: a folder of `.npy`, or an `.npz`."""
+"""Numpy's own files: a folder of `.npy`, or an `.npz`.
+
+Either becomes an `ArrayDataset`. An `.npz` may be compressed, so it is read into memory. An `.npy`
+is a header and then the array's bytes, so an `Npy` reads only the rows that are asked for: through
+a memory map if the file is local, and otherwise by range.
+"""
 
 import io
 import math
@@ -6,18 +11,16 @@ import os
 import tokenize
 import zipfile
 import zlib
+from collections.abc import Mapping
+from typing import Literal
 
 import numpy as np
 
 from hostglobal.base.errors import SourceError
-from hostglobal.data.dataset import (
-    Dataset,
-    Storage,
-)
+from hostglobal.data.dataset import Dataset, Storage
 from hostglobal.data.formats.in_memory import Array, ArrayDataset, gather
 from hostglobal.data.formats.recognise import recognise
 from hostglobal.data.keys import Key
-from hostglobal.data.root import Extent
 from hostglobal.io.cache.replacements import restamp
 from hostglobal.io.storage.files import File, PathLike
 from hostglobal.io.storage.listing import below, is_folder, one, shown
@@ -26,6 +29,7 @@ from hostglobal.io.storage.ranges import read_rows
 
 NPY_MAGIC = b"\x93NUMPY"
 _MOST_HEADER_BYTES = 10_012  # numpy's own limit
+# What numpy and zipfile raise for a damaged file. A header is parsed as Python.
 _DAMAGE = (ValueError, EOFError, SyntaxError, tokenize.TokenError, zipfile.BadZipFile, zlib.error)
 
 
@@ -39,96 +43,142 @@ def arrays(path: PathLike) -> Dataset:
     Raises:
       SourceError: A file is missing or damaged, or the arrays differ in length.
     """
-    origin = shown(path)
-    folder, name = os.path.split(origin)
-    if "*" in name and not os.path.exists(origin):
-        raise SourceError(f"{origin} is a pattern, but arrays takes a folder. Give {folder}.")
-    if not is_folder(path, unless=(".npy", ".npz")):
-        files = {name: one(path)}
-    else:  # dot files are left by macOS beside the real ones
-        found = below(path, deep=False).items()
-        files = {n: opener() for n, opener in found if n.lower().endswith(".npy") and n[0] != "."}
-        if not files:
-            raise SourceError(f"{origin} has no .npy files. Save each leaf there with numpy.save.")
-    if name in files and name.lower().endswith(".npz"):
-        dataset, remote_bytes = ArrayDataset(_read_npz(files[name]), origin), 0
+    location = shown(path)
+    folder, name = os.path.split(location)
+    if "*" in name and not os.path.exists(location):
+        raise SourceError(f"{location} is a pattern, but arrays takes a folder. Give {folder}.")
+
+    if is_folder(path, unless=(".npy", ".npz")):
+        files_by_name = _npy_files_in(path)
     else:
-        dataset = ArrayDataset({os.path.splitext(n)[0]: Npy(f) for n, f in files.items()}, origin)
-        remote_bytes = sum(file.size for file in files.values() if file.is_remote)
-    restamp(list(files.values()))
-    key = Key([file.stamp for file in files.values()])
-    dataset.extents = [Extent(len(dataset), origin, key)]
-    dataset.storage = Storage(list(files.values()), remote_bytes=remote_bytes)
-    return dataset
+        files_by_name = {name: one(path)}
+    files = list(files_by_name.values())
+
+    columns: Mapping[str, Array | np.ndarray]
+    if name in files_by_name and name.lower().endswith(".npz"):
+        columns = _read_npz(files[0])
+        remote_bytes = 0
+    else:
+        stems = [os.path.splitext(file_name)[0] for file_name in files_by_name]
+        columns = {stem: Npy(file) for stem, file in zip(stems, files)}
+        remote_bytes = sum(file.size for file in files if file.is_remote)
+
+    restamp(files)
+    key = Key([file.stamp for file in files])
+    storage = Storage(files, remote_bytes=remote_bytes)
+    return ArrayDataset(columns, location, file=location, key=key, storage=storage)
+
+
+def _npy_files_in(folder: PathLike) -> dict[str, File]:
+    files = {}
+    for name, open_file in below(folder, deep=False).items():
+        # macOS leaves a hidden file beside each real one.
+        if name.lower().endswith(".npy") and not name.startswith("."):
+            files[name] = open_file()
+    if not files:
+        raise SourceError(
+            f"{shown(folder)} has no .npy files. Save each leaf there with numpy.save."
+        )
+    return files
 
 
 class Npy(Array):
-    """The array in a `.npy` file."""
+    """The array in a `.npy` file. Its values start at the byte `offset`."""
 
     def __init__(self, file: File) -> None:
         self._file = file
-        head = file.head(_MOST_HEADER_BYTES)
-        if not head.startswith(NPY_MAGIC):
-            found = recognise(head, text_too=True)
-            raise SourceError(
-                f"{file.name} does not start as a .npy file does"
-                + (f": it is {found}." if found else ". Write it with numpy.save.")
-            )
-        stream, form = io.BytesIO(head), np.lib.format
+        header = io.BytesIO(_head_of_npy(file))
         try:
-            is_first = form.read_magic(stream) == (1, 0)
-            read_header = form.read_array_header_1_0 if is_first else form.read_array_header_2_0
-            self.shape, self._is_fortran, self.dtype = read_header(stream)
-            self.offset = stream.tell()
-            extra = file.size - self.offset - math.prod(self.shape) * self.dtype.itemsize
-            if self.dtype.hasobject or extra < 0:
-                raise ValueError(
-                    "objects" if self.dtype.hasobject else f"{-extra} bytes are missing"
-                )
+            self.shape, is_fortran, self.dtype = _parse_header(header)
         except _DAMAGE as error:
             raise _unreadable(file, error) from None
-        if extra:
+        self._order: Literal["C", "F"] = "F" if is_fortran else "C"
+        self.offset = header.tell()
+
+        if self.dtype.hasobject:
+            raise _has_pickles(file)
+        extra_bytes = file.size - self.offset - math.prod(self.shape) * self.dtype.itemsize
+        if extra_bytes < 0:
+            raise _damaged(file, f"{-extra_bytes} bytes are missing")
+        if extra_bytes > 0:
             raise SourceError(
-                f"{file.name} has {extra} bytes after its array, which would be skipped. Was "
+                f"{file.name} has {extra_bytes} bytes after its array, which would be skipped. Was "
                 "numpy.save called on it twice? Save one array to each file."
             )
 
     def take(self, indices: np.ndarray) -> np.ndarray:
-        file, row = self._file, self.shape[1:]
+        file = self._file
         if isinstance(file, LocalFile):
-            order = "F" if self._is_fortran else None
-            whole = np.ndarray(self.shape, self.dtype, file.mapped(), self.offset, None, order)  # type: ignore[arg-type]
+            whole: np.ndarray = np.ndarray(
+                self.shape,
+                self.dtype,
+                file.mapped(),  # type: ignore[arg-type]
+                self.offset,
+                order=self._order,
+            )
             rows = gather(whole, indices)
-            file.check()
+            file.check()  # afterwards, so that a change during the copy is noticed too
             return rows
-        if self._is_fortran:
+
+        if self._order == "F":
             raise SourceError(
                 f"{file.name} is in Fortran order, so no row of it can be fetched alone. Save "
                 "numpy.ascontiguousarray of it."
             )
-        size = math.prod(row) * self.dtype.itemsize
-        found = read_rows([file], 0 * indices, self.offset + indices * size, size)
-        return np.ndarray((len(indices), *row), self.dtype, found)
+        row_shape = self.shape[1:]
+        row_bytes = math.prod(row_shape) * self.dtype.itemsize
+        starts = self.offset + indices * row_bytes
+        data = read_rows([file], np.zeros_like(indices), starts, row_bytes)
+        return np.ndarray((len(indices), *row_shape), self.dtype, data)
+
+
+def _head_of_npy(file: File) -> bytes:
+    """Reads enough of a file to hold its header, and refuses a file of another format."""
+    head = file.head(_MOST_HEADER_BYTES)
+    if head.startswith(NPY_MAGIC):
+        return head
+    problem = f"{file.name} does not start as a .npy file does"
+    other_format = recognise(head, text_too=True)
+    if other_format is None:
+        raise SourceError(f"{problem}. Write it with numpy.save.")
+    raise SourceError(f"{problem}: it is {other_format}.")
+
+
+def _parse_header(stream: io.BytesIO) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """Reads an array's shape, whether it is in Fortran order, and its dtype."""
+    version = np.lib.format.read_magic(stream)
+    if version == (1, 0):
+        return np.lib.format.read_array_header_1_0(stream)
+    return np.lib.format.read_array_header_2_0(stream)
 
 
 def _read_npz(file: File) -> dict[str, np.ndarray]:
+    columns = {}
     try:
-        with file.reading() as opened, zipfile.ZipFile(opened) as archive:
-            arrays = {}
+        with file.reading() as stream, zipfile.ZipFile(stream) as archive:
             for name in archive.namelist():
                 with archive.open(name) as member:
                     array = np.lib.format.read_array(member, allow_pickle=False)
-                    member.read()  # the checksum is checked at the end
-                arrays[name.removesuffix(".npy")] = array
-            return arrays
+                    member.read()  # zipfile checks the checksum only at the end
+                columns[name.removesuffix(".npy")] = array
     except _DAMAGE as error:
         raise _unreadable(file, error) from None
+    return columns
 
 
 def _unreadable(file: File, error: Exception) -> SourceError:
+    """Our error for one of numpy's, which tells pickles from damage only by its words."""
     if "object" in str(error).lower():
-        return SourceError(
-            f"{file.name} holds pickled Python objects, which are never loaded. Save numbers or "
-            "fixed-width strings instead."
-        )
-    return SourceError(f"{file.name} is cut short or damaged ({error}). Write or copy it again.")
+        return _has_pickles(file)
+    return _damaged(file, str(error))
+
+
+def _has_pickles(file: File) -> SourceError:
+    return SourceError(
+        f"{file.name} holds pickled Python objects, which are never loaded. Save numbers or "
+        "fixed-width strings instead."
+    )
+
+
+def _damaged(file: File, how: str) -> SourceError:
+    return SourceError(f"{file.name} is cut short or damaged ({how}). Write or copy it again.")

@@ -9,7 +9,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from hostglobal.base import trees
@@ -92,7 +91,7 @@ def _as_numpy(example: Any) -> Any:
 
     if isinstance(example, np.ndarray | bytes):
         return leaf(example)
-    return jax.tree.map(leaf, example, is_leaf=trees.is_value_list)
+    return trees.tree_map(leaf, example)
 
 
 def _values(maps: Sequence[Any], key: str, field: str, size: int) -> list[Any]:
