@@ -5,6 +5,7 @@ computed from: several hosts write their results in turns. So a part that is rea
 show that it lines up, by having the same records as another part, or a column in common with one.
 """
 
+import functools
 import itertools
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -56,11 +57,13 @@ class Alignment:
             self._refuse_unlinked(links)
 
     def _refuse_unlinked(self, links: list[tuple[int, int]]) -> None:
+        """Raises unless `links`, the pairs of parts that line up, tie every part to the order."""
         # The first part sets the order, unless it is results, which follow from another. Values in
         # memory are in the order that the program itself gave them.
         parts = self._parts
-        leader = next((n for n, part in enumerate(parts) if not _is_results(part)), 0)
-        in_order = {leader, *(n for n, part in enumerate(parts) if not part.storage.files)}
+        leader = next((number for number, part in enumerate(parts) if not _is_results(part)), 0)
+        in_memory = [number for number, part in enumerate(parts) if not part.storage.files]
+        in_order = {leader, *in_memory}
         for _ in parts:  # each round follows the links one step further
             in_order.update(*(pair for pair in links if not in_order.isdisjoint(pair)))
 
@@ -88,15 +91,16 @@ class Alignment:
             return True  # they are compared as each example is read
 
         shards = self._zipped.filled_shards
-        found = checks.of_shards(
-            shards, ["zip", pair, names], lambda x: self._compare(pair, names, x)
+        summaries = checks.of_shards(
+            shards, ["zip", pair, names], functools.partial(self._compare, pair, names)
         )
         # A column that is the same in every row, or in all the rows of each file, proves nothing.
         if len(shards) == len(self._zipped):  # which has one row in each
-            return len(shards) == 1 or len({each["first"] for each in found}) > 1
-        return any(each["varies"] for each in found)
+            return len(shards) == 1 or len({summary["first"] for summary in summaries}) > 1
+        return any(summary["varies"] for summary in summaries)
 
     def _compare(self, pair: tuple[int, int], names: list[str], shard: Shard[Dataset]) -> Summary:
+        """Raises if two parts differ in a shard. Otherwise it says whether their values vary."""
         ours = self._read(self._parts[pair[0]], shard, names)
         theirs = self._read(self._parts[pair[1]], shard, names)
         varies = False
@@ -107,10 +111,12 @@ class Alignment:
             values = ours[name].values[rows]
             other_values = theirs[name].values[rows]
 
-            at = _first_difference(values, other_values)
-            if at is not None:
-                place = shard.record_name(int(rows[at]))
-                raise SourceError(f"at {place}, {difference(name, values[at], other_values[at])}.")
+            row = _first_difference(values, other_values)
+            if row is not None:
+                place = shard.record_name(int(rows[row]))
+                raise SourceError(
+                    f"at {place}, {difference(name, values[row], other_values[row])}."
+                )
             varies = varies or not all(agree(values[0], value) for value in values[1:])
             firsts.append(digest_of_examples(values[:1]))
         return {"varies": varies, "first": digest_of(firsts)}
@@ -130,7 +136,10 @@ def _first_difference(values: np.ndarray, other_values: np.ndarray) -> int | Non
     suspects = np.arange(len(values))
     if values.dtype.kind == other_values.dtype.kind != "O":
         suspects = np.flatnonzero(values != other_values)
-    return next((at for at in suspects.tolist() if not agree(values[at], other_values[at])), None)
+    for row in suspects.tolist():
+        if not agree(values[row], other_values[row]):
+            return int(row)
+    return None
 
 
 def agree(one: Any, other: Any) -> bool:
@@ -173,7 +182,7 @@ def _numbers_agree(one: np.ndarray, other: np.ndarray) -> bool:
 
 def difference(key: Any, one: Any, other: Any) -> str:
     """What an error says of two parts that differ in a key."""
-    shown = [x.item() if isinstance(x, np.number) else x for x in (one, other)]
+    shown = [value.item() if isinstance(value, np.number) else value for value in (one, other)]
     return (
         f"two of the zip's sources give {key!r}, as {shown[0]!r:.40} and {shown[1]!r:.40}. Put "
         "their rows in one order, or leave one column out"

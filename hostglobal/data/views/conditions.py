@@ -1,24 +1,34 @@
-"""Conditions on columns, as `filter` takes them."""
+"""Conditions on columns, as `filter` takes them: `(column, operator, value)`.
 
-import contextlib
+A column's type is known only when it is read, and may differ between files. So a `Condition` keeps
+its values as they were given, and converts them for each type that it meets (condition_values.py).
+Nulls are set aside first. They meet a condition that names a null, or a negated one that does not.
+"""
+
 import datetime
 import functools
-import json
 import math
 import numbers
 import operator
-import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from decimal import Decimal
 from typing import Any
 
 import numpy as np
 
 from hostglobal.base.digest import digest_of
-from hostglobal.base.errors import ConfigError, SourceError, suggest
+from hostglobal.base.errors import ConfigError, suggest
 from hostglobal.data.examples.columns import Column, is_missing, missing_in
-from hostglobal.data.views.text_values import Time, flag_in, starts_like_a_date, time_in
-from hostglobal.io.storage.listing import one
+from hostglobal.data.views.condition_values import (
+    Time,
+    as_type_of,
+    flag_in,
+    spells_null,
+    starts_like_a_date,
+    time_in,
+)
+from hostglobal.data.views.condition_values import Unparsed as Unparsed
+from hostglobal.data.views.value_files import values_in_file
 
 _COMPARISONS = {
     "==": operator.eq,
@@ -30,16 +40,15 @@ _COMPARISONS = {
 }
 OPERATORS = (*_COMPARISONS, "in", "not in")
 FOR_NULL = "In YAML, write a null as null."
-_MOST_FILE_BYTES = 1 << 30
-_ISO_TIME = re.compile(r"\d{4}(-\d\d){0,2}([T ][\d:.]+)?")
 _SCALARS = (str, bytes, numbers.Real, Decimal, np.generic, datetime.date, datetime.time)
 
-
-class Unparsed(str):
-    """A value from YAML or from a file, which is parsed as its column's type."""
+# Gives what errors call the example of some number.
+RecordName = Callable[[int], str]
 
 
 class Condition:
+    """One condition, which is checked as far as that can be done without its column."""
+
     def __init__(self, given: Any) -> None:
         if not _is_condition(given) or len(given) != 3:
             raise ConfigError(
@@ -52,12 +61,13 @@ class Condition:
         if self._operator not in OPERATORS:
             raise ConfigError(f"{written!r} is no operator. {suggest(written, OPERATORS)}")
         self._text = f"({self.column!r}, {self._operator!r}, {_brief(value)})"
-        self._is_list = self._operator.endswith("in")
-        values = self._listed(value) if self._is_list else [value]
+        self._is_list = self._operator in ("in", "not in")
         self._is_negated = self._operator in ("!=", "not in")
         self._is_ordering = self._operator in ("<", "<=", ">", ">=")
+
         # NaN counts as a null, since pandas writes one as the other.
-        self._values = [each for each in values if not is_missing(each)]
+        values = self._listed(value) if self._is_list else [value]
+        self._values = [listed for listed in values if not is_missing(listed)]
         self._has_null = len(self._values) < len(values)
         if self._has_null and self._is_ordering:
             raise ConfigError(f'{self}: nulls have no order. Find them with "==", or "!=".')
@@ -65,7 +75,7 @@ class Condition:
             if not issubclass(kind, _SCALARS):
                 fix = "Give a flat list" if self._is_list else 'For one of several, use "in"'
                 raise ConfigError(f"{self}: a column cannot equal a {kind.__name__}. {fix}.")
-        self._converted: dict[Any, Any] = {}
+        self._converted_by_kind: dict[Any, Any] = {}
 
     def __str__(self) -> str:
         return self._text
@@ -73,11 +83,12 @@ class Condition:
     @property
     def may_mean_not_null(self) -> bool:
         """Whether it leaves out the text `None` or `nan`, written in YAML where a null may be."""
-        return self._operator == "!=" and _spells_null(self._values)
+        return self._operator == "!=" and spells_null(self._values)
 
     def _listed(self, value: Any) -> list[Any]:
+        """The values of `in` or `not in`."""
         if isinstance(value, Mapping) and list(value) == ["file"]:
-            return _lines_of(value["file"])
+            return values_in_file(value["file"])
         if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
             raise ConfigError(f"{self}: it needs a list of values, or {{'file': PATH}}.")
         if isinstance(value, np.ndarray) and value.dtype.kind in "biuU":
@@ -87,12 +98,14 @@ class Condition:
     @functools.cached_property
     def key(self) -> list[Any]:
         """JSON of all that decides which values meet it."""
-        values = sorted([f"{type(each).__name__} {each}" for each in self._values])
+        values = sorted([f"{type(value).__name__} {value}" for value in self._values])
         key = [self.column, self._operator, self._has_null, digest_of(values)]
 
         # Release 0.1 told NaN from null, and compared all text by its spelling.
-        names_a_null = self._has_null or _spells_null(self._values)
-        spells_a_flag = any(isinstance(x, str) and flag_in(x) is not None for x in self._values)
+        names_a_null = self._has_null or spells_null(self._values)
+        spells_a_flag = any(
+            isinstance(value, str) and flag_in(value) is not None for value in self._values
+        )
         if names_a_null or spells_a_flag or self._times or self._is_ordered_by_a_date:
             key.append("by value")
         return key
@@ -111,43 +124,46 @@ class Condition:
     def _is_ordered_by_a_date(self) -> bool:
         return self._is_ordering and starts_like_a_date(self._values[0])
 
-    def test(self, column: Column, name: Any) -> np.ndarray:
-        """Which values meet it. `name` gives what errors call the example of some number."""
+    def test(self, column: Column, name: RecordName) -> np.ndarray:
+        """Which of a column's values meet it."""
         is_null = missing_in(column)
         rows = np.flatnonzero(~is_null)
-        found = np.zeros(len(column.values), bool)
+        is_met = np.zeros(len(column.values), bool)
         if column.values.dtype == object:
             # The values of each type are tested together.
             values = column.values[rows]
             kinds = set(map(type, values))
             for kind in kinds:
-                own = rows if len(kinds) == 1 else rows[[type(each) is kind for each in values]]
+                rows_of_kind = rows
+                if len(kinds) > 1:
+                    rows_of_kind = rows[[type(value) is kind for value in values]]
                 test = self._test_text if issubclass(kind, str) else self._test
-                found[own] = test(_typed(column.values[own]), own, name)
+                is_met[rows_of_kind] = test(_typed(column.values[rows_of_kind]), rows_of_kind, name)
         elif len(rows):
-            found = self._test(column.values, rows[:1], name)
-        found[is_null] = self._has_null != self._is_negated
-        return found
+            # Numbers are tested where they lie, nulls and all, which saves a copy.
+            is_met = self._test(column.values, rows[:1], name)
+        is_met[is_null] = self._has_null != self._is_negated
+        return is_met
 
-    def _test_text(self, texts: np.ndarray, rows: np.ndarray, name: Any) -> np.ndarray:
+    def _test_text(self, texts: np.ndarray, rows: np.ndarray, name: RecordName) -> np.ndarray:
         """Which texts meet it. Flags and times are compared by value, and not by spelling."""
         names_only_flags = None not in self._flags and not self._is_ordering
         if names_only_flags and all(flag_in(text) is not None for text in texts):
             is_in = np.array([flag_in(text) in self._flags for text in texts])
             return np.asarray(is_in != self._is_negated)
 
-        found = self._test(texts, rows, name)
+        is_met = self._test(texts, rows, name)
         if self._times:
             for number, text in enumerate(texts):
                 answer = self._test_as_time(text, functools.partial(name, int(rows[number])))
                 if answer is not None:
-                    found[number] = answer
+                    is_met[number] = answer
         elif self._is_ordered_by_a_date and all(map(time_in, texts)):
             raise ConfigError(
                 f"{self}: {self.column!r} has ISO times as text, and {self._values[0]!r} is not "
                 f"one. Give an ISO time, such as {str(texts[0])!r}."
             )
-        return found
+        return is_met
 
     def _test_as_time(self, text: str, record: Callable[[], str]) -> bool | None:
         """Whether some text meets a condition on times; or None if it is to compare as text."""
@@ -160,7 +176,7 @@ class Condition:
                 "time. Leave such values out by an earlier filter, or filter by a function that "
                 "parses them."
             )
-        if not any(each.has_zone == time.has_zone for each in self._times):
+        if not any(wanted.has_zone == time.has_zone for wanted in self._times):
             zone = "a time zone" if time.has_zone else "no time zone"
             raise ConfigError(
                 f"{self}: {self.column!r} has {zone} in {record()}. Give a time with {zone}, such "
@@ -171,73 +187,75 @@ class Condition:
             return bool(_COMPARISONS[self._operator](time, bound))
         return (time in self._times) != self._is_negated
 
-    def _test(self, values: np.ndarray, rows: np.ndarray, name: Any) -> np.ndarray:
-        """Which of some values of one type meet it."""
+    def _test(self, values: np.ndarray, rows: np.ndarray, name: RecordName) -> np.ndarray:
+        """Which of some values of one type meet it. The first of `rows` is for errors."""
         if not self._values:
             return np.full(len(values), self._is_negated)
-        sample = values[0]
-        kind = type(sample), values.dtype, getattr(sample, "tzinfo", None) is None
-        if kind not in self._converted:
-            self._converted[kind] = self._convert(values, name(int(rows[0])))
-        wanted = self._converted[kind]
-        if not self._is_list:
-            if values.dtype.kind in "iu" and isinstance(wanted[0], float):  # which is no integer
-                values = np.where(values <= _floor(wanted[0]), -np.inf, np.inf)
-                wanted = [0.0]
-            found = np.asarray(_COMPARISONS[self._operator](values, wanted[0]), bool)
-            if type(sample) is str and self._is_ordering:
-                self._refuse_numbers_as_text(values, found, wanted[0])
-            return found
-        if isinstance(wanted, frozenset):
-            is_in = np.fromiter(map(wanted.__contains__, values), bool, len(values))
-        elif len(wanted):
-            is_in = wanted.take(wanted.searchsorted(values), mode="clip") == values
-        else:
-            is_in = np.zeros(len(values), bool)
-        return np.asarray(is_in != self._is_negated)
 
-    def _refuse_numbers_as_text(self, values: np.ndarray, found: np.ndarray, bound: str) -> None:
-        """As text, "10" is less than "6". A folder such as `month=10` gives such a column."""
+        sample = values[0]
+        has_zone = getattr(sample, "tzinfo", None) is not None
+        kind = (type(sample), values.dtype, has_zone)
+        if kind not in self._converted_by_kind:
+            self._converted_by_kind[kind] = self._convert(values, name(int(rows[0])))
+        wanted = self._converted_by_kind[kind]
+
+        if self._is_list:
+            return np.asarray(_are_among(values, wanted) != self._is_negated)
+        return self._compare(values, wanted[0])
+
+    def _compare(self, values: np.ndarray, bound: Any) -> np.ndarray:
+        # numpy would round large integers to floats. A bound that is still a float is no integer,
+        # so all that matters is on which side of it each value lies.
+        if values.dtype.kind in "iu" and isinstance(bound, float):
+            values = np.where(values <= _floor(bound), -np.inf, np.inf)
+            bound = 0.0
+        is_met = np.asarray(_COMPARISONS[self._operator](values, bound), bool)
+        if type(values[0]) is str and self._is_ordering:
+            self._refuse_numbers_as_text(values, is_met, bound)
+        return is_met
+
+    def _refuse_numbers_as_text(self, values: np.ndarray, is_met: np.ndarray, bound: str) -> None:
+        """Raises if text that is all numbers sorts otherwise as numbers, as "10" and "6" do.
+
+        A folder such as `month=10` gives such a column.
+        """
         try:
             as_numbers = _COMPARISONS[self._operator](values.astype(float), float(bound))
         except ValueError:
             return
-        for value in values[as_numbers != found][:1]:
+        misplaced = values[as_numbers != is_met]
+        if len(misplaced):
             raise ConfigError(
-                f"{self}: {self.column!r} is text, and {value!r} compares otherwise with "
+                f"{self}: {self.column!r} is text, and {misplaced[0]!r} compares otherwise with "
                 f'{str(bound)!r} as text than as a number. List the values with "in", or filter by '
                 "a function that converts them."
             )
 
-    def _convert(self, values: np.ndarray, name: str) -> Any:
-        """Its values, in the form that compares with these."""
+    def _convert(self, values: np.ndarray, record: str) -> Any:
+        """Its own values in the form that compares with these: a list, a set or a sorted array."""
         sample = values[0]
-        if self._is_list and type(sample) is str and {*map(type, self._values)} <= {str, Unparsed}:
+        is_all_text = set(map(type, self._values)) <= {str, Unparsed}
+        if self._is_list and type(sample) is str and is_all_text:
             return frozenset(map(str.__str__, self._values))  # perhaps millions of ids
+
         converted = []
         for value in self._values:
             try:
-                converted.append(_as_type_of(sample, value))
+                converted.append(as_type_of(sample, value))
             except (TypeError, ValueError, ArithmeticError):
                 raise ConfigError(
-                    f"{self}: {self.column!r} is of type {type(sample).__name__} in {name}, so it "
-                    f"cannot be compared with {_brief(value)}. {self._fix(sample, value)}"
+                    f"{self}: {self.column!r} is of type {type(sample).__name__} in {record}, so "
+                    f"it cannot be compared with {_brief(value)}. {self._fix(sample, value)}"
                 ) from None
         if not self._is_list:
             return converted
         if values.dtype == object:
             return frozenset(converted)
-        if values.dtype.kind in "iu":
-            limits = np.iinfo(values.dtype)
-            least = limits.min
-            most = limits.max
-            converted = [x for x in converted if type(x) is int and least <= x <= most]
-        if values.dtype.kind == "M":  # a time that the column's unit would round is not in it
-            converted = [x for x in converted if x.astype(values.dtype) == x]
-        return np.sort(np.array(converted, values.dtype))
+        return _sorted_as(values.dtype, converted)
 
     def _fix(self, sample: Any, value: Any) -> str:
-        if _spells_null([value]):
+        """Advice on a value that cannot be compared with a column's `sample`."""
+        if spells_null([value]):
             return f"{FOR_NULL} A file of values cannot list one."
         if isinstance(sample, list | dict | np.ndarray):
             return f'Filter by "len({self.column})", or by a function.'
@@ -250,27 +268,46 @@ class Condition:
         return f"Give a value of that type, such as {example:.40}."
 
 
+def _sorted_as(dtype: np.dtype, values: list[Any]) -> np.ndarray:
+    """A sorted array of those values that the dtype can hold. No other is in such a column."""
+    if dtype.kind in "iu":
+        limits = np.iinfo(dtype)
+        held = range(limits.min, limits.max + 1)
+        values = [value for value in values if type(value) is int and value in held]
+    if dtype.kind == "M":
+        values = [time for time in values if time.astype(dtype) == time]
+    return np.sort(np.array(values, dtype))
+
+
+def _are_among(values: np.ndarray, wanted: frozenset[Any] | np.ndarray) -> np.ndarray:
+    """Which values are in a set, or in a sorted array."""
+    if isinstance(wanted, frozenset):
+        return np.fromiter(map(wanted.__contains__, values), bool, len(values))
+    if not len(wanted):
+        return np.zeros(len(values), bool)
+    return np.asarray(wanted.take(wanted.searchsorted(values), mode="clip") == values)
+
+
 def _is_day_and_more(text: str, bound: str) -> bool:
     """Whether a name such as `2024-01-02_b` is ordered against a day, as it can be by its text."""
     day_length = len("2024-01-02")
     return len(bound) == day_length and time_in(text[:day_length]) is not None
 
 
-def _spells_null(values: list[Any]) -> bool:
-    return any(type(each) is Unparsed and each.lower() in ("none", "nan") for each in values)
-
-
 def parse(given: Any) -> list[list[Condition]]:
-    """Alternatives, each of which is conditions that must all hold."""
-    given = [given] if _is_condition(given) else given
+    """The argument of `filter` as alternatives, each of which is conditions that must all hold."""
+    if _is_condition(given):
+        given = [given]
     if not isinstance(given, list | tuple) or not given or not all(given):
         raise ConfigError(
             'filter takes a function, or a list of conditions such as [("score", ">=", 3)], but '
             f"was given {given!r:.100}."
         )
-    if any(_is_condition(each) or not isinstance(each, list | tuple) for each in given):
-        return [list(map(Condition, given))]
-    return [list(map(Condition, each)) for each in given]
+
+    # Anything odd is taken for a condition, so that its error says what one looks like.
+    is_nested = all(isinstance(item, list | tuple) and not _is_condition(item) for item in given)
+    alternatives = given if is_nested else [given]
+    return [list(map(Condition, all_of)) for all_of in alternatives]
 
 
 def _is_condition(given: Any) -> bool:
@@ -283,55 +320,6 @@ def _brief(value: Any) -> str:
     return f"{value!r:.80}"
 
 
-def _lines_of(path: Any) -> list[Any]:
-    file = one(path)
-    if file.size > _MOST_FILE_BYTES:
-        raise SourceError(f"{file.name} has more than 1 GiB. Filter by a column of flags instead.")
-    try:
-        text = file.head(file.size).decode("utf-8-sig")
-        if "\0" in text:
-            raise UnicodeError("it has NUL characters, as UTF-16 does")
-    except UnicodeError as error:
-        raise SourceError(f"{file.name} is not UTF-8 ({error}). Save it as UTF-8.") from None
-    lines = text.rstrip("\x1a").replace("\r", "\n").split("\n")
-    values = [Unparsed(line.strip()) for line in lines if line.strip()]
-
-    # Read as bare values, such a file would match nothing, and `not in` would keep every example.
-    other_form = _other_form(file.name, text, values)
-    if other_form is not None:
-        raise SourceError(
-            f"{file.name} is {other_form}, but a file of values has one on each line, with no "
-            "quotes, brackets or commas. Write it so; or read it yourself, and pass the list."
-        )
-    return values
-
-
-def _other_form(name: str, text: str, lines: Sequence[str]) -> str | None:
-    """What a file is, if it is not a bare value on each line."""
-    if not lines:
-        return None
-    if _is_json(text):
-        return "JSON"
-    # One value may well be in quotes or brackets, as a title may. All of them will not be.
-    if all(_is_json(line.removesuffix(",")) for line in lines):
-        return "JSON Lines"
-    delimiter = {"csv": ",", "tsv": "\t"}.get(name.lower().rpartition(".")[2])
-    if delimiter is not None and delimiter in lines[0]:
-        return "a table of several columns"
-    return None
-
-
-def _is_json(text: str) -> bool:
-    """Whether it is a list, an object or quoted text. A number is a bare value too."""
-    if not text.lstrip().startswith(("[", "{", '"')):
-        return False
-    try:
-        json.loads(text)
-    except (ValueError, RecursionError):
-        return False
-    return True
-
-
 def _floor(value: float) -> int:
     """An integer that divides all integers of 64 bits as `value` does."""
     return math.floor(min(max(value, -(2.0**65)), 2.0**65))
@@ -341,61 +329,3 @@ def _typed(values: np.ndarray) -> np.ndarray:
     """Objects of one type, as numbers or times if numpy has that type."""
     has_a_dtype = isinstance(values[0], np.number | np.datetime64 | float)
     return np.array(values.tolist()) if has_a_dtype else values
-
-
-def _as_type_of(sample: Any, value: Any) -> Any:
-    """`value` in the form that compares with `sample`; or else `TypeError` or `ValueError`."""
-    is_text = type(value) is Unparsed
-    is_flag = isinstance(value, bool | np.bool_)
-    if isinstance(sample, str | bytes):
-        if isinstance(value, str):
-            return value.encode() if isinstance(sample, bytes) else str.__str__(value)
-        if isinstance(value, bytes) and isinstance(sample, bytes):
-            return value
-    elif isinstance(sample, bool | np.bool_):
-        if is_flag or (is_text and value.lower() in ("true", "false")):
-            return value.lower() == "true" if is_text else bool(value)
-    elif isinstance(sample, np.datetime64):
-        if isinstance(value, datetime.date | np.datetime64 | str):
-            return _as_datetime64(value)
-    elif isinstance(sample, numbers.Real | Decimal):
-        if is_text or (isinstance(value, numbers.Real | Decimal) and not is_flag):
-            return _as_number(sample, _parse_number(value) if is_text else value)
-    elif isinstance(sample, datetime.date | datetime.time):
-        if isinstance(value, str):
-            value = type(sample).fromisoformat(str(value))
-        operator.lt(sample, value)  # raises for another type, or if only one has a time zone
-        return value
-    raise TypeError
-
-
-def _as_datetime64(value: Any) -> np.datetime64:
-    """Raises `ValueError` for text that is no ISO time, and for a time zone, which numpy lacks."""
-    if isinstance(value, str):
-        # numpy alone would also take "now" and "", and would drop a zone.
-        if not _ISO_TIME.fullmatch(value):
-            raise ValueError
-        return np.datetime64(str(value))
-    if getattr(value, "tzinfo", None) is not None:
-        raise ValueError
-    converted: np.datetime64 = np.datetime64(value)
-    return converted
-
-
-def _parse_number(text: str) -> int | Decimal:
-    """Raises `ValueError` for `nan`, which would equal nothing."""
-    with contextlib.suppress(ValueError):
-        return int(text)
-    number = Decimal(text.lower().replace(".inf", "inf"))
-    if number.is_nan():
-        raise ValueError
-    return number
-
-
-def _as_number(sample: Any, value: Any) -> Any:
-    if isinstance(sample, Decimal):
-        return Decimal(str(value))
-    if isinstance(sample, float | np.floating):
-        with np.errstate(over="ignore"):
-            return type(sample)(value)
-    return int(value) if math.isfinite(value) and value == int(value) else float(value)

@@ -16,7 +16,7 @@ _NUMBER_OR_CHARACTER = re.compile(r"[0-9]+|.", re.DOTALL)
 
 def misordered_files(dataset: Dataset) -> dict[str, tuple[str, str]]:
     """For each `common_stem` after which numbers are sorted as text, two files that show it."""
-    found = {}
+    misordered = {}
     for root in lineage.roots_of(dataset):
         files = [shard.file for shard in root.shards if shard.file is not None]
         for earlier, later in itertools.pairwise(files):
@@ -26,8 +26,8 @@ def misordered_files(dataset: Dataset) -> dict[str, tuple[str, str]]:
             stem = common_stem(earlier, later)
             numbers = [re.match(r"[0-9]+", name[len(stem) :]) for name in (earlier, later)]
             if numbers[0] and numbers[1] and int(numbers[0][0]) > int(numbers[1][0]):
-                found[stem] = (earlier, later)
-    return found
+                misordered[stem] = (earlier, later)
+    return misordered
 
 
 def common_stem(one: str, other: str) -> str:

@@ -19,27 +19,38 @@ import types
 from collections.abc import Callable, Iterator, Set
 from typing import Any
 
-import jax
 import numpy as np
 
 from hostglobal.base.digest import digest_of_arrays
 from hostglobal.base.errors import ConfigError
+from hostglobal.base.extras import is_a
 from hostglobal.data.views import installed
 
 _ATTRIBUTE_READS = ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
 
+# A function may name one of our own, as in `from hostglobal.images import decode`. Stored keys have
+# the module that it lay in when it was first released.
+_RELEASED_MODULES = {
+    "hostglobal.base.errors": "hostglobal.errors",
+    "hostglobal.base.trees": "hostglobal.plan.trees",
+    "hostglobal.data.media.crops": "hostglobal.images.crops",
+}
+
 
 def name_of(function: Any) -> str:
+    """What errors and keys call a function."""
     inner = _innermost(function)
     return str(getattr(inner, "__qualname__", type(inner).__qualname__))
 
 
 def _innermost(function: Any) -> Any:
+    """The function within any decorators and `partial`."""
     inner = inspect.unwrap(function)
     return inner.func if isinstance(inner, functools.partial) else inner
 
 
 def check_arguments(function: Any, version: Any) -> None:
+    """Raises unless these are a function and a version, as `map` and `filter` take them."""
     if not callable(function):
         raise ConfigError(f"expected a function of one example, but found {function!r:.80}.")
     if not isinstance(version, str | int | float | None):
@@ -88,7 +99,7 @@ class _Digester:
         around. So every attribute name that any of the code reads is tried on every module that
         was met, and what that finds may bring more of both.
         """
-        found = {}
+        digests = {}
         while True:
             wanted = {
                 (module_name, name)
@@ -105,15 +116,16 @@ class _Digester:
                 digest = self.digest(value, path)
                 # A submodule is an attribute only once something has imported it.
                 if not inspect.ismodule(value) or value.__name__ != path:
-                    found[path] = digest
+                    digests[path] = digest
 
         for function in list(self._functions):
             for name in sorted(self._attribute_names & vars(function).keys()):
                 path = f"{function.__qualname__}.{name}"
-                found[path] = self.digest(vars(function)[name], path)
-        return found
+                digests[path] = self.digest(vars(function)[name], path)
+        return digests
 
     def digest(self, value: Any, name: str) -> str:
+        """A hash of a value's pickle. If it has none, its name is noted in `undigested`."""
         running = hashlib.sha256()
         pickler = _Pickler(types.SimpleNamespace(write=running.update), 5)
         pickler.fast = True  # so that equal values give equal bytes
@@ -128,9 +140,11 @@ class _Digester:
     def _describe(self, value: Any) -> Any:
         """What stands for a value whose pickle would say too little, or vary; otherwise None."""
         if isinstance(value, Set):
-            is_plain = set(map(type, value)) <= {str, int, bytes}
-            return sorted(repr(x) if is_plain else self.digest(x, "a set") for x in value)
-        if isinstance(value, np.ndarray | np.generic | jax.Array):
+            # A set's order differs from one process to the next.
+            if set(map(type, value)) <= {str, int, bytes}:
+                return sorted(map(repr, value))
+            return sorted(self.digest(item, "a set") for item in value)
+        if isinstance(value, np.ndarray | np.generic) or is_a(value, "jax", "Array"):
             array = np.asarray(value)
             is_numbers = array.dtype.kind in "biufcV" and array.dtype.names is None
             values = digest_of_arrays([array]) if is_numbers else array.tolist()
@@ -147,6 +161,7 @@ class _Digester:
             return [value.fget if isinstance(value, property) else value.__func__]
         if isinstance(value, functools.cached_property) and hasattr(value, "lock"):
             return [value.func]  # before Python 3.12 it has a lock, and so no pickle
+        # One of our own sources, as a function that looks examples up may name.
         if isinstance(getattr(type(value), "fingerprint", None), functools.cached_property):
             return [str(value.fingerprint), getattr(value.fingerprint, "sample", None)]
         if isinstance(value, types.FunctionType | type):
@@ -166,9 +181,11 @@ class _Digester:
             file = value.__code__.co_filename
         is_library = self._is_library(file, value.__module__)
         if is_library and (is_class or not value.__closure__):
-            return [value.__module__, value.__qualname__]
+            module = _RELEASED_MODULES.get(value.__module__, value.__module__)
+            return [module, value.__qualname__]
 
-        self._seen[id(value)] = len(self._seen), value
+        # The value is kept, so that no other can get its `id`.
+        self._seen[id(value)] = (len(self._seen), value)
         if is_class:
             text = None
             parts = {
@@ -193,6 +210,7 @@ class _Digester:
         return [value.__qualname__, text, digests]
 
     def _is_library(self, file: str | None, module: str | None) -> bool:
+        """Whether code counts by its name alone, since it is not the user's to change."""
         if installed.is_standard(file, module):
             return True
         folder = installed.site_folder_of(file)
@@ -219,15 +237,16 @@ class _Digester:
         steps = _steps_of(function.__code__)
         read = {step.argval for step in steps if step.opname in _ATTRIBUTE_READS}
         if "getattr" in names:
-            read |= {x for code in codes for x in code.co_consts if isinstance(x, str)}
+            constants = [constant for code in codes for constant in code.co_consts]
+            read |= {constant for constant in constants if isinstance(constant, str)}
         self._attribute_names |= {name for name in read if not name.startswith("__")}
         self._functions.append(function)
         return values
 
     def _own_modules_imported(self, function: Any, code: types.CodeType) -> dict[str, Any]:
         """The user's modules that a function imports for itself. It imports no library."""
-        found = {}
-        steps = [x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG"]
+        modules = {}
+        steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
         # The two steps before an import load its level, and the names after `from ... import`.
         for level, names, step in zip(steps, steps[1:], steps[2:]):
             if step.opname != "IMPORT_NAME":
@@ -236,13 +255,19 @@ class _Digester:
                 top = installed.package_of(step.argval)
                 spec = None if level.argval else importlib.util.find_spec(top)
                 if spec is None or not self._is_library(spec.origin, top):
-                    arguments = function.__globals__, None, names.argval or [top], level.argval
-                    module = function.__builtins__["__import__"](step.argval, *arguments)
-                    found[f"import {step.argval}"] = module
-        return found
+                    # With no names to import, Python would give only the top package.
+                    wanted = names.argval or [top]
+                    run_import = function.__builtins__["__import__"]
+                    module = run_import(
+                        step.argval, function.__globals__, None, wanted, level.argval
+                    )
+                    modules[f"import {step.argval}"] = module
+        return modules
 
 
 class _Pickler(pickle.Pickler):
+    """Pickles what `describe` gives in place of a value, unless that is None."""
+
     describe: Callable[[Any], Any]
 
     def persistent_id(self, value: Any) -> Any:
@@ -262,15 +287,18 @@ def _closure_of(function: Any) -> dict[str, Any]:
 
 
 def _globals_of(function: Any) -> dict[str, Any]:
-    names = {x.argval for x in _steps_of(function.__code__) if x.opname == "LOAD_GLOBAL"}
+    """The global variables that a function reads."""
+    steps = _steps_of(function.__code__)
+    names = {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}
     return {name: function.__globals__[name] for name in names & function.__globals__.keys()}
 
 
 def _steps_of(code: types.CodeType) -> list[dis.Instruction]:
-    return [step for each in _codes_in(code) for step in dis.get_instructions(each)]
+    return [step for inner in _codes_in(code) for step in dis.get_instructions(inner)]
 
 
 def _codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
+    """Some code, and that of the functions and comprehensions within it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
@@ -287,15 +315,20 @@ def _text_of(code: types.CodeType) -> Any:
 
         # Lambdas may share a line, so each goes by its place among those that do. If the file no
         # longer has this code, `index` raises.
-        on_its_line = [x for x in _codes_in(fresh) if x.co_firstlineno == code.co_firstlineno]
+        first_line = code.co_firstlineno
+        on_its_line = [other for other in _codes_in(fresh) if other.co_firstlineno == first_line]
         place = list(map(_bytecode, on_its_line)).index(_bytecode(code))
-        last = max(end or 0 for each in _codes_in(code) for _, end, _, _ in each.co_positions())
-        return [text.split("\n")[code.co_firstlineno - 1 : last], place]
+
+        positions = [position for inner in _codes_in(code) for position in inner.co_positions()]
+        last_line = max(end_line or 0 for _, end_line, _, _ in positions)
+        return [text.split("\n")[first_line - 1 : last_line], place]
     return _bytecode(code)
 
 
 def _bytecode(code: types.CodeType) -> list[Any]:
-    return [
-        [each.co_code, each.co_names, [x for x in each.co_consts if not inspect.iscode(x)]]
-        for each in _codes_in(code)
-    ]
+    """What some code does, without its file and its lines."""
+    described = []
+    for inner in _codes_in(code):
+        constants = [constant for constant in inner.co_consts if not inspect.iscode(constant)]
+        described.append([inner.co_code, inner.co_names, constants])
+    return described

@@ -33,10 +33,11 @@ def is_from_an_index(folder: str, package: str) -> bool:
     """Whether a package came from PyPI or the like, and not from a path, a URL or a plain copy."""
     # The distribution usually has the package's name, so that one is tried first.
     distributions = sorted(Path(folder).glob("*-info"))
-    named_alike = [x for x in distributions if x.name.lower().startswith(f"{package.lower()}-")]
+    prefix = f"{package.lower()}-"
+    named_alike = [path for path in distributions if path.name.lower().startswith(prefix)]
     owner = next(iter(named_alike), None)
     if owner is None:
-        owner = next((each for each in distributions if _has_package(each, package)), None)
+        owner = next((path for path in distributions if _has_package(path, package)), None)
     if owner is None:
         return False
     # conda's packages keep the path that they were built from.

@@ -22,7 +22,7 @@ from hostglobal.data.dataset import Dataset
 from hostglobal.data.examples.digests import digest_of_examples, sampled_indices
 from hostglobal.data.index_map import NO_INDICES
 from hostglobal.data.root import Root
-from hostglobal.data.selection import Selected
+from hostglobal.data.selection import Selected, Side
 from hostglobal.data.view import View
 
 _AT_ONCE = 1 << 20
@@ -74,10 +74,11 @@ def joined_records(dataset: Dataset) -> str:
     return max((view.joins_records for view in views), default="")
 
 
-def sides_of_splits(dataset: Dataset) -> list[Selected]:
-    """The views in its chain that are a side of a split."""
-    views = [view for view in chain_of(dataset) if isinstance(view, Selected)]
-    return [view for view in views if view.side is not None and view.side.seed is not None]
+def sides_of_splits(dataset: Dataset) -> Iterator[tuple[Selected, Side]]:
+    """The views in its chain that are a side of a split, and not a group."""
+    for view in chain_of(dataset):
+        if isinstance(view, Selected) and view.side is not None and view.side.seed is not None:
+            yield view, view.side
 
 
 def _may_repeat_examples(dataset: Dataset) -> bool:
@@ -95,8 +96,8 @@ def first_repeat(dataset: Dataset) -> list[int] | None:
     if len(set(every_name)) == len(every_name) and not _may_repeat_examples(dataset):
         return None
 
-    found = checks.of_whole(dataset, "repeats", lambda: {"pair": _find_repeat(dataset, names)})
-    pair: list[int] | None = found["pair"]
+    summary = checks.of_whole(dataset, "repeats", lambda: {"pair": _find_repeat(dataset, names)})
+    pair: list[int] | None = summary["pair"]
     return pair
 
 
@@ -108,8 +109,8 @@ def _find_repeat(dataset: Dataset, names: _ShardNames) -> list[int] | None:
         # A zip may put one record into one example twice, which is no repeat.
         is_repeat = (np.diff(records[order]) == 0) & (np.diff(examples[order]) != 0)
         if is_repeat.any():
-            at = int(is_repeat.argmax())
-            return sorted(examples[order[at : at + 2]].tolist())
+            first = int(is_repeat.argmax())
+            return sorted(examples[order[first : first + 2]].tolist())
     return None
 
 
@@ -161,7 +162,7 @@ def are_neighbours(dataset: Dataset, indices: np.ndarray) -> np.ndarray:
 
     The last record of a file and the first of the next are neighbours, also across a concat.
     """
-    found = np.ones(len(indices), bool)
+    is_next = np.ones(len(indices), bool)
     for before, after in zip(_trace(dataset, indices), _trace(dataset, indices + 1)):
         if not len(before.indices) and not len(after.indices):
             continue
@@ -171,8 +172,8 @@ def are_neighbours(dataset: Dataset, indices: np.ndarray) -> np.ndarray:
         later = np.full(len(indices), len(after.dataset))
         later[after.places] = after.indices
         is_elsewhere = (earlier == -1) & (later == len(after.dataset))
-        found &= is_elsewhere | (later == earlier + 1)
-    return found
+        is_next &= is_elsewhere | (later == earlier + 1)
+    return is_next
 
 
 def has_each_record_once(dataset: Dataset) -> bool:
@@ -180,8 +181,8 @@ def has_each_record_once(dataset: Dataset) -> bool:
     if _may_repeat_examples(dataset):
         return False
     indices_by_root = collections.defaultdict(list)
-    for each in _trace(dataset, np.arange(len(dataset))):
-        indices_by_root[id(each.dataset)].append(each.indices)
+    for root, indices, _ in _trace(dataset, np.arange(len(dataset))):
+        indices_by_root[id(root)].append(indices)
     used = (np.unique(np.concatenate(pieces)) for pieces in indices_by_root.values())
     return all((np.diff(indices) == 1).all() for indices in used)
 
@@ -192,19 +193,21 @@ def _trace(dataset: Dataset, indices: np.ndarray) -> list[Input]:
     places = np.arange(len(indices))
     if not inputs:
         return [Input(dataset, indices, places)]
-    return [
-        root._replace(places=places[each.places][root.places])
-        for each in inputs
-        for root in _trace(each.dataset, each.indices)
-    ]
+
+    traced = []
+    for source, source_indices, source_places in inputs:
+        for root, root_indices, root_places in _trace(source, source_indices):
+            traced.append(Input(root, root_indices, places[source_places][root_places]))
+    return traced
 
 
 def roots_of(dataset: Dataset) -> list[Dataset]:
     """Each root, once for each way by which it is reached."""
-    return [each.dataset for each in _trace(dataset, NO_INDICES)]
+    return [root for root, _, _ in _trace(dataset, NO_INDICES)]
 
 
 def _uses(dataset: Dataset, indices: np.ndarray, names: _ShardNames) -> Iterator[_Use]:
+    """The records behind some examples, shard by shard."""
     for root, root_indices, places in _trace(dataset, indices):
         if not len(root_indices):
             continue
@@ -219,10 +222,10 @@ def _uses(dataset: Dataset, indices: np.ndarray, names: _ShardNames) -> Iterator
 def _uses_by_shard(
     dataset: Dataset, indices: np.ndarray, names: _ShardNames
 ) -> dict[Hashable, list[_Use]]:
-    found = collections.defaultdict(list)
+    by_shard = collections.defaultdict(list)
     for use in _uses(dataset, indices, names):
-        found[use.shard_name].append(use)
-    return found
+        by_shard[use.shard_name].append(use)
+    return by_shard
 
 
 def _in_pieces(length: int) -> Iterator[np.ndarray]:
@@ -242,6 +245,7 @@ def _names_if_any_in_common(one: Dataset, other: Dataset) -> _ShardNames | None:
 
 
 def _shard_names(roots: Sequence[Dataset]) -> _ShardNames:
+    """Names each shard of each root, so that two roots of the same data get the same names."""
     distinct = {id(root): root for root in roots}
     without_files = [root for root in distinct.values() if root.shard(0).file is None]
     lengths = collections.Counter(map(len, without_files))

@@ -8,15 +8,15 @@ sign, so the checks here refuse them.
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from hostglobal.base.digest import digest_of
 from hostglobal.base.errors import ConfigError
 from hostglobal.data import checks
-from hostglobal.data.dataset import Dataset
+from hostglobal.data.dataset import Dataset, Origin, Shard
 from hostglobal.data.views import file_order, lineage, seams
 from hostglobal.data.views.seams import Seam
 from hostglobal.data.views.split import texts_of
@@ -26,6 +26,8 @@ SCATTERED_RUNS = "scattered-runs"
 _AT_ONCE = 1 << 14
 _HOW_TO_SORT = 'in the files or with select(np.argsort(values, kind="stable"))'
 _OR_ALLOW = f'or pass allow="{SCATTERED_RUNS}" if each stretch is a run of its own.'
+
+_Pair = tuple[Shard[Dataset], Shard[Dataset]]  # an earlier shard, and the next that has examples
 
 
 class Margins(NamedTuple):
@@ -41,7 +43,7 @@ class Runs:
     def __init__(self, dataset: Dataset, by: str | None) -> None:
         self._dataset = dataset
         self._by = by
-        self._filled = [shard.number for shard in dataset.filled_shards]
+        self._filled = dataset.filled_shards
         self._seam_makers = seams.seam_makers(dataset, by)
         # Without `by`, nothing tells sorted records from whole episodes that were shuffled.
         self._follows_sorts = by is not None and seams.is_reordered(dataset)
@@ -51,7 +53,7 @@ class Runs:
         """What a cache key must add if runs follow a sort. In release 0.1 they did not."""
         return self._seam_makers if self._follows_sorts else []
 
-    def lengths(self, shard: int, across_files: bool) -> np.ndarray:
+    def lengths(self, shard: Shard[Dataset], across_files: bool) -> np.ndarray:
         """The length of each run within a shard, which is not empty."""
         is_linked, is_file_end = self._links(shard)
         if across_files:
@@ -60,30 +62,32 @@ class Runs:
         return _run_lengths(is_linked & (values[1:] == values[:-1]))
 
     def margins(self) -> list[Margins]:
-        """Each shard's, where runs go on across files."""
-        shards = self._dataset.shards
+        """Each shard's, by its number, where runs go on across files."""
         joints = self._joints()
-        facts = dict(zip(self._filled, self._facts))
+        facts = {shard.number: facts for shard, facts in zip(self._filled, self._facts)}
 
         # A shard that is all one run passes on what it was given, so a run may span many.
-        before = [0] * len(shards)
+        before = [0] * len(self._dataset.counts)
         for earlier, later in joints:
-            before[later] = facts[earlier]["tail"]
-            if facts[earlier]["tail"] == shards[earlier].examples:
-                before[later] += before[earlier]
-        after = [0] * len(shards)
+            tail = facts[earlier.number]["tail"]
+            before[later.number] = tail
+            if tail == earlier.examples:
+                before[later.number] += before[earlier.number]
+
+        after = [0] * len(self._dataset.counts)
         for earlier, later in reversed(joints):
-            after[earlier] = facts[later]["head"]
-            if facts[later]["head"] == shards[later].examples:
-                after[earlier] += after[later]
+            head = facts[later.number]["head"]
+            after[earlier.number] = head
+            if head == later.examples:
+                after[earlier.number] += after[later.number]
         return list(map(Margins, before, after))
 
     def refuse_if_cut_by_files(self) -> None:
         """Raises if a value of `by` goes on from the end of one file into the next."""
-        places = [(later, 0) for _, later in self._joints()]
+        places = [(later.number, 0) for _, later in self._joints()]
         for shard, facts in zip(self._filled, self._facts):
             if facts["goes_on_at"] is not None:
-                places.append((shard, facts["goes_on_at"]))
+                places.append((shard.number, facts["goes_on_at"]))
         if places:
             raise ConfigError(
                 f"{self._describe(*min(places))}, as it is at the end of the file before. Pass "
@@ -96,12 +100,7 @@ class Runs:
 
         Files that no window crosses may each number their runs anew, so each is judged alone.
         """
-        place: Sequence[int] | None
-        if across_files:
-            place = self._return_in_any_file()
-        else:
-            returns = zip(self._filled, (facts["returns_at"] for facts in self._facts))
-            place = next((each for each in returns if each[1] is not None), None)
+        place = self._return_in_any_file() if across_files else self._return_within_a_file()
         if place is not None:
             raise ConfigError(
                 f"{self._describe(*place)}, and comes back there after another value. Windows are "
@@ -115,13 +114,13 @@ class Runs:
             return
         what = ["seams", self._by, across_files, self._seam_makers]
         find = functools.partial(self._find_unclear_seam, across_files)
-        found = checks.of_whole(self._dataset, what, find)
-        if found["index"] is None:
+        summary = checks.of_whole(self._dataset, what, find)
+        if summary["index"] is None:
             return
 
-        earlier = self._dataset.record_name(found["index"])
-        later = self._dataset.record_name(found["index"] + 1)
-        if found["seam"] == Seam.GROUPING.name:
+        earlier = self._dataset.record_name(summary["index"])
+        later = self._dataset.record_name(summary["index"] + 1)
+        if summary["seam"] == Seam.GROUPING.name:
             cause = "the records between them are in other groups or sides"
             fix = f"first sort the source by that column, {_HOW_TO_SORT}, and give windows its by="
         elif self._by is None:
@@ -155,13 +154,16 @@ class Runs:
 
     @functools.cached_property
     def _facts(self) -> list[Summary]:
-        """For each shard that has examples."""
-        what = ["runs", self._by, *self.sort_key]
-        return checks.of_shards(
-            self._dataset.filled_shards, what, lambda shard: self._find_facts(shard.number)
-        )
+        """What `_find_facts` gives for each shard that has examples."""
+        return checks.of_shards(self._filled, ["runs", self._by, *self.sort_key], self._find_facts)
 
-    def _find_facts(self, shard: int) -> Summary:
+    def _find_facts(self, shard: Shard[Dataset]) -> Summary:
+        """All that the checks need of one shard's runs.
+
+        That is its `first` and `last` values; the lengths of its first and last runs, as `head` and
+        `tail`; and the numbers of the examples at which a run first goes on into another file, and
+        at which a value first comes back.
+        """
         is_linked, is_file_end = self._links(shard)
         values = self._values(shard)
         is_equal = values[1:] == values[:-1]
@@ -186,7 +188,7 @@ class Runs:
 
         previous = None
         for shard in self._filled:
-            start = self._dataset.starts[shard]
+            start = shard.start
             values = self._values(shard)
             indices = start + np.flatnonzero(values[1:] == values[:-1])
             if across_files and values[0] == previous:
@@ -195,33 +197,39 @@ class Runs:
 
             # A second select may have undone the first.
             indices = indices[~lineage.are_neighbours(self._dataset, indices)]
-            found = seams.seams_after(self._dataset, indices, self._by)
-            is_unclear = np.isin(found, unclear)
+            seam_kinds = seams.seams_after(self._dataset, indices, self._by)
+            is_unclear = np.isin(seam_kinds, unclear)
             if is_unclear.any():
                 first = is_unclear.argmax()
-                return {"index": int(indices[first]), "seam": Seam(found[first]).name}
+                return {"index": int(indices[first]), "seam": Seam(seam_kinds[first]).name}
         return {"index": None}
 
     def _files_within_runs(self) -> Iterator[tuple[str, str]]:
         """The pairs of files that follow each other with no change in `by`."""
-        starts = self._dataset.starts
-        last_examples = [starts[later] - 1 for _, later in self._alike_shards()]
+        last_examples = [later.start - 1 for _, later in self._alike_shards()]
         for shard, facts in zip(self._filled, self._facts):
             if facts["goes_on_at"] is not None:
                 _, is_file_end = self._links(shard)
                 values = self._values(shard)
                 numbers = np.flatnonzero(is_file_end & (values[1:] == values[:-1]))
-                last_examples.extend(starts[shard] + numbers)
+                last_examples.extend(shard.start + numbers)
 
         for index in last_examples:
             for before, after in zip(*self._dataset.origins(index + np.arange(2))):
                 if before["file"] and after["file"]:
                     yield before["file"], after["file"]
 
+    def _return_within_a_file(self) -> list[int] | None:
+        """The shard and the number at which a value first comes back in its own shard, if any."""
+        for shard, facts in zip(self._filled, self._facts):
+            if facts["returns_at"] is not None:
+                return [shard.number, facts["returns_at"]]
+        return None
+
     def _return_in_any_file(self) -> list[int] | None:
         """The shard and the number at which a value first comes back, if one does."""
-        found = checks.of_whole(self._dataset, ["returns", self._by], self._find_return)
-        place: list[int] | None = found["place"]
+        summary = checks.of_whole(self._dataset, ["returns", self._by], self._find_return)
+        place: list[int] | None = summary["place"]
         return place
 
     def _find_return(self) -> Summary:
@@ -231,36 +239,37 @@ class Runs:
             values = self._values(shard)
             number = _first_return(values, seen, previous)
             if number is not None:
-                return {"place": [shard, number]}
+                return {"place": [shard.number, number]}
             previous = values[-1]
         return {"place": None}
 
-    def _alike_shards(self) -> list[tuple[int, int]]:
+    def _alike_shards(self) -> list[_Pair]:
         """The pairs of shards of which one ends with the value that the next starts with."""
         pairs = zip(itertools.pairwise(self._filled), itertools.pairwise(self._facts))
         return [pair for pair, (earlier, later) in pairs if earlier["last"] == later["first"]]
 
-    def _joints(self) -> list[tuple[int, int]]:
+    def _joints(self) -> list[_Pair]:
         """The pairs of shards in which a run goes on from one into the other."""
         alike = self._alike_shards()
         if not alike:
             return []
 
         def find() -> Summary:
-            last_examples = self._dataset.starts[[later for _, later in alike]] - 1
+            last_examples = np.array([later.start - 1 for _, later in alike])
             return {"has_no_gap": lineage.are_neighbours(self._dataset, last_examples).tolist()}
 
-        found = checks.of_whole(self._dataset, ["joints", self._by], find)
-        return list(itertools.compress(alike, found["has_no_gap"]))
+        summary = checks.of_whole(self._dataset, ["joints", self._by], find)
+        return list(itertools.compress(alike, summary["has_no_gap"]))
 
-    def _links(self, shard: int) -> tuple[np.ndarray, np.ndarray]:
+    def _links(self, shard: Shard[Dataset]) -> tuple[np.ndarray, np.ndarray]:
         """For each example of a shard but the last, how the next one follows it.
 
         Returns:
           Whether that is the next record of the same file; and whether it is the first record of
           the next file, with nothing left out between them.
         """
-        start, stop = self._dataset.starts[shard : shard + 2].tolist()
+        start = shard.start
+        stop = start + shard.examples
         follows: list[bool] = []
         stays_in_file: list[bool] = []
         for first in range(start, stop - 1, _AT_ONCE):
@@ -276,35 +285,32 @@ class Runs:
 
         # A sort decides which record is next. Files may still number their runs anew.
         if self._follows_sorts:
-            found = seams.seams_after(self._dataset, np.arange(start, stop - 1), self._by)
-            is_sorted = found == Seam.SORT
+            seam_kinds = seams.seams_after(self._dataset, np.arange(start, stop - 1), self._by)
+            is_sorted = seam_kinds == Seam.SORT
             is_linked[is_sorted] = np.array(stays_in_file, bool)[is_sorted]
             is_file_end[is_sorted] = ~is_linked[is_sorted]
 
             # Neighbours in a file are none here, if a filter took what the sort put between them.
-            is_linked[found == Seam.GAP] = False
-            is_file_end[found == Seam.GAP] = False
+            is_linked[seam_kinds == Seam.GAP] = False
+            is_file_end[seam_kinds == Seam.GAP] = False
         return is_linked, is_file_end
 
-    def _values(self, shard: int) -> np.ndarray:
+    def _values(self, shard: Shard[Dataset]) -> np.ndarray:
         """Each example's value of `by`, as text. Without a column they are all alike."""
         if self._by is None:
-            return np.full(self._dataset.counts[shard], "", object)
-        pieces = texts_of(self._dataset.shard(shard), self._by)
+            return np.full(shard.examples, "", object)
+        pieces = texts_of(shard, self._by)
         return np.array([text for texts in pieces for text in texts], object)
 
-    def _describe(self, shard: int, number: int) -> str:
+    def _describe(self, shard_number: int, number: int) -> str:
+        shard = self._dataset.shard(shard_number)
         value = self._values(shard)[number]
-        return f"{self._by!r} is {value!r:.60} in {self._dataset.shard(shard).record_name(number)}"
+        return f"{self._by!r} is {value!r:.60} in {shard.record_name(number)}"
 
 
 def refuse_if_dealt_out(dataset: Dataset, by: str | None) -> None:
     """Raises if a split has sent each record to a side of its own, and so left gaps everywhere."""
-    for view in sorted(
-        lineage.sides_of_splits(dataset), key=lambda view: str(tuple(view.side or ()))
-    ):
-        assert view.side is not None
-        column = view.side.by
+    for view, (column, _) in lineage.sides_of_splits(dataset):
         if column is None:
             how = "by position"
         elif column != by and Runs(view, column).changes_at_every_record():
@@ -318,14 +324,16 @@ def refuse_if_dealt_out(dataset: Dataset, by: str | None) -> None:
         )
 
 
-def _follows(before: list[dict[str, Any]], after: list[dict[str, Any]]) -> bool:
+def _follows(before: list[Origin], after: list[Origin]) -> bool:
+    """Whether each record of one example is the next in its file after that of another."""
     return all(
-        a["file"] == b["file"] and a["record"] + 1 == b["record"] for a, b in zip(before, after)
+        earlier["file"] == later["file"] and earlier["record"] + 1 == later["record"]
+        for earlier, later in zip(before, after)
     )
 
 
-def _have_same_files(before: list[dict[str, Any]], after: list[dict[str, Any]]) -> bool:
-    return all(a["file"] == b["file"] for a, b in zip(before, after))
+def _have_same_files(before: list[Origin], after: list[Origin]) -> bool:
+    return all(earlier["file"] == later["file"] for earlier, later in zip(before, after))
 
 
 def _run_lengths(goes_on: np.ndarray) -> np.ndarray:

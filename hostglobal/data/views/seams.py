@@ -62,14 +62,14 @@ def seams_after(dataset: Dataset, indices: np.ndarray, by: str | None) -> np.nda
         is_together = is_inside & (later == earlier + 1)
         is_apart = is_inside & ~is_together
 
-        found = np.zeros_like(seams)
-        found[is_together] = seams_after(before.dataset, earlier[is_together], by)
+        in_source = np.zeros_like(seams)
+        in_source[is_together] = seams_after(before.dataset, earlier[is_together], by)
         if is_apart.any():
             kind = _kind_of(dataset, by)
             if kind == Seam.SORT and not lineage.has_each_record_once(dataset):
                 kind = Seam.PARTIAL_SORT
-            found[is_apart] = kind
-        seams = np.maximum(seams, found)
+            in_source[is_apart] = kind
+        seams = np.maximum(seams, in_source)
     return seams
 
 

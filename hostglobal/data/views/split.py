@@ -82,7 +82,8 @@ class Split(Division):
 
         # Only the side that is taken need have examples.
         views: dict[str, Dataset] = {}
-        for name in self.sizes if self.take is None else [self.take]:
+        wanted = list(self.sizes) if self.take is None else [self.take]
+        for name in wanted:
             if name not in partition.names:
                 what = f"{len(dataset):,} examples"
                 if self.by:
@@ -192,7 +193,7 @@ def _refuse_leaks(dataset: Dataset, side: Side) -> None:
                 f"and {repeat[1]}, so by=None could put it on both sides of a split. Give by= a "
                 "column such as an id, or split before the concat or the select."
             )
-    elif any(view.side == side for view in lineage.sides_of_splits(dataset)):
+    elif any(earlier == side for _, earlier in lineage.sides_of_splits(dataset)):
         raise ConfigError(
             f"this is a side of a split by {side.by!r} with seed={side.seed}, and another such "
             "split would not divide it as asked. Give another seed, or name all the sides in one "

@@ -6,7 +6,6 @@ something else, it gets the next *edition* of its key, under which nothing old i
 edition is the bare key.
 """
 
-import itertools
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -97,7 +96,8 @@ class Versioned:
         # its variables are bound to.
         variables = function_keys.variables_of(self._function)
         is_rebound = variables != self._variables
-        if not is_rebound and all(self._run(x) == results for x, results in self.samples.items()):
+        samples = self.samples.items()
+        if not is_rebound and all(self._run(shard) == results for shard, results in samples):
             self._code_key = code_key
             return
 
@@ -110,6 +110,7 @@ class Versioned:
         self.key = None
 
     def _edition_that_fits(self) -> list[Any]:
+        """The first edition of the key whose stored samples the function still gives."""
         # Shards are taken in the order of a hash, so that new files seldom displace the sampled.
         by_hash = sorted(self._dataset.filled_shards, key=_hash_of_key)
         searched = [shard.number for shard in by_hash[:_SEARCHED_SHARDS]]
@@ -128,12 +129,17 @@ class Versioned:
 
     def _fits(self, key: list[Any], shards: list[int]) -> bool:
         """Whether the samples that the cache has under a key are what the function gives now."""
-        looked_up = ((n, checks.stored(self._dataset.shard(n), ["sample", key])) for n in shards)
-        stored = ((shard, summary) for shard, summary in looked_up if summary is not None)
-        return all(
-            summary["results"] == digest_of(self._sample(shard))
-            for shard, summary in itertools.islice(stored, _SAMPLED_SHARDS)
-        )
+        compared = 0
+        for shard in shards:
+            summary = checks.stored(self._dataset.shard(shard), ["sample", key])
+            if summary is None:
+                continue
+            if summary["results"] != digest_of(self._sample(shard)):
+                return False
+            compared += 1
+            if compared == _SAMPLED_SHARDS:
+                break
+        return True
 
     def _refuse_if_impure(self, shard: int) -> None:
         if self._sample(shard) != self._run(shard):

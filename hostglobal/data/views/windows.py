@@ -1,4 +1,8 @@
-"""`windows`: consecutive examples, stacked."""
+"""`windows`: consecutive examples, stacked.
+
+runs.py finds the runs that no window may leave. A `Partition` then keeps the examples with which a
+window starts, and `Windowed` reads `size` examples from each of those on.
+"""
 
 import dataclasses
 import functools
@@ -212,6 +216,8 @@ class Windowed(View):
 
 
 class _Stack:
+    """The deferred work of windows: makes each one's examples, and stacks them."""
+
     def __init__(self, make: Make, *, may_have_masks: bool) -> None:
         self._make = make
         self._may_have_masks = may_have_masks
@@ -258,13 +264,15 @@ def _first_examples(
     keys = [key] * len(margins)
     if across_files:
         # Only this much of a margin decides where windows start, so more does not change a key.
-        margins = [Margins(x.before % stride, min(x.after, size - 1)) for x in runs.margins()]
-        keys = [[*key, "across files", *each] for each in margins]
+        margins = [
+            Margins(before % stride, min(after, size - 1)) for before, after in runs.margins()
+        ]
+        keys = [[*key, "across files", *margin] for margin in margins]
 
     assign = functools.partial(_starts, runs, size, stride, across_files, margins)
-    found = Partition(dataset, lambda shard: keys[shard.number], assign)
-    if not found.names:
-        longest = max(each.get("longest", 0) for each in found.summaries)
+    partition = Partition(dataset, lambda shard: keys[shard.number], assign)
+    if not partition.names:
+        longest = max(summary.get("longest", 0) for summary in partition.summaries)
         where = "" if across_files else " in one file"
         if by is not None:
             where += f" with one {by!r}"
@@ -273,7 +281,7 @@ def _first_examples(
             f"{longest}. Lower size, or take the windows before any filter or slice, since none "
             "crosses a gap. None crosses the end of a file unless across_files=True."
         )
-    return found.view("starts")
+    return partition.view("starts")
 
 
 def _starts(
@@ -285,7 +293,7 @@ def _starts(
     shard: Shard[Dataset],
 ) -> Assignment:
     """A window starts at every `stride`-th example of a run that has `size` or more to go."""
-    lengths = runs.lengths(shard.number, across_files)
+    lengths = runs.lengths(shard, across_files)
     run_numbers, ranks = pieces(lengths)
     remaining = lengths[run_numbers] - ranks
 

@@ -1,4 +1,8 @@
-"""`zip`: equally long datasets side by side, with their keys merged."""
+"""`zip`: equally long datasets side by side, with their keys merged.
+
+A key that several parts have must have one value. alignment.py checks at the start that rows line
+up, and each example is checked again as it is merged.
+"""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -50,10 +54,14 @@ class _ZippedShard(Shard["Zipped"]):
 
     def read_columns(self, names: Sequence[str]) -> dict[str, Column]:
         """Each column is that of the first part which has it."""
-        found: dict[str, Column] = {}
+        merged: dict[str, Column] = {}
         alternatives: dict[str, list[str]] = {name: [] for name in names}
         for part in self.dataset.sources:
-            missing = [n for n in names if n not in found or found[n].alternatives is not None]
+            missing = [
+                name
+                for name in names
+                if name not in merged or merged[name].alternatives is not None
+            ]
             if not missing:
                 break
             for name, column in columns_beside(part, self, missing).items():
@@ -61,8 +69,8 @@ class _ZippedShard(Shard["Zipped"]):
                 if column.alternatives is not None:
                     alternatives[name] += column.alternatives
                     column = column._replace(alternatives=alternatives[name])
-                found[name] = column
-        return found
+                merged[name] = column
+        return merged
 
     def token_lengths(self) -> np.ndarray | None:
         return self.dataset.sources[0].shard(self.number).token_lengths()
@@ -156,11 +164,15 @@ def _most_blocks_between(blocks: BlockLayout, edges: np.ndarray) -> int:
 
 
 class _Merge:
+    """The deferred work of a zip: makes each part's examples, and merges them row by row."""
+
     def __init__(self, *makes: Make) -> None:
         self._makes = makes
 
     def __call__(self, items: Sequence[tuple[Any, ...]]) -> Examples:
-        made = [one_by_one(make(list(own))) for make, own in zip(self._makes, zip(*items))]
+        made = []
+        for make, items_of_part in zip(self._makes, zip(*items)):
+            made.append(one_by_one(make(list(items_of_part))))
         return Examples(_merged(examples, row) for row, examples in enumerate(zip(*made)))
 
 

@@ -12,7 +12,7 @@ import pytest
 from pyarrow import parquet
 
 import hostglobal as hg
-from hostglobal.data.views.conditions import Unparsed
+from hostglobal.data.views.condition_values import Unparsed
 from tests.data.text.corpus import write_jsonl, write_tokenizer
 from tests.data.views import data
 from tests.helpers import logged, make_mesh

@@ -7,7 +7,7 @@ import pandas
 import pytest
 
 import hostglobal as hg
-from hostglobal.data.views.conditions import Unparsed
+from hostglobal.data.views.condition_values import Unparsed
 from tests.data.views.data import ids
 from tests.helpers import FIXTURES
 from tests.io.cache.test_entries import freeze_stamps
