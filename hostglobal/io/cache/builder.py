@@ -7,10 +7,9 @@ nothing else.
 import functools
 import logging
 import random
+import sys
 from collections.abc import Sequence
 from typing import Any
-
-import jax
 
 from hostglobal.base import settings
 from hostglobal.base.errors import SourceError
@@ -177,6 +176,9 @@ class _Filling:
 
 
 def _warn_if_unshared() -> None:
+    jax = sys.modules.get("jax")  # a process that has not loaded it is no host of a job
+    if jax is None:
+        return
     if jax.distributed.is_initialized() and jax.process_count() > 1 and not settings.cache():
         logger.warning(
             "Each machine is indexing or tokenizing all the data by itself. Point "

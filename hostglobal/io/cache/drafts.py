@@ -73,7 +73,7 @@ class Drafts(contextlib.ExitStack):
             try:
                 remote.put(target, Path(draft.name))
             except SourceError as error:
-                raise CannotWriteError(str(error).replace("be read", "be written")) from None
+                raise CannotWriteError(str(error)) from None
         else:
             with _writing(target):
                 target.parent.mkdir(exist_ok=True)
