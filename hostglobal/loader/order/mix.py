@@ -1,13 +1,23 @@
 """Which part of a mix each position takes from. Saved states rely on this order.
 
-A *stage* has one set of weights. A *stretch* is as much of a stage as has the same parts: a new
-one begins where a part that has reached its cap would have its next turn. So a cap changes nothing
-before the first example that it withholds.
+The stream is cut into stretches, each of which has an `Interleaving` of its own. A new stretch
+begins with each stage, and also where a part that has reached its cap would have its next turn. So
+a cap changes nothing before the first example that it withholds.
+
+Say that the weights are 1:1, and 3:1 from position 4, and that part 1 has a cap of 3:
+
+    position    0  1  2  3 | 4  5  6  7  8  9 | 10  11
+    part        0  1  0  1 | 0  0  1  0  0  0 |  0   0
+    count       0  0  1  1 | 2  3  2  4  5  6 |  7   8
+
+Part 1 rests from position 7, but the third stretch begins only at 10, which would have been its
+turn. All stretches are laid out at the start, with the counts at which they begin. A position then
+needs only a search for its stretch, and that stretch's interleaving.
 """
 
 import bisect
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -37,15 +47,18 @@ class Origin(NamedTuple):
 
 
 class _Stretch(NamedTuple):
+    """What a stretch's interleaving is made from, and where it takes up each part."""
+
     weights: Weights  # of its stage
     debts: np.ndarray | None  # of its parts, if it makes up for earlier rounding
     counts: np.ndarray  # of all parts, at its start
 
 
 class Stages:
-    """Each stretch interleaves its parts, counting from its own start.
+    """The turns of a mix's parts, through all its stages and caps.
 
-    A part goes on from its own count, so that nothing repeats and nothing is skipped.
+    Each stretch interleaves its parts anew, counting from its own start. But a part goes on from
+    its own count, so that nothing repeats and nothing is skipped.
 
     Args:
       parts: How many there are.
@@ -54,6 +67,13 @@ class Stages:
       exact: Whether what rounding leaves a part owed is carried into the next stage. It is always
         carried from one stretch of a stage to the next.
       origin: Nothing before it is laid out. No cap may be below its part's count there.
+
+    Attributes:
+      starts: The position at which each stretch begins.
+      active: The numbers of the parts that take turns in each stretch, ascending.
+      end: The position at which no part of the stage in force can go on, or None.
+      withheld: For a part whose cap changes the stream, the first position that it changes.
+      totals: One for the end of each stage but the last.
     """
 
     def __init__(
@@ -64,14 +84,15 @@ class Stages:
         exact: bool = False,
         origin: Origin | None = None,
     ) -> None:
-        self._origin = origin or Origin(0, [0] * parts, {})
+        self._origin = origin or Origin(position=0, counts=[0] * parts, rests={})
         self.caps = caps or {}
-        self.starts: list[int] = []  # of the stretches
-        self.active: list[np.ndarray] = []  # the parts of each
-        self.end: int | None = None  # where no part of the stage in force can go on
-        self.withheld: dict[int, int] = {}  # by part, the first position that its cap changes
-        self.totals: list[Totals] = []  # after each stage but the last
+        self.starts: list[int] = []
+        self.active: list[np.ndarray] = []
+        self.end: int | None = None
+        self.withheld: dict[int, int] = {}
+        self.totals: list[Totals] = []
         self._stretches: list[_Stretch] = []
+        # Thousands of caps make thousands of stretches, so only a few interleavings are kept.
         self._interleaving = functools.lru_cache(maxsize=16)(
             functools.partial(_interleaving_of, self._stretches, self.active)
         )
@@ -83,50 +104,60 @@ class Stages:
         self._lay_out(parts, {first: weights[in_force]} | later, exact)
 
     def _lay_out(self, parts: int, stages: Mapping[int, Weights], exact: bool) -> None:
+        """Goes through the stream a stretch at a time, keeping each part's count and debt."""
         caps = np.array([self.caps.get(part, NEVER) for part in range(parts)], object)
         counts = np.array(self._origin.counts, np.int64)
         debts = np.zeros(parts, object)
         stops = [*list(stages)[1:], LAST_START + 1]
+
         for (start, weights), stop in zip(stages.items(), stops):
+            is_last_stage = stop > LAST_START
             active = np.array(sorted(weights.keys() - self.withheld.keys()), np.int64)
-            forgiven = 0 * debts if exact else debts.copy()
-            carries = exact and start > self._origin.position
+            # Debts that are not to be paid still add up, since `totals` reports them.
+            forgiven = np.zeros(parts, object) if exact else debts.copy()
+            pays_debts = exact and start > self._origin.position
+
             while start < stop:
                 if not len(active):
                     self.end = start
                     return
-                owed = (debts - forgiven)[active] if carries else None
-                turns = self._begin(start, active, _Stretch(weights, owed, counts))
-                if stop > LAST_START and not self.caps:
+                owed = (debts - forgiven)[active] if pays_debts else None
+                turns = self._add_stretch(start, active, _Stretch(weights, owed, counts))
+                if is_last_stage and not self.caps:
                     return
 
                 # The stretch runs to the end of its stage, unless a cap cuts it short.
                 length = stop - start
                 given = turns.counts(length)
-                left = caps[active] - counts[active]
-                is_cut = (given > left).any()
-                if is_cut:
-                    length = turns.first_beyond(left)
+                allowed = caps[active] - counts[active]
+                is_cut_short = (given > allowed).any()
+                if is_cut_short:
+                    length = turns.first_beyond(allowed)
                     given = turns.counts(length)
 
-                counts = counts.copy()
+                counts = counts.copy()  # the stretch keeps those of its start
                 counts[active] += given
                 debts[active] += turns.dues(length) - (given.astype(object) << DEBT_BITS)
                 start += length
-                if is_cut:
-                    resting = (turns.counts(length + 1) - given).argmax()
-                    self.withheld[int(active[resting])] = start
-                    active = np.delete(active, resting)
-                    carries = True
-            if stop <= LAST_START:
-                self.totals.append(
-                    Totals(stop, counts, counts + debts.astype(float) / 2**DEBT_BITS)
-                )
 
-    def _begin(self, start: int, active: np.ndarray, stretch: _Stretch) -> Interleaving:
-        """Adds a stretch. It takes the place of one that has turned out to be empty."""
-        if self.starts[-1:] == [start]:
-            del self.starts[-1], self.active[-1], self._stretches[-1]
+                if is_cut_short:
+                    # The part whose turn it would be leaves the mix for good.
+                    leaving = (turns.counts(length + 1) - given).argmax()
+                    self.withheld[int(active[leaving])] = start
+                    active = np.delete(active, leaving)
+                    pays_debts = True
+
+            if not is_last_stage:
+                due = counts + debts.astype(float) / 2**DEBT_BITS
+                self.totals.append(Totals(position=stop, given=counts, due=due))
+
+    def _add_stretch(self, start: int, active: np.ndarray, stretch: _Stretch) -> Interleaving:
+        """Adds a stretch, and gives its interleaving."""
+        if self.starts and self.starts[-1] == start:
+            # The one before has turned out to be empty, so this one takes its place.
+            self.starts.pop()
+            self.active.pop()
+            self._stretches.pop()
             self._interleaving.cache_clear()
         self.starts.append(start)
         self.active.append(active)
@@ -134,41 +165,54 @@ class Stages:
         return self._interleaving(len(self.starts) - 1)
 
     def locate(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For each position, which part it takes from, and the position in that part."""
-        parts, places = np.empty((2, len(positions)), np.int64)
-        numbers = np.searchsorted(self.starts, positions, side="right") - 1
-        for number, rows in rows_by_value(numbers) if len(self.starts) > 1 else [(0, slice(None))]:
-            own, counts = self._interleaving(number).locate(positions[rows] - self.starts[number])
-            parts[rows] = own = self.active[number][own]
-            places[rows] = self._stretches[number].counts[own] + counts
-        return parts, places
+        """For each position, which part it takes from, and that part's count."""
+        rows_by_stretch: Iterable[tuple[int, np.ndarray | slice]]
+        if len(self.starts) == 1:
+            rows_by_stretch = [(0, slice(None))]
+        else:
+            stretches = np.searchsorted(self.starts, positions, side="right") - 1
+            rows_by_stretch = rows_by_value(stretches)
+
+        parts, counts = np.empty((2, len(positions)), np.int64)
+        for stretch, rows in rows_by_stretch:
+            # An interleaving knows only the active parts, and counts from the stretch's start.
+            offsets = positions[rows] - self.starts[stretch]
+            among_active, counts_in_stretch = self._interleaving(stretch).locate(offsets)
+            stretch_parts = self.active[stretch][among_active]
+            parts[rows] = stretch_parts
+            counts[rows] = self._stretches[stretch].counts[stretch_parts] + counts_in_stretch
+        return parts, counts
 
     def counts(self, position: int) -> np.ndarray:
         """How many examples each part has given before `position`."""
         position = max(position, self._origin.position)
         if self.end is not None:
             position = min(position, self.end)
-        number = bisect.bisect(self.starts, position) - 1
-        counts = self._stretches[number].counts.copy()
-        if position > self.starts[number]:
-            given = self._interleaving(number).counts(position - self.starts[number])
-            counts[self.active[number]] += given
+        stretch = bisect.bisect(self.starts, position) - 1
+        counts = self._stretches[stretch].counts.copy()
+        offset = position - self.starts[stretch]
+        if offset > 0:
+            counts[self.active[stretch]] += self._interleaving(stretch).counts(offset)
         return counts
 
-    def positions(self, part: int, places: np.ndarray) -> np.ndarray:
-        """Where a part gives its examples of these numbers, which it must reach."""
-        begun = np.array([stretch.counts[part] for stretch in self._stretches])
-        found = np.empty(len(places), np.int64)
-        for number, rows in rows_by_value(begun.searchsorted(places, side="right") - 1):
-            own = int(self.active[number].searchsorted(part))
-            within = self._interleaving(number).positions(own, places[rows] - begun[number])
-            found[rows] = self.starts[number] + within
-        return found
+    def positions(self, part: int, counts: np.ndarray) -> np.ndarray:
+        """The positions at which a part has its turn with these counts, which it must reach."""
+        first_counts = np.array([stretch.counts[part] for stretch in self._stretches])
+        stretches = first_counts.searchsorted(counts, side="right") - 1
+        positions = np.empty(len(counts), np.int64)
+        for stretch, rows in rows_by_value(stretches):
+            among_active = int(self.active[stretch].searchsorted(part))
+            counts_in_stretch = counts[rows] - first_counts[stretch]
+            offsets = self._interleaving(stretch).positions(among_active, counts_in_stretch)
+            positions[rows] = self.starts[stretch] + offsets
+        return positions
 
     @functools.cached_property
     def rests(self) -> dict[int, int]:
         """For each part that reaches its cap, the position after its last example."""
-        final_counts = self.counts(LAST_START if self.caps else 0)
+        if not self.caps:
+            return {}
+        final_counts = self.counts(LAST_START)
         rests = {}
         for part, cap in self.caps.items():
             if final_counts[part] == cap:
@@ -178,12 +222,16 @@ class Stages:
     def position_after(self, part: int, count: int) -> int:
         """The position after the example with which a part reaches that count."""
         if count == self._origin.counts[part]:
+            # That example lies before the origin, where nothing is laid out.
             return self._origin.rests.get(part, self._origin.position)
-        return int(self.positions(part, np.array([count - 1]))[0]) + 1
+        (position,) = self.positions(part, np.array([count - 1]))
+        return int(position) + 1
 
 
 def _interleaving_of(
     stretches: list[_Stretch], active: list[np.ndarray], number: int
 ) -> Interleaving:
-    weights, debts, _ = stretches[number]
-    return Interleaving([weights[part] for part in active[number].tolist()], debts)
+    """A stretch's interleaving. As a cached method, it would make `Stages` refer to itself."""
+    stretch = stretches[number]
+    weights = [stretch.weights[part] for part in active[number].tolist()]
+    return Interleaving(weights, stretch.debts)

@@ -1,7 +1,8 @@
 """Where the example at each position of a stream lies.
 
-A *position* counts examples from the start of the stream, over all epochs and parts of a mix.
-An *index* is where an example lies in its part's source, and an *epoch* is that part's own.
+`Stages` says which part a position takes from, and that part's count. Here the count is divided
+into an epoch and a place, and the epoch's shuffle takes the place to an index. `Order` shuffles all
+of a part's examples, or none, and `BlockOrder` shuffles by blocks. Saved states rely on both.
 """
 
 from collections.abc import Sequence
@@ -15,15 +16,20 @@ from hostglobal.loader.order.blocks import Lanes, turn_of
 from hostglobal.loader.order.mix import Stages
 
 _INVERTED_AT_ONCE = 4096  # epochs; a short source's permutation is made whole for each
+_MOST_STEPS = 1024  # that are located at once
+_MOST_SORTED_ROWS = 1 << 16  # in those steps, under `Blocks`
 
 
 class Located(NamedTuple):
+    """Some positions, and the example that the stream has at each."""
+
     positions: np.ndarray
     parts: np.ndarray
     epochs: np.ndarray
     indices: np.ndarray
 
     def select(self, rows: Any) -> "Located":
+        """Some of them, chosen as the rows of an array are."""
         return Located(
             self.positions[rows], self.parts[rows], self.epochs[rows], self.indices[rows]
         )
@@ -37,7 +43,14 @@ class FirstEpochs(NamedTuple):
 
 
 class Order:
-    """Each part has a length, and a key if the stream is shuffled."""
+    """A stream in which each epoch of each part is one permutation of its examples.
+
+    Args:
+      lengths: The number of examples in each part.
+      keys: What picks each part's shuffles, or None for no shuffle.
+      stages: How the parts take turns. By default they have equal weights.
+      first_epochs: By default, each part begins with epoch 0, at a count of 0.
+    """
 
     def __init__(
         self,
@@ -47,10 +60,15 @@ class Order:
         first_epochs: FirstEpochs | None = None,
     ) -> None:
         self._lengths = np.array(lengths, np.int64)
-        self._stages = stages or Stages(len(lengths), {0: dict.fromkeys(range(len(lengths)), 1)})
         self._keys = None if keys is None else np.array(keys, np.uint64)
-        zeros = np.zeros(len(lengths), np.int64)
-        self._first_epochs = first_epochs or FirstEpochs(zeros, zeros)
+        if stages is None:
+            equal_weights = dict.fromkeys(range(len(lengths)), 1)
+            stages = Stages(len(lengths), {0: equal_weights})
+        self._stages = stages
+        if first_epochs is None:
+            zeros = np.zeros(len(lengths), np.int64)
+            first_epochs = FirstEpochs(counts=zeros, numbers=zeros)
+        self._first_epochs = first_epochs
 
     def _places(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each position's part, that part's epoch, and the place in it."""
@@ -60,10 +78,12 @@ class Order:
         return parts, epochs + first.numbers[parts], places
 
     def locate(self, positions: np.ndarray) -> Located:
+        """The example at each of these positions."""
         parts, epochs, places = self._places(positions)
-        if self._keys is not None:
-            places = permute(places, self._lengths[parts], epoch_keys(self._keys[parts], epochs))
-        return Located(positions, parts, epochs, places)
+        if self._keys is None:
+            return Located(positions, parts, epochs, places)
+        indices = permute(places, self._lengths[parts], epoch_keys(self._keys[parts], epochs))
+        return Located(positions, parts, epochs, indices)
 
     def find(self, part: int, indices: np.ndarray, stop: int) -> np.ndarray:
         """The positions before `stop` that have one of these distinct indices of a part."""
@@ -71,19 +91,20 @@ class Order:
         given_before = int(self._first_epochs.counts[part])
         first_epoch = int(self._first_epochs.numbers[part])
 
-        # The range of the part's examples to search, counted from the start of its first epoch.
+        # The counts to search. Here counts and epochs both start from the part's first epoch.
         low = int(self._stages.counts(0)[part]) - given_before
         high = int(self._stages.counts(stop)[part]) - given_before
         epochs_begun = -(-high // length)
 
-        found = [np.zeros(0, np.int64)]
+        # Each index comes once in every epoch, and undoing that epoch's shuffle says where.
+        matching_counts = [np.zeros(0, np.int64)]
         for first in range(low // length, epochs_begun, _INVERTED_AT_ONCE):
             chunk = np.arange(first, min(first + _INVERTED_AT_ONCE, epochs_begun))
             epochs = np.repeat(chunk, len(indices))
             places = self._places_of(part, first_epoch + epochs, np.tile(indices, len(chunk)))
             counts = epochs * length + places
-            found.append(counts[(low <= counts) & (counts < high)])
-        return self._stages.positions(part, given_before + np.concatenate(found))
+            matching_counts.append(counts[(low <= counts) & (counts < high)])
+        return self._stages.positions(part, given_before + np.concatenate(matching_counts))
 
     def _places_of(self, part: int, epochs: np.ndarray, indices: np.ndarray) -> np.ndarray:
         """Where in its epoch each index is."""
@@ -92,6 +113,16 @@ class Order:
         parts = np.full(len(indices), part)
         return unpermute(indices, self._lengths[parts], epoch_keys(self._keys[parts], epochs))
 
+    # A batch has consecutive positions. Here they fill its rows in order, but not in `BlockOrder`.
+
+    def positions_of(self, starts: np.ndarray, size: int, rows: np.ndarray) -> np.ndarray:
+        """The positions in some `rows` of several batches, with the shape (batches, rows).
+
+        Each batch has `size` positions, from one of `starts`.
+        """
+        positions: np.ndarray = starts[:, None] + rows
+        return positions
+
     def rows_of(self, start: int, size: int, positions: np.ndarray) -> np.ndarray:
         """The row that has each of these positions, in the batch of `size` from `start`."""
         rows: np.ndarray = positions - start
@@ -99,16 +130,14 @@ class Order:
 
     def most_steps(self, size: int) -> int:
         """How many batches of this size are worth locating at once."""
-        return 1024
-
-    def positions_of(self, starts: np.ndarray, size: int, rows: np.ndarray) -> np.ndarray:
-        """The positions in these `rows` of each batch, which has `size` from one of `starts`."""
-        positions: np.ndarray = starts[:, None] + rows
-        return positions
+        return _MOST_STEPS
 
 
 class BlockOrder(Order):
-    """Under `Blocks`: each part has the numbers of rows in its blocks."""
+    """A stream that is shuffled by blocks, as blocks.py describes.
+
+    `blocks` has, for each part, the number of examples in each of its blocks.
+    """
 
     def __init__(
         self,
@@ -118,33 +147,42 @@ class BlockOrder(Order):
         stages: Stages | None = None,
         first_epochs: FirstEpochs | None = None,
     ) -> None:
-        super().__init__([int(rows.sum()) for rows in blocks], None, stages, first_epochs)
+        lengths = [int(block_rows.sum()) for block_rows in blocks]
+        super().__init__(lengths, keys=None, stages=stages, first_epochs=first_epochs)
         self._lanes = lanes
-        self._orders = [Lanes(rows, lanes, key) for rows, key in zip(blocks, keys)]
+        self._part_orders = [Lanes(block_rows, lanes, key) for block_rows, key in zip(blocks, keys)]
 
     def locate(self, positions: np.ndarray) -> Located:
         parts, epochs, places = self._places(positions)
-        for part, own in rows_by_value(parts):
-            for epoch, rows in rows_by_value(epochs[own]):
-                places[own[rows]] = self._orders[part].indices(epoch, places[own[rows]])
-        return Located(positions, parts, epochs, places)
+        indices = places  # each place is read once, and then overwritten with its index
+        for part, part_rows in rows_by_value(parts):
+            for epoch, epoch_rows in rows_by_value(epochs[part_rows]):
+                rows = part_rows[epoch_rows]
+                indices[rows] = self._part_orders[part].indices(epoch, places[rows])
+        return Located(positions, parts, epochs, indices)
 
     def _places_of(self, part: int, epochs: np.ndarray, indices: np.ndarray) -> np.ndarray:
         places = np.empty_like(indices)
         for epoch, rows in rows_by_value(epochs):
-            places[rows] = self._orders[part].places(epoch, indices[rows])
+            places[rows] = self._part_orders[part].places(epoch, indices[rows])
         return places
 
+    def positions_of(self, starts: np.ndarray, size: int, rows: np.ndarray) -> np.ndarray:
+        # Each batch is sorted by its lanes' turns, so that a lane's examples have neighbouring
+        # rows, and so one host. With 2 lanes, positions 0 to 3 fill the rows as 0, 2, 1, 3.
+        batches = starts[:, None] + np.arange(size)
+        _, _, places = self._places(batches.ravel())
+        turns = turn_of(places, self._lanes).reshape(batches.shape)
+        offsets = np.argsort(turns, kind="stable")
+        positions: np.ndarray = starts[:, None] + offsets[:, rows]
+        return positions
+
     def rows_of(self, start: int, size: int, positions: np.ndarray) -> np.ndarray:
-        in_rows = self.positions_of(np.array([start]), size, np.arange(size))[0]
-        rows: np.ndarray = np.argsort(in_rows)[positions - start]
+        (position_by_row,) = self.positions_of(np.array([start]), size, np.arange(size))
+        row_by_offset = np.argsort(position_by_row)
+        rows: np.ndarray = row_by_offset[positions - start]
         return rows
 
     def most_steps(self, size: int) -> int:
-        return min(1024, (1 << 16) // size)  # every host sorts the whole of each
-
-    def positions_of(self, starts: np.ndarray, size: int, rows: np.ndarray) -> np.ndarray:
-        whole = starts[:, None] + np.arange(size)
-        turns = turn_of(self._places(whole.ravel())[2], self._lanes).reshape(whole.shape)
-        positions: np.ndarray = starts[:, None] + np.argsort(turns, kind="stable")[:, rows]
-        return positions
+        # Every host sorts the whole of each batch, and not just its own rows.
+        return min(_MOST_STEPS, _MOST_SORTED_ROWS // size)
