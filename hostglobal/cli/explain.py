@@ -22,7 +22,6 @@ from hostglobal.config.objects import (
     setting,
     spec_of,
 )
-from hostglobal.loader.amplification import warn_of_amplification
 from hostglobal.loader.budget import BudgetSizes, BudgetSpec, steps_of
 from hostglobal.loader.explaining import buckets, stages
 from hostglobal.loader.explaining.explanation import Explanation
@@ -90,7 +89,6 @@ def main(args: argparse.Namespace) -> None:
     if spec is None:
         example = _nest(args.leaf)
     else:
-        warn_of_amplification(spec, shares, grid)
         example = at_longest(_first_examples(spec, config), pads_of(config))
     explanation = Explanation(
         example,

@@ -18,7 +18,6 @@ from hostglobal.base.permutations import derive_key
 from hostglobal.io.cache import blocks
 from hostglobal.io.storage.files import PathLike
 from hostglobal.loader.alike import check_transformed
-from hostglobal.loader.amplification import warn_of_amplification
 from hostglobal.loader.budget import BudgetSizes, steps_of, stream_spec
 from hostglobal.loader.feed import LoaderFeed, check_sizes, first_rows, share_of_rows
 from hostglobal.loader.order.blocks import Blocks
@@ -333,7 +332,6 @@ def _feed_of(
             processes.close()
         raise
 
-    warn_of_amplification(spec, rows.by_partition, lifter.grid)
     feed = LoaderFeed(spec, read, identity, rows, options, padder)
     if workers or threads > 1:
         feed.parallel = ParallelReader(read, threads, processes)

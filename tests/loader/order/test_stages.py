@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 
 from hostglobal.loader.order.mix import Stages
 from hostglobal.loader.order.positions import BlockOrder, Order
-from hostglobal.loader.order.sharing import Fetched, Sample
 
 ONE = 2**32  # an example, as a debt
 WEIGHTS = st.dictionaries(st.integers(0, 4), st.integers(1, 9) | st.just(10**90), min_size=1)
@@ -147,28 +146,3 @@ def test_find_gives_the_positions_that_locate_gives_those_indices(sizes, shuffle
     _, parts, _, indices = order.locate(np.arange(stop))
     expected = np.flatnonzero((parts == 0) & np.isin(indices, wanted))
     assert sorted(order.find(0, np.array(wanted), stop)) == expected.tolist()
-
-
-@pytest.mark.parametrize(
-    ("weights", "hosts", "lanes", "size", "blocks"),
-    [
-        ([1], 16, 64, 256, 128),  # each lane is two whole blocks
-        ([1], 16, 64, 256, 20),
-        ([1], 64, 16, 512, 500),
-        ([1, 1], 16, 64, 256, 500),
-        ([7, 3], 16, 64, 256, 500),
-        ([50, 23, 13, 9, 5], 64, 256, 4096, 1000),
-    ],
-)
-def test_the_estimate_of_shared_blocks_is_near_their_count(weights, hosts, lanes, size, blocks):
-    rows = [np.full(blocks * weight // min(weights) // len(weights), 128) for weight in weights]
-    stages = Stages(len(weights), {0: dict(enumerate(weights))})
-    order, lengths = BlockOrder(rows, range(len(rows)), lanes, stages), [x.sum() for x in rows]
-    starts = np.arange(0, sum(lengths) - size + 1, size)
-    _, parts, _, indices = order.locate(order.positions_of(starts, size, np.arange(size)).ravel())
-    read, host = parts * 10**6 + indices // 128, np.arange(len(parts)) % size * hosts // size
-    counted = len(np.unique(read * hosts + host)) / len(np.unique(read))
-    fetched = {part: Fetched(each, int(each.sum())) for part, each in enumerate(rows)}
-    sample = Sample(stages, np.array(lengths), 0, 2**62, size)
-    estimate = sample.amplification(fetched, lanes, size, np.arange(hosts))
-    assert 0.95 * counted <= estimate <= 1.3 * counted
