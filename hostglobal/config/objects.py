@@ -30,7 +30,7 @@ from hostglobal.loader.loader import Loader
 from hostglobal.loader.mix import label_order, with_epochs, with_labels
 from hostglobal.loader.order.blocks import Blocks
 from hostglobal.loader.order.budget import Budget
-from hostglobal.loader.processing import Preparer
+from hostglobal.loader.processing import ExampleProcessor
 from hostglobal.loader.read import BatchReader
 from hostglobal.loader.spec import StreamSpec
 from hostglobal.loader.weights import weight_schedule
@@ -366,7 +366,7 @@ def _check_transform(config: Config, stream: StreamSpec) -> None:
         return
     if transform is None:
         return
-    prepare = Preparer(transform, derive_key(stream.seed, "transform"), False)
+    prepare = ExampleProcessor(transform, derive_key(stream.seed, "transform"), False)
     read = BatchReader(stream.parts, parse_rule("host"), prepare, x64=False)
     rows = stream.real_rows(0)
     first_rows = np.arange(min(rows, trials.EXAMPLES_TRIED))

@@ -23,6 +23,7 @@ import numpy as np
 
 from hostglobal.base.errors import SourceError, printable, suggest
 from hostglobal.data.examples.columns import Column, columns_in, paths_in, value_in
+from hostglobal.data.examples.combining import pop_failed_row
 from hostglobal.data.examples.containers import Columns, Deferred, one_by_one
 from hostglobal.data.identity import Identity
 from hostglobal.data.keys import Key
@@ -289,7 +290,7 @@ class Dataset(abc.ABC):
             fetched = self.fetch(indices, np.zeros_like(indices))
             return one_by_one(fetched.part(0, len(indices)))
         except Exception as error:
-            failed_row = vars(error).pop("failed_row", None)
+            failed_row = pop_failed_row(error)
             if failed_row is not None:
                 error.add_note(f"(while reading {self.record_name(indices[failed_row])})")
             raise

@@ -24,7 +24,7 @@ from hostglobal.loader.order.blocks import Blocks
 from hostglobal.loader.order.budget import Budget
 from hostglobal.loader.order.schedule import LAST_START
 from hostglobal.loader.parts import check_memory
-from hostglobal.loader.processing import Preparer, Transform
+from hostglobal.loader.processing import ExampleProcessor, Transform
 from hostglobal.loader.read import BatchReader
 from hostglobal.loader.sampled_leaves import check_owns_no_generator, sample_leaves
 from hostglobal.loader.spec import RANDOM_TRANSFORM, StreamSpec
@@ -306,7 +306,9 @@ def _feed_of(
     check_memory(spec.parts, spec.stages, spec.shuffle, share_of_rows(spec, rows))
     _check_end(spec)
 
-    prepare = Preparer(transform, derive_key(spec.seed, "transform"), bool(options.skip_bad))
+    prepare = ExampleProcessor(
+        transform, derive_key(spec.seed, "transform"), bool(options.skip_bad)
+    )
     ragged = padder.keys if padder else ()
     read = BatchReader(spec.parts, lifter.rule, prepare, x64=lifter.x64, ragged=ragged)
     may_be_random = RANDOM_TRANSFORM in spec.allowed

@@ -56,7 +56,7 @@ _SYSTEM_ERRORS = (ConnectionError, TimeoutError, FileNotFoundError, PermissionEr
 
 
 @dataclasses.dataclass(frozen=True)
-class Preparer:
+class ExampleProcessor:
     """A picklable function that decodes fetched examples, and then transforms each."""
 
     transform: Transform | None

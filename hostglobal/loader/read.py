@@ -10,13 +10,13 @@ import numpy as np
 from hostglobal.arrays.plan.rules import Rule
 from hostglobal.base.errors import printable, summarise
 from hostglobal.base.grouping import rows_by_value
-from hostglobal.data.examples.collate import collate
 from hostglobal.data.examples.containers import Columns, Deferred
 from hostglobal.data.sources.adapters import filtered
 from hostglobal.io.cache import blocks
+from hostglobal.loader.collate import collate
 from hostglobal.loader.order.positions import Located
 from hostglobal.loader.parts import Part, name_part
-from hostglobal.loader.processing import Failure, Prepared, Preparer, is_examples_fault
+from hostglobal.loader.processing import ExampleProcessor, Failure, Prepared, is_examples_fault
 from hostglobal.loader.read_ahead import RANGE_STEPS_AHEAD
 
 
@@ -45,7 +45,7 @@ class BatchReader:
         self,
         parts: Sequence[Part],
         rule: Rule,
-        prepare: Preparer,
+        prepare: ExampleProcessor,
         *,
         x64: bool,
         ragged: Collection[tuple[str, ...]] = (),

@@ -19,7 +19,7 @@ from hostglobal.data.examples.containers import Columns, Deferred, Examples, one
 from hostglobal.data.examples.copying import own
 from hostglobal.data.examples.digests import digest_of_examples
 from hostglobal.loader.order.positions import Located
-from hostglobal.loader.processing import Preparer
+from hostglobal.loader.processing import ExampleProcessor
 from hostglobal.loader.read import BatchReader
 from hostglobal.loader.spec import RANDOM_TRANSFORM
 from hostglobal.loader.workers.processes import Workers
@@ -35,13 +35,13 @@ Result = TypeVar("Result")
 
 
 class Runner:
-    """Calls a function of the loader's `Preparer` where examples are prepared."""
+    """Calls a function of the loader's `ExampleProcessor` where examples are prepared."""
 
-    def __init__(self, prepare: Preparer, workers: Workers | None) -> None:
+    def __init__(self, prepare: ExampleProcessor, workers: Workers | None) -> None:
         self._prepare = prepare
         self._workers = workers
 
-    def __call__(self, function: Callable[[Preparer], Result]) -> Result:
+    def __call__(self, function: Callable[[ExampleProcessor], Result]) -> Result:
         if self._workers is None:
             return function(self._prepare)
         result: Result = self._workers.call(function)
@@ -75,7 +75,7 @@ def _fetched(read: BatchReader, row: Located) -> Columns | Deferred:
 
 
 def _first_unrepeatable(
-    rows: Sequence[Columns | Deferred], positions: Sequence[int], prepare: Preparer
+    rows: Sequence[Columns | Deferred], positions: Sequence[int], prepare: ExampleProcessor
 ) -> int | None:
     """The number of the first row on which the transform's results vary, if there is one."""
     generators_before = _global_generators()
@@ -98,7 +98,7 @@ def _first_unrepeatable(
 class _Trial:
     """One example, and the transform's first result for it."""
 
-    def __init__(self, row: Columns | Deferred, position: int, prepare: Preparer) -> None:
+    def __init__(self, row: Columns | Deferred, position: int, prepare: ExampleProcessor) -> None:
         self._row = row
         self._position = position
         self._prepare = prepare

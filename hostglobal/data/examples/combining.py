@@ -1,4 +1,10 @@
-"""One dataset's result from those of others, with any work that they defer still deferred."""
+"""Makes one dataset's result from those of others, with any work that they defer still deferred.
+
+A view wraps its source's `Deferred.make` in one of its own. `StableMake` keeps that wrapper the
+same from step to step, and `Gatherer` joins what several sources have fetched for one step.
+
+A `make` is given many items at once, so its error says which of them failed: see `set_failed_row`.
+"""
 
 import contextlib
 import types
@@ -7,42 +13,56 @@ from typing import Any
 
 import numpy as np
 
-from hostglobal.base import trees
 from hostglobal.base.grouping import rows_by_value
-from hostglobal.data.examples.containers import (
-    Columns,
-    Deferred,
-    Examples,
-    key_order,
-    map_leaves,
-    one_by_one,
-)
+from hostglobal.data.examples.containers import Columns, Deferred, Examples, one_by_one
 from hostglobal.data.examples.copying import keep
+from hostglobal.data.examples.stacking import merged_pieces
 
-_MOST_MAKES = 1024
+_MOST_MAKES = 1024  # that a `Gatherer` remembers, in case a source gives a new one at each step
 
 Make = Callable[[Any], Examples | Columns]
 
 
 def as_deferred(fetched: Columns | Deferred) -> Deferred:
-    """Examples that are ready become items that `make` copies, since it may be tried twice."""
-    return fetched if isinstance(fetched, Deferred) else Deferred(keep, one_by_one(fetched))
+    """Gives any fetched examples as a `Deferred`.
+
+    Those that are ready become items that `make` copies, since it may be tried twice.
+    """
+    if isinstance(fetched, Deferred):
+        return fetched
+    return Deferred(keep, one_by_one(fetched))
+
+
+def set_failed_row(error: BaseException, row: int) -> None:
+    """Records which item a `make` failed on, so that its caller can name the example.
+
+    The row is a field of the error itself, because a user's error must keep its own class.
+    """
+    vars(error)["failed_row"] = row
+
+
+def pop_failed_row(error: BaseException) -> int | None:
+    """Takes from an error the row that `set_failed_row` gave it, if it has one."""
+    row: int | None = vars(error).pop("failed_row", None)
+    return row
 
 
 @contextlib.contextmanager
-def renumbering(row_of: Callable[[int], int]) -> Iterator[None]:
-    """A `make` may give its error a `failed_row`, by which the loader names the example."""
+def renumbering(outer_row: Callable[[int], int]) -> Iterator[None]:
+    """Turns the row that an inner `make` failed on into a row of the `make` that called it."""
     try:
         yield
     except Exception as error:
-        if hasattr(error, "failed_row"):
-            error.failed_row = row_of(error.failed_row)
+        inner_row = pop_failed_row(error)
+        if inner_row is not None:
+            set_failed_row(error, outer_row(inner_row))
         raise
 
 
-def is_same_make(one: Make, other: Make) -> bool:
-    """Each lookup of a method gives a new object. Any other callable's `==` may mean anything."""
-    return one is other or (type(one) is types.MethodType and one == other)
+def is_same_make(first: Make, second: Make) -> bool:
+    """Whether two are the same function, or the same method of the same object."""
+    # Each lookup of a method gives a new object. Any other callable's `==` may mean anything.
+    return first is second or (type(first) is types.MethodType and first == second)
 
 
 class StableMake:
@@ -50,76 +70,72 @@ class StableMake:
 
     def __init__(self, wrap: Callable[..., Make]) -> None:
         self._wrap = wrap
+        # The inner makes and their wrapper are one value, since several threads may fetch.
         self._last: tuple[Sequence[Make], Make] | None = None
 
     def around(self, *inner: Make) -> Make:
+        """`wrap(*inner)`, or what that gave the last time."""
         last = self._last
-        if last is None or len(last[0]) != len(inner) or not all(map(is_same_make, last[0], inner)):
-            last = self._last = inner, self._wrap(*inner)
-        return last[1]
+        if last is not None:
+            last_inner, wrapper = last
+            if len(last_inner) == len(inner) and all(map(is_same_make, last_inner, inner)):
+                return wrapper
+        wrapper = self._wrap(*inner)
+        self._last = (inner, wrapper)
+        return wrapper
 
 
 class Gatherer:
-    """Puts together the pieces of a step, each of which has some of its places."""
+    """Puts together the pieces of a step, each of which has some of its rows."""
 
     def __init__(self) -> None:
-        self._makes: list[Make] = []  # all so far, so that the `make` of the whole soon stays
-        self._make = StableMake(_Dispatch)
+        # Those of earlier steps are kept, so that the `make` of the whole soon stops changing.
+        self._makes: list[Make] = []
+        self._dispatch = StableMake(_Dispatch)
 
     def __call__(
         self, pieces: Sequence[tuple[np.ndarray, Columns | Deferred]], count: int
     ) -> Columns | Deferred:
-        if (columns := _as_columns(pieces, count)) is not None:
+        """The `count` examples of all the pieces, in the order of their rows."""
+        columns = merged_pieces(pieces, count)
+        if columns is not None:
             return columns
-        makes, items = self._makes[-_MOST_MAKES:], list[Any]([None] * count)
-        for places, (make, own) in ((places, as_deferred(each)) for places, each in pieces):
-            number = next((i for i, x in enumerate(makes) if is_same_make(x, make)), len(makes))
-            makes[number : number + 1] = [make]
-            for place, item in zip(places.tolist(), own):
-                items[place] = number, item
+
+        makes = self._makes[-_MOST_MAKES:]
+        items: list[Any] = [None] * count
+        for rows, fetched in pieces:
+            piece = as_deferred(fetched)
+            number = _number_among(makes, piece.make)
+            for row, item in zip(rows.tolist(), piece.items):
+                items[row] = (number, item)
         self._makes = makes
-        return Deferred(self._make.around(*makes), items)
+        return Deferred(self._dispatch.around(*makes), items)
+
+
+def _number_among(makes: list[Make], make: Make) -> int:
+    """The place of `make` in a list, to which it is added if it is new."""
+    for number, known in enumerate(makes):
+        if is_same_make(known, make):
+            return number
+    makes.append(make)
+    return len(makes) - 1
 
 
 class _Dispatch:
+    """The deferred work of several pieces. Each item is the number of a `make`, and its item."""
+
     def __init__(self, *makes: Make) -> None:
         self._makes = makes
 
     def __call__(self, items: Sequence[tuple[int, Any]]) -> Examples | Columns:
-        groups = rows_by_value(np.array([make for make, _ in items]))
+        groups = rows_by_value(np.array([number for number, _ in items]))
         examples = Examples([None] * len(items))
-        for make, rows in groups:
-            with renumbering(rows.tolist().__getitem__):
-                made = self._makes[make]([items[row][1] for row in rows.tolist()])
+        for number, group in groups:
+            rows = group.tolist()
+            with renumbering(rows.__getitem__):
+                made = self._makes[number]([items[row][1] for row in rows])
             if len(groups) == 1:
-                return made
-            for row, example in zip(rows.tolist(), one_by_one(made)):
+                return made  # which may be stacked already
+            for row, example in zip(rows, one_by_one(made)):
                 examples[row] = example
         return examples
-
-
-def _as_columns(pieces: Sequence[tuple[np.ndarray, Any]], count: int) -> Columns | None:
-    """The pieces as one, if all are arrays that give alike examples."""
-    forms = [_form_of(piece) for _, piece in pieces]
-    if not forms or forms[0] is None or forms.count(forms[0]) != len(forms):
-        return None
-
-    def merged(*leaves: np.ndarray) -> np.ndarray:
-        column = np.empty((count, *leaves[0].shape[1:]), leaves[0].dtype)
-        for (places, _), leaf in zip(pieces, leaves):
-            column[places] = leaf
-        return column
-
-    return Columns(map_leaves(merged, *(piece.tree for _, piece in pieces)), count)
-
-
-def _form_of(piece: Columns | Deferred) -> Any:
-    """All but the values of a piece's examples; or None, unless it is made of arrays."""
-    if not isinstance(piece, Columns):
-        return None
-    leaves, treedef = trees.flatten(piece.tree)
-    if not all(type(leaf) is np.ndarray for leaf in leaves):
-        return None
-    columns = piece.tree if type(piece.tree) is dict else {}
-    nested_keys = {name: key_order(column) for name, column in columns.items()}
-    return treedef, nested_keys, [(leaf.dtype, leaf.shape[1:]) for leaf in leaves]

@@ -1,4 +1,9 @@
-"""The forms in which a dataset hands examples over.
+"""The forms in which a dataset hands examples over, and the ways from one form to another.
+
+- `Examples` is a list of them.
+- `Columns` is one tree, whose leaves have a row for each. Arrays and tables give this form, and it
+  becomes a batch without ever being taken apart.
+- `Deferred` is the work of making them, which is left to a thread or a worker.
 
 JAX sorts the keys of a dict whenever it rebuilds one. A nested dict may be printed, as a tool
 call's arguments are, so the functions here keep its keys in their order.
@@ -7,7 +12,6 @@ call's arguments are, so the functions here keep its keys in their order.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from hostglobal.base import trees
@@ -16,18 +20,20 @@ from hostglobal.base import trees
 class Examples(list[Any]):
     """Examples one by one."""
 
-    first_as_given: Any = None  # from `keep`
+    # The object of which `keep` made the first example a copy. Threads watch it, to notice a
+    # user's code that reuses a buffer.
+    first_as_given: Any = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Examples, (list(self),)
+        return Examples, (list(self),)  # without `first_as_given`
 
 
 class Unstacked(list[Any]):
     """A column whose values are not stacked yet. To a pytree it is one leaf."""
 
     def __getitem__(self, index: Any) -> Any:
-        found = super().__getitem__(index)
-        return Unstacked(found) if isinstance(index, slice) else found
+        selected = super().__getitem__(index)
+        return Unstacked(selected) if isinstance(index, slice) else selected
 
 
 class Columns(NamedTuple):
@@ -37,54 +43,69 @@ class Columns(NamedTuple):
     rows: int
 
     def part(self, start: int, stop: int) -> "Columns":
-        if (start, stop) == (0, self.rows):
+        """Some consecutive examples, as views."""
+        if start == 0 and stop == self.rows:
             return self
         return Columns(map_leaves(lambda leaf: leaf[start:stop], self.tree), stop - start)
 
 
 class Deferred(NamedTuple):
-    """Examples that take work to make, which threads can share: `make` is given some `items`.
+    """Examples that take work to make, which threads or workers can share.
 
-    Workers are sent each distinct `make` once, so it is best the same method at every step.
+    Attributes:
+      make: Gives the examples for any slice of `items`. Workers are sent each distinct `make` once,
+        so it is best the same function or method at every step.
+      items: What it needs for each example, such as an index or a record's bytes.
     """
 
     make: Callable[[Any], Examples | Columns]
     items: Any
 
     def part(self, start: int, stop: int) -> Examples | Columns:
+        """Makes some consecutive examples."""
         return self.make(self.items[start:stop])
 
 
 def map_leaves(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
-    """As `jax.tree.map`, but dicts keep the order that their keys have in `tree`."""
+    """As `trees.tree_map`, but dicts keep the order that their keys have in `tree`."""
     if type(tree) is dict:
-        return {
-            key: map_leaves(function, part, *(other[key] for other in others))
-            for key, part in tree.items()
-        }
+        mapped = {}
+        for key, child in tree.items():
+            other_children = [other[key] for other in others]
+            mapped[key] = map_leaves(function, child, *other_children)
+        return mapped
     if type(tree) is np.ndarray:
         return function(tree, *others)
-    return jax.tree.map(function, tree, *others, is_leaf=trees.is_value_list)
+    return trees.tree_map(function, tree, *others)
 
 
 def key_order(tree: Any) -> list[Any]:
     """The keys of a dict and of the dicts in it, as lists that compare by their order."""
     if type(tree) is not dict:
         return []
-    return [(key, key_order(part)) for key, part in tree.items()]
+    return [(key, key_order(child)) for key, child in tree.items()]
+
+
+def example_at(fetched: Columns | Deferred, row: int) -> Any:
+    """One example, made alone so that no other's failure is its own."""
+    (example,) = one_by_one(fetched.part(row, row + 1))
+    return example
 
 
 def one_by_one(examples: Examples | Columns) -> list[Any]:
     """Each example. Those from `Columns` have their own keys sorted, but not their nested ones."""
     if not isinstance(examples, Columns):
         return examples
-    tree = examples.tree
-    if type(tree) is dict:
-        tree = {
-            key: Unstacked(rows_of(part, examples.rows)) if type(part) is dict else part
-            for key, part in tree.items()
-        }
-    return _rows_of_pytree(tree, examples.rows)
+    if type(examples.tree) is not dict:
+        return _rows_of_pytree(examples.tree, examples.rows)
+
+    # A nested dict is made into one leaf, so that nothing sorts its keys.
+    columns = {}
+    for key, column in examples.tree.items():
+        if type(column) is dict:
+            column = Unstacked(rows_of(column, examples.rows))
+        columns[key] = column
+    return _rows_of_pytree(columns, examples.rows)
 
 
 def rows_of(column: Any, count: int) -> list[Any]:
@@ -93,14 +114,15 @@ def rows_of(column: Any, count: int) -> list[Any]:
         return list(column)
     if type(column) is not dict:
         return _rows_of_pytree(column, count)
+
     rows: list[Any] = [{} for _ in range(count)]
-    for key, part in column.items():
-        for row, value in zip(rows, rows_of(part, count)):
+    for key, child in column.items():
+        for row, value in zip(rows, rows_of(child, count)):
             row[key] = value
     return rows
 
 
 def _rows_of_pytree(tree: Any, count: int) -> list[Any]:
     leaves, treedef = trees.flatten(tree)
-    rows = zip(*leaves) if leaves else [()] * count
-    return list(map(treedef.unflatten, rows))
+    leaves_by_row = zip(*leaves) if leaves else [()] * count
+    return list(map(treedef.unflatten, leaves_by_row))

@@ -1,4 +1,9 @@
-"""The copy that makes an example the caller's, whatever a user's code does with the original."""
+"""The copy that makes an example the caller's, whatever a user's code does with the original.
+
+A source or a transform may reuse one buffer for all its results, and a transform may edit its
+example in place. So each result is copied once, before that code runs again. `copy.deepcopy` would
+not do: it is slow, and it would copy a whole dataset that an example refers to.
+"""
 
 import copy
 import dataclasses
@@ -10,7 +15,6 @@ from collections import ChainMap, deque
 from collections.abc import Iterable, Mapping, MutableSequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from hostglobal.base import _jax, trees
@@ -19,57 +23,65 @@ from hostglobal.data.examples.containers import Examples
 from hostglobal.data.examples.digests import digest_of_examples
 
 _IMMUTABLE = frozenset({bool, int, float, complex, str, bytes, type(None)})
-_NEVER_COPIED: tuple[Any, ...] = (
-    *_IMMUTABLE,
-    np.generic,
-    jax.Array,
-    enum.Enum,
-    os.PathLike,
-    types.ModuleType,
-)
-# An object may point back at its dataset, which must not be copied for every example.
+_NEVER_COPIED: tuple[Any, ...] = (*_IMMUTABLE, np.generic, enum.Enum, os.PathLike, types.ModuleType)
+
+# An object may point back at its dataset, which must not be copied for every example. So objects
+# are followed only so deep, and their large attributes are shared.
 _OBJECTS_DEEP = 2
 _SHARED_FROM_BYTES = 1 << 20
 _SHARED_FROM_ITEMS = 4096
 
+_NO_RESULT = object()
+
 
 def keep(results: Iterable[Any]) -> Examples:
     """Copies what a user's code gives, each before it runs again and can reuse a buffer."""
-    kept, rest = Examples(), iter(results)
-    for first in rest:
+    kept = Examples()
+    remaining = iter(results)
+    first = next(remaining, _NO_RESULT)
+    if first is not _NO_RESULT:
         kept.first_as_given = first
         kept.append(own(first))
-        kept += map(own, rest)
+        kept += map(own, remaining)
     return kept
 
 
-def is_same(now: Any, then: Any) -> bool:
-    if now is then:
+def is_unchanged(value: Any, earlier_copy: Any) -> bool:
+    """Whether a value still equals a copy that was made of it."""
+    if value is earlier_copy:
         return True
-    if type(now) is type(then) is np.ndarray and now.dtype.kind in "biufc":
-        return now.shape == then.shape and now.tobytes() == then.tobytes()
-    if isinstance(now, dict | ChainMap):
-        return now.keys() == then.keys() and all(is_same(now[key], then[key]) for key in now)
-    if isinstance(now, list | tuple):
-        return len(now) == len(then) and all(map(is_same, now, then))
-    return digest_of_examples([now]) == digest_of_examples([then])
+    if type(value) is type(earlier_copy) is np.ndarray and value.dtype.kind in "biufc":
+        # Bytes are compared, since NaN does not equal itself.
+        return value.shape == earlier_copy.shape and value.tobytes() == earlier_copy.tobytes()
+    if isinstance(value, dict | ChainMap):
+        if value.keys() != earlier_copy.keys():
+            return False
+        return all(is_unchanged(value[key], earlier_copy[key]) for key in value)
+    if isinstance(value, list | tuple):
+        return len(value) == len(earlier_copy) and all(map(is_unchanged, value, earlier_copy))
+    return digest_of_examples([value]) == digest_of_examples([earlier_copy])
 
 
 def own(value: Any, depth: int = 0) -> Any:
-    """A copy that has nothing in common with `value` that could be written to."""
+    """A copy that has nothing in common with `value` that could be written to.
+
+    `depth` is the number of objects that `value` is an attribute of.
+    """
+    # This runs for every example, so the usual classes come first.
     kind = type(value)
     if kind is np.ndarray and not value.dtype.hasobject:
         return value.copy()
     if kind in _IMMUTABLE:
         return value
     if kind is dict:
-        owned = value.copy()
-        for key, part in value.items():  # the usual kinds without a call, as this runs so often
-            if type(part) is np.ndarray and not part.dtype.hasobject:
-                owned[key] = part.copy()
-            elif type(part) not in _IMMUTABLE:
-                owned[key] = own(part, depth)
-        return owned
+        clone = value.copy()
+        for key, child in value.items():  # the two cases above are repeated, to save a call
+            if type(child) is np.ndarray and not child.dtype.hasobject:
+                clone[key] = child.copy()
+            elif type(child) not in _IMMUTABLE:
+                clone[key] = own(child, depth)
+        return clone
+
     if isinstance(value, np.ndarray):
         clone = value.copy()
         if value.dtype == object and not _IMMUTABLE.issuperset(map(type, value.flat)):
@@ -77,60 +89,84 @@ def own(value: Any, depth: int = 0) -> Any:
                 clone[index] = own(item, depth)
         return clone
     if kind is list or kind is tuple:
-        flat = _IMMUTABLE.issuperset(map(type, value))
-        return kind(value if flat else [own(item, depth) for item in value])
+        if _IMMUTABLE.issuperset(map(type, value)):
+            return kind(value)
+        return kind([own(item, depth) for item in value])
     if isinstance(value, bytearray | set | np.void) or is_a(value, "pandas", "Series"):
         return value.copy()
-    if isinstance(value, _NEVER_COPIED):
+    if isinstance(value, _NEVER_COPIED) or is_a(value, "jax", "Array"):
         return value
+
     if _jax.is_tree_node(kind):
-        parts, treedef = trees.one_level(value)
-        return treedef.unflatten([own(part, depth) for part in parts])
+        children, treedef = trees.one_level(value)
+        return treedef.unflatten([own(child, depth) for child in children])
     if is_a(value, "torch", "Tensor"):
         return value.clone()
     if is_a(value, "PIL.Image", "Image"):
         # One that is not decoded yet is left so, since its `draft` may decode it smaller.
-        return value if getattr(value, "tile", None) else copy.copy(value)
+        is_decoded = not getattr(value, "tile", None)
+        return copy.copy(value) if is_decoded else value
     return _own_object(value, depth)
 
 
 def _own_object(value: Any, depth: int) -> Any:
-    """An instance of some other class: a copy with copies of its attributes."""
-    names = trees.attributes(value)
-    kind, is_container = type(value), isinstance(value, Mapping | MutableSequence)
-    if depth >= _OBJECTS_DEEP or callable(value) or hasattr(kind, "__del__"):
-        return value
-    # A copy of a label or a sentinel, which only equals itself, would be another label.
-    has_equality = any("__eq__" in vars(base) for base in kind.__mro__[:-1])
-    if not is_container and not (names if has_equality else _has_numbers(names)):
+    """Copies an instance of any other class, with its attributes, if it looks like data."""
+    attributes = trees.attributes(value)
+    if depth >= _OBJECTS_DEEP or not _is_data(value, attributes):
         return value
     try:
         clone = copy.copy(value)
-    except Exception:  # a handle of some kind, which is not data
+    except Exception:  # a handle of some kind
         return value
-    for name, part in names.items():
-        is_shared = _is_large(part) and (depth or not dataclasses.is_dataclass(value))
-        if not is_shared and (copied := own(part, depth + 1)) is not part:
-            object.__setattr__(clone, name, copied)
+
+    for name, attribute in attributes.items():
+        # The fields of an example that is a dataclass are its own, however large they are.
+        if _is_large(attribute) and (depth > 0 or not dataclasses.is_dataclass(value)):
+            continue
+        copied = own(attribute, depth + 1)
+        if copied is not attribute:
+            object.__setattr__(clone, name, copied)  # which a frozen class allows too
+
+    # A subclass of a container has items as well as attributes.
     if isinstance(value, dict | list | deque):
-        for key, part in value.items() if isinstance(value, dict) else enumerate(value):
-            clone[key] = own(part, depth + 1)
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        for key, item in items:
+            clone[key] = own(item, depth + 1)
     return clone
 
 
-def _has_numbers(value: Any, depth: int = 4) -> bool:
+def _is_data(value: Any, attributes: dict[str, Any]) -> bool:
+    """Whether an object holds values, and is not a function, a resource or a label."""
+    kind = type(value)
+    if callable(value) or hasattr(kind, "__del__"):
+        return False
+    if isinstance(value, Mapping | MutableSequence):
+        return True
+
+    # A copy of a label or a sentinel, which only equals itself, would be another label.
+    has_equality = any("__eq__" in vars(base) for base in kind.__mro__[:-1])
+    if has_equality:
+        return bool(attributes)
+    return _has_numbers(attributes)
+
+
+def _has_numbers(value: Any, levels: int = 4) -> bool:
     """Whether there is an array or a list of numbers in it, which a transform might edit."""
     if isinstance(value, dict):
-        return depth > 0 and any(_has_numbers(part, depth - 1) for part in value.values())
+        return levels > 0 and any(_has_numbers(child, levels - 1) for child in value.values())
     if isinstance(value, list) and value:
-        return isinstance(value[0], int | float) or (
-            depth > 0 and _has_numbers(value[0], depth - 1)
-        )
-    return isinstance(value, np.ndarray) or is_a(value, "torch", "Tensor")
+        if isinstance(value[0], int | float):
+            return True
+        return levels > 0 and _has_numbers(value[0], levels - 1)
+    return _is_array(value)
 
 
 def _is_large(value: Any) -> bool:
     if isinstance(value, dict | list | tuple | set):
         return len(value) > _SHARED_FROM_ITEMS
-    is_array = isinstance(value, np.ndarray) or is_a(value, "torch", "Tensor")
-    return bool((value.nbytes if is_array else sys.getsizeof(value)) > _SHARED_FROM_BYTES)
+    size: int = value.nbytes if _is_array(value) else sys.getsizeof(value)
+    return size > _SHARED_FROM_BYTES
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray) or is_a(value, "torch", "Tensor")

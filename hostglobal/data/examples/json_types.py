@@ -1,5 +1,11 @@
-"""JSON's integers, where other records have floats in the same place."""
+"""JSON's integers, where other records have floats in the same place.
 
+JSON writes 3.0 as `3` as readily as `3.0`. Such a number must stay an integer when an example is
+printed, and must be a float when examples are stacked. Readers mark it as an `IntegerAmongFloats`,
+and stacking calls `stackable_values`.
+"""
+
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +23,13 @@ class IntegerAmongFloats(int):
     __slots__ = ()
 
 
+def stackable_values(values: Sequence[Any]) -> Sequence[Any]:
+    """The values of one leaf, with floats in place of integers among floats."""
+    if {IntegerAmongFloats, list}.isdisjoint(map(type, values)):
+        return values
+    return [as_stackable(value) for value in values]
+
+
 def as_stackable(value: Any) -> Any:
     """An example's leaf, with the dtype that other examples have if it is integers among floats."""
     # A list that starts with a float becomes floats anyway, so its first number tells enough.
@@ -27,12 +40,12 @@ def as_stackable(value: Any) -> Any:
         return value
 
     try:
-        floats = np.array(value)
+        numbers = np.array(value)
     except ValueError:  # its lists differ in length
         return value
-    if floats.dtype.kind not in "if" or has_inexact_integer(value):
+    if numbers.dtype.kind not in "if" or has_inexact_integer(value):
         return value
-    return floats.astype(np.float64)[()]
+    return numbers.astype(np.float64)[()]  # a scalar, if it has no dimensions
 
 
 def has_inexact_integer(value: Any) -> bool:
@@ -47,5 +60,5 @@ def with_plain_integers(value: Any) -> Any:
     if type(value) is list:
         return [with_plain_integers(item) for item in value]
     if type(value) is dict:
-        return {key: with_plain_integers(part) for key, part in value.items()}
+        return {key: with_plain_integers(child) for key, child in value.items()}
     return int(value) if type(value) is IntegerAmongFloats else value

@@ -15,11 +15,11 @@ from hostglobal.base.digest import digest_of, digest_of_arrays
 from hostglobal.base.dtypes import convert
 from hostglobal.base.errors import SourceError
 from hostglobal.data.dataset import Schema, Storage
-from hostglobal.data.examples.collate import stack_column
 from hostglobal.data.examples.columns import Column, column_of, value_in
 from hostglobal.data.examples.containers import Columns
 from hostglobal.data.examples.copying import own
 from hostglobal.data.examples.digests import digest_of_examples, sampled_indices
+from hostglobal.data.examples.stacking import stack_column
 from hostglobal.data.identity import Identity
 from hostglobal.data.keys import Key
 from hostglobal.data.root import Extent, Root, RootShard

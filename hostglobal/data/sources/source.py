@@ -16,8 +16,8 @@ from numpy.typing import ArrayLike
 
 from hostglobal.data import views
 from hostglobal.data.dataset import Dataset
-from hostglobal.data.examples.collate import collate
 from hostglobal.data.examples.digests import Fingerprint
+from hostglobal.data.examples.stacking import stack_examples
 from hostglobal.data.sources import wrappers
 from hostglobal.data.step import STEP_TYPES, Division, Step
 from hostglobal.data.views.filter import Filter
@@ -108,7 +108,7 @@ class Source:
         wanted = checked_indices(indices, len(self._dataset))
         wrappers.note_read(wanted)
         examples = self._dataset.fetch(wanted, np.zeros_like(wanted)).part(0, len(wanted))
-        return collate([(np.arange(len(wanted)), examples)], "host", lambda row: wanted[row]).batch
+        return stack_examples(examples)
 
     @functools.cached_property
     def fingerprint(self) -> str:

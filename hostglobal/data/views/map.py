@@ -10,7 +10,7 @@ import numpy as np
 from hostglobal.base.digest import digest_of
 from hostglobal.base.errors import ConfigError
 from hostglobal.data.dataset import Dataset
-from hostglobal.data.examples.combining import Make, StableMake, as_deferred
+from hostglobal.data.examples.combining import Make, StableMake, as_deferred, set_failed_row
 from hostglobal.data.examples.containers import Deferred, Examples, one_by_one
 from hostglobal.data.examples.copying import keep, own
 from hostglobal.data.examples.digests import digest_of_examples, sampled_indices
@@ -153,7 +153,7 @@ class _Apply:
             try:
                 yield _checked(self._function(example))
             except Exception as error:
-                error.failed_row = row  # type: ignore[attr-defined]
+                set_failed_row(error, row)
                 raise
 
 

@@ -17,9 +17,9 @@ from hostglobal.base.arguments import Positive
 from hostglobal.base.errors import ConfigError, SourceError
 from hostglobal.base.grouping import pieces
 from hostglobal.data.dataset import BlockLayout, Dataset, Shard
-from hostglobal.data.examples.collate import collate
 from hostglobal.data.examples.combining import Make, StableMake, as_deferred, renumbering
 from hostglobal.data.examples.containers import Columns, Deferred, Examples, one_by_one
+from hostglobal.data.examples.stacking import stack_examples
 from hostglobal.data.identity import Identity
 from hostglobal.data.index_map import IndexMap, Link, Subset
 from hostglobal.data.keys import Key, all_known, joined_key
@@ -230,7 +230,7 @@ class _Stack:
             examples = Examples(one_by_one(self._make(items)))
         if self._may_have_masks and _has_masked_values(examples):
             raise _masked_error("an example of a window")
-        return collate([(np.arange(len(examples)), examples)], "host", int).batch
+        return stack_examples(examples)
 
 
 def _has_masked_values(examples: list[Any]) -> bool:

@@ -15,7 +15,7 @@ from hostglobal.base.errors import SourceError
 from hostglobal.data.dataset import BlockLayout, Dataset, Shard
 from hostglobal.data.examples import columns
 from hostglobal.data.examples.columns import Column
-from hostglobal.data.examples.combining import Make, StableMake, as_deferred
+from hostglobal.data.examples.combining import Make, StableMake, as_deferred, set_failed_row
 from hostglobal.data.examples.containers import Columns, Deferred, Examples, one_by_one
 from hostglobal.data.identity import Identity, joined_identity
 from hostglobal.data.keys import Key, options_of_parts, respelled_in
@@ -191,5 +191,5 @@ def _merged(examples: Sequence[Any], row: int) -> dict[Any, Any]:
 
 def _cannot_merge(problem: str, row: int) -> SourceError:
     error = SourceError(f"zip merges dicts, but {problem}.")
-    error.failed_row = row  # type: ignore[attr-defined]
+    set_failed_row(error, row)
     return error

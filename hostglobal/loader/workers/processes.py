@@ -25,7 +25,7 @@ from hostglobal.base.interpreters import command_for
 from hostglobal.data.examples.combining import is_same_make
 from hostglobal.data.examples.containers import Deferred
 from hostglobal.io.cache import blocks
-from hostglobal.loader.processing import Given, Prepared, Preparer
+from hostglobal.loader.processing import ExampleProcessor, Given, Prepared
 from hostglobal.loader.workers import ipc
 from hostglobal.loader.workers.turns import Turn, Turns
 from hostglobal.stream import ambient
@@ -210,7 +210,7 @@ class Workers:
     """Up to `SLOTS` threads for each worker may call `prepare` at once."""
 
     def __init__(
-        self, count: int, prepare: Preparer, timeout: float, *, may_be_random: bool
+        self, count: int, prepare: ExampleProcessor, timeout: float, *, may_be_random: bool
     ) -> None:
         """Unless the user's code `may_be_random`, the loader checks that it uses no generator."""
         self._may_be_random = may_be_random
@@ -252,8 +252,8 @@ class Workers:
             worker.failure, worker.failed_slot = SourceError(f"{worker.name} was closed."), None
             worker.end()
 
-    def call(self, function: Callable[[Preparer], Any]) -> Any:
-        """Calls a function in a worker, with its `Preparer`. No task may be under way."""
+    def call(self, function: Callable[[ExampleProcessor], Any]) -> Any:
+        """Calls a function in a worker, with its `ExampleProcessor`. No task may be under way."""
 
         def doing() -> str:
             return "trying examples before the first step"

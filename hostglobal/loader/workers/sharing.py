@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hostglobal.data.examples.containers import Columns, Deferred
-from hostglobal.data.examples.copying import is_same
+from hostglobal.data.examples.copying import is_unchanged
 from hostglobal.io.storage.background import Pool
 from hostglobal.loader.order.positions import Located
 from hostglobal.loader.processing import Given, Prepared, ReuseCheck
@@ -82,7 +82,7 @@ class ParallelReader:
                 self._make_way_for(job)
             done = [(rows, task.result()) for rows, task in job.tasks.result()]
             checks = [*self._reuse_checks.values(), *(each.reuse_checks for _, each in done)]
-            if not all(is_same(*pair) for some in checks for pair in some):
+            if not all(is_unchanged(*pair) for some in checks for pair in some):
                 logger.warning(
                     "A source or a transform reuses one buffer for its results, which threads "
                     "would overwrite. Going on with read_threads=1; return new arrays to use more."

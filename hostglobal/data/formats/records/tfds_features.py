@@ -13,8 +13,8 @@ import numpy as np
 
 from hostglobal.base import trees
 from hostglobal.base.extras import require
-from hostglobal.data.examples.collate import stack_column
 from hostglobal.data.examples.containers import Columns, Examples, Unstacked
+from hostglobal.data.examples.stacking import stack_column
 from hostglobal.data.formats.records.tfds_images import mend_images
 
 # From each record's map of `tf.train.Feature`s to one column, or a dict of them.

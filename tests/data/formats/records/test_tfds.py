@@ -15,7 +15,7 @@ import tensorflow_datasets as tfds
 from PIL import Image
 
 import hostglobal as hg
-from hostglobal.data.examples.collate import stack_column
+from hostglobal.data.examples.stacking import stack_column
 from hostglobal.data.formats.records import tfrecord
 from hostglobal.io.storage.local import LocalFile
 from tests.helpers import FIXTURES, make_mesh
