@@ -1,24 +1,24 @@
-"""The cache's files, in a folder or a bucket."""
+"""`Store`: the cache's files by name, whether they lie in a folder or in a bucket.
+
+A name is a path from the cache's root, such as `parquet/0a1b...`. What the cache cannot keep goes
+to a temporary folder under the same name, so readers need not know which happened. Only reading is
+here; drafts.py writes.
+"""
 
 import contextlib
-import fcntl
 import functools
 import os
-import threading
-import weakref
-import zlib
-from collections.abc import Iterator
 from pathlib import Path
 
 from hostglobal.base import settings
-from hostglobal.io.cache import temporary
+from hostglobal.io.cache import locks, temporary
 from hostglobal.io.storage import remote
 from hostglobal.io.storage.files import File, LostEntryError, MissingError, Stamp
 from hostglobal.io.storage.local import LocalFile, local_path, naming_errors
-from hostglobal.io.storage.requests import Url
+from hostglobal.io.storage.urls import Url
 
+# Another user's private entry counts as absent too.
 _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError)
-_thread_locks: "weakref.WeakValueDictionary[str, threading.RLock]" = weakref.WeakValueDictionary()
 
 
 class Store:
@@ -46,23 +46,37 @@ class Store:
         return os.access(self.root, os.W_OK)
 
     def place(self, name: str) -> Path | Url:
+        """Where the file of that name is, or would be."""
         return self.unkept.get(name) or self.root / name
 
     def read(self, name: str, size: int | None = None) -> tuple[bytes, int] | None:
-        """A file's first bytes, or all of them, and its size. None if it is not there."""
+        """Reads a file's first `size` bytes, or all, and gives its whole size too.
+
+        It gives None if there is no such file.
+        """
         place = self.place(name)
         if isinstance(place, Url):
-            with contextlib.suppress(MissingError):
+            try:
                 return remote.get_start(place, size)
-            return None
-        with naming_errors(place), contextlib.suppress(*_ABSENT), open(place, "rb") as file:
-            return file.read(size), os.fstat(file.fileno()).st_size
-        return None
+            except MissingError:
+                return None
+
+        with naming_errors(place):
+            try:
+                with open(place, "rb") as file:
+                    return file.read(size), os.fstat(file.fileno()).st_size
+            except _ABSENT:
+                return None
 
     def open(self, name: str, size: int) -> File:
+        """Opens a file that must have this size, to read ranges of it.
+
+        If it is gone or has another size, this or a later read raises `LostEntryError`.
+        """
         place = self.place(name)
         if isinstance(place, Url):
             return remote.RemoteFile(place, Stamp(str(place), size, ""), is_cached=True)
+
         try:
             file = LocalFile(place, is_cached=True)
         except MissingError:
@@ -71,15 +85,11 @@ class Store:
             raise file.changed(f"it had {size} bytes, and now has {file.size}")
         return file
 
-    @contextlib.contextmanager
-    def locked(self, name: str) -> Iterator[None]:
+    def locked(self, name: str) -> contextlib.AbstractContextManager[None]:
         """Makes others wait: this process's threads, and any process that can share file locks."""
-        with _thread_locks.setdefault(name, threading.RLock()), contextlib.ExitStack() as stack:
-            with contextlib.suppress(OSError):
-                if isinstance(self.root, Path) and name not in self.unkept:
-                    file = stack.enter_context(open(self.root / "locks", "ab"))
-                    fcntl.lockf(file, fcntl.LOCK_EX, 1, zlib.crc32(name.encode()) >> 1)
-            yield
+        if isinstance(self.root, Url) or name in self.unkept:
+            return locks.locked(name, path=None)
+        return locks.locked(name, self.root / "locks")
 
 
 def _default_folder() -> str:
