@@ -26,7 +26,7 @@ _NAMES_BY_MODULE = {
     "hostglobal.arrays.placement.own_rows": ["own_rows"],
     "hostglobal.arrays.placement.scatter": ["empty_on_host", "scatter_from_host"],
     "hostglobal.arrays.placement.shards": ["from_shards", "local_shards"],
-    "hostglobal.arrays.plan.partitions": ["BatchAxes", "DataPartitionType"],
+    "hostglobal.arrays.plan.named_partitions": ["BatchAxes", "DataPartitionType"],
     "hostglobal.base.errors": [
         "ConfigError",
         "DtypeError",
@@ -50,7 +50,7 @@ _NAMES_BY_MODULE = {
     "hostglobal.loader.results.results": ["Results"],
     "hostglobal.stream.failing": ["fail_together"],
     "hostglobal.stream.iterator": ["GlobalIterator"],
-    "hostglobal.stream.padding": ["Pad"],
+    "hostglobal.stream.pad": ["Pad"],
 }
 
 if TYPE_CHECKING:
@@ -76,8 +76,8 @@ if TYPE_CHECKING:
     from hostglobal.arrays.placement.scatter import scatter_from_host as scatter_from_host
     from hostglobal.arrays.placement.shards import from_shards as from_shards
     from hostglobal.arrays.placement.shards import local_shards as local_shards
-    from hostglobal.arrays.plan.partitions import BatchAxes as BatchAxes
-    from hostglobal.arrays.plan.partitions import DataPartitionType as DataPartitionType
+    from hostglobal.arrays.plan.named_partitions import BatchAxes as BatchAxes
+    from hostglobal.arrays.plan.named_partitions import DataPartitionType as DataPartitionType
     from hostglobal.base.errors import ConfigError as ConfigError
     from hostglobal.base.errors import DtypeError as DtypeError
     from hostglobal.base.errors import HostFailedError as HostFailedError
@@ -100,7 +100,7 @@ if TYPE_CHECKING:
     from hostglobal.loader.results.results import Results as Results
     from hostglobal.stream.failing import fail_together as fail_together
     from hostglobal.stream.iterator import GlobalIterator as GlobalIterator
-    from hostglobal.stream.padding import Pad as Pad
+    from hostglobal.stream.pad import Pad as Pad
 else:
     # Type checkers must not see this part: with a `__getattr__`, they would accept any name.
     _MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}

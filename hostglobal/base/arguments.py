@@ -1,4 +1,8 @@
-"""Checks on arguments, made when they are passed rather than when they are first used."""
+"""Checks on arguments, made when they are passed rather than when they are first used.
+
+Each check takes the argument's name, for its error, and most give the value back in one plain form.
+The limits here are shared with the schema of YAML files, which must load without JAX.
+"""
 
 import math
 import numbers
@@ -9,14 +13,16 @@ from typing import Annotated, Any
 from hostglobal.base.errors import ConfigError, suggest
 
 MOST_ROWS = 1 << 28
+MOST_WORKERS = 1024
+ITERATOR_ALLOW_NAMES = ("equal-leaves", "changed-data:DIGEST")  # what a `GlobalIterator` can waive
 
-# For the arguments of sources, from whose signatures the schema of YAML files is made.
+# For the arguments of sources and steps, from whose annotations the schema of YAML files is made.
 Count = Annotated[int, "0 or more"]
 Positive = Annotated[int, "1 or more"]
 
 
 def whole_number(name: str, value: object, *, least: int, most: int | None = None) -> int:
-    """`value` as an int, if it is a whole number from `least` up."""
+    """Gives `value` as an int, if it is a whole number within the bounds."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise ConfigError(f"{name} must be a whole number, {least} or more, but is {value!r}.")
     if most is not None and int(value) > most:
@@ -25,6 +31,7 @@ def whole_number(name: str, value: object, *, least: int, most: int | None = Non
 
 
 def batch_size(value: object) -> int:
+    """Gives one batch size as an int."""
     rows = whole_number("batch_size", value, least=1)
     if rows > MOST_ROWS:
         raise ConfigError(f"batch_size can be at most 2**28, but is {rows:.3g}. It counts rows.")
@@ -32,22 +39,23 @@ def batch_size(value: object) -> int:
 
 
 def names(name: str, value: object) -> list[str] | None:
-    """One name or several, each once."""
+    """Gives one name or several as a list that has each once. None stays None."""
     if value is None:
         return None
-    listed = [value] if isinstance(value, str) or not isinstance(value, Iterable) else list(value)
-    if not listed or not all(isinstance(each, str) for each in listed):
+    listed = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    if not listed or not all(isinstance(item, str) for item in listed):
         raise ConfigError(f"{name} must be a list of names, or None for all, but is {value!r}.")
     return list(dict.fromkeys(map(str, listed)))
 
 
 def one_of(name: str, value: object, choices: Sequence[str]) -> None:
+    """Raises unless `value` is among the choices."""
     if not isinstance(value, str) or value not in choices:
         raise ConfigError(f"{name} cannot be {value!r}. {suggest(value, choices)}")
 
 
 def allowed(allow: object, known: Sequence[str]) -> frozenset[str]:
-    """The names in an `allow=` argument, each of which waives one refusal.
+    """Gives the names in an `allow=` argument, each of which waives one refusal.
 
     Args:
       allow: A name, a list of names, or None.
@@ -69,13 +77,15 @@ def allowed(allow: object, known: Sequence[str]) -> frozenset[str]:
 
 
 def weight(name: str, value: object) -> Fraction:
-    """A finite weight as the exact number that its writer meant: 0.1 is a tenth."""
+    """Gives a finite weight as the exact number that its writer meant: 0.1 is a tenth."""
     if (
         isinstance(value, bool)
         or not isinstance(value, numbers.Real)
         or not 0 <= float(value) < math.inf
     ):
         raise ConfigError(f"{name} must be a finite number, 0 or more, but is {value!r}.")
+
+    # A float such as 1 / 3 stands for the simple fraction that rounds to it, if there is one.
     written = Fraction(str(value))
     simple = written.limit_denominator(10**6)
     return simple if float(simple) == float(value) else written

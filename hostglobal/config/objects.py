@@ -15,7 +15,7 @@ from hostglobal.arrays.plan.grid import HostGrid
 from hostglobal.arrays.plan.layout import lay_out, pretended_slices
 from hostglobal.arrays.plan.rows import HostShard
 from hostglobal.arrays.plan.rules import parse_rule
-from hostglobal.base.arguments import allowed
+from hostglobal.base.arguments import ITERATOR_ALLOW_NAMES, allowed
 from hostglobal.base.errors import ConfigError, suggest
 from hostglobal.base.permutations import derive_key
 from hostglobal.config import overlap
@@ -34,10 +34,9 @@ from hostglobal.loader.processing import ExampleProcessor
 from hostglobal.loader.read import BatchReader
 from hostglobal.loader.spec import StreamSpec
 from hostglobal.loader.weights import weight_schedule
-from hostglobal.stream import iterator
 from hostglobal.stream.agreement.channel import Channel
 from hostglobal.stream.iterator import GlobalIterator
-from hostglobal.stream.padding import Pad
+from hostglobal.stream.pad import Pad
 
 if TYPE_CHECKING:
     from hostglobal.config.document import Document
@@ -113,7 +112,7 @@ class Config:
         Raises:
           ConfigError: An argument is invalid, or the mesh does not fit the devices.
         """
-        allow = _allowed(self._settings.allow, iterator.ALLOW_NAMES)
+        allow = _allowed(self._settings.allow, ITERATOR_ALLOW_NAMES)
         arguments = self._arguments(("holds",), {"allow": allow} | overrides)
         with advising(self._document, self._settings, ()):
             return GlobalIterator(host_batches, **arguments)

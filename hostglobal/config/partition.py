@@ -4,7 +4,8 @@ from typing import Any
 
 from jax.sharding import PartitionSpec
 
-from hostglobal.arrays.plan.partitions import KINDS, BatchAxes, to_spec
+from hostglobal.arrays.plan.named_partitions import KINDS, BatchAxes
+from hostglobal.arrays.plan.partitions import to_spec
 from hostglobal.base.errors import PartitionError, suggest
 from hostglobal.config.document import Document, Keys
 from hostglobal.config.schema import Settings

@@ -7,7 +7,7 @@ import pydantic
 from pydantic import AfterValidator, Discriminator, Field, Tag
 
 from hostglobal.arrays.plan.layout import MOST_AXES
-from hostglobal.arrays.plan.partitions import KINDS
+from hostglobal.arrays.plan.named_partitions import KINDS
 from hostglobal.base import arguments
 from hostglobal.base.errors import suggest
 from hostglobal.base.settings import check_stores, parse_size
@@ -51,8 +51,7 @@ from hostglobal.loader.loader import Loader
 from hostglobal.loader.order.blocks import Blocks
 from hostglobal.loader.order.budget import Budget
 from hostglobal.loader.workers.processes import MOST_WORKERS
-from hostglobal.stream import iterator
-from hostglobal.stream.padding import Pad
+from hostglobal.stream.pad import Pad
 
 _IN_CODE_ONLY = {
     "with_valid": "It changes the loop, so it is set in code: config.loader(with_valid=True).",
@@ -74,7 +73,7 @@ def _check_size(size: str | int) -> int:
 
 
 def _check_allow(names: list[str] | None) -> list[str] | None:
-    known = [*spec.ALLOW_NAMES, *iterator.ALLOW_NAMES, TRAIN_EVAL_OVERLAP]
+    known = [*spec.ALLOW_NAMES, *arguments.ITERATOR_ALLOW_NAMES, TRAIN_EVAL_OVERLAP]
     arguments.allowed(names, list(dict.fromkeys(known)))
     return names
 

@@ -16,12 +16,11 @@ from hostglobal.base import arguments
 from hostglobal.base.errors import ConfigError, StateError
 from hostglobal.stream.agreement.channel import Channel
 from hostglobal.stream.options import Options
-from hostglobal.stream.padding import Pad, padder_for
+from hostglobal.stream.pad import Pad
+from hostglobal.stream.padding import padder_for
 from hostglobal.stream.rows import Rows
 from hostglobal.stream.stream import Stream
 from hostglobal.stream.wrapped import WrappedFeed
-
-ALLOW_NAMES = ("equal-leaves", "changed-data:DIGEST")
 
 
 class GlobalIterator(Stream[WrappedFeed]):
@@ -82,7 +81,7 @@ class GlobalIterator(Stream[WrappedFeed]):
     ) -> None:
         # The checks are inside the block, which tells peers if one of them fails on this host.
         with Channel(resolve_mesh(mesh, partition), name, check) as channel:
-            allowed = arguments.allowed(allow, ALLOW_NAMES)
+            allowed = arguments.allowed(allow, arguments.ITERATOR_ALLOW_NAMES)
             options = Options(
                 prefetch=prefetch,
                 batch_size=batch_size,

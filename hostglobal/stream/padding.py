@@ -1,17 +1,15 @@
-"""`Pad`: rows of any length, as arrays whose width every host agrees on.
+"""`Padder`: rows of any length, as arrays whose width every host agrees on.
 
-`Pad` is what the user writes, and a `Padder` applies all the `Pad`s of one stream. A host first
+The user writes a `Pad` (pad.py), and a `Padder` applies all those of one stream. A host first
 pads to the least length that fits its own rows (`Padder.dense`), and reports that. The verdict has
 the largest of the hosts' lengths, and a host below it widens its leaves (`Padder.resized`).
 
 `ragged_rows.py` does the work on one leaf. For padding that adds rows, see `padding_rows.py`.
 """
 
-import bisect
 import functools
 import itertools
-import numbers
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -22,68 +20,12 @@ from hostglobal.arrays.lifter import Lifter
 from hostglobal.arrays.plan.keys import Keys, node_at, replaced
 from hostglobal.arrays.plan.partitions import is_lifted, split_of, to_spec
 from hostglobal.arrays.plan.rules import Branch, Rule
-from hostglobal.base import arguments
 from hostglobal.base.dtypes import as_array
 from hostglobal.base.errors import ConfigError, PartitionError, SourceError, nearest_multiples
+from hostglobal.stream.pad import Pad
 from hostglobal.stream.ragged_rows import LeafPadding, NameRow, RaggedRows, filled
 
 Lengths = tuple[int, ...]  # one for each `Pad`
-
-_LONGEST_ALLOWED = 1 << 31
-
-
-class Pad:
-    """Pads dimension 1 of some leaves, to the shortest of `lengths` that fits on every host.
-
-    Args:
-      values: For each leaf, by its key, the number to pad with. Nest it as the batch is nested.
-      lengths: The lengths that a batch may have. `jit` compiles once for each.
-      side: Where the padding goes: `"right"` or `"left"`.
-
-    Raises:
-      ConfigError: An argument is invalid.
-
-    Example:
-      >>> pad = hg.Pad({"tokens": 0, "loss_mask": False}, lengths=(128, 512, 2048))
-    """
-
-    def __init__(
-        self, values: Mapping[Any, Any], *, lengths: int | Iterable[int], side: str = "right"
-    ) -> None:
-        arguments.one_of("side", side, ("right", "left"))
-        given_lengths = list(lengths) if isinstance(lengths, Iterable) else [lengths]
-        if not given_lengths:
-            raise ConfigError("lengths is empty. Give at least one, as in lengths=(128, 512).")
-        distinct_lengths = {
-            arguments.whole_number("a length", length, least=1, most=_LONGEST_ALLOWED)
-            for length in given_lengths
-        }
-        self._values = dict(_values_in(values, ()))  # by the keys that lead to each leaf
-        self._lengths = sorted(distinct_lengths)
-        self._side = side
-
-    def __repr__(self) -> str:
-        # Hosts compare this text, so it must not depend on the order of the arguments.
-        values = {".".join(keys): value for keys, value in sorted(self._values.items())}
-        return f"Pad({values}, lengths={self._lengths}, side={self._side!r})"
-
-    def _shortest_that_fits(self, length: int) -> int:
-        return self._lengths[bisect.bisect_left(self._lengths, length)]
-
-
-def _values_in(node: Any, keys: Keys) -> Iterator[tuple[Keys, Any]]:
-    """Yields each number under a node of `Pad`'s values, with the keys that lead to it."""
-    if isinstance(node, Mapping) and node:
-        for key, child in node.items():
-            yield from _values_in(child, (*keys, str(key)))
-    elif keys and isinstance(node, numbers.Number | np.bool_):
-        value = node.item() if isinstance(node, np.generic) else node
-        yield keys, value
-    else:
-        where = f" for {'.'.join(keys)}" if keys else ""
-        raise ConfigError(
-            f'Pad needs a number for each leaf, as in {{"tokens": 0}}, but has {node!r:.80}{where}.'
-        )
 
 
 class Ragged(NamedTuple):

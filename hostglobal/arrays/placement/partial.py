@@ -13,7 +13,8 @@ import jax.numpy as jnp
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from hostglobal.arrays.lower import is_partial
-from hostglobal.arrays.plan.partitions import Axes, axes_in, split_of
+from hostglobal.arrays.plan.named_partitions import Axes
+from hostglobal.arrays.plan.partitions import axes_in, split_of
 from hostglobal.base import _jax
 from hostglobal.base.errors import DtypeError, PartitionError, suggest
 

@@ -24,7 +24,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hostglobal.arrays.plan.partitions import Axes
+from hostglobal.arrays.plan.named_partitions import Axes
 from hostglobal.base.errors import PartitionError, name_hosts
 
 

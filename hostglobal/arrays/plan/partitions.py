@@ -14,64 +14,15 @@ The named partitions fit themselves to each leaf. A *bare spec*, which the user 
 
 import enum
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 from jax.sharding import NamedSharding, PartitionSpec
 
+from hostglobal.arrays.plan.named_partitions import KINDS, Axes, BatchAxes, batch_axes_in
 from hostglobal.base import _jax
 from hostglobal.base.errors import PartitionError, suggest
 
-KINDS = ("full", "batch", "replicated", "host", "skip")
-
-Axes = tuple[str, ...]  # names of mesh axes, the one that varies slowest first
 Split = tuple[Axes, ...]  # for each dimension of a leaf, the mesh axes that split it
-
-_DEFAULT_ROW_AXES = ("data", "fsdp")
-_DEFAULT_SEQ_AXES = ("seq",)
-
-
-class DataPartitionType(enum.StrEnum):
-    """The named partitions `FULL`, `BATCH` and `REPLICATED`. Each equals its lower-case string."""
-
-    FULL = "full"
-    BATCH = "batch"
-    REPLICATED = "replicated"
-
-
-@dataclass(frozen=True)
-class BatchAxes:
-    """The partition `"batch"`, for a mesh whose axes have other names.
-
-    Axes are used in the mesh's order. The mesh must have each one that you name. Of the defaults,
-    those that it has are used.
-
-    Args:
-      rows: The axes that split dimension 0.
-      seq: The axes that split dimension 1.
-
-    Example:
-      >>> partition = hg.BatchAxes(rows=("dp",), seq=("sp",))
-    """
-
-    rows: Sequence[str] = _DEFAULT_ROW_AXES
-    seq: Sequence[str] = _DEFAULT_SEQ_AXES
-    # The axes that the user named, which the mesh must have.
-    _given: Axes = field(default=(), init=False, repr=False)
-
-    def __post_init__(self) -> None:
-        # A default is told by its identity, since a user may name the very same axes.
-        if self.rows is not _DEFAULT_ROW_AXES:
-            self._set_given_axes("rows", self.rows)
-        if self.seq is not _DEFAULT_SEQ_AXES:
-            self._set_given_axes("seq", self.seq)
-
-    def _set_given_axes(self, attribute: str, axes: Sequence[str]) -> None:
-        """Stores axes that the user named as a tuple, since a partition must be hashable."""
-        names = (axes,) if isinstance(axes, str) else tuple(axes)
-        object.__setattr__(self, attribute, names)
-        object.__setattr__(self, "_given", self._given + names)
-
 
 # A parsed partition. The string is one of `KINDS`, but never "batch", which is a `BatchAxes`. None
 # is the partition of a leaf that is itself None.
@@ -126,7 +77,8 @@ def to_spec(partition: Partition, axis_names: Axes, path: str) -> PartitionSpec:
         _check_bare_spec(spec, axis_names, path)
         return spec
     if isinstance(partition, BatchAxes):
-        return _batch_spec(partition, axis_names, path)
+        rows, seq = batch_axes_in(partition, axis_names, path)
+        return PartitionSpec(rows, seq) if seq else PartitionSpec(rows)
     if partition == "full":
         # Every axis splits the rows, so no two devices get the same ones.
         return PartitionSpec(axis_names)
@@ -151,25 +103,6 @@ def _check_bare_spec(spec: PartitionSpec, axis_names: Axes, path: str) -> None:
             raise PartitionError(
                 f'the partition of {path}, {spec}, names "{name}" twice. Use each axis once.'
             )
-
-
-def _batch_spec(partition: BatchAxes, axis_names: Axes, path: str) -> PartitionSpec:
-    """Gives the spec of `"batch"`: those of its axes that the mesh has, in the mesh's order."""
-    rows = tuple(name for name in axis_names if name in partition.rows)
-    seq = tuple(name for name in axis_names if name in partition.seq and name not in rows)
-    if not rows:
-        raise PartitionError(
-            f'"batch" splits the rows of {path} over {list(partition.rows)}, but the mesh has '
-            f"only {list(axis_names)}. Name its batch axes with hg.BatchAxes(rows=...), or "
-            "with batch_axes in YAML."
-        )
-    missing = [name for name in partition._given if name not in axis_names]
-    if missing:
-        raise PartitionError(
-            f'the BatchAxes of {path} names the axis "{missing[0]}", which the mesh lacks. '
-            f"{suggest(missing[0], axis_names)} Leave it out if nothing is split over it."
-        )
-    return PartitionSpec(rows, seq) if seq else PartitionSpec(rows)
 
 
 def fit_spec(partition: Partition, axis_names: Axes, ndim: int, path: str) -> PartitionSpec:
