@@ -1,8 +1,15 @@
-"""Decoded blocks, in memory. All sources share one limit, and the least used blocks go first."""
+"""Decoded blocks, in memory. All sources share one limit, and the least used blocks go first.
+
+Each source has a `BlockCache`, which holds its blocks and knows how to load one. The process has
+one `memory`, which keeps the account of all of them: it starts each load on a background thread,
+and drops blocks to stay within the limit. A `BlockSet` only names blocks, so that a loader can add
+up what a view will need.
+"""
 
 import collections
 import dataclasses
 import functools
+import itertools
 import logging
 import os
 import threading
@@ -12,6 +19,7 @@ from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from hostglobal.base import settings
 from hostglobal.base.errors import printable, size_of
@@ -23,16 +31,12 @@ logger = logging.getLogger("hostglobal")
 STEPS_AHEAD = 64  # a block is large, and only memory limits how early it may come
 KEPT_SHARE = 0.75  # the rest is for the raw bytes and the copies of the blocks being decoded
 _TOLERATED_RELOADS = 4
+_LATEST_BLOCKS = 4096  # among which those that lie ahead of need are counted
 
 Load = Callable[[int], tuple[Any, int]]  # from a block's number, to it and the bytes that it takes
 
-
-@dataclasses.dataclass
-class _Account:
-    """Of one block."""
-
-    size: int  # an estimate, until it is loaded
-    is_wanted: bool = False  # rather than only expected
+# A block, the places of its examples among those that were asked for, and their rows in it.
+Picked = tuple[Any, np.ndarray, np.ndarray]
 
 
 class BlockCache:
@@ -42,54 +46,76 @@ class BlockCache:
       name: What warnings call the source.
       rows: The examples in each block.
       sizes: The bytes of each in memory, as far as that is known ahead.
+      load: Loads one block. Several threads may call it at once.
     """
 
-    def __init__(self, name: str, rows: Sequence[int], sizes: Sequence[int], load: Load) -> None:
-        self.name, self.load = name, load
-        self.rows, self.sizes = np.asarray(rows, np.int64), np.asarray(sizes, np.int64)
+    def __init__(self, name: str, rows: ArrayLike, sizes: ArrayLike, load: Load) -> None:
+        self.name = name
+        self.load = load
+        self.rows = np.asarray(rows, np.int64)
+        self.sizes = np.asarray(sizes, np.int64)
         self.starts = np.cumsum(self.rows) - self.rows
         self.spare = 0  # how many bytes may be loaded ahead of need
-        self.held: dict[int, Future[Any]] = {}
-        self._was_loaded = np.zeros(len(rows), bool)
-        self._reloads = self._reloaded_rows = self._used_rows = 0
+        self.held: dict[int, Future[Any]] = {}  # by number; only `memory` changes it
+
+        # These show whether blocks are loaded again and again for a few rows.
+        self._was_loaded = np.zeros(len(self.rows), bool)
+        self._reloads = 0
+        self._reloaded_rows = 0
+        self._used_rows = 0
         self._has_warned = False
 
     def __getstate__(self) -> dict[str, Any]:
+        """A copy starts with no blocks."""
         return vars(self) | {"held": {}, "_was_loaded": np.zeros_like(self._was_loaded)}
 
-    def expect(self, indices: np.ndarray) -> None:
-        for block in np.unique(self.starts.searchsorted(indices, side="right") - 1).tolist():
-            memory.expect(self, block)
+    def numbers_of(self, indices: np.ndarray) -> np.ndarray:
+        """The number of the block that has each of these examples."""
+        return self.starts.searchsorted(indices, side="right") - 1
 
-    def pick(self, indices: np.ndarray) -> Iterator[tuple[Any, np.ndarray, np.ndarray]]:
+    def expect(self, indices: np.ndarray) -> None:
+        """Starts loading the blocks of examples that a later step will want, if there is room."""
+        for number in np.unique(self.numbers_of(indices)).tolist():
+            memory.expect(self, number)
+
+    def pick(self, indices: np.ndarray) -> Iterator[Picked]:
         """Each block that has some of `indices`, with their places there and their rows in it."""
-        groups = rows_by_value(self.starts.searchsorted(indices, side="right") - 1)
+        wanted = rows_by_value(self.numbers_of(indices))
         self._used_rows += len(indices)
+
+        # Later blocks load while the caller works on earlier ones, as far as `spare` allows.
         coming: collections.deque[Future[Any]] = collections.deque()
-        asked = ahead = 0
-        for i, (block, places) in enumerate(groups):
-            while asked < len(groups) and (
-                asked == i or ahead + self.sizes[groups[asked][0]] <= self.spare
-            ):
-                coming.append(memory.get(self, groups[asked][0]))
-                ahead, asked = ahead + self.sizes[groups[asked][0]], asked + 1
-            ahead -= self.sizes[block]
-            yield coming.popleft().result(), places, indices[places] - self.starts[block]
+        coming_bytes = 0
+        asked = 0
+        for number, places in wanted:
+            while asked < len(wanted):
+                next_number = wanted[asked][0]
+                if coming and coming_bytes + self.sizes[next_number] > self.spare:
+                    break
+                coming.append(memory.get(self, next_number))
+                coming_bytes += self.sizes[next_number]
+                asked += 1
+            coming_bytes -= self.sizes[number]
+            yield coming.popleft().result(), places, indices[places] - self.starts[number]
 
     def items(self, indices: np.ndarray) -> list[Any]:
-        """For blocks that are lists of what cannot be written to."""
-        found: list[Any] = [None] * len(indices)
+        """The items at these indices, if each block is a list. They are shared, and not copied."""
+        items: list[Any] = [None] * len(indices)
         for block, places, rows in self.pick(indices):
             for place, row in zip(places.tolist(), rows.tolist()):
-                found[place] = block[row]
-        return found
+                items[place] = block[row]
+        return items
 
-    def count_load(self, block: int) -> None:
-        """Loading a block in each epoch is in order. Loading it for a few rows each time is not."""
-        if self._was_loaded[block]:
+    def count_load(self, number: int) -> None:
+        """Notes that a block was loaded, and warns once if loads are being wasted.
+
+        Loading a block in each epoch is in order. Loading it for a few rows each time is not.
+        """
+        if self._was_loaded[number]:
             self._reloads += 1
-            self._reloaded_rows += int(self.rows[block])
-        self._was_loaded[block] = True
+            self._reloaded_rows += int(self.rows[number])
+        self._was_loaded[number] = True
+
         if self._reloads > _TOLERATED_RELOADS and self._reloaded_rows > 2 * self._used_rows:
             memory.wasted_loads += 1
             if not self._has_warned:
@@ -98,26 +124,44 @@ class BlockCache:
 
 
 class BlockSet:
-    """Some blocks of one source or of several, as a view draws on them."""
+    """Some blocks of one source or of several, as a view draws on them.
+
+    Attributes:
+      parts: For each source's cache, the numbers of its blocks that are in the set, ascending.
+      sizes: Those of all the blocks, one part after another.
+    """
 
     def __init__(self, parts: Mapping[BlockCache, np.ndarray]) -> None:
         self.parts = parts
         self.sizes = np.concatenate([cache.sizes[numbers] for cache, numbers in parts.items()])
 
     @classmethod
-    def of(cls, several: Iterable["BlockCache | BlockSet"]) -> "BlockSet":
-        """A block that several of them draw on counts once."""
-        parts: dict[BlockCache, np.ndarray] = {}
-        for each in several:
-            own = each.parts if isinstance(each, BlockSet) else {each: np.arange(len(each.sizes))}
-            parts |= {cache: np.union1d(parts.get(cache, x), x) for cache, x in own.items()}
-        return cls(parts)
+    def of(cls, members: Iterable["BlockCache | BlockSet"]) -> "BlockSet":
+        """All the blocks of some caches or sets. One that several of them have counts once."""
+        pieces: dict[BlockCache, list[np.ndarray]] = collections.defaultdict(list)
+        for member in dict.fromkeys(members):
+            if isinstance(member, BlockCache):
+                pieces[member].append(np.arange(len(member.sizes)))
+            else:
+                for cache, numbers in member.parts.items():
+                    pieces[cache].append(numbers)
+        return cls({cache: _union(arrays) for cache, arrays in pieces.items()})
 
     def only(self, places: np.ndarray) -> "BlockSet":
-        """Those at these places among its `sizes`, as far as those are known to be in order."""
+        """The blocks at these places among its `sizes`.
+
+        Of several sources it keeps all, since a view may have their blocks in another order.
+        """
         if len(self.parts) > 1:
             return self
         return BlockSet({cache: numbers[places] for cache, numbers in self.parts.items()})
+
+
+def _union(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    """The numbers that are in any of some ascending arrays."""
+    if len(arrays) == 1:
+        return arrays[0]
+    return np.unique(np.concatenate(arrays))
 
 
 def refetching_advice() -> str:
@@ -129,97 +173,145 @@ def refetching_advice() -> str:
     )
 
 
-_Key = tuple[weakref.ref[BlockCache], int]
+@dataclasses.dataclass
+class _Account:
+    """What `memory` knows of one block."""
+
+    size: int  # an estimate, until it is loaded
+    is_wanted: bool = False  # rather than only expected
+
+
+_Key = tuple[weakref.ref[BlockCache], int]  # a block's owner, and its number there
 
 
 class _Memory:
     """The account of all sources' blocks. It refers to them weakly, and so keeps none alive."""
 
     def __init__(self) -> None:
-        self._changed = threading.Condition()
-        self._blocks: collections.OrderedDict[_Key, _Account] = collections.OrderedDict()
-        self._bytes = self._loading_bytes = self.wasted_loads = 0
-        self._has_dead = False
+        self.wasted_loads = 0
+        self._changed = threading.Condition()  # guards all below, and each owner's `held`
+        self._accounts = collections.OrderedDict[_Key, _Account]()  # the least recently used first
+        self._bytes = 0  # of the blocks that are held or on their way
+        self._loading_bytes = 0  # that the loads under way need for their work
+        self._has_dead_owners = False
 
     def get(self, owner: BlockCache, number: int) -> "Future[Any]":
         """A block, which is loaded in the background unless it is here or on its way."""
         with self._changed:
             future = self._find(owner, number) or self._start(owner, number)
-            self._blocks[weakref.ref(owner), number].is_wanted = True
+            self._accounts[weakref.ref(owner), number].is_wanted = True
             return future
 
     def expect(self, owner: BlockCache, number: int) -> None:
         """Starts on a block ahead of need, unless more than its owner's `spare` would lie ahead."""
         with self._changed:
-            if self._find(owner, number):
+            if self._find(owner, number) is not None:
                 return
-            ahead, passed = int(owner.sizes[number]), 0
-            for account in reversed(self._blocks.values()):
-                ahead += 0 if account.is_wanted else account.size
-                # What a stream that has ended or moved left ahead has sunk below the rest by now.
-                if (passed := passed + 1) == 4096 or ahead > owner.spare:
+
+            # What a stream that has ended or moved left ahead has sunk below the latest by now.
+            bytes_ahead = int(owner.sizes[number])
+            for account in itertools.islice(reversed(self._accounts.values()), _LATEST_BLOCKS):
+                if not account.is_wanted:
+                    bytes_ahead += account.size
+                if bytes_ahead > owner.spare:
                     break
-            if ahead <= owner.spare:
+            if bytes_ahead <= owner.spare:
                 self._start(owner, number)
 
     def _find(self, owner: BlockCache, number: int) -> "Future[Any] | None":
-        if (key := (weakref.ref(owner), number)) not in self._blocks:
+        """A block that is here or on its way, which then counts as just used."""
+        key = (weakref.ref(owner), number)
+        if key not in self._accounts:
             return None
-        self._blocks.move_to_end(key)
+        self._accounts.move_to_end(key)
         return owner.held[number]
 
     def _start(self, owner: BlockCache, number: int) -> "Future[Any]":
-        future = owner.held[number] = Future[Any]()
+        """Makes room for a block, and has it loaded in the background."""
+        future: Future[Any] = Future()
         size = int(owner.sizes[number])
-        self._blocks[weakref.ref(owner, self._note_death), number] = _Account(size)
+        owner.held[number] = future
+        self._accounts[weakref.ref(owner, self._note_death), number] = _Account(size)
         self._bytes += size
         self._trim()
+
+        # A process that is exiting cancels its jobs, and then nobody may wait for this block.
         job = background.submit(functools.partial(self._load, owner, number, future))
-        job.add_done_callback(lambda done: done.cancelled() and future.cancel())
+        job.add_done_callback(functools.partial(_pass_on_cancelling, future))
         return future
 
     def _note_death(self, _: object) -> None:
-        self._has_dead = True  # this may run at any line, and so takes no lock
+        self._has_dead_owners = True  # this may run at any line, and so takes no lock
 
     def _trim(self) -> None:
-        if self._has_dead:
-            self._has_dead = False
-            for key in [key for key in self._blocks if key[0]() is None]:
+        """Forgets the blocks of sources that are gone, and drops others until the rest fit."""
+        if self._has_dead_owners:
+            self._has_dead_owners = False
+            dead = [(owner, number) for owner, number in self._accounts if owner() is None]
+            for key in dead:
                 self._drop(key)
+
         most = settings.memory() * KEPT_SHARE
-        while self._bytes > most and len(self._blocks) > 1:
-            self._drop(next(iter(self._blocks)))
+        while self._bytes > most and len(self._accounts) > 1:
+            self._drop(next(iter(self._accounts)))
 
     def _drop(self, key: _Key) -> None:
-        self._bytes -= self._blocks.pop(key).size
-        if (owner := key[0]()) is not None:
-            del owner.held[key[1]]
+        self._bytes -= self._accounts.pop(key).size
+        weak_owner, number = key
+        owner = weak_owner()
+        if owner is not None:
+            del owner.held[number]
 
     def _load(self, owner: BlockCache, number: int, future: "Future[Any]") -> None:
-        room, working = settings.memory() * (1 - KEPT_SHARE), 2 * int(owner.sizes[number])
-        with self._changed:
-            self._changed.wait_for(
-                lambda: not self._loading_bytes or self._loading_bytes + working <= room
-            )
-            self._loading_bytes += working
-        value, size, failure = None, 0, None
+        """Loads a block, on a background thread, and gives it or its error to `future`."""
+        working_bytes = 2 * int(owner.sizes[number])  # its raw bytes, and a copy
+        self._wait_for_room(working_bytes)
+
+        block = None
+        size = 0
+        failure = None
         try:
-            value, size = owner.load(number)
+            block, size = owner.load(number)
             owner.count_load(number)
         except BaseException as error:
             failure = error
+
         with self._changed:
-            self._loading_bytes -= working
-            key = weakref.ref(owner), number
-            if key in self._blocks and owner.held[number] is future:
-                self._bytes += size - self._blocks[key].size
-                self._blocks[key].size = size
-                if failure is not None:  # so that a restore tries again
-                    self._drop(key)
-                self._trim()
+            self._loading_bytes -= working_bytes
+            # While it loaded, it may have been dropped, and even been started again.
+            if owner.held.get(number) is future:
+                self._settle((weakref.ref(owner), number), size, has_failed=failure is not None)
             self._changed.notify_all()
-        future.set_result(value) if failure is None else future.set_exception(failure)
+
+        if failure is None:
+            future.set_result(block)
+        else:
+            future.set_exception(failure)
+
+    def _wait_for_room(self, working_bytes: int) -> None:
+        """Waits until a load fits beside those under way, or is the only one."""
+        room = settings.memory() * (1 - KEPT_SHARE)
+        with self._changed:
+            while self._loading_bytes and self._loading_bytes + working_bytes > room:
+                self._changed.wait()
+            self._loading_bytes += working_bytes
+
+    def _settle(self, key: _Key, size: int, *, has_failed: bool) -> None:
+        """Puts a loaded block's true size in the place of its estimate."""
+        account = self._accounts[key]
+        self._bytes += size - account.size
+        account.size = size
+        if has_failed:  # so that a restore tries again
+            self._drop(key)
+        self._trim()
+
+
+def _pass_on_cancelling(future: "Future[Any]", job: "Future[None]") -> None:
+    if job.cancelled():
+        future.cancel()
 
 
 memory = _Memory()
+
+# A forked child has none of the threads that were loading blocks, and one may have held the lock.
 os.register_at_fork(after_in_child=lambda: _Memory.__init__(memory))
