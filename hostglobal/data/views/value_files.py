@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+from hostglobal.base import utf8
 from hostglobal.base.errors import SourceError
 from hostglobal.data.views.condition_values import Unparsed
 from hostglobal.io.storage.listing import one
@@ -16,12 +17,9 @@ def values_in_file(path: Any) -> list[Any]:
     file = one(path)
     if file.size > _MOST_FILE_BYTES:
         raise SourceError(f"{file.name} has more than 1 GiB. Filter by a column of flags instead.")
-    try:
-        text = file.head(file.size).decode("utf-8-sig")
-        if "\0" in text:
-            raise UnicodeError("it has NUL characters, as UTF-16 does")
-    except UnicodeError as error:
-        raise SourceError(f"{file.name} is not UTF-8 ({error}). Save it as UTF-8.") from None
+    data = file.head(file.size)
+    utf8.refuse_utf16(data, file.name)
+    text = utf8.decode(data, file.name)
     lines = text.rstrip("\x1a").replace("\r", "\n").split("\n")
     values = [Unparsed(line.strip()) for line in lines if line.strip()]
 
