@@ -1,232 +1,266 @@
-"""The types that the columns of many files have in common.
+"""Arrow's types across the files of a source, which Parquet and Arrow files share.
 
-A file may say less than others: what is always null in it has no type there, its structs may lack
-fields, and its numbers may be narrower. Its rows are given the common types and fields, whichever
-other files are read.
+data/schema.py has the rule that settles them. This module translates Arrow's types into its words
+and back, casts record batches to the result, and says what that changes in each file. It also puts
+batches into types whose rows pyarrow can take.
 """
 
-import functools
-import itertools
 import re
-import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from hostglobal.base.errors import SourceError
-from hostglobal.data.formats.arrow.values import AMONG_FLOATS, JSON_TYPE, VENDOR, is_list
+from hostglobal.data import schema
+from hostglobal.data.formats.arrow.library import pa
+from hostglobal.data.formats.arrow.values import (
+    AMONG_FLOATS,
+    JSON_TYPE,
+    VENDOR,
+    is_dictionary,
+    is_extension,
+    is_list,
+    json_paths_in,
+)
+from hostglobal.data.formats.revisions import Revision
+
+Types = Mapping[str, Any]  # the Arrow type of each column, or of each part of a type
 
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
+_WITH_UNITS = re.compile(r"^(time|date|decimal|duration|fixed_size_binary)\d*[\[(].*")
+_TIMESTAMP_UNIT = re.compile(r"^timestamp\[\w+")
+_MOST_SMALL_BYTES = 1 << 31  # of an array whose offsets have 32 bits
 
 
-def type_name(kind: Any) -> str:
-    """The same for types that give the same values. The cache keeps it, so it must not change."""
-    if hasattr(kind, "value_type"):
-        inner = type_name(kind.value_type)
-        return inner if hasattr(kind, "index_type") else f"list<{inner}>"
-    if str(kind).startswith("struct"):
-        return "struct<" + ", ".join(f"{f.name}: {type_name(f.type)}" for f in kind) + ">"
-    return str(kind).replace("large_", "")
+def type_name(arrow_type: Any) -> str:
+    """A name that is the same for types that give the same values.
+
+    The cache keeps it, so it must not change.
+    """
+    if is_dictionary(arrow_type):
+        return type_name(arrow_type.value_type)
+    if hasattr(arrow_type, "value_type"):
+        return f"list<{type_name(arrow_type.value_type)}>"
+    if pa.types.is_struct(arrow_type):
+        fields = ", ".join(f"{field.name}: {type_name(field.type)}" for field in arrow_type)
+        return f"struct<{fields}>"
+    return str(arrow_type).replace("large_", "")
 
 
-def common_types(files: Sequence[tuple[str, Mapping[str, Any]]]) -> dict[str, Any]:
+# Settling.
+
+
+def common_types(files: Sequence[tuple[str, Types]]) -> dict[str, Any]:
     """The type of each column, from the name of each file and the types of its own columns."""
-    # pandas writes its index only where that is not a plain range, so some files may lack it.
-    shared = set.intersection(*(set(types) for _, types in files))
-    files = [(name, _compared_types(types, shared)) for name, types in files]
-
-    first_name, first_types = files[0]
-    common = dict(first_types)
-    for name, types in files[1:]:
-        odd_columns = types.keys() ^ common.keys()
-        if odd_columns:
-            raise SourceError(
-                f"{first_name} and {name} differ in the columns {sorted(odd_columns)}. Pass "
-                "columns= with those that all files have."
-            )
-        for column, kind in types.items():
-            if _conflict(common[column], kind):
-                unlike = ((n, x[column]) for n, x in files if _conflict(x[column], kind))
-                where, other = next(unlike, ("the files before", common[column]))
-                raise SourceError(
-                    f"column {column!r} is {type_name(_plain(other))} in {where}, but "
-                    f"{type_name(_plain(kind))} in {name}. Write them alike, or leave it out with "
-                    "columns=."
-                )
-            common[column] = _filled(common[column], kind)
-    return common
+    in_every_file = set.intersection(*(set(types) for _, types in files))
+    stated = []
+    for file, types in files:
+        columns = {}
+        for name, arrow_type in types.items():
+            # pandas writes its index only where that is not a plain range, so files may lack it.
+            if name in in_every_file or not _PANDAS_INDEX.fullmatch(name):
+                columns[name] = _from_arrow(_takeable(arrow_type))
+        stated.append((file, columns))
+    return {name: _to_arrow(common) for name, common in schema.settle(stated).items()}
 
 
-def _compared_types(types: Mapping[str, Any], shared: set[str]) -> dict[str, Any]:
-    """A file's types as they are read, without an index of pandas that is not `shared` by all."""
-    return {
-        name: _takeable(kind)
-        for name, kind in types.items()
-        if name in shared or not _PANDAS_INDEX.fullmatch(name)
-    }
-
-
-def filled(batch: Any, common: Mapping[str, Any]) -> Any:
+def filled(batch: Any, common: Types) -> Any:
     """A record batch, with whatever `common` says of its columns and its own types do not."""
-    for place, field in enumerate(batch.schema if common else ()):
-        kind = settled_type(field.type, common.get(field.name, field.type))
-        if kind != field.type:
-            batch = batch.set_column(place, field.name, batch.column(place).cast(kind))
+    if not common:
+        return batch
+    for place, field in enumerate(batch.schema):
+        wanted = _read_as(field.name, field.type, common)
+        if wanted != field.type:
+            batch = batch.set_column(place, field.name, batch.column(place).cast(wanted))
     return batch
 
 
-def settled_type(own: Any, common: Any) -> Any:
-    """The type that a file's column is read as, where the files have `common` between them."""
-    return _filled(own, common, within=())
+def type_changes(own: Types, common: Types) -> dict[str, str | None]:
+    """JSON of how `common` changes the values of a file whose columns have the types `own`.
+
+    It has the new type of each column that changes, or None for one that is left out.
+    """
+    changes: dict[str, str | None] = {}
+    for name, own_type in own.items():
+        if name not in common:
+            changes[name] = None
+        elif not pa.types.is_null(own_type):  # a null is None, whatever its type
+            new_type = _read_as(name, own_type, common)
+            if type_name(new_type) != type_name(own_type):
+                changes[name] = str(new_type)
+    return changes
 
 
-def prints_as_released(kind: Any) -> bool:
-    """Whether values of a settled type have the key order and the numbers of release 0.1."""
-    if getattr(kind, "type_name", None) == AMONG_FLOATS:
-        return False
-    sort, parts = _parts(kind)
-    if sort == "struct" and list(parts) != sorted(parts):
-        return False
-    return all(map(prints_as_released, parts.values()))
-
-
-def _plain(kind: Any) -> Any:
-    """Without a dictionary or an extension type around it."""
-    if hasattr(kind, "storage_type"):
-        return _plain(kind.storage_type)
-    return kind.value_type if hasattr(kind, "index_type") else kind
-
-
-def _parts(kind: Any) -> tuple[str, dict[str, Any]]:
-    """What sort of type it is, and the types in it by name."""
-    types, kind = sys.modules["pyarrow"].types, _plain(kind)
-    if types.is_struct(kind):
-        return "struct", {field.name: field.type for field in kind}
-    if types.is_map(kind):
-        return "map", {"key": kind.key_type, "item": kind.item_type}
-    if is_list(kind):
-        return "list", {"item": kind.value_type}
-    # These give the same Python objects, whatever their units or digits.
-    name = re.sub(
-        r"^(time|date|decimal|duration|fixed_size_binary)(\d*[\[(].*)", r"\1", type_name(kind)
+def revision_of_types(own: Types, common: Types) -> Revision:
+    """How the values of a file with the types `own` differ from those that release 0.1 gave."""
+    json_paths = json_paths_in(own)
+    changed = {path[0] for path in json_paths}
+    respelled = []
+    for name, own_type in own.items():
+        if not _prints_as_released(_read_as(name, own_type, common)):
+            respelled.append(name)
+    return Revision(
+        changed=tuple(sorted(changed)), respelled=tuple(sorted(respelled)), json_paths=json_paths
     )
-    name = re.sub(r"^timestamp\[\w+", "timestamp[", name)
-    return name.removeprefix("fixed_size_"), {}
 
 
-def _wider(one: Any, other: Any) -> Any:
-    """The type of number that holds every value of both, if there is one."""
-    pyarrow, kinds = sys.modules["pyarrow"], (_plain(one), _plain(other))
-    if not all(pyarrow.types.is_integer(x) or pyarrow.types.is_floating(x) for x in kinds):
-        return None
-    dtypes = [np.dtype(each.to_pandas_dtype()) for each in kinds]
-    common = np.result_type(*dtypes)
-    rounds = common.kind == "f" and any(x.kind != "f" and x.itemsize == 8 for x in dtypes)
-    return None if rounds else pyarrow.from_numpy_dtype(common)
+def _read_as(name: str, own_type: Any, common: Types) -> Any:
+    """The type that a file's column is read as."""
+    common_type = common.get(name, own_type)
+    if common_type == own_type:
+        return own_type
+    return _to_arrow(schema.read_as(_from_arrow(own_type), _from_arrow(common_type)))
 
 
-def _takeable(kind: Any, *, is_large: bool = False, keeps_json: bool = True) -> Any:
-    """One with the same values, whose rows pyarrow can take. If `is_large`, it holds over 2 GiB."""
-    pyarrow = sys.modules["pyarrow"]
-    name = str(kind)
-    inner = functools.partial(_takeable, is_large=is_large, keeps_json=keeps_json)
-    if name in ("string_view", "binary_view") or (is_large and name in ("string", "binary")):
-        return pyarrow.large_string() if name.startswith("string") else pyarrow.large_binary()
-    if name == JSON_TYPE and keeps_json:
-        return pyarrow.json_(inner(kind.storage_type))
-    if hasattr(kind, "storage_type"):
-        storage = inner(kind.storage_type)
-        return kind if storage == kind.storage_type else storage
-    if hasattr(kind, "index_type"):
-        values = inner(kind.value_type)
-        return kind if values == kind.value_type else pyarrow.dictionary(kind.index_type, values)
-    sort, parts = _parts(kind)
-    new = {key: inner(each) for key, each in parts.items()}
-    if sort == "list" and is_large and name.startswith("list<"):
-        return pyarrow.large_list(new["item"])
-    return kind if new == parts else _rebuilt(kind, sort, new)
+def _prints_as_released(arrow_type: Any) -> bool:
+    """Whether values of a settled type have the key order and the numbers of release 0.1."""
+    if getattr(arrow_type, "type_name", None) == AMONG_FLOATS:
+        return False
+    parts = _parts_of(arrow_type)
+    if pa.types.is_struct(_unwrapped(arrow_type)) and list(parts) != sorted(parts):
+        return False
+    return all(_prints_as_released(part) for part in parts.values())
+
+
+# Translating.
+
+
+def _from_arrow(arrow_type: Any) -> schema.ColumnType:
+    unwrapped = _unwrapped(arrow_type)
+    parts = {name: _from_arrow(part) for name, part in _parts_of(unwrapped).items()}
+    return schema.ColumnType(
+        kind=_kind_of(unwrapped), name=type_name(unwrapped), parts=parts, stored=arrow_type
+    )
+
+
+def _to_arrow(column_type: schema.ColumnType) -> Any:
+    """The Arrow type for a settled one. It is the stored one wherever nothing has changed."""
+    stored = column_type.stored
+    # Only plain integers can be marked. Categories of them become floats.
+    if column_type.stays_as_written and pa.types.is_integer(stored):
+        return pa.opaque(stored, AMONG_FLOATS, VENDOR)
+    if column_type.stays_as_written or stored is None:
+        return pa.from_numpy_dtype(np.dtype(column_type.kind))
+    parts = {name: _to_arrow(part) for name, part in column_type.parts.items()}
+    return _with_parts(stored, parts)
+
+
+def _kind_of(unwrapped: Any) -> str:
+    """The `ColumnType.kind` of a type that is neither a dictionary nor an extension."""
+    if pa.types.is_struct(unwrapped):
+        return "struct"
+    if pa.types.is_map(unwrapped):
+        return "map"
+    if is_list(unwrapped):
+        return "list"
+    if pa.types.is_integer(unwrapped) or pa.types.is_floating(unwrapped):
+        return str(np.dtype(unwrapped.to_pandas_dtype()).name)
+
+    # These give the same Python objects, whatever their units or digits. A time zone counts.
+    kind = _WITH_UNITS.sub(r"\1", type_name(unwrapped))
+    kind = _TIMESTAMP_UNIT.sub("timestamp[", kind)
+    return kind.removeprefix("fixed_size_")
+
+
+def _unwrapped(arrow_type: Any) -> Any:
+    """A type without a dictionary or an extension type around it."""
+    if is_extension(arrow_type):
+        return _unwrapped(arrow_type.storage_type)
+    return arrow_type.value_type if is_dictionary(arrow_type) else arrow_type
+
+
+def _parts_of(arrow_type: Any) -> dict[str, Any]:
+    """The types within a struct, a map or a list, by name."""
+    unwrapped = _unwrapped(arrow_type)
+    if pa.types.is_struct(unwrapped):
+        return {field.name: field.type for field in unwrapped}
+    if pa.types.is_map(unwrapped):
+        return {"key": unwrapped.key_type, "item": unwrapped.item_type}
+    if is_list(unwrapped):
+        return {"item": unwrapped.value_type}
+    return {}
+
+
+def _with_parts(arrow_type: Any, parts: dict[str, Any]) -> Any:
+    """The inverse of `_parts_of`: the same kind of type, with these types within it."""
+    if parts == _parts_of(arrow_type):
+        return arrow_type
+    unwrapped = _unwrapped(arrow_type)
+    if pa.types.is_struct(unwrapped):
+        return pa.struct(parts)
+    if pa.types.is_map(unwrapped):
+        return pa.map_(parts["key"], parts["item"])
+    if pa.types.is_large_list(unwrapped):
+        return pa.large_list(parts["item"])
+    if pa.types.is_fixed_size_list(unwrapped):
+        return pa.list_(parts["item"], unwrapped.list_size)
+    return pa.list_(parts["item"])
+
+
+# Types whose rows can be taken.
 
 
 def as_one_batch(batches: Sequence[Any]) -> Any:
     """Record batches of one schema, joined, in types whose rows pyarrow can take."""
-    pyarrow = sys.modules["pyarrow"]
-    schema = batches[0].schema
-    is_large = len(batches) > 1 and sum(each.nbytes for each in batches) >= 1 << 31
-    kinds = [_takeable(each, is_large=is_large) for each in schema.types]
-    if kinds != schema.types:
+    names = batches[0].schema.names
+    own_types = batches[0].schema.types
+    is_large = len(batches) > 1 and sum(batch.nbytes for batch in batches) >= _MOST_SMALL_BYTES
+    types = [_takeable(own, is_large=is_large) for own in own_types]
+    if types != own_types:
         # pyarrow casts one type of JSON to another only by way of plain text.
-        as_text = [_takeable(each, is_large=is_large, keeps_json=False) for each in schema.types]
-        for types in (as_text, kinds):
-            batches = [each.cast(pyarrow.schema(zip(schema.names, types))) for each in batches]
+        as_text = [_takeable(own, is_large=is_large, keeps_json=False) for own in own_types]
+        batches = _cast(batches, names, as_text)
+        batches = _cast(batches, names, types)
+
     if len(batches) == 1:
         return batches[0]
     try:
-        return pyarrow.concat_batches(batches)
-    except pyarrow.ArrowInvalid:  # together they have more categories than their type can number
-        plain = pyarrow.schema(zip(schema.names, map(_without_categories, kinds)))
-        return pyarrow.concat_batches([each.cast(plain) for each in batches])
+        return pa.concat_batches(batches)
+    except pa.ArrowInvalid:  # together they have more categories than their type can number
+        plain_types = [_without_categories(arrow_type) for arrow_type in types]
+        return pa.concat_batches(_cast(batches, names, plain_types))
 
 
-def _without_categories(kind: Any) -> Any:
-    sort, parts = _parts(kind)
-    new = {key: _without_categories(each) for key, each in parts.items()}
-    return (
-        _rebuilt(kind, sort, new)
-        if new != parts
-        else (kind.value_type if hasattr(kind, "index_type") else kind)
-    )
+def _cast(batches: Sequence[Any], names: Sequence[str], types: Sequence[Any]) -> list[Any]:
+    new_schema = pa.schema(zip(names, types))
+    return [batch.cast(new_schema) for batch in batches]
 
 
-def _conflict(one: Any, other: Any) -> bool:
-    """Whether no one type holds the values of both."""
-    sort, parts = _parts(one)
-    other_sort, others = _parts(other)
-    if sort != other_sort:
-        is_alike = "null" in (sort, other_sort) or type_name(one) == type_name(other)
-        return not is_alike and _wider(one, other) is None
-    return any(_conflict(parts[name], others[name]) for name in parts.keys() & others.keys())
+def _takeable(arrow_type: Any, *, is_large: bool = False, keeps_json: bool = True) -> Any:
+    """A type with the same values, whose rows pyarrow can take, as it cannot those of a view.
 
-
-def _filled(own: Any, other: Any, within: tuple[str, ...] | None = None) -> Any:
-    """`own`, with the fields and the wider numbers of `other`.
-
-    `within` has the sorts of the types around it, outermost first. If that is given, integers that
-    must stay as written are marked instead of being made floats.
+    If it `is_large`, it can hold over 2 GiB. Unless it `keeps_json`, JSON becomes text.
     """
-    sort, parts = _parts(own)
-    other_sort, other_parts = _parts(other)
-    if sort == "null" and other_sort != "null":
-        return _takeable(other)
-    if sort != other_sort:
-        return _widened(own, other, within or ())
 
-    inner = None if within is None else (*within, sort)
-    new = dict(parts)
-    for name, kind in other_parts.items():
-        new[name] = _filled(parts.get(name, kind), kind, inner)
-    return own if new == parts else _rebuilt(own, sort, new)
+    def inner(part: Any) -> Any:
+        return _takeable(part, is_large=is_large, keeps_json=keeps_json)
+
+    name = str(arrow_type)
+    if name == "string_view" or (is_large and name == "string"):
+        return pa.large_string()
+    if name == "binary_view" or (is_large and name == "binary"):
+        return pa.large_binary()
+    if name == JSON_TYPE and keeps_json:
+        return pa.json_(inner(arrow_type.storage_type))
+
+    if is_extension(arrow_type):
+        storage = inner(arrow_type.storage_type)
+        return arrow_type if storage == arrow_type.storage_type else storage
+    if is_dictionary(arrow_type):
+        values = inner(arrow_type.value_type)
+        if values == arrow_type.value_type:
+            return arrow_type
+        return pa.dictionary(arrow_type.index_type, values)
+
+    parts = {key: inner(part) for key, part in _parts_of(arrow_type).items()}
+    if is_large and pa.types.is_list(arrow_type):
+        return pa.large_list(parts["item"])
+    return _with_parts(arrow_type, parts) if parts else arrow_type
 
 
-def _widened(own: Any, other: Any, within: tuple[str, ...]) -> Any:
-    """The type of a file's numbers, by the rule that JSON has for nested integers."""
-    pyarrow = sys.modules["pyarrow"]
-    wider = _wider(own, other)
-    if wider is None:
-        return own
-    becomes_float = pyarrow.types.is_integer(own) and pyarrow.types.is_floating(wider)
-    is_field = within[-1:] == ("struct",)
-    is_in_listed_struct = ("list", "struct") in itertools.pairwise(within)
-    if becomes_float and (is_field or is_in_listed_struct):
-        return pyarrow.opaque(own, AMONG_FLOATS, VENDOR)
-    return wider
-
-
-def _rebuilt(own: Any, sort: str, new: dict[str, Any]) -> Any:
-    """With other types in it."""
-    pyarrow = sys.modules["pyarrow"]
-    if pyarrow.types.is_large_list(_plain(own)):
-        return pyarrow.large_list(new["item"])
-    if sort == "list":
-        return pyarrow.list_(new["item"], getattr(_plain(own), "list_size", -1))
-    return pyarrow.struct(new) if sort == "struct" else pyarrow.map_(new["key"], new["item"])
+def _without_categories(arrow_type: Any) -> Any:
+    """A type with the values of each dictionary in place of that dictionary, at any depth."""
+    if is_dictionary(arrow_type):
+        arrow_type = arrow_type.value_type
+    parts = {name: _without_categories(part) for name, part in _parts_of(arrow_type).items()}
+    return _with_parts(arrow_type, parts)

@@ -18,12 +18,17 @@ from hostglobal.data.dataset import Dataset
 from hostglobal.data.examples.digests import digest_of_examples
 from hostglobal.data.formats.arrow import class_labels
 from hostglobal.data.formats.arrow.by_block import BlockDataset, BlockFormat
-from hostglobal.data.formats.arrow.common_types import as_one_batch, common_types, filled
+from hostglobal.data.formats.arrow.common_types import (
+    as_one_batch,
+    common_types,
+    filled,
+    revision_of_types,
+)
 from hostglobal.data.formats.arrow.errors import check_names, naming_errors
 from hostglobal.data.formats.arrow.folder_columns import columns_in_path
 from hostglobal.data.formats.arrow.values import rows_for_digest
 from hostglobal.data.formats.recognise import another_format, is_early_arrow_stream
-from hostglobal.data.formats.revisions import Revision, revision_of_types
+from hostglobal.data.formats.revisions import Revision
 from hostglobal.io.cache.entries import Summary
 from hostglobal.io.storage.compression import contents
 from hostglobal.io.storage.files import File, Paths, SeekableFile

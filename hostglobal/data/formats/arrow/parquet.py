@@ -12,14 +12,20 @@ from hostglobal.data.examples.digests import digest_of_examples
 from hostglobal.data.formats.arrow import class_labels, named_dtypes
 from hostglobal.data.formats.arrow.block_sizes import measured_size
 from hostglobal.data.formats.arrow.by_block import BlockDataset, BlockFormat
-from hostglobal.data.formats.arrow.common_types import as_one_batch, common_types, filled, type_name
+from hostglobal.data.formats.arrow.common_types import (
+    as_one_batch,
+    common_types,
+    filled,
+    revision_of_types,
+    type_name,
+)
 from hostglobal.data.formats.arrow.errors import check_names, naming_errors
 from hostglobal.data.formats.arrow.folder_columns import columns_in_path
 from hostglobal.data.formats.arrow.footers import Overhead, metadata_of
 from hostglobal.data.formats.arrow.int96 import far_columns
 from hostglobal.data.formats.arrow.values import JSON_TYPE, naming_columns, rows_for_digest
 from hostglobal.data.formats.recognise import another_format
-from hostglobal.data.formats.revisions import Revision, revision_of_types
+from hostglobal.data.formats.revisions import Revision
 from hostglobal.io.cache.blocks import KEPT_SHARE
 from hostglobal.io.cache.entries import Summary
 from hostglobal.io.storage.files import File, Paths, SeekableFile

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from hostglobal.base.digest import digest_of
+from hostglobal.base.dtypes import dtype_named
 from hostglobal.base.errors import SourceError, summarise
 from hostglobal.base.grouping import rows_by_value
 from hostglobal.data.dataset import (
@@ -140,6 +141,14 @@ def json_paths_in(types: Mapping[str, Any]) -> frozenset[tuple[str, ...]]:
     return frozenset(paths)
 
 
+def is_dictionary(arrow_type: Any) -> bool:
+    return hasattr(arrow_type, "index_type")
+
+
+def is_extension(arrow_type: Any) -> bool:
+    return hasattr(arrow_type, "storage_type")
+
+
 def is_list(kind: Any) -> bool:
     types = sys.modules["pyarrow"].types
     return bool(types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind))
@@ -168,7 +177,7 @@ def _column(array: Any, for_digest: bool = False) -> Any:
     if getattr(kind, "vendor_name", None) == VENDOR and not for_digest:
         if kind.type_name == AMONG_FLOATS:
             return _converted(array, IntegerAmongFloats)
-        return _cast(_column(array.storage), np.dtype(kind.type_name))
+        return _cast(_column(array.storage), dtype_named(kind.type_name))
     if getattr(kind, "extension_name", None) == "arrow.json" and not for_digest:
         return _converted(array, lambda text: parse_json(text.encode()))
     if hasattr(array, "storage"):  # an extension type, such as Hugging Face's Array2D
