@@ -137,14 +137,18 @@ class Shard(Generic[Owner]):
         """All that its examples depend on, or None if nothing would show that they have changed."""
         return None
 
-    def derived_key(self, step: Any) -> list[Any] | None:
+    def derived_key(self, step: Any, *, reads_named_columns: bool = False) -> list[Any] | None:
         """The key of an entry that some step makes from this shard. `step` is JSON of that step.
 
-        It is None, so that the entry is not kept, if `step` is None or the shard has no key.
+        It is None, so that the entry is not kept, if `step` is None or the shard has no key. A step
+        that `reads_named_columns` and no others, as tokenizing does, keeps its entries whichever
+        other columns the source is opened with.
         """
         key = self.key
         if key is None or step is None:
             return None
+        if reads_named_columns:
+            return [step, key.values]
         return [step, key.values, key.options]
 
     @property
