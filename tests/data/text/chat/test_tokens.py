@@ -38,8 +38,7 @@ def folders():
     online = {key: value for key, value in os.environ.items() if key != "HF_HUB_OFFLINE"}
     command = [sys.executable, "-c", DOWNLOAD, SMOL, T5, XLM]
     done = subprocess.run(command, env=online, capture_output=True, text=True, timeout=200)
-    if done.returncode:
-        pytest.skip(f"the hub cannot be reached: {done.stderr[-200:]}")
+    assert done.returncode == 0, f"this test needs Hugging Face's hub: {done.stderr[-2000:]}"
     return dict(zip((SMOL, T5, XLM), done.stdout.splitlines()))
 
 
