@@ -5,9 +5,12 @@
     part-N-HOST-K.parquet   a file that the commit N names, moved from `_pending/`
     _SUCCESS                the counts of rows, once all files have moved
 
-Each opening starts with a commit that names no files, so an older job that is still running loses
-its next one. A commit is made only after all files of the one before have moved. So an opening need
-only finish the moves of the last, and may then delete what older openings have left.
+An *opening* is one job's use of the folder, and is known by the number of its first commit. That
+commit names no files. It only takes the next number, so an older job that is still running fails to
+make its own next commit, and stops.
+
+A commit is made only after all files of the one before have moved. So an opening need only finish
+the moves of the latest commit, and may then delete what older openings have left.
 
 The last commit names no files either. It says that all files have been given one schema.
 """
@@ -24,22 +27,34 @@ from hostglobal.base.errors import ConfigError, StateError
 from hostglobal.io.storage.folders import Folder
 
 _FORMAT = 1
-_OURS = re.compile(
-    r"_commits/(?P<commit>\d+)\.json|part-(?P<part>\d+)-\d+-\d+\.parquet"
-    r"|_pending/(?P<pending>\d+)/.*|_pending/probe-\w+|_SUCCESS|(.*/)?\.[^/]*"
-)
 _MOST_ATTEMPTS = 100  # to get a commit in between those of an older job
-_AT_ONCE = 32
+_THREADS = 32  # that move or delete files
+
+# Every name that a folder of results may have.
+_KNOWN_NAME = re.compile(
+    r"""
+      _commits/(?P<commit>\d+)\.json
+    | part-(?P<part>\d+)-\d+-\d+\.parquet
+    | _pending/(?P<pending>\d+)/.*
+    | _pending/probe-\w+
+    | _SUCCESS
+    | (.*/)?\.[^/]*   # a hidden file, in any folder
+    """,
+    re.VERBOSE,
+)
 
 
 @dataclasses.dataclass(frozen=True)
 class Commit:
-    """As JSON, with a `format`. Its counts include all earlier commits."""
+    """A record of how far the results have come. Its counts include all earlier commits.
+
+    Its fields are the keys of its JSON file, beside a `format`, so none may be renamed.
+    """
 
     version: Any  # of the model
     examples: int  # in the whole stream
     state: dict[str, Any]  # the loader's
-    is_last: bool = False
+    is_last: bool = False  # whether the results are finished
     number: int = 0
     opening: int = 0  # the number of the first commit that this job made
     files: Sequence[str] = ()  # that this commit adds
@@ -50,121 +65,169 @@ class Commit:
 
     @property
     def summary(self) -> dict[str, int]:
+        """The rows that are written, and those that the loader passed but left out."""
         return {"rows": self.rows, "lost_rows": self.state["position"] - self.rows}
 
 
 def file_name(commit: int, host: int, count: int) -> str:
+    """The name of a file for some commit, for which the host has written `count` files before."""
     return f"part-{commit:06}-{host:05}-{count:04}.parquet"
 
 
 def pending(opening: int, name: str) -> str:
+    """Where a file lies until it has been committed."""
     return f"_pending/{opening:06}/{name}"
 
 
-def _path(number: int) -> str:
+def _commit_path(number: int) -> str:
     return f"_commits/{number:06}.json"
 
 
-def latest(folder: Folder) -> Commit | None:
-    """It refuses a folder that has anything but results."""
-    found = {name: _OURS.fullmatch(name) for name in folder.names()}
-    number = max((int(x["commit"]) for x in found.values() if x and x["commit"]), default=None)
-    for name, match in found.items():
-        if not match or (number is None and (match["part"] or name == "_SUCCESS")):
-            raise ConfigError(
-                f"{folder.name} has {name}, which is not from these results. Give a folder that is "
-                "new or empty."
-            )
-    if number is None:
+def _number_in(name: str, kind: str) -> int | None:
+    """The commit's number in a name of this kind, which is a group of `_KNOWN_NAME`, or None."""
+    match = _KNOWN_NAME.fullmatch(name)
+    if match is None or match[kind] is None:
         return None
+    return int(match[kind])
+
+
+def latest(folder: Folder) -> Commit | None:
+    """Reads the latest commit, if there is one. It refuses a folder that has other files."""
+    matches = {name: _KNOWN_NAME.fullmatch(name) for name in folder.names()}
+    numbers = [int(match["commit"]) for match in matches.values() if match and match["commit"]]
+
+    for name, match in matches.items():
+        if match is None:
+            raise _foreign_file(folder, name)
+        # Other libraries use such names too. Ours never come without a commit.
+        if not numbers and (match["part"] or name == "_SUCCESS"):
+            raise _foreign_file(folder, name)
+
+    if not numbers:
+        return None
+    return _read(folder, max(numbers))
+
+
+def _foreign_file(folder: Folder, name: str) -> ConfigError:
+    return ConfigError(
+        f"{folder.name} has {name}, which is not from these results. Give a folder that is new or "
+        "empty."
+    )
+
+
+def _read(folder: Folder, number: int) -> Commit:
+    path = _commit_path(number)
     try:
-        fields = json.loads(folder.read(_path(number)) or b"")
-        if (form := fields.pop("format")) == _FORMAT:
+        fields = json.loads(folder.read(path) or b"")
+        stored_format = fields.pop("format")
+        if stored_format == _FORMAT:
             return Commit(**fields)
-        problem = f"has format {form}, from a later release. Upgrade hostglobal"
+        problem = f"has format {stored_format}, from a later release. Upgrade hostglobal"
     except (ValueError, TypeError, KeyError, AttributeError):
         problem = "is damaged. Start anew in another folder"
-    raise StateError(f"{folder.name}/{_path(number)} {problem}.")
+    raise StateError(f"{folder.name}/{path} {problem}.")
 
 
 def files_before(folder: Folder, last: Commit, count: int) -> list[str]:
     """The names of the `count` files that were committed before the present opening, sorted."""
-    matches = [_OURS.fullmatch(name) for name in folder.names()]
-    parts = [match for match in matches if match and match["part"]]
-    names = sorted(match[0] for match in parts if int(match["part"]) < last.opening)
+    names = []
+    for name in folder.names():
+        commit_number = _number_in(name, "part")
+        if commit_number is not None and commit_number < last.opening:
+            names.append(name)
     if len(names) != count:
         raise StateError(
             f"{folder.name} has {len(names)} files from earlier jobs, but {count} were committed. "
             "Put them back as they were, or start anew in another folder."
         )
-    return names
+    return sorted(names)
 
 
 def try_to_add(folder: Folder, commit: Commit) -> bool:
+    """Makes a commit, unless another job has taken its number. It returns whether it did."""
     commit = dataclasses.replace(commit, token=uuid.uuid4().hex)
-    text = json.dumps({"format": _FORMAT} | dataclasses.asdict(commit)).encode()
-    folder.create(_path(commit.number), text)
-    return (
-        folder.read(_path(commit.number)) == text
-    )  # a retried request may have been its own rival
+    content = json.dumps({"format": _FORMAT} | dataclasses.asdict(commit)).encode()
+    path = _commit_path(commit.number)
+    folder.create(path, content)
+    # The store's answer cannot tell who won: a retried request is refused if its first try worked.
+    return folder.read(path) == content
 
 
 def publish(folder: Folder, opening: int, names: Sequence[str]) -> None:
-    """Moves files that have been committed."""
+    """Moves files that have been committed to where readers see them."""
     _for_each(lambda name: folder.move(pending(opening, name), name), names)
 
 
 def take_over(folder: Folder, first: Commit, check: Callable[[Commit], None]) -> Commit:
-    """The commit that begins an opening, or else the last of a job that has finished."""
+    """Begins an opening, and returns its commit. For finished results, it returns their last.
+
+    Args:
+      folder: It may be empty, and an older job may still be committing to it.
+      first: The commit to make if it has none.
+      check: Raises if a commit is of other results.
+    """
     for _ in range(_MOST_ATTEMPTS):
-        if (last := latest(folder)) is None:
-            own = first
+        last = latest(folder)
+        if last is None:
+            commit = first
         else:
             check(last)
-            if not _complete(folder, last):
+            if not _finish_moves(folder, last):
                 continue
             if last.is_last:
                 finish(folder, last)
                 return last
-            own = dataclasses.replace(
-                last, number=last.number + 1, opening=last.number + 1, files=()
-            )
-        if try_to_add(folder, own):
-            _clear(folder, own.opening)
-            return own
+            number = last.number + 1
+            commit = dataclasses.replace(last, number=number, opening=number, files=())
+
+        if try_to_add(folder, commit):
+            _delete_pending(folder, before=commit.opening)
+            return commit
     raise StateError(f"another job keeps committing to {folder.name}. Stop it, and start again.")
 
 
-def _complete(folder: Folder, last: Commit) -> bool:
-    """Finishes its moves, and counts the files. False if there is a later commit by now."""
+def _finish_moves(folder: Folder, last: Commit) -> bool:
+    """Publishes what a commit's own job did not, and checks that the folder has all its files.
+
+    It returns False if they cannot be counted, since there is a later commit by now.
+    """
     names = set(folder.names())
-    waiting = [name for name in last.files if pending(last.opening, name) in names]
-    publish(folder, last.opening, waiting)
-    count = sum(name.startswith("part-") for name in folder.names())
-    if count == last.file_count:
+    unmoved = [name for name in last.files if pending(last.opening, name) in names]
+    publish(folder, last.opening, unmoved)
+
+    file_count = sum(name.startswith("part-") for name in folder.names())
+    if file_count == last.file_count:
         return True
-    if folder.read(_path(last.number + 1)) is not None:
+    if folder.read(_commit_path(last.number + 1)) is not None:
         return False
     raise StateError(
-        f"{folder.name} has {count} files of results, but {last.file_count} were committed. Put "
-        "them back as they were, or start anew in another folder."
+        f"{folder.name} has {file_count} files of results, but {last.file_count} were committed. "
+        "Put them back as they were, or start anew in another folder."
     )
 
 
 def finish(folder: Folder, last: Commit) -> None:
+    """Tidies the folder after its last commit, and marks it as finished, unless it is so marked."""
     if folder.read("_SUCCESS") is None:
-        _clear(folder, last.number + 1)
+        _delete_pending(folder, before=last.number + 1)
         folder.create("_SUCCESS", json.dumps(last.summary).encode())
 
 
-def _clear(folder: Folder, before: int) -> None:
+def _delete_pending(folder: Folder, before: int) -> None:
     """Deletes what openings before that one wrote and did not commit."""
-    found = ((name, _OURS.fullmatch(name)) for name in folder.names())
-    _for_each(
-        folder.remove, [name for name, x in found if x and int(x["pending"] or before) < before]
-    )
+    abandoned = []
+    for name in folder.names():
+        opening = _number_in(name, "pending")
+        if opening is not None and opening < before:
+            abandoned.append(name)
+    _for_each(folder.remove, abandoned)
 
 
 def _for_each(work: Callable[[str], None], names: Sequence[str]) -> None:
-    with ThreadPoolExecutor(_AT_ONCE) as threads:
-        list((threads.map if len(names) > _AT_ONCE else map)(work, names))
+    """Does something to each file: on threads if they are many, since each may be a request."""
+    if len(names) <= _THREADS:
+        for name in names:
+            work(name)
+        return
+    with ThreadPoolExecutor(_THREADS) as threads:
+        list(threads.map(work, names))  # taking the results raises any failure

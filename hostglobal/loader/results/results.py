@@ -1,4 +1,10 @@
-"""`Results`: a loop over a loader, whose outputs are written exactly once."""
+"""`Results`: a loop over a loader, whose outputs are written exactly once.
+
+All here runs on the user's thread. `write` copies this host's rows, and queues them for the
+`Writer`, which has a thread of its own. Every so many steps, `__next__` queues a *meeting* behind
+them, at which all hosts' writers commit. The loop does not wait for a meeting until the next is
+due, so the devices keep working while files are written.
+"""
 
 import collections
 import functools
@@ -6,7 +12,7 @@ import logging
 import sys
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -33,9 +39,23 @@ from hostglobal.stream.agreement.meetings import Meetings
 
 logger = logging.getLogger("hostglobal")
 
-_QUEUED_BYTES = 64 << 20
+_QUEUED_BYTES = 64 << 20  # the most that may wait for the writer, before `write` waits too
 _CHECKED_EVERY = 100  # steps, so that a failure shows soon however rare commits are
 _GRACE = 3.0  # after an exception, the seconds for a commit that is under way
+
+
+class _Step(NamedTuple):
+    """A step that the loop has yielded."""
+
+    position: int
+    valid: jax.Array
+
+
+class _QueuedRows(NamedTuple):
+    """A step's rows, on their way to the writer."""
+
+    job: Future[None]
+    nbytes: int
 
 
 class Results:
@@ -83,30 +103,37 @@ class Results:
         self._every = every
         self._version = version
         self._types = types
+
         name = f"the Results of {loader._options.name}"
         self._meetings = Meetings(loader._rows.lifter.mesh, name, self._timeout)
         try:
             last = open_together(
-                self._folder, self._meetings, self._settings, self._first, self._check
+                self._folder,
+                self._meetings,
+                settings=self._checked_settings,
+                first=self._first_commit,
+                check=self._check_same_results,
             )
             loader.set_state(last.state)
         except BaseException:
             self._meetings.leave()
             raise
+
         self._writer = Writer(self._folder, self._meetings, last, tables.stated_types(types))
         self._thread = Pool(1, "results")
-        self._queued = collections.deque[tuple[Future[None], int]]()  # each with its bytes
-        self._meeting: Future[Any] | None = None  # the latest
-        self._unwritten: tuple[int, jax.Array] | None = None  # a step's position, and its `valid`
-        self._steps = 0
-        self._position = last.state["position"]
+        self._queued = collections.deque[_QueuedRows]()
+        self._meeting: Future[Any] | None = None  # the latest, until it has been waited for
+        self._unwritten: _Step | None = None
+        self._steps = 0  # of this job
+        self._position = last.state["position"]  # where the loader should be
         self._is_closed = False
         if last.is_last:
             logger.info(
                 "%s is finished already, so there is nothing to do.", printable(self._folder.name)
             )
 
-    def _settings(self) -> str:
+    def _checked_settings(self) -> str:
+        """Checks the arguments, and describes those that all hosts must have in common."""
         types = tables.stated_types(self._types)
         arguments.whole_number("every", self._every, least=1)
         if not isinstance(self._version, str | int | None):
@@ -118,32 +145,38 @@ class Results:
             )
         return f"{self._folder.name}, every={self._every}, version={self._version!r}, types={types}"
 
-    def _first(self) -> Commit:
+    def _first_commit(self) -> Commit:
+        """The commit for a new folder: at the stream's start, wherever the loader may be."""
+        feed = self._loader._feed
         return Commit(
-            self._version,
-            self._loader._spec.total or 0,
-            self._loader._feed.save(self._loader._feed.start),
+            version=self._version,
+            examples=self._loader._spec.total or 0,
+            state=feed.save(feed.start),
         )
 
-    def _check(self, commit: Commit) -> None:
+    def _check_same_results(self, commit: Commit) -> None:
+        """Raises if a commit is of another model, or another stream."""
         try:
             if commit.version != self._version:
                 raise StateError(f"their version is {commit.version!r}, not {self._version!r}.")
-            try:
-                total = self._loader._feed.load(commit.state).spec.total
-            except StateError:
-                # The loader's advice on changed data is of no use if the length has changed.
-                total = self._loader._spec.total
-                if total == commit.examples:
-                    raise
-            if total != commit.examples:
-                raise StateError(
-                    f"their stream has {commit.examples} examples, not {total}. Read the same."
-                )
+            self._check_same_stream(commit)
         except StateError as error:
             raise StateError(
                 f"{self._folder.name} has other results: {error} Or give another folder."
             ) from None
+
+    def _check_same_stream(self, commit: Commit) -> None:
+        try:
+            total = self._loader._feed.load(commit.state).spec.total
+        except StateError:
+            # The loader's advice on changed data is of no use if the length has changed.
+            total = self._loader._spec.total
+            if total == commit.examples:
+                raise
+        if total != commit.examples:
+            raise StateError(
+                f"their stream has {commit.examples} examples, not {total}. Read the same."
+            )
 
     @property
     def summary(self) -> dict[str, int]:
@@ -160,43 +193,52 @@ class Results:
             raise StateError("these Results are closed. Open them again, to go on.")
         if self._unwritten is not None:
             raise StateError("a step has not been written. Call write once in each step.")
-        if (start := self._loader._place.cursor) != self._position:
+        start = self._loader._place.cursor
+        if start != self._position:
             raise StateError("the loader has moved. Leave it alone while Results go through it.")
-        is_last = start == self._loader._spec.end_from(start)
+
+        # Every step so far has been written, so the loader's state now matches the rows.
+        is_at_end = start == self._loader._spec.end_from(start)
         try:
-            if is_last:
+            if is_at_end:
                 self._finish()
             else:
-                self._commit_if_due()
+                self._meet_if_due()
         except Exception:
-            self._close(0)
+            self._close(seconds=0)
             raise
-        if is_last:
+        if is_at_end:
             raise StopIteration
+
         element = next(self._loader)
-        self._unwritten, self._position = (start, element[1]), self._loader._place.cursor
+        self._unwritten = _Step(position=start, valid=element[1])
+        self._position = self._loader._place.cursor
         self._steps += 1
         return element
 
-    def _commit_if_due(self) -> None:
-        steps_since_commit = self._steps % self._every
-        if not self._steps or steps_since_commit % _CHECKED_EVERY:
+    def _meet_if_due(self) -> None:
+        """Starts a commit, or else a check for failures, if it is time for one."""
+        if self._steps == 0:
             return
-        if steps_since_commit:
-            self._start_meeting(self._writer.check)
-        else:
+        steps_since_commit = self._steps % self._every
+        if steps_since_commit == 0:
             self._start_meeting(self._writer.commit, self._loader.get_state())
+        elif steps_since_commit % _CHECKED_EVERY == 0:
+            self._start_meeting(self._writer.check)
 
     def _finish(self) -> None:
         """Commits the last rows, gives all files one schema, and marks the results as finished."""
         state = self._loader.get_state()
         self._start_meeting(self._writer.commit, state)
-        self._start_meeting(self._writer.files_to_look_at, self._loader._rows.lifter.grid.hosts)
+
+        hosts = self._loader._rows.lifter.grid.hosts
+        self._start_meeting(self._writer.files_to_look_at, hosts)
         names = self._await_meeting()
         has_more = True
         while has_more:
             self._start_meeting(self._writer.rewrite_some, names)
             has_more = self._await_meeting()
+
         self._start_meeting(self._writer.commit, state, is_last=True)
         self._await_meeting()
 
@@ -206,17 +248,21 @@ class Results:
         self._meeting = self._thread.submit(functools.partial(job, *args, **kwargs))
 
     def _await_meeting(self) -> Any:
+        """Waits for the latest meeting, if there is one, and gives its result."""
         if self._meeting is None:
             return None
         result = self._await(self._meeting)
         self._meeting = None
         return result
 
-    def _await(self, job: "Future[Any]") -> Any:
-        if wait([job], 2 * self._timeout).not_done:  # a meeting has its own timeout, and says more
+    def _await(self, job: Future[Any]) -> Any:
+        """Waits for a job of the writer's thread, and gives its result."""
+        # A meeting's own timeout should come first, since its error says which host is late.
+        seconds = 2 * self._timeout
+        if not _ends_within(job, seconds):
             raise HostTimeoutError(
                 f"host {jax.process_index()} has been writing to {self._folder.name} for "
-                f"{2 * self._timeout:g} s. Look for what is stuck, or raise the loader's timeout."
+                f"{seconds:g} s. Look for what is stuck, or raise the loader's timeout."
             )
         return job.result()
 
@@ -237,31 +283,40 @@ class Results:
         if not isinstance(results, Mapping) or "position" in results:
             raise ConfigError('write takes a dict of columns, to which it adds "position" itself.')
         start, valid = self._unwritten
+
         # Columns move one at a time, and no move may overlap the computing of a later column.
         _wait_for_arrays(results)
         rows = own_rows(np.arange(len(valid)), valid)
-        columns = _own(results, valid, len(rows))
+        columns = _copy_own_rows(results, valid, len(rows))
         self._unwritten = None
+
         if len(rows):
-            real_rows, order = self._loader._spec.real_rows(start), self._loader._spec.order
-            positions = order.positions_of(np.array([start]), real_rows, rows)[0]
+            spec = self._loader._spec
+            (positions,) = spec.order.positions_of(np.array([start]), spec.real_rows(start), rows)
             self._queue({"position": positions} | columns)
 
     def _queue(self, columns: dict[str, Any]) -> None:
-        queued, size = self._queued, sum(map(_size_of, jax.tree.leaves(columns)))
-        while queued and (queued[0][0].done() or size + sum(x for _, x in queued) > _QUEUED_BYTES):
-            self._await(queued.popleft()[0])
-        queued.append((self._thread.submit(functools.partial(self._writer.add, columns)), size))
+        """Hands a step's rows to the writer, once there is room for them."""
+        nbytes = sum(map(_size_of, jax.tree.leaves(columns)))
+        queued = self._queued
+        while queued:
+            oldest = queued[0].job
+            if not oldest.done() and nbytes + sum(rows.nbytes for rows in queued) <= _QUEUED_BYTES:
+                break
+            queued.popleft()
+            self._await(oldest)
+        job = self._thread.submit(functools.partial(self._writer.add, columns))
+        queued.append(_QueuedRows(job, nbytes))
 
-    def _close(self, seconds: float) -> bool:
-        """It waits so long for a meeting that has begun, and says whether that is over."""
-        is_over = self._meeting is None or not wait([self._meeting], seconds).not_done
+    def _close(self, seconds: float) -> None:
+        """Ends the writer's thread, after waiting at most so long for a meeting that has begun."""
+        is_meeting_over = self._meeting is None or _ends_within(self._meeting, seconds)
         if not self._is_closed:
             self._is_closed = True
             self._thread.close()
-            if is_over:
+            # Only one thread at a time may use the meetings.
+            if is_meeting_over:
                 self._meetings.leave()
-        return is_over
 
     def __enter__(self) -> Self:
         return self
@@ -270,7 +325,11 @@ class Results:
         was_closed = self._is_closed
         self._close(self._timeout if error is None else _GRACE)
         if error is None and not was_closed:
-            self._await_meeting()
+            self._await_meeting()  # which raises, if the last commit has failed
+
+
+def _ends_within(job: Future[Any], seconds: float) -> bool:
+    return not wait([job], seconds).not_done
 
 
 def _wait_for_arrays(columns: Mapping[str, Any]) -> None:
@@ -281,29 +340,31 @@ def _wait_for_arrays(columns: Mapping[str, Any]) -> None:
             column.block_until_ready()
 
 
-def _own(tree: Mapping[str, Any], valid: jax.Array, count: int) -> dict[str, Any]:
-    """A copy of this host's rows of each column, so that the caller may reuse its buffers."""
+def _copy_own_rows(columns: Mapping[str, Any], valid: jax.Array, count: int) -> dict[str, Any]:
+    """Copies this host's `count` rows of each column, so that the caller may reuse its buffers."""
     # Finding the rows of an array may take a collective, so all hosts go in one order.
-    found: dict[str, Any] = {}
-    for key in sorted(tree, key=str):
-        value = tree[key]
+    copies: dict[str, Any] = {}
+    for key in sorted(columns, key=str):
+        column = columns[key]
         if not isinstance(key, str):
             raise ConfigError(f"the columns of results are named by text, not by {key!r}.")
-        if isinstance(value, Mapping):
-            found[key] = _own(value, valid, count)
-        elif isinstance(value, list | tuple):
-            if len(value) != count:
+        if isinstance(column, Mapping):
+            copies[key] = _copy_own_rows(column, valid, count)
+        elif isinstance(column, list | tuple):
+            if len(column) != count:
                 raise PartitionError(
-                    f"on host {jax.process_index()}, the result {key!r} is a list of {len(value)}, "
-                    f"but the host owns {count} rows. Make it from hg.own_rows(..., valid)."
+                    f"on host {jax.process_index()}, the result {key!r} is a list of "
+                    f"{len(column)}, but the host owns {count} rows. Make it from "
+                    "hg.own_rows(..., valid)."
                 )
-            found[key] = own(list(value))
-        elif isinstance(value, np.ndarray) and value.shape[:1] == (count,):
-            found[key] = own(value)
+            copies[key] = own(list(column))
+        elif isinstance(column, np.ndarray) and column.shape[:1] == (count,):
+            copies[key] = own(column)
         else:
-            rows = own_rows({key: value}, valid)[key]
-            found[key] = rows if isinstance(value, jax.Array) else own(rows)
-    return {key: found[key] for key in tree}
+            # It has the whole batch's rows. With its key, an error can name it.
+            rows = own_rows({key: column}, valid)[key]
+            copies[key] = rows if isinstance(column, jax.Array) else own(rows)
+    return {key: copies[key] for key in columns}  # in the user's order
 
 
 def _size_of(leaf: Any) -> int:

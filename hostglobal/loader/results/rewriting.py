@@ -18,9 +18,8 @@ from hostglobal.loader.results import commits, tables
 def bring_up_to_date(folder: Folder, name: str, schema: Any, opening: int) -> None:
     """Rewrites a committed file, unless it has that schema. Readers see it whole throughout."""
     # Parquet changes some types a little, so the comparison is with what a new file would have.
-    wanted = tables.parquet().read_schema(
-        tables.arrow().BufferReader(tables.parquet_of([], schema))
-    )
+    empty_file = tables.arrow().BufferReader(tables.parquet_of([], schema))
+    wanted = tables.parquet().read_schema(empty_file)
     if _schema_of(folder, name) == wanted:
         return
 

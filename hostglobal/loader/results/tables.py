@@ -17,6 +17,7 @@ from hostglobal.data.formats.arrow.values import VENDOR
 
 
 def arrow() -> Any:
+    """Imports pyarrow, or says which extra has it."""
     return require("pyarrow", extra="parquet")
 
 
@@ -49,9 +50,10 @@ def batch_of(columns: Mapping[str, Any], types: Mapping[str, Any]) -> Any:
 
 
 def _column(rows: Any, name: str) -> Any:
+    """One column as an Arrow array. `rows` is an array, a list, or a dict of further columns."""
     pyarrow = arrow()
     if isinstance(rows, Mapping):
-        fields = [_column(each, f"{name}.{key}") for key, each in rows.items()]
+        fields = [_column(field_rows, f"{name}.{key}") for key, field_rows in rows.items()]
         return pyarrow.StructArray.from_arrays(fields, list(rows))
     try:
         if _is_numeric(rows):
@@ -61,7 +63,8 @@ def _column(rows: Any, name: str) -> Any:
             # Each row may have a shape of its own, and a row that is None becomes a null.
             joined = pyarrow.concat_arrays([_numbers(np.asarray(row)[None]) for row in present])
             is_null = np.array([row is None for row in rows])
-            return joined.take(pyarrow.array(np.cumsum(~is_null) - 1, mask=is_null))
+            places_in_joined = np.cumsum(~is_null) - 1
+            return joined.take(pyarrow.array(places_in_joined, mask=is_null))
         return pyarrow.array(rows.tolist() if isinstance(rows, np.ndarray) else rows)
     except (pyarrow.ArrowException, ValueError, TypeError, OverflowError) as error:
         raise DtypeError(
@@ -71,17 +74,24 @@ def _column(rows: Any, name: str) -> Any:
 
 
 def _is_numeric(value: Any) -> bool:
+    """Whether it is numpy's, and has neither objects nor text."""
     return isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "OUS"
 
 
 def _numbers(rows: np.ndarray) -> Any:
-    """An array as nested lists. bfloat16 and its kin are float32, in a type that names them."""
+    """An array as Arrow's nested lists.
+
+    Arrow lacks bfloat16 and its kin. They are stored as float32, in a type that has their name.
+    """
     pyarrow = arrow()
     is_foreign = rows.dtype.type.__module__.startswith("ml_dtypes")
     values = rows.astype(np.float32) if is_foreign else rows
+
+    # The flat values are wrapped in lists once for each dimension, from the innermost out.
     array = pyarrow.array(values.reshape(-1))
-    for depth in reversed(range(1, rows.ndim)):
-        offsets = np.arange(np.prod(rows.shape[:depth]) + 1) * rows.shape[depth]
+    for dimension in reversed(range(1, rows.ndim)):
+        list_count = np.prod(rows.shape[:dimension])
+        offsets = np.arange(list_count + 1) * rows.shape[dimension]
         array = pyarrow.ListArray.from_arrays(pyarrow.array(offsets, pyarrow.int32()), array)
     if not is_foreign:
         return array
@@ -90,6 +100,7 @@ def _numbers(rows: np.ndarray) -> Any:
 
 
 def _as_stated(array: Any, stated: Any, name: str) -> Any:
+    """Casts a column to the type that the user has stated for it."""
     # A cast would drop the keys that the stated type lacks, and say nothing.
     lost_keys = sorted(set(_keys_in(array.type)) - set(_keys_in(stated)))
     if lost_keys:
@@ -111,26 +122,28 @@ def _keys_in(arrow_type: Any) -> Iterator[str]:
     if arrow().types.is_struct(arrow_type):
         for field in arrow_type:
             yield field.name
-            yield from (f"{field.name}.{key}" for key in _keys_in(field.type))
+            for key in _keys_in(field.type):
+                yield f"{field.name}.{key}"
     elif hasattr(arrow_type, "value_type"):
         yield from _keys_in(arrow_type.value_type)
 
 
 def common_schema(schemas: Mapping[str, Any]) -> Any:
-    """The schema that holds the values of several, each of which is under what to call it."""
+    """The schema that can hold the values of all of these. Their keys are what errors call them."""
     pyarrow = arrow()
     fields: dict[str, Any] = {}
     first_seen_in: dict[str, str] = {}
-    for place, schema in schemas.items():
+    # Columns are unified one at a time, so that an error can name the one that is at fault.
+    for origin, schema in schemas.items():
         for field in schema:
             earlier = fields.get(field.name, field)
-            first_seen_in.setdefault(field.name, place)
+            first_seen_in.setdefault(field.name, origin)
             try:
                 both = pyarrow.unify_schemas([pyarrow.schema([earlier]), pyarrow.schema([field])])
             except pyarrow.ArrowException:
                 raise DtypeError(
                     f"the result {field.name!r} is {earlier.type} in {first_seen_in[field.name]}, "
-                    f"but {field.type} in {place}. Write one dtype throughout, or state it in "
+                    f"but {field.type} in {origin}. Write one dtype throughout, or state it in "
                     "types=."
                 ) from None
             fields[field.name] = both.field(0)
@@ -138,12 +151,14 @@ def common_schema(schemas: Mapping[str, Any]) -> Any:
 
 
 def to_text(schema: Any) -> str | None:
+    """A schema in a form that JSON can hold. Results have none until their first row."""
     if schema is None:
         return None
     return base64.b64encode(schema.serialize()).decode()
 
 
 def from_text(text: str | None) -> Any:
+    """The inverse of `to_text`."""
     if text is None:
         return None
     return arrow().ipc.read_schema(arrow().py_buffer(base64.b64decode(text)))
@@ -153,15 +168,15 @@ def parquet_of(batches: Sequence[Any], schema: Any) -> Any:
     """The bytes of a file with these batches' rows, and with nulls for whatever they lack."""
     pyarrow = arrow()
     stored = named_dtypes.schema_in_file(schema)
-    alike = []
+    cast_batches = []
     for batch in batches:
         arrays = dict(zip(batch.schema.names, batch.columns))
         nulls = pyarrow.nulls(len(batch))
         columns = [arrays.get(field.name, nulls).cast(field.type) for field in stored]
-        alike.append(pyarrow.record_batch(columns, schema=stored))
+        cast_batches.append(pyarrow.record_batch(columns, schema=stored))
 
     sink = pyarrow.BufferOutputStream()
-    table = pyarrow.Table.from_batches(alike, stored)
+    table = pyarrow.Table.from_batches(cast_batches, stored)
     try:
         parquet().write_table(table, sink, use_dictionary=False, write_page_checksum=True)
     except pyarrow.ArrowNotImplementedError as error:

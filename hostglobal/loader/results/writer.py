@@ -1,8 +1,13 @@
-"""Writes one host's files, and takes part in commits, on one background thread."""
+"""Writes one host's files, and takes part in commits.
+
+`Results` calls every method of its `Writer` on one background thread, in order, so nothing here
+needs a lock. Rows gather in memory until they fill a file, or a commit comes. A file then waits in
+`_pending/` until a commit names it, and the host that wrote it moves it out.
+"""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -14,6 +19,13 @@ from hostglobal.stream.agreement.meetings import Meetings
 
 FILE_BYTES = 64 << 20
 _REWRITTEN_A_ROUND = 16  # files for each host, so that a round ends well within the timeout
+
+
+class _SchemaFiles(NamedTuple):
+    """Consecutive files that were written with one schema."""
+
+    schema: Any
+    names: list[str]
 
 
 class Writer:
@@ -43,7 +55,7 @@ class Writer:
         self._files: list[str] = []
         self._rows = 0
         # For the end of the run: this job's files by their schema, and how many earlier jobs left.
-        self._written: list[tuple[Any, list[str]]] = []
+        self._written: list[_SchemaFiles] = []
         self._earlier_file_count = last.file_count
 
     def add(self, columns: Mapping[str, Any]) -> None:
@@ -67,14 +79,15 @@ class Writer:
             self._batches = []
 
     def _write_file(self) -> None:
+        """Writes the rows that have gathered to a file, for the next commit."""
         content = tables.parquet_of(self._batches, self._schema)
         self._batches = []
         self._bytes = 0
         name = commits.file_name(self.last.number + 1, self._host, len(self._files))
         self._files.append(name)
-        if not self._written or self._written[-1][0] != self._schema:
-            self._written.append((self._schema, []))
-        self._written[-1][1].append(name)
+        if not self._written or self._written[-1].schema != self._schema:
+            self._written.append(_SchemaFiles(self._schema, []))
+        self._written[-1].names.append(name)
         self._folder.write(commits.pending(self.last.opening, name), content)
 
     def _raise_any_failure(self) -> None:
@@ -106,11 +119,18 @@ class Writer:
                     f"another job has opened {self._folder.name} since this one did, and goes on "
                     "from its last commit. Let that one finish."
                 )
-            return {key: getattr(commit, key) for key in ("number", "file_count", "rows", "schema")}
+            # Every host hears this, so it leaves out the list of all hosts' files.
+            return {
+                "number": commit.number,
+                "file_count": commit.file_count,
+                "rows": commit.rows,
+                "schema": commit.schema,
+            }
 
-        counts = self._meetings.hold(report, decide)
-        self.last = dataclasses.replace(self.last, state=state, is_last=is_last, **counts)
+        changed_fields = self._meetings.hold(report, decide)
+        self.last = dataclasses.replace(self.last, state=state, is_last=is_last, **changed_fields)
         self._schema = tables.from_text(self.last.schema)  # with what other hosts have learnt
+
         committed_files = self._files
         self._files = []
         self._rows = 0
@@ -118,12 +138,15 @@ class Writer:
             commits.publish(self._folder, self.last.opening, committed_files)
         except Exception as error:
             self._failure = error
+
         if is_last:
+            # The folder is marked as finished only once every host has moved its files.
             self._meetings.hold(
                 self._raise_any_failure, lambda _: commits.finish(self._folder, self.last)
             )
 
     def _next_commit(self, reports: dict[int, Any], state: dict[str, Any], is_last: bool) -> Commit:
+        """The commit that adds what all hosts have reported."""
         if len({report["position"] for report in reports.values()}) > 1:
             raise StateError(
                 "hosts came to a commit at different steps. Run the same loop on every host."
@@ -135,7 +158,9 @@ class Writer:
             for text, host in host_by_schema.items()
             if text is not None
         }
-        names = [name for report in reports.values() for name in report["files"]]
+        names = []
+        for report in reports.values():
+            names += report["files"]
         return dataclasses.replace(
             self.last,
             state=state,
@@ -152,7 +177,10 @@ class Writer:
 
         Those are its own from before the schema last grew, and some of those of earlier jobs.
         """
-        names = [name for schema, own in self._written if schema != self._schema for name in own]
+        names = []
+        for files in self._written:
+            if files.schema != self._schema:
+                names += files.names
         if self._earlier_file_count:
             try:
                 earlier = commits.files_before(self._folder, self.last, self._earlier_file_count)
@@ -175,4 +203,7 @@ class Writer:
             del names[:_REWRITTEN_A_ROUND]
             return bool(names)
 
-        return bool(self._meetings.hold(rewrite, lambda has_more: any(has_more.values())))
+        def any_has_more(has_more_by_host: dict[int, bool]) -> bool:
+            return any(has_more_by_host.values())
+
+        return bool(self._meetings.hold(rewrite, any_has_more))
