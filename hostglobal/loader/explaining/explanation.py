@@ -1,4 +1,9 @@
-"""Works out, from `plan`, the facts that `explain` shows."""
+"""`explain`: what each host and device would have of a batch.
+
+The facts come from the functions in arrays/plan/ that real lifting uses, so what is refused here
+would be refused there. Those need only a `HostGrid`, which `hostglobal explain` makes up for a
+cluster that is not there.
+"""
 
 import collections
 import math
@@ -22,7 +27,7 @@ from hostglobal.base.trees import OnHost
 from hostglobal.io.storage.files import PathLike
 from hostglobal.loader.explaining import picture, text
 
-REPORT_VERSION = 1
+REPORT_VERSION = 1  # of the facts' keys, which users' scripts read
 
 
 def explain(
@@ -52,7 +57,14 @@ def explain(
       >>> print(hg.explain({"tokens": np.zeros(2048, np.int32)}, batch_size=64, mesh=mesh))
     """
     grid = grid_of(resolve_mesh(mesh, partition))
-    return Explanation(example, batch_size, grid, partition, holds, "that of the live mesh")
+    return Explanation(
+        example,
+        batch_size,
+        grid,
+        partition=partition,
+        holds=holds,
+        device_order="that of the live mesh",
+    )
 
 
 class Explanation:
@@ -73,13 +85,21 @@ class Explanation:
         rule = parse_rule(partition)
         shares = row_shares(rule, grid)
         check_batch_size(batch_size, shares)
-        kept = set_aside(example, rule, copy=False)
-        leaves = [
-            _leaf(path, part, leaf, batch_size, grid, holds)
-            for (path, part), leaf in zip(leaf_partitions(kept, rule), trees.flatten(kept)[0])
+
+        example = set_aside(example, rule, copy=False)
+        partitions = leaf_partitions(example, rule)
+        leaves, _ = trees.flatten(example)
+        leaf_facts = [
+            _leaf_facts(leaf, path, leaf_partition, batch_size=batch_size, grid=grid, holds=holds)
+            for leaf, (path, leaf_partition) in zip(leaves, partitions)
         ]
+
         readers = _readers(list(shares.values()) or [full_shares(grid)], batch_size)
-        read = sum(len(r["hosts"]) * sum(b - a for a, b in r["rows"]) for r in readers)
+        rows_read = 0
+        for reader in readers:
+            rows = sum(stop - start for start, stop in reader["rows"])
+            rows_read += rows * len(reader["hosts"])
+
         self._grid = grid
         self._facts = {
             "version": REPORT_VERSION,
@@ -88,9 +108,9 @@ class Explanation:
             "devices": len(grid.owners),
             "device_order": device_order,
             "batch_size": batch_size,
-            "leaves": leaves,
+            "leaves": leaf_facts,
             "readers": readers,
-            "rows_read": read,
+            "rows_read": rows_read,
             "notes": [] if holds == "blocks" else _notes(shares),
         }
 
@@ -115,20 +135,32 @@ class Explanation:
     __repr__ = __str__
 
 
-def _leaf(
-    path: str, partition: Partition, leaf: Any, rows: int, grid: HostGrid, holds: str | None
+def _leaf_facts(
+    leaf: Any,
+    path: str,
+    partition: Partition,
+    *,
+    batch_size: int,
+    grid: HostGrid,
+    holds: str | None,
 ) -> dict[str, Any]:
+    """How an example's leaf is split once it is batched, and its shape on hosts and devices."""
     if isinstance(leaf, OnHost):
         return {"name": path, "spec": None}
     if not isinstance(leaf, jax.ShapeDtypeStruct):
         leaf = as_array(leaf, path)
     dtype = device_dtype(leaf.dtype, x64_enabled(), path)
-    shape = (rows, *leaf.shape)
-    split = split_of(fit_spec(partition, grid.axis_names, len(shape), path), len(shape))
-    block = block_shape_of(path, shape, split, grid)
+    shape = (batch_size, *leaf.shape)
+    spec = fit_spec(partition, grid.axis_names, len(shape), path)
+    split = split_of(spec, len(shape))
+    block_shape = block_shape_of(path, shape, split, grid)
+
     if holds == "blocks":
         check_product(path, split, grid)
-    on_hosts = _host_shapes(shape, block, split if holds == "blocks" else split[:1], grid)
+        host_split = split
+    else:
+        host_split = split[:1]  # a host supplies whole examples, so only the rows are divided
+    hosts_by_shape = _hosts_by_shape(shape, block_shape, host_split, grid)
 
     def sized(shape: Sequence[int]) -> dict[str, Any]:
         return {"shape": list(shape), "bytes": math.prod(shape) * dtype.itemsize}
@@ -138,43 +170,59 @@ def _leaf(
         "spec": [list(axes) for axes in split],
         "dtype": dtype.name,
         "global": sized(shape),
-        "host": [sized(each) | {"hosts": hosts} for each, hosts in on_hosts.items()],
-        "device": sized(block),
+        "host": [sized(supplied) | {"hosts": hosts} for supplied, hosts in hosts_by_shape.items()],
+        "device": sized(block_shape),
     }
 
 
-def _host_shapes(
-    shape: Sequence[int], block: Sequence[int], supplied: Split, grid: HostGrid
+def _hosts_by_shape(
+    shape: Sequence[int], block_shape: Sequence[int], host_split: Split, grid: HostGrid
 ) -> dict[tuple[int, ...], list[int]]:
-    sizes = np.stack([grid.shares(axes).held_counts * n for axes, n in zip(supplied, block)], 1)
-    shapes = collections.defaultdict(list)
-    for host, leading in zip(grid.hosts, sizes.tolist()):
-        shapes[(*leading, *shape[len(leading) :])].append(host)
-    return shapes
+    """Each shape that some hosts supply of a leaf. Dimensions beyond `host_split` are whole."""
+    sizes_by_dimension = [
+        grid.shares(axes).held_counts * shard_size
+        for axes, shard_size in zip(host_split, block_shape)
+    ]
+    sizes_by_host = np.stack(sizes_by_dimension, axis=1).tolist()
+    whole_sizes = shape[len(host_split) :]
+
+    hosts_by_shape = collections.defaultdict(list)
+    for host, sizes in zip(grid.hosts, sizes_by_host):
+        hosts_by_shape[(*sizes, *whole_sizes)].append(host)
+    return hosts_by_shape
 
 
 def _readers(all_shares: Sequence[Shares], batch_size: int) -> list[dict[str, Any]]:
-    """Each distinct set of rows, as half-open ranges, with the hosts that read it."""
-    devices = len(all_shares[0].grid.owners)
+    """Each distinct set of rows, as half-open ranges, with the hosts that read it.
+
+    A host reads the rows that it holds under any of these shares.
+    """
+    device_count = len(all_shares[0].grid.owners)
     runs = np.concatenate([shares.runs for shares in set(all_shares)])
-    rows: dict[int, list[list[int]]] = collections.defaultdict(list)
-    for host, start, stop in sorted(runs.tolist()):
-        start, stop, own = (
-            -(-start * batch_size // devices),
-            -(-stop * batch_size // devices),
-            rows[host],
-        )
-        if own and start <= own[-1][1]:
-            own[-1][1] = max(own[-1][1], stop)
-        else:
-            own.append([start, stop])
-    groups = collections.defaultdict(list)
-    for host, own in rows.items():
-        groups[tuple(map(tuple, own))].append(host)
-    return [{"hosts": hosts, "rows": list(map(list, own))} for own, hosts in sorted(groups.items())]
+
+    ranges_by_host: dict[int, list[tuple[int, int]]] = collections.defaultdict(list)
+    for host, run_start, run_stop in sorted(runs.tolist()):
+        # Runs are measured in devices. Scale them to rows, rounding up.
+        start = -(-run_start * batch_size // device_count)
+        stop = -(-run_stop * batch_size // device_count)
+        ranges = ranges_by_host[host]
+        if ranges and start <= ranges[-1][1]:
+            # It touches the host's range before, so the two become one.
+            start, earlier_stop = ranges.pop()
+            stop = max(stop, earlier_stop)
+        ranges.append((start, stop))
+
+    hosts_by_ranges = collections.defaultdict(list)
+    for host, ranges in ranges_by_host.items():
+        hosts_by_ranges[tuple(ranges)].append(host)
+    return [
+        {"hosts": hosts, "rows": [[start, stop] for start, stop in row_ranges]}
+        for row_ranges, hosts in sorted(hosts_by_ranges.items())
+    ]
 
 
 def _notes(shares: dict[str, Shares]) -> list[str]:
+    """Warns of a partition that a `Loader` can serve, but a `GlobalIterator` cannot."""
     try:
         check_same_rows(shares)
     except PartitionError as error:

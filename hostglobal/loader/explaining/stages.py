@@ -1,4 +1,8 @@
-"""Where a run's batch size and weights change, and how much of each part it has had by then."""
+"""Where a run's batch size and weights change, and how much of each part it has had by then.
+
+A *stage* here is a row of the report. One begins wherever the batch size or the weights change, or
+a part reaches its cap and rests.
+"""
 
 import bisect
 from collections.abc import Mapping, Sequence
@@ -9,64 +13,101 @@ from hostglobal.loader.order.schedule import Steps
 from hostglobal.loader.spec import StreamSpec
 from hostglobal.loader.weights import Weights
 
-_MOST_STAGES, _MOST_PARTS = 24, 6
+# The most that the text shows.
+_MOST_STAGES = 24
+_MOST_PARTS = 6
 
 
 def facts(
     steps: Steps, weights: Mapping[int, Weights] | None, spec: StreamSpec | None, last: int | None
 ) -> list[dict[str, Any]]:
-    """One for each change, and for the step `last`. With no `spec`, only the weights are known."""
+    """Describes the run at the start of each stage.
+
+    Args:
+      steps: The batch sizes.
+      weights: A mix's, by the position from which they are in force.
+      spec: The stream, if its sources are open. Epochs, tokens and rests are known only from it.
+      last: A step to describe as well.
+    """
     weights = weights or {0: {}}
-    rests = {spec.parts[part].name: at for part, at in spec.stages.rests.items()} if spec else {}
-    changes_of_size = {steps.position_of(steps.steps_before(start)) for start in steps.sizes}
-    positions = {*changes_of_size, *weights, *rests.values()}
+    rest_positions = {}
+    end = None
+    if spec is not None:
+        for part, position in spec.stages.rests.items():
+            rest_positions[spec.parts[part].name] = position
+        end = spec.end_from(0)
+
+    # A batch size takes effect with the first step that begins at or after its position.
+    size_changes = {steps.position_of(steps.steps_before(start)) for start in steps.sizes}
+    positions = {*size_changes, *weights, *rest_positions.values()}
     if last is not None:
         positions.add(steps.position_of(last))
-
     # Nothing happens past the last batch, which `remainder="drop"` puts before the last example.
-    end = None if spec is None else spec.end_from(0)
     if end is not None:
         positions = {min(position, end) for position in positions}
 
-    starts = list(weights)
+    weight_starts = list(weights)
     stages = []
     for position in sorted(positions):
-        in_force = weights[starts[bisect.bisect(starts, position) - 1]]
-        resting = {name for name, at in rests.items() if at <= position}
+        in_force = weights[weight_starts[bisect.bisect(weight_starts, position) - 1]]
+        resting = {name for name, start in rest_positions.items() if start <= position}
         active = {name: weight for name, weight in in_force.items() if name not in resting}
-        total = sum(active.values())
-        parts = {n or "source": x for n, x in spec.parts_at(position).items()} if spec else {}
+        total_weight = sum(active.values())
+        epochs, tokens = _progress(spec, position)
         stages.append(
             {
                 "position": position,
                 "step": steps.steps_before(end) if position == end else steps.step_at(position),
                 "batch_size": steps.size_at(steps.start_of_batch(position)),
-                "shares": {name: float(weight / total) for name, weight in active.items()},
-                "epochs": spec and {name: x["epochs"] for name, x in parts.items()},
-                "tokens": {name: x["tokens"] for name, x in parts.items() if "tokens" in x},
+                "shares": {name: float(weight / total_weight) for name, weight in active.items()},
+                "epochs": epochs,
+                "tokens": tokens,
                 "tokens_are_estimated": True,  # from each part's mean, before any transform
-                "rests": [name for name, at in rests.items() if at == position],
+                "rests": [name for name, start in rest_positions.items() if start == position],
             }
         )
     return stages
 
 
+def _progress(
+    spec: StreamSpec | None, position: int
+) -> tuple[dict[str, float] | None, dict[str, float]]:
+    """The epochs that each part has had before a position, and its tokens, where they are known."""
+    if spec is None:
+        return None, {}
+    epochs = {}
+    tokens = {}
+    for name, part in spec.parts_at(position).items():
+        shown_name = name or "source"  # a bare source has none
+        epochs[shown_name] = part["epochs"]
+        if "tokens" in part:
+            tokens[shown_name] = part["tokens"]
+    return epochs, tokens
+
+
 def render(stages: Sequence[Mapping[str, Any]]) -> str:
     """The stages' facts as a table."""
-
-    def cut(items: Sequence[str]) -> str:
-        return ", ".join([*items[:_MOST_PARTS], "..."] if len(items) > _MOST_PARTS else items)
-
-    def listed(key: str, form: str) -> list[str]:
-        values = (stage[key] or {} for stage in stages)
-        return [cut([f"{name} {x:{form}}" for name, x in each.items()]) for each in values]
-
-    headings = {"step": "from step", "position": "position", "batch_size": "batch"}
-    columns = {heading: [f"{x[key]:,}" for x in stages] for key, heading in headings.items()}
-    columns |= {"shares": listed("shares", ".1%"), "epochs so far": listed("epochs", ",.2f")}
-    optional = {
-        "estimated tokens so far": listed("tokens", ","),
-        "rests from here": [cut(stage["rests"]) for stage in stages],
+    columns = {
+        "from step": [f"{stage['step']:,}" for stage in stages],
+        "position": [f"{stage['position']:,}" for stage in stages],
+        "batch": [f"{stage['batch_size']:,}" for stage in stages],
+        "shares": [_by_part(stage["shares"], ".1%") for stage in stages],
+        "epochs so far": [_by_part(stage["epochs"] or {}, ",.2f") for stage in stages],
     }
-    columns |= {heading: cells for heading, cells in optional.items() if any(cells)}
-    return table(list(columns), [list(row) for row in zip(*columns.values())], _MOST_STAGES)
+    if any(stage["tokens"] for stage in stages):
+        columns["estimated tokens so far"] = [_by_part(stage["tokens"], ",") for stage in stages]
+    if any(stage["rests"] for stage in stages):
+        columns["rests from here"] = [_first_few(stage["rests"]) for stage in stages]
+    rows = list(zip(*columns.values()))
+    return table(list(columns), rows, _MOST_STAGES)
+
+
+def _by_part(numbers: Mapping[str, float], number_format: str) -> str:
+    """A cell such as `code 30.0%, web 70.0%`."""
+    return _first_few([f"{name} {number:{number_format}}" for name, number in numbers.items()])
+
+
+def _first_few(items: Sequence[str]) -> str:
+    if len(items) > _MOST_PARTS:
+        items = [*items[:_MOST_PARTS], "..."]
+    return ", ".join(items)
