@@ -1,6 +1,14 @@
-"""Finds, before a run, the parts of a mix that will share a batch but cannot be stacked."""
+"""Finds, before a run, the parts of a mix that will share a batch but cannot be stacked.
 
-import contextlib
+A rare part, or one that joins at a later stage, might otherwise fail a run after days. Parts that
+never meet in one batch may differ, so both checks first work out which parts do meet.
+
+- Without a transform, one example of each part stands for all. `check_untransformed` stacks them.
+- A transform may make unlike parts alike, and may depend on the position. So `check_transformed`
+  runs it on pairs of rows that some batch really has.
+"""
+
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,108 +16,172 @@ import numpy as np
 
 from hostglobal.base import trees
 from hostglobal.base.errors import SourceError
-from hostglobal.data.examples.containers import Deferred, one_by_one
+from hostglobal.data.examples.containers import Columns, Deferred, example_at
+from hostglobal.loader.order.mix import Stages
 from hostglobal.loader.order.positions import Located
 from hostglobal.loader.order.schedule import LAST_START, Steps
+from hostglobal.loader.processing import Processed
 from hostglobal.loader.read import BatchReader
 from hostglobal.loader.spec import StreamSpec
 
 _COMPARED_AT_ONCE = 64
+_MOST_MOVES_ADVISED = 3
 _BEGIN_WITH_A_BATCH = "A stage whose parts have other shapes must begin with a batch."
 
 
-def check_untransformed(spec: StreamSpec, read: BatchReader, position: int, step: Located) -> None:
+def check_untransformed(
+    spec: StreamSpec, reader: BatchReader, position: int, step: Located
+) -> None:
     """Stacks an example of each part, for a loader that goes on from `position` with `step`."""
-    firsts = np.zeros(len(spec.parts), np.int64)
-    firsts[step.parts] = step.indices  # their blocks are wanted anyway
+    # A part that is in the step is read where the step will read it, since that block is wanted.
+    index_of_part = np.zeros(len(spec.parts), np.int64)
+    index_of_part[step.parts] = step.indices
+
+    steps = Steps(spec.steps.sizes, position)
     try:
-        for group in _groups_that_meet(spec, position):
-            for start in range(1, len(group), _COMPARED_AT_ONCE):
-                parts = np.array([group[0], *group[start : start + _COMPARED_AT_ONCE]])
-                read(Located(0 * parts, parts, 0 * parts, firsts[parts]), is_strict=True)
+        for first_part, *other_parts in _groups_that_meet(spec.stages, steps, position):
+            for start in range(0, len(other_parts), _COMPARED_AT_ONCE):
+                parts = np.array([first_part, *other_parts[start : start + _COMPARED_AT_ONCE]])
+                zeros = np.zeros_like(parts)
+                where = Located(
+                    positions=zeros, parts=parts, epochs=zeros, indices=index_of_part[parts]
+                )
+                reader(where, is_strict=True)
     except SourceError as error:
         if spec.mix is not None and len(spec.mix.written) > 1:
-            steps = Steps(spec.steps.sizes, position)
-            later = (at for at in spec.mix.written if at > position)
-            moves = [f"{at} to {x}" for at in later if (x := steps.start_of_batch(at)) != at][:3]
-            error.add_note(_BEGIN_WITH_A_BATCH + "".join(f" Move that at {x}." for x in moves))
+            later_stages = [start for start in spec.mix.written if start > position]
+            error.add_note(_advice_to_move(later_stages, steps))
         raise
 
 
-def _groups_that_meet(spec: StreamSpec, position: int) -> list[list[int]]:
+def _groups_that_meet(stages: Stages, steps: Steps, position: int) -> list[list[int]]:
     """Groups of parts whose examples must be alike, if batches go on from `position`."""
-    steps, groups = Steps(spec.steps.sizes, position), list[set[int]]()
-    stops = [*spec.stages.starts[1:], None]
-    before: set[int] = set()
-    for start, stop, active in zip(spec.stages.starts, stops, spec.stages.active):
+    groups: list[set[int]] = []
+    stops = [*stages.starts[1:], None]
+    for start, stop, active in zip(stages.starts, stops, stages.active):
         if stop is not None and stop <= position:
             continue
-        joined = set(active.tolist())
-        if start > position and steps.start_of_batch(start) != start:
-            joined |= before
-        apart = [group for group in groups if group.isdisjoint(joined)]
-        before = joined.union(*(group for group in groups if group not in apart))
-        groups = [*apart, before]
+
+        # A stretch that begins inside a batch meets the one before, whose group is the last.
+        meeting = set(active.tolist())
+        if groups and start > position and steps.start_of_batch(start) != start:
+            meeting |= groups[-1]
+
+        # Being alike is transitive, so groups that share a part become one.
+        overlapping = [group for group in groups if not group.isdisjoint(meeting)]
+        groups = [group for group in groups if group.isdisjoint(meeting)]
+        groups.append(meeting.union(*overlapping))
     return [sorted(group) for group in groups]
 
 
-def check_transformed(spec: StreamSpec, read: BatchReader) -> None:
-    """Stacks pairs of rows that a later batch really has, so it refuses only what would fail.
+def _advice_to_move(stage_starts: list[int], steps: Steps) -> str:
+    """Says where the first few stages that begin inside a batch could begin instead."""
+    moves = []
+    for start in stage_starts:
+        batch_start = steps.start_of_batch(start)
+        if batch_start != start:
+            moves.append(f"Move that at {start} to {batch_start}.")
+    return " ".join([_BEGIN_WITH_A_BATCH, *moves[:_MOST_MOVES_ADVISED]])
 
-    A transform may have effects, so it is called only for pairs that differ without it.
-    """
-    for pair in _first_meetings(spec):
-        where, done = spec.order.locate(pair), []
-        with contextlib.suppress(Exception):  # a bad example is for its own step to report or skip
-            fetched = read.fetch(where)
-            if (spec.mix and spec.mix.label) or _form(fetched[0].given) != _form(fetched[1].given):
-                done = [(x.rows, read.prepare(x.given, pair[x.rows].tolist())) for x in fetched]
-        if not done or any(each.failures for _, each in done):
+
+def check_transformed(spec: StreamSpec, reader: BatchReader) -> None:
+    """Stacks pairs of rows that a later batch really has, so it refuses only what would fail."""
+    is_labelled = spec.mix is not None and bool(spec.mix.label)
+    for position in _first_meetings(spec):
+        pair = spec.order.locate(np.array([position - 1, position]))
+        results = _transformed_if_unlike(reader, pair, is_labelled)
+        if results is None:
             continue
         try:
-            read.assemble(where, done, 0.0)
+            reader.assemble(pair, results, fetch_seconds=0.0)
         except SourceError as error:
-            error.add_note(_advice(spec, int(pair[1])))
+            error.add_note(_advice_on_meeting(spec, position))
             raise
 
 
-def _advice(spec: StreamSpec, position: int) -> str:
+def _transformed_if_unlike(
+    reader: BatchReader, pair: Located, is_labelled: bool
+) -> list[tuple[np.ndarray, Processed]] | None:
+    """Processes two examples of two parts, or gives None if there is nothing to learn from them.
+
+    A transform may have effects, so it is called only if it could tell the two apart.
+    """
+    try:
+        fetched = reader.fetch(pair)
+        if not is_labelled and _form_of(fetched[0].examples) == _form_of(fetched[1].examples):
+            return None
+        results = reader.process(pair, fetched)
+    except Exception:  # a bad example is for its own step to report or skip
+        return None
+    if any(processed.failures for _, processed in results):
+        return None
+    return results
+
+
+def _form_of(fetched: Columns | Deferred) -> Any:
+    """The structure of one fetched example, with the type and shape of each leaf."""
+    leaves, treedef = trees.flatten(example_at(fetched, 0))
+    return treedef, [(getattr(leaf, "dtype", type(leaf)), np.shape(leaf)) for leaf in leaves]
+
+
+def _advice_on_meeting(spec: StreamSpec, position: int) -> str:
     step = spec.steps.step_at(position)
-    found = f"Step {step} would have both, after the transform."
+    meeting = f"Step {step} would have both, after the transform."
     if spec.mix is None or position not in spec.mix.written:
-        return found
+        return meeting
     return (
-        f"{found} {_BEGIN_WITH_A_BATCH} Move the stage at position {position} to "
+        f"{meeting} {_BEGIN_WITH_A_BATCH} Move the stage at position {position} to "
         f"{spec.steps.position_of(step + 1)}. If the run is past it, write the batch sizes that "
         "it has had as a schedule."
     )
 
 
-def _form(given: Any) -> Any:
-    (example,) = one_by_one(given.make(given.items) if isinstance(given, Deferred) else given)
-    leaves, treedef = trees.flatten(example)
-    return treedef, [(getattr(leaf, "dtype", type(leaf)), np.shape(leaf)) for leaf in leaves]
+def _first_meetings(spec: StreamSpec) -> Iterator[int]:
+    """Yields positions whose part meets, in the row before, one that it has not been compared with.
 
+    Parts that have been compared, directly or through others, have the same number in `groups`.
+    Each meeting joins two groups, so there are fewer meetings than parts.
+    """
+    stages = spec.stages
+    steps = spec.steps
+    if max(steps.sizes.values()) == 1:
+        return
+    end = spec.end_from(0) or LAST_START
 
-def _first_meetings(spec: StreamSpec) -> Iterator[np.ndarray]:
-    """Neighbouring positions in one batch, whose parts no earlier batch or pair has linked."""
-    stages, steps, end = spec.stages, spec.steps, spec.end_from(0) or LAST_START
-    first_stop = min(steps.size_at(0), end)
+    # The first step compares its own parts.
+    first_step_stop = min(steps.size_at(0), end)
+    in_first_step = np.flatnonzero(stages.counts(first_step_stop))
     groups = np.arange(len(spec.parts))
-    in_first = np.flatnonzero(stages.counts(first_stop))  # the first step compares these itself
-    groups[in_first] = in_first[0]
-    for number, (start, stop) in enumerate(zip(stages.starts, [*stages.starts[1:], end])):
-        near = groups[np.append(stages.active[max(number - 1, 0)], stages.active[number])]
-        if start >= end or (near == near[0]).all() or max(steps.sizes.values()) == 1:
+    groups[in_first_step] = in_first_step[0]
+
+    for stretch, (start, stop) in enumerate(itertools.pairwise([*stages.starts, end])):
+        nearby_parts = np.append(stages.active[max(stretch - 1, 0)], stages.active[stretch])
+        nearby_groups = groups[nearby_parts]
+        if start >= end or (nearby_groups == nearby_groups[0]).all():
             continue
-        before, after = stages.counts(start), stages.counts(min(stop, end))
-        leading = stages.locate(np.array([start]))[0]
-        apart = np.flatnonzero((after > before) & (groups != groups[leading]))
-        firsts = (int(stages.positions(part, before[[part]])[0]) for part in apart.tolist())
-        for position in sorted({start, *firsts}):
-            position += steps.start_of_batch(position) == position
-            if first_stop < position < end and steps.start_of_batch(position) != position:
-                one, other = groups[stages.locate(pair := np.array([position - 1, position]))[0]]
-                if one != other:
-                    groups[groups == other] = one
-                    yield pair
+
+        for position in _first_turns(stages, start, min(stop, end), groups):
+            # The first row of a batch has no row before it, so it is paired with the next.
+            if steps.start_of_batch(position) == position:
+                position += 1
+            if not first_step_stop < position < end or steps.start_of_batch(position) == position:
+                continue
+
+            parts, _ = stages.locate(np.array([position - 1, position]))
+            earlier_group, later_group = groups[parts]
+            if earlier_group != later_group:
+                groups[groups == later_group] = earlier_group
+                yield position
+
+
+def _first_turns(stages: Stages, start: int, stop: int, groups: np.ndarray) -> list[int]:
+    """The start of a stretch, and the first turn in it of each part outside its first's group."""
+    counts_before = stages.counts(start)
+    has_a_turn = stages.counts(stop) > counts_before
+    leading_part, _ = stages.locate(np.array([start]))
+
+    positions = {start}
+    for part in np.flatnonzero(has_a_turn & (groups != groups[leading_part])).tolist():
+        (first_turn,) = stages.positions(part, counts_before[[part]])
+        positions.add(int(first_turn))
+    return sorted(positions)

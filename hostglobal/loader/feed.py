@@ -29,7 +29,7 @@ from hostglobal.loader.restoring import restored
 from hostglobal.loader.resumption import AT_THE_START
 from hostglobal.loader.spec import StreamSpec
 from hostglobal.loader.state import StreamIdentity
-from hostglobal.loader.workers.sharing import STEPS_AHEAD, ParallelReader
+from hostglobal.loader.workers.parallel import STEPS_AHEAD, ParallelReader
 from hostglobal.stream.feed import HostBatch, Place
 from hostglobal.stream.options import Options
 from hostglobal.stream.padding import Padder
@@ -102,7 +102,7 @@ class LoaderFeed:
         self._jobs_ahead = min(STEPS_AHEAD, options.prefetch)
         self._rows = rows
         self._lifter = rows.lifter
-        self._compares_parts = read.prepare.transform is None  # at its first step
+        self._compares_parts = read.processor.transform is None  # at its first step
         self.start = self.seek(None)
 
     def seek(self, place: Place | None) -> Place:

@@ -30,8 +30,8 @@ from hostglobal.loader.sampled_leaves import check_owns_no_generator, sample_lea
 from hostglobal.loader.spec import RANDOM_TRANSFORM, StreamSpec
 from hostglobal.loader.state import StreamIdentity
 from hostglobal.loader.trials import EXAMPLES_TRIED, Runner, check_repeatable
+from hostglobal.loader.workers.parallel import ParallelReader
 from hostglobal.loader.workers.processes import MOST_WORKERS, Workers
-from hostglobal.loader.workers.sharing import ParallelReader
 from hostglobal.stream.agreement.channel import Channel
 from hostglobal.stream.feed import Place
 from hostglobal.stream.options import Options

@@ -1,23 +1,39 @@
-"""Decodes and transforms examples. Threads or worker processes can share this work."""
+"""Decodes and transforms examples. This is the work that threads or worker processes can share.
+
+An `ExampleProcessor` is given a few fetched examples at a time. It does not raise when one of them
+fails, since it may be in a worker, which cannot tell what the example is called. It records a
+`Failure`, and `BatchReader.assemble` in read.py then skips the row or raises the error.
+"""
 
 import dataclasses
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hostglobal.base.errors import BadRecordError, HostGlobalError
 from hostglobal.base.permutations import example_rngs
-from hostglobal.data.examples.containers import Columns, Deferred, Examples, one_by_one
+from hostglobal.data.examples.combining import pop_failed_row
+from hostglobal.data.examples.containers import Columns, Deferred, Examples, example_at, one_by_one
 from hostglobal.data.examples.copying import own
 from hostglobal.data.examples.stacking import keep_stacked
 
 Transform = Callable[[Any, np.random.Generator], Any]
-Given = Columns | Deferred | Examples  # what a source has fetched, or some rows of that
-# The first result of a source or a transform, and a copy of that result. If the two differ later,
-# the code reuses one buffer for its results, and so is not safe on several threads.
-ReuseCheck = tuple[Any, Any]
+Unprocessed = Columns | Deferred | Examples  # what a dataset has fetched, or some rows of that
+
+_SYSTEM_ERRORS = (ConnectionError, TimeoutError, FileNotFoundError, PermissionError)
+
+
+class ReuseCheck(NamedTuple):
+    """The first result of a source or a transform, and a copy of it.
+
+    If the two differ later, the code reuses one buffer for its results, and so is not safe on
+    several threads.
+    """
+
+    result: Any
+    copy: Any
 
 
 @dataclasses.dataclass
@@ -25,11 +41,12 @@ class Failure:
     """Why an example gave no row."""
 
     error: BaseException | None  # None if the transform returned None
-    doing: str  # "decoding" or "transforming"
+    stage: str  # "decoding" or "transforming"
+    worker_traceback: str = ""  # as text, since pickling an error drops its own
 
 
 @dataclasses.dataclass
-class Prepared:
+class Processed:
     """The examples that succeeded, and for each of the others, its row and its failure."""
 
     examples: Examples | Columns
@@ -52,76 +69,108 @@ def is_examples_fault(error: BaseException | None) -> bool:
     return isinstance(error, Exception) and not isinstance(error, MemoryError | ImportError)
 
 
-_SYSTEM_ERRORS = (ConnectionError, TimeoutError, FileNotFoundError, PermissionError)
-
-
 @dataclasses.dataclass(frozen=True)
 class ExampleProcessor:
-    """A picklable function that decodes fetched examples, and then transforms each."""
+    """A picklable function that decodes fetched examples, and then transforms each.
+
+    Attributes:
+      transform: The user's, if there is one.
+      key: With an example's position in the stream, it seeds the transform's `rng`.
+      skips: Whether to go on after a bad example. Any other failure stops the work.
+    """
 
     transform: Transform | None
-    key: int  # with an example's position in the stream, it seeds the transform's `rng`
-    skips: bool  # whether to go on after a bad example; any other failure stops the work
+    key: int
+    skips: bool
 
-    def __call__(self, given: Given, positions: list[int], *, on_threads: bool = False) -> Prepared:
-        """Prepares the examples at `positions`. With `on_threads`, it also makes reuse checks."""
-        start, done = time.perf_counter(), Prepared(Examples())
-        done.examples = self._decoded(given, done) if isinstance(given, Deferred) else given
-        if on_threads and (as_given := getattr(done.examples, "first_as_given", None)) is not None:
-            done.reuse_checks.append((as_given, own(done.examples[0])))
-        done.decode_seconds = time.perf_counter() - start
-        if self.transform is not None and done.examples:
-            rows: Sequence[int] = range(len(positions))
-            if done.failures:
-                rows = [row for row in rows if row not in done.failures]
-                positions = [positions[row] for row in rows]
-            results = self._transformed(one_by_one(done.examples), rows, positions, done)
-            first = next(results, None)
-            done.examples = Examples() if first is None else keep_stacked(first, results, len(rows))
-            if on_threads and first is not None:
-                kept = (
-                    done.examples if isinstance(done.examples, list) else done.examples.part(0, 1)
-                )
-                done.reuse_checks.append((first, one_by_one(kept)[0]))
-            done.transform_seconds = time.perf_counter() - start - done.decode_seconds
-        return done
+    def __call__(
+        self, examples: Unprocessed, positions: list[int], *, on_threads: bool = False
+    ) -> Processed:
+        """Processes the examples at `positions`. With `on_threads`, it also makes reuse checks."""
+        start = time.perf_counter()
+        failures: dict[int, Failure] = {}
+        if isinstance(examples, Deferred):
+            examples = self._decode(examples, failures)
+        processed = Processed(examples, failures)
+        if on_threads and isinstance(examples, Examples) and examples.first_as_given is not None:
+            # The example is copied once more, since the transform may edit it.
+            processed.reuse_checks.append(ReuseCheck(examples.first_as_given, own(examples[0])))
+        decoded_at = time.perf_counter()
+        processed.decode_seconds = decoded_at - start
 
-    def _decoded(self, given: Deferred, done: Prepared) -> Examples | Columns:
+        if self.transform is not None and examples:
+            self._transform(processed, positions, on_threads)
+            processed.transform_seconds = time.perf_counter() - decoded_at
+        return processed
+
+    def may_skip(self, error: BaseException) -> bool:
+        """Whether the work goes on without an example that has raised this."""
+        return self.skips and is_examples_fault(error)
+
+    def _decode(self, deferred: Deferred, failures: dict[int, Failure]) -> Examples | Columns:
         """Decodes all items at once, or if one is bad, each alone to find out which."""
         try:
-            return given.make(given.items)
+            return deferred.make(deferred.items)
         except Exception as error:
-            if not (self.skips and is_examples_fault(error)):
-                if (row := getattr(error, "failed_row", None)) is None:
+            if not self.may_skip(error):
+                failed_row = pop_failed_row(error)
+                if failed_row is None:
                     raise
-                done.failures[row] = Failure(error, "decoding")  # so that the error names it
+                failures[failed_row] = Failure(error, "decoding")  # so that the error names it
                 return Examples()
+
         examples = Examples()
-        for row in range(len(given.items)):
+        for row in range(len(deferred.items)):
             try:
-                examples += one_by_one(given.part(row, row + 1))
+                examples += one_by_one(deferred.part(row, row + 1))
             except Exception as error:
                 if not is_examples_fault(error):
                     raise
-                done.failures[row] = Failure(error, "decoding")
+                failures[row] = Failure(error, "decoding")
         return examples
 
-    def _transformed(
-        self, examples: list[Any], rows: Sequence[int], positions: list[int], done: Prepared
+    def _transform(self, processed: Processed, positions: list[int], on_threads: bool) -> None:
+        """Replaces the decoded examples with the transform's results."""
+        rows: Sequence[int] = range(len(positions))
+        if processed.failures:
+            rows = [row for row in rows if row not in processed.failures]
+            positions = [positions[row] for row in rows]
+
+        examples = one_by_one(processed.examples)
+        results = self._results(examples, rows, positions, processed.failures)
+        first = next(results, None)
+        if first is None:
+            processed.examples = Examples()
+            return
+
+        kept = keep_stacked(first, results, most=len(rows))
+        processed.examples = kept
+        if on_threads:
+            first_kept = example_at(kept, 0) if isinstance(kept, Columns) else kept[0]
+            processed.reuse_checks.append(ReuseCheck(first, first_kept))
+
+    def _results(
+        self,
+        examples: list[Any],
+        rows: Sequence[int],
+        positions: list[int],
+        failures: dict[int, Failure],
     ) -> Iterator[Any]:
-        """Yields the transform's results, and records its failures in `done`."""
-        transform, rngs = self.transform, example_rngs(self.key, positions)
+        """Yields the transform's result for each example, and adds to `failures`."""
+        transform = self.transform
         assert transform is not None
-        examples.reverse()  # so that each is freed once it is done with
+        rngs = example_rngs(self.key, positions)
+
+        examples.reverse()  # they are popped, so that each is freed once it is done with
         for row in rows:
             try:
                 result = transform(examples.pop(), next(rngs))
             except Exception as error:
-                done.failures[row] = Failure(error, "transforming")
-                if self.skips and is_examples_fault(error):
+                failures[row] = Failure(error, "transforming")
+                if self.may_skip(error):
                     continue
                 return
             if result is None:
-                done.failures[row] = Failure(None, "transforming")
+                failures[row] = Failure(None, "transforming")
                 return
             yield result

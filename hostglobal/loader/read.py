@@ -1,4 +1,12 @@
-"""The one way from indices to a batch: fetch, decode, transform, and only then stack."""
+"""The one way from located examples to a batch.
+
+1. *Fetch* each part's examples from its dataset.
+2. *Process* them: decode and transform (processing.py).
+3. *Assemble* the batch: deal with the examples that failed, and stack the others (collate.py).
+
+Calling a `BatchReader` does all three on one thread. workers/parallel.py calls the same methods,
+but shares out the second.
+"""
 
 import functools
 import time
@@ -7,16 +15,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hostglobal.arrays.plan.keys import Keys
 from hostglobal.arrays.plan.rules import Rule
 from hostglobal.base.errors import printable, summarise
 from hostglobal.base.grouping import rows_by_value
 from hostglobal.data.examples.containers import Columns, Deferred
+from hostglobal.data.examples.stacking import Piece
 from hostglobal.data.sources.adapters import filtered
 from hostglobal.io.cache import blocks
 from hostglobal.loader.collate import collate
 from hostglobal.loader.order.positions import Located
 from hostglobal.loader.parts import Part, name_part
-from hostglobal.loader.processing import ExampleProcessor, Failure, Prepared, is_examples_fault
+from hostglobal.loader.processing import ExampleProcessor, Failure, Processed
 from hostglobal.loader.read_ahead import RANGE_STEPS_AHEAD
 
 
@@ -25,106 +35,178 @@ class Fetched(NamedTuple):
 
     part: int
     rows: np.ndarray
-    given: Columns | Deferred
+    examples: Columns | Deferred
+
+
+class StageSeconds(NamedTuple):
+    """The time spent on each stage of reading a step, summed over threads or workers."""
+
+    fetch: float
+    decode: float
+    transform: float
+    stack: float
 
 
 class Read(NamedTuple):
+    """What reading one step gave."""
+
     batch: Any  # of the rows that are not lost; None if all are
     untyped_leaves: set[str]  # its lifted leaves that are made of Python numbers alone
     lost: dict[int, str]  # by row, what became of it
-    seconds: tuple[float, ...]  # of fetching, decoding, transforming and stacking
+    seconds: StageSeconds
 
 
 class BatchReader:
-    """A picklable function from located examples to a batch that is the caller's own.
+    """A function from located examples to a batch that is the caller's own.
 
-    The leaves that are `ragged`, by their keys, are left as lists of rows.
+    Args:
+      parts: Whose datasets have the examples.
+      rule: The partition of each leaf.
+      processor: Decodes and transforms.
+      x64: Whether 64 bits stay so on a device.
+      ragged: The keys of the leaves that will be padded, which are left as lists of rows.
     """
 
     def __init__(
         self,
         parts: Sequence[Part],
         rule: Rule,
-        prepare: ExampleProcessor,
+        processor: ExampleProcessor,
         *,
         x64: bool,
-        ragged: Collection[tuple[str, ...]] = (),
+        ragged: Collection[Keys] = (),
     ) -> None:
-        self.parts, self.prepare = parts, prepare
+        self.parts = parts
+        self.processor = processor
         self._rule = rule
         self._x64 = x64
         self._ragged = ragged
+
         storages = [part.dataset.storage for part in parts]
         self.steps_ahead = 0  # how long before a step its datasets want to be told of it
-        if any(each.remote_bytes and not each.is_read_by_block for each in storages):
+        if any(storage.remote_bytes and not storage.is_read_by_block for storage in storages):
             self.steps_ahead = RANGE_STEPS_AHEAD
-        elif any(each.is_read_by_block for each in storages):
+        elif any(storage.is_read_by_block for storage in storages):
             self.steps_ahead = blocks.STEPS_AHEAD
 
     def __call__(self, where: Located, *, is_strict: bool = False) -> Read:
-        start, fetched = time.perf_counter(), self.fetch(where)
-        seconds = time.perf_counter() - start
-        done = [(x.rows, self.prepare(x.given, where.positions[x.rows].tolist())) for x in fetched]
-        return self.assemble(where, done, seconds, is_strict=is_strict)
+        """Reads one step on this thread. `is_strict` is as for `assemble`."""
+        start = time.perf_counter()
+        fetched = self.fetch(where)
+        fetch_seconds = time.perf_counter() - start
+        return self.assemble(
+            where, self.process(where, fetched), fetch_seconds, is_strict=is_strict
+        )
 
     def expect(self, where: Located) -> None:
-        """Tells the sources what a later call will ask for."""
+        """Tells the datasets what a later call will ask for."""
         for part, rows in rows_by_value(where.parts):
             self.parts[part].dataset.prefetch(where.indices[rows], where.epochs[rows])
 
     def fetch(self, where: Located) -> list[Fetched]:
-        if len(self.parts) == 1:
-            given = self.parts[0].dataset.fetch(where.indices, where.epochs)
-            return [Fetched(0, np.arange(len(where.indices)), given)]
-        return [
-            Fetched(n, rows, self.parts[n].dataset.fetch(where.indices[rows], where.epochs[rows]))
-            for n, rows in rows_by_value(where.parts)
-        ]
+        """Fetches the examples of each part that has rows in a step."""
+        if len(self.parts) == 1:  # then the rows need no sorting out
+            examples = self.parts[0].dataset.fetch(where.indices, where.epochs)
+            return [Fetched(0, np.arange(len(where.indices)), examples)]
+
+        fetched = []
+        for part, rows in rows_by_value(where.parts):
+            examples = self.parts[part].dataset.fetch(where.indices[rows], where.epochs[rows])
+            fetched.append(Fetched(part, rows, examples))
+        return fetched
+
+    def process(
+        self, where: Located, fetched: Sequence[Fetched]
+    ) -> list[tuple[np.ndarray, Processed]]:
+        """Decodes and transforms on this thread. Each result comes after its rows."""
+        results = []
+        for _, rows, examples in fetched:
+            positions = where.positions[rows].tolist()
+            results.append((rows, self.processor(examples, positions)))
+        return results
 
     def assemble(
         self,
         where: Located,
-        done: Sequence[tuple[np.ndarray, Prepared]],
+        results: Sequence[tuple[np.ndarray, Processed]],
         fetch_seconds: float,
         *,
         is_strict: bool = False,
     ) -> Read:
-        """The batch, from what was prepared. If it `is_strict`, int32 and int64 are unlike."""
-        start = time.perf_counter()
-        failures = {int(rows[i]): x for rows, each in done for i, x in each.failures.items()}
-        lost = {row: self._lost(where, row, failures[row]) for row in sorted(failures)}
-        pieces = [(rows, each.examples) for rows, each in done]
-        seconds = (
-            fetch_seconds,
-            sum(each.decode_seconds for _, each in done),
-            sum(each.transform_seconds for _, each in done),
-        )
-        if lost:
-            kept = np.setdiff1d(np.arange(len(where.indices)), list(lost))
-            places = [(kept.searchsorted(np.intersect1d(rows, kept)), x) for rows, x in pieces]
-            where, pieces = where.select(kept), [piece for piece in places if len(piece[0])]
-        if not pieces:
-            return Read(None, set(), lost, (*seconds, 0.0))
-        name = functools.partial(self.name, where)
-        x64 = self._x64 or is_strict
-        batch, untyped_leaves = collate(pieces, self._rule, name, x64=x64, ragged=self._ragged)
-        return Read(batch, untyped_leaves, lost, (*seconds, time.perf_counter() - start))
+        """Makes the batch, or raises the error of its first row that may not be skipped.
 
-    def _lost(self, where: Located, row: int, failure: Failure) -> str:
-        """What to log of a row that may be skipped. It raises for any other."""
-        name = f"the example at index {self.name(where, row)}"
+        Args:
+          where: The step's examples.
+          results: What processing gave, each after its rows.
+          fetch_seconds: How long fetching took.
+          is_strict: Whether to refuse int32 beside int64, even if a device would make them alike.
+        """
+        start = time.perf_counter()
+        pieces: list[Piece] = []
+        failures = {}
+        decode_seconds = 0.0
+        transform_seconds = 0.0
+        for rows, processed in results:
+            pieces.append((rows, processed.examples))
+            for row_in_piece, failure in processed.failures.items():
+                failures[int(rows[row_in_piece])] = failure
+            decode_seconds += processed.decode_seconds
+            transform_seconds += processed.transform_seconds
+
+        lost = {}
+        for row in sorted(failures):
+            lost[row] = self._skip_or_raise(where, row, failures[row])
+        if lost:
+            kept_rows = np.setdiff1d(np.arange(len(where.indices)), list(lost))
+            pieces = _closed_up(pieces, kept_rows)
+            where = where.select(kept_rows)
+
+        batch = None
+        untyped_leaves: set[str] = set()
+        if pieces:
+            name = functools.partial(self.name, where)
+            x64 = self._x64 or is_strict
+            batch, untyped_leaves = collate(pieces, self._rule, name, x64=x64, ragged=self._ragged)
+
+        stack_seconds = time.perf_counter() - start
+        seconds = StageSeconds(fetch_seconds, decode_seconds, transform_seconds, stack_seconds)
+        return Read(batch, untyped_leaves, lost, seconds)
+
+    def _skip_or_raise(self, where: Located, row: int, failure: Failure) -> str:
+        """Gives what to log of a row that may be skipped, and raises the error of any other."""
+        name = self.name(where, row)
         if failure.error is None:
-            raise filtered(f"the transform returned None at index {self.name(where, row)}")
-        if self.prepare.skips and is_examples_fault(failure.error):
-            error = summarise(failure.error, most=300).replace("\n", " ")
-            return f"{failure.doing} {name} raised {error}"
-        failure.error.add_note(printable(f"(while {failure.doing} {name})"))
-        raise failure.error
+            raise filtered(f"the transform returned None at index {name}")
+
+        work = f"{failure.stage} the example at index {name}"
+        if not self.processor.may_skip(failure.error):
+            failure.error.add_note(printable(f"(while {work})"))
+            raise failure.error
+        summary = summarise(failure.error, most=300).replace("\n", " ")
+        return f"{work} raised {summary}"
 
     def name(self, where: Located, row: int) -> str:
         """What errors call an example: its index, its part, and its file and record."""
-        part, index = self.parts[where.parts[row]], where.indices[row : row + 1]
-        text = f"{index[0]}" + ("" if part.name is None else f" of {name_part(part.name)}")
-        first, *others = part.dataset.origins(index)[0]
-        more = f" and {len(others)} more" * bool(others)
-        return text + f", record {first['record']}{more} of {first['file']}" * bool(first["file"])
+        part = self.parts[where.parts[row]]
+        name = str(where.indices[row])
+        if part.name is not None:
+            name += f" of {name_part(part.name)}"
+
+        (origins,) = part.dataset.origins(where.indices[row : row + 1])
+        first = origins[0]
+        if not first["file"]:
+            return name
+        records = f"record {first['record']}"
+        if len(origins) > 1:
+            records += f" and {len(origins) - 1} more"
+        return f"{name}, {records} of {first['file']}"
+
+
+def _closed_up(pieces: Sequence[Piece], kept_rows: np.ndarray) -> list[Piece]:
+    """The pieces of a batch that has only its `kept_rows`, which are numbered anew from 0."""
+    closed_up = []
+    for rows, examples in pieces:
+        new_rows = kept_rows.searchsorted(np.intersect1d(rows, kept_rows))
+        if len(new_rows):
+            closed_up.append((new_rows, examples))
+    return closed_up

@@ -1,4 +1,8 @@
-"""Keeps threads in a set order, however they are scheduled."""
+"""Keeps threads in a set order, however they are scheduled.
+
+Turns form a chain. Each holds a lock from when it is handed out until it ends, and the next one
+begins by waiting for that lock.
+"""
 
 import threading
 
@@ -7,7 +11,8 @@ class Turn:
     """`with turn:` waits until the turn before has ended, and ends this one on the way out."""
 
     def __init__(self, previous: "Turn | None") -> None:
-        self._previous, self._has_ended = previous, False
+        self._previous = previous
+        self._has_ended = False
         self._until_ended = threading.Lock()  # an `Event` would add microseconds to every task
         self._until_ended.acquire()
 
@@ -21,7 +26,8 @@ class Turn:
     def end(self) -> None:
         """Lets the next turn begin. Every turn must be ended, even one that is never used."""
         if not self._has_ended:
-            self._previous, self._has_ended = None, True
+            self._has_ended = True
+            self._previous = None  # or the chain would grow for as long as the stream runs
             self._until_ended.release()
 
 

@@ -20,7 +20,7 @@ from hostglobal.data.examples.containers import Deferred, Examples
 from hostglobal.data.identity import Identity
 from hostglobal.data.root import Extent, Root
 from hostglobal.data.sources.source import Source
-from hostglobal.loader.workers import ipc
+from hostglobal.loader.workers import handle, ipc
 from hostglobal.loader.workers import processes as workers
 from tests import writers
 from tests.helpers import FIXTURES, command, drain, eventually, make_mesh, whole_of
@@ -206,7 +206,7 @@ def test_no_task_overtakes_an_earlier_one_that_it_could_then_hold_up():
 
 def test_a_stuck_task_gives_way_to_an_earlier_step(monkeypatch):
     monkeypatch.setattr(workers, "_SHARE_OF_TIMEOUT", 2)  # so that waiting it out is no way out
-    monkeypatch.setattr(workers, "_ABANDONED_SHARE", 0.002)
+    monkeypatch.setattr(handle, "ABANDONED_SHARE", 0.002)
 
     def transform(i, rng):
         if i < 2:  # with no good row, step 0 reads on for the shapes, behind steps 1 and 2
@@ -267,7 +267,7 @@ def test_workers_run_each_steps_own_make_and_keep_no_old_ones():
         return psutil.Process(pid).num_fds()
 
     with load(
-        hg.Mix({"a": Source(Steady([Extent(400)])), "b": Source(Changing())}), workers=1
+        hg.Mix({"a": Source(Steady([Extent(400)])), "b": Source(Changing([Extent(400)]))}), workers=1
     ) as loader:
         pid = take(loader, 2)[0][2][0].item()
         before = files_of(pid), files_of(os.getpid())
