@@ -1,6 +1,14 @@
-"""The stream of a loader whose `batch_size` is a `Budget`."""
+"""The stream of a loader whose `batch_size` is a `Budget`.
+
+Each part is sorted by length into *buckets*, which are views that the cache keeps. A bucket is a
+small mix of its own, of the parts that have examples of its length, and each step takes a whole
+batch from one bucket. order/budget.py has the arithmetic, and this module fits it to the data.
+
+`steps_of` and `stream_spec` choose between these classes and the ordinary ones.
+"""
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import Any
@@ -13,7 +21,7 @@ from hostglobal.base.errors import ConfigError
 from hostglobal.base.permutations import derive_key
 from hostglobal.data.selection import Selected
 from hostglobal.data.views.buckets import bucketed
-from hostglobal.loader.mix import options_of
+from hostglobal.loader.mix import MixOptions, as_mix, name_part
 from hostglobal.loader.order.blocks import Blocks
 from hostglobal.loader.order.budget import (
     Bucket,
@@ -26,13 +34,20 @@ from hostglobal.loader.order.budget import (
 from hostglobal.loader.order.mix import Stages
 from hostglobal.loader.order.positions import FirstEpochs, Order
 from hostglobal.loader.order.schedule import LAST_START, Steps
-from hostglobal.loader.parts import Shuffle, name_part
-from hostglobal.loader.spec import StreamSpec
-from hostglobal.stream.padding import Pad
+from hostglobal.loader.parts import Shuffle
+from hostglobal.loader.spec import Figures, StreamSpec
+from hostglobal.stream.pad import Pad
+
+_Views = dict[int, dict[int, Selected]]  # by the part's number, and then by the bucket's length
 
 
 class BudgetSizes(Steps):
-    """What a `Budget` and a `Pad` say of batches, before any data is read."""
+    """What a `Budget` and a `Pad` say of batches, before any data is read.
+
+    Attributes:
+      rows: The rows of a batch, for each of the first `Pad`'s lengths, from the shortest.
+      columns: The columns of which the largest is an example's length.
+    """
 
     def __init__(self, budget: Budget, pads: Sequence[Pad]) -> None:
         if not pads:
@@ -40,21 +55,28 @@ class BudgetSizes(Steps):
                 "a Budget takes its length buckets from the lengths of a Pad. Pass one, as in "
                 'pad=hg.Pad({"tokens": 0}, lengths=(128, 512, 2048)).'
             )
-        self.budget, self.rows = budget, {n: rows_for(budget, n) for n in pads[0]._lengths}
-        leaves = sorted(f"len({'.'.join(keys)})" for keys in pads[0]._values)
-        self.columns = leaves if budget.by is None else [budget.by]
+        pad = pads[0]
+        self.budget = budget
+        self.rows = {length: rows_for(budget, length) for length in pad._lengths}
+        if budget.by is None:
+            self.columns = sorted(f"len({'.'.join(keys)})" for keys in pad._values)
+        else:
+            self.columns = [budget.by]
         super().__init__(max(self.rows.values()))
 
     def check_mesh(self, shares: Mapping[str, Shares]) -> None:
-        unit = int(np.lcm.reduce([1, *(each.count for each in shares.values())]))
-        if self.budget.multiple % unit:
+        """Refuses a mesh among whose devices the rows of some bucket might not divide."""
+        multiple = self.budget.multiple
+        shards = math.lcm(*(split.count for split in shares.values()))
+        if multiple % shards:
             raise ConfigError(
-                f"the Budget has multiple={self.budget.multiple}, but this mesh splits rows into "
-                f"{unit} shards. Pass multiple={np.lcm(unit, self.budget.multiple)}, for a new run."
+                f"the Budget has multiple={multiple}, but this mesh splits rows into {shards} "
+                f"shards. Pass multiple={math.lcm(shards, multiple)}, for a new run."
             )
 
 
 def steps_of(batch_size: Any, pads: Sequence[Pad]) -> Steps:
+    """What a loader's `batch_size` says of its steps."""
     return BudgetSizes(batch_size, pads) if isinstance(batch_size, Budget) else Steps(batch_size)
 
 
@@ -66,6 +88,8 @@ def stream_spec(source: Any, steps: Steps, *order: Any, allow: Any = None) -> St
 
 
 class BudgetSpec(StreamSpec):
+    """A stream whose batches each come from one length bucket."""
+
     steps: BudgetSteps
 
     def __init__(
@@ -79,27 +103,101 @@ class BudgetSpec(StreamSpec):
         *,
         allow: Any = None,
     ) -> None:
-        _check_supported(source, shuffle, epochs)
+        _check_supported(as_mix(source, epochs), shuffle)
         self.sizes = sizes
         super().__init__(source, sizes, shuffle, seed, epochs, remainder, allow=allow)
 
     def _lay_out(self) -> None:
         super()._lay_out()
-        buckets = [self._bucket(length) for length in self._bucket_lengths]
-        self._totals = self._totals_of(buckets)
+        lengths = sorted({length for by_length in self._views.values() for length in by_length})
+        buckets = [self._bucket(length) for length in lengths]
+
         first_position = self.resumption.position
+        self._totals = self._totals_of(buckets)
         self._end = None if self._totals is None else first_position + sum(self._totals)
         self.steps = BudgetSteps(buckets, self._totals, self.resumption.step, first_position)
         self.order = BudgetOrder(self.steps)
 
+    # The buckets.
+
+    @functools.cached_property
+    def shares(self) -> dict[int, Fraction]:
+        """Each part's share of the stream's examples, by its number; only the positive ones."""
+        endless = [part.name for part in self.parts if part.dataset.is_endless]
+        if endless:
+            raise ConfigError(
+                f"a Budget needs every example's length, but {name_part(endless[0])} is infinite. "
+                "Leave out its .repeat(), and pass epochs=None."
+            )
+        weights = self.mix.in_examples(self.part_sizes)[0]
+        total_weight = sum(weights.values())
+        return {part: weight / total_weight for part, weight in weights.items()}
+
+    @functools.cached_property
+    def _views(self) -> _Views:
+        """Each part's examples in each bucket in which it has some."""
+        lengths = list(self.sizes.rows)
+        views = self._sorted_into(lengths)
+
+        # A bucket with less than one batch joins the next longer one.
+        kept_lengths = []
+        examples = 0
+        for length, rows in self.sizes.rows.items():
+            examples += sum(len(view) for view in _in_bucket(views, length).values())
+            if examples >= rows or length == lengths[-1]:
+                kept_lengths.append(length)
+                examples = 0
+
+        filled_lengths = {length for by_length in views.values() for length in by_length}
+        if filled_lengths.issubset(kept_lengths):
+            return views
+        return self._sorted_into(kept_lengths)
+
+    def _sorted_into(self, lengths: list[int]) -> _Views:
+        columns = self.sizes.columns
+        return {part: bucketed(self.parts[part].dataset, columns, lengths) for part in self.shares}
+
+    def _bucket(self, length: int) -> Bucket:
+        """The mix of the parts' examples that are padded to one length."""
+        members = []
+        weights = []
+        keys = []
+        epoch_numbers = []
+        for part, view in _in_bucket(self._views, length).items():
+            name = self.parts[part].name
+            to_ranks = functools.partial(view.subset.back, 0)
+            members.append(Members(part, len(view), view.subset.to_source, to_ranks))
+            # A part's share is spread over the buckets as its examples are.
+            weights.append(self.shares[part] * len(view) / len(self.parts[part].dataset))
+            keys.append(derive_key(self.seed, f"bucket/{length}/{name or ''}"))
+            epoch_numbers.append(self.resumption.new_epoch(name).number)
+
+        stages = Stages(len(members), {0: dict(enumerate(weights))})
+        first_epochs = FirstEpochs(
+            counts=np.zeros(len(members), np.int64), numbers=np.array(epoch_numbers, np.int64)
+        )
+        examples = [member.examples for member in members]
+        return Bucket(
+            length=length,
+            rows=self.sizes.rows[length],
+            share=Fraction(sum(weights)),
+            members=members,
+            stages=stages,
+            order=Order(examples, keys if self.shuffle else None, stages, first_epochs),
+        )
+
+    # Where it ends. Each bucket has a last batch of its own.
+
     def _totals_of(self, buckets: Sequence[Bucket]) -> list[int] | None:
         """How many examples each bucket gives, or None if the stream never ends."""
-        if self.epochs is None:
+        epochs = self.mix.epochs
+        if epochs is None:
             return None
-        epochs_left = self.epochs - self.resumption.new_epoch(None).epochs_used
-        if epochs_left <= 0:
-            raise ConfigError(f"the run has had its {self.epochs} epoch(s) already. Raise epochs.")
 
+        # Only a bare source may have `epochs` here, so each bucket has one member.
+        epochs_left = epochs - self.resumption.new_epoch(None).epochs_used
+        if epochs_left <= 0:
+            raise ConfigError(f"the run has had its {epochs} epoch(s) already. Raise epochs.")
         totals = [bucket.members[0].examples * epochs_left for bucket in buckets]
         if self._remainder == "drop":
             totals = [total - total % bucket.rows for total, bucket in zip(totals, buckets)]
@@ -109,60 +207,6 @@ class BudgetSpec(StreamSpec):
                 'whole batch. Lower the budget, or pass remainder="pad" and with_valid=True.'
             )
         return totals
-
-    @property
-    def _bucket_lengths(self) -> list[int]:
-        return sorted({length for views in self._views.values() for length in views})
-
-    @functools.cached_property
-    def shares(self) -> dict[int, Fraction]:
-        """Of the stream's examples, by the part's number; only those that are positive."""
-        endless = [part.name for part in self.parts if part.dataset.is_endless]
-        if endless:
-            raise ConfigError(
-                f"a Budget needs every example's length, but {name_part(endless[0])} is infinite. "
-                "Leave out its .repeat(), and pass epochs=None."
-            )
-        if self.mix is None:
-            return {0: Fraction(1)}
-        weights = self.mix.in_examples(self.part_sizes)[0]
-        return {number: Fraction(x) / sum(weights.values()) for number, x in weights.items()}
-
-    @functools.cached_property
-    def _views(self) -> dict[int, dict[int, Selected]]:
-        """Each part's buckets, by length. One with less than a batch joins the next longer."""
-
-        def sort(lengths: list[int]) -> dict[int, dict[int, Selected]]:
-            columns = self.sizes.columns
-            return {n: bucketed(self.parts[n].dataset, columns, lengths) for n in self.shares}
-
-        lengths = list(self.sizes.rows)
-        views = sort(lengths)
-        kept: list[int] = []
-        count = 0
-        for length, rows in self.sizes.rows.items():
-            count += sum(len(each[length]) for each in views.values() if length in each)
-            if count >= rows or length == lengths[-1]:
-                kept.append(length)
-                count = 0
-        return views if all(each.keys() <= set(kept) for each in views.values()) else sort(kept)
-
-    def _bucket(self, length: int) -> Bucket:
-        views = {n: each[length] for n, each in sorted(self._views.items()) if length in each}
-        weights = [self.shares[n] * len(x) / len(self.parts[n].dataset) for n, x in views.items()]
-        members = [
-            Members(n, len(x), x.subset.to_source, functools.partial(x.subset.back, 0))
-            for n, x in views.items()
-        ]
-        keys = [derive_key(self.seed, f"bucket/{length}/{self.parts[n].name or ''}") for n in views]
-        stages = Stages(len(views), {0: dict(enumerate(weights))})
-        epochs = [self.resumption.new_epoch(self.parts[n].name).number for n in views]
-        first_epochs = FirstEpochs(np.zeros(len(views), np.int64), np.array(epochs, np.int64))
-        lengths = [each.examples for each in members]
-        order = Order(lengths, keys if self.shuffle else None, stages, first_epochs)
-        return Bucket(
-            length, self.sizes.rows[length], Fraction(sum(weights)), members, stages, order
-        )
 
     def end_from(self, position: int) -> int | None:
         return self._end
@@ -177,6 +221,8 @@ class BudgetSpec(StreamSpec):
                 )
         return None
 
+    # What a batch is like.
+
     def real_rows(self, start: int) -> int:
         return self.steps.batch_at(start).real_rows
 
@@ -184,18 +230,20 @@ class BudgetSpec(StreamSpec):
         return self.steps.buckets[self.steps.batch_at(start).bucket].length
 
     def shapes(self) -> list[tuple[int, int | None]]:
-        buckets = self.steps.buckets
-        return [(buckets[n].rows, buckets[n].length) for n in self.steps.turns.active[0]]
+        buckets = [self.steps.buckets[number] for number in self.steps.turns.active[0]]
+        return [(bucket.rows, bucket.length) for bucket in buckets]
+
+    # How much each part has given.
 
     def counts(self, position: int) -> np.ndarray:
         counts = self.stages.counts(self.resumption.position)
-        for bucket, given in zip(
-            self.steps.buckets, self.steps.given(self.steps.step_at(position))
-        ):
-            counts[[each.part for each in bucket.members]] += bucket.stages.counts(given)
+        given_by_bucket = self.steps.given(self.steps.step_at(position))
+        for bucket, given in zip(self.steps.buckets, given_by_bucket):
+            parts = [member.part for member in bucket.members]
+            counts[parts] += bucket.stages.counts(given)
         return counts
 
-    def parts_at(self, position: int) -> dict[str | None, dict[str, float]]:
+    def parts_at(self, position: int) -> dict[str | None, Figures]:
         figures_by_part = super().parts_at(position)
         if self.resumption.position and len(self.shares) > 1:
             # A state has each bucket's count, and only the earlier data could tell each part's.
@@ -205,8 +253,26 @@ class BudgetSpec(StreamSpec):
 
     def _is_whole(self, part: int, count: int) -> bool:
         # Buckets finish their epochs at different steps, and only the end brings them level.
-        is_at_the_end = self.mix is None and count == self.total
-        return count == 0 or is_at_the_end
+        return count in (0, self.total)
+
+    # What a state has of it.
+
+    def budget_at(self, position: int) -> dict[str, Any]:
+        step = self.steps.step_at(min(position, LAST_START))
+        return {
+            "rows": {str(length): rows for length, rows in self.sizes.rows.items()},
+            "members": self._members_digest,
+            "given": self.steps.given(step),
+        }
+
+    @functools.cached_property
+    def _members_digest(self) -> str:
+        """A digest of which examples are in which bucket."""
+        digests = {}
+        for part, by_length in self._views.items():
+            name = self.parts[part].name or ""
+            digests[name] = [[length, view.digest] for length, view in by_length.items()]
+        return digest_of(digests)
 
     def steps_taken(self, given: Sequence[int]) -> int:
         """The steps in which buckets gave these numbers of examples, perhaps from other data.
@@ -218,23 +284,21 @@ class BudgetSpec(StreamSpec):
             rows = [bucket.rows for bucket in self.steps.buckets]
         else:
             rows = _rows_that_fit(given, list(self.sizes.rows.values()))
-        return sum(-(-count // size) for count, size in zip(given, rows))
+        # A bucket's last batch may be short, and is a step all the same.
+        return sum((count + size - 1) // size for count, size in zip(given, rows))
 
-    @functools.cached_property
-    def _members_digest(self) -> str:
-        by_name = {self.parts[n].name or "": each for n, each in self._views.items()}
-        return digest_of({k: [[n, x.digest] for n, x in v.items()] for k, v in by_name.items()})
 
-    def budget_at(self, position: int) -> dict[str, Any]:
-        return {
-            "rows": {str(length): rows for length, rows in self.sizes.rows.items()},
-            "members": self._members_digest,
-            "given": self.steps.given(self.steps.step_at(min(position, LAST_START))),
-        }
+def _in_bucket(views: _Views, length: int) -> dict[int, Selected]:
+    """The views of one bucket, by the part's number, ascending."""
+    return {part: views[part][length] for part in sorted(views) if length in views[part]}
 
 
 def _rows_that_fit(given: Sequence[int], rows: Sequence[int]) -> list[int]:
-    """As many of the buckets' `rows` as there are counts, in order, and dividing them if may be."""
+    """Guesses the rows in a batch of each bucket that has `given` so many examples.
+
+    It takes `rows` in order. While it can spare one, it passes over any that does not divide the
+    next count.
+    """
     spare = len(rows) - len(given)
     chosen: list[int] = []
     for size in rows:
@@ -247,21 +311,20 @@ def _rows_that_fit(given: Sequence[int], rows: Sequence[int]) -> list[int]:
     return chosen
 
 
-def _check_supported(source: Any, shuffle: Shuffle, epochs: int | None) -> None:
+def _check_supported(mix: MixOptions, shuffle: Shuffle) -> None:
+    """Refuses what cannot go with a `Budget`."""
     if isinstance(shuffle, Blocks):
         raise ConfigError(
             "a Budget cannot shuffle by Blocks, since a batch takes examples of one length from "
             "all over the source. Pass shuffle=True, with a source that is read by record or fits "
             "in memory."
         )
-    if (mix := options_of(source)) is None:
-        return
     if len(mix.written) > 1:
         raise ConfigError(
             "a Budget cannot follow a schedule of weights. Make a loader for each stage, each with "
             "another seed or with other parts."
         )
-    if mix.max_epochs or epochs is not None:
+    if mix.max_epochs or (mix.epochs is not None and not mix.is_bare):
         raise ConfigError(
             "a Budget cannot end a Mix, by max_epochs or by epochs. To read each part once, give "
             "it hg.sources.concat of the parts. To train, pass epochs=None and count the steps."

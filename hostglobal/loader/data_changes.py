@@ -1,17 +1,22 @@
-"""How a loader's data differs from that of a saved state, and the `allow` name for that change."""
+"""How a loader's data differs from that of a saved state, and the `allow` name for that change.
+
+restoring.py feeds a `DataChanges` with each comparison. It then has the sentences for the error,
+and a digest of all that differs. Since `allow` must quote that digest, it lets one change pass and
+no later one.
+"""
 
 import logging
-import sys
 from collections.abc import Mapping
 from typing import Any
 
 from hostglobal.base.digest import digest_of
 from hostglobal.base.errors import printable
 from hostglobal.data.examples.digests import differing_digests
-from hostglobal.loader.parts import Part, name_part
+from hostglobal.loader.mix import name_part
+from hostglobal.loader.parts import Part
+from hostglobal.loader.released_states import version_1_fingerprint
 from hostglobal.loader.spec import StreamSpec
 from hostglobal.loader.state import KEYS_OF_NAMED_DIGESTS, WORDS, Description, of_part
-from hostglobal.loader.weights import as_whole_numbers
 
 logger = logging.getLogger("hostglobal")
 
@@ -35,7 +40,7 @@ class DataChanges:
         return f"changed-data:{digest_of(self._facts)}"
 
     def advice(self) -> str:
-        """Every way on, as sentences that each start with a space."""
+        """Every way in which the user can go on, as sentences that each start with a space."""
         advice = ""
         if self._only_samples_differ:
             advice += ' If its examples are random or changed by design, pass check="shapes".'
@@ -53,11 +58,14 @@ class DataChanges:
 
     def compare_part(self, part: Part, then: Description, now: Description) -> None:
         """Adds how a part's saved description differs from its present one."""
+        # Each value is a pair: as it was, and as it is.
         changed = {
             key: [then.get(key), now.get(key)]
             for key in WORDS
             if _differs(key, then.get(key), now.get(key))
         }
+
+        # A sample that differs from one reading to the next shows nothing.
         if "sample" in changed and part.dataset.identity.content_digest() != now["sample"]:
             del changed["sample"]
             logger.warning(
@@ -74,6 +82,7 @@ class DataChanges:
             self._add_part(part, changed)
 
     def _add_part(self, part: Part, changed: Mapping[str, list[Any]]) -> None:
+        """Adds the values of a part's description that have `changed`, and words them."""
         self._facts.append([part.name, changed])
         self._earlier_defaults.update(part.dataset.identity.earlier_defaults)
         self.alters_turns |= any(key in changed for key in _KEYS_THAT_DECIDE_TURNS)
@@ -110,7 +119,7 @@ class DataChanges:
 
     def compare_version_1(self, saved: Mapping[str, Any], spec: StreamSpec) -> None:
         """Adds how a fingerprint of version 1 differs from the one that `spec` would have had."""
-        now = _version_1_fingerprint(spec)
+        now = version_1_fingerprint(spec)
         for key, words in (("length", "length"), ("source", "fingerprint")):
             if saved[key] != now[key]:
                 sentence = f"the source's {words} was {saved[key]!r} and is now {now[key]!r}"
@@ -131,20 +140,3 @@ def _differs(key: str, then: Any, now: Any) -> bool:
     if not is_always_known and (then is None or now is None):
         return False
     return bool(then != now)
-
-
-def _version_1_fingerprint(spec: StreamSpec) -> dict[str, Any]:
-    """The `length` and `source` of the stream's first stage."""
-    if spec.weights is None:
-        dataset = spec.parts[0].dataset
-        length = None if len(dataset) == sys.maxsize else len(dataset)
-        return {"length": length, "source": dataset.identity.metadata_digest}
-
-    weights = spec.weights[0]
-    datasets = [part.dataset for part in spec.parts if part.name in weights]
-    outlines = [(len(dataset), dataset.identity.metadata_digest) for dataset in datasets]
-    try:
-        source = digest_of([list(weights), as_whole_numbers(weights), outlines])
-    except ValueError:  # too many digits for JSON, and so for version 1
-        source = "that of a mix which it could not save"
-    return {"length": None, "source": source}

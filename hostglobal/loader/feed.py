@@ -1,75 +1,49 @@
-"""The feed of a `Loader`: for each step, only the rows that this host's leaves need."""
+"""`LoaderFeed`: what a loader's `Stream` takes its host batches from.
+
+Each call of `fetch` does three things. It plans some steps ahead (host_rows.py), so that their
+reads can begin. It reads the oldest planned step (read.py), alone or on threads or workers. And it
+gives each leaf of that batch its own rows. A row that is padding or lost is simply absent, and the
+stream fills it in.
+
+Its cursor is a position. States are written and read by state.py and restoring.py.
+"""
 
 import collections
 import functools
 import itertools
 import logging
 import math
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from jax.tree_util import PyTreeDef
 
 from hostglobal.arrays.plan.grid import Shares
-from hostglobal.arrays.plan.partitions import Axes, row_axes
-from hostglobal.arrays.plan.rows import (
-    check_batch_size,
-    full_shares,
-    host_leaf_rows,
-)
-from hostglobal.base.errors import PartitionError, SourceError, printable
+from hostglobal.arrays.plan.partitions import row_axes
+from hostglobal.arrays.plan.rows import check_batch_size
+from hostglobal.base.errors import SourceError, printable
 from hostglobal.base.trees import OnHost
+from hostglobal.io.cache import blocks
 from hostglobal.loader.alike import check_untransformed
+from hostglobal.loader.host_rows import PlannedStep, Share, plan_steps
+from hostglobal.loader.mix import name_part
 from hostglobal.loader.order.positions import Located
 from hostglobal.loader.order.schedule import Steps
-from hostglobal.loader.parts import name_part
 from hostglobal.loader.read import BatchReader, Read
 from hostglobal.loader.restoring import restored
 from hostglobal.loader.resumption import AT_THE_START
 from hostglobal.loader.spec import StreamSpec
 from hostglobal.loader.state import StreamIdentity
 from hostglobal.loader.workers.parallel import STEPS_AHEAD, ParallelReader
-from hostglobal.stream.feed import HostBatch, Place
+from hostglobal.stream.feed import HostBatch, Place, Traffic
 from hostglobal.stream.options import Options
 from hostglobal.stream.padding import Padder
 from hostglobal.stream.rows import Rows
 
 logger = logging.getLogger("hostglobal")
 
-_LOCATED_AT_ONCE = 8192  # locating costs much the same for one row as for thousands
-_GOOD_WITHIN = 100  # examples, beyond those that may be skipped
-
-
-class _Share:
-    """The `rows` that this host reads of a batch of one size, and each leaf's `places` in those."""
-
-    def __init__(self, rows: Rows, size: int) -> None:
-        check_batch_size(size, rows.by_partition)
-        host, self.size = rows.lifter.host, size
-        held: dict[Axes | None, np.ndarray] = {
-            shares.axes: shares.indices(host, size) for shares in rows.by_partition.values()
-        }
-        lifted = tuple(rows.by_partition.values())
-        held[None] = host_leaf_rows(lifted, rows.lifter.grid, host, size)  # a "host" leaf
-        self.rows = _union(list(held.values()))
-        self.places = {axes: np.searchsorted(self.rows, each) for axes, each in held.items()}
-        self.all_alike = all(len(each) == len(self.rows) for each in held.values())
-        self._shares = list(rows.by_partition.values()) or [full_shares(rows.lifter.grid)]
-
-    def readers_of(self, place: int) -> int:
-        """How many hosts read one of `rows`."""
-        row = int(self.rows[place])
-        hosts = (x.pair_hosts[x.pair_shards == row * x.count // self.size] for x in self._shares)
-        return len(_union(list(hosts)))
-
-
-class _Planned(NamedTuple):
-    share: _Share
-    real_rows: int  # of the global batch
-    stop: int  # the position after it
-    length: int | None  # of the first `Pad`, under a `Budget`
-    where: Located  # this host's real rows; or if it has none, one for its shapes
+_GOOD_WITHIN = 100  # examples, beyond those that may be skipped, of which one must be good
 
 
 class RestoredPlace(Place):
@@ -79,7 +53,13 @@ class RestoredPlace(Place):
 
 
 class LoaderFeed:
-    """Its cursor is a position in `spec`, which a restore may replace."""
+    """The `Feed` of a loader: for each step, only the rows that this host's leaves need.
+
+    Attributes:
+      spec: The stream in force. A restore may replace it.
+      parallel: The threads or workers that read, or None if `fetch` does all the work itself.
+      start: The place before step 0.
+    """
 
     knows_rows = True
 
@@ -93,35 +73,42 @@ class LoaderFeed:
         padder: Padder | None,
     ) -> None:
         self.spec = spec
+        self.parallel: ParallelReader | None = None
         self._read = read
         self._identity = identity
-        self._name = options.name
-        self._skip_bad = options.skip_bad
-        self._padder = padder
-        self.parallel: ParallelReader | None = None
-        self._jobs_ahead = min(STEPS_AHEAD, options.prefetch)
         self._rows = rows
         self._lifter = rows.lifter
-        self._compares_parts = read.processor.transform is None  # at its first step
+        self._padder = padder
+        self._name = options.name
+        self._skip_bad = options.skip_bad
+        self._jobs_ahead = min(STEPS_AHEAD, options.prefetch)
+        self._wasted_loads = blocks.memory.wasted_loads
+
+        # With a transform, the parts were compared when the loader was made.
+        self._must_compare_parts = read.processor.transform is None
         self.start = self.seek(None)
 
     def seek(self, place: Place | None) -> Place:
         if place is None:
             self.spec = self.spec.selecting(AT_THE_START)
-            place = Place(0, 0)
+            place = Place(cursor=0, step=0)
         elif isinstance(place, RestoredPlace):
             self.spec = place.spec
-            place = Place(*place)
+            place = Place(place.cursor, place.step)
+        start = place.cursor
+        stop = self.spec.end_from(start)
 
-        total = self.spec.total
-        stop = self.spec.end_from(place.cursor)
-        self._position = place.cursor
-        rests = ((at, part) for part, at in self.spec.stages.rests.items() if at > place.cursor)
-        self._rests = sorted(rests, reverse=True)  # the next is last
+        self._start_position = start
+        rests = self.spec.stages.rests
+        coming_rests = [(position, part) for part, position in rests.items() if position > start]
+        self._coming_rests = sorted(coming_rests, reverse=True)  # so that `pop` gives the next
+
         if self.parallel is not None:
             self.parallel.restart()
-        self._plans = _plans(self.spec, self._rows, place.cursor, stop)
-        self._ahead: collections.deque[_Planned] = collections.deque()  # the sources know of these
+        self._later_steps = plan_steps(self.spec, self._rows, start, stop)
+        self._ahead: collections.deque[PlannedStep] = collections.deque()
+
+        total = self.spec.total
         if total is not None and stop is not None and stop < total:
             logger.info(
                 '%s: remainder="drop" drops the last %d examples.', self._name, total - stop
@@ -130,112 +117,152 @@ class LoaderFeed:
 
     def fetch(self) -> HostBatch | None:
         with self._lifter.naming_host():
-            if not self._look_ahead():
+            self._plan_ahead()
+            if not self._ahead:
                 return None
             share, real_rows, stop, length, where = self._ahead.popleft()
-            if self._compares_parts:
-                check_untransformed(self.spec, self._read, self._position, where)
-                self._compares_parts = False
+            if self._must_compare_parts:
+                check_untransformed(self.spec, self._read, self._start_position, where)
+                self._must_compare_parts = False
             self._log_rests(stop)
+
             read = self._read_step(where)
-            count = (
-                len(share.rows) if real_rows == share.size else share.rows.searchsorted(real_rows)
-            )
-            lost = {row: fate for row, fate in read.lost.items() if row < count}
-            seconds, found, width = read.seconds, where, length
-            if read.batch is None:  # then an example of any bucket will do
-                (found, read), width = self._any_good(stop - real_rows, read), None
+            seconds = read.seconds
+
+            # The real rows come first in a batch, so they fill this host's first slots.
+            real_slots = len(share.rows)
+            if real_rows < share.size:
+                real_slots = int(share.rows.searchsorted(real_rows))
+            lost = {slot: fate for slot, fate in read.lost.items() if slot < real_slots}
+
+            stacked = where  # the examples that `read.batch` has
+            width = length
+            if read.batch is None:
+                stacked, read = self._any_good_example(stop - real_rows, read)
+                width = None  # it may be of any bucket
             elif lost:
-                found = where.select(np.delete(np.arange(count), list(lost)))
-            batch, untyped_leaves, ragged = read.batch, read.untyped_leaves, None
+                stacked = where.select(_kept_slots(real_slots, lost))
+
+            batch = read.batch
+            untyped_leaves = read.untyped_leaves
+            ragged = None
             if self._padder is not None:
-                name = functools.partial(self._read.name, found)
-                batch, ragged = self._padder.dense(batch, lambda row: f"index {name(row)}", width)
+                name_row = functools.partial(self._name_row, stacked)
+                batch, ragged = self._padder.dense(batch, name_row, width)
                 untyped_leaves |= ragged.untyped_leaves
             leaves, treedef = self._lifter.flatten(batch, copy=False)
-        if lost or count < len(where.indices) or not share.all_alike:
-            kept = np.delete(np.arange(count), list(lost))
-            leaves = self._own_rows(share, leaves, treedef, kept)
-            if self._padder is not None and ragged is not None and not len(kept):
+
+        # Usually every leaf needs just the rows that were read, and nothing is copied.
+        is_only_for_shapes = real_slots == 0
+        if lost or is_only_for_shapes or not share.suits_all_leaves:
+            kept_slots = _kept_slots(real_slots, lost)
+            leaves = self._rows_of_each_leaf(share, leaves, treedef, kept_slots)
+            if self._padder is not None and ragged is not None and not len(kept_slots):
                 # The example that gave the shapes is in no row, so its length must not count.
                 leaves = self._padder.resized(leaves, treedef, self._padder.shortest(length))
                 ragged = ragged._replace(values=0)
-        fates = {int(share.rows[i]): (share.readers_of(i), fate) for i, fate in lost.items()}
+
+        lost_rows = {
+            int(share.rows[slot]): (share.readers_of(slot), fate) for slot, fate in lost.items()
+        }
         return HostBatch(
             leaves,
             treedef,
-            stop,
-            True,
-            real_rows,
-            untyped_leaves,
-            share.size,
-            ragged,
-            fates,
-            seconds,
-            length,
+            cursor=stop,
+            owned=True,
+            real_rows=real_rows,
+            untyped_leaves=untyped_leaves,
+            size=share.size,
+            ragged=ragged,
+            lost=lost_rows,
+            seconds=seconds,
+            length=length,
         )
 
+    def _plan_ahead(self) -> None:
+        """Tops up the planned steps, and tells the datasets of each new one."""
+        depth = max(self._read.steps_ahead, self._jobs_ahead if self.parallel else 0)
+        while len(self._ahead) <= depth:
+            step = next(self._later_steps, None)
+            if step is None:
+                return
+            if self._read.steps_ahead:
+                self._read.expect(step.where)
+            self._ahead.append(step)
+
     def _log_rests(self, stop: int) -> None:
-        """Of the parts that give their last example before `stop`."""
-        while self._rests and self._rests[-1][0] <= stop:
-            position, part = self._rests.pop()
+        """Logs each part that gives its last example before the position `stop`."""
+        while self._coming_rests and self._coming_rests[-1][0] <= stop:
+            position, part = self._coming_rests.pop()
             logger.info(
                 "%s: %s has reached its max_epochs, with %d examples, and rests from position %d.",
-                *(self._name, printable(name_part(self.spec.parts[part].name))),
-                *(self.spec.stages.caps[part], position),
+                self._name,
+                printable(name_part(self.spec.parts[part].name)),
+                self.spec.stages.caps[part],
+                position,
             )
 
-    def _look_ahead(self) -> bool:
-        """Plans the coming steps, and tells the sources of them. False if there is none."""
-        depth = max(self._read.steps_ahead, self._jobs_ahead if self.parallel else 0)
-        while len(self._ahead) <= depth and (planned := next(self._plans, None)):
-            if self._read.steps_ahead:
-                self._read.expect(planned.where)
-            self._ahead.append(planned)
-        return bool(self._ahead)
-
     def _read_step(self, where: Located) -> Read:
+        """Reads some examples into a batch, on the threads or workers if there are any."""
         if self.parallel is not None:
-            coming = [each.where for each in itertools.islice(self._ahead, self._jobs_ahead)]
-            if (read := self.parallel.read(where, coming)) is not None:
+            coming = [step.where for step in itertools.islice(self._ahead, self._jobs_ahead)]
+            read = self.parallel.read(where, coming)
+            if read is not None:
                 return read
+            # The user's code reuses a buffer, so the rest of the run does without threads.
             self.parallel.close()
             self.parallel = None
         return self._read(where)
 
-    def _any_good(self, start: int, failed: Read) -> tuple[Located, Read]:
-        """An example for its shapes, for a host whose own are all bad. All hosts find the same."""
+    def _name_row(self, where: Located, row: int) -> str:
+        return f"index {self._read.name(where, row)}"
+
+    def _any_good_example(self, start: int, failed: Read) -> tuple[Located, Read]:
+        """Reads one example for its shapes, for a host whose own rows of a step are all bad.
+
+        It tries the positions from the step's `start` on, so all such hosts find the same one.
+        """
+        # Past the end it starts again. A `Budget` cannot locate the examples that it drops.
         first = self.spec.resumption.position
-        end = self.spec.end_from(first) if self.spec.length_at(start) else self.spec.total
-        for position in range(start, start + self._skip_bad + _GOOD_WITHIN):
+        has_budget = self.spec.length_at(start) is not None
+        end = self.spec.end_from(first) if has_budget else self.spec.total
+
+        tries = self._skip_bad + _GOOD_WITHIN
+        for position in range(start, start + tries):
             wrapped = position if end is None else first + (position - first) % (end - first)
             where = self.spec.order.locate(np.array([wrapped]))
             read = self._read_step(where)
             if read.batch is not None:
                 return where, read
+
+        first_fate = next(iter(failed.lost.values()))
         raise SourceError(
-            f"on host {self._lifter.host}, the stream's next {self._skip_bad + _GOOD_WITHIN} "
-            "examples are all bad. Mend the data or the transform. The first: "
-            f"{next(iter(failed.lost.values()))}"
+            f"on host {self._lifter.host}, the stream's next {tries} examples are all bad. Mend "
+            f"the data or the transform. The first: {first_fate}"
         )
 
-    def _own_rows(
-        self, share: _Share, leaves: list[Any], treedef: PyTreeDef, kept: np.ndarray
+    def _rows_of_each_leaf(
+        self, share: Share, leaves: list[Any], treedef: PyTreeDef, kept_slots: np.ndarray
     ) -> list[Any]:
-        """Gives each leaf its own rows, among those of the share that are `kept`."""
-        names = self._lifter.grid.axis_names
-        result = []
+        """Cuts each leaf down to the rows that it needs. They have a row for each kept slot."""
+        axis_names = self._lifter.grid.axis_names
+        cut_leaves = []
         for (path, partition), leaf in zip(self._lifter.partitions(leaves, treedef), leaves):
-            on_host = isinstance(leaf, OnHost)
-            places = share.places[None if on_host else row_axes(partition, names, path)]
-            real = np.flatnonzero(np.isin(kept, places))
-            if not on_host:
-                result.append(leaf[real])
+            is_on_host = isinstance(leaf, OnHost)
+            axes = None if is_on_host else row_axes(partition, axis_names, path)
+            needed = np.flatnonzero(np.isin(kept_slots, share.slots[axes]))
+            if not is_on_host:
+                cut_leaves.append(leaf[needed])
             elif isinstance(leaf.value, list):
-                result.append(OnHost([leaf.value[i] for i in real]))
+                cut_leaves.append(OnHost([leaf.value[row] for row in needed]))
             else:
-                result.append(OnHost(leaf.value[real]))
-        return result
+                cut_leaves.append(OnHost(leaf.value[needed]))
+        return cut_leaves
+
+    def traffic(self) -> Traffic | None:
+        if blocks.memory.wasted_loads > self._wasted_loads:
+            return Traffic(0, 0, refetching_advice=blocks.refetching_advice())
+        return None
 
     def settings(self, place: Place) -> dict[str, Any]:
         return self._identity.settings(self.spec) | {
@@ -258,53 +285,18 @@ class LoaderFeed:
         return "loader.json", self._lifter.grid.hosts[0]
 
 
+def _kept_slots(real_slots: int, lost: Mapping[int, str]) -> np.ndarray:
+    return np.delete(np.arange(real_slots), list(lost))
+
+
 def check_sizes(steps: Steps, shares: Mapping[str, Shares]) -> None:
-    """Early ones need not divide, since they may be the history of a run on fewer devices."""
-    unit = math.lcm(*(each.count for each in shares.values()))
-    for size in itertools.dropwhile(lambda size: size % unit, steps.sizes.values()):
+    """Refuses a schedule of batch sizes that do not divide among the devices.
+
+    The first sizes need not, since they may be the history of a run on fewer devices. From the
+    first that does, all must; and the last must in any case.
+    """
+    sizes = list(steps.sizes.values())
+    unit = math.lcm(*(split.count for split in shares.values()))
+    for size in itertools.dropwhile(lambda size: size % unit != 0, sizes):
         check_batch_size(size, shares)
-    check_batch_size(list(steps.sizes.values())[-1], shares)
-
-
-def share_of_rows(spec: StreamSpec, rows: Rows) -> float:
-    """How much of each batch this host reads, at the run's last batch size."""
-    size = list(spec.steps.sizes.values())[-1]
-    return len(_Share(rows, size).rows) / size
-
-
-def first_rows(spec: StreamSpec, rows: Rows, count: int) -> Located:
-    """Up to `count` rows of step 0. They are this host's own, whose blocks it will need anyway."""
-    real_rows = spec.real_rows(0)
-    try:
-        own = _Share(rows, spec.steps.size_at(0)).rows
-    except PartitionError:  # that step was taken on another mesh
-        own = np.arange(min(count, real_rows))
-    own = own[own < real_rows][:count]
-    if not len(own):
-        own = np.zeros(1, np.int64)
-    return spec.order.locate(spec.order.positions_of(np.array([0]), real_rows, own)[0])
-
-
-def _plans(spec: StreamSpec, rows: Rows, start: int, stop: int | None) -> Iterator[_Planned]:
-    """Each step from the position `start` on."""
-    order, share_of = spec.order, functools.lru_cache(64)(functools.partial(_Share, rows))
-    while stop is None or start < stop:
-        share = share_of(size := spec.steps.size_at(start))
-        real_rows, length = spec.real_rows(start), spec.length_at(start)
-        own = share.rows[share.rows < real_rows]
-        own = own if len(own) else np.zeros(1, np.int64)
-        bounds = [_LOCATED_AT_ONCE // len(own), order.most_steps(size)]
-        if stop is not None:
-            bounds.append((stop - start) // size)
-        if (change := spec.steps.next_change(start)) is not None:
-            bounds.append(-((start - change) // size))
-        starts = start + size * np.arange(max(1, min(bounds)))
-        located = order.locate(order.positions_of(starts, real_rows, own).ravel())
-        for i in range(len(starts)):
-            start += real_rows
-            where = located.select(slice(i * len(own), (i + 1) * len(own)))
-            yield _Planned(share, real_rows, start, length, where)
-
-
-def _union(rows: list[np.ndarray]) -> np.ndarray:
-    return np.unique(np.concatenate(rows))
+    check_batch_size(sizes[-1], shares)

@@ -1,13 +1,19 @@
-"""`Loader`: global batches that depend on the source and the seed alone."""
+"""`Loader`: global batches that depend on the source and the seed alone.
+
+A loader is a `Stream` over a `LoaderFeed`. This module checks its arguments, against each other and
+against the data, so that a mistake shows before the first step. The methods that a loader has
+beyond a stream's, such as `seek` and `describe`, only ask its `StreamSpec`.
+"""
 
 import dataclasses
 import functools
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import jax
 from jax.sharding import Mesh
+from jax.tree_util import PyTreeDef
 
 from hostglobal.arrays.lifter import lifter_for
 from hostglobal.arrays.mesh import resolve_mesh
@@ -15,11 +21,11 @@ from hostglobal.arrays.plan.rows import row_shares
 from hostglobal.base import arguments, trees
 from hostglobal.base.errors import ConfigError, StateError
 from hostglobal.base.permutations import derive_key
-from hostglobal.io.cache import blocks
 from hostglobal.io.storage.files import PathLike
 from hostglobal.loader.alike import check_transformed
 from hostglobal.loader.budget import BudgetSizes, steps_of, stream_spec
-from hostglobal.loader.feed import LoaderFeed, check_sizes, first_rows, share_of_rows
+from hostglobal.loader.feed import LoaderFeed, check_sizes
+from hostglobal.loader.host_rows import first_rows, share_of_rows
 from hostglobal.loader.order.blocks import Blocks
 from hostglobal.loader.order.budget import Budget
 from hostglobal.loader.order.schedule import LAST_START
@@ -31,11 +37,12 @@ from hostglobal.loader.spec import RANDOM_TRANSFORM, StreamSpec
 from hostglobal.loader.state import StreamIdentity
 from hostglobal.loader.trials import EXAMPLES_TRIED, Runner, check_repeatable
 from hostglobal.loader.workers.parallel import ParallelReader
-from hostglobal.loader.workers.processes import MOST_WORKERS, Workers
+from hostglobal.loader.workers.processes import Workers
 from hostglobal.stream.agreement.channel import Channel
 from hostglobal.stream.feed import Place
 from hostglobal.stream.options import Options
-from hostglobal.stream.padding import Pad, Padder, padder_for, pads_in
+from hostglobal.stream.pad import Pad
+from hostglobal.stream.padding import Padder, padder_for, pads_in
 from hostglobal.stream.rows import Rows
 from hostglobal.stream.stats import Stats
 from hostglobal.stream.stream import Stream
@@ -120,20 +127,36 @@ class Loader(Stream[LoaderFeed]):
     ) -> None:
         with Channel(resolve_mesh(mesh, partition), name, check) as channel:
             steps = steps_of(batch_size, pads_in(pad))
-            size = steps.size_at(LAST_START)
-            options = Options(prefetch, size, remainder, with_valid, check, timeout, name, skip_bad)
+            last_size = steps.size_at(LAST_START)
+            options = Options(
+                prefetch=prefetch,
+                batch_size=last_size,
+                remainder=remainder,
+                with_valid=with_valid,
+                check=check,
+                timeout=timeout,
+                name=name,
+                skip_bad=skip_bad,
+            )
+
             # Each leaf is read for the rows that it needs, so they need not be the same.
             lifter = lifter_for(partition, channel.mesh, None, "examples", same_rows=False)
             if isinstance(steps, BudgetSizes):
                 steps.check_mesh(row_shares(lifter.rule, lifter.grid))
-            rows = Rows(lifter, size)
+            rows = Rows(lifter, last_size)
             padder = padder_for(pad, lifter, check)
             threads = arguments.whole_number("read_threads", read_threads, least=1)
-            workers = arguments.whole_number("workers", workers, least=0, most=MOST_WORKERS)
+            workers = arguments.whole_number(
+                "workers", workers, least=0, most=arguments.MOST_WORKERS
+            )
+
+            # Only from here on is any data opened.
             spec = stream_spec(source, steps, shuffle, seed, epochs, remainder, allow=allow)
-            feed = _feed_of(spec, transform, threads, workers, rows, options, padder)
+            _check_arguments(spec, transform, rows, options)
+            feed = _make_feed(
+                spec, rows, options, padder, transform=transform, threads=threads, workers=workers
+            )
             super().__init__(feed, feed.start, rows, options, channel, padder)
-            self._wasted_loads = blocks.memory.wasted_loads  # by the process, before this loader
             self._has_transform = transform is not None
             self._recorder.parallelism = workers or threads
 
@@ -149,9 +172,12 @@ class Loader(Stream[LoaderFeed]):
                 self._feed.parallel.stop(READER_GRACE)
 
     def _abandon(self) -> bool:
-        if (is_ours := super()._abandon()) and (parallel := self._feed.parallel) is not None:
+        if not super()._abandon():
+            return False
+        parallel = self._feed.parallel  # read once, since the reading thread may set it to None
+        if parallel is not None:
             parallel.close()
-        return is_ours
+        return True
 
     @property
     def step(self) -> int:
@@ -171,11 +197,14 @@ class Loader(Stream[LoaderFeed]):
           >>> loader.seek(loader.step + 3)
         """
 
-        def place() -> Place:
-            self._spec.step_at(self._place.cursor)
+        def place_of_step() -> Place:
+            self._check_steps_have_numbers()
             return Place(self._spec.position_of(step), int(step))
 
-        self._move(place)
+        self._move(place_of_step)
+
+    def _check_steps_have_numbers(self) -> None:
+        self._spec.check_has_step_at(self._place.cursor)
 
     def describe(self, step: int) -> list[dict[str, Any]]:
         """Says where each row of a step comes from. It does not communicate or move the loader.
@@ -194,7 +223,7 @@ class Loader(Stream[LoaderFeed]):
         Example:
           >>> assert loader.describe(2)[0]["position"] == 16
         """
-        self._spec.step_at(self._place.cursor)
+        self._check_steps_have_numbers()
         return self._spec.describe(step)
 
     def find(
@@ -218,31 +247,28 @@ class Loader(Stream[LoaderFeed]):
         Example:
           >>> (place,) = loader.find(None, 57)
         """
-        self._spec.step_at(self._place.cursor)
+        self._check_steps_have_numbers()
         return self._spec.find(file, record, steps)
 
     @property
     def element_specs(self) -> list[Any]:
         """An `element_spec` for each shape that a batch may have, to compile ahead."""
-        spec, padder, found = self.element_spec, self._padder, []
-        leaves, treedef = trees.flatten(spec[0] if self._options.with_valid else spec)
+        with_valid = self._options.with_valid
+        element_spec = self.element_spec
+        leaves, treedef = trees.flatten(element_spec[0] if with_valid else element_spec)
+
+        specs = []
         for rows, length in self._spec.shapes():
-            own = [_with_rows(leaf, rows) for leaf in leaves]
-            for lengths in padder.every_choice(length) if padder else [()]:
-                resized = padder.resized(own, treedef, lengths, only_shapes=True) if padder else own
-                batch = treedef.unflatten(resized)
-                found.append(
-                    (batch, _with_rows(spec[1], rows)) if self._options.with_valid else batch
-                )
-        return found
+            resized = [_with_rows(leaf, rows) for leaf in leaves]
+            for padded in _each_padding(self._padder, resized, treedef, length):
+                batch = treedef.unflatten(padded)
+                specs.append((batch, _with_rows(element_spec[1], rows)) if with_valid else batch)
+        return specs
 
     @property
     def stats(self) -> Stats:
         """Steps, rows and bytes so far, where the time went, and how much each part has given."""
         stats = super().stats
-        advice = stats.advice
-        if advice is not None and blocks.memory.wasted_loads > self._wasted_loads:
-            advice = f"the loop waits for input, and {blocks.refetching_advice()}"
         parts = self._spec.parts_at(self._place.cursor)
         for figures in parts.values():
             # The figures follow from the order, which does not know what became of each example.
@@ -250,11 +276,12 @@ class Loader(Stream[LoaderFeed]):
                 figures["examples_are_estimated"] = True
             if "tokens" in figures and (self._options.skip_bad or self._has_transform):
                 figures["tokens_are_estimated"] = True
-        return dataclasses.replace(stats, parts=parts, advice=advice)
+        return dataclasses.replace(stats, parts=parts)
 
     def __len__(self) -> int:
         """The number of steps in the whole stream, at this batch size."""
-        if (count := self._spec.step_count) is None:
+        count = self._spec.step_count
+        if count is None:
             raise TypeError(
                 "this loader never ends, so it has no length. Count the steps yourself, or give it "
                 "a number of epochs."
@@ -262,6 +289,7 @@ class Loader(Stream[LoaderFeed]):
         return count
 
     def __bool__(self) -> bool:
+        # Python would otherwise ask `__len__`, which may raise.
         return True
 
     def __iter__(self) -> Self:
@@ -269,35 +297,41 @@ class Loader(Stream[LoaderFeed]):
         if position == self._spec.end_from(position):
             raise StateError(
                 f"this loader is exhausted, at position {position}, so a loop over it would run "
-                f"no steps. Call reset() to go through it again, or raise {self._spec.end_setting}."
+                "no steps. Call reset() to go through it again, or raise "
+                f"{self._spec.mix.end_setting}."
             )
         return self
 
 
+def steps_left(loader: Loader) -> int | None:
+    """How many more steps a loader gives, or None if it never ends."""
+    return None if loader._spec.step_count is None else len(loader) - loader.step
+
+
 def _with_rows(leaf: Any, rows: int) -> Any:
+    """A leaf of an `element_spec`, for a batch of so many rows."""
     is_lifted = isinstance(leaf, jax.ShapeDtypeStruct)
     return leaf.update(shape=(rows, *leaf.shape[1:])) if is_lifted else leaf
 
 
-def steps_left(loader: Loader) -> int | None:
-    """None if it never ends."""
-    return None if loader._spec.step_count is None else len(loader) - loader.step
+def _each_padding(
+    padder: Padder | None, leaves: list[Any], treedef: PyTreeDef, length: int | None
+) -> Iterator[list[Any]]:
+    """The leaves of an `element_spec`, once for each set of lengths that they may be padded to."""
+    if padder is None:
+        yield leaves
+        return
+    for lengths in padder.every_choice(length):
+        yield padder.resized(leaves, treedef, lengths, only_shapes=True)
 
 
-def _feed_of(
-    spec: StreamSpec,
-    transform: Transform | None,
-    threads: int,
-    workers: int,
-    rows: Rows,
-    options: Options,
-    padder: Padder | None,
-) -> LoaderFeed:
-    """Checks a loader's arguments against each other and the data, and makes its feed."""
-    lifter = rows.lifter
+def _check_arguments(
+    spec: StreamSpec, transform: Transform | None, rows: Rows, options: Options
+) -> None:
+    """Checks a loader's arguments against each other and the data's sizes. It reads no example."""
     if transform is not None:
         _check_transform(transform)
-    if options.skip_bad and options.check == "none" and len(lifter.grid.hosts) > 1:
+    if options.skip_bad and options.check == "none" and len(rows.lifter.grid.hosts) > 1:
         raise ConfigError(
             'skip_bad needs hosts to tell each other what they lose, which check="none" forbids. '
             'Pass check="shapes".'
@@ -306,22 +340,60 @@ def _feed_of(
     check_memory(spec.parts, spec.stages, spec.shuffle, share_of_rows(spec, rows))
     _check_end(spec)
 
-    prepare = ExampleProcessor(
-        transform, derive_key(spec.seed, "transform"), bool(options.skip_bad)
-    )
+
+def _check_end(spec: StreamSpec) -> None:
+    """Refuses a `remainder` that does not suit the end of the stream."""
+    problem = spec.remainder_problem(0)
+    if problem:
+        raise ConfigError(problem)
+    if spec.end_from(0) == 0:
+        raise ConfigError(
+            f'remainder="drop" would drop all {spec.total} examples, since batch_size is '
+            f'{spec.steps.size_at(0)}. Lower it, or pass remainder="pad" and with_valid=True.'
+        )
+
+
+def _check_transform(transform: Transform) -> None:
+    """Refuses a transform that cannot be called with an example and a generator."""
+    try:
+        inspect.signature(transform).bind("example", "rng")
+    except TypeError:
+        raise ConfigError(
+            f"transform must be a function of two arguments, (example, rng), but is {transform!r}."
+        ) from None
+    except ValueError:  # a built-in that does not tell its signature
+        pass
+
+
+def _make_feed(
+    spec: StreamSpec,
+    rows: Rows,
+    options: Options,
+    padder: Padder | None,
+    *,
+    transform: Transform | None,
+    threads: int,
+    workers: int,
+) -> LoaderFeed:
+    """Makes a loader's feed, with its workers, once the user's code has passed its trials."""
+    lifter = rows.lifter
+    transform_key = derive_key(spec.seed, "transform")
+    processor = ExampleProcessor(transform, transform_key, bool(options.skip_bad))
     ragged = padder.keys if padder else ()
-    read = BatchReader(spec.parts, lifter.rule, prepare, x64=lifter.x64, ragged=ragged)
+    read = BatchReader(spec.parts, lifter.rule, processor, x64=lifter.x64, ragged=ragged)
     may_be_random = RANDOM_TRANSFORM in spec.allowed
     processes = None
     if workers:
-        processes = Workers(workers, prepare, options.timeout, may_be_random=may_be_random)
+        processes = Workers(workers, processor, options.timeout, may_be_random=may_be_random)
 
     # The user's own code is tried here, before any thread reads a step.
     try:
-        run = Runner(prepare, processes)
-        compares_contents = options.check in ("sampled", "all")
-        sample = functools.partial(sample_leaves, run, has_peers=len(lifter.grid.hosts) > 1)
-        identity = StreamIdentity(spec, sample if compares_contents else None)
+        run = Runner(processor, processes)
+        sample = None
+        if options.check in ("sampled", "all"):
+            sample = functools.partial(sample_leaves, run, has_peers=len(lifter.grid.hosts) > 1)
+        identity = StreamIdentity(spec, sample)
+
         if workers > 1 and not may_be_random:
             for part in spec.parts:
                 check_owns_no_generator(run, part)
@@ -338,26 +410,3 @@ def _feed_of(
     if workers or threads > 1:
         feed.parallel = ParallelReader(read, threads, processes)
     return feed
-
-
-def _check_end(spec: StreamSpec) -> None:
-    """Refuses a `remainder` that does not suit the end of the stream."""
-    problem = spec.remainder_problem(0)
-    if problem:
-        raise ConfigError(problem)
-    if spec.end_from(0) == 0:
-        raise ConfigError(
-            f'remainder="drop" would drop all {spec.total} examples, since batch_size is '
-            f'{spec.steps.size_at(0)}. Lower it, or pass remainder="pad" and with_valid=True.'
-        )
-
-
-def _check_transform(transform: Transform) -> None:
-    try:
-        inspect.signature(transform).bind("example", "rng")
-    except TypeError:
-        raise ConfigError(
-            f"transform must be a function of two arguments, (example, rng), but is {transform!r}."
-        ) from None
-    except ValueError:  # a built-in that does not tell its signature
-        pass

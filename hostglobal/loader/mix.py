@@ -1,4 +1,10 @@
-"""`Mix`: several sources as one stream, interleaved evenly by weight."""
+"""`Mix`: several sources as one stream, interleaved evenly by weight.
+
+`Mix` only checks its arguments, into a `MixOptions`, and opens no data. Once a loader has opened
+the parts, the options and the parts' `Size`s give the `Stages`: whose turn each position is.
+
+A loader reads nothing but mixes, since `as_mix` makes a bare source a mix of one.
+"""
 
 import copy
 import dataclasses
@@ -15,7 +21,7 @@ from hostglobal.loader.order.mix import Stages
 from hostglobal.loader.resumption import AT_THE_START, Resumption
 from hostglobal.loader.weights import Weights, by_temperature, weight_schedule
 
-_COLDEST = Fraction(1, 100)
+_LOWEST_TEMPERATURE = Fraction(1, 100)
 
 
 class Mix:
@@ -57,40 +63,36 @@ class Mix:
         label: str | None = None,
         exact: bool = True,
     ) -> None:
-        if not isinstance(sources, Mapping) or not sources:
-            raise ConfigError("a Mix needs a mapping from names to sources, with at least one.")
-        for name, source in sources.items():
-            if not isinstance(name, str):
-                raise ConfigError(f"the parts of a Mix are named by strings, not by {name!r}.")
-            if isinstance(source, Mix):
-                raise ConfigError(f'part "{name}" is a Mix. List its parts in the outer one.')
+        _check_sources(sources)
         arguments.one_of("unit", unit, ("examples", "tokens"))
         if label is not None and not (isinstance(label, str) and label):
             raise ConfigError(f'label must be a key, such as "domain", but is {label!r}.')
         if exact not in (True, False):
             raise ConfigError(f"exact must be True or False, but is {exact!r}.")
-        self._sources = {name: sources[name] for name in sorted(sources)}
+
+        schedule = weight_schedule(sources, weights)
         self._options = MixOptions(
-            weight_schedule(sources, weights),
-            checked_temperature(temperature, weights),
-            unit,
-            checked_max_epochs(sources, max_epochs),
-            label,
-            bool(exact),
+            sources={name: sources[name] for name in sorted(sources)},
+            written=schedule,
+            temperature=checked_temperature(temperature, weights),
+            unit=unit,
+            max_epochs=checked_max_epochs(sources, max_epochs),
+            label=label,
+            labels=label_order(sources, schedule),
+            exact=bool(exact),
         )
-        self._labels = label_order(sources, self._options.written)
 
     @property
     def labels(self) -> list[str]:
         """The parts' names, by the first stage that reads them and then by name."""
-        return list(self._labels)
+        return list(self._options.labels)
 
     def __len__(self) -> int:
         """The number of examples in a mix that ends."""
         if self._options.max_epochs:
             sizes = {
-                name: Size.of(as_dataset(source, f'part "{name}"', repeats=False))
-                for name, source in parts_of(self)
+                name: Size.of(as_dataset(source, name_part(name), repeats=False))
+                for name, source in self._options.sources.items()
             }
             end = self._options.stages(sizes).end
             if end is not None:
@@ -98,6 +100,7 @@ class Mix:
         raise TypeError("this mix never ends, so it has no length. Give every part max_epochs.")
 
     def __bool__(self) -> bool:
+        # Python would otherwise ask `__len__`, which may raise.
         return True
 
 
@@ -115,34 +118,61 @@ class Size(NamedTuple):
 Sizes = Mapping[Any, Size]  # of all parts, by name, in order
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class MixOptions:
-    """A mix's checked arguments, and the order that they give once its parts are open."""
+    """A mix's checked arguments, and the order that they give once its parts are open.
 
-    written: dict[int, Weights]  # by position; equal under a temperature
-    temperature: Fraction | None
-    unit: str
-    max_epochs: dict[str, Fraction]
-    label: str | None
-    exact: bool
+    The defaults are those of a bare source.
+
+    Attributes:
+      sources: The parts by name, sorted. A part's place here is its number.
+      written: The weights as the user wrote them, by the position at which each stage starts. Under
+        a temperature they are equal, and `weights` gives the real ones.
+      labels: The parts' names, in the order that numbers them for `label`.
+      epochs: The loader's own argument. It ends a bare source. Unlike a cap it is in no state, so
+        that it may be raised at any time.
+    """
+
+    sources: Mapping[Any, Any]
+    written: dict[int, Weights]
+    temperature: Fraction | None = None
+    unit: str = "examples"
+    max_epochs: Mapping[Any, Fraction] = dataclasses.field(default_factory=dict)
+    label: str | None = None
+    labels: Sequence[str] = ()
+    exact: bool = False
+    epochs: int | None = None
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether it stands for a bare source, which differs in its `epochs` and in its state."""
+        return None in self.sources
+
+    # Whose turn each position is.
 
     @functools.cached_property
-    def first_read(self) -> dict[str, int]:
+    def first_read(self) -> dict[str | None, int]:
         """For each part that a stage reads, where the first such stage starts; in that order."""
-        found: dict[str, int] = {}
+        starts: dict[str | None, int] = {}
         for start, weights in self.written.items():
-            found |= dict.fromkeys(sorted(weights.keys() - found.keys()), start)
-        return found
+            for name in sorted(weights.keys() - starts.keys()):
+                starts[name] = start
+        return starts
 
     def weights(self, sizes: Sizes) -> dict[int, Weights]:
-        """Each stage's, in the mix's unit."""
+        """Each stage's weights, in the mix's unit."""
         if self.temperature is None:
             return self.written
-        in_unit = {name: self._in_unit(name, size) for name, size in sizes.items()}
+        in_unit = {name: self._size_in_unit(name, size) for name, size in sizes.items()}
         return {0: by_temperature(in_unit, self.temperature)}
 
+    def _size_in_unit(self, name: str, size: Size) -> int:
+        if self.unit == "examples":
+            return _length(name, size, "temperature")
+        return _tokens(name, size)
+
     def in_examples(self, sizes: Sizes) -> dict[int, dict[int, Fraction]]:
-        """Each stage's weights, by the part's number."""
+        """Each stage's weights as shares of examples, by the part's number."""
         return weights_in_examples(self.weights(sizes), self.unit, sizes)
 
     def caps(self, sizes: Sizes, resumption: Resumption) -> dict[int, int]:
@@ -178,16 +208,62 @@ class MixOptions:
             )
         return stages
 
-    def _in_unit(self, name: str, size: Size) -> int:
-        if self.unit == "examples":
-            return _length(name, size, "temperature")
-        return _tokens(name, size)
+    # Where the stream ends: a `Mix` by its caps, and a bare source by the loader's `epochs`.
+
+    @property
+    def end_setting(self) -> str:
+        """The argument to raise for a longer stream."""
+        return "epochs" if self.is_bare else "max_epochs"
+
+    def may_repeat(self, name: str | None) -> bool:
+        """Whether a part may be read for more than one epoch."""
+        most_epochs = self.epochs if self.is_bare else self.max_epochs.get(name)
+        return most_epochs is None or most_epochs > 1
+
+    def check_epochs(self) -> None:
+        """Refuses `epochs` for a `Mix`. One that may end by itself may keep the default of 1."""
+        if self.is_bare or self.epochs is None:
+            return
+        if self.epochs > 1 or not self.max_epochs:
+            raise _no_epochs(self.epochs)
+
+    def end(self, stages: Stages, sizes: Sizes, resumption: Resumption) -> int | None:
+        """The position after the stream's last example, or None if it is endless."""
+        if self.epochs is None or stages.end is not None:
+            return stages.end
+        if not self.is_bare:
+            raise _no_epochs(self.epochs)
+
+        length = sizes[None].examples
+        if length is None:
+            return None
+        return resumption.limit(None, self.epochs * length, length)
+
+
+def as_mix(source: Any, epochs: int | None) -> MixOptions:
+    """What a loader reads, given its arguments. A bare source is one part, with the name None."""
+    if isinstance(source, Mix):
+        return dataclasses.replace(source._options, epochs=epochs)
+    return MixOptions(sources={None: source}, written={0: {None: Fraction(1)}}, epochs=epochs)
+
+
+def name_part(name: str | None) -> str:
+    """What errors call the part with that name."""
+    return "the source" if name is None else f'part "{name}"'
+
+
+def _no_epochs(epochs: int) -> ConfigError:
+    return ConfigError(
+        f"epochs is {epochs}, but a Mix has no epochs of its own. Pass epochs=None, and to end it, "
+        f"give the Mix max_epochs={epochs}."
+    )
 
 
 def weights_in_examples(
     schedule: Mapping[int, Weights], unit: str, sizes: Sizes
 ) -> dict[int, dict[int, Fraction]]:
     """Each stage's weights as shares of examples, by the part's number."""
+    # A part whose examples are twice as long gives its tokens with half as many examples.
     if unit == "tokens":
         names_read = sorted(set[str]().union(*schedule.values()))
         mean_tokens = {}
@@ -207,6 +283,7 @@ def weights_in_examples(
 
 
 def _tokens(name: str, size: Size) -> int:
+    """A part's number of tokens, which must be known."""
     if not size.tokens:
         raise ConfigError(
             f'unit="tokens" needs each part\'s number of tokens, but part "{name}" has none that '
@@ -218,6 +295,7 @@ def _tokens(name: str, size: Size) -> int:
 
 
 def _length(name: str, size: Size, needed_by: str) -> int:
+    """A part's number of examples, which the argument `needed_by` cannot do without."""
     if size.examples is None:
         raise ConfigError(
             f'{needed_by} needs the length of part "{name}", which is infinite. Leave out its '
@@ -230,12 +308,27 @@ def _length(name: str, size: Size, needed_by: str) -> int:
     return size.examples
 
 
+# Checks of arguments. Configuration files use some of them too, before any data is open.
+
+
+def _check_sources(sources: Any) -> None:
+    if not isinstance(sources, Mapping) or not sources:
+        raise ConfigError("a Mix needs a mapping from names to sources, with at least one.")
+    for name, source in sources.items():
+        if not isinstance(name, str):
+            raise ConfigError(f"the parts of a Mix are named by strings, not by {name!r}.")
+        if isinstance(source, Mix):
+            raise ConfigError(f'part "{name}" is a Mix. List its parts in the outer one.')
+
+
 def checked_temperature(temperature: Any, weights: Any) -> Fraction | None:
+    """The temperature as an exact fraction, if there is one."""
     if temperature is None:
         return None
     if weights is not None:
         raise ConfigError("temperature takes the place of weights. Give only one of them.")
-    if (exact := arguments.weight("temperature", temperature)) < _COLDEST:
+    exact = arguments.weight("temperature", temperature)
+    if exact < _LOWEST_TEMPERATURE:
         raise ConfigError(
             f"temperature must be 0.01 or more, but is {temperature!r}. With 1, parts are weighed "
             "in proportion to their sizes, and with more, more evenly."
@@ -244,32 +337,29 @@ def checked_temperature(temperature: Any, weights: Any) -> Fraction | None:
 
 
 def checked_max_epochs(names: Collection[str], given: Any) -> dict[str, Fraction]:
+    """The `max_epochs` of each part that has one, as an exact fraction, by sorted name."""
+    if given is None:
+        return {}
     if not isinstance(given, Mapping):
-        given = {} if given is None else dict.fromkeys(names, given)
-    found = {}
+        given = dict.fromkeys(names, given)
+
+    max_epochs = {}
     for name, epochs in given.items():
         if name not in names:
             raise ConfigError(f"max_epochs names no part {name!r}. {suggest(name, names)}")
-        found[name] = arguments.weight(f'max_epochs of "{name}"', epochs)
-        if not found[name]:
+        max_epochs[name] = arguments.weight(f'max_epochs of "{name}"', epochs)
+        if not max_epochs[name]:
             raise ConfigError(f'max_epochs is 0 for part "{name}". Give it the weight 0 instead.')
-    return dict(sorted(found.items()))
-
-
-def parts_of(source: Any) -> list[tuple[str | None, Any]]:
-    """The name and source of each part, by name. A bare source is one with no name."""
-    return list(source._sources.items()) if isinstance(source, Mix) else [(None, source)]
-
-
-def options_of(source: Any) -> MixOptions | None:
-    """None for a bare source."""
-    return source._options if isinstance(source, Mix) else None
+    return dict(sorted(max_epochs.items()))
 
 
 def label_order(names: Collection[str], schedule: Mapping[int, Weights]) -> list[str]:
     """A mix's `labels`, from its parts' names and its checked weights. It opens no data."""
     as_first_read = [name for weights in schedule.values() for name in sorted(weights)]
     return list(dict.fromkeys([*as_first_read, *sorted(names)]))
+
+
+# Changes that a configuration file makes to a source that it has opened.
 
 
 def with_labels(source: Any, labels: Sequence[str]) -> Any:
@@ -279,9 +369,7 @@ def with_labels(source: Any, labels: Sequence[str]) -> Any:
     """
     if not isinstance(source, Mix):
         return source
-    mix = copy.copy(source)
-    mix._labels = list(dict.fromkeys([*labels, *source.labels]))
-    return mix
+    return _changed(source, labels=list(dict.fromkeys([*labels, *source.labels])))
 
 
 def with_epochs(source: Any, epochs: int | None) -> tuple[Any, int | None]:
@@ -289,7 +377,13 @@ def with_epochs(source: Any, epochs: int | None) -> tuple[Any, int | None]:
     if epochs is None or not isinstance(source, Mix):
         return source, epochs
     most = Fraction(arguments.whole_number("epochs", epochs, least=1))
-    mix, own = copy.copy(source), source._options.max_epochs
-    caps = {name: min(own.get(name, most), most) for name in source._sources}
-    mix._options = dataclasses.replace(source._options, max_epochs=caps)
-    return mix, None
+    options = source._options
+    max_epochs = {name: min(options.max_epochs.get(name, most), most) for name in options.sources}
+    return _changed(source, max_epochs=max_epochs), None
+
+
+def _changed(mix: Mix, **changes: Any) -> Mix:
+    """A copy of a mix, with other values for some of its options."""
+    changed = copy.copy(mix)
+    changed._options = dataclasses.replace(mix._options, **changes)
+    return changed

@@ -1,4 +1,8 @@
-"""Mixes that would run, but are unlikely to be what their writers meant."""
+"""Mixes that would run, but are unlikely to be what their writers meant.
+
+`check_parts` refuses parts that do not belong together, unless `allow` names the reason.
+`warn_of_drift` names the parts to which the rounding of many short stages is unfair.
+"""
 
 import logging
 from collections.abc import Collection, Sequence
@@ -8,8 +12,9 @@ import numpy as np
 
 from hostglobal.base.errors import ConfigError, printable
 from hostglobal.data.identity import MIXED_TOKENIZERS, vocabulary_clash
+from hostglobal.loader.mix import name_part
 from hostglobal.loader.order.mix import Stages
-from hostglobal.loader.parts import Part, name_part
+from hostglobal.loader.parts import Part
 
 logger = logging.getLogger("hostglobal")
 
@@ -20,6 +25,8 @@ _PARTS_NAMED = 4
 
 def check_parts(parts: Sequence[Part], allowed: Collection[str]) -> None:
     """Refuses parts that do not belong in one mix. Each of `parts` is read by some stage."""
+    if len(parts) == 1:
+        return
     if MIXED_TOKENIZERS not in allowed:
         clash = vocabulary_clash({name_part(part.name): part.dataset.identity for part in parts})
         if clash is not None:
@@ -32,6 +39,7 @@ def check_parts(parts: Sequence[Part], allowed: Collection[str]) -> None:
 
 
 def _check_documents_differ(parts: Sequence[Part]) -> None:
+    """Refuses two parts that pack the same documents, perhaps to different lengths."""
     first_with_digest: dict[str, Part] = {}
     for part in parts:
         digest = part.dataset.identity.documents_digest
@@ -63,7 +71,9 @@ class _Drift(NamedTuple):
 
 def warn_of_drift(parts: Sequence[Part], stages: Stages) -> None:
     """Names the parts that miss their shares because each stage rounds their counts anew."""
+    # Even one stage may be off by half an example for each halving of the parts.
     rounding_in_one_stage = 1 + max(2, (len(parts) - 1).bit_length()) / 2
+
     worst: dict[int, _Drift] = {}
     for position, counts, dues in stages.totals:
         tolerated = np.maximum(rounding_in_one_stage, _TOLERATED_DRIFT * dues)

@@ -1,22 +1,25 @@
-"""The parts of a loader's stream, opened and checked, and the order that they are read in."""
+"""The parts of a loader's stream: opened, checked, and given their order.
+
+`open_parts` turns each source of a mix into a `Part`, whose dataset is ready to be read as the
+shuffle needs. `order_of` picks the order for those parts, and `check_memory` refuses one whose
+blocks would not fit.
+"""
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from hostglobal.base import settings
 from hostglobal.base.errors import ConfigError, SourceError, size_of
 from hostglobal.base.permutations import LONGEST, derive_key
-from hostglobal.data.dataset import (
-    BlockLayout,
-    Dataset,
-)
+from hostglobal.data.dataset import BlockLayout, Dataset
 from hostglobal.data.sources.adapters import as_dataset
 from hostglobal.io.cache.blocks import KEPT_SHARE, BlockSet
 from hostglobal.loader.labels import Label, Labelled
-from hostglobal.loader.mix import options_of, parts_of
+from hostglobal.loader.mix import MixOptions
+from hostglobal.loader.mix import name_part as name_part
 from hostglobal.loader.order.blocks import Blocks
 from hostglobal.loader.order.mix import Stages
 from hostglobal.loader.order.positions import BlockOrder, FirstEpochs, Order
@@ -27,9 +30,11 @@ _MOST_BLOCKS = 1 << 26
 
 
 class Part(NamedTuple):
-    name: str | None  # None outside a mix
+    """One of the datasets that take turns in a stream."""
+
+    name: str | None  # None for a bare source
     dataset: Dataset
-    block_rows: np.ndarray | None = None  # under `Blocks`
+    block_rows: np.ndarray | None = None  # the examples in each block, under `Blocks`
     label: int | None = None  # if its mix has a `label`
 
     @property
@@ -37,93 +42,58 @@ class Part(NamedTuple):
         return self.dataset.inner if isinstance(self.dataset, Labelled) else self.dataset
 
 
-def name_part(name: str | None) -> str:
-    """What errors call it."""
-    return "the source" if name is None else f'part "{name}"'
+def open_parts(mix: MixOptions, shuffle: Shuffle) -> list[Part]:
+    """Opens and checks each source of a mix."""
+    label_numbers = {name: number for number, name in enumerate(mix.labels)}
+    parts = []
+    for name, source in mix.sources.items():
+        subject = name_part(name)
+        dataset = as_dataset(source, subject, repeats=mix.may_repeat(name))
+        _check_length(dataset, subject, shuffle)
 
-
-def open_parts(given: Any, *, shuffle: Shuffle, repeats: bool) -> list[Part]:
-    parts, mix = [], options_of(given)
-    numbers = {name: number for number, name in enumerate(given.labels)} if mix else {}
-    for name, each in parts_of(given):
-        is_read_once = mix is not None and mix.max_epochs.get(name or "", 2) <= 1
-        dataset = as_dataset(each, name_part(name), repeats=repeats and not is_read_once)
-        if dataset.is_endless and shuffle:
-            raise SourceError(
-                f"{name_part(name)} is an infinite Grain dataset, which cannot be shuffled. Leave "
-                "out its .repeat() and pass epochs=None, or pass shuffle=False."
-            )
-        if not dataset.is_endless and not 0 < len(dataset) <= LONGEST:
-            raise SourceError(
-                f"{name_part(name)} has {len(dataset)} examples; it needs from 1 to 2**60."
-            )
-        rows = (
-            _block_rows(dataset, name_part(name), shuffle) if isinstance(shuffle, Blocks) else None
-        )
+        block_rows = None
+        if isinstance(shuffle, Blocks):
+            block_rows = _block_rows(dataset, subject, shuffle)
         if dataset.storage.remote_bytes and not dataset.storage.is_read_by_block:
-            dataset = (
-                EarlyRequests(dataset)
-                if rows is None
-                else RequestsByBlock(dataset, rows, name_part(name))
-            )
+            if block_rows is None:
+                dataset = EarlyRequests(dataset)
+            else:
+                dataset = RequestsByBlock(dataset, block_rows, subject)
+
         label = None
-        if mix is not None and mix.label is not None and name is not None:
-            label = numbers[name]
-            dataset = Labelled(dataset, Label(mix.label, label, name))
-        parts.append(Part(name, dataset, rows, label))
+        if mix.label is not None:
+            label = label_numbers[name]
+            dataset = Labelled(dataset, Label(key=mix.label, number=label, part=name))
+        parts.append(Part(name, dataset, block_rows, label))
     return parts
 
 
-def _block_rows(dataset: Dataset, name: str, shuffle: Blocks) -> np.ndarray:
-    if reason := dataset.storage.refuses_blocks:
-        raise ConfigError(f"{name} cannot take Blocks: {reason}. Pass shuffle=True.")
+def _check_length(dataset: Dataset, subject: str, shuffle: Shuffle) -> None:
+    if dataset.is_endless and shuffle:
+        raise SourceError(
+            f"{subject} is an infinite Grain dataset, which cannot be shuffled. Leave out its "
+            ".repeat() and pass epochs=None, or pass shuffle=False."
+        )
+    if not dataset.is_endless and not 0 < len(dataset) <= LONGEST:
+        raise SourceError(f"{subject} has {len(dataset)} examples; it needs from 1 to 2**60.")
+
+
+def _block_rows(dataset: Dataset, subject: str, shuffle: Blocks) -> np.ndarray:
+    """The examples in each of a dataset's own blocks, or else in blocks of the shuffle's `size`."""
+    reason = dataset.storage.refuses_blocks
+    if reason:
+        raise ConfigError(f"{subject} cannot take Blocks: {reason}. Pass shuffle=True.")
     if dataset.blocks is not None and dataset.blocks.rows is not None:
         return dataset.blocks.rows
+
     if shuffle.size is None:
         raise ConfigError(
-            f"{name} has no blocks of its own. Say how many examples make one, as in "
+            f"{subject} has no blocks of its own. Say how many examples make one, as in "
             f"hg.Blocks({shuffle.lanes}, size=1000), or pass shuffle=True."
         )
     if len(dataset) > _MOST_BLOCKS * shuffle.size:
-        raise ConfigError(f"{name} would have more than 2**26 blocks. Raise their size.")
+        raise ConfigError(f"{subject} would have more than 2**26 blocks. Raise their size.")
     return np.diff([*range(0, len(dataset), shuffle.size), len(dataset)])
-
-
-def check_memory(parts: Sequence[Part], stages: Stages, shuffle: Shuffle, share: float) -> None:
-    """Refuses an order that would thrash the cache of blocks, for a host with this `share` of rows.
-
-    What memory is left is shared among the parts, to read ahead with.
-    """
-    used = [part.dataset.blocks.decoded for part in parts if part.dataset.blocks is not None]
-    if not used:
-        return
-    caches = (in_all := BlockSet.of(used)).parts
-    # One block more than it has lanes, as each in turn goes on to its next.
-    at_once = math.ceil(shuffle.lanes * share) + 1 if isinstance(shuffle, Blocks) else 2
-
-    def need(blocks: BlockLayout | None) -> int:
-        if blocks is None:
-            return 0
-        first = 0 if shuffle is True else -at_once * blocks.spread
-        return int(np.sort(blocks.decoded.sizes)[first:].sum())
-
-    needs = np.array([need(part.dataset.blocks) for part in parts])
-    needed = max(int(needs[active].sum()) for active in stages.active)
-    needed = min(needed, int(in_all.sizes.sum()))  # views of one source share its blocks
-    kept = int(settings.memory() * KEPT_SHARE)
-    if needed > kept:
-        other = "write smaller blocks"
-        if shuffle is True:
-            other = "for a new run, pass shuffle=hg.Blocks(lanes), with 4 lanes for each host"
-        elif shuffle:
-            other = "for a new run, use fewer lanes or smaller blocks"
-        raise ConfigError(
-            f"with shuffle={shuffle}, this host needs {size_of(needed / KEPT_SHARE)} for "
-            f"decoded blocks, or would fetch each again and again, but "
-            f"{settings.name_of('memory')} is {size_of(settings.memory())}. Raise it; or {other}."
-        )
-    for cache in caches:
-        cache.spare = (kept if shuffle is True else min(kept - needed, kept // 2)) // len(caches)
 
 
 def order_of(
@@ -134,9 +104,68 @@ def order_of(
     shuffle: Shuffle,
     seed: int,
 ) -> Order:
-    keys = [derive_key(seed, "order" if p.name is None else f"order/{p.name}") for p in parts]
+    """The order of parts that take these turns."""
+    # A part's shuffle goes by its name, so that adding a part changes that of no other.
+    purposes = ["order" if part.name is None else f"order/{part.name}" for part in parts]
+    keys = [derive_key(seed, purpose) for purpose in purposes]
+
     if isinstance(shuffle, Blocks):
-        rows = [part.block_rows for part in parts if part.block_rows is not None]
-        return BlockOrder(rows, keys, shuffle.lanes, stages, first_epochs)
+        block_rows = [part.block_rows for part in parts if part.block_rows is not None]
+        return BlockOrder(block_rows, keys, shuffle.lanes, stages, first_epochs)
     lengths = [len(part.dataset) for part in parts]
     return Order(lengths, keys if shuffle else None, stages, first_epochs)
+
+
+def check_memory(parts: Sequence[Part], stages: Stages, shuffle: Shuffle, share: float) -> None:
+    """Refuses an order that would thrash the cache of blocks, for a host with this `share` of rows.
+
+    What memory is left is shared among the parts, to read ahead with.
+    """
+    layouts = [part.dataset.blocks for part in parts]
+    decoded = [layout.decoded for layout in layouts if layout is not None]
+    if not decoded:
+        return
+    all_blocks = BlockSet.of(decoded)
+
+    # Only parts that are read side by side need their blocks at once. And views of one source share
+    # its blocks, so together they never need more than all of them.
+    needs = np.array([_bytes_in_use(layout, shuffle, share) for layout in layouts])
+    needed = max(int(needs[active].sum()) for active in stages.active)
+    needed = min(needed, int(all_blocks.sizes.sum()))
+
+    available = int(settings.memory() * KEPT_SHARE)
+    if needed > available:
+        raise _too_little_memory(needed, shuffle)
+
+    # A full shuffle has room for every block, so one that comes early pushes out no other.
+    spare = available if shuffle is True else min(available - needed, available // 2)
+    for cache in all_blocks.parts:
+        cache.spare = spare // len(all_blocks.parts)
+
+
+def _bytes_in_use(layout: BlockLayout | None, shuffle: Shuffle, share: float) -> int:
+    """The most memory that the blocks take which one part is reading at any time."""
+    if layout is None:
+        return 0
+    sizes = layout.decoded.sizes
+    if shuffle is True:
+        return int(sizes.sum())
+
+    # There is one block more than this host has lanes, as each lane in turn goes on to its next.
+    lanes = math.ceil(shuffle.lanes * share) if isinstance(shuffle, Blocks) else 1
+    at_once = (lanes + 1) * layout.spread
+    return int(np.sort(sizes)[-at_once:].sum())
+
+
+def _too_little_memory(needed: int, shuffle: Shuffle) -> ConfigError:
+    if shuffle is True:
+        alternative = "for a new run, pass shuffle=hg.Blocks(lanes), with 4 lanes for each host"
+    elif isinstance(shuffle, Blocks):
+        alternative = "for a new run, use fewer lanes or smaller blocks"
+    else:
+        alternative = "write smaller blocks"
+    return ConfigError(
+        f"with shuffle={shuffle}, this host needs {size_of(needed / KEPT_SHARE)} for decoded "
+        f"blocks, or would fetch each again and again, but {settings.name_of('memory')} is "
+        f"{size_of(settings.memory())}. Raise it; or {alternative}."
+    )

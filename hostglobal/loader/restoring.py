@@ -4,6 +4,9 @@ A state fits if the stream before its position is unchanged. What differs is of 
 *setting*, such as the seed or a past stage, is always refused. Other *data* is refused with a
 digest of the change, and `allow="changed-data:DIGEST"` goes on with it. If the change alters how
 parts take turns, their counts are worked out from the state's sizes, and become a `Resumption`.
+
+stage_history.py compares the stages, and data_changes.py the data. released_states.py has what is
+peculiar to states of version 1.
 """
 
 import sys
@@ -14,10 +17,10 @@ from typing import Any
 from hostglobal.base.errors import ConfigError, StateError
 from hostglobal.loader.budget import BudgetSpec
 from hostglobal.loader.data_changes import DataChanges
-from hostglobal.loader.mix import Size, Sizes, weights_in_examples
+from hostglobal.loader.mix import Size, Sizes, name_part, weights_in_examples
 from hostglobal.loader.mix_checks import warn_of_drift
 from hostglobal.loader.order.mix import Stages
-from hostglobal.loader.parts import name_part
+from hostglobal.loader.released_states import differences_from_one_stage
 from hostglobal.loader.resumption import AT_THE_START, NewEpoch, Resumption
 from hostglobal.loader.spec import StreamSpec
 from hostglobal.loader.stage_history import TO_ADD_A_STAGE, StageHistory
@@ -26,6 +29,7 @@ from hostglobal.loader.weights import Weights
 from hostglobal.stream.feed import check_state, count_in
 
 _MOST_DIFFERENCES = 4
+_BUDGET_ADVICE = " A state needs the same Budget and lengths."
 
 
 def restored(state: Any, spec: StreamSpec, identity: StreamIdentity) -> tuple[int, StreamSpec]:
@@ -42,6 +46,7 @@ def restored(state: Any, spec: StreamSpec, identity: StreamIdentity) -> tuple[in
     except ConfigError as error:
         raise StateError(f"this state cannot go on in this loader: {error}") from None
     except (LookupError, TypeError, AttributeError, ValueError, ZeroDivisionError):
+        # A state is the user's JSON, so any of its values may be absent or of any type.
         raise StateError(
             f"this state is damaged: {state!r:.300}. Pass what get_state gave."
         ) from None
@@ -49,14 +54,14 @@ def restored(state: Any, spec: StreamSpec, identity: StreamIdentity) -> tuple[in
     if selected.total is not None and position > selected.total:
         raise StateError(
             f"this state is at position {position}, but the stream ends at {selected.total}. "
-            f"Raise {selected.end_setting}."
+            f"Raise {selected.mix.end_setting}."
         )
     problem = selected.remainder_problem(position)
     if problem:
         raise StateError(problem)
 
     identity.warn_if_unknown()
-    if spec.mix and selected.mix and spec.mix.exact and not selected.mix.exact:
+    if spec.mix.exact and not selected.mix.exact:
         warn_of_drift(selected.parts, selected.stages)
     return position, selected
 
@@ -89,6 +94,7 @@ class _SavedRun:
         self._parts = {} if version == 1 else {part["name"]: part for part in saved["parts"]}
 
     def stream_from_here(self) -> StreamSpec:
+        """The stream with which the run goes on. It raises if the state does not fit."""
         changes = self._data_changes()
         self._check_settings(changes)
         if changes.sentences and changes.allow_name not in self._spec.allowed:
@@ -103,6 +109,7 @@ class _SavedRun:
     # What differs.
 
     def _data_changes(self) -> DataChanges:
+        """How the data differs, in the parts that both the state and the loader have."""
         changes = DataChanges()
         if self._version == 1:
             changes.compare_version_1(self._saved, self._spec)
@@ -125,7 +132,7 @@ class _SavedRun:
     def _check_settings(self, changes: DataChanges) -> None:
         """Refuses whatever is different, other than the data."""
         then = dict(self._saved) | {"unit": self._unit}
-        now = self._identity.order | {"unit": self._spec.mix.unit if self._spec.mix else "examples"}
+        now = self._identity.order | {"unit": self._spec.mix.unit}
         subjects = {"seed": "the seed", "shuffle": "shuffle"}
         if not self._has_lost_its_tokens():
             subjects["unit"] = "the mix's unit"
@@ -139,14 +146,14 @@ class _SavedRun:
         differences += in_stages
         if not differences:
             differences = self._differences_in_budget()
-            advice = " A state needs the same Budget and lengths."
+            advice = _BUDGET_ADVICE
         if differences:
             raise _another_stream(differences + changes.sentences, advice)
 
     def _differences_in_stages(self) -> tuple[list[str], str]:
         """How the stages that have begun differ, and the advice for that."""
         if self._version == 1:
-            return self._differences_from_one_stage()
+            return differences_from_one_stage(self._saved, self._position, self._spec)
         stages = self._saved["stages"]
         if self._has_lost_its_tokens() and all("weights" in stage for stage in stages):
             return [], ""  # the state has the whole past, and weights in another unit cannot match
@@ -154,26 +161,9 @@ class _SavedRun:
         # A temperature's weights follow the sizes, so they are compared as they were.
         history = self._identity.history
         mix = self._spec.mix
-        if mix is not None and mix.temperature is not None:
+        if mix.temperature is not None:
             history = StageHistory(mix.weights(self._earlier_sizes()))
         return history.differences(stages, self._position), history.advice(stages, self._position)
-
-    def _differences_from_one_stage(self) -> tuple[list[str], str]:
-        """For version 1, whose run has had one stage. That must be the first."""
-        spec = self._spec
-        length = self._saved["length"]  # None for a mix, and for an infinite source
-        if spec.mix is None:
-            if length is None and not spec.parts[0].dataset.is_endless:
-                return ["the stream was a mix or was infinite, and is now one finite source"], ""
-            return [], ""
-        if length is not None:
-            return ["the stream was one source, and is now a mix"], ""
-
-        too_early = [start for start in spec.mix.written if 0 < start < self._position]
-        if too_early:
-            found = f"the stream had one stage, and now has another from position {too_early[0]}"
-            return [found], TO_ADD_A_STAGE.format(self._position)
-        return [], ""
 
     def _differences_in_budget(self) -> list[str]:
         then = self._saved.get("budget")
@@ -188,7 +178,7 @@ class _SavedRun:
 
     def _advice_on_data(self, changes: DataChanges) -> str:
         advice = changes.advice()
-        if self._version == 1 and self._spec.mix is not None:
+        if self._version == 1 and not self._spec.mix.is_bare:
             # Such a state has one digest for both, so it is for the user to know which has changed.
             stage_advice = TO_ADD_A_STAGE.format(self._position)
             return f" Either the weights or the data have changed.{stage_advice}{advice}"
@@ -198,8 +188,8 @@ class _SavedRun:
         """Refuses epochs that would have ended some part or bucket elsewhere."""
         budget = selected.budget_at(self._position)
         if budget is not None and list(self._saved["budget"]["given"]) != budget["given"]:
-            found = "with other epochs or another remainder, a bucket has had its last batch"
-            raise _another_stream([found], " A state needs the same Budget and lengths.")
+            difference = "with other epochs or another remainder, a bucket has had its last batch"
+            raise _another_stream([difference], _BUDGET_ADVICE)
 
         then = self._saved_caps()
         now = caps_before(selected, self._position)
@@ -217,7 +207,7 @@ class _SavedRun:
     def _earlier_sizes(self) -> dict[str | None, Size]:
         """The parts' sizes as the state has them, and else as they are now."""
         sizes = dict(self._spec.part_sizes)
-        if self._version == 1 and self._spec.mix is None:
+        if self._version == 1 and self._spec.mix.is_bare:
             return {None: Size(self._saved["length"], None)}
         for name in sizes.keys() & self._parts.keys():
             part = self._parts[name]
@@ -225,31 +215,34 @@ class _SavedRun:
         return sizes
 
     def _earlier_weights(self, sizes: Sizes) -> dict[int, Weights]:
-        """Those of the stages that have begun."""
-        assert self._spec.mix is not None
+        """The weights of the stages that have begun, given the parts' earlier sizes."""
+        mix = self._spec.mix
+        if self._version == 1:
+            return {0: mix.written[0]}
+
         schedule = {}
         for stage in self._saved["stages"]:
             start = stage["start"]
-            if "weights" in stage:
-                schedule[start] = {name: Fraction(x) for name, x in stage["weights"].items()}
-            elif self._spec.mix.temperature is None:  # its digest has been compared with these
-                schedule[start] = self._spec.mix.written[start]
+            texts = stage.get("weights")
+            if texts is None:  # the state has not written them out, but was found to match these
+                schedule[start] = mix.weights(sizes)[start]
             else:
-                schedule[start] = self._spec.mix.weights(sizes)[start]
+                schedule[start] = {name: Fraction(text) for name, text in texts.items()}
         return schedule
 
     def _earlier_stages(self, sizes: Sizes) -> Stages:
         """The turns that the parts have taken. They hold only up to the state's position."""
-        names = list(sizes)
-        origin = self._resumption.origin(names)
-        if self._spec.mix is None:
-            return Stages(1, {0: {0: 1}}, origin=origin)
         schedule = weights_in_examples(self._earlier_weights(sizes), self._unit, sizes)
-        caps = {names.index(name): cap for name, cap in self._saved_caps().items()}
-        return Stages(len(names), schedule, caps, self._exact, origin)
+        numbers = {name: number for number, name in enumerate(sizes)}
+        caps = {numbers[name]: cap for name, cap in self._saved_caps().items()}
+        origin = self._resumption.origin(list(sizes))
+        return Stages(len(sizes), schedule, caps, self._exact, origin)
 
     def _resumption_here(self) -> Resumption:
-        """Each part goes on from its count, or starts a new epoch if its length has changed."""
+        """Where the run goes on with changed data.
+
+        Each part goes on from its count, or starts a new epoch if its length has changed.
+        """
         if not self._position:
             return AT_THE_START
         spec = self._spec
@@ -275,11 +268,14 @@ class _SavedRun:
         step = 0
         if isinstance(spec, BudgetSpec):
             step = self._resumption.step + spec.steps_taken(self._saved["budget"]["given"])
-        return Resumption(self._position, counts, new_epochs, rests, step)
+        return Resumption(
+            self._position, counts=counts, new_epochs=new_epochs, rests=rests, step=step
+        )
 
     def _has_reached_its_cap(self, name: str | None, size: Size, count: int) -> bool:
+        """Whether `count` examples use up the `max_epochs` of a part of this earlier size."""
         mix = self._spec.mix
-        if mix is None or name not in mix.max_epochs or size.examples is None:
+        if name not in mix.max_epochs or size.examples is None:
             return False
         allowed = int(mix.max_epochs[name] * size.examples)
         return count >= self._resumption.limit(name, allowed, size.examples)
@@ -308,7 +304,7 @@ def _another_stream(differences: list[str], advice: str) -> StateError:
 def _differences_in_caps(
     then: Mapping[str | None, int], now: Mapping[str | None, int], spec: StreamSpec
 ) -> list[str]:
-    """`then` and `now` are the caps that have withheld an example."""
+    """Says how the caps differ. `then` and `now` are those that have withheld an example."""
     changed = []
     for number, part in enumerate(spec.parts):
         cap = then.get(part.name)
@@ -319,20 +315,24 @@ def _differences_in_caps(
                 f"{name_part(part.name)} has rested since it gave {cap} examples, so its "
                 f"max_epochs must stay {_epochs_for(allowed, length)}"
             )
+    if changed:
+        return changed
+
     too_low = [
         f"{name_part(name)} has given more than the {cap} examples that its max_epochs allows"
         for name, cap in now.items()
         if name not in then
     ]
     # Only the first of those is sure, since the stream is another from there on.
-    return changed or too_low[:1] or ["other parts had reached their max_epochs"]
+    return too_low[:1] or ["other parts had reached their max_epochs"]
 
 
 def _epochs_for(examples: int, length: int) -> str:
     """A short `max_epochs` that allows exactly so many examples."""
+    # Round the exact number up, to ever more decimals, until that adds no example.
     scale = 1
     while True:
-        scaled = -(-examples * scale // length)
+        scaled = (examples * scale + length - 1) // length
         if scaled * length // scale == examples:
             return str(scaled if scale == 1 else scaled / scale)
         scale *= 10

@@ -27,13 +27,21 @@ class NewEpoch(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Resumption:
-    """Each mapping is by the part's name. The default is the start of a stream."""
+    """The place from which a stream is laid out. The default is its very start.
+
+    Attributes:
+      position: Where the data changed.
+      counts: How many examples each part had given by then. This and the next two are by name.
+      new_epochs: For each part whose length has ever changed, the epoch that it then began.
+      rests: For each part that had reached its cap, the position after its last example.
+      step: The number of the step there. Only a `Budget` needs it, whose steps depend on the data.
+    """
 
     position: int = 0
     counts: Mapping[str | None, int] = dataclasses.field(default_factory=dict)
     new_epochs: Mapping[str | None, NewEpoch] = dataclasses.field(default_factory=dict)
-    rests: Mapping[str | None, int] = dataclasses.field(default_factory=dict)  # as in `Stages`
-    step: int = 0  # only under a `Budget`, where steps depend on the data
+    rests: Mapping[str | None, int] = dataclasses.field(default_factory=dict)
+    step: int = 0
 
     def new_epoch(self, name: str | None) -> NewEpoch:
         return self.new_epochs.get(name, NewEpoch())
@@ -60,6 +68,7 @@ class Resumption:
         )
 
     def as_json(self) -> dict[str, Any]:
+        """What a state has as `resumed`."""
         parts = []
         for name, count in self.counts.items():
             part: dict[str, Any] = {"name": name, "count": count}
@@ -72,6 +81,7 @@ class Resumption:
 
     @staticmethod
     def from_json(saved: Mapping[str, Any]) -> "Resumption":
+        """The inverse of `as_json`. It raises if that could not have given `saved`."""
         counts = {}
         new_epochs = {}
         rests = {}
@@ -87,7 +97,8 @@ class Resumption:
         position = count_in(saved, "position")
         if sum(counts.values()) != position:
             raise ValueError("the parts' counts do not add up to the position")
-        return Resumption(position, counts, new_epochs, rests, count_in(saved, "step"))
+        step = count_in(saved, "step")
+        return Resumption(position, counts=counts, new_epochs=new_epochs, rests=rests, step=step)
 
 
 AT_THE_START = Resumption()

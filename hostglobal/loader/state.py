@@ -7,35 +7,36 @@ This module writes states, and `restoring.py` reads them. The fingerprint has `s
   `Blocks`, `shuffle` is `{"lanes": ...}`, and each part has a digest of its `blocks`' sizes. A
   class with no fingerprint has `leaves`: see `sampled_leaves.py`. Parquet, CSV, text and Arrow
   files have `rows`: see `data/formats/arrow/row_samples.py`.
-- For a mix, `unit` and `exact`. Where the unit is tokens, each part has its number of `tokens`. A
+- For a `Mix`, `unit` and `exact`. Where the unit is tokens, each part has its number of `tokens`. A
   part has a `cap`, in examples, once its `max_epochs` has withheld one.
 - Under a `Budget`, `budget`: the `rows` for each length, a digest of the buckets' `members`, and
   how many examples each bucket has `given`.
 - In a run whose data has changed, perhaps `resumed`: see `resumption.py`.
 
 A state is of version 4 if it has `leaves`, `rows` or `resumed`, and otherwise of version 3. Version
-2 lacks `unit`, `exact`, `cap` and `budget`, and has every stage's weights in full. Version 1 has
-`seed`, `shuffle`, `length` and `source`, a digest of the outlines and weights.
+2 lacks `unit`, `exact`, `cap` and `budget`, and has every stage's weights in full. For version 1,
+see `released_states.py`.
 """
 
 import copy
 import logging
-import sys
 from collections.abc import Callable
 from typing import Any
 
 from hostglobal.base.digest import digest_of, digest_of_arrays
 from hostglobal.base.errors import printable
 from hostglobal.data.examples.digests import joined_row_digests
-from hostglobal.loader.parts import Part, name_part
+from hostglobal.loader.mix import name_part
+from hostglobal.loader.parts import Part
 from hostglobal.loader.spec import StreamSpec
 from hostglobal.loader.stage_history import StageHistory
-from hostglobal.stream.agreement.messages import SAMPLED_LEAF
+from hostglobal.stream.agreement.messages import SAMPLED_EXAMPLES, SAMPLED_LEAF
 
 logger = logging.getLogger("hostglobal")
 
 NEWEST_VERSION = 4
-_PARTS_NAMED = 8
+_PARTS_NAMED = 8  # for more, hosts compare one digest, so that their message stays small
+
 # Keys of a description that hold digests by name. Only a digest that both sides have is compared.
 KEYS_OF_NAMED_DIGESTS = ("leaves", "rows")
 
@@ -46,8 +47,8 @@ SampleLeaves = Callable[[Part], dict[str, str]]
 WORDS = {
     "length": "length",
     "outline": "fingerprint",
-    "sample": "sampled examples",
-    "selection": "sampled examples, as its wrapper picks them",
+    "sample": SAMPLED_EXAMPLES,
+    "selection": f"{SAMPLED_EXAMPLES}, as its wrapper picks them",
     "blocks": "blocks' sizes",
     "tokens": "number of tokens",
 }
@@ -68,12 +69,11 @@ class StreamIdentity:
         }
         self.history = StageHistory(spec.weights)
 
-        is_by_tokens = spec.mix is not None and spec.mix.unit == "tokens"
         self.descriptions: dict[str | None, Description] = {}
         self._unknown_parts: list[str | None] = []
         for part in spec.parts:
             description = _describe(part, sample_leaves)
-            if is_by_tokens:
+            if spec.mix.unit == "tokens":
                 description["tokens"] = part.dataset.token_count
             self.descriptions[part.name] = description
             if sample_leaves is not None and _is_unknown(part, description):
@@ -100,7 +100,7 @@ class StreamIdentity:
         settings: dict[str, Any] = self.order | self.history.settings()
         settings["budget"] = str(spec.budget_at(spec.resumption.position))
         settings["place at which the data changed"] = digest_of(spec.resumption.as_json())
-        if spec.mix is not None:
+        if not spec.mix.is_bare:
             caps = {spec.parts[part].name: cap for part, cap in spec.stages.caps.items()}
             settings["mix's unit"] = spec.mix.unit
             settings["mix's exact"] = spec.mix.exact
@@ -111,10 +111,11 @@ class StreamIdentity:
         return settings | self._settings_of_parts() | self._settings_of_rows()
 
     def _settings_of_parts(self) -> dict[str, Any]:
+        """The parts' descriptions, but for their samples of rows."""
         settings: dict[str, Any] = {}
         has_many_parts = len(self.descriptions) > _PARTS_NAMED
         for key, words in WORDS.items():
-            values = {name: each.get(key) for name, each in self.descriptions.items()}
+            values = {name: part.get(key) for name, part in self.descriptions.items()}
             if has_many_parts:
                 settings[f"parts' {words}"] = digest_of(list(values.values()))
             else:
@@ -134,21 +135,42 @@ class StreamIdentity:
         }
         if len(by_part) > _PARTS_NAMED:
             by_part = {"the parts": joined_row_digests(list(by_part.values()))}
-        return {
-            f"{SAMPLED_LEAF}values in {sample} of {subject}": digest
-            for subject, digests in by_part.items()
-            for sample, digest in digests.items()
-            if digest is not None
-        }
+
+        settings = {}
+        for subject, digests in by_part.items():
+            for sample, digest in digests.items():
+                if digest is not None:
+                    settings[f"{SAMPLED_LEAF}values in {sample} of {subject}"] = digest
+        return settings
 
     def state_at(self, spec: StreamSpec, position: int) -> dict[str, Any]:
         """The state of a loader that is at `position` of that stream."""
-        mix = spec.mix
+        parts = self._parts_read_before(spec, position)
+        fingerprint: dict[str, Any] = copy.deepcopy(self.order)
+        if not spec.mix.is_bare:
+            fingerprint |= {"unit": spec.mix.unit, "exact": spec.mix.exact}
+        fingerprint |= {"stages": self.history.saved_at(position), "parts": parts}
+        budget = spec.budget_at(position)
+        if budget is not None:
+            fingerprint["budget"] = budget
+        if spec.resumption.position:
+            fingerprint["resumed"] = spec.resumption.as_json()
+
+        # A state has the lowest version that can hold it, so that an earlier release may read it.
+        has_named_digests = any(key in part for part in parts for key in KEYS_OF_NAMED_DIGESTS)
+        version = 4 if has_named_digests or "resumed" in fingerprint else 3
+        return {"version": version, "position": position, "fingerprint": fingerprint}
+
+    def _parts_read_before(self, spec: StreamSpec, position: int) -> list[Description]:
+        """Copies of the descriptions of the parts whose stages have begun.
+
+        The other parts have had no effect yet, so they may still change.
+        """
         caps = caps_before(spec, position)
         parts = []
         for name, description in self.descriptions.items():
-            first_read = 0 if mix is None else mix.first_read.get(name or "", sys.maxsize)
-            if first_read >= max(position, 1):
+            first_read = spec.mix.first_read.get(name)
+            if first_read is None or first_read >= max(position, 1):
                 continue
             part = dict(description)
             for key in KEYS_OF_NAMED_DIGESTS:
@@ -157,20 +179,7 @@ class StreamIdentity:
             if name in caps:
                 part["cap"] = caps[name]
             parts.append(part)
-
-        fingerprint: dict[str, Any] = copy.deepcopy(self.order)
-        if mix is not None:
-            fingerprint |= {"unit": mix.unit, "exact": mix.exact}
-        fingerprint |= {"stages": self.history.saved_at(position), "parts": parts}
-        budget = spec.budget_at(position)
-        if budget is not None:
-            fingerprint["budget"] = budget
-        if spec.resumption.position:
-            fingerprint["resumed"] = spec.resumption.as_json()
-
-        has_named_digests = any(key in part for part in parts for key in KEYS_OF_NAMED_DIGESTS)
-        version = 4 if has_named_digests or "resumed" in fingerprint else 3
-        return {"version": version, "position": position, "fingerprint": fingerprint}
+        return parts
 
 
 def caps_before(spec: StreamSpec, position: int) -> dict[str | None, int]:
@@ -181,11 +190,12 @@ def caps_before(spec: StreamSpec, position: int) -> dict[str | None, int]:
 
 
 def of_part(name: str | None, what: str) -> str:
-    """Such as "source's length", or 'length of part "web"'."""
+    """Names something of a part, as in "source's length", or 'length of part "web"'."""
     return f"source's {what}" if name is None else f"{what} of {name_part(name)}"
 
 
 def _describe(part: Part, sample_leaves: SampleLeaves | None) -> Description:
+    """Describes a part. With no `sample_leaves`, it leaves out all that would read an example."""
     identity = part.dataset.identity
     description: Description = {
         "name": part.name,

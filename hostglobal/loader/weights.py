@@ -1,4 +1,9 @@
-"""A mix's weights, as exact fractions: those that are written, and those that sizes give."""
+"""A mix's weights, as exact fractions: those that are written, and those that sizes give.
+
+The order of a mix follows from its weights, and must be the same on every machine and in every
+release. So no float takes part in it. Weights are also scaled so that the largest is 1, which makes
+3 : 1 and 0.75 : 0.25 the same mix to a state.
+"""
 
 import decimal
 import functools
@@ -11,22 +16,31 @@ from hostglobal.base import arguments
 from hostglobal.base.errors import ConfigError, suggest
 from hostglobal.loader.order.schedule import stages_of
 
-Weights = dict[str, Fraction]  # of the parts that do not rest, by name; the largest is 1
+Weights = dict[Any, Fraction]  # the positive ones of one stage, by the part's name
+_Ratio = tuple[int, int]  # a numerator and a denominator, which cost far less than a `Fraction`
+
+_LARGEST_DENOMINATOR = 10**6  # of the fraction that a float is taken for, as in `arguments.weight`
+
+_fraction = functools.lru_cache(maxsize=1024)(Fraction)  # stages tend to repeat their numbers
 
 
 def weight_schedule(names: Collection[str], given: Any) -> dict[int, Weights]:
-    """The checked weights, by the position at which each stage starts."""
-    given = dict.fromkeys(names, 1) if given is None else given
-    if isinstance(given, Mapping) and any(isinstance(each, Mapping) for each in given.values()):
-        schedule = stages_of("weights", given, functools.partial(_stage, names))
+    """Checks a mix's `weights`, and gives them by the position at which each stage starts."""
+    if given is None:
+        given = dict.fromkeys(names, 1)
+
+    is_mapping = isinstance(given, Mapping)
+    if is_mapping and any(isinstance(value, Mapping) for value in given.values()):
+        schedule = stages_of("weights", given, functools.partial(_checked_stage, names))
         _check_all_are_named(names, given)
         return schedule
-    if not isinstance(given, Mapping) or set(given) != set(names):
+
+    if not is_mapping or set(given) != set(names):
         raise ConfigError(
             f"weights must map each of {sorted(names)} to a number, which is 0 for a part that "
             f"is not read, but is {given!r}. The names are text."
         )
-    return {0: _stage(names, 0, given)}
+    return {0: _checked_stage(names, 0, given)}
 
 
 def _check_all_are_named(names: Collection[str], schedule: Mapping[int, Any]) -> None:
@@ -39,70 +53,101 @@ def _check_all_are_named(names: Collection[str], schedule: Mapping[int, Any]) ->
         )
 
 
-def _stage(names: Collection[str], start: int, given: Any) -> Weights:
-    where = f" at position {start}" * (start > 0)
+def _checked_stage(names: Collection[str], start: int, given: Any) -> Weights:
+    """The weights of the stage that starts at a position."""
+    where = f" at position {start}" if start > 0 else ""
     if not isinstance(given, Mapping):
         raise ConfigError(f"the weights{where} must map names to numbers, but are {given!r}.")
     for name in given:
         if name not in names:
             raise ConfigError(f"the weights{where} name no part {name!r}. {suggest(name, names)}")
-    ratios = {
-        name: _plain_ratio(given[name])
-        or arguments.weight(f'the weight of "{name}"{where}', given[name]).as_integer_ratio()
-        for name in sorted(given)
-    }
-    if not (weights := _relative(ratios)):
+
+    ratios = {}
+    for name in sorted(given):
+        ratio = _quick_ratio(given[name])
+        if ratio is None:
+            weight = arguments.weight(f'the weight of "{name}"{where}', given[name])
+            ratio = weight.as_integer_ratio()
+        ratios[name] = ratio
+
+    weights = _relative(ratios)
+    if not weights:
         raise ConfigError(
             f"no part has a weight above 0{where}. Give at least one a positive weight."
         )
     return weights
 
 
-def _plain_ratio(value: Any) -> tuple[int, int] | None:
-    """What `arguments.weight` gives for a usual value, but quick enough for a million of them."""
+def _quick_ratio(value: Any) -> _Ratio | None:
+    """What `arguments.weight` makes of a usual value, or None for any other.
+
+    A schedule may have a million weights, for which that function is too slow.
+    """
     if type(value) is int and 0 <= value < 1 << 64:
         return value, 1
     if not isinstance(value, float) or not 0 <= value < 1024:
         return None
-    # A fraction of few digits that is this close to the value is one of its convergents.
-    (top, bottom), before, denominator = (value % 1).as_integer_ratio(), 0, 1
-    while top and (following := before + bottom // top * denominator) <= 10**6:
-        top, bottom, before, denominator = bottom % top, top, denominator, following
-    if (numerator := round(value * denominator)) / denominator == value:
+
+    # If a fraction of few digits rounds to the value, it is a convergent of the value's continued
+    # fraction. Euclid's algorithm gives their denominators, and we want the last that is small.
+    remainder, divisor = (value % 1).as_integer_ratio()
+    previous_denominator = 0
+    denominator = 1
+    while remainder:
+        next_denominator = previous_denominator + divisor // remainder * denominator
+        if next_denominator > _LARGEST_DENOMINATOR:
+            break
+        previous_denominator = denominator
+        denominator = next_denominator
+        next_remainder = divisor % remainder
+        divisor = remainder
+        remainder = next_remainder
+
+    numerator = round(value * denominator)
+    if numerator / denominator == value:
         return numerator, denominator
     return decimal.Decimal(str(value)).as_integer_ratio()
 
 
-def _relative(ratios: Mapping[str, tuple[int, int]]) -> Weights:
-    """The positive ones of these numerators and denominators, as fractions of the largest."""
-    most, per = 0, 1
+def _relative(ratios: Mapping[str, _Ratio]) -> Weights:
+    """The positive ones of these ratios, as fractions of the largest."""
+    largest_top = 0
+    largest_bottom = 1
     for top, bottom in ratios.values():
-        if top * per > most * bottom:
-            most, per = top, bottom
-    return {name: _fraction(a * per, b * most) for name, (a, b) in ratios.items() if a}
-
-
-_fraction = functools.lru_cache(maxsize=1024)(Fraction)  # stages tend to repeat their numbers
+        if top * largest_bottom > largest_top * bottom:
+            largest_top = top
+            largest_bottom = bottom
+    return {
+        name: _fraction(top * largest_bottom, bottom * largest_top)
+        for name, (top, bottom) in ratios.items()
+        if top
+    }
 
 
 def by_temperature(sizes: Mapping[str, int], temperature: Fraction) -> Weights:
-    """Each size to the power 1 / `temperature`. Saved states rely on these values.
-
-    Platforms differ in the last bits of a float's power, but `decimal` rounds as its standard says.
-    """
-    if temperature.numerator == 1:
+    """Each size to the power 1 / `temperature`. Saved states rely on these values."""
+    if temperature.numerator == 1:  # then the power is whole
         return _relative({name: (size**temperature.denominator, 1) for name, size in sizes.items()})
-    fine, coarse = (
-        decimal.Context(digits, decimal.ROUND_HALF_EVEN, -9999, 9999, traps=[])
-        for digits in (30, 12)
-    )
+
+    # Platforms differ in the last bits of a float's power, but `decimal` rounds as its standard
+    # says. The results are cut to 12 digits, which keeps the fractions short.
+    fine = _decimal_context(digits=30)
+    coarse = _decimal_context(digits=12)
     power = fine.divide(temperature.denominator, temperature.numerator)
-    powers = {name: coarse.exp(fine.multiply(fine.ln(size), power)) for name, size in sizes.items()}
-    return _relative({name: each.as_integer_ratio() for name, each in powers.items()})
+    ratios = {}
+    for name, size in sizes.items():
+        weight = coarse.exp(fine.multiply(fine.ln(size), power))
+        ratios[name] = weight.as_integer_ratio()
+    return _relative(ratios)
+
+
+def _decimal_context(digits: int) -> decimal.Context:
+    """A context that takes nothing which affects a result from the user's default one."""
+    return decimal.Context(digits, decimal.ROUND_HALF_EVEN, Emin=-9999, Emax=9999, traps=[])
 
 
 def as_whole_numbers(weights: Mapping[str, Any]) -> list[int]:
-    """The smallest that have these ratios."""
+    """The smallest whole numbers in the ratio of these weights, of which the largest is 1."""
     exact = [Fraction(weight) for weight in weights.values()]
     scale = math.lcm(*(weight.denominator for weight in exact))
     return [int(weight * scale) for weight in exact]
