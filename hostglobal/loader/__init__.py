@@ -15,6 +15,7 @@ What the stream is, with no mesh and no threads
 How one host reads a step
     host_rows.py         Which rows of each step are this host's.
     read_ahead.py        Starts on the reads of the coming steps.
+    traffic.py           Counts the bytes that are fetched, for `stats`.
     read.py              Fetches, decodes, transforms and stacks. workers/ shares that work out.
     feed.py              `LoaderFeed`, which hands those rows to a `Stream` (in stream/). The stream
                          prefetches, agrees with the other hosts, and lifts.

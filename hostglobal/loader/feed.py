@@ -24,7 +24,6 @@ from hostglobal.arrays.plan.partitions import row_axes
 from hostglobal.arrays.plan.rows import check_batch_size
 from hostglobal.base.errors import SourceError, printable
 from hostglobal.base.trees import OnHost
-from hostglobal.io.cache import blocks
 from hostglobal.loader.alike import check_untransformed
 from hostglobal.loader.host_rows import PlannedStep, Share, plan_steps
 from hostglobal.loader.mix import name_part
@@ -35,6 +34,7 @@ from hostglobal.loader.restoring import restored
 from hostglobal.loader.resumption import AT_THE_START
 from hostglobal.loader.spec import StreamSpec
 from hostglobal.loader.state import StreamIdentity
+from hostglobal.loader.traffic import TrafficMeter
 from hostglobal.loader.workers.parallel import STEPS_AHEAD, ParallelReader
 from hostglobal.stream.feed import HostBatch, Place, Traffic
 from hostglobal.stream.options import Options
@@ -71,6 +71,7 @@ class LoaderFeed:
         rows: Rows,
         options: Options,
         padder: Padder | None,
+        meter: TrafficMeter,
     ) -> None:
         self.spec = spec
         self.parallel: ParallelReader | None = None
@@ -82,7 +83,7 @@ class LoaderFeed:
         self._name = options.name
         self._skip_bad = options.skip_bad
         self._jobs_ahead = min(STEPS_AHEAD, options.prefetch)
-        self._wasted_loads = blocks.memory.wasted_loads
+        self._meter = meter
 
         # With a transform, the parts were compared when the loader was made.
         self._must_compare_parts = read.processor.transform is None
@@ -260,9 +261,7 @@ class LoaderFeed:
         return cut_leaves
 
     def traffic(self) -> Traffic | None:
-        if blocks.memory.wasted_loads > self._wasted_loads:
-            return Traffic(0, 0, refetching_advice=blocks.refetching_advice())
-        return None
+        return self._meter.read()
 
     def settings(self, place: Place) -> dict[str, Any]:
         return self._identity.settings(self.spec) | {

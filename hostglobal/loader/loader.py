@@ -35,6 +35,7 @@ from hostglobal.loader.read import BatchReader
 from hostglobal.loader.sampled_leaves import check_owns_no_generator, sample_leaves
 from hostglobal.loader.spec import RANDOM_TRANSFORM, StreamSpec
 from hostglobal.loader.state import StreamIdentity
+from hostglobal.loader.traffic import TrafficMeter
 from hostglobal.loader.trials import EXAMPLES_TRIED, Runner, check_repeatable
 from hostglobal.loader.workers.parallel import ParallelReader
 from hostglobal.loader.workers.processes import Workers
@@ -376,6 +377,7 @@ def _make_feed(
     workers: int,
 ) -> LoaderFeed:
     """Makes a loader's feed, with its workers, once the user's code has passed its trials."""
+    meter = TrafficMeter(spec.parts)  # first, since the trials fetch blocks that steps then use
     lifter = rows.lifter
     transform_key = derive_key(spec.seed, "transform")
     processor = ExampleProcessor(transform, transform_key, bool(options.skip_bad))
@@ -406,7 +408,7 @@ def _make_feed(
             processes.close()
         raise
 
-    feed = LoaderFeed(spec, read, identity, rows, options, padder)
+    feed = LoaderFeed(spec, read, identity, rows, options, padder, meter)
     if workers or threads > 1:
         feed.parallel = ParallelReader(read, threads, processes)
     return feed

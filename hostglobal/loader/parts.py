@@ -116,20 +116,25 @@ def order_of(
     return Order(lengths, keys if shuffle else None, stages, first_epochs)
 
 
+def blocks_of(parts: Sequence[Part]) -> BlockSet | None:
+    """All the blocks that some parts draw on, or None if no part is read by block."""
+    layouts = [part.dataset.blocks for part in parts]
+    decoded = [layout.decoded for layout in layouts if layout is not None]
+    return BlockSet.of(decoded) if decoded else None
+
+
 def check_memory(parts: Sequence[Part], stages: Stages, shuffle: Shuffle, share: float) -> None:
     """Refuses an order that would thrash the cache of blocks, for a host with this `share` of rows.
 
     What memory is left is shared among the parts, to read ahead with.
     """
-    layouts = [part.dataset.blocks for part in parts]
-    decoded = [layout.decoded for layout in layouts if layout is not None]
-    if not decoded:
+    all_blocks = blocks_of(parts)
+    if all_blocks is None:
         return
-    all_blocks = BlockSet.of(decoded)
 
     # Only parts that are read side by side need their blocks at once. And views of one source share
     # its blocks, so together they never need more than all of them.
-    needs = np.array([_bytes_in_use(layout, shuffle, share) for layout in layouts])
+    needs = np.array([_bytes_in_use(part.dataset.blocks, shuffle, share) for part in parts])
     needed = max(int(needs[active].sum()) for active in stages.active)
     needed = min(needed, int(all_blocks.sizes.sum()))
 

@@ -24,7 +24,9 @@ from numpy.typing import ArrayLike
 from hostglobal.base import settings
 from hostglobal.base.errors import printable, size_of
 from hostglobal.base.grouping import rows_by_value
+from hostglobal.io.cache.traffic import BlockTraffic
 from hostglobal.io.storage import background
+from hostglobal.io.storage.files import metering
 
 logger = logging.getLogger("hostglobal")
 
@@ -57,6 +59,7 @@ class BlockCache:
         self.starts = np.cumsum(self.rows) - self.rows
         self.spare = 0  # how many bytes may be loaded ahead of need
         self.held: dict[int, Future[Any]] = {}  # by number; only `memory` changes it
+        self.traffic = BlockTraffic()
 
         # These show whether blocks are loaded again and again for a few rows.
         self._was_loaded = np.zeros(len(self.rows), bool)
@@ -67,7 +70,8 @@ class BlockCache:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy starts with no blocks."""
-        return vars(self) | {"held": {}, "_was_loaded": np.zeros_like(self._was_loaded)}
+        was_loaded = np.zeros_like(self._was_loaded)
+        return vars(self) | {"held": {}, "traffic": BlockTraffic(), "_was_loaded": was_loaded}
 
     def numbers_of(self, indices: np.ndarray) -> np.ndarray:
         """The number of the block that has each of these examples."""
@@ -75,7 +79,9 @@ class BlockCache:
 
     def expect(self, indices: np.ndarray) -> None:
         """Starts loading the blocks of examples that a later step will want, if there is room."""
-        for number in np.unique(self.numbers_of(indices)).tolist():
+        numbers = np.unique(self.numbers_of(indices)).tolist()
+        self.traffic.count_expected(numbers)
+        for number in numbers:
             memory.expect(self, number)
 
     def pick(self, indices: np.ndarray) -> Iterator[Picked]:
@@ -97,6 +103,7 @@ class BlockCache:
                 asked += 1
             coming_bytes -= self.sizes[number]
             yield coming.popleft().result(), places, indices[places] - self.starts[number]
+        self.traffic.count_use(wanted)
 
     def items(self, indices: np.ndarray) -> list[Any]:
         """The items at these indices, if each block is a list. They are shared, and not copied."""
@@ -106,11 +113,12 @@ class BlockCache:
                 items[place] = block[row]
         return items
 
-    def count_load(self, number: int) -> None:
-        """Notes that a block was loaded, and warns once if loads are being wasted.
+    def count_load(self, number: int, nbytes: int) -> None:
+        """Notes that loading a block has read `nbytes`, and warns once if loads are being wasted.
 
         Loading a block in each epoch is in order. Loading it for a few rows each time is not.
         """
+        self.traffic.count_load(number, int(self.rows[number]), nbytes)
         if self._was_loaded[number]:
             self._reloads += 1
             self._reloaded_rows += int(self.rows[number])
@@ -271,8 +279,9 @@ class _Memory:
         size = 0
         failure = None
         try:
-            block, size = owner.load(number)
-            owner.count_load(number)
+            with metering() as meter:
+                block, size = owner.load(number)
+            owner.count_load(number, meter.nbytes)
         except BaseException as error:
             failure = error
 

@@ -7,9 +7,11 @@ what it has made from the file.
 
 import abc
 import contextlib
+import contextvars
+import dataclasses
 import io
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
 from hostglobal.base.errors import SourceError
@@ -71,6 +73,34 @@ class File(abc.ABC):
             f"{self.name} has changed since the source was opened: {how}. Leave data alone while "
             "a run reads it, and write a new version to new files."
         )
+
+
+@dataclasses.dataclass
+class Meter:
+    """How many bytes have come from disks and stores. Those of mapped files are not counted."""
+
+    nbytes: int = 0
+
+
+# Each kind of file adds what it reads to the meter of the calling thread, if that has one.
+_current_meter = contextvars.ContextVar[Meter | None]("meter", default=None)
+
+
+@contextlib.contextmanager
+def metering() -> Iterator[Meter]:
+    """Counts the bytes that this thread reads inside, from any file."""
+    meter = Meter()
+    token = _current_meter.set(meter)
+    try:
+        yield meter
+    finally:
+        _current_meter.reset(token)
+
+
+def count_read(nbytes: int) -> None:
+    meter = _current_meter.get()
+    if meter is not None:
+        meter.nbytes += nbytes
 
 
 # A folder's files: for each one's name from the folder on, a function that opens it.

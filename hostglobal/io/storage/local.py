@@ -19,7 +19,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from hostglobal.base.errors import SourceError
-from hostglobal.io.storage.files import File, MissingError, PathLike, Stamp
+from hostglobal.io.storage.files import File, MissingError, PathLike, Stamp, count_read
 from hostglobal.io.storage.handles import handles
 
 _BUFFER_BYTES = 1 << 16
@@ -104,6 +104,8 @@ class LocalFile(File):
         try:
             with naming_errors(self.name), open(self.name, "rb", _BUFFER_BYTES) as stream:
                 yield stream
+                if not stream.closed:
+                    count_read(stream.tell())
         finally:  # a change outranks whatever else goes wrong, being its likely cause
             self.check()
 
@@ -112,7 +114,9 @@ class LocalFile(File):
             descriptor = os.open(self.name, os.O_RDONLY)
             try:
                 contents = list(map(os.pread, itertools.repeat(descriptor), sizes, starts))
-                if sum(map(len, contents)) == sum(sizes):
+                nbytes = sum(map(len, contents))
+                count_read(nbytes)
+                if nbytes == sum(sizes):
                     return contents
                 return [
                     _read_rest(descriptor, data, start, size)

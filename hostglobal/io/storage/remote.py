@@ -17,7 +17,7 @@ from typing import Any, BinaryIO
 from hostglobal.base.errors import SourceError
 from hostglobal.io.storage import event_loop, requests
 from hostglobal.io.storage.clients import Client, client_for, clients_for
-from hostglobal.io.storage.files import File, Listing, MissingError, SeekableFile, Stamp
+from hostglobal.io.storage.files import File, Listing, MissingError, SeekableFile, Stamp, count_read
 from hostglobal.io.storage.urls import Url
 
 _STREAM_BUFFER_BYTES = 8 << 20
@@ -81,7 +81,9 @@ def read_together(ranges: Sequence[tuple[NetworkFile, int, int]]) -> list[bytes]
     # A server refuses an empty range.
     to_fetch = [span for span in spans if span.start < span.stop]
     jobs = [functools.partial(span.file.get, span.start, span.stop) for span in to_fetch]
-    for span, data in zip(to_fetch, event_loop.run(jobs)):
+    fetched = event_loop.run(jobs)
+    count_read(sum(map(len, fetched)))
+    for span, data in zip(to_fetch, fetched):
         span.data = data
 
     contents = []
