@@ -109,12 +109,8 @@ class Npy(Array):
     def take(self, indices: np.ndarray) -> np.ndarray:
         file = self._file
         if isinstance(file, LocalFile):
-            whole: np.ndarray = np.ndarray(
-                self.shape,
-                self.dtype,
-                file.mapped(),  # type: ignore[arg-type]
-                self.offset,
-                order=self._order,
+            whole = np.ndarray(
+                self.shape, self.dtype, file.mapped(), self.offset, order=self._order
             )
             rows = gather(whole, indices)
             file.check()  # afterwards, so that a change during the copy is noticed too
