@@ -1,23 +1,25 @@
 """Formats whose files are records, which an index in the cache lets us read one by one.
 
-A format is a `RecordFormat`. It finds the `Span` of each record in a `File`, and decodes a
-`Record`. `RecordDataset` adds the index, compression, buckets, blocks, digests and errors.
+A format is a `RecordFormat`, and has two jobs. `scan` goes through a file once, and finds the
+`Span` of each record. `decode` turns a `Record` into an example.
+
+`RecordDataset` does the rest for every such format. It keeps each file's spans in the cache, as
+the *record index* (io/cache/index.py), and fetches a record by reading its row there and then its
+bytes. A compressed file cannot be read by range, so it is decompressed whole, as one block.
+
+Files go by their numbers here, since a format is sent to workers without its dataset.
 """
 
 import abc
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 import numpy as np
 
 from hostglobal.base.digest import digest_of
 from hostglobal.base.errors import BadRecordError, SourceError, summarise
-from hostglobal.data.dataset import (
-    BlockLayout,
-    Schema,
-    Storage,
-)
+from hostglobal.data.dataset import BlockLayout, Schema, Storage
 from hostglobal.data.examples.containers import Deferred, Examples
 from hostglobal.data.examples.digests import digest_of_examples, sampled_indices
 from hostglobal.data.formats.revisions import Revision, revised_digest, revised_key
@@ -25,6 +27,7 @@ from hostglobal.data.identity import Identity
 from hostglobal.data.keys import Key
 from hostglobal.data.root import Extent, Root, RootShard
 from hostglobal.data.stored_tokens import StoredTokens
+from hostglobal.io.cache import preparation
 from hostglobal.io.cache.blocks import BlockCache
 from hostglobal.io.cache.builder import build, keys_of
 from hostglobal.io.cache.entries import Contents, Entries, Job, Kind, Recipe, Summary
@@ -34,18 +37,26 @@ from hostglobal.io.storage.files import File
 from hostglobal.io.storage.ranges import read_ranges
 
 MOST_RECORD_BYTES = 1 << 28
-_SPANS_AT_ONCE, _INDEX_BYTES_AT_ONCE = 1 << 14, 1 << 23
-RECORD_OVERHEAD = 200  # in memory, beyond its bytes
+RECORD_OVERHEAD = 200  # the bytes that a record takes in memory, beyond its data
+_SAMPLED_RECORDS = 8  # of each file, for the content digest
+_SPANS_AT_ONCE = 1 << 14
+_INDEX_BYTES_AT_ONCE = 1 << 23
+_SKIPPED_AT_ONCE = 1 << 16
+
+Value = TypeVar("Value")
 
 
 class Record(NamedTuple):
-    file: int
-    number: int
+    """The bytes of one `Span`, and where they come from."""
+
+    file: int  # its number among the format's `files`
+    number: int  # within that file
     data: bytes
-    note: bytes
+    note: bytes  # whatever `scan` put in the span
 
 
 def too_large(file: File, where: str) -> SourceError:
+    """The error for a record of more than `MOST_RECORD_BYTES`."""
     return SourceError(
         f"{file.name} has a record of more than 256 MiB, {where}. It is damaged or of another "
         "format; if not, split that record."
@@ -53,143 +64,76 @@ def too_large(file: File, where: str) -> SourceError:
 
 
 class RecordFormat(abc.ABC):
-    """Where the records of some files lie, and what they mean. Workers get a copy of it."""
+    """Where the records of some files lie, and what they mean. Workers get a copy of it.
 
-    name: str  # of its folder in the cache
-    version = 1  # of what `scan` finds
-    # JSON of whatever else `scan` or `stored` depends on. Tokens are cached by the file alone, so
-    # it may choose among a record's columns, but must not change their values.
+    A subclass needs only `name`, `scan` and `decode`.
+
+    Attributes:
+      name: That of its folder in the cache.
+      version: Of what `scan` finds. Raising it makes every file be scanned again.
+      options: JSON of whatever else `scan` or `stored` depends on. Tokens are cached by the file
+        alone, so options may choose among a record's columns, but must not change their values.
+      selection: JSON of which of a file's contents are its records, if the user chooses that.
+      companions: For each file, another that it depends on; or none.
+      may_be_compressed: False if its own bytes could be mistaken for compression.
+      columns: Its examples' keys, if they can be chosen.
+      token_count: Of all its files, if its examples are tokens.
+      settled_types: JSON of what `settle` decided, if the files differ in their types.
+      revisions: For each file, how its values differ from those of release 0.1; or none.
+    """
+
+    name: str
+    version = 1
     options: Any = None
-    companions: Sequence[File] = ()  # for each file, another that it depends on
+    selection: Any = None
+    companions: Sequence[File] = ()
     may_be_compressed = True
-    columns: Sequence[str] | None = None  # its examples' keys, if they can be chosen
-    token_count: int | None = None  # if its examples are tokens
-    settled_types: Any = None  # JSON of what `settle` decided, if the files differ in their types
-    selection: Any = None  # JSON of which of a file's contents are its records, if that is chosen
-    revisions: Sequence[Revision] = ()  # for each file, once it is settled; or none
+
+    # `settle` may set these.
+    columns: Sequence[str] | None = None
+    token_count: int | None = None
+    settled_types: Any = None
+    revisions: Sequence[Revision] = ()
 
     def __init__(self, files: Sequence[File]) -> None:
         self.files = files
 
     @abc.abstractmethod
     def scan(self, number: int, stream: BinaryIO, summary: Summary) -> Iterable[Span] | Spans:
-        """The records in a file's contents, in order. It may add JSON-able data to `summary`."""
+        """Finds the records of one file, in order.
+
+        Args:
+          number: The file's, among `files`.
+          stream: Its contents, decompressed.
+          summary: For any JSON about the file that the cache should keep, and hand to `settle`.
+        """
 
     @abc.abstractmethod
     def decode(self, record: Record) -> Any:
-        """An example, whose arrays are new."""
+        """Makes an example of a record. Its arrays must be new, since the caller may edit them."""
 
     def decoder_of(self, columns: Sequence[str]) -> Callable[[Record], Any]:
-        """One whose examples need only have `columns`, if there are any."""
+        """A `decode` whose examples need only have `columns`, if there are any."""
         return self.decode
 
     def settle(self, summaries: Sequence[Summary]) -> None:  # noqa: B027
         """Decides what depends on all the files, such as columns, before any is decoded."""
+
+    def stored(self, record: Record) -> Any:
+        """What a record holds, for a digest. It is called before `settle`."""
+        return self.decode(record)
 
     @property
     def tokens(self) -> StoredTokens | None:
         """A way to read any range of its tokens, if its examples are tokens."""
         return None
 
-    def stored(self, record: Record) -> Any:
-        """What a record holds, for a digest. It is called before `settle`."""
-        return self.decode(record)
-
     def decode_all(self, records: Iterable[Record]) -> Examples:
-        return Examples(_naming_errors(self, self.decode, record) for record in records)
+        return Examples(_decode_or_name(self, self.decode, record) for record in records)
 
 
-class _RecordShard(RootShard):
-    __slots__ = ()
-    dataset: "RecordDataset"
-
-    def stream(self, columns: Sequence[str] = ()) -> Iterator[Any]:
-        format = self.dataset.format
-        decode = format.decoder_of(columns)
-        for record in _all_records(format, self.dataset.entries, self.number, is_kept=False):
-            yield _naming_errors(format, decode, record)
-
-
-class RecordDataset(Root):
-    """Reads by range; or if any file is compressed, a whole file at a time."""
-
-    shard_type = _RecordShard
-
-    def __init__(self, format: RecordFormat) -> None:
-        self.format = format
-        files = format.files
-        self.entries = entries = build(_recipe(format))
-        counts = [summary["count"] for summary in entries.summaries]
-        if not any(counts):
-            raise SourceError(
-                f"{files[0].name} has no records, and nor has any other file of this source. Check "
-                f"paths."
-            )
-        format.settle(entries.summaries)
-
-        options = [format.name, format.options, format.columns]
-        if format.settled_types:
-            options.append(format.settled_types)
-        extents = [
-            Extent(count, file.name, _key_of(format, number, options))
-            for number, (file, count) in enumerate(zip(files, counts))
-        ]
-        self._blocks = _whole_files(format, entries)
-        is_remote = entries.is_remote or any(file.is_remote for file in files)
-        storage = Storage(
-            files,
-            remote_bytes=sum(file.size for file in files) if is_remote else 0,
-            is_read_by_block=self._blocks is not None,
-            blocking=None if self._blocks is None else "whole files",
-        )
-        super().__init__(extents, Schema(format.columns), storage)
-
-    @functools.cached_property
-    def blocks(self) -> BlockLayout | None:
-        return None if self._blocks is None else BlockLayout(self._blocks, self._blocks.rows)
-
-    @property
-    def token_count(self) -> int | None:
-        return self.format.token_count
-
-    @property
-    def tokens(self) -> StoredTokens | None:
-        return self.format.tokens
-
-    @property
-    def identity(self) -> Identity:
-        digest = digest_of(self.counts)
-        if self.format.columns is not None:
-            digest = digest_of([digest, sorted(self.format.columns)])
-        digest = revised_digest(digest, self.format.revisions)
-        return Identity(digest, lambda: digest_of([x["sample"] for x in self.entries.summaries]))
-
-    def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Deferred:
-        return Deferred(self.format.decode_all, self.records(indices))
-
-    def records(self, indices: np.ndarray) -> list[Record]:
-        if self._blocks is not None:
-            return self._blocks.items(indices)
-        files = self.format.files
-        shards, numbers = self.locate(indices)
-        places = list(zip(shards.tolist(), numbers.tolist()))
-        spans = _spans_at(self.entries, places)
-        found = read_ranges([(files[f], s.start, s.size) for (f, _), s in zip(places, spans)])
-        return [Record(*place, data, span.note) for place, span, data in zip(places, spans, found)]
-
-
-def _key_of(format: RecordFormat, number: int, options: Any) -> Key:
-    """The key of one file's examples."""
-    stamp = format.files[number].stamp
-    key = Key(stamp if format.selection is None else [stamp, format.selection], options)
-    if format.revisions:
-        key = revised_key(key, format.revisions[number])
-    if format.companions:
-        key = Key([key.values, format.companions[number].stamp], options, key.respelled)
-    return key
-
-
-def _naming_errors(format: RecordFormat, decode: Callable[[Record], Any], record: Record) -> Any:
+def _decode_or_name(format: RecordFormat, decode: Callable[[Record], Any], record: Record) -> Any:
+    """Decodes a record. Whatever goes wrong becomes an error that names its file and its number."""
     try:
         return decode(record)
     except SourceError:
@@ -201,75 +145,265 @@ def _naming_errors(format: RecordFormat, decode: Callable[[Record], Any], record
         ) from error
 
 
+class _RecordShard(RootShard):
+    __slots__ = ()
+    dataset: "RecordDataset"
+
+    def stream(self, columns: Sequence[str] = ()) -> Iterator[Any]:
+        format = self.dataset.format
+        decode = format.decoder_of(columns)
+        for record in self.dataset.index.records_of_file(self.number, is_kept=False):
+            yield _decode_or_name(format, decode, record)
+
+
+class RecordDataset(Root):
+    """The records of a format's files. Making it indexes those files that the cache lacks.
+
+    It reads by range; or, if any file is compressed, a whole file at a time.
+    """
+
+    shard_type = _RecordShard
+
+    def __init__(self, format: RecordFormat) -> None:
+        files = format.files
+        entries = build(_recipe(format))
+        counts = [summary["count"] for summary in entries.summaries]
+        if not any(counts):
+            raise SourceError(
+                f"{files[0].name} has no records, and nor has any other file of this source. Check "
+                "paths."
+            )
+        format.settle(entries.summaries)
+
+        self.format = format
+        self.index = _RecordIndex(format, entries)
+        self._summaries = entries.summaries
+        self._whole_files = None
+        if any(summary["compressed"] for summary in entries.summaries):
+            self._whole_files = self.index.files_as_blocks()
+
+        extents = [
+            Extent(count, file.name, key)
+            for count, file, key in zip(counts, files, _shard_keys(format))
+        ]
+        is_remote = entries.is_remote or any(file.is_remote for file in files)
+        is_read_by_block = self._whole_files is not None
+        storage = Storage(
+            files,
+            remote_bytes=sum(file.size for file in files) if is_remote else 0,
+            is_read_by_block=is_read_by_block,
+            blocking="whole files" if is_read_by_block else None,
+        )
+        super().__init__(extents, Schema(format.columns), storage)
+
+    def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Deferred:
+        return Deferred(self.format.decode_all, self.records(indices))
+
+    def records(self, indices: np.ndarray) -> list[Record]:
+        """Reads the records at some indices, without decoding them."""
+        if self._whole_files is not None:
+            return self._whole_files.items(indices)
+        file_numbers, record_numbers = self.locate(indices)
+        return self.index.records_at(file_numbers.tolist(), record_numbers.tolist())
+
+    @functools.cached_property
+    def blocks(self) -> BlockLayout | None:
+        if self._whole_files is None:
+            return None
+        return BlockLayout(self._whole_files, self._whole_files.rows)
+
+    @property
+    def token_count(self) -> int | None:
+        return self.format.token_count
+
+    @property
+    def tokens(self) -> StoredTokens | None:
+        return self.format.tokens
+
+    @property
+    def identity(self) -> Identity:
+        return Identity(self._metadata_digest, lambda: self._content_digest)
+
+    @functools.cached_property
+    def _metadata_digest(self) -> str:
+        digest = digest_of(self.counts)
+        if self.format.columns is not None:
+            digest = digest_of([digest, sorted(self.format.columns)])
+        return revised_digest(digest, self.format.revisions)
+
+    @functools.cached_property
+    def _content_digest(self) -> str:
+        return digest_of([summary["sample"] for summary in self._summaries])
+
+
+def _shard_keys(format: RecordFormat) -> Iterator[Key]:
+    """The key of each file's examples, once the format is settled."""
+    options = [format.name, format.options, format.columns]
+    if format.settled_types:
+        options.append(format.settled_types)
+
+    for number, file in enumerate(format.files):
+        values = file.stamp if format.selection is None else [file.stamp, format.selection]
+        key = Key(values, options)
+        if format.revisions:
+            key = revised_key(key, format.revisions[number])
+        if format.companions:
+            key = Key([key.values, format.companions[number].stamp], options, key.respelled)
+        yield key
+
+
 # Reading through the index.
 
 
-def _spans_at(entries: Entries, places: Sequence[tuple[int, int]]) -> list[Span]:
-    """The index's rows for these files and records."""
+class _RecordIndex:
+    """Reads a format's records, by the spans that the cache has. A lost entry is built again."""
 
-    def read(rows: np.ndarray) -> list[Span]:
-        wanted, own = [], [places[row] for row in rows.tolist()]
-        for file, number in own:
-            (entry, start), width = entries.table(file), entries.summaries[file]["width"]
-            wanted.append((entry, start + number * width, width))
-        found = zip(wanted, read_ranges(wanted), own)
-        return [span_in(entry, at - n * width, row, n) for (entry, at, width), row, (_, n) in found]
+    def __init__(self, format: RecordFormat, entries: Entries) -> None:
+        self._format = format
+        self._entries = entries
 
-    return entries.read_or_rebuild(read, [file for file, _ in places])
+    def records_at(self, file_numbers: list[int], record_numbers: list[int]) -> list[Record]:
+        """Reads any records of plain files, in two rounds: all their rows, and all their bytes."""
+        files = self._format.files
+        places = list(zip(file_numbers, record_numbers))
 
+        def read_spans(rows: np.ndarray) -> list[Span]:
+            return self._spans_at([places[row] for row in rows.tolist()])
 
-def _span_batches(entries: Entries, file: int) -> Iterator[Callable[..., list[Span]]]:
-    """Functions that each read some of a file's index, and between them all of it."""
-    count, width = (entries.summaries[file][key] for key in ("count", "width"))
-    at_once = max(1, min(_SPANS_AT_ONCE, _INDEX_BYTES_AT_ONCE // width))
-
-    def read(first: int, *_: object) -> list[Span]:
-        entry, start = entries.table(file)
-        rows = min(at_once, count - first)
-        (data,) = entry.read([start + first * width], [rows * width])
-        if width == ROW.size and len(data) == rows * width:  # no notes, so numpy can check them
-            table = np.frombuffer(data, np.uint8).reshape(rows, width).copy()
-            starts, sizes, is_damaged = spans_in(table, first + np.arange(rows))
-            if not is_damaged.any():
-                return list(map(Span, starts.tolist(), sizes.tolist()))
+        spans = self._entries.read_or_rebuild(read_spans, file_numbers)
+        ranges = [(files[file], span.start, span.size) for file, span in zip(file_numbers, spans)]
         return [
-            span_in(entry, start, data[i * width : (i + 1) * width], first + i) for i in range(rows)
+            Record(file, number, data, span.note)
+            for (file, number), span, data in zip(places, spans, read_ranges(ranges))
         ]
 
-    return (functools.partial(read, first) for first in range(0, count, at_once))
+    def _spans_at(self, places: list[tuple[int, int]]) -> list[Span]:
+        """Reads the span for each pair of a file's number and a record's."""
+        entries = self._entries
+        ranges = []
+        lookups = []
+        for file, number in places:
+            entry, table_start = entries.table(file)
+            width = entries.summaries[file]["width"]
+            ranges.append((entry, table_start + number * width, width))
+            lookups.append((entry, table_start, number))
+
+        return [
+            span_in(entry, table_start, row, number)
+            for (entry, table_start, number), row in zip(lookups, read_ranges(ranges))
+        ]
+
+    def records_of_file(self, file: int, *, is_kept: bool) -> Iterator[Record]:
+        """Reads all of a file's records in order. `is_kept` says that the caller holds them all."""
+        format = self._format
+        with contents(format.files[file], format.may_be_compressed, is_kept=is_kept) as (stream, _):
+            yield from _read_in_order(stream, file, enumerate(self._spans_of_file(file)))
+
+            # A compressed file's checksum is checked only when its end is reached.
+            while stream.read(_SKIPPED_AT_ONCE):
+                pass
+
+    def _spans_of_file(self, file: int) -> Iterator[Span]:
+        for numbers in _batches_of_rows(self._entries.summaries[file]):
+            read = functools.partial(_read_spans, self._entries, file, numbers)
+            yield from _read_one_entry(self._entries, file, read)
+
+    def files_as_blocks(self) -> BlockCache:
+        """A cache in memory, in which each file that has records is one block."""
+        file_of_block = []
+        counts = []
+        sizes = []
+        for file, summary in enumerate(self._entries.summaries):
+            if summary["count"]:
+                file_of_block.append(file)
+                counts.append(summary["count"])
+                sizes.append(summary["bytes"] + RECORD_OVERHEAD * summary["count"])
+        load = functools.partial(self._load_block, file_of_block)
+        return BlockCache(self._format.files[0].name, counts, sizes, load)
+
+    def _load_block(self, file_of_block: list[int], block: int) -> tuple[list[Record], int]:
+        """Reads a block's records, and says how much memory they take."""
+        records = list(self.records_of_file(file_of_block[block], is_kept=True))
+        size = sum(len(record.data) + len(record.note) + RECORD_OVERHEAD for record in records)
+        return records, size
 
 
-def _all_records(
-    format: RecordFormat, entries: Entries, file: int, *, is_kept: bool
-) -> Iterator[Record]:
-    batches = (entries.read_or_rebuild(read, [file]) for read in _span_batches(entries, file))
-    with contents(format.files[file], format.may_be_compressed, is_kept=is_kept) as (stream, _):
-        yield from _read_in_order(stream, file, enumerate(x for some in batches for x in some))
-        while stream.read(1 << 16):  # a checksum is at the end
-            pass
+def _read_one_entry(entries: Entries, file: int, read: Callable[[], Value]) -> Value:
+    """Calls a function that reads a file's entry. If that is lost, builds it and calls again."""
+    return entries.read_or_rebuild(lambda _: read(), [file])
+
+
+def _batches_of_rows(summary: Summary) -> Iterator[range]:
+    """The numbers of a file's records, in batches whose rows of the index take little memory."""
+    count = summary["count"]
+    at_once = max(1, min(_SPANS_AT_ONCE, _INDEX_BYTES_AT_ONCE // summary["width"]))
+    for first in range(0, count, at_once):
+        yield range(first, min(first + at_once, count))
+
+
+def _read_spans(entries: Entries, file: int, numbers: range) -> list[Span]:
+    """Reads and checks the spans of some consecutive records."""
+    width = entries.summaries[file]["width"]
+    if width == ROW.size:
+        starts, sizes = _read_rows_without_notes(entries, file, numbers)
+        return list(map(Span, starts.tolist(), sizes.tolist()))
+
+    entry, table_start = entries.table(file)
+    (rows,) = entry.read([table_start + numbers.start * width], [len(numbers) * width])
+    return [
+        span_in(entry, table_start, rows[i * width : (i + 1) * width], number)
+        for i, number in enumerate(numbers)
+    ]
+
+
+def _read_rows_without_notes(
+    entries: Entries, file: int, numbers: range
+) -> tuple[np.ndarray, np.ndarray]:
+    """Reads the starts and sizes of some consecutive records. numpy checks them all at once."""
+    entry, table_start = entries.table(file)
+    (data,) = entry.read([table_start + numbers.start * ROW.size], [len(numbers) * ROW.size])
+
+    # A row that has been cut off becomes zeros, and fails its checksum like any other damage.
+    rows = np.zeros(len(numbers) * ROW.size, np.uint8)
+    rows[: len(data)] = np.frombuffer(data, np.uint8)
+    row_numbers = np.arange(numbers.start, numbers.stop)
+    starts, sizes, is_damaged = spans_in(rows.reshape(-1, ROW.size), row_numbers)
+    if is_damaged.any():
+        raise entry.changed(f"row {numbers[is_damaged.argmax()]} of its index fails its checksum")
+    return starts, sizes
 
 
 def _read_in_order(
-    stream: BinaryIO, file: int, spans: Iterable[tuple[int, Span]]
+    stream: BinaryIO, file: int, numbered_spans: Iterable[tuple[int, Span]]
 ) -> Iterator[Record]:
-    for number, span in spans:
+    for number, span in numbered_spans:
         stream.seek(span.start)
         yield Record(file, number, stream.read(span.size), span.note)
 
 
-def _whole_files(format: RecordFormat, entries: Entries) -> BlockCache | None:
-    if not any(summary["compressed"] for summary in entries.summaries):
+def record_starts(format: RecordFormat) -> np.ndarray | None:
+    """Where each record starts in a format's only file, or None if that file is compressed.
+
+    It is for a dataset that knows its counts already, and indexes each file when it first reads
+    it. The entry is the one that a `RecordDataset` would use. Its spans must have no notes.
+    """
+    entries = Entries(_recipe(format))
+    entry = entries.look(0)
+    if entry is None:
+        (name,) = entries.names
+        problem = f"{entries.store.place(name)} is missing or damaged."
+        preparation.refuse_if_checking(preparation.current(), problem)  # before a lock is made
+        with entries.store.locked(name):
+            entry = entries.look(0)  # which another thread or host may have built by now
+            if entry is None:
+                entry = entries.build(0, previous=None, problem=problem)
+    entries.put(0, entry)
+
+    if entry.summary["compressed"]:
         return None
-    filled = {number: each for number, each in enumerate(entries.summaries) if each["count"]}
-    counts = [each["count"] for each in filled.values()]
-    sizes = [each["bytes"] + RECORD_OVERHEAD * each["count"] for each in filled.values()]
-    load = functools.partial(_load, format, entries, list(filled))
-    return BlockCache(format.files[0].name, counts, sizes, load)
-
-
-def _load(format: RecordFormat, entries: Entries, files: list[int], block: int) -> tuple[Any, int]:
-    records = list(_all_records(format, entries, files[block], is_kept=True))
-    return records, sum(len(r.data) + len(r.note) + RECORD_OVERHEAD for r in records)
+    read = functools.partial(_read_rows_without_notes, entries, 0, range(entry.summary["count"]))
+    starts, _ = _read_one_entry(entries, 0, read)
+    return starts
 
 
 # Making the index.
@@ -277,48 +411,77 @@ def _load(format: RecordFormat, entries: Entries, files: list[int], block: int) 
 
 def _recipe(format: RecordFormat) -> Recipe:
     return Recipe(
-        Kind(format.name, format.version),
-        keys_of(format.files, format.options, format.companions),
-        functools.partial(_index, format),
-        _verify,
+        kind=Kind(format.name, format.version),
+        keys=keys_of(format.files, format.options, format.companions),
+        make=functools.partial(_index, format),
+        verify=_verify,
         is_network_bound=format.files[0].is_remote,
     )
 
 
 def _index(format: RecordFormat, number: int, job: Job) -> Contents:
-    file, summary = format.files[number], Summary()
-    with contents(file, format.may_be_compressed) as (stream, compressed):
-        found = format.scan(number, stream, summary)
-        spans = found if isinstance(found, Spans) else Spans.of(_bounded(found))
-        for start in spans.starts[spans.sizes > MOST_RECORD_BYTES][:1]:
-            raise too_large(file, f"at byte {start}")
-        picked = [(i, spans.at(i)) for i in sampled_indices(len(spans.starts), 8).tolist()]
-        if compressed:
-            sampled = list(_read_in_order(stream, number, picked))
+    """Scans one file, and gives the summary and the table of its entry."""
+    file = format.files[number]
+    summary = Summary()
+    with contents(file, format.may_be_compressed) as (stream, is_compressed):
+        spans = _checked_spans(file, format.scan(number, stream, summary))
+        count = len(spans.starts)
+
+        # The digest of a few records goes in the summary, so that a warm start reads no data.
+        sampled_numbers = sampled_indices(count, _SAMPLED_RECORDS).tolist()
+        sampled_spans = [(i, spans.at(i)) for i in sampled_numbers]
+        if is_compressed:
+            sample = list(_read_in_order(stream, number, sampled_spans))
         else:
-            read = file.read([s.start for _, s in picked], [s.size for _, s in picked])
-            sampled = [Record(number, i, data, s.note) for (i, s), data in zip(picked, read)]
+            sample = _read_by_range(file, number, sampled_spans)
+    stored_values = (_decode_or_name(format, format.stored, record) for record in sample)
+
     # A lost entry comes back with the rows that it had, which other hosts may still be reading.
-    width = (job.previous or {}).get("width") or spans.width()
+    previous = job.previous or {}
+    width = previous.get("width") or spans.width()
     table, long_notes = spans.with_notes(width)
+
     summary |= {
-        "count": len(spans.starts),
+        "count": count,
         "bytes": int(spans.sizes.sum()) + sum(map(len, spans.notes.values())),
-        "compressed": compressed,
+        "compressed": is_compressed,
         "width": width,
-        "sample": digest_of_examples(_naming_errors(format, format.stored, x) for x in sampled),
+        "sample": digest_of_examples(stored_values),
     }
-    return summary | ({"long_notes": long_notes} if long_notes else {}), table
+    if long_notes:
+        summary["long_notes"] = long_notes
+    return summary, table
 
 
-def _verify(entries: Entries, number: int) -> None:
-    for read in _span_batches(entries, number):
-        read()
+def _checked_spans(file: File, scanned: Iterable[Span] | Spans) -> Spans:
+    """Gathers what `scan` gives, and refuses a record that is too large."""
+    spans = scanned if isinstance(scanned, Spans) else Spans.of(_up_to_one_too_large(scanned))
+    is_too_large = spans.sizes > MOST_RECORD_BYTES
+    if is_too_large.any():
+        raise too_large(file, f"at byte {spans.starts[is_too_large.argmax()]}")
+    return spans
 
 
-def _bounded(spans: Iterable[Span]) -> Iterator[Span]:
-    """Up to the first that is too large, which is then refused with no more reading."""
+def _up_to_one_too_large(spans: Iterable[Span]) -> Iterator[Span]:
+    """Ends a scan at the first span that will be refused, so that no more of the file is read."""
     for span in spans:
         yield span
         if span.size > MOST_RECORD_BYTES:
             return
+
+
+def _read_by_range(
+    file: File, file_number: int, numbered_spans: Sequence[tuple[int, Span]]
+) -> list[Record]:
+    starts = [span.start for _, span in numbered_spans]
+    sizes = [span.size for _, span in numbered_spans]
+    return [
+        Record(file_number, number, data, span.note)
+        for (number, span), data in zip(numbered_spans, file.read(starts, sizes))
+    ]
+
+
+def _verify(entries: Entries, file: int) -> None:
+    """Reads all of a file's index, since reading a row checks it."""
+    for numbers in _batches_of_rows(entries.summaries[file]):
+        _read_spans(entries, file, numbers)

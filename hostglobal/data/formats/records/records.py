@@ -1,7 +1,12 @@
-"""TFRecord or ArrayRecord files with no metadata beside them."""
+"""`records`: TFRecord or ArrayRecord files with no metadata beside them.
 
-from collections.abc import Iterator, Sequence
-from typing import Any, BinaryIO
+The two containers are read in tfrecord.py and arrayrecord.py. This module tells them apart, and
+parses what they hold, which is usually a `tf.train.Example` in each record.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -9,25 +14,26 @@ from hostglobal.base.digest import digest_of
 from hostglobal.base.errors import BadRecordError, summarise
 from hostglobal.base.extras import require_for
 from hostglobal.base.grouping import rows_by_value
-from hostglobal.data.dataset import (
-    Dataset,
-    Storage,
-)
+from hostglobal.data.dataset import Dataset, Storage
 from hostglobal.data.examples.containers import Deferred, Examples
 from hostglobal.data.examples.digests import digest_of_examples, sampled_indices
 from hostglobal.data.formats.recognise import ARRAY_RECORD
-from hostglobal.data.formats.records import tfrecord
 from hostglobal.data.formats.records.arrayrecord import ArrayRecordFile
-from hostglobal.data.formats.records.by_record import Record, RecordDataset, RecordFormat
+from hostglobal.data.formats.records.by_record import Record, RecordDataset
+from hostglobal.data.formats.records.tfrecord import TFRecordFormat
 from hostglobal.data.identity import Identity
 from hostglobal.data.root import Root, extents_of
 from hostglobal.io.cache.builder import build, keys_of
-from hostglobal.io.cache.entries import Contents, Job, Kind, Recipe, Summary
-from hostglobal.io.cache.index import Span
+from hostglobal.io.cache.entries import Contents, Job, Kind, Recipe
 from hostglobal.io.storage.files import File, Paths
 from hostglobal.io.storage.listing import find
 
 _DTYPES = {"int64_list": np.int64, "float_list": np.float32}
+_SAMPLED_RECORDS = 8  # of each file, for the content digest
+
+# A shard's number often follows the suffix, as in `train.tfrecord-00001-of-00008`. Other tools keep
+# their own indexes beside the files, under the same names with one more suffix.
+_NAMES = r"\.(tfrecords?|tfrec|array_?record)[^/]*(?<!\.json)(?<!\.idx)(?<!\.index)$"
 
 
 def records(paths: Paths, *, raw: bool = False) -> Dataset:
@@ -43,31 +49,35 @@ def records(paths: Paths, *, raw: bool = False) -> Dataset:
       SourceError: A file is missing, damaged or of another format.
     """
     files = files_of(paths)
+    require_for(files[0].name, "google_crc32c", extra="tfds")  # so that a missing extra shows early
     if files[0].head(len(ARRAY_RECORD)) == ARRAY_RECORD:
         return ArrayRecordDataset(files, bool(raw))
-    return RecordDataset(TFRecordFormat(files, bool(raw)))
+    return RecordDataset(TFRecordFormat(files) if raw else _TFRecordExamples(files))
 
 
 def files_of(paths: Paths) -> list[File]:
-    return find(paths, r"\.(tfrecords?|tfrec|array_?record)[^/]*(?<!\.json)(?<!\.idx)(?<!\.index)$")
+    return find(paths, _NAMES)
 
 
-class _Parser:
-    def __init__(self, file: File, raw: bool) -> None:
-        self._file, self._raw = file, raw
-        require_for(file.name, "google_crc32c", extra="tfds")
-        if not raw:
-            protos = require_for(file.name, "tensorflow_datasets.proto", extra="tfds")
-            self._proto = protos.tf_example_pb2
+class _ExampleParser:
+    """Parses `tf.train.Example`s, by TFDS's copy of that message, which needs no TensorFlow.
+
+    `first_file` is the one that the error names if TFDS is not installed.
+    """
+
+    def __init__(self, first_file: File) -> None:
+        self._first_file = first_file
+        protos = require_for(first_file.name, "tensorflow_datasets.proto", extra="tfds")
+        self._message = protos.tf_example_pb2.Example
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Parser, (self._file, self._raw)
+        return _ExampleParser, (self._first_file,)  # a worker imports the message for itself
 
-    def __call__(self, data: bytes, file: File, number: int) -> Any:
-        if self._raw:
-            return data
+    def parse(self, data: bytes, file: File, number: int) -> dict[str, Any]:
         try:
-            example = self._proto.Example.FromString(data)
+            example = self._message.FromString(data)
+
+            # Another message, such as a SequenceExample, parses too, but would lose fields.
             size = example.ByteSize()
             example.DiscardUnknownFields()
             if example.ByteSize() != size:
@@ -77,11 +87,13 @@ class _Parser:
                 f"record {number} of {file.name} is no tf.train.Example ({summarise(error)}). Pass "
                 "raw=True, and parse it in a transform."
             ) from None
-        return {key: _value(feature) for key, feature in example.features.feature.items()}
+        return {key: _value_of(feature) for key, feature in example.features.feature.items()}
 
 
-def _value(feature: Any) -> Any:
-    if (kind := feature.WhichOneof("kind")) is None:
+def _value_of(feature: Any) -> Any:
+    """What a `tf.train.Feature` holds: a list of integers, of floats or of bytes; or nothing."""
+    kind = feature.WhichOneof("kind")
+    if kind is None:
         return None
     values = getattr(feature, kind).value
     if kind in _DTYPES:
@@ -89,52 +101,63 @@ def _value(feature: Any) -> Any:
     return values[0] if len(values) == 1 else list(values)
 
 
-class TFRecordFormat(RecordFormat):
-    name = "records"
+class _TFRecordExamples(TFRecordFormat):
+    """TFRecord files whose records are parsed."""
 
-    def __init__(self, files: Sequence[File], raw: bool) -> None:
+    options = False  # not raw
+
+    def __init__(self, files: Sequence[File]) -> None:
         super().__init__(files)
-        self._parse, self.options = _Parser(files[0], raw), raw
+        self._parser = _ExampleParser(files[0])
 
-    def scan(self, number: int, stream: BinaryIO, summary: Summary) -> Iterator[Span]:
-        return (Span(*each) for each in tfrecord.spans(self.files[number], stream))
-
-    def decode(self, record: Record) -> Any:
-        file = self.files[record.file]
-        return self._parse(tfrecord.unframed(file, record.data, record.number), file, record.number)
+    def decode(self, record: Record) -> dict[str, Any]:
+        return self._parser.parse(super().decode(record), self.files[record.file], record.number)
 
 
 class ArrayRecordDataset(Root):
+    """ArrayRecord files. The cache has each one's count and sample, so a warm start opens none."""
+
     def __init__(self, files: Sequence[File], raw: bool) -> None:
-        self._parse = _Parser(files[0], raw)
-        self._opened = [ArrayRecordFile(file) for file in files]
-        recipe = Recipe(Kind("array_record"), keys_of(files, raw), self._scan)
+        self._parser = None if raw else _ExampleParser(files[0])
+        self._readers = [ArrayRecordFile(file) for file in files]
+        recipe = Recipe(Kind("array_record"), keys_of(files, raw), make=self._summarise_file)
         self._summaries = build(recipe).summaries
         counts = [summary["count"] for summary in self._summaries]
         super().__init__(extents_of(files, counts, options=raw), storage=Storage(files))
 
+    def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Deferred:
+        return Deferred(self._read, indices)  # so that threads and workers share the reading too
+
     @property
     def identity(self) -> Identity:
-        digest = digest_of([each["count"] for each in self._summaries])
-        return Identity(digest, lambda: digest_of([each["sample"] for each in self._summaries]))
+        return Identity(self._metadata_digest, lambda: self._content_digest)
 
-    def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Deferred:
-        return Deferred(self._read, indices)
+    @functools.cached_property
+    def _metadata_digest(self) -> str:
+        return digest_of(self.counts)
+
+    @functools.cached_property
+    def _content_digest(self) -> str:
+        return digest_of([summary["sample"] for summary in self._summaries])
 
     def _read(self, indices: np.ndarray) -> Examples:
         examples = Examples([None] * len(indices))
-        files, numbers = self.locate(indices)
-        for file, rows in rows_by_value(files):
-            for row, example in zip(rows.tolist(), self._parsed(file, numbers[rows])):
+        file_numbers, record_numbers = self.locate(indices)
+        for file_number, rows in rows_by_value(file_numbers):
+            in_file = self._examples_in(self._readers[file_number], record_numbers[rows].tolist())
+            for row, example in zip(rows.tolist(), in_file):
                 examples[row] = example
         return examples
 
-    def _parsed(self, file: int, numbers: np.ndarray) -> list[Any]:
-        opened = self._opened[file]
-        found = opened.read(numbers.tolist()) if len(numbers) else []
-        return [self._parse(data, opened.file, n) for data, n in zip(found, numbers.tolist())]
+    def _examples_in(self, reader: ArrayRecordFile, numbers: list[int]) -> list[Any]:
+        records = reader.read(numbers) if numbers else []
+        if self._parser is None:
+            return records
+        parse = self._parser.parse
+        return [parse(data, reader.file, number) for data, number in zip(records, numbers)]
 
-    def _scan(self, number: int, _: Job) -> Contents:
-        count = len(self._opened[number])
-        sample = digest_of_examples(self._parsed(number, sampled_indices(count, 8)))
-        return {"count": count, "sample": sample}, b""
+    def _summarise_file(self, number: int, _: Job) -> Contents:
+        reader = self._readers[number]
+        count = len(reader)
+        sample = self._examples_in(reader, sampled_indices(count, _SAMPLED_RECORDS).tolist())
+        return {"count": count, "sample": digest_of_examples(sample)}, b""

@@ -1,162 +1,152 @@
-"""TFRecord's framing, and random access to a local file through an index of version 1.
+"""TensorFlow's files of records, read without TensorFlow.
 
-A record is its length (8 bytes), a checksum of that (4), the data, and a checksum of the data (4).
-An index file is, in little-endian: 8 magic bytes, a version (uint32), a CRC-32 of the offsets
-(uint32), then each record's offset and the file's size (uint64 each).
+A record is *framed*: its length (8 bytes), a checksum of that (4), the data, and a checksum of the
+data (4). A file is only such frames, so it must be scanned to find them.
+
+`TFRecordFormat` does that for the record index. `TFRecordFile` reads one local file through that
+same index, for TFDS, which opens each file only when it is first read.
 """
 
 import functools
-import hashlib
-import os
 import struct
-import zlib
-from array import array
 from collections.abc import Callable, Iterator, Sequence
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from hostglobal.base.errors import SourceError
-from hostglobal.base.extras import require
-from hostglobal.data.formats.recognise import another_format, mask, recognise
-from hostglobal.data.formats.records.by_record import MOST_RECORD_BYTES, too_large
-from hostglobal.io.cache import preparation
-from hostglobal.io.cache.builder import keep_file
-from hostglobal.io.cache.store import Store
+from hostglobal.base.extras import require, require_for
+from hostglobal.data.formats.recognise import TFRECORD, another_format, masked, recognise
+from hostglobal.data.formats.records.by_record import (
+    MOST_RECORD_BYTES,
+    Record,
+    RecordFormat,
+    record_starts,
+    too_large,
+)
+from hostglobal.data.formats.records.released_tfrecord_index import released_offsets
+from hostglobal.io.cache.entries import Summary
+from hostglobal.io.cache.index import Span
 from hostglobal.io.storage.files import File
 
-INDEX_VERSION = 1
-_INDEX_MAGIC = b"HGTFRIDX"
-_INDEX_HEADER = struct.Struct("<8sII")
-_RECORD_HEADER = struct.Struct("<QI")
-_FRAMING = _RECORD_HEADER.size + 4
-_SAMPLED_BYTES = 4096
+_HEADER = struct.Struct("<QI")  # the length, and its checksum
+_FRAME_BYTES = _HEADER.size + 4
+_HEAD_BYTES = 2048
 
 
-@functools.cache
-def _crc() -> Callable[[bytes], int]:
-    return require("google_crc32c", extra="tfds").value  # type: ignore[no-any-return]
+class TFRecordFormat(RecordFormat):
+    """Its examples are the records' bytes. A span takes in the frame, so each read is checked."""
 
+    name = "records"
+    options = True  # that the examples are raw, which the sample in an entry depends on
 
-def spans(file: File, stream: BinaryIO) -> Iterator[tuple[int, int]]:
-    """Where each record starts, and its size with its framing."""
-    head = stream.read(2048)
-    if recognise(head, text_too=True) not in (None, "a TFRecord file"):
-        raise another_format(file.name, head, "TFRecord")
-    stream.seek(0)
-    start = number = 0
-    while header := stream.read(_RECORD_HEADER.size):
-        size = _FRAMING + _length(file, header, number)
-        if size > MOST_RECORD_BYTES:
-            raise too_large(file, f"at byte {start}")
-        stream.seek(start + size - 1)
-        if not stream.read(1):
-            raise _damaged(file, number, "is cut short")
-        yield start, size
-        start, number = start + size, number + 1
+    def __init__(self, files: Sequence[File]) -> None:
+        super().__init__(files)
+        require_for(files[0].name, "google_crc32c", extra="tfds")
 
+    def scan(self, number: int, stream: BinaryIO, summary: Summary) -> Iterator[Span]:
+        file = self.files[number]
+        head = stream.read(_HEAD_BYTES)
+        if recognise(head, text_too=True) not in (None, TFRECORD):
+            raise another_format(file.name, head, "TFRecord")
+        stream.seek(0)
 
-def unframed(file: File, framed: bytes, number: int) -> bytes:
-    data = framed[_RECORD_HEADER.size : -4]
-    if _length(file, framed, number) != len(framed) - _FRAMING:
-        raise _damaged(file, number, "does not fit the index in the cache")
-    if mask(_crc()(data)) != int.from_bytes(framed[-4:], "little"):
-        raise _damaged(file, number, "fails its checksum")
-    return data
+        start = 0
+        record_number = 0
+        header = stream.read(_HEADER.size)
+        while header:
+            size = _FRAME_BYTES + _length_in(file, header, record_number)
+            if size > MOST_RECORD_BYTES:
+                raise too_large(file, f"at byte {start}")
 
+            # The data is skipped. Seeking past the end is no error, so its last byte is read.
+            stream.seek(start + size - 1)
+            if not stream.read(1):
+                raise _damaged(file, record_number, "is cut short")
+            yield Span(start, size)
 
-def _length(file: File, framed: bytes, number: int) -> int:
-    if len(framed) < _RECORD_HEADER.size:
-        raise _damaged(file, number, "is cut short")
-    length, checksum = _RECORD_HEADER.unpack_from(framed)
-    if mask(_crc()(framed[:8])) != checksum:
-        raise _damaged(file, number, "has a length that fails its checksum")
-    return int(length)
+            start += size
+            record_number += 1
+            header = stream.read(_HEADER.size)
 
-
-def _damaged(file: File, number: int, how: str) -> SourceError:
-    return SourceError(f"{file.name} is damaged: record {number} {how}. Copy or prepare it again.")
+    def decode(self, record: Record) -> Any:
+        return _unframed(self.files[record.file], record.data, record.number)
 
 
 class TFRecordFile:
-    """Keeps no file open. A cached index that has other than `expected` records is built again."""
+    """One local, uncompressed file, with its offsets in memory. It keeps no file open.
 
-    def __init__(self, file: File, expected: int | None = None) -> None:
+    `expected_count` is the number of records that it should have.
+    """
+
+    def __init__(self, file: File, expected_count: int) -> None:
         self.file = file
-        self._store = Store()
-        # No folder is in the name, so that another mount of the file finds the same index.
-        ends = file.read([0, max(0, file.size - _SAMPLED_BYTES)], [_SAMPLED_BYTES] * 2)
-        key = os.fsencode(f"{os.path.basename(file.name)}/{file.size}/") + b"".join(ends)
-        self._index = _index_name(key + f"/{file.stamp.version}".encode())
-        self._is_from_cache = True
-
-        def cached(name: str) -> np.ndarray | None:
-            found = self._read_index(name)
-            if found is None or found[-1] != file.size or expected not in (None, len(found) - 1):
-                return None
-            return found
-
-        offsets = cached(self._index)
-        if offsets is None and self._is_younger(unstamped := _index_name(key)):
-            offsets = cached(unstamped)  # as the first release named it
-        if offsets is None:
-            with self._store.locked(self._index):  # another thread may be building it
-                offsets = cached(self._index)
-                offsets = self._build_index() if offsets is None else offsets
-        self._offsets: np.ndarray = offsets
+        released = released_offsets(file, expected_count)
+        self._has_released_offsets = released is not None
+        self._offsets = _indexed_offsets(file) if released is None else released
 
     def __len__(self) -> int:
         return len(self._offsets) - 1
 
     def read(self, numbers: Sequence[int]) -> list[bytes]:
-        is_from_cache = self._is_from_cache
+        """Reads and checks the data of some records."""
+        has_released_offsets = self._has_released_offsets  # another thread may replace them
         try:
             return self._read(numbers)
-        except SourceError:  # it may have been rewritten, and given its old time
-            if not is_from_cache or len(offsets := self._build_index()) != len(self._offsets):
+        except SourceError:
+            if not has_released_offsets:
+                raise
+
+            # A released index may be that of an earlier file, which had the same size and time.
+            offsets = _indexed_offsets(self.file)
+            if len(offsets) != len(self._offsets):
                 raise
             self._offsets = offsets
+            self._has_released_offsets = False
             return self._read(numbers)
 
     def _read(self, numbers: Sequence[int]) -> list[bytes]:
-        wanted, offsets = np.asarray(numbers), self._offsets
-        starts, sizes = offsets[wanted].tolist(), (offsets[wanted + 1] - offsets[wanted]).tolist()
-        return [unframed(self.file, *each) for each in zip(self.file.read(starts, sizes), numbers)]
-
-    def _build_index(self) -> np.ndarray:
-        problem = f"{self._store.place(self._index)} is missing or damaged."
-        preparation.refuse_if_checking(preparation.current(), problem)
-        offsets = self._scan()
-        body = offsets.astype("<u8").tobytes()
-        header = _INDEX_HEADER.pack(_INDEX_MAGIC, INDEX_VERSION, zlib.crc32(body))
-        keep_file(self._store, self._index, header + body, key=self.file.stamp)
-        self._is_from_cache = False
-        return offsets
-
-    def _scan(self) -> np.ndarray:
-        with self.file.reading() as stream:
-            offsets = array("Q", (start for start, _ in spans(self.file, stream)))
-        offsets.append(self.file.size)
-        return np.frombuffer(offsets, np.uint64)
-
-    def _is_younger(self, index: str) -> bool:
-        """Whether an index came after the file's last change, by a time that no copy preserves."""
-        try:
-            made = os.stat(f"{self._store.root}/{index}").st_ctime_ns
-            return made >= os.stat(self.file.name).st_ctime_ns
-        except OSError:
-            return False
-
-    def _read_index(self, name: str) -> np.ndarray | None:
-        """Its offsets, or None if it is missing, damaged or of another version."""
-        content, _ = self._store.read(name) or (b"", 0)
-        body = content[_INDEX_HEADER.size :]
-        if not body or content[: -len(body)] != _INDEX_HEADER.pack(
-            _INDEX_MAGIC, INDEX_VERSION, zlib.crc32(body)
-        ):
-            return None
-        return np.frombuffer(body, "<u8")
+        offsets = self._offsets
+        wanted = np.asarray(numbers)
+        starts = offsets[wanted]
+        sizes = offsets[wanted + 1] - starts
+        frames = self.file.read(starts.tolist(), sizes.tolist())
+        return [_unframed(self.file, frame, number) for frame, number in zip(frames, numbers)]
 
 
-def _index_name(key: bytes) -> str:
-    return f"tfrecord/{hashlib.sha256(key).hexdigest()[:32]}.idx"
+def _indexed_offsets(file: File) -> np.ndarray:
+    """Where each record starts, and then the file's size, from the record index."""
+    starts = record_starts(TFRecordFormat([file]))
+    if starts is None:
+        raise another_format(file.name, file.head(), "TFRecord")
+    return np.append(starts, file.size)
+
+
+def _unframed(file: File, frame: bytes, number: int) -> bytes:
+    """Checks a record's frame, and gives the data within it."""
+    data = frame[_HEADER.size : -4]
+    if _length_in(file, frame, number) != len(frame) - _FRAME_BYTES:
+        raise _damaged(file, number, "does not fit the index in the cache")
+    if masked(_crc32c()(data)) != int.from_bytes(frame[-4:], "little"):
+        raise _damaged(file, number, "fails its checksum")
+    return data
+
+
+def _length_in(file: File, frame: bytes, number: int) -> int:
+    """Reads and checks the length of the data, from the start of a frame."""
+    if len(frame) < _HEADER.size:
+        raise _damaged(file, number, "is cut short")
+    length, checksum = _HEADER.unpack_from(frame)
+    if masked(_crc32c()(frame[:8])) != checksum:
+        raise _damaged(file, number, "has a length that fails its checksum")
+    return int(length)
+
+
+@functools.cache
+def _crc32c() -> Callable[[bytes], int]:
+    checksum: Callable[[bytes], int] = require("google_crc32c", extra="tfds").value
+    return checksum
+
+
+def _damaged(file: File, number: int, how: str) -> SourceError:
+    return SourceError(f"{file.name} is damaged: record {number} {how}. Copy or prepare it again.")

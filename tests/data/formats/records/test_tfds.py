@@ -1,6 +1,7 @@
 """TFRecord files that TensorFlow wrote, and ArrayRecord files that TFDS writes here."""
 
 import concurrent.futures
+import gzip
 import io
 import json
 import os
@@ -8,6 +9,7 @@ import pickle
 import shutil
 import subprocess
 import sys
+import zlib
 
 import numpy as np
 import pytest
@@ -16,7 +18,7 @@ from PIL import Image
 
 import hostglobal as hg
 from hostglobal.data.examples.stacking import stack_column
-from hostglobal.data.formats.records import tfrecord
+from hostglobal.data.formats.records.tfrecord import TFRecordFile, TFRecordFormat
 from hostglobal.io.storage.local import LocalFile
 from tests.helpers import FIXTURES, make_mesh
 from tests.tfds_builder import prepare
@@ -35,12 +37,14 @@ def read_all(path, split="train", **options):
     return source.read_batch(np.arange(len(source)))
 
 
+def open_shard(path):
+    return TFRecordFile(LocalFile(path), expected_count=8)
+
+
 @pytest.mark.parametrize("split", ORDER)
 def test_it_reads_what_tensorflow_wrote_in_the_order_that_tensorflow_reads(split):
-    batch, ids = (
-        read_all("squares:1.0.0", split, data_dir=FIXTURES / "tfds"),
-        np.array(ORDER[split]),
-    )
+    batch = read_all("squares:1.0.0", split, data_dir=FIXTURES / "tfds")
+    ids = np.array(ORDER[split])
     assert batch["id"].tolist() == ids.tolist()
     assert batch["label"].tolist() == (ids % 3).tolist()
     assert batch["text"].tolist() == [b"record %d" % i for i in ids]
@@ -88,7 +92,7 @@ def test_a_batch_equals_what_tfds_decodes_record_by_record(tmp_path, kinds):
     builder = prepare(tmp_path, features, lambda i: {n: make(i) for n, (_, make) in kinds.items()})
     theirs = builder.as_data_source(split="train[3:]")
     ours = pickle.loads(pickle.dumps(hg.sources.tfds(builder.data_dir, split="train[3:]")))
-    assert (ours._dataset._decode._decode is not None) == (kinds is COMMON)
+    assert (ours._dataset._decoder._decode_columns is not None) == (kinds is COMMON)
     indices = [8, 0, 5, 5]
     found = ours.read_batch(indices)
     for name in kinds:
@@ -106,14 +110,15 @@ def test_a_batch_equals_what_tfds_decodes_record_by_record(tmp_path, kinds):
 @pytest.mark.parametrize("indexed", [False, True])
 def test_any_flipped_bit_names_the_file(folder, indexed):
     path = folder / SHARD
-    intact, modified = path.read_bytes(), path.stat().st_mtime_ns
+    intact = path.read_bytes()
+    modified = path.stat().st_mtime_ns
     if indexed:
-        opened = tfrecord.TFRecordFile(LocalFile(path))
+        opened = open_shard(path)
     for byte in range(len(intact)):
         path.write_bytes(intact[:byte] + bytes([intact[byte] ^ 1 << byte % 8]) + intact[byte + 1 :])
         os.utime(path, ns=(0, modified))  # as rot does, which leaves the stamp alone
         with pytest.raises(hg.SourceError, match=f"{SHARD} is damaged"):
-            (opened if indexed else tfrecord.TFRecordFile(LocalFile(path))).read(range(8))
+            (opened if indexed else open_shard(path)).read(range(8))
     with pytest.raises(hg.SourceError, match=SHARD):
         read_all(folder)
 
@@ -156,20 +161,49 @@ def test_a_folder_that_is_not_prepared_or_a_wrong_split_says_what_to_do(tmp_path
 
 def test_a_frozen_index_of_version_1_is_used_as_it_is(folder, cache_folder, monkeypatch):
     shutil.copytree(FIXTURES / "tfrecord_index_v1", cache_folder / "tfrecord")
-    monkeypatch.setattr(tfrecord.TFRecordFile, "_scan", None)
+    monkeypatch.setattr(TFRecordFormat, "scan", None)
     assert read_all(folder)["id"].tolist() == ORDER["train"]
 
 
-def test_a_damaged_index_is_built_again_even_by_racing_readers(folder, cache_folder):
+@pytest.mark.parametrize("has_sound_checksum", [False, True])
+def test_a_released_index_that_is_damaged_or_stale_gives_way(
+    folder, cache_folder, has_sound_checksum
+):
+    shutil.copytree(FIXTURES / "tfrecord_index_v1", cache_folder / "tfrecord")
+    for path in (cache_folder / "tfrecord").iterdir():
+        content = bytearray(path.read_bytes())
+        content[24] ^= 1  # in the offset of the second record
+        if has_sound_checksum:
+            content[12:16] = zlib.crc32(content[16:]).to_bytes(4, "little")
+        path.write_bytes(content)
+    assert read_all(folder)["id"].tolist() == ORDER["train"]
+
+
+def test_tfds_and_records_share_one_index(folder, monkeypatch):
+    read_all(folder)
+    monkeypatch.setattr(TFRecordFormat, "scan", None)
+    assert len(hg.sources.records(folder / "squares-train.*", raw=True)) == 24
+
+
+def test_a_compressed_local_shard_is_refused_by_name(folder):
+    path = folder / SHARD
+    path.write_bytes(gzip.compress(path.read_bytes()))
+    with pytest.raises(hg.SourceError, match=f"{SHARD} is compressed with gzip"):
+        read_all(folder)
+
+
+@pytest.mark.parametrize("place", [30, -10], ids=["summary", "table"])
+def test_a_damaged_index_is_built_again_even_by_racing_readers(folder, cache_folder, place):
     before = sorted(folder.iterdir())
     read_all(folder)
-    indexes = {path: path.read_bytes() for path in (cache_folder / "tfrecord").iterdir()}
+    indexes = {path: path.read_bytes() for path in (cache_folder / "records").iterdir()}
     for path, content in indexes.items():
-        path.write_bytes(content[:30] + b"?" + content[31:])
+        path.write_bytes(content[:place] + b"?" + content[place + 1 :])
+
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
-        files = pool.map(tfrecord.TFRecordFile, [*map(LocalFile, folder.glob("*-train.*"))] * 8)
+        files = pool.map(open_shard, list(folder.glob("*-train.*")) * 8)
         assert [len(file) for file in files] == [8] * 24
-    assert {path: path.read_bytes() for path in (cache_folder / "tfrecord").iterdir()} == indexes
+    assert {path: path.read_bytes() for path in (cache_folder / "records").iterdir()} == indexes
     assert sorted(folder.iterdir()) == before  # nothing is written beside the data
 
 
