@@ -2,6 +2,10 @@
 
 A root lists an `Extent` for each of its shards, and gives `fetch` and `identity`. The rest of the
 protocol follows from those.
+
+Every view of a root, and every part of a mix, asks for its `identity` again. So a root of files
+works out each digest once, and keeps it in a `cached_property`. It does not keep the `Identity`,
+whose functions could not be sent to workers.
 """
 
 import functools

@@ -5,6 +5,7 @@ arrays through a subclass of `Array`. A batch is gathered from each array in one
 example by example.
 """
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -83,11 +84,14 @@ class ArrayDataset(Root):
         length = _common_length(self._columns, paths, label)
 
         outlines = [[path, _outline_of(column)] for path, column in zip(paths, self._columns)]
-        self._metadata_digest = digest_of(outlines)
+        self._metadata_digest: str | None = digest_of(outlines)
         super().__init__([Extent(length, file, key)], schema, storage)
 
     @property
     def identity(self) -> Identity:
+        if self.storage.files:
+            return Identity(self._metadata_digest, lambda: self._content_digest_of_files)
+        # A user may write to their arrays between one loader and the next, so nothing is kept.
         return Identity(self._metadata_digest, self._content_digest)
 
     def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Columns:
@@ -106,6 +110,10 @@ class ArrayDataset(Root):
             except (KeyError, SourceError):
                 continue  # it is then read example by example, which reports what is wrong
         return columns
+
+    @functools.cached_property
+    def _content_digest_of_files(self) -> str:
+        return self._content_digest()
 
     def _content_digest(self) -> str:
         rows = sampled_indices(len(self))

@@ -9,6 +9,7 @@ import re
 import struct
 import zlib
 
+from hostglobal.base import utf8
 from hostglobal.base.errors import SourceError
 
 ARRAY_RECORD = bytes.fromhex("83af70d10d884a3f")  # how such a file starts
@@ -25,8 +26,8 @@ _WORDS_BY_MAGIC = {
     b"\xfd7zXZ\0": "compressed with xz",
     b"version https://git-lfs": "a Git LFS pointer, whose data has not been fetched",
 }
-# Perhaps a byte order mark and some brackets, and then an object's first key.
-_JSON_OBJECT = re.compile(rb'(\xef\xbb\xbf)?[\s\[]*\{\s*"[ -~]+"\s*:')
+# Perhaps some brackets, and then an object's first key.
+_JSON_OBJECT = re.compile(rb'[\s\[]*\{\s*"[ -~]+"\s*:')
 _CRC32C_POLYNOMIAL = 0x82F63B78
 
 
@@ -61,7 +62,7 @@ def recognise(head: bytes, *, text_too: bool) -> str | None:
     # A tar's first header has a name that is filled with zeros, and then this mark.
     if head[257:263] in (b"ustar\0", b"ustar ") and b"\0" in head[:257]:
         return "a tar archive"
-    if _JSON_OBJECT.match(head):
+    if _JSON_OBJECT.match(head, pos=utf8.bom_size(head)):
         return "JSON text"
     return None
 

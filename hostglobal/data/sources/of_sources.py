@@ -1,4 +1,7 @@
-"""Sources made of other sources."""
+"""`of`, `concat` and `zip`: the functions of `hg.sources` that make a source of other sources.
+
+Each turns what it is given into datasets, by adapters.py. The views themselves are in views/.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -24,7 +27,9 @@ def of(source: Any) -> Source:
     Example:
       >>> even = hg.sources.of({"x": np.arange(10)}).filter(lambda example: example["x"] % 2 == 0)
     """
-    return source if isinstance(source, Source) else Source(as_finite_dataset(source, "the source"))
+    if isinstance(source, Source):
+        return source
+    return Source(as_finite_dataset(source, "the source"))
 
 
 def concat(sources: Sequence[Any], *, allow: str | Sequence[str] | None = None) -> Source:
@@ -63,6 +68,10 @@ def zip(sources: Sequence[Any], *, allow: str | Sequence[str] | None = None) -> 
 
 
 def _datasets(name: str, sources: Any) -> list[Dataset]:
+    """The dataset of each source in a list, for the function of that `name`."""
     if not isinstance(sources, list | tuple) or not sources:
         raise ConfigError(f"{name} takes a list of sources, but was given {sources!r:.80}.")
-    return [as_finite_dataset(x, f"source {i} of the {name}") for i, x in enumerate(sources)]
+    return [
+        as_finite_dataset(source, f"source {number} of the {name}")
+        for number, source in enumerate(sources)
+    ]

@@ -4,7 +4,6 @@ None of them can be read as it is. pandas' `series[i]` looks up the label i, and
 floats of integers that are beside a null.
 """
 
-import dataclasses
 import itertools
 import sys
 from collections.abc import Iterator, Mapping
@@ -14,9 +13,9 @@ import numpy as np
 
 from hostglobal.base.errors import SourceError
 from hostglobal.base.extras import is_a, require
+from hostglobal.data.formats.arrow.library import pa
 from hostglobal.data.formats.arrow.values import objects_of
 from hostglobal.data.formats.in_memory import ArrayDataset
-from hostglobal.data.identity import Identity
 
 _CLASSES = [
     ("pandas", "Series"),
@@ -56,11 +55,7 @@ class SeriesDataset(ArrayDataset):
         # labels are the positions.
         is_labelled = is_a(series, "pandas", "Series")
         has_other_labels = is_labelled and not _counts_from_zero(series.index)
-        self._outline = "by position" if has_other_labels else None
-
-    @property
-    def identity(self) -> Identity:
-        return dataclasses.replace(super().identity, metadata_digest=self._outline)
+        self._metadata_digest = "by position" if has_other_labels else None
 
 
 def _counts_from_zero(labels: Any) -> bool:
@@ -68,13 +63,14 @@ def _counts_from_zero(labels: Any) -> bool:
 
 
 def _refuse_nulls(values: np.ndarray, label: str) -> None:
-    if values.dtype == object:
-        for position, value in enumerate(values):
-            if value is None:
-                raise SourceError(
-                    f"{label} has a null at position {position}, and a null is no example. Drop "
-                    "or fill its nulls, or pass it as a column of a dict."
-                )
+    if values.dtype != object:
+        return
+    for position, value in enumerate(values):
+        if value is None:
+            raise SourceError(
+                f"{label} has a null at position {position}, and a null is no example. Drop or "
+                "fill its nulls, or pass it as a column of a dict."
+            )
 
 
 def as_columns(columns: Mapping[Any, Any], label: str) -> dict[Any, Any]:
@@ -94,7 +90,10 @@ def _with_arrays(columns: Mapping[Any, Any]) -> dict[Any, Any]:
 
 
 def _refuse_reordered_labels(columns: Mapping[Any, Any], label: str) -> None:
-    """pandas would pair such rows by label, and we by position, so either may be meant."""
+    """Refuses two of pandas' columns that have the same labels in different orders.
+
+    pandas would pair their rows by label, and we by position, so either may be meant.
+    """
     for (key, labels), (other_key, other_labels) in itertools.combinations(_labels(columns), 2):
         if labels.equals(other_labels) or len(labels) != len(other_labels):
             continue
@@ -116,24 +115,29 @@ def _labels(columns: Mapping[Any, Any]) -> Iterator[tuple[Any, Any]]:
 
 
 def _values(series: Any) -> np.ndarray:
-    """A null is None, unless numpy's type has one of its own, as floats and times do."""
+    """A series as an array. A null is None, unless its dtype has its own, as NaN and NaT are."""
     if is_a(series, "polars", "Series"):
         return _values_in_polars(series)
     if is_a(series, "pyarrow", "Array") or is_a(series, "pyarrow", "ChunkedArray"):
         return _values_in_arrow(series)
     if is_a(series.dtype, "pandas", "ArrowDtype"):
-        return _values_in_arrow(sys.modules["pyarrow"].array(series))
+        return _values_in_arrow(pa.array(series))
+    return _values_in_pandas(series)
 
-    has_own_null = series.dtype.kind == "f" or (
-        isinstance(series.dtype, np.dtype) and series.dtype != object
-    )
+
+def _values_in_pandas(series: Any) -> np.ndarray:
+    is_numpy_typed = isinstance(series.dtype, np.dtype) and series.dtype != object
+    has_own_null = is_numpy_typed or series.dtype.kind == "f"
     if has_own_null or is_a(series, "pandas", "MultiIndex") or not series.isna().any():
         return np.asarray(series)
-    return np.where(np.asarray(series.isna()), np.array(None), np.asarray(series.astype(object)))
+
+    # pandas has several nulls, such as NA and NaN, and each becomes None.
+    is_null = np.asarray(series.isna())
+    return np.where(is_null, np.array(None), np.asarray(series.astype(object)))
 
 
 def _values_in_polars(series: Any) -> np.ndarray:
-    """Only what numpy would change goes through pyarrow: it also drops the names of fields."""
+    # Only what numpy would change goes through pyarrow. numpy also drops the names of fields.
     polars = sys.modules["polars"]
     may_be_uneven = isinstance(series.dtype, polars.Struct | polars.List)
     if may_be_uneven or (series.has_nulls() and not series.dtype.is_float()):
@@ -142,8 +146,7 @@ def _values_in_polars(series: Any) -> np.ndarray:
 
 
 def _values_in_arrow(array: Any) -> np.ndarray:
-    types = sys.modules["pyarrow"].types
-    has_own_null = types.is_floating(array.type) or types.is_temporal(array.type)
-    if has_own_null or not (array.null_count or types.is_nested(array.type)):
+    has_own_null = pa.types.is_floating(array.type) or pa.types.is_temporal(array.type)
+    if has_own_null or not (array.null_count or pa.types.is_nested(array.type)):
         return np.asarray(array)
     return objects_of(array)

@@ -16,43 +16,60 @@ import numpy as np
 from hostglobal.base.digest import digest_of
 from hostglobal.data.examples.digests import digest_of_examples, sampled_indices
 
+# While a wrapper is being asked, the indices that it has wanted of a source. Otherwise None.
 _reads = contextvars.ContextVar[list[Any] | None]("reads", default=None)
-# A wrapper that keeps its examples turns to the source only once for each.
-_earlier: "weakref.WeakKeyDictionary[Any, dict[int, Any]]" = weakref.WeakKeyDictionary()
+
+# For each wrapper, its reads so far by its own index. One that keeps its examples turns to the
+# source only once for each, so a later loader would see no read.
+_earlier_reads: "weakref.WeakKeyDictionary[Any, dict[int, Any]]" = weakref.WeakKeyDictionary()
 
 
 class _Stop(BaseException):
-    pass
+    """Ends a wrapper's `__getitem__`. It is no `Exception`, which the wrapper might catch."""
 
 
 def note_read(indices: np.ndarray) -> None:
-    """Every read of one of our sources by a user's code comes through here."""
-    if (reads := _reads.get()) == []:  # only once, in case the wrapper catches all and tries again
+    """Stops a wrapper that is being asked. Every read of a source by a user's code calls this."""
+    reads = _reads.get()
+    if reads == []:  # only once, in case the wrapper catches everything and tries again
         reads.append(indices.tolist())
         raise _Stop
 
 
 def selection_digest(wrapper: Any, read: Callable[[int], Any]) -> str | None:
-    """None for one that picks at random, or fails; the latter is reported at its step."""
-    earlier: dict[int, Any] = {}
-    with contextlib.suppress(TypeError):
-        earlier = _earlier.setdefault(wrapper, earlier)
+    """A digest of what a wrapper picks for a few indices. `read` gives its example at one.
 
-    def picked(index: int) -> Any:
-        token = _reads.set(reads := list[Any]())
-        try:
-            with contextlib.suppress(_Stop):
-                example = read(index)
-        finally:
-            _reads.reset(token)
-        if reads:
-            earlier[index] = reads
-        return earlier.get(index) or digest_of_examples([example])
+    It is None for a wrapper that picks at random, or that fails, which is reported at its step.
+    """
+    earlier_reads: dict[int, Any] = {}
+    with contextlib.suppress(TypeError):  # it cannot be hashed, or referred to weakly
+        earlier_reads = _earlier_reads.setdefault(wrapper, earlier_reads)
 
+    # People look at the first example on one host only, which a wrapper may then keep.
     indices = sampled_indices(len(wrapper)).tolist()
-    indices = indices[1:] or indices  # people print the first on one host
+    if len(indices) > 1:
+        indices = indices[1:]
+
     try:
-        first, second = ([picked(index) for index in indices] for _ in range(2))
+        picks = [_pick_at(index, read, earlier_reads) for index in indices]
+        picks_again = [_pick_at(index, read, earlier_reads) for index in indices]
     except Exception:
         return None
-    return digest_of(first) if first == second else None
+    return digest_of(picks) if picks == picks_again else None
+
+
+def _pick_at(index: int, read: Callable[[int], Any], earlier_reads: dict[int, Any]) -> Any:
+    """What a wrapper asks its source for, at one index; or if nothing, its example's digest."""
+    reads: list[Any] = []
+    token = _reads.set(reads)
+    try:
+        with contextlib.suppress(_Stop):
+            example = read(index)
+    finally:
+        _reads.reset(token)
+
+    if reads:
+        earlier_reads[index] = reads
+    if index in earlier_reads:
+        return earlier_reads[index]
+    return digest_of_examples([example])

@@ -22,7 +22,7 @@ from hostglobal.base.errors import BadRecordError, SourceError, summarise
 from hostglobal.data.dataset import BlockLayout, Schema, Storage
 from hostglobal.data.examples.containers import Deferred, Examples
 from hostglobal.data.examples.digests import digest_of_examples, sampled_indices
-from hostglobal.data.formats.revisions import Revision, revised_digest, revised_key
+from hostglobal.data.formats.revisions import Revision, options_by_file, revised_digest, revised_key
 from hostglobal.data.identity import Identity
 from hostglobal.data.keys import Key
 from hostglobal.data.root import Extent, Root, RootShard
@@ -79,6 +79,7 @@ class RecordFormat(abc.ABC):
       columns: Its examples' keys, if they can be chosen.
       token_count: Of all its files, if its examples are tokens.
       settled_types: JSON of what `settle` decided, if the files differ in their types.
+      type_changes: For each file, JSON of how the settled types change its values; or none.
       revisions: For each file, how its values differ from those of release 0.1; or none.
     """
 
@@ -93,6 +94,7 @@ class RecordFormat(abc.ABC):
     columns: Sequence[str] | None = None
     token_count: int | None = None
     settled_types: Any = None
+    type_changes: Sequence[Any] = ()
     revisions: Sequence[Revision] = ()
 
     def __init__(self, files: Sequence[File]) -> None:
@@ -238,11 +240,8 @@ class RecordDataset(Root):
 
 def _shard_keys(format: RecordFormat) -> Iterator[Key]:
     """The key of each file's examples, once the format is settled."""
-    options = [format.name, format.options, format.columns]
-    if format.settled_types:
-        options.append(format.settled_types)
-
-    for number, file in enumerate(format.files):
+    options_of_files = options_by_file(format, [format.name, format.options, format.columns])
+    for number, (file, options) in enumerate(zip(format.files, options_of_files)):
         values = file.stamp if format.selection is None else [file.stamp, format.selection]
         key = Key(values, options)
         if format.revisions:

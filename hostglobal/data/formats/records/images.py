@@ -1,4 +1,7 @@
-"""A folder for each class, with its images at any depth.
+"""`images`: a folder for each class, with its images at any depth.
+
+The opener lists the files and decides on the classes. `ImageDataset` then reads whole files, and
+leaves them undecoded. Here a *name* is an image's path below the folder, such as `cat/0001.jpg`.
 
 A label is a class's place in a sorted list, so one missing folder shifts every later label. Unless
 the user states the classes, they are therefore checked against what else can be seen: folders with
@@ -7,10 +10,11 @@ no images, and the folders of the other splits.
 
 import collections
 import fnmatch
+import functools
 import os
 import posixpath
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence, Set
+from collections.abc import Iterable, Iterator, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -19,9 +23,7 @@ from hostglobal.base import arguments
 from hostglobal.base.digest import digest_of
 from hostglobal.base.errors import ConfigError, SourceError, suggest
 from hostglobal.base.settings import is_url
-from hostglobal.data.dataset import (
-    Storage,
-)
+from hostglobal.data.dataset import Origin, Storage
 from hostglobal.data.examples.columns import Column, columns_in, top_key
 from hostglobal.data.examples.containers import Columns, Unstacked
 from hostglobal.data.examples.digests import digest_of_examples, sampled_indices
@@ -29,7 +31,7 @@ from hostglobal.data.formats.records.by_record import MOST_RECORD_BYTES, too_lar
 from hostglobal.data.identity import Identity
 from hostglobal.data.keys import Key
 from hostglobal.data.root import Extent, Root, RootShard
-from hostglobal.io.storage.files import File, PathLike
+from hostglobal.io.storage.files import Listing, PathLike
 from hostglobal.io.storage.listing import below, folders_in, shown
 from hostglobal.io.storage.ranges import read_ranges
 from hostglobal.io.storage.split_names import (
@@ -52,6 +54,7 @@ _OTHER_PICTURES = (
 _LITTER = ("thumbs.db", "desktop.ini")
 _UNREAD_IMAGES = "unread-images"
 _SEVERAL_SPLITS = "several-splits"
+_SAMPLED_IMAGES = 8  # for the content digest
 
 
 def images(
@@ -75,31 +78,31 @@ def images(
         several splits inside them, or without `classes` the labels might differ from those of
         another split.
     """
-    classes = _checked(classes)
+    classes = _checked_classes(classes)
     allowed = arguments.allowed(allow, [_UNREAD_IMAGES, _SEVERAL_SPLITS])
     path, part = _folder_and_part(path)
-    listed = below(path)
-    names = _in_class_folders(listed, _SUFFIXES)
+    listing = below(path)
+    names = _in_class_folders(listing, _SUFFIXES)
     if not names:
         raise SourceError(
             f"{shown(path)} has no folder with images in it. Give the folder that has one for each "
             "class."
         )
 
-    unread = _in_part(_in_class_folders(listed, _OTHER_PICTURES), part)
+    unread = _in_part(_in_class_folders(listing, _OTHER_PICTURES), part)
     if unread and _UNREAD_IMAGES not in allowed:
         raise SourceError(
             f"{shown(path)} has {len(unread):,} picture(s) in formats that are not read, such as "
             f'{unread[0]!r}. Convert them, or pass allow="{_UNREAD_IMAGES}" to leave them out.'
         )
 
-    filled = {name.partition("/")[0] for name in names}
+    filled_folders = set(map(_class_of, names))
     if classes is None:
-        classes = sorted(filled)
+        classes = sorted(filled_folders)
         _refuse_splits_as_classes(path, classes)
-        _refuse_empty_classes(path, listed, filled)
-        _refuse_classes_of_other_splits(path, filled)
-    unnamed = sorted(filled - set(classes))
+        _refuse_empty_classes(path, listing, filled_folders)
+        _refuse_classes_of_other_splits(path, filled_folders)
+    unnamed = sorted(filled_folders - set(classes))
     if unnamed:
         raise SourceError(
             f"{shown(path)} has images in {len(unnamed)} folder(s) that classes does not name, "
@@ -113,7 +116,11 @@ def images(
         raise SourceError(f"no class in {shown(path)} has images in {part!r}. Check that name.")
     if _SEVERAL_SPLITS not in allowed:
         _refuse_splits_inside_classes(path, chosen)
-    return ImageDataset(chosen, [listed[name] for name in chosen], classes)
+    return ImageDataset(listing, chosen, classes)
+
+
+def _class_of(name: str) -> str:
+    return name.partition("/")[0]
 
 
 def _folder_and_part(path: PathLike) -> tuple[PathLike, str | None]:
@@ -134,7 +141,7 @@ def _in_part(names: list[str], part: str | None) -> list[str]:
 
 def _refuse_splits_inside_classes(path: PathLike, names: Sequence[str]) -> None:
     """Refuses `cat/train/` beside `cat/test/`, and `cat/train_1.jpg` beside `cat/test_1.jpg`."""
-    inner_by_class = collections.defaultdict[str, list[str]](list)
+    inner_by_class: dict[str, list[str]] = collections.defaultdict(list)
     for name in names:
         class_name, _, inner = name.partition("/")
         inner_by_class[class_name].append(inner)
@@ -159,22 +166,25 @@ def _refuse_splits_inside_classes(path: PathLike, names: Sequence[str]) -> None:
         )
 
 
-def _in_class_folders(listed: Iterable[str], suffixes: tuple[str, ...]) -> list[str]:
-    fitting = [name for name in listed if "/" in name and name.lower().endswith(suffixes)]
+def _in_class_folders(names: Iterable[str], suffixes: tuple[str, ...]) -> list[str]:
+    """Those files that have one of some suffixes, and lie in a folder that may be a class."""
+    fitting = [name for name in names if "/" in name and name.lower().endswith(suffixes)]
     return [name for name in fitting if not _is_litter(name)]
 
 
-def _checked(classes: Sequence[str] | None) -> list[str] | None:
+def _checked_classes(classes: Sequence[str] | None) -> list[str] | None:
+    """Checks the argument `classes`. A set will not do, since its order differs between hosts."""
     if classes is None:
         return None
     is_ordered = isinstance(classes, Iterable) and not isinstance(classes, str | Set)
-    listed = list(classes) if is_ordered else []
-    if not listed or not all(isinstance(x, str) for x in listed) or len(set(listed)) < len(listed):
+    names = list(classes) if is_ordered else []
+    are_text = all(isinstance(name, str) for name in names)
+    if not names or not are_text or len(set(names)) < len(names):
         raise ConfigError(
             "classes must be a list of the folders' names, each once and in the order of their "
             f"labels, but is {classes!r:.200}."
         )
-    return list(map(str, listed))
+    return list(map(str, names))
 
 
 def _refuse_splits_as_classes(path: PathLike, folders: Sequence[str]) -> None:
@@ -190,11 +200,12 @@ def _refuse_splits_as_classes(path: PathLike, folders: Sequence[str]) -> None:
         )
 
 
-def _refuse_empty_classes(path: PathLike, listed: Iterable[str], filled: Set[str]) -> None:
-    folders = {name.partition("/")[0] for name in listed if "/" in name}
+def _refuse_empty_classes(path: PathLike, listing: Listing, filled_folders: Set[str]) -> None:
+    """Refuses a folder with no images, which may or may not be meant to take up a label."""
+    folders = {_class_of(name) for name in listing if "/" in name}
     if not is_url(path):  # a listing has only files, and so no empty folder
         folders.update(folders_in(path))
-    empty = sorted(name for name in folders - filled if not _is_litter(name))
+    empty = sorted(name for name in folders - filled_folders if not _is_litter(name))
     if empty:
         raise SourceError(
             f"{shown(path)} has {len(empty)} folder(s) with no images, such as {empty[0]!r}, and "
@@ -216,11 +227,11 @@ def _refuse_classes_of_other_splits(path: PathLike, classes: Set[str]) -> None:
     for sibling in _visible_folders(parent):
         if sibling == name or not splits_named_in(sibling):
             continue
-        theirs = set(_visible_folders(f"{parent}/{sibling}"))
+        sibling_classes = set(_visible_folders(f"{parent}/{sibling}"))
         # With no class in common, it is unlabelled, as `test/unknown/` is, or of another task.
-        if not theirs & classes:
+        if not sibling_classes & classes:
             continue
-        for lacking in sorted(theirs - classes):
+        for lacking in sorted(sibling_classes - classes):
             files = below(f"{parent}/{sibling}/{lacking}")
             if _in_class_folders((f"{lacking}/{file}" for file in files), _SUFFIXES):
                 raise SourceError(
@@ -231,7 +242,7 @@ def _refuse_classes_of_other_splits(path: PathLike, classes: Set[str]) -> None:
 
 
 def _visible_folders(folder: str) -> list[str]:
-    """Empty for a folder that cannot be listed: a user may have access to only their own split."""
+    """The folders in one; or none if it cannot be listed, as another user's split may not be."""
     try:
         return [name for name in folders_in(folder) if not _is_litter(name)]
     except SourceError:
@@ -239,8 +250,11 @@ def _visible_folders(folder: str) -> list[str]:
 
 
 def _is_litter(name: str) -> bool:
-    steps = name.split("/")
-    return steps[-1].lower() in _LITTER or any(s.startswith(".") or s == "__MACOSX" for s in steps)
+    """Whether a file or a folder is hidden, or is something that Windows or macOS leaves."""
+    parts = name.split("/")
+    if parts[-1].lower() in _LITTER:
+        return True
+    return any(part.startswith(".") or part == "__MACOSX" for part in parts)
 
 
 class _ImagesShard(RootShard):
@@ -248,31 +262,36 @@ class _ImagesShard(RootShard):
     dataset: "ImageDataset"
 
     def read_columns(self, names: Sequence[str]) -> dict[str, Column]:
+        # A filter or a split usually goes by the label or the path, and need then read no file.
         if any(top_key(name, ["image"]) for name in names):
             return super().read_columns(names)
         return columns_in(self.dataset.without_images(), names)
 
 
 class ImageDataset(Root):
+    """Images, sorted by their classes' names. Each is a file.
+
+    They are all one shard, or a view would need an entry in the cache for each image.
+
+    Args:
+      listing: The files below the folder.
+      names: Those of them to read.
+      classes: The name of each label.
+    """
+
     shard_type = _ImagesShard
 
-    def __init__(
-        self, names: Sequence[str], openers: Sequence[Callable[[], File]], classes: list[str]
-    ) -> None:
-        folders = [name.partition("/")[0] for name in names]
+    def __init__(self, listing: Listing, names: Sequence[str], classes: list[str]) -> None:
         self.classes = classes
-        labels = {name: label for label, name in enumerate(self.classes)}
-        # Labels enter the digest only where they are not those that the names imply.
-        used = {name: labels[name] for name in sorted(set(folders))}
-        self._other_labels = [] if list(used.values()) == [*range(len(used))] else [used]
-        order = sorted(range(len(names)), key=folders.__getitem__)
-        self._labels = np.array([labels[folders[i]] for i in order])
-        self._names = [names[i] for i in order]
-        files = [openers[i]() for i in order]
+        self._names = sorted(names, key=_class_of)
+        label_of_class = {name: label for label, name in enumerate(classes)}
+        self._labels = np.array([label_of_class[_class_of(name)] for name in self._names])
+
+        files = [listing[name]() for name in self._names]
         for file in files:
             if file.size > MOST_RECORD_BYTES:
                 raise too_large(file, "which is all of it")
-        # One shard, or a view would need an entry in the cache for each image.
+
         key = Key(digest_of([classes, [file.stamp for file in files]]))
         storage = Storage(
             files,
@@ -281,35 +300,46 @@ class ImageDataset(Root):
         )
         super().__init__([Extent(len(files), key=key)], storage=storage)
 
-    @property
-    def identity(self) -> Identity:
-        sampled = sampled_indices(len(self), 8).tolist()
-        digest = digest_of(
-            [self._names, [file.size for file in self.storage.files], *self._other_labels]
-        )
-        return Identity(digest, lambda: digest_of_examples(self._read(sampled)))
-
     def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Columns:
         wanted = indices.tolist()
-        paths = Unstacked(self._names[i] for i in wanted)
         columns = {
             "image": Unstacked(self._read(wanted)),
             "label": self._labels[indices],
-            "path": paths,
+            "path": Unstacked(self._names[index] for index in wanted),
         }
         return Columns(columns, len(wanted))
 
-    def origins(self, indices: np.ndarray) -> list[list[dict[str, Any]]]:
-        return [[{"file": self.storage.files[i].name, "record": 0}] for i in indices.tolist()]
+    def origins(self, indices: np.ndarray) -> list[list[Origin]]:
+        files = self.storage.files
+        return [[{"file": files[index].name, "record": 0}] for index in indices.tolist()]
 
     def indices_of(self, file: str | None, record: int) -> np.ndarray:
-        return np.flatnonzero([each.name == file and not record for each in self.storage.files])
+        return np.flatnonzero([record == 0 and image.name == file for image in self.storage.files])
 
     def without_images(self) -> Iterator[dict[str, Any]]:
         """Its examples, with None for each image, so that no file is read."""
         for label, name in zip(self._labels, self._names):
             yield {"image": None, "label": label, "path": name}
 
+    @property
+    def identity(self) -> Identity:
+        return Identity(self._metadata_digest, lambda: self._content_digest)
+
+    @functools.cached_property
+    def _metadata_digest(self) -> str:
+        outline: list[Any] = [self._names, [file.size for file in self.storage.files]]
+
+        # Labels enter the digest only where they are not those that the names imply.
+        used_labels = list(dict.fromkeys(self._labels.tolist()))
+        if used_labels != list(range(len(used_labels))):
+            outline.append({self.classes[label]: label for label in used_labels})
+        return digest_of(outline)
+
+    @functools.cached_property
+    def _content_digest(self) -> str:
+        sampled = sampled_indices(len(self), _SAMPLED_IMAGES)
+        return digest_of_examples(self._read(sampled.tolist()))
+
     def _read(self, indices: Sequence[int]) -> list[bytes]:
         files = self.storage.files
-        return read_ranges([(files[i], 0, files[i].size) for i in indices])
+        return read_ranges([(files[index], 0, files[index].size) for index in indices])

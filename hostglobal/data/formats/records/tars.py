@@ -1,4 +1,8 @@
-"""WebDataset's tars: members that follow each other and share a key are one example."""
+"""`tars`: WebDataset's tars, in which members that follow each other are one example.
+
+A member's path has two parts. Up to the first dot of its name is the *key*, which the members of
+one example share. The rest is its *field*. So `a/0001.seg.png` is the field `seg.png` of `a/0001`.
+"""
 
 import json
 import tarfile
@@ -19,6 +23,11 @@ from hostglobal.io.cache.entries import Summary
 from hostglobal.io.cache.index import Span
 from hostglobal.io.storage.files import File, Paths
 from hostglobal.io.storage.listing import COMPRESSED, find
+
+_SKIPPED_AT_ONCE = 1 << 16
+
+# Of one record: where each field starts within it, and its size.
+_Fields = dict[str, tuple[int, int]]
 
 
 def tars(paths: Paths) -> Dataset:
@@ -41,79 +50,84 @@ def files_of(paths: Paths) -> list[File]:
 
 
 class TarFormat(RecordFormat):
-    """A record runs from the end of the one before, so that neighbours can share a request.
+    """A record is the members of one key. Its note says where each lies, so no header is parsed.
 
-    Its note is its key, and the name, place and size of each field.
+    It starts where the one before it ends, so that neighbours can share a request.
     """
 
     name = "tars"
 
     def scan(self, number: int, stream: BinaryIO, summary: Summary) -> Iterator[Span]:
-        file, seen = self.files[number], set()
-        key, start, stop = None, 0, 0
-        fields: dict[str, tuple[int, int]] = {}
+        file = self.files[number]
+        earlier_keys = set()
+
+        # The record that is being gathered.
+        key = None
+        fields: _Fields = {}
+        start = 0
+        stop = 0
+
         for member in _members(file, stream):
-            folder, slash, name = member.name.rpartition("/")
-            stem, dot, field = name.partition(".")
-            if not dot:
-                raise SourceError(
-                    f"{member.name!r} in {file.name} has no suffix to name its field. Leave it out "
-                    "of the tar, or rename it."
-                )
-            if folder + slash + stem != key:
+            member_key, field = _key_and_field(file, member)
+            if member_key != key:
                 if key is not None:
-                    yield Span(start, stop - start, _note(key, fields))
-                key, fields, start = folder + slash + stem, {}, stop
-                if key in seen:
+                    yield _span(start, stop, key, fields)
+                if member_key in earlier_keys:
                     raise SourceError(
-                        f"the members of {key!r} do not follow each other in {file.name}. Make it "
-                        "with tar --sort=name."
+                        f"the members of {member_key!r} do not follow each other in {file.name}. "
+                        "Make it with tar --sort=name."
                     )
-                seen.add(key)
-            if field.lower() in fields:
+                earlier_keys.add(member_key)
+                key = member_key
+                fields = {}
+                start = stop
+
+            if field in fields:
                 raise SourceError(f"{member.name!r} is twice in {file.name}. Make it again.")
-            fields[field.lower()] = member.offset_data - start, member.size
+            fields[field] = (member.offset_data - start, member.size)
             stop = member.offset_data + member.size
+
         if key is not None:
-            yield Span(start, stop - start, _note(key, fields))
+            yield _span(start, stop, key, fields)
 
     def decode(self, record: Record) -> dict[str, Any]:
         key, fields = json.loads(record.note)
-        return {"__key__": key} | {
-            name: record.data[at : at + n] for name, (at, n) in fields.items()
-        }
+        example = {"__key__": key}
+        for field, (start, size) in fields.items():
+            example[field] = record.data[start : start + size]
+        return example
 
 
-def _note(key: str, fields: dict[str, tuple[int, int]]) -> bytes:
-    return json.dumps([key, fields], separators=(",", ":")).encode()
+def _span(start: int, stop: int, key: str, fields: _Fields) -> Span:
+    note = json.dumps([key, fields], separators=(",", ":"))
+    return Span(start, stop - start, note.encode())
 
 
-class _Member(tarfile.TarInfo):
-    """Left alone, tarfile takes a damaged or missing header for the end of the archive."""
-
-    @classmethod
-    def fromtarfile(cls, archive: Any) -> Any:
-        try:
-            return super().fromtarfile(archive)
-        except tarfile.HeaderError as error:
-            if type(error).__name__ == "EOFHeaderError":
-                raise
-            raise tarfile.ReadError(f"{error} at byte {archive.offset}") from None
+def _key_and_field(file: File, member: tarfile.TarInfo) -> tuple[str, str]:
+    folder, slash, name = member.name.rpartition("/")
+    stem, dot, field = name.partition(".")
+    if not dot:
+        raise SourceError(
+            f"{member.name!r} in {file.name} has no suffix to name its field. Leave it out of the "
+            "tar, or rename it."
+        )
+    return folder + slash + stem, field.lower()
 
 
 def _members(file: File, stream: BinaryIO) -> Iterator[tarfile.TarInfo]:
-    """Its files, without the folders and what macOS and WebDataset add of their own."""
-    head = stream.read(512)
-    if head[257:262] != b"ustar" and any(head):
+    """Goes through a tar, and yields the members that are fields of examples."""
+    head = stream.read(tarfile.BLOCKSIZE)
+    is_empty_tar = not any(head)
+    if head[257:262] != b"ustar" and not is_empty_tar:
         raise another_format(file.name, head, "a tar archive")
     stream.seek(0)
+
     try:
-        with tarfile.open(fileobj=stream, mode="r:", tarinfo=_Member) as archive:
-            while (member := archive.next()) is not None:
+        with tarfile.open(fileobj=stream, mode="r:", tarinfo=_StrictHeader) as archive:
+            for member in iter(archive.next, None):
+                # tarfile would keep every header, and a large tar has millions.
                 archive.members.clear()  # type: ignore[attr-defined]
-                steps = member.name.removeprefix("./").split("/")
-                is_meta = steps[0].startswith("__") and steps[0].endswith(("__", "MACOSX"))
-                if member.isdir() or steps[-1].startswith(".") or is_meta:
+                if member.isdir() or _is_litter(member.name):
                     continue
                 if not member.isfile() or member.issparse():
                     raise SourceError(
@@ -123,10 +137,35 @@ def _members(file: File, stream: BinaryIO) -> Iterator[tarfile.TarInfo]:
                 if member.size > MOST_RECORD_BYTES:
                     raise too_large(file, f"the member {member.name!r}")
                 yield member
-        while rest := stream.read(1 << 16):
-            if rest.strip(b"\0"):
-                raise tarfile.ReadError("it goes on after its end, as tars that are joined do")
+        _check_only_zeros_follow(stream)
     except tarfile.TarError as error:
         raise SourceError(
             f"{file.name} is cut short or damaged ({error}). Write or copy it again."
         ) from None
+
+
+def _is_litter(path: str) -> bool:
+    """Whether a member is hidden, or is something that macOS or WebDataset adds of its own."""
+    parts = path.removeprefix("./").split("/")
+    is_metadata = parts[0].startswith("__") and parts[0].endswith(("__", "MACOSX"))
+    return is_metadata or parts[-1].startswith(".")
+
+
+def _check_only_zeros_follow(stream: BinaryIO) -> None:
+    """Raises for tars that were joined by `cat`, of which tarfile would read only the first."""
+    for chunk in iter(lambda: stream.read(_SKIPPED_AT_ONCE), b""):
+        if chunk.strip(b"\0"):
+            raise tarfile.ReadError("it goes on after its end, as tars that are joined do")
+
+
+class _StrictHeader(tarfile.TarInfo):
+    """Raises at a damaged or missing header, which tarfile would take for the archive's end."""
+
+    @classmethod
+    def fromtarfile(cls, archive: Any) -> Any:
+        try:
+            return super().fromtarfile(archive)
+        except tarfile.EOFHeaderError:  # type: ignore[attr-defined]
+            raise  # a block of zeros, which is the real end
+        except tarfile.HeaderError as error:
+            raise tarfile.ReadError(f"{error} at byte {archive.offset}") from None

@@ -21,6 +21,7 @@ import numpy as np
 from hostglobal.base import trees
 from hostglobal.base.extras import require
 from hostglobal.data.examples.containers import Columns, Examples, Unstacked
+from hostglobal.data.examples.stacking import stack_column
 
 _MODE_BY_CHANNELS = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}  # as Pillow names them
 _PLAIN_PNG = (b"\x08\0", b"\x08\2", b"\x08\6")  # 8 bits of grey, RGB or RGBA
