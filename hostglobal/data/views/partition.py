@@ -7,6 +7,9 @@ There is an entry for each shard. Its summary has `groups`, with a row for each:
 its examples, the digest of their numbers, its examples in each block, and its tokens. Its table has
 a row for each example of each group in turn: the example's number in the shard (uint32), and a hash
 of that, of the row's place and of the summary's `salt` (uint32).
+
+The counts by block are needed only to shuffle by blocks, so where they are long, a start leaves
+them unread.
 """
 
 import collections
@@ -31,6 +34,7 @@ _KIND = Kind("views", 1, "selecting")
 _ROW = np.dtype([("number", "<u4"), ("check", "<u4")])
 _HASHED_AT_ONCE = 1 << 15  # rows, which then stay in the processor's cache
 _READ_AT_ONCE = 1 << 19
+_MOST_UNABRIDGED_BLOCKS = 16
 _MOST_EXAMPLES = (1 << 32) - 1
 
 # The ascending numbers of each group's examples in one shard, and any JSON facts about the pass.
@@ -44,7 +48,7 @@ class _Group(NamedTuple):
     name: str
     examples: int
     digest: str | None
-    blocks: list[int] | None
+    blocks: list[int] | None  # None if the shard has no blocks, or the summary is abridged
     tokens: int | None
 
 
@@ -79,7 +83,7 @@ class Partition:
         keys = [_entry_key(shard, key(shard) if callable(key) else key) for shard in dataset.shards]
         make = functools.partial(_make_entry, dataset, assign)
         self._dataset = dataset
-        self._entries = build(Recipe(_KIND, keys, make, _verify_entry))
+        self._entries = build(Recipe(_KIND, keys, make, _verify_entry, abridge=_abridge))
         self.summaries = self._entries.summaries
 
         # A group is listed only for the shards that it has examples in.
@@ -161,6 +165,14 @@ def _make_entry(dataset: Dataset, assign: Assign, number: int, _: Job) -> Conten
     return facts | {"groups": groups, "salt": salt}, table.tobytes()
 
 
+def _abridge(summary: Summary) -> Summary:
+    """Leaves out each group's counts by block, if they are long."""
+    groups = list(map(_Group._make, summary["groups"]))
+    if not groups or len(groups[0].blocks or ()) <= _MOST_UNABRIDGED_BLOCKS:
+        return summary
+    return summary | {"groups": [list(group._replace(blocks=None)) for group in groups]}
+
+
 def _checks(numbers: np.ndarray, places: np.ndarray, salts: Any) -> np.ndarray:
     """The hash that goes with each of some numbers, at these places of their tables."""
     words = numbers.astype(np.uint64) << np.uint64(32) | places.astype(np.uint64)
@@ -231,5 +243,5 @@ class _Stored(Subset):
         return np.asarray(self._source_starts[shards] + numbers)
 
     def kept_by_block(self, shard: Shard[Dataset]) -> list[int]:
-        groups = self._entries.summaries[shard.number]["groups"]
+        groups = self._entries.whole_summary(shard.number)["groups"]
         return _Group._make(groups[self._stretches[shard.number].place]).blocks or []

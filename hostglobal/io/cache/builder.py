@@ -1,7 +1,13 @@
 """The one way in which entries get into the cache, for a run and for `hostglobal prepare`.
 
-A *manifest* is an entry whose summary lists a source's other entries, so that a warm start reads
-nothing else.
+`build` tries the cheapest ways first:
+
+1. A manifest that lists just these entries. That is all of a warm start.
+2. A manifest that lists many of them, as after a file was added; or else one of release 0.1.
+3. Each entry that is still unknown is looked for, and built if it is not there.
+
+Then it writes the manifest for the next start. `prepare` takes no manifest's word: it looks for
+every entry, and verifies it.
 """
 
 import functools
@@ -14,165 +20,186 @@ from typing import Any
 from hostglobal.base import settings
 from hostglobal.base.errors import SourceError
 from hostglobal.base.progress import Advance, progress_bar
-from hostglobal.io.cache import drafts, preparation, replacements, temporary
-from hostglobal.io.cache.entries import Entries, Entry, Kind, Recipe, keep_if_writable, read_entry
-from hostglobal.io.cache.preparation import CheckFailedError
+from hostglobal.io.cache import drafts, manifests, preparation, replacements, temporary
+from hostglobal.io.cache.entries import Entries, Entry, Recipe
+from hostglobal.io.cache.manifests import Manifest
+from hostglobal.io.cache.preparation import CheckFailedError, Preparation
 from hostglobal.io.cache.store import Store
 from hostglobal.io.storage import background
 from hostglobal.io.storage.files import File, LostEntryError
 
 logger = logging.getLogger("hostglobal")
 
-_MANIFEST = Kind("manifests")
 _BUILT_AT_ONCE = 8  # where building mostly waits for a store
 _LOOKS_AT_ONCE = 32
+
+read_manifest = manifests.read_released
 
 
 def build(recipe: Recipe) -> Entries:
     """A recipe's entries, of which those that the cache lacks are built."""
     temporary.clean_up_at_start()
     entries = Entries(recipe)
-    store, prepared = entries.store, entries.preparation
-    if entries.is_temporary and prepared is not None:
-        raise SourceError(
-            f"a run would be {recipe.kind.doing} at every start, since what is made from a "
-            "function is cached only if it has a version. Give each function a version, as in "
-            "{function: NAME, version: 1}. If it has one, see the warning above."
-        )
-    listed = None if entries.is_temporary else _listed_entries(entries)
-    if listed is not None and prepared is None:
-        for number, entry in enumerate(listed):
-            entries.put(number, entry)
-        return entries
-    may_write = not entries.is_temporary and not (prepared and prepared.only_checks)
-    if may_write:
-        drafts.remove_abandoned(store, of_earlier_releases=False)
-    _Filling(entries, listed).run()
-    found = list(map(entries.get, range(len(entries.names))))
-    if None in found:
-        raise CheckFailedError(f"{found.count(None)} entries are missing.")
-    is_partial = prepared is not None and prepared.is_partial
-    if may_write and not is_partial and not store.unkept and found != listed:
-        name = _MANIFEST.name_of(entries.names)
-        # Without a manifest, a start is slower, but builds nothing.
-        keep_if_writable(store, name, _MANIFEST.version, found, recipe.keys)
+    if entries.preparation is not None:
+        _prepare(entries, entries.preparation)
+    elif entries.is_temporary:
+        _Filling(entries).run()
+    else:
+        _start(entries)
     return entries
 
 
-def _listed_entries(entries: Entries) -> list[Entry] | None:
-    """What the manifest has, under the present names or else under the released ones."""
-    listed = read_manifest(entries.store, entries.names)
-    if listed is None:
-        released_names = list(map(entries.recipe.kind.released_name_of, entries.recipe.keys))
-        if released_names != entries.names:
-            listed = read_manifest(entries.store, released_names)
-        if listed is not None:
-            entries.names = released_names
-    return listed
+def _start(entries: Entries) -> None:
+    """Finds or builds the entries for a run."""
+    manifest = manifests.find(entries)
+    if manifest is not None:
+        entries.put_all(manifest.stored_names, manifest.entries)
+        return
+
+    names = list(entries.names)
+    similar = manifests.find_similar(entries)
+    released = manifests.find_released(entries) if similar is None else None
+    if released is not None:
+        entries.put_all(released.stored_names, released.entries)
+        # It is as good as a new one, unless it has long summaries that each start would parse.
+        if any(entry.whole_summary is not None for entry in released.entries):
+            manifests.write(entries, names)
+        return
+
+    if similar is not None:
+        _take_common_entries(similar, entries)
+    drafts.remove_abandoned(entries.store, of_earlier_releases=False)
+    _Filling(entries).run()
+    if not entries.store.unkept:
+        manifests.write(entries, names)
 
 
-def keep_file(store: Store, name: str, content: bytes, key: Any = None) -> None:
-    """Keeps what is no entry, but a small file that is read and checked whole.
-
-    `key` has the stamps of the files that it was made from, if any.
-    """
-    prepared = preparation.current()
-    drafts.write_or_warn(
-        store, lambda writer: writer.write(name, [content]), must_keep=prepared is not None, key=key
-    )
-    if prepared is not None:
-        prepared.built[name.partition("/")[0]] += 1
+def _take_common_entries(manifest: Manifest, entries: Entries) -> None:
+    """Takes those of some entries that another recipe's manifest lists too."""
+    places = {name: place for place, name in enumerate(manifest.names)}
+    for number, name in enumerate(entries.names):
+        place = places.get(name)
+        if place is not None:
+            entries.names[number] = manifest.stored_names[place]
+            entries.put(number, manifest.entries[place])
 
 
-def keys_of(files: Sequence[File], options: Any, companions: Sequence[File] = ()) -> list[Any]:
-    """For entries that depend on `options`, on a file, and on its companion if it has one."""
-    replacements.restamp([*files, *companions])
-    others: list[Any] = [each.stamp for each in companions] or [None] * len(files)
-    return [[options, file.stamp, other] for file, other in zip(files, others)]
+def _prepare(entries: Entries, prepared: Preparation) -> None:
+    """Finds and verifies, or else builds, the entries for `hostglobal prepare`."""
+    kind = entries.recipe.kind
+    if entries.is_temporary:
+        raise SourceError(
+            f"a run would be {kind.doing} at every start, since what is made from a "
+            "function is cached only if it has a version. Give each function a version, as in "
+            "{function: NAME, version: 1}. If it has one, see the warning above."
+        )
 
+    # A manifest still says what a missing entry must come out as.
+    names = entries.names
+    manifest = manifests.find(entries) or manifests.find_released(entries)
+    entries.names = list(names if manifest is None else manifest.stored_names)
 
-def read_manifest(store: Store, names: Sequence[str]) -> list[Entry] | None:
-    found = read_entry(store, _MANIFEST.name_of(names), _MANIFEST.version, None)
-    return found and [Entry(*each) for each in found.summary]
+    if not prepared.only_checks:
+        drafts.remove_abandoned(entries.store, of_earlier_releases=False)
+    prepared.built[kind.folder] += 0  # so that the report names this kind, even if none is built
+    _Filling(entries, manifest).run()
+    missing = [number for number in range(len(names)) if entries.get(number) is None]
+    if missing:
+        raise CheckFailedError(f"{len(missing)} entries are missing.")
+
+    if prepared.only_checks or prepared.is_partial or entries.store.unkept:
+        return
+    if manifest is None or not manifests.is_up_to_date(manifest, entries):
+        manifests.write(entries, names)
 
 
 class _Filling:
-    """Takes the files in an order of this process's own, so that many can share the work unasked.
+    """Looks for each entry that is not known yet, and builds those that are not there.
 
-    `listed` is what the manifest has, if there is one.
+    A `manifest` has the summaries that they must have again.
     """
 
-    def __init__(self, entries: Entries, listed: list[Entry] | None) -> None:
-        self._entries, self._listed, self._recipe = entries, listed, entries.recipe
+    def __init__(self, entries: Entries, manifest: Manifest | None = None) -> None:
+        self._entries = entries
+        self._manifest = manifest
+        self._recipe = entries.recipe
+        self._prepared = entries.preparation
         self._sizes = self._recipe.sizes or [1] * len(entries.names)
-        self._has_warned = entries.is_temporary
+        self._should_warn = not entries.is_temporary
 
     def run(self) -> None:
-        entries, kind, count = self._entries, self._recipe.kind, len(self._sizes)
-        at_once = _LOOKS_AT_ONCE if entries.is_remote else 1
-        numbers = range(0 if entries.is_temporary else count)
-        for number, found in enumerate(background.in_parallel(self._look, numbers, at_once)):
-            if found is not None:
-                entries.put(number, found)
-        if entries.preparation is not None:
-            entries.preparation.built[kind.folder] += 0
+        if not self._entries.is_temporary:
+            self._look_for_all()
+
+        # Each process takes the files in an order of its own, so that many share the work unasked.
+        count = len(self._sizes)
         order = random.SystemRandom().sample(range(count), count)
         at_once = _BUILT_AT_ONCE if self._recipe.is_network_bound else 1
-        is_shown = not (entries.preparation and entries.preparation.is_partial)
+        kind = self._recipe.kind
+        is_shown = not preparation.is_partial()
         with progress_bar(kind.doing, sum(self._sizes), kind.unit, is_shown=is_shown) as advance:
             settle = functools.partial(self._settle, advance)
-            for _ in background.in_parallel(settle, order, at_once):
-                pass
+            list(background.in_parallel(settle, order, at_once))
 
-    def _look(self, number: int) -> Entry | None:
-        return self._entries.look(number) or self._entries.look_for_released(number)
+    def _look_for_all(self) -> None:
+        entries = self._entries
+        unknown = [number for number in range(len(entries.names)) if entries.get(number) is None]
+        at_once = _LOOKS_AT_ONCE if entries.is_remote else 1
+        for number, entry in zip(unknown, background.in_parallel(entries.find, unknown, at_once)):
+            if entry is not None:
+                entries.put(number, entry)
 
     def _settle(self, advance: Advance, number: int) -> None:
-        done, entries, prepared = 0, self._entries, self._entries.preparation
+        """Builds one entry if it is missing, or else verifies it for `prepare`."""
+        entries = self._entries
+        prepared = self._prepared
+        reported = 0
 
         def advance_within(amount: int, tokens: int = 0) -> None:
-            nonlocal done
-            done += amount
+            nonlocal reported
+            reported += amount
             advance(amount, tokens)
             if prepared is not None:
                 prepared.tokens += tokens
 
         try:
             if entries.get(number) is None:
-                entries.put(number, self._missing(number, advance_within))
+                entries.put(number, self._build(number, advance_within))
             elif prepared is not None and entries.names[number] not in prepared.sound:
-                self._verify(number)
+                self._verify(number, prepared)
         except CheckFailedError:
             pass  # so that a check finds the other faults too
         except SourceError as error:
             if prepared is not None:
                 prepared.failure = error
             raise
-        advance(self._sizes[number] - done)
+        advance(self._sizes[number] - reported)
 
-    def _missing(self, number: int, advance: Advance) -> Entry:
+    def _build(self, number: int, advance: Advance) -> Entry:
+        """Builds an entry, unless another process has since we looked for it."""
         entries = self._entries
-        if not entries.is_temporary and (built_by_another := entries.look(number)):
-            return built_by_another
-        if not self._has_warned:
-            self._has_warned = True
+        if not entries.is_temporary:
+            entry = entries.look(number)
+            if entry is not None:
+                return entry
+
+        if self._should_warn:
+            self._should_warn = False
             _warn_if_unshared()
-        problem = f"{entries.store.place(entries.names[number])} is missing or damaged."
-        previous = self._listed[number].summary if self._listed else None
-        return entries.build(number, previous, problem, advance)
+        previous = None if self._manifest is None else self._manifest.entries[number].summary
+        return entries.build(number, previous, entries.missing(number), advance)
 
-    def _verify(self, number: int) -> None:
-        entries = self._entries
-        assert entries.preparation is not None
-        verify = functools.partial(self._recipe.verify, entries, number)
+    def _verify(self, number: int, prepared: Preparation) -> None:
+        """Reads all of an entry, and builds it again at a fault."""
+        verify = functools.partial(self._recipe.verify, self._entries, number)
         try:
             verify()
         except LostEntryError as error:
-            preparation.refuse_if_checking(entries.preparation, str(error))
-            entries.rebuild(number, verify)
+            preparation.refuse_if_checking(prepared, str(error))
+            self._entries.rebuild(number, verify)
         else:
-            entries.preparation.verified += 1
-        entries.preparation.sound.add(entries.names[number])
+            prepared.verified += 1
+        prepared.sound.add(self._entries.names[number])
 
 
 def _warn_if_unshared() -> None:
@@ -185,3 +212,27 @@ def _warn_if_unshared() -> None:
             "HOSTGLOBAL_CACHE at a folder or a URL that they share, and fill it once with "
             "`hostglobal prepare CONFIG`."
         )
+
+
+def keys_of(files: Sequence[File], options: Any, companions: Sequence[File] = ()) -> list[Any]:
+    """The keys of entries that each depend on `options`, on a file, and on any companion of it."""
+    replacements.restamp([*files, *companions])
+    if not companions:
+        return [[options, file.stamp, None] for file in files]
+    return [[options, file.stamp, companion.stamp] for file, companion in zip(files, companions)]
+
+
+def keep_file(store: Store, name: str, content: bytes, key: Any = None) -> None:
+    """Keeps what is no entry, but a small file that is read and checked whole.
+
+    `key` has the stamps of the files that it was made from, if any.
+    """
+
+    def write(new_drafts: drafts.Drafts) -> None:
+        new_drafts.write(name, [content])
+
+    prepared = preparation.current()
+    drafts.write_or_warn(store, write, must_keep=prepared is not None, key=key)
+    if prepared is not None:
+        folder, _, _ = name.partition("/")
+        prepared.built[folder] += 1

@@ -1,4 +1,9 @@
-"""Writing to the cache. A file is a draft until it is whole and synced, and then gets its name."""
+"""Writing to the cache. A file is a draft until it is whole and synced, and then gets its name.
+
+So a reader never sees half a file, and any number of hosts may write the same one at once. Drafts
+lie in the cache's folder `drafts/`, or for a bucket in a temporary folder. If the cache cannot be
+written, `write_or_warn` keeps the files in that temporary folder instead.
+"""
 
 import contextlib
 import fcntl
@@ -18,7 +23,7 @@ from hostglobal.io.cache import access
 from hostglobal.io.cache.store import Store
 from hostglobal.io.cache.temporary import machine_prefix
 from hostglobal.io.storage import remote
-from hostglobal.io.storage.requests import Url
+from hostglobal.io.storage.urls import Url
 
 logger = logging.getLogger("hostglobal")
 
@@ -50,53 +55,76 @@ class Drafts(contextlib.ExitStack):
         return access.PRIVATE
 
     def new(self) -> BinaryIO:
-        root = self._store.root
-        with _writing("the folder for temporary files"):
-            home = root if self.is_kept and isinstance(root, Path) else self._store.temporary_folder
+        """Opens an empty draft, to write and to read."""
+        home = self._home()
         with _writing(home):
             (home / "drafts").mkdir(parents=True, exist_ok=True)
             opener = functools.partial(access.create, access=self._access)
+
+            # Until it is locked, another process may take it for abandoned. Then we make another.
             while True:
                 path = home / "drafts" / f"{machine_prefix()}{uuid.uuid4().hex}"
-                file = self.enter_context(io.BufferedRandom(_Draft(path, "x+", opener=opener)))
+                draft = self.enter_context(io.BufferedRandom(_Draft(path, "x+", opener=opener)))
                 self.callback(path.unlink, missing_ok=True)
                 with contextlib.suppress(OSError):  # not every mount has locks
-                    fcntl.flock(file, fcntl.LOCK_EX)
-                if path.exists():  # or it was taken for abandoned before it was locked
-                    return file
+                    fcntl.flock(draft, fcntl.LOCK_EX)
+                if path.exists():
+                    return draft
+
+    def _home(self) -> Path:
+        """The folder that has `drafts/`. A draft is renamed, so it must be on its target's disk."""
+        if self.is_kept and isinstance(self._store.root, Path):
+            return self._store.root
+        with _writing("the folder for temporary files"):
+            return self._store.temporary_folder
 
     def publish(self, draft: BinaryIO, name: str) -> None:
         """Gives a draft its name. Hosts that race write the same bytes."""
         draft.flush()
-        target = (self._store.root if self.is_kept else self._store.temporary_folder) / name
+        if not self.is_kept:
+            path = self._store.temporary_folder / name
+            with _writing(path):
+                _rename(draft, path)
+            self._store.unkept[name] = path
+            return
+
+        target = self._store.root / name
         if isinstance(target, Url):
-            try:
-                remote.put(target, Path(draft.name))
-            except SourceError as error:
-                raise CannotWriteError(str(error)) from None
+            _upload(draft, target)
         else:
             with _writing(target):
-                target.parent.mkdir(exist_ok=True)
-                if self.is_kept:  # or a crash could leave the name with no bytes behind it
-                    os.fsync(draft.fileno())
-                os.replace(draft.name, target)
-            if not self.is_kept:
-                self._store.unkept[name] = target
-                return
+                os.fsync(draft.fileno())  # or a crash could leave the name with no bytes behind it
+                _rename(draft, target)
             _sync_folder(target.parent)
         self._store.unkept.pop(name, None)
 
     def write(self, name: str, contents: Iterable[bytes]) -> int:
-        """Gives the file's size."""
-        (draft := self.new()).writelines(contents)
+        """Writes and publishes a whole file, and gives its size."""
+        draft = self.new()
+        draft.writelines(contents)
         self.publish(draft, name)
         return draft.tell()
+
+
+def _rename(draft: BinaryIO, target: Path) -> None:
+    target.parent.mkdir(exist_ok=True)
+    os.replace(draft.name, target)
+
+
+def _upload(draft: BinaryIO, target: Url) -> None:
+    try:
+        remote.put(target, Path(draft.name))
+    except SourceError as error:
+        raise CannotWriteError(str(error)) from None
 
 
 def write_or_warn(
     store: Store, write: Callable[[Drafts], Result], *, must_keep: bool, key: Any = None
 ) -> Result:
-    """Calls `write` for the cache, or if that cannot be written, for its temporary folder."""
+    """Calls `write` for the cache, or if that cannot be written, for its temporary folder.
+
+    With `must_keep` it raises `CannotWriteError` instead. `key` is as for `Drafts`.
+    """
     if store.problem is None:
         try:
             with Drafts(store, is_kept=True, key=key) as drafts:
@@ -117,11 +145,18 @@ def remove_abandoned(store: Store, *, of_earlier_releases: bool) -> None:
     with contextlib.suppress(OSError):
         for path in store.root.glob("drafts/*"):
             with contextlib.suppress(OSError), path.open("rb") as file:
+                # The locks of other machines may not show here, so their drafts go by age.
                 if path.name.startswith(machine_prefix()) or _is_old(path):
                     fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
                     path.unlink()
-    among_entries = f"*/tmp????????/{'[0-9a-f]' * 32}*"
-    for path in list(store.root.glob(among_entries)) if of_earlier_releases else ():
+    if of_earlier_releases:
+        _remove_released_drafts(store.root)
+
+
+def _remove_released_drafts(root: Path) -> None:
+    """Removes old drafts that lie among the entries. Finding them lists the whole cache."""
+    entry_name = "[0-9a-f]" * 32
+    for path in list(root.glob(f"*/tmp????????/{entry_name}*")):
         with contextlib.suppress(OSError):
             if _is_old(path):
                 path.unlink()
@@ -129,6 +164,8 @@ def remove_abandoned(store: Store, *, of_earlier_releases: bool) -> None:
 
 
 class _Draft(io.FileIO):
+    """A file that raises `CannotWriteError` when its disk is full, whoever writes to it."""
+
     def write(self, data: Any) -> int:
         with _writing(os.path.dirname(str(self.name))):
             return super().write(data)
@@ -136,6 +173,7 @@ class _Draft(io.FileIO):
 
 @contextlib.contextmanager
 def _writing(place: object) -> Iterator[None]:
+    """Turns the system's errors into a `CannotWriteError` that names the place."""
     try:
         yield
     except OSError as error:
@@ -164,5 +202,7 @@ def _warn_once(root: str, problem: str) -> None:
         logger.warning(
             "%s So what is missing from the cache, %s, is built again at each start. Make room, "
             "or point %s at a folder or a URL that can be written.",
-            *(problem, root, settings.name_of("cache")),
+            problem,
+            root,
+            settings.name_of("cache"),
         )

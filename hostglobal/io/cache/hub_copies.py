@@ -55,7 +55,7 @@ def load(
 
     # Parsing comes first, so that nothing unusable is kept.
     parsed = parse(content, f"the tokenizer.json of {name!r}")
-    if prepared is None or not prepared.only_checks:
+    if not preparation.is_checking():
         keep_file(store, checksum_name, _sha256(content))
         if content != copy:
             keep_file(store, copy_name, content)

@@ -24,7 +24,8 @@ ROW = struct.Struct("<QII")
 _COLUMNS = np.dtype([("start", "<u8"), ("size", "<u4"), ("check", "<u4")])
 _POINTER = struct.Struct("<QII")
 _INVERTED = 0xFFFFFFFF
-_NEVER_LONG, _LONG_OVER_MEAN = 256, 4  # bytes of a note, and times the mean
+_NEVER_LONG = 256  # bytes of a note
+_LONG_OVER_MEAN = 4  # a note is long if it is more than so many times the mean
 _CHECKED_AT_ONCE = 1 << 15  # rows, which then stay in the processor's cache
 
 
@@ -38,13 +39,17 @@ class Span(NamedTuple):
 
 @dataclasses.dataclass
 class Spans:
+    """The spans of all of a file's records. `notes` has those that are not empty, by number."""
+
     starts: np.ndarray
     sizes: np.ndarray
     notes: dict[int, bytes]
 
     @classmethod
     def of(cls, spans: Iterable[Span]) -> "Spans":
-        starts, sizes, notes = array.array("q"), array.array("q"), dict[int, bytes]()
+        starts = array.array("q")
+        sizes = array.array("q")
+        notes = {}
         for number, (start, size, note) in enumerate(spans):
             starts.append(start)
             sizes.append(size)
@@ -56,52 +61,70 @@ class Spans:
         return Span(int(self.starts[number]), int(self.sizes[number]), self.notes.get(number, b""))
 
     def as_table(self) -> np.ndarray:
-        """The index without the notes, as a row of bytes for each."""
+        """The index without the notes, as a row of bytes for each record."""
         rows = np.empty(len(self.starts), _COLUMNS)
-        rows["start"], rows["size"], rows["check"] = self.starts, self.sizes, np.arange(len(rows))
+        rows["start"] = self.starts
+        rows["size"] = self.sizes
+
+        # The check is taken with the row's number in its place, so a row that has moved fails it.
+        rows["check"] = np.arange(len(rows))
         table = rows.view(np.uint8).reshape(-1, ROW.size)
         rows["check"] = crc_of_rows(table)
         return table
 
     def width(self) -> int:
-        """Of a row that holds all but the long notes."""
+        """The bytes of a row that holds any short note, or a pointer to a long one."""
         sizes = list(map(len, self.notes.values()))
-        most = max(_NEVER_LONG, _LONG_OVER_MEAN * sum(sizes) // max(len(self.starts), 1))
-        return ROW.size + max((n if n <= most else _POINTER.size for n in sizes), default=0)
+        longest = max(_NEVER_LONG, _LONG_OVER_MEAN * sum(sizes) // max(len(self.starts), 1))
+        sizes_in_row = (size if size <= longest else _POINTER.size for size in sizes)
+        return ROW.size + max(sizes_in_row, default=0)
 
     def with_notes(self, width: int) -> tuple[bytes, int]:
         """The index with rows of that width, and how many long notes follow the rows."""
         table = self.as_table()
         if not self.notes:
             return table.tobytes(), 0
+
+        room = width - ROW.size
         notes = [self.notes.get(number, b"") for number in range(len(table))]
-        long = {number: note for number, note in self.notes.items() if ROW.size + len(note) > width}
+        long_notes = {number: note for number, note in self.notes.items() if len(note) > room}
         start = len(table) * width
-        for number, note in long.items():
+        for number, note in long_notes.items():
             notes[number] = _POINTER.pack(start, len(note), zlib.crc32(note)).rstrip(b"\0")
             start += len(note)
+
+        # Each row's CRC goes on over its note.
         checks = table.view(_COLUMNS)[:, 0]["check"]
         checks[:] = list(map(zlib.crc32, notes, checks.tolist()))
-        checks[list(long)] ^= _INVERTED
-        filled = np.array(notes, f"S{width - ROW.size}")[:, None].view(np.uint8)
-        return b"".join([np.hstack([table, filled]).tobytes(), *long.values()]), len(long)
+        checks[list(long_notes)] ^= _INVERTED
+
+        filled_notes = np.array(notes, f"S{room}")[:, None].view(np.uint8)
+        rows = np.hstack([table, filled_notes]).tobytes()
+        return b"".join([rows, *long_notes.values()]), len(long_notes)
 
 
 def span_in(entry: File, table_start: int, row: bytes, number: int) -> Span:
     """Checks and reads a row of an entry's index."""
     if len(row) >= ROW.size:
-        start, size, crc = ROW.unpack_from(row)
+        start, size, stored_crc = ROW.unpack_from(row)
         note = row[ROW.size :].rstrip(b"\0")
-        found = zlib.crc32(note, zlib.crc32(ROW.pack(start, size, number & 0xFFFFFFFF)))
-        if found == crc:
+        crc = zlib.crc32(note, zlib.crc32(ROW.pack(start, size, number & 0xFFFFFFFF)))
+        if crc == stored_crc:
             return Span(start, size, note)
-        if found == crc ^ _INVERTED:
-            at, length, crc = _POINTER.unpack_from(note.ljust(_POINTER.size, b"\0"))
-            if length and table_start + at + length <= entry.size:
-                (note,) = entry.read([table_start + at], [length])
-                if zlib.crc32(note) == crc:
-                    return Span(start, size, note)
+        if crc == stored_crc ^ _INVERTED:
+            long_note = _read_long_note(entry, table_start, pointer=note)
+            if long_note is not None:
+                return Span(start, size, long_note)
     raise entry.changed(f"row {number} of its index fails its checksum")
+
+
+def _read_long_note(entry: File, table_start: int, pointer: bytes) -> bytes | None:
+    """The note that a row points to, or None if it is damaged."""
+    start, size, crc = _POINTER.unpack_from(pointer.ljust(_POINTER.size, b"\0"))
+    if not size or table_start + start + size > entry.size:
+        return None
+    (note,) = entry.read([table_start + start], [size])
+    return note if zlib.crc32(note) == crc else None
 
 
 def spans_in(rows: np.ndarray, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -110,24 +133,31 @@ def spans_in(rows: np.ndarray, numbers: np.ndarray) -> tuple[np.ndarray, np.ndar
     The rows are written to.
     """
     columns = rows.view(_COLUMNS)[:, 0]
-    crcs, columns["check"] = columns["check"].copy(), numbers
-    is_damaged = crc_of_rows(rows) != crcs
+    stored_crcs = columns["check"].copy()
+    columns["check"] = numbers
+    is_damaged = crc_of_rows(rows) != stored_crcs
     return columns["start"].astype(np.int64), columns["size"].astype(np.int64), is_damaged
 
 
 def crc_of_rows(rows: np.ndarray) -> np.ndarray:
-    """`zlib.crc32` of each row of bytes. It is linear, so each byte's part can be looked up."""
-    crcs = np.full(len(rows), zlib.crc32(bytes(rows.shape[1])), np.uint32)
+    """`zlib.crc32` of each row of bytes, with no call for each."""
+    # A CRC is linear: a row's is that of a row of zeros, XORed with a part for each of its bytes.
+    width = rows.shape[1]
+    crcs = np.full(len(rows), zlib.crc32(bytes(width)), np.uint32)
     for first in range(0, len(rows), _CHECKED_AT_ONCE):
-        some = slice(first, first + _CHECKED_AT_ONCE)
-        for column, parts in zip(rows[some].T, _crc_parts(rows.shape[1])):
-            crcs[some] ^= parts.take(column)
+        piece = slice(first, first + _CHECKED_AT_ONCE)
+        for column, parts in zip(rows[piece].T, _crc_parts(width)):
+            crcs[piece] ^= parts.take(column)
     return crcs
 
 
 @functools.cache
 def _crc_parts(width: int) -> np.ndarray:
-    alone = np.eye(width, dtype=np.uint8)[:, None] * np.arange(256, dtype=np.uint8)[:, None]
-    crcs = np.array([[zlib.crc32(row) for row in place] for place in alone], np.uint32)
-    parts: np.ndarray = crcs ^ crcs[0, 0]
-    return parts
+    """What each value of a byte adds to the CRC of a row, by its place and then by that value."""
+    crcs = np.empty((width, 256), np.uint32)
+    for place in range(width):
+        row = bytearray(width)
+        for value in range(256):
+            row[place] = value
+            crcs[place, value] = zlib.crc32(row)
+    return crcs ^ np.uint32(zlib.crc32(bytes(width)))

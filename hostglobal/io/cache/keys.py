@@ -7,11 +7,13 @@ the released one.
 
 import dataclasses
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from hostglobal.io.storage.files import Stamp
 
-@dataclasses.dataclass(frozen=True, eq=False)
+
+@dataclasses.dataclass(eq=False, slots=True)
 class Reworded:
     """A part of a key that has two spellings, either of which is enough to tell entries apart."""
 
@@ -29,5 +31,18 @@ def _as_released(part: Reworded) -> Any:
     return part.released() if callable(part.released) else part.released
 
 
-text_of: Callable[[Any], str] = json.JSONEncoder(default=_as_now).encode
+# A key's JSON, in either spelling. A start encodes one for each file of each step, so the encoders
+# are made once, and spared their search for cycles.
+text_of: Callable[[Any], str] = json.JSONEncoder(default=_as_now, check_circular=False).encode
 released_text_of: Callable[[Any], str] = json.JSONEncoder(default=_as_released).encode
+
+
+def stamps_in(key: Any) -> Iterator[Stamp]:
+    """The stamps of the files that a key names, at any depth."""
+    if isinstance(key, Stamp):
+        yield key
+    elif isinstance(key, dict):
+        yield from stamps_in(list(key.values()))
+    elif isinstance(key, list | tuple):
+        for part in key:
+            yield from stamps_in(part)

@@ -1,4 +1,8 @@
-"""What `hostglobal prepare` asks of the cache while it opens sources, and what it learns."""
+"""What `hostglobal prepare` asks of the cache while it opens sources, and what it learns.
+
+The command opens a source just as a run does, but inside `preparing`. Whatever fills the cache asks
+for the `current` preparation, which is None in a run, and adds its counts to that.
+"""
 
 import collections
 import contextlib
@@ -11,7 +15,10 @@ from hostglobal.base.errors import SourceError
 
 @dataclasses.dataclass
 class Preparation:
-    """Every entry is verified, and what is built must be kept."""
+    """The options and the counts of one `prepare`.
+
+    While there is one, every entry is verified, and what is built must be kept.
+    """
 
     only_checks: bool  # then nothing is built
     is_partial: bool = False  # its sources have only some of their files, and so get no manifest
@@ -24,6 +31,7 @@ class Preparation:
     failure: SourceError | None = None  # what stopped an entry from being built
 
     def add(self, other: "Preparation") -> None:
+        """Adds what another process has done."""
         self.built.update(other.built)
         self.recovered += other.recovered
         self.verified += other.verified
@@ -42,15 +50,29 @@ current = _current.get
 
 @contextlib.contextmanager
 def preparing(*, only_checks: bool, is_partial: bool = False) -> Iterator[Preparation]:
-    token = _current.set(preparation := Preparation(only_checks, is_partial))
+    """Makes a new preparation the current one."""
+    preparation = Preparation(only_checks=only_checks, is_partial=is_partial)
+    token = _current.set(preparation)
     try:
         yield preparation
     finally:
         _current.reset(token)
 
 
+def is_checking() -> bool:
+    """Whether `prepare --check` is at work, so that nothing may be written."""
+    preparation = current()
+    return preparation is not None and preparation.only_checks
+
+
+def is_partial() -> bool:
+    """Whether `prepare` has opened only some of a source's files, and will open all later."""
+    preparation = current()
+    return preparation is not None and preparation.is_partial
+
+
 def refuse_if_checking(preparation: Preparation | None, problem: str) -> None:
-    """Call it before building anything."""
+    """Notes a problem and raises, if the preparation only checks. Call it before building."""
     if preparation is not None and preparation.only_checks:
         preparation.problems.append(problem)
         raise CheckFailedError(problem)

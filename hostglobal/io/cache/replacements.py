@@ -46,8 +46,7 @@ def restamp(files: Sequence[File]) -> None:
         return
 
     store = Store()
-    prepared = preparation.current()
-    may_write = store.may_be_writable() and not (prepared and prepared.only_checks)
+    may_write = store.may_be_writable() and not preparation.is_checking()
     name = _KIND.name_of([[file.stamp, file.changed_ns] for file in unchecked])
     has_real_ctimes = all(map(_has_real_ctime, unchecked))
     listed = read_entry(store, name, _KIND.version, None) if has_real_ctimes else None
@@ -66,12 +65,14 @@ def restamp(files: Sequence[File]) -> None:
 
 
 def _compare_all(store: Store, files: Sequence[LocalFile], may_write: bool) -> list[int | None]:
-    """Takes the files in an order of this process's own, so that hosts share the work."""
+    """What `_compare` gives for each file."""
     is_small = sum(file.size for file in files) <= _READ_WHOLE
+
+    # Each process takes them in an order of its own, so that hosts share the work.
     shuffled = random.SystemRandom().sample(files, len(files))
     compare = functools.partial(_compare, store, source_is_small=is_small, may_write=may_write)
-    found = dict(zip(shuffled, background.in_parallel(compare, shuffled, _FILES_AT_ONCE)))
-    return [found[file] for file in files]
+    checksums = dict(zip(shuffled, background.in_parallel(compare, shuffled, _FILES_AT_ONCE)))
+    return [checksums[file] for file in files]
 
 
 def _compare(
@@ -114,6 +115,7 @@ def _checksum(file: LocalFile, is_whole: bool) -> int:
 
 
 def _keep_original(store: Store, name: str, file: LocalFile, source_is_small: bool) -> None:
+    """Notes a file's contents as the first that were seen with its stamp."""
     # A placeholder says nothing of the contents. But with no ctime, we would read at every start.
     is_suspect = file.modified_ns < _YEAR_2000 and _has_real_ctime(file)
     is_whole = source_is_small or is_suspect

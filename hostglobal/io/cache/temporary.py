@@ -20,13 +20,15 @@ from pathlib import Path
 def new_folder(owner: object) -> Path:
     """A private folder, which lasts as long as `owner`."""
     remove_abandoned(tempfile.gettempdir())
+
+    # Until it is locked, another process may take it for abandoned. Then we make another.
     while True:
         folder = Path(tempfile.mkdtemp(prefix=_prefix()))
         with contextlib.suppress(FileNotFoundError):
             descriptor = os.open(folder, os.O_RDONLY)
             with contextlib.suppress(OSError):  # not every mount has locks
                 fcntl.flock(descriptor, fcntl.LOCK_SH)
-            if folder.exists():  # or it was taken for abandoned before it was locked
+            if folder.exists():
                 weakref.finalize(owner, _release, folder, descriptor, os.getpid())
                 return folder
             os.close(descriptor)

@@ -99,7 +99,8 @@ def test_swelling_is_measured_once_and_changes_no_entry(tmp_path, cache_folder, 
 
 def test_a_frozen_measure_of_swelling_is_used_as_it_is(cache_folder):
     shutil.copytree(FIXTURES / "swelling_v1", cache_folder / "swelling")
-    assert decoded_sizes("frozen", [10, 1000], [8000, 8000], measure=None) == [8000, 80000]
+    sizes = decoded_sizes("frozen", np.array([10, 1000]), np.array([8000, 8000]), measure=None)
+    assert sizes.tolist() == [8000, 80000]
 
 
 def test_large_rows_of_parquet_are_streamed_a_few_at_a_time(tmp_path):

@@ -5,7 +5,7 @@ Blocks are sorted into classes by their bytes a row, and one of each class is me
 keeps the result beside the files' entries: a summary alone, with each class's factor.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -16,48 +16,75 @@ from hostglobal.io.cache.entries import Kind, keep_if_writable, read_entry
 from hostglobal.io.cache.store import Store
 
 _KIND = Kind("swelling")
-_TOLERATED = 1.25
-_NEGLIGIBLE = 1 << 22  # bytes
-_ENOUGH_ROWS, _ENOUGH_BYTES = 1 << 14, 1 << 22  # to say that a block does not swell
-_PROOF_BYTES = 1 << 25  # to say how much it does
+_TOLERATED_FACTOR = 1.25  # up to which a block is taken to have its stated size
+_NEGLIGIBLE_BYTES = 1 << 22
+
+# How much of a block must be decoded to say that it does not swell; and to say how much it does.
+_ENOUGH_ROWS = 1 << 14
+_ENOUGH_BYTES = 1 << 22
+_PROOF_BYTES = 1 << 25
 
 
 def decoded_sizes(
-    key: Any, rows: Sequence[int], sizes: Sequence[int], measure: Callable[[int], int]
-) -> list[int]:
-    """`sizes`, raised for blocks that swell. `measure` gives the bytes of a block by its number."""
-    stated = np.maximum(np.array(sizes, np.float64), 1)
-    if (stated**2).sum() / 4 <= _NEGLIGIBLE:  # even if every 4 bytes stood for all of their block
-        return list(sizes)
-    if (prepared := preparation.current()) and prepared.is_partial:  # no block will be kept
-        return list(sizes)
-    classes = [own for _, own in rows_by_value(np.frexp(stated / rows)[1])]
-    store, name = Store(), _KIND.name_of([key, sizes])
-    if (entry := read_entry(store, name, _KIND.version)) is not None:
+    key: Any, rows: np.ndarray, sizes: np.ndarray, measure: Callable[[int], int]
+) -> np.ndarray:
+    """The `sizes` that files state for some blocks, raised for those that swell.
+
+    Args:
+      key: JSON of all that the blocks depend on, with the files' stamps.
+      rows: The rows in each block.
+      sizes: The stated bytes of each.
+      measure: Gives the decoded bytes of a block, by its number.
+    """
+    estimates = np.maximum(sizes.astype(np.float64), 1)
+    at_worst = (estimates**2).sum() / 4  # if every 4 bytes stood for all of their block
+    if at_worst <= _NEGLIGIBLE_BYTES or preparation.is_partial():  # which keeps no block
+        return sizes
+
+    # A class is the blocks whose bytes a row lie between two powers of two.
+    _, exponents = np.frexp(estimates / rows)
+    classes = [members for _, members in rows_by_value(exponents)]
+
+    store = Store()
+    name = _KIND.name_of([key, sizes.tolist()])
+    entry = read_entry(store, name, _KIND.version)
+    if entry is not None:
         factors = entry.summary
     else:
-        typical = [int(own[stated[own].argsort(kind="stable")[len(own) // 2]]) for own in classes]
-        factors = [measure(block) / stated[block] for block in typical]
-        if not (prepared and prepared.only_checks):
+        medians = [_median_block(members, estimates) for members in classes]
+        factors = [measure(block) / estimates[block] for block in medians]
+        if not preparation.is_checking():
             # Without the entry, the next start measures again.
             keep_if_writable(store, name, _KIND.version, factors, key)
-    for own, factor in zip(classes, factors):
-        stated[own] *= factor if factor > _TOLERATED else 1
-    return [int(size) for size in stated]
+
+    for members, factor in zip(classes, factors):
+        if factor > _TOLERATED_FACTOR:
+            estimates[members] *= factor
+    return estimates.astype(np.int64)
+
+
+def _median_block(members: np.ndarray, sizes: np.ndarray) -> int:
+    """The number of the block of middling size, among those with these numbers."""
+    by_size = members[sizes[members].argsort(kind="stable")]
+    return int(by_size[len(by_size) // 2])
 
 
 def measured_size(batches: Iterable[Any], rows: int, stated: int) -> int:
-    """The bytes of a block, from as few of its record batches as tell.
+    """The bytes of a block of so many `rows`, from as few of its record batches as tell.
 
     Only a block that has already passed twice its `stated` size is taken to go on as it began, so
     one that merely has its longest rows first is never overrated.
     """
-    size = done = 0
+    bytes_seen = 0
+    rows_seen = 0
     for batch in batches:
-        size, done = size + batch.nbytes, done + len(batch)
-        if size > max(2 * stated, _PROOF_BYTES):
-            return int(size * rows // done)
-        is_enough = size >= _ENOUGH_BYTES or done >= _ENOUGH_ROWS
-        if is_enough and size * rows <= _TOLERATED * stated * done:
+        bytes_seen += batch.nbytes
+        rows_seen += len(batch)
+        if bytes_seen > max(2 * stated, _PROOF_BYTES):
+            return int(bytes_seen * rows // rows_seen)
+
+        has_seen_enough = bytes_seen >= _ENOUGH_BYTES or rows_seen >= _ENOUGH_ROWS
+        is_as_stated = bytes_seen * rows <= _TOLERATED_FACTOR * stated * rows_seen
+        if has_seen_enough and is_as_stated:
             return stated
-    return size
+    return bytes_seen

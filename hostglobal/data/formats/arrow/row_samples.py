@@ -9,7 +9,7 @@ enough. The cache keeps both digests as an entry's summary. Saved states rely on
 """
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,10 +29,13 @@ _MANY_ROWS = 16
 _MOST_BYTES = 256 << 20  # of the decoded blocks that the large sample may take
 
 
-def row_digests(blocks: BlockCache, columns: Sequence[str], key: Any) -> RowDigests:
+def row_digests(
+    open_blocks: Callable[[], BlockCache], columns: Sequence[str], key: Any
+) -> RowDigests:
     """Gives the digests of both samples, from the cache or else from `columns` of the blocks.
 
-    `key` is JSON of all that the rows depend on, with the files' stamps.
+    `key` is JSON of all that the rows depend on, with the files' stamps. `open_blocks` is
+    called only if the cache lacks the digests.
     """
     store = Store()
     name = _KIND.name_of(key)
@@ -40,13 +43,13 @@ def row_digests(blocks: BlockCache, columns: Sequence[str], key: Any) -> RowDige
     if entry is not None:
         return dict(entry.summary)
 
+    blocks = open_blocks()
     try:
         digests = _sample(blocks, columns)
     except Exception:  # it is reported when its step is read
         return {_name_of(_FEW_ROWS): None, _name_of(_MANY_ROWS): None}
 
-    prepared = preparation.current()
-    if prepared is None or not prepared.only_checks:
+    if not preparation.is_checking():
         # Without the entry, the next start samples again.
         keep_if_writable(store, name, _KIND.version, digests, key)
     return digests
@@ -77,7 +80,7 @@ def _sample(blocks: BlockCache, columns: Sequence[str]) -> RowDigests:
 
 def _bytes_for(blocks: BlockCache, indices: np.ndarray) -> int:
     """The size of the blocks that have these rows."""
-    numbers = np.unique(blocks.starts.searchsorted(indices, side="right") - 1)
+    numbers = np.unique(blocks.numbers_of(indices))
     return int(blocks.sizes[numbers].sum())
 
 
