@@ -299,7 +299,8 @@ def test_released_tokens_of_a_stripping_tokenizer_are_used_for_all_files_or_none
     write_jsonl(tmp_path / "0.jsonl", ["a<|pad|> b"])
     before, files = (source := make())[0]["tokens"].tolist(), source._dataset.tokens
     # As the release wrote it: version 1 in the header, another name, and no range checksums.
-    name, old = (cache_folder / x[0] for x in (files._entries.names, files._maker._first_names))
+    name = cache_folder / files._entries.names[0]
+    old = cache_folder / files._maker._first_name(0)
     for suffix in ("", ".bin", ".idx"):
         name.with_suffix(suffix).rename(old.with_suffix(suffix))
     overwrite(old, 8, b"\1")
