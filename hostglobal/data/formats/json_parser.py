@@ -49,12 +49,14 @@ def parse_json(data: bytes) -> Any:
 
 @functools.cache
 def _fast_parser() -> Callable[..., Any]:
+    # It is imported here, so that a program which reads no JSON does not wait for it.
     from pydantic_core import from_json
 
     return from_json
 
 
 def _check_size(data: bytes) -> None:
+    """Raises if a text has more values than can be parsed within the limit."""
     size = 0
     for _, marks in _marks(data, 0):
         size += int(_COSTS[marks].sum())
@@ -73,6 +75,7 @@ def parts_of(data: bytes, opening: int) -> Iterator[tuple[int, int]]:
     start = opening + 1
     depth = 0
     for places, marks in _marks(data, opening):
+        # The depth after each mark is 1 within this array or object, and 0 once it has closed.
         depths = depth + np.cumsum(_DEPTH_CHANGES[marks])
         is_own_comma = (depths == 1) & (marks == ord(","))
         is_closed = depths == 0
@@ -93,10 +96,13 @@ def _marks(data: bytes, start: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     chunk_bytes = 1 << 10  # it grows, so that a small object in a large file is quick to find
     while start < len(data):
         # With the escapes blanked, every quote opens or closes a string.
-        chunk = data[start : start + chunk_bytes].replace(b"\\\\", b"  ").replace(b'\\"', b"  ")
+        chunk = data[start : start + chunk_bytes]
+        chunk = chunk.replace(b"\\\\", b"  ").replace(b'\\"', b"  ")
         codes = np.frombuffer(chunk, np.uint8)
         places = np.flatnonzero(_IS_MARK_OR_QUOTE[codes])
         is_quote = codes[places] == _QUOTE
+
+        # A mark is outside all strings if an even number of quotes come before it.
         is_outside = (quotes_before + np.cumsum(is_quote)) % 2 == 0
         places = places[is_outside & ~is_quote]
         yield start + places, codes[places]

@@ -11,13 +11,13 @@ from typing import Any
 
 from hostglobal.base.digest import digest_of
 from hostglobal.base.errors import SourceError
+from hostglobal.data import checks
 from hostglobal.io.cache import preparation
-from hostglobal.io.cache.builder import build, keys_of
-from hostglobal.io.cache.entries import Contents, Job, Kind, Recipe, Summary
+from hostglobal.io.cache.builder import keys_of
+from hostglobal.io.cache.entries import Summary
 from hostglobal.io.storage import background
 from hostglobal.io.storage.files import File
 
-_CHECKS = Kind("checks", 1, "checking")
 _FILES_AT_ONCE = 8
 
 ClassNames = dict[str, list[str]]  # by the path of a column or a field, such as "objects.label"
@@ -33,23 +33,28 @@ def class_names_in(schema: Any, wanted: Sequence[str] | None) -> ClassNames:
     class_names: ClassNames = {}
     for field in schema:
         # Other tools keep the metadata when they replace a column's numbers with text.
-        if "int" in str(field.type) and (not wanted or field.name in wanted):
+        has_integers = "int" in str(field.type)
+        if has_integers and (not wanted or field.name in wanted):
             class_names.update(_labels_in(features.get(field.name), field.name))
     return class_names
 
 
 def _labels_in(feature: Any, path: str) -> Iterator[tuple[str, list[str]]]:
+    """The path and the names of each `ClassLabel` in the JSON of a feature, at any depth."""
     if isinstance(feature, list):  # as earlier versions of `datasets` write a list
         for item in feature:
             yield from _labels_in(item, path)
-    elif not isinstance(feature, dict):
         return
-    elif feature.get("_type") == "ClassLabel":
+    if not isinstance(feature, dict):
+        return
+
+    feature_type = feature.get("_type")
+    if feature_type == "ClassLabel":
         if isinstance(feature.get("names"), list):
             yield path, feature["names"]
-    elif isinstance(feature.get("_type"), str):
+    elif isinstance(feature_type, str):  # a list has the feature of its items, and others have none
         yield from _labels_in(feature.get("feature"), path)
-    else:
+    else:  # a struct
         for name, field in feature.items():
             yield from _labels_in(field, f"{path}.{name}")
 
@@ -97,16 +102,16 @@ def refuse_different_classes(
     if len(numbers) < 2:
         return
 
-    def make_entry(place: int, _: Job) -> Contents:
-        return {"class_names": read_names(numbers[place])}, b""
-
     compared = [files[number] for number in numbers]
-    entries = build(Recipe(_CHECKS, keys_of(compared, ["class names", wanted]), make_entry))
-    _compare(compared, [summary["class_names"] for summary in entries.summaries])
+    findings = checks.findings(
+        keys_of(compared, ["class names", wanted]),
+        lambda place: {"class_names": read_names(numbers[place])},
+    )
+    _refuse_disagreement(compared, [finding["class_names"] for finding in findings])
 
 
-def _compare(files: Sequence[File], names_by_file: Sequence[ClassNames]) -> None:
-    """A file may have more classes than another, if they come after those that both have."""
+def _refuse_disagreement(files: Sequence[File], names_by_file: Sequence[ClassNames]) -> None:
+    """Raises if two files name one class differently. One may have more classes, at the end."""
     first_seen: dict[tuple[str, int], tuple[str, File]] = {}
     for file, class_names in zip(files, names_by_file):
         for path, names in class_names.items():

@@ -1,6 +1,9 @@
-"""Columns of Arrow data for views, with no Python object for a number or a length."""
+"""Reads the columns that views filter and split by, straight from Arrow's record batches.
 
-import importlib
+Numbers, text and lengths are read as whole arrays, with no Python object for a number or a length.
+Anything rarer is taken from the examples, as it is for other formats.
+"""
+
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -8,47 +11,77 @@ import numpy as np
 
 from hostglobal.data.examples.columns import Column, columns_in, first_key, inside_len, joined
 from hostglobal.data.examples.containers import one_by_one
-from hostglobal.data.formats.arrow.values import columns_of
+from hostglobal.data.formats.arrow.library import pa, pc
+from hostglobal.data.formats.arrow.values import columns_of, is_dictionary
+
+_NUMBERS = ("int", "uint", "float", "double", "bool")  # how the names of their types start
 
 
 def columns_in_batches(batches: Iterable[Any], names: Sequence[str]) -> dict[str, Column]:
+    """All the values that some record batches have for each of these columns."""
     pieces: dict[str, list[Column]] = {name: [] for name in names}
     for batch in batches:
+        arrays = dict(zip(batch.schema.names, batch.columns))
         for name in names:
-            found = _simple_column(dict(zip(batch.schema.names, batch.columns)), name)
-            pieces[name].append(found or columns_in(one_by_one(columns_of(batch)), [name])[name])
-    return {name: joined(each) for name, each in pieces.items()}
+            column = _simple_column(arrays, name)
+            if column is None:
+                examples = one_by_one(columns_of(batch))
+                column = columns_in(examples, [name])[name]
+            pieces[name].append(column)
+    return {name: joined(of_name) for name, of_name in pieces.items()}
 
 
 def _simple_column(arrays: dict[str, Any], name: str) -> Column | None:
-    """None for what is rare, and is left to the examples."""
-    pyarrow, compute = map(importlib.import_module, ("pyarrow", "pyarrow.compute"))
-    inner = None if name in arrays else inside_len(name)
-    if (array := _array_at(arrays, inner or name)) is None:
+    """A column of numbers, text, bytes or lengths; or None if it is anything else."""
+    measured_name = None if name in arrays else inside_len(name)
+    array = _array_at(arrays, measured_name or name)
+    if array is not None and measured_name is not None:
+        array = _lengths(array)
+    if array is None:
         return None
-    kind = str(array.type).removeprefix("large_")
-    if inner is not None:
-        lengths = {"string": compute.utf8_length, "binary": compute.binary_length}
-        if (length := lengths.get(kind)) is None and not kind.startswith("list<"):
-            return None
-        array = (length or compute.list_value_length)(array).cast(pyarrow.int64())
-        kind = "int64"
+
     is_null = array.is_null().to_numpy(zero_copy_only=False)
+    kind = _kind_of(array)
     if kind in ("string", "binary"):
         return Column(array.to_numpy(zero_copy_only=False), is_null)
-    if kind.startswith(("int", "uint", "float", "double", "bool")):
-        zero = pyarrow.scalar(0).cast(array.type)
-        return Column(np.asarray(array.fill_null(zero) if array.null_count else array), is_null)
-    return None
+    if not kind.startswith(_NUMBERS):
+        return None
+    if array.null_count:  # numpy would make floats of integers beside a null
+        array = array.fill_null(pa.scalar(0).cast(array.type))
+    return Column(np.asarray(array), is_null)
 
 
 def _array_at(arrays: dict[str, Any], name: str) -> Any:
-    if (found := first_key(name, arrays)) is None:
+    """The array of a column, or of the field that a dotted name leads to; or else None."""
+    split_name = first_key(name, arrays)
+    if split_name is None:
         return None
-    array, rest = arrays[found[0]], found[1]
-    array = array.dictionary_decode() if hasattr(array, "dictionary_decode") else array
-    if rest is None:
+    key, inner_name = split_name
+    array = arrays[key]
+    if is_dictionary(array.type):
+        array = array.dictionary_decode()
+    if inner_name is None:
         return array
-    if not str(array.type).startswith("struct<"):
+
+    if not pa.types.is_struct(array.type):
         return None
-    return _array_at(dict(zip((field.name for field in array.type), array.flatten())), rest)
+    fields = {field.name: values for field, values in zip(array.type, array.flatten())}
+    return _array_at(fields, inner_name)
+
+
+def _lengths(array: Any) -> Any:
+    """The `len` of each value, or None if they are not text, bytes or lists."""
+    kind = _kind_of(array)
+    if kind == "string":
+        lengths = pc.utf8_length(array)
+    elif kind == "binary":
+        lengths = pc.binary_length(array)
+    elif kind.startswith("list<"):
+        lengths = pc.list_value_length(array)
+    else:
+        return None
+    return lengths.cast(pa.int64())
+
+
+def _kind_of(array: Any) -> str:
+    return str(array.type).removeprefix("large_")

@@ -1,11 +1,10 @@
 """CSV and TSV. pyarrow parses them, and every cell is text until all files have been seen.
 
-`csv_dialect` finds how a file is written, and `csv_types` what its columns hold. This module cuts
-a file between records, checks its quotes and its header, and leaves out its empty rows.
+A file is scanned once, and the cache keeps what was found. `csv_dialect` finds how it is written,
+`csv_quotes` where its records end, and `csv_types` what its columns hold. This module reads its
+header and its cells, leaves out its empty rows, and refuses whatever could be meant in two ways.
 """
 
-import functools
-import importlib
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,17 +14,19 @@ import numpy as np
 from hostglobal.base import arguments
 from hostglobal.base.errors import ConfigError, SourceError, suggest
 from hostglobal.data.dataset import Dataset
-from hostglobal.data.formats.arrow import csv_types, released_csv
+from hostglobal.data.formats.arrow import csv_quotes, csv_types, released_csv
 from hostglobal.data.formats.arrow.by_block import BlockDataset
 from hostglobal.data.formats.arrow.by_piece import Piece, PieceFormat
 from hostglobal.data.formats.arrow.csv_dialect import Opening, Stated, usual_delimiter
 from hostglobal.data.formats.arrow.csv_header import starts_with_number
 from hostglobal.data.formats.arrow.folder_columns import columns_in_path
+from hostglobal.data.formats.arrow.library import pa, pa_csv, pc
 from hostglobal.io.cache.entries import Summary
 from hostglobal.io.storage.files import File, Paths
 from hostglobal.io.storage.listing import COMPRESSED, find
 
-_FIRST_CELLS = 64
+_FIRST_CELLS = 64  # of a column in a piece, which are counted before the others
+_LINE_BREAK = re.compile(rb"[\r\n]")
 _UNNAMED = "(unnamed column "  # starts our name for each column with none, after the first
 
 
@@ -62,6 +63,7 @@ def csv(
     """
     if delimiter in (r"\t", "tab"):
         delimiter = "\t"
+    # Any one character of ASCII that can be seen, but a quote; or a tab, or a space.
     is_character = isinstance(delimiter, str) and re.fullmatch(r"[\t !#-~]", delimiter)
     if delimiter is not None and not is_character:
         raise ConfigError(f'delimiter must be one character, such as ";", but is {delimiter!r}.')
@@ -70,7 +72,8 @@ def csv(
 
     stated = Stated(delimiter, _checked_header(header), quoting)
     wanted = arguments.names("columns", columns)
-    return BlockDataset(CsvFormat(files_of(paths), wanted, stated, csv_types.checked(types)))
+    files = files_of(paths)
+    return BlockDataset(CsvFormat(files, wanted, stated, csv_types.checked(types)))
 
 
 def _checked_header(header: bool | Sequence[str] | None) -> bool | list[str] | None:
@@ -87,10 +90,6 @@ def files_of(paths: Paths) -> list[File]:
     return find(paths, rf"\.[ct]sv{COMPRESSED}")
 
 
-class _QuoteError(SourceError):
-    """A cell starts with a quote, and does not end with one."""
-
-
 class CsvFormat(PieceFormat):
     """A file's facts are those of its `Opening`, and:
 
@@ -99,6 +98,7 @@ class CsvFormat(PieceFormat):
     - `bare`, if a quote in it is only a character;
     - `has_spaces`, if its header shows that a space follows each delimiter;
     - `has_empty_row`, if any was left out;
+    - `joined_rows`, the start of a quoted cell that looks like several rows;
     - `starts_with_data`, if its first row resembles those below it.
     """
 
@@ -115,63 +115,68 @@ class CsvFormat(PieceFormat):
         super().__init__(files)
         self.wanted = columns
         self._stated = stated
-        self._names = stated.header if isinstance(stated.header, list) else None
-        self._types = types
+        self._stated_names = stated.header if isinstance(stated.header, list) else None
+        self._stated_types = types
         # `header=True` and `quoting=True` only waive or add refusals, and so change no row.
-        self.options = [columns, stated.delimiter, self._names, types]
+        self.options = [columns, stated.delimiter, self._stated_names, types]
         if stated.quoting is False:
             self.options.append("bare")
 
     def released_summaries(self) -> list[Summary] | None:
         return released_csv.usable_summaries(
-            self.files, self.options, self._stated, self.arrow, has_all_columns=not self.wanted
+            self.files, self.options, self._stated, has_all_columns=not self.wanted
         )
 
     def key_of(self, summary: Summary) -> Any:
+        # Release 0.1 counted empty rows, so what it made of such a file has other row numbers.
         return "without empty rows" if summary.get("has_empty_row") else None
 
     def _delimiter_of(self, file: File, facts: Summary) -> str:
         return str(facts.get("delimiter") or usual_delimiter(file, self._stated))
 
-    # Scanning a file.
+    def _named_columns(self) -> list[str]:
+        """The columns that the user named, in `columns` or in `types`."""
+        return [*(self.wanted or ()), *self._stated_types]
+
+    # Scanning and parsing a file.
 
     def scan(self, number: int) -> Summary:
         file = self.files[number]
         opening = Opening(file, self._stated)
         facts = opening.facts()
         self._refuse_title(file, facts)  # before its rows are found to be uneven
-        if opening.starts_with_data(self._delimiter_of(file, facts)):
+        delimiter = self._delimiter_of(file, facts)
+        if opening.starts_with_data(delimiter):
             facts["starts_with_data"] = True
+
         if self._stated.quoting is not False:
             try:
                 return self.scan_with(number, dict(facts))
-            except _QuoteError:
+            except csv_quotes.QuoteError:
                 # Much TSV is written with no quoting, and then its quotes need not pair up.
-                if self._delimiter_of(file, facts) != "\t":
+                if delimiter != "\t":
                     raise
         return self.scan_with(number, facts | {"bare": True})
 
     def cut(self, file: File, facts: Summary, piece: Piece) -> int:
-        if facts.get("bare") or b'"' not in piece.data:
-            return max(piece.data.rfind(b"\n"), piece.data.rfind(b"\r", 0, -1)) + 1
-        whole, cells = _patterns(self._delimiter_of(file, facts))
-        size = _end_of(whole, piece.data)
-        # All that may be left is cells, of which the last may still be open.
-        rest = piece.data[_end_of(cells, piece.data, size) :]
-        if rest and not _OPEN_CELL.fullmatch(rest):
-            raise _bad_quote(file, piece, len(piece.data) - len(rest))
-        return size
+        if _has_quoting(facts, piece):
+            return csv_quotes.size_of_whole_records(file, piece, self._delimiter_of(file, facts))
+        # A carriage return at the very end may be half of a CRLF.
+        last_break = max(piece.data.rfind(b"\n"), piece.data.rfind(b"\r", 0, -1))
+        return last_break + 1
 
     def parse(self, file: File, facts: Summary, piece: Piece) -> Any:
         delimiter = self._delimiter_of(file, facts)
-        must_check_quotes = "groups" not in facts and not facts.get("bare") and b'"' in piece.data
+        is_being_scanned = "groups" not in facts
+        must_check_quotes = is_being_scanned and _has_quoting(facts, piece)
         if must_check_quotes:
-            _check_quotes_close(file, piece, delimiter)
+            csv_quotes.check_quotes_close(file, piece, delimiter)
         if "names" not in facts:
             if not piece.data.strip():
-                return self.arrow.record_batch({})
-            facts["names"] = self._names_in(file, facts, piece)
+                return pa.record_batch({})
+            facts["names"] = self._stated_names or self._read_header(file, facts, piece)
             facts["first"] = piece.start
+            self._check_has_named_columns(file, facts["names"])
 
         # Only the wanted columns are converted, unless a question needs whole rows.
         names = facts["names"]
@@ -181,8 +186,11 @@ class CsvFormat(PieceFormat):
         if not len(batch):
             return batch
         if may_have_joined_rows and "joined_rows" not in facts:
-            _note_joined_rows(facts, batch)
+            cell = csv_quotes.cell_of_joined_rows(batch)
+            if cell is not None:
+                facts["joined_rows"] = cell[:60]
 
+        # In a file of one column, an empty cell is a value.
         if len(names) > 1 and _empty_rows(batch).any():
             if batch.num_columns < len(names):
                 batch = self._cells(file, facts, piece, names)
@@ -193,83 +201,88 @@ class CsvFormat(PieceFormat):
         return batch.select(wanted)
 
     def _parse_options(self, file: File, facts: Summary, **more: Any) -> Any:
-        return importlib.import_module("pyarrow.csv").ParseOptions(
+        return pa_csv.ParseOptions(
             delimiter=self._delimiter_of(file, facts),
             quote_char=False if facts.get("bare") else '"',
             newlines_in_values=True,
             **more,
         )
 
+    def _read_header(self, file: File, facts: Summary, piece: Piece) -> list[str]:
+        """The names in a piece's first row. It notes in `facts` if the file `has_spaces`."""
+        data = piece.data.lstrip(b"\r\n")
+        if facts.get("bare"):
+            row = _LINE_BREAK.split(data, maxsplit=1)[0]
+        else:
+            row = csv_quotes.first_record(data, self._delimiter_of(file, facts))
+
+        line = row + b"\n"
+        table = pa_csv.read_csv(
+            pa.py_buffer(line),
+            pa_csv.ReadOptions(use_threads=False, block_size=len(line)),
+            self._parse_options(file, facts),
+        )
+        header = table.column_names
+        if len(header) > 1 and all(name.startswith(" ") for name in header[1:]):
+            facts["has_spaces"] = True
+            header = [name.lstrip(" ") for name in header]
+        return _distinct_names(file, header)
+
+    def _check_has_named_columns(self, file: File, names: Sequence[str]) -> None:
+        for name in self._named_columns():
+            if name not in names and name not in columns_in_path(file):
+                raise SourceError(f"{file.name} has no column {name!r}. {suggest(name, names)}")
+
     def _cells(self, file: File, facts: Summary, piece: Piece, columns: Sequence[str]) -> Any:
         """Some columns of a piece's rows as text, without the header."""
-        library = importlib.import_module("pyarrow.csv")
         delimiter = self._delimiter_of(file, facts)
         uneven_rows = []
 
         def on_uneven(row: Any) -> str:
             uneven_rows.append(row)
-            return "error" if row.text.replace(delimiter, "").strip() else "skip"
+            has_text = row.text.replace(delimiter, "").strip()
+            return "error" if has_text else "skip"
 
         names = facts["names"]
         data = piece.data if piece.data.endswith(b"\n") else piece.data + b"\n"
         try:
-            table = library.read_csv(
-                self.arrow.py_buffer(data),
-                library.ReadOptions(use_threads=False, block_size=len(data), column_names=names),
+            table = pa_csv.read_csv(
+                pa.py_buffer(data),
+                pa_csv.ReadOptions(use_threads=False, block_size=len(data), column_names=names),
                 self._parse_options(file, facts, invalid_row_handler=on_uneven),
-                library.ConvertOptions(
-                    column_types=dict.fromkeys(names, self.arrow.large_string()),
+                pa_csv.ConvertOptions(
+                    column_types=dict.fromkeys(names, pa.large_string()),
                     include_columns=columns,
-                    check_utf8=False,
+                    check_utf8=False,  # the scan does, and names the line
                 ),
             )
-        except self.arrow.ArrowInvalid as error:
+        except pa.ArrowInvalid as error:
             if uneven_rows:
-                raise _uneven(file, piece, uneven_rows[-1], delimiter) from None
+                raise _uneven_row(file, piece, uneven_rows[-1], delimiter) from None
             raise SourceError(f"{file.name}: {error}.") from None
 
-        if self._names is None and piece.start == facts["first"]:
+        has_header = self._stated_names is None and piece.start == facts["first"]
+        if has_header:
             table = table[1:]
         batches = table.combine_chunks().to_batches()
         if not batches:
-            return self.arrow.record_batch({})
+            return pa.record_batch({})
         return _without_spaces(file, batches[0]) if facts.get("has_spaces") else batches[0]
-
-    def _names_in(self, file: File, facts: Summary, piece: Piece) -> list[str]:
-        """The names of a file's columns, which must have all that the user named."""
-        names = self._names
-        if names is None:
-            delimiter = self._delimiter_of(file, facts)
-            data = piece.data.lstrip(b"\r\n")
-            first_row = re.compile(rb"[^\r\n]*") if facts.get("bare") else _patterns(delimiter)[1]
-            line = data[: _end_of(first_row, data)] + b"\n"
-            library = importlib.import_module("pyarrow.csv")
-            whole_line = library.ReadOptions(use_threads=False, block_size=len(line))
-            options = self._parse_options(file, facts)
-            header = library.read_csv(self.arrow.py_buffer(line), whole_line, options).column_names
-            if len(header) > 1 and all(name.startswith(" ") for name in header[1:]):
-                facts["has_spaces"] = True
-                header = [name.lstrip(" ") for name in header]
-            names = _distinct_names(file, header)
-
-        for name in [*(self.wanted or ()), *self._types]:
-            if name not in names and name not in columns_in_path(file):
-                raise SourceError(f"{file.name} has no column {name!r}. {suggest(name, names)}")
-        return list(names)
 
     def note(self, file: File, facts: Summary, batch: Any, first: int) -> None:
         censuses = facts.setdefault("censuses", {})
         for name, cells in zip(batch.schema.names, batch.columns):
             census = censuses.setdefault(name, csv_types.new_census())
-            if name not in self._types:
+            stated_type = self._stated_types.get(name)
+            if stated_type is None:
                 # The first few cells mostly prove a column to be text, which spares the rest.
                 for part in (cells[:_FIRST_CELLS], cells[_FIRST_CELLS:]):
                     if len(part) and csv_types.TEXT not in census["kinds"]:
                         csv_types.count_cells(census, part)
-                continue
-            csv_types.check(cells, self._types[name], name, file.name, first)
-            if self._types[name].startswith("float"):  # to learn what its commas mean
-                csv_types.count_cells(census, cells)
+            else:
+                csv_types.check(cells, stated_type, column=name, file=file.name, first=first)
+                if stated_type.startswith("float"):  # to learn what its commas mean
+                    csv_types.count_cells(census, cells)
 
     # Settling what all the files have.
 
@@ -279,26 +292,27 @@ class CsvFormat(PieceFormat):
         for file, facts in filled:
             self._refuse_doubts(file, facts)
 
-        first_file, first_facts = filled[0]
-        self.columns = self._columns_of(first_file, first_facts)
-        for file, facts in filled:
-            unshared = set(self._columns_of(file, facts)) ^ set(self.columns)
-            if unshared:
-                raise SourceError(
-                    f"{first_file.name} and {file.name} differ in the columns {sorted(unshared)}. "
-                    "Pass columns= with those that all files have."
-                )
+        seen_by_file = [self._seen_in(file, facts) for file, facts in filled]
+        types = csv_types.settle(seen_by_file, self._stated_types)
+        self.columns = list(types)
+        self.settled_types = types
 
-        seen = {name: self._seen_of(name, filled) for name in self.columns}
-        self.settled_types = self._types_of(seen)
+        # Every cell is text until it is cast, so each of these types decides a file's values.
+        # Their order is the first file's, though, and a key has the order of its own file.
+        self.type_changes = []
+        for facts in summaries:
+            own_names = self.wanted or facts.get("names", ())
+            self.type_changes.append({name: types[name] for name in own_names if name in types})
 
-        once_text = {
-            name: "str"
-            for name, kind in self.settled_types.items()
-            if name not in self._types and csv_types.was_once_text(kind, seen[name])
-        }
+        # A state from release 0.1 is refused with the arguments that give its examples.
+        once_text = {}
+        for name, settled_type in types.items():
+            seen = [columns[name] for _, columns in seen_by_file]
+            if name not in self._stated_types and csv_types.was_once_text(settled_type, seen):
+                once_text[name] = "str"
         if once_text:
-            self.earlier_defaults += (f"types={self._types | once_text}",)
+            self.earlier_defaults += (f"types={self._stated_types | once_text}",)
+        _, first_facts = filled[0]
         if self.wanted is None and self.columns != first_facts["names"]:
             self.earlier_defaults += (f"columns={first_facts['names']}",)
 
@@ -326,7 +340,7 @@ class CsvFormat(PieceFormat):
         if starts_with_number(facts["names"]):
             return True
         # A user who asks for a column by a name in the first row has said what that row is.
-        is_named = not set(facts["names"]).isdisjoint([*(self.wanted or ()), *self._types])
+        is_named = not set(facts["names"]).isdisjoint(self._named_columns())
         return "starts_with_data" in facts and not is_named
 
     def _refuse_title(self, file: File, facts: Summary) -> None:
@@ -338,6 +352,7 @@ class CsvFormat(PieceFormat):
             )
 
     def _columns_of(self, file: File, facts: Summary) -> list[str]:
+        """The columns of one file that examples have."""
         names = facts["names"]
         if self.wanted:
             return [name for name in self.wanted if name in names]
@@ -345,7 +360,8 @@ class CsvFormat(PieceFormat):
         # A delimiter at the end of each line makes a column that has no name and no values.
         unnamed = [name for name in names if not name or name.startswith(_UNNAMED)]
         empty = {name for name in unnamed if csv_types.is_empty(facts["censuses"][name])}
-        empty -= self._types.keys()
+        empty -= self._stated_types.keys()
+        # The first with no name, such as pandas' index, may have values. Its name is "".
         if set(unnamed) - empty - {""}:
             raise SourceError(
                 f"{file.name} has several columns with no name. Name them in the file, or pass "
@@ -353,37 +369,35 @@ class CsvFormat(PieceFormat):
             )
         return [name for name in names if name not in empty] or names
 
-    def _seen_of(self, name: str, filled: Sequence[tuple[File, Summary]]) -> list[csv_types.Seen]:
-        seen = []
-        for file, facts in filled:
-            has_semicolons = self._delimiter_of(file, facts) == ";"
-            seen.append(csv_types.Seen(file.name, facts["censuses"][name], has_semicolons))
-        return seen
-
-    def _types_of(self, seen: Mapping[str, Sequence[csv_types.Seen]]) -> dict[str, str]:
-        types = {name: csv_types.type_for(name, seen[name], self._types.get(name)) for name in seen}
-        if any(kind.endswith(csv_types.DECIMAL_COMMAS) for kind in types.values()):
-            for name, kind in types.items():
-                if kind == "float64" and name not in self._types:
-                    csv_types.refuse_doubtful_points(name, seen[name])
-        return types
+    def _seen_in(self, file: File, facts: Summary) -> csv_types.SeenInFile:
+        has_semicolons = self._delimiter_of(file, facts) == ";"
+        columns = {}
+        for name in self._columns_of(file, facts):
+            columns[name] = csv_types.Seen(file.name, facts["censuses"][name], has_semicolons)
+        return file.name, columns
 
     def settled(self, batch: Any) -> Any:
-        typed = {
-            name: csv_types.cast(batch[name], kind) for name, kind in self.settled_types.items()
-        }
-        return self.arrow.record_batch(typed) if typed else batch.select([])
+        if not self.settled_types:  # only columns of folders are wanted, but the rows must stay
+            return batch.select([])
+        columns = {}
+        for name, settled_type in self.settled_types.items():
+            columns[name] = csv_types.cast(batch[name], settled_type)
+        return pa.record_batch(columns)
 
 
 # Rows and headers.
 
 
+def _has_quoting(facts: Summary, piece: Piece) -> bool:
+    """Whether a piece has a quote that may enclose a cell."""
+    return not facts.get("bare") and b'"' in piece.data
+
+
 def _empty_rows(batch: Any) -> np.ndarray:
     """Whether each row's cells are all empty."""
-    compute = importlib.import_module("pyarrow.compute")
     is_empty = np.ones(len(batch), bool)
     for cells in batch.columns:
-        is_empty &= np.asarray(compute.equal(cells, ""))
+        is_empty &= np.asarray(pc.equal(cells, ""))
         if not is_empty.any():
             break
     return is_empty
@@ -391,31 +405,15 @@ def _empty_rows(batch: Any) -> np.ndarray:
 
 def _without_spaces(file: File, batch: Any) -> Any:
     """The cells of a file that has a space after each delimiter, without those spaces."""
-    compute = importlib.import_module("pyarrow.compute")
     for place, name in enumerate(batch.schema.names):
         cells = batch.column(place)
-        if compute.any(compute.match_substring_regex(cells, '^ +"')).as_py():
+        if pc.any(pc.match_substring_regex(cells, '^ +"')).as_py():
             raise SourceError(
                 f"the column {name!r} of {file.name} has a space before a quote, which then does "
                 "not enclose its cell. Save the file with no spaces after its delimiters."
             )
-        batch = batch.set_column(place, name, compute.ascii_ltrim(cells, " "))
+        batch = batch.set_column(place, name, pc.ascii_ltrim(cells, " "))
     return batch
-
-
-def _note_joined_rows(facts: Summary, batch: Any) -> None:
-    """Notes a cell of TSV that has line breaks, and just the tabs that rows would have.
-
-    Two stray quotes in a file with no quoting make such a cell of all that lies between them.
-    """
-    compute = importlib.import_module("pyarrow.compute")
-    for cells in batch.columns:
-        breaks = np.asarray(compute.count_substring_regex(cells, r"\r\n|\n|\r"))
-        tabs = np.asarray(compute.count_substring(cells, "\t"))
-        suspects = np.flatnonzero((breaks > 0) & (tabs == breaks * (batch.num_columns - 1)))
-        if len(suspects):
-            facts["joined_rows"] = cells[suspects[0]].as_py()[:60]
-            return
 
 
 def _distinct_names(file: File, header: list[str]) -> list[str]:
@@ -427,49 +425,20 @@ def _distinct_names(file: File, header: list[str]) -> list[str]:
                 f"{file.name} has two columns named {name!r}. Rename one; or if its first row is "
                 "no header, pass header= with the names."
             )
-        names[f"{_UNNAMED}{number})" if name in names else name] = None
+        if name in names:
+            name = f"{_UNNAMED}{number})"
+        names[name] = None
     return list(names)
 
 
-# Quotes.
-
-_OPEN_CELL = re.compile(rb'"(?:[^"]++|"")*+')
-
-
-@functools.cache
-def _patterns(delimiter: str) -> tuple[re.Pattern[bytes], re.Pattern[bytes]]:
-    """For whole records, and for the cells of one. A quote opens only at the start of a cell."""
-    ends = re.escape(delimiter.encode()) + rb"\r\n"
-    quoted = rb'(?<![^%s])"(?:[^"]++|"")*+"(?![^%s])' % (ends, ends)
-    cells = rb'(?:[^"\r\n]++|%s|(?<=[^%s])")*+' % (quoted, ends)
-    return re.compile(rb"(?:%s(?:\r\n|\n|\r))*+" % cells), re.compile(cells)
-
-
-def _end_of(pattern: re.Pattern[bytes], data: bytes, start: int = 0) -> int:
-    found = pattern.match(data, start)
-    return found.end() if found else start
-
-
-def _check_quotes_close(file: File, piece: Piece, delimiter: str) -> None:
-    whole, cells = _patterns(delimiter)
-    end = _end_of(cells, piece.data, _end_of(whole, piece.data))
-    if end < len(piece.data):
-        raise _bad_quote(file, piece, end)
-
-
-def _bad_quote(file: File, piece: Piece, offset: int) -> SourceError:
-    found = piece.data[offset : offset + 40].decode(errors="replace")
-    return _QuoteError(
-        f"{file.name}, line {piece.line_at(offset)}: a cell starts with a quote, but does not end "
-        f'with one: {found!r}. Quote the whole cell and write each quote in it as "", or check '
-        "delimiter=. If a quote is only a character there, pass quoting=False."
-    )
-
-
-def _uneven(file: File, piece: Piece, row: Any, delimiter: str) -> SourceError:
-    found = re.search(rb"(?<![^\r\n])%s(?![^\r\n])" % re.escape(row.text.encode()), piece.data)
+def _uneven_row(file: File, piece: Piece, row: Any, delimiter: str) -> SourceError:
+    """The error for a row with too many cells, or too few."""
+    # pyarrow counts rows and not lines, so the line is found by the row's text.
+    whole_line = rb"(?<![^\r\n])%s(?![^\r\n])" % re.escape(row.text.encode())
+    match = re.search(whole_line, piece.data)
+    line = piece.line_at(match.start() if match else 0)
     return SourceError(
-        f"{file.name}, line {piece.line_at(found.start() if found else 0)}: {row.text!r:.80} has "
-        f"{row.actual_columns} cells, but there are {row.expected_columns} columns. Quote any cell "
-        f"that has {delimiter!r} or a line break in it, or check delimiter=, header= and quoting=."
+        f"{file.name}, line {line}: {row.text!r:.80} has {row.actual_columns} cells, but there "
+        f"are {row.expected_columns} columns. Quote any cell that has {delimiter!r} or a line "
+        "break in it, or check delimiter=, header= and quoting=."
     )

@@ -20,7 +20,9 @@ from hostglobal.io.storage.files import File
 from hostglobal.io.storage.listing import COMPRESSED
 
 _OPENING_BYTES = 1 << 16  # less than the longest cell that Python's reader takes
+_HEAD_BYTES = 2048  # enough to recognise a format by
 _USUAL_DELIMITERS = ",;\t|"
+_NAME_OF_TSV = re.compile(rf"\.tsv{COMPRESSED}", re.IGNORECASE)
 _MOST_TITLE_LINES = 8
 _EXCELS_DELIMITER_LINE = re.compile(r'"?sep=([\t!#-~])"?[,;\t]*(\r\n|\n|\r)')
 _EMPTY_ROWS = re.compile(r'(?:(?:[,;\t| ]|"")*+(?:\r\n|\n|\r))*+')
@@ -42,15 +44,18 @@ class Opening:
     def __init__(self, file: File, stated: Stated) -> None:
         self._file = file
         self._stated = stated
-        with contents(file, True) as (stream, _):
+        with contents(file, may_be_compressed=True) as (stream, _):
             data = stream.read(_OPENING_BYTES)
-        check_is_text(file, data[:2048])
-        if recognise(data[:2048], text_too=True):
-            raise another_format(file.name, data[:2048], "CSV")
+        head = data[:_HEAD_BYTES]
+        check_is_text(file, head)
+        if recognise(head, text_too=True):
+            raise another_format(file.name, head, "CSV")
         self._is_whole_file = len(data) < _OPENING_BYTES
 
-        # Spreadsheets may put a line that names the delimiter, and empty rows, above the header.
+        # The opening may end within a character. A bad byte is reported by the scan, with its line.
         text = data.decode("utf-8-sig", errors="replace")
+
+        # Spreadsheets may put a line that names the delimiter, and empty rows, above the header.
         declaration = _EXCELS_DELIMITER_LINE.match(text)
         self._declared = declaration[1] if declaration else None
         empty_rows = _EMPTY_ROWS.match(text, declaration.end() if declaration else 0)
@@ -82,27 +87,30 @@ class Opening:
         lines = io.StringIO(self._text, newline="")
         rows = list(csv.reader(lines, delimiter=delimiter, quotechar=quote))
         if not self._is_whole_file and len(rows) > 1:
-            rows.pop()
+            rows.pop()  # it may be cut short
         return [row for row in rows if _filled_cells(row)]
 
     def _evident_delimiter(self) -> str:
+        """The one delimiter that divides the header and the rows alike, or else the usual one."""
         usual = usual_delimiter(self._file, self._stated)
         header = self._stated.header
 
         def divides_first_row(rows: Rows) -> bool:
+            if not rows:
+                return False
             if isinstance(header, list):
                 return len(rows[0]) == len(header)
             return len(rows[0]) > 1
 
-        readings = {each: self.rows(each) for each in _USUAL_DELIMITERS}
-        possible = [each for each, rows in readings.items() if rows and divides_first_row(rows)]
+        readings = {delimiter: self.rows(delimiter) for delimiter in _USUAL_DELIMITERS}
+        possible = [delimiter for delimiter, rows in readings.items() if divides_first_row(rows)]
         is_one_column = isinstance(header, list) and len(header) == 1
         is_named_tsv = usual == "\t" and usual in possible
         if not possible or is_one_column or is_named_tsv:
             return usual
 
         # If none divides all the rows alike, the file is malformed, and reading it will say where.
-        even = [each for each in possible if _are_even(readings[each])]
+        even = [delimiter for delimiter in possible if _are_even(readings[delimiter])]
         if not even and usual in possible:
             return usual
         best = even or possible
@@ -115,6 +123,7 @@ class Opening:
         return best[0]
 
     def _starts_with_title(self, delimiter: str) -> bool:
+        """Whether some lines that are no part of the table seem to come before its header."""
         rows = self.rows(delimiter)
         if _has_title(rows, even_rows=2):
             return True
@@ -123,14 +132,15 @@ class Opening:
         is_a_table = bool(rows) and len(rows[0]) > 1 and _are_even(rows)
         if is_a_table or self._stated.delimiter is not None:
             return False
-        readings = (self.rows(each) for each in _USUAL_DELIMITERS)
-        return any(_has_title(each, even_rows=len(each)) for each in readings)
+        readings = map(self.rows, _USUAL_DELIMITERS)
+        return any(_has_title(reading, even_rows=len(reading)) for reading in readings)
 
 
 def usual_delimiter(file: File, stated: Stated) -> str:
     """The one that the user gave, or else the one that the file's name implies."""
-    is_tsv = re.search(rf"(?i)\.tsv{COMPRESSED}", file.name)
-    return stated.delimiter or ("\t" if is_tsv else ",")
+    if stated.delimiter is not None:
+        return stated.delimiter
+    return "\t" if _NAME_OF_TSV.search(file.name) else ","
 
 
 def _filled_cells(row: Sequence[str]) -> int:
@@ -138,6 +148,7 @@ def _filled_cells(row: Sequence[str]) -> int:
 
 
 def _are_even(rows: Rows) -> bool:
+    """Whether they all have the same number of cells."""
     return len(set(map(len, rows))) == 1
 
 

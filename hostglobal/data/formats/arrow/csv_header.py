@@ -41,10 +41,10 @@ def starts_with_data(rows: Sequence[Sequence[str]]) -> bool:
     if not stripped:
         return False
     first = stripped[0]
-    # Files that were joined repeat their header, which does not make it data.
-    below = [row for row in stripped if len(row) == len(first) and row != first]
-    if len(first) == 1:
-        below = [row for row in stripped[1:] if len(row) == 1]
+    below = [row for row in stripped[1:] if len(row) == len(first)]
+    if len(first) > 1:
+        # Files that were joined repeat their header, which does not make it data.
+        below = [row for row in below if row != first]
     if not below:
         return False
 
@@ -69,6 +69,7 @@ def _verdict_on(cell: str, column: Sequence[str]) -> _Verdict:
     if cell.lower() in _USUAL_NAMES:
         return _Verdict.NAME
 
+    # A cell is a value if half of its column has its form, and a name if all of it has another.
     own_form = _form_of(cell)
     forms = [_form_of(value) for value in values]
     if own_form is not None and 2 * forms.count(own_form) >= len(forms):
@@ -108,13 +109,17 @@ def _are_numbers_names(first: Sequence[str], below: Sequence[Sequence[str]]) -> 
     if is_counted and (first[0] == "" or list(first[:2]) == ["0", "1"]):
         return True
 
-    rows = [[row[place] for place in places if _is_number(row[place])] for row in below]
+    # A rising first row is no scale if every row rises, as sorted measurements do.
+    numbers_by_row = []
+    for row in below:
+        numbers_by_row.append([row[place] for place in places if _is_number(row[place])])
     if _is_a_scale(names):
-        return not all(map(_is_a_scale, rows))
+        return not all(map(_is_a_scale, numbers_by_row))
 
     # Whole numbers that rise, above measurements that all have fractions.
-    cells = [cell for row in rows for cell in row]
-    if len(names) > 1 and all(map(str.isdecimal, names)) and min(_steps_between(names)) > 0:
+    cells = [cell for numbers in numbers_by_row for cell in numbers]
+    are_whole = all(name.isdecimal() for name in names)
+    if len(names) > 1 and are_whole and min(_steps_between(names)) > 0:
         return all("." in cell or "," in cell for cell in cells)
 
     # One year, above numbers that are all of other sizes.
@@ -136,7 +141,8 @@ def _is_a_scale(numbers: Sequence[str]) -> bool:
 
 
 def _steps_between(numbers: Sequence[str]) -> list[float]:
-    return [after - before for before, after in itertools.pairwise(map(_value_of, numbers))]
+    values = map(_value_of, numbers)
+    return [after - before for before, after in itertools.pairwise(values)]
 
 
 def _is_number(cell: str) -> bool:

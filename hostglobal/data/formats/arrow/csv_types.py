@@ -1,7 +1,7 @@
 """Whether a column of CSV is numbers, booleans or text. Nothing that a cell says may be lost.
 
 While a file is scanned, `count_cells` keeps a *census* of each column, as JSON. Once all the files
-have been seen, `type_for` settles each column's type from those, and `cast` applies it to cells.
+have been seen, `settle` gives each column a type from those, and `cast` applies it to cells.
 
 A census has the `kinds` of cell that occur, and the count of `numbers`. Its `words` are the other
 cells and their counts, for as long as they are few. Its `comma` is one number that has a comma.
@@ -9,24 +9,30 @@ It `is_padded` if some cell has spaces around it.
 """
 
 import collections
-import importlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from hostglobal.base.errors import ConfigError, SourceError
+from hostglobal.data import schema
+from hostglobal.data.formats.arrow.library import pa, pc
 
 Census = dict[str, Any]
 
 TEXT = "text"  # the kind of a column that is text whatever its other cells are
 DECIMAL_COMMAS = " with decimal commas"  # follows the name of a settled type
 
+_BOOLEAN = schema.plain_type("bool")
+_LONG_INTEGER = schema.plain_type("int64")
+
 _NAMES = {"str": "str", "string": "str", "text": "str", "int": "int64", "float": "float64"}
-_MOST_WORDS = 6
+_MOST_WORDS = 6  # that a census lists. A column with more is text
+_LONGEST_WORD = 40
 BOOLEANS = {"True", "TRUE", "true", "False", "FALSE", "false"}
 MISSING = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NULL", "null", "None", r"\N", "?", "-", ".")
 
+# The kinds of cell that are numbers, or look like them.
 _WHOLE = r"^-?(0|[1-9]\d*)$"
 _FRACTION = r"^-?((0|[1-9]\d*)(\.\d+)?|\.\d+)([eE][-+]?\d+)?$"
 _NOT_FINITE = r"(?i)^(nan|-?inf(inity)?)$"
@@ -38,6 +44,17 @@ _THOUSANDS_COMMA = r"^-?[1-9]\d{0,2}(,\d{3})+(\.\d+)?$"
 _DECIMAL_COMMA = (
     r"^-?((0|[1-9]\d*|[1-9]\d{0,2}(\.\d{3})+),\d+([eE][-+]?\d+)?|[1-9]\d{0,2}(\.\d{3}){2,})$"
 )
+# A cell is of the first of these kinds that it matches.
+_PATTERNS = {
+    "whole": _WHOLE,
+    "either point": _EITHER_POINT,
+    "fraction": _FRACTION,
+    "not finite": _NOT_FINITE,
+    "either comma": _EITHER_COMMA,
+    "thousands comma": _THOUSANDS_COMMA,
+    "decimal comma": _DECIMAL_COMMA,
+    TEXT: _CODE,
+}
 
 
 class Seen(NamedTuple):
@@ -48,26 +65,30 @@ class Seen(NamedTuple):
     has_semicolons: bool  # between its cells, as it has where the comma is the decimal mark
 
 
-def _libraries() -> tuple[Any, Any]:
-    return importlib.import_module("pyarrow"), importlib.import_module("pyarrow.compute")
+SeenInFile = tuple[str, Mapping[str, Seen]]  # the name of a file, and each of its columns
 
 
 def checked(types: Any) -> dict[str, str]:
     """The argument `types`, with each type by the name of its dtype."""
-    if not isinstance(types, Mapping | None):
+    if types is None:
+        return {}
+    if not isinstance(types, Mapping):
         raise ConfigError(f'types must be like {{"id": "str"}}, but is {types!r:.80}.')
-    return {column: _name_of(column, kind) for column, kind in sorted((types or {}).items())}
+    return {column: _dtype_name(column, types[column]) for column in sorted(types)}
 
 
-def _name_of(column: str, kind: Any) -> str:
+def _dtype_name(column: str, stated: Any) -> str:
+    spelling = stated
+    if isinstance(stated, str):
+        spelling = _NAMES.get(stated.lower(), stated.lower())
     try:
-        dtype = np.dtype(_NAMES.get(kind.lower(), kind.lower()) if isinstance(kind, str) else kind)
+        dtype = np.dtype(spelling)
     except TypeError:
-        dtype = np.dtype(object)
-    if dtype.kind not in "Ubiuf":
+        dtype = None
+    if dtype is None or dtype.kind not in "Ubiuf":
         raise ConfigError(
             f'the type of {column!r} must be "str", "int", "float", "bool" or a dtype such as '
-            f'"float32", but is {kind!r}.'
+            f'"float32", but is {stated!r}.'
         )
     return "str" if dtype.kind == "U" else dtype.name
 
@@ -81,53 +102,57 @@ def new_census(kinds: Sequence[str] = ()) -> Census:
 
 def count_cells(census: Census, cells: Any) -> None:
     """Adds some cells of a column to its census."""
-    pyarrow, compute = _libraries()
-    rest = compute.ascii_trim(cells, " ")
-    if not rest.equals(cells):
+    trimmed = pc.ascii_trim(cells, " ")
+    if not trimmed.equals(cells):
         census["is_padded"] = True
-    rest = rest.filter(compute.not_equal(rest, ""))
-    filled_count = len(rest)
+    filled = trimmed.filter(pc.not_equal(trimmed, ""))
 
-    # Each pattern takes its cells out of the rest, so the order matters.
-    found = {}
-    for kind, pattern in [
-        ("whole", _WHOLE),
-        ("either point", _EITHER_POINT),
-        ("fraction", _FRACTION),
-        ("not finite", _NOT_FINITE),
-        ("either comma", _EITHER_COMMA),
-        ("thousands comma", _THOUSANDS_COMMA),
-        ("decimal comma", _DECIMAL_COMMA),
-        (TEXT, _CODE),
-    ]:
+    # Each pattern takes its cells out, and those that are left at the end are words.
+    unmatched = filled
+    cells_by_kind = {}
+    for kind, pattern in _PATTERNS.items():
         if kind == "either point" and "fraction" in census["kinds"]:
             continue  # this column's points are known to be decimal
-        is_match = compute.match_substring_regex(rest, pattern)
-        found[kind] = rest.filter(is_match)
-        rest = rest.filter(compute.invert(is_match))
-        if kind.endswith("comma") and len(found[kind]):
-            census["comma"] = census["comma"] or found[kind][0].as_py()
-    kinds = {kind for kind, matches in found.items() if len(matches)}
-    census["numbers"] += filled_count - len(rest)
+        is_match = pc.match_substring_regex(unmatched, pattern)
+        matches = unmatched.filter(is_match)
+        unmatched = unmatched.filter(pc.invert(is_match))
+        if len(matches):
+            cells_by_kind[kind] = matches
+            if kind.endswith("comma") and census["comma"] is None:
+                census["comma"] = matches[0].as_py()
+    census["numbers"] += len(filled) - len(unmatched)
 
-    # What 64 bits cannot hold is text, as an id such as 12e345 is.
-    if compute.any(compute.is_inf(found["fraction"].cast(pyarrow.float64()))).as_py():
-        kinds.add(TEXT)
-    try:
-        bounds = compute.min_max(found["whole"].cast(pyarrow.int64())).as_py()
-        if "whole" in kinds and max(bounds["max"], -bounds["min"]) > 1 << 53:
-            kinds.add("large")
-    except pyarrow.ArrowInvalid:
-        kinds.add(TEXT)
-
+    kinds = {*census["kinds"], *cells_by_kind, *_kinds_by_size(cells_by_kind)}
     words = collections.Counter[str](census["words"])
-    for each in compute.value_counts(rest)[: _MOST_WORDS + 1].to_pylist():
-        words[each["values"]] += each["counts"]
-    if len(words) > _MOST_WORDS or any(len(word) > 40 for word in words):
+    for count in pc.value_counts(unmatched)[: _MOST_WORDS + 1].to_pylist():
+        words[count["values"]] += count["counts"]
+    if len(words) > _MOST_WORDS or any(len(word) > _LONGEST_WORD for word in words):
         kinds.add(TEXT)
         words.clear()
     census["words"] = dict(words)
-    census["kinds"] = sorted(kinds.union(census["kinds"]))
+    census["kinds"] = sorted(kinds)
+
+
+def _kinds_by_size(cells_by_kind: Mapping[str, Any]) -> set[str]:
+    """The kinds that the size of some numbers adds.
+
+    What 64 bits cannot hold is text, as an id such as 12e345 is. A whole number is `large` if a
+    float would round it.
+    """
+    kinds = set()
+    if "fraction" in cells_by_kind:
+        floats = cells_by_kind["fraction"].cast(pa.float64())
+        if pc.any(pc.is_inf(floats)).as_py():
+            kinds.add(TEXT)
+
+    if "whole" in cells_by_kind:
+        try:
+            bounds = pc.min_max(cells_by_kind["whole"].cast(pa.int64())).as_py()
+        except pa.ArrowInvalid:
+            return {TEXT}
+        if max(bounds["max"], -bounds["min"]) > 1 << 53:
+            kinds.add("large")
+    return kinds
 
 
 def is_empty(census: Census) -> bool:
@@ -147,49 +172,90 @@ def is_surely_text(census: Census, *, has_numbers: bool) -> bool:
 # Settling.
 
 
-def type_for(column: str, seen: Sequence[Seen], stated: str | None) -> str:
-    """The name of a column's type, from what was seen of it in each file, and from `types`.
+def settle(files: Sequence[SeenInFile], stated: Mapping[str, str]) -> dict[str, str]:
+    """The name of each column's type, from what was seen in each file, and the `stated` types.
 
     Raises:
-      SourceError: Its cells may be meant in two ways, and `types` does not say which.
+      SourceError: The files differ in their columns, or a column's cells may be meant in two ways.
     """
-    kinds = {kind for each in seen for kind in each.census["kinds"]}
-    with_commas = [each for each in seen if each.census["comma"]]
-    if stated is not None:
-        is_float = np.dtype(stated).kind == "f"
-        if is_float and with_commas and _are_commas_decimal(column, kinds, with_commas):
-            return stated + DECIMAL_COMMAS
-        return stated
+    own_types = []
+    for file, columns in files:
+        own_types.append((file, {name: _own_type(seen.census) for name, seen in columns.items()}))
+    common = schema.settle(own_types, conflicts="text")
 
-    if TEXT in kinds:
-        return "str"
-    words = {word for each in seen for word in each.census["words"]}
-    if words:
-        if not kinds:
-            return "bool" if words <= BOOLEANS else "str"
-        _refuse_stray_words(column, seen, words)
-        return "str"
+    types = {}
+    seen_by_column = {name: [columns[name] for _, columns in files] for name in common}
+    for name, seen in seen_by_column.items():
+        if name in stated:
+            types[name] = _stated_reading(name, stated[name], seen)
+        else:
+            types[name] = _sure_reading(name, common[name].kind, seen)
 
-    # A `large` whole number would lose digits as a float.
-    is_float = bool(kinds - {"whole", "large"})
-    if kinds <= {"not finite"} or (is_float and "large" in kinds):
+    if any(settled_type.endswith(DECIMAL_COMMAS) for settled_type in types.values()):
+        for name, settled_type in types.items():
+            if settled_type == "float64" and name not in stated:
+                _refuse_doubtful_points(name, seen_by_column[name])
+    return types
+
+
+def _own_type(census: Census) -> schema.ColumnType:
+    """The type that a column's cells in one file call for."""
+    kinds = set(census["kinds"])
+    if is_empty(census):
+        return schema.NULL
+    if not kinds and census["words"].keys() <= BOOLEANS:
+        return _BOOLEAN
+    if census["words"] or TEXT in kinds:
+        return schema.TEXT
+    if kinds <= {"whole", "large"}:
+        return _LONG_INTEGER if "large" in kinds else schema.SMALL_INTEGER
+    return schema.TEXT if "large" in kinds else schema.FLOAT
+
+
+def _sure_reading(column: str, common: str, seen: Sequence[Seen]) -> str:
+    """How to read a column whose files have the kind of type `common`. It refuses any doubt."""
+    kinds = _kinds_in(seen)
+    if common == "str":
+        words = {word for in_file in seen for word in in_file.census["words"]}
+        if words and kinds and TEXT not in kinds:
+            _refuse_stray_words(column, seen, words)
         return "str"
+    if common == "bool":
+        return "bool"
+
+    # With no number beside them, empty cells and words such as "nan" are text.
+    if kinds <= {"not finite"}:
+        return "str"
+    with_commas = [in_file for in_file in seen if in_file.census["comma"]]
     if with_commas:
         _refuse_doubtful_commas(column, kinds, with_commas)
-        return "float64" + DECIMAL_COMMAS
-    return "float64" if is_float else "int64"
+        return common + DECIMAL_COMMAS
+    return common
 
 
-def was_once_text(kind: str, seen: Sequence[Seen]) -> bool:
-    """Whether earlier releases gave text for a column in which `type_for` found values."""
-    if kind in ("int64", "float64"):
-        return any(each.census["is_padded"] for each in seen)
-    return kind != "str"
+def _stated_reading(column: str, stated: str, seen: Sequence[Seen]) -> str:
+    """How to read a column whose type the user gave. That leaves open only what a comma means."""
+    with_commas = [in_file for in_file in seen if in_file.census["comma"]]
+    is_float = np.dtype(stated).kind == "f"
+    if is_float and with_commas and _are_commas_decimal(column, _kinds_in(seen), with_commas):
+        return stated + DECIMAL_COMMAS
+    return stated
 
 
-def refuse_doubtful_points(column: str, seen: Sequence[Seen]) -> None:
-    """For a table with decimal commas, where 1.234 more likely means 1234."""
-    kinds = {kind for each in seen for kind in each.census["kinds"]}
+def _kinds_in(seen: Sequence[Seen]) -> set[str]:
+    return {kind for in_file in seen for kind in in_file.census["kinds"]}
+
+
+def was_once_text(settled_type: str, seen: Sequence[Seen]) -> bool:
+    """Whether release 0.1 gave text for a column in which `settle` found values."""
+    if settled_type in ("int64", "float64"):
+        return any(in_file.census["is_padded"] for in_file in seen)
+    return settled_type != "str"
+
+
+def _refuse_doubtful_points(column: str, seen: Sequence[Seen]) -> None:
+    """Refuses a column such as 1.234 in a table with decimal commas, where it may mean 1234."""
+    kinds = _kinds_in(seen)
     if "either point" in kinds and "fraction" not in kinds:
         raise SourceError(
             f"every point in the column {column!r} of {seen[0].file} may mark thousands, since "
@@ -200,14 +266,15 @@ def refuse_doubtful_points(column: str, seen: Sequence[Seen]) -> None:
 
 def _refuse_stray_words(column: str, seen: Sequence[Seen], words: set[str]) -> None:
     """Refuses numbers with a rare word among them, such as NA, a total or a second header."""
-    number_count = sum(each.census["numbers"] for each in seen)
-    word_count = sum(sum(each.census["words"].values()) for each in seen)
+    number_count = sum(in_file.census["numbers"] for in_file in seen)
+    word_count = sum(sum(in_file.census["words"].values()) for in_file in seen)
     are_missing_values = words <= set(MISSING)
+    # A total or a repeated header comes once in a file.
     are_rare = word_count <= max(len(seen), number_count // 100)
     if number_count <= word_count or not (are_missing_values or are_rare):
         return
 
-    first = next(each for each in seen if each.census["words"])
+    first = next(in_file for in_file in seen if in_file.census["words"])
     word = next(iter(first.census["words"]))
     if are_missing_values:
         as_numbers = f"Pass types={ {column: 'float'} } or 'int' to read such cells as nulls"
@@ -220,11 +287,15 @@ def _refuse_stray_words(column: str, seen: Sequence[Seen], words: set[str]) -> N
 
 
 def _refuse_doubtful_commas(column: str, kinds: set[str], with_commas: Sequence[Seen]) -> None:
-    """Commas are surely decimal only between semicolons. Elsewhere 1,5 may be a list of labels."""
+    """Refuses numbers with commas, unless those are surely decimal.
+
+    They are so only between semicolons. Elsewhere 1,5 may be a list of labels.
+    """
     are_decimal = "decimal comma" in kinds and not kinds & {"thousands comma", "fraction"}
-    if are_decimal and all(each.has_semicolons for each in with_commas):
+    if are_decimal and all(in_file.has_semicolons for in_file in with_commas):
         return
 
+    # The error offers only the readings that every cell allows.
     first = with_commas[0]
     choices = []
     if are_decimal or (kinds <= {"whole", "either comma"} and first.has_semicolons):
@@ -233,10 +304,10 @@ def _refuse_doubtful_commas(column: str, kinds: set[str], with_commas: Sequence[
         choices.append("'int' if it marks thousands in whole numbers")
         if kinds & {"thousands comma", "fraction", "either point"}:
             choices.append("'float' if it marks thousands in any numbers")
+    choices.append("'str' if it is text")
     raise SourceError(
         f"the column {column!r} has {first.census['comma']!r} in {first.file}, which can be read "
-        f"in several ways. Pass types={{{column!r}: ...}} with "
-        + ", or ".join([*choices, "'str' if it is text."])
+        f"in several ways. Pass types={{{column!r}: ...}} with {', or '.join(choices)}."
     )
 
 
@@ -247,7 +318,7 @@ def _are_commas_decimal(column: str, kinds: set[str], with_commas: Sequence[Seen
         return True
     if "decimal comma" not in kinds and shows_thousands:
         return False
-    has_semicolons = all(each.has_semicolons for each in with_commas)
+    has_semicolons = all(in_file.has_semicolons for in_file in with_commas)
     if has_semicolons and not kinds & {"decimal comma", "either point"}:
         return True
     first = with_commas[0]
@@ -261,56 +332,61 @@ def _are_commas_decimal(column: str, kinds: set[str], with_commas: Sequence[Seen
 # Casting.
 
 
-def cast(cells: Any, kind: str) -> Any:
-    """Cells of text as values of a type that `type_for` named. An empty one is a null."""
-    if kind == "str":
+def cast(cells: Any, settled_type: str) -> Any:
+    """Cells of text as values of a type that `settle` named. An empty one is a null."""
+    if settled_type == "str":
         return cells
-    pyarrow, compute = _libraries()
-    dtype = np.dtype(kind.removesuffix(DECIMAL_COMMAS))
-    cells = compute.utf8_trim_whitespace(cells)
-    if kind.endswith(DECIMAL_COMMAS):
+    dtype = np.dtype(settled_type.removesuffix(DECIMAL_COMMAS))
+    cells = pc.utf8_trim_whitespace(cells)
+    if settled_type.endswith(DECIMAL_COMMAS):
         cells = _without_marks(cells, f"{_DECIMAL_COMMA}|{_EITHER_POINT}", ".")
-        cells = compute.replace_substring(cells, ",", ".")
+        cells = pc.replace_substring(cells, ",", ".")
 
-    arrow_type = pyarrow.from_numpy_dtype(dtype)
-    cells = compute.if_else(compute.equal(cells, ""), None, cells)
+    arrow_type = pa.from_numpy_dtype(dtype)
+    cells = pc.if_else(pc.equal(cells, ""), None, cells)
     try:
         values = cells.cast(arrow_type)
-    except pyarrow.ArrowInvalid:  # which is rare, so plain numbers pay for none of this
-        is_missing = compute.is_in(cells, pyarrow.array(MISSING, cells.type))
-        cells = _without_marks(compute.if_else(is_missing, None, cells), _THOUSANDS_COMMA, ",")
+    except pa.ArrowInvalid:  # which is rare, so plain numbers pay for none of this
+        is_missing = pc.is_in(cells, pa.array(MISSING, cells.type))
+        cells = pc.if_else(is_missing, None, cells)
+        cells = _without_marks(cells, _THOUSANDS_COMMA, ",")
         values = cells.cast(arrow_type)
 
+    # pyarrow makes infinity of a number that is too large. A cell that says "inf" has no digit.
     if dtype.kind == "f":
-        infinite = cells.filter(compute.is_inf(values.cast(pyarrow.float64())))
-        if compute.any(compute.match_substring_regex(infinite, r"\d")).as_py():
-            raise pyarrow.ArrowInvalid(f"a number is too large for {dtype}")
+        infinite = cells.filter(pc.is_inf(values.cast(pa.float64())))
+        if pc.any(pc.match_substring_regex(infinite, r"\d")).as_py():
+            raise pa.ArrowInvalid(f"a number is too large for {dtype}")
     return values
 
 
 def _without_marks(cells: Any, pattern: str, mark: str) -> Any:
     """Removes a mark of thousands from the cells that match `pattern`."""
-    compute = _libraries()[1]
-    is_match = compute.match_substring_regex(cells, pattern)
-    return compute.if_else(is_match, compute.replace_substring(cells, mark, ""), cells)
+    is_match = pc.match_substring_regex(cells, pattern)
+    return pc.if_else(is_match, pc.replace_substring(cells, mark, ""), cells)
 
 
-def check(cells: Any, kind: str, column: str, file: str, first: int) -> None:
+def check(cells: Any, stated: str, *, column: str, file: str, first: int) -> None:
     """Raises for the first cell that is not of a stated type. `first` is the number of cell 0."""
     # What a float's commas mean is settled later, from the whole column.
-    readings = [kind, kind + DECIMAL_COMMAS] if np.dtype(kind).kind == "f" else [kind]
-    for reading in readings:
-        try:
-            cast(cells, reading)
-        except _libraries()[0].ArrowInvalid:
-            continue
+    is_float = np.dtype(stated).kind == "f"
+    if _can_cast(cells, stated) or (is_float and _can_cast(cells, stated + DECIMAL_COMMAS)):
         return
-
     if len(cells) == 1:
         raise SourceError(
             f"{column!r} is {cells[0].as_py()!r:.60} in record {first} of {file}, which is no "
-            f"{kind}. Mend that cell, or change types=."
+            f"{stated}. Mend that cell, or change types=."
         )
+
+    # pyarrow does not say which cell it was, so that is found by halving.
     half = len(cells) // 2
-    check(cells[:half], kind, column, file, first)
-    check(cells[half:], kind, column, file, first + half)
+    check(cells[:half], stated, column=column, file=file, first=first)
+    check(cells[half:], stated, column=column, file=file, first=first + half)
+
+
+def _can_cast(cells: Any, settled_type: str) -> bool:
+    try:
+        cast(cells, settled_type)
+    except pa.ArrowInvalid:
+        return False
+    return True

@@ -5,9 +5,7 @@ from typing import Any
 import numpy as np
 
 from hostglobal.base.extras import is_a
-from hostglobal.data.dataset import (
-    Schema,
-)
+from hostglobal.data.dataset import Schema
 from hostglobal.data.formats.arrow.values import JSON_TYPE, json_paths_in, objects_of
 from hostglobal.data.formats.in_memory import ArrayDataset
 
@@ -26,14 +24,15 @@ class DataFrameDataset(ArrayDataset):
                 columns[name] = objects_of(series.array.__arrow_array__())
             else:
                 columns[name] = _values_in_pandas(series)
-        super().__init__(columns)
 
+        schema = None
         if nested_types:
-            json_paths = json_paths_in(nested_types)
-            self.schema = Schema(fills_nulls=True, json_paths=json_paths)
+            schema = Schema(fills_nulls=True, json_paths=json_paths_in(nested_types))
+        super().__init__(columns, schema=schema)
 
 
 def _is_nested_arrow(dtype: Any) -> bool:
+    """Whether a column is held by Arrow, and has structs or JSON in it."""
     if not is_a(dtype, "pandas", "ArrowDtype"):
         return False
     name = str(dtype.pyarrow_dtype)

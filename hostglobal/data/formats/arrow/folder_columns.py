@@ -1,15 +1,19 @@
-"""Columns that live in the names of folders, such as `lang=en/`, as Hive and Spark write them."""
+"""Columns that live in the names of folders, such as `lang=en/`, as Hive and Spark write them.
+
+Every row of a file has the same value for such a column, which is text. It is added to each record
+batch as that is read.
+"""
 
 import re
-import sys
 import urllib.parse
 from collections.abc import Container, Iterable
 from typing import Any
 
+from hostglobal.data.formats.arrow.library import pa
 from hostglobal.io.storage.files import File
 
 _FOLDER = re.compile(r"/([\w.%-]+)=([^/]*)(?=/)")
-_NULL = "__HIVE_DEFAULT_PARTITION__"
+_NULL = "__HIVE_DEFAULT_PARTITION__"  # the value of a folder whose rows have none
 
 
 def columns_in_path(file: File) -> dict[str, str | None]:
@@ -30,10 +34,10 @@ def partition_columns(files: Iterable[File]) -> list[str]:
     for file in files:
         own_keys: list[str] = []
         for folder in reversed(file.name.split("/")[:-1]):
-            found = _FOLDER.match(f"/{folder}/")
-            if found is None:
+            partition = _FOLDER.match(f"/{folder}/")
+            if partition is None:
                 break
-            own_keys.insert(0, urllib.parse.unquote(found[1]))
+            own_keys.insert(0, urllib.parse.unquote(partition[1]))
         keys.update(dict.fromkeys(own_keys))
     return list(keys)
 
@@ -50,10 +54,9 @@ def with_folder_columns(
     if not missing:
         return batch
 
-    pyarrow = sys.modules["pyarrow"]
     values = columns_in_path(file)
     for name in missing:
         if name in values or name in or_else_null:
-            value = pyarrow.scalar(values.get(name), pyarrow.string())
-            batch = batch.append_column(name, pyarrow.repeat(value, len(batch)))
+            value = pa.scalar(values.get(name), pa.string())
+            batch = batch.append_column(name, pa.repeat(value, len(batch)))
     return batch

@@ -1,26 +1,37 @@
-"""Hugging Face's `Array2D` to `Array5D`, whose dtypes a `Dataset` forgets when it is indexed."""
+"""What the features of a Hugging Face `Dataset` say of its examples.
+
+A `Dataset` forgets the dtypes of `Array2D` to `Array5D` when it is indexed, so they are given back
+here. Features are recognised by their attributes, so that `datasets` is never imported.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from hostglobal.data.formats.records.json_numbers import stacked_if_alike
+
+_NUMBERS = ("int", "uint", "float", "bool")  # how the names of their dtypes start
+
 
 def with_declared_dtypes(dataset: Any) -> Any:
-    """The same examples, with those features as arrays of their own dtypes.
+    """The same examples, with each of those array features as an array of its own dtype.
 
     A dataset that has none, or whose format or transform chooses its dtypes, is returned as it is.
     """
-    form = dataset.format
-    if form["type"] not in (None, "numpy") or form["format_kwargs"]:
+    chosen_format = dataset.format
+    if chosen_format["type"] not in (None, "numpy") or chosen_format["format_kwargs"]:
         return dataset
-    features = {name: each for name, each in dataset.features.items() if _has_arrays(each)}
+    features = {name: feature for name, feature in dataset.features.items() if _has_arrays(feature)}
     return _TypedDataset(dataset, features) if features else dataset
 
 
 class _TypedDataset:
+    """A `Dataset` whose examples have the dtypes of these `features`."""
+
     def __init__(self, dataset: Any, features: Mapping[str, Any]) -> None:
-        self._dataset, self._features = dataset, features
+        self._dataset = dataset
+        self._features = features
         self.fingerprint = getattr(dataset, "fingerprint", None)
 
     def __len__(self) -> int:
@@ -30,7 +41,8 @@ class _TypedDataset:
         return _typed(self._dataset[index], self._features)
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
-        return [_typed(each, self._features) for each in self._dataset.__getitems__(indices)]
+        examples = self._dataset.__getitems__(indices)
+        return [_typed(example, self._features) for example in examples]
 
 
 def _is_array(feature: Any) -> bool:
@@ -45,25 +57,33 @@ def _has_arrays(feature: Any) -> bool:
 
 
 def _item_of(feature: Any) -> Any:
-    return feature[0] if isinstance(feature, list) else getattr(feature, "feature", None)
+    """The feature of a list's items, or None if it is no list."""
+    if isinstance(feature, list):  # as earlier versions of `datasets` write one
+        return feature[0]
+    return getattr(feature, "feature", None)
 
 
 def _typed(value: Any, feature: Any) -> Any:
+    """A value, with the declared dtype for each array in it."""
     if value is None or not _has_arrays(feature):
         return value
     if isinstance(feature, Mapping):
         return {name: _typed(part, feature.get(name)) for name, part in value.items()}
-    if not _is_array(feature):
-        items = [_typed(item, _item_of(feature)) for item in value]
-        forms = {(x.shape, x.dtype) if isinstance(x, np.ndarray) else None for x in items}
-        return np.stack(items) if len(forms) == 1 and None not in forms else items
-    if not feature.dtype.startswith(("int", "uint", "float", "bool")):
+    if _is_array(feature):
+        return _typed_array(value, feature)
+    item_feature = _item_of(feature)
+    return stacked_if_alike([_typed(item, item_feature) for item in value])
+
+
+def _typed_array(value: Any, feature: Any) -> Any:
+    if not feature.dtype.startswith(_NUMBERS):
         return value
     try:
         with np.errstate(invalid="raise"):
             array = np.asarray(value, feature.dtype)
     except (TypeError, ValueError, FloatingPointError):  # it has a null, which comes as NaN or None
         return value
+    # An empty list does not show the other dimensions.
     return array if len(array) else array.reshape(0, *feature.shape[1:])
 
 

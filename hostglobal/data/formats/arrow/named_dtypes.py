@@ -7,7 +7,7 @@ dtype. In memory they have an opaque Arrow type of that name, from which example
 from collections.abc import Callable
 from typing import Any
 
-from hostglobal.base.extras import require
+from hostglobal.data.formats.arrow.library import pa
 from hostglobal.data.formats.arrow.values import VENDOR
 
 _KEY = b"hostglobal.dtype"
@@ -22,7 +22,7 @@ def schema_in_file(schema: Any) -> Any:
         note = {_KEY: field.type.type_name}
         return field.with_type(field.type.storage_type).with_metadata(note)
 
-    return _pyarrow().schema([_changed(field, stored) for field in schema])
+    return pa.schema([_changed(field, stored) for field in schema])
 
 
 def restored(batch: Any) -> Any:
@@ -31,7 +31,7 @@ def restored(batch: Any) -> Any:
     def named(field: Any) -> Any:
         if _KEY not in (field.metadata or {}):
             return field
-        opaque = _pyarrow().opaque(field.type, field.metadata[_KEY].decode(), VENDOR)
+        opaque = pa.opaque(field.type, field.metadata[_KEY].decode(), VENDOR)
         return field.with_type(opaque).remove_metadata()
 
     for place, field in enumerate(batch.schema):
@@ -42,15 +42,14 @@ def restored(batch: Any) -> Any:
 
 
 def _changed(field: Any, change: Callable[[Any], Any]) -> Any:
-    """Applies `change` to a column, or to each field in its structs. It may keep the same one."""
-    if not _pyarrow().types.is_struct(field.type):
+    """Applies `change` to a column, or to each field in its structs.
+
+    If that changes nothing, the result is the very same field.
+    """
+    if not pa.types.is_struct(field.type):
         return change(field)
     children = list(field.type)
     new_children = [_changed(child, change) for child in children]
     if all(new is old for new, old in zip(new_children, children)):
         return field
-    return field.with_type(_pyarrow().struct(new_children))
-
-
-def _pyarrow() -> Any:
-    return require("pyarrow", extra="parquet")
+    return field.with_type(pa.struct(new_children))

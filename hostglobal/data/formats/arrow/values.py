@@ -1,10 +1,11 @@
 """Rows of Arrow data as examples: numbers and lists of them are numpy, and a null is None.
 
-An example depends only on its own values and their types, and never on the rows read with it.
+Each array is converted whole, into a *column*: a numpy array if its rows are alike, a dict of
+columns for a struct, or else `Unstacked`, with a value for each row. An example depends only on its
+own values and their types, and never on the rows that are read with it.
 """
 
 import contextlib
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -14,18 +15,18 @@ from hostglobal.base.digest import digest_of
 from hostglobal.base.dtypes import dtype_named
 from hostglobal.base.errors import SourceError, summarise
 from hostglobal.base.grouping import rows_by_value
-from hostglobal.data.dataset import (
-    Schema,
-)
+from hostglobal.data.dataset import Schema
 from hostglobal.data.examples.containers import Columns, Unstacked, key_order, one_by_one, rows_of
 from hostglobal.data.examples.digests import digest_of_examples, sampled_indices
 from hostglobal.data.examples.json_types import IntegerAmongFloats
+from hostglobal.data.formats.arrow.library import pa
 from hostglobal.data.formats.json_parser import parse_json
 from hostglobal.data.identity import Identity
 from hostglobal.data.root import Extent, Root
 from hostglobal.io.storage.files import File
 
-VENDOR = "hostglobal"  # of an opaque type, whose name is the dtype that its numbers had
+# Our own opaque types mark numbers that examples get in another form than Arrow holds them in.
+VENDOR = "hostglobal"  # of such a type, whose name is the dtype that its numbers had
 AMONG_FLOATS = "integer among floats"  # the name of one whose place has floats in another file
 JSON_TYPE = "extension<arrow.json>"  # as Hugging Face's `Json()` is stored
 
@@ -34,13 +35,13 @@ Piece = tuple[Any, np.ndarray]  # a record batch, and its rows' places among all
 
 
 class TableDataset(Root):
-    """A pyarrow `Table` or `RecordBatch`."""
+    """The rows of a pyarrow `Table` or `RecordBatch`."""
 
     def __init__(self, table: Any) -> None:
-        # `take` on a whole table would first join its chunks.
+        # Rows are taken from each batch, since `take` on a whole table would first join its chunks.
         self._batches = table.to_batches() if hasattr(table, "to_batches") else [table]
-        self._starts = np.cumsum([0, *map(len, self._batches)])
-        json_paths = json_paths_in(dict(zip(table.schema.names, table.schema.types)))
+        self._batch_starts = np.cumsum([0, *map(len, self._batches)])
+        json_paths = json_paths_in({field.name: field.type for field in table.schema})
         super().__init__([Extent(len(table))], Schema(fills_nulls=True, json_paths=json_paths))
 
     @property
@@ -51,26 +52,37 @@ class TableDataset(Root):
         return joined(self._pieces(indices))
 
     def _content_digest(self) -> str:
-        batches = [batch for batch, _ in self._pieces(sampled_indices(len(self)))]
-        sampled = sys.modules["pyarrow"].concat_batches(batches)
-        digest = digest_of_examples(rows_for_digest(sampled))
+        pieces = self._pieces(sampled_indices(len(self)))
+        sample = pa.concat_batches([batch for batch, _ in pieces])
+        digest = digest_of_examples(rows_for_digest(sample))
 
         # Release 0.1 gave JSON as text, so its states are of other examples.
         return digest_of([digest, "parsed JSON"]) if self.schema.json_paths else digest
 
     def _pieces(self, indices: np.ndarray) -> list[Piece]:
-        groups = rows_by_value(self._starts.searchsorted(indices, side="right") - 1)
-        return [(self._batches[n].take(indices[at] - self._starts[n]), at) for n, at in groups]
+        batch_numbers = self._batch_starts.searchsorted(indices, side="right") - 1
+        pieces = []
+        for number, places in rows_by_value(batch_numbers):
+            rows = indices[places] - self._batch_starts[number]
+            pieces.append((self._batches[number].take(rows), places))
+        return pieces
 
 
-def rows_for_digest(batch: Any) -> list[Any]:
-    """Saved states and the cache have digests of these, so they must never change."""
-    columns = (_column(array, for_digest=True) for array in batch.columns)
-    return one_by_one(Columns(dict(zip(batch.schema.names, columns)), len(batch)))
+# Record batches.
 
 
 def columns_of(batch: Any) -> Columns:
+    """The rows of a record batch, as examples that lie side by side."""
     return Columns(dict(zip(batch.schema.names, map(_column, batch.columns))), len(batch))
+
+
+def rows_for_digest(batch: Any) -> list[Any]:
+    """The rows of a record batch, in the form of which digests are made.
+
+    Saved states and the cache have such digests, so this form must never change.
+    """
+    columns = [_column(array, for_digest=True) for array in batch.columns]
+    return one_by_one(Columns(dict(zip(batch.schema.names, columns)), len(batch)))
 
 
 def naming_columns(convert: Callable[[Any], Result], batch: Any, file: File) -> Result:
@@ -80,8 +92,10 @@ def naming_columns(convert: Callable[[Any], Result], batch: Any, file: File) -> 
     except MemoryError:
         raise
     except Exception as error:
-        for name in batch.schema.names if batch.num_columns > 1 else ():
-            naming_columns(convert, batch.select([name]), file)
+        # pyarrow does not say which column it was. Tried alone, that one raises.
+        if batch.num_columns > 1:
+            for name in batch.schema.names:
+                naming_columns(convert, batch.select([name]), file)
         field = batch.schema[0]
         raise SourceError(
             f"column {field.name!r} of {file.name}, of type {field.type}, cannot be read "
@@ -90,111 +104,170 @@ def naming_columns(convert: Callable[[Any], Result], batch: Any, file: File) -> 
 
 
 def joined(pieces: Sequence[Piece]) -> Columns:
-    """The pieces have the same columns, but may store them in different ways."""
+    """The rows of several record batches, each in its place.
+
+    The pieces have the same columns, but may store them in different ways.
+    """
     if not pieces:
         raise IndexError("a source of columns cannot read an empty batch.")
-    pyarrow, (batches, places) = sys.modules["pyarrow"], zip(*pieces)
-    if len(pieces) == 1:
+    batches, places = zip(*pieces)
+    if len(batches) == 1:
         return columns_of(batches[0])
-    order, schema = np.argsort(np.concatenate(places)), batches[0].schema
+
+    # It is quickest to join them in Arrow: all columns at once, or else each that can be.
+    order = np.argsort(np.concatenate(places))
+    schema = batches[0].schema
     if all(batch.schema == schema for batch in batches):
-        with contextlib.suppress(pyarrow.ArrowException):  # too many categories for their type
-            return columns_of(pyarrow.concat_batches(batches).take(order))
-    columns = {name: _joined([batch[name] for batch in batches], order) for name in schema.names}
+        with contextlib.suppress(pa.ArrowException):  # too many categories for their type
+            return columns_of(pa.concat_batches(batches).take(order))
+    columns = {}
+    for name in schema.names:
+        columns[name] = _joined_arrays([batch[name] for batch in batches], order)
     return Columns(columns, len(order))
 
 
-def _joined(arrays: Sequence[Any], order: np.ndarray) -> Any:
-    """No array is cast to another's type, since that could change its rows."""
-    pyarrow, kind = sys.modules["pyarrow"], arrays[0].type
-    if all(array.type == kind for array in arrays):
-        with contextlib.suppress(pyarrow.ArrowException):
-            return _column(pyarrow.concat_arrays(arrays).take(order))
-    return _stacked([Columns(_column(array), len(array)) for array in arrays], order)
+def _joined_arrays(arrays: Sequence[Any], order: np.ndarray) -> Any:
+    """One column of several arrays. None is cast to another's type, which could change its rows."""
+    first_type = arrays[0].type
+    if all(array.type == first_type for array in arrays):
+        with contextlib.suppress(pa.ArrowException):
+            return _column(pa.concat_arrays(arrays).take(order))
+    return _joined_columns([Columns(_column(array), len(array)) for array in arrays], order)
 
 
-def _stacked(parts: Sequence[Columns], order: np.ndarray) -> Any:
+def _joined_columns(parts: Sequence[Columns], order: np.ndarray) -> Any:
+    """One column of several that are converted already."""
     trees = [part.tree for part in parts]
     # Structs whose fields are in different orders give their rows one by one, each as written.
     if all(type(tree) is dict and key_order(tree) == key_order(trees[0]) for tree in trees):
-        return {
-            name: _stacked([Columns(tree[name], rows) for tree, rows in parts], order)
-            for name in trees[0]
-        }
-    if _are_alike([tree[0] if isinstance(tree, np.ndarray) else None for tree in trees]):
+        fields = {}
+        for name in trees[0]:
+            of_field = [Columns(part.tree[name], part.rows) for part in parts]
+            fields[name] = _joined_columns(of_field, order)
+        return fields
+
+    are_arrays = all(isinstance(tree, np.ndarray) for tree in trees)
+    if are_arrays and _have_one_shape([tree[0] for tree in trees]):
         return np.concatenate(trees)[order]
     rows = [row for part in parts for row in rows_of(part.tree, part.rows)]
-    return Unstacked(rows[i] for i in order.tolist())
+    return Unstacked(rows[place] for place in order.tolist())
+
+
+# Types.
 
 
 def json_paths_in(types: Mapping[str, Any]) -> frozenset[tuple[str, ...]]:
     """The names down to each value of JSON in columns of these types. Lists add no name."""
     paths: set[tuple[str, ...]] = set()
-    for name, kind in types.items():
-        while is_list(kind):
-            kind = kind.value_type
-        if str(kind) == JSON_TYPE:
+    for name, arrow_type in types.items():
+        while is_list(arrow_type):
+            arrow_type = arrow_type.value_type
+        if str(arrow_type) == JSON_TYPE:
             paths.add((name,))
-        elif sys.modules["pyarrow"].types.is_struct(kind):
-            inner_paths = json_paths_in({field.name: field.type for field in kind})
+        elif pa.types.is_struct(arrow_type):
+            inner_paths = json_paths_in({field.name: field.type for field in arrow_type})
             paths.update((name, *path) for path in inner_paths)
     return frozenset(paths)
 
 
 def is_dictionary(arrow_type: Any) -> bool:
-    return hasattr(arrow_type, "index_type")
+    return isinstance(arrow_type, pa.DictionaryType)
 
 
 def is_extension(arrow_type: Any) -> bool:
-    return hasattr(arrow_type, "storage_type")
+    return isinstance(arrow_type, pa.BaseExtensionType)
 
 
-def is_list(kind: Any) -> bool:
-    types = sys.modules["pyarrow"].types
-    return bool(types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind))
+def is_list(arrow_type: Any) -> bool:
+    types = pa.types
+    return bool(
+        types.is_list(arrow_type)
+        or types.is_large_list(arrow_type)
+        or types.is_fixed_size_list(arrow_type)
+    )
 
 
-def _is_number(kind: Any) -> bool:
-    types = sys.modules["pyarrow"].types
-    return bool(types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind))
+def _is_number(arrow_type: Any) -> bool:
+    types = pa.types
+    return bool(
+        types.is_integer(arrow_type)
+        or types.is_floating(arrow_type)
+        or types.is_boolean(arrow_type)
+    )
 
 
-def _is_tensor(kind: Any) -> bool:
-    return getattr(kind, "extension_name", None) == "arrow.fixed_shape_tensor"
+def _is_tensor(arrow_type: Any) -> bool:
+    return isinstance(arrow_type, pa.FixedShapeTensorType)
+
+
+# Arrays.
+
+
+def objects_of(array: Any) -> np.ndarray:
+    """The values of an array or a chunked array, as a numpy array of objects."""
+    values = []
+    for chunk in getattr(array, "chunks", [array]):
+        if len(chunk):
+            values += _values_of(chunk)
+    return np.fromiter(values, object, len(array))
+
+
+def _values_of(array: Any, for_digest: bool = False) -> list[Any]:
+    """An array's values, one by one."""
+    return rows_of(_column(array, for_digest), len(array))
 
 
 def _column(array: Any, for_digest: bool = False) -> Any:
-    """Stacked where its rows are alike, and with nothing in common with `array`.
+    """An array as a column, which shares no memory with it.
 
-    A digest takes tensors as they are stored, and gives empty lists the shape of their neighbours.
+    A digest takes extension types as they are stored, and gives empty lists the shape of their
+    neighbours.
     """
-    types = sys.modules["pyarrow"].types
-    kind = array.type
-    if types.is_dictionary(kind):
+    arrow_type = array.type
+    if is_dictionary(arrow_type):
         return _column(array.dictionary_decode(), for_digest)
-    if _is_tensor(kind) and not for_digest:
-        return _tensors(_column(array.storage), kind)
-    if getattr(kind, "vendor_name", None) == VENDOR and not for_digest:
-        if kind.type_name == AMONG_FLOATS:
-            return _converted(array, IntegerAmongFloats)
-        return _cast(_column(array.storage), dtype_named(kind.type_name))
-    if getattr(kind, "extension_name", None) == "arrow.json" and not for_digest:
-        return _converted(array, lambda text: parse_json(text.encode()))
-    if hasattr(array, "storage"):  # an extension type, such as Hugging Face's Array2D
-        rows = _column(array.storage, for_digest)
-        is_flat = for_digest and isinstance(rows, np.ndarray) and rows.ndim == 2
-        shape = getattr(kind, "shape", None) if is_flat else None
-        return rows.reshape(len(rows), *shape) if shape else rows
+    if is_extension(arrow_type):
+        return _extension_for_digest(array) if for_digest else _extension_column(array)
     if array.null_count:
-        present = iter(
-            values_of(array.drop_null(), for_digest) if array.null_count < len(array) else ()
-        )
-        return Unstacked(next(present) if valid else None for valid in array.is_valid().to_pylist())
-    if _is_number(kind):
+        return _with_nulls(array, for_digest)
+    if _is_number(arrow_type):
         return array.to_numpy(zero_copy_only=False, writable=True)
-    if types.is_struct(kind) and kind.num_fields:
-        return {field.name: _column(x, for_digest) for field, x in zip(kind, array.flatten())}
-    return _lists(array, for_digest) if is_list(kind) else Unstacked(array.to_pylist())
+    if pa.types.is_struct(arrow_type) and arrow_type.num_fields:
+        fields = zip(arrow_type, array.flatten())
+        return {field.name: _column(values, for_digest) for field, values in fields}
+    if is_list(arrow_type):
+        return _lists(array, for_digest)
+    return Unstacked(array.to_pylist())
+
+
+def _with_nulls(array: Any, for_digest: bool) -> Unstacked:
+    """A column with None for each null. Converted with the nulls, integers would become floats."""
+    if array.null_count == len(array):
+        return Unstacked([None] * len(array))
+    values = iter(_values_of(array.drop_null(), for_digest))
+    are_valid = array.is_valid().to_pylist()
+    return Unstacked(next(values) if is_valid else None for is_valid in are_valid)
+
+
+def _extension_column(array: Any) -> Any:
+    arrow_type = array.type
+    if _is_tensor(arrow_type):
+        return _tensors(_column(array.storage), arrow_type)
+    if getattr(arrow_type, "vendor_name", None) == VENDOR:
+        if arrow_type.type_name == AMONG_FLOATS:
+            return _converted(array, IntegerAmongFloats)
+        return _with_dtype(_column(array.storage), dtype_named(arrow_type.type_name))
+    if arrow_type.extension_name == "arrow.json":
+        return _converted(array, lambda text: parse_json(text.encode()))
+    return _column(array.storage)  # such as Hugging Face's Array2D
+
+
+def _extension_for_digest(array: Any) -> Any:
+    """The stored values of an extension type, in the shape that it states if they are flat."""
+    column = _column(array.storage, for_digest=True)
+    is_flat = isinstance(column, np.ndarray) and column.ndim == 2
+    shape = getattr(array.type, "shape", None)
+    return column.reshape(len(column), *shape) if is_flat and shape else column
 
 
 def _converted(array: Any, convert: Callable[[Any], Any]) -> Unstacked:
@@ -203,27 +276,34 @@ def _converted(array: Any, convert: Callable[[Any], Any]) -> Unstacked:
     return Unstacked(None if value is None else convert(value) for value in stored)
 
 
-def _cast(rows: Any, dtype: np.dtype) -> Any:
-    if isinstance(rows, list):
-        return type(rows)(_cast(row, dtype) for row in rows)
-    return rows if rows is None else rows.astype(dtype)
+def _with_dtype(column: Any, dtype: np.dtype) -> Any:
+    """A column, or a value in one, with its numbers cast to `dtype`."""
+    if isinstance(column, list):
+        return type(column)(_with_dtype(row, dtype) for row in column)
+    return None if column is None else column.astype(dtype)
 
 
 def _lists(array: Any, for_digest: bool) -> Any:
     """A column of lists: one array if they are numbers of one shape, or else each row alone."""
-    items = array.flatten()
+    # The items of all the lists are converted together, and then cut into rows.
+    flat = array.flatten()
+    items = _column(flat, for_digest)
     lengths = array.value_lengths().to_numpy()
+    are_stacked = isinstance(items, np.ndarray)
+    if are_stacked and len(lengths) and (lengths == lengths[0]).all():
+        return items.reshape(len(lengths), lengths[0], *items.shape[1:])
+
     stops = np.cumsum(lengths).tolist()
-    column = _column(items, for_digest)
-    if isinstance(column, np.ndarray):
-        if len(lengths) and (lengths == lengths[0]).all():
-            return column.reshape(len(lengths), lengths[0], *column.shape[1:])
-        rows = Unstacked(column[start:stop] for start, stop in zip([0, *stops], stops))
-        if column.ndim == 1:
+    bounds = zip([0, *stops], stops)
+    if are_stacked:
+        rows = Unstacked(items[start:stop] for start, stop in bounds)
+        if items.ndim == 1:
             return rows
     else:
-        values = rows_of(column, len(items))
-        rows = Unstacked(_listed(values[start:stop]) for start, stop in zip([0, *stops], stops))
+        values = rows_of(items, len(flat))
+        rows = Unstacked(_one_list(values[start:stop]) for start, stop in bounds)
+
+    # An empty list has no items to take a shape from, and must not take that of its neighbours.
     if not for_digest and not lengths.all():
         empty = _empty_list(array.type.value_type)
         for row in np.flatnonzero(lengths == 0).tolist():
@@ -231,52 +311,49 @@ def _lists(array: Any, for_digest: bool) -> Any:
     return rows
 
 
-def _empty_list(item: Any) -> np.ndarray | list[Any]:
-    """An array if the type of the items settles their dtype and shape."""
-    if _is_tensor(item):
-        empty = _empty_list(item.storage_type)
-        return _tensors(empty, item) if isinstance(empty, np.ndarray) else []
-    if hasattr(item, "storage_type") or hasattr(item, "index_type"):
-        return _empty_list(item.storage_type if hasattr(item, "storage_type") else item.value_type)
-    if hasattr(item, "list_size"):
-        empty = _empty_list(item.value_type)
-        if isinstance(empty, np.ndarray):
-            return empty.reshape(0, item.list_size, *empty.shape[1:])
-    return _column(sys.modules["pyarrow"].array([], item)) if _is_number(item) else []
-
-
-def _tensors(flat: Any, kind: Any) -> Any:
-    """Gives their shape to rows that are flat. The type's `shape` is that before `permutation`."""
-    axes = kind.permutation or range(len(kind.shape))
-    if isinstance(flat, np.ndarray):
-        stored = flat.reshape(len(flat), *kind.shape)
-        return np.ascontiguousarray(stored.transpose(0, *(axis + 1 for axis in axes)))
-
-    def shaped(row: Any) -> Any:
-        if type(row) is list:  # it has nulls, or its values are not numbers
-            return _tensors(np.fromiter(row, object, len(row))[None], kind)[0].tolist()
-        return None if row is None else _tensors(row[None], kind)[0]
-
-    return Unstacked(map(shaped, flat))
-
-
-def objects_of(array: Any) -> np.ndarray:
-    """The values of an array or a chunked array, as a numpy array of objects."""
-    chunks = getattr(array, "chunks", [array])
-    values = (value for chunk in chunks if len(chunk) for value in values_of(chunk))
-    return np.fromiter(values, object, len(array))
-
-
-def values_of(array: Any, for_digest: bool = False) -> list[Any]:
-    """An array's values, one by one."""
-    return rows_of(_column(array, for_digest), len(array))
-
-
-def _listed(items: Sequence[Any]) -> Any:
+def _one_list(items: Sequence[Any]) -> Any:
     """One row's list, as an array if it would be one among other rows."""
-    return np.stack(items) if _are_alike(items) else list(items)
+    return np.stack(items) if _have_one_shape(items) else list(items)
 
 
-def _are_alike(items: Sequence[Any]) -> bool:
-    shapes = {x.shape if isinstance(x, np.ndarray | np.generic) else None for x in items}
+def _have_one_shape(items: Sequence[Any]) -> bool:
+    """Whether there are some, and they are all numpy's values of the same shape."""
+    shapes = {item.shape if isinstance(item, np.ndarray | np.generic) else None for item in items}
     return len(shapes) == 1 and None not in shapes
+
+
+def _empty_list(item_type: Any) -> np.ndarray | list[Any]:
+    """A list with no items. It is an array if their type settles their dtype and shape."""
+    if is_dictionary(item_type):
+        return _empty_list(item_type.value_type)
+    if is_extension(item_type):
+        empty = _empty_list(item_type.storage_type)
+        if _is_tensor(item_type) and isinstance(empty, np.ndarray):
+            empty = _tensors(empty, item_type)
+        return empty
+    if pa.types.is_fixed_size_list(item_type):
+        empty = _empty_list(item_type.value_type)
+        if isinstance(empty, np.ndarray):
+            empty = empty.reshape(0, item_type.list_size, *empty.shape[1:])
+        return empty
+    return _column(pa.array([], item_type)) if _is_number(item_type) else []
+
+
+def _tensors(flat: Any, tensor_type: Any) -> Any:
+    """Gives their shape to a column of tensors, which are stored flat."""
+    if not isinstance(flat, np.ndarray):
+        return Unstacked(_one_tensor(row, tensor_type) for row in flat)
+
+    # The type's `shape` is that before its `permutation`.
+    stored = flat.reshape(len(flat), *tensor_type.shape)
+    axes = tensor_type.permutation or range(len(tensor_type.shape))
+    return np.ascontiguousarray(stored.transpose(0, *(axis + 1 for axis in axes)))
+
+
+def _one_tensor(flat: Any, tensor_type: Any) -> Any:
+    if flat is None:
+        return None
+    if type(flat) is list:  # it has nulls, or its values are not numbers
+        objects = np.fromiter(flat, object, len(flat))
+        return _tensors(objects[None], tensor_type)[0].tolist()
+    return _tensors(flat[None], tensor_type)[0]

@@ -9,7 +9,8 @@ path, the integers at that path become:
   be printed, as a tool call is, so they stay as written;
 - themselves, if a float might round them.
 
-`NumbersSeen` notes what a file has at each path, and `as_example_value` converts a value.
+`NumbersSeen` notes what a file has at each path, `settle` finds the paths that have floats in any
+file, and `as_example_value` converts a value.
 """
 
 import array
@@ -19,6 +20,7 @@ from typing import Any
 
 import numpy as np
 
+from hostglobal.data import schema
 from hostglobal.data.examples.json_types import (
     LEAST_INEXACT,
     IntegerAmongFloats,
@@ -62,7 +64,8 @@ class NumbersSeen:
             self._note_list(value, path, is_listed)
 
     def _note_list(self, items: list[Any], path: Path, is_listed: bool) -> None:
-        # Token ids are the usual long list, and this is the quickest way to see that all are small.
+        # Token ids are the usual long list. An array of 32 bits refuses anything but small
+        # integers, which is the quickest way to see that there is nothing to note.
         if items and type(items[0]) is int and not is_listed:
             with contextlib.suppress(TypeError, OverflowError):
                 array.array("I", items)
@@ -83,6 +86,7 @@ class NumbersSeen:
             _add_path(self._long_integers, path)
 
     def summary(self) -> Summary:
+        """Its part of the file's summary."""
         return {
             "floats": sorted(self.floats),
             "nested_integers": sorted(self._nested_integers),
@@ -91,7 +95,7 @@ class NumbersSeen:
 
 
 def _add_path(paths: set[Path], path: Path) -> None:
-    """An object may have any words as its keys. Past a limit, the empty path stands for all."""
+    """Adds a path to a set that must stay small. Past a limit, the empty path stands for all."""
     if path not in paths:
         paths.add(path if len(paths) < _MOST_INTEGER_PATHS else ())
 
@@ -103,17 +107,50 @@ def _has_long_integer(numbers: list[Any]) -> bool:
     return has_inexact_integer(numbers)
 
 
+def settle(files: Sequence[tuple[str, Summary]]) -> tuple[list[str], set[Path]]:
+    """The keys that any record has, and the paths at which any has a float.
+
+    `files` has the name and the summary of each.
+    """
+    # One file stands for all that have the same keys and floats. Mostly that is all of them.
+    distinct: dict[Any, tuple[str, dict[Path, schema.ColumnType]]] = {}
+    for file, summary in files:
+        keys = tuple(summary["keys"])
+        floats = tuple(map(tuple, summary["floats"]))
+        if (keys, floats) not in distinct:
+            # A summary does not say what else a key has, so it may be integers. None of them
+            # stands in the way of floats, since a long one is kept as it is, value by value.
+            types: dict[Path, schema.ColumnType] = {(key,): schema.SMALL_INTEGER for key in keys}
+            types.update(dict.fromkeys(floats, schema.FLOAT))
+            distinct[keys, floats] = (file, types)
+
+    common = schema.settle(list(distinct.values()), missing_columns="null")
+    all_keys = [path[0] for path in common if len(path) == 1]
+    all_floats = {path for path, settled in common.items() if settled == schema.FLOAT}
+    return all_keys, all_floats
+
+
+def floats_from_other_files(summary: Summary, floats: Set[Path]) -> list[Path]:
+    """Those of a source's `floats` that may change a file's integers, as its own would not."""
+    others = floats - set(map(tuple, summary["floats"]))
+    return sorted(path for path in others if path[0] in summary["keys"])
+
+
 def floats_in(summaries: Sequence[Summary], paths: Set[Path]) -> Floats:
     """Each of the `paths` that have floats, and whether any file has a long integer there."""
-    long_paths = {tuple(path) for each in summaries for path in each.get("long_integers", ())}
-    return {path: path in long_paths or () in long_paths for path in paths}
+    long_paths: set[Path] = set()
+    for summary in summaries:
+        long_paths.update(map(tuple, summary.get("long_integers", ())))
+    may_be_anywhere = () in long_paths
+    return {path: may_be_anywhere or path in long_paths for path in paths}
 
 
 def revision_of_numbers(summary: Summary, floats: Set[Path]) -> Revision:
     """The columns of a file that have integers which release 0.1 made floats of."""
 
-    def columns_among_floats(integers: list[list[str]]) -> tuple[str, ...]:
-        paths = floats if [] in integers else floats & set(map(tuple, integers))
+    def columns_among_floats(integer_paths: list[list[str]]) -> tuple[str, ...]:
+        may_be_anywhere = [] in integer_paths
+        paths = floats if may_be_anywhere else floats & set(map(tuple, integer_paths))
         return tuple(sorted({path[0] for path in paths}))
 
     return Revision(
@@ -123,7 +160,7 @@ def revision_of_numbers(summary: Summary, floats: Set[Path]) -> Revision:
 
 
 def as_example_value(value: Any, path: Path, floats: Floats, is_listed: bool = False) -> Any:
-    """A parsed value, with numpy's numbers."""
+    """A parsed value, with numpy's numbers. It `is_listed` if it is within an object in a list."""
     kind = type(value)
     if kind is dict:
         return {
@@ -147,16 +184,26 @@ def _list_value(items: list[Any], path: Path, floats: Floats, is_listed: bool) -
     if kinds == {bool}:
         return _as_numpy(items, np.bool_)
     if kinds <= _NUMBERS:
-        if floats.get(path) and has_inexact_integer(items):
+        may_have_long_integers = has_floats and floats[path]
+        if may_have_long_integers and has_inexact_integer(items):
             return items if float in kinds else _as_numpy(items, np.int64)
         return _as_numpy(items, np.float64 if has_floats else np.int64)
 
-    values = [as_example_value(x, path, floats, is_listed or type(x) is dict) for x in items]
-    forms = {(x.shape, x.dtype) if isinstance(x, np.ndarray) else None for x in values}
-    return np.stack(values) if len(forms) == 1 and None not in forms else values
+    return stacked_if_alike(
+        [as_example_value(item, path, floats, is_listed or type(item) is dict) for item in items]
+    )
+
+
+def stacked_if_alike(items: list[Any]) -> Any:
+    """A list as one array, if its items are arrays of one shape and dtype; or else as it is."""
+    if not items or not isinstance(items[0], np.ndarray):
+        return items
+    forms = {(item.shape, item.dtype) if isinstance(item, np.ndarray) else None for item in items}
+    return np.stack(items) if len(forms) == 1 else items
 
 
 def _has_integer(items: list[Any]) -> bool:
+    """Whether a list, or a list in it, has an integer."""
     return any(type(item) is int or (type(item) is list and _has_integer(item)) for item in items)
 
 
@@ -172,6 +219,7 @@ def _as_written(value: Any, path: Path, floats: Floats) -> Any:
 
 
 def _as_numpy(value: Any, dtype: Any) -> Any:
+    """A number as numpy's, or a list of them as an array."""
     try:
         return np.array(value, dtype)[()]
     except OverflowError:  # too large for 64 bits

@@ -5,7 +5,6 @@ They are one to a line, or the items of one array, or objects that each take sev
 other forms are read whole.
 """
 
-import codecs
 import functools
 import io
 import json
@@ -13,7 +12,7 @@ import re
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, BinaryIO
 
-from hostglobal.base import settings
+from hostglobal.base import settings, utf8
 from hostglobal.base.errors import SourceError, suggest
 from hostglobal.data.formats.json_parser import TooManyValuesError, parse_json, parts_of
 from hostglobal.data.formats.recognise import another_format, recognise
@@ -22,19 +21,22 @@ from hostglobal.io.cache.index import Span
 from hostglobal.io.storage.files import File
 
 # A record's span and value, and a function that gives its line until the next record is found.
-Found = tuple[Span, Any, Callable[[], int]]
+JsonRecord = tuple[Span, Any, Callable[[], int]]
 
 _IGNORED = b" \t\r\n\x1a"  # the last is DOS's mark for the end of a file
+_HEAD_BYTES = 2048  # enough to recognise a format by
 _SPACE = re.compile(rb"[ \t\r\n]*")
+# A key and its colon, with the space around them.
 _KEY = re.compile(rb'[ \t\r\n]*("(?:[^"\\]|\\.)*+")[ \t\r\n]*:[ \t\r\n]*')
+# An object whose first line ends where more must follow, as that of an indented one does.
 _UNFINISHED_LINE = re.compile(rb"\{(?:[^\r\n]*[{\[,:])?[ \t]*[\r\n]")
 
 
-def records_in(file: File, stream: BinaryIO, field: str | None) -> Iterator[Found]:
+def records_in(file: File, stream: BinaryIO, field: str | None) -> Iterator[JsonRecord]:
     """Each record of a file, which may be any JSON value."""
-    head = stream.read(2048)
+    head = stream.read(_HEAD_BYTES)
     _check_is_json(file, head)
-    start = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
+    start = utf8.bom_size(head)
     stream.seek(start)
 
     opening = head[start:].lstrip()
@@ -47,21 +49,32 @@ def records_in(file: File, stream: BinaryIO, field: str | None) -> Iterator[Foun
     return _lines(file, stream, start)
 
 
+def is_one_array(stream: BinaryIO) -> bool:
+    """Whether a file is one array, whose items are records however few they are."""
+    stream.seek(0)
+    head = stream.read(_HEAD_BYTES)
+    return head[utf8.bom_size(head) :].lstrip().startswith(b"[")
+
+
 def _check_is_json(file: File, head: bytes) -> None:
-    found = recognise(head, text_too=True)
-    if found is None and json.detect_encoding(head) not in ("utf-8", "utf-8-sig"):
-        raise SourceError(f"{file.name} is not in UTF-8, but perhaps UTF-16. Save it as UTF-8.")
-    if found not in (None, "JSON text"):
+    """Raises if a file's first bytes are those of another format or encoding."""
+    recognised = recognise(head, text_too=True)
+    if recognised is None:
+        # JSON starts with ASCII, so in UTF-16 one of its first two bytes is a NUL.
+        utf8.refuse_utf16(head[:4], file.name)
+    elif recognised != "JSON text":
         raise another_format(file.name, head, "JSON in UTF-8")
 
 
-def _lines(file: File, stream: BinaryIO, start: int) -> Iterator[Found]:
+def _lines(file: File, stream: BinaryIO, start: int) -> Iterator[JsonRecord]:
+    """The value on each line that is not blank. The stream is at the byte `start`."""
     number = 0
 
     def current_line() -> int:
         return number
 
-    for line in iter(functools.partial(stream.readline, MOST_RECORD_BYTES + 1), b""):
+    read_line = functools.partial(stream.readline, MOST_RECORD_BYTES + 1)
+    for line in iter(read_line, b""):
         number += 1
         if len(line) > MOST_RECORD_BYTES:
             raise too_large(file, f"on line {number}")
@@ -83,25 +96,27 @@ class _Document:
         self._offset = offset
         self._data = _read_whole(file, stream)
 
-    def items(self) -> Iterator[Found]:
+    def items(self) -> Iterator[JsonRecord]:
         """The items of the file's one array."""
         opening = self._after_space(0)
         end = yield from self._items_at(opening)
         self._check_ends_at(end)
 
-    def items_of_field(self, field: str) -> Iterator[Found]:
+    def items_of_field(self, field: str) -> Iterator[JsonRecord]:
         """The items of the array that the file's one object has for a key."""
         name = self._file.name
         opening = self._after_space(0)
         if not self._data.startswith(b"{", opening):
             raise SourceError(f"{name} is not one JSON object, so leave out field={field!r}.")
 
+        # The other values are passed over unparsed, however large they are.
         value_spans: dict[str, tuple[int, int]] = {}
         for start, stop in parts_of(self._data, opening):
             key = _KEY.match(self._data, start, stop)
             if key is None:
                 raise self._invalid("Expecting a key in quotes", self._after_space(start))
-            value_spans[self._parsed(*key.span(1))] = (key.end(), stop)
+            key_text = self._parsed(key.start(1), key.end(1))
+            value_spans[key_text] = (key.end(), stop)
         self._check_ends_at(self._after_bracket(stop, "}"))
 
         if field not in value_spans:
@@ -113,7 +128,7 @@ class _Document:
         if self._after_space(end) != stop:
             raise self._invalid("Expecting ','", self._after_space(end))
 
-    def objects(self) -> Iterator[Found]:
+    def objects(self) -> Iterator[JsonRecord]:
         """Objects that follow one another, as `jq` prints them. Mostly there is only one."""
         start = self._after_space(0)
         while start < len(self._data):
@@ -123,7 +138,7 @@ class _Document:
             yield self._record(start, closing + 1)
             start = self._after_space(closing + 1)
 
-    def _items_at(self, opening: int) -> Generator[Found, None, int]:
+    def _items_at(self, opening: int) -> Generator[JsonRecord, None, int]:
         """The items of an array. It returns the place after the array."""
         for start, stop in parts_of(self._data, opening):
             first = self._after_space(start)
@@ -133,7 +148,8 @@ class _Document:
                 yield self._record(first, stop)
         return self._after_bracket(stop, "]")
 
-    def _record(self, start: int, stop: int) -> Found:
+    def _record(self, start: int, stop: int) -> JsonRecord:
+        # Counting lines reads all that comes before, so it is left until an error needs it.
         line = functools.partial(self._line_at, start)
         if stop - start > MOST_RECORD_BYTES:
             raise too_large(self._file, f"on line {line()}")
@@ -141,6 +157,7 @@ class _Document:
         return Span(self._offset + start, size), self._parsed(start, start + size), line
 
     def _parsed(self, start: int, stop: int) -> Any:
+        """The value that lies between two places."""
         text = self._data[start:stop]
         try:
             return parse_json(text)
@@ -159,6 +176,7 @@ class _Document:
         return space.end() if space else place
 
     def _after_bracket(self, place: int, bracket: str) -> int:
+        """The place after a closing bracket, which must be at `place`."""
         if not self._data.startswith(bracket.encode(), place):
             raise self._invalid(f"Expecting ',' or '{bracket}'", place)
         return place + 1
@@ -171,6 +189,7 @@ class _Document:
         return self._data.count(b"\n", 0, place) + 1
 
     def _invalid(self, problem: str, place: int) -> SourceError:
+        """The error for a fault at some place, worded as one that Python's parser found is."""
         line_start = self._data.rfind(b"\n", 0, place) + 1
         before = self._data[line_start:place].decode(errors="replace")
         after = self._data[place : place + 80].decode(errors="replace")
@@ -182,7 +201,8 @@ def _read_whole(file: File, stream: BinaryIO) -> bytes:
     """The rest of a stream, without the space at its end."""
     most = settings.memory() // 2
     data = io.BytesIO()
-    for chunk in iter(functools.partial(stream.read, 1 << 20), b""):
+    read_chunk = functools.partial(stream.read, 1 << 20)
+    for chunk in iter(read_chunk, b""):
         data.write(chunk)
         if data.tell() > most:
             raise SourceError(
@@ -197,20 +217,20 @@ def _broken(
 ) -> SourceError:
     """The error for a record that cannot be parsed."""
     if isinstance(error, UnicodeDecodeError):
-        found = f"the byte {error.object[error.start]:#x} is not UTF-8"
-        fix = "Save it as UTF-8."
-    elif isinstance(error, json.JSONDecodeError):
-        found = f"not valid JSON at column {error.colno}: {error.msg}"
+        return utf8.bad_byte(file.name, line, error)
+
+    if isinstance(error, json.JSONDecodeError):
+        problem = f"not valid JSON at column {error.colno}: {error.msg}"
         rest_of_line = error.doc[error.pos : error.pos + 20].partition("\n")[0]
         if rest_of_line:
-            found += f" (at {rest_of_line!r})"
+            problem += f" (at {rest_of_line!r})"
         fix = "Write each record whole on a line of its own, or all in one array."
         if has_lone_returns:
             fix = "Its lines end in a carriage return alone; save it with LF or CRLF."
     elif isinstance(error, TooManyValuesError):
-        found = str(error)
+        problem = str(error)
         fix = "If it holds a list of records, name that as field=. Otherwise split or remove it."
     else:
-        found = f"{error!s:.100}"
+        problem = f"{error!s:.100}"
         fix = "Mend or remove that record."
-    return SourceError(f"{file.name}, line {line}: {found}. {fix}")
+    return SourceError(f"{file.name}, line {line}: {problem}. {fix}")
