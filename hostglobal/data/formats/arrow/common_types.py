@@ -39,9 +39,9 @@ def type_name(arrow_type: Any) -> str:
     """
     if is_dictionary(arrow_type):
         return type_name(arrow_type.value_type)
-    if hasattr(arrow_type, "value_type"):
+    if hasattr(arrow_type, "value_type"):  # for Hugging Face's arrays, it is a dtype's name
         return f"list<{type_name(arrow_type.value_type)}>"
-    if pa.types.is_struct(arrow_type):
+    if isinstance(arrow_type, pa.StructType):
         fields = ", ".join(f"{field.name}: {type_name(field.type)}" for field in arrow_type)
         return f"struct<{fields}>"
     return str(arrow_type).replace("large_", "")
