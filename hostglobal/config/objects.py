@@ -14,10 +14,8 @@ from hostglobal.arrays.mesh import build_mesh, resolve_mesh
 from hostglobal.arrays.plan.grid import HostGrid
 from hostglobal.arrays.plan.layout import lay_out, pretended_slices
 from hostglobal.arrays.plan.rows import HostShard
-from hostglobal.arrays.plan.rules import parse_rule
 from hostglobal.base.arguments import ITERATOR_ALLOW_NAMES, allowed
 from hostglobal.base.errors import ConfigError, suggest
-from hostglobal.base.permutations import derive_key
 from hostglobal.config import overlap
 from hostglobal.config.advice import advising
 from hostglobal.config.functions import import_function
@@ -30,8 +28,6 @@ from hostglobal.loader.loader import Loader
 from hostglobal.loader.mix import label_order, with_epochs, with_labels
 from hostglobal.loader.order.blocks import Blocks
 from hostglobal.loader.order.budget import Budget
-from hostglobal.loader.processing import ExampleProcessor
-from hostglobal.loader.read import BatchReader
 from hostglobal.loader.spec import StreamSpec
 from hostglobal.loader.weights import weight_schedule
 from hostglobal.stream.agreement.channel import Channel
@@ -365,12 +361,7 @@ def _check_transform(config: Config, stream: StreamSpec) -> None:
         return
     if transform is None:
         return
-    prepare = ExampleProcessor(transform, derive_key(stream.seed, "transform"), False)
-    read = BatchReader(stream.parts, parse_rule("host"), prepare, x64=False)
-    rows = stream.real_rows(0)
-    first_rows = np.arange(min(rows, trials.EXAMPLES_TRIED))
-    positions = stream.order.positions_of(np.array([0]), rows, first_rows)[0]
-    trials.check_repeatable(trials.Runner(prepare, None), read, stream.order.locate(positions))
+    trials.check_transform(stream, transform)
 
 
 def loader_on_one_cpu(config: Config, source: Any) -> Loader:

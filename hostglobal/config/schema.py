@@ -9,6 +9,7 @@ from pydantic import AfterValidator, Discriminator, Field, Tag
 from hostglobal.arrays.plan.layout import MOST_AXES
 from hostglobal.arrays.plan.named_partitions import KINDS
 from hostglobal.base import arguments
+from hostglobal.base.arguments import MOST_WORKERS
 from hostglobal.base.errors import suggest
 from hostglobal.base.settings import check_stores, parse_size
 from hostglobal.config.document import Document, Keys
@@ -50,7 +51,6 @@ from hostglobal.loader import spec
 from hostglobal.loader.loader import Loader
 from hostglobal.loader.order.blocks import Blocks
 from hostglobal.loader.order.budget import Budget
-from hostglobal.loader.workers.processes import MOST_WORKERS
 from hostglobal.stream.pad import Pad
 
 _IN_CODE_ONLY = {

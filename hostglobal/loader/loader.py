@@ -400,7 +400,7 @@ def _make_feed(
             for part in spec.parts:
                 check_owns_no_generator(run, part)
         if transform is not None and not may_be_random:
-            check_repeatable(run, read, first_rows(spec, rows, EXAMPLES_TRIED))
+            check_repeatable(run, spec.parts, first_rows(spec, rows, EXAMPLES_TRIED))
         if transform is not None and len(spec.parts) > 1:
             check_transformed(spec, read)
     except BaseException:

@@ -42,6 +42,22 @@ class Part(NamedTuple):
         return self.dataset.inner if isinstance(self.dataset, Labelled) else self.dataset
 
 
+def name_example(part: Part, index: int) -> str:
+    """What errors call an example, after the word "index": with its part, file and record."""
+    name = str(index)
+    if part.name is not None:
+        name += f" of {name_part(part.name)}"
+
+    (origins,) = part.dataset.origins(np.array([index]))
+    first = origins[0]
+    if not first["file"]:
+        return name
+    records = f"record {first['record']}"
+    if len(origins) > 1:
+        records += f" and {len(origins) - 1} more"
+    return f"{name}, {records} of {first['file']}"
+
+
 def open_parts(mix: MixOptions, shuffle: Shuffle) -> list[Part]:
     """Opens and checks each source of a mix."""
     label_numbers = {name: number for number, name in enumerate(mix.labels)}

@@ -25,7 +25,7 @@ from hostglobal.data.sources.adapters import filtered
 from hostglobal.io.cache import blocks
 from hostglobal.loader.collate import collate
 from hostglobal.loader.order.positions import Located
-from hostglobal.loader.parts import Part, name_part
+from hostglobal.loader.parts import Part, name_example
 from hostglobal.loader.processing import ExampleProcessor, Failure, Processed
 from hostglobal.loader.read_ahead import RANGE_STEPS_AHEAD
 
@@ -186,20 +186,8 @@ class BatchReader:
         return f"{work} raised {summary}"
 
     def name(self, where: Located, row: int) -> str:
-        """What errors call an example: its index, its part, and its file and record."""
-        part = self.parts[where.parts[row]]
-        name = str(where.indices[row])
-        if part.name is not None:
-            name += f" of {name_part(part.name)}"
-
-        (origins,) = part.dataset.origins(where.indices[row : row + 1])
-        first = origins[0]
-        if not first["file"]:
-            return name
-        records = f"record {first['record']}"
-        if len(origins) > 1:
-            records += f" and {len(origins) - 1} more"
-        return f"{name}, {records} of {first['file']}"
+        """What errors call the example in a row."""
+        return name_example(self.parts[where.parts[row]], where.indices[row])
 
 
 def _closed_up(pieces: Sequence[Piece], kept_rows: np.ndarray) -> list[Piece]:

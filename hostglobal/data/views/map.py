@@ -17,6 +17,7 @@ from hostglobal.data.examples.digests import digest_of_examples, sampled_indices
 from hostglobal.data.identity import Identity
 from hostglobal.data.keys import Key
 from hostglobal.data.step import Step
+from hostglobal.data.trial import Trial, try_each
 from hostglobal.data.view import View, ViewShard
 from hostglobal.data.views.function_keys import name_of
 from hostglobal.data.views.versioned import Versioned
@@ -112,17 +113,12 @@ class Mapped(View):
         # Where examples come by the block, all of the sample is from the first.
         span = min(len(self), _SAMPLED) if self.storage.is_read_by_block else len(self)
         indices = sampled_indices(span, _SAMPLED)
-        fetched = as_deferred(self._source.fetch(indices, np.zeros_like(indices)))
         digests = []
-        for row in range(len(indices)):
-            try:
-                (example,) = one_by_one(fetched.part(row, row + 1))
-                copy = own(example)
-                digest = _digest_of_one(self.function(example))
-                is_repeated = _digest_of_one(self.function(copy)) == digest
-            except Exception:  # it is reported, or skipped, when its step is read
+        for outcome in try_each(self._source, indices, self._try_twice):
+            if outcome is None:
                 digests.append("")
                 continue
+            digest, is_repeated = outcome
             # Hosts that are seeded alike would agree on the digest, and draw the same numbers.
             if not is_repeated:
                 raise ConfigError(
@@ -132,6 +128,11 @@ class Mapped(View):
                 )
             digests.append(digest)
         return digest_of([of_source, digests])
+
+    def _try_twice(self, example: Any) -> tuple[str, bool]:
+        """The digest of the function's result, and whether a second call gives the same."""
+        trial = Trial(lambda given: _digest_of_one(self.function(given)), example)
+        return trial.result, trial.repeats()
 
 
 def _digest_of_one(example: Any) -> str:

@@ -16,9 +16,8 @@ from hostglobal.base.digest import digest_of, digest_of_json
 from hostglobal.base.errors import ConfigError, printable
 from hostglobal.data import checks
 from hostglobal.data.dataset import Dataset, Shard
-from hostglobal.data.examples.combining import as_deferred
-from hostglobal.data.examples.containers import one_by_one
 from hostglobal.data.examples.digests import sampled_indices
+from hostglobal.data.trial import try_each
 from hostglobal.data.views import function_keys
 from hostglobal.io.cache.keys import text_of
 
@@ -156,15 +155,10 @@ class Versioned:
 
     def _run(self, shard: int) -> list[Any]:
         indices = self.sampled_indices(self._dataset.shard(shard))
-        fetched = as_deferred(self._dataset.fetch(indices, np.zeros_like(indices)))
-        results = []
-        for row in range(len(indices)):
-            try:
-                (example,) = one_by_one(fetched.part(row, row + 1))
-                results.append(self._outline(self._function(example)))
-            except Exception:  # it is reported, or skipped, when that example is needed
-                results.append(None)
-        return results
+        return list(try_each(self._dataset, indices, self._outline_of_result))
+
+    def _outline_of_result(self, example: Any) -> Any:
+        return self._outline(self._function(example))
 
 
 def _hash_of_key(shard: Shard[Dataset]) -> str:

@@ -1,5 +1,8 @@
 """Pickles a view of a memory-mapped file as its place in that file, so that it is not copied.
 
+`MappedViews.reduce` finds the mapping under an array, and the `_Region` of a file that it shows.
+Unpickling maps that region again, and makes the same view of it.
+
 Only Linux tells which file lies behind a mapping, so elsewhere every view is copied. A memmap's
 `filename` would not do: another file may have taken that name since.
 """
@@ -36,13 +39,36 @@ class _Region(NamedTuple):
         return _map_again, tuple(self)
 
     def is_at(self, path: str) -> bool:
-        with contextlib.suppress(OSError):
-            found = os.stat(path)
-            return (found.st_dev, found.st_ino) == (self.device, self.inode)
-        return False
+        """Whether a path leads to this region's very file."""
+        try:
+            status = os.stat(path)
+        except OSError:
+            return False
+        return status.st_dev == self.device and status.st_ino == self.inode
 
 
-_regions: "weakref.WeakKeyDictionary[mmap.mmap, _Region | None]" = weakref.WeakKeyDictionary()
+class _SharedMapping(NamedTuple):
+    """A line of /proc/self/maps."""
+
+    addresses: range
+    is_writable: bool
+    offset: int  # in the file
+    inode: int
+    path: str
+
+
+class _Layout(NamedTuple):
+    """Where an array lies in its mapping."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    offset: int
+    strides: tuple[int, ...]
+    is_writable: bool
+
+
+# Each mapping has one `_Region` object, so a pickle has it once, and its views share memory again.
+_regions: weakref.WeakKeyDictionary[mmap.mmap, _Region | None] = weakref.WeakKeyDictionary()
 
 
 class MappedViews:
@@ -53,40 +79,80 @@ class MappedViews:
 
     def reduce(self, array: Any) -> tuple[Any, ...] | None:
         """How to pickle `array` by reference, or None if it has to be copied."""
-        if type(array) not in _ARRAY_TYPES or (mapping := _mapping_of(array)) is None:
+        if type(array) not in _ARRAY_TYPES:
             return None
-        if not array.size or array.dtype.hasobject:
+        mapping = _mapping_of(array)
+        if mapping is None or array.size == 0 or array.dtype.hasobject:
             return None
-        start = np.frombuffer(mapping, np.uint8).ctypes.data
+
+        address = np.frombuffer(mapping, np.uint8).ctypes.data
         if mapping not in _regions:
-            _regions[mapping] = self._find_region(start, len(mapping))
-        if (region := _regions[mapping]) is None or not region.is_at(region.path):
+            _regions[mapping] = self._find_region(address, len(mapping))
+        region = _regions[mapping]
+        if region is None or not region.is_at(region.path):
             return None
+
         self._mappings.append(mapping)
-        layout = array.shape, array.dtype, array.ctypes.data - start, array.strides
-        attributes = {k: v for k, v in getattr(array, "__dict__", {}).items() if k != "_mmap"}
-        return _view, (type(array), region, *layout, array.flags.writeable, attributes)
+        layout = _Layout(
+            shape=array.shape,
+            dtype=array.dtype,
+            offset=array.ctypes.data - address,
+            strides=array.strides,
+            is_writable=array.flags.writeable,
+        )
+        attributes = dict(getattr(array, "__dict__", {}))  # a memmap's `filename` and the like
+        attributes.pop("_mmap", None)
+        return _view_of, (region, type(array), layout, attributes)
 
     @functools.cached_property
-    def _shared_mappings(self) -> list[list[str]]:
-        """For each of this process's: addresses, permissions, offset, device, inode and path."""
-        with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as file:
-            rows = (os.fsdecode(line).rstrip("\n").split(maxsplit=5) for line in file)
-            # A copy-on-write mapping ends in "p". It may hold edits that its file does not.
-            return [row for row in rows if len(row) == 6 and row[1].endswith("s")]
-        return []
+    def _shared_mappings(self) -> list[_SharedMapping]:
+        """This process's mappings of files, but for those that are copy-on-write."""
+        try:
+            with open("/proc/self/maps", "rb") as file:
+                lines = [os.fsdecode(line).rstrip("\n") for line in file]
+        except OSError:
+            return []
 
-    def _find_region(self, start: int, size: int) -> _Region | None:
-        """None unless the mapping at this address shows a file that still has a name."""
-        for addresses, permissions, offset, _, inode, path in self._shared_mappings:
-            low, high = (int(each, 16) for each in addresses.split("-"))
-            if not low <= start < high:
+        mappings = []
+        for line in lines:
+            fields = line.split(maxsplit=5)
+            if len(fields) < 6:  # it has no path
                 continue
-            with contextlib.suppress(OSError):
-                found = os.stat(path)
-                if stat.S_ISREG(found.st_mode) and found.st_ino == int(inode):
-                    place = found.st_dev, found.st_ino, int(offset, 16) + start - low, size
-                    return _Region(path, *place, "w" in permissions, os.getpid())
+            addresses, permissions, offset, _, inode, path = fields
+            # One that is copy-on-write ends in "p". It may hold edits that its file does not.
+            if not permissions.endswith("s"):
+                continue
+            start, stop = addresses.split("-")
+            mapping = _SharedMapping(
+                addresses=range(int(start, 16), int(stop, 16)),
+                is_writable="w" in permissions,
+                offset=int(offset, 16),
+                inode=int(inode),
+                path=path,
+            )
+            mappings.append(mapping)
+        return mappings
+
+    def _find_region(self, address: int, size: int) -> _Region | None:
+        """The region that is mapped at an address, or None unless its file still has a name."""
+        for mapping in self._shared_mappings:
+            if address not in mapping.addresses:
+                continue
+            try:
+                status = os.stat(mapping.path)
+            except OSError:
+                return None
+            if not stat.S_ISREG(status.st_mode) or status.st_ino != mapping.inode:
+                return None
+            return _Region(
+                path=mapping.path,
+                device=status.st_dev,
+                inode=status.st_ino,
+                offset=mapping.offset + address - mapping.addresses.start,
+                size=size,
+                is_writable=mapping.is_writable,
+                process=os.getpid(),
+            )
         return None
 
 
@@ -98,10 +164,15 @@ def _mapping_of(array: np.ndarray) -> mmap.mmap | None:
     return owner
 
 
+# Unpickling.
+
+
 def _map_again(*fields: Any) -> mmap.mmap:
+    """Finds the file of the `_Region` that has these fields, and maps that region."""
     region = _Region(*fields)
     # A file that has lost its name since it was pickled is still open in the process that maps it.
-    for path in itertools.chain([region.path], glob.iglob(f"/proc/{region.process}/fd/*")):
+    open_files = glob.iglob(f"/proc/{region.process}/fd/*")
+    for path in itertools.chain([region.path], open_files):
         if not region.is_at(path):
             continue
         with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
@@ -114,25 +185,20 @@ def _map_again(*fields: Any) -> mmap.mmap:
 
 
 def _map(descriptor: int, region: _Region) -> mmap.mmap:
-    """Never writes to the file: as with any other array, a worker's edits stay its own."""
+    """Maps a region so that, as with any other array, a worker's edits stay its own."""
     if region.is_writable:
-        with contextlib.suppress(OSError):  # which it is if the file is larger than memory
+        with contextlib.suppress(OSError):  # copy-on-write is refused for a file larger than memory
             return mmap.mmap(descriptor, region.size, access=mmap.ACCESS_COPY, offset=region.offset)
     return mmap.mmap(descriptor, region.size, access=mmap.ACCESS_READ, offset=region.offset)
 
 
-def _view(
-    kind: Any,
-    mapping: Any,
-    shape: tuple[int, ...],
-    dtype: np.dtype,
-    offset: int,
-    strides: tuple[int, ...],
-    is_writable: bool,
-    attributes: dict[str, Any],
-) -> Any:
-    array = np.ndarray.__new__(kind, shape, dtype, mapping, offset, strides)
-    array.flags.writeable &= is_writable
-    if kind is np.memmap:
+def _view_of(mapping: Any, array_type: Any, layout: _Layout, attributes: dict[str, Any]) -> Any:
+    """Makes the array that `reduce` was given. Its region has become a `mapping` by now."""
+    array = np.ndarray.__new__(
+        array_type, layout.shape, layout.dtype, mapping, layout.offset, layout.strides
+    )
+    if not layout.is_writable:
+        array.flags.writeable = False
+    if array_type is np.memmap:
         vars(array).update(attributes, _mmap=mapping)
     return array

@@ -23,7 +23,6 @@ from hostglobal.stream import ambient
 
 logger = logging.getLogger("hostglobal")
 
-MOST_WORKERS = 1024
 _SHARE_OF_TIMEOUT = 0.8  # for one task, so that the error names the worker and not only its host
 _LONGEST_TIME_LIMIT = 1e6  # seconds; `poll` takes no infinite wait
 
