@@ -48,6 +48,7 @@ def test_a_folder_and_an_npz_hold_the_same_source(tmp_path):
         (lambda path: path.write_bytes(pickle.dumps([1])), "does not start as a .npy"),
         (lambda path: path.write_bytes(path.read_bytes() * 2), "bytes after its array"),
         (lambda path: path.write_bytes(path.read_bytes().replace(b"(", b"[")), "damaged"),
+        (lambda path: path.write_bytes(path.read_bytes().replace(b"False", b"Falsy")), "damaged"),
         (lambda path: np.save(path, np.array([{}] * 10)), "never loaded"),
         (lambda path: np.save(path, np.arange(9)), "has 9"),
         (lambda path: np.save(path, 3), "is a scalar"),

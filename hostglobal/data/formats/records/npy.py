@@ -12,7 +12,7 @@ import tokenize
 import zipfile
 import zlib
 from collections.abc import Mapping
-from typing import Literal
+from typing import IO, Literal
 
 import numpy as np
 
@@ -91,7 +91,7 @@ class Npy(Array):
         try:
             self.shape, is_fortran, self.dtype = _parse_header(header)
         except _DAMAGE as error:
-            raise _unreadable(file, error) from None
+            raise _damaged(file, str(error)) from None
         self._order: Literal["C", "F"] = "F" if is_fortran else "C"
         self.offset = header.tell()
 
@@ -140,7 +140,7 @@ def _head_of_npy(file: File) -> bytes:
     raise SourceError(f"{problem}: it is {other_format}.")
 
 
-def _parse_header(stream: io.BytesIO) -> tuple[tuple[int, ...], bool, np.dtype]:
+def _parse_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
     """Reads an array's shape, whether it is in Fortran order, and its dtype."""
     version = np.lib.format.read_magic(stream)
     if version == (1, 0):
@@ -149,24 +149,24 @@ def _parse_header(stream: io.BytesIO) -> tuple[tuple[int, ...], bool, np.dtype]:
 
 
 def _read_npz(file: File) -> dict[str, np.ndarray]:
+    """Reads all the arrays of an `.npz`, which is a zip archive of `.npy` files."""
     columns = {}
     try:
         with file.reading() as stream, zipfile.ZipFile(stream) as archive:
             for name in archive.namelist():
+                # numpy would refuse pickles too, but by the same error as for damage.
+                with archive.open(name) as member:
+                    _, _, dtype = _parse_header(member)
+                if dtype.hasobject:
+                    raise _has_pickles(file)
+
                 with archive.open(name) as member:
                     array = np.lib.format.read_array(member, allow_pickle=False)
                     member.read()  # zipfile checks the checksum only at the end
                 columns[name.removesuffix(".npy")] = array
     except _DAMAGE as error:
-        raise _unreadable(file, error) from None
+        raise _damaged(file, str(error)) from None
     return columns
-
-
-def _unreadable(file: File, error: Exception) -> SourceError:
-    """Our error for one of numpy's, which tells pickles from damage only by its words."""
-    if "object" in str(error).lower():
-        return _has_pickles(file)
-    return _damaged(file, str(error))
 
 
 def _has_pickles(file: File) -> SourceError:
