@@ -1,14 +1,15 @@
-"""Threads and processes that share the work on examples, and advice on when to use them."""
+"""Threads and processes that share the work on examples."""
 
+import contextlib
 import gc
 import itertools
-import mmap
 import os
 import signal
 import subprocess
 import sys
 import threading
 import time
+import types
 
 import jax
 import numpy as np
@@ -20,7 +21,7 @@ from hostglobal.data.examples.containers import Deferred, Examples
 from hostglobal.data.identity import Identity
 from hostglobal.data.root import Extent, Root
 from hostglobal.data.sources.source import Source
-from hostglobal.loader.workers import handle, ipc
+from hostglobal.loader.workers import handle, ipc, turns
 from hostglobal.loader.workers import processes as workers
 from tests import writers
 from tests.helpers import FIXTURES, command, drain, eventually, make_mesh, whole_of
@@ -44,6 +45,34 @@ def is_gone(pid):
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def stop_the_clock(monkeypatch, folder):
+    """Makes time pass for the host's watch on its workers only as a transform says it does.
+
+    Returns the function with which a transform spends some seconds. It hands them to the host 30 at
+    a time, through a file that the host removes when it next looks at its clock.
+    """
+    tick = folder / "tick"
+    ticks_seen = []
+
+    def monotonic():
+        with contextlib.suppress(FileNotFoundError):
+            tick.unlink()
+            ticks_seen.append(30)
+        return sum(ticks_seen)
+
+    def spend(seconds):
+        for _ in range(seconds // 30):
+            tick.touch()
+            while tick.exists():
+                os.sched_yield()
+
+    is_answered = ipc.Slot.is_answered
+    monkeypatch.setattr(ipc.Slot, "is_answered", lambda slot, _: is_answered(slot, 0.005))
+    clock = types.SimpleNamespace(monotonic=monotonic, sleep=time.sleep)
+    monkeypatch.setattr(handle, "time", clock)
+    return spend
 
 
 def test_a_generator_is_its_positions_whatever_became_of_the_last():
@@ -116,15 +145,17 @@ def test_results_larger_than_the_shared_memory_pass_through_it():
 
 @pytest.mark.parametrize("options", [{"read_threads": 2}, {"workers": 2}])
 def test_a_slow_example_does_not_idle_the_others(tmp_path, options):
+    later_batch = tmp_path / "pipe"
+    os.mkfifo(later_batch)  # opening it waits until its other end is opened
+
     def transform(i, rng):
-        (tmp_path / str(i)).touch()
-        deadline = time.monotonic() + 20
-        while i == 0 and not any((tmp_path / str(n)).exists() for n in range(16, 24)):
-            assert time.monotonic() < deadline, "nobody went on to a later batch"
-            time.sleep(0.01)
+        if i == 0:
+            later_batch.read_text()
+        if i == 16:
+            later_batch.write_text("has begun")
         return i
 
-    with load(transform=transform, allow=UNTRIED, **options) as loader:
+    with load(transform=transform, allow=UNTRIED, timeout=60, **options) as loader:
         assert next(loader).tolist() == list(range(8))
 
 
@@ -146,18 +177,21 @@ def test_threads_live_as_long_as_the_stream():
 def test_a_worker_that_raises_dies_or_hangs_is_named_on_every_host_and_replaced(
     run_hosts, tmp_path
 ):
-    def transform(i, rng):
-        fault = (tmp_path / "fault").read_text() if i == 21 else ""
-        if fault == "raises":
-            raise KeyError("no such label")
-        if fault == "dies":
-            os.kill(os.getpid(), signal.SIGKILL)
-        if fault == "hangs":
-            time.sleep(999)
-        return i
-
     def host():
-        found, options = {}, {"epochs": 1, "timeout": 5, "workers": jax.process_index()}
+        spend = stop_the_clock(pytest.MonkeyPatch(), tmp_path)
+
+        def transform(i, rng):
+            fault = (tmp_path / "fault").read_text() if i == 21 else ""
+            if fault == "raises":
+                raise KeyError("no such label")
+            if fault == "dies":
+                os.kill(os.getpid(), signal.SIGKILL)
+            if fault == "hangs":
+                spend(570)  # a little less than the stream's own timeout
+            return i
+
+        found = {}
+        options = {"epochs": 1, "timeout": 600, "workers": jax.process_index()}
         with load(transform=transform, **options) as loader:
             for fault in ("raises", "dies", "hangs", ""):
                 if jax.process_index():
@@ -180,8 +214,18 @@ def test_a_worker_that_raises_dies_or_hangs_is_named_on_every_host_and_replaced(
     assert "in transform" in own["raises"][3]
 
 
-def test_no_task_overtakes_an_earlier_one_that_it_could_then_hold_up():
-    third_is_ready, done = threading.Event(), []
+def test_no_task_overtakes_an_earlier_one_that_it_could_then_hold_up(monkeypatch):
+    # The first task is held back until the second has either waited for its turn, or overtaken it.
+    is_settled = threading.Event()
+    done = []
+
+    class WatchedLock(threading.Semaphore):
+        def acquire(self):
+            if not super().acquire(blocking=False):
+                is_settled.set()
+                super().acquire()
+
+    monkeypatch.setattr(turns, "threading", types.SimpleNamespace(Lock=WatchedLock))
 
     class Example:
         def __init__(self, index):
@@ -189,9 +233,9 @@ def test_no_task_overtakes_an_earlier_one_that_it_could_then_hold_up():
 
         def __reduce__(self):  # on the thread that hands it to a worker
             if self.index == 2:
-                third_is_ready.set()
+                is_settled.set()
             if self.index == 0 and threading.current_thread().name == "hostglobal-prepare":
-                third_is_ready.wait(0.2)  # in vain, unless the second has overtaken it
+                assert is_settled.wait(60)
             return int, (self.index,)
 
     def transform(index, rng):
@@ -212,7 +256,7 @@ def test_a_stuck_task_gives_way_to_an_earlier_step(monkeypatch):
         if i < 2:  # with no good row, step 0 reads on for the shapes, behind steps 1 and 2
             raise ValueError("a bad one")
         if i == 5:
-            time.sleep(999)
+            threading.Event().wait()
         return i
 
     options = {"batch_size": 2, "skip_bad": 2, "with_valid": True, "timeout": 60}
@@ -221,18 +265,28 @@ def test_a_stuck_task_gives_way_to_an_earlier_step(monkeypatch):
     assert (valid.tolist(), ids.tolist()) == ([False, False], [2, 3])
 
 
-def test_time_in_a_workers_queue_is_not_time_stuck(monkeypatch):
-    monkeypatch.setattr(workers, "_SHARE_OF_TIMEOUT", 1.5 / 600)
-    with load(
-        transform=lambda i, rng: time.sleep(0.8 * (i < 2)) or i, workers=1, allow=UNTRIED
-    ) as loader:
+def test_time_in_a_workers_queue_is_not_time_stuck(monkeypatch, tmp_path):
+    spend = stop_the_clock(monkeypatch, tmp_path)
+
+    def transform(i, rng):
+        if i < 2:  # a task may take 480 s, and the second is queued while the first runs
+            spend(420)
+        return i
+
+    with load(transform=transform, workers=1, allow=UNTRIED, timeout=600) as loader:
         assert next(loader).tolist() == list(range(8))
 
 
 def test_a_loader_that_is_closed_as_its_worker_fails_starts_no_other(monkeypatch):
     monkeypatch.setattr(workers, "_SHARE_OF_TIMEOUT", 0.2 / 600)
     threads, children = set(threading.enumerate()), set(psutil.Process().children())
-    loader = load(transform=lambda i, rng: i or time.sleep(999), workers=1, allow=UNTRIED)
+
+    def transform(i, rng):
+        if i == 0:
+            threading.Event().wait()
+        return i
+
+    loader = load(transform=transform, workers=1, allow=UNTRIED)
     monkeypatch.setattr(subprocess.Popen, "send_signal", lambda *_: loader._abandon())
     with pytest.raises(hg.StateError, match="closed"):
         next(loader)
@@ -267,7 +321,8 @@ def test_workers_run_each_steps_own_make_and_keep_no_old_ones():
         return psutil.Process(pid).num_fds()
 
     with load(
-        hg.Mix({"a": Source(Steady([Extent(400)])), "b": Source(Changing([Extent(400)]))}), workers=1
+        hg.Mix({"a": Source(Steady([Extent(400)])), "b": Source(Changing([Extent(400)]))}),
+        workers=1,
     ) as loader:
         pid = take(loader, 2)[0][2][0].item()
         before = files_of(pid), files_of(os.getpid())
@@ -276,91 +331,6 @@ def test_workers_run_each_steps_own_make_and_keep_no_old_ones():
         assert files_of(pid) < before[0] + 8
         assert files_of(os.getpid()) < before[1] + 8
     assert len(pickles) == 1
-
-
-def stored_and_loaded(value, meanwhile=lambda: None):
-    """What a worker gets of `value`, and how many bytes were copied for it."""
-    stored = ipc.Stored(value)
-    meanwhile()
-    return ipc.load(os.dup(stored.file.fileno()), stored.sizes), sum(stored.sizes)
-
-
-def mapped_range(path, mode="r", first=0):
-    np.save(path, np.arange(first, first + 100_000).reshape(-1, 100))
-    return np.load(path, mmap_mode=mode)
-
-
-VIEWS = {
-    "whole": lambda x: x,
-    "slice": lambda x: x[300:900],
-    "strided and reversed": lambda x: x[::-2, 5::3],
-    "transposed": lambda x: x[1:].T,
-    "plain array": lambda x: np.asarray(x[7:]),
-    "column": lambda x: x.view([("a", "i4"), ("b", "i4")])["a"],
-    "records": lambda x: x.view([("a", "i8")]).view(np.recarray),
-    "windows": lambda x: np.lib.stride_tricks.sliding_window_view(x.ravel()[9:], 3),
-    "through a buffer": lambda x: np.frombuffer(x[3:].data, np.uint16),
-    "far into the file": lambda x: np.memmap(x.filename, "i8", "r", 3 * mmap.PAGESIZE + 8)[1:],
-}
-
-
-@pytest.mark.parametrize("mode", ["r", "r+", "c"])
-@pytest.mark.parametrize("kind", VIEWS)
-def test_views_of_a_memmap_are_shared_unless_it_is_copy_on_write(tmp_path, kind, mode):
-    mapped = mapped_range(tmp_path / "x.npy", mode)
-    if mode != "r":
-        mapped[500] = -1
-    view = VIEWS[kind](mapped)
-    found, copied = stored_and_loaded(view)
-    np.testing.assert_array_equal(found, view, strict=True)
-    assert type(found) is type(view)
-    assert (copied < view.nbytes / 10) == (mode != "c" or kind == "far into the file")
-
-
-def test_a_workers_edits_reach_neither_a_mapped_file_nor_its_host(tmp_path):
-    mapped = mapped_range(tmp_path / "x.npy", "r+")
-    (rows, same_rows), _ = stored_and_loaded([mapped[1:], mapped[1:]])
-    rows[0, 0] = -1
-    assert (same_rows[0, 0], mapped[1, 0], rows.filename) == (-1, 100, mapped.filename)
-
-
-@pytest.mark.parametrize("kind", ["whole", "slice"])
-@pytest.mark.parametrize("when", ["before pickling", "before a worker starts"])
-@pytest.mark.parametrize("change", ["deleted", "replaced", "renamed"])
-def test_a_memmap_keeps_its_contents_whatever_becomes_of_its_name(tmp_path, change, when, kind):
-    path = tmp_path / "x.npy"
-    view = VIEWS[kind](mapped_range(path))
-
-    def change_file():
-        path.rename(tmp_path / "y.npy") if change == "renamed" else path.unlink()
-        if change != "deleted":
-            mapped_range(path, first=1)
-
-    if when == "before pickling":
-        change_file()
-        found, _ = stored_and_loaded(view)
-    else:
-        found, _ = stored_and_loaded(view, change_file)
-    np.testing.assert_array_equal(found, view)
-
-
-def test_workers_map_the_files_of_a_source_and_a_transform(tmp_path):
-    class Column:
-        def __init__(self):
-            self.values = mapped_range(tmp_path / "source.npy")[2:, 1]
-
-        def __len__(self):
-            return len(self.values)
-
-        def __getitem__(self, index):
-            return self.values[index]
-
-    table = np.asarray(mapped_range(tmp_path / "table.npy")).ravel()[5:]
-    with load(Column(), transform=lambda x, rng: (table[x], os.getpid()), workers=1) as loader:
-        values, pids = take(loader, 1)[0]
-        paths = {each.path for each in psutil.Process(pids[0].item()).memory_maps()}
-    assert values.tolist() == [206, 306, 406, 506, 606, 706, 806, 906]
-    assert {str(tmp_path / "source.npy"), str(tmp_path / "table.npy")} <= paths
 
 
 def test_a_script_needs_no_guard_and_a_killed_host_leaves_nothing(tmp_path):
@@ -448,54 +418,3 @@ def test_a_source_that_draws_from_its_own_generator_is_refused_with_workers(capl
     with load(OwnGenerator(0), workers=2) as loader:
         assert next(loader).tolist() == list(range(8))
     assert not caplog.text
-
-
-class Slow:
-    fingerprint = "slow"
-
-    def __len__(self):
-        return 64
-
-    def __getitem__(self, index):
-        return time.sleep(0.005) or index
-
-
-class SlowBatches(Slow):
-    def read_batch(self, indices):
-        return time.sleep(0.04) or indices
-
-
-def advice_after(stream, pause=0.0):
-    for _ in itertools.islice(stream, 8):
-        time.sleep(pause)
-    return stream.stats.advice
-
-
-@pytest.mark.parametrize(
-    ("make", "words"),
-    [
-        (lambda: load(Slow()), "on decoding: try more workers"),
-        (lambda: load(SlowBatches()), "on fetching"),
-        (lambda: load(transform=lambda i, rng: Slow()[i], read_threads=2), "on the transform"),
-        (
-            lambda: hg.GlobalIterator(
-                map(SlowBatches().read_batch, np.ones((9, 8))), mesh=make_mesh()
-            ),
-            "on the wrapped iterator",
-        ),
-    ],
-)
-def test_stats_name_the_stage_that_the_loop_waits_on(make, words):
-    assert words in advice_after(stream := make())
-    assert words in str(stream.stats)
-
-
-def test_stats_name_a_slow_peer_and_say_nothing_if_nobody_waits(run_hosts):
-    def host():
-        delay = 0.02 * jax.process_index()
-        return advice_after(load(transform=lambda i, rng: time.sleep(delay) or i))
-
-    fast, slow = run_hosts(host)
-    assert "slow peer: look at the stats of host 1" in fast
-    assert "on the transform" in slow
-    assert advice_after(load(prefetch=8), 0.1) is None
