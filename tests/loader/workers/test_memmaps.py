@@ -97,8 +97,8 @@ def test_workers_map_the_files_of_a_source_and_a_transform(tmp_path):
     def look_up(index, rng):
         return table[index], os.getpid()
 
-    mesh = make_mesh(data=2)
-    with hg.Loader(Column(), mesh=mesh, batch_size=8, transform=look_up, workers=1) as loader:
+    options = {"mesh": make_mesh(data=2), "batch_size": 8, "epochs": None}
+    with hg.Loader(Column(), transform=look_up, workers=1, **options) as loader:
         values, pids = next(loader)
         paths = {each.path for each in psutil.Process(pids[0].item()).memory_maps()}
     assert values.tolist() == [206, 306, 406, 506, 606, 706, 806, 906]

@@ -50,7 +50,7 @@ def is_gone(pid):
 def stop_the_clock(monkeypatch, folder):
     """Makes time pass for the host's watch on its workers only as a transform says it does.
 
-    Returns the function with which a transform spends some seconds. It hands them to the host 30 at
+    Returns the function with which a transform spends some seconds. It hands them to the host 15 at
     a time, through a file that the host removes when it next looks at its clock.
     """
     tick = folder / "tick"
@@ -59,11 +59,11 @@ def stop_the_clock(monkeypatch, folder):
     def monotonic():
         with contextlib.suppress(FileNotFoundError):
             tick.unlink()
-            ticks_seen.append(30)
+            ticks_seen.append(15)
         return sum(ticks_seen)
 
     def spend(seconds):
-        for _ in range(seconds // 30):
+        for _ in range(seconds // 15):
             tick.touch()
             while tick.exists():
                 os.sched_yield()
@@ -145,17 +145,21 @@ def test_results_larger_than_the_shared_memory_pass_through_it():
 
 @pytest.mark.parametrize("options", [{"read_threads": 2}, {"workers": 2}])
 def test_a_slow_example_does_not_idle_the_others(tmp_path, options):
-    later_batch = tmp_path / "pipe"
-    os.mkfifo(later_batch)  # opening it waits until its other end is opened
+    pipe = tmp_path / "pipe"
+    os.mkfifo(pipe)
 
     def transform(i, rng):
-        if i == 0:
-            later_batch.read_text()
-        if i == 16:
-            later_batch.write_text("has begun")
+        with open(pipe, "r+b", buffering=0) as file:
+            if i == 0:
+                file.read(1)  # which waits until the batch after the next has been begun
+            if i in range(16, 24):
+                file.write(b".")
         return i
 
-    with load(transform=transform, allow=UNTRIED, timeout=60, **options) as loader:
+    with (
+        open(pipe, "r+b", buffering=0),  # so that the pipe keeps what is written to it
+        load(transform=transform, allow=UNTRIED, timeout=60, **options) as loader,
+    ):
         assert next(loader).tolist() == list(range(8))
 
 
@@ -320,10 +324,9 @@ def test_workers_run_each_steps_own_make_and_keep_no_old_ones():
     def files_of(pid):
         return psutil.Process(pid).num_fds()
 
-    with load(
-        hg.Mix({"a": Source(Steady([Extent(400)])), "b": Source(Changing([Extent(400)]))}),
-        workers=1,
-    ) as loader:
+    extents = [Extent(400)]
+    mix = hg.Mix({"a": Source(Steady(extents)), "b": Source(Changing(extents))})
+    with load(mix, workers=1) as loader:
         pid = take(loader, 2)[0][2][0].item()
         before = files_of(pid), files_of(os.getpid())
         for asked, made, _ in take(loader, 40):
