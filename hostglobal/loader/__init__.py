@@ -8,6 +8,7 @@ Start at loader.py, which checks the arguments and puts these pieces together:
 What the stream is, with no mesh and no threads
     mix.py, weights.py   `Mix`. A bare source becomes a mix of one there, so the rest sees parts.
     parts.py             Opens each part, and refuses an order that would not fit in memory.
+    part_views.py        What a loader may put around a part: blocks, or a label.
     mix_checks.py        Refuses parts that do not belong together.
     spec.py, budget.py   `StreamSpec`: the example at each position, and the positions of each step.
     order/               The arithmetic behind that.

@@ -48,7 +48,7 @@ def check_untransformed(
                 )
                 reader(where, is_strict=True)
     except SourceError as error:
-        if spec.mix is not None and len(spec.mix.written) > 1:
+        if len(spec.mix.written) > 1:
             later_stages = [start for start in spec.mix.written if start > position]
             error.add_note(_advice_to_move(later_stages, steps))
         raise
@@ -86,7 +86,7 @@ def _advice_to_move(stage_starts: list[int], steps: Steps) -> str:
 
 def check_transformed(spec: StreamSpec, reader: BatchReader) -> None:
     """Stacks pairs of rows that a later batch really has, so it refuses only what would fail."""
-    is_labelled = spec.mix is not None and bool(spec.mix.label)
+    is_labelled = spec.mix.label is not None
     for position in _first_meetings(spec):
         pair = spec.order.locate(np.array([position - 1, position]))
         results = _transformed_if_unlike(reader, pair, is_labelled)
@@ -127,7 +127,7 @@ def _form_of(fetched: Columns | Deferred) -> Any:
 def _advice_on_meeting(spec: StreamSpec, position: int) -> str:
     step = spec.steps.step_at(position)
     meeting = f"Step {step} would have both, after the transform."
-    if spec.mix is None or position not in spec.mix.written:
+    if position not in spec.mix.written:
         return meeting
     return (
         f"{meeting} {_BEGIN_WITH_A_BATCH} Move the stage at position {position} to "

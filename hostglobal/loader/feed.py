@@ -1,9 +1,9 @@
 """`LoaderFeed`: what a loader's `Stream` takes its host batches from.
 
-Each call of `fetch` does three things. It plans some steps ahead (host_rows.py), so that their
-reads can begin. It reads the oldest planned step (read.py), alone or on threads or workers. And it
-gives each leaf of that batch its own rows. A row that is padding or lost is simply absent, and the
-stream fills it in.
+Each call of `fetch` does three things. It plans some steps ahead (host_rows.py), and starts their
+reads (read_ahead.py). It reads the oldest planned step (read.py), alone or on threads or workers.
+And it gives each leaf of that batch its own rows. A row that is padding or lost is simply absent,
+and the stream fills it in.
 
 Its cursor is a position. States are written and read by state.py and restoring.py.
 """
@@ -30,6 +30,7 @@ from hostglobal.loader.mix import name_part
 from hostglobal.loader.order.positions import Located
 from hostglobal.loader.order.schedule import Steps
 from hostglobal.loader.read import BatchReader, Read
+from hostglobal.loader.read_ahead import start_reading, steps_ahead
 from hostglobal.loader.restoring import restored
 from hostglobal.loader.resumption import AT_THE_START
 from hostglobal.loader.spec import StreamSpec
@@ -82,6 +83,7 @@ class LoaderFeed:
         self._padder = padder
         self._name = options.name
         self._skip_bad = options.skip_bad
+        self._steps_ahead = steps_ahead(spec.parts)
         self._jobs_ahead = min(STEPS_AHEAD, options.prefetch)
         self._meter = meter
 
@@ -121,13 +123,14 @@ class LoaderFeed:
             self._plan_ahead()
             if not self._ahead:
                 return None
-            share, real_rows, stop, length, where = self._ahead.popleft()
+            step = self._ahead.popleft()
+            share, real_rows, stop, length, where, _ = step
             if self._must_compare_parts:
                 check_untransformed(self.spec, self._read, self._start_position, where)
                 self._must_compare_parts = False
             self._log_rests(stop)
 
-            read = self._read_step(where)
+            read = self._read_step(step)
             seconds = read.seconds
 
             # The real rows come first in a batch, so they fill this host's first slots.
@@ -139,7 +142,7 @@ class LoaderFeed:
             stacked = where  # the examples that `read.batch` has
             width = length
             if read.batch is None:
-                stacked, read = self._any_good_example(stop - real_rows, read)
+                stacked, read = self._any_good_example(step, read)
                 width = None  # it may be of any bucket
             elif lost:
                 stacked = where.select(_kept_slots(real_slots, lost))
@@ -181,14 +184,14 @@ class LoaderFeed:
         )
 
     def _plan_ahead(self) -> None:
-        """Tops up the planned steps, and tells the datasets of each new one."""
-        depth = max(self._read.steps_ahead, self._jobs_ahead if self.parallel else 0)
+        """Tops up the planned steps, and starts the reads of each new one."""
+        depth = max(self._steps_ahead, self._jobs_ahead if self.parallel else 0)
         while len(self._ahead) <= depth:
             step = next(self._later_steps, None)
             if step is None:
                 return
-            if self._read.steps_ahead:
-                self._read.expect(step.where)
+            if self._steps_ahead:
+                start_reading(self.spec.parts, step)
             self._ahead.append(step)
 
     def _log_rests(self, stop: int) -> None:
@@ -203,36 +206,37 @@ class LoaderFeed:
                 position,
             )
 
-    def _read_step(self, where: Located) -> Read:
-        """Reads some examples into a batch, on the threads or workers if there are any."""
+    def _read_step(self, step: PlannedStep) -> Read:
+        """Reads a step's examples into a batch, on the threads or workers if there are any."""
         if self.parallel is not None:
-            coming = [step.where for step in itertools.islice(self._ahead, self._jobs_ahead)]
-            read = self.parallel.read(where, coming)
+            read = self.parallel.read(step, itertools.islice(self._ahead, self._jobs_ahead))
             if read is not None:
                 return read
             # The user's code reuses a buffer, so the rest of the run does without threads.
             self.parallel.close()
             self.parallel = None
-        return self._read(where)
+        return self._read(step.where, step.requests)
 
     def _name_row(self, where: Located, row: int) -> str:
         return f"index {self._read.name(where, row)}"
 
-    def _any_good_example(self, start: int, failed: Read) -> tuple[Located, Read]:
+    def _any_good_example(self, step: PlannedStep, failed: Read) -> tuple[Located, Read]:
         """Reads one example for its shapes, for a host whose own rows of a step are all bad.
 
-        It tries the positions from the step's `start` on, so all such hosts find the same one.
+        It tries the positions from the step's first on, so all such hosts find the same one.
         """
+        start = step.stop - step.real_rows
+
         # Past the end it starts again. A `Budget` cannot locate the examples that it drops.
         first = self.spec.resumption.position
-        has_budget = self.spec.length_at(start) is not None
+        has_budget = step.length is not None
         end = self.spec.end_from(first) if has_budget else self.spec.total
 
         tries = self._skip_bad + _GOOD_WITHIN
         for position in range(start, start + tries):
             wrapped = position if end is None else first + (position - first) % (end - first)
             where = self.spec.order.locate(np.array([wrapped]))
-            read = self._read_step(where)
+            read = self._read_step(step._replace(where=where, requests={}))
             if read.batch is not None:
                 return where, read
 

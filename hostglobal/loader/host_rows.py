@@ -15,6 +15,7 @@ from hostglobal.arrays.plan.named_partitions import Axes
 from hostglobal.arrays.plan.rows import check_batch_size, full_shares, host_leaf_rows
 from hostglobal.base.errors import PartitionError
 from hostglobal.loader.order.positions import Located
+from hostglobal.loader.read import Requests
 from hostglobal.loader.spec import StreamSpec
 from hostglobal.stream.rows import Rows
 
@@ -72,6 +73,7 @@ class PlannedStep(NamedTuple):
     stop: int  # the position after it
     length: int | None  # of the first `Pad`, under a `Budget`
     where: Located  # this host's real rows; or if it has none, one for its shapes
+    requests: Requests  # it starts empty, and read_ahead.py may add to it
 
 
 def plan_steps(spec: StreamSpec, rows: Rows, start: int, stop: int | None) -> Iterator[PlannedStep]:
@@ -93,7 +95,7 @@ def plan_steps(spec: StreamSpec, rows: Rows, start: int, stop: int | None) -> It
         for first in range(0, step_count * row_count, row_count):
             start += real_rows
             where = located.select(slice(first, first + row_count))
-            yield PlannedStep(share, real_rows, start, length, where)
+            yield PlannedStep(share, real_rows, start, length, where, requests={})
 
 
 def _steps_in_run(spec: StreamSpec, start: int, stop: int | None, size: int, row_count: int) -> int:

@@ -17,13 +17,11 @@ from hostglobal.base.permutations import LONGEST, derive_key
 from hostglobal.data.dataset import BlockLayout, Dataset
 from hostglobal.data.sources.adapters import as_dataset
 from hostglobal.io.cache.blocks import KEPT_SHARE, BlockSet
-from hostglobal.loader.labels import Label, Labelled
-from hostglobal.loader.mix import MixOptions
-from hostglobal.loader.mix import name_part as name_part
+from hostglobal.loader.mix import MixOptions, name_part
 from hostglobal.loader.order.blocks import Blocks
 from hostglobal.loader.order.mix import Stages
 from hostglobal.loader.order.positions import BlockOrder, FirstEpochs, Order
-from hostglobal.loader.read_ahead import EarlyRequests, RequestsByBlock
+from hostglobal.loader.part_views import Label, Labelled, RequestsByBlock
 
 Shuffle = bool | Blocks
 _MOST_BLOCKS = 1 << 26
@@ -70,10 +68,7 @@ def open_parts(mix: MixOptions, shuffle: Shuffle) -> list[Part]:
         block_rows = None
         if isinstance(shuffle, Blocks):
             block_rows = _block_rows(dataset, subject, shuffle)
-        if dataset.storage.remote_bytes and not dataset.storage.is_read_by_block:
-            if block_rows is None:
-                dataset = EarlyRequests(dataset)
-            else:
+            if dataset.storage.remote_bytes and not dataset.storage.is_read_by_block:
                 dataset = RequestsByBlock(dataset, block_rows, subject)
 
         label = None

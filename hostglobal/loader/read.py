@@ -11,6 +11,7 @@ but shares out the second.
 import functools
 import time
 from collections.abc import Collection, Sequence
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,12 +23,13 @@ from hostglobal.base.grouping import rows_by_value
 from hostglobal.data.examples.containers import Columns, Deferred
 from hostglobal.data.examples.stacking import Piece
 from hostglobal.data.sources.adapters import filtered
-from hostglobal.io.cache import blocks
 from hostglobal.loader.collate import collate
 from hostglobal.loader.order.positions import Located
 from hostglobal.loader.parts import Part, name_example
 from hostglobal.loader.processing import ExampleProcessor, Failure, Processed
-from hostglobal.loader.read_ahead import RANGE_STEPS_AHEAD
+
+# The fetches of a step that were started early (read_ahead.py), by the part's number.
+Requests = dict[int, Future[Columns | Deferred]]
 
 
 class Fetched(NamedTuple):
@@ -82,36 +84,34 @@ class BatchReader:
         self._x64 = x64
         self._ragged = ragged
 
-        storages = [part.dataset.storage for part in parts]
-        self.steps_ahead = 0  # how long before a step its datasets want to be told of it
-        if any(storage.remote_bytes and not storage.is_read_by_block for storage in storages):
-            self.steps_ahead = RANGE_STEPS_AHEAD
-        elif any(storage.is_read_by_block for storage in storages):
-            self.steps_ahead = blocks.STEPS_AHEAD
-
-    def __call__(self, where: Located, *, is_strict: bool = False) -> Read:
-        """Reads one step on this thread. `is_strict` is as for `assemble`."""
+    def __call__(
+        self, where: Located, requests: Requests | None = None, *, is_strict: bool = False
+    ) -> Read:
+        """Reads one step on this thread. The options are those of `fetch` and `assemble`."""
         start = time.perf_counter()
-        fetched = self.fetch(where)
+        fetched = self.fetch(where, requests)
         fetch_seconds = time.perf_counter() - start
         return self.assemble(
             where, self.process(where, fetched), fetch_seconds, is_strict=is_strict
         )
 
-    def expect(self, where: Located) -> None:
-        """Tells the datasets what a later call will ask for."""
-        for part, rows in rows_by_value(where.parts):
-            self.parts[part].dataset.prefetch(where.indices[rows], where.epochs[rows])
+    def fetch(self, where: Located, requests: Requests | None = None) -> list[Fetched]:
+        """Fetches the examples of each part that has rows in a step, or waits for its request.
 
-    def fetch(self, where: Located) -> list[Fetched]:
-        """Fetches the examples of each part that has rows in a step."""
-        if len(self.parts) == 1:  # then the rows need no sorting out
+        A request is taken out of `requests`, since its examples may then be written to. So a step
+        that has to be read again is fetched anew.
+        """
+        if len(self.parts) == 1 and not requests:  # then the rows need no sorting out
             examples = self.parts[0].dataset.fetch(where.indices, where.epochs)
             return [Fetched(0, np.arange(len(where.indices)), examples)]
 
         fetched = []
         for part, rows in rows_by_value(where.parts):
-            examples = self.parts[part].dataset.fetch(where.indices[rows], where.epochs[rows])
+            request = requests.pop(part, None) if requests else None
+            if request is None:
+                examples = self.parts[part].dataset.fetch(where.indices[rows], where.epochs[rows])
+            else:
+                examples = request.result()
             fetched.append(Fetched(part, rows, examples))
         return fetched
 

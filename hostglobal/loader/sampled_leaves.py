@@ -18,7 +18,8 @@ from hostglobal.base.errors import ConfigError
 from hostglobal.data.dataset import Dataset
 from hostglobal.data.examples.containers import Columns, Deferred, example_at
 from hostglobal.data.examples.digests import digest_of_examples, sampled_indices
-from hostglobal.loader.parts import Part, name_part
+from hostglobal.loader.mix import name_part
+from hostglobal.loader.parts import Part
 from hostglobal.loader.processing import ExampleProcessor
 from hostglobal.loader.spec import RANDOM_TRANSFORM
 from hostglobal.loader.trials import Runner

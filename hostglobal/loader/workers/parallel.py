@@ -12,7 +12,7 @@ import functools
 import logging
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, wait
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ import numpy as np
 from hostglobal.data.examples.containers import Columns, Deferred
 from hostglobal.data.examples.copying import is_unchanged
 from hostglobal.io.storage.background import Pool
+from hostglobal.loader.host_rows import PlannedStep
 from hostglobal.loader.order.positions import Located
 from hostglobal.loader.processing import Processed, ReuseCheck, Unprocessed
 from hostglobal.loader.read import BatchReader, Fetched, Read
@@ -50,8 +51,9 @@ class _Job:
 
     tasks: Future[_Tasks]  # done once the step is fetched, and its tasks are submitted
 
-    def __init__(self, where: Located) -> None:
-        self.where = where
+    def __init__(self, step: PlannedStep) -> None:
+        self.where = step.where
+        self.requests = step.requests
         self.is_wanted = True
         self.fetch_seconds = 0.0
         self._settings = ambient.capture()
@@ -83,7 +85,7 @@ class ParallelReader:
         self._jobs: list[_Job] = []  # replaced and never changed, since `stop` takes no lock
         self._kept_checks: dict[int, list[ReuseCheck]] = {}  # by part: see `_submit_tasks`
 
-    def read(self, where: Located, coming: Sequence[Located]) -> Read | None:
+    def read(self, step: PlannedStep, coming: Iterable[PlannedStep]) -> Read | None:
         """Reads one step, and starts on the `coming` ones.
 
         Returns None if the user's code has turned out to reuse a buffer. The threads have then
@@ -92,14 +94,14 @@ class ParallelReader:
         # A step is known by its very `Located`. One that was never said to be coming is out of
         # turn, as when all of a step's rows are bad and the feed looks further for their shapes.
         started = {id(job.where): job for job in self._jobs}
-        is_out_of_turn = bool(started) and id(where) not in started
+        is_out_of_turn = bool(started) and id(step.where) not in started
         if not is_out_of_turn:
             started = {key: job for key, job in started.items() if job.is_wanted}
 
         jobs = []
-        for step in (where, *coming):
-            job = started.get(id(step))
-            jobs.append(self._start_job(step) if job is None else job)
+        for planned in (step, *coming):
+            job = started.get(id(planned.where))
+            jobs.append(self._start_job(planned) if job is None else job)
         self._jobs = jobs
 
         job = jobs[0]
@@ -114,13 +116,13 @@ class ParallelReader:
                 )
                 self.stop(None)  # even for a thread that is stuck, which may yet write to it
                 return None
-            read = self._reader.assemble(where, results, job.fetch_seconds)
+            read = self._reader.assemble(job.where, results, job.fetch_seconds)
         except Exception:
             self.stop(READER_GRACE)
             raise
 
         self._jobs = self._jobs[1:]
-        self._row_seconds = (read.seconds.decode + read.seconds.transform) / len(where.indices)
+        self._row_seconds = (read.seconds.decode + read.seconds.transform) / len(job.where.indices)
         return read
 
     def _is_buffer_reused(self, results: Sequence[tuple[np.ndarray, Processed]]) -> bool:
@@ -144,7 +146,7 @@ class ParallelReader:
             for coming in self._jobs[1:]:
                 coming.is_wanted = False
 
-    def _start_job(self, where: Located) -> _Job:
+    def _start_job(self, step: PlannedStep) -> _Job:
         threads = self._threads  # read only once, since `close` takes no lock
         if threads is None:
             # Each slot of each worker has a thread that waits for its answer.
@@ -156,7 +158,7 @@ class ParallelReader:
             )
             self._threads = threads
 
-        job = _Job(where)
+        job = _Job(step)
         job.tasks = job.submit(threads.fetch, self._fetch_and_split, job, threads)
         return job
 
@@ -165,7 +167,7 @@ class ParallelReader:
     def _fetch_and_split(self, job: _Job, threads: _Threads) -> _Tasks:
         """Fetches a step's data, and submits its tasks."""
         start = time.perf_counter()
-        fetched_parts = self._reader.fetch(job.where)
+        fetched_parts = self._reader.fetch(job.where, job.requests)
         job.fetch_seconds = time.perf_counter() - start
 
         task_size = self._task_size(len(job.where.indices))

@@ -1,6 +1,5 @@
 """Sources in a real S3 store on loopback."""
 
-import concurrent.futures
 import functools
 import http.server
 import itertools
@@ -22,7 +21,6 @@ import hostglobal as hg
 from hostglobal.cli import filling, main
 from hostglobal.data.text.planner import Planner
 from hostglobal.io.storage import requests
-from hostglobal.loader.read_ahead import EarlyRequests
 from tests import writers
 from tests.buckets import KEY, SECRET, Bucket, Proxy
 from tests.data.text.corpus import write_tokenizer
@@ -399,24 +397,6 @@ def test_chains_of_views_in_a_bucket_give_what_a_list_does(bucket, tmp_path, mon
         view, kept = chain(random.Random(seed), source, items)
         found = stream(view, batch_size=2, epochs=2, transform=lambda x, _: np.int32(x["id"]))
         assert sorted(np.ravel(found)) == sorted(2 * [example["id"] for example, _ in kept])
-
-
-def test_one_thread_may_expect_steps_while_others_fetch(bucket, upload):
-    reader = EarlyRequests(writers.read(upload("u16"), "u16")._dataset)
-    reader.inner.fetch = lambda indices, epochs: int(indices[0])
-
-    def work(first):
-        for i in range(first, first + 3000):
-            reader.prefetch(np.array([i + 3]), None)
-            assert reader.fetch(np.array([i]), None) == i
-
-    interval = sys.getswitchinterval()
-    sys.setswitchinterval(1e-6)
-    try:
-        with concurrent.futures.ThreadPoolExecutor(3) as pool:
-            list(pool.map(work, [0, 10_000, 20_000]))
-    finally:
-        sys.setswitchinterval(interval)
 
 
 def test_a_run_outlasts_an_outage_and_its_cache_rebuilds_nothing(bucket, tmp_path, monkeypatch):
