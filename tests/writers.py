@@ -1,4 +1,8 @@
-"""Files of each format, by that format's own writer. Example i has the id i."""
+"""Files of each format, by that format's own writer. Example i has the id i.
+
+Each `write_*` takes a path, the ids of its examples, and about how many bytes of text each has.
+A library is imported only by the writer that needs it, since several are slow to import.
+"""
 
 import contextlib
 import gzip
@@ -8,17 +12,23 @@ import struct
 
 import numpy as np
 
+import hostglobal as hg
+
 
 def text_of(i, size=20):
     return f"é{i} " + np.random.default_rng(i).bytes(size // 2).hex()
 
 
-def write_parquet(path, ids, size=20, **options):
+def columns_of(ids, size):
+    return {"id": list(ids), "text": [text_of(i, size) for i in ids]}
+
+
+def write_parquet(path, ids, size=20, row_group_size=8, **options):
     import pyarrow
     from pyarrow import parquet
 
-    table = pyarrow.table({"id": list(ids), "text": [text_of(i, size) for i in ids]})
-    parquet.write_table(table, path, **{"row_group_size": 8} | options)
+    table = pyarrow.table(columns_of(ids, size))
+    parquet.write_table(table, path, row_group_size=row_group_size, **options)
 
 
 def write_jsonl(path, ids, size=20):
@@ -30,14 +40,14 @@ def write_jsonl(path, ids, size=20):
 def write_csv(path, ids, size=20):
     import pandas
 
-    table = pandas.DataFrame({"id": list(ids), "text": [text_of(i, size) for i in ids]})
+    table = pandas.DataFrame(columns_of(ids, size))
     table.to_csv(path, sep="\t" if ".tsv" in path.name else ",", index=False)
 
 
 def write_arrow(path, ids, size=20):
     import pyarrow
 
-    table = pyarrow.table({"id": list(ids), "text": [text_of(i, size) for i in ids]})
+    table = pyarrow.table(columns_of(ids, size))
     with pyarrow.ipc.new_stream(path, table.schema) as writer:
         writer.write_table(table, 8)
 
@@ -68,6 +78,7 @@ def example_proto(i, size=20):
 
 
 def framed(record):
+    """A record as it lies in a TFRecord file."""
     import google_crc32c
 
     def checksum(data):
@@ -107,13 +118,15 @@ def write_tokens(path, ids, size=20):
 def jpeg(colour, size=(8, 8), form="JPEG"):
     from PIL import Image
 
-    Image.new("RGB", size, colour).save(file := io.BytesIO(), form)
+    file = io.BytesIO()
+    Image.new("RGB", size, colour).save(file, form)
     return file.getvalue()
 
 
 def id_of(example, rng=None):
-    found = next(example[key] for key in ("id", "tokens", "inputs") if key in example)
-    return int(found if isinstance(found, bytes) else np.ravel(found)[0])
+    """The id of an example of any of these formats. It can serve as a loader's `transform`."""
+    value = next(example[key] for key in ("id", "tokens", "inputs") if key in example)
+    return int(value if isinstance(value, bytes) else np.ravel(value)[0])
 
 
 # By suffix: the source that reads it, and its writer.
@@ -138,15 +151,16 @@ FORMATS = {
 def write(folder, suffix, counts=(20, 7, 21), size=20):
     """Files with so many examples each, numbered on from one to the next."""
     folder.mkdir(parents=True, exist_ok=True)
-    for number, stop in enumerate(np.cumsum(counts).tolist()):
-        ids = range(stop - counts[number], stop)
-        FORMATS[suffix][1](folder / f"{number:05}.{suffix}", ids, size)
+    _, write_file = FORMATS[suffix]
+    first_id = 0
+    for number, count in enumerate(counts):
+        write_file(folder / f"{number:05}.{suffix}", range(first_id, first_id + count), size)
+        first_id += count
     return folder
 
 
 def read(folder, suffix, size=20):
-    import hostglobal as hg
-
-    kind = FORMATS[suffix][0]
+    """Opens the files that `write` made."""
+    kind, _ = FORMATS[suffix]
     options = {"seq_len": size // 2, "dtype": "uint16"} if kind == "tokens" else {}
     return getattr(hg.sources, kind)(f"{folder}/*.{suffix}", **options)

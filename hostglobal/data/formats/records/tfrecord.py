@@ -7,9 +7,10 @@ data (4). A file is only such frames, so it must be scanned to find them.
 same index, for TFDS, which opens each file only when it is first read.
 """
 
+import array
 import functools
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -26,7 +27,7 @@ from hostglobal.data.formats.records.by_record import (
 )
 from hostglobal.data.formats.records.released_tfrecord_index import released_offsets
 from hostglobal.io.cache.entries import Summary
-from hostglobal.io.cache.index import Span
+from hostglobal.io.cache.index import Spans
 from hostglobal.io.storage.files import File
 
 _HEADER = struct.Struct("<QI")  # the length, and its checksum
@@ -44,30 +45,31 @@ class TFRecordFormat(RecordFormat):
         super().__init__(files)
         require_for(files[0].name, "google_crc32c", extra="tfds")
 
-    def scan(self, number: int, stream: BinaryIO, summary: Summary) -> Iterator[Span]:
+    def scan(self, number: int, stream: BinaryIO, summary: Summary) -> Spans:
         file = self.files[number]
         head = stream.read(_HEAD_BYTES)
         if recognise(head, text_too=True) not in (None, TFRECORD):
             raise another_format(file.name, head, "TFRecord")
         stream.seek(0)
 
+        # Records lie end to end, so their starts say it all.
+        starts = array.array("q")
         start = 0
-        record_number = 0
         header = stream.read(_HEADER.size)
         while header:
-            size = _FRAME_BYTES + _length_in(file, header, record_number)
+            size = _FRAME_BYTES + _length_in(file, header, number=len(starts))
             if size > MOST_RECORD_BYTES:
                 raise too_large(file, f"at byte {start}")
 
             # The data is skipped. Seeking past the end is no error, so its last byte is read.
             stream.seek(start + size - 1)
             if not stream.read(1):
-                raise _damaged(file, record_number, "is cut short")
-            yield Span(start, size)
+                raise _damaged(file, len(starts), "is cut short")
 
+            starts.append(start)
             start += size
-            record_number += 1
             header = stream.read(_HEADER.size)
+        return Spans(np.asarray(starts), np.diff(starts, append=start), notes={})
 
     def decode(self, record: Record) -> Any:
         return _unframed(self.files[record.file], record.data, record.number)
