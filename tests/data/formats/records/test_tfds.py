@@ -112,13 +112,17 @@ def test_any_flipped_bit_names_the_file(folder, indexed):
     path = folder / SHARD
     intact = path.read_bytes()
     modified = path.stat().st_mtime_ns
+    file = LocalFile(path)
     if indexed:
-        opened = open_shard(path)
-    for byte in range(len(intact)):
-        path.write_bytes(intact[:byte] + bytes([intact[byte] ^ 1 << byte % 8]) + intact[byte + 1 :])
+        opened = TFRecordFile(file, expected_count=8)
+
+    for place in range(len(intact)):
+        damaged = bytearray(intact)
+        damaged[place] ^= 1 << place % 8
+        path.write_bytes(damaged)
         os.utime(path, ns=(0, modified))  # as rot does, which leaves the stamp alone
         with pytest.raises(hg.SourceError, match=f"{SHARD} is damaged"):
-            (opened if indexed else open_shard(path)).read(range(8))
+            (opened if indexed else TFRecordFile(file, expected_count=8)).read(range(8))
     with pytest.raises(hg.SourceError, match=SHARD):
         read_all(folder)
 
