@@ -19,7 +19,7 @@ from hostglobal.base.errors import ConfigError, StateError
 from hostglobal.config.objects import Config, open_transform, setting, variant
 from hostglobal.loader.loader import Loader
 from hostglobal.stream import state_files
-from hostglobal.stream.feed import check_state
+from hostglobal.stream.state_checks import check_state
 
 _VERSION = 1
 _ARRAY_BYTES = 1 << 18  # a checkpointer restores an array only at the size that it was saved

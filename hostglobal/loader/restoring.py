@@ -26,7 +26,7 @@ from hostglobal.loader.spec import StreamSpec
 from hostglobal.loader.stage_history import TO_ADD_A_STAGE, StageHistory
 from hostglobal.loader.state import NEWEST_VERSION, StreamIdentity, caps_before
 from hostglobal.loader.weights import Weights
-from hostglobal.stream.feed import check_state, count_in
+from hostglobal.stream.state_checks import check_state, count_in
 
 _MOST_DIFFERENCES = 4
 _BUDGET_ADVICE = " A state needs the same Budget and lengths."

@@ -14,7 +14,7 @@ import numpy as np
 
 from hostglobal.loader.order.mix import Origin
 from hostglobal.loader.order.positions import FirstEpochs
-from hostglobal.stream.feed import count_in
+from hostglobal.stream.state_checks import count_in
 
 
 class NewEpoch(NamedTuple):

@@ -2,20 +2,16 @@
 
 A `Feed` gives one `HostBatch` after another, and can go back to any `Place` between two of them.
 That is all that a stream knows of its data. `wrapped.py` has the feed of a `GlobalIterator`, and
-`loader/feed.py` that of a `Loader`. The checks at the end are shared by all that read a state.
+`loader/feed.py` that of a `Loader`.
 """
 
-import operator
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from jax.tree_util import PyTreeDef
 
-from hostglobal.base.errors import StateError
 from hostglobal.stream.padding import Ragged
-
-_LARGEST_COUNT = 1 << 62  # so that positions, and the rows that follow them, fit an int64
 
 
 class Place(NamedTuple):
@@ -90,47 +86,3 @@ class MeteredFeed(Protocol):
         It runs on the consumer's thread, perhaps during a fetch or after `close`, and takes no
         lock.
         """
-
-
-def check_state(state: Any, keys: Iterable[str], newest: int, owner: str) -> int:
-    """Returns the version of a state, or raises if it cannot be one of `owner`'s.
-
-    Args:
-      state: What the user passed as a state.
-      keys: Those that it must have, besides "version".
-      newest: The highest version that can be read.
-      owner: What errors call the thing that saves such states.
-    """
-    if not isinstance(state, Mapping):
-        raise StateError(
-            f"this is not a {owner}'s state: found {type(state)!r}. Pass what get_state gave."
-        )
-
-    # The version comes before the keys, since a later version may have other keys.
-    version = count_in(state, "version") if "version" in state else 1
-    if not 1 <= version <= newest:
-        raise StateError(
-            f"this state has version {version}, but this hostglobal reads up to version "
-            f"{newest}. Upgrade hostglobal."
-        )
-    if not {"version", *keys}.issubset(state):
-        raise StateError(
-            f"this is not a {owner}'s state: found the keys {list(state)}. Pass what get_state "
-            "gave."
-        )
-    return version
-
-
-def count_in(state: Mapping[str, Any], key: str) -> int:
-    """The value that a state has for `key`, which must be a whole number."""
-    value = state[key]
-    try:
-        count = operator.index(value)  # a checkpointer may have made it a numpy integer
-    except TypeError:
-        count = None
-    if count is None or isinstance(value, bool) or not 0 <= count <= _LARGEST_COUNT:
-        raise StateError(
-            f"this state is damaged: its {key} is {value!r:.80}, which is not a whole number from "
-            "0 to 2**62. Pass what get_state gave."
-        )
-    return count

@@ -18,7 +18,7 @@ import jax
 
 from hostglobal.base.errors import StateError
 from hostglobal.base.tagged_json import tagged, untagged
-from hostglobal.stream.feed import check_state
+from hostglobal.stream.state_checks import check_state
 
 FILE_VERSION = 1
 

@@ -30,9 +30,10 @@ from hostglobal.base.digest import digest_of
 from hostglobal.base.errors import PartitionError, StateError
 from hostglobal.base.tagged_json import tagged
 from hostglobal.stream.cursors import Iteration, iterate
-from hostglobal.stream.feed import HostBatch, Place, check_state, count_in
+from hostglobal.stream.feed import HostBatch, Place
 from hostglobal.stream.last_batch import Sample, Summary, names_examples
 from hostglobal.stream.padding import Padder
+from hostglobal.stream.state_checks import check_state, count_in
 
 STATE_VERSION = 3
 
