@@ -1,4 +1,9 @@
-"""The ability to read any range of tokens, without the rest of its document."""
+"""`StoredTokens`: the ability to read any range of tokens, without the rest of its document.
+
+A row of `Pack` often has only a part of a long document. Megatron's files and our own cache of
+tokens can give just that part, and so can any selection of them. A dataset offers this as its
+`tokens`. Ranges come as arrays, so a batch's ranges may lie in many shards, which go by number.
+"""
 
 from typing import NamedTuple, Protocol
 
@@ -6,10 +11,10 @@ import numpy as np
 
 
 class TokenRanges(NamedTuple):
-    """Of each: its shard's number, its first token's place in that shard, and its length."""
+    """Some ranges of tokens. Each array has a value for each range."""
 
     shards: np.ndarray
-    starts: np.ndarray
+    starts: np.ndarray  # among all the tokens of the shard
     counts: np.ndarray
 
     def select(self, rows: np.ndarray) -> "TokenRanges":
@@ -17,10 +22,10 @@ class TokenRanges(NamedTuple):
 
 
 class TokenBuffer(NamedTuple):
-    """Values that are not to be written to, and where each range starts among them."""
+    """What was read for some ranges."""
 
-    values: np.ndarray
-    starts: np.ndarray
+    values: np.ndarray  # not to be written to; there may be others between the ranges
+    starts: np.ndarray  # of each range, among the values
 
 
 class StoredTokens(Protocol):
@@ -33,4 +38,4 @@ class StoredTokens(Protocol):
         """Where each document starts among the shard's tokens, and its length."""
 
     def read(self, ranges: TokenRanges, column: str = "tokens") -> TokenBuffer:
-        """There is at least one range, and none is empty."""
+        """Reads some ranges of a column. There is at least one range, and none is empty."""

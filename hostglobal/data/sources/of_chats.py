@@ -1,8 +1,12 @@
-"""The steps that tokenize conversations, and their public faces: `chats` and `preferences`."""
+"""The steps that tokenize conversations, and their public faces: `chats` and `preferences`.
+
+As in of_text.py, each step only checks its arguments. The two differ just in the `Columns` by which
+a record gives its conversations, and the work is in data/text/chat/.
+"""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from hostglobal.base import arguments
 from hostglobal.base.errors import ConfigError
@@ -10,7 +14,7 @@ from hostglobal.data.dataset import Dataset
 from hostglobal.data.sources.of_text import (
     Bad,
     Special,
-    drops_bad_records,
+    check_keep,
     function_of,
     kept_columns,
     text_columns,
@@ -20,7 +24,7 @@ from hostglobal.data.text.chat.conversations import ChatColumns, Columns, PairCo
 from hostglobal.data.text.chat.dropped import DROPPED_TEXT
 from hostglobal.data.text.chat.encoder import ConversationEncoder
 from hostglobal.data.text.chat.templates import load_templates
-from hostglobal.data.text.tokenized import tokenized_by
+from hostglobal.data.text.tokenized import DOCUMENT_COLUMNS, tokenized_by
 from hostglobal.data.text.tokenizer import SentencePiece, load_tokenizer
 
 
@@ -76,7 +80,7 @@ class Chat(Step):
     treats_files_alone = True
 
     def __post_init__(self) -> None:
-        kept_columns(self.keep, ("tokens", "loss_mask"))
+        check_keep(self.keep, taken=DOCUMENT_COLUMNS)
         if self.train_on is not None:
             arguments.one_of("train_on", self.train_on, ("assistant", "last", "all"))
         text_columns(self.column)
@@ -133,7 +137,7 @@ class Preferences(Step):
     treats_files_alone = True
 
     def __post_init__(self) -> None:
-        kept_columns(self.keep, PairColumns.sides)
+        check_keep(self.keep, taken=PairColumns.sides)
         names = self._column_names()
         if not all(isinstance(name, str) for name in names) or len(set(names)) < 3:
             raise ConfigError(f"prompt, chosen and rejected must name three columns, not {names}.")
@@ -151,8 +155,8 @@ preferences = function_of(Preferences, "preferences", label="the source of messa
 
 
 def _check_shared_arguments(step: Chat | Preferences) -> None:
-    arguments.one_of("special", step.special, ("error", "text", "token"))
-    drops_bad_records(step.bad)
+    arguments.one_of("special", step.special, get_args(Special))
+    arguments.one_of("bad", step.bad, get_args(Bad))
     arguments.allowed(step.allow, [DROPPED_TEXT])
 
 
@@ -172,12 +176,11 @@ def _tokenized(
         )
     templates = load_templates(step.tokenizer, step.template, step.variables)
     encoder = ConversationEncoder(
-        texts,
         tokenizer,
         templates,
         columns_type(names, train_on, templates["default"].source),
         special=step.special,
-        drops=drops_bad_records(step.bad),
+        drops=step.bad == "drop",
         allows_dropped=DROPPED_TEXT in arguments.allowed(step.allow, [DROPPED_TEXT]),
     )
-    return tokenized_by(encoder, kept_columns(step.keep, ()))
+    return tokenized_by(texts, encoder, kept_columns(step.keep))

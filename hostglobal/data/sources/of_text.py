@@ -1,8 +1,13 @@
-"""The steps that tokenize and pack, and their public faces: `tokenized` and `Pack`."""
+"""The steps that tokenize and pack, and their public faces: `tokenized` and `Pack`.
+
+Each step is a dataclass whose fields and docstring are those that users see, in Python and in YAML.
+It only checks its arguments, and hands the work to data/text/. The public function and class are
+made from the steps, so that no argument is written twice.
+"""
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, Concatenate, Literal, ParamSpec, Protocol
+from typing import Any, Concatenate, Literal, ParamSpec, Protocol, get_args
 
 from hostglobal.base import arguments
 from hostglobal.base.errors import ConfigError, suggest
@@ -14,14 +19,13 @@ from hostglobal.data.text import planner
 from hostglobal.data.text.documents import Documents
 from hostglobal.data.text.encoding import AS_TOKENIZER, BosDefault, TextEncoder
 from hostglobal.data.text.packed import PackedDataset
-from hostglobal.data.text.tokenized import tokenized_by
+from hostglobal.data.text.rows import ROW_COLUMNS
+from hostglobal.data.text.tokenized import DOCUMENT_COLUMNS, tokenized_by
 from hostglobal.data.text.tokenizer import load_tokenizer
 
 Arguments = ParamSpec("Arguments")
 Special = Literal["error", "text", "token"]
 Bad = Literal["error", "drop"]
-
-_COLUMNS_OF_ROWS = ("inputs", "targets", "segment_ids", "positions", "loss_mask")
 
 
 class StepFunction(Protocol[Arguments]):
@@ -100,10 +104,10 @@ class Tokenize(Step):
     treats_files_alone = True
 
     def __post_init__(self) -> None:
-        kept_columns(self.keep, ("tokens", "loss_mask"))
+        check_keep(self.keep, taken=DOCUMENT_COLUMNS)
         columns = text_columns(self.column)
-        drops_bad_records(self.bad)
-        arguments.one_of("special", self.special, ("error", "text", "token"))
+        arguments.one_of("bad", self.bad, get_args(Bad))
+        arguments.one_of("special", self.special, get_args(Special))
         if not isinstance(self.joined, bool | None):
             raise ConfigError(f"joined must be True, False or None, but is {self.joined!r}.")
         for name in arguments.names("train_on", self.train_on) or ():
@@ -114,7 +118,6 @@ class Tokenize(Step):
 
     def apply(self, dataset: Dataset) -> Dataset:
         encoder = TextEncoder(
-            dataset,
             load_tokenizer(self.tokenizer),
             text_columns(self.column),
             train_on=arguments.names("train_on", self.train_on),
@@ -122,9 +125,9 @@ class Tokenize(Step):
             eos=self.eos,
             joined=self.joined,
             special=self.special,
-            drops=drops_bad_records(self.bad),
+            drops=self.bad == "drop",
         )
-        return tokenized_by(encoder, kept_columns(self.keep, ()))
+        return tokenized_by(dataset, encoder, kept_columns(self.keep))
 
 
 tokenized = function_of(Tokenize, "tokenized", label="the source of text")
@@ -183,23 +186,23 @@ class Packing(Step):
     joins_records = True
 
     def __post_init__(self) -> None:
-        self._options()
+        self._checked_options()
         if not isinstance(self.column, str):
             raise ConfigError(f"column must be the name of a column, but is {self.column!r}.")
         if self.mask is not False and not isinstance(self.mask, str | None):
             raise ConfigError(
                 f"mask must be the name of a column, False or None, but is {self.mask!r}."
             )
-        kept_columns(self.keep, _COLUMNS_OF_ROWS)
+        check_keep(self.keep, taken=ROW_COLUMNS)
 
-    def _options(self) -> planner.Packing:
+    def _checked_options(self) -> planner.PackOptions:
         return planner.check_packing(
             self.seq_len, self.method, self.too_long, self.max_segments, self.pad_id
         )
 
     def apply(self, dataset: Dataset) -> Dataset:
         documents = Documents(dataset, self.column, self.mask)
-        return PackedDataset(documents, self._options(), kept_columns(self.keep, ()))
+        return PackedDataset(documents, self._checked_options(), kept_columns(self.keep))
 
 
 def _constructor_of(
@@ -221,24 +224,27 @@ class Pack(Source):
     __init__ = _constructor_of(Packing)
 
 
-def drops_bad_records(bad: str) -> bool:
-    """Checks the argument `bad`."""
-    arguments.one_of("bad", bad, ("error", "drop"))
-    return bad == "drop"
+# Arguments that several steps have, here and in of_chats.py.
 
 
 def text_columns(column: Any) -> list[str]:
     """Checks the argument `column`, and gives it as a list."""
     columns = [column] if isinstance(column, str) else column
-    if not isinstance(columns, Sequence) or not columns or {*map(type, columns)} != {str}:
+    is_list = isinstance(columns, Sequence) and len(columns) > 0
+    if not is_list or not all(type(name) is str for name in columns):
         raise ConfigError(f"column must be a name or a list of names, but is {column!r}.")
     return list(columns)
 
 
-def kept_columns(keep: Any, taken: Sequence[str]) -> list[str]:
-    """Checks the argument `keep`, which must not name a key that the result has `taken`."""
-    names = (arguments.names("keep", keep) or []) if keep is not None and len(keep) else []
-    clashes = [name for name in names if name in taken]
+def kept_columns(keep: Any) -> list[str]:
+    """The argument `keep`, as a list."""
+    if keep is None or len(keep) == 0:
+        return []
+    return arguments.names("keep", keep) or []
+
+
+def check_keep(keep: Any, taken: Sequence[str]) -> None:
+    """Raises if the argument `keep` names a key that the result has `taken`."""
+    clashes = [name for name in kept_columns(keep) if name in taken]
     if clashes:
         raise ConfigError(f"keep names {clashes[0]!r}, which the result has already. Leave it out.")
-    return names

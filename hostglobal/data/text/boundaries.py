@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from hostglobal.data.text import masks
-from hostglobal.data.text.findings import RECORD, BadTextError
+from hostglobal.data.text.findings import BadRecordError
 
 # The names under which other packers say where their documents start.
+# Each group is named for the form of that column's values.
 _BOUNDARY_COLUMN = re.compile(
     r"(?P<positions>(.*_)?position(s|_ids)?)"
     r"|(?P<ids>(.*_)?(segmentation|(segment|sequence|seq|document|doc)_(ids|idx)))"
@@ -28,8 +29,10 @@ def is_about_boundaries(name: str) -> bool:
 
 
 def check_is_one_sequence(document: Mapping[str, Any], column: str, tokens: np.ndarray) -> None:
-    """Raises `BadTextError` if padding, or another document, would count as part of this one."""
+    """Raises `BadRecordError` if padding, or another document, would count as part of this one."""
     names = [name for name in document if name != column and is_about_boundaries(str(name))]
+
+    # A mask of attention may show padding, or may number the documents.
     attention = masks.per_token(document.get(masks.ATTENTION_MASK), tokens)
     if attention is not None and (attention != 1).any():
         _check_padding(document, column, tokens, attention != 0)
@@ -47,11 +50,12 @@ def check_is_one_sequence(document: Mapping[str, Any], column: str, tokens: np.n
             if is_kept is not None:
                 is_target &= is_kept
         if is_target[start:].any():
-            raise BadTextError(
-                f"{name!r} of {RECORD} shows that it is packed already: another document starts at "
+            raise BadRecordError.of_column(
+                name,
+                "shows that it is packed already: another document starts at "
                 f"token {start}. Pack would make them one segment, so attention and a target would "
                 "cross between them. Give Pack the separate documents, or give these rows to the "
-                f"loader without Pack. {_way_on(document, tokens)}"
+                f"loader without Pack. {_how_to_pack_anyway(document, tokens)}",
             )
 
 
@@ -75,11 +79,12 @@ def _check_padding(
                 problem = f"its {name!r} makes targets of the padding"
 
     if problem is not None:
-        raise BadTextError(
-            f"{masks.ATTENTION_MASK!r} of {RECORD} shows that it is padded, and {problem}. "
+        raise BadRecordError.of_column(
+            masks.ATTENTION_MASK,
+            f"shows that it is padded, and {problem}. "
             "Tokenize without padding, or use map to keep only the places where "
             f"{masks.ATTENTION_MASK!r} is 1, in each column that has a value for each token. "
-            f"{_way_on(document, tokens)}"
+            f"{_how_to_pack_anyway(document, tokens)}",
         )
 
 
@@ -90,7 +95,7 @@ def _second_start(name: str, given: Any, tokens: np.ndarray) -> int | None:
         return None
     values = values.astype(np.int64)
 
-    # Some packers number their documents in the mask of attention.
+    # The only column with any other name is the mask of attention.
     match = _BOUNDARY_COLUMN.fullmatch(name)
     form = "ids" if match is None else match.lastgroup
 
@@ -110,8 +115,8 @@ def _second_start(name: str, given: Any, tokens: np.ndarray) -> int | None:
     return int(starts[0]) if len(starts) else None
 
 
-def _way_on(document: Mapping[str, Any], tokens: np.ndarray) -> str:
-    """How to get such rows after all, as a run that began with them must."""
+def _how_to_pack_anyway(document: Mapping[str, Any], tokens: np.ndarray) -> str:
+    """Advice on how to get such rows after all, as a run that began with them must."""
     advice = "To pack each record as it is, state the mask:"
     for name in (masks.LOSS_MASK, masks.LABELS):
         if masks.kept_by(document, name, tokens) is not None:

@@ -1,4 +1,9 @@
-"""What `Pack` asks of documents: their lengths, and the tokens of some segments."""
+"""What `Pack` asks of documents: their lengths, to plan rows; and then the tokens of some segments.
+
+Documents come in two ways. Of a dataset that has `StoredTokens`, the lengths are in an index, and
+only the tokens that a row needs are read. Of any other, each document is an example, which is read
+whole and checked every time.
+"""
 
 import array
 import zlib
@@ -8,18 +13,16 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from hostglobal.base.errors import SourceError
-from hostglobal.data.dataset import (
-    Dataset,
-)
+from hostglobal.data.dataset import Dataset, Shard
 from hostglobal.data.stored_tokens import TokenBuffer, TokenRanges
 from hostglobal.data.text import masks
-from hostglobal.data.text.findings import RECORD, BadTextError
+from hostglobal.data.text.findings import BadRecordError
 
 
 class Measured(NamedTuple):
-    """A shard's documents."""
+    """What planning needs to know of a shard's documents."""
 
-    offsets: np.ndarray  # of their first tokens
+    offsets: np.ndarray  # of their first tokens, among all the shard's
     lengths: np.ndarray
     has_loss_mask: bool | None  # None if it has no documents
     checksum: int  # a CRC-32 of all that was read
@@ -31,20 +34,24 @@ class Measured(NamedTuple):
 
 
 class Segments(NamedTuple):
-    """Of each: its shard, its document in that, and its tokens, which are one more than pairs."""
+    """The parts of documents that some rows have. Each array has a value for each segment."""
 
     shards: np.ndarray
-    documents: np.ndarray
-    lengths: np.ndarray  # of the whole documents
-    offsets: np.ndarray  # of the documents' first tokens in their shards
-    starts: np.ndarray
-    tokens: np.ndarray
+    documents: np.ndarray  # their numbers in those shards
+    document_lengths: np.ndarray
+    document_offsets: np.ndarray  # as `Measured.offsets`
+    starts: np.ndarray  # within the documents
+    token_counts: np.ndarray  # each is one more than the segment's places in its row
 
 
 class Documents:
-    """A dataset's examples. If it has `stored` tokens, only those that are wanted are read.
+    """A dataset's examples, as documents.
 
-    `mask` is the name of a column, False for no mask, or None for `loss_mask` if they have that.
+    Attributes:
+      column: The key of the tokens.
+      mask: The name of a column, False for no mask, or None for `loss_mask` if they have that.
+      columns: The two keys that are read.
+      stored: The dataset's stored tokens, if they have all that is wanted.
     """
 
     def __init__(self, dataset: Dataset, column: str, mask: str | Literal[False] | None) -> None:
@@ -58,82 +65,93 @@ class Documents:
         needs_another_column = bool(mask) and not (mask == masks.LOSS_MASK and stores_a_mask)
         self.stored = None if needs_another_column else stored
 
-    def name(self, shard: int, number: int) -> str:
-        return self.dataset.shard(shard).record_name(number)
+    @property
+    def uses_stored_mask(self) -> bool:
+        return self.stored is not None and self.stored.has_loss_mask and self.mask is not False
 
-    def named(self, error: BadTextError, shard: int, number: int) -> str:
-        """The message of an error about one document, with that document's name in it."""
-        return str(error).replace(RECORD, self.name(shard, number), 1)
-
-    def measure(self, shard: int) -> Measured:
+    def measure(self, shard: Shard[Dataset]) -> Measured:
         """Finds the lengths of a shard's documents. Unless they are stored, it checks each."""
         if self.stored is not None:
-            has_mask = self.stored.has_loss_mask and self.mask is not False
-            return Measured(*self.stored.documents(shard), has_mask, 0)
+            offsets, stored_lengths = self.stored.documents(shard.number)
+            return Measured(offsets, stored_lengths, self.uses_stored_mask, checksum=0)
 
         lengths = array.array("q")
         has_mask = False
         checksum = 0
-        for number, example in enumerate(self.dataset.shard(shard).stream(self.columns)):
-            tokens, mask = self._parts(example, shard, number)
-            if number == 0:
+        examples = shard.stream(self.columns)
+        for index, example in enumerate(examples, start=shard.start):
+            tokens, mask = self._tokens_and_mask(example, index)
+            if not lengths:
                 has_mask = mask is not None
             elif has_mask != (mask is not None):
-                raise self.only_one_has_a_mask(masks.LOSS_MASK, (shard, number), (shard, 0))
+                this_name = self.dataset.record_name(index)
+                raise only_one_has_a_mask(masks.LOSS_MASK, this_name, shard.record_name(0))
             lengths.append(len(tokens))
             checksum = checksum_with(checksum, tokens, mask)
         return Measured.of_lengths(np.asarray(lengths), has_mask, checksum)
 
-    def only_one_has_a_mask(
-        self, mask: str, place: tuple[int, int], other_place: tuple[int, int]
-    ) -> SourceError:
-        return SourceError(
-            f"only one of {self.name(*place)} and {self.name(*other_place)} has {mask!r} for its "
-            "tokens. Give it to all, or pass mask=False to train on every token."
-        )
-
     def indices_of(self, segments: Segments) -> np.ndarray:
+        """The dataset's index for each segment's document."""
         indices: np.ndarray = self.dataset.starts[segments.shards] + segments.documents
         return indices
 
     def read(self, segments: Segments, has_mask: bool) -> tuple[TokenBuffer, TokenBuffer | None]:
         """Each segment's tokens, and their loss mask."""
-        if self.stored is not None:
-            starts = segments.offsets + segments.starts
-            ranges = TokenRanges(segments.shards, starts, segments.tokens)
-            flags = self.stored.read(ranges, "loss_mask") if has_mask else None
-            return self.stored.read(ranges), flags
-        distinct, which = np.unique(self.indices_of(segments), return_inverse=True)
-        shards, numbers = self.dataset.locate(distinct)
-        places = list(zip(shards.tolist(), numbers.tolist()))
-        found = [self._parts(x, *at) for x, at in zip(self.dataset.examples_at(distinct), places)]
-        all_tokens, all_masks = list[np.ndarray](), list[Any]()
-        columns = which, segments.lengths, segments.starts, segments.starts + segments.tokens
-        for i, length, start, stop in zip(*(each.tolist() for each in columns)):
-            tokens, mask = found[i]
-            if len(tokens) != length or (mask is not None) != has_mask:
+        if self.stored is None:
+            return self._read_examples(segments, has_mask)
+        starts = segments.document_offsets + segments.starts
+        ranges = TokenRanges(segments.shards, starts, segments.token_counts)
+        mask = self.stored.read(ranges, "loss_mask") if has_mask else None
+        return self.stored.read(ranges), mask
+
+    def _read_examples(
+        self, segments: Segments, has_mask: bool
+    ) -> tuple[TokenBuffer, TokenBuffer | None]:
+        # A document is read once, however many of these segments it has.
+        indices = self.indices_of(segments)
+        distinct_indices = np.unique(indices)
+        examples = self.dataset.examples_at(distinct_indices)
+        documents = {
+            index: self._tokens_and_mask(example, index)
+            for index, example in zip(distinct_indices.tolist(), examples)
+        }
+
+        all_tokens = []
+        all_masks = []
+        for index, planned_length, start, stop in zip(
+            indices.tolist(),
+            segments.document_lengths.tolist(),
+            segments.starts.tolist(),
+            (segments.starts + segments.token_counts).tolist(),
+        ):
+            tokens, mask = documents[index]
+            if len(tokens) != planned_length or (mask is not None) != has_mask:
                 raise SourceError(
-                    f"{self.name(*places[i])} had {length} tokens when it was packed, and now has "
-                    f"{len(tokens)}, or another mask. Documents must be the same each time that "
-                    "they are read."
+                    f"{self.dataset.record_name(index)} had {planned_length} tokens when it was "
+                    f"packed, and now has {len(tokens)}, or another mask. Documents must be the "
+                    "same each time that they are read."
                 )
             all_tokens.append(tokens[start:stop])
-            all_masks.append(None if mask is None else mask[start:stop])
-        starts = np.cumsum(segments.tokens) - segments.tokens
-        joined = TokenBuffer(np.concatenate(all_tokens, dtype=np.int32, casting="unsafe"), starts)
-        return joined, TokenBuffer(np.concatenate(all_masks), starts) if has_mask else None
+            if mask is not None:
+                all_masks.append(mask[start:stop])
 
-    def _parts(self, example: Any, shard: int, number: int) -> tuple[np.ndarray, np.ndarray | None]:
-        """Its tokens, and their loss mask or None."""
+        starts = np.cumsum(segments.token_counts) - segments.token_counts
+        joined_tokens = np.concatenate(all_tokens, dtype=np.int32, casting="unsafe")
+        joined_mask = TokenBuffer(np.concatenate(all_masks), starts) if has_mask else None
+        return TokenBuffer(joined_tokens, starts), joined_mask
+
+    def _tokens_and_mask(self, example: Any, index: int) -> tuple[np.ndarray, np.ndarray | None]:
+        """The checked tokens of the example at some index, and their loss mask or None."""
         document = as_mapping(example, self.column)
-        name = self.mask
-        if name is None and document.get(masks.LOSS_MASK) is not None:
-            name = masks.LOSS_MASK
+        mask_name = self.mask
+        if mask_name is None and document.get(masks.LOSS_MASK) is not None:
+            mask_name = masks.LOSS_MASK
         try:
             tokens = masks.tokens_in(document, self.column)
-            return tokens, masks.stated_mask(document, name, tokens) if name else None
-        except BadTextError as error:
-            raise SourceError(self.named(error, shard, number)) from None
+            mask = masks.stated_mask(document, mask_name, tokens) if mask_name else None
+        except BadRecordError as error:
+            raise error.for_users(self.dataset.record_name(index)) from None
+        return tokens, mask
 
 
 def as_mapping(example: Any, column: str) -> Mapping[str, Any]:
@@ -145,3 +163,11 @@ def checksum_with(checksum: int, tokens: np.ndarray, mask: np.ndarray | None) ->
     """Adds one document to the checksum of a shard. Saved states rely on it."""
     checksum = zlib.crc32(tokens.astype("<i4").data, checksum)
     return checksum if mask is None else zlib.crc32(mask.data, checksum)
+
+
+def only_one_has_a_mask(mask_name: str, record_name: str, other_record_name: str) -> SourceError:
+    """The error for two documents, of which one has a mask and the other has not."""
+    return SourceError(
+        f"only one of {record_name} and {other_record_name} has {mask_name!r} for its tokens. "
+        f"Give it to all, or pass {masks.OR_NO_MASK}"
+    )

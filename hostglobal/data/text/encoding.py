@@ -1,4 +1,9 @@
-"""From a shard's texts to its tokens, a batch at a time, on every core."""
+"""From a shard's records to its tokens, a batch at a time, on every core.
+
+An `Encoder` makes a document of each record. It reads and checks the records on the calling thread,
+and tokenizes each `Batch` of them on another. `TextEncoder` is the one for plain text, and
+chat/encoder.py has the one for conversations.
+"""
 
 import abc
 import collections
@@ -15,19 +20,22 @@ from hostglobal.base.errors import suggest
 from hostglobal.base.extras import require
 from hostglobal.data.dataset import Dataset, Shard
 from hostglobal.data.text import spans
-from hostglobal.data.text.findings import RECORD, BadTextError, Findings, refusal
+from hostglobal.data.text.findings import BadRecordError, Findings, refusal
 from hostglobal.data.text.released_tokens import ReleasedEntry, ReleasedRules
 from hostglobal.data.text.special_tokens import SpecialTokens
 from hostglobal.data.text.tokenizer import SentencePiece, Tokenizer
 
-_CHARACTERS_AT_ONCE, _TEXTS_AT_ONCE = 1 << 21, 1 << 13
+_CHARACTERS_AT_ONCE = 1 << 21
+_TEXTS_AT_ONCE = 1 << 13
 _BATCHES_AT_ONCE = 2  # one keeps the cores busy while the other's results are copied
+
 # Of one text. For each of its bytes, tokenizers 1.x takes 6 to 40 of memory, and 0.2x up to 150.
-MOST_CHARACTERS, MOST_CHARACTERS_BEFORE_1 = 1 << 28, 1 << 26
+MOST_CHARACTERS = 1 << 28
+MOST_CHARACTERS_BEFORE_1 = 1 << 26
 
 
 class Encoded(NamedTuple):
-    """Some documents, end to end."""
+    """Some documents, end to end. An entry stores the checksums of these in this order."""
 
     tokens: np.ndarray
     lengths: np.ndarray
@@ -36,70 +44,70 @@ class Encoded(NamedTuple):
 
 @dataclasses.dataclass
 class Batch:
-    """Consecutive records of a shard, with an item for each."""
+    """Consecutive records of a shard, with an item for each in the form that its encoder likes."""
 
-    first: int
-    items: list[Any]
-    findings: Findings
-    size: int = 0  # in characters
+    first_number: int
+    items: list[Any] = dataclasses.field(default_factory=list)
+    findings: Findings = dataclasses.field(default_factory=Findings)
+    characters: int = 0
 
 
 class Encoder(ReleasedRules, abc.ABC):
     """Makes a document of each record. One that it cannot use is empty, if it `drops` such.
 
-    `key` is JSON of all that the documents depend on, but for the records.
+    Attributes:
+      key: JSON of all that the documents depend on, but for the records.
+      sides: If each record makes several documents, their names.
     """
 
-    sides: tuple[str, ...] = ()  # if each record makes several documents, their names
+    sides: tuple[str, ...] = ()
 
     def __init__(
-        self,
-        texts: Dataset,
-        tokenizer: Tokenizer,
-        key: list[Any],
-        *,
-        has_loss_mask: bool,
-        drops: bool,
+        self, tokenizer: Tokenizer, key: list[Any], *, has_loss_mask: bool, drops: bool
     ) -> None:
-        self.texts, self.tokenizer, self.key = texts, tokenizer, key
-        self.has_loss_mask, self.drops = has_loss_mask, drops
+        self.tokenizer = tokenizer
+        self.key = key
+        self.has_loss_mask = has_loss_mask
+        self.drops = drops
 
-    def key_for(self, shard: Shard[Dataset]) -> list[Any]:
-        """Its `key`, and whatever else of one shard its documents depend on, beside the values."""
-        return self.key
+    @property
+    def documents_per_record(self) -> int:
+        return len(self.sides) or 1
 
-    def released_key_for(self, shard: Shard[Dataset]) -> list[Any]:
-        """The same, as releases had it."""
-        return self.released_key or self.key
+    def encode(self, shard: Shard[Dataset], findings: Findings) -> Iterator[Encoded]:
+        """The documents of a shard's records, in order. It adds what it finds to `findings`."""
+        pending: collections.deque[tuple[Batch, Future[Encoded]]] = collections.deque()
 
-    def encode(self, shard: int, findings: Findings) -> Iterator[Encoded]:
-        coming: collections.deque[tuple[Batch, Future[Encoded]]] = collections.deque()
-
-        def finished() -> Encoded:
-            batch, future = coming.popleft()
+        def finish_oldest() -> Encoded:
+            batch, future = pending.popleft()
             encoded = future.result()
             findings.add(batch.findings)
             if findings.bad and not self.drops:
-                raise refusal(self.texts, shard, *findings.reasons[0])
+                number, reason = findings.reasons[0]
+                raise refusal(shard, number, reason)
             return encoded
 
         with ThreadPoolExecutor(_BATCHES_AT_ONCE, "tokenize") as pool:
             for batch in self._batches(shard):
-                coming.append((batch, pool.submit(self._encode_batch, batch)))
-                # A very long text is tokenized alone, since it takes so much memory.
-                while len(coming) > _BATCHES_AT_ONCE * (batch.size < 2 * _CHARACTERS_AT_ONCE):
-                    yield finished()
-            while coming:
-                yield finished()
+                pending.append((batch, pool.submit(self._encode_batch, batch)))
+                # Nothing more is read beside a very long text, since that takes so much memory.
+                is_very_long = batch.characters >= 2 * _CHARACTERS_AT_ONCE
+                most_pending = 0 if is_very_long else _BATCHES_AT_ONCE
+                while len(pending) > most_pending:
+                    yield finish_oldest()
+            while pending:
+                yield finish_oldest()
 
     def close(self) -> None:
         """Frees what encoding needs. A later call of `encode` makes it anew."""
 
     @abc.abstractmethod
-    def _batches(self, shard: int) -> Iterator[Batch]: ...
+    def _batches(self, shard: Shard[Dataset]) -> Iterator[Batch]:
+        """Reads and checks a shard's records."""
 
     @abc.abstractmethod
-    def _encode_batch(self, batch: Batch) -> Encoded: ...
+    def _encode_batch(self, batch: Batch) -> Encoded:
+        """Tokenizes a batch, and adds to its findings. Several threads may be in here at once."""
 
 
 class BosDefault(enum.Enum):
@@ -123,7 +131,6 @@ class TextEncoder(Encoder):
 
     def __init__(
         self,
-        texts: Dataset,
         tokenizer: Tokenizer,
         columns: list[str],
         *,
@@ -135,16 +142,32 @@ class TextEncoder(Encoder):
         drops: bool,
     ) -> None:
         self._columns = columns
-        self._is_target = [False, *(name in (train_on or ()) for name in columns), True]
-        is_old = require("tokenizers", extra="text").__version__.startswith("0.")
-        self._most_characters = MOST_CHARACTERS_BEFORE_1 if is_old else MOST_CHARACTERS
+        # The *pieces* of a document are its bos, the tokens of each column, and its eos.
+        self._is_column_target = [name in (train_on or ()) for name in columns]
+        self._is_piece_target = [False, *self._is_column_target, True]
+        is_before_1 = require("tokenizers", extra="text").__version__.startswith("0.")
+        self._most_characters = MOST_CHARACTERS_BEFORE_1 if is_before_1 else MOST_CHARACTERS
 
         # What the defaults mean depends on the tokenizer.
         self._bos = tokenizer.leading_ids if bos is AS_TOKENIZER else _ids(tokenizer, "bos", bos)
         self._eos = _ids(tokenizer, "eos", eos)
-        self._joined = len(columns) > 1 and (
-            tokenizer.changes_text_at_joints if joined is None else joined
-        )
+        if len(columns) == 1:
+            self._is_joined = False
+        elif joined is None:
+            self._is_joined = tokenizer.changes_text_at_joints
+        else:
+            self._is_joined = joined
+
+        key: list[Any] = [
+            tokenizer.digest,
+            columns,
+            _ids_in_key(self._bos),
+            _ids_in_key(self._eos),
+            self._is_piece_target if train_on else train_on,
+        ]
+        if self._is_joined:
+            key.append("joined")
+        self.released_key = key
 
         # One value of `special` is what the tokenizer does by itself, and needs no search.
         native_special = "text" if isinstance(tokenizer, SentencePiece) else "token"
@@ -152,114 +175,208 @@ class TextEncoder(Encoder):
         self._special_tokens = None
         if special != native_special:
             self._special_tokens = SpecialTokens(tokenizer, [*self._bos, *self._eos])
-
-        key: list[Any] = [tokenizer.digest, columns, _in_key(self._bos), _in_key(self._eos)]
-        key.append(train_on and self._is_target)
-        if self._joined:
-            key.append("joined")
-        self.released_key = key
-        if special != native_special:
             key = [*key, {"special": special}]
-        super().__init__(texts, tokenizer, key, has_loss_mask=train_on is not None, drops=drops)
+        super().__init__(tokenizer, key, has_loss_mask=train_on is not None, drops=drops)
 
         earlier_defaults = []
         if bos is AS_TOKENIZER and self._bos:
             earlier_defaults.append("bos=None")
-        if joined is None and self._joined:
+        if joined is None and self._is_joined:
             earlier_defaults.append("joined=False")
         if special != native_special and (special == "text" or drops):
             earlier_defaults.append(f'special="{native_special}"')
         self.earlier_defaults = tuple(earlier_defaults)
 
-    def matches_released(self, shard: int, released: ReleasedEntry) -> bool:
-        """The key has `bos` and `joined`, so the only question is whether any text is special."""
+    def matches_released(self, shard: Shard[Dataset], released: ReleasedEntry) -> bool:
+        """Whether no text has a special token. The key tells apart every other changed rule."""
         special_tokens = self._special_tokens
         assert special_tokens is not None
 
-        documents = self.texts.counts[shard] - released.summary.get("bad", 0)
+        # Each document has its `bos` and `eos`, so any further special id came from a text.
+        document_count = shard.examples - released.summary.get("bad", 0)
         special_ends = np.count_nonzero(np.isin([*self._bos, *self._eos], special_tokens.ids))
-        stored = sum(len(special_tokens.places_in(tokens)) for tokens in released.tokens())
-        if stored != documents * special_ends:
+        stored_count = sum(len(special_tokens.places_in(tokens)) for tokens in released.tokens())
+        if stored_count != document_count * special_ends:
             return False
 
         if special_tokens.pattern is None:
             return True
-        return not any(self._special_texts(batch.items) for batch in self._batches(shard))
+        return not any(self._special_by_text(batch.items) for batch in self._batches(shard))
 
-    def _batches(self, shard: int) -> Iterator[Batch]:
-        batch = Batch(0, [], Findings())
-        for number, example in enumerate(self.texts.shard(shard).stream(self._columns)):
+    # Reading records.
+
+    def _batches(self, shard: Shard[Dataset]) -> Iterator[Batch]:
+        batch = Batch(first_number=0)
+        for number, example in enumerate(shard.stream(self._columns)):
             texts: list[str] = []
             try:
                 for column in self._columns:
+                    # The usual case, a short text in a dict, costs no call.
                     text = example.get(column) if type(example) is dict else None
                     if type(text) is not str or len(text) > self._most_characters:
-                        text = self._as_text(example, column)
+                        text = self._checked_text(example, column)
                     texts.append(text)
-                    batch.size += len(text)
+                    batch.characters += len(text)
                 batch.items.append(texts)
-            except BadTextError as error:
+            except BadRecordError as error:
                 batch.findings.refuse(number, error)
                 batch.items.append(None)
-            if batch.size >= _CHARACTERS_AT_ONCE or len(batch.items) >= _TEXTS_AT_ONCE:
+
+            if batch.characters >= _CHARACTERS_AT_ONCE or len(batch.items) >= _TEXTS_AT_ONCE:
                 yield batch
-                batch = Batch(number + 1, [], Findings())
+                batch = Batch(first_number=number + 1)
         if batch.items:
             yield batch
 
-    def _as_text(self, example: Any, column: str) -> str:
+    def _checked_text(self, example: Any, column: str) -> str:
+        """The text in an example's column. It raises `BadRecordError` if there is none."""
         if isinstance(example, str) and len(self._columns) == 1:
             example = {column: example}
         if not isinstance(example, Mapping):
-            raise BadTextError.of_record(
+            raise BadRecordError.of_record(
                 f"is a {type(example).__name__}, not a dict with {column!r}"
             )
         if column not in example:
             choices = suggest(column, example).removesuffix(".")
-            raise BadTextError.of_record(f"has no column {column!r}. {choices}")
-        text, name = example[column], f"{column!r} of {RECORD}"
+            raise BadRecordError.of_missing_column(column, choices)
+
+        text = example[column]
+        if text is None:
+            raise BadRecordError.of_column(column, "is null or missing")
         if not isinstance(text, str | bytes):
-            found = "null or missing" if text is None else f"{text!r:.60}, which is not text"
-            raise BadTextError(f"{name} is {found}")
+            raise BadRecordError.of_column(column, f"is {text!r:.60}, which is not text")
         if len(text) > self._most_characters:
-            other = ", or install tokenizers 1.0 or later" * (len(text) <= MOST_CHARACTERS)
-            raise BadTextError(
-                f"{name} has {len(text):,} characters, but a text can have at most "
+            advice = "Split it"
+            if len(text) <= MOST_CHARACTERS:
+                advice = "Split it, or install tokenizers 1.0 or later"
+            raise BadRecordError.of_column(
+                column,
+                f"has {len(text):,} characters, but a text can have at most "
                 f"{self._most_characters:,}, since tokenizing it would take many gigabytes. "
-                f"Split it{other}"
+                f"{advice}",
             )
+
+        if isinstance(text, str):
+            return str(text)
         try:
-            return str(text) if isinstance(text, str) else text.decode()
+            return text.decode()
         except UnicodeDecodeError as error:
-            raise BadTextError(f"{name} is not UTF-8 ({error})") from None
+            raise BadRecordError.of_column(column, f"is not UTF-8 ({error})") from None
+
+    # Tokenizing them.
 
     def _encode_batch(self, batch: Batch) -> Encoded:
         try:
-            encoded = self._encode_records([each for each in batch.items if each is not None])
+            encoded = self._encode_records([texts for texts in batch.items if texts is not None])
         except Exception:
-            if not self._refuse_bad_texts(batch):
+            # The library fails for a whole batch, and does not say at which text.
+            has_refused_any = self._refuse_bad_texts(batch)
+            if not has_refused_any:
                 raise
             return self._encode_batch(batch)
 
+        # Each bad record gets an empty document.
         if batch.findings.bad:
+            is_sound = [texts is not None for texts in batch.items]
             lengths = np.zeros(len(batch.items), np.int64)
-            lengths[[each is not None for each in batch.items]] = encoded.lengths
+            lengths[is_sound] = encoded.lengths
             encoded = encoded._replace(lengths=lengths)
         if self._special_tokens is None:
             return encoded
 
         # Few records have a special token, so only their documents are made again.
         replacements = {}
-        special_names = self._special_ids(encoded) | self._special_texts(batch.items)
+        special_names = self._special_by_id(encoded) | self._special_by_text(batch.items)
         for row, name in special_names.items():
             if self._special == "text":
                 replacements[row] = self._encode_records([batch.items[row]], special_as_text=True)
             else:
-                batch.findings.refuse(batch.first + row, self._special_error(name))
+                batch.findings.refuse(batch.first_number + row, self._special_error(name))
                 replacements[row] = self._encode_records([])
         return _with_documents_replaced(encoded, replacements)
 
-    def _special_ids(self, encoded: Encoded) -> dict[int, str]:
+    def _encode_records(self, records: list[list[str]], special_as_text: bool = False) -> Encoded:
+        """The documents of some sound records, each of which is the text of each column."""
+        if not records:
+            return Encoded(np.zeros(0, self.tokenizer.dtype), np.zeros(0, int), np.zeros(0, bool))
+        if self._is_joined:
+            texts = ["".join(record) for record in records]
+            is_piece_target = [False, False, True]  # the mask of the text comes later
+        else:
+            texts = list(itertools.chain.from_iterable(records))
+            is_piece_target = self._is_piece_target
+
+        if special_as_text:
+            assert self._special_tokens is not None
+            tokenizer, real_ids = self._special_tokens.as_text
+            tokenizers_tokens = tokenizer.encode(texts)
+            text_tokens = [real_ids[tokens] for tokens in tokenizers_tokens]
+        else:
+            tokenizer = self.tokenizer
+            tokenizers_tokens = tokenizer.encode(texts)
+            text_tokens = tokenizers_tokens
+
+        pieces = self._pieces(text_tokens, len(records))
+        sizes = np.fromiter(map(len, pieces), np.int64, len(pieces))
+        # An empty piece, such as an absent bos, would cost as much to join as any other.
+        filled_pieces = list(itertools.compress(pieces, sizes.tolist()))
+        tokens = np.concatenate(
+            filled_pieces or pieces, dtype=self.tokenizer.dtype, casting="unsafe"
+        )
+        lengths = sizes.reshape(len(records), -1).sum(axis=1)
+        if not self.has_loss_mask:
+            return Encoded(tokens, lengths, np.zeros(0, bool))
+
+        mask = np.repeat(np.tile(is_piece_target, len(records)), sizes)
+        if self._is_joined:
+            is_text = np.repeat(np.tile([False, True, False], len(records)), sizes)
+            edges = [self._edges_of_targets(record) for record in records]
+            mask[is_text] = spans.loss_mask(tokenizer, texts, tokenizers_tokens, edges)
+        return Encoded(tokens, lengths, mask)
+
+    def _pieces(self, text_tokens: list[np.ndarray], record_count: int) -> list[np.ndarray]:
+        """For each record in turn: the bos, the tokens of each of its texts, and the eos."""
+        texts_each = len(text_tokens) // record_count
+        pieces_each = texts_each + 2
+
+        # Slices fill in one piece of every record at once, with no loop over the records.
+        bos = np.array(self._bos, np.int64)
+        eos = np.array(self._eos, np.int64)
+        pieces = [bos] * (pieces_each * record_count)
+        for i in range(texts_each):
+            pieces[1 + i :: pieces_each] = text_tokens[i::texts_each]
+        pieces[pieces_each - 1 :: pieces_each] = [eos] * record_count
+        return pieces
+
+    def _edges_of_targets(self, texts: list[str]) -> list[int]:
+        """Where each column that is a target starts and stops, once a record's texts are joined."""
+        edges: list[int] = []
+        start = 0
+        for text, is_target in zip(texts, self._is_column_target):
+            stop = start + len(text)
+            if is_target:
+                edges += (start, stop)
+            start = stop
+        return edges
+
+    def _refuse_bad_texts(self, batch: Batch) -> bool:
+        """Tokenizes each text alone, and refuses the records that fail. It says whether any did."""
+        bad_before = batch.findings.bad
+        for row, texts in enumerate(batch.items):
+            for column, text in zip(self._columns, texts or ()):
+                try:
+                    text.encode()  # JSON can hold half of a surrogate pair
+                    self.tokenizer.encode([text])
+                except Exception as error:
+                    bad = BadRecordError.of_column(column, f"cannot be tokenized ({error!s:.200})")
+                    batch.findings.refuse(batch.first_number + row, bad)
+                    batch.items[row] = None
+                    break
+        return batch.findings.bad > bad_before
+
+    # Finding special tokens in their texts. See special_tokens.py for why there are two ways.
+
+    def _special_by_id(self, encoded: Encoded) -> dict[int, str]:
         """By row, the first special token of each document that has one between its ends."""
         assert self._special_tokens is not None
         places = self._special_tokens.places_in(encoded.tokens)
@@ -273,8 +390,8 @@ class TextEncoder(Encoder):
         ids = encoded.tokens[places[is_in_text][firsts]]
         return dict(zip(rows.tolist(), map(self._special_tokens.name_of, ids.tolist())))
 
-    def _special_texts(self, records: list[list[str] | None]) -> dict[int, str]:
-        """The same, for the special tokens that ids do not show."""
+    def _special_by_text(self, records: list[list[str] | None]) -> dict[int, str]:
+        """By row, the first special token of each record, among those that ids do not show."""
         assert self._special_tokens is not None
         pattern = self._special_tokens.pattern
         names: dict[int, str] = {}
@@ -286,7 +403,7 @@ class TextEncoder(Encoder):
                 names[row] = match[0]
         return names
 
-    def _special_error(self, name: str) -> BadTextError:
+    def _special_error(self, name: str) -> BadRecordError:
         if isinstance(self.tokenizer, SentencePiece):
             as_token = "A SentencePiece model cannot read it as that token; a tokenizer.json can"
         else:
@@ -294,71 +411,10 @@ class TextEncoder(Encoder):
                 'If it means that token, pass special="token", with bos=None or eos=None where '
                 "the texts have their own"
             )
-        return BadTextError.of_record(
+        return BadRecordError.of_record(
             f"has the special token {name!r} in its text. If that is ordinary text, pass "
             f'special="text". {as_token}.'
         )
-
-    def _encode_records(self, records: list[list[str]], special_as_text: bool = False) -> Encoded:
-        if not records:
-            return Encoded(np.zeros(0, self.tokenizer.dtype), np.zeros(0, int), np.zeros(0, bool))
-        if self._joined:
-            texts = ["".join(record) for record in records]
-            is_target = [False, False, True]  # the mask of the text comes later
-        else:
-            texts = list(itertools.chain.from_iterable(records))
-            is_target = self._is_target
-
-        if special_as_text:
-            assert self._special_tokens is not None
-            tokenizer, real_ids = self._special_tokens.as_text
-            own_tokens = tokenizer.encode(texts)
-            text_tokens = [real_ids[each] for each in own_tokens]
-        else:
-            tokenizer = self.tokenizer
-            own_tokens = text_tokens = tokenizer.encode(texts)
-
-        # The pieces of each document are its bos, its texts and its eos.
-        pieces_each = len(is_target)
-        texts_each = pieces_each - 2
-        bos = np.array(self._bos, np.int64)
-        eos = np.array(self._eos, np.int64)
-        pieces = ([bos] * (1 + texts_each) + [eos]) * len(records)
-        for i in range(texts_each):
-            pieces[1 + i :: pieces_each] = text_tokens[i::texts_each]
-        sizes = np.fromiter(map(len, pieces), np.int64, len(pieces))
-        pieces = list(itertools.compress(pieces, sizes.tolist())) or pieces
-        tokens = np.concatenate(pieces, dtype=self.tokenizer.dtype, casting="unsafe")
-
-        mask = np.zeros(0, bool)
-        if self.has_loss_mask:
-            mask = np.repeat(np.tile(is_target, len(records)), sizes)
-        if self.has_loss_mask and self._joined:
-            is_text = np.repeat(np.tile([False, True, False], len(records)), sizes)
-            edges = list(map(self._edges, records))
-            mask[is_text] = spans.loss_mask(tokenizer, texts, own_tokens, edges)
-        return Encoded(tokens, sizes.reshape(-1, pieces_each).sum(1), mask)
-
-    def _edges(self, texts: list[str]) -> list[int]:
-        columns = itertools.pairwise(itertools.accumulate(map(len, texts), initial=0))
-        return [
-            x for span, is_target in zip(columns, self._is_target[1:]) if is_target for x in span
-        ]
-
-    def _refuse_bad_texts(self, batch: Batch) -> bool:
-        """Whether it found any."""
-        before = batch.findings.bad
-        for i, texts in enumerate(batch.items):
-            for column, text in zip(self._columns, texts or ()):
-                try:
-                    text.encode()  # JSON can hold half of a surrogate pair
-                    self.tokenizer.encode([text])
-                except Exception as error:
-                    reason = f"{column!r} of {RECORD} cannot be tokenized ({error!s:.200})"
-                    batch.findings.refuse(batch.first + i, BadTextError(reason))
-                    batch.items[i] = None
-                    break
-        return batch.findings.bad > before
 
 
 def _ids(tokenizer: Tokenizer, argument: str, token: Any) -> list[int]:
@@ -367,7 +423,7 @@ def _ids(tokenizer: Tokenizer, argument: str, token: Any) -> list[int]:
     return [] if token_id is None else [token_id]
 
 
-def _in_key(ids: list[int]) -> list[int] | int | None:
+def _ids_in_key(ids: list[int]) -> list[int] | int | None:
     """A `bos` or an `eos` as cache keys have it: a list only if there are several."""
     if len(ids) > 1:
         return ids

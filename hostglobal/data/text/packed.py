@@ -1,6 +1,12 @@
-"""The dataset of `Pack`: documents as rows of one length."""
+"""The dataset of `Pack`: documents as rows of one length.
+
+Making it finds the documents' mask (mask_survey.py), and then a plan for each shard (planner.py).
+Both are cached, and no row is ever stored. To fetch rows is to read their segments from the plan
+(plan_tables.py), to read those segments' tokens (documents.py), and to lay them out (rows.py).
+"""
 
 import functools
+import itertools
 import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -9,22 +15,17 @@ import numpy as np
 
 from hostglobal.base.digest import digest_of
 from hostglobal.base.errors import SourceError, printable
-from hostglobal.data.dataset import (
-    BlockLayout,
-    Schema,
-    Shard,
-    Storage,
-)
+from hostglobal.data.dataset import BlockLayout, Origin, Schema, Shard, Storage
 from hostglobal.data.examples.containers import Columns, Unstacked
 from hostglobal.data.examples.digests import sampled_indices
 from hostglobal.data.identity import Identity
 from hostglobal.data.index_map import NO_INDICES, IndexMap, Link, first_at_least
 from hostglobal.data.keys import Key
 from hostglobal.data.text import plan_tables, plans
-from hostglobal.data.text.documents import Documents, Segments
+from hostglobal.data.text.documents import Documents, Segments, only_one_has_a_mask
 from hostglobal.data.text.mask_survey import sees_all_files, survey
 from hostglobal.data.text.masks import LOSS_MASK, OR_NO_MASK
-from hostglobal.data.text.planner import Packing, Planner, with_method
+from hostglobal.data.text.planner import PackOptions, Planner, with_method
 from hostglobal.data.text.rows import make_rows
 from hostglobal.data.view import View
 from hostglobal.io.cache.builder import build
@@ -33,21 +34,21 @@ from hostglobal.io.cache.entries import Entries
 logger = logging.getLogger("hostglobal")
 
 _COUNTS = ("documents", "rows", "split", "truncated", "dropped", "empty")
-_BYTES_A_PAIR = 17  # in a row
+_BYTES_A_PLACE = 17  # of a row: four int32s and a bool
 _TOLERATED_REREADING = 1.25
 _COUNTED_AT_ONCE = 1 << 16  # rows
 _PLACES_SEARCHED_AT_ONCE = 1 << 20
 
 
-class _Plan(IndexMap):
+class _RowsToDocuments(IndexMap):
     """From rows to the documents of their segments, by the packing plan in the cache."""
 
     def __init__(self, entries: Entries, documents: Documents, method: str | None) -> None:
         self._entries = entries
         self._documents = documents
         self._is_fit = method == "fit"
-        self.counts: list[int] = [summary["rows"] for summary in entries.summaries]
-        self._starts = np.cumsum([0, *self.counts])
+        self.row_counts: list[int] = [summary["rows"] for summary in entries.summaries]
+        self._starts = np.cumsum([0, *self.row_counts])
 
     def segments(self, rows: np.ndarray) -> tuple[np.ndarray, Segments]:
         """How many segments each of these rows has, and all of them."""
@@ -76,15 +77,18 @@ class _Plan(IndexMap):
         if not len(candidates):
             return candidates
         (link,) = self.forward(candidates)
-        return np.asarray(candidates[link.places][np.isin(link.indices, indices)])
+        row_of_segment = candidates[link.places]
+        return np.asarray(row_of_segment[np.isin(link.indices, indices)])
 
     def _first_documents(self, rows: np.ndarray) -> np.ndarray:
         counts, segments = self.segments(rows)
-        return np.asarray(self._documents.indices_of(segments)[np.cumsum(counts) - counts])
+        first_segments = np.cumsum(counts) - counts
+        return np.asarray(self._documents.indices_of(segments)[first_segments])
 
     def _last_documents(self, rows: np.ndarray) -> np.ndarray:
         counts, segments = self.segments(rows)
-        return np.asarray(self._documents.indices_of(segments)[np.cumsum(counts) - 1])
+        last_segments = np.cumsum(counts) - 1
+        return np.asarray(self._documents.indices_of(segments)[last_segments])
 
 
 class _PackedShard(Shard["PackedDataset"]):
@@ -98,7 +102,7 @@ class _PackedShard(Shard["PackedDataset"]):
 
     @property
     def key(self) -> Key | None:
-        return self.dataset.keys[self.number]
+        return self.dataset.key_of_shard(self.number)
 
     def token_lengths(self) -> np.ndarray:
         """The places in each row that are not padding."""
@@ -107,83 +111,102 @@ class _PackedShard(Shard["PackedDataset"]):
         for first in range(self.start, stop, _COUNTED_AT_ONCE):
             rows = np.arange(first, min(first + _COUNTED_AT_ONCE, stop))
             counts, segments = self.dataset.plan.segments(rows)
-            lengths.append(np.add.reduceat(segments.tokens - 1, np.cumsum(counts) - counts))
+            first_segments = np.cumsum(counts) - counts
+            lengths.append(np.add.reduceat(segments.token_counts - 1, first_segments))
         return np.concatenate(lengths)
 
 
 class PackedDataset(View):
-    """`given` and `asked` are as the user stated them, so the mask and the method may be None."""
+    """Rows that are filled with documents.
+
+    Args:
+      given: The documents, with the mask as the user stated it, which may be None.
+      asked: The options as the user stated them, whose method may be None.
+      keep: Columns of the documents to pass on.
+    """
 
     shard_type = _PackedShard
     joins_records = "packed rows"
 
-    def __init__(self, given: Documents, asked: Packing, keep: Sequence[str]) -> None:
+    def __init__(self, given: Documents, asked: PackOptions, keep: Sequence[str]) -> None:
         source = given.dataset
         self._keep = keep
-        self._kept = given.dataset.lookup(keep) if keep else None
-        if self._kept is not None:
-            self._kept(np.array([0]))  # a misspelt name shows at once
+        self._look_up_kept = None
+        if keep:
+            self._look_up_kept = source.lookup(keep)
+            self._look_up_kept(np.array([0]))  # so that a misspelt name shows at once
 
-        found = survey(given, is_method_known=asked.method is not None)
-        self._documents = documents = found.documents
-        self._packing = packing = with_method(asked, found)
+        # The documents settle what the user left open.
+        surveyed = survey(given, is_method_known=asked.method is not None)
+        self._documents = surveyed.documents
+        self._options = with_method(asked, surveyed)
         self._earlier_defaults = []
         # The options of "fit" do not go with "concat", so no earlier run had both.
-        if asked.method is None and packing.method == "fit" and not asked.has_options_of_fit:
+        if asked.method is None and self._options.method == "fit" and not asked.has_options_of_fit:
             self._earlier_defaults.append('method="concat"')
-        if documents.mask != given.mask:
+        if self._documents.mask != given.mask:
             self._earlier_defaults.append("mask=False")
 
-        recipe = Planner(documents, packing, found.measured).recipe()
+        recipe = Planner(self._documents, self._options, surveyed.measured).recipe()
         self._entries = build(recipe)
-        found.measured.clear()  # of shards whose plans were in the cache
-        summaries = self._entries.summaries
-        shard_with = {each["has_flags"]: shard for shard, each in enumerate(summaries)}
-        if True in shard_with and False in shard_with:
-            places = (shard_with[True], 0), (shard_with[False], 0)
-            raise documents.only_one_has_a_mask(LOSS_MASK, *places)
-        self._has_loss_mask = True in shard_with
+        surveyed.measured.clear()  # what is left is of shards whose plans were in the cache
+        self._has_loss_mask = self._all_have_a_mask()
+        self._pair_count: int = sum(summary["pairs"] for summary in self._entries.summaries)
+        self._summary = self._add_up_summaries()
 
-        counts = {name: sum(each[name] for each in summaries) for name in _COUNTS}
+        self.plan = _RowsToDocuments(self._entries, self._documents, self._options.method)
+        super().__init__([source], self.plan)
+        self.schema = Schema()
+        self.storage = self._storage_of_rows(source.storage)
+
+        # The keys are taken now, as the plans' were: see `forget_stale_keys`.
+        self._plan_keys = recipe.keys
+        self._document_keys = [shard.key for shard in source.shards]
+
+        has_lost_tokens = self._summary["truncated"] or self._summary["dropped"]
+        surely_has_a_target = surveyed.has_seen_a_target and not has_lost_tokens
+        if self._has_loss_mask and not surely_has_a_target and sees_all_files():
+            self._check_has_a_target()
+        for warning in (*self._loss_warnings(), *self._rereading_warnings()):
+            logger.warning("%s", printable(warning))
+
+    def _all_have_a_mask(self) -> bool:
+        """Whether the shards' documents have a mask. It raises if only some have."""
+        summaries = self._entries.summaries
+        last_shard_with = {summary["has_flags"]: number for number, summary in enumerate(summaries)}
+        if True in last_shard_with and False in last_shard_with:
+            masked = self._documents.dataset.shard(last_shard_with[True])
+            unmasked = self._documents.dataset.shard(last_shard_with[False])
+            raise only_one_has_a_mask(LOSS_MASK, masked.record_name(0), unmasked.record_name(0))
+        return True in last_shard_with
+
+    def _add_up_summaries(self) -> dict[str, Any]:
+        """The summary that users see. It raises if there is no row."""
+        summaries = self._entries.summaries
+        counts = {name: sum(summary[name] for summary in summaries) for name in _COUNTS}
         if not counts["rows"]:
             raise SourceError(
                 f"there is nothing to pack: of {counts['documents']} documents, {counts['empty']} "
                 f"have fewer than two tokens, and {counts['dropped']} are dropped as too long. "
                 f"Check the column of tokens, or raise seq_len."
             )
-        pairs = sum(each["pairs"] for each in summaries)
-        places = counts["rows"] * packing.seq_len
-        self._summary = counts | {"fill": pairs / places}
-        self._pairs: int = pairs
+        return counts | {"fill": self._pair_count / (counts["rows"] * self._options.seq_len)}
 
-        self.plan = _Plan(self._entries, documents, packing.method)
-        super().__init__([source], self.plan)
-        self.keys: list[Key | None] = []
-        for shard, plan_key in zip(source.shards, recipe.keys):
-            key = shard.key
-            self.keys.append(key and Key([plan_key, packing.pad_id], [key.options, keep]))
-
-        storage = source.storage
-        is_remote = storage.remote_bytes or self._entries.is_remote
-        self.schema = Schema()
-        self.storage = Storage(
-            storage.files,
-            remote_bytes=places * _BYTES_A_PAIR if is_remote else 0,
-            is_read_by_block=storage.is_read_by_block,
-            blocking=None if storage.blocking is None else "by plan",
-            refuses_blocks=storage.refuses_blocks if storage.is_read_by_block else "",
+    def _storage_of_rows(self, of_documents: Storage) -> Storage:
+        remote_bytes = 0
+        if of_documents.remote_bytes or self._entries.is_remote:
+            remote_bytes = self._summary["rows"] * self._options.seq_len * _BYTES_A_PLACE
+        return Storage(
+            of_documents.files,
+            remote_bytes=remote_bytes,
+            is_read_by_block=of_documents.is_read_by_block,
+            blocking=None if of_documents.blocking is None else "by plan",
+            refuses_blocks=of_documents.refuses_blocks if of_documents.is_read_by_block else "",
         )
-
-        has_lost_tokens = counts["truncated"] or counts["dropped"]
-        surely_has_a_target = found.has_seen_a_target and not has_lost_tokens
-        if self._has_loss_mask and not surely_has_a_target and sees_all_files():
-            self._check_has_a_target()
-        for warning in (*self._loss_warnings(), *self._rereading_warnings()):
-            logger.warning("%s", printable(warning))
 
     @property
     def counts(self) -> list[int]:
-        return self.plan.counts
+        return self.plan.row_counts
 
     @property
     def summary(self) -> dict[str, Any]:
@@ -191,19 +214,26 @@ class PackedDataset(View):
 
     @property
     def token_count(self) -> int:
-        return self._pairs
+        return self._pair_count
 
     @functools.cached_property
     def blocks(self) -> BlockLayout | None:
         of_documents = self.sources[0].blocks
         if of_documents is None:
             return None
-        summaries = self._entries.summaries
         rows = None
         if of_documents.rows is not None:
-            rows = np.array([rows for summary in summaries for rows in summary["blocks"]])
-        spread = max(summary["spread"] for summary in summaries)
+            summaries = map(self._entries.whole_summary, range(len(self.counts)))
+            rows = np.array([count for summary in summaries for count in summary["blocks"]])
+        spread = max(summary["spread"] for summary in self._entries.summaries)
         return BlockLayout(of_documents.decoded, rows, spread)
+
+    def key_of_shard(self, number: int) -> Key | None:
+        document_key = self._document_keys[number]
+        if document_key is None:
+            return None
+        values = [self._plan_keys[number], self._options.pad_id]
+        return Key(values, options=[document_key.options, self._keep])
 
     def forget_stale_keys(self) -> None:
         """Its plan is stored, under the keys that the documents had then."""
@@ -211,67 +241,88 @@ class PackedDataset(View):
     @property
     def identity(self) -> Identity:
         summaries = self._entries.summaries
-        inner = self._documents.dataset.identity
-        checks = [each["check"] for each in summaries]
-        made = [[each["rows"], each["digest"]] for each in summaries]
+        of_documents = self._documents.dataset.identity
+        checks = [summary["check"] for summary in summaries]
+        length_digests = [summary["digest"] for summary in summaries]
+        outlines = [[summary["rows"], summary["digest"]] for summary in summaries]
+
+        def content_digest() -> str:
+            if any(checks):
+                return digest_of(checks)
+            # Stored tokens are not read for a plan, so they have no checks here.
+            return of_documents.content_digest() or ""
+
+        metadata = [*self._options, self._has_loss_mask, outlines, of_documents.metadata_digest]
         return Identity(
-            digest_of([*self._packing, self._has_loss_mask, made, inner.metadata_digest]),
-            lambda: digest_of(checks) if any(checks) else inner.content_digest() or "",
-            tokenizer=inner.tokenizer,
-            documents_digest=digest_of([inner.metadata_digest, checks, [x for _, x in made]]),
-            earlier_defaults=(*inner.earlier_defaults, *self._earlier_defaults),
-            row_digests=inner.row_digests,
+            metadata_digest=digest_of(metadata),
+            content_digest=content_digest,
+            row_digests=of_documents.row_digests,
+            tokenizer=of_documents.tokenizer,
+            documents_digest=digest_of([of_documents.metadata_digest, checks, length_digests]),
+            earlier_defaults=(*of_documents.earlier_defaults, *self._earlier_defaults),
         )
 
     def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Columns:
         if not len(indices):
             raise IndexError("a Pack cannot read an empty batch.")
         counts, segments = self.plan.segments(indices)
-        tokens, mask = self._documents.read(segments, self._has_loss_mask)
-        seq_len, pad_id = self._packing.seq_len, self._packing.pad_id
-        rows: dict[str, Any] = make_rows(counts, segments.tokens - 1, tokens, mask, seq_len, pad_id)
-        if self._kept is not None:
-            stops = np.cumsum(counts).tolist()
-            for name, values in zip(
-                self._keep, zip(*self._kept(self._documents.indices_of(segments)))
-            ):
-                rows[name] = Unstacked(list(values[a:b]) for a, b in zip([0, *stops], stops))
-        return Columns(rows, len(indices))
+        columns: dict[str, Any] = self._read_rows(counts, segments)
 
-    def origins(self, indices: np.ndarray) -> list[list[dict[str, Any]]]:
+        # In a row, a kept column is a list with a value for each segment.
+        if self._look_up_kept is not None:
+            by_segment = self._look_up_kept(self._documents.indices_of(segments))
+            row_spans = list(itertools.pairwise([0, *np.cumsum(counts).tolist()]))
+            for name, values in zip(self._keep, zip(*by_segment)):
+                columns[name] = Unstacked(list(values[start:stop]) for start, stop in row_spans)
+        return Columns(columns, len(indices))
+
+    def _read_rows(self, counts: np.ndarray, segments: Segments) -> dict[str, np.ndarray]:
+        """The arrays of some rows, each of which has its count of the segments."""
+        tokens, mask = self._documents.read(segments, self._has_loss_mask)
+        pairs = segments.token_counts - 1
+        return make_rows(counts, pairs, tokens, mask, self._options.seq_len, self._options.pad_id)
+
+    def origins(self, indices: np.ndarray) -> list[list[Origin]]:
+        """For each segment of each row, its document's record and the `span` of its tokens."""
         counts, segments = self.plan.segments(indices)
-        spans = np.stack([segments.starts, segments.starts + segments.tokens], 1).tolist()
-        found = self._documents.dataset.origins(self._documents.indices_of(segments))
-        records = iter(each[0] | {"span": span} for each, span in zip(found, spans))
-        return [[next(records) for _ in range(count)] for count in counts.tolist()]
+        spans = np.stack([segments.starts, segments.starts + segments.token_counts], axis=1)
+        of_documents = self._documents.dataset.origins(self._documents.indices_of(segments))
+        by_segment = [
+            records[0] | {"span": span} for records, span in zip(of_documents, spans.tolist())
+        ]
+        row_spans = itertools.pairwise([0, *np.cumsum(counts).tolist()])
+        return [by_segment[start:stop] for start, stop in row_spans]
+
+    # What users are told when it is made.
 
     def _check_has_a_target(self) -> None:
-        """Reads rows until one has a target, which the first nearly always has."""
-        seq_len = self._packing.seq_len
-        most_rows = max(1, _PLACES_SEARCHED_AT_ONCE // seq_len)
+        """Raises if no row has a target."""
+        # The first row nearly always has one, so the search starts small and doubles.
+        most_rows = max(1, _PLACES_SEARCHED_AT_ONCE // self._options.seq_len)
         start = 0
         while start < len(self):
             stop = min(2 * start + 1, start + most_rows, len(self))
             counts, segments = self.plan.segments(np.arange(start, stop))
-            tokens, mask = self._documents.read(segments, has_mask=True)
-            rows = make_rows(counts, segments.tokens - 1, tokens, mask, seq_len, pad_id=0)
-            if rows["loss_mask"].any():
+            if self._read_rows(counts, segments)["loss_mask"].any():
                 return
             start = stop
 
-        fix = "Mend that column, or name another with mask="
+        advice = "Mend that column, or name another with mask="
         if self.summary["truncated"] or self.summary["dropped"]:
-            fix = "If the targets are lost to too_long, raise seq_len. Otherwise mend that column"
+            advice = (
+                "If the targets are lost to too_long, raise seq_len. Otherwise mend that column"
+            )
         raise SourceError(
             f"there is nothing to train on: {self._documents.mask or LOSS_MASK!r} leaves no target "
-            f"in the rows of {self.summary['documents']:,} documents. {fix}, or pass {OR_NO_MASK}"
+            f"in the rows of {self.summary['documents']:,} documents. {advice}, or pass "
+            f"{OR_NO_MASK}"
         )
 
     def _loss_warnings(self) -> Iterator[str]:
         """Says how much the arguments that the user chose have cost. No default loses anything."""
         summary = self.summary
         of_all = f"of {summary['documents']:,} documents"
-        too_long = f"have more than {self._packing.seq_len + 1:,} tokens"
+        too_long = f"have more than {self._options.seq_len + 1:,} tokens"
         if summary["dropped"]:
             yield f"{summary['dropped']:,} {of_all} {too_long}, and are dropped."
         if summary["truncated"]:
@@ -280,25 +331,30 @@ class PackedDataset(View):
                 message += " Some may have lost all their targets."
             yield message
         if summary["split"] and self._has_loss_mask:
-            fix = 'Raise seq_len, or set too_long="drop"'
-            if self._packing.method == "concat":
-                fix = 'Pass method="fit", which keeps documents whole'
+            advice = 'Raise seq_len, or set too_long="drop"'
+            if self._options.method == "concat":
+                advice = 'Pass method="fit", which keeps documents whole'
             yield (
                 f"{summary['split']:,} {of_all} with a mask are cut between rows, so some answers "
-                f"are trained on without their prompts. {fix}."
+                f"are trained on without their prompts. {advice}."
             )
 
     def _rereading_warnings(self) -> Iterator[str]:
-        """A document that is no range of stored tokens is read whole for each row that it is in."""
+        """Says if an epoch reads much more than the files, as a sample of rows shows.
+
+        A document that is no range of stored tokens is read whole for each row that it is in.
+        """
         storage = self.storage
         is_read_by_record = self._documents.stored is None and not storage.is_read_by_block
-        if is_read_by_record and storage.files and self.summary["split"]:
-            segments = self.plan.segments(sampled_indices(len(self)))[1]
-            if (times := segments.lengths.sum() / segments.tokens.sum()) > _TOLERATED_REREADING:
-                yield (
-                    f"An epoch of these rows reads {storage.files[0].name} and the other files "
-                    f"about {times:.2g} times over, since each row reads all of its documents. To "
-                    "read only a row's own tokens, pack the result of hg.sources.tokenized, with "
-                    "any map or zip before the tokenizing; or write the ids as Megatron's files "
-                    "for hg.sources.documents."
-                )
+        if not is_read_by_record or not storage.files or not self.summary["split"]:
+            return
+        _, segments = self.plan.segments(sampled_indices(len(self)))
+        times_over = segments.document_lengths.sum() / segments.token_counts.sum()
+        if times_over > _TOLERATED_REREADING:
+            yield (
+                f"An epoch of these rows reads {storage.files[0].name} and the other files "
+                f"about {times_over:.2g} times over, since each row reads all of its documents. To "
+                "read only a row's own tokens, pack the result of hg.sources.tokenized, with "
+                "any map or zip before the tokenizing; or write the ids as Megatron's files "
+                "for hg.sources.documents."
+            )

@@ -1,7 +1,8 @@
 """Which documents go into which row: pure functions of lengths. Saved states rely on them.
 
-A document of n tokens has n - 1 *pairs* of an input and its next token. A *segment* is some
-consecutive pairs of one document, in one row.
+A document of n tokens has n - 1 *pairs* of an input and its next token, and a row has `seq_len`
+places for pairs. A *segment* is some consecutive pairs of one document, in one row. There are two
+methods: `concat` wastes no place, and `fit` keeps documents whole.
 """
 
 import bisect
@@ -24,62 +25,90 @@ class Plan(NamedTuple):
     pairs: np.ndarray
 
 
-def pairs_of(lengths: np.ndarray) -> np.ndarray:
+def concat(lengths: np.ndarray, seq_len: int, filled: int = 0) -> Plan:
+    """Fills rows in order, and splits documents at the rows' ends.
+
+    Earlier documents have `filled` so many places of row 0.
+    """
+    # Lay all the pairs on one line, which is cut into rows at each multiple of `seq_len`.
+    pairs = _pair_counts(lengths)
+    document_stops = filled + np.cumsum(pairs)
+    document_starts = document_stops - pairs
+    first_rows = document_starts // seq_len
+    last_rows = (document_stops - 1) // seq_len
+
+    # A document has a segment in each row that it touches: the part of the line that both have.
+    segment_counts = np.where(pairs, last_rows - first_rows + 1, 0)
+    documents, ranks = pieces(segment_counts)
+    rows = first_rows[documents] + ranks
+    origins = document_starts[documents]
+    starts = np.maximum(origins, rows * seq_len)
+    stops = np.minimum(document_stops[documents], (rows + 1) * seq_len)
+    return Plan(rows, documents, starts=starts - origins, pairs=stops - starts)
+
+
+def fit(lengths: np.ndarray, seq_len: int, too_long: str, max_segments: int | None) -> Plan:
+    """Arranges whole documents in few rows, by the heuristic "best fit, decreasing".
+
+    In each window of documents, the longest goes first (ties by index), into the fullest row with
+    room (ties by age). Rows, and the segments in a row, are ordered by lowest index. Windows bound
+    the work, and keep a row's documents near each other in their file.
+    """
+    pairs = _pair_counts(lengths)
+    if too_long == "truncate":
+        pairs[pairs > seq_len] = seq_len
+    elif too_long == "drop":
+        pairs[pairs > seq_len] = 0
+
+    # A document that is still too long is split into full segments, and one for the rest.
+    segment_counts = -(-pairs // seq_len)  # rounded up
+    documents, ranks = pieces(segment_counts)
+    starts = ranks * seq_len
+    sizes = np.minimum(pairs[documents] - starts, seq_len)
+
+    # A row goes by its first segment, the *leader* of all that are in it. A full segment is a row
+    # by itself, so only the short ones are arranged.
+    leaders = np.arange(len(sizes))
+    short = np.flatnonzero(sizes < seq_len)
+    window_starts = np.flatnonzero(np.diff(documents[short] // WINDOW)) + 1
+    for window in np.split(short, window_starts):
+        longest_first = window[np.argsort(-sizes[window], kind="stable")]
+        ages = np.array(_best_fit(sizes[longest_first].tolist(), seq_len, max_segments), np.int64)
+        leader_by_age = np.full(len(window), len(sizes))
+        np.minimum.at(leader_by_age, ages, longest_first)
+        leaders[longest_first] = leader_by_age[ages]
+
+    # Sorting by leader brings each row's segments together, and a row starts at each leader.
+    order = np.argsort(leaders, kind="stable")
+    is_leader = leaders[order] == order
+    rows = np.cumsum(is_leader) - 1
+    return Plan(rows, documents[order], starts[order], sizes[order])
+
+
+def _pair_counts(lengths: np.ndarray) -> np.ndarray:
     pairs: np.ndarray = np.maximum(lengths.astype(np.int64) - 1, 0)
     return pairs
 
 
-def concat(lengths: np.ndarray, seq_len: int, filled: int = 0) -> Plan:
-    """Fills rows in order, and splits documents at the rows' ends. Some of row 0 is `filled`."""
-    pairs = pairs_of(lengths)
-    stops = filled + np.cumsum(pairs)
-    begins = stops - pairs
-    documents, ranks = pieces(np.where(pairs, (stops - 1) // seq_len - begins // seq_len + 1, 0))
-    begins = begins[documents]
-    rows = begins // seq_len + ranks
-    firsts = np.maximum(begins, rows * seq_len)
-    lasts = np.minimum(stops[documents], (rows + 1) * seq_len)
-    return Plan(rows, documents, firsts - begins, lasts - firsts)
-
-
-def fit(lengths: np.ndarray, seq_len: int, too_long: str, max_segments: int | None) -> Plan:
-    """In each window, the longest goes first (ties by index), into the fullest row with room (ties
-    by age). Rows, and the segments in a row, are ordered by lowest index.
-    """
-    pairs = pairs_of(lengths)
-    if too_long in ("truncate", "drop"):
-        pairs[pairs > seq_len] = seq_len if too_long == "truncate" else 0
-    documents, ranks = pieces(-(-pairs // seq_len))
-    starts = ranks * seq_len
-    sizes = np.minimum(pairs[documents] - starts, seq_len)
-    # A row goes by its first segment. A full segment is a row by itself.
-    leaders = np.arange(len(sizes))
-    short = np.flatnonzero(sizes < seq_len)
-    for window in np.split(short, np.flatnonzero(np.diff(documents[short] // WINDOW)) + 1):
-        ranked = window[np.argsort(-sizes[window], kind="stable")]
-        ages = np.array(_best_fit(sizes[ranked].tolist(), seq_len, max_segments), np.int64)
-        firsts = np.full(len(ranked), len(sizes))
-        np.minimum.at(firsts, ages, ranked)
-        leaders[ranked] = firsts[ages]
-    order = np.argsort(leaders, kind="stable")
-    rows = np.cumsum(leaders[order] == order) - 1
-    return Plan(rows, documents[order], starts[order], sizes[order])
-
-
 def _best_fit(sizes: list[int], seq_len: int, max_segments: int | None) -> list[int]:
-    """The age of the row that each size goes into, counting from 0 for the oldest."""
-    rooms: list[int] = []  # of the rows that can take more: room * _AGES + age, ascending
-    counts: list[int] = []
+    """The *age* of the row that each size goes into: 0 for the first that was opened, and so on."""
+    # A row that can take more is one integer, its room * _AGES + its age. In ascending order, those
+    # are by room and then by age, so a binary search finds the fullest row that has enough.
+    open_rows: list[int] = []
+    segment_counts: list[int] = []  # by age
     ages = []
     for size in sizes:
-        need = size * _AGES
-        if (place := bisect.bisect_left(rooms, need)) < len(rooms):
-            room = rooms.pop(place) - need
+        needed = size * _AGES
+        place = bisect.bisect_left(open_rows, needed)
+        if place < len(open_rows):
+            row = open_rows.pop(place) - needed
         else:
-            room = seq_len * _AGES - need + len(counts)
-            counts.append(0)
-        ages.append(age := room % _AGES)
-        counts[age] += 1
-        if room >= _AGES and counts[age] != max_segments:
-            bisect.insort(rooms, room)
+            row = seq_len * _AGES - needed + len(segment_counts)
+            segment_counts.append(0)
+
+        age = row % _AGES
+        ages.append(age)
+        segment_counts[age] += 1
+        if row >= _AGES and segment_counts[age] != max_segments:  # it has room, and may take more
+            bisect.insort(open_rows, row)
     return ages

@@ -1,8 +1,11 @@
 """From spans of characters to a mask of tokens. A token counts if any of it lies in a span.
 
-`tokenizers` 1.x gives no offsets, and 0.2x is slower with them. So places are measured in the bytes
-of the tokens' own spellings. Where those add up to the text, as under byte-level BPE, a place is
-its offset in UTF-8. Otherwise it is the size of the tokens that the text up to there would have.
+A text's spans are given as its *edges*: the start and the stop of each span, in turn.
+
+`tokenizers` 1.x gives no offsets, and 0.2x is slower with them. So a *place* in a text is measured
+in the bytes of its tokens' own spellings. Where those add up to the text, as under byte-level BPE,
+a place is just its offset in UTF-8. Otherwise the tokenizer has changed the text, as a normalizer
+does, and a place is the size of the tokens that the text up to there would have.
 """
 
 import itertools
@@ -21,37 +24,36 @@ def loss_mask(
     tokens: Sequence[np.ndarray],
     edges: Sequence[Sequence[int]],
 ) -> np.ndarray:
-    """For all the texts' tokens, end to end. `edges` has each span's start and stop, in order."""
-    spellings, sizes = tokenizer.spellings
-    joined = np.concatenate(tokens, dtype=np.intp)
-    offsets = np.append(0, np.cumsum(sizes[joined]))  # of each token, and then the end
-    firsts = list(itertools.accumulate(map(len, tokens), initial=0))
-    starts = offsets[firsts].tolist()
-    spelt = b"".join(spellings[joined].tolist()) if any(edges) else b""
-    places, unlike = dict[int, list[int]](), []
+    """Which of all the texts' tokens, end to end, lie in the spans that `edges` give for each."""
+    spellings, spelling_sizes = tokenizer.spellings
+    all_tokens = np.concatenate(tokens, dtype=np.intp)
+    spelt = b"".join(spellings[all_tokens].tolist()) if any(edges) else b""
+
+    # Where each token and each text starts in `spelt`. Both lists then have the end.
+    token_starts = np.append(0, np.cumsum(spelling_sizes[all_tokens]))
+    first_tokens = list(itertools.accumulate(map(len, tokens), initial=0))
+    text_starts = token_starts[first_tokens].tolist()
+
+    all_places = []
     for i, text in enumerate(texts):
         if not edges[i]:
             continue
-        if spelt[starts[i] : starts[i + 1]] == (data := text.encode()):
-            places[i] = list(edges[i]) if len(data) == len(text) else _in_bytes(text, edges[i])
+        start = text_starts[i]
+        stop = text_starts[i + 1]
+        utf8 = text.encode()
+        if spelt[start:stop] != utf8:
+            places = _places_by_tokenizing(tokenizer, text, edges[i], spelt_size=stop - start)
+        elif len(utf8) != len(text):
+            places = _places_in_utf8(text, edges[i])
         else:
-            unlike.append(i)
-    for context in (_CONTEXT, None):
-        found = _by_tokenizing(tokenizer, [(texts[i], edges[i]) for i in unlike], context)
-        places |= {i: own for i, (*own, _) in zip(unlike, found)}
-        unlike = [i for i, own in zip(unlike, found) if own[-1] != starts[i + 1] - starts[i]]
-    every = [min(starts[i] + x, starts[i + 1]) for i, own in places.items() for x in own]
-    begins, ends = np.array(every, np.int64).reshape(-1, 2).T
-    begins, ends = begins[begins < ends], ends[begins < ends]
-    changes = np.zeros(len(offsets), np.int8)
-    np.add.at(changes, offsets.searchsorted(begins, side="right") - 1, 1)
-    np.add.at(changes, offsets.searchsorted(ends), -1)
-    return np.cumsum(changes[:-1], dtype=np.int32) > 0
+            places = edges[i]
+        all_places += [min(start + place, stop) for place in places]
+    return _tokens_in_spans(token_starts, all_places)
 
 
 def all_but(spans: Sequence[tuple[int, int]], length: int) -> list[int]:
-    """The edges of what these spans, which may overlap, leave of a text."""
-    edges = [0]
+    """The edges of what these spans, which may overlap, leave of a text of that length."""
+    edges = [0]  # the last is always the start of a stretch that is left
     for start, stop in sorted(spans):
         if start > edges[-1]:
             edges += [start, stop]
@@ -59,24 +61,46 @@ def all_but(spans: Sequence[tuple[int, int]], length: int) -> list[int]:
     return [*edges, length]
 
 
-def _in_bytes(text: str, edges: Sequence[int]) -> list[int]:
-    pieces = (text[a:b].encode() for a, b in itertools.pairwise([0, *edges]))
-    return list(itertools.accumulate(map(len, pieces)))
+def _tokens_in_spans(token_starts: np.ndarray, edges: list[int]) -> np.ndarray:
+    """Which tokens overlap a span. `token_starts` ends with the end of the last token."""
+    starts, stops = np.array(edges, np.int64).reshape(-1, 2).T
+    is_filled = starts < stops
+    first_tokens = token_starts.searchsorted(starts[is_filled], side="right") - 1
+    stop_tokens = token_starts.searchsorted(stops[is_filled])
+
+    # A running sum of spans that open, less those that close, is the count that cover each token.
+    changes = np.zeros(len(token_starts), np.int8)
+    np.add.at(changes, first_tokens, 1)
+    np.add.at(changes, stop_tokens, -1)
+    return np.cumsum(changes[:-1], dtype=np.int32) > 0
 
 
-def _by_tokenizing(
-    tokenizer: Tokenizer, wanted: Sequence[tuple[str, Sequence[int]]], context: int | None
-) -> list[list[int]]:
-    """For each text, the place of each of its edges, and then of its end.
+def _places_in_utf8(text: str, edges: Sequence[int]) -> Sequence[int]:
+    stretches = (text[start:stop].encode() for start, stop in itertools.pairwise([0, *edges]))
+    return list(itertools.accumulate(map(len, stretches)))
 
-    Each step is measured with `context` characters before it, or with None, from the text's start.
-    """
-    found = []
-    for text, edges in wanted:
-        pieces = []
-        for a, b in itertools.pairwise([0, *edges, len(text)]):
-            start = 0 if context is None else max(0, a - context)
-            pieces += [text[start:a], text[start:b]]
-        sizes = [int(tokenizer.spellings[1][each].sum()) for each in tokenizer.encode(pieces)]
-        found.append(list(itertools.accumulate(b - a for a, b in zip(sizes[::2], sizes[1::2]))))
-    return found
+
+def _places_by_tokenizing(
+    tokenizer: Tokenizer, text: str, edges: Sequence[int], spelt_size: int
+) -> Sequence[int]:
+    """The place of each edge of a text that is not spelt as its tokens are."""
+    # Tokenizing all the text before each edge takes quadratic time, so a little context is tried
+    # first. That was enough if the stretches add up to the size of the text's real tokens.
+    edges_and_end = [*edges, len(text)]
+    *places, end = _measure(tokenizer, text, edges_and_end, _CONTEXT)
+    if end != spelt_size:
+        *places, _ = _measure(tokenizer, text, edges_and_end, context=len(text))
+    return places
+
+
+def _measure(tokenizer: Tokenizer, text: str, edges: Sequence[int], context: int) -> list[int]:
+    """The place of each edge, by what each stretch adds to the tokens of the context before it."""
+    probes = []
+    for start, stop in itertools.pairwise([0, *edges]):
+        context_start = max(0, start - context)
+        probes += [text[context_start:start], text[context_start:stop]]
+
+    _, spelling_sizes = tokenizer.spellings
+    sizes = [int(spelling_sizes[tokens].sum()) for tokens in tokenizer.encode(probes)]
+    added_sizes = (after - before for before, after in zip(sizes[::2], sizes[1::2]))
+    return list(itertools.accumulate(added_sizes))

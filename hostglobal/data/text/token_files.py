@@ -1,261 +1,281 @@
 """The tokens of each shard of text, as the cache keeps them.
 
+`TokenFiles` reads them, and `_Maker` makes the entries that the cache lacks.
+
 An entry's sidecars are Megatron's `.bin` and `.idx`; with a loss mask, a `.mask` that has a byte
 for each token; and a `.crc`, which has the range checksums of those in turn. Its summary has the
 counts of `tokens` and `targets`; `checks`, which are the CRC-32s of the tokens, the documents'
 lengths and the mask; and any `Findings`. The sides of a preference pair are consecutive documents.
 
-An entry may *adopt* the files of one that an earlier release stored, and then names that one as its
-`sidecars`. There are two reasons, and both may hold:
-
-- It is of version 1, which has no `.crc`, and whose key does not say which library tokenized it.
-  Its files are verified whole, and given a `.crc`.
-- It was made by other rules, none of which matters to its records (see `released_tokens`). The
-  summary then has `released`, the version of the entry that first had the files.
+An entry may have the files of one that an earlier release stored: see released_tokens.py.
 """
 
 import contextlib
+import functools
 from typing import Any, BinaryIO
 
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
 from hostglobal.base.errors import SourceError
+from hostglobal.data.dataset import Dataset, Shard
 from hostglobal.data.formats.records import megatron
 from hostglobal.data.stored_tokens import TokenBuffer, TokenRanges
+from hostglobal.data.text import released_tokens
 from hostglobal.data.text.encoding import Encoder
 from hostglobal.data.text.findings import Findings
-from hostglobal.data.text.released_tokens import ReleasedEntry
 from hostglobal.io.cache import checksums, preparation
-from hostglobal.io.cache.builder import build, read_manifest
-from hostglobal.io.cache.entries import Contents, Entries, Job, Kind, Recipe, Summary, read_entry
+from hostglobal.io.cache.builder import build
+from hostglobal.io.cache.entries import Contents, Entries, Job, Kind, Recipe, Summary
 from hostglobal.io.cache.store import Store
 from hostglobal.io.storage.files import File, LostEntryError
 
 _KIND = Kind("tokenized", 2, "tokenizing", "doc")
-_FIRST_KIND = Kind("tokenized", 1)
 _COUNTED_AT_ONCE = 1 << 24
+_OFFSET_BYTES = 8  # in an `.idx`
+_MASK_DTYPE = np.dtype(bool)
 
 
 class TokenFiles:
-    """The `StoredTokens` of some text. Every range is checked as it is read."""
+    """The `StoredTokens` of some text. Every range is checked as it is read.
 
-    def __init__(self, encoder: Encoder) -> None:
+    Attributes:
+      token_counts: For each shard.
+      keys: For each shard, JSON of all that its tokens depend on, or None if they are not cached.
+    """
+
+    def __init__(self, texts: Dataset, encoder: Encoder) -> None:
         self.has_loss_mask = encoder.has_loss_mask
         self.dtype = np.dtype(encoder.tokenizer.dtype)
-        self._maker = maker = _Maker(encoder)
+        self._maker = _Maker(texts, encoder)
         with contextlib.closing(encoder):
-            self._entries = build(maker.recipe())
+            self._entries = build(self._maker.recipe())
+
         self.summaries = self._entries.summaries
         self.is_remote = self._entries.is_remote
-        self.counts = np.array([summary["tokens"] for summary in self.summaries])
-        self._sizes = [maker.sizes(*each) for each in enumerate(self.summaries)]
-        self.keys = [maker.derived_key(*each) for each in enumerate(self.summaries)]
+        self.token_counts = np.array([summary["tokens"] for summary in self.summaries])
+        self.keys = [
+            self._maker.key_of_result(number, summary)
+            for number, summary in enumerate(self.summaries)
+        ]
+        self._sizes_by_shard: dict[int, dict[str, int]] = {}  # of those that have been read
 
-    def targets(self, shard: int) -> int:
-        """An entry from an earlier release does not state them."""
-        count = int(self.counts[shard])
-        if not self.has_loss_mask or "targets" in self.summaries[shard]:
-            return int(self.summaries[shard].get("targets", count))
-        found = 0
-        for first in range(0, count, _COUNTED_AT_ONCE):
-            size = min(_COUNTED_AT_ONCE, count - first)
-            mask, (at,) = self.read(TokenRanges(*np.array([[shard], [first], [size]])), "loss_mask")
-            found += int(np.count_nonzero(mask[at : at + size]))
-        return found
+    def target_count(self, shard: int) -> int:
+        """How many of a shard's tokens are targets."""
+        token_count = int(self.token_counts[shard])
+        if not self.has_loss_mask:
+            return token_count
+        if "targets" in self.summaries[shard]:
+            return int(self.summaries[shard]["targets"])
+
+        # An entry from an earlier release does not state them.
+        target_count = 0
+        for first in range(0, token_count, _COUNTED_AT_ONCE):
+            size = min(_COUNTED_AT_ONCE, token_count - first)
+            one_range = TokenRanges(np.array([shard]), np.array([first]), np.array([size]))
+            mask, (start,) = self.read(one_range, "loss_mask")
+            target_count += int(np.count_nonzero(mask[start : start + size]))
+        return target_count
 
     def documents(self, shard: int) -> tuple[np.ndarray, np.ndarray]:
-        sizes, name = self._sizes[shard], f"{self._entries.names[shard]}.idx"
-        data, _ = self._read(".idx", np.array([shard]), np.array([0]), np.array([sizes[".idx"]]))
-        edges = megatron.parse_index(name, data, sizes[".bin"])[1] // self.dtype.itemsize
+        """Where each document starts among the shard's tokens, and its length."""
+        sizes = self._sizes(shard)
+        index, _ = self._read(".idx", np.array([shard]), np.array([0]), np.array([sizes[".idx"]]))
+        name = f"{self._entries.names[shard]}.idx"
+        _, byte_edges = megatron.parse_index(name, index, sizes[".bin"])
+        edges = byte_edges // self.dtype.itemsize
         return edges[:-1], np.diff(edges)
 
     def ranges_of(self, shards: np.ndarray, numbers: np.ndarray) -> TokenRanges:
         """Where the documents with those numbers lie."""
-        documents = self._maker.counts[shards]
-        places = megatron.offset_place(documents, numbers)
-        data, at = self._read(".idx", shards, places, np.full_like(places, 16))
-        offsets = np.frombuffer(data, np.uint8)[at[:, None] + np.arange(16)].view("<i8")
-        starts, nexts = offsets.T // self.dtype.itemsize
-        stops = np.where(numbers + 1 == documents, self.counts[shards], nexts)
+        # One read gets a document's offset and the next one's, which is where it stops.
+        document_counts = self._maker.document_counts[shards]
+        places = megatron.offset_place(document_counts, numbers)
+        pair_bytes = 2 * _OFFSET_BYTES
+        data, data_starts = self._read(".idx", shards, places, np.full_like(places, pair_bytes))
+        pairs = np.frombuffer(data, np.uint8)[data_starts[:, None] + np.arange(pair_bytes)]
+        starts, next_starts = pairs.view("<i8").T // self.dtype.itemsize
+
+        # What follows the last offset is another table of the index.
+        is_last = numbers + 1 == document_counts
+        stops = np.where(is_last, self.token_counts[shards], next_starts)
         return TokenRanges(shards, starts, stops - starts)
 
     def read(self, ranges: TokenRanges, column: str = "tokens") -> TokenBuffer:
-        suffix, dtype = (".bin", self.dtype) if column == "tokens" else (".mask", np.dtype(bool))
+        """Some ranges of the tokens, or of their mask."""
+        suffix = ".bin" if column == "tokens" else ".mask"
+        dtype = self.dtype if column == "tokens" else _MASK_DTYPE
         width = dtype.itemsize
-        data, at = self._read(suffix, ranges.shards, ranges.starts * width, ranges.counts * width)
-        return TokenBuffer(np.frombuffer(data, dtype), at // width)
+        data, starts = self._read(
+            suffix, ranges.shards, ranges.starts * width, ranges.counts * width
+        )
+        return TokenBuffer(np.frombuffer(data, dtype), starts // width)
 
     def _read(
         self, suffix: str, shards: np.ndarray, starts: np.ndarray, sizes: np.ndarray
     ) -> tuple[bytes, np.ndarray]:
-        sizes_of = self._sizes.__getitem__
-        return checksums.read_sidecars(self._entries, sizes_of, suffix, shards, starts, sizes)
+        """Some ranges of bytes of one kind of sidecar, and where each starts among them."""
+        return checksums.read_sidecars(self._entries, self._sizes, suffix, shards, starts, sizes)
+
+    def _sizes(self, shard: int) -> dict[str, int]:
+        if shard not in self._sizes_by_shard:
+            token_count = self.summaries[shard]["tokens"]
+            self._sizes_by_shard[shard] = self._maker.sidecar_sizes(shard, token_count)
+        return self._sizes_by_shard[shard]
+
+
+def _key_of_tokens(encoder: Encoder, shard: Shard[Dataset], *, as_released: bool = False) -> Any:
+    """JSON of all that a shard's tokens depend on but the library, or None if it has no key."""
+    step = [1, *encoder.key_for(shard, as_released=as_released)]  # the 1 is in every stored key
+    return shard.derived_key(step, reads_named_columns=True)
 
 
 class _Maker:
-    """Makes, adopts and verifies the entries."""
+    """Makes, adopts and verifies the entries. The cache calls it with the number of a shard."""
 
-    def __init__(self, encoder: Encoder) -> None:
+    def __init__(self, texts: Dataset, encoder: Encoder) -> None:
+        self._texts = texts
         self._encoder = encoder
-        self.counts = np.array(encoder.texts.counts) * (len(encoder.sides) or 1)
+        self.document_counts = np.array(texts.counts) * encoder.documents_per_record
+        self._keys = [_key_of_tokens(encoder, shard) for shard in texts.shards]
+        self._released_key_of = functools.partial(_key_of_tokens, encoder, as_released=True)
 
-        # These keys leave out the library, as those of version 1 did.
-        released_key = encoder.released_key or encoder.key
-        self._rules_have_changed = released_key != encoder.key
-        self._keys: list[Any] = []
-        self._released_keys: list[Any] = []
-        for shard in encoder.texts.shards:
-            key = shard.key
-            self._keys.append(key and [[1, *encoder.key_for(shard)], key.values])
-            self._released_keys.append(key and [[1, *encoder.released_key_for(shard)], key.values])
-
-        # A source's tokens all come from libraries that give the same. They are known to differ on
-        # a tokenizer that strips spaces, so then version 1 is adopted for all files or for none.
-        self._library: str | None = encoder.tokenizer.library_digest
-        self._is_cached = None not in self._keys
-        self._adopts_first_version = self._is_cached
-        if self._is_cached and encoder.tokenizer.strips_spaces:
-            self._adopts_first_version = self._has_first_version_of_all()
-            if self._adopts_first_version:
-                self._library = None
-
-    def _first_name(self, shard: int) -> str:
-        """The name of a shard's entry of version 1."""
-        return _FIRST_KIND.released_name_of(self._released_keys[shard])
-
-    def _has_first_version_of_all(self) -> bool:
-        store = Store()
-        names = list(map(self._first_name, range(len(self.counts))))
-        if read_manifest(store, names):
-            return True
-        return all(read_entry(store, name, _FIRST_KIND.version) for name in names)
+        # If any shard has no key, nothing is cached.
+        self._released = None
+        if None not in self._keys:
+            self._released = released_tokens.ReleasedTokens(texts, encoder, self._released_key_of)
 
     def recipe(self) -> Recipe:
-        keys = [key and [key, self._library] for key in self._keys]
-        sizes = self.counts.tolist()
-        return Recipe(_KIND, keys, self._tokenize, self._verify, self._recover, sizes)
+        if self._released is None:
+            keys: list[Any] = [None] * len(self._keys)
+        else:
+            keys = [[key, self._released.library] for key in self._keys]
+        return Recipe(
+            _KIND,
+            keys,
+            make=self._tokenize,
+            verify=self._verify,
+            recover=self._recover,
+            sizes=self.document_counts.tolist(),
+        )
 
-    def derived_key(self, shard: int, summary: Summary) -> Any:
-        """The key of a shard's tokens, for views and plans of them. None if they are not cached.
+    def key_of_result(self, number: int, summary: Summary) -> Any:
+        """The key of a shard's tokens, for views and plans of them. None if the shard has none.
 
         Adopted tokens keep the key that they had, so that what was made from them is still found.
         """
-        if "released" in summary:
-            key = self._released_keys[shard]
-            is_first_version = summary["released"] == _FIRST_KIND.version
-        else:
-            key = self._keys[shard]
-            is_first_version = "sidecars" in summary
-        if key is None or is_first_version:
+        key = self._keys[number]
+        if released_tokens.has_other_rules(summary):
+            key = self._released_key_of(self._texts.shard(number))
+        if key is None or released_tokens.is_from_version_1(summary):
             return key
         return [key, summary["checks"]]  # since tokens may differ by library
 
-    def sizes(self, shard: int, summary: Summary) -> dict[str, int]:
-        """Of each sidecar that has checksums, in their order."""
-        count, tokens = int(self.counts[shard]), summary["tokens"]
-        width = np.dtype(self._encoder.tokenizer.dtype).itemsize
-        sizes = {".idx": megatron.offset_place(count, 2 * count + 1), ".bin": tokens * width}
-        return sizes | ({".mask": tokens} if self._encoder.has_loss_mask else {})
+    def sidecar_sizes(self, number: int, token_count: int) -> dict[str, int]:
+        """The size of each sidecar that has checksums, in the order of those."""
+        # After the documents' offsets, an index has one more table, of one more value than those.
+        document_count = int(self.document_counts[number])
+        sizes = {
+            ".idx": megatron.offset_place(document_count, 2 * document_count + 1),
+            ".bin": token_count * np.dtype(self._encoder.tokenizer.dtype).itemsize,
+        }
+        if self._encoder.has_loss_mask:
+            sizes[".mask"] = token_count
+        return sizes
 
-    def _verify(self, entries: Entries, shard: int) -> None:
-        checksums.verify_sidecars(entries, shard, self.sizes(shard, entries.summaries[shard]))
+    def _verify(self, entries: Entries, number: int) -> None:
+        sizes = self.sidecar_sizes(number, entries.summaries[number]["tokens"])
+        checksums.verify_sidecars(entries, number, sizes)
 
-    def _tokenize(self, shard: int, job: Job) -> Contents:
-        files = {suffix: job.sidecar(suffix) for suffix in self.sizes(shard, {"tokens": 0})}
-        dtype = self._encoder.tokenizer.dtype
-        index = megatron.IndexWriter(files[".idx"], dtype, int(self.counts[shard]))
-        checks = [0, 0, 0]
+    def _tokenize(self, number: int, job: Job) -> Contents:
+        """Makes a shard's entry from its records."""
+        encoder = self._encoder
+        suffixes = list(self.sidecar_sizes(number, token_count=0))
+        files = {suffix: job.sidecar(suffix) for suffix in suffixes}
+        document_count = int(self.document_counts[number])
+        index = megatron.IndexWriter(files[".idx"], encoder.tokenizer.dtype, document_count)
+
         findings = Findings()
-        targets = 0
-        for encoded in self._encoder.encode(shard, findings):
+        tokens_crc = 0
+        lengths_crc = 0
+        mask_crc = 0
+        target_count = 0
+        for encoded in encoder.encode(self._texts.shard(number), findings):
             index.add(encoded.lengths)
             files[".bin"].write(encoded.tokens.data)
-            if ".mask" in files:
+            tokens_crc = crc32(encoded.tokens.data, tokens_crc)
+            lengths_crc = crc32(encoded.lengths.data, lengths_crc)
+            if encoder.has_loss_mask:
                 files[".mask"].write(encoded.loss_mask.data)
-            targets += int(np.count_nonzero(encoded.loss_mask))
-            checks = [crc32(values.data, crc) for values, crc in zip(encoded, checks)]
+                mask_crc = crc32(encoded.loss_mask.data, mask_crc)
+                target_count += int(np.count_nonzero(encoded.loss_mask))
             job.advance(len(encoded.lengths), len(encoded.tokens))
-        written = dict(zip(files, checksums.write_sidecar_tables(job, files)))
-        if (written[".bin"], written.get(".mask", 0)) != (checks[0], checks[2]):
+
+        # The range checksums are made by reading the files back, which also checks the disk.
+        read_crcs = dict(zip(suffixes, checksums.write_sidecar_tables(job, suffixes)))
+        if read_crcs[".bin"] != tokens_crc or read_crcs.get(".mask", 0) != mask_crc:
             raise SourceError(
                 f"{files['.bin'].name} does not hold the bytes that were just written to it. Check "
                 f"its disk."
             )
-        summary = {"tokens": index.tokens, "checks": checks} | findings.summary()
-        summary |= {"targets": targets} if ".mask" in files else {}
-        return summary | _without_tokens(job.previous or {}), b""
 
-    def _recover(self, shard: int, job: Job) -> Contents | None:
+        summary: Summary = {"tokens": index.tokens, "checks": [tokens_crc, lengths_crc, mask_crc]}
+        summary |= findings.summary()
+        if encoder.has_loss_mask:
+            summary["targets"] = target_count
+
+        # The cache checks that an entry which is made again agrees with the one that was lost. Its
+        # tokens must be the same, but the wording of a reason need not.
+        for key, value in (job.previous or {}).items():
+            if key not in ("tokens", "checks"):
+                summary[key] = value
+        return summary, b""
+
+    def _recover(self, number: int, job: Job) -> Contents | None:
         """Makes an entry from tokens that are there already: a lost entry's, or a released one."""
         is_adopted_now = job.previous is None
-        if is_adopted_now:
-            job.previous = self._adoptable(shard, job.store)
+        if is_adopted_now and self._released is not None:
+            job.previous = self._released.adoptable(self._texts.shard(number), job.store)
         summary = job.previous
         if summary is None:
             return None
 
         name = summary.get("sidecars", job.name)
-        sizes = self.sizes(shard, summary)
+        sizes = self.sidecar_sizes(number, summary["tokens"])
         try:
             files = {suffix: job.store.open(name + suffix, size) for suffix, size in sizes.items()}
-            if not (is_adopted_now and _has_range_checksums(job.store, name, files)):
-                self._verify_whole(files, summary, job.sidecar(".crc"))
+            is_ready = is_adopted_now and _has_range_checksums(job.store, name, files)
+            if not is_ready:
+                _write_range_checksums(files, summary, job.sidecar(".crc"))
         except LostEntryError:
             return None
         return summary, b""
 
-    def _adoptable(self, shard: int, store: Store) -> Summary | None:
-        """The summary with which to adopt a released entry, if there is one that is still right."""
-        summary = self._released_summary(shard, store)
-        if summary is None or not self._rules_have_changed:
-            return summary
 
-        try:
-            size = self.sizes(shard, summary)[".bin"]
-            token_file = store.open(summary["sidecars"] + ".bin", size)
-            released = ReleasedEntry(summary, token_file, self._encoder.tokenizer.dtype)
-            if not self._encoder.matches_released(shard, released):
-                return None
-        except LostEntryError:
-            return None
-        is_first_version = summary["sidecars"] == self._first_name(shard)
-        return summary | {"released": _FIRST_KIND.version if is_first_version else _KIND.version}
+def _write_range_checksums(files: dict[str, File], summary: Summary, table: BinaryIO) -> None:
+    """Writes the `.crc` of some sidecars. It raises `LostEntryError` unless they fit `summary`."""
+    index_file = files[".idx"]
+    index = index_file.head(index_file.size)
+    try:
+        dtype, byte_edges = megatron.parse_index(index_file.name, index, files[".bin"].size)
+    except SourceError:
+        raise index_file.changed("its documents do not add up") from None
+    lengths = np.diff(byte_edges) // np.dtype(dtype).itemsize
 
-    def _released_summary(self, shard: int, store: Store) -> Summary | None:
-        """The summary of a shard's latest released entry, with the name of its `sidecars`."""
-        if self._is_cached and self._rules_have_changed:
-            name = _KIND.released_name_of([self._released_keys[shard], self._library])
-            entry = read_entry(store, name, _KIND.version)
-            if entry is not None:
-                return {"sidecars": name, **entry.summary}
-        if self._adopts_first_version:
-            name = self._first_name(shard)
-            entry = read_entry(store, name, _FIRST_KIND.version)
-            if entry is not None:
-                return {"sidecars": name, **entry.summary}
-        return None
-
-    def _verify_whole(self, files: dict[str, File], summary: Summary, table: BinaryIO) -> None:
-        index, data = files[".idx"], files[".idx"].head(files[".idx"].size)
-        try:
-            dtype, edges = megatron.parse_index(index.name, data, files[".bin"].size)
-        except SourceError:
-            raise index.changed("its documents do not add up") from None
-        checksums.write_table(table, [data])
-        found = [0, crc32((np.diff(edges) // np.dtype(dtype).itemsize).data), 0]
-        for place, suffix in ((0, ".bin"), (2, ".mask")):
-            if suffix in files:
-                found[place] = checksums.write_table(table, checksums.chunks_of(files[suffix]))
-        if found != summary["checks"]:
-            raise files[".bin"].changed("it, or its index or mask, fails its checksum")
+    checksums.write_table(table, [index])
+    tokens_crc = checksums.write_table(table, checksums.chunks_of(files[".bin"]))
+    mask_crc = 0
+    if ".mask" in files:
+        mask_crc = checksums.write_table(table, checksums.chunks_of(files[".mask"]))
+    if [tokens_crc, crc32(lengths.data), mask_crc] != summary["checks"]:
+        raise files[".bin"].changed("it, or its index or mask, fails its checksum")
 
 
 def _has_range_checksums(store: Store, name: str, files: dict[str, File]) -> bool:
     """Whether these files have their `.crc`. For `hostglobal prepare`, they must also pass it."""
     table_sizes = [checksums.table_size(file.size) for file in files.values()]
-    found = store.read(name + ".crc", 1)
-    if found is None or found[1] != sum(table_sizes):
+    head_and_size = store.read(name + ".crc", 1)
+    if head_and_size is None or head_and_size[1] != sum(table_sizes):
         return False
     if preparation.current() is None:
         return True
@@ -269,8 +289,3 @@ def _has_range_checksums(store: Store, name: str, files: dict[str, File]) -> boo
             return False
         table_start += table_size
     return True
-
-
-def _without_tokens(summary: Summary) -> Summary:
-    """Tokens that are made again must be the same, but the wording of a reason need not."""
-    return {key: value for key, value in summary.items() if key not in ("tokens", "checks")}

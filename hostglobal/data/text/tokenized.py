@@ -1,25 +1,25 @@
-"""The dataset of `hg.sources.tokenized`, `chats` and `preferences`: tokens for each record."""
+"""The dataset of `hg.sources.tokenized`, `chats` and `preferences`: tokens for each record.
 
+All the tokenizing is done when the dataset is made, or was done by an earlier run (see
+token_files.py). After that, `fetch` only reads ranges of bytes, and leaves it to the loader's
+workers to make arrays of them.
+"""
+
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from hostglobal.base.digest import digest_of
-from hostglobal.data.dataset import (
-    Dataset,
-    Lookup,
-    Schema,
-    Storage,
-    column_names,
-)
+from hostglobal.data.dataset import Dataset, Lookup, Schema, Storage, column_names
 from hostglobal.data.examples.columns import Column, inside_len, top_key
 from hostglobal.data.examples.containers import Deferred, Examples
 from hostglobal.data.examples.copying import own
 from hostglobal.data.identity import Identity
 from hostglobal.data.keys import Key
 from hostglobal.data.selection import Selected
-from hostglobal.data.stored_tokens import StoredTokens
+from hostglobal.data.stored_tokens import StoredTokens, TokenRanges
 from hostglobal.data.text import findings
 from hostglobal.data.text.encoding import Encoder
 from hostglobal.data.text.kept_columns import KeptColumns
@@ -27,27 +27,17 @@ from hostglobal.data.text.token_files import TokenFiles
 from hostglobal.data.view import View, ViewShard
 from hostglobal.data.views.filter import Filter
 
-_OWN_COLUMNS = ("tokens", "loss_mask")
+DOCUMENT_COLUMNS = ("tokens", "loss_mask")
 
 
-class _Stored(NamedTuple):
-    """A record's documents, as their files have them."""
-
-    tokens: list[bytes]
-    loss_masks: list[bytes] | None
-    dtype: str
-    sides: tuple[str, ...]
-    kept: dict[str, Any]
-
-
-def tokenized_by(encoder: Encoder, keep: Sequence[str]) -> Dataset:
-    """The tokens of each of an encoder's records that can be used, with the columns to `keep`."""
-    every_record = TokenizedDataset(encoder, keep)
+def tokenized_by(texts: Dataset, encoder: Encoder, keep: Sequence[str]) -> Dataset:
+    """The tokens of each record that can be used, with the columns to `keep`."""
+    every_record = TokenizedDataset(texts, encoder, keep)
     if not any("bad" in summary for summary in every_record.files.summaries):
         return every_record
 
     # A bad record is stored as an empty document.
-    column = ".".join([*encoder.sides[:1], "tokens"])
+    column = f"{encoder.sides[0]}.tokens" if encoder.sides else "tokens"
     filled = Filter([(f"len({column})", ">", 0)]).apply(every_record)
     assert isinstance(filled, Selected)
     return _WithoutBadRecords(filled)
@@ -78,16 +68,16 @@ class _TokenizedShard(ViewShard["TokenizedDataset"]):
         return np.asarray(self._lengths_by_side().sum(axis=1))
 
     def read_columns(self, names: Sequence[str]) -> dict[str, Column]:
-        of_text = [name for name in names if top_key(name, self.dataset.own_columns) is None]
-        columns = self.source.read_columns(of_text) if of_text else {}
+        text_names = [name for name in names if not self.dataset.is_of_documents(name)]
+        columns = self.source.read_columns(text_names) if text_names else {}
 
         sides = self.dataset.sides or ("",)
         for name in names:
-            if name in of_text:
+            if name in text_names:
                 continue
-            # The index has each document's length, so that needs no token.
+            # The index has each document's length, so `len(chosen.tokens)` needs no token.
             side, _, leaf = (inside_len(name) or "").rpartition(".")
-            if side in sides and leaf in _OWN_COLUMNS:
+            if side in sides and leaf in DOCUMENT_COLUMNS:
                 lengths = self._lengths_by_side()[:, sides.index(side)]
                 columns[name] = Column(lengths, np.zeros(len(lengths), bool))
             else:
@@ -95,8 +85,9 @@ class _TokenizedShard(ViewShard["TokenizedDataset"]):
         return columns
 
     def _lengths_by_side(self) -> np.ndarray:
+        """The length of each document, in a row for each record."""
         _, lengths = self.dataset.files.documents(self.number)
-        return lengths.reshape(-1, len(self.dataset.sides) or 1)
+        return lengths.reshape(-1, self.dataset.documents_per_record)
 
 
 class TokenizedDataset(View):
@@ -104,33 +95,44 @@ class TokenizedDataset(View):
 
     shard_type = _TokenizedShard
 
-    def __init__(self, encoder: Encoder, keep: Sequence[str]) -> None:
-        super().__init__([encoder.texts])
+    def __init__(self, texts: Dataset, encoder: Encoder, keep: Sequence[str]) -> None:
+        super().__init__([texts])
+        self._texts = texts
         self._tokenizer = encoder.tokenizer
-        self._texts = texts = encoder.texts
         self._earlier_defaults = encoder.earlier_defaults
         self.sides = encoder.sides
-        self._count = len(encoder.sides) or 1  # documents for each record
-        self.own_columns = self.sides or _OWN_COLUMNS[: 1 + encoder.has_loss_mask]
+        self.documents_per_record = encoder.documents_per_record
+        document_columns = DOCUMENT_COLUMNS if encoder.has_loss_mask else ("tokens",)
+        self._top_columns = self.sides or document_columns
+
+        # This comes first, so that a misspelt name shows before the long work.
         self._keep = keep
-        self._kept = self.lookup(keep) if keep else None
+        self._look_up_kept = self.lookup(keep) if keep else None
 
-        self.files = files = TokenFiles(encoder)
-        findings.report(self._texts, files.summaries, drops=encoder.drops)
+        self.files = TokenFiles(texts, encoder)
+        findings.report(texts, self.files.summaries, drops=encoder.drops)
 
-        # The tokens are in the cache by now, so a later change to a map cannot make these stale.
+        # The keys are taken now. The tokens are in the cache, so a later change to a map's function
+        # cannot make them stale.
         self.keys: list[Key | None] = []
-        for shard, values in zip(texts.shards, files.keys):
-            key = shard.key
-            self.keys.append(key and Key(values, [key.options, keep], key.respelled))
+        for shard, key_of_tokens in zip(texts.shards, self.files.keys):
+            text_key = shard.key
+            if text_key is None:
+                self.keys.append(None)
+            else:
+                self.keys.append(Key(key_of_tokens, [text_key.options, keep], text_key.respelled))
 
-        self.schema = Schema(text_columns=texts.schema.columns or _keys_in_memory(texts))
-        remote_bytes = self.token_count * files.dtype.itemsize if files.is_remote else 0
+        self.schema = Schema(text_columns=_known_columns(texts))
+        remote_bytes = self.token_count * self.files.dtype.itemsize if self.files.is_remote else 0
         self.storage = Storage(texts.storage.files, remote_bytes=remote_bytes)
+
+    def is_of_documents(self, name: str) -> bool:
+        """Whether a name is of tokens or of a mask, rather than of a column of the text."""
+        return top_key(name, self._top_columns) is not None
 
     @property
     def token_count(self) -> int:
-        return int(self.files.counts.sum())
+        return int(self.files.token_counts.sum())
 
     @property
     def tokens(self) -> StoredTokens | None:
@@ -138,11 +140,10 @@ class TokenizedDataset(View):
 
     @property
     def summary(self) -> dict[str, Any]:
-        targets = sum(map(self.files.targets, range(len(self.counts))))
         return {
             "documents": len(self),
             "tokens": self.token_count,
-            "targets": targets,
+            "targets": sum(self.files.target_count(shard) for shard in range(len(self.counts))),
             "dropped": 0,
         }
 
@@ -151,12 +152,11 @@ class TokenizedDataset(View):
 
     @property
     def identity(self) -> Identity:
-        """It covers every token, so it tells tokenizers apart, but not copies of one."""
-        content = digest_of([summary["checks"] for summary in self.files.summaries])
-        digest = digest_of([self.counts, self.files.has_loss_mask, content])
+        """Digests that cover every token, and so tell tokenizers apart, but not copies of one."""
+        content_digest = digest_of([summary["checks"] for summary in self.files.summaries])
         return Identity(
-            digest,
-            lambda: content,
+            metadata_digest=digest_of([self.counts, self.files.has_loss_mask, content_digest]),
+            content_digest=lambda: content_digest,
             tokenizer=self._tokenizer,
             earlier_defaults=(*self._texts.identity.earlier_defaults, *self._earlier_defaults),
         )
@@ -164,49 +164,80 @@ class TokenizedDataset(View):
     def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Deferred:
         if not len(indices):
             raise IndexError("a source of tokens cannot read an empty batch.")
-        files, count, (shards, numbers) = self.files, self._count, self.locate(indices)
-        documents = (count * numbers[:, None] + np.arange(count)).ravel()
-        ranges = files.ranges_of(np.repeat(shards, count), documents)
-        filled = np.flatnonzero(ranges.counts)
+        shards, numbers = self.locate(indices)
+        per_record = self.documents_per_record
+        documents = (per_record * numbers[:, None] + np.arange(per_record)).ravel()
+        ranges = self.files.ranges_of(np.repeat(shards, per_record), documents)
 
-        def read(column: str) -> list[list[bytes]]:
-            found = [b""] * len(documents)
-            if len(filled):
-                values, starts = files.read(ranges.select(filled), column)
-                for row, start in zip(filled.tolist(), starts.tolist()):
-                    found[row] = values[start : start + ranges.counts[row]].tobytes()
-            return [found[i : i + count] for i in range(0, len(found), count)]
+        all_masks: Any = itertools.repeat(None)
+        if self.files.has_loss_mask:
+            all_masks = self._read_by_record(ranges, "loss_mask")
+        all_kept: Any = itertools.repeat(())
+        if self._look_up_kept is not None:
+            all_kept = self._look_up_kept(indices)
+        all_tokens = self._read_by_record(ranges, "tokens")
 
-        masks = read("loss_mask") if files.has_loss_mask else [None] * len(indices)
-        form = files.dtype.str, self.sides
-        kept = self._kept(indices) if self._kept else [()] * len(indices)
-        stored = zip(read("tokens"), masks, kept)
-        return Deferred(
-            _decode, [_Stored(x, y, *form, dict(zip(self._keep, z))) for x, y, z in stored]
-        )
+        dtype = self.files.dtype.str
+        records = [
+            _StoredRecord(tokens, masks, dtype, self.sides, dict(zip(self._keep, kept)))
+            for tokens, masks, kept in zip(all_tokens, all_masks, all_kept)
+        ]
+        return Deferred(_decode, records)
+
+    def _read_by_record(self, ranges: TokenRanges, column: str) -> list[list[bytes]]:
+        """For each record, the bytes of each of its documents' tokens or mask."""
+        contents = [b""] * len(ranges.counts)
+        filled = np.flatnonzero(ranges.counts)  # an empty range cannot be read
+        if len(filled):
+            values, starts = self.files.read(ranges.select(filled), column)
+            for row, start in zip(filled.tolist(), starts.tolist()):
+                contents[row] = values[start : start + ranges.counts[row]].tobytes()
+
+        per_record = self.documents_per_record
+        return [contents[i : i + per_record] for i in range(0, len(contents), per_record)]
 
     def lookup(self, names: Sequence[str]) -> Lookup:
-        if any(top_key(name, self.own_columns) for name in names):
+        if any(map(self.is_of_documents, names)):
             return super().lookup(names)
         storage = self._texts.storage
         if storage.is_read_by_block or storage.remote_bytes:
             return KeptColumns(self._texts, names)
-        (lookup := self._texts.lookup(names))(np.array([0]))  # a misspelt name shows at once
-        return lookup
+
+        look_up = self._texts.lookup(names)
+        look_up(np.array([0]))  # so that a misspelt name shows at once
+        return look_up
 
 
-def _keys_in_memory(texts: Dataset) -> list[str]:
-    """Of a source that does not state its columns. A warm start reads no file to learn them."""
+def _known_columns(texts: Dataset) -> Sequence[str]:
+    """The text's columns, as far as they are known without reading a file."""
+    if texts.schema.columns:
+        return texts.schema.columns
     return [] if texts.storage.files else column_names(texts)
 
 
-def _decode(records: Sequence[_Stored]) -> Examples:
-    return Examples(map(_example, records))
+class _StoredRecord(NamedTuple):
+    """A record's documents, as their files have them. A worker is sent these."""
+
+    tokens: list[bytes]
+    loss_masks: list[bytes] | None
+    dtype: str
+    sides: tuple[str, ...]
+    kept: dict[str, Any]
 
 
-def _example(stored: _Stored) -> dict[str, Any]:
-    documents = [{"tokens": np.frombuffer(x, stored.dtype).astype(np.int32)} for x in stored.tokens]
-    for document, mask in zip(documents, stored.loss_masks or ()):
-        document["loss_mask"] = np.frombuffer(mask, bool).copy()
-    example: dict[str, Any] = dict(zip(stored.sides, documents)) if stored.sides else documents[0]
-    return example | own(stored.kept) if stored.kept else example
+def _decode(records: Sequence[_StoredRecord]) -> Examples:
+    return Examples(map(_example_of, records))
+
+
+def _example_of(record: _StoredRecord) -> dict[str, Any]:
+    documents = [
+        {"tokens": np.frombuffer(tokens, record.dtype).astype(np.int32)} for tokens in record.tokens
+    ]
+    if record.loss_masks is not None:
+        for document, mask in zip(documents, record.loss_masks):
+            document["loss_mask"] = np.frombuffer(mask, bool).copy()
+
+    example: dict[str, Any] = dict(zip(record.sides, documents)) if record.sides else documents[0]
+    if record.kept:
+        example |= own(record.kept)
+    return example

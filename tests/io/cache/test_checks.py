@@ -300,7 +300,7 @@ def test_released_tokens_of_a_stripping_tokenizer_are_used_for_all_files_or_none
     before, files = (source := make())[0]["tokens"].tolist(), source._dataset.tokens
     # As the release wrote it: version 1 in the header, another name, and no range checksums.
     name = cache_folder / files._entries.names[0]
-    old = cache_folder / files._maker._first_name(0)
+    old = cache_folder / files._maker._released._name_in_version_1(files._maker._texts.shard(0))
     for suffix in ("", ".bin", ".idx"):
         name.with_suffix(suffix).rename(old.with_suffix(suffix))
     overwrite(old, 8, b"\1")

@@ -9,16 +9,19 @@ import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from hostglobal.data.text.chat import transcripts
 from hostglobal.data.text.chat.messages import (
     ASSISTANT,
+    SYSTEM_ROLES,
     TOOL,
     USER,
     Chat,
     MessageReader,
     Part,
     PlainText,
+    awaits_answer,
     is_plain_text,
+    is_transcript,
+    messages_of_transcript,
     plain,
     text_of,
 )
@@ -31,9 +34,9 @@ from hostglobal.data.text.chat.records import (
     VARIABLES,
     Record,
 )
-from hostglobal.data.text.chat.repeats import SYSTEM_ROLES, joined_once
+from hostglobal.data.text.chat.repeats import joined_once
 from hostglobal.data.text.chat.schemas import schemas_in, with_functions
-from hostglobal.data.text.findings import RECORD, BadTextError
+from hostglobal.data.text.findings import RECORD, BadRecordError
 
 # What the usual names of columns say about their plain text.
 _QUESTION_NAMES = ("instruction", "prompt", "question", "query")  # which cannot be null
@@ -49,6 +52,8 @@ _NOT_VARIABLES = ("messages", "chat_template", "add_generation_prompt", "continu
 
 
 class Conversation(NamedTuple):
+    """What a template is given, and which of it the model is to learn."""
+
     chat: Chat
     is_target: list[bool]  # for each message
 
@@ -59,6 +64,7 @@ class Columns(abc.ABC):
     Attributes:
       names: The columns, as the user named them.
       train_on: As `chats` takes it.
+      reader: Checks the messages of one column.
     """
 
     sides: tuple[str, ...] = ()  # if a record makes several conversations, their names
@@ -66,7 +72,7 @@ class Columns(abc.ABC):
     def __init__(self, names: Sequence[str], train_on: str | None, template: str) -> None:
         self.names = names
         self.train_on = train_on
-        self.dataset = MessageReader(template)
+        self.reader = MessageReader(template)
 
     @abc.abstractmethod
     def conversations(self, record: Record, notes: list[str]) -> list[Conversation]:
@@ -74,9 +80,9 @@ class Columns(abc.ABC):
 
     def value_of(self, record: Record, name: str, *, is_optional: bool = False) -> Any:
         """The value of a column that may have plain text or messages."""
-        return self._settled(record, name, record.column(name, is_optional=is_optional))
+        return self._marked_if_plain(record, name, record.column(name, is_optional=is_optional))
 
-    def _settled(self, record: Record, name: str, value: Any) -> Any:
+    def _marked_if_plain(self, record: Record, name: str, value: Any) -> Any:
         """`value`, but as `PlainText` if it only looks like the JSON of messages."""
         if not isinstance(value, str | bytes) or is_plain_text(value):
             return value
@@ -85,23 +91,25 @@ class Columns(abc.ABC):
         return PlainText(plain(value))
 
     def _holds_messages(self, record: Record, name: str) -> bool:
-        """Whether a column's JSON text is messages. See `json_text` for the idea."""
+        """Whether a column's JSON text is messages. See records.py for the idea."""
         meaning = _meaning_of(name)
         if meaning in _MESSAGES_NAMES:
             return True
         if meaning in _ALPACA_NAMES:
-            instructions = [each for each in self.names if _meaning_of(each) == _INSTRUCTION]
-            if any(is_plain_text(record.column(each)) for each in instructions):
+            instructions = [other for other in self.names if _meaning_of(other) == _INSTRUCTION]
+            if any(is_plain_text(record.column(other)) for other in instructions):
                 return False
 
+        # The name says nothing, so the rest of the file must.
         counts = record.text_counts(name)
         if counts.plain_texts >= counts.conversations:
             return False
         if counts.plain_texts:
-            raise BadTextError(
-                f"{name!r} of {RECORD} could be messages as JSON, or plain text: its file has "
+            raise BadRecordError.of_column(
+                name,
+                "could be messages as JSON, or plain text: its file has "
                 f"{counts.conversations:,} like the one and {counts.plain_texts:,} like the other. "
-                "Use map to make each value of that column a list of messages."
+                "Use map to make each value of that column a list of messages.",
             )
         return True
 
@@ -112,7 +120,7 @@ class Columns(abc.ABC):
             value = record.get(name)
             if value is None or name in self.names:
                 continue
-            system = self._system(self._settled(record, name, value), name)
+            system = self._system(self._marked_if_plain(record, name, value), name)
             opening = added.messages or part.messages
             if not opening or opening[0]["role"] not in SYSTEM_ROLES:
                 added = added.followed_by(system)
@@ -121,16 +129,17 @@ class Columns(abc.ABC):
             # Many datasets have the same text in both places.
             opening_text = text_of(opening[0])
             if not all(text_of(message).strip() in opening_text for message in system.messages):
-                raise BadTextError.of_record(
+                raise BadRecordError.of_record(
                     f"has a {name!r} column, and starts with another system message. Use map to "
                     "keep one of them, or to join them."
                 )
         return added
 
     def _system(self, value: Any, name: str) -> Part:
+        """The messages of a column for the system, which are none if it is null or empty."""
         if value is None or (isinstance(value, str) and not value):
             return Part([], [])
-        return self.dataset.part(value, name, SYSTEM)
+        return self.reader.part(value, name, SYSTEM)
 
     def _chat(self, record: Record, part: Part) -> Chat:
         """These messages, with the record's tools and variables."""
@@ -143,6 +152,7 @@ class Columns(abc.ABC):
         return Chat(part.messages, tools or None, variables or None)
 
     def _variables(self, value: Any) -> dict[str, Any]:
+        """A record's own variables for the template, from an object or from its JSON."""
         if value is None:
             return {}
         given = plain(value)
@@ -152,16 +162,16 @@ class Columns(abc.ABC):
             except ValueError:
                 given = None
         if type(given) is not dict:
-            raise BadTextError(f"{VARIABLES!r} of {RECORD} is {value!r:.60}, not a JSON object")
+            raise BadRecordError.of_column(VARIABLES, f"is {value!r:.60}, not a JSON object")
 
-        variables = {name: each for name, each in given.items() if each is not None}
+        variables = {name: setting for name, setting in given.items() if setting is not None}
         for name in _NOT_VARIABLES:
             setting = variables.pop(name, None)
             is_done_anyway = name == "add_generation_prompt" and self.train_on is None
             if setting and not is_done_anyway:
-                raise BadTextError(
-                    f"{VARIABLES!r} of {RECORD} sets {name!r}, which is no variable of a template. "
-                    "Use map to take it out."
+                raise BadRecordError.of_column(
+                    VARIABLES,
+                    f"sets {name!r}, which is no variable of a template. Use map to take it out.",
                 )
         return variables
 
@@ -172,7 +182,7 @@ class ChatColumns(Columns):
     def conversations(self, record: Record, notes: list[str]) -> list[Conversation]:
         part = self._for_generation(record) if self.train_on is None else self._for_training(record)
         if not part.messages:
-            raise BadTextError.of_record("has no messages")
+            raise BadRecordError.of_record("has no messages")
         part = self._system_beside(record, part).followed_by(part)
         chat = self._chat(record, part)
 
@@ -185,13 +195,14 @@ class ChatColumns(Columns):
         return [_with_targets(chat, part.weights, wanted)]
 
     def _for_training(self, record: Record) -> Part:
+        """The whole conversation."""
         *prompt_names, last_name = self.names
         if not prompt_names:
-            return self.dataset.part(record.column(last_name), last_name, None)
+            return self.reader.part(record.column(last_name), last_name, None)
 
-        completion = self.dataset.part(self.value_of(record, last_name), last_name, ASSISTANT)
-        has_own_question = completion.answers()[:1] != [0]
-        prompt = self._prompt(record, prompt_names, needs_question=not has_own_question)
+        completion = self.reader.part(self.value_of(record, last_name), last_name, ASSISTANT)
+        starts_with_answer = 0 in completion.answers()
+        prompt = self._prompt(record, prompt_names, needs_question=starts_with_answer)
         return self._joined(prompt, completion, last_name)
 
     def _joined(self, prompt: Part, later: Part, name: str) -> Part:
@@ -210,7 +221,7 @@ class ChatColumns(Columns):
         while part.last_role() == ASSISTANT:
             part = part.without_last(1)
         if had_messages and not part.messages:
-            raise BadTextError.of_record("has no prompt, but only the assistant's answer")
+            raise BadRecordError.of_record("has no prompt, but only the assistant's answer")
         return part
 
     def _ends_with_answer_text(self, record: Record) -> bool:
@@ -222,19 +233,21 @@ class ChatColumns(Columns):
         if _meaning_of(last_name) in _ANSWER_NAMES:
             return value is None or is_plain_text(value)
 
+        # Under any other name, text after a question could be either.
         if is_plain_text(value):
             before = self._prompt(record, prompt_names, needs_question=False)
             if before.last_role() == USER:
-                raise BadTextError(
-                    f"with train_on=None, {last_name!r} of {RECORD} could be the answer, or more "
-                    "of the prompt. Leave an answer out of column=, or use map to join a prompt."
+                raise BadRecordError.of_part(
+                    f"with train_on=None, {last_name!r}",
+                    "could be the answer, or more of the prompt. Leave an answer out of column=, "
+                    "or use map to join a prompt.",
                 )
         return False
 
     def _prompt(self, record: Record, names: Sequence[str], *, needs_question: bool) -> Part:
         """The messages of these columns. Plain texts that follow each other are one user's turn."""
         prompt = Part([], [])
-        texts: list[str] = []
+        texts: list[str] = []  # which wait to become one turn
         null_names = []
         for name in names:
             meaning = _meaning_of(name)
@@ -251,7 +264,8 @@ class ChatColumns(Columns):
                 texts.append(plain(value))
                 continue
             else:
-                part = self.dataset.part(value, name, USER)
+                part = self.reader.part(value, name, USER)
+                # Answers in a prompt are examples to follow, and no targets. A history's are.
                 if self.train_on != "all" and meaning != _HISTORY:
                     part = Part(part.messages, [0] * len(part.messages))
             prompt = self._joined(_with_question(prompt, texts), part, name)
@@ -260,7 +274,7 @@ class ChatColumns(Columns):
 
         # A null is passed over only where another column has the question.
         if null_names and needs_question and prompt.last_role() not in (USER, TOOL):
-            raise BadTextError(f"{null_names[-1]!r} of {RECORD} is null, not a list of messages")
+            raise BadRecordError.of_column(null_names[-1], "is null, not a list of messages")
         return prompt
 
     def _history(self, value: Any, name: str) -> Part:
@@ -270,21 +284,24 @@ class ChatColumns(Columns):
             try:
                 pairs = json.loads(pairs or "[]")
             except ValueError as error:
-                raise BadTextError(f"{name!r} of {RECORD} is no JSON ({error})") from None
+                raise BadRecordError.of_column(name, f"is no JSON ({error})") from None
 
         messages = []
         for pair in pairs:
             if type(pair) is not list or len(pair) != 2:
-                raise BadTextError(
-                    f"{name!r} of {RECORD} has {pair!r:.60}, not a question and its answer"
+                raise BadRecordError.of_column(
+                    name, f"has {pair!r:.60}, not a question and its answer"
                 )
             messages.append({"role": USER, "content": pair[0]})
             messages.append({"role": ASSISTANT, "content": pair[1]})
-        return self.dataset.part(messages, name, None)
+        return self.reader.part(messages, name, None)
 
 
 class PairColumns(Columns):
-    """Its columns are the prompt's, or "" for none; the chosen answer's; and the rejected one's."""
+    """A record is two conversations, which have one prompt and differ in their answers.
+
+    Its `names` are of the prompt's column, or "" for none; the chosen answer's; and the other's.
+    """
 
     sides = ("chosen", "rejected")
 
@@ -294,6 +311,7 @@ class PairColumns(Columns):
         if chosen.messages == rejected.messages:
             notes.append(f"The two answers of {RECORD} are the same, so they teach nothing.")
 
+        # Only the answers after the prompt are targets.
         conversations = []
         for side in (chosen, rejected):
             part = prompt.followed_by(side)
@@ -311,32 +329,34 @@ class PairColumns(Columns):
         rejected = self.value_of(record, rejected_name)
         prompt = None
         if prompt_name == "prompt":  # the default, which records need not have
-            prompt = self._settled(record, prompt_name, record.get(prompt_name))
+            prompt = self._marked_if_plain(record, prompt_name, record.get(prompt_name))
         elif prompt_name:
             prompt = self.value_of(record, prompt_name)
         has_prompt = prompt is not None or prompt_name not in ("", "prompt")
 
         # One side alone could be an answer that quotes a transcript.
-        are_transcripts = transcripts.is_transcript(chosen) and transcripts.is_transcript(rejected)
+        are_transcripts = is_transcript(chosen) and is_transcript(rejected)
         if are_transcripts:
-            chosen = transcripts.messages_of(chosen)
-            rejected = transcripts.messages_of(rejected)
-        if prompt is not None and transcripts.awaits_answer(prompt):
-            prompt = transcripts.messages_of(prompt)[:-1]
+            chosen = messages_of_transcript(chosen)
+            rejected = messages_of_transcript(rejected)
+        if prompt is not None and awaits_answer(prompt):
+            prompt = messages_of_transcript(prompt)[:-1]
             # The space after "Assistant:" belongs to the transcript's form.
             chosen = _stripped(chosen)
             rejected = _stripped(rejected)
 
+        prompt_part = self.reader.part(prompt, prompt_name, USER) if has_prompt else Part([], [])
         return (
-            self.dataset.part(prompt, prompt_name, USER) if has_prompt else Part([], []),
-            self.dataset.part(chosen, chosen_name, ASSISTANT),
-            self.dataset.part(rejected, rejected_name, ASSISTANT),
+            prompt_part,
+            self.reader.part(chosen, chosen_name, ASSISTANT),
+            self.reader.part(rejected, rejected_name, ASSISTANT),
         )
 
     def _unshared_prompt(
         self, record: Record, prompt: Part, chosen: Part, rejected: Part
     ) -> tuple[Part, int]:
         """What must go before each side, and how many messages then come before the answers."""
+        # A side's last message is its answer, even if both have the same.
         shared_count = 0
         for one, other in zip(chosen.messages[:-1], rejected.messages[:-1]):
             if one != other:
@@ -356,13 +376,15 @@ class PairColumns(Columns):
 
         for side, name in zip((chosen, rejected), self.names[1:]):
             if side.messages and side.messages[0]["role"] != ASSISTANT:
-                raise BadTextError(
-                    f"{name!r} of {RECORD} starts with neither its prompt nor an answer. To use "
-                    "only the messages of both sides, pass prompt=None."
+                raise BadRecordError.of_column(
+                    name,
+                    "starts with neither its prompt nor an answer. To use only the messages of "
+                    "both sides, pass prompt=None.",
                 )
         return prompt, len(prompt.messages)
 
-    def _no_prompt(self, record: Record) -> BadTextError:
+    def _no_prompt(self, record: Record) -> BadRecordError:
+        """The error for a pair with no question, which guesses the column that has it."""
         _, chosen_name, rejected_name = self.names
         used = (*self.names, *IMPLIED_COLUMNS)
         others = [name for name in record.column_names() if name not in used]
@@ -370,7 +392,7 @@ class PairColumns(Columns):
         advice = "Name the prompt's column with prompt="
         if likely:
             advice += f', as in prompt="{likely[0]}"'
-        return BadTextError.of_record(
+        return BadRecordError.of_record(
             f"has no prompt: {chosen_name!r} and {rejected_name!r} start with no question in "
             f"common. {advice}."
         )
@@ -400,21 +422,24 @@ def _is_history(value: Any, meaning: str) -> bool:
 def _with_question(prompt: Part, texts: list[str]) -> Part:
     """`prompt`, and then one turn of the user's that has these texts, each on its own line."""
     lines = [text for text in texts if text.strip()]
-    if not lines and (not texts or prompt.last_role() == USER):
-        return prompt
-    question = {"role": USER, "content": "\n".join(lines or texts[:1])}
+    if not lines:
+        # Blank text still makes a turn, where the answer would otherwise follow no question.
+        if not texts or prompt.last_role() == USER:
+            return prompt
+        lines = texts[:1]
+    question = {"role": USER, "content": "\n".join(lines)}
     return prompt.followed_by(Part([question], [1]))
 
 
 def _with_targets(chat: Chat, weights: list[int], wanted: Sequence[int]) -> Conversation:
-    """The targets are the `wanted` messages, but for those of weight 0."""
+    """A conversation whose targets are the `wanted` messages, but for those of weight 0."""
     is_target = [False] * len(weights)
     for number in wanted:
         is_target[number] = bool(weights[number])
     if not wanted:
-        raise BadTextError.of_record("has no target, since it has no answer of the assistant's")
+        raise BadRecordError.of_record("has no target, since it has no answer of the assistant's")
     if not any(is_target):
-        raise BadTextError.of_record(
+        raise BadRecordError.of_record(
             "has no target, since its answers are in the prompt, or are marked as having no loss"
         )
     return Conversation(chat, is_target)

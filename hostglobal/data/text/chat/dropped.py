@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from hostglobal.data.text.chat.conversations import Conversation
-from hostglobal.data.text.findings import RECORD, BadTextError
+from hostglobal.data.text.findings import BadRecordError
 
 DROPPED_TEXT = "dropped-text"  # its name in `allow`
 
@@ -34,17 +34,17 @@ def targets_that_remain(
     messages = conversation.chat.messages
     is_target = list(conversation.is_target)
     lost_targets = []
-    for each in dropped:
-        was_target = conversation.is_target[each.message]
-        if each.kind == REASONING_TEXT:
+    for loss in dropped:
+        was_target = conversation.is_target[loss.message]
+        if loss.kind == REASONING_TEXT:
             if was_target:
-                is_target[each.message] = False
-                lost_targets.append(each)
+                is_target[loss.message] = False
+                lost_targets.append(loss)
             continue
         # A remark beside a call matters only if the model is to learn that turn.
-        is_remark = each.kind == ASSISTANTS_TEXT and "tool_calls" in messages[each.message]
+        is_remark = loss.kind == ASSISTANTS_TEXT and "tool_calls" in messages[loss.message]
         if was_target or not is_remark:
-            raise _refusal(each, template_name)
+            raise _refusal(loss, template_name)
 
     # A template that drops even the last turn's reasoning has no place for any.
     if lost_targets and (lost_targets[-1].message == len(messages) - 1 or not any(is_target)):
@@ -52,10 +52,12 @@ def targets_that_remain(
     return is_target
 
 
-def _refusal(dropped: Dropped, template_name: str) -> BadTextError:
-    place = RECORD if dropped.kind == TOOL_SCHEMAS else f"message {dropped.message} of {RECORD}"
-    return BadTextError(
-        f"{template_name} leaves out {dropped.kind}, as in {place}, "
-        f'so the model would never see that text. Pass another template, or allow="{DROPPED_TEXT}" '
-        "to train without it."
+def _refusal(dropped: Dropped, template_name: str) -> BadRecordError:
+    before = f"{template_name} leaves out {dropped.kind}, as in "
+    if dropped.kind != TOOL_SCHEMAS:
+        before += f"message {dropped.message} of "
+    return BadRecordError(
+        before,
+        after=", so the model would never see that text. Pass another template, or "
+        f'allow="{DROPPED_TEXT}" to train without it.',
     )

@@ -14,16 +14,15 @@ from hostglobal.base.digest import digest_of
 from hostglobal.data.dataset import Dataset, Shard
 from hostglobal.data.text import spans
 from hostglobal.data.text.chat import released_chats
-from hostglobal.data.text.chat.control import ControlTokens
+from hostglobal.data.text.chat.control_tokens import ControlTokens
 from hostglobal.data.text.chat.conversations import Columns, Conversation
 from hostglobal.data.text.chat.dropped import DROPPED_TEXT, targets_that_remain
-from hostglobal.data.text.chat.formatter import Formatted
-from hostglobal.data.text.chat.formatters import Formatters
+from hostglobal.data.text.chat.formatter import Formatted, Formatters
 from hostglobal.data.text.chat.messages import texts_in
 from hostglobal.data.text.chat.records import ShardRecords
-from hostglobal.data.text.chat.templates import Template
+from hostglobal.data.text.chat.templates import DEFAULT, Template
 from hostglobal.data.text.encoding import Batch, Encoded, Encoder
-from hostglobal.data.text.findings import DROPPED, BadTextError, Findings
+from hostglobal.data.text.findings import DROPPED, BadRecordError, Findings
 from hostglobal.data.text.released_tokens import ReleasedEntry
 from hostglobal.data.text.tokenizer import Tokenizer
 
@@ -36,13 +35,15 @@ MOST_CHARACTERS = 1 << 24
 MOST_MESSAGES = 10_000
 
 
-class _Document(NamedTuple):
+class _Text(NamedTuple):
+    """A conversation that is ready to be tokenized."""
+
     text: str
     edges: list[int]  # the start and the stop of each span of targets, in turn
     disguised: ControlTokens | None  # the tokens that are disguised in it, if any are
 
 
-_EMPTY = _Document("", [], None)
+_EMPTY = _Text("", [], None)
 
 
 class ConversationEncoder(Encoder):
@@ -53,7 +54,6 @@ class ConversationEncoder(Encoder):
 
     def __init__(
         self,
-        texts: Dataset,
         tokenizer: Tokenizer,
         templates: Mapping[str, Template],
         columns: Columns,
@@ -63,11 +63,12 @@ class ConversationEncoder(Encoder):
         allows_dropped: bool,
     ) -> None:
         train_on = columns.train_on
-        settings = {name: [each.source, each.variables] for name, each in templates.items()}
-        templates_digest = digest_of(settings)
-        how = [_VERSION, columns.sides, columns.names, train_on, special, allows_dropped]
-        key = [tokenizer.digest, how, templates_digest]
-        super().__init__(texts, tokenizer, key, has_loss_mask=train_on is not None, drops=drops)
+        templates_digest = digest_of(
+            {name: [template.source, template.variables] for name, template in templates.items()}
+        )
+        rules = [_VERSION, columns.sides, columns.names, train_on, special, allows_dropped]
+        key = [tokenizer.digest, rules, templates_digest]
+        super().__init__(tokenizer, key, has_loss_mask=train_on is not None, drops=drops)
 
         self.sides = columns.sides
         self.released_key = released_chats.released_key(
@@ -77,131 +78,126 @@ class ConversationEncoder(Encoder):
             self.earlier_defaults = (f'allow="{DROPPED_TEXT}"',)
         self._columns = columns
         self._allows_dropped = allows_dropped
-        self._template_name = templates["default"].name
+        self._template_name = templates[DEFAULT].name
         self._formatters = Formatters(
             templates, tokenizer, special=special, prompt=train_on is None
         )
 
-    def key_for(self, shard: Shard[Dataset]) -> list[Any]:
+    def key_for(self, shard: Shard[Dataset], *, as_released: bool = False) -> list[Any]:
         # A template sees columns that no argument names, so it matters which there are.
-        return [*self.key, shard.key and shard.key.options, shard.fills_nulls]
+        shard_key = shard.key
+        options = None if shard_key is None else shard_key.options
+        if as_released:  # then nulls were taken out of all files of a concat, or of none
+            return [*self.released_key, options, shard.dataset.schema.fills_nulls]
+        return [*self.key, options, shard.fills_nulls]
 
-    def released_key_for(self, shard: Shard[Dataset]) -> list[Any]:
-        released_key = super().released_key_for(shard)
-        return [*released_key, shard.key and shard.key.options, self.texts.schema.fills_nulls]
+    def matches_released(self, shard: Shard[Dataset], released: ReleasedEntry) -> bool:
+        return released_chats.is_still_right(
+            shard, released, self._columns, self._formatters, allows_dropped=self._allows_dropped
+        )
 
     def close(self) -> None:
         self._formatters.close()
 
-    def matches_released(self, shard: int, released: ReleasedEntry) -> bool:
-        return released_chats.is_still_right(
-            released,
-            self._records(shard),
-            self._columns,
-            self._formatters,
-            self.texts.shard(shard),
-            allows_dropped=self._allows_dropped,
-        )
-
-    def _records(self, shard: int) -> ShardRecords:
-        return ShardRecords(self.texts.shard(shard), self._columns.names)
-
-    def _batches(self, shard: int) -> Iterator[Batch]:
-        batch = Batch(0, [], Findings())
-        for number, record in enumerate(self._records(shard)):
+    def _batches(self, shard: Shard[Dataset]) -> Iterator[Batch]:
+        batch = Batch(first_number=0)
+        for number, record in enumerate(ShardRecords(shard, self._columns.names)):
             notes: list[str] = []
             try:
                 conversations = self._columns.conversations(record, notes)
-                batch.size += sum(map(_checked_size, conversations))
-            except BadTextError as error:
+                batch.characters += sum(map(_checked_size, conversations))
+            except BadRecordError as error:
                 batch.findings.refuse(number, error)
                 conversations = []
             except RecursionError:
-                batch.findings.refuse(number, BadTextError.of_record("is nested too deeply"))
+                batch.findings.refuse(number, BadRecordError.of_record("is nested too deeply"))
                 conversations = []
             batch.items.append((conversations, notes))
-            if batch.size >= _CHARACTERS_AT_ONCE or len(batch.items) >= _RECORDS_AT_ONCE:
+
+            if batch.characters >= _CHARACTERS_AT_ONCE or len(batch.items) >= _RECORDS_AT_ONCE:
                 yield batch
-                batch = Batch(number + 1, [], Findings())
+                batch = Batch(first_number=number + 1)
         if batch.items:
             yield batch
 
     def _encode_batch(self, batch: Batch) -> Encoded:
-        chats = [each.chat for conversations, _ in batch.items for each in conversations]
+        # All go to the template's process in one request.
+        chats = [chat for conversations, _ in batch.items for chat, _ in conversations]
         with_texts = self._columns.train_on == "all"
         all_formatted = iter(self._formatters.format(chats, with_texts=with_texts))
 
-        documents: list[_Document] = []
-        empty_documents = [_EMPTY] * (len(self.sides) or 1)
-        for number, (conversations, notes) in enumerate(batch.items, batch.first):
+        # If either side of a pair is bad, both are empty.
+        texts: list[_Text] = []
+        of_bad_record = [_EMPTY] * self.documents_per_record
+        for number, (conversations, notes) in enumerate(batch.items, start=batch.first_number):
             formatted = list(itertools.islice(all_formatted, len(conversations)))
             try:
-                made = [self._document(*each, notes) for each in zip(conversations, formatted)]
-            except BadTextError as error:
+                of_record = [self._text_of(*pair, notes) for pair in zip(conversations, formatted)]
+            except BadRecordError as error:
                 batch.findings.refuse(number, error)
-                made = []
-            documents += made or empty_documents
-            if made and notes:
-                for note in dict.fromkeys(notes):
+                of_record = []
+            texts += of_record or of_bad_record
+            if of_record and notes:
+                for note in dict.fromkeys(notes):  # each counts once for a record
                     batch.findings.note(number, note)
 
-        if batch.first == 0 and batch.findings.bad == len(batch.items):
+        if batch.first_number == 0 and batch.findings.bad == len(batch.items):
             _advise_against_dropping(batch.findings)
 
-        tokens, masks = self._tokenize(documents)
+        tokens, mask = self._tokenize(texts)
         lengths = np.fromiter(map(len, tokens), np.int64, len(tokens))
         joined = np.concatenate(tokens, dtype=self.tokenizer.dtype, casting="unsafe")
-        return Encoded(joined, lengths, masks if self.has_loss_mask else masks[:0])
+        return Encoded(joined, lengths, mask if self.has_loss_mask else mask[:0])
 
-    def _document(
-        self, conversation: Conversation, formatted: Formatted | BadTextError, notes: list[str]
-    ) -> _Document:
+    def _text_of(
+        self, conversation: Conversation, formatted: Formatted | BadRecordError, notes: list[str]
+    ) -> _Text:
         """A conversation's text and its spans of targets. It adds any warning to `notes`."""
-        if isinstance(formatted, BadTextError):
+        if isinstance(formatted, BadRecordError):
             raise formatted
         try:
             formatted.text.encode()
         except UnicodeEncodeError as error:  # JSON can hold half of a surrogate pair
-            raise BadTextError.of_record(f"cannot be tokenized ({error.reason})") from None
+            raise BadRecordError.of_record(f"cannot be tokenized ({error.reason})") from None
 
         is_target = conversation.is_target
         if formatted.dropped and self._allows_dropped:
-            notes += [DROPPED + each.kind for each in formatted.dropped]
+            notes += [DROPPED + dropped.kind for dropped in formatted.dropped]
         elif formatted.dropped:
             is_target = targets_that_remain(conversation, formatted.dropped, self._template_name)
 
+        # With "all", the template's own text is a target too, so it is easier to say what is not.
         if self._columns.train_on == "all":
             every_span = [*formatted.turns, *formatted.texts]
             left_out = [
-                (start, stop) for number, start, stop in every_span if not is_target[number]
+                (start, stop) for message, start, stop in every_span if not is_target[message]
             ]
             edges = spans.all_but(left_out, len(formatted.text))
         else:
             edges = []
-            for number, start, stop in formatted.turns:
-                if is_target[number]:
+            for message, start, stop in formatted.turns:
+                if is_target[message]:
                     edges += (start, stop)
-        return _Document(formatted.text, edges, formatted.disguised)
+        return _Text(formatted.text, edges, formatted.disguised)
 
-    def _tokenize(self, documents: list[_Document]) -> tuple[list[np.ndarray], np.ndarray]:
-        """Each document's tokens, and all their masks end to end."""
-        texts = ["" if each.disguised else each.text for each in documents]
-        tokens = self.tokenizer.encode(texts)
-        edges = [[] if each.disguised else each.edges for each in documents]
-        mask = spans.loss_mask(self.tokenizer, texts, tokens, edges)
-        if not any(each.disguised for each in documents):
+    def _tokenize(self, texts: list[_Text]) -> tuple[list[np.ndarray], np.ndarray]:
+        """Each text's tokens, and all their masks end to end."""
+        # A text with disguised tokens needs another tokenizer, so at first it only keeps its place.
+        ordinary = [_EMPTY if text.disguised else text for text in texts]
+        strings = [text.text for text in ordinary]
+        tokens = self.tokenizer.encode(strings)
+        mask = spans.loss_mask(self.tokenizer, strings, tokens, [text.edges for text in ordinary])
+        if not any(text.disguised for text in texts):
             return tokens, mask
 
-        # A text with disguised tokens needs another tokenizer, and takes the place left for it.
-        masks = np.split(mask, np.cumsum([len(each) for each in tokens[:-1]], dtype=int))
-        for i, document in enumerate(documents):
-            if document.disguised is not None:
-                renamed, real_ids = document.disguised.renamed
-                renamed_tokens = renamed.encode([document.text])
-                tokens[i] = real_ids[renamed_tokens[0]]
-                masks[i] = spans.loss_mask(
-                    renamed, [document.text], renamed_tokens, [document.edges]
-                )
+        stops = np.cumsum(list(map(len, tokens)))
+        masks = np.split(mask, stops[:-1])
+        for row, (string, edges, disguised) in enumerate(texts):
+            if disguised is not None:
+                renamed, real_ids = disguised.renamed
+                (renamed_tokens,) = renamed.encode([string])
+                tokens[row] = real_ids[renamed_tokens]
+                masks[row] = spans.loss_mask(renamed, [string], [renamed_tokens], [edges])
         return tokens, np.concatenate(masks)
 
 
@@ -224,8 +220,9 @@ def _checked_size(conversation: Conversation) -> int:
     for message in chat.messages:
         is_plain = len(message) == 2 and type(message.get("content")) is str
         size += len(message["content"]) if is_plain else sum(map(len, texts_in(message)))
+
     if size > MOST_CHARACTERS or len(chat.messages) > MOST_MESSAGES:
-        raise BadTextError.of_record(
+        raise BadRecordError.of_record(
             f"has {len(chat.messages):,} messages of {size:,} characters, but the most are "
             f"{MOST_MESSAGES:,} and {MOST_CHARACTERS:,}"
         )

@@ -1,4 +1,16 @@
-"""From a column's value, as datasets write it, to checked messages in OpenAI's form."""
+"""From a column's value, as datasets write it, to checked messages in OpenAI's form.
+
+Datasets write messages in many ways: as OpenAI or as ShareGPT do, as JSON text, as a transcript, or
+as one plain text. `listed` finds the messages in a value, and `MessageReader` checks each and gives
+it the one form that the rest of this package knows. That has only JSON's types, and these keys:
+
+- `role`;
+- `content`, which is text or a list of text parts, and may be absent beside calls or reasoning;
+- any `tool_calls`, each with a `function` that has a `name` and `arguments`;
+- any reasoning, under each key that templates read it by.
+
+Other keys stay, since a template may want them. Nothing is guessed: what does not fit is an error.
+"""
 
 import contextlib
 import json
@@ -8,25 +20,50 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hostglobal.base.errors import suggest
-from hostglobal.data.text.chat import transcripts
-from hostglobal.data.text.findings import RECORD, BadTextError
+from hostglobal.data.text.findings import BadRecordError
 
 Message = dict[str, Any]
 
-ASSISTANT, USER, TOOL = "assistant", "user", "tool"
-REASONING = ("reasoning_content", "thinking", "reasoning")  # the first that a message has counts
-_ROLES = (ASSISTANT, USER, "system", "developer", TOOL)
-_SHAREGPT = {"human": USER, "function_call": ASSISTANT}
-_SHAREGPT |= dict.fromkeys(("gpt", "chatgpt", "bot", "model"), ASSISTANT)
-_SHAREGPT |= dict.fromkeys(("observation", "function_response", "function"), TOOL)
-_PLAIN = (str, int, float, bool, type(None))
+ASSISTANT = "assistant"
+USER = "user"
+TOOL = "tool"
+SYSTEM_ROLES = ("system", "developer")
+_ROLES = (ASSISTANT, USER, *SYSTEM_ROLES, TOOL)
+_ROLE_OF_SPEAKER = {  # as ShareGPT's datasets name them
+    "human": USER,
+    "gpt": ASSISTANT,
+    "chatgpt": ASSISTANT,
+    "bot": ASSISTANT,
+    "model": ASSISTANT,
+    "function_call": ASSISTANT,
+    "observation": TOOL,
+    "function_response": TOOL,
+    "function": TOOL,
+}
+
+REASONING_KEY = "reasoning_content"  # which every checked message with reasoning has
+_REASONING_KEYS = (REASONING_KEY, "thinking", "reasoning")  # the first that a message has counts
+
+_JSON_SCALARS = (str, int, float, bool, type(None))
 
 # Datasets' ways to say whether a message has a loss, each with the value which says that it has.
-FLAGS = dict.fromkeys(("weight", "loss_weight", "loss", "loss_mask", "train", "training"), 1)
-FLAGS["masked"] = 0
+FLAGS = {
+    "weight": 1,
+    "loss_weight": 1,
+    "loss": 1,
+    "loss_mask": 1,
+    "train": 1,
+    "training": 1,
+    "masked": 0,
+}
 
 # How a list of messages starts, as JSON with no spaces.
-_JSON_STARTS = tuple(f'[{{"{key}":' for key in ("role", "content", "from", "value"))
+_JSON_STARTS = ('[{"role":', '[{"content":', '[{"from":', '[{"value":')
+
+# A transcript is a conversation in one text, with one of these names before each turn.
+_HUMAN_NAME = "Human:"
+_ASSISTANT_NAME = "Assistant:"
+_SEPARATORS = ("\n\n", "\n", " ")  # before a speaker's name; the first that a text uses counts
 
 
 class PlainText(str):
@@ -44,7 +81,7 @@ class Chat(NamedTuple):
 
 
 class Part(NamedTuple):
-    """The messages of one column."""
+    """Some consecutive messages of a conversation, such as those of one column."""
 
     messages: list[Message]
     weights: list[int]  # 1, or 0 for a message that is never a target
@@ -82,60 +119,55 @@ class MessageReader:
             try:
                 message = self._message(given)
                 part.weights.append(_pop_weight(message))
-            except (ValueError, BadTextError) as error:
+            except BadRecordError as error:
                 # Such as a list of numbers, or an object, where an answer's text belongs.
                 if role_of_text is not None and number == 0 and not _is_like_a_message(given):
                     raise _not_text(value, name) from None
-                problem = str(error).removeprefix(f"{RECORD} ")
-                raise BadTextError(f"message {number} in {name!r} of {RECORD} {problem}") from None
+                raise error.within(f"message {number} in {name!r}") from None
             part.messages.append(message)
         return part
 
     def _message(self, given: Any) -> Message:
-        """A message in OpenAI's form. Its `ValueError` goes on from the message's name."""
+        """One message in the checked form. The caller says in any error which message it is."""
         message = plain(given)
         if type(message) is str and message.lstrip().startswith("{"):
             message = _parsed(message, "the whole message")
         if type(message) is not dict:
-            raise ValueError(f"is {given!r:.60}, not a dict with a role and content")
-        message = _present(message)
+            raise BadRecordError.of_record(f"is {given!r:.60}, not a dict with a role and content")
+        message = _without_nulls(message)
         if "role" not in message and "from" in message:
             _from_sharegpt(message)
-        self._check_role(message)
-
-        if "function_call" in message:
-            message.setdefault("tool_calls", [message.pop("function_call")])
-        calls = _parsed(message.pop("tool_calls", None) or [], "tool_calls")
-        if calls:
-            if message["role"] != ASSISTANT:
-                raise ValueError("has tool_calls, which only the assistant can make")
-            message["tool_calls"] = list(map(_call, calls if type(calls) is list else [calls]))
-        if message.pop("tool_responses", None):
-            raise ValueError("has tool_responses. Give each as a message with the role 'tool'.")
-
-        reasoning = [message.pop(key) for key in REASONING if key in message]
-        if reasoning and type(reasoning[0]) is not str:
-            raise ValueError(f"has {reasoning[0]!r:.60} for its reasoning, which is not text")
-        if reasoning:  # templates read it by any of these
-            message |= dict.fromkeys(REASONING[:2], reasoning[0])
+        self._settle_role(message)
+        has_calls = _settle_calls(message)
+        has_reasoning = _settle_reasoning(message)
 
         if "content" in message:
             message["content"] = _content(message["content"], message["role"])
-        elif not calls and not reasoning:
-            raise ValueError(f"has no content, but only {list(message)}")
+        elif not has_calls and not has_reasoning:
+            raise BadRecordError.of_record(f"has no content, but only {list(message)}")
         return message
 
-    def _check_role(self, message: Message) -> None:
+    def _settle_role(self, message: Message) -> None:
+        """Checks a message's role, and changes OpenAI's older name for a tool."""
         if "role" not in message:
-            raise ValueError(f"has no 'role' or 'from', but only {list(message)!r:.80}")
+            raise BadRecordError.of_record(
+                f"has no 'role' or 'from', but only {list(message)!r:.80}"
+            )
         if message["role"] == "function":
             message["role"] = TOOL
         role = message["role"]
-        is_quoted = any(f"{quote}{role}{quote}" in self._template for quote in "'\"")
-        means_assistant = type(role) is str and _SHAREGPT.get(role) == ASSISTANT
-        if role not in _ROLES and (means_assistant or not is_quoted):
-            choices = suggest(_SHAREGPT.get(str(role), role), _ROLES)
-            raise ValueError(f"has the role {role!r:.40}. {choices} Use map to rename it.")
+        if role in _ROLES:
+            return
+
+        # A template may have roles of its own. But the assistant's turns are found by its usual
+        # name, so under any other they would silently be no targets.
+        is_templates_own = any(f"{quote}{role}{quote}" in self._template for quote in "'\"")
+        usual_name = _ROLE_OF_SPEAKER.get(str(role), role)
+        if usual_name == ASSISTANT or not is_templates_own:
+            choices = suggest(usual_name, _ROLES)
+            raise BadRecordError.of_record(
+                f"has the role {role!r:.40}. {choices} Use map to rename it."
+            )
 
 
 def listed(value: Any, name: str, role_of_text: str | None) -> Any:
@@ -155,8 +187,8 @@ def listed(value: Any, name: str, role_of_text: str | None) -> Any:
     if not isinstance(value, Sequence | np.ndarray) or not np.iterable(value):
         if role_of_text is not None and value is not None:
             raise _not_text(value, name)
-        found = "null" if value is None else f"{value!r:.60}"
-        raise BadTextError(f"{name!r} of {RECORD} is {found}, not a list of messages")
+        shown = "null" if value is None else f"{value!r:.60}"
+        raise BadRecordError.of_column(name, f"is {shown}, not a list of messages")
     return value
 
 
@@ -176,24 +208,29 @@ def text_of(message: Message) -> str:
     return content if type(content) is str else "".join(part["text"] for part in content)
 
 
+def with_reasoning(message: Message, reasoning: str) -> Message:
+    """A copy of a message that has some reasoning, under each key that templates read it by."""
+    return message | {REASONING_KEY: reasoning, "thinking": reasoning}
+
+
 def plain(value: Any) -> Any:
     """A copy in JSON's types alone, so that a template can reach no other object."""
-    if type(value) in _PLAIN:
+    if type(value) in _JSON_SCALARS:
         return value
     if isinstance(value, np.ndarray | np.generic):
         return plain(value.tolist())
     if isinstance(value, Mapping):
-        return {str(key): plain(each) for key, each in value.items()}
+        return {str(key): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [plain(each) for each in value]
+        return [plain(item) for item in value]
     if isinstance(value, str):
-        return str.__str__(value)
+        return str.__str__(value)  # whatever a subclass's own `__str__` does
     if isinstance(value, int):
         return int(value)
     if isinstance(value, bytes):
         with contextlib.suppress(UnicodeDecodeError):
             return value.decode()
-    raise BadTextError.of_record(
+    raise BadRecordError.of_record(
         f"has {value!r:.60}, which is not text or JSON. Use map to make it so."
     )
 
@@ -206,8 +243,44 @@ def texts_in(value: Any) -> Iterator[str]:
         yield from value
         yield from texts_in(list(value.values()))
     elif isinstance(value, list | tuple):
-        for each in value:
-            yield from texts_in(each)
+        for item in value:
+            yield from texts_in(item)
+
+
+# Transcripts.
+
+
+def is_transcript(value: Any) -> bool:
+    """Whether `value` is a text that starts with the human's turn, and has an assistant's."""
+    if not isinstance(value, str) or not value.lstrip().startswith(_HUMAN_NAME):
+        return False
+    return any(separator + _ASSISTANT_NAME in value for separator in _SEPARATORS)
+
+
+def awaits_answer(value: Any) -> bool:
+    """Whether `value` is a transcript that stops where the assistant's answer would start."""
+    return is_transcript(value) and value.rstrip().endswith(_ASSISTANT_NAME)
+
+
+def messages_of_transcript(transcript: str) -> list[Message]:
+    """A transcript's turns. Speakers alternate, so a turn may quote its own speaker's name."""
+    separator = next(space for space in _SEPARATORS if space + _ASSISTANT_NAME in transcript)
+    text = transcript.lstrip()
+    messages = []
+    start = len(_HUMAN_NAME)
+    role = USER
+    while True:
+        next_name = _ASSISTANT_NAME if role == USER else _HUMAN_NAME
+        stop = text.find(separator + next_name, start)
+        content = text[start:] if stop < 0 else text[start:stop]
+        messages.append({"role": role, "content": content.strip()})
+        if stop < 0:
+            return messages
+        start = stop + len(separator + next_name)
+        role = ASSISTANT if role == USER else USER
+
+
+# The steps of reading a column, and one message.
 
 
 def _is_usual(given: Any) -> bool:
@@ -225,54 +298,88 @@ def _is_like_a_message(given: Any) -> bool:
     return isinstance(given, str) and given.lstrip().startswith("{")
 
 
-def _not_text(value: Any, name: str) -> BadTextError:
+def _not_text(value: Any, name: str) -> BadRecordError:
     """The error for a number or the like, in a column that may have plain text."""
     function = "json.dumps" if isinstance(value, Mapping | list) else "str"
     example = ""
     if "." not in name:
         example = f', as in source.map(lambda x: x | {{"{name}": {function}(x["{name}"])}})'
-    return BadTextError(
-        f"{name!r} of {RECORD} is {value!r:.60}, which is neither text nor messages with a 'role'. "
-        f"Use map to make it text{example}."
+    return BadRecordError.of_column(
+        name,
+        f"is {value!r:.60}, which is neither text nor messages with a 'role'. "
+        f"Use map to make it text{example}.",
     )
 
 
 def _messages_in(text: str, name: str) -> Any:
     """The messages of a whole conversation, which is written as a transcript or as JSON."""
-    if transcripts.is_transcript(text):
-        return transcripts.messages_of(text)
+    if is_transcript(text):
+        return messages_of_transcript(text)
     try:
         return json.loads(text)
     except ValueError as error:
-        problem = (
-            f"{name!r} of {RECORD} is {text!r:.60}, which is no JSON for a list of messages "
-            f"({error})"
-        )
+        problem = f"is {text!r:.60}, which is no JSON for a list of messages ({error})"
     if is_plain_text(text):
         problem += '. For plain text, name its columns, as in column=["prompt", "completion"].'
-    raise BadTextError(problem)
-
-
-def _from_json(value: Any) -> Any:
-    return json.loads(value) if type(value) is str else value
+    raise BadRecordError.of_column(name, problem)
 
 
 def _parsed(value: Any, name: str) -> Any:
+    """A value of a message, which may be written as JSON text. Errors call it `name`."""
     try:
-        return _from_json(value)
+        return json.loads(value) if type(value) is str else value
     except ValueError as error:
-        raise ValueError(f"has {value!r:.60} for {name}, which is not JSON ({error})") from None
+        raise BadRecordError.of_record(
+            f"has {value!r:.60} for {name}, which is not JSON ({error})"
+        ) from None
 
 
-def _present(node: Message) -> Message:
+def _without_nulls(node: Message) -> Message:
     return {key: value for key, value in node.items() if value is not None}
 
 
 def _from_sharegpt(message: Message) -> None:
+    """Renames a message's `from` and `value`."""
     speaker = message.pop("from")
-    message["role"] = _SHAREGPT.get(str(speaker), speaker)
+    message["role"] = _ROLE_OF_SPEAKER.get(str(speaker), speaker)
     if "value" in message:
-        message["tool_calls" if speaker == "function_call" else "content"] = message.pop("value")
+        key = "tool_calls" if speaker == "function_call" else "content"
+        message[key] = message.pop("value")
+
+
+def _settle_calls(message: Message) -> bool:
+    """Gives a message's calls, if it has any, their checked form. It says whether it has."""
+    if "function_call" in message:  # OpenAI's older form
+        message.setdefault("tool_calls", [message.pop("function_call")])
+
+    calls = _parsed(message.pop("tool_calls", None) or [], "tool_calls")
+    if calls:
+        if message["role"] != ASSISTANT:
+            raise BadRecordError.of_record("has tool_calls, which only the assistant can make")
+        if type(calls) is not list:
+            calls = [calls]
+        message["tool_calls"] = list(map(_call, calls))
+
+    # A template would print these within the assistant's turn, where they would be targets.
+    if message.pop("tool_responses", None):
+        raise BadRecordError.of_record(
+            "has tool_responses. Give each as a message with the role 'tool'."
+        )
+    return bool(calls)
+
+
+def _settle_reasoning(message: Message) -> bool:
+    """Puts a message's reasoning, if it has any, under the usual keys. It says whether it has."""
+    given = [message.pop(key) for key in _REASONING_KEYS if key in message]
+    if not given:
+        return False
+    reasoning = given[0]
+    if type(reasoning) is not str:
+        raise BadRecordError.of_record(
+            f"has {reasoning!r:.60} for its reasoning, which is not text"
+        )
+    message.update(with_reasoning({}, reasoning))
+    return True
 
 
 def _pop_weight(node: Message) -> int:
@@ -281,7 +388,7 @@ def _pop_weight(node: Message) -> int:
     for flag in [key for key in node if key in FLAGS]:
         value = node.pop(flag)
         if value not in (0, 1):
-            raise ValueError(
+            raise BadRecordError.of_record(
                 f"has {value!r:.40} for {flag!r}, but a weight is 0 or 1, or false or true. Use "
                 "map to mend that key, or to take it out."
             )
@@ -292,46 +399,64 @@ def _pop_weight(node: Message) -> int:
 
 def _call(given: Any) -> Message:
     """A tool call in OpenAI's form. Its arguments stay an object, or stay JSON text."""
-    function = given.get("function") or given if type(given) is dict else None
+    # OpenAI wraps the name and the arguments in a `function`, and others do not.
+    function = None
+    if type(given) is dict:
+        function = given.get("function") or given
     if type(function) is not dict or type(function.get("name")) is not str:
-        raise ValueError(f"has the tool call {given!r:.80}, which names no function")
+        raise BadRecordError.of_record(f"has the tool call {given!r:.80}, which names no function")
+
     arguments = function.get("arguments")
-    arguments = {} if arguments in (None, "") else arguments
+    if arguments in (None, ""):
+        arguments = {}
     if type(_parsed(arguments, "arguments")) is not dict:
-        raise ValueError(f"has {arguments!r:.60} for arguments, which is no JSON object")
+        raise BadRecordError.of_record(
+            f"has {arguments!r:.60} for arguments, which is no JSON object"
+        )
+
+    call = given
     if function is given:
-        others = {key: x for key, x in given.items() if key not in ("name", "arguments")}
+        call = {key: value for key, value in given.items() if key not in ("name", "arguments")}
+        call["type"] = "function"
         function = {"name": given["name"]}
-        given = others | {"type": "function"}
-    return _present(given) | {"function": _present(function) | {"arguments": arguments}}
+    function = _without_nulls(function) | {"arguments": arguments}
+    return _without_nulls(call) | {"function": function}
 
 
 def _content(content: Any, role: str) -> Any:
-    """Text, or a list of text parts. A tool's reply may be any JSON."""
-    has_types = type(content) is list and all(type(x) is dict and "type" in x for x in content)
-    if has_types and (role != TOOL or all(part["type"] == "text" for part in content)):
-        return list(map(_text_part, content)) or ""
+    """A message's content as text, or as a list of text parts. A tool's reply may be any JSON."""
     if type(content) is str:
         return content
+    if _is_list_of_parts(content, role):
+        return list(map(_text_part, content)) if content else ""
     if role != TOOL:
-        raise ValueError(
+        raise BadRecordError.of_record(
             f"has {content!r:.60} for its content, which is not text. Use map to make it text."
         )
     return json.dumps(content, ensure_ascii=False)
 
 
+def _is_list_of_parts(content: Any, role: str) -> bool:
+    if type(content) is not list:
+        return False
+    if not all(type(part) is dict and "type" in part for part in content):
+        return False
+    # A tool may well reply with a list of objects that have a "type".
+    return role != TOOL or all(part["type"] == "text" for part in content)
+
+
 def _text_part(given: Message) -> Message:
     """A part of a message's content, with its text under the key `text`."""
-    part = _present(given)
+    part = _without_nulls(given)
     if "text" not in part and "value" in part:
         part["text"] = part.pop("value")
     if part.get("type") != "text" or type(part.get("text")) is not str:
-        raise ValueError(
+        raise BadRecordError.of_record(
             f"has the part {given!r:.60}, but only text can be tokenized. Use map to rewrite such "
             "parts."
         )
     if not _pop_weight(part):
-        raise ValueError(
+        raise BadRecordError.of_record(
             "has a part with no loss, but only a whole message can have none. Use map to move "
             "that flag to the message, or to take it out."
         )

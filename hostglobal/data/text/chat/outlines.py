@@ -12,16 +12,29 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from hostglobal.data.text.chat.messages import REASONING, Message
+from hostglobal.data.text.chat.messages import REASONING_KEY, Message, with_reasoning
 
+# It has only letters and digits, which no template escapes or trims.
 PLACEHOLDER = re.compile(r"HGTEXT(\d{1,9})X")
-CONTENT, THOUGHT, CALL_NAME, ARGUMENTS = "content", "reasoning", "call name", "arguments"
+
+# The parts of a message that a text may be in.
+CONTENT = "content"
+REASONING = "reasoning"
+CALL_NAME = "call name"
+ARGUMENTS = "arguments"
 
 Owner = tuple[int, str]  # a message's number, and one of those four parts of it
 
-# What a template may do to a text: trim it in one of these ways, and then escape it.
-_TRIMS: list[Callable[[str], str]] = [str, str.strip, str.lstrip, str.rstrip]
-_TRIMS += [lambda text: text.strip("\n"), lambda text: text.lstrip("\n")]
+# What a template may do to a text: trim it in one of these ways, and then escape it. The first of
+# each, `str`, leaves it as it is.
+_TRIMS: list[Callable[[str], str]] = [
+    str,
+    str.strip,
+    str.lstrip,
+    str.rstrip,
+    lambda text: text.strip("\n"),
+    lambda text: text.lstrip("\n"),
+]
 _ESCAPES: list[Callable[[str], str]] = [
     str,
     lambda text: json.dumps(text, ensure_ascii=False)[1:-1],
@@ -38,10 +51,11 @@ class Outline:
     """A conversation with placeholders.
 
     Without `marks`, every text has a placeholder, which suits a template that never looks inside.
-    With them, those marks stay, and so do spaces at a text's ends, empty texts, and the arguments
-    of tool calls.
+    Others do, as to cut an answer at `</think>`. For those, an outline keeps such `marks`, and also
+    the spaces at a text's ends, empty texts, and the arguments of tool calls.
 
     Attributes:
+      messages: The messages, with placeholders.
       texts: What each placeholder stands for.
       owners: Whose each of those texts is.
     """
@@ -50,44 +64,56 @@ class Outline:
         self.texts: list[str] = []
         self.owners: list[Owner] = []
         self._marks = marks
-        self.messages = [self._message(number, each) for number, each in enumerate(messages)]
+        self.messages = [self._message(number, message) for number, message in enumerate(messages)]
+
+    # Each of these gives the outline of one piece of a conversation.
 
     def _message(self, number: int, given: Message) -> Message:
-        message = dict(given)
-        if thought := given.get(REASONING[0]):
-            message |= dict.fromkeys(REASONING[:2], self._text(thought, (number, THOUGHT)))
-        content, owner = given.get("content"), (number, CONTENT)
+        reasoning = given.get(REASONING_KEY)
+        if reasoning:
+            message = with_reasoning(given, self._text(reasoning, (number, REASONING)))
+        else:
+            message = dict(given)
+
+        # Templates ask whether a message with calls has any content, so an empty one stays empty.
+        content = given.get("content")
+        owner = (number, CONTENT)
         if type(content) is list:
-            message["content"] = [x | {"text": self._text(x["text"], owner)} for x in content]
+            parts = [part | {"text": self._text(part["text"], owner)} for part in content]
+            message["content"] = parts
         elif content or (content is not None and "tool_calls" not in given):
             message["content"] = self._text(content, owner)
+
         if "tool_calls" in given:
-            message["tool_calls"] = [self._call(number, each) for each in given["tool_calls"]]
+            message["tool_calls"] = [self._call(number, call) for call in given["tool_calls"]]
         return message
 
     def _call(self, number: int, call: Message) -> Message:
         function = call["function"]
         outlined = {"name": self._text(function["name"], (number, CALL_NAME))}
         if self._marks is None:
-            outlined["arguments"] = self._values(function["arguments"], (number, ARGUMENTS))
+            outlined["arguments"] = self._json(function["arguments"], (number, ARGUMENTS))
         return call | {"function": function | outlined}
 
-    def _values(self, node: Any, owner: Owner) -> Any:
-        if type(node) is dict:
-            return {key: self._values(value, owner) for key, value in node.items()}
-        if type(node) is list:
-            return [self._values(each, owner) for each in node]
-        return self._text(node, owner) if type(node) is str else node
+    def _json(self, value: Any, owner: Owner) -> Any:
+        if type(value) is dict:
+            return {key: self._json(item, owner) for key, item in value.items()}
+        if type(value) is list:
+            return [self._json(item, owner) for item in value]
+        return self._text(value, owner) if type(value) is str else value
 
     def _text(self, text: str, owner: Owner) -> str:
         if self._marks is None:
             return self._placeholder(text, owner)
-        pieces = self._marks.split(text)
-        pieces[::2] = [self._piece(x, owner) if x.strip() else x for x in pieces[::2]]
+        pieces = self._marks.split(text)  # every second one is a mark
+        pieces[::2] = [self._between_marks(piece, owner) for piece in pieces[::2]]
         return "".join(pieces)
 
-    def _piece(self, text: str, owner: Owner) -> str:
-        core, start = text.strip(), len(text) - len(text.lstrip())
+    def _between_marks(self, text: str, owner: Owner) -> str:
+        core = text.strip()
+        if not core:
+            return text
+        start = len(text) - len(text.lstrip())
         return text[:start] + self._placeholder(core, owner) + text[start + len(core) :]
 
     def _placeholder(self, text: str, owner: Owner) -> str:
@@ -96,29 +122,32 @@ class Outline:
         return placeholder(len(self.texts) - 1)
 
 
-class Rendered(NamedTuple):
-    """A rendered outline: glue, a placeholder, glue, and so on."""
+class RenderedOutline(NamedTuple):
+    """An outline as a template prints it: glue, a placeholder, glue, and so on."""
 
     glue: list[str]
     numbers: list[int]  # of the placeholders, which are one fewer
 
     @classmethod
-    def of(cls, text: str) -> "Rendered":
+    def of(cls, text: str) -> "RenderedOutline":
         pieces = PLACEHOLDER.split(text)
-        return cls(pieces[::2], list(map(int, pieces[1::2])))
+        return cls(glue=pieces[::2], numbers=list(map(int, pieces[1::2])))
 
     def align(self, texts: list[str], real: str) -> list[int] | None:
         """Where each glue starts in `real`; or None if that is not this with the texts put in."""
-        starts, at = [0], len(self.glue[0])
         if not real.startswith(self.glue[0]):
             return None
+        glue_starts = [0]
+        offset = len(self.glue[0])
+
         for number, glue in zip(self.numbers, self.glue[1:]):
+            # Some form of the text must come next, and then the glue.
             for escape, trim in _CHANGES:
                 text = escape(trim(texts[number]))
-                if real.startswith(text, at) and real.startswith(glue, at + len(text)):
+                if real.startswith(text, offset) and real.startswith(glue, offset + len(text)):
                     break
             else:
                 return None
-            starts.append(at + len(text))
-            at = starts[-1] + len(glue)
-        return starts if at == len(real) else None
+            glue_starts.append(offset + len(text))
+            offset += len(text) + len(glue)
+        return glue_starts if offset == len(real) else None

@@ -14,16 +14,21 @@ from typing import Any
 
 import numpy as np
 
-from hostglobal.data.dataset import (
-    Dataset,
-    Shard,
-)
+from hostglobal.data.dataset import Dataset, Shard
 from hostglobal.data.examples.json_types import IntegerAmongFloats
-from hostglobal.data.text.chat import transcripts
 from hostglobal.data.text.chat.conversations import ChatColumns, Columns, PairColumns
 from hostglobal.data.text.chat.dropped import TOOL_SCHEMAS
-from hostglobal.data.text.chat.formatters import Formatters
-from hostglobal.data.text.chat.messages import ASSISTANT, FLAGS, TOOL, USER, Part, PlainText, listed
+from hostglobal.data.text.chat.formatter import Formatters
+from hostglobal.data.text.chat.messages import (
+    ASSISTANT,
+    FLAGS,
+    TOOL,
+    USER,
+    Part,
+    PlainText,
+    is_transcript,
+    listed,
+)
 from hostglobal.data.text.chat.records import (
     FUNCTIONS,
     SYSTEM,
@@ -33,7 +38,7 @@ from hostglobal.data.text.chat.records import (
     Record,
     ShardRecords,
 )
-from hostglobal.data.text.findings import DROPPED, BadTextError
+from hostglobal.data.text.findings import DROPPED, BadRecordError
 from hostglobal.data.text.released_tokens import ReleasedEntry
 from hostglobal.data.text.tokenizer import Tokenizer
 
@@ -50,22 +55,20 @@ def released_key(
 
 
 def is_still_right(
+    shard: Shard[Dataset],
     released: ReleasedEntry,
-    records: ShardRecords,
     columns: Columns,
     formatters: Formatters,
-    shard: Shard[Dataset],
     *,
     allows_dropped: bool,
 ) -> bool:
     """Whether no changed rule applies to a shard. It renders only the records that have tools.
 
     Args:
-      released: What is stored for the shard.
-      records: The shard's records.
+      shard: The records.
+      released: What is stored for them.
       columns: How they are read today.
       formatters: How they are rendered.
-      shard: The shard of the source.
       allows_dropped: Whether a template may leave text out, as it could then.
     """
     drops_text = any(note.startswith(DROPPED) for note in released.summary.get("notes", ()))
@@ -77,15 +80,15 @@ def is_still_right(
 
     is_respelled = shard.key is not None and bool(shard.key.respelled)
     # Beside a file of structs, a file of JSON lost its nulls too.
-    lost_nulls = shard.dataset.schema.fills_nulls and not records.fills_nulls
-    for record in records:
+    lost_nulls = shard.dataset.schema.fills_nulls and not shard.fills_nulls
+    for record in ShardRecords(shard, columns.names):
         try:
             messages = _given_messages(record, columns)
             if _is_read_otherwise(record, messages, columns):
                 return False
             if is_respelled or lost_nulls:
                 printed = _printed_as_json(record, messages)
-                if _was_misprinted(printed, records.fills_nulls, lost_nulls):
+                if _was_misprinted(printed, is_struct=shard.fills_nulls, lost_nulls=lost_nulls):
                     return False
             if _loses_schemas(record, columns, formatters):
                 return False
@@ -100,7 +103,7 @@ def _given_messages(record: Record, columns: Columns) -> list[Any]:
     for name in filter(None, columns.names):
         try:
             messages += listed(record.column(name), name, USER)
-        except BadTextError:
+        except BadRecordError:
             continue
     return messages
 
@@ -132,12 +135,12 @@ def _has_text_like_json(record: Record, columns: Columns) -> bool:
     for name in filter(None, columns.names):
         try:
             record.column(name)
-        except BadTextError:  # it has no such column
+        except BadRecordError:  # it has no such column
             continue
         try:
             if type(columns.value_of(record, name)) is PlainText:
                 return True
-        except BadTextError:
+        except BadRecordError:
             return True
     return False
 
@@ -148,13 +151,13 @@ def _loses_schemas(record: Record, columns: Columns, formatters: Formatters) -> 
         return False
     try:
         conversations = columns.conversations(record, [])
-    except BadTextError:
+    except BadRecordError:
         return False
-    chats = [each.chat for each in conversations if each.chat.tools]
+    chats = [chat for chat, _ in conversations if chat.tools]
     for formatted in formatters.format(chats, with_texts=False):
-        if isinstance(formatted, BadTextError):
+        if isinstance(formatted, BadRecordError):
             continue
-        if any(each.kind == TOOL_SCHEMAS for each in formatted.dropped):
+        if any(dropped.kind == TOOL_SCHEMAS for dropped in formatted.dropped):
             return True
     return False
 
@@ -167,22 +170,22 @@ def _is_new_form(message: Any) -> bool:
         return True
     content = message.get("content", message.get("value"))
     if type(content) is not list:
-        return transcripts.is_transcript(content)
+        return is_transcript(content)
     parts = [part for part in content if isinstance(part, Mapping)]
     return any(key == "value" or key in FLAGS for part in parts for key in part)
 
 
 def _todays_reading(record: Record, columns: ChatColumns) -> tuple[list[Any], list[bool]] | None:
-    """The messages, and which are targets; or None for a bad record."""
+    """A record's messages, and which are targets; or None if it is bad."""
     try:
         (conversation,) = columns.conversations(record, [])
-    except BadTextError:
+    except BadRecordError:
         return None
     return conversation.chat.messages, conversation.is_target
 
 
 def _released_reading(record: Record, columns: ChatColumns) -> tuple[list[Any], list[bool]] | None:
-    """The same, with each column as messages of its own."""
+    """As `_todays_reading`, by the release's rule that each column has messages of its own."""
     *prompt_names, last_name = columns.names
     roles: list[str | None] = [SYSTEM if name == SYSTEM else USER for name in prompt_names]
     if columns.train_on is None:
@@ -196,8 +199,8 @@ def _released_reading(record: Record, columns: ChatColumns) -> tuple[list[Any], 
             value = record.column(name)
             is_empty = value is None or (isinstance(value, str) and not value)
             if role != SYSTEM or not is_empty:
-                whole = whole.followed_by(columns.dataset.part(value, name, role))
-    except BadTextError:
+                whole = whole.followed_by(columns.reader.part(value, name, role))
+    except BadRecordError:
         return None
 
     numbers = range(len(whole.messages))
@@ -213,10 +216,10 @@ def _lacks_a_question(record: Record, columns: Columns) -> bool:
     """Whether a pair shares only a system message, which was then taken for its prompt."""
     try:
         columns.conversations(record, [])
-    except BadTextError:
+    except BadRecordError:
         messages = _given_messages(record, columns)
-        speakers = [each.get("role", each.get("from")) for each in messages if type(each) is dict]
-        return SYSTEM in speakers
+        dicts = [message for message in messages if type(message) is dict]
+        return any(message.get("role", message.get("from")) == SYSTEM for message in dicts)
     return False
 
 

@@ -6,10 +6,8 @@ have their last question in both, or the whole conversation before the last answ
 
 from typing import Any
 
-from hostglobal.data.text.chat.messages import ASSISTANT, USER, Message, Part, text_of
-from hostglobal.data.text.findings import RECORD, BadTextError
-
-SYSTEM_ROLES = ("system", "developer")
+from hostglobal.data.text.chat.messages import ASSISTANT, SYSTEM_ROLES, USER, Message, Part, text_of
+from hostglobal.data.text.findings import BadRecordError
 
 
 def joined_once(prompt: Part, later: Part, name: str, *, is_question: bool) -> Part:
@@ -29,13 +27,15 @@ def joined_once(prompt: Part, later: Part, name: str, *, is_question: bool) -> P
     if not prompt_turns.messages or not later_turns.messages:
         return prompt.followed_by(later)
 
+    # Either may start with a system message that the other lacks, so those are not compared.
     turns = _overlapped(prompt_turns, later_turns)
     if turns is None:
         asks_again = prompt.last_role() == USER and later_turns.messages[0]["role"] == USER
         if is_question and asks_again:
-            raise BadTextError(
-                f"{name!r} of {RECORD} starts with neither its prompt nor an answer. To use only "
-                f'its messages, pass column="{name}". To use both questions, join them with map.'
+            raise BadRecordError.of_column(
+                name,
+                "starts with neither its prompt nor an answer. To use only "
+                f'its messages, pass column="{name}". To use both questions, join them with map.',
             )
         return prompt.followed_by(later)
 
@@ -43,9 +43,10 @@ def joined_once(prompt: Part, later: Part, name: str, *, is_question: bool) -> P
         return prompt_system.followed_by(turns)
     later_text = "\n".join(map(text_of, later_system.messages))
     if not all(text_of(message).strip() in later_text for message in prompt_system.messages):
-        raise BadTextError(
-            f"{name!r} of {RECORD} repeats its prompt, but with another system message. Use map "
-            "to keep one of them, or to join them."
+        raise BadRecordError.of_column(
+            name,
+            "repeats its prompt, but with another system message. Use map to keep one of them, or "
+            "to join them.",
         )
     return later_system.followed_by(turns)
 
@@ -62,7 +63,8 @@ def _overlapped(prompt: Part, later: Part) -> Part | None:
             continue
         weights = list(later.weights)
         for number in later.answers():
-            if number < start or (number < stop and not prompt.weights[number - start]):
+            is_masked_in_prompt = start <= number < stop and not prompt.weights[number - start]
+            if number < start or is_masked_in_prompt:
                 weights[number] = 0
         return Part(later.messages, weights)
 

@@ -1,4 +1,9 @@
-"""The schemas of a record's tools: reading them, and seeing whether the model gets to see them."""
+"""The schemas of a record's tools: reading them, and seeing whether the model gets to see them.
+
+A schema describes a function that the assistant may call. Many templates ignore them. A model that
+was trained so would learn to call functions that it was never told of, so `SchemaCheck` finds such
+conversations, and dropped.py decides what becomes of them.
+"""
 
 import json
 from typing import Any
@@ -6,7 +11,7 @@ from typing import Any
 from hostglobal.data.text.chat.messages import ASSISTANT, TOOL, Chat, plain, text_of
 from hostglobal.data.text.chat.outlines import placeholder
 from hostglobal.data.text.chat.renderer import Renderer
-from hostglobal.data.text.findings import RECORD, BadTextError
+from hostglobal.data.text.findings import BadRecordError
 
 Schema = dict[str, Any]
 
@@ -23,13 +28,15 @@ def schemas_in(value: Any, name: str) -> list[Schema]:
         schemas = _from_json(schemas) if schemas else []
         if type(schemas) is dict:
             schemas = [schemas]
-        schemas = [_from_json(each) for each in schemas]
+        schemas = [_from_json(schema) for schema in schemas]
+        are_objects = all(type(schema) is dict for schema in schemas)
     except (ValueError, TypeError):
-        schemas = [None]
-    if not all(type(each) is dict for each in schemas):
-        raise BadTextError(
-            f"{name!r} of {RECORD} is {value!r:.60}, not a list of JSON schemas. Use map to mend "
-            "that column, or to take it out."
+        are_objects = False
+    if not are_objects:
+        raise BadRecordError.of_column(
+            name,
+            f"is {value!r:.60}, not a list of JSON schemas. Use map to mend that column, or to "
+            "take it out.",
         )
     return list(schemas)
 
@@ -51,7 +58,7 @@ class SchemaCheck:
     def __init__(self, renderer: Renderer, *, prompt: bool) -> None:
         self._renderer = renderer
         self._prompt = prompt
-        self._answers: dict[tuple[bool, tuple[str, ...]], bool] = {}
+        self._answers: dict[tuple[bool, tuple[str, ...]], bool] = {}  # of `_prints_schemas`
 
     def are_left_out(self, chat: Chat, text: str) -> bool:
         """Whether `text`, which is the rendering of `chat`, lacks one of its schemas."""
@@ -68,8 +75,8 @@ class SchemaCheck:
             if message["role"] not in (ASSISTANT, TOOL)
         )
         for function in functions:
-            marks = [function[key] for key in ("name", "description") if function.get(key)]
-            if not marks or not all(_is_in(mark, instructions) for mark in marks):
+            phrases = [function[key] for key in ("name", "description") if function.get(key)]
+            if not phrases or not all(_is_in(phrase, instructions) for phrase in phrases):
                 return True
         return False
 
@@ -92,7 +99,7 @@ class SchemaCheck:
         probe = chat._replace(tools=[renamed])
         (text,) = self._renderer.render([probe], prompt=self._prompt)
         # A template that refuses the made-up tool does look at its tools.
-        prints = isinstance(text, BadTextError) or _PROBE_NAME in text
+        prints = isinstance(text, BadRecordError) or _PROBE_NAME in text
         if len(self._answers) < _ANSWERS_KEPT:
             self._answers[key] = prints
         return prints
@@ -104,11 +111,11 @@ def _function_of(tool: Schema) -> Schema:
     return function if type(function) is dict else tool
 
 
-def _is_in(mark: Any, text: str) -> bool:
+def _is_in(phrase: Any, text: str) -> bool:
     """Whether `text` has a name or a description, as it is or escaped. A missing one is no loss."""
-    if type(mark) is not str or mark.strip() in text:
+    if type(phrase) is not str or phrase.strip() in text:
         return True
-    quoted_forms = (json.dumps(mark), json.dumps(mark, ensure_ascii=False), repr(mark))
+    quoted_forms = (json.dumps(phrase), json.dumps(phrase, ensure_ascii=False), repr(phrase))
     return any(quoted[1:-1] in text for quoted in quoted_forms)
 
 

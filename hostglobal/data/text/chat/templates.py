@@ -1,34 +1,51 @@
 """Finds a chat template, and the special tokens' names, beside a tokenizer.
 
+Together those are a model's *settings*, which `transformers` has kept in several files over time.
 Of a model on the hub, the cache keeps them in one JSON file. It has a `version`, `templates` by
 name, and `tokens`, which has each special token's text, or null if the model has none.
 """
 
 import contextlib
+import functools
 import json
 import os
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from hostglobal.base import utf8
 from hostglobal.base.errors import ConfigError, SourceError, summarise
 from hostglobal.base.extras import require
 from hostglobal.base.settings import is_url
 from hostglobal.data.text.chat.messages import plain
-from hostglobal.data.text.findings import BadTextError
-from hostglobal.data.text.tokenizer import folder_of, on_hub
+from hostglobal.data.text.findings import BadRecordError
+from hostglobal.data.text.tokenizer import folder_of, hub_arguments
 from hostglobal.io.cache import hub_copies
 from hostglobal.io.storage.files import MissingError
 from hostglobal.io.storage.listing import one, shown
 
+# The names of the templates that are used.
+DEFAULT = "default"
+TOOL_USE = "tool_use"  # for conversations with tools, if a model has it
+
 _VERSION = 1
-_MOST_BYTES, _MOST_CHARACTERS = 1 << 26, 1 << 18  # of a file of settings; and of a template
-_SETTINGS = ("special_tokens_map.json", "chat_template.json", "tokenizer_config.json")  # later wins
-_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
-_RESERVED = ("messages", "add_generation_prompt")
+_MOST_BYTES = 1 << 26  # of a file of settings
+_MOST_CHARACTERS = 1 << 18  # of a template
+_RESERVED_VARIABLES = ("messages", "add_generation_prompt")
+
+# Of the JSON files, a later one wins. Any Jinja file wins over all their templates.
+_JSON_FILES = ("special_tokens_map.json", "chat_template.json", "tokenizer_config.json")
+_JINJA_FILES = {
+    DEFAULT: "chat_template.jinja",
+    TOOL_USE: "additional_chat_templates/tool_use.jinja",
+}
+
+_Settings = dict[str, Any]
 
 
 class Template(NamedTuple):
+    """A chat template, with the variables that it sees for every conversation."""
+
     name: str  # what errors call it
     source: str
     variables: dict[str, Any]
@@ -36,25 +53,21 @@ class Template(NamedTuple):
 
 
 def is_source(template: str) -> bool:
-    """Rather than the path of a file."""
+    """Whether the argument `template` is Jinja's text, rather than the path of a file."""
     return re.search(r"\{[{%]", template) is not None
 
 
 def load_templates(tokenizer: Any, template: Any, variables: Any) -> dict[str, Template]:
-    """The `"default"` one, and `"tool_use"` if conversations with tools have their own."""
-    own = _checked_variables(variables)
-    settings: dict[str, Any] = {"templates": {}, "tokens": {}}
-    if isinstance(tokenizer, str | os.PathLike):
-        folder = folder_of(tokenizer)
-        settings = _settings_on_hub(str(tokenizer)) if folder is None else _settings_in(folder)
-        name = f"the chat template of {tokenizer if folder is None else shown(folder)}"
+    """The `DEFAULT` template and any for `TOOL_USE`, by the arguments of `hg.sources.chats`."""
+    users_variables = _checked_variables(variables)
+    name, settings = _settings_of(tokenizer)
+    if template is None:
+        sources = {key: text for key, text in settings["templates"].items() if key in _JINJA_FILES}
     else:
-        name = "the chat template"
-    sources = {key: text for key, text in settings["templates"].items() if key in _FILES}
-    if template is not None:
-        name, source = _given(template)
-        sources = {"default": source}
-    if "default" not in sources:
+        name, source = _users_template(template)
+        sources = {DEFAULT: source}
+
+    if DEFAULT not in sources:
         raise ConfigError(
             f"{name} is missing. Name the tokenizer of a model that was trained to chat, or pass "
             "template=, as a file or as text."
@@ -64,37 +77,115 @@ def load_templates(tokenizer: Any, template: Any, variables: Any) -> dict[str, T
             f"{name} has more than {_MOST_CHARACTERS:,} characters, which is the limit for a "
             f"template. Use a shorter one."
         )
+
+    # A token that the settings give as null is known: the model has none.
+    stated = settings["tokens"] | users_variables
+    unknown_tokens = [key for key in ("bos_token", "eos_token") if key not in stated]
     tokens = {key: text for key, text in settings["tokens"].items() if text is not None}
-    unknown = [x for x in ("bos_token", "eos_token") if x not in settings["tokens"] | own]
-    given = {"tools": None, "documents": None} | tokens | own
-    return {key: Template(name, source, given, unknown) for key, source in sources.items()}
+    all_variables = {"tools": None, "documents": None} | tokens | users_variables
+    return {
+        key: Template(name, source, all_variables, unknown_tokens)
+        for key, source in sources.items()
+    }
 
 
 def _checked_variables(variables: Any) -> dict[str, Any]:
+    """The argument `variables`, in JSON's types."""
     if variables is None:
         return {}
     if not isinstance(variables, Mapping) or not all(isinstance(key, str) for key in variables):
         raise ConfigError(f"variables must be a dict of names, but is {variables!r:.80}.")
-    for name in set(variables) & set(_RESERVED):
-        raise ConfigError(f"variables cannot set {name!r}, which comes from the data and train_on.")
+    reserved = [name for name in _RESERVED_VARIABLES if name in variables]
+    if reserved:
+        raise ConfigError(
+            f"variables cannot set {reserved[0]!r}, which comes from the data and train_on."
+        )
     try:
         return dict(plain(variables))
-    except BadTextError:
+    except BadRecordError:
         raise ConfigError(f"variables must be JSON-able, but is {variables!r:.80}.") from None
 
 
-def _given(template: Any) -> tuple[str, str]:
+def _users_template(template: Any) -> tuple[str, str]:
+    """What errors call the argument `template`, and its source."""
     if not isinstance(template, str | os.PathLike):
         raise ConfigError(f"template must be a file or Jinja's text, but is {template!r:.80}.")
     if isinstance(template, str) and is_source(template):
         return "the chat template", template
+
+    # A file of settings has a template in it, and so would pass for one.
     source = _read(template)
-    if source.lstrip().startswith(('{"', "{\n", "{\r", "{ ")) or not is_source(source):
+    looks_like_json = source.lstrip().startswith(('{"', "{\n", "{\r", "{ "))
+    if looks_like_json or not is_source(source):
         raise ConfigError(
             f"{shown(template)} is not a chat template: it should be Jinja's text, as in "
-            f"{_FILES['default']}."
+            f"{_JINJA_FILES[DEFAULT]}."
         )
     return f"the chat template {shown(template)}", source
+
+
+def _settings_of(tokenizer: Any) -> tuple[str, _Settings]:
+    """What errors call a tokenizer's own template, and the settings that lie beside it."""
+    if not isinstance(tokenizer, str | os.PathLike):
+        return "the chat template", {"templates": {}, "tokens": {}}
+    folder = folder_of(tokenizer)
+    if folder is not None:
+        return f"the chat template of {shown(folder)}", _settings_in(folder)
+
+    model = str(tokenizer)
+    download = functools.partial(_download_settings, model)
+    settings = hub_copies.load(model, ".chat.json", download, _parse_cached_settings)
+    return f"the chat template of {model}", settings
+
+
+def _settings_in(folder: str) -> _Settings:
+    """Gathers the settings from whichever of their files a folder has."""
+    templates: dict[str, str] = {}
+    tokens: dict[str, str | None] = {}
+    for file_name in _JSON_FILES:
+        try:
+            content = json.loads(_read_if_present(folder, file_name) or "{}")
+            templates |= _templates_in(content)
+            for key, text in _tokens_in(content).items():
+                tokens[key] = text or tokens.get(key)
+        except (ValueError, AttributeError, TypeError, KeyError) as error:
+            raise SourceError(
+                f"{file_name} in {shown(folder)} cannot be read ({summarise(error, most=200)}). "
+                "Mend it."
+            ) from None
+
+    from_jinja_files = {}
+    for name, file_name in _JINJA_FILES.items():
+        source = _read_if_present(folder, file_name)
+        if source:
+            from_jinja_files[name] = source
+    return {"version": _VERSION, "templates": from_jinja_files or templates, "tokens": tokens}
+
+
+def _templates_in(content: dict[str, Any]) -> dict[str, str]:
+    """The templates of one JSON file, which has a lone one or a list of named ones."""
+    given = content.get("chat_template")
+    if isinstance(given, str):
+        return {DEFAULT: given}
+    return {named["name"]: named["template"] for named in given or ()}
+
+
+def _tokens_in(content: dict[str, Any]) -> dict[str, str | None]:
+    """The special tokens of one JSON file, each of which is text, an object with that, or null."""
+    tokens = {}
+    for key, value in content.items():
+        text = value.get("content") if isinstance(value, dict) else value
+        if key.endswith("_token") and isinstance(text, str | None):
+            tokens[key] = text
+    return tokens
+
+
+def _read_if_present(folder: str, file_name: str) -> str | None:
+    path = f"{folder}/{file_name}" if is_url(folder) else os.path.join(folder, file_name)
+    try:
+        return _read(path)
+    except MissingError:
+        return None
 
 
 def _read(path: Any) -> str:
@@ -104,55 +195,26 @@ def _read(path: Any) -> str:
             f"{file.name} has more than 64 MiB, which is too large for a chat template or a "
             f"tokenizer's settings. Check the path."
         )
+    return utf8.decode(file.head(file.size), file.name)
+
+
+def _download_settings(model: str) -> bytes:
+    """The settings of a model on the hub, as the cache keeps them."""
+    hub = require("huggingface_hub", extra="text")
+    file_names = [*_JSON_FILES, *_JINJA_FILES.values()]
     try:
-        return file.head(file.size).decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise SourceError(f"{file.name} is not UTF-8 ({error}). Save it as that.") from None
+        folder = hub.snapshot_download(**hub_arguments(model), allow_patterns=file_names)
+    except Exception as error:
+        raise SourceError(
+            f"the chat settings of {model!r} cannot be fetched from the hub "
+            f"({summarise(error, most=300)}). Check the name, and HF_TOKEN if it is gated."
+        ) from None
+    return json.dumps(_settings_in(folder)).encode()
 
 
-def _settings_in(folder: str) -> dict[str, Any]:
-    def text_of(name: str) -> str | None:
-        with contextlib.suppress(MissingError):
-            return _read(f"{folder}/{name}" if is_url(folder) else os.path.join(folder, name))
-        return None
-
-    templates, tokens = dict[str, str](), dict[str, str | None]()
-    for name in _SETTINGS:
-        try:
-            found = json.loads(text_of(name) or "{}")
-            if isinstance(listed := found.get("chat_template"), str):
-                listed = [{"name": "default", "template": listed}]
-            templates |= {each["name"]: each["template"] for each in listed or ()}
-            for key, token in found.items():
-                token = token.get("content") if isinstance(token, dict) else token
-                if key.endswith("_token") and isinstance(token, str | None):
-                    tokens[key] = token or tokens.get(key)
-        except (ValueError, AttributeError, TypeError, KeyError) as error:
-            raise SourceError(
-                f"{name} in {shown(folder)} cannot be read ({summarise(error, most=200)}). Mend it."
-            ) from None
-    files = {key: text for key, name in _FILES.items() if (text := text_of(name))}
-    return {"version": _VERSION, "templates": files or templates, "tokens": tokens}
-
-
-def _settings_on_hub(name: str) -> dict[str, Any]:
-    def download() -> bytes:
-        hub = require("huggingface_hub", extra="text")
-        try:
-            folder = hub.snapshot_download(
-                **on_hub(name), allow_patterns=[*_SETTINGS, *_FILES.values()]
-            )
-        except Exception as error:
-            raise SourceError(
-                f"the chat settings of {name!r} cannot be fetched from the hub "
-                f"({summarise(error, most=300)}). Check the name, and HF_TOKEN if it is gated."
-            ) from None
-        return json.dumps(_settings_in(folder)).encode()
-
-    def parse(content: bytes, place: str) -> dict[str, Any]:
-        with contextlib.suppress(ValueError):
-            if (settings := json.loads(content))["version"] == _VERSION:
-                return dict(settings)
-        raise SourceError(f"{place} is damaged, or from a later release. Delete it.")
-
-    return hub_copies.load(name, ".chat.json", download, parse)
+def _parse_cached_settings(content: bytes, place: str) -> _Settings:
+    with contextlib.suppress(ValueError):
+        settings: _Settings = json.loads(content)
+        if settings["version"] == _VERSION:
+            return settings
+    raise SourceError(f"{place} is damaged, or from a later release. Delete it.")

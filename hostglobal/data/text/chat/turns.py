@@ -1,4 +1,13 @@
-"""Finds the assistant's turns in a rendered outline, where no text of the user's can mislead."""
+"""Finds the assistant's turns in a rendered outline, where no text of the user's can mislead.
+
+The placeholders show which message is printed where. A turn starts after the first header that lies
+between the previous message and its own first placeholder. It stops after an ending that lies
+between its last placeholder and the next message. A message with no text has no placeholder to
+narrow the search, so wherever that leaves two answers, the turn is *lost* rather than guessed.
+
+The search runs on all the glue as one text, with one character for each placeholder. Its results
+are `Place`s in the glue, which hold for every conversation that has this outline.
+"""
 
 import bisect
 import dataclasses
@@ -7,10 +16,11 @@ from typing import NamedTuple
 
 from hostglobal.data.text.chat.delimiters import Delimiters
 from hostglobal.data.text.chat.messages import ASSISTANT, Message, texts_in
-from hostglobal.data.text.chat.outlines import CALL_NAME, Owner, Rendered
+from hostglobal.data.text.chat.outlines import CALL_NAME, Owner, RenderedOutline
 
 Place = tuple[int, int]  # the number of a glue, and an offset in it
-_TEXT = "\0"  # stands for any placeholder
+
+_ANY_PLACEHOLDER = "\0"
 
 
 class Turn(NamedTuple):
@@ -22,97 +32,158 @@ class Turn(NamedTuple):
 
 
 class Turns(NamedTuple):
+    """All those of an outline."""
+
     turns: list[Turn]
     appended: str  # to the text, to end the last turn
 
 
 class LostTurnError(Exception):
-    """Its message says what cannot be found."""
+    """A turn cannot be found with certainty. `sought` says what, such as the end of a message."""
+
+    def __init__(self, sought: str) -> None:
+        super().__init__(sought)
+        self.sought = sought
 
 
 @dataclasses.dataclass
 class _Run:
-    """Consecutive placeholders of one message; or a message that has none, with no `first`."""
+    """Consecutive placeholders of one message; or a message that has none, and so no offsets."""
 
     message: int
-    first: int | None = None  # where they start
-    last: int | None = None  # and end
+    role: str
+    start: int | None = None
+    stop: int | None = None
     has_calls: bool = False
 
 
 def find_turns(
-    messages: list[Message], owners: list[Owner], rendered: Rendered, delimiters: Delimiters
+    messages: list[Message], owners: list[Owner], rendered: RenderedOutline, delimiters: Delimiters
 ) -> Turns:
-    """`messages` and `owners` are those of an `Outline`."""
-    text, runs = _TEXT.join(rendered.glue), _runs(messages, owners, rendered)
-    glue_starts = list(itertools.accumulate((len(x) + 1 for x in rendered.glue), initial=0))
-    roles = [messages[run.message]["role"] for run in runs]
-    bounds = [len(text)]  # for each run, where the next placeholder starts
-    for run in reversed(runs[1:]):
-        bounds.append(bounds[-1] if run.first is None else run.first)
-    turns, appended, used = list[Turn](), "", set[str]()
-    seen = 0  # the end of the last placeholder or header
+    """The assistant's turns. `messages` and `owners` are those of an `Outline`."""
+    text = _ANY_PLACEHOLDER.join(rendered.glue)
+    glue_starts = list(itertools.accumulate((len(glue) + 1 for glue in rendered.glue), initial=0))
 
-    def place(offset: int) -> Place:
+    def place_of(offset: int) -> Place:
         glue = bisect.bisect_right(glue_starts, offset, hi=len(rendered.glue)) - 1
         return glue, offset - glue_starts[glue]
 
-    for i, (run, bound) in enumerate(zip(runs, reversed(bounds))):
-        if roles[i] != ASSISTANT:
-            seen = run.last or seen
+    runs = _with_blank_messages(_printed_runs(messages, owners, rendered), messages, owners)
+    turns: list[Turn] = []
+    appended = ""
+    delimiters_used: set[str] = set()
+    passed = 0  # the end of the last placeholder or header
+
+    for i, (run, bound) in enumerate(zip(runs, _bounds_of(runs, len(text)))):
+        if run.role != ASSISTANT:
+            passed = run.stop or passed
             continue
-        is_last = i + 1 == len(runs)
-        headers = delimiters.headers(roles[i - 1] if i else None)
-        before = text[seen : bound if run.first is None else run.first]
-        found = [(before.find(x), -len(x)) for x in headers if x in before]
-        follows_empty = i and runs[i - 1].first is None and roles[i - 1] != ASSISTANT
-        if not found or (follows_empty and any(before.count(x) > 1 for x in headers)):
-            raise LostTurnError(f"the start of message {run.message}")
-        start = seen + min(found)[0] - min(found)[1]
-        seen = run.last or start
-        ending = delimiters.ending(run.has_calls, None if is_last else roles[i + 1])
-        after = text[seen:bound]
-        stops = [seen + after.find(x) + len(x) for x in ending.choices if x in after]
+        previous = runs[i - 1] if i > 0 else None
+        following = runs[i + 1] if i + 1 < len(runs) else None
+
+        headers = delimiters.headers(None if previous is None else previous.role)
+        glue_before = text[passed : bound if run.start is None else run.start]
+        start = passed + _end_of_header(glue_before, headers, run, previous)
+        passed = run.stop or start
+
+        ending = delimiters.ending(run.has_calls, None if following is None else following.role)
         if ending.is_added:
             (appended,) = ending.choices
-            stops = [len(text) + len(appended)]
-        if not stops or (not is_last and runs[i + 1].first is None and stops[0] > min(stops)):
-            raise LostTurnError(f"the end of message {run.message}")
-        if turns and place(start) < turns[-1].stop:
+            stop = len(text) + len(appended)
+        else:
+            stop = passed + _end_of_ending(text[passed:bound], ending.choices, run, following)
+
+        if turns and place_of(start) < turns[-1].stop:
             raise LostTurnError(f"the start of message {run.message}")
-        turns.append(Turn(run.message, place(start), place(stops[0])))
-        used |= {*headers, *ending.choices}
+        turns.append(Turn(run.message, place_of(start), place_of(stop)))
+        delimiters_used.update(headers, ending.choices)
+
+    # What an outline keeps of a message, such as a mark, is printed as if it were glue.
     for number, message in enumerate(messages):
-        if any(x in left for left in texts_in(message) for x in used):
+        if any(delimiter in kept for kept in texts_in(message) for delimiter in delimiters_used):
             raise LostTurnError(f"what message {number}, which quotes a delimiter, is part of")
     return Turns(turns, appended)
 
 
-def _runs(messages: list[Message], owners: list[Owner], rendered: Rendered) -> list[_Run]:
-    """In the order in which they are printed. A message whose text is all dropped has none, unless
-    it is the assistant's.
-    """
-    printed, named, at = list[_Run](), set[int](), -1
-    for number, glue in zip(rendered.numbers, rendered.glue):
-        at += len(glue) + 1
-        message, part = owners[number]
-        if number in named:  # a tool's reply may repeat the function's name
+def _end_of_header(glue: str, headers: list[str], run: _Run, previous: _Run | None) -> int:
+    """Where the first header in some glue ends. Of two that start together, the longer counts."""
+    present = [header for header in headers if header in glue]
+
+    # After another's blank message, the glue has that one's delimiters too, which may be the same.
+    follows_blank = previous is not None and previous.start is None and previous.role != ASSISTANT
+    is_ambiguous = follows_blank and any(glue.count(header) > 1 for header in present)
+    if not present or is_ambiguous:
+        raise LostTurnError(f"the start of message {run.message}")
+
+    first = min(present, key=lambda header: (glue.find(header), -len(header)))
+    return glue.find(first) + len(first)
+
+
+def _end_of_ending(glue: str, choices: list[str], run: _Run, following: _Run | None) -> int:
+    """Where the first of the `choices` that some glue has ends."""
+    stops = [glue.find(choice) + len(choice) for choice in choices if choice in glue]
+
+    # Before a blank message, the glue has that one's ending too. If another choice comes sooner,
+    # either could be this turn's.
+    precedes_blank = following is not None and following.start is None
+    if not stops or (precedes_blank and stops[0] > min(stops)):
+        raise LostTurnError(f"the end of message {run.message}")
+    return stops[0]
+
+
+def _bounds_of(runs: list[_Run], text_length: int) -> list[int]:
+    """For each run, where the first placeholder of any later run starts, or else the text's end."""
+    bounds = []
+    bound = text_length
+    for run in reversed(runs):
+        bounds.append(bound)
+        if run.start is not None:
+            bound = run.start
+    return bounds[::-1]
+
+
+def _printed_runs(
+    messages: list[Message], owners: list[Owner], rendered: RenderedOutline
+) -> list[_Run]:
+    """The runs of placeholders, in the order in which they are printed."""
+    runs: list[_Run] = []
+    call_names_seen = set()
+    stop = 0
+    for number, glue_before in zip(rendered.numbers, rendered.glue):
+        start = stop + len(glue_before)
+        stop = start + 1
+        if number in call_names_seen:  # a tool's reply may repeat the function's name
             continue
-        if not printed or printed[-1].message != message:
-            printed.append(_Run(message, at))
-        printed[-1].last = at + 1
+
+        message, part = owners[number]
+        if not runs or runs[-1].message != message:
+            runs.append(_Run(message, messages[message]["role"], start))
+        runs[-1].stop = stop
         if part == CALL_NAME:
-            named.add(number)
-            printed[-1].has_calls = True
-    have_text, are_printed = {x for x, _ in owners}, {run.message for run in printed}
-    blank = {
-        number
-        for number, message in enumerate(messages)
-        if number not in (are_printed if message["role"] == ASSISTANT else have_text)
-    }
-    runs, waiting = list[_Run](), sorted(blank, reverse=True)
+            call_names_seen.add(number)
+            runs[-1].has_calls = True
+    return runs
+
+
+def _with_blank_messages(
+    printed: list[_Run], messages: list[Message], owners: list[Owner]
+) -> list[_Run]:
+    """The `printed` runs, and between them one for each message that is printed with no text.
+
+    A message whose text is all left out is taken not to be printed, unless it is the assistant's.
+    """
+    with_text = {message for message, _ in owners}
+    with_printed_text = {run.message for run in printed}
+    blank = []
+    for number, message in enumerate(messages):
+        role = message["role"]
+        if number not in (with_printed_text if role == ASSISTANT else with_text):
+            blank.append(_Run(number, role))
+
+    runs = []
+    waiting = blank[::-1]  # the next is last
     for run in printed:
-        while waiting and waiting[-1] < run.message:
-            runs.append(_Run(waiting.pop()))
+        while waiting and waiting[-1].message < run.message:
+            runs.append(waiting.pop())
         runs.append(run)
-    return runs + [_Run(number) for number in reversed(waiting)]
+    return runs + waiting[::-1]

@@ -46,7 +46,7 @@ def tokenized_again(monkeypatch):
         shards = []
 
         def counting_encode(self, shard, findings):
-            shards.append(shard)
+            shards.append(shard.number)
             return encode(self, shard, findings)
 
         with monkeypatch.context() as patch, logged():
