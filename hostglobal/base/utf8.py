@@ -35,8 +35,13 @@ def refuse_utf16(data: bytes, name: str) -> None:
 
     Decoding would not always show this: English in UTF-16 is valid UTF-8, with many NULs.
     """
-    if b"\0" in data or data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise SourceError(f"{name} is not UTF-8, but perhaps UTF-16. {_ADVICE}")
+    if b"\0" in data:
+        raise SourceError(
+            f"{name} has NUL bytes, so it is perhaps UTF-16. {_ADVICE} If it is that already, "
+            "remove the NULs."
+        )
 
 
 def bom_size(head: bytes) -> int:

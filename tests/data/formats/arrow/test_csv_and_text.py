@@ -121,6 +121,8 @@ def test_the_options_mend_what_their_errors_name(read):
         ('a,b\n"1" or so,2\n', {}, "line 2: a cell starts with a quote"),
         (b"a,b\n1,\xe9\n", {}, "line 2: the byte 0xe9 is not UTF-8"),
         ("a,b\n1,2\n".encode("utf-16"), {}, "perhaps UTF-16"),
+        ("a,b\n1,2\n".encode("utf-16-le"), {}, "perhaps UTF-16"),
+        (b"a,b\n1,padded\0\n", {}, "remove the NULs"),
         ('a, b\n1, "x"\n', {}, "a space before a quote"),
         ("a,,\n1,2,3\n", {"header": True}, "several columns with no name"),
         ('a\tb\n1\t"x" y\n', {"quoting": True}, "do not pair up"),
