@@ -304,17 +304,25 @@ class CsvFormat(PieceFormat):
             own_names = self.wanted or facts.get("names", ())
             self.type_changes.append({name: types[name] for name in own_names if name in types})
 
-        # A state from release 0.1 is refused with the arguments that give its examples.
+        _, first_facts = filled[0]
+        self.earlier_defaults = self._released_arguments(seen_by_file, first_facts["names"])
+
+    def _released_arguments(
+        self, seen_by_file: Sequence[csv_types.SeenInFile], header: list[str]
+    ) -> tuple[str, ...]:
+        """The arguments that give the examples of release 0.1, where those differ from today's."""
         once_text = {}
-        for name, settled_type in types.items():
+        for name, settled_type in self.settled_types.items():
             seen = [columns[name] for _, columns in seen_by_file]
             if name not in self._stated_types and csv_types.was_once_text(settled_type, seen):
                 once_text[name] = "str"
+
+        spellings = []
         if once_text:
-            self.earlier_defaults += (f"types={self._stated_types | once_text}",)
-        _, first_facts = filled[0]
-        if self.wanted is None and self.columns != first_facts["names"]:
-            self.earlier_defaults += (f"columns={first_facts['names']}",)
+            spellings.append(f"types={self._stated_types | once_text}")
+        if self.wanted is None and self.columns != header:
+            spellings.append(f"columns={header}")
+        return tuple(spellings)
 
     def _refuse_doubts(self, file: File, facts: Summary) -> None:
         """Refuses what a scan found to be ambiguous, unless an argument has settled it."""
