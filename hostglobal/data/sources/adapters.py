@@ -30,9 +30,8 @@ from hostglobal.data.examples.digests import (
     joined_row_digests,
     sampled_indices,
 )
-from hostglobal.data.formats.arrow.data_frames import DataFrameDataset
 from hostglobal.data.formats.arrow.hugging_face import json_paths_of, with_declared_dtypes
-from hostglobal.data.formats.arrow.values import TableDataset
+from hostglobal.data.formats.arrow.tables import DataFrameDataset, TableDataset
 from hostglobal.data.formats.in_memory import ArrayDataset
 from hostglobal.data.identity import Identity
 from hostglobal.data.root import Extent, Root

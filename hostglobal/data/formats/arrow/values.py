@@ -11,18 +11,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from hostglobal.base.digest import digest_of
 from hostglobal.base.dtypes import dtype_named
 from hostglobal.base.errors import SourceError, summarise
-from hostglobal.base.grouping import rows_by_value
-from hostglobal.data.dataset import Schema
 from hostglobal.data.examples.containers import Columns, Unstacked, key_order, one_by_one, rows_of
-from hostglobal.data.examples.digests import digest_of_examples, sampled_indices
 from hostglobal.data.examples.json_types import IntegerAmongFloats
 from hostglobal.data.formats.arrow.library import pa
 from hostglobal.data.formats.json_parser import parse_json
-from hostglobal.data.identity import Identity
-from hostglobal.data.root import Extent, Root
 from hostglobal.io.storage.files import File
 
 # Our own opaque types mark numbers that examples get in another form than Arrow holds them in.
@@ -32,40 +26,6 @@ JSON_TYPE = "extension<arrow.json>"  # as Hugging Face's `Json()` is stored
 
 Result = TypeVar("Result")
 Piece = tuple[Any, np.ndarray]  # a record batch, and its rows' places among all that are read
-
-
-class TableDataset(Root):
-    """The rows of a pyarrow `Table` or `RecordBatch`."""
-
-    def __init__(self, table: Any) -> None:
-        # Rows are taken from each batch, since `take` on a whole table would first join its chunks.
-        self._batches = table.to_batches() if hasattr(table, "to_batches") else [table]
-        self._batch_starts = np.cumsum([0, *map(len, self._batches)])
-        json_paths = json_paths_in({field.name: field.type for field in table.schema})
-        super().__init__([Extent(len(table))], Schema(fills_nulls=True, json_paths=json_paths))
-
-    @property
-    def identity(self) -> Identity:
-        return Identity(None, self._content_digest)
-
-    def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Columns:
-        return joined(self._pieces(indices))
-
-    def _content_digest(self) -> str:
-        pieces = self._pieces(sampled_indices(len(self)))
-        sample = pa.concat_batches([batch for batch, _ in pieces])
-        digest = digest_of_examples(rows_for_digest(sample))
-
-        # Release 0.1 gave JSON as text, so its states are of other examples.
-        return digest_of([digest, "parsed JSON"]) if self.schema.json_paths else digest
-
-    def _pieces(self, indices: np.ndarray) -> list[Piece]:
-        batch_numbers = self._batch_starts.searchsorted(indices, side="right") - 1
-        pieces = []
-        for number, places in rows_by_value(batch_numbers):
-            rows = indices[places] - self._batch_starts[number]
-            pieces.append((self._batches[number].take(rows), places))
-        return pieces
 
 
 # Record batches.

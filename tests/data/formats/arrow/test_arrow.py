@@ -13,7 +13,7 @@ from pyarrow import parquet
 
 import hostglobal as hg
 from hostglobal.data.formats.arrow.hugging_face import with_declared_dtypes
-from hostglobal.data.formats.arrow.values import TableDataset
+from hostglobal.data.formats.arrow.tables import TableDataset
 from hostglobal.data.sources.source import dataset_of
 from tests.data.formats.test_formats import plain
 from tests.helpers import make_mesh
