@@ -19,29 +19,34 @@ CONFIG = Path(__file__).parents[1] / "configs/batch_inference.yaml"
 
 @jax.jit
 def predict(centroids, images):
-    return ((images[:, None] - centroids) ** 2).sum(-1).argmin(-1)
+    """The digit whose mean image is the nearest to each of these."""
+    distances = ((images[:, None] - centroids) ** 2).sum(-1)
+    return distances.argmin(-1)
 
 
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("folder", help="for Parquet files; a folder that hosts share, or a URL")
     folder = parser.parse_args().folder
-    if not jax.distributed.is_initialized():
+
+    if not jax.distributed.is_initialized():  # `hostglobal launch` has done it; a cluster has not
         jax.distributed.initialize()
-    config, host = hg.load_config(CONFIG), jax.process_index()
+    is_leader = jax.process_index() == 0
+    config = hg.load_config(CONFIG)
     jax.set_mesh(config.mesh)
 
     images, labels = load_digits(return_X_y=True)
     model = None
-    if host == 0:  # only this host has the model
+    if is_leader:  # only this host has the model, as if it alone had read a checkpoint
         model = np.stack([images[labels == digit].mean(0) for digit in range(10)])
     centroids = hg.scatter_from_host(model, partition="replicated")
 
-    loader = config.loader(source={"id": np.arange(len(images)), "image": images}, with_valid=True)
+    source = {"id": np.arange(len(images)), "image": images}
+    loader = config.loader(source=source, with_valid=True)
     with hg.Results(folder, loader, every=5, version="centroids") as results:
-        for batch, _ in results:
+        for batch, _ in results:  # `write` leaves out the rows that pad the last batch
             results.write({"id": batch["id"], "guess": predict(centroids, batch["image"])})
-    if host == 0:
+    if is_leader:
         print(f"{results.summary['rows']} predictions are in {folder}")
 
 

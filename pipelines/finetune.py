@@ -9,6 +9,7 @@ first writes some from Python's own docstrings.
 import argparse
 import builtins
 import inspect
+import itertools
 import json
 import math
 import os
@@ -24,41 +25,60 @@ WIDTH = 32
 optimizer = optax.adam(3e-2)
 
 
-def write_data(folder):
-    def conversation(owner, name, doc):
-        turns = {f"What does {name} do?": doc[:80], "What has it?": f"It is in {owner}."}
-        messages = [
-            {"role": role, "content": text}
-            for turn in turns.items()
-            for role, text in zip(("user", "assistant"), turn)
-        ]
-        return json.dumps({"id": f"{owner}.{name}", "messages": messages})
-
-    lines = [
-        conversation(owner.__name__, name, doc)
-        for owner in (builtins, math, str, list, dict, set, bytes)
-        for name, member in sorted(vars(owner).items())
-        if name[0] != "_" and callable(member) and (doc := inspect.getdoc(member))
+def conversation_about(owner, name, doc):
+    """Two questions on a function of some module or class, and their answers."""
+    messages = [
+        {"role": "user", "content": f"What does {name} do?"},
+        {"role": "assistant", "content": doc[:80]},
+        {"role": "user", "content": "What has it?"},
+        {"role": "assistant", "content": f"It is in {owner}."},
     ]
+    return {"id": f"{owner}.{name}", "messages": messages}
+
+
+def write_data(folder):
+    lines = []
+    for owner in (builtins, math, str, list, dict, set, bytes):
+        for name, member in sorted(vars(owner).items()):
+            doc = inspect.getdoc(member)
+            if doc and callable(member) and not name.startswith("_"):
+                lines.append(json.dumps(conversation_about(owner.__name__, name, doc)))
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "chats.jsonl").write_text("\n".join(lines))
 
 
 def init(vocabulary):
-    shapes = {"words": (vocabulary, WIDTH)} | dict.fromkeys("qkv", (WIDTH, WIDTH))
+    shapes = {
+        "words": (vocabulary, WIDTH),
+        "query": (WIDTH, WIDTH),
+        "key": (WIDTH, WIDTH),
+        "value": (WIDTH, WIDTH),
+    }
     keys = jax.random.split(jax.random.key(0), len(shapes))
-    params = {name: 0.05 * jax.random.normal(k, shapes[name]) for name, k in zip(shapes, keys)}
+    params = {name: 0.05 * jax.random.normal(key, shapes[name]) for name, key in zip(shapes, keys)}
     return params, optimizer.init(params)
+
+
+def logits_of(params, tokens, segments):
+    """One layer of attention. A token sees only its own conversation, of those in its row."""
+    same_conversation = segments[:, :, None] == segments[:, None, :]
+    hidden = params["words"][tokens]
+    normed = jax.nn.standardize(hidden)[:, :, None]  # the new dimension is the one head
+    attended = jax.nn.dot_product_attention(
+        normed @ params["query"],
+        normed @ params["key"],
+        normed @ params["value"],
+        mask=same_conversation[:, None],
+        is_causal=True,
+    )
+    hidden += attended[:, :, 0]
+    return jax.nn.standardize(hidden) @ params["words"].T
 
 
 @jax.jit
 def answer_losses(params, batch):
-    """Each row's summed loss on its answers. A token attends only to its own conversation."""
-    x, segments = params["words"][batch["inputs"]], batch["segment_ids"]
-    same = (segments[:, :, None] == segments[:, None, :])[:, None]
-    heads = ((jax.nn.standardize(x) @ params[name])[:, :, None] for name in "qkv")
-    x += jax.nn.dot_product_attention(*heads, mask=same, is_causal=True)[:, :, 0]
-    logits = jax.nn.standardize(x) @ params["words"].T
+    """Each row's summed loss on the assistant's turns, which are all that `loss_mask` marks."""
+    logits = logits_of(params, batch["inputs"], batch["segment_ids"])
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch["targets"])
     return losses.sum(1, where=batch["loss_mask"])
 
@@ -79,30 +99,36 @@ def main():
     parser.add_argument("--vocabulary", type=int, default=49152, help="at least the tokenizer's")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     args = parser.parse_args()
-    if not jax.distributed.is_initialized():
+
+    if not jax.distributed.is_initialized():  # `hostglobal launch` has done it; a cluster has not
         jax.distributed.initialize()
-    host, config = jax.process_index(), hg.load_config(CONFIG, overrides=args.set)
+    is_leader = jax.process_index() == 0
+    config = hg.load_config(CONFIG, overrides=args.set)
     jax.set_mesh(config.mesh)
     if "DATA" not in os.environ:
         os.environ["DATA"] = str(args.folder.resolve() / "data")
-        if host == 0:
+        if is_leader:
             write_data(args.folder / "data")
-        hg.all_reduce(0)  # waits for it
+        hg.all_reduce(0)  # so that every host waits for the data
 
-    params, state = jax.jit(lambda: init(args.vocabulary), out_shardings=jax.P())()
-    step, losses = jax.jit(train_step, out_shardings=jax.P()), []
+    replicated = jax.P()
+    params, state = jax.jit(lambda: init(args.vocabulary), out_shardings=replicated)()
+    step_fn = jax.jit(train_step, out_shardings=replicated)
+    losses = []
     with config.loader("train") as train:
-        for _, batch in zip(range(args.steps), train):
-            del batch["id"]  # text stays on the host
-            params, state, loss = step(params, state, batch)
+        for batch in itertools.islice(train, args.steps):
+            del batch["id"]  # text stays on the host, and cannot go into a jitted function
+            params, state, loss = step_fn(params, state, batch)
             losses.append(float(loss))
 
     held_out = config.loader("eval", with_valid=True)
     with hg.Results(args.folder / "scores", held_out, version=f"{args.steps} steps") as results:
         for batch, valid in results:
-            names = [name for (name,) in hg.own_rows(batch.pop("id"), valid)]
-            results.write({"id": names, "score": -answer_losses(params, batch)})
-    if host == 0:
+            # A row has a list of its conversations' ids. A held-out row has just one conversation.
+            id_lists = hg.own_rows(batch.pop("id"), valid)
+            ids = [conversation_id for (conversation_id,) in id_lists]
+            results.write({"id": ids, "score": -answer_losses(params, batch)})
+    if is_leader:
         print(f"loss on answers: {losses[0]:.2f} at the start, {losses[-1]:.2f} at the end")
         print(f"The scores are in {args.folder / 'scores'}")
 

@@ -25,40 +25,55 @@ CROP = 16
 
 
 def write_digits(folder, form):
+    """Writes scikit-learn's digits as PNGs of several sizes, in tars or in folders."""
     from sklearn.datasets import load_digits
 
     digits = load_digits()
-    for split, ids in zip(("train", "test"), np.split(np.arange(len(digits.images)), [1437])):
-        for shard, some in enumerate(np.array_split(ids, 4)):
-            members = {}
-            for i in some:
-                image = Image.fromarray((digits.images[i] * 15).astype(np.uint8))
-                image.resize((24 + i % 9,) * 2).save(png := io.BytesIO(), "PNG")
-                members[f"{digits.target[i]}/{i}.png"] = png.getvalue()
+    indices = np.arange(len(digits.images))
+    splits = {"train": indices[:1437], "test": indices[1437:]}
+    for split, split_indices in splits.items():
+        for shard, shard_indices in enumerate(np.array_split(split_indices, 4)):
+            contents = {}
+            for index in shard_indices:
+                label = digits.target[index]
+                contents[f"{label}/{index}.png"] = png_of(digits.images[index], size=24 + index % 9)
                 if form == "tars":
-                    members[f"{digits.target[i]}/{i}.cls"] = b"%d" % digits.target[i]
-            (write_tar if form == "tars" else write_files)(folder / split, shard, members)
+                    contents[f"{label}/{index}.cls"] = str(label).encode()
+            if form == "tars":
+                write_tar(folder / split / f"{shard}.tar", contents)
+            else:
+                write_files(folder / split, contents)
 
 
-def write_tar(folder, shard, members):
-    folder.mkdir(parents=True, exist_ok=True)
-    with tarfile.open(folder / f"{shard}.tar", "w") as archive:
-        for name, content in members.items():
+def png_of(pixels, size):
+    image = Image.fromarray((pixels * 15).astype(np.uint8))
+    png = io.BytesIO()
+    image.resize((size, size)).save(png, "PNG")
+    return png.getvalue()
+
+
+def write_tar(path, contents):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tarfile.open(path, "w") as archive:
+        for name, content in contents.items():
             member = tarfile.TarInfo(name)
             member.size = len(content)
             archive.addfile(member, io.BytesIO(content))
 
 
-def write_files(folder, _, members):
-    for name, content in members.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(content)
+def write_files(folder, contents):
+    for name, content in contents.items():
+        path = folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
 
 
 def parts_of(example):
     """Either source's example, as an encoded image and a label."""
-    content = next(example[key] for key in ("image", "jpg", "jpeg", "png") if key in example)
-    return content, int(example["cls" if "cls" in example else "label"])
+    # A tar's keys are its members' suffixes. A folder's are "image" and "label".
+    image_key = next(key for key in ("image", "jpg", "jpeg", "png") if key in example)
+    label_key = "cls" if "cls" in example else "label"
+    return example[image_key], int(example[label_key])
 
 
 def random_crop(example, rng):
@@ -70,26 +85,40 @@ def random_crop(example, rng):
 
 def centre_crop(example, rng):
     content, label = parts_of(example)
-    return {"image": hg.images.center_crop(content, size=CROP, resize=CROP + 1), "label": label}
+    image = hg.images.center_crop(content, size=CROP, resize=CROP + 1)
+    return {"image": image, "label": label}
+
+
+def init(classes):
+    """Weights in numpy, from one seed, so that they are the same on every host."""
+    rng = np.random.default_rng(0)
+    inputs = 3 * CROP * CROP
+    return {
+        "hidden": rng.normal(size=(inputs, 128)) / np.sqrt(inputs),
+        "out": rng.normal(size=(128, classes)) / np.sqrt(128),
+    }
 
 
 def predict(params, images):
-    return jax.nn.relu((images.reshape(len(images), -1) / 255 - 0.5) @ params[0]) @ params[1]
+    pixels = images.reshape(len(images), -1) / 255 - 0.5
+    return jax.nn.relu(pixels @ params["hidden"]) @ params["out"]
 
 
 @jax.jit
 def train_step(params, batch):
-    def loss(params):
+    def mean_loss(params):
         logits = predict(params, batch["image"])
         return optax.softmax_cross_entropy_with_integer_labels(logits, batch["label"]).mean()
 
-    return jax.tree.map(lambda weight, grad: weight - 0.1 * grad, params, jax.grad(loss)(params))
+    grads = jax.grad(mean_loss)(params)
+    return jax.tree.map(lambda weight, grad: weight - 0.1 * grad, params, grads)
 
 
 @jax.jit
-def count(params, batch, valid):
+def count_correct(params, batch, valid):
+    """How many real rows are predicted correctly, and how many there are."""
     is_correct = predict(params, batch["image"]).argmax(-1) == batch["label"]
-    return jnp.stack([jnp.sum(valid & is_correct), jnp.sum(valid)])
+    return jnp.array([jnp.sum(is_correct & valid), jnp.sum(valid)])
 
 
 def main():
@@ -99,33 +128,45 @@ def main():
     parser.add_argument("--classes", type=int, default=10, help="of tars, which do not say")
     parser.add_argument("--digits-dir", type=Path, default=ROOT / "data")
     args = parser.parse_args()
-    if not jax.distributed.is_initialized():
+
+    if not jax.distributed.is_initialized():  # `hostglobal launch` has done it; a cluster has not
         jax.distributed.initialize()
+    is_leader = jax.process_index() == 0
     data = args.data or args.digits_dir / f"digits-{args.form}"
-    if args.data is None and jax.process_index() == 0:
+    if args.data is None and is_leader:
         write_digits(data, args.form)
     sync_global_devices("written")
 
     if args.form == "tars":
-        train, test = (hg.sources.tars(f"{data}/{split}/*.tar") for split in ("train", "test"))
+        train = hg.sources.tars(f"{data}/train/*.tar")
+        test = hg.sources.tars(f"{data}/test/*.tar")
         classes = args.classes
     else:
         train = hg.sources.images(f"{data}/train")
+        # With the same classes, a label means the same even if some class has no test images.
         test = hg.sources.images(f"{data}/test", classes=train.classes)
         classes = len(train.classes)
 
-    config, rng = hg.load_config(ROOT / "configs/images.yaml"), np.random.default_rng(0)
-    shapes = (3 * CROP * CROP, 128), (128, classes)
-    params = [rng.normal(size=shape) / np.sqrt(shape[0]) for shape in shapes]
-    params = hg.host_to_global_array(params, partition="replicated", mesh=config.mesh)
+    config = hg.load_config(ROOT / "configs/images.yaml")
+    params = hg.host_to_global_array(init(classes), partition="replicated", mesh=config.mesh)
     batches = config.loader(source=train, transform=random_crop)
-    for batch in tqdm(batches, disable=jax.process_index() != 0):
+    for batch in tqdm(batches, disable=not is_leader):
         params = jax.block_until_ready(train_step(params, batch))
 
-    exact = {"shuffle": False, "epochs": 1, "remainder": "pad", "with_valid": True}
-    evaluation = config.loader(source=test, transform=centre_crop, **exact)
-    correct, rows = sum(hg.to_numpy(count(params, *pair)) for pair in evaluation)
-    if jax.process_index() == 0:
+    # Each test image counts exactly once: the last batch is padded, and `valid` masks the padding.
+    evaluation = config.loader(
+        source=test,
+        transform=centre_crop,
+        shuffle=False,
+        epochs=1,
+        remainder="pad",
+        with_valid=True,
+    )
+    counts = np.zeros(2, int)
+    for batch, valid in evaluation:
+        counts += hg.to_numpy(count_correct(params, batch, valid))
+    correct, rows = counts
+    if is_leader:
         print(f"held-out accuracy: {correct / rows:.1%} ({correct} of {rows})")
 
 

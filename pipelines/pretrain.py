@@ -30,90 +30,142 @@ from pyarrow import parquet
 import hostglobal as hg
 
 CONFIG = Path(__file__).parents[1] / "configs/pretrain.yaml"
-WIDTH, HEADS, LAYERS = 32, 2, 2
+WIDTH = 32
+HEADS = 2
+LAYERS = 2
+REPLICATED = jax.P()
 optimizer = optax.adam(1e-2)
 
 
-def sections(texts):
-    return [
-        {"id": f"{name}:{start}", "text": text[start : start + 2000]}
-        for name, text in texts.items()
-        for start in range(0, len(text), 2000)
-    ]
+def records_of(texts):
+    """Cuts named texts into records of 2,000 characters."""
+    records = []
+    for name, text in texts.items():
+        for start in range(0, len(text), 2000):
+            records.append({"id": f"{name}:{start}", "text": text[start : start + 2000]})
+    return records
 
 
 def write_corpus(folder):
+    """Writes Python's docs as four Parquet files, and its library as four of JSON lines."""
     modules = sorted(Path(os.__file__).parent.glob("*.py"))
-    docs, code = sections(topics), sections({x.name: x.read_text("utf-8") for x in modules})
-    for name in ("docs", "code"):
-        (folder / name).mkdir(parents=True, exist_ok=True)
+    docs = records_of(topics)
+    code = records_of({path.name: path.read_text("utf-8") for path in modules})
+    (folder / "docs").mkdir(parents=True, exist_ok=True)
+    (folder / "code").mkdir(exist_ok=True)
     for i in range(4):
         parquet.write_table(pyarrow.Table.from_pylist(docs[i::4]), folder / f"docs/{i}.parquet")
-        (folder / f"code/{i}.jsonl").write_text("\n".join(map(json.dumps, code[i::4])))
+        lines = [json.dumps(record) for record in code[i::4]]
+        (folder / f"code/{i}.jsonl").write_text("\n".join(lines))
 
 
 def init(vocabulary, length):
-    shapes = {"words": (vocabulary, WIDTH), "places": (length, WIDTH)}
-    shapes |= {"qkv": (LAYERS, WIDTH, 3 * WIDTH), "merge": (LAYERS, WIDTH, WIDTH)}
-    shapes |= {"up": (LAYERS, WIDTH, 4 * WIDTH), "down": (LAYERS, 4 * WIDTH, WIDTH)}
+    shapes = {
+        "words": (vocabulary, WIDTH),
+        "places": (length, WIDTH),
+        "qkv": (LAYERS, WIDTH, 3 * WIDTH),
+        "merge": (LAYERS, WIDTH, WIDTH),
+        "up": (LAYERS, WIDTH, 4 * WIDTH),
+        "down": (LAYERS, 4 * WIDTH, WIDTH),
+    }
     keys = jax.random.split(jax.random.key(0), len(shapes))
-    params = {name: 0.05 * jax.random.normal(k, shapes[name]) for name, k in zip(shapes, keys)}
+    params = {name: 0.05 * jax.random.normal(key, shapes[name]) for name, key in zip(shapes, keys)}
     return {"params": params, "optimizer": optimizer.init(params)}
+
+
+def logits_of(params, batch):
+    """A transformer. A row has several documents, and a token sees only its own."""
+    segments = batch["segment_ids"]
+    same_document = segments[:, :, None] == segments[:, None, :]
+    hidden = params["words"][batch["inputs"]] + params["places"][batch["positions"]]
+    for layer in range(LAYERS):
+        qkv = jax.nn.standardize(hidden) @ params["qkv"][layer]
+        query, key, value = jnp.split(qkv.reshape(*segments.shape, 3 * HEADS, -1), 3, axis=2)
+        attended = jax.nn.dot_product_attention(
+            query, key, value, mask=same_document[:, None], is_causal=True
+        )
+        hidden += attended.reshape(hidden.shape) @ params["merge"][layer]
+
+        wide = jax.nn.gelu(jax.nn.standardize(hidden) @ params["up"][layer])
+        wide = jax.lax.with_sharding_constraint(wide, jax.P("data", None, "model"))
+        hidden += wide @ params["down"][layer]
+    return jax.nn.standardize(hidden) @ params["words"].T
 
 
 def part_totals(params, batch, parts):
     """For each part of the mix, its summed loss and its number of targets. Padding has neither."""
-    segments = batch["segment_ids"]
-    same_document = (segments[:, :, None] == segments[:, None, :])[:, None]
-    x = params["words"][batch["inputs"]] + params["places"][batch["positions"]]
-    for layer in range(LAYERS):
-        qkv = (jax.nn.standardize(x) @ params["qkv"][layer]).reshape(*segments.shape, 3 * HEADS, -1)
-        seen = jax.nn.dot_product_attention(
-            *jnp.split(qkv, 3, 2), mask=same_document, is_causal=True
-        )
-        x += seen.reshape(x.shape) @ params["merge"][layer]
-        hidden = jax.nn.gelu(jax.nn.standardize(x) @ params["up"][layer])
-        x += (
-            jax.lax.with_sharding_constraint(hidden, jax.P("data", None, "model"))
-            @ params["down"][layer]
-        )
-    logits = jax.nn.standardize(x) @ params["words"].T
+    logits = logits_of(params, batch)
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch["targets"])
-    by_row = jnp.stack([losses.sum(1, where=batch["loss_mask"]), batch["loss_mask"].sum(1)], 1)
-    return jax.ops.segment_sum(by_row, batch["part"], parts)
+    row_losses = losses.sum(1, where=batch["loss_mask"])
+    row_targets = batch["loss_mask"].sum(1)
+    # The mix's `label` puts the number of each row's part in batch["part"].
+    return {
+        "loss": jax.ops.segment_sum(row_losses, batch["part"], parts),
+        "targets": jax.ops.segment_sum(row_targets, batch["part"], parts),
+    }
 
 
 def train_step(model, batch, parts):
     def mean_loss(params):
         totals = part_totals(params, batch, parts)
-        return totals[:, 0].sum() / totals[:, 1].sum(), totals
+        return totals["loss"].sum() / totals["targets"].sum(), totals
 
     grads, totals = jax.grad(mean_loss, has_aux=True)(model["params"])
     updates, state = optimizer.update(grads, model["optimizer"])
-    return {"params": optax.apply_updates(model["params"], updates), "optimizer": state}, totals
+    params = optax.apply_updates(model["params"], updates)
+    return {"params": params, "optimizer": state}, totals
 
 
-def report(totals, loader):
-    totals = np.asarray(totals)
-    by_name = {name: totals[part["label"]] for name, part in loader.stats.parts.items()}
-    each = ", ".join(
-        f"{name} {loss / count:.4f}" for name, (loss, count) in by_name.items() if count
-    )
-    return f"loss {totals[:, 0].sum() / totals[:, 1].sum():.4f} ({each})"
+def describe_losses(totals, loader):
+    """The mean loss, and that of each part that had any targets."""
+    losses = np.asarray(totals["loss"])
+    targets = np.asarray(totals["targets"])
+    by_part = []
+    for name, part in loader.stats.parts.items():
+        label = part["label"]
+        if targets[label]:
+            by_part.append(f"{name} {losses[label] / targets[label]:.4f}")
+    return f"loss {losses.sum() / targets.sum():.4f} ({', '.join(by_part)})"
 
 
 def evaluate(config, params):
+    """Describes the losses on every held-out document."""
     with config.loader("eval", with_valid=True) as loader:
-        totals_of = functools.partial(part_totals, parts=len(loader.stats.parts))
-        step_fn = jax.jit(totals_of, out_shardings=jax.P())
-        totals = sum(np.asarray(step_fn(params, batch)) for batch, _ in loader)
-        return f"held out: {totals[:, 1].sum():.0f} targets, {report(totals, loader)}"
+        parts = len(loader.stats.parts)
+        totals_fn = jax.jit(functools.partial(part_totals, parts=parts), out_shardings=REPLICATED)
+        totals = {"loss": np.zeros(parts), "targets": np.zeros(parts, int)}
+        for batch, _ in loader:  # rows of padding have no targets, so `valid` is not needed
+            for name, values in totals_fn(params, batch).items():
+                totals[name] += np.asarray(values)
+        return f"held out: {totals['targets'].sum()} targets, {describe_losses(totals, loader)}"
 
 
-def digests(batch):
-    whole = hg.to_numpy(batch)
-    rows = (b"".join(part.tobytes() for part in row) for row in zip(*whole.values()))
-    return ",".join(hashlib.sha256(row).hexdigest()[:12] for row in rows)
+def row_digests(batch):
+    """A digest of each row, by which to compare runs. Every host must call it."""
+    columns = hg.to_numpy(batch).values()
+    digests = []
+    for row in zip(*columns):
+        content = b"".join(value.tobytes() for value in row)
+        digests.append(hashlib.sha256(content).hexdigest()[:12])
+    return ",".join(digests)
+
+
+def save(manager, model, loader):
+    """Saves the model and the loader's place together, so that they always match."""
+    items = ocp.args.Composite(model=ocp.args.StandardSave(model), data=hg.checkpoint.Save(loader))
+    manager.save(loader.step, args=items)
+
+
+def restore(manager, step, model, loader):
+    """Returns the model of a saved step, and puts the loader there."""
+    items = ocp.args.Composite(
+        model=ocp.args.StandardRestore(model), data=hg.checkpoint.Restore(loader)
+    )
+    model = manager.restore(step, args=items)["model"]
+    # A loader saves its position in examples, which under another batch size is another step.
+    if loader.step != step:
+        raise SystemExit("Keep the earlier batch size in a schedule: {0: OLD, POSITION: NEW}.")
+    return model
 
 
 def main():
@@ -125,48 +177,40 @@ def main():
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     parser.add_argument("--log", action="store_true", help="print a digest of every row")
     args = parser.parse_args()
-    if not jax.distributed.is_initialized():
+
+    if not jax.distributed.is_initialized():  # `hostglobal launch` has done it; a cluster has not
         jax.distributed.initialize()
-    leader, data = (
-        jax.process_index() == 0,
-        Path(os.environ.setdefault("DATA", f"{Path.cwd()}/data")),
-    )
+    is_leader = jax.process_index() == 0
+    os.environ.setdefault("DATA", str(Path.cwd() / "data"))
+    data = Path(os.environ["DATA"])
     config = hg.load_config(CONFIG, overrides=args.set)
     jax.set_mesh(config.mesh)
-    if leader and not (data / "docs").exists():
+    if is_leader and not (data / "docs").exists():
         write_corpus(data)
-    hg.all_reduce(0)  # waits for it
+    hg.all_reduce(0)  # so that every host waits for the data
 
     with config.loader("train") as loader, ocp.CheckpointManager(args.folder.resolve()) as manager:
-        length, everywhere = loader.element_spec["inputs"].shape[1], jax.P()
-        model = jax.jit(lambda: init(args.vocabulary, length), out_shardings=everywhere)()
+        length = loader.element_spec["inputs"].shape[1]
         parts = len(loader.stats.parts)
-        step_fn = jax.jit(functools.partial(train_step, parts=parts), out_shardings=everywhere)
-        if saved := manager.latest_step():
-            items = {
-                "model": ocp.args.StandardRestore(model),
-                "data": hg.checkpoint.Restore(loader),
-            }
-            model = manager.restore(saved, args=ocp.args.Composite(**items))["model"]
-            if loader.step != saved:
-                raise SystemExit(
-                    "Keep the earlier batch size in a schedule: {0: OLD, POSITION: NEW}."
-                )
+        model = jax.jit(lambda: init(args.vocabulary, length), out_shardings=REPLICATED)()
+        step_fn = jax.jit(functools.partial(train_step, parts=parts), out_shardings=REPLICATED)
+        saved_step = manager.latest_step()
+        if saved_step:
+            model = restore(manager, saved_step, model, loader)
+
+        # If one host raises, the others then end too, and do not wait for it in a collective.
         with hg.fail_together():
             for step, batch in zip(range(loader.step, args.steps), loader):
                 model, totals = jax.block_until_ready(step_fn(model, batch))
-                rows = f" batch {digests(batch)}" if args.log else ""
-                if leader and (args.log or step % 10 == 0):
-                    print(f"step {step}{rows} {report(totals, loader)}")
+                digests = f" batch {row_digests(batch)}" if args.log else ""
+                if is_leader and (args.log or step % 10 == 0):
+                    print(f"step {step}{digests} {describe_losses(totals, loader)}")
                 if loader.step % args.save_every == 0:
-                    items = {
-                        "model": ocp.args.StandardSave(model),
-                        "data": hg.checkpoint.Save(loader),
-                    }
-                    manager.save(loader.step, args=ocp.args.Composite(**items))
+                    save(manager, model, loader)
             held_out = evaluate(config, model["params"])
-        if leader:
-            print(loader.stats, held_out, sep="\n")
+        if is_leader:
+            print(loader.stats)
+            print(held_out)
 
 
 if __name__ == "__main__":

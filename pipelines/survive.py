@@ -23,6 +23,7 @@ MOST_FAILURES = 2  # in a row with no machine lost, which points to a bug
 
 
 def healthy(folder):
+    """The machines that can run a host."""
     return sorted((folder / "machines").iterdir())
 
 
@@ -32,29 +33,56 @@ def start(machines, folder, steps):
 
 
 def supervise(folder, steps):
+    """Starts the job on the healthy machines, again and again, until it ends well."""
     failures = 0
-    while machines := healthy(folder):
+    while True:
+        machines = healthy(folder)
+        if not machines:
+            raise SystemExit("no machine is left")
+        # The batch size stays the same, so the number of hosts must divide it.
         count = max(n for n in range(1, len(machines) + 1) if BATCH_SIZE % n == 0)
         print(f"starting {count} hosts", flush=True)
         try:
-            return start(machines[:count], folder, steps)
+            start(machines[:count], folder, steps)
+            return
         except hg.HostFailedError:
-            failures = failures + 1 if healthy(folder) == machines else 0
+            if healthy(folder) == machines:
+                failures += 1
+            else:
+                failures = 0
             if failures == MOST_FAILURES:
                 raise
-    raise SystemExit("no machine is left")
 
 
 @jax.jit
-def update(weights, batch):
-    def loss_of(weights):
+def train_step(weights, batch):
+    def mean_loss(weights):
         return ((batch["x"] @ weights - batch["y"]) ** 2).mean()
 
-    loss, gradient = jax.value_and_grad(loss_of)(weights)
-    return weights - 0.01 * gradient, loss
+    loss, grad = jax.value_and_grad(mean_loss)(weights)
+    return weights - 0.01 * grad, loss
+
+
+def save(manager, step, weights, loader):
+    """Saves the weights and the loader's place together, if the manager finds that it is time."""
+    items = ocp.args.Composite(
+        model=ocp.args.StandardSave({"weights": weights}),
+        data=hg.checkpoint.Save(loader),
+    )
+    manager.save(step, args=items)
+
+
+def restore(manager, weights, loader):
+    """Returns the latest weights, sharded as these are, and puts the loader at their step."""
+    items = ocp.args.Composite(
+        model=ocp.args.StandardRestore({"weights": weights}),
+        data=hg.checkpoint.Restore(loader),
+    )
+    return manager.restore(manager.latest_step(), args=items)["model"]["weights"]
 
 
 def train(machines, folder, steps):
+    """One host's program. It need not know how many hosts saved the last checkpoint."""
     machines[jax.process_index()].write_text(str(os.getpid()))
     jax.set_mesh(hg.make_mesh({"data": -1}))
     x = np.random.default_rng(0).normal(size=(1000, 8)).astype(np.float32)
@@ -66,17 +94,14 @@ def train(machines, folder, steps):
     manager = ocp.CheckpointManager(folder / "checkpoints", options=options)
     with manager, hg.fail_together():  # in this order, since the manager waits for peers at its end
         if manager.latest_step() is not None:
-            model = ocp.args.StandardRestore({"weights": weights})
-            both = ocp.args.Composite(model=model, data=hg.checkpoint.Restore(loader))
-            weights = manager.restore(None, args=both)["model"]["weights"]
+            weights = restore(manager, weights, loader)
         for step in range(loader.step, steps):
-            weights, loss = update(weights, batch := next(loader))
+            batch = next(loader)
+            weights, loss = train_step(weights, batch)
             ids = ",".join(map(str, hg.to_numpy(batch["id"])))
             if jax.process_index() == 0:
                 print(f"step {step} batch {ids} loss {loss:.6f}")
-            model = ocp.args.StandardSave({"weights": weights})
-            both = ocp.args.Composite(model=model, data=hg.checkpoint.Save(loader))
-            manager.save(step, args=both)
+            save(manager, step, weights, loader)
 
 
 def main():
@@ -85,6 +110,7 @@ def main():
     parser.add_argument("--machines", type=int, default=4)
     parser.add_argument("--steps", type=int, default=5000)
     args = parser.parse_args()
+
     (args.folder / "machines").mkdir(parents=True, exist_ok=True)
     for number in range(args.machines):
         (args.folder / "machines" / str(number)).touch()
