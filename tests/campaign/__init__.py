@@ -2,6 +2,11 @@
 
 Every batch is held against numpy on the whole data, on each device and through a jitted collective.
 
+Four modules each make one sort of run: iterators, loaders, ragged and views. Each has `FAULTS`, its
+kinds of fault with the errors that they must cause, and `run(trial, kind)`, which returns an
+*outcome*: `AS_EXPECTED`, or text that says what went wrong. trial.py has what they share.
+interruptions.py is a campaign of its own, on `Results`.
+
 The report lists the seed of every run that fails. To repeat one, from the repository's root:
 
     python -m tests.campaign SEED [--healthy] [--times N]
@@ -17,33 +22,35 @@ from pathlib import Path
 
 import hostglobal as hg
 from tests.campaign import iterators, loaders, ragged, views
-from tests.campaign.trial import AS_EXPECTED, HOSTS, Trial
+from tests.campaign.trial import AS_EXPECTED, HOSTS, Trial, worst_of
 
 # The first fault of each faulty run goes round this list.
-KINDS = [(each, kind) for each in (iterators, loaders, ragged, views) for kind in each.FAULTS]
+MODULES = (iterators, loaders, ragged, views)
+KINDS = [(module, kind) for module in MODULES for kind in module.FAULTS]
 
 
 def on_host(plans, folder):
-    """Runs each of `plans`, which is a seed and whether to inject a fault."""
+    """Makes each run, and returns its outcome, traits and endings on this host."""
     logging.getLogger("hostglobal").setLevel(logging.ERROR)
-    found = []
+    records = []
     for number, (seed, faulty) in enumerate(plans):
         module, kind = KINDS[seed % len(KINDS)]
         trial = Trial(seed, Path(folder, str(number)))
         trial.folder.mkdir(exist_ok=True)
-        found.append((module.run(trial, kind if faulty else None), trial.traits, trial.endings))
-        if (outcome := found[-1][0]) != AS_EXPECTED:  # now, in case a later run ends the hosts
+        outcome = module.run(trial, kind if faulty else None)
+        records.append((outcome, trial.traits, trial.endings))
+        if outcome != AS_EXPECTED:  # print it now, in case a later run ends the hosts
             print(f"seed {seed}, {faulty=}: {outcome}", flush=True)
-    return found
+    return records
 
 
-def judge(by_host):
+def judge(outcomes_by_host, endings_by_host):
     """One run's outcome: the worst of its hosts', who must also have stopped at the same steps."""
-    outcomes, _, endings = zip(*by_host)
-    worst = max(outcomes, key=lambda text: text != AS_EXPECTED)
+    worst = worst_of(outcomes_by_host)
     stops = collections.defaultdict(set)
-    for phase, steps in (ending for each in endings for ending in each):
-        stops[phase].add(steps)
+    for endings in endings_by_host:
+        for phase, steps in endings:
+            stops[phase].add(steps)
     if worst == AS_EXPECTED and any(len(steps) > 1 for steps in stops.values()):
         return f"hosts a step apart: {dict(stops)}"
     return worst
@@ -58,35 +65,37 @@ def run(runs=2000, first_seed=0, run_hosts=hg.testing.run_hosts):
 def run_plans(plans, timeout, run_hosts=hg.testing.run_hosts):
     """The report on `plans`, each of which is a seed and whether to inject a fault."""
     with tempfile.TemporaryDirectory() as folder:
-        options = {"hosts": HOSTS, "args": (plans, folder), "timeout": timeout}
         try:
-            found = list(zip(*run_hosts(on_host, **options)))
+            records_by_host = run_hosts(on_host, hosts=HOSTS, args=(plans, folder), timeout=timeout)
         except Exception as error:
             begun = plans[: len(os.listdir(folder))]  # a host with no part in a run goes ahead
             error.add_note(f"The last runs to begin, as (seed, faulty): {begun[-2:]}")
             raise
-    outcomes = [judge(each) for each in found]
-    traits = [set().union(*(traits for _, traits, _ in each)) for each in found]
-    failures = [
-        f"seed {seed}, {sorted(had)}: {outcome}"
-        for (seed, _), outcome, had in zip(plans, outcomes, traits)
-        if outcome != AS_EXPECTED
-    ]
+    return report_of(plans, records_by_host)
 
-    def of_sort(faulty):
-        return [(seed, x) for (seed, sort), x in zip(plans, outcomes) if sort == faulty]
 
-    def tally(faulty):
-        return dict(collections.Counter(x.partition(":")[0] for _, x in of_sort(faulty)))
-
-    def failing(faulty):
-        return [seed for seed, x in of_sort(faulty) if x != AS_EXPECTED]
-
+def report_of(plans, records_by_host):
+    """Counts the runs' outcomes and traits, and lists every failure."""
+    tallies = {"faulty": collections.Counter(), "healthy": collections.Counter()}
+    failing_seeds = {"faulty": [], "healthy": []}
+    trait_counts = collections.Counter()
+    failures = []
+    for (seed, faulty), records in zip(plans, zip(*records_by_host)):
+        outcomes_by_host, traits_by_host, endings_by_host = zip(*records)
+        outcome = judge(outcomes_by_host, endings_by_host)
+        traits = set().union(*traits_by_host)
+        sort = "faulty" if faulty else "healthy"
+        headline, _, _ = outcome.partition(":")
+        tallies[sort][headline] += 1
+        trait_counts.update(traits)
+        if outcome != AS_EXPECTED:
+            failing_seeds[sort].append(seed)
+            failures.append(f"seed {seed}, {sorted(traits)}: {outcome}")
     return {
-        "faulty": tally(True),
-        "healthy": tally(False),
-        "failing seeds": {"faulty": failing(True), "healthy": failing(False)},
-        "runs with": dict(sorted(collections.Counter(t for each in traits for t in each).items())),
+        "faulty": dict(tallies["faulty"]),
+        "healthy": dict(tallies["healthy"]),
+        "failing seeds": failing_seeds,
+        "runs with": dict(sorted(trait_counts.items())),
         "failures": failures,
         "passed": not failures,
     }

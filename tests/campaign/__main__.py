@@ -11,6 +11,7 @@ parser.add_argument("seed", type=int)
 parser.add_argument("--healthy", action="store_true", help="inject no fault")
 parser.add_argument("--times", type=int, default=1)
 args = parser.parse_args()
-report = campaign.run_plans([(args.seed, not args.healthy)] * args.times, 240 + 10 * args.times)
+plans = [(args.seed, not args.healthy)] * args.times
+report = campaign.run_plans(plans, timeout=240 + 10 * args.times)
 print(json.dumps(report, indent=1))
 sys.exit(not report["passed"])

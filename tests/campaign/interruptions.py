@@ -7,6 +7,7 @@ are left running. A frozen host is thawed while a later life works, so that two 
     python -m tests.campaign.interruptions [FIRST_SEED [RUNS]]
 """
 
+import argparse
 import collections
 import contextlib
 import functools
@@ -22,6 +23,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import psutil
@@ -31,8 +33,18 @@ import hostglobal as hg
 from hostglobal.io.storage import folders
 from hostglobal.testing.worker import _join_cluster
 
-COUNT, SUPERSEDED = 140, 3
-OPERATIONS = ("write", "create", "move", "remove", "names", "step")
+COUNT = 140
+SUPERSEDED = 3  # the exit status of a host whose folder a later job has taken over
+FOLDER_OPERATIONS = ("write", "create", "move", "remove", "names")
+OPERATIONS = (*FOLDER_OPERATIONS, "step")
+
+
+class Stop(NamedTuple):
+    """How and when a host stops."""
+
+    signal_number: signal.Signals
+    operation: str
+    after: int  # how many of that operation's starts and ends go by first
 
 
 def is_bad(number):
@@ -45,27 +57,37 @@ def transform(number, rng):
     return {"id": number, "name": f"#{number}"}
 
 
+def _watch(name, reach):
+    """Makes an operation on folders call `reach` at its start, and again at its end."""
+    real = getattr(folders._OnDisk, name)
+
+    def watched(*args):
+        reach(name)
+        result = real(*args)
+        reach(name)
+        return result
+
+    setattr(folders._OnDisk, name, watched)
+
+
 def on_host(host, hosts, port, folder, seed, stop):
-    """`stop` is a signal, an operation, and how many of its starts and ends go by; or None."""
-    os.dup2(log := os.open(f"{folder}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 1)
+    """One host's part in a life. Only the victim has a `stop`."""
+    log = os.open(f"{folder}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(log, 1)
     os.dup2(log, 2)
     logging.getLogger("hostglobal").setLevel(logging.ERROR)
     _join_cluster(host, hosts, 1, f"127.0.0.1:{port}")
-    passed, rng = itertools.count(), random.Random(seed)
+    passed = itertools.count()
 
     def reach(operation):
-        if stop and operation == stop[1] and next(passed) == stop[2]:
+        if stop and operation == stop.operation and next(passed) == stop.after:
             with open(f"{folder}.stops", "a") as file:
-                print(stop[0].name, "in", operation, file=file)
-            os.kill(os.getpid(), stop[0])
+                print(stop.signal_number.name, "in", operation, file=file)
+            os.kill(os.getpid(), stop.signal_number)
 
-    def watched(operation, real, *args):
-        reach(operation)
-        return real(*args), reach(operation)
-
-    for name in OPERATIONS[:-1]:
-        call = functools.partial(watched, name, getattr(folders._OnDisk, name))
-        setattr(folders._OnDisk, name, lambda *args, call=call: call(*args)[0])
+    for name in FOLDER_OPERATIONS:
+        _watch(name, reach)
+    rng = random.Random(seed)
     loader = hg.Loader(
         range(COUNT),
         batch_size=rng.choice([6, 12]),
@@ -103,28 +125,46 @@ def _starter():
     return context
 
 
-def begin_life(folder, rng, lives, is_stopped):
+def begin_life(folder, rng, lives, *, is_stopped):
+    """Starts a life, which is a list of its hosts' processes, and adds it to `lives`."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    hosts, seed = rng.randint(1, 3), rng.getrandbits(32)
-    stop = rng.choice([signal.SIGKILL, signal.SIGSTOP]), rng.choice(OPERATIONS), rng.randrange(10)
+    hosts = rng.randint(1, 3)
+    seed = rng.getrandbits(32)
+    stop = Stop(
+        signal_number=rng.choice([signal.SIGKILL, signal.SIGSTOP]),
+        operation=rng.choice(OPERATIONS),
+        after=rng.randrange(10),
+    )
     victim = rng.randrange(hosts) if is_stopped else None
-    jobs = ((n, hosts, port, folder, seed, stop if n == victim else None) for n in range(hosts))
-    lives.append(life := [_starter().Process(target=on_host, args=job) for job in jobs])
+
+    life = []
+    for host in range(hosts):
+        args = (host, hosts, port, folder, seed, stop if host == victim else None)
+        life.append(_starter().Process(target=on_host, args=args))
+    lives.append(life)
     for process in life:
         process.start()
     return life
 
 
 def _is_frozen(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
+    try:
         return process.is_alive() and psutil.Process(process.pid).status() == psutil.STATUS_STOPPED
+    except psutil.NoSuchProcess:
+        return False
+
+
+def _exit_codes(life):
+    """They include None if a host is still running."""
+    return {process.exitcode for process in life}
 
 
 def _has_stopped(life):
-    ended = [each.exitcode is not None for each in life]
-    return all(ended) or any(_is_frozen(x) or x.exitcode == -signal.SIGKILL for x in life)
+    """Whether all of its hosts have ended, or one is killed or frozen."""
+    codes = _exit_codes(life)
+    return None not in codes or -signal.SIGKILL in codes or any(map(_is_frozen, life))
 
 
 def _wait(condition):
@@ -135,63 +175,88 @@ def _wait(condition):
 
 
 def rows_in(folder):
-    files = [pyarrow.parquet.read_table(path) for path in Path(folder).glob("*.parquet")]
-    rows = sorted((x["id"], x["name"], x["position"]) for file in files for x in file.to_pylist())
-    assert len({row[0] for row in rows}) == len({row[2] for row in rows}) == len(rows), "a repeat"
-    return rows
+    """The id and name of each row that a reader would see, sorted. None may be there twice."""
+    rows = []
+    for path in Path(folder).glob("*.parquet"):
+        rows += pyarrow.parquet.read_table(path).to_pylist()
+    ids = {row["id"] for row in rows}
+    positions = {row["position"] for row in rows}
+    assert len(ids) == len(positions) == len(rows), "a repeat"
+    return sorted((row["id"], row["name"]) for row in rows)
 
 
-def _thaw_during(life, earlier, folder, more):
-    """Once `life` has made so many `more` commits."""
-    frozen = [each for old in earlier for each in old if _is_frozen(each)]
-    wanted = len(list(folder.glob("_commits/*"))) + more
-    _wait(lambda: not frozen or _has_stopped(life) or len([*folder.glob("_commits/*")]) >= wanted)
+def _commit_count(folder):
+    return len(list(folder.glob("_commits/*")))
+
+
+def _thaw_during(life, earlier_lives, folder, commits):
+    """Thaws the frozen hosts of earlier lives, once `life` has made so many commits or stopped."""
+    frozen = [process for process in itertools.chain(*earlier_lives) if _is_frozen(process)]
+    if not frozen:
+        return
+    wanted = _commit_count(folder) + commits
+    _wait(lambda: _has_stopped(life) or _commit_count(folder) >= wanted)
     for process in frozen:
         os.kill(process.pid, signal.SIGCONT)
 
 
 def one_run(seed, folder):
-    """It raises `AssertionError` if anything is wrong."""
-    rng, lives = random.Random(seed), []
+    """Returns how many lives were superseded. It raises `AssertionError` if anything is wrong."""
+    rng = random.Random(seed)
+    lives = []
     try:
-        for stopped in [True] * rng.randint(1, 2) + [False] * 4:
-            life = begin_life(folder, rng, lives, stopped)
-            _thaw_during(life, lives[:-1], folder, rng.randrange(4))
+        # A life that is left alone may still lose the folder to one that is thawed.
+        stopped_lives = rng.randint(1, 2)
+        for number in range(stopped_lives + 4):
+            is_stopped = number < stopped_lives
+            life = begin_life(folder, rng, lives, is_stopped=is_stopped)
+            _thaw_during(life, lives[:-1], folder, commits=rng.randrange(4))
             _wait(functools.partial(_has_stopped, life))
-            rows_in(folder)
-            if not stopped and {each.exitcode for each in life} == {0}:
+            rows_in(folder)  # there is no repeat at any time
+            if not is_stopped and _exit_codes(life) == {0}:
                 break
-        for life in (x for x in lives if -signal.SIGKILL not in [each.exitcode for each in x]):
-            _wait(functools.partial(_has_stopped, life))
-            assert {each.exitcode for each in life} <= {0, SUPERSEDED}, "an error"
+        for life in lives:
+            if -signal.SIGKILL not in _exit_codes(life):
+                _wait(functools.partial(_has_stopped, life))
+                assert _exit_codes(life) <= {0, SUPERSEDED}, "an error"
     finally:
         for process in itertools.chain(*lives):
             process.kill()
             process.join()
+
     good = [number for number in range(COUNT) if not is_bad(number)]
-    assert [row[:2] for row in rows_in(folder)] == [(n, f"#{n}") for n in good], "wrong rows"
+    assert rows_in(folder) == [(number, f"#{number}") for number in good], "wrong rows"
     summary = {"rows": len(good), "lost_rows": COUNT - len(good)}
     assert json.loads((folder / "_SUCCESS").read_text()) == summary, "a wrong count"
     return sum(life[0].exitcode == SUPERSEDED for life in lives)
 
 
 def run(runs=200, first_seed=0):
-    failures, stops, superseded = [], collections.Counter(), 0
+    failures = []
+    stops = collections.Counter()
+    superseded = 0
     for seed in range(first_seed, first_seed + runs):
         with tempfile.TemporaryDirectory() as root:
             try:
                 superseded += one_run(seed, Path(root, "out"))
             except (AssertionError, FileNotFoundError) as error:
-                failures.append(
-                    f"seed {seed}: {error}\n{Path(root, 'out.log').read_text()[-1500:]}"
-                )
+                log = Path(root, "out.log").read_text()
+                failures.append(f"seed {seed}: {error}\n{log[-1500:]}")
                 print(failures[-1], flush=True)
-            with contextlib.suppress(FileNotFoundError):
+            with contextlib.suppress(FileNotFoundError):  # a life may end before its stop
                 stops.update(Path(root, "out.stops").read_text().splitlines())
-    found = {"runs": runs, "stops": dict(sorted(stops.items())), "superseded jobs": superseded}
-    return found | {"failures": failures, "passed": not failures}
+    return {
+        "runs": runs,
+        "stops": dict(sorted(stops.items())),
+        "superseded jobs": superseded,
+        "failures": failures,
+        "passed": not failures,
+    }
 
 
 if __name__ == "__main__":
-    first_seed, runs = [*map(int, sys.argv[1:]), None, None][:2]
-    print(json.dumps(run(runs or 200, first_seed or 0), indent=1))
+    parser = argparse.ArgumentParser("python -m tests.campaign.interruptions")
+    parser.add_argument("first_seed", type=int, nargs="?", default=0)
+    parser.add_argument("runs", type=int, nargs="?", default=200)
+    args = parser.parse_args()
+    print(json.dumps(run(args.runs, args.first_seed), indent=1))

@@ -1,16 +1,33 @@
-"""One run of a `GlobalIterator`."""
+"""One run of a `GlobalIterator`.
+
+A *read* is one batch that each host takes from its own iterator. It becomes a step unless it is
+dropped. A `Plan` fixes every read, and works out by plain rules which of them must be delivered.
+"""
 
 import threading
+from typing import NamedTuple
 
 import numpy as np
 
 import hostglobal as hg
-from tests.campaign.trial import AS_EXPECTED, LAYOUTS, is_right, outcome
+from tests.campaign.trial import (
+    AS_EXPECTED,
+    LAYOUTS,
+    MISMATCH,
+    TIMEOUT,
+    hosts_in,
+    is_right,
+    outcome,
+    shard_of,
+    victim_raises,
+)
 from tests.helpers import interrupted_at_line
 
-READS, ROWS = 18, 8
-SAMPLED = (0, 1, 2, 4, 8, 16)
-MISMATCH, FAILED = hg.HostMismatchError, hg.HostFailedError
+READS = 18
+ROWS = 8
+DRY = -1  # in place of a number of rows, once an iterator has ended
+SAMPLED = (0, 1, 2, 4, 8, 16)  # the reads whose values check="sampled" compares
+# Faults that make a wrong batch of a host's rows.
 SPOILERS = {
     "short batch": lambda x: {"x": x[:1]},
     "longer rows": lambda x: {"x": np.tile(x, 2)},
@@ -20,27 +37,42 @@ SPOILERS = {
     "unequal replica": lambda x: {"x": x + 1},
     "overflow": lambda x: {"x": x + 2**32},
 }
-# For each kind, what the victim raises and what the others do.
-FAULTS = dict.fromkeys(
-    [*SPOILERS, "drift", "early end", "not sharded", "other option"], (MISMATCH, MISMATCH)
-) | {
-    "overflow": (hg.DtypeError, FAILED),
-    "exception": (OSError, FAILED),
-    "closed": (hg.StateError, FAILED),
-    "stuck": (hg.HostTimeoutError, hg.HostTimeoutError),
-    "interrupt with no thread": (hg.StateError, FAILED),
+FAULTS = {
+    "short batch": MISMATCH,
+    "longer rows": MISMATCH,
+    "other dtype": MISMATCH,
+    "renamed key": MISMATCH,
+    "extra key": MISMATCH,
+    "unequal replica": MISMATCH,
+    "overflow": victim_raises(hg.DtypeError),
+    "drift": MISMATCH,  # a replicated leaf differs from this read on
+    "early end": MISMATCH,
+    "not sharded": MISMATCH,  # every host has the same rows
+    "other option": MISMATCH,
+    "exception": victim_raises(OSError),
+    "closed": victim_raises(hg.StateError),
+    "stuck": TIMEOUT,
+    "interrupt with no thread": victim_raises(hg.StateError),
 }
 SECOND_FAULTS = ["longer rows", "other dtype", "renamed key", "overflow", "exception"]
 # What a kind needs in order to be a fault at all.
 REMAINDERS = {"short batch": ["error"], "early end": ["error"], "drift": ["drop", "drop", "error"]}
-MESHES = {"unequal replica": [0, 2, 4], "not sharded": [0, 1, 2, 3]}
+LAYOUT_NUMBERS = {"unequal replica": [0, 2, 4], "not sharded": [0, 1, 2, 3]}
+FIXED_READS = {"not sharded": 2, "other option": 0}  # at which these are noticed
+
+
+class Fault(NamedTuple):
+    kind: str
+    victim: int
 
 
 class Batches:
     """Makes each read by `make`, has a state, and may fail to restore once."""
 
-    def __init__(self, make, fails):
-        self.make, self.fails, self.read = make, fails, 0
+    def __init__(self, make, fails_to_restore):
+        self.make = make
+        self.fails_to_restore = fails_to_restore
+        self.read = 0
 
     def __iter__(self):
         return self
@@ -54,9 +86,11 @@ class Batches:
         return self.read
 
     def set_state(self, state):
-        self.read, fails, self.fails = -1 if self.fails else state, self.fails, False
-        if fails:
+        if self.fails_to_restore:
+            self.fails_to_restore = False
+            self.read = -1  # a failure may leave an iterator anywhere
             raise OSError("injected")
+        self.read = state
 
 
 class Plan:
@@ -64,145 +98,208 @@ class Plan:
 
     def __init__(self, trial, kind):
         shared = trial.shared
-        self.layout = LAYOUTS[shared.choice(MESHES.get(kind, range(len(LAYOUTS))))]
-        self.hosts = [host for row in self.layout for host in row]
+        self.kind = kind
+        self.layout = LAYOUTS[shared.choice(LAYOUT_NUMBERS.get(kind, range(len(LAYOUTS))))]
+        self.hosts = hosts_in(self.layout)
         self.remainder = trial.pick("remainder", REMAINDERS.get(kind, ["error", "drop", "pad"]))
         self.check = "all" if kind == "unequal replica" else shared.choice(["all", "sampled"])
-        self.each = ROWS // len(self.layout)
         self.whole = np.random.default_rng(trial.seed).integers(1, 1000, size=(READS, ROWS, 3))
-        # The rows that each shard has at each read; -1 once it is dry.
-        self.rows = np.full((READS + 1, len(self.layout)), self.each)
-        self.rows[READS] = -1
-        self.kind, self.faults = kind, {}  # by read, the kind and the victim
+
+        shards = len(self.layout)
+        self.shard_rows = ROWS // shards
+        self.rows = np.full((READS + 1, shards), self.shard_rows)  # by read and shard
+        self.rows[READS] = DRY
+        self.faults = {}  # by read
         if kind:
             self._add_faults(trial, kind)
-        free = [read for read in range(READS) if read not in self.faults]
-        if self.remainder != "error" and trial.has("short steps", 0.8):
-            for read in shared.sample(free[:1] if kind == "not sharded" else free, 1):
-                self.rows[read, shared.randrange(len(self.layout))] = shared.randrange(self.each)
-        if self.remainder != "error" and not kind and trial.has("a dry host", 0.5):
-            self.rows[shared.randrange(READS) :, shared.randrange(len(self.layout))] = -1
+        if self.remainder != "error":
+            self._add_short_reads(trial, kind)
 
     def _add_faults(self, trial, kind):
         shared = trial.shared
         trial.traits.add(f"fault: {kind}")
-        read = {"not sharded": 2, "other option": 0}.get(kind, shared.randrange(READS - 2))
-        self.faults[read] = kind, shared.choice(self.hosts)
+        any_read = shared.randrange(READS - 2)
+        self.faults[FIXED_READS.get(kind, any_read)] = Fault(kind, shared.choice(self.hosts))
         if kind == "not sharded":
-            self.whole[:] = np.tile(self.whole[:, : self.each], (1, len(self.layout), 1))
+            self.whole[:] = np.tile(self.whole[:, : self.shard_rows], (1, len(self.layout), 1))
         elif kind in (*SPOILERS, "exception", "drift") and trial.has("a second fault", 0.4):
-            second = shared.choice(SECOND_FAULTS), shared.choice(self.hosts)
+            second = Fault(shared.choice(SECOND_FAULTS), shared.choice(self.hosts))
             self.faults.setdefault(shared.randrange(READS), second)
+
+    def _add_short_reads(self, trial, kind):
+        """These are no faults, under a `remainder` that drops or pads."""
+        shared = trial.shared
+        if trial.has("short steps", 0.8):
+            free_reads = [read for read in range(READS) if read not in self.faults]
+            if kind == "not sharded":
+                free_reads = free_reads[:1]
+            (read,) = shared.sample(free_reads, 1)
+            rows = shared.randrange(self.shard_rows)
+            shard = shared.randrange(len(self.layout))
+            self.rows[read, shard] = rows
+        if not kind and trial.has("a dry host", 0.5):
+            first_read = shared.randrange(READS)
+            shard = shared.randrange(len(self.layout))
+            self.rows[first_read:, shard] = DRY
 
     def expected(self):
         """The reads that are delivered, then the fault that ends the stream, if any."""
-        delivered, drift, full = [], None, (self.rows == self.each).all(1)
-        spoils_opening = len(self.layout) == 2 and not full[:3].all()
+        is_full = (self.rows == self.shard_rows).all(1)
+        # If one of only two shards is short at the start, they are not seen to be the same there.
+        spoils_opening = len(self.layout) == 2 and not is_full[:3].all()
+        drops = self.remainder == "drop"
+
+        delivered = []
+        drift = None
         for read, rows in enumerate(self.rows):
             fault = self.faults.get(read)
-            if fault and fault[0] == "drift":
-                drift, fault = fault, None
-            if fault and fault[0] == "not sharded" and read == 2 and spoils_opening:
-                self.faults[16], fault = fault, None  # the second try, at 4, 8 and 16
-            if fault:
+            if fault is None:
+                pass
+            elif fault.kind == "drift":
+                drift = fault
+            elif fault.kind == "not sharded" and read == 2 and spoils_opening:
+                self.faults[16] = fault  # the second try, at 4, 8 and 16
+            else:
                 return delivered, fault
-            if (rows < 0).all() or (self.remainder == "drop" and (rows < 0).any()):
+
+            is_dry = rows == DRY
+            if is_dry.all() or (drops and is_dry.any()):
                 return delivered, None
-            if self.remainder == "drop" and not full[read]:
+            if drops and not is_full[read]:
                 continue
             if drift and (self.check == "all" or read in SAMPLED):
                 return delivered, drift
             delivered.append(read)
         raise AssertionError("the last read is dry")
 
+    def faults_of(self, host):
+        """The kinds of fault that a host has, by read."""
+        return {read: fault.kind for read, fault in self.faults.items() if fault.victim == host}
+
     def valid(self, read):
-        return (np.arange(self.each) < self.rows[read][:, None]).ravel()
+        """Which rows of a read's global batch are real."""
+        return (np.arange(self.shard_rows) < self.rows[read][:, None]).ravel()
 
 
-def run(trial, kind):
-    plan, me, release = Plan(trial, kind), trial.me, threading.Event()
-    delivered, fault = plan.expected()
-    reuses, interrupts = trial.has("a reused buffer", 0.3), trial.has("interrupts", 0.3)
-    restore_at = None
-    if not kind and delivered and trial.has("a restore", 0.4):
-        restore_at = trial.shared.randrange(len(delivered))
-    fails = restore_at is not None and trial.has("a restore that fails once", 0.5)
-    fails &= trial.shared.choice(plan.hosts) == me
-    trial.meet()
-    if me not in plan.hosts:
-        return AS_EXPECTED
-    own = {read: name for read, (name, victim) in plan.faults.items() if victim == me}
-    shard = next(i for i, row in enumerate(plan.layout) if me in row)
-    buffer = np.empty((plan.each, 3), np.int64)
+def _maker(trial, plan, release, *, reuses_a_buffer):
+    """The function that makes this host's batch for a read. A stuck one waits for `release`."""
+    own_faults = plan.faults_of(trial.me)
+    shard = shard_of(trial.me, plan.layout)
+    buffer = np.empty((plan.shard_rows, 3), np.int64)
 
     def make(read):
         trial.jitter()
-        rows, name = plan.rows[read, shard], own.get(read)
-        if rows < 0 or name == "early end":
+        rows = plan.rows[read, shard]
+        kind = own_faults.get(read)
+        if rows == DRY or kind == "early end":
             raise StopIteration
-        if name == "exception":
+        if kind == "exception":
             raise OSError("injected")
-        if name == "stuck":
+        if kind == "stuck":
             release.wait()
-        x = plan.whole[read, shard * plan.each :][:rows]
-        if reuses:
-            buffer[:rows], x = x, buffer[:rows]
-        batch = SPOILERS.get(name, lambda x: {"x": x})(x) | {"id": [None] * me or None}
-        drifts = any(name == "drift" and start <= read for start, name in own.items())
-        return batch if plan.remainder == "pad" else batch | {"common": read + drifts}
 
-    # A host cannot time out of its own thread, nor take back steps that it has agreed to.
+        start = shard * plan.shard_rows
+        x = plan.whole[read, start : start + rows]
+        if reuses_a_buffer:
+            buffer[:rows] = x
+            x = buffer[:rows]
+        batch = SPOILERS[kind](x) if kind in SPOILERS else {"x": x}
+        # A leaf that stays on the host may have another structure on each.
+        batch["id"] = [None] * trial.me if trial.me else None
+        if plan.remainder != "pad":
+            drifts = any(own == "drift" and first <= read for first, own in own_faults.items())
+            batch["common"] = read + 1 if drifts else read
+        return batch
+
+    return make
+
+
+def _choose_prefetch(trial, own_kinds):
     prefetch = trial.own.choice([0, 1, 2, 4, 8])
-    if {"closed", "interrupt with no thread"} & set(own.values()):
-        prefetch = 0
-    elif "stuck" in own.values():
-        prefetch = prefetch or 1
-    replicated = {} if plan.remainder == "pad" else {"common": "replicated"}
+    # A host cannot time out of its own thread, nor take back steps that it has agreed to.
+    if "closed" in own_kinds or "interrupt with no thread" in own_kinds:
+        return 0
+    if "stuck" in own_kinds:
+        return max(prefetch, 1)
+    return prefetch
+
+
+def run(trial, kind):
+    plan = Plan(trial, kind)
+    delivered, fault = plan.expected()
+    reuses_a_buffer = trial.has("a reused buffer", 0.3)
+    interrupts = trial.has("interrupts", 0.3)
+    restore_at = None
+    restore_fails = False
+    if not kind and delivered and trial.has("a restore", 0.4):
+        restore_at = trial.shared.randrange(len(delivered))
+        restore_fails = trial.has("a restore that fails once", 0.5)
+    failing_host = trial.shared.choice(plan.hosts)
+    trial.meet()
+    if trial.me not in plan.hosts:
+        return AS_EXPECTED
+
+    own_kinds = set(plan.faults_of(trial.me).values())
+    release = threading.Event()
+    make = _maker(trial, plan, release, reuses_a_buffer=reuses_a_buffer)
+    prefetch = _choose_prefetch(trial, own_kinds)
+    partition = {"*": "batch", "id": "host"}
+    if plan.remainder != "pad":
+        partition["common"] = "replicated"
     stream = hg.GlobalIterator(
-        Batches(make, fails),
+        Batches(make, fails_to_restore=restore_fails and trial.me == failing_host),
         mesh=trial.mesh(plan.layout),
-        partition={"*": "batch", "id": "host"} | replicated,
+        partition=partition,
         prefetch=prefetch,
         batch_size=ROWS,
         remainder=plan.remainder,
         with_valid=True,
-        check="shapes" if "other option" in own.values() else plan.check,
+        check="shapes" if "other option" in own_kinds else plan.check,
         timeout=1.5 if kind == "stuck" else 30.0,
         name=str(trial.seed),
     )
+
     # A host that is interrupted as it agrees leaves its peers a step that it never gets.
-    lockstep = kind != "interrupt with no thread"
-    steps, wrong = 0, False
+    in_lockstep = kind != "interrupt with no thread"
+    steps = 0
+    is_wrong = False
     try:
         while True:
-            if steps == len(delivered) and "closed" in own.values():
+            if steps == len(delivered) and "closed" in own_kinds:
                 stream.close()
-            if steps == len(delivered) and "interrupt with no thread" in own.values():
+            if steps == len(delivered) and "interrupt with no thread" in own_kinds:
                 _interrupt(stream, trial.own.randrange(60, 220))
             if steps == restore_at:
                 _restore(stream)
-            batch, valid = trial.next(stream, interrupts and prefetch)
+            batch, valid = trial.next(stream, interrupts=interrupts and prefetch > 0)
             if steps < len(delivered):
-                real = plan.valid(delivered[steps])
-                whole = plan.whole[delivered[steps]] * real[:, None]
-                wrong |= not is_right(batch["x"], whole, collective=lockstep)
-                wrong |= not is_right(valid, real, collective=False)
+                is_real = plan.valid(delivered[steps])
+                whole = plan.whole[delivered[steps]] * is_real[:, None]
+                is_wrong |= not is_right(batch["x"], whole, collective=in_lockstep)
+                is_wrong |= not is_right(valid, is_real, collective=False)
             steps += 1
     except Exception as raised:
         error = raised
     release.set()
     stream.close()
-    if wrong:
+
+    if is_wrong:
         return "wrong batch"
-    allowed = [len(delivered)] if lockstep else [len(delivered), len(delivered) + 1]
-    trial.endings += [(0, steps)] * lockstep
-    if fault and fault[0] == "stuck" and f"host {fault[1]} had no batch" not in str(error):
+    allowed_steps = [len(delivered)]
+    if in_lockstep:
+        trial.endings.append((0, steps))
+    else:
+        allowed_steps.append(len(delivered) + 1)
+    if fault is None:
+        return outcome(error, StopIteration, steps, allowed_steps, faulty=False)
+    if fault.kind == "stuck" and f"host {fault.victim} had no batch" not in str(error):
         return f"wrong error: {error!r}"
-    expected = FAULTS[fault[0]][me != fault[1]] if fault else StopIteration
-    return outcome(error, expected, steps, allowed, faulty=bool(fault))
+    expected = FAULTS[fault.kind].on(is_victim=trial.me == fault.victim)
+    return outcome(error, expected, steps, allowed_steps, faulty=True)
 
 
 def _interrupt(stream, line):
+    """Presses Ctrl-C so many lines into a step."""
     try:
         with interrupted_at_line(line):
             next(stream)
@@ -212,6 +309,7 @@ def _interrupt(stream, line):
 
 
 def _restore(stream):
+    """Puts a stream where it is already, with a second try if the first fails."""
     state = stream.get_state()
     try:
         stream.set_state(state)

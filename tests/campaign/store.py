@@ -11,15 +11,18 @@ class Store(http.server.ThreadingHTTPServer):
 
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.folder, self.url = folder, f"http://127.0.0.1:{self.server_port}"
-        self.outage, self.first_refusal = 0.0, None
+        self.folder = folder
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.outage = 0.0
+        self.first_refusal = None
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def refuses(self):
         """An `outage`, in seconds, begins with the first request after it is set."""
         if not self.outage:
             return False
-        self.first_refusal = self.first_refusal or time.monotonic()
+        if self.first_refusal is None:
+            self.first_refusal = time.monotonic()
         return time.monotonic() - self.first_refusal < self.outage
 
     def __exit__(self, *_):
@@ -31,7 +34,8 @@ class Store(http.server.ThreadingHTTPServer):
 
 
 class _Handler(http.server.BaseHTTPRequestHandler):
-    protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
 
     def do_GET(self):
         if self.server.refuses():
@@ -40,7 +44,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         wanted = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
         self.send_response(206 if wanted else 200)
         if wanted:
-            first, last = int(wanted[1]), min(int(wanted[2]), len(content) - 1)
+            first = int(wanted[1])
+            last = min(int(wanted[2]), len(content) - 1)
             self.send_header("Content-Range", f"bytes {first}-{last}/{len(content)}")
             content = content[first : last + 1]
         self.send_header("Content-Length", len(content))

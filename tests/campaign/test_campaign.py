@@ -14,7 +14,8 @@ def test_a_slice_of_the_fault_campaign(run_hosts):
 def test_the_report_keeps_every_failing_seed():
     def run_hosts(_, hosts, args, timeout):
         plans, _ = args
-        return [[("wrong error: x" if seed else "as expected", set(), []) for seed, _ in plans]]
+        outcomes = ["wrong error: x" if seed else "as expected" for seed, _ in plans]
+        return [[(outcome, set(), []) for outcome in outcomes]]
 
     report = campaign.run(15, run_hosts=run_hosts)
     assert report["failing seeds"] == {"faulty": [*range(1, 15)], "healthy": [*range(15, 30)]}
