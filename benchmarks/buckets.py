@@ -4,7 +4,6 @@ import functools
 import hashlib
 import os
 import time
-import tracemalloc
 from unittest import mock
 
 import jax
@@ -14,7 +13,7 @@ import hostglobal as hg
 from benchmarks import blocks
 from benchmarks.files import tokens_of, write_parquet, write_tars
 from benchmarks.loaders import ours
-from benchmarks.timing import all_devices, compare, in_turns, resident_mib
+from benchmarks.timing import all_devices, allocated_mib, compare, in_turns, resident_mib
 from tests import writers
 from tests.buckets import Bucket, Proxy
 
@@ -22,74 +21,81 @@ from tests.buckets import Bucket, Proxy
 def digest_of_an_epoch(open_source, **options):
     digest = hashlib.sha256()
     for batch in ours(open_source(), batch_size=192, epochs=1, **options):
-        digest.update(jax.tree.leaves(hg.to_numpy(batch))[0].tobytes())
+        first_leaf = jax.tree.leaves(hg.to_numpy(batch))[0]
+        digest.update(first_leaf.tobytes())
     return digest.hexdigest()
 
 
-def share_fetched(bucket, folder, work):
-    bucket.proxy.reset()
-    work()
+def share_fetched(bucket, folder):
+    """The bytes that the proxy has passed since its reset, over those of a folder's files."""
     return bucket.proxy.bytes() / sum(path.stat().st_size for path in folder.iterdir())
 
 
 def parquet_bytes(bucket, folder):
-    write_parquet(folder / "parquet", 8, 24, 128)
+    write_parquet(folder / "parquet", files=8, groups=24, rows=128)
     url = bucket.upload(folder / "parquet", "parquet")
-    (source := functools.partial(hg.sources.parquet, f"{url}/*"))()
-    epoch, digests = functools.partial(digest_of_an_epoch, source, shuffle=hg.Blocks(16)), set()
+    open_source = functools.partial(hg.sources.parquet, f"{url}/*")
+    open_source()  # so that indexing is not counted
+    epoch = functools.partial(digest_of_an_epoch, open_source, shuffle=hg.Blocks(16))
+    digests = set()
     for hosts in (1, 3, 4):
-        share = share_fetched(
-            bucket,
-            folder / "parquet",
-            lambda hosts=hosts: digests.update(hg.testing.run_hosts(epoch, hosts=hosts)),
-        )
+        bucket.proxy.reset()
+        digests.update(hg.testing.run_hosts(epoch, hosts=hosts))
         assert len(digests) == 1, "the batches depend on the hosts"
+        share = share_fetched(bucket, folder / "parquet")
         yield {"work": f"Parquet by 16 lanes on {hosts} hosts", "fetched ÷ size": share}
 
 
 def range_bytes(bucket, folder):
     for suffix in ("jsonl", "tar", "tfrecord", "idx", "u16"):
         url = bucket.upload(writers.write(folder / suffix, suffix, [480] * 4, 2000), suffix)
-        (source := functools.partial(writers.read, url, suffix, 2000))()
-        epoch = functools.partial(digest_of_an_epoch, source, transform=writers.id_of)
-        share = share_fetched(bucket, folder / suffix, epoch)
+        open_source = functools.partial(writers.read, url, suffix, 2000)
+        open_source()  # so that indexing is not counted
+        bucket.proxy.reset()
+        digest_of_an_epoch(open_source, transform=writers.id_of)
+        share = share_fetched(bucket, folder / suffix)
         yield {"work": f"{suffix} with shuffle=True", "fetched ÷ size": share}
 
 
 def with_delay(endpoints, rounds):
-    """In a process apart from the proxies'."""
+    """Seconds a step through each endpoint. It runs in a process apart from the proxies'."""
     works = {
         "Parquet by Blocks": (hg.sources.parquet, "parquet", {"shuffle": hg.Blocks(16)}),
         "tars with shuffle=True": (hg.sources.tars, "tars", {"transform": tokens_of}),
     }
 
-    def epoch(endpoint, kind, name, options):
+    def epoch(endpoint, open_files, prefix, options):
         os.environ["AWS_ENDPOINT_URL"] = endpoint
         start = time.perf_counter()
-        steps = sum(
-            1 for _ in ours(kind(f"s3://data/{name}/*"), batch_size=256, epochs=1, **options)
-        )
+        source = open_files(f"s3://data/{prefix}/*")
+        steps = sum(1 for _ in ours(source, batch_size=256, epochs=1, **options))
         return (time.perf_counter() - start) / steps
 
+    targets = {"no delay": 0.5, "no delay and no proxy": None}
     results = []
-    for name, work in works.items():
-        samplers = {k: functools.partial(epoch, url, *work) for k, url in endpoints.items()}
-        targets = {"no delay": 0.5, "no delay and no proxy": None}
-        results += compare(f"{name}, 30 ms a request", in_turns(samplers, rounds), targets)
+    for title, work in works.items():
+        samplers = {name: functools.partial(epoch, url, *work) for name, url in endpoints.items()}
+        results += compare(f"{title}, 30 ms a request", in_turns(samplers, rounds), targets)
     return results
 
 
 def delay(bucket, folder):
-    write_tars(folder / "tars", 4, 512)
+    write_tars(folder / "tars", files=4, rows=512)
     bucket.upload(folder / "tars", "tars")
-    (slow := Proxy(bucket.port)).reset(delay=0.03)
-    ports = {"hostglobal": slow.port, "no delay": bucket.proxy.port}
-    ports["no delay and no proxy"] = bucket.port
+    slow_proxy = Proxy(bucket.port)
+    slow_proxy.reset(delay=0.03)
+    ports = {
+        "hostglobal": slow_proxy.port,
+        "no delay": bucket.proxy.port,
+        "no delay and no proxy": bucket.port,
+    }
     endpoints = {name: f"http://127.0.0.1:{port}" for name, port in ports.items()}
-    return hg.testing.run_hosts(with_delay, hosts=1, args=(endpoints, 3))[0]
+    (results,) = hg.testing.run_hosts(with_delay, hosts=1, args=(endpoints, 3))
+    return results
 
 
 def warm_start(bucket):
+    """The requests that it takes to open many files again, with a cache that is in the bucket."""
     from obstore.store import from_url
 
     direct = {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{bucket.port}"}
@@ -118,25 +124,26 @@ def more_examples(folder):
             next(loader)
         return time.perf_counter() - begun
 
-    found = {"work": "a warm start and a batch, on 1,000,000 examples ÷ on 100,000"}
-    for count in (5_000, 50_000):
+    few = 5_000
+    many = 50_000
+    for count in (few, many):
         for i in range(20):
             (folder / f"{count}-{i}.jsonl").write_text('{"id": 1}\n' * count)
-    samples = in_turns({n: functools.partial(start, n) for n in (5_000, 50_000)}, 11)
-    peaks = []
-    for count in samples:
-        tracemalloc.start()
-        start(count)
-        peaks.append(tracemalloc.get_traced_memory()[1])
-        tracemalloc.stop()
-    time_ratio = np.median(samples[50_000] / samples[5_000])
-    return found | {"time": time_ratio, "allocated": peaks[1] / peaks[0]}
+    samplers = {count: functools.partial(start, count) for count in (few, many)}
+    samples = in_turns(samplers, rounds=11)
+    peaks = {count: allocated_mib(sampler) for count, sampler in samplers.items()}
+    return {
+        "work": "a warm start and a batch, on 1,000,000 examples ÷ on 100,000",
+        "time": np.median(samples[many] / samples[few]),
+        "allocated": peaks[many] / peaks[few],
+    }
 
 
 def peak_memory(paths):
     os.environ["HOSTGLOBAL_MEMORY"] = "256MiB"
     next(ours(hg.sources.parquet(paths[0]), mesh=all_devices(), shuffle=False))  # loads libraries
-    before, peak = resident_mib(), 0
+    before = resident_mib()
+    peak = 0
     for _ in ours(hg.sources.parquet(paths), shuffle=hg.Blocks(16), epochs=1):
         peak = max(peak, resident_mib() - before)
     return {"work": "1 GiB of Parquet under 256 MiB, in batches of 2 MiB", "peak added, MiB": peak}
@@ -154,6 +161,6 @@ def run(folder):
             figures.append(warm_start(bucket))
     finally:
         bucket.close()
-    paths = write_parquet(folder / "large", 16, 16, 2048)
+    paths = write_parquet(folder / "large", files=16, groups=16, rows=2048)
     figures += hg.testing.run_hosts(peak_memory, hosts=1, args=(paths,))
     return results, [*figures, more_examples(folder), blocks.many_hosts(), *blocks.quality()]

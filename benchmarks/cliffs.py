@@ -23,14 +23,16 @@ def many_parts(rounds):
         def sample():
             begun = time.perf_counter()
             sources = {name: column[:size] for name, size in sizes.items()}
-            with ours(hg.Mix(sources, weights={n: weigh(s) for n, s in sizes.items()})) as loader:
+            weights = {name: weigh(size) for name, size in sizes.items()}
+            with ours(hg.Mix(sources, weights=weights)) as loader:
                 for _ in range(10):
                     next(loader)
             return (time.perf_counter() - begun) / parts
 
         return sample
 
-    equal, tenth = "the same with equal weights", "the same with 1,000 parts"
+    equal = "the same with equal weights"
+    tenth = "the same with 1,000 parts"
     samplers = {
         "hostglobal": start(10_000, lambda size: 1 / size),
         equal: start(10_000, lambda size: 1),
@@ -45,7 +47,8 @@ def large_batches(rounds):
 
     def per_mib(mib):
         make = functools.partial(ours, rows, batch_size=mib * jax.process_count())
-        return lambda: per_batch(make, 6, warm=6)() / mib
+        sampler = per_batch(make, steps=6, warm=6)
+        return lambda: sampler() / mib
 
     small = "the same with 32 MiB"
     samples = in_turns({"hostglobal": per_mib(704), small: per_mib(32)}, min(rounds, 3))
@@ -53,20 +56,22 @@ def large_batches(rounds):
 
 
 def many_token_files(rounds, folder):
-    windows, samplers = 40_000, {}
+    windows = 40_000
+    samplers = {}
     for count in (100, 1_000, 10_000):
-        (files := folder / str(count)).mkdir()
+        files = folder / str(count)
+        files.mkdir()
         for i in range(count):
             np.full(windows // count * WIDTH + 1, i, np.uint16).tofile(files / f"{i:05}.bin")
         source = hg.sources.tokens(files / "*.bin", seq_len=WIDTH, dtype="uint16")
         samplers[f"{count:,}"] = per_batch(functools.partial(ours, source), 40)
-    samples, few = in_turns(samplers, rounds), "the same tokens in 100 files"
+    samples = in_turns(samplers, rounds)
+    few = "the same tokens in 100 files"
     samples[few] = samples["100"]
-    return [
-        result
-        for count in ("1,000", "10,000")
-        for result in compare(f"tokens in {count} files", samples, {few: None}, ours=count)
-    ]
+    results = []
+    for count in ("1,000", "10,000"):
+        results += compare(f"tokens in {count} files", samples, {few: None}, ours=count)
+    return results
 
 
 def many_shards(rounds, folder):
@@ -74,12 +79,14 @@ def many_shards(rounds, folder):
 
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
         builder = prepare(folder, {"id": np.int64}, lambda i: {"id": i}, count=6000, shards=3000)
-    theirs, own = builder.as_data_source("train"), hg.sources.tfds(builder.data_dir, split="train")
+    theirs = builder.as_data_source("train")
+    own = hg.sources.tfds(builder.data_dir, split="train")
     rng = np.random.default_rng(0)
 
     def per_read(read):
         def sample():
-            indices, start = rng.integers(len(own), size=ROWS), time.perf_counter()
+            indices = rng.integers(len(own), size=ROWS)
+            start = time.perf_counter()
             assert len(read(indices)) == ROWS
             return time.perf_counter() - start
 
@@ -91,9 +98,8 @@ def many_shards(rounds, folder):
         "hostglobal": per_read(lambda indices: own.read_batch(indices)["id"]),
         peer: per_read(lambda indices: theirs.__getitems__(indices.tolist())),
     }
-    return compare(
-        "1,024 records of 3,000 ArrayRecord files", in_turns(samplers, rounds), {peer: None}
-    )
+    samples = in_turns(samplers, rounds)
+    return compare("1,024 records of 3,000 ArrayRecord files", samples, {peer: None})
 
 
 def run(rounds, folder):

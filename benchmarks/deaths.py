@@ -1,4 +1,8 @@
-"""How long one host lasts when the other raises, is killed or is frozen, with no launcher."""
+"""How long one host lasts when the other raises, is killed or is frozen, with no launcher.
+
+Each host is this module, run as a program. It prints `at TIME` as it meets its fate, and
+`at TIME ERROR` if it raises.
+"""
 
 import concurrent.futures
 import contextlib
@@ -15,6 +19,7 @@ TOGETHER = "an exception under fail_together"
 
 
 def host(address, me, victim, fate, where):
+    """One host's program. The victim meets its `fate` while the other host waits in `where`."""
     import jax
     import numpy as np
 
@@ -28,8 +33,9 @@ def host(address, me, victim, fate, where):
     )
     mesh = hg.make_mesh({"data": -1})
     batches = hg.GlobalIterator(itertools.repeat(np.ones(2)), mesh=mesh, timeout=TIMEOUT)
+    block = hg.fail_together if fate == TOGETHER else contextlib.nullcontext
     try:
-        with hg.fail_together() if fate == TOGETHER else contextlib.nullcontext():
+        with block():
             for step, batch in enumerate(batches):
                 if step == 5 and me == victim:
                     time.sleep(1)  # so that the other host is already waiting
@@ -43,7 +49,15 @@ def host(address, me, victim, fate, where):
         raise
 
 
+def reports_in(lines):
+    """Yields the words after `at` of each line that a host has printed so."""
+    for line in lines:
+        if line.startswith("at "):
+            yield line.split()[1:]
+
+
 def scenario(delay, victim, fate, where):
+    """Starts two hosts after `delay` seconds, and reports on the survivor's end."""
     time.sleep(delay)
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -57,34 +71,44 @@ def scenario(delay, victim, fate, where):
         )
         for me in (0, 1)
     ]
+    survivor = hosts[1 - victim]
     try:
-        start = float(next(line for line in hosts[victim].stdout if line[:3] == "at ").split()[1])
-        output = hosts[1 - victim].communicate(timeout=400)[0]
+        first_report = next(reports_in(hosts[victim].stdout))
+        start = float(first_report[0])
+        output, _ = survivor.communicate(timeout=400)
         ended = time.time() - start
     finally:
         for process in hosts:
             process.kill()
             process.wait()
-    raised = [line.split()[1:] for line in output.splitlines() if line[:3] == "at "]
+    raised = reports_in(output.splitlines())
     return {
         "victim": victim,
         "fate": fate,
         "survivor is in": where,
-        "raises": [(name, round(float(at) - start, 1)) for at, name in raised],
+        "raises": [(name, round(float(moment) - start, 1)) for moment, name in raised],
         "ends after seconds": round(ended, 1),
-        "exit code": hosts[1 - victim].returncode,
+        "exit code": survivor.returncode,
     }
 
 
 def run():
-    cases = list(itertools.product((1, 0), ("SIGKILL", "SIGSTOP"), ("next()", "a collective")))
-    cases.insert(0, (1, "an exception", "a collective"))
-    cases += itertools.product((1, 0), [TOGETHER], ("next()", "a collective"))
-    with concurrent.futures.ThreadPoolExecutor(len(cases)) as pool:  # they mostly wait
-        found = list(pool.map(lambda i: scenario(4 * i, *cases[i]), range(len(cases))))
-    in_time = all(c["ends after seconds"] < 5 for c in found if c["fate"] == TOGETHER)
-    passed = in_time and all(c["exit code"] for c in found)
-    return {"timeout": TIMEOUT, "cases": found, "passed": passed}
+    victims = (1, 0)  # host 0 is also the coordinator
+    places = ("next()", "a collective")
+    cases = [
+        (1, "an exception", "a collective"),
+        *itertools.product(victims, ("SIGKILL", "SIGSTOP"), places),
+        *itertools.product(victims, [TOGETHER], places),
+    ]
+    # They mostly wait, so they run at once. Only their starts are kept apart.
+    with concurrent.futures.ThreadPoolExecutor(len(cases)) as pool:
+        jobs = [pool.submit(scenario, 4 * number, *case) for number, case in enumerate(cases)]
+    reports = [job.result() for job in jobs]
+
+    together = [report for report in reports if report["fate"] == TOGETHER]
+    end_in_time = all(report["ends after seconds"] < 5 for report in together)
+    all_fail = all(report["exit code"] for report in reports)
+    return {"timeout": TIMEOUT, "cases": reports, "passed": end_in_time and all_fail}
 
 
 if __name__ == "__main__":

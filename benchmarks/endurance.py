@@ -17,31 +17,42 @@ from hostglobal.stream.agreement.reports import StepReport
 from hostglobal.stream.agreement.rounds import Rounds
 
 
-def sample():
+def usage():
+    """What would grow, if anything leaked."""
     keys = len(coordinator_client().key_value_dir_get("hostglobal"))
-    return round(resident_mib(), 1), keys, threading.active_count()
+    return {
+        "resident MiB": round(resident_mib(), 1),
+        "keys": keys,
+        "threads": threading.active_count(),
+    }
 
 
-def growth(by_host):
+def growth(samples_by_host):
     """From the first of each host's ten samples to the last. Host 0 is also the coordinator."""
-    hosts = [dict(zip(("resident MiB", "keys", "threads"), zip(*samples))) for samples in by_host]
-    grown = [round(samples[-1][0] - samples[0][0], 1) for samples in by_host]
+    hosts = []
+    grown = []
+    for samples in samples_by_host:
+        series = {name: [sample[name] for sample in samples] for name in samples[0]}
+        hosts.append(series)
+        grown.append(round(series["resident MiB"][-1] - series["resident MiB"][0], 1))
     return {"hosts": hosts, "growth MiB": grown, "passed": max(grown) < 5}
 
 
 def soak_on_host(steps):
     def batches():
         for step in itertools.count():
-            if step % 5000 == 2500 and step // 5000 % 2 == jax.process_index():
+            period, step_in_period = divmod(step, 5000)
+            if step_in_period == 2500 and period % 2 == jax.process_index():
                 time.sleep(0.7)  # long enough for the other host's blocking get to time out
             yield {"x": np.full((2, 8), step + jax.process_index()), "step": step}
 
-    samples, partition = [], {"x": "full", "step": "replicated"}
+    samples = []
+    partition = {"x": "full", "step": "replicated"}
     with hg.GlobalIterator(batches(), mesh=all_devices(), partition=partition) as stream:
         for step in range(1, steps + 1):
             next(stream)
             if step % (steps // 10) == 0:
-                samples.append(sample())
+                samples.append(usage())
     return samples
 
 
@@ -59,35 +70,35 @@ def churn(iterators=5000):
             batches = itertools.repeat(np.ones((2, 4096), np.float32))
             next(hg.GlobalIterator(batches, mesh=all_devices(), prefetch=i % 3))
             if i % (iterators // 10) == 0:
-                samples.append(sample())
+                samples.append(usage())
         return samples
 
-    return {"iterators": iterators} | growth(hg.testing.run_hosts(host, hosts=2, timeout=1200))
+    by_host = hg.testing.run_hosts(host, hosts=2, timeout=1200)
+    return {"iterators": iterators} | growth(by_host)
+
+
+def report_of(host, step):
+    """A healthy step, of a host that has one replica."""
+    digests = (("x", host // 2, f"{step:016}"),) if is_sampled(step) else ()
+    return StepReport("batch", "0" * 16, replica_digests=digests)
 
 
 def steps_a_second(hosts, ready, rounds):
     """Each host is a thread that runs the real protocol, with `ready` steps in every round."""
-    marks = []
+    round_ends = []
 
     def simulate(host):
         store = Rounds(lambda _: f"simulated/{ready}", 0, host, range(hosts), timeout=600)
         agreement = Member(store, host, step=0, settings={"check": "sampled"}, remainder=None)
         for _ in range(rounds + 1):
-            steps = [
-                StepReport(
-                    "batch",
-                    "0" * 16,
-                    replica_digests=(("x", host // 2, f"{step:016}"),) * is_sampled(step),
-                )
-                for step in range(agreement.step, agreement.step + ready)
-            ]
-            verdict = agreement.offer(steps)
+            steps = range(agreement.step, agreement.step + ready)
+            verdict = agreement.offer([report_of(host, step) for step in steps])
             while verdict is None:
                 time.sleep(agreement.pause(0))
                 verdict = agreement.poll()
             assert verdict.actions == "d" * ready, verdict
             if host == 0:
-                marks.append(time.perf_counter())
+                round_ends.append(time.perf_counter())
         agreement.leave()
 
     threads = [threading.Thread(target=simulate, args=(host,)) for host in range(hosts)]
@@ -95,7 +106,7 @@ def steps_a_second(hosts, ready, rounds):
         thread.start()
     for thread in threads:
         thread.join()
-    return round(rounds * ready / (marks[rounds] - marks[0]), 1)
+    return round(rounds * ready / (round_ends[rounds] - round_ends[0]), 1)
 
 
 def crowd(hosts=1000):
@@ -108,7 +119,7 @@ def crowd(hosts=1000):
         if jax.process_index() == 1:
             return {ready: steps_a_second(hosts, ready, rounds=24) for ready in (1, 8, 16, 32, 64)}
 
-    rates = hg.testing.run_hosts(process, hosts=2, timeout=280)[1]
+    _, rates = hg.testing.run_hosts(process, hosts=2, timeout=280)
     return {
         "hosts": hosts,
         "steps a second, by steps a round": rates,

@@ -34,7 +34,8 @@ def write_tars(folder, files, rows):
     folder.mkdir()
     for i in range(files):
         with webdataset.TarWriter(str(folder / f"{i:05}.tar")) as writer:
-            for row, tokens in enumerate(np.random.default_rng(i).integers(9, size=(rows, WIDTH))):
+            all_tokens = np.random.default_rng(i).integers(9, size=(rows, WIDTH))
+            for row, tokens in enumerate(all_tokens):
                 writer.write({"__key__": f"{i}-{row}", "bin": np.int32(tokens).data.tobytes()})
     return sorted(map(str, folder.iterdir()))
 
@@ -48,31 +49,41 @@ def per_epoch(make, steps):
 
     def sample():
         start = time.perf_counter()
-        shapes = [jax.block_until_ready(jax.tree.leaves(batch))[0].shape for batch in make()]
+        shapes = [_ready_shape(batch) for batch in make()]
         assert shapes == [(ROWS * jax.process_count(), WIDTH)] * steps
         return (time.perf_counter() - start) / steps
 
     return sample
 
 
+def _ready_shape(batch):
+    leaves = jax.block_until_ready(jax.tree.leaves(batch))
+    return leaves[0].shape
+
+
+def own_share(paths):
+    """This host's files. The peers divide the data that way."""
+    return paths[jax.process_index() :: jax.process_count()]
+
+
 def parquet_files(rounds, folder):
     import datasets
 
-    paths = write_parquet(folder / "parquet", 4 * jax.process_count(), 4, ROWS // 2)
+    paths = write_parquet(folder / "parquet", 4 * jax.process_count(), groups=4, rows=ROWS // 2)
 
     def theirs(form):
-        own = datasets.IterableDataset.from_parquet(paths[jax.process_index() :: len(paths) // 4])
-        batches = own.shuffle(seed=0, buffer_size=BUFFER).with_format(form).iter(ROWS)
+        stream = datasets.IterableDataset.from_parquet(own_share(paths))
+        batches = stream.shuffle(seed=0, buffer_size=BUFFER).with_format(form).iter(ROWS)
         if form == "arrow":
             flat = (batch["tokens"].combine_chunks().flatten() for batch in batches)
-            return lifted(each.to_numpy().reshape(ROWS, WIDTH) for each in flat)
+            return lifted(tokens.to_numpy().reshape(ROWS, WIDTH) for tokens in flat)
         return lifted(np.asarray(batch["tokens"], np.int32) for batch in batches)
 
     def own():
         return ours(hg.sources.parquet(paths), shuffle=hg.Blocks(8), epochs=1)
 
     forms = (None, "numpy", "arrow")
-    form, best = fastest({str(f): per_epoch(functools.partial(theirs, f), 8) for f in forms})
+    form, best = fastest({form: per_epoch(functools.partial(theirs, form), 8) for form in forms})
     peer = f"Hugging Face's streaming, format {form}"
     samples = in_turns({"hostglobal": per_epoch(own, 8), peer: best}, rounds)
     return compare("shuffled Parquet", samples, {peer: 3})
@@ -84,16 +95,15 @@ def tar_files(rounds, folder):
     paths = write_tars(folder / "tars", 4 * jax.process_count(), ROWS)
 
     def theirs():
-        own = paths[jax.process_index() :: jax.process_count()]
-        examples = webdataset.WebDataset(own, shardshuffle=len(own), seed=0).shuffle(BUFFER)
+        tars = own_share(paths)
+        examples = webdataset.WebDataset(tars, shardshuffle=len(tars), seed=0).shuffle(BUFFER)
         return lifted(examples.map(tokens_of).batched(ROWS, collation_fn=np.stack))
 
     def own():
         return ours(hg.sources.tars(paths), transform=tokens_of, epochs=1)
 
-    samples = in_turns(
-        {"hostglobal": per_epoch(own, 4), "webdataset": per_epoch(theirs, 4)}, rounds
-    )
+    samplers = {"hostglobal": per_epoch(own, 4), "webdataset": per_epoch(theirs, 4)}
+    samples = in_turns(samplers, rounds)
     return compare("shuffled tars, already indexed", samples, {"webdataset": 2})
 
 

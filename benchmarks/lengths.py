@@ -16,8 +16,18 @@ from benchmarks.chats import ORACLES
 from benchmarks.timing import compare, in_turns, per_call, resident_mib
 from hostglobal.loader.explaining import buckets
 
-COUNT, FILES, CAP, BUDGET, STEPS = 10_000_000, 20, 4096, 262_144, 300
-STEP_SECONDS, ROWS, WIDTH = 0.05, 1024, 1024
+# Batches by length.
+COUNT = 10_000_000
+FILES = 20
+CAP = 4096  # the longest example
+BUDGET = 262_144
+STEPS = 300
+
+# Writing results.
+STEP_SECONDS = 0.05
+ROWS = 1024
+WIDTH = 1024
+
 # `transformers` has its sampler behind PyTorch, and needs an older `tokenizers`.
 _GROUPED = """
 import sys, numpy as np, torch
@@ -33,9 +43,31 @@ def frames(record, rng):
 
 
 def start(folder, widths, batch_size):
-    source, pad = hg.sources.parquet(folder / "*.parquet"), hg.Pad({"x": 0}, lengths=widths)
+    source = hg.sources.parquet(folder / "*.parquet")
+    pad = hg.Pad({"x": 0}, lengths=widths)
     options = {"shuffle": True, "epochs": None, "transform": frames, "prefetch": 0}
     return hg.Loader(source, batch_size=batch_size, pad=pad, **options)
+
+
+def grouped_padding(folder, lengths, rows, widths):
+    """Figures for the padding in `transformers`' batches of like length, if it is installed."""
+    path = folder / "lengths.npy"
+    np.save(path, lengths)
+    command = [sys.executable, "-c", _GROUPED, path, str(rows)]
+    if subprocess.run(command, env=os.environ | {"PYTHONPATH": str(ORACLES)}).returncode != 0:
+        return []
+
+    batches = np.load(path).reshape(-1, rows)
+    longest = batches.max(1)
+    choices = {
+        "those lengths": np.take(widths, np.searchsorted(widths, longest)),
+        f"its {len(set(longest)):,} own shapes": longest,
+    }
+    figures = []
+    for name, batch_widths in choices.items():
+        share = 1 - batches.sum() / (rows * batch_widths.sum())
+        figures.append(f"LengthGroupedSampler, with {name}: {share:.1%} padding")
+    return figures
 
 
 def padding(rounds, folder):
@@ -43,65 +75,71 @@ def padding(rounds, folder):
     from pyarrow import parquet
 
     lengths = np.random.default_rng(0).lognormal(np.log(270), 1.1, COUNT).astype(int).clip(1, CAP)
-    for number, own in enumerate(np.split(lengths, FILES)):
-        parquet.write_table(pyarrow.table({"length": own}), folder / f"{number}.parquet", 50_000)
-    budget, rows = hg.Budget(BUDGET, "length"), BUDGET // CAP
+    for number, file_lengths in enumerate(np.split(lengths, FILES)):
+        table = pyarrow.table({"length": file_lengths})
+        parquet.write_table(table, folder / f"{number}.parquet", 50_000)
+
+    # A user would start with 16 even lengths, and then take those that `explain` suggests.
+    budget = hg.Budget(BUDGET, "length")
     guess = start(folder, range(CAP // 16, CAP + 1, CAP // 16), budget)
-    widths, lines = buckets.facts(guess._spec, 8)["best_lengths"], []  # as `explain` prints them
+    widths = buckets.facts(guess._spec, 8)["best_lengths"]
+
+    rows = BUDGET // CAP
+    figures = []
     for name, size in (("a Budget", budget), (f"Pad alone, in batches of {rows}", rows)):
         with start(folder, widths, size) as loader:
             for _ in itertools.islice(loader, STEPS):
                 pass
-            lines.append(f"{name}: {loader.stats.padding:.1%} padding, with lengths {widths}")
-    np.save(path := folder / "lengths.npy", lengths[: 10_000 * rows])
-    command = [sys.executable, "-c", _GROUPED, path, str(rows)]
-    if subprocess.run(command, env=os.environ | {"PYTHONPATH": str(ORACLES)}).returncode == 0:
-        grouped = np.load(path).reshape(-1, rows)
-        longest = grouped.max(1)
-        choices = {"those lengths": np.take(widths, np.searchsorted(widths, longest))}
-        for name, own in (choices | {f"its {len(set(longest)):,} own shapes": longest}).items():
-            share = 1 - grouped.sum() / (rows * own.sum())
-            lines.append(f"LengthGroupedSampler, with {name}: {share:.1%} padding")
+            figures.append(f"{name}: {loader.stats.padding:.1%} padding, with lengths {widths}")
+    figures += grouped_padding(folder, lengths[: 10_000 * rows], rows, widths)
+
     warm = per_call(lambda: start(folder, widths, budget).describe(0), 1)
     samples = in_turns({"hostglobal": warm, "one second": lambda: 1.0}, rounds)
-    return compare(
-        f"a warm start on {COUNT:,} examples, by a Budget", samples, {"one second": 1}
-    ), lines
+    work = f"a warm start on {COUNT:,} examples, by a Budget"
+    return compare(work, samples, {"one second": 1}), figures
 
 
 def embed(folder, steps, every):
     """Seconds a step, with the opening and the last commit. With no `every`, it writes nothing."""
-    options = {"batch_size": ROWS, "with_valid": True}
-    loader = hg.Loader(np.arange(steps * ROWS), **options)
+    loader = hg.Loader(np.arange(steps * ROWS), batch_size=ROWS, with_valid=True)
     noise = hg.host_to_global_array(np.random.default_rng(0).random((ROWS, WIDTH), np.float32))
     with tempfile.TemporaryDirectory(dir=folder) as out:
         begun = time.perf_counter()
-        results = hg.Results(out, loader, every, version=None) if every else None
-        for ids, _ in results or loader:
-            time.sleep(STEP_SECONDS)
-            if results:
+        if every is None:
+            for _ in loader:
+                time.sleep(STEP_SECONDS)
+        else:
+            results = hg.Results(out, loader, every, version=None)
+            for ids, _ in results:
+                time.sleep(STEP_SECONDS)
                 results.write({"id": ids, "embedding": noise})
         return (time.perf_counter() - begun) / steps
 
 
 def added_mib(folder, steps):
+    """What so many steps with no commit add to a new process's peak memory."""
     jax.set_mesh(hg.make_mesh({"data": -1}))
-    embed(folder, 1, 1)
+    embed(folder, steps=1, every=1)  # loads libraries
     before = resident_mib("VmRSS")
-    embed(folder, steps, 10**9)
+    embed(folder, steps, every=10**9)
     return resident_mib("VmHWM") - before
 
 
 def writing(rounds, folder):
-    loops = {"hostglobal": 100, "the loop alone": None}
-    samplers = {name: functools.partial(embed, folder, 200, every) for name, every in loops.items()}
+    samplers = {
+        "hostglobal": functools.partial(embed, folder, steps=200, every=100),
+        "the loop alone": functools.partial(embed, folder, steps=200, every=None),
+    }
     work = f"writing {ROWS:,} × {WIDTH:,} floats in each step of 50 ms"
     results = compare(work, in_turns(samplers, min(rounds, 3)), {"the loop alone": 0.95})
-    peaks = [hg.testing.run_hosts(added_mib, hosts=1, args=(folder, n))[0] for n in (100, 500)]
-    return results, "with no commit, 100 steps add {:.0f} MiB, and 500 add {:.0f}".format(*peaks)
+    (short_mib,) = hg.testing.run_hosts(added_mib, hosts=1, args=(folder, 100))
+    (long_mib,) = hg.testing.run_hosts(added_mib, hosts=1, args=(folder, 500))
+    figure = f"with no commit, 100 steps add {short_mib:.0f} MiB, and 500 add {long_mib:.0f}"
+    return results, [figure]
 
 
 def run(rounds, folder):
     jax.set_mesh(hg.make_mesh({"data": -1}))
-    (padded, lines), (written, line) = padding(rounds, folder), writing(rounds, folder)
-    return padded + written, [*lines, line]
+    padding_results, padding_figures = padding(rounds, folder)
+    writing_results, writing_figures = writing(rounds, folder)
+    return padding_results + writing_results, padding_figures + writing_figures

@@ -10,8 +10,11 @@ import hostglobal as hg
 from benchmarks.timing import all_devices, compare, in_turns, per_call
 from hostglobal.base._jax import make_put
 
-JAX, HOST_LOCAL = "make_array_from_process_local_data", "host_local_array_to_global_array"
-SPLIT, FLOOR = "split and device_put", "the floor: one copy and one put a leaf"
+# The peers' names.
+JAX = "make_array_from_process_local_data"
+HOST_LOCAL = "host_local_array_to_global_array"
+SPLIT = "split and device_put"
+FLOOR = "the floor: one copy and one put a leaf"
 
 
 def random_array(shape, dtype, offset):
@@ -25,7 +28,9 @@ def random_array(shape, dtype, offset):
 
 
 def routes(batch, mesh):
-    sharding, devices = jax.NamedSharding(mesh, jax.P("data")), mesh.local_devices
+    """Each contender's function that lifts this batch."""
+    sharding = jax.NamedSharding(mesh, jax.P("data"))
+    devices = mesh.local_devices
 
     def split(x):
         parts = jax.device_put(np.split(x, len(devices)), devices)
@@ -34,9 +39,15 @@ def routes(batch, mesh):
 
     def bare(x):
         shape = (len(x) * jax.process_count(), *x.shape[1:])
-        warm, put = random_array(x.shape, x.dtype, 0), make_put(sharding, shape, x.dtype)
+        warm = random_array(x.shape, x.dtype, offset=0)
+        put = make_put(sharding, shape, x.dtype)
         blocks = np.split(warm, len(devices))
-        return lambda: np.copyto(warm, x) or put(blocks)
+
+        def copy_and_put():
+            np.copyto(warm, x)
+            return put(blocks)
+
+        return copy_and_put
 
     floors = {key: bare(x) for key, x in batch.items()}
     local = functools.partial(jax.make_array_from_process_local_data, sharding)
@@ -50,33 +61,37 @@ def routes(batch, mesh):
 
 
 def check_equal(contenders):
-    expected = jax.tree.leaves(contenders[JAX]())
+    """Checks that all give the arrays that JAX's own route does, shard by shard."""
+    expected_leaves = jax.tree.leaves(contenders[JAX]())
     for contender in contenders.values():
-        for found, wanted in zip(jax.tree.leaves(contender()), expected, strict=True):
-            assert (found.shape, found.dtype) == (wanted.shape, wanted.dtype)
-            for a, b in zip(found.addressable_shards, wanted.addressable_shards, strict=True):
-                assert (a.device, a.index) == (b.device, b.index)
-                assert np.array_equal(a.data, b.data)
+        for leaf, expected in zip(jax.tree.leaves(contender()), expected_leaves, strict=True):
+            assert (leaf.shape, leaf.dtype) == (expected.shape, expected.dtype)
+            pairs = zip(leaf.addressable_shards, expected.addressable_shards, strict=True)
+            for shard, expected_shard in pairs:
+                assert (shard.device, shard.index) == (expected_shard.device, expected_shard.index)
+                assert np.array_equal(shard.data, expected_shard.data)
 
 
 def small_leaves(rounds):
+    targets = {JAX: 2.5, HOST_LOCAL: 1.7, SPLIT: 7, FLOOR: 0.9}
     results = []
     for leaves, shape, dtype in [(6, (32, 2048), "int32"), (100, (256, 16), "float32")]:
         for offset, layout in [(16, "as numpy allocates"), (0, "aligned")]:
             batch = {f"leaf {i}": random_array(shape, dtype, offset) for i in range(leaves)}
             contenders = routes(batch, all_devices())
             check_equal(contenders)
-            samplers = {name: per_call(f, 200 // leaves) for name, f in contenders.items()}
+            samplers = {name: per_call(lift, 200 // leaves) for name, lift in contenders.items()}
             work = f"lift {leaves} × {dtype}{list(shape)}, {layout}"
-            results += compare(
-                work, in_turns(samplers, rounds), {JAX: 2.5, HOST_LOCAL: 1.7, SPLIT: 7, FLOOR: 0.9}
-            )
+            results += compare(work, in_turns(samplers, rounds), targets)
     return results
 
 
 def images(rounds):
-    mesh, shape = all_devices(), (256, 224, 224, 3)
-    array, aligned, warm = (random_array(shape, np.uint8, offset) for offset in (16, 0, 0))
+    mesh = all_devices()
+    shape = (256, 224, 224, 3)
+    array = random_array(shape, np.uint8, offset=16)
+    aligned = random_array(shape, np.uint8, offset=0)
+    warm = random_array(shape, np.uint8, offset=0)
     sharding = jax.NamedSharding(mesh, jax.P("data"))
     contenders = {
         "hostglobal": lambda: hg.host_to_global_array(array, mesh=mesh),
@@ -87,11 +102,18 @@ def images(rounds):
     if jax.default_backend() == "cpu":
         first = contenders["in place"]().addressable_data(0)
         assert first.unsafe_buffer_pointer() == aligned.ctypes.data, "copy=False made a copy"
-    copy_first, memcpy = f"a copy, then {JAX}", "one memcpy into a warm buffer"
-    contenders |= {copy_first: contenders.pop(JAX), memcpy: lambda: np.copyto(warm, array)}
-    samples = in_turns({name: per_call(f, 3) for name, f in contenders.items()}, rounds)
+
+    copy_first = f"a copy, then {JAX}"
+    memcpy = "one memcpy into a warm buffer"
+    contenders[copy_first] = contenders.pop(JAX)
+    contenders[memcpy] = lambda: np.copyto(warm, array)
+    samples = in_turns({name: per_call(lift, 3) for name, lift in contenders.items()}, rounds)
     work = f"lift uint8{list(shape)}"
     return [
         *compare(work, samples, {copy_first: 1, memcpy: None}),
         *compare(f"{work}, aligned, copy=False", samples, {memcpy: None}, ours="in place"),
     ]
+
+
+def run(rounds, _):
+    return small_leaves(2 * rounds) + images(rounds)

@@ -13,8 +13,11 @@ import numpy as np
 import hostglobal as hg
 from benchmarks.timing import all_devices, compare, fastest, in_turns
 
-ROWS, WIDTH, RECORDS = 1024, 512, 65536  # a host's batch is 1,024 rows of 2 KB
-DEEP = 16
+# A host's batch is 1,024 rows of 2 KB.
+ROWS = 1024
+WIDTH = 512
+RECORDS = 65536
+DEEP = 16  # steps of prefetch
 
 
 def per_batch(make, steps, warm=3):
@@ -35,6 +38,7 @@ def per_batch(make, steps, warm=3):
 
 
 def lifted(host_batches):
+    """A peer's batches as global arrays, by JAX's own route."""
     sharding = jax.NamedSharding(all_devices(), jax.P("data"))
     try:
         for batch in host_batches:
@@ -42,42 +46,48 @@ def lifted(host_batches):
                 lambda x: jax.make_array_from_process_local_data(sharding, np.asarray(x)), batch
             )
     finally:
-        getattr(host_batches, "close", lambda: None)()
+        if hasattr(host_batches, "close"):
+            host_batches.close()
 
 
 def ours(source, **options):
-    size = ROWS * jax.process_count()
-    options = {"batch_size": size, "mesh": all_devices(), "shuffle": True, "epochs": None} | options
-    return hg.Loader(source, **options)
+    """Our loader: by default shuffled and endless, with `ROWS` for each host."""
+    defaults = {
+        "batch_size": ROWS * jax.process_count(),
+        "mesh": all_devices(),
+        "shuffle": True,
+        "epochs": None,
+    }
+    return hg.Loader(source, **(defaults | options))
 
 
 def with_grain(source, threads):
     import grain
 
-    own = grain.MapDataset.source(source).shuffle(seed=0)[
-        jax.process_index() :: jax.process_count()
-    ]
+    shuffled = grain.MapDataset.source(source).shuffle(seed=0)
+    host_examples = shuffled[jax.process_index() :: jax.process_count()]
     options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=threads)
-    return lifted(iter(own.repeat().batch(ROWS).to_iter_dataset(options)))
+    return lifted(iter(host_examples.repeat().batch(ROWS).to_iter_dataset(options)))
 
 
 def with_torch(source, batched):
     from torch.utils import data
 
     sampler = data.DistributedSampler(source, jax.process_count(), jax.process_index())
-    options = {"sampler": sampler, "batch_size": ROWS}
     if batched:  # the source is indexed once a batch
-        options = {"sampler": data.BatchSampler(sampler, ROWS, True), "batch_size": None}
-    loader = data.DataLoader(source, **options)
+        batch_sampler = data.BatchSampler(sampler, ROWS, drop_last=True)
+        loader = data.DataLoader(source, sampler=batch_sampler, batch_size=None)
+    else:
+        loader = data.DataLoader(source, sampler=sampler, batch_size=ROWS)
     return lifted(itertools.chain.from_iterable(itertools.repeat(loader)))
 
 
 def bare_gather(source):
+    """Endless shuffled batches by numpy's indexing alone, which no loader could beat."""
     order = np.random.default_rng(jax.process_index()).permutation(len(source))
-    return (
-        source[rows]
-        for rows in itertools.cycle(order[: len(order) // ROWS * ROWS].reshape(-1, ROWS))
-    )
+    whole_batches = len(order) // ROWS
+    batch_indices = order[: whole_batches * ROWS].reshape(-1, ROWS)
+    return (source[indices] for indices in itertools.cycle(batch_indices))
 
 
 class Rows:
@@ -135,57 +145,73 @@ def check_rows(make, data):
     np.testing.assert_equal(batch, data[indices])
 
 
+def beside_other_loaders(work, data, rounds):
+    def sampler(loader, *args, steps, **options):
+        make = functools.partial(loader, *args, **options)
+        check_rows(make, data)
+        return per_batch(make, steps)
+
+    threads, best = fastest({n: sampler(with_grain, data, n, steps=8) for n in (0, 1, 2, 4)})
+    grain = f"Grain (best: {threads} threads), then JAX"
+    gather = "a bare numpy gather, not lifted"
+    samplers = {grain: best, gather: sampler(bare_gather, data, steps=100)}
+    targets = {grain: 10, gather: None}
+    if importlib.util.find_spec("torch"):
+        by_example = "DataLoader by example, then JAX"
+        by_batch = "DataLoader with a batch sampler, then JAX"
+        samplers[by_example] = sampler(with_torch, data, batched=False, steps=20)
+        samplers[by_batch] = sampler(with_torch, data, batched=True, steps=20)
+        targets |= {by_example: 1, by_batch: 1.1}
+    else:
+        print("skipping DataLoader, which needs torch")
+    samplers["hostglobal"] = sampler(ours, data.source, steps=150)
+    samplers["deep"] = sampler(ours, data.source, steps=300, prefetch=DEEP)
+
+    samples = in_turns(samplers, rounds)
+    return [
+        *compare(work, samples, targets),
+        *compare(f"{work}, prefetch={DEEP}", samples, targets, ours="deep"),
+    ]
+
+
 def arrays_and_tokens(rounds, folder):
-    Tokens.write(path := folder / "tokens.bin")
+    path = folder / "tokens.bin"
+    Tokens.write(path)
     results = []
     for name, data in [("2 KB rows in memory", Rows()), ("memory-mapped tokens", Tokens(path))]:
-
-        def sampler(make, *args, steps, data=data, **options):
-            make = functools.partial(make, *args, **options)
-            check_rows(make, data)
-            return per_batch(make, steps)
-
-        settings = {n: sampler(with_grain, data, n, steps=8) for n in (0, 1, 2, 4)}
-        threads, best = fastest(settings)
-        peers = {
-            f"Grain (best: {threads} threads), then JAX": (best, 10),
-            "a bare numpy gather, not lifted": (sampler(bare_gather, data, steps=100), None),
-        }
-        if importlib.util.find_spec("torch"):
-            by_example, by_batch = (sampler(with_torch, data, b, steps=20) for b in (False, True))
-            peers["DataLoader by example, then JAX"] = by_example, 1
-            peers["DataLoader with a batch sampler, then JAX"] = by_batch, 1.1
-        else:
-            print("skipping DataLoader, which needs torch")
-        samplers = {peer: sample for peer, (sample, _) in peers.items()}
-        samplers["hostglobal"] = sampler(ours, data.source, steps=150)
-        samplers["deep"] = sampler(ours, data.source, steps=300, prefetch=DEEP)
-        samples = in_turns(samplers, rounds)
-        targets = {peer: target for peer, (_, target) in peers.items()}
-        results += compare(f"Loader, {name}", samples, targets)
-        results += compare(f"Loader, {name}, prefetch={DEEP}", samples, targets, ours="deep")
+        results += beside_other_loaders(f"Loader, {name}", data, rounds)
     return results
+
+
+def pixels_of(number):
+    return np.random.default_rng(number).integers(0, 17, (8, 8), np.uint8)
+
+
+def png_of(number):
+    from PIL import Image
+
+    file = io.BytesIO()
+    Image.fromarray(pixels_of(number)).save(file, "PNG")
+    return file.getvalue()
+
+
+def check_pixels(make):
+    with contextlib.closing(make()) as batches:
+        batch = hg.global_to_host_array(next(batches))
+    expected = [pixels_of(number) for number in batch["id"]]
+    assert np.array_equal(batch["image"].reshape(-1, 8, 8), expected)
 
 
 def tfds_records(rounds, folder):
     import tensorflow_datasets as tfds
-    from PIL import Image
 
     from tests.tfds_builder import prepare
 
     tfds.disable_progress_bar()
-
-    def pixels(i):
-        return np.random.default_rng(i).integers(0, 17, (8, 8), np.uint8)
-
-    def png(i):
-        Image.fromarray(pixels(i)).save(file := io.BytesIO(), "PNG")
-        return file.getvalue()
-
     results = []
     for name, feature, encode in [
-        ("tensor", tfds.features.Tensor(shape=(8, 8), dtype=np.uint8), pixels),
-        ("PNG", tfds.features.Image(shape=(8, 8, 1)), png),
+        ("tensor", tfds.features.Tensor(shape=(8, 8), dtype=np.uint8), pixels_of),
+        ("PNG", tfds.features.Image(shape=(8, 8, 1)), png_of),
     ]:
         with contextlib.redirect_stdout(io.StringIO()):
             builder = prepare(
@@ -194,20 +220,14 @@ def tfds_records(rounds, folder):
                 lambda i, encode=encode: {"image": encode(i), "id": i},
                 count=4 * ROWS,
             )
-        theirs, own = (
-            builder.as_data_source("train"),
-            hg.sources.tfds(builder.data_dir, split="train"),
-        )
-        for make in (functools.partial(ours, own), functools.partial(with_grain, theirs, 0)):
-            with contextlib.closing(make()) as batches:
-                batch = hg.global_to_host_array(next(batches))
-            assert np.array_equal(batch["image"].reshape(-1, 8, 8), [*map(pixels, batch["id"])])
-        threads, best = fastest(
-            {n: per_batch(functools.partial(with_grain, theirs, n), 2) for n in (0, 2)}
-        )
+        their_source = builder.as_data_source("train")
+        own = functools.partial(ours, hg.sources.tfds(builder.data_dir, split="train"))
+        by_threads = {n: functools.partial(with_grain, their_source, n) for n in (0, 2)}
+        check_pixels(own)
+        check_pixels(by_threads[0])
+
+        threads, best = fastest({n: per_batch(make, steps=2) for n, make in by_threads.items()})
         peer = f"Grain (best: {threads} threads) on TFDS's source, then JAX"
-        samplers = {"hostglobal": per_batch(functools.partial(ours, own), 8), peer: best}
-        results += compare(
-            f"Loader, TFDS {name} records", in_turns(samplers, rounds // 2 + 1), {peer: 2}
-        )
+        samples = in_turns({"hostglobal": per_batch(own, steps=8), peer: best}, rounds // 2 + 1)
+        results += compare(f"Loader, TFDS {name} records", samples, {peer: 2})
     return results

@@ -8,7 +8,10 @@ import tempfile
 
 import numpy as np
 
-ROWS, COUNT = 8, 64
+ROWS = 8
+COUNT = 64
+
+# Each of these gives one host's rows of the first batch.
 
 
 def grain_shuffled(host, hosts):
@@ -44,7 +47,10 @@ def datasets_copied(host, hosts):
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as os.environ["HF_HOME"]:
+    with tempfile.TemporaryDirectory() as home:
+        os.environ["HF_HOME"] = home
         for rows_of in (grain_shuffled, grain_packed, datasets_streamed, datasets_copied):
-            is_same = sorted(rows_of(0, 1)) == sorted(rows_of(0, 2) + rows_of(1, 2))
+            on_one = rows_of(host=0, hosts=1)
+            on_two = rows_of(host=0, hosts=2) + rows_of(host=1, hosts=2)
+            is_same = sorted(on_one) == sorted(on_two)
             print(f"{rows_of.__name__}: {'the same' if is_same else 'different'}")

@@ -18,7 +18,8 @@ from benchmarks.timing import compare, fastest, in_turns, per_call
 from hostglobal.data.sources.source import dataset_of
 from tests.buckets import Bucket
 
-CORES, FILES = len(os.sched_getaffinity(0)), 8
+CORES = len(os.sched_getaffinity(0))
+FILES = 8
 DATATROVE = '''
 import functools, sys
 from datatrove.executor import LocalPipelineExecutor
@@ -49,19 +50,23 @@ LocalPipelineExecutor(steps, count, count, f"{out}/logs", start_method="fork").r
 
 
 def write(path, texts):
+    """Writes records in the format that the path's suffix names."""
     import pyarrow.parquet
 
     path.parent.mkdir(exist_ok=True)
     if path.suffix == ".parquet":
         table = pyarrow.table({"id": range(len(texts)), "text": texts})
-        return pyarrow.parquet.write_table(table, path, 1000)
-    lines = "\n".join(json.dumps({"id": i, "text": x}) for i, x in enumerate(texts)).encode()
-    path.write_bytes(gzip.compress(lines, 4) if path.suffix == ".gz" else lines)
+        pyarrow.parquet.write_table(table, path, 1000)
+        return
+    lines = [json.dumps({"id": i, "text": text}) for i, text in enumerate(texts)]
+    content = "\n".join(lines).encode()
+    path.write_bytes(gzip.compress(content, 4) if path.suffix == ".gz" else content)
 
 
 def prepare(folder, source, *options):
     """The command, in a new process and on an empty cache. It gives what that prints."""
-    (config := folder / "data.yaml").write_text(json.dumps({"source": source}))
+    config = folder / "data.yaml"
+    config.write_text(json.dumps({"source": source}))
     with tempfile.TemporaryDirectory() as cache:
         command = [sys.executable, "-m", "hostglobal", "prepare", config, "--set", f"cache={cache}"]
         return subprocess.run([*command, *options], check=True, capture_output=True).stdout.decode()
@@ -71,8 +76,9 @@ def beside_the_tokenizer(rounds, folder, texts, loaded):
     """In this process, from one file. The peer has strings in memory, and keeps nothing."""
     import tokenizers
 
-    inner = loaded.compile() if hasattr(loaded, "compile") else loaded
-    call, results = getattr(inner, "encode_batch_fast", inner.encode_batch), []
+    is_version_1 = hasattr(loaded, "compile")
+    encoder = loaded.compile() if is_version_1 else loaded
+    encode_batch = getattr(encoder, "encode_batch_fast", encoder.encode_batch)
 
     def own(kind):
         with tempfile.TemporaryDirectory() as cache:
@@ -82,60 +88,80 @@ def beside_the_tokenizer(rounds, folder, texts, loaded):
             return dataset_of(documents).token_count
 
     def theirs(size, finish):
-        batches = (texts[i : i + size] for i in range(0, len(texts), size))
-        return sum(len(finish(x)) for each in batches for x in call(each, add_special_tokens=False))
+        count = 0
+        for start in range(0, len(texts), size):
+            for encoding in encode_batch(texts[start : start + size], add_special_tokens=False):
+                count += len(finish(encoding))
+        return count
 
     def ids(encoding):
-        return np.from_dlpack(encoding.ids_dlpack) if inner is not loaded else encoding.ids
+        return np.from_dlpack(encoding.ids_dlpack) if is_version_1 else encoding.ids
 
-    targets, count, peers = {"parquet": 0.75, "jsonl": 0.5}, theirs(1024, ids), {}
+    def best_of_theirs(finish):
+        sizes = (1024, len(texts))
+        _, best = fastest({n: per_call(functools.partial(theirs, n, finish), 1) for n in sizes})
+        return best
+
+    targets = {"parquet": 0.75, "jsonl": 0.5}
+    count = theirs(1024, ids)
     for kind in targets:
         write(folder / f"a.{kind}", texts)
         assert own(kind) == count
-    for name, finish in (("", lambda x: x), (", and reading its ids", ids)):
-        sizes = {n: per_call(functools.partial(theirs, n, finish), 1) for n in (1024, len(texts))}
-        peers[f"the batch call of tokenizers {tokenizers.__version__}{name}"] = fastest(sizes)[1]
-    kinds = {kind: per_call(functools.partial(own, kind), 1) for kind in targets}
-    samples = in_turns(peers | kinds, rounds)
+
+    call_alone = f"the batch call of tokenizers {tokenizers.__version__}"
+    with_ids = f"{call_alone}, and reading its ids"
+    samplers = {
+        call_alone: best_of_theirs(lambda encoding: encoding),
+        with_ids: best_of_theirs(ids),
+    }
+    for kind in targets:
+        samplers[kind] = per_call(functools.partial(own, kind), 1)
+    samples = in_turns(samplers, rounds)
+    results = []
     for kind, target in targets.items():
         work = f"tokenizing {count / 1e6:.0f} million tokens of {kind}"
-        results += compare(work, samples, dict(zip(peers, (target, None))), ours=kind)
+        results += compare(work, samples, {call_alone: target, with_ids: None}, ours=kind)
     return results
 
 
 def beside_datatrove(rounds, folder, texts):
     """Each as a command, with its start. Both write Megatron's files, with an end token."""
-    tokenizer, results = str(folder / "tokenizer.json"), []
+    tokenizer = str(folder / "tokenizer.json")
 
     def theirs(kind, files, workers):
         with tempfile.TemporaryDirectory() as out:
             command = [sys.executable, "-c", DATATROVE, kind, files, tokenizer, out, str(workers)]
             subprocess.run(command, check=True, capture_output=True)
-            return sum(x.stat().st_size for x in os.scandir(f"{out}/tokens") if ".bin" in x.name)
+            bins = [entry for entry in os.scandir(f"{out}/tokens") if ".bin" in entry.name]
+            return sum(entry.stat().st_size for entry in bins)
 
+    results = []
     for suffix in ("jsonl", "jsonl.gz", "parquet"):
         for i in range(FILES):
             write(folder / suffix / f"{i}.{suffix}", texts[i:] + texts[:i])
-        kind, files = suffix.removesuffix(".gz"), str(folder / suffix)
+        kind = suffix.removesuffix(".gz")
+        files = str(folder / suffix)
         tokenize = {"tokenizer": tokenizer, "eos": "<|endoftext|>"}
-        own = functools.partial(
-            prepare, folder, {"kind": kind, "paths": files, "then": [{"tokenize": tokenize}]}
-        )
-        count = theirs(kind, files, CORES) // 2
+        source = {"kind": kind, "paths": files, "then": [{"tokenize": tokenize}]}
+        own = functools.partial(prepare, folder, source)
+        count = theirs(kind, files, CORES) // 2  # a token has two bytes
         assert f"made {count:,} tokens" in own()
-        tried = {n: per_call(functools.partial(theirs, kind, files, n), 1) for n in {1, CORES}}
-        workers = min(tried, key=lambda n, tried=tried: tried[n]())
+
+        # These are slow, so one sample chooses the peer's setting, and none warms up.
+        choices = {n: per_call(functools.partial(theirs, kind, files, n), 1) for n in {1, CORES}}
+        seconds = {workers: sampler() for workers, sampler in choices.items()}
+        workers = min(seconds, key=seconds.get)
         peer = f"datatrove, workers={workers}"
-        samples = in_turns({"hostglobal": per_call(own, 1), peer: tried[workers]}, rounds, 0)
-        results += compare(
-            f"prepare {count / 1e6:.0f} million tokens of {suffix}", samples, {peer: 2}
-        )
+        samples = in_turns({"hostglobal": per_call(own, 1), peer: choices[workers]}, rounds, warm=0)
+        work = f"prepare {count / 1e6:.0f} million tokens of {suffix}"
+        results += compare(work, samples, {peer: 2})
     return results
 
 
 def bytes_fetched(folder):
     (folder / "store").mkdir()
-    bucket, files = Bucket(folder / "store"), folder / "jsonl.gz"
+    bucket = Bucket(folder / "store")
+    files = folder / "jsonl.gz"
     steps = [
         {"filter": [["id", ">=", 1000]]},
         {"then": [{"tokenize": {"tokenizer": str(folder), "eos": 0}}]},
@@ -167,21 +193,25 @@ def memory(folder):
     write_documents(folder / "many", web_lengths(10**7))
     documents = {"kind": "documents", "paths": str(folder / "many")}
     text = {"kind": "jsonl", "paths": str(folder / "jsonl.gz")}
+    tokenize = {"tokenize": {"tokenizer": str(folder), "eos": 0}}
+    concat = {"pack": {"seq_len": 2048}}
+    fit = {"pack": {"seq_len": 2048, "method": "fit", "too_long": "split"}}
     sources = {
-        "tokenizing": text | {"then": [{"tokenize": {"tokenizer": str(folder), "eos": 0}}]},
-        'packing 10^7 documents of one file by "concat"': documents
-        | {"then": [{"pack": {"seq_len": 2048}}]},
-        'the same by "fit"': documents
-        | {"then": [{"pack": {"seq_len": 2048, "method": "fit", "too_long": "split"}}]},
+        "tokenizing": text | {"then": [tokenize]},
+        'packing 10^7 documents of one file by "concat"': documents | {"then": [concat]},
+        'the same by "fit"': documents | {"then": [fit]},
     }
-    return [f"{name} peaks at {peak_memory(folder, x):.0f} MiB" for name, x in sources.items()]
+    return [
+        f"{name} peaks at {peak_memory(folder, source):.0f} MiB" for name, source in sources.items()
+    ]
 
 
 def run(rounds, folder):
     import tokenizers
 
     loaded = tokenizers.Tokenizer.from_pretrained(TOKENIZER)
-    texts = python_source((48 if hasattr(loaded, "compile") else 6) << 20)  # 0.2x is far slower
+    mib = 48 if hasattr(loaded, "compile") else 6  # 0.2x is far slower
+    texts = python_source(mib << 20)
     loaded.save(str(folder / "tokenizer.json"))
     results = beside_the_tokenizer(min(rounds, 7), folder, texts, loaded)
     results += beside_datatrove(min(rounds, 3), folder, texts)

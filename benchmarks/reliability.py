@@ -32,8 +32,10 @@ def main():
         report = {"jax": jax.__version__} | PARTS[name]()
         (args.out / f"{name}.json").write_text(json.dumps(report, indent=1))
         print(name, json.dumps(report), flush=True)
-        failed += [name] * (not report["passed"])
-    sys.exit(f"missed: {failed}" if failed else 0)
+        if not report["passed"]:
+            failed.append(name)
+    if failed:
+        sys.exit(f"missed: {failed}")
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ def all_devices():
 
 
 def machine():
+    """What a report was measured on."""
     device = jax.devices()[0]
     return {
         "jax": jax.__version__,
@@ -43,8 +44,10 @@ def per_call(function, calls):
 
 def in_turns(samplers, rounds, warm=1):
     """Each sampler's value in each round, on the slowest host, after `warm` rounds that warm up."""
-    names, samples = list(samplers), np.zeros((warm + rounds, len(samplers)), np.float32)
+    names = list(samplers)
+    samples = np.zeros((warm + rounds, len(samplers)), np.float32)
     for number in range(warm + rounds):
+        # Each round starts with another, so that none always inherits the same one's leftovers.
         for i in np.roll(np.arange(len(names)), number):
             sync_global_devices("sample")
             samples[number, i] = samplers[names[i]]()
@@ -54,13 +57,17 @@ def in_turns(samplers, rounds, warm=1):
 
 def fastest(samplers):
     """The name and sampler of a peer's best setting, the same on every host."""
-    medians = {name: np.median(found) for name, found in in_turns(samplers, 2).items()}
+    samples = in_turns(samplers, rounds=2)
+    medians = {name: np.median(seconds) for name, seconds in samples.items()}
     best = min(medians, key=medians.get)
     return best, samplers[best]
 
 
 def compare(work, samples, targets, ours="hostglobal"):
-    """A result for each peer in `targets`: its time over ours, round by round."""
+    """A result for each peer in `targets`: its time over ours, round by round.
+
+    A target is the least ratio that we aim for, or None. `ours` names our own samples.
+    """
     results = []
     for peer, target in targets.items():
         low, median, high = np.percentile(samples[peer] / samples[ours], [25, 50, 75])
@@ -81,12 +88,15 @@ def compare(work, samples, targets, ours="hostglobal"):
 def resident_mib(field="RssAnon"):
     """A line of Linux's memory figures for this process."""
     with open("/proc/self/status") as status:
-        return next(int(line.split()[1]) for line in status if line.startswith(field)) / 1024
+        line = next(line for line in status if line.startswith(field))
+    _, kib, _ = line.split()
+    return int(kib) / 1024
 
 
 def allocated_mib(function):
+    """The peak of what Python and numpy allocate during one call."""
     tracemalloc.start()
     function()
-    peak = tracemalloc.get_traced_memory()[1]
+    _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     return peak / 2**20

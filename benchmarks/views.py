@@ -16,8 +16,11 @@ from benchmarks.timing import allocated_mib, compare, fastest, in_turns, per_cal
 from hostglobal.data.text.encoding import Encoder
 from hostglobal.io.storage.local import LocalFile
 
-COUNT, FILES, CHARACTERS = 10_000_000, 20, 200
-GOOD, SIZES = [("score", ">=", 3)], {"train": 0.99, "eval": 0.01}
+COUNT = 10_000_000
+FILES = 20
+CHARACTERS = 200  # in each text
+GOOD = [("score", ">=", 3)]
+SIZES = {"train": 0.99, "eval": 0.01}
 
 
 def write_corpus(folder, count, files=FILES):
@@ -27,7 +30,8 @@ def write_corpus(folder, count, files=FILES):
 
     folder.mkdir()
     text = np.frombuffer("".join(python_source(8 << 20)).encode("ascii", "ignore"), np.uint8)
-    pieces, rows = np.lib.stride_tricks.sliding_window_view(text, CHARACTERS), count // files
+    pieces = np.lib.stride_tricks.sliding_window_view(text, CHARACTERS)
+    rows = count // files
     for number in range(files):
         rng = np.random.default_rng(number)
         texts = pieces[rng.integers(len(pieces), size=rows)].view(f"S{CHARACTERS}")[:, 0]
@@ -55,12 +59,53 @@ def time_to_filter(folder, conditions, *, counts_indexing=False):
 
     def sample():
         with empty_cache():
-            start, source = time.perf_counter(), hg.sources.parquet(folder / "*.parquet")
-            start = start if counts_indexing else time.perf_counter()
+            start = time.perf_counter()
+            source = hg.sources.parquet(folder / "*.parquet")
+            if not counts_indexing:
+                start = time.perf_counter()
             source.filter(conditions)
             return time.perf_counter() - start
 
     return sample
+
+
+def beside_dataset_filter(rounds, folder, dataset, *, work, conditions, tests, target):
+    """Compares our `conditions` with the peer's `tests`: a function for each of its formats."""
+    ((column, _, _),) = conditions
+
+    def theirs(form, batch_size, processes):
+        kept = dataset.with_format(form).filter(
+            tests[form],
+            batched=True,
+            batch_size=batch_size,
+            num_proc=processes,
+            input_columns=column,
+            load_from_cache_file=False,
+        )
+        return len(kept)
+
+    batch_size = 500_000
+    choices = {}
+    for form, processes in itertools.product(tests, (None, 2)):
+        name = f"format {form}, batches of {batch_size:,}, num_proc={processes}"
+        choices[name] = functools.partial(theirs, form, batch_size, processes)
+    best_name, best = fastest({name: per_call(choice, 1) for name, choice in choices.items()})
+    assert len(hg.sources.parquet(folder / "*.parquet").filter(conditions)) == choices[best_name]()
+
+    as_it_comes = functools.partial(theirs, form=None, batch_size=1000, processes=None)
+    peers = {
+        f"Dataset.filter ({best_name})": best,
+        "Dataset.filter(batched=True), otherwise as it comes": per_call(as_it_comes, 1),
+    }
+    own = {
+        "hostglobal": time_to_filter(folder, conditions),
+        "cold": time_to_filter(folder, conditions, counts_indexing=True),
+    }
+    samples = in_turns(own | peers, min(rounds, 5))
+    return [
+        *compare(f"{work}, on {COUNT:,} rows", samples, dict.fromkeys(peers, target)),
+        *compare("the same, with our indexing", samples, dict.fromkeys(peers), ours="cold"),
+    ]
 
 
 def filtering(rounds, folder):
@@ -69,72 +114,58 @@ def filtering(rounds, folder):
     from pyarrow import array, compute
 
     datasets.disable_progress_bars()
-    start, pattern = time.perf_counter(), folder / "*.parquet"
-    dataset = datasets.Dataset.from_parquet(str(pattern), cache_dir=str(folder.parent / "theirs"))
-    lines = [f"datasets first copies the files to Arrow, in {time.perf_counter() - start:.0f} s"]
+    start = time.perf_counter()
+    dataset = datasets.Dataset.from_parquet(
+        str(folder / "*.parquet"), cache_dir=str(folder.parent / "theirs")
+    )
+    copying = f"datasets first copies the files to Arrow, in {time.perf_counter() - start:.0f} s"
+
     banned = [str(i) for i in range(0, COUNT, 10)]
-    as_set, as_array = set(banned), array(banned)
-    works = {
-        "a filter on a number": (
-            GOOD,
-            {
-                None: lambda x: [score >= 3 for score in x],
-                "numpy": lambda x: x >= 3,
-                "arrow": lambda x: compute.greater_equal(x, 3),
-            },
-        ),
-        "`not in` a million ids": (
-            [("id", "not in", banned)],
-            {
-                None: lambda x: [each not in as_set for each in x],
-                "arrow": lambda x: compute.invert(compute.is_in(x, as_array)),
-            },
-        ),
-    }
-    results = []
-    for (work, (conditions, tests)), target in zip(works.items(), (5, None)):
-
-        def theirs(form, size, processes, tests=tests, column=conditions[0][0]):
-            options = {"batched": True, "batch_size": size, "num_proc": processes}
-            options |= {"input_columns": column, "load_from_cache_file": False}
-            return len(dataset.with_format(form).filter(tests[form], **options))
-
-        choices = {
-            f"format {form}, batches of {size:,}, num_proc={n}": functools.partial(
-                theirs, form, size, n
-            )
-            for form, size, n in itertools.product(tests, [500_000], (None, 2))
-        }
-        name, best = fastest({name: per_call(each, 1) for name, each in choices.items()})
-        assert len(hg.sources.parquet(pattern).filter(conditions)) == choices[name]()
-        peers = {f"Dataset.filter ({name})": best}
-        peers["Dataset.filter(batched=True), otherwise as it comes"] = per_call(
-            functools.partial(theirs, None, 1000, None), 1
-        )
-        own = {"hostglobal": time_to_filter(folder, conditions)}
-        own["cold"] = time_to_filter(folder, conditions, counts_indexing=True)
-        samples = in_turns(own | peers, min(rounds, 5))
-        results += compare(f"{work}, on {COUNT:,} rows", samples, dict.fromkeys(peers, target))
-        results += compare("the same, with our indexing", samples, dict.fromkeys(peers), "cold")
-    return results, [*lines, shares_read(folder)]
+    banned_set = set(banned)
+    banned_array = array(banned)
+    beside = functools.partial(beside_dataset_filter, rounds, folder, dataset)
+    results = beside(
+        work="a filter on a number",
+        conditions=GOOD,
+        tests={
+            None: lambda scores: [score >= 3 for score in scores],
+            "numpy": lambda scores: scores >= 3,
+            "arrow": lambda scores: compute.greater_equal(scores, 3),
+        },
+        target=5,
+    )
+    results += beside(
+        work="`not in` a million ids",
+        conditions=[("id", "not in", banned)],
+        tests={
+            None: lambda ids: [row_id not in banned_set for row_id in ids],
+            "arrow": lambda ids: compute.invert(compute.is_in(ids, banned_array)),
+        },
+        target=None,
+    )
+    return results, [copying, shares_read(folder)]
 
 
 def shares_read(folder):
-    sizes, real = [], LocalFile.read
+    """A figure for how much of the files indexing and a filter read."""
+    sizes = []
+    real_read = LocalFile.read
 
-    def counted(file, starts, lengths):
-        found = real(file, starts, lengths)
-        sizes.extend(map(len, found if str(folder) in file.name else ()))
-        return found
+    def counted_read(file, starts, lengths):
+        pieces = real_read(file, starts, lengths)
+        if str(folder) in file.name:
+            sizes.extend(map(len, pieces))
+        return pieces
 
-    with mock.patch.object(LocalFile, "read", counted), empty_cache():
+    with mock.patch.object(LocalFile, "read", counted_read), empty_cache():
         source = hg.sources.parquet(folder / "*.parquet")
-        indexing = sum(sizes)
+        indexing_bytes = sum(sizes)
         source.filter(GOOD)
+    filter_bytes = sum(sizes) - indexing_bytes
     whole = sum(path.stat().st_size for path in folder.iterdir())
-    filtering = sum(sizes) - indexing
     return (
-        f"indexing reads {indexing / whole:.2%} of the files; the filter, {filtering / whole:.2%}"
+        f"indexing reads {indexing_bytes / whole:.2%} of the files; "
+        f"the filter, {filter_bytes / whole:.2%}"
     )
 
 
@@ -144,22 +175,29 @@ def documents_of(folder):
 
 
 def shaped(folder):
-    return hg.Pack(documents_of(folder).filter(GOOD).split(SIZES, by="id")["train"], seq_len=LENGTH)
+    """The usual chain: tokenize, filter, split and pack."""
+    sides = documents_of(folder).filter(GOOD).split(SIZES, by="id")
+    return hg.Pack(sides["train"], seq_len=LENGTH)
 
 
 def reading(rounds, folder):
     """A row of kept documents lies in many pieces, and the more the more are left out."""
-    documents, results = documents_of(folder), []
+    documents = documents_of(folder)
     with mock.patch.object(Encoder, "encode", side_effect=AssertionError("it tokenizes again")):
         views = {
             share: documents_of(folder).filter([("score", "<", 5 * share)]) for share in (0.9, 0.4)
         }
+
+    results = []
     for method in ("concat", "fit"):
         sources = {"no views": documents}
-        sources |= {share: x.split(SIZES, by="id")["train"] for share, x in views.items()}
-        packs = {name: hg.Pack(x, seq_len=LENGTH, method=method) for name, x in sources.items()}
-        loaders = {name: functools.partial(ours, x, batch_size=ROWS) for name, x in packs.items()}
-        samples = in_turns({name: per_batch(x, 40) for name, x in loaders.items()}, rounds)
+        for share, view in views.items():
+            sources[share] = view.split(SIZES, by="id")["train"]
+        samplers = {}
+        for name, source in sources.items():
+            pack = hg.Pack(source, seq_len=LENGTH, method=method)
+            samplers[name] = per_batch(functools.partial(ours, pack, batch_size=ROWS), steps=40)
+        samples = in_turns(samplers, rounds)
         for share in views:
             work = f'rows by "{method}" through a filter that keeps {share:.0%}, and a split'
             results += compare(work, samples, {"no views": 0.9}, ours=share)
@@ -167,56 +205,63 @@ def reading(rounds, folder):
 
 
 def ten_times(rounds, small, large):
+    """Work that should take no longer on a corpus of ten times the size."""
+    new_steps = itertools.count(10**6, 1000)
+
     def start(folder):
         return ours(shaped(folder), batch_size=ROWS, prefetch=0)
 
     def restore(loader):
-        loader.set_state(loader.get_state() | {"position": ROWS * next(steps)})
+        loader.set_state(loader.get_state() | {"position": ROWS * next(new_steps)})
         return next(loader)
 
     def find(loader):
-        (record,) = loader.describe(0)[0]["records"][-1:]
+        record = loader.describe(0)[0]["records"][-1]
         steps = 3 * round(1 / loader.stats.parts[None]["epochs"])  # three epochs, after one step
         return len(loader.find(record["file"], record["record"], steps))
 
-    jobs, steps = [], itertools.count(10**6, 1000)
-    for folder in (small, large):
-        restored, searched = start(folder), start(folder)
+    def jobs_on(folder):
+        restored = start(folder)
+        searched = start(folder)
         next(searched)
-        jobs.append(
-            {
-                "a warm start and a batch": lambda folder=folder: next(start(folder)),
-                "a restore and a batch": functools.partial(restore, restored),
-                "find, over three epochs": functools.partial(find, searched),
-            }
-        )
-    results, lines, peer = [], [], "the same on a tenth"
-    for name in jobs[0]:
-        few, many = (each[name] for each in jobs)
-        samples = in_turns({"hostglobal": per_call(many, 3), peer: per_call(few, 3)}, rounds)
-        results += compare(f"{name}, through views", samples, {peer: 0.67})
-        lines.append(
-            f"{name} allocates {allocated_mib(many):.1f} MiB; on a tenth, {allocated_mib(few):.1f}"
-        )
-    return results, lines
+        return {
+            "a warm start and a batch": lambda: next(start(folder)),
+            "a restore and a batch": lambda: restore(restored),
+            "find, over three epochs": lambda: find(searched),
+        }
+
+    small_jobs = jobs_on(small)
+    large_jobs = jobs_on(large)
+    peer = "the same on a tenth"
+    results = []
+    figures = []
+    for name, on_small in small_jobs.items():
+        on_large = large_jobs[name]
+        samplers = {"hostglobal": per_call(on_large, 3), peer: per_call(on_small, 3)}
+        results += compare(f"{name}, through views", in_turns(samplers, rounds), {peer: 0.67})
+        large_mib = allocated_mib(on_large)
+        small_mib = allocated_mib(on_small)
+        figures.append(f"{name} allocates {large_mib:.1f} MiB; on a tenth, {small_mib:.1f}")
+    return results, figures
 
 
 def building_mib(paths):
     """The growth of a new process's peak resident memory."""
     with empty_cache():
-        hg.sources.parquet(paths[0])[0]
+        hg.sources.parquet(paths[0])[0]  # loads libraries
         before = resident_mib("VmRSS")
         hg.sources.parquet(paths).filter(GOOD).split(SIZES, by="id")
         return resident_mib("VmHWM") - before
 
 
 def run(rounds, folder):
-    small, large = (write_corpus(folder / f"{n}", n) for n in (COUNT // 10, COUNT))
-    results, lines = filtering(rounds, large)
+    small = write_corpus(folder / str(COUNT // 10), COUNT // 10)
+    large = write_corpus(folder / str(COUNT), COUNT)
+    results, figures = filtering(rounds, large)
     paths = sorted(large.iterdir())
     for count in (2, FILES):
         (added,) = hg.testing.run_hosts(building_mib, hosts=1, args=(paths[:count],))
-        lines.append(f"building a filter and a split of {count} files adds {added:.0f} MiB")
+        figures.append(f"building a filter and a split of {count} files adds {added:.0f} MiB")
     results += reading(rounds, large)
-    flat, more = ten_times(rounds, small, large)
-    return results + flat, lines + more
+    growth_results, growth_figures = ten_times(rounds, small, large)
+    return results + growth_results, figures + growth_figures
