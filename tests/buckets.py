@@ -17,7 +17,8 @@ import threading
 import time
 from pathlib import Path
 
-KEY, SECRET = "test-key-id", "test-secret"
+KEY = "test-key-id"
+SECRET = "test-secret"
 
 
 def _is_free(port):

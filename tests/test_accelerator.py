@@ -17,7 +17,9 @@ from tests.helpers import ROOT
 
 def behind_a_busy_device(batches):
     """Each batch's values, read only once all have been sent while the device had a queue."""
-    work, x, kept = jax.jit(lambda x: jnp.tanh(x @ x)), jnp.ones((4096, 4096)), []
+    work = jax.jit(lambda x: jnp.tanh(x @ x))
+    x = jnp.ones((4096, 4096))
+    kept = []
     for batch in batches:
         for _ in range(8):
             x = work(x)

@@ -31,38 +31,46 @@ NEVER_RAISE = r"hg\.(BatchAxes|OnHost|checkpoint\.\w+|\w+\.save|\w+\.load)"
 
 
 def examples(page):
-    text, files, program = page.read_text(), {}, ""
+    """A page's named files, its program, and its commands, each with the output that it shows."""
+    text = page.read_text()
+    files = {}
+    program = ""
     for language, body in re.findall(r"^```(python|yaml|text)\n(.*?)^```", text, re.M | re.S):
-        if named := re.match(r"# (\S+\.\w+)\n", body):
+        named = re.match(r"# (\S+\.\w+)\n", body)
+        if named:
             files[named[1]] = body[named.end() :]
         elif language != "text":
             assert language == "python", "name the file of a YAML block"
             program += body
-    commands = [
-        (line, output)
-        for body, output in re.findall(r"```sh\n([^`]*)```(?:\n\n```text\n([^`]*)```)?", text)
-        for line in body.splitlines()
-        if line.startswith(("hostglobal", "pytest", "python "))
-    ]
+    commands = []
+    for body, output in re.findall(r"```sh\n([^`]*)```(?:\n\n```text\n([^`]*)```)?", text):
+        for line in body.splitlines():
+            if line.startswith(("hostglobal", "pytest", "python ")):
+                commands.append((line, output))
     return files, program, commands
 
 
 def cases():
     for page in PAGES:
         files, program, commands = examples(page)
-        alone = [each for each in commands if each[0].split()[-1].startswith("with_")]
-        for command in alone:
-            yield pytest.param(
-                page, files, "", [command], id=f"{page.stem}-{command[0].split()[-1]}"
-            )
-        if (rest := [each for each in commands if each not in alone]) or program:
-            yield pytest.param(page, files, program, rest, id=page.stem)
+        other_commands = []
+        for line, output in commands:
+            # A script for another library may have to be skipped, so it is a case of its own.
+            script = line.split()[-1]
+            if script.startswith("with_"):
+                yield pytest.param(page, files, "", [(line, output)], id=f"{page.stem}-{script}")
+            else:
+                other_commands.append((line, output))
+        if other_commands or program:
+            yield pytest.param(page, files, program, other_commands, id=page.stem)
 
 
 @pytest.fixture(scope="module")
 def sample_data(tmp_path_factory):
-    (script,) = examples(ROOT / "docs/how-to/sample-data.md")[0].values()
-    subprocess.run([sys.executable, "-c", script], cwd=(folder := tmp_path_factory.mktemp("a")))
+    files, _, _ = examples(ROOT / "docs/how-to/sample-data.md")
+    (script,) = files.values()
+    folder = tmp_path_factory.mktemp("a")
+    subprocess.run([sys.executable, "-c", script], cwd=folder)
     return folder / "data"
 
 
@@ -82,7 +90,8 @@ def test_the_examples_run(
     def host():
         os.chdir(tmp_path)
         os.environ["HOSTGLOBAL_CACHE"] = str(cache_folder)
-        with (no_mesh := jax.set_mesh(make_mesh())):
+        no_mesh = jax.set_mesh(make_mesh())
+        with no_mesh:
             pass  # leaving it again undoes whatever the examples set
         exec(compile(program, "the page's examples", "exec"), {"__name__": "examples"})
         no_mesh.__exit__(None, None, None)
@@ -134,7 +143,8 @@ def test_a_docstring_has_a_summary_each_argument_and_what_it_raises(title, thing
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links_and_paths_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text := page.read_text()):
+    text = page.read_text()
+    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text):
         target = page.parent / path if path else page
         assert target.exists()
         if anchor:

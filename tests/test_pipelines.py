@@ -99,7 +99,8 @@ def killed_on_four_hosts(name, folder, options, checkpoint):
 
 
 def test_a_run_killed_on_four_hosts_resumes_on_two_with_the_batches_of_an_unbroken_run(tmp_path):
-    folder, options = tmp_path / "killed", ["--log", "--save-every", "20"]
+    folder = tmp_path / "killed"
+    options = ["--log", "--save-every", "20"]
     before = killed_on_four_hosts("resume.py", folder, options, "40")
     options += ["--steps", max(before) + 30]
     after = steps(launch("resume.py", 2, 2, folder, "--set", "mesh.model=2", *options))
@@ -213,7 +214,8 @@ def test_a_supervisor_restarts_the_survivors_and_the_batches_go_on(tmp_path):
     with subprocess.Popen([*script, "3", tmp_path], stdout=subprocess.PIPE, text=True) as run:
         try:
             eventually(lambda: (tmp_path / "checkpoints/20").exists() or run.poll(), seconds=180)
-            coordinator = psutil.Process(int((machine := tmp_path / "machines/0").read_text()))
+            machine = tmp_path / "machines/0"
+            coordinator = psutil.Process(int(machine.read_text()))
             machine.unlink()
             coordinator.kill()
             before, _, after = run.communicate(timeout=120)[0].partition("starting 2 hosts")

@@ -58,7 +58,9 @@ def test_rows_that_do_not_divide_get_the_nearest_sizes(run_hosts):
 
 def test_any_mesh_and_spec_lift_and_lower_on_either_route(run_hosts):
     def host():
-        rng, whole, lowered = random.Random(0), np.arange(16 * 8).reshape(16, 8), 0
+        rng = random.Random(0)
+        whole = np.arange(16 * 8).reshape(16, 8)
+        lowered = 0
         works = _jax._private_put_works
         for trial in range(120):
             _jax._private_put_works = works if trial % 2 else lambda: False
@@ -83,7 +85,8 @@ def test_any_mesh_and_spec_lift_and_lower_on_either_route(run_hosts):
 
 def test_whole_sequences_keep_their_length_when_seq_spans_hosts(run_hosts):
     def host():
-        mesh, spec = make_mesh(seq=2, data=2), P("data", "seq")
+        mesh = make_mesh(seq=2, data=2)
+        spec = P("data", "seq")
         as_blocks = hg.host_to_global_array(WHOLE, partition=spec, mesh=mesh).shape
         asks = outcome(lambda: next(hg.GlobalIterator([WHOLE], partition=spec, mesh=mesh)))
         told = next(hg.GlobalIterator([WHOLE], partition=spec, mesh=mesh, holds="examples"))
@@ -110,7 +113,8 @@ def test_on_a_diagonal_mesh_hosts_hold_every_row_and_blocks_are_refused(run_host
 
 def test_leaves_with_different_rows_are_refused_on_every_host(run_hosts):
     def host():
-        batch, partition = {"x": WHOLE, "y": WHOLE}, {"x": "full", "y": "batch"}
+        batch = {"x": WHOLE, "y": WHOLE}
+        partition = {"x": "full", "y": "batch"}
         mesh = make_mesh(model=2, data=2)
         return outcome(lambda: hg.host_to_global_array(batch, partition=partition, mesh=mesh))
 
@@ -121,7 +125,8 @@ def test_leaves_with_different_rows_are_refused_on_every_host(run_hosts):
 
 def test_shares_that_overlap_in_part_have_rows_but_no_index_and_the_loader_works(run_hosts):
     def host():
-        mesh, options = make_mesh(data=3, model=2), {"partition": "batch", "batch_size": 6}
+        mesh = make_mesh(data=3, model=2)
+        options = {"partition": "batch", "batch_size": 6}
         loader = hg.Loader(np.arange(12), mesh=mesh, check="all", **options)
         rows = hg.host_shard(partition="batch", mesh=mesh).rows(6)
         unequal = hg.GlobalIterator([rows + jax.process_index()], mesh=mesh, **options)
@@ -144,8 +149,10 @@ def test_shares_that_overlap_in_part_have_rows_but_no_index_and_the_loader_works
 @pytest.mark.parametrize(("hosts", "devices"), [(1, 4), (2, 2), (4, 1)])
 def test_the_same_global_batches_give_the_same_losses_on_any_topology(run_hosts, hosts, devices):
     rng = np.random.default_rng(0)
-    xs, ys = rng.normal(size=(6, 16, 5)), rng.normal(size=(6, 16))
-    expected, weights = [], np.zeros(5)
+    xs = rng.normal(size=(6, 16, 5))
+    ys = rng.normal(size=(6, 16))
+    expected = []
+    weights = np.zeros(5)
     for x, y in zip(xs, ys):
         expected.append(np.mean((x @ weights - y) ** 2))
         weights = weights - 0.1 * 2 * x.T @ (x @ weights - y) / 16
@@ -154,7 +161,8 @@ def test_the_same_global_batches_give_the_same_losses_on_any_topology(run_hosts,
         mesh = make_mesh(data=2, fsdp=2)
         rows = hg.host_shard(partition="batch", mesh=mesh).rows(16)
         step = jax.jit(jax.value_and_grad(lambda w, x, y: jnp.mean((x @ w - y) ** 2)))
-        weights, losses = np.zeros(5, np.float32), []
+        weights = np.zeros(5, np.float32)
+        losses = []
         for x, y in hg.GlobalIterator(zip(xs[:, rows], ys[:, rows]), mesh=mesh, partition="batch"):
             loss, grad = step(weights, x, y)
             weights = weights - 0.1 * np.asarray(grad)

@@ -237,7 +237,8 @@ def test_any_layout_in_memory_gives_the_same_values(tmp_path, partition, copy):
 
 
 def test_the_ambient_mesh_is_read_on_the_callers_thread():
-    mesh, found = make_mesh(data=4), []
+    mesh = make_mesh(data=4)
+    found = []
     with jax.set_mesh(mesh):
         assert hg.host_to_global_array(ROWS).sharding.mesh == mesh
         thread = threading.Thread(
@@ -288,7 +289,8 @@ def test_lifting_is_an_explicit_transfer():
         _jax._private_put_works.cache_clear()
         options = {"batch_size": 4, "mesh": make_mesh(data=2), "prefetch": 0}
         batch, valid = next(hg.Loader(ROWS[:3], remainder="pad", with_valid=True, **options))
-        lifted, scattered = lift(ROWS), hg.scatter_from_host(ROWS, mesh=make_mesh(data=2))
+        lifted = lift(ROWS)
+        scattered = hg.scatter_from_host(ROWS, mesh=make_mesh(data=2))
         with pytest.raises(jax.errors.JaxRuntimeError, match="Disallowed"):
             jax.jit(jnp.sum)(ROWS)
     assert lifted.tolist() == scattered.tolist() == ROWS.tolist()
@@ -301,9 +303,16 @@ def test_a_list_of_large_integers_is_not_rounded():
 
 
 def test_where_the_runtime_copies_anyway_we_do_not_and_the_buffer_is_still_free(route, monkeypatch):
-    buffer, leases, lease = buffers.empty((4 << 20,), np.dtype(np.int32)), [], buffers._pool.lease
+    buffer = buffers.empty((4 << 20,), np.dtype(np.int32))
+    leases = []
+    real_lease = buffers._pool.lease
+
+    def counted_lease(size):
+        leases.append(size)
+        return real_lease(size)
+
     monkeypatch.setattr(_jax, "_COPIES_ANYWAY", ("cpu",))
-    monkeypatch.setattr(buffers._pool, "lease", lambda size: leases.append(size) or lease(size))
+    monkeypatch.setattr(buffers._pool, "lease", counted_lease)
     lifted = []
     for value in range(4):
         buffer[:] = value

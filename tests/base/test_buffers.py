@@ -30,7 +30,8 @@ def test_threads_that_lift_at_once_never_share_a_buffer_whatever_reference_count
 @pytest.mark.parametrize("view", [lambda x: x[5:][1:], memoryview, lambda x: x.view(np.int8).T])
 def test_memory_comes_back_only_when_its_last_view_is_gone(view):
     array = buffers.empty((77_777,), BYTE)
-    address, held = array.ctypes.data, view(array)
+    address = array.ctypes.data
+    held = view(array)
     del array
     other = buffers.empty((77_777,), BYTE)
     assert other.ctypes.data != address
@@ -42,7 +43,8 @@ def test_large_batches_are_not_given_new_memory_at_each_step():
     def faults():
         return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
 
-    batch, mesh = {key: np.ones(150 << 20, np.uint8) for key in "ab"}, make_mesh(data=1)
+    batch = {key: np.ones(150 << 20, np.uint8) for key in "ab"}
+    mesh = make_mesh(data=1)
     counts = []
     for _ in range(4):
         before = faults()

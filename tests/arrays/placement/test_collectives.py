@@ -89,7 +89,8 @@ def test_every_bit_survives_scatter_and_gather(run_hosts, partition, chunk):
     }
 
     def host():
-        usual, wire.CHUNK_BYTES = wire.CHUNK_BYTES, chunk
+        usual = wire.CHUNK_BYTES
+        wire.CHUNK_BYTES = chunk
         mesh = make_mesh([3, 0, 1, 2], data=2, seq=2)
         rules = {"*": partition, "scalar": "replicated"}
         arrays = hg.scatter_from_host(on_root(tree, 1), host=1, mesh=mesh, partition=rules)
@@ -110,7 +111,8 @@ def test_every_bit_survives_scatter_and_gather(run_hosts, partition, chunk):
 
 def test_a_mistake_on_one_host_raises_on_all_and_the_next_call_works(run_hosts):
     def host():
-        mesh, me = make_mesh(), jax.process_index()
+        mesh = make_mesh()
+        me = jax.process_index()
         x = hg.host_to_global_array(np.ones(2 + 2 * me), mesh=mesh)
         same = hg.host_to_global_array(np.ones(2), mesh=mesh)
         errors = [
@@ -142,7 +144,8 @@ def test_a_mistake_on_one_host_raises_on_all_and_the_next_call_works(run_hosts):
 
 def test_all_reduce_counts_replicas_once_and_keeps_64_bits(run_hosts):
     def host():
-        mesh, shard = make_mesh(data=2, model=2), jax.process_index() // 2
+        mesh = make_mesh(data=2, model=2)
+        shard = jax.process_index() // 2
         tree = {"tokens": 2**53 + 1 + shard, "loss": np.array([1 + 2.0**-40, shard]), "ok": True}
         ops = ("sum", "mean", "min", "max")
         by_op = [hg.all_reduce(tree, op, mesh=mesh, partition="batch") for op in ops]
@@ -162,7 +165,8 @@ def test_all_reduce_counts_replicas_once_and_keeps_64_bits(run_hosts):
 
 def test_no_other_host_allocates_the_whole_array(run_hosts):
     def host():
-        usual, wire.CHUNK_BYTES = wire.CHUNK_BYTES, 1 << 20
+        usual = wire.CHUNK_BYTES
+        wire.CHUNK_BYTES = 1 << 20
         whole = on_root(np.ones((4, 1 << 20), np.float32))
         tracemalloc.start()
         hg.gather_to_host(hg.scatter_from_host(whole, mesh=make_mesh()))
@@ -179,7 +183,9 @@ def test_no_other_host_allocates_the_whole_array(run_hosts):
 def test_groups_work_apart_from_each_other(run_hosts):
     def host():
         group = jax.process_index() // 2
-        mesh, root, sign = hg.device_groups([1, 1], unit="host")[group], 2 * group, 1 - 2 * group
+        mesh = hg.device_groups([1, 1], unit="host")[group]
+        root = 2 * group
+        sign = 1 - 2 * group
         loader = hg.Loader(sign * np.arange(8), batch_size=2, mesh=mesh, epochs=None)
         for _ in range(1 + 2 * group):  # one group does more than the other
             slabs = hg.scatter_from_host(on_root(sign * SLABS, root), host=root, mesh=mesh)

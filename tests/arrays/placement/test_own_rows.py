@@ -35,7 +35,8 @@ def placed(whole, mesh, spec):
 )
 def test_each_valid_row_is_on_one_host_beside_its_id(run_hosts, devices, sizes, order, counts):
     def host():
-        mesh, rows = make_mesh(order, **sizes), []
+        mesh = make_mesh(order, **sizes)
+        rows = []
         other = jax.sharding.Mesh(mesh.devices.ravel()[::-1], ("all",))
         for batch, valid in load(mesh):
             whole = hg.to_numpy(batch["id"])[:, None] * 10 + np.arange(6, dtype=np.int32)
@@ -96,7 +97,8 @@ def test_a_host_leaf_is_refused_if_its_rows_are_elsewhere_or_unknown(run_hosts):
             return hg.own_rows(hg.OnHost(list(batch["name"].value)), valid)
 
         options = {"partition": {"id": P("data"), "name": "host"}, "with_valid": True}
-        mesh, ids = make_mesh(data=2, seq=3), np.arange(6) + 6 * jax.process_index()
+        mesh = make_mesh(data=2, seq=3)
+        ids = np.arange(6) + 6 * jax.process_index()
         batch, _ = next(hg.GlobalIterator([{"id": ids, "name": ids}], mesh=mesh, **options))
         moved = placed(np.ones(12, bool), mesh, P(("seq", "data")))
         padded = hg.own_rows(hg.OnHost(ids), placed(np.arange(12) % 6 == 1, mesh, P("data")))
@@ -142,7 +144,8 @@ def test_a_host_that_owns_no_row_does_not_run_ahead_of_its_collectives(run_hosts
 
 def test_hosts_that_would_move_other_things_raise_and_do_not_hang(run_hosts):
     def host():
-        _, valid = next(load(mesh := make_mesh(data=2)))
+        mesh = make_mesh(data=2)
+        _, valid = next(load(mesh))
         x = placed(np.ones((24, 2 + 2 * jax.process_index())), mesh, P(None, "data"))
         return type(outcome(lambda: hg.own_rows(x, valid)))
 

@@ -38,7 +38,8 @@ def test_padding_is_trimmed_and_the_pairs_rebuild_on_any_mesh(
 
 def test_unique_gives_each_region_once_in_the_whole_job(run_hosts):
     def host():
-        mesh, found = make_mesh(model=2, data=4), []
+        mesh = make_mesh(model=2, data=4)
+        found = []
         for partition in ("batch", "replicated"):
             x = hg.host_to_global_array(np.arange(4), mesh=mesh, partition=partition)
             own = hg.local_shards(x)

@@ -29,7 +29,8 @@ def specs(draw, names):
 def layouts(draw):
     """A mesh with any host on any device, so shares may be unequal and host numbers sparse."""
     shape = draw(st.sampled_from(SHAPES))
-    size, names = math.prod(shape), list("abc"[: len(shape)])
+    size = math.prod(shape)
+    names = list("abc"[: len(shape)])
     in_order = st.sampled_from([1, 2, 4]).map(lambda each: [i // each for i in range(size)])
     anywhere = st.lists(st.sampled_from([0, 1, 2, 5]), min_size=size, max_size=size)
     owners = np.reshape(draw(in_order | anywhere), shape)

@@ -89,7 +89,8 @@ def in_environment(function):
 def test_a_bucket_gives_what_a_folder_does(bucket, tmp_path, suffix, shuffle):
     folder = writers.write(tmp_path / "data", suffix)
     url = bucket.upload(folder, f"files/{uuid.uuid4().hex} é%20")
-    local, remote = writers.read(folder, suffix), writers.read(url, suffix)
+    local = writers.read(folder, suffix)
+    remote = writers.read(url, suffix)
     assert stream(remote, shuffle=shuffle, epochs=2) == stream(local, shuffle=shuffle, epochs=2)
     load(remote, shuffle=shuffle).set_state(load(local, shuffle=shuffle).get_state())
 
@@ -163,7 +164,8 @@ def test_a_glob_in_a_bucket_matches_what_it_does_in_a_folder(bucket, tmp_path, p
         "x1.jsonl",
     ]
     for i, name in enumerate(names):
-        (path := tmp_path / "data" / name).parent.mkdir(parents=True, exist_ok=True)
+        path = tmp_path / "data" / name
+        path.parent.mkdir(parents=True, exist_ok=True)
         writers.write_jsonl(path, [i])
     url = bucket.upload(tmp_path / "data", "globs")
     local, remote = (hg.sources.jsonl(f"{root}/{pattern}") for root in (tmp_path / "data", url))
@@ -205,9 +207,8 @@ def test_a_warm_start_from_a_cache_in_the_bucket_is_a_listing_and_a_manifest(
 ):
     monkeypatch.setenv("DATA", upload("tar", [4] * 30))
     monkeypatch.setenv("HOSTGLOBAL_CACHE", "s3://data/cache")
-    (config := tmp_path / "run.yaml").write_text(
-        "{source: {kind: tars, paths: '${DATA}/*'}, batch_size: 8}"
-    )
+    config = tmp_path / "run.yaml"
+    config.write_text("{source: {kind: tars, paths: '${DATA}/*'}, batch_size: 8}")
     assert main(["prepare", str(config)]) == 0
     assert "indexed 30 files" in capsys.readouterr().out
     bucket.proxy.reset()
@@ -223,7 +224,8 @@ def test_trouble_twice_changes_nothing_and_for_good_is_an_error_on_every_host(
     bucket, upload, run_hosts, trouble, suffix
 ):
     url = upload(suffix, [8])
-    expected, counts = list(writers.read(url, suffix)), itertools.count()
+    expected = list(writers.read(url, suffix))
+    counts = itertools.count()
     source = writers.read(url, suffix)
     bucket.proxy.trouble = lambda line: trouble if next(counts) < 2 else None
     assert list(source) == expected
@@ -297,7 +299,8 @@ def test_a_url_that_leads_nowhere_says_so(bucket, path, message):
 
 
 def test_a_host_that_cannot_open_its_data_tells_the_others(bucket, upload, run_hosts, tmp_path):
-    url, config = upload("jsonl"), tmp_path / "run.yaml"
+    url = upload("jsonl")
+    config = tmp_path / "run.yaml"
     config.write_text(
         "{source: {kind: jsonl, paths: '${DATA}/*', columns: id}, batch_size: 4, timeout: 60}"
     )
@@ -353,8 +356,10 @@ def test_text_in_a_bucket_with_the_cache_there_gives_what_a_folder_does(
         loader = load(hg.Pack(documents, seq_len=40, method="fit"), **options)
         return jax.device_get(list(loader)), documents[47], loader.get_state()
 
-    folder, tokenizer = writers.write(tmp_path / "data", suffix), write_tokenizer(tmp_path)
-    expected, url = rows(folder), bucket.upload(folder, f"files/{uuid.uuid4().hex}")
+    folder = writers.write(tmp_path / "data", suffix)
+    tokenizer = write_tokenizer(tmp_path)
+    expected = rows(folder)
+    url = bucket.upload(folder, f"files/{uuid.uuid4().hex}")
     monkeypatch.setenv("HOSTGLOBAL_CACHE", f"{url}-cache")
     np.testing.assert_equal(rows(url), expected)
     monkeypatch.setattr(Planner, "_plan", None)  # it is warm
@@ -389,8 +394,10 @@ def test_threads_and_workers_change_nothing_in_a_bucket(
 
 @pytest.mark.parametrize("form", ["parquet", "jsonl", "jsonl.gz"])
 def test_chains_of_views_in_a_bucket_give_what_a_list_does(bucket, tmp_path, monkeypatch, form):
-    (folder := tmp_path / "data").mkdir()
-    items, url = data.write(folder, form)[1], bucket.upload(folder, f"files/{uuid.uuid4().hex}")
+    folder = tmp_path / "data"
+    folder.mkdir()
+    _, items = data.write(folder, form)
+    url = bucket.upload(folder, f"files/{uuid.uuid4().hex}")
     monkeypatch.setenv("HOSTGLOBAL_CACHE", f"{url}-cache")
     source = getattr(hg.sources, form.partition(".")[0])(f"{url}/*")
     for seed in range(5):
@@ -403,7 +410,8 @@ def test_a_run_outlasts_an_outage_and_its_cache_rebuilds_nothing(bucket, tmp_pat
     """The outage is counted in refusals, of which obstore alone would take four."""
     corpus.write(tmp_path)
     monkeypatch.setenv("HOSTGLOBAL_CACHE", f"s3://data/{uuid.uuid4().hex}")
-    source, refusals = corpus.documents(tmp_path), itertools.count()
+    source = corpus.documents(tmp_path)
+    refusals = itertools.count()
     bucket.proxy.trouble = lambda line: 503
     with corpus.builds() as built:
         for read in (lambda: source[0], lambda: corpus.documents(tmp_path)):
@@ -421,7 +429,8 @@ def test_a_run_outlasts_an_outage_and_its_cache_rebuilds_nothing(bucket, tmp_pat
 
 def test_damage_to_a_cache_in_a_bucket_is_mended(bucket, tmp_path, monkeypatch):
     corpus.write(tmp_path)
-    monkeypatch.setenv("HOSTGLOBAL_CACHE", f"s3://data/{(prefix := uuid.uuid4().hex)}")
+    prefix = uuid.uuid4().hex
+    monkeypatch.setenv("HOSTGLOBAL_CACHE", f"s3://data/{prefix}")
     source = corpus.documents(tmp_path)
     listed = bucket.client.list_objects_v2(Bucket="data", Prefix=prefix)["Contents"]
     first, second = (each for each in listed if each["Key"].endswith(".bin"))
@@ -433,7 +442,8 @@ def test_damage_to_a_cache_in_a_bucket_is_mended(bucket, tmp_path, monkeypatch):
 
 
 def test_options_for_a_prefix_win_over_the_environment(bucket, upload, monkeypatch):
-    here, there = upload("jsonl"), upload("jsonl")
+    here = upload("jsonl")
+    there = upload("jsonl")
     other = Proxy(bucket.port)
     hg.configure(stores={there: {"endpoint": f"http://127.0.0.1:{other.port}"}})
     assert list(writers.read(here, "jsonl")) == list(writers.read(there, "jsonl"))
@@ -475,7 +485,8 @@ def test_urls_that_differ_in_their_query_are_different_files_unless_it_only_sign
 
 
 def test_results_in_a_bucket_outlive_a_failing_store_and_an_older_job(bucket):
-    url, proxy = f"s3://data/{uuid.uuid4().hex}", bucket.proxy
+    url = f"s3://data/{uuid.uuid4().hex}"
+    proxy = bucket.proxy
     proxy.trouble = lambda line: 403 if line.startswith("PUT") and "-000002-" in line else None
     with pytest.raises(hg.SourceError, match="cannot be written: permission is denied"):
         results.run(url)
@@ -487,7 +498,8 @@ def test_results_in_a_bucket_outlive_a_failing_store_and_an_older_job(bucket):
 
 
 def test_a_pattern_lists_only_its_own_folder_and_a_folder_is_read_whole(bucket, tmp_path):
-    url = bucket.upload(writers.write(tmp_path / "data", "parquet"), name := uuid.uuid4().hex)
+    name = uuid.uuid4().hex
+    url = bucket.upload(writers.write(tmp_path / "data", "parquet"), name)
     bucket.upload(FIXTURES / "mds/zstd", f"{name}/mds")
     assert len(hg.sources.parquet(url)) == 48 and len(hg.sources.mds(f"{url}/mds")) == 6
     bucket.proxy.reset()
@@ -500,14 +512,16 @@ def test_a_pattern_lists_only_its_own_folder_and_a_folder_is_read_whole(bucket, 
 def test_a_cold_prepare_fetches_each_file_once(bucket, upload, tmp_path, monkeypatch, group_bytes):
     monkeypatch.setattr(filling, "_GROUP_BYTES", group_bytes)
     monkeypatch.setenv("RAYON_NUM_THREADS", "2")  # so that it is put back afterwards
-    url, tokenizer = upload("jsonl.gz", size=2000), write_tokenizer(tmp_path)
+    url = upload("jsonl.gz", size=2000)
+    tokenizer = write_tokenizer(tmp_path)
     steps = [
         {"filter": [["id", ">", 2]]},
         {"tokenize": {"tokenizer": str(tokenizer), "eos": 0, "keep": ["id"]}},
         {"pack": {"seq_len": 16}},
     ]
     source = {"kind": "jsonl", "paths": f"{url}/*", "then": steps}
-    (config := tmp_path / "data.yaml").write_text(json.dumps({"source": source}))
+    config = tmp_path / "data.yaml"
+    config.write_text(json.dumps({"source": source}))
     bucket.proxy.reset()
     assert main(["prepare", str(config), "--workers", "1"]) == 0
     assert bucket.proxy.bytes(".gz") == sum(x.stat().st_size for x in tmp_path.glob("*/*.gz"))

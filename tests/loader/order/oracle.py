@@ -7,7 +7,8 @@ from fractions import Fraction
 
 import numpy as np
 
-WORD, GOLDEN = (1 << 64) - 1, 0x9E3779B97F4A7C15
+WORD = (1 << 64) - 1
+GOLDEN = 0x9E3779B97F4A7C15
 
 
 def key(seed, purpose):
@@ -33,7 +34,8 @@ def part_at(position, weights):
         return 0, position
     half = len(weights) // 2
     share = Fraction(sum(weights[:half])) / sum(weights)
-    before, after = (math.floor(n * share + Fraction(1, 2)) for n in (position, position + 1))
+    before = math.floor(position * share + Fraction(1, 2))
+    after = math.floor((position + 1) * share + Fraction(1, 2))
     if after > before:
         return part_at(before, weights[:half])
     part, place = part_at(position - before, weights[half:])
@@ -45,7 +47,9 @@ def locate(position, parts, seed, shuffle):
     part, place = part_at(position, [weight for _, _, weight in parts])
     name, length, _ = parts[part]
     epoch, index = divmod(place, length)
-    return part, permutation(seed, name, length, epoch)[index] if shuffle else index
+    if shuffle:
+        index = permutation(seed, name, length, epoch)[index]
+    return part, index
 
 
 def generator(seed, position):

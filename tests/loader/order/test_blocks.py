@@ -41,7 +41,8 @@ def test_the_order_is_frozen():
     st.integers(0, 3),
 )
 def test_the_lanes_laid_end_to_end_are_whole_blocks_in_a_new_order(sizes, lanes, epoch):
-    count, block_of = sum(sizes), np.repeat(np.arange(len(sizes)), sizes)
+    count = sum(sizes)
+    block_of = np.repeat(np.arange(len(sizes)), sizes)
     order = BlockOrder([np.array(sizes)], [7], lanes)
     indices = order.locate(np.arange(count) + epoch * count).indices
     line = np.concatenate([indices[lane::lanes] for lane in range(lanes)])
@@ -111,8 +112,14 @@ def test_an_order_that_would_thrash_is_refused_and_the_advice_works(tmp_path, mo
         load(source, shuffle=True)
     with pytest.raises(hg.ConfigError, match="fewer lanes"):
         load(source, lanes=16)
-    loads, real = [], source._dataset.blocks.decoded.load
-    source._dataset.blocks.decoded.load = lambda block: loads.append(block) or real(block)
+    loads = []
+    real_load = source._dataset.blocks.decoded.load
+
+    def counted_load(block):
+        loads.append(block)
+        return real_load(block)
+
+    source._dataset.blocks.decoded.load = counted_load
     for shuffle in (hg.Blocks(4), False):
         ids = batches(load(source, shuffle=shuffle, transform=writers.id_of))
         assert sorted(np.ravel(ids)) == list(range(256))

@@ -47,14 +47,19 @@ def shared(amount, weights):
 
 def restated(schedule, caps, exact, length):
     """The part at each position, one at a time."""
-    stream, resting, debts, start, now = [], set(), [0] * 5, 0, {}
+    stream = []
+    resting = set()
+    debts = [0] * 5
+    start = 0
+    now = {}
 
     def begin(weights):
         nonlocal start, now
         given = stream[start:]
         for part, due in zip(now, shared(len(given) * ONE, list(now.values())) if now else ()):
             debts[part] += due - given.count(part) * ONE
-        start, now = len(stream), {p: weights[p] for p in sorted(weights) if p not in resting}
+        start = len(stream)
+        now = {p: weights[p] for p in sorted(weights) if p not in resting}
 
     while len(stream) < length:
         if len(stream) in schedule:
@@ -79,7 +84,8 @@ def restated(schedule, caps, exact, length):
 def test_stages_follow_their_restatement_both_ways(schedule, caps, exact):
     if exact or caps:  # debts are kept to 32 bits, of shares that are kept to 132
         schedule = {at: {p: min(w, 1000) for p, w in x.items()} for at, x in schedule.items()}
-    expected, stages = restated(schedule, caps, exact, 90), Stages(5, schedule, caps, exact)
+    expected = restated(schedule, caps, exact, 90)
+    stages = Stages(5, schedule, caps, exact)
     assert min(90 if stages.end is None else stages.end, 90) == len(expected)
     parts, places = stages.locate(np.arange(len(expected)))
     assert parts.tolist() == expected
@@ -104,7 +110,9 @@ def test_the_orders_with_caps_and_carried_rounding_are_frozen():
 
 @pytest.mark.parametrize(("count", "length"), [(3, 1), (3, 256), (40, 7), (40, 256)])
 def test_carried_rounding_keeps_every_part_within_a_few_examples(count, length):
-    rng, schedule, due = random.Random(count + length), {}, np.zeros(count)
+    rng = random.Random(count + length)
+    schedule = {}
+    due = np.zeros(count)
     for stage in range(300):
         parts = rng.sample(range(count), rng.randint(1, count))
         schedule[stage * length] = {part: rng.choice([1, 3, 40, 1000]) for part in parts}
@@ -137,12 +145,14 @@ def test_an_order_is_inverted_far_into_a_huge_source():
     st.randoms(),
 )
 def test_find_gives_the_positions_that_locate_gives_those_indices(sizes, shuffle, rng):
-    stages, blocks = Stages(2, {0: {0: 3, 1: 1}, 17: {0: 1}}), [np.array(sizes), np.array([5])]
+    stages = Stages(2, {0: {0: 3, 1: 1}, 17: {0: 1}})
+    blocks = [np.array(sizes), np.array([5])]
     if isinstance(shuffle, int):
         order = BlockOrder(blocks, [7, 8], shuffle, stages)
     else:
         order = Order([sum(sizes), 5], [7, 8] if shuffle == "perfect" else None, stages)
-    stop, wanted = rng.randint(0, 3 * sum(sizes)), rng.sample(range(sum(sizes)), len(sizes))
+    stop = rng.randint(0, 3 * sum(sizes))
+    wanted = rng.sample(range(sum(sizes)), len(sizes))
     _, parts, _, indices = order.locate(np.arange(stop))
     expected = np.flatnonzero((parts == 0) & np.isin(indices, wanted))
     assert sorted(order.find(0, np.array(wanted), stop)) == expected.tolist()

@@ -131,7 +131,8 @@ def test_bfloat16_is_float32_to_others_and_itself_to_us(tmp_path):
 
 
 def test_each_row_keeps_its_own_values_when_a_buffer_is_reused(tmp_path):
-    buffer, shared = np.zeros((4, 3), np.int32), [0]
+    buffer = np.zeros((4, 3), np.int32)
+    shared = [0]
     loader = load(shuffle=False)
     with hg.Results(tmp_path / "out", loader, version=None) as results:
         for batch, valid in results:

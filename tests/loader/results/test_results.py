@@ -135,7 +135,9 @@ def test_positions_are_right_under_blocks_and_under_a_budget(tmp_path):
 def test_memory_is_bounded_however_rare_commits_are(tmp_path, monkeypatch):
     monkeypatch.setattr(writer, "FILE_BYTES", 100)
     monkeypatch.setattr(results_module, "_QUEUED_BYTES", 100)
-    real, is_free, steps = folders._OnDisk.write, threading.Event(), []
+    real = folders._OnDisk.write
+    is_free = threading.Event()
+    steps = []
 
     def stuck(folder, name, data):
         if name.endswith(".parquet") and not is_free.wait(0.5):
@@ -175,7 +177,8 @@ def test_other_results_are_refused_and_left_alone(tmp_path, options, message):
 
 
 def test_mistakes_in_the_loop_are_refused(tmp_path):
-    with hg.Results(tmp_path, loader := load(), version=None) as results:
+    loader = load()
+    with hg.Results(tmp_path, loader, version=None) as results:
         batch, _ = next(results)
         with pytest.raises(hg.StateError, match="has not been written"):
             next(results)
@@ -197,10 +200,11 @@ def test_mistakes_in_the_loop_are_refused(tmp_path):
 
 def test_a_folder_that_hosts_do_not_share_is_refused_and_left_alone(run_hosts, tmp_path):
     def host():
-        (own := tmp_path / str(jax.process_index())).mkdir()
-        os.chdir(own)
+        own_folder = tmp_path / str(jax.process_index())
+        own_folder.mkdir()
+        os.chdir(own_folder)
         with mock.patch("hostglobal.loader.results.opening._SECONDS_TO_APPEAR", 0.2):
-            return outcome(lambda: run("/proc/self/cwd")), os.listdir(own)
+            return outcome(lambda: run("/proc/self/cwd")), os.listdir(own_folder)
 
     for error, left in run_hosts(host, hosts=2, devices=2):
         assert type(error) is hg.ConfigError and "all hosts share" in str(error) and not left
@@ -211,7 +215,8 @@ def test_a_full_disk_raises_on_every_host_at_one_step_and_loses_nothing(
     run_hosts, tmp_path, operation
 ):
     def host():
-        real, steps = getattr(folders._OnDisk, operation), []
+        real = getattr(folders._OnDisk, operation)
+        steps = []
 
         def failing(folder, name, other):
             is_chosen = (
@@ -233,7 +238,8 @@ def test_a_full_disk_raises_on_every_host_at_one_step_and_loses_nothing(
 
 def test_frozen_results_of_format_1_are_finished_by_a_later_release(tmp_path):
     """The fixture is never edited. One of its committed files has not yet been moved."""
-    shutil.copytree(FIXTURES / "results_v1", out := tmp_path / "out")
+    out = tmp_path / "out"
+    shutil.copytree(FIXTURES / "results_v1", out)
     assert run(out, version="v1", columns=lambda x: {"id": x, "half": x.astype(jnp.bfloat16)}) == 6
     rows = list(hg.sources.parquet(out / "*.parquet"))
     assert sorted(row["half"] for row in rows) == list(range(COUNT))
