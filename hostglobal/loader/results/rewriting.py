@@ -9,6 +9,7 @@ from typing import Any
 
 from hostglobal.base.errors import SourceError
 from hostglobal.data.formats.arrow.errors import naming_errors
+from hostglobal.data.formats.arrow.library import pa
 from hostglobal.io.storage.files import SeekableFile
 from hostglobal.io.storage.folders import Folder
 from hostglobal.io.storage.listing import one
@@ -18,14 +19,14 @@ from hostglobal.loader.results import commits, tables
 def bring_up_to_date(folder: Folder, name: str, schema: Any, opening: int) -> None:
     """Rewrites a committed file, unless it has that schema. Readers see it whole throughout."""
     # Parquet changes some types a little, so the comparison is with what a new file would have.
-    empty_file = tables.arrow().BufferReader(tables.parquet_of([], schema))
+    empty_file = pa.BufferReader(tables.parquet_of([], schema))
     wanted = tables.parquet().read_schema(empty_file)
     if _schema_of(folder, name) == wanted:
         return
 
     file = one(f"{folder.name}/{name}")
     with naming_errors(file, "its rows"):
-        content = tables.arrow().BufferReader(file.head(file.size))
+        content = pa.BufferReader(file.head(file.size))
         reader = tables.parquet().ParquetFile(content, page_checksum_verification=True)
         batches = reader.read().to_batches()
     draft = commits.pending(opening, name)

@@ -13,23 +13,20 @@ import numpy as np
 from hostglobal.base.errors import ConfigError, DtypeError, summarise
 from hostglobal.base.extras import require
 from hostglobal.data.formats.arrow import named_dtypes
+from hostglobal.data.formats.arrow.library import pa
 from hostglobal.data.formats.arrow.values import VENDOR
 
 
-def arrow() -> Any:
-    """Imports pyarrow, or says which extra has it."""
-    return require("pyarrow", extra="parquet")
-
-
 def parquet() -> Any:
+    """Imports pyarrow's module for Parquet."""
     return require("pyarrow.parquet", extra="parquet")
 
 
 def stated_types(types: Any) -> dict[str, Any]:
     """Checks the argument `types`, and gives an Arrow type for each column that it names."""
-    pyarrow = arrow()  # a missing extra shows here, before the first step
+    require("pyarrow", extra="parquet")  # a missing extra shows here, before the first step
     try:
-        schema = pyarrow.schema(dict(types or {}))
+        schema = pa.schema(dict(types or {}))
     except (TypeError, ValueError) as error:
         raise ConfigError(
             f'types must map columns to pyarrow\'s types, or to their names, such as "string", '
@@ -43,30 +40,29 @@ def stated_types(types: Any) -> dict[str, Any]:
 def batch_of(columns: Mapping[str, Any], types: Mapping[str, Any]) -> Any:
     """A step's columns as a record batch. Those in `types` have that type, even if absent."""
     arrays = {name: _column(rows, name) for name, rows in columns.items()}
-    nulls = arrow().nulls(len(columns["position"]))
+    nulls = pa.nulls(len(columns["position"]))
     for name, stated in types.items():
         arrays[name] = _as_stated(arrays.get(name, nulls), stated, name)
-    return arrow().record_batch(arrays)
+    return pa.record_batch(arrays)
 
 
 def _column(rows: Any, name: str) -> Any:
     """One column as an Arrow array. `rows` is an array, a list, or a dict of further columns."""
-    pyarrow = arrow()
     if isinstance(rows, Mapping):
         fields = [_column(field_rows, f"{name}.{key}") for key, field_rows in rows.items()]
-        return pyarrow.StructArray.from_arrays(fields, list(rows))
+        return pa.StructArray.from_arrays(fields, list(rows))
     try:
         if _is_numeric(rows):
             return _numbers(rows)
         present = [row for row in rows if row is not None]
         if present and all(map(_is_numeric, present)):
             # Each row may have a shape of its own, and a row that is None becomes a null.
-            joined = pyarrow.concat_arrays([_numbers(np.asarray(row)[None]) for row in present])
+            joined = pa.concat_arrays([_numbers(np.asarray(row)[None]) for row in present])
             is_null = np.array([row is None for row in rows])
             places_in_joined = np.cumsum(~is_null) - 1
-            return joined.take(pyarrow.array(places_in_joined, mask=is_null))
-        return pyarrow.array(rows.tolist() if isinstance(rows, np.ndarray) else rows)
-    except (pyarrow.ArrowException, ValueError, TypeError, OverflowError) as error:
+            return joined.take(pa.array(places_in_joined, mask=is_null))
+        return pa.array(rows.tolist() if isinstance(rows, np.ndarray) else rows)
+    except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
         raise DtypeError(
             f"the result {name!r} cannot be written ({summarise(error, most=200)}). Give each row "
             "real numbers, text, bytes, or lists or dicts of those, and all rows the same."
@@ -83,20 +79,19 @@ def _numbers(rows: np.ndarray) -> Any:
 
     Arrow lacks bfloat16 and its kin. They are stored as float32, in a type that has their name.
     """
-    pyarrow = arrow()
     is_foreign = rows.dtype.type.__module__.startswith("ml_dtypes")
     values = rows.astype(np.float32) if is_foreign else rows
 
     # The flat values are wrapped in lists once for each dimension, from the innermost out.
-    array = pyarrow.array(values.reshape(-1))
+    array = pa.array(values.reshape(-1))
     for dimension in reversed(range(1, rows.ndim)):
         list_count = np.prod(rows.shape[:dimension])
         offsets = np.arange(list_count + 1) * rows.shape[dimension]
-        array = pyarrow.ListArray.from_arrays(pyarrow.array(offsets, pyarrow.int32()), array)
+        array = pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), array)
     if not is_foreign:
         return array
-    named_type = pyarrow.opaque(array.type, rows.dtype.name, VENDOR)
-    return pyarrow.ExtensionArray.from_storage(named_type, array)
+    named_type = pa.opaque(array.type, rows.dtype.name, VENDOR)
+    return pa.ExtensionArray.from_storage(named_type, array)
 
 
 def _as_stated(array: Any, stated: Any, name: str) -> Any:
@@ -110,7 +105,7 @@ def _as_stated(array: Any, stated: Any, name: str) -> Any:
         )
     try:
         return array.cast(stated)
-    except arrow().ArrowException as error:
+    except pa.ArrowException as error:
         raise DtypeError(
             f"the result {name!r} is {array.type}, and cannot be written as {stated} "
             f"({summarise(error, most=200)}). Change it in types=."
@@ -119,7 +114,7 @@ def _as_stated(array: Any, stated: Any, name: str) -> Any:
 
 def _keys_in(arrow_type: Any) -> Iterator[str]:
     """The dotted path of every key of every dict in a value of this type."""
-    if arrow().types.is_struct(arrow_type):
+    if pa.types.is_struct(arrow_type):
         for field in arrow_type:
             yield field.name
             for key in _keys_in(field.type):
@@ -130,7 +125,6 @@ def _keys_in(arrow_type: Any) -> Iterator[str]:
 
 def common_schema(schemas: Mapping[str, Any]) -> Any:
     """The schema that can hold the values of all of these. Their keys are what errors call them."""
-    pyarrow = arrow()
     fields: dict[str, Any] = {}
     first_seen_in: dict[str, str] = {}
     # Columns are unified one at a time, so that an error can name the one that is at fault.
@@ -139,15 +133,15 @@ def common_schema(schemas: Mapping[str, Any]) -> Any:
             earlier = fields.get(field.name, field)
             first_seen_in.setdefault(field.name, origin)
             try:
-                both = pyarrow.unify_schemas([pyarrow.schema([earlier]), pyarrow.schema([field])])
-            except pyarrow.ArrowException:
+                both = pa.unify_schemas([pa.schema([earlier]), pa.schema([field])])
+            except pa.ArrowException:
                 raise DtypeError(
                     f"the result {field.name!r} is {earlier.type} in {first_seen_in[field.name]}, "
                     f"but {field.type} in {origin}. Write one dtype throughout, or state it in "
                     "types=."
                 ) from None
             fields[field.name] = both.field(0)
-    return pyarrow.schema(fields.values())
+    return pa.schema(fields.values())
 
 
 def to_text(schema: Any) -> str | None:
@@ -161,25 +155,24 @@ def from_text(text: str | None) -> Any:
     """The inverse of `to_text`."""
     if text is None:
         return None
-    return arrow().ipc.read_schema(arrow().py_buffer(base64.b64decode(text)))
+    return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(text)))
 
 
 def parquet_of(batches: Sequence[Any], schema: Any) -> Any:
     """The bytes of a file with these batches' rows, and with nulls for whatever they lack."""
-    pyarrow = arrow()
     stored = named_dtypes.schema_in_file(schema)
     cast_batches = []
     for batch in batches:
         arrays = dict(zip(batch.schema.names, batch.columns))
-        nulls = pyarrow.nulls(len(batch))
+        nulls = pa.nulls(len(batch))
         columns = [arrays.get(field.name, nulls).cast(field.type) for field in stored]
-        cast_batches.append(pyarrow.record_batch(columns, schema=stored))
+        cast_batches.append(pa.record_batch(columns, schema=stored))
 
-    sink = pyarrow.BufferOutputStream()
-    table = pyarrow.Table.from_batches(cast_batches, stored)
+    sink = pa.BufferOutputStream()
+    table = pa.Table.from_batches(cast_batches, stored)
     try:
         parquet().write_table(table, sink, use_dictionary=False, write_page_checksum=True)
-    except pyarrow.ArrowNotImplementedError as error:
+    except pa.ArrowNotImplementedError as error:
         raise DtypeError(
             f"Parquet cannot hold these results ({summarise(error, most=200)}). State the "
             "column's type in types=, or write None in place of an empty dict."
