@@ -2,8 +2,14 @@
 
 import dataclasses
 import functools
+import json
+import os
+import subprocess
+import sys
 import time
 import tracemalloc
+from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -15,6 +21,8 @@ from hostglobal.arrays.lifter import BatchPlan
 from hostglobal.arrays.plan.grid import HostGrid
 from hostglobal.arrays.plan.leaves import plan_leaves
 from hostglobal.arrays.staging import StagedLeaf
+from hostglobal.io.cache import manifests, replacements
+from hostglobal.io.cache.entries import Entries
 
 
 def many_hosts(rounds):
@@ -104,7 +112,122 @@ def peak_memory(path, rows):
 
 
 def memory(folder):
-    token_file(small := folder / "small.bin", 1 << 15)
-    token_file(large := folder / "large.bin", 10 << 15)
+    small = folder / "small.bin"
+    large = folder / "large.bin"
+    token_file(small, 1 << 15)
+    token_file(large, 10 << 15)
     cases = [(small, ROWS), (large, ROWS), (large, 10 * ROWS)]
     return [hg.testing.run_hosts(peak_memory, hosts=1, devices=8, args=case)[0] for case in cases]
+
+
+# A warm start on a corpus of FineWeb's shape.
+
+FILES = 27_000
+ROW_GROUPS = 1_000
+ROWS_A_GROUP = 8
+TOKENIZER = Path(__file__).parent.parent / "tests/fixtures/text_v1/tokenizer.json"
+
+# It is a script, so that the measured process imports nothing that a user's would not.
+WARM_START = """
+import json, sys, time
+import hostglobal as hg
+
+texts = hg.sources.parquet(sys.argv[1] + "/*.parquet").filter([("score", ">=", 1)])
+train = texts.split({"train": 0.99, "eval": 0.01}, by="id")["train"]
+rows = hg.Pack(hg.sources.tokenized(train, tokenizer=sys.argv[2], eos=0), seq_len=128)
+
+def figures():
+    with open("/proc/self/status") as status:
+        peak = next(int(line.split()[1]) for line in status if line.startswith("VmHWM"))
+    return {"processor_s": round(time.process_time(), 2), "peak_mb": round(peak * 1024 / 1e6)}
+
+if __name__ == "__main__":
+    opened = figures()
+    with hg.Loader(rows, batch_size=8, mesh=hg.make_mesh({"data": -1}), shuffle=True) as loader:
+        next(loader)
+        print(json.dumps({"rows": len(rows), "opened": opened, "first batch": figures()}))
+"""
+
+
+def write_parquet(path, row_groups):
+    import pyarrow as pa
+    from pyarrow import parquet
+
+    numbers = np.arange(row_groups * ROWS_A_GROUP)
+    columns = {
+        "id": [f"doc{number}" for number in numbers],
+        "score": numbers % 5,
+        "text": [f"This is the text of document {number}." for number in numbers],
+    }
+    parquet.write_table(pa.table(columns), path, row_group_size=ROWS_A_GROUP)
+
+
+def open_pipeline(data):
+    """Opens the pipeline of `WARM_START` in this process."""
+    with mock.patch.object(sys, "argv", ["", str(data), str(TOKENIZER)]):
+        exec(WARM_START, {"__name__": "seeding"})
+
+
+def seed_cache(data, cache, files, row_groups):
+    """Leaves `cache` as if the pipeline had run on so many copies of one Parquet file.
+
+    The first file is real, and goes through every step. The others have one byte, so a start that
+    opened one would fail. Each of their entries is a hard link to that of the first file for the
+    same step, as are its tokens. The names and the manifests are made by the library itself.
+    """
+    data.mkdir()
+    write_parquet(data / "00000.parquet", row_groups)
+    built = []
+    real_build = Entries.build
+
+    def noting_build(entries, *args):
+        entry = real_build(entries, *args)
+        name = entries.names[0]
+        suffixes = [path.suffix for path in cache.glob(f"{name}*")]
+        built.append((name, entry, suffixes))
+        return entry
+
+    hg.configure(cache=cache)
+    with mock.patch.object(Entries, "build", noting_build):
+        open_pipeline(data)
+
+    # Each step is known by the name of its entry for the first file.
+    first_entries = {name: (entry, suffixes) for name, entry, suffixes in built}
+
+    def linking_find(entries, number):
+        entry, suffixes = first_entries[entries.names[0]]
+        if number:
+            for suffix in suffixes:
+                os.link(
+                    f"{cache}/{entries.names[0]}{suffix}",
+                    f"{cache}/{entries.names[number]}{suffix}",
+                )
+        return entry
+
+    for number in range(1, files):
+        (data / f"{number:05}.parquet").write_bytes(b"?")
+    with (
+        mock.patch.object(Entries, "find", linking_find),
+        # These two only save time. Neither leaves anything that a warm start reads.
+        mock.patch.object(manifests, "find_released", lambda *_: None),
+        mock.patch.object(replacements, "_keep_original", lambda *_: None),
+    ):
+        open_pipeline(data)
+    hg.configure(cache="")
+
+
+def warm_start(folder, files=FILES, row_groups=ROW_GROUPS):
+    """The processor time and peak memory of a new process that starts on a seeded cache.
+
+    Both count from the start of that process, and so include its imports. The targets are 5 s and
+    400 MB.
+    """
+    data = folder / "data"
+    cache = folder / "cache"
+    seed_cache(data, cache, files, row_groups)
+    output = subprocess.check_output(
+        [sys.executable, "-c", WARM_START, data, TOKENIZER],
+        env=os.environ | {"HOSTGLOBAL_CACHE": str(cache)},
+    )
+    work = f"a warm start of filter, split, tokenize and pack on {files:,} Parquet files"
+    return [{"work": work, "row groups a file": row_groups} | json.loads(output)]

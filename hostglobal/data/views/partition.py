@@ -13,8 +13,9 @@ them unread.
 """
 
 import collections
+import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,12 +53,13 @@ class _Group(NamedTuple):
     tokens: int | None
 
 
-class _Stretch(NamedTuple):
-    """Where one group lies in one shard's entry."""
+@dataclasses.dataclass
+class _Members:
+    """Where one group's examples lie. It lists only the shards that have some, by number."""
 
-    place: int  # among the summary's `groups`
-    first_row: int  # of the table
-    kept: Kept
+    kept: dict[int, Kept] = dataclasses.field(default_factory=dict)
+    first_rows: list[int] = dataclasses.field(default_factory=list)  # in each of those tables
+    blocks: dict[int, list[int]] = dataclasses.field(default_factory=dict)  # if not abridged
 
 
 class Partition:
@@ -84,26 +86,38 @@ class Partition:
         make = functools.partial(_make_entry, dataset, assign)
         self._dataset = dataset
         self._entries = build(Recipe(_KIND, keys, make, _verify_entry, abridge=_abridge))
-        self.summaries = self._entries.summaries
+        self.summaries = list(self._entries.summaries)
+        self._members = _members_by_name(self.summaries)
 
-        # A group is listed only for the shards that it has examples in.
-        self._stretches: dict[str, dict[int, _Stretch]] = collections.defaultdict(dict)
-        for shard, summary in enumerate(self.summaries):
-            first_row = 0
-            for place, group in enumerate(map(_Group._make, summary["groups"])):
-                kept = Kept(group.examples, group.digest, group.tokens)
-                self._stretches[group.name][shard] = _Stretch(place, first_row, kept)
-                first_row += group.examples
+        # Views outlast the partition, and need no more of a summary than its salt.
+        self._salts = np.array([summary["salt"] for summary in self.summaries], np.uint64)
+        self._entries.narrow_summaries("salt")
 
     @property
     def names(self) -> list[str]:
         """Those of the groups that have examples, sorted."""
-        return sorted(self._stretches)
+        return sorted(self._members)
 
     def view(self, name: str, side: Side | None = None) -> Selected:
         """The view of a group that has examples."""
-        subset = _Stored(self._entries, self._dataset.starts, self._stretches[name])
+        subset = _Stored(
+            self._entries, self._salts, self._dataset.starts, name, self._members[name]
+        )
         return Selected(self._dataset, subset, side=side, is_remote=self._entries.is_remote)
+
+
+def _members_by_name(summaries: Sequence[Summary]) -> dict[str, _Members]:
+    members_by_name: dict[str, _Members] = collections.defaultdict(_Members)
+    for shard, summary in enumerate(summaries):
+        first_row = 0
+        for name, examples, digest, blocks, tokens in summary["groups"]:
+            members = members_by_name[name]
+            members.kept[shard] = Kept(examples, digest, tokens)
+            members.first_rows.append(first_row)
+            if blocks is not None:
+                members.blocks[shard] = blocks
+            first_row += examples
+    return dict(members_by_name)
 
 
 def keep_where(
@@ -179,11 +193,12 @@ def _checks(numbers: np.ndarray, places: np.ndarray, salts: Any) -> np.ndarray:
     return np.asarray(scramble(words ^ salts) >> np.uint64(32))
 
 
-def _read_numbers(entries: Entries, shards: np.ndarray, places: np.ndarray) -> np.ndarray:
-    """The numbers at these places of these shards' tables, each of which is checked."""
+def _read_numbers(
+    entries: Entries, shards: np.ndarray, places: np.ndarray, salts: Any
+) -> np.ndarray:
+    """The numbers at these places of these shards' tables, each checked with its table's salt."""
     distinct_shards, table_of = np.unique(shards, return_inverse=True)
     files, table_starts = zip(*map(entries.table, distinct_shards.tolist()))
-    salts = [entries.summaries[shard]["salt"] for shard in distinct_shards.tolist()]
 
     # Consecutive rows of one table are read as one range.
     skips_a_row = np.diff(places, prepend=-2) != 1
@@ -193,7 +208,7 @@ def _read_numbers(entries: Entries, shards: np.ndarray, places: np.ndarray) -> n
     sizes = np.diff(run_starts, append=len(places)) * _ROW.itemsize
     rows = read_small(files, table_of[run_starts], offsets, sizes).view(_ROW)
 
-    expected = _checks(rows["number"], places, np.array(salts, np.uint64)[table_of])
+    expected = _checks(rows["number"], places, salts)
     is_damaged = rows["check"] != expected
     if is_damaged.any():
         raise files[table_of[is_damaged.argmax()]].changed("its index fails its checksum")
@@ -201,27 +216,36 @@ def _read_numbers(entries: Entries, shards: np.ndarray, places: np.ndarray) -> n
 
 
 def _verify_entry(entries: Entries, shard: int) -> None:
-    groups = map(_Group._make, entries.summaries[shard]["groups"])
+    summary = entries.summaries[shard]
+    groups = map(_Group._make, summary["groups"])
     row_count = sum(group.examples for group in groups)
     for first in range(0, row_count, _READ_AT_ONCE):
         places = np.arange(first, min(first + _READ_AT_ONCE, row_count))
-        _read_numbers(entries, np.full_like(places, shard), places)
+        _read_numbers(entries, np.full_like(places, shard), places, np.uint64(summary["salt"]))
 
 
 class _Stored(Subset):
     """One group's examples. Their numbers stay in the cache, and are read as they are needed."""
 
     def __init__(
-        self, entries: Entries, source_starts: np.ndarray, stretches: Mapping[int, _Stretch]
+        self,
+        entries: Entries,
+        salts: np.ndarray,
+        source_starts: np.ndarray,
+        name: str,
+        members: _Members,
     ) -> None:
         self._entries = entries
+        self._salts = salts
         self._source_starts = source_starts
-        self._stretches = stretches
-        self.kept = {shard: stretch.kept for shard, stretch in stretches.items()}
+        self._name = name
+        self._blocks = members.blocks
+        self.kept = members.kept
 
-        # For each stretch in turn: its shard, its first row there, and its first index in the view.
-        self._shards = np.array(list(stretches))
-        self._first_rows = np.array([stretch.first_row for stretch in stretches.values()])
+        # The group is a stretch of rows in each of some shards' tables. For each stretch in turn:
+        # its shard, its first row there, and its first index in the view.
+        self._shards = np.array(list(members.kept))
+        self._first_rows = np.array(members.first_rows)
         self._starts = np.cumsum([0, *(kept.examples for kept in self.kept.values())])
 
     def to_source(self, indices: np.ndarray) -> np.ndarray:
@@ -235,13 +259,16 @@ class _Stored(Subset):
         stretches = self._starts.searchsorted(indices, side="right") - 1
         shards = self._shards[stretches]
         places = self._first_rows[stretches] + indices - self._starts[stretches]
+        salts = self._salts[shards]
 
         def read_rows(rows: np.ndarray) -> np.ndarray:
-            return _read_numbers(self._entries, shards[rows], places[rows])
+            return _read_numbers(self._entries, shards[rows], places[rows], salts[rows])
 
         numbers = self._entries.read_or_rebuild(read_rows, shards)
         return np.asarray(self._source_starts[shards] + numbers)
 
     def kept_by_block(self, shard: Shard[Dataset]) -> list[int]:
-        groups = self._entries.whole_summary(shard.number)["groups"]
-        return _Group._make(groups[self._stretches[shard.number].place]).blocks or []
+        if shard.number in self._blocks:
+            return self._blocks[shard.number]
+        groups = map(_Group._make, self._entries.whole_summary(shard.number)["groups"])
+        return next(group.blocks or [] for group in groups if group.name == self._name)

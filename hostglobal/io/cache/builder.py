@@ -53,14 +53,14 @@ def _start(entries: Entries) -> None:
     """Finds or builds the entries for a run."""
     manifest = manifests.find(entries)
     if manifest is not None:
-        entries.put_all(manifest.stored_names, manifest.entries)
+        entries.put_all(manifest.stored_names, manifest.entries, manifest.summaries)
         return
 
     names = list(entries.names)
     similar = manifests.find_similar(entries)
     released = manifests.find_released(entries) if similar is None else None
     if released is not None:
-        entries.put_all(released.stored_names, released.entries)
+        entries.put_all(released.stored_names, released.entries, released.summaries)
         # It is as good as a new one, unless it has long summaries that each start would parse.
         if any(entry.whole_summary is not None for entry in released.entries):
             manifests.write(entries, names)
@@ -124,7 +124,8 @@ class _Filling:
         self._manifest = manifest
         self._recipe = entries.recipe
         self._prepared = entries.preparation
-        self._sizes = self._recipe.sizes or [1] * len(entries.names)
+        self._count = len(entries.names)
+        self._sizes = self._recipe.sizes or [1] * self._count
         self._should_warn = not entries.is_temporary
 
     def run(self) -> None:
@@ -132,8 +133,7 @@ class _Filling:
             self._look_for_all()
 
         # Each process takes the files in an order of its own, so that many share the work unasked.
-        count = len(self._sizes)
-        order = random.SystemRandom().sample(range(count), count)
+        order = random.SystemRandom().sample(range(self._count), self._count)
         at_once = _BUILT_AT_ONCE if self._recipe.is_network_bound else 1
         kind = self._recipe.kind
         is_shown = not preparation.is_partial()
@@ -143,7 +143,7 @@ class _Filling:
 
     def _look_for_all(self) -> None:
         entries = self._entries
-        unknown = [number for number in range(len(entries.names)) if entries.get(number) is None]
+        unknown = [number for number in range(self._count) if entries.get(number) is None]
         at_once = _LOOKS_AT_ONCE if entries.is_remote else 1
         for number, entry in zip(unknown, background.in_parallel(entries.find, unknown, at_once)):
             if entry is not None:
@@ -186,7 +186,7 @@ class _Filling:
         if self._should_warn:
             self._should_warn = False
             _warn_if_unshared()
-        previous = None if self._manifest is None else self._manifest.entries[number].summary
+        previous = None if self._manifest is None else self._manifest.summaries[number]
         return entries.build(number, previous, entries.missing(number), advance)
 
     def _verify(self, number: int, prepared: Preparation) -> None:

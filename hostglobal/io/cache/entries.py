@@ -125,8 +125,6 @@ class Entries:
 
     Attributes:
       is_temporary: Whether they are made for this source alone, since one has no key.
-      names: The name that each is stored under. One that a release made may have another name than
-        its key gives today.
       summaries: Each one's summary, abridged if the recipe does that.
     """
 
@@ -135,11 +133,9 @@ class Entries:
         self.store = Store()
         self.preparation = preparation.current()
         self.is_temporary = None in recipe.keys
-
-        keys = [uuid.uuid4().hex for _ in recipe.keys] if self.is_temporary else recipe.keys
-        self.names = list(map(recipe.kind.name_of, keys))
-        self.summaries: list[Summary] = [{}] * len(keys)
-        self._entries: list[Entry | None] = [None] * len(keys)
+        self.summaries: list[Summary] = [{}] * len(recipe.keys)
+        self._listed: Sequence[Entry] | None = None  # all of them, as a manifest has them
+        self._entries: dict[int, Entry] = {}  # those that have been put here, or asked for
         self._opened: dict[int, dict[str, File]] = {}  # by number, and then by suffix
 
     def __getstate__(self) -> dict[str, Any]:
@@ -152,29 +148,47 @@ class Entries:
 
     # What is known of each.
 
+    @functools.cached_property
+    def names(self) -> list[str]:
+        """The name that each is stored under.
+
+        One that a release made may have another than its key gives today. A warm start takes them
+        all from its manifest, and so works none out.
+        """
+        kind = self.recipe.kind
+        if self.is_temporary:
+            return [kind.name_of(uuid.uuid4().hex) for _ in self.recipe.keys]
+        return list(map(kind.name_of, self.recipe.keys))
+
     def get(self, number: int) -> Entry | None:
         """An entry, or None until it is found or built."""
-        return self._entries[number]
+        if number not in self._entries and self._listed is not None:
+            return self._entries.setdefault(number, self._listed[number])
+        return self._entries.get(number)
 
     def put(self, number: int, entry: Entry) -> None:
         self._entries[number] = entry
         self.summaries[number] = entry.summary
         self._opened.pop(number, None)
 
-    def put_all(self, names: list[str], entries: Sequence[Entry]) -> None:
+    def put_all(self, names: list[str], entries: Sequence[Entry], summaries: list[Summary]) -> None:
         """Takes all of them at once, as a manifest has them."""
         self.names = names
-        self._entries = list(entries)
-        self.summaries = [entry.summary for entry in entries]
+        self._listed = entries
+        self.summaries = summaries
+
+    def narrow_summaries(self, key: str) -> None:
+        """Frees all of each summary but one key, whose value must show any change in the rest."""
+        self.summaries[:] = [{key: summary[key]} for summary in self.summaries]
 
     def known(self, number: int) -> Entry:
         """An entry that has been found or built."""
-        entry = self._entries[number]
+        entry = self.get(number)
         assert entry is not None
         return entry
 
     def whole_summary(self, number: int) -> Summary:
-        """An entry's summary as it was made. If that is long, each call parses it anew."""
+        """An entry's summary before it was abridged. If it was, each call parses it anew."""
         packed = self.packed_summary(number)
         if packed is None:
             return self.summaries[number]
@@ -202,8 +216,7 @@ class Entries:
 
     def table(self, number: int) -> tuple[File, int]:
         """An entry's file, and where its table starts."""
-        entry = self._entries[number]
-        assert entry is not None
+        entry = self._entries.get(number) or self.known(number)  # mostly with no call
         return self.sidecar(number, "", entry.size), entry.table_start
 
     def sidecar(self, number: int, suffix: str, size: int) -> File:

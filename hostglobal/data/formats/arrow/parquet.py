@@ -268,11 +268,20 @@ def _stand_ins(summaries: Sequence[Summary]) -> list[int | None]:
     """For each file, the number of the first whose types have the same names; None if no rows."""
     first_by_types: dict[frozenset[Any], int] = {}
     stand_ins: list[int | None] = []
+    types = None
+    stand_in = None
     for number, summary in enumerate(summaries):
-        if summary["groups"]:
-            stand_ins.append(first_by_types.setdefault(frozenset(summary["types"].items()), number))
-        else:
+        if not summary["groups"]:
             stand_ins.append(None)
+            continue
+        if summary["types"] != types:  # mostly they are those of the file before
+            types = summary["types"]
+            stand_in = first_by_types.setdefault(frozenset(types.items()), number)
+        stand_ins.append(stand_in)
+
+        # The types are most of a summary's memory, so files that have them in one order share them.
+        if types is not None and list(summary["types"]) == list(types):
+            summary["types"] = types
     return stand_ins
 
 
