@@ -18,6 +18,7 @@ from hostglobal.base.errors import HostGlobalError, HostTimeoutError, printable
 _COMMANDS = {
     "launch": "Run a script as several real JAX hosts on this machine's CPU.",
     "prepare": "Fill and verify the cache for a configuration's data, so a job builds nothing.",
+    "cache": "List what the cache holds, or remove some of it.",
     "run": "Stream a configuration's data, and report its speed and a digest of its batches.",
     "show": "Print the examples of one step, and the records that they come from, with no cluster.",
     "find": "Find the steps and rows that have some records, with no cluster.",

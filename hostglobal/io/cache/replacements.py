@@ -27,7 +27,7 @@ from hostglobal.io.storage import background
 from hostglobal.io.storage.files import File
 from hostglobal.io.storage.local import LocalFile
 
-_KIND = Kind("contents")
+KIND = Kind("contents")
 _READ_WHOLE = 1 << 30  # bytes of all of a source's files, up to which all of them are read
 _PIECES = 16  # of each file, if there are more
 _PIECE_BYTES = 1 << 16
@@ -47,16 +47,16 @@ def restamp(files: Sequence[File]) -> None:
 
     store = Store()
     may_write = store.may_be_writable() and not preparation.is_checking()
-    name = _KIND.name_of([[file.stamp, file.changed_ns] for file in unchecked])
+    name = KIND.name_of([[file.stamp, file.changed_ns] for file in unchecked])
     has_real_ctimes = all(map(_has_real_ctime, unchecked))
-    listed = read_entry(store, name, _KIND.version, None) if has_real_ctimes else None
+    listed = read_entry(store, name, KIND.version, None) if has_real_ctimes else None
     if listed is not None:
         checksums = listed.summary
     else:
         checksums = _compare_all(store, unchecked, may_write)
         if has_real_ctimes and may_write:
             stamps = [file.stamp for file in unchecked]
-            keep_if_writable(store, name, _KIND.version, checksums, stamps)
+            keep_if_writable(store, name, KIND.version, checksums, stamps)
 
     for file, checksum in zip(unchecked, checksums):
         if checksum is not None:
@@ -79,8 +79,8 @@ def _compare(
     store: Store, file: LocalFile, *, source_is_small: bool, may_write: bool
 ) -> int | None:
     """The checksum of a file that differs from the original of its stamp, or else None."""
-    name = _KIND.name_of(file.stamp)
-    entry = read_entry(store, name, _KIND.version)
+    name = KIND.name_of(file.stamp)
+    entry = read_entry(store, name, KIND.version)
     if entry is None:
         if may_write:
             _keep_original(store, name, file, source_is_small)
@@ -120,4 +120,4 @@ def _keep_original(store: Store, name: str, file: LocalFile, source_is_small: bo
     is_suspect = file.modified_ns < _YEAR_2000 and _has_real_ctime(file)
     is_whole = source_is_small or is_suspect
     original = {"crc": _checksum(file, is_whole), "is_whole": is_whole, "ctime": file.changed_ns}
-    keep_if_writable(store, name, _KIND.version, original, file.stamp)
+    keep_if_writable(store, name, KIND.version, original, file.stamp)

@@ -156,14 +156,8 @@ async def _open(url: Url, client: Client) -> RemoteFile:
 
 def list_below(folder: Url, *, deep: bool = True) -> Listing:
     """Lists the objects directly in a folder of a bucket, or if `deep`, those at any depth."""
-    if folder.is_http:
-        raise SourceError(f"{folder} is on a web server, which cannot list files. Name each one.")
-
     prefix = folder.key.strip("/")
-    if deep:
-        objects = requests.ask(folder, lambda client: client.list(prefix or None).collect_async())
-    else:
-        objects = _list_one_level(folder)["objects"]
+    objects = _list_objects(folder, deep=deep)
 
     # A listing has each object's stamp, so opening one takes no further request.
     urls = [Url(folder.root, metadata["path"]) for metadata in objects]
@@ -175,6 +169,25 @@ def list_below(folder: Url, *, deep: bool = True) -> Listing:
     # Consoles and mounts make an empty object for each folder, and for this one too.
     folder_names = {name.rpartition("/")[0] for name in listing} | {""}
     return {name: open_file for name, open_file in listing.items() if name not in folder_names}
+
+
+def sizes_and_times(folder: Url) -> dict[str, tuple[int, float]]:
+    """The size of each object below a folder, and when it was written, by its name from there."""
+    prefix = folder.key.strip("/")
+    facts = {}
+    for metadata in _list_objects(folder, deep=True):
+        name = metadata["path"].removeprefix(prefix).lstrip("/")
+        facts[name] = (metadata["size"], metadata["last_modified"].timestamp())
+    return facts
+
+
+def _list_objects(folder: Url, *, deep: bool) -> Any:
+    if folder.is_http:
+        raise SourceError(f"{folder} is on a web server, which cannot list files. Name each one.")
+    if not deep:
+        return _list_one_level(folder)["objects"]
+    prefix = folder.key.strip("/")
+    return requests.ask(folder, lambda client: client.list(prefix or None).collect_async())
 
 
 def folders_in(folder: Url) -> list[str]:

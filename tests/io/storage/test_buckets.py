@@ -23,11 +23,13 @@ from hostglobal.data.text.planner import Planner
 from hostglobal.io.storage import requests
 from tests import writers
 from tests.buckets import KEY, SECRET, Bucket, Proxy
+from tests.cli.test_cache import listed
 from tests.data.text.corpus import write_tokenizer
 from tests.data.views import data
 from tests.data.views.chains import chain
 from tests.helpers import FIXTURES, drain, eventually, logged, make_mesh, outcome, whole_of
 from tests.io.cache import corpus
+from tests.io.cache.test_manifests import filtered, write_parquet
 from tests.loader.results import test_results as results
 from tests.tfds_builder import prepare
 from tests.writers import FORMATS, id_of
@@ -216,6 +218,39 @@ def test_a_warm_start_from_a_cache_in_the_bucket_is_a_listing_and_a_manifest(
     loader = hg.load_config(config).loader(transform=id_of, allow="random-transform")
     assert ["list-type" in line for line, _ in bucket.proxy.requests] == [True, False]
     assert np.ravel(list(loader)).tolist() == list(range(120))
+
+
+def test_adding_a_file_makes_no_request_for_an_old_ones_entries(bucket, tmp_path, monkeypatch):
+    prefix = f"cache-{uuid.uuid4().hex}"
+    monkeypatch.setenv("HOSTGLOBAL_CACHE", f"s3://data/{prefix}")
+    for number in range(3):
+        write_parquet(tmp_path / "data", number)
+    filtered(tmp_path / "data")
+    stored = bucket.client.list_objects_v2(Bucket="data", Prefix=prefix)["Contents"]
+    kinds = ("parquet", "views")
+    old_entries = [file["Key"] for file in stored if file["Key"].split("/")[1] in kinds]
+    assert len(old_entries) == 6
+
+    write_parquet(tmp_path / "data", 3)
+    bucket.proxy.reset()
+    source = filtered(tmp_path / "data")
+    asked = "\n".join(line for line, _ in bucket.proxy.requests)
+    assert [key for key in old_entries if key in asked] == []
+    assert source.read_batch([0, 119])["id"].tolist() == [1, 159]
+
+
+def test_a_cache_in_the_bucket_is_listed_and_removed(bucket, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("HOSTGLOBAL_CACHE", f"s3://data/cache-{uuid.uuid4().hex}")
+    folder = writers.write(tmp_path / "data", "jsonl")
+    writers.read(folder, "jsonl")
+    index, checksums = listed(capsys)
+    assert (index[1], index[4]) == ("jsonl", f"{folder}/00000.jsonl and 2 more")
+
+    assert main(["cache", "remove", index[0]]) == 0
+    assert [row[0] for row in listed(capsys)] == [checksums[0]]
+    with corpus.builds() as built:
+        assert len(list(writers.read(folder, "jsonl"))) == 48
+    assert built == {"indexed": 3}
 
 
 @pytest.mark.parametrize("trouble", ["cut", 503, "down"])
