@@ -43,7 +43,7 @@ PieceRows = Sequence[np.ndarray] | None
 UNTYPED = frozenset({bool, int, float, complex, list})
 
 _SCALARS = frozenset({bool, int, float, complex, str, bytes, *np.sctypeDict.values()}) - {np.void}
-_SMALL_COLUMN_BYTES = 1 << 14  # below this, a call into numpy costs more than a second copy
+_SMALL_COLUMN_BYTES = 1 << 14
 
 
 def stack_examples(examples: Examples | Columns) -> Any:
@@ -145,11 +145,16 @@ def merged_column(nodes: Sequence[Any], rows: PieceRows) -> np.ndarray | None:
     if rows is None or not all(hasattr(node, "__array__") for node in nodes):
         return None
     columns = [node if isinstance(node, np.ndarray) else convert(node) for node in nodes]
+    first = columns[0]
     if len(columns) == 1:
-        return columns[0]
+        return first
     if len({(column.dtype, column.shape[1:]) for column in columns}) > 1:
         return None
-    return _scattered(columns, rows)
+
+    count = sum(map(len, rows))
+    merged = _empty((count, *first.shape[1:]), first.dtype)
+    _scatter(merged, columns, rows)
+    return merged
 
 
 def merged_pieces(pieces: Sequence[tuple[np.ndarray, Any]], count: int) -> Columns | None:
@@ -158,8 +163,15 @@ def merged_pieces(pieces: Sequence[tuple[np.ndarray, Any]], count: int) -> Colum
     if not forms or forms[0] is None or forms.count(forms[0]) != len(forms):
         return None
     rows = [piece_rows for piece_rows, _ in pieces]
+
+    def merge(*columns: np.ndarray) -> np.ndarray:
+        # This is often copied again on its way to a batch, and plain memory is quicker to get.
+        merged = np.empty((count, *columns[0].shape[1:]), columns[0].dtype)
+        _scatter(merged, columns, rows)
+        return merged
+
     column_trees = [piece.tree for _, piece in pieces]
-    return Columns(map_leaves(lambda *columns: _scattered(columns, rows), *column_trees), count)
+    return Columns(map_leaves(merge, *column_trees), count)
 
 
 def _form_of(piece: Any) -> Any:
@@ -176,17 +188,14 @@ def _form_of(piece: Any) -> Any:
     return treedef, nested_keys, [(leaf.dtype, leaf.shape[1:]) for leaf in leaves]
 
 
-def _scattered(columns: Sequence[np.ndarray], rows: Sequence[np.ndarray]) -> np.ndarray:
-    """One array that has each of some alike columns at its rows."""
-    first = columns[0]
-    count = sum(map(len, rows))
-    merged = _empty((count, *first.shape[1:]), first.dtype)
-    if first.nbytes < _SMALL_COLUMN_BYTES and len(columns) > 2:
-        merged[np.concatenate(rows)] = np.concatenate(columns)
+def _scatter(target: np.ndarray, columns: Sequence[np.ndarray], rows: Sequence[np.ndarray]) -> None:
+    """Copies each column to its rows of `target`."""
+    # For many small columns, a call into numpy for each costs more than copying them twice.
+    if len(columns) > 2 and columns[0].nbytes < _SMALL_COLUMN_BYTES:
+        target[np.concatenate(rows)] = np.concatenate(columns)
     else:
         for column, piece_rows in zip(columns, rows):
-            merged[piece_rows] = column
-    return merged
+            target[piece_rows] = column
 
 
 # The values of one leaf.
