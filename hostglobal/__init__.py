@@ -40,7 +40,7 @@ _NAMES_BY_MODULE = {
     ],
     "hostglobal.base.settings": ["configure"],
     "hostglobal.base.trees": ["OnHost"],
-    "hostglobal.config": ["Config", "load_config"],
+    "hostglobal.config.config": ["Config", "load_config"],
     "hostglobal.data.sources.of_text": ["Pack"],
     "hostglobal.loader.explaining.explanation": ["explain"],
     "hostglobal.loader.loader": ["Loader"],
@@ -89,8 +89,8 @@ if TYPE_CHECKING:
     from hostglobal.base.errors import StateError as StateError
     from hostglobal.base.settings import configure as configure
     from hostglobal.base.trees import OnHost as OnHost
-    from hostglobal.config import Config as Config
-    from hostglobal.config import load_config as load_config
+    from hostglobal.config.config import Config as Config
+    from hostglobal.config.config import load_config as load_config
     from hostglobal.data.sources.of_text import Pack as Pack
     from hostglobal.loader.explaining.explanation import explain as explain
     from hostglobal.loader.loader import Loader as Loader

@@ -1,7 +1,11 @@
-"""An example's values as text, for `show`."""
+"""An example's values as text, for both forms of `show`.
+
+Tokens are decoded into `Document`s, which know which of their text is a target. Any other value is
+`described` in one line.
+"""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,86 +13,52 @@ import numpy as np
 from hostglobal.base.errors import array_type
 
 _MOST_VALUES = 16
-_TOKENS = ("tokens", "input_ids")
-_PACKED = ("inputs", "targets", "segment_ids", "loss_mask")
+_TOKEN_KEYS = ("tokens", "input_ids")
+_PACKED_KEYS = ("inputs", "targets", "segment_ids", "loss_mask")
 _CONTEXT = 8  # tokens; the text of one can depend on those before it
 
 
+class Run(NamedTuple):
+    """The text of consecutive tokens, of which all or none are targets."""
+
+    text: str
+    is_target: bool
+
+
 class Document(NamedTuple):
-    name: str  # within its example, such as "chosen"; or ""
     keys: tuple[str, ...]  # of the example, that it shows
-    runs: list[tuple[str, bool]]  # some text, and whether that is a target
+    runs: list[Run]
+    name: str = ""  # within its example, such as "chosen"
     padding: str = ""  # what was left out of `runs`, in words
 
 
 def documents_in(example: Any, tokenizer: Any, *, is_padded: bool = False) -> list[Document]:
-    """Each segment of a packed row, each side of a pair, or the one document that it is."""
+    """Decodes each segment of a packed row, each side of a pair, or an example's one document."""
     if not isinstance(example, Mapping):
         return []
-    if all(_are_tokens(example.get(key)) for key in _PACKED):
+    if all(_are_tokens(example.get(key)) for key in _PACKED_KEYS):
         return _segments(example, tokenizer)
-    for key in (each for each in _TOKENS if _are_tokens(example.get(each))):
-        tokens, mask = example[key], example.get("loss_mask", ())
-        has_mask = np.shape(mask) == tokens.shape
-        flags = np.asarray(mask, bool) if has_mask else np.zeros(len(tokens), bool)
-        kept, padding = _unpadded(tokens, flags, tokenizer) if is_padded else (slice(None), "")
-        keys = (key, "loss_mask") if has_mask else (key,)
-        return [Document("", keys, _runs(tokens[kept], flags[kept], tokenizer), padding)]
-    return [
-        document._replace(name=str(key), keys=(key,))
-        for key, inner in example.items()
-        for document in documents_in(inner, tokenizer, is_padded=is_padded)
-    ]
+    for key in _TOKEN_KEYS:
+        if _are_tokens(example.get(key)):
+            return [_whole_document(example, key, tokenizer, is_padded)]
+
+    documents = []
+    for key, child in example.items():
+        for document in documents_in(child, tokenizer, is_padded=is_padded):
+            documents.append(document._replace(name=str(key), keys=(key,)))
+    return documents
 
 
-def _are_tokens(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype.kind in "biu"
-
-
-def _segments(row: Mapping[str, np.ndarray], tokenizer: Any) -> list[Document]:
-    inputs, targets, ids, mask = (row[key] for key in _PACKED)
-    found = []
-    for segment in np.unique(ids[ids > 0]):
-        own = ids == segment
-        tokens, flags = np.append(inputs[own], targets[own][-1]), np.append(False, mask[own] != 0)
-        found.append(Document("", (*_PACKED, "positions"), _runs(tokens, flags, tokenizer)))
-    if found and (count := np.count_nonzero(ids == 0)):
-        found[-1] = found[-1]._replace(padding=f"then {count:,} places of padding")
-    return found
-
-
-def _unpadded(tokens: np.ndarray, flags: np.ndarray, tokenizer: Any) -> tuple[slice, str]:
-    """Leaves out the longer run of one token, at either end, that is no target."""
-    if not len(tokens):
-        return slice(None), ""
-    before, after = (
-        int(np.cumprod((tokens[::step] == tokens[::step][0]) & ~flags[::step]).sum())
-        for step in (1, -1)
-    )
-    if max(before, after) < 2:
-        return slice(None), ""
-    if before > after:
-        return slice(before, None), f"after {before:,} × {_decode(tokens[:1], tokenizer)}"
-    return slice(len(tokens) - after), f"then {after:,} × {_decode(tokens[-1:], tokenizer)}"
-
-
-def _runs(tokens: np.ndarray, flags: np.ndarray, tokenizer: Any) -> list[tuple[str, bool]]:
-    edges = sorted({0, *(np.flatnonzero(np.diff(flags)) + 1).tolist(), len(tokens)})
-    found = []
-    for start, stop in itertools.pairwise(edges):
-        first = max(0, start - _CONTEXT)
-        before, text = (_decode(tokens[first:end], tokenizer) for end in (start, stop))
-        found.append((text[len(before) :], bool(flags[start])))
-    return found
-
-
-def _decode(tokens: np.ndarray, tokenizer: Any) -> str:
-    if tokenizer is None or (tokens < 0).any():
-        return " ".join(map(str, tokens.tolist()))
-    return str(tokenizer.decode(tokens))
+def other_fields(example: Any, documents: Sequence[Document]) -> dict[Any, Any]:
+    """Gives those of an example's values that these documents of it do not show."""
+    if not isinstance(example, Mapping):
+        return {"example": example}
+    shown = {key for document in documents for key in document.keys}
+    return {key: value for key, value in example.items() if key not in shown}
 
 
 def described(value: Any) -> str:
+    """Gives a value as text. Of an array, or of bytes that are not text, it has only the start."""
     if isinstance(value, np.ndarray) and value.ndim:
         more = " ..." if value.size > _MOST_VALUES else ""
         return f"{array_type(value.dtype, value.shape)} {value.flat[:_MOST_VALUES].tolist()}{more}"
@@ -98,3 +68,82 @@ def described(value: Any) -> str:
         except UnicodeDecodeError:
             return f"{len(value):,} bytes, from {value[:_MOST_VALUES]!r}"
     return str(value)
+
+
+def _are_tokens(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype.kind in "biu"
+
+
+def _whole_document(
+    example: Mapping[str, Any], key: str, tokenizer: Any, is_padded: bool
+) -> Document:
+    tokens = example[key]
+    keys: tuple[str, ...] = (key,)
+    is_target = np.zeros(len(tokens), bool)
+    if np.shape(example.get("loss_mask", ())) == tokens.shape:
+        keys += ("loss_mask",)
+        is_target = np.asarray(example.get("loss_mask", ()), bool)
+
+    if not is_padded:
+        return Document(keys, _runs(tokens, is_target, tokenizer))
+    kept, padding = _without_padding(tokens, is_target, tokenizer)
+    return Document(keys, _runs(tokens[kept], is_target[kept], tokenizer), padding=padding)
+
+
+def _segments(row: Mapping[str, np.ndarray], tokenizer: Any) -> list[Document]:
+    segment_ids = row["segment_ids"]
+    documents = []
+    for segment in np.unique(segment_ids[segment_ids > 0]):
+        # Targets are the inputs one place on. So a segment's last token is only among its targets,
+        # and its first is no target.
+        places = segment_ids == segment
+        tokens = np.append(row["inputs"][places], row["targets"][places][-1])
+        is_target = np.append(False, row["loss_mask"][places] != 0)
+        runs = _runs(tokens, is_target, tokenizer)
+        documents.append(Document((*_PACKED_KEYS, "positions"), runs))
+
+    padding = np.count_nonzero(segment_ids == 0)
+    if documents and padding:
+        documents[-1] = documents[-1]._replace(padding=f"then {padding:,} places of padding")
+    return documents
+
+
+def _without_padding(
+    tokens: np.ndarray, is_target: np.ndarray, tokenizer: Any
+) -> tuple[slice, str]:
+    """Gives the part of a row that is not padding, and says what the rest is.
+
+    The padding is taken to be the longer run of one token, at either end, that is no target.
+    """
+    at_start = _leading_repeats(tokens, is_target)
+    at_end = _leading_repeats(tokens[::-1], is_target[::-1])
+    if max(at_start, at_end) < 2:
+        return slice(None), ""
+    if at_start > at_end:
+        return slice(at_start, None), f"after {at_start:,} × {_decode(tokens[:1], tokenizer)}"
+    return slice(len(tokens) - at_end), f"then {at_end:,} × {_decode(tokens[-1:], tokenizer)}"
+
+
+def _leading_repeats(tokens: np.ndarray, is_target: np.ndarray) -> int:
+    """Counts the tokens from the start that equal the first, and are no targets."""
+    is_repeat = (tokens == tokens[:1]) & ~is_target
+    return int(np.cumprod(is_repeat).sum())
+
+
+def _runs(tokens: np.ndarray, is_target: np.ndarray, tokenizer: Any) -> list[Run]:
+    changes = np.flatnonzero(np.diff(is_target)) + 1
+    edges = sorted({0, *changes.tolist(), len(tokens)})
+    runs = []
+    for start, stop in itertools.pairwise(edges):
+        # A run's text is what it adds to that of the tokens before it, such as a leading space.
+        context_start = max(0, start - _CONTEXT)
+        context = _decode(tokens[context_start:start], tokenizer)
+        with_context = _decode(tokens[context_start:stop], tokenizer)
+        runs.append(Run(with_context[len(context) :], bool(is_target[start])))
+    return runs
+
+
+def _decode(tokens: np.ndarray, tokenizer: Any) -> str:
+    if tokenizer is None or (tokens < 0).any():
+        return " ".join(map(str, tokens.tolist()))
+    return str(tokenizer.decode(tokens))

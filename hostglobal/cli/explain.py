@@ -1,40 +1,42 @@
-"""Show which host would read which rows of a batch. It needs no cluster."""
+"""`hostglobal explain` shows which host would read which rows of a batch, with no cluster.
+
+It gathers what `hg.explain` would be given on a live mesh: a grid of hosts, from the file's mesh,
+and one example's leaves, from the data or from `--leaf`. For a mix, a schedule or a `Budget` it
+adds a table of the stages or of the buckets.
+"""
 
 import argparse
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
+from hostglobal.arrays.plan.grid import Shares
 from hostglobal.arrays.plan.rows import row_shares
 from hostglobal.arrays.plan.rules import parse_rule
 from hostglobal.base.errors import ConfigError
 from hostglobal.cli import options
-from hostglobal.config.objects import (
-    Config,
-    assumed_grid,
-    open_transform,
-    pads_of,
-    setting,
-    spec_of,
-)
+from hostglobal.config.config import Config, assumed_grid
+from hostglobal.config.overlap import check_overlap
+from hostglobal.config.section import Section
 from hostglobal.loader.budget import BudgetSizes, BudgetSpec, steps_of
 from hostglobal.loader.explaining import buckets, stages
 from hostglobal.loader.explaining.explanation import Explanation
 from hostglobal.loader.feed import check_sizes
+from hostglobal.loader.order.schedule import Steps
 from hostglobal.loader.processing import is_examples_fault
 from hostglobal.loader.spec import StreamSpec
 from hostglobal.loader.weights import weight_schedule
 from hostglobal.stream.padding import at_longest
 
 _MOST_DEVICES = 1 << 20
-_LENGTH_UNIT = 8
+_LENGTH_UNIT = 8  # of which the lengths that it suggests are multiples
 _MOST_EXAMPLES = 100  # that are read for their shapes
-_ORDER = (
+_DEVICE_ORDER = (
     "assumed to fill the mesh host by host, as on CPU and GPU. On TPU, JAX orders devices by the "
     "chips' wiring: call hg.explain on the live mesh there."
 )
@@ -65,99 +67,122 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
-    config, devices = options.config_of(args.config, args.set, args.loader), args.devices or 1
-    if config.batch_size is None:
+    section = options.section_of(args)
+    devices_a_host = args.devices or 1
+    device_count = args.hosts * devices_a_host
+    if section.batch_size is None:
         raise ConfigError(f"{args.config} has no batch_size. Add one, or pass --set batch_size=N.")
-    if args.hosts * devices > _MOST_DEVICES:
+    if device_count > _MOST_DEVICES:
         raise ConfigError(f"explain takes at most {_MOST_DEVICES:,} devices in all.")
-    grid, source = assumed_grid(config, args.hosts, devices), setting(config, "source")
-    if source is None and not args.leaf:
+    grid = assumed_grid(section, args.hosts, devices_a_host)
+    if section.settings.source is None and not args.leaf:
         raise ConfigError(
             f"{args.config} has no source to take shapes from. Describe one example's leaves, as "
             "in --leaf 'tokens=int32[2048]'."
         )
-    steps, shares = (
-        steps_of(config.batch_size, pads_of(config)),
-        row_shares(parse_rule(config.partition), grid),
-    )
-    size = max(steps.sizes.values())
+
+    partition = Config(section).partition
+    steps = steps_of(section.batch_size, section.pads)
+    shares = row_shares(parse_rule(partition), grid)
+    batch_size = max(steps.sizes.values())
     if isinstance(steps, BudgetSizes):
         steps.check_mesh(shares)
-        size = min(steps.rows.values())  # the leaves are shown at the longest length
+        batch_size = min(steps.rows.values())  # the leaves are shown at the longest length
     check_sizes(steps, shares)
-    spec = None if args.leaf else spec_of(config)
-    if spec is None:
-        example = _nest(args.leaf)
+
+    stream = None
+    if args.leaf:
+        example = _nested(args.leaf)
     else:
-        example = at_longest(_first_examples(spec, config), pads_of(config))
-    explanation = Explanation(
-        example,
-        size,
-        grid,
-        config.partition,
-        setting(config, "holds"),
-        _ORDER,
-    )
+        check_overlap(section)
+        stream = section.stream(section.open().source)
+        example = at_longest(_first_examples(stream, section), section.pads)
+
+    holds = section.settings.holds
+    explanation = Explanation(example, batch_size, grid, partition, holds, _DEVICE_ORDER)
     if args.plot:
         explanation.plot(args.plot)
-    is_mix = source is not None and source.kind == "mix"
-    weights = None if spec is None else spec.weights
-    if is_mix and spec is None and source.temperature is None:  # which needs the parts' sizes
-        weights = weight_schedule(source.sources, source.weights)
-    found = stages.facts(spec.steps if spec else steps, weights, spec, args.steps)
-    has_stages = is_mix or len(found) > 1
-    facts, texts = explanation.as_dict(), [str(explanation)]
-    if has_stages:
-        facts["stages"] = found
-        texts.append(stages.render(found))
-    if isinstance(spec, BudgetSpec):
-        # So that the lengths divide among as many shards as the present ones must.
-        shards = math.gcd(
-            *spec.sizes.rows,
-            args.hosts * devices // math.lcm(1, *(x.count for x in shares.values())),
-        )
-        facts["budget"] = buckets.facts(spec, math.lcm(_LENGTH_UNIT, shards))
+    facts = explanation.as_dict()
+    texts = [str(explanation)]
+
+    stage_facts = _stage_facts(section, steps, stream, args.steps)
+    if section.is_mix or len(stage_facts) > 1:
+        facts["stages"] = stage_facts
+        texts.append(stages.render(stage_facts))
+    if isinstance(stream, BudgetSpec):
+        facts["budget"] = buckets.facts(stream, _length_unit(stream, shares, device_count))
         texts.append(buckets.render(facts["budget"]))
     print(json.dumps(facts) if args.json else "\n\n".join(texts))
 
 
+def _stage_facts(
+    section: Section, steps: Steps, stream: StreamSpec | None, last_step: int | None
+) -> list[Any]:
+    """Gives the table of stages. With no stream, it has only the weights that are written."""
+    if stream is not None:
+        return stages.facts(stream.steps, stream.weights, stream, last_step)
+    source: Any = section.settings.source
+    weights = None
+    if section.is_mix and source.temperature is None:  # which would need the parts' sizes
+        weights = weight_schedule(source.sources, source.weights)
+    return stages.facts(steps, weights, None, last_step)
+
+
+def _length_unit(stream: BudgetSpec, shares: Mapping[str, Shares], device_count: int) -> int:
+    """Gives what suggested lengths are multiples of, so that they split as the present ones do."""
+    row_shards = math.lcm(1, *(of_leaf.count for of_leaf in shares.values()))
+    length_shards = math.gcd(*stream.sizes.rows, device_count // row_shards)
+    return math.lcm(_LENGTH_UNIT, length_shards)
+
+
 def _leaf(text: str) -> tuple[str, jax.ShapeDtypeStruct]:
+    """Parses the value of `--leaf`."""
+    mistake = argparse.ArgumentTypeError(
+        f"{text!r} is not like 'tokens=int32[2048]', 'image=uint8[224,224,3]' or 'label=int32'"
+    )
     match = re.fullmatch(r"([^=]+)=\s*(\w+)\s*(?:\[([\d\s,x×]*)\])?\s*", text)
+    if match is None:
+        raise mistake
+    name, dtype_name, dimensions = match.groups(default="")
     try:
-        if match is None:
-            raise TypeError
-        dtype = np.dtype(match[2].lower())
+        dtype = np.dtype(dtype_name.lower())
     except TypeError:
-        raise argparse.ArgumentTypeError(
-            f"{text!r} is not like 'tokens=int32[2048]', 'image=uint8[224,224,3]' or 'label=int32'"
-        ) from None
-    shape = tuple(map(int, re.findall(r"\d+", match[3] or "")))
-    return match[1].strip(), jax.ShapeDtypeStruct(shape, dtype)
+        raise mistake from None
+    shape = tuple(map(int, re.findall(r"\d+", dimensions)))
+    return name.strip(), jax.ShapeDtypeStruct(shape, dtype)
 
 
-def _nest(leaves: list[tuple[str, jax.ShapeDtypeStruct]]) -> dict[str, Any]:
-    """`a.b` is the key `b` within `a`."""
-    tree: dict[str, Any] = {}
+def _nested(leaves: list[tuple[str, jax.ShapeDtypeStruct]]) -> dict[str, Any]:
+    """Makes an example of some leaves, in which `a.b` is the key `b` within `a`."""
+    example: dict[str, Any] = {}
     for name, leaf in leaves:
         *parents, last = name.split(".")
-        node = tree
+        node = example
         for parent in parents:
-            node = node.setdefault(parent, {}) if isinstance(node, dict) else node
+            if isinstance(node, dict):
+                node = node.setdefault(parent, {})
         if not isinstance(node, dict) or last in node:
             raise ConfigError(f"--leaf {name} clashes with another. Name each leaf once.")
         node[last] = leaf
-    return tree
+    return example
 
 
-def _first_examples(spec: StreamSpec, config: Config) -> Iterator[Any]:
-    """Transformed, and without those that `skip_bad` would leave out."""
-    source, transform = spec.parts[spec.stages.active[0][0]].dataset, open_transform(config)
-    count, bad = min(len(source), _MOST_EXAMPLES), 0
+def _first_examples(stream: StreamSpec, section: Section) -> Iterator[Any]:
+    """Yields some examples after the transform, without those that `skip_bad` would leave out."""
+    first_part = stream.stages.active[0][0]
+    dataset = stream.parts[first_part].dataset
+    transform = section.open_transform()
+    count = min(len(dataset), _MOST_EXAMPLES)
+    bad_count = 0
     for index in range(count):
         try:
-            (example,) = source.examples_at(np.array([index]))
-            yield transform(example, np.random.default_rng(0)) if transform else example
+            (example,) = dataset.examples_at(np.array([index]))
+            if transform is not None:
+                example = transform(example, np.random.default_rng(0))
         except Exception as error:
-            bad += 1
-            if bad == count or not (setting(config, "skip_bad") and is_examples_fault(error)):
+            bad_count += 1
+            may_skip = section.settings.skip_bad and is_examples_fault(error)
+            if bad_count == count or not may_skip:
                 raise
+        else:
+            yield example

@@ -1,8 +1,24 @@
-"""How `prepare` shares the files among processes, and takes each through all its steps at once."""
+"""How `prepare` shares files among processes, and takes each file through all its steps at once.
+
+An entry in the cache is about one file, and its key has all else that it depends on. So opening a
+source on a few of its files, and applying its steps to those, builds entries that the whole source
+will find. Each file is then fetched and unpacked once, however many steps read it.
+
+One thing about a file may depend on the others: the columns of a table, and their types, are
+settled over all files. Where that can change what the steps see, every file is indexed first, and
+the steps are applied to a few shards of the whole source.
+
+Some refusals are about a source as a whole, such as that of a filter which keeps nothing. A few
+files cannot show those, so they are *put off*: `prepare` ends by opening each whole source, which
+does the rest of the work, and raises them again if they hold.
+"""
 
 import concurrent.futures
 import contextlib
+import dataclasses
+import itertools
 import logging
+import math
 import multiprocessing
 import os
 import random
@@ -11,14 +27,16 @@ import threading
 from collections.abc import Generator, Iterator, Sequence
 from typing import NamedTuple
 
-import jax
-
-from hostglobal.base.errors import SourceError
+from hostglobal.base.errors import HostGlobalError, SourceError
 from hostglobal.base.progress import progress_bar
-from hostglobal.cli import options
-from hostglobal.config import by_file
-from hostglobal.config.objects import Config, with_own_sources
-from hostglobal.io.cache.preparation import Preparation, preparing
+from hostglobal.cli.options import ConfigChoice
+from hostglobal.config.opening import Node
+from hostglobal.config.section import Section
+from hostglobal.data.examples.columns import NoColumnError
+from hostglobal.data.sources.source import Source, dataset_of
+from hostglobal.data.views.some_files import ShardsByFile
+from hostglobal.io.cache.preparation import CheckFailedError, Preparation, preparing
+from hostglobal.io.cache.replacements import restamp
 from hostglobal.io.storage.files import File, Stamp
 from hostglobal.io.storage.spool import spooling
 
@@ -26,83 +44,278 @@ from hostglobal.io.storage.spool import spooling
 _GROUP_BYTES = 32 << 20
 _GROUPS_A_WORKER = 4  # at least, so that the workers end at about the same time
 
-
-class Request(NamedTuple):
-    """What a worker needs to load the configuration."""
-
-    path: str
-    overrides: tuple[str, ...]
-    loader: str | None
-    only_checks: bool
+_TABLES = ("arrow", "csv", "jsonl", "parquet")
 
 
-class Work(NamedTuple):
+class _Chain(NamedTuple):
+    """A source of files, with those of its first steps that treat each file alone."""
+
+    section: Section
+    node: Node
+
+    @property
+    def needs_all_files(self) -> bool:
+        """Whether what its steps see of one file is likely to depend on the other files."""
+        if self.node.kind == "csv":  # where any file may turn a column of numbers into text
+            return bool(self.node.steps)
+        # A function sees every column, even one that only another file has.
+        return self.node.kind in _TABLES and any(step.has_function for step in self.node.steps)
+
+
+class _Task(NamedTuple):
     file: File
     chains: list[int]  # the numbers of those that read it
 
 
-def work_of(request: Request) -> list[Work]:
-    found: dict[Stamp, Work] = {}
-    listed: dict[str, list[File]] = {}
-    for number, (config, chain) in enumerate(_chains(request)):
-        if (key := repr(chain.node)) not in listed:  # loaders mostly share a source
-            listed[key] = by_file.files_of(config, chain)
-        for file in listed[key]:
-            found.setdefault(file.stamp, Work(file, [])).chains.append(number)
-    return list(found.values())
+class _Outcome(NamedTuple):
+    """What came of one group of files."""
+
+    done: Preparation
+    put_off: list[str]  # the refusals that the whole source must confirm
 
 
-def is_small(work: Sequence[Work]) -> bool:
-    """Then one process does it best, with its tokenizer's threads."""
-    return len(work) < 2 or _size(work) <= _GROUP_BYTES
+class Work:
+    """The files of some sections' sources, and what can be done on each without the others.
+
+    Args:
+      choice: The file and the loader, which each worker loads for itself.
+      section: What that gives.
+
+    Attributes:
+      files: Each file once, in an order that every machine agrees on.
+    """
+
+    def __init__(self, choice: ConfigChoice, section: Section) -> None:
+        self._choice = choice
+        self._chains = _chains_of(section)
+        self._tasks = _tasks_of(self._chains)
+        self.files = [task.file for task in self._tasks]
+
+    @property
+    def is_small(self) -> bool:
+        """Whether one process would do it best, with its tokenizer's threads."""
+        return len(self._tasks) < 2 or _size(self._tasks) <= _GROUP_BYTES
+
+    def fill(self, share: slice, cores: int, done: Preparation) -> list[str]:
+        """Builds or verifies the entries of some of the files, and adds that to `done`.
+
+        Returns:
+          The refusals that were put off.
+        """
+        settled = {number for number, chain in enumerate(self._chains) if chain.needs_all_files}
+        if settled:
+            # Other shares may be at the same files. The cache's locks see that each is done once.
+            self._run(_for_chains(self._tasks, settled), cores, done, only_indexes=True)
+        for number in settled:
+            # Files whose types cannot be settled are refused here, before any further work.
+            with contextlib.suppress(CheckFailedError):
+                _open_without_steps(self._chains[number])
+        return self._run(self._tasks[share], cores, done, only_indexes=False)
+
+    def _run(
+        self, tasks: Sequence[_Task], cores: int, done: Preparation, *, only_indexes: bool
+    ) -> list[str]:
+        groups = _grouped(tasks, min(_GROUP_BYTES, _size(tasks) // (_GROUPS_A_WORKER * cores)))
+        random.SystemRandom().shuffle(groups)  # so that other machines seldom take the same at once
+
+        this_round = _Round(done.only_checks, only_indexes, frozenset(done.sound))
+        if min(cores, len(groups)) > 1:
+            outcomes = _in_workers(self._choice, this_round, groups, cores)
+        else:
+            filler = _Filler(self._chains, this_round)
+            outcomes = ((group, filler.fill(group)) for group in groups)
+
+        put_off = []
+        with progress_bar("preparing", _size(tasks), "B") as advance, contextlib.closing(outcomes):
+            for group, outcome in outcomes:
+                done.add(outcome.done)
+                put_off += outcome.put_off
+                advance(_size(group), outcome.done.tokens)
+        return put_off
 
 
 def use_cores(count: int) -> None:
-    """It must be called before the process first tokenizes."""
+    """Limits the tokenizer's threads. It must be called before the process first tokenizes."""
     os.environ["RAYON_NUM_THREADS"] = str(count)
 
 
-def fill(request: Request, work: Sequence[Work], cores: int, done: Preparation) -> None:
-    """Builds or verifies these files' entries, and adds that to `done`."""
-    groups = _grouped(work, min(_GROUP_BYTES, _size(work) // (_GROUPS_A_WORKER * cores)))
-    random.SystemRandom().shuffle(groups)  # so that other machines seldom take the same at once
-    with (
-        progress_bar("preparing", _size(work), "B") as advance,
-        contextlib.closing(_results(request, groups, cores)) as results,
-    ):
-        for group, found in results:
-            done.add(found)
-            advance(_size(group), found.tokens)
+# What there is to do.
 
 
-def _size(work: Sequence[Work]) -> int:
-    return sum(each.file.size for each in work)
+def _chains_of(section: Section) -> list[_Chain]:
+    """Gives a chain for each source that can list its files, in an order that workers agree on."""
+    chains = []
+    for owner in section.with_own_data().values():
+        if owner.settings.source is None:
+            continue
+        nodes = [node for part in owner.parts().values() for node in part.walk()]
+        for node in nodes:
+            if node.can_list_files:
+                steps = itertools.takewhile(
+                    lambda placed: placed.step.treats_files_alone, node.steps
+                )
+                chains.append(_Chain(owner, dataclasses.replace(node, steps=tuple(steps))))
+    return chains
 
 
-def _grouped(work: Sequence[Work], most: int) -> list[list[Work]]:
-    groups, size = list[list[Work]](), 0
-    for each in work:
-        if not groups or size + each.file.size > most:
+def _tasks_of(chains: Sequence[_Chain]) -> list[_Task]:
+    """Lists the chains' files, and gives a task for each."""
+    tasks: dict[Stamp, _Task] = {}
+    listings: dict[str, list[File]] = {}  # loaders mostly share a source, which is listed once
+    for number, (section, node) in enumerate(chains):
+        section.configure_process()
+        for step in node.steps:
+            step.resolve()  # so that a function which cannot be imported is not put off
+
+        source = repr(node.values)
+        if source not in listings:
+            listings[source] = node.files()
+            restamp(listings[source])  # together: how much of each is read depends on their total
+        for file in listings[source]:
+            tasks.setdefault(file.stamp, _Task(file, [])).chains.append(number)
+    return list(tasks.values())
+
+
+def _for_chains(tasks: Sequence[_Task], wanted: set[int]) -> list[_Task]:
+    """Gives what some tasks have of certain chains."""
+    narrowed = [_Task(task.file, sorted(wanted.intersection(task.chains))) for task in tasks]
+    return [task for task in narrowed if task.chains]
+
+
+def _size(tasks: Sequence[_Task]) -> int:
+    return sum(task.file.size for task in tasks)
+
+
+def _grouped(tasks: Sequence[_Task], most_bytes: int) -> list[list[_Task]]:
+    """Cuts tasks into runs of at most so many bytes. A larger file is a group alone."""
+    groups: list[list[_Task]] = []
+    group_bytes = 0
+    for task in tasks:
+        if not groups or group_bytes + task.file.size > most_bytes:
             groups.append([])
-            size = 0
-        groups[-1].append(each)
-        size += each.file.size
+            group_bytes = 0
+        groups[-1].append(task)
+        group_bytes += task.file.size
     return groups
 
 
-def _results(
-    request: Request, groups: list[list[Work]], cores: int
-) -> Generator[tuple[list[Work], Preparation], None, None]:
-    if (processes := min(cores, len(groups))) < 2:
-        yield from ((group, _prepare(request, group)) for group in groups)
-        return
-    others, context = multiprocessing.active_children(), multiprocessing.get_context("spawn")
-    threads = -(-cores // processes)
-    with concurrent.futures.ProcessPoolExecutor(processes, context, _start, (threads,)) as pool:
+# Doing it, in any process.
+
+
+class _Round(NamedTuple):
+    """What holds for every group, in one pass over the files."""
+
+    only_checks: bool
+    only_indexes: bool  # and so applies no step
+    sound: frozenset[str]  # the entries that have been built or verified already
+
+
+class _Filler:
+    """Takes one group of files after another through their chains."""
+
+    def __init__(self, chains: Sequence[_Chain], this_round: _Round) -> None:
+        self._chains = chains
+        self._round = this_round
+        self._whole_sources: dict[int, ShardsByFile] = {}  # by the chain's number
+
+    def fill(self, group: Sequence[_Task]) -> _Outcome:
+        files_by_chain: dict[int, list[File]] = {}
+        for task in group:
+            for number in task.chains:
+                files_by_chain.setdefault(number, []).append(task.file)
+
+        put_off = []
+        with (
+            _without_warnings(),
+            preparing(only_checks=self._round.only_checks, is_partial=True) as done,
+            spooling([task.file for task in group]),
+        ):
+            for number, files in sorted(files_by_chain.items()):
+                try:
+                    self._apply_chain(number, files, done)
+                except CheckFailedError:
+                    continue  # `done.problems` has it, and a check goes on to find the others
+                except HostGlobalError as error:
+                    if _is_about_one_file(error, done):
+                        raise
+                    put_off.append(f"{files[0].name}: {error}")
+        return _Outcome(done, put_off)
+
+    def _apply_chain(self, number: int, files: Sequence[File], done: Preparation) -> None:
+        chain = self._chains[number]
+        chain.section.configure_process()
+        if self._round.only_indexes:
+            _open_without_steps(chain, files)
+            return
+
+        if chain.needs_all_files:
+            source = Source(self._whole_source(number, done).view_of(files))
+        else:
+            source = _open_without_steps(chain, files)
+        if not len(source):
+            return  # a step takes only a source that has examples
+        for step in chain.node.steps:
+            source = step.apply(source).source
+
+    def _whole_source(self, number: int, done: Preparation) -> ShardsByFile:
+        if number not in self._whole_sources:
+            done.sound |= self._round.sound  # or each worker would verify every index again
+            source = _open_without_steps(self._chains[number])
+            self._whole_sources[number] = ShardsByFile(dataset_of(source))
+        return self._whole_sources[number]
+
+
+def _open_without_steps(chain: _Chain, only: Sequence[File] = ()) -> Source:
+    chain.section.configure_process()
+    return chain.node.after(0).open(only)
+
+
+def _is_about_one_file(error: HostGlobalError, done: Preparation) -> bool:
+    """Whether the whole source is sure to be refused too, so that further work would be in vain.
+
+    That is so if it stopped an entry from being built, since an entry is about one file. The
+    exception is a missing column, which is null in this file if another file has it.
+    """
+    return error is done.failure and not isinstance(error, NoColumnError)
+
+
+@contextlib.contextmanager
+def _without_warnings() -> Iterator[None]:
+    """Drops warnings about the data, which the whole source gives again, and then only once."""
+
+    def is_about_a_store(record: logging.LogRecord) -> bool:
+        return record.module == "requests"  # such as that it is down
+
+    logger = logging.getLogger("hostglobal")
+    logger.addFilter(is_about_a_store)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_about_a_store)
+
+
+# Worker processes.
+
+_workers_filler: _Filler | None = None  # which each worker makes when it starts
+
+
+def _in_workers(
+    choice: ConfigChoice, this_round: _Round, groups: list[list[_Task]], cores: int
+) -> Generator[tuple[list[_Task], _Outcome], None, None]:
+    """Yields each group with its outcome, as soon as it is done."""
+    process_count = min(cores, len(groups))
+    other_children = set(multiprocessing.active_children())
+    pool = concurrent.futures.ProcessPoolExecutor(
+        process_count,
+        mp_context=multiprocessing.get_context("spawn"),
+        initializer=_start_worker,
+        initargs=(choice, this_round, math.ceil(cores / process_count)),
+    )
+    with pool:
         try:
-            started = {pool.submit(_prepare, request, group): group for group in groups}
-            for future in concurrent.futures.as_completed(started):
-                yield started[future], future.result()
+            group_of = {pool.submit(_fill_in_worker, group): group for group in groups}
+            for future in concurrent.futures.as_completed(group_of):
+                yield group_of[future], future.result()
             pool.shutdown()
         except concurrent.futures.BrokenExecutor:
             raise SourceError(
@@ -110,60 +323,29 @@ def _results(
                 "run this again, with fewer --workers."
             ) from None
         finally:  # or an error or Ctrl-C would wait for the files that they have begun
-            for process in set(multiprocessing.active_children()) - set(others):
+            for process in set(multiprocessing.active_children()) - other_children:
                 process.kill()
 
 
-def _start(threads: int) -> None:
+def _start_worker(choice: ConfigChoice, this_round: _Round, threads: int) -> None:
     from tqdm import tqdm
 
-    def end_with_parent() -> None:
-        parent = multiprocessing.parent_process()
-        assert parent is not None
-        parent.join()
-        os._exit(1)
-
+    global _workers_filler
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent gets it too, and ends the workers
+    threading.Thread(target=_end_with_parent, daemon=True).start()
     use_cores(threads)
     tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a killed process would leak
-    jax.config.update("jax_platforms", "cpu")  # in case a user's function uses JAX
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=end_with_parent, daemon=True).start()
+    os.environ["JAX_PLATFORMS"] = "cpu"  # a user's function may load JAX, and must take no device
+    _workers_filler = _Filler(_chains_of(choice.load()), this_round)
 
 
-def _prepare(request: Request, group: Sequence[Work]) -> Preparation:
-    """Warnings, and errors that the other files may undo, are left to the whole source's opening.
-
-    A filter that keeps nothing of these files is one of those.
-    """
-    with (
-        _without_warnings(),
-        preparing(only_checks=request.only_checks, is_partial=True) as done,
-        spooling([each.file for each in group]),
-    ):
-        for number, (config, chain) in enumerate(_chains(request)):
-            try:
-                if files := [each.file for each in group if number in each.chains]:
-                    by_file.apply(config, chain, files)
-            except Exception as error:
-                # A key that these files lack is null in them, if another file of JSON has it.
-                may_be_undone = chain.node.kind == "jsonl" and "has no column" in str(error)
-                if error is done.failure and not may_be_undone:
-                    raise
-    return done
+def _end_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
 
 
-@contextlib.contextmanager
-def _without_warnings() -> Iterator[None]:
-    def is_about_a_store(record: logging.LogRecord) -> bool:
-        return record.module == "requests"  # such as that it is down
-
-    (logger := logging.getLogger("hostglobal")).addFilter(is_about_a_store)
-    try:
-        yield
-    finally:
-        logger.removeFilter(is_about_a_store)
-
-
-def _chains(request: Request) -> list[tuple[Config, by_file.Chain]]:
-    config = options.config_of(request.path, list(request.overrides), request.loader)
-    return [(x, chain) for x in with_own_sources(config).values() for chain in by_file.chains_of(x)]
+def _fill_in_worker(group: Sequence[_Task]) -> _Outcome:
+    assert _workers_filler is not None
+    return _workers_filler.fill(group)

@@ -1,18 +1,23 @@
-"""Find the steps and rows that have some records, with no cluster."""
+"""`hostglobal find` gives the steps and rows that have some records, with no cluster.
+
+It first finds the records that meet the conditions, and then asks the stream where each one is.
+"""
 
 import argparse
 import json
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from hostglobal.base.errors import SourceError, printable
 from hostglobal.cli import options
-from hostglobal.config.objects import open_by_stages, spec_of
 from hostglobal.config.opening import Stage
+from hostglobal.config.overlap import check_overlap
 from hostglobal.data.examples.columns import NoColumnError
 from hostglobal.data.sources.source import dataset_of
-from hostglobal.data.views.conditions import Unparsed
+from hostglobal.data.views.condition_values import Unparsed
 from hostglobal.data.views.filter import matches
+from hostglobal.io.storage.files import Stamp
 
 _MOST_RECORDS = 1000
 
@@ -38,54 +43,67 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
-    config = options.config_to_look_at(args)
-    source, stages = open_by_stages(config)
-    spec = spec_of(config, source)
-    found: list[dict[str, Any]] = [
-        {"file": file, "record": record, "found": spec.find(file, record, args.steps)}
-        for file, record in _records(stages, args.where)
+    section = options.section_of(args)
+    options.note_if_top_level(section)
+    check_overlap(section)
+    opened = section.open()
+    stream = section.stream(opened.source)
+
+    stages = [stage for of_part in opened.stages.values() for stage in of_part]
+    results: list[dict[str, Any]] = [
+        {"file": file, "record": record, "found": stream.find(file, record, args.steps)}
+        for file, record in _matching_records(stages, args.where)
     ]
     if args.json:
-        print(json.dumps(found))
+        print(json.dumps(results))
         return
-    for each in found:
-        print(printable(f"{each['file']}, record {each['record']}"))
-        lines = [f"  step {at['step']}, row {at['row']}" for at in each["found"]]
-        nowhere = f"  in none of the first {args.steps:,} steps; a view may leave it out"
-        print(*lines or [nowhere], sep="\n")
+    for result in results:
+        print(printable(f"{result['file']}, record {result['record']}"))
+        for place in result["found"]:
+            print(f"  step {place['step']}, row {place['row']}")
+        if not result["found"]:
+            print(f"  in none of the first {args.steps:,} steps; a view may leave it out")
 
 
 def _condition(text: str) -> tuple[str, str, Unparsed | None]:
-    if (found := re.fullmatch(r"([^=!<>]+)(==?|!=|<=?|>=?)(.*)", text, re.DOTALL)) is None:
+    match = re.fullmatch(r"([^=!<>]+)(==?|!=|<=?|>=?)(.*)", text, re.DOTALL)
+    if match is None:
         raise argparse.ArgumentTypeError(f"{text!r} is not like id=doc57 or 'score>=3'")
-    value = found[3].strip()
-    return found[1].strip(), found[2], None if value == "null" else Unparsed(value)
+    column, operator, value = map(str.strip, match.groups())
+    return column, operator, None if value == "null" else Unparsed(value)
 
 
-def _records(stages: list[Stage], where: list[Any]) -> list[tuple[str, int]]:
-    """Those that meet the conditions, at the first stage of each source that has their columns."""
-    found: dict[tuple[str, int], None] = {}
-    searched, missing = set[Any](), None
-    for dataset in (dataset_of(stage.source) for stage in stages):
-        if (files := {file.stamp for file in dataset.storage.files}) <= searched:
+def _matching_records(stages: Iterable[Stage], conditions: list[Any]) -> list[tuple[str, int]]:
+    """Gives the file and number of each record that meets the conditions.
+
+    Each source is searched at its first stage that has their columns, since a map may add one.
+    """
+    records: dict[tuple[str, int], None] = {}  # an ordered set
+    searched_files: set[Stamp] = set()
+    missing_column = None
+    for stage in stages:
+        dataset = dataset_of(stage.source)
+        files = {file.stamp for file in dataset.storage.files}
+        if files <= searched_files:
             continue
         try:
-            indices = matches(dataset, where)
+            indices = matches(dataset, conditions)
         except NoColumnError as error:
-            missing = missing or error
+            missing_column = missing_column or error
             continue
-        searched |= files
-        for records in dataset.origins(indices[: _MOST_RECORDS + 1]) if len(indices) else ():
-            found |= dict.fromkeys((each["file"], each["record"]) for each in records)
-        if len(found) > _MOST_RECORDS:
+        searched_files |= files
+
+        if len(indices):
+            for origins in dataset.origins(indices[: _MOST_RECORDS + 1]):
+                records |= dict.fromkeys((origin["file"], origin["record"]) for origin in origins)
+        if len(records) > _MOST_RECORDS:
             raise SourceError(f"more than {_MOST_RECORDS:,} records match. Add a --where.")
-    if not found:
-        raise (
-            missing
-            if missing and not searched
-            else SourceError(
-                "no record matches --where. Check the column and the value; a record that a filter "
-                "left out is in no step."
-            )
+
+    if missing_column is not None and not searched_files:
+        raise missing_column
+    if not records:
+        raise SourceError(
+            "no record matches --where. Check the column and the value; a record that a filter "
+            "left out is in no step."
         )
-    return list(found)
+    return list(records)

@@ -1,4 +1,4 @@
-"""Run a script as several real JAX hosts on this machine's CPU."""
+"""`hostglobal launch` runs a script as several real JAX hosts on this machine's CPU."""
 
 import argparse
 import os
@@ -23,7 +23,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> None:
     if not args.m and not os.path.isfile(args.script):
         raise ConfigError(f"there is no script {args.script}. Give the path of a Python file.")
+    kind = "module" if args.m else "script"
     with Hosts(args.hosts, args.devices or 1) as hosts:
-        hosts.run(
-            ("module" if args.m else "script", args.script, args.args), args.timeout, last=True
-        )
+        hosts.run((kind, args.script, args.args), args.timeout, last=True)

@@ -1,23 +1,70 @@
-"""Arguments that several commands take."""
+"""Arguments that several commands take, and the loading of the file that they name."""
 
 import argparse
 import re
 import sys
+from typing import TYPE_CHECKING, NamedTuple
 
 from hostglobal.base.errors import printable
-from hostglobal.config.objects import Config, is_own_key, load_config, setting, variant
+
+if TYPE_CHECKING:
+    from hostglobal.config.section import Section
 
 
-def positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be a whole number, 1 or more, not {text!r}")
-    return int(text)
+class ConfigChoice(NamedTuple):
+    """The file, the overrides and the loader of a command line. Another process can load it too."""
+
+    path: str
+    overrides: list[str]
+    loader: str | None
+
+    def load(self) -> "Section":
+        from hostglobal.config.section import load_section  # here, since `launch` reads no file
+
+        section = load_section(self.path, self.overrides).loader_named(self.loader)
+
+        # A key that the loader sets for itself would hide an override of the top level's, so such
+        # an override goes to the loader.
+        overrides = []
+        for override in self.overrides:
+            top_key = re.split("[.=]", override)[0].strip()
+            if top_key in section.document.loader_keys:
+                override = f"loaders.{self.loader}.{override.strip()}"
+            overrides.append(override)
+        if overrides == self.overrides:
+            return section
+        return load_section(self.path, overrides).loader_named(self.loader)
 
 
-def count(text: str) -> int:
-    if not text.replace("_", "").isdecimal():
-        raise argparse.ArgumentTypeError(f"must be a whole number, 0 or more, not {text!r}")
-    return int(text)
+def add_config(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("config", metavar="CONFIG", help="a YAML file that describes the data")
+    parser.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="override a key of the file, such as mesh.data=4; may be repeated",
+    )
+    parser.add_argument("--loader", metavar="NAME", help="use this one of the file's `loaders`")
+
+
+def choice_of(args: argparse.Namespace) -> ConfigChoice:
+    return ConfigChoice(args.config, args.set, args.loader)
+
+
+def section_of(args: argparse.Namespace) -> "Section":
+    """Loads what the arguments of `add_config` name."""
+    return choice_of(args).load()
+
+
+def note_if_top_level(section: "Section") -> None:
+    """Says so if the steps that a command reports are not those of any of the file's `loaders`."""
+    if section.loaders:
+        names = printable(" or ".join(section.loaders))
+        print(
+            f"This is the file's top level. For a loader's steps, add --loader {names}.",
+            file=sys.stderr,
+        )
 
 
 def add_topology(parser: argparse.ArgumentParser, *, required: bool) -> None:
@@ -33,35 +80,13 @@ def add_topology(parser: argparse.ArgumentParser, *, required: bool) -> None:
     )
 
 
-def add_config(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("config", metavar="CONFIG", help="a YAML file that describes the data")
-    parser.add_argument(
-        "--set",
-        action="append",
-        default=[],
-        metavar="KEY=VALUE",
-        help="override a key of the file, such as mesh.data=4; may be repeated",
-    )
-    parser.add_argument("--loader", metavar="NAME", help="use this one of the file's `loaders`")
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number, 1 or more, not {text!r}")
+    return int(text)
 
 
-def config_to_look_at(args: argparse.Namespace) -> Config:
-    """It says so if the steps are not those of any of the file's `loaders`."""
-    config = config_of(args.config, args.set, args.loader)
-    if names := list(setting(config, "loaders")):
-        hint = printable(" or ".join(names))
-        print(
-            f"This is the file's top level. For a loader's steps, add --loader {hint}.",
-            file=sys.stderr,
-        )
-    return config
-
-
-def config_of(path: str, overrides: list[str], loader: str | None) -> Config:
-    config = variant(load_config(path, overrides=overrides), loader)
-    # What the loader sets for itself would otherwise hide an override.
-    hidden = [each for each in overrides if is_own_key(config, re.split("[.=]", each)[0].strip())]
-    if not hidden:
-        return config
-    moved = [f"loaders.{loader}.{each.strip()}" if each in hidden else each for each in overrides]
-    return variant(load_config(path, overrides=moved), loader)
+def count(text: str) -> int:
+    if not text.replace("_", "").isdecimal():
+        raise argparse.ArgumentTypeError(f"must be a whole number, 0 or more, not {text!r}")
+    return int(text)

@@ -1,7 +1,10 @@
-"""One step as a web page. It has no script and loads nothing, and all text in it is escaped."""
+"""One step as a web page, for `show --html`.
+
+Data is not to be trusted, so the page has no script and loads nothing, all text in it is escaped,
+and each picture is encoded anew.
+"""
 
 import base64
-import contextlib
 import html
 import io
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,9 +16,11 @@ import numpy as np
 from hostglobal.base.errors import array_type, printable
 from hostglobal.base.extras import require
 from hostglobal.base.trees import OnHost
-from hostglobal.cli.decoded import Document, described, documents_in
+from hostglobal.cli.decoded import Document, described, documents_in, other_fields
 
-_LARGEST_PICTURE, _LEAST_SIDE = (256, 256), 8
+_LARGEST_PICTURE = (256, 256)
+_LEAST_SIDE = 8  # of an array that is taken for a picture
+_IMAGE_FILE_STARTS = (b"\xff\xd8", b"\x89PNG", b"RIFF")  # of JPEG, PNG and WebP
 _HEAD = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -41,90 +46,115 @@ def of_step(
     rows: Sequence[dict[str, Any]],
     tokenizers: Sequence[Any],
 ) -> str:
-    """`rows` is what `describe` gives, and `tokenizers` has one or None for each of those."""
-    shapes = [
-        f"{jax.tree_util.keystr(path, simple=True, separator='.')} {array_type(x.dtype, x.shape)}"
-        for path, x in jax.tree.leaves_with_path(batch)
-        if isinstance(x, np.ndarray)
+    """Gives the page. `rows` is from `describe`, and `tokenizers` has one or None for each row."""
+    lines = [
+        _HEAD,
+        _element("title", f"Step {step:,}"),
+        _element("h1", f"Step {step:,}"),
+        _element("p", _shapes_in(batch)),
+        "<p>Targets are <mark>coloured</mark>.</p>",
     ]
-    lines = [_HEAD, _element("title", f"Step {step:,}"), _element("h1", f"Step {step:,}")]
-    lines += [_element("p", ", ".join(shapes)), "<p>Targets are <mark>coloured</mark>.</p>"]
     for number, (row, tokenizer) in enumerate(zip(rows, tokenizers)):
         part = "" if row["part"] is None else f", part {row['part']}"
         title = f"Row {number}: position {row['position']}{part}, epoch {row['epoch']}"
         lines += ["<section>", _element("h2", title)]
-        lines += [_element("small", f"{x['file']}, record {x['record']}") for x in row["records"]]
+        for record in row["records"]:
+            lines.append(_element("small", f"{record['file']}, record {record['record']}"))
         if valid[number]:
-            lines += _example(_row(batch, number, valid), tokenizer)
+            lines += _example(_row_of(batch, number, valid), tokenizer)
         else:
             lines.append("<p>This example is bad, and was skipped.</p>")
         lines.append("</section>")
+
     if len(valid) > len(rows):
         lines.append(_element("p", f"{len(valid) - len(rows):,} more rows are padding."))
     return "\n".join([*lines, "</html>\n"])
 
 
-def _row(batch: Any, number: int, valid: np.ndarray) -> Any:
+def _shapes_in(batch: Any) -> str:
+    shapes = []
+    for path, leaf in jax.tree.leaves_with_path(batch):
+        if isinstance(leaf, np.ndarray):
+            name = jax.tree_util.keystr(path, simple=True, separator=".")
+            shapes.append(f"{name} {array_type(leaf.dtype, leaf.shape)}")
+    return ", ".join(shapes)
+
+
+def _row_of(batch: Any, number: int, valid: np.ndarray) -> Any:
+    """Takes one row out of a batch, as an example whose containers are all dicts."""
     if isinstance(batch, Mapping):
-        return {key: _row(each, number, valid) for key, each in batch.items()}
+        return {key: _row_of(child, number, valid) for key, child in batch.items()}
     if isinstance(batch, tuple):
-        return _row(dict(enumerate(batch)), number, valid)
-    if isinstance(batch, OnHost):  # it has only the valid rows
-        return _row(batch.value, int(np.count_nonzero(valid[:number])), np.ones_like(valid))
+        return _row_of(dict(enumerate(batch)), number, valid)
+    if isinstance(batch, OnHost):  # which has only the valid rows
+        valid_before = int(np.count_nonzero(valid[:number]))
+        return _row_of(batch.value, valid_before, np.ones_like(valid))
     return None if batch is None else batch[number]
 
 
 def _example(example: Any, tokenizer: Any) -> Iterator[str]:
     documents = documents_in(example, tokenizer, is_padded=True)
-    yield from map(_document, documents)
-    shown = {key for document in documents for key in document.keys}
-    fields = example if isinstance(example, Mapping) else {"example": example}
-    for key in (each for each in fields if each not in shown):
-        yield from _value(str(key), fields[key])
+    for document in documents:
+        yield _document(document)
+    for key, value in other_fields(example, documents).items():
+        yield from _value(str(key), value)
 
 
 def _document(document: Document) -> str:
-    runs = (_element("mark", x) if is_target else _escaped(x) for x, is_target in document.runs)
-    name, padding = (_element("small", x) if x else "" for x in (document.name, document.padding))
-    return f"{name}<pre>\n{''.join(runs)}</pre>{padding}"
+    markup = _element("small", document.name) if document.name else ""
+    markup += "<pre>\n"
+    for run in document.runs:
+        markup += _element("mark", run.text) if run.is_target else _escaped(run.text)
+    markup += "</pre>"
+    if document.padding:
+        markup += _element("small", document.padding)
+    return markup
 
 
 def _value(name: str, value: Any) -> Iterator[str]:
+    """Yields a value's name, and then its pictures if it has any, or else its text."""
     if isinstance(value, Mapping):
-        for key, inner in value.items():
-            yield from _value(f"{name}.{key}", inner)
+        for key, child in value.items():
+            yield from _value(f"{name}.{key}", child)
         return
     is_several = isinstance(value, list) or (isinstance(value, np.ndarray) and value.ndim == 4)
-    pictures = list(filter(None, map(_picture, value if is_several else [value])))
+    frames = value if is_several else [value]
     yield _element("small", name)
-    yield "".join(pictures) or _element("pre", described(value))
+    yield "".join(map(_picture, frames)) or _element("pre", described(value))
 
 
-def _picture(value: Any) -> str | None:
-    """Of pixels, or of an image file's bytes. It is encoded anew, so only pixels reach the page."""
+def _picture(value: Any) -> str:
+    """Gives an `img` of some pixels, or of an image file's bytes; or "" for anything else."""
     pixels = _as_pixels(value) if isinstance(value, np.ndarray) else None
-    is_file = isinstance(value, bytes) and value.startswith((b"\xff\xd8", b"\x89PNG", b"RIFF"))
+    is_file = isinstance(value, bytes) and value.startswith(_IMAGE_FILE_STARTS)
     if pixels is None and not is_file:
-        return None
+        return ""
+
     pillow = require("PIL.Image", extra="images")
-    with contextlib.suppress(OSError, ValueError, pillow.DecompressionBombError):
-        picture = pillow.open(io.BytesIO(value)) if pixels is None else pillow.fromarray(pixels)
+    png = io.BytesIO()
+    try:
+        picture = pillow.open(io.BytesIO(value)) if is_file else pillow.fromarray(pixels)
         picture.thumbnail(_LARGEST_PICTURE)
-        picture.convert("RGB").save(encoded := io.BytesIO(), "PNG")
-        data = base64.b64encode(encoded.getvalue()).decode()
-        return f'<img alt="" src="data:image/png;base64,{data}">'
-    return None
+        picture.convert("RGB").save(png, "PNG")
+    except (OSError, ValueError, pillow.DecompressionBombError):
+        return ""
+    return f'<img alt="" src="data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}">'
 
 
 def _as_pixels(array: np.ndarray) -> np.ndarray | None:
-    """Channels may come first or last. Any type but uint8 is stretched over the whole range."""
-    if array.ndim == 3 and array.shape[0] in (1, 3) and array.shape[2] >= _LEAST_SIDE:
+    """Gives an array as Pillow takes a picture, or None if it does not look like one."""
+    has_channels_first = (
+        array.ndim == 3 and array.shape[0] in (1, 3) and array.shape[2] >= _LEAST_SIDE
+    )
+    if has_channels_first:
         array = np.moveaxis(array, 0, -1)
     if array.ndim == 3 and array.shape[2] == 1:
         array = array[..., 0]
     is_image = array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (3, 4))
     if not is_image or min(array.shape[:2]) < _LEAST_SIDE or array.dtype.kind in "OUSc":
         return None
+
+    # The range of any other type is unknown, so its values are stretched from black to white.
     if array.dtype != np.uint8:
         array = np.nan_to_num(array.astype(np.float64), posinf=0, neginf=0)
         array = 255 * (array - array.min()) / (np.ptp(array) or 1)
@@ -136,5 +166,5 @@ def _element(tag: str, text: str) -> str:
 
 
 def _escaped(text: str) -> str:
-    """Control characters would be unseen, or would reorder the text around them."""
+    """Escapes markup, and control characters, which would be unseen or would reorder the text."""
     return html.escape("\n".join(map(printable, text.split("\n"))))

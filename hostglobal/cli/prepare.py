@@ -1,24 +1,23 @@
-"""Fill and verify the cache for a configuration's data, so that a job builds nothing."""
+"""`hostglobal prepare` fills and verifies the cache, so that a job builds nothing.
+
+Its last act is to open every source just as a run would, which builds whatever is missing. That
+alone would do the whole job, in one process. Before it, filling.py does most of the work in
+parallel, a few files at a time.
+"""
 
 import argparse
 import contextlib
 import os
 import sys
 import time
+from typing import Any
 
 from hostglobal.base import settings
 from hostglobal.base.errors import SourceError, printable
 from hostglobal.cli import filling, options
-from hostglobal.config.objects import (
-    Config,
-    check_overlap,
-    open_by_stages,
-    setting,
-    spec_of,
-    variant,
-    with_own_sources,
-)
+from hostglobal.config import overlap
 from hostglobal.config.opening import Stage
+from hostglobal.config.section import Section
 from hostglobal.data.sources.source import Source, dataset_of
 from hostglobal.data.text.packed import PackedDataset
 from hostglobal.io.cache.drafts import CannotWriteError, remove_abandoned
@@ -27,10 +26,19 @@ from hostglobal.io.cache.store import Store
 from hostglobal.io.storage.spool import spooling
 
 _PROBLEMS_SHOWN = 20
-_WELL_FILLED, _FEW_ROWS = 0.9, 10  # a share of the places, and rows a file
-# What building each kind of entry is called, unless it is indexing.
-_DOINGS = {"views": "selected from", "kept": "kept columns of", "tokenized": "tokenized"}
-_DOINGS |= {"packed": "packed"}
+_WELL_FILLED = 0.9  # of the places in packed rows
+_FEW_ROWS = 10  # for each file
+
+# What building each kind of entry is called. Any other kind is an index, unless it is uncounted.
+_VERBS = {
+    "views": "selected from",
+    "kept": "kept columns of",
+    "tokenized": "tokenized",
+    "packed": "packed",
+}
+_UNCOUNTED = ("tokenizers", "token_counts", "masks", "checks")
+
+Parts = dict[str, list[Stage]]  # by a name such as "eval.web", each part's stages
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -63,133 +71,194 @@ def _share(text: str) -> slice:
 
 
 def main(args: argparse.Namespace) -> None:
-    config, start = options.config_of(args.config, args.set, args.loader), time.monotonic()
-    request = filling.Request(args.config, tuple(args.set), args.loader, args.check)
-    cores, parts = args.workers or _cores(), dict[str, list[Stage]]()
+    section = options.section_of(args)
+    start = time.monotonic()
     if args.workers:
         filling.use_cores(args.workers)
+
+    parts: Parts = {}
+    put_off: list[str] = []
     with preparing(only_checks=args.check) as done:
         try:
-            for each in _loaders(config).values():  # before hours of work
-                check_overlap(each, may_open=False)
-            work: list[filling.Work] = []
-            with contextlib.suppress(CheckFailedError):
-                work = filling.work_of(request)
-            is_shared = args.share or not filling.is_small(work)
-            if is_shared:
-                filling.fill(request, work[args.share or slice(None)], cores, done)
-            if not args.share:
-                # A few files alone may have other columns, and so look for entries that no run
-                # needs. Opening the whole source finds again whatever is really missing.
-                done.problems.clear()
-                with spooling([] if is_shared else [each.file for each in work]):
-                    parts = _opened(config)
+            if args.share:
+                put_off = _prepare_share(section, args, done)
+            else:
+                parts = _prepare_all(section, args, done)
         except CannotWriteError as error:
             lost = "the rest could not" if done.built.total() else "nothing could"
             raise SourceError(
                 f"{lost} be kept: {error} Make room, or point {settings.name_of('cache')} "
                 "elsewhere, and run this again."
             ) from None
-    if problems := sorted(set(done.problems)):
-        for problem in problems[:_PROBLEMS_SHOWN]:
-            print(printable(problem))
-        raise SourceError(
-            f"{len(problems):,} or more entries of the cache are missing or damaged. Run "
-            "this without --check, to build them."
-        )
+    _raise_if_problems(done)
     if not args.check:
         remove_abandoned(Store(), of_earlier_releases=True)
-    for name, stages in parts.items():
-        print(f"{printable(name)}: {_summary(stages[-1].source)}")
-        if len(stages) > 1:
-            print(*map(_kept, stages), sep="\n")
-    root, seconds = printable(str(Store().root)), time.monotonic() - start
-    if done.tokens:
-        print(f"made {done.tokens:,} tokens, or {done.tokens / seconds:,.0f} a second")
-    print(f"{_work(done)} in {seconds:.1f} s; the cache is {root}")
+
+    _report(parts, done, seconds=time.monotonic() - start)
+    if put_off:
+        print("Some files' steps are left for the whole source, since on those files alone:")
+        for reason in sorted(set(put_off))[:_PROBLEMS_SHOWN]:
+            print(f"  {printable(reason)}")
     if args.share:
         print("That was one share. When all are done, run this once without --share.")
 
 
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+def _prepare_share(section: Section, args: argparse.Namespace, done: Preparation) -> list[str]:
+    """Does what can be done on one share of the files, and gives the refusals that it put off."""
+    _check_listings(section)
+    with contextlib.suppress(CheckFailedError):
+        work = filling.Work(options.choice_of(args), section)
+        return work.fill(args.share, args.workers or _core_count(), done)
+    return []
 
 
-def _loaders(config: Config) -> dict[str | None, Config]:
-    """Those that a run could make. With no `train` among them, the top level may be one."""
-    found: dict[str | None, Config] = {}
-    for name in setting(config, "loaders"):
-        if setting(variant(config, name), "source"):
-            found[name] = variant(config, name)
-    if "train" not in found and None in with_own_sources(config):
-        found[None] = config
-    return found
+def _prepare_all(section: Section, args: argparse.Namespace, done: Preparation) -> Parts:
+    suspects = _check_listings(section)
+    files_to_spool = []
+    with contextlib.suppress(CheckFailedError):
+        work = filling.Work(options.choice_of(args), section)
+        if work.is_small:
+            files_to_spool = work.files
+        else:
+            work.fill(slice(None), args.workers or _core_count(), done)
+
+    # A few files alone may have other columns, and so look for entries that no run needs. Opening
+    # the whole source finds again whatever is really missing.
+    done.problems.clear()
+    with spooling(files_to_spool):
+        for suspect in suspects:
+            with contextlib.suppress(CheckFailedError):
+                suspect.check()
+        return _open_as_a_run_would(section)
 
 
-def _opened(config: Config) -> dict[str, list[Stage]]:
-    """Opens every source as a run would, and gives each part as it is after each step."""
-    parts: dict[str, list[Stage]] = {}
-    sources = {}
-    owners = with_own_sources(config)
-    for loader, each in owners.items():
+def _check_listings(section: Section) -> list[overlap.Suspect]:
+    """Refuses a plain overlap before hours of work, and gives what only the data can decide."""
+    return overlap.check_listings([*_loaders(section).values(), *section.with_own_data().values()])
+
+
+def _core_count() -> int:
+    if sys.platform == "linux":
+        return len(os.sched_getaffinity(0))  # a batch system may give a job only some
+    return os.cpu_count() or 1
+
+
+def _loaders(section: Section) -> dict[str | None, Section]:
+    """Gives those that a run could make. With no `train` among them, the top level may be one."""
+    loaders: dict[str | None, Section] = {
+        name: loader for name, loader in section.loaders.items() if loader.settings.source
+    }
+    if "train" not in loaders and None in section.with_own_data():
+        loaders[None] = section
+    return loaders
+
+
+def _open_as_a_run_would(section: Section) -> Parts:
+    """Opens every source, and lays out every stream. A check goes on past those that it cannot."""
+    parts: Parts = {}
+    sources: dict[str | None, Any] = {}
+    owners = section.with_own_data()
+    for name, owner in owners.items():
         with contextlib.suppress(CheckFailedError):
-            sources[loader], stages = open_by_stages(each)
-            for stage in sorted(stages, key=lambda x: x.part or ""):
-                name = ".".join(filter(None, (loader, stage.part))) or "source"
-                parts.setdefault(name, []).append(stage)
+            opened = owner.open()
+            sources[name] = opened.source
+            for part in sorted(opened.stages, key=str):
+                title = ".".join(filter(None, (name, part))) or "source"
+                parts[title] = opened.stages[part]
 
     # A stream checks that its parts belong together, and with a `Budget` sorts them by length.
-    for loader, each in _loaders(config).items():
+    for name, loader in _loaders(section).items():
         with contextlib.suppress(CheckFailedError):
-            check_overlap(each)
-            source = sources.get(loader if loader in owners else None)
-            spec = spec_of(each, source, batch_size=1)  # a trainer's adapter may supply the size
-            for part in spec.parts:
-                part.dataset.identity.row_digests()  # which the cache keeps, for a run to find
+            loader.configure_process()
+            source = sources.get(name if name in owners else None)
+            if source is None:
+                source = loader.open().source
+            stream = loader.stream(source, default_batch_size=1)  # a trainer may supply the size
+            for stream_part in stream.parts:
+                stream_part.dataset.identity.row_digests()  # which the cache keeps for a run
     return parts
 
 
-def _work(done: Preparation) -> str:
-    if done.only_checks:
-        text = f"verified {done.verified + done.recovered:,} entries"
-        if done.recovered:
-            text += f" ({done.recovered:,} are of an earlier release, which prepare would adopt)"
-        return text
-    others = (*_DOINGS, "tokenizers", "token_counts", "masks", "checks")
-    parts = [f"indexed {sum(n for kind, n in done.built.items() if kind not in others):,} files"]
-    parts += [
-        f"{words} {done.built[kind]:,}" for kind, words in _DOINGS.items() if kind in done.built
-    ]
-    if done.recovered:
-        parts.append(f"adopted {done.recovered:,} of an earlier release")
-    return ", ".join([*parts, f"verified {done.verified:,}"])
+def _raise_if_problems(done: Preparation) -> None:
+    """Lists what a check found to be missing or damaged, and fails if there is any."""
+    problems = sorted(set(done.problems))
+    for problem in problems[:_PROBLEMS_SHOWN]:
+        print(printable(problem))
+    if problems:
+        raise SourceError(
+            f"{len(problems):,} or more entries of the cache are missing or damaged. Run "
+            "this without --check, to build them."
+        )
 
 
-def _kept(stage: Stage) -> str:
-    step, tokens = "  " * stage.depth + stage.step, dataset_of(stage.source).token_count
-    text = f"  {printable(step):<16}{len(stage.source):>15,} examples"
-    text += "" if tokens is None else f"{tokens:>19,} tokens"
-    if stage.step in ("tokenize", "chat", "preferences"):
-        found = stage.source.summary
-        text += f", {found['targets']:,} targets" if found["targets"] != tokens else ""
-        text += f", {found['dropped']:,} records dropped" if found["dropped"] else ""
-    return text
+# The report.
 
 
-def _summary(source: Source) -> str:
+def _report(parts: Parts, done: Preparation, seconds: float) -> None:
+    for title, stages in parts.items():
+        print(f"{printable(title)}: {_about_source(stages[-1].source)}")
+        if len(stages) > 1:
+            for stage in stages:
+                print(_about_stage(stage))
+    if done.tokens:
+        print(f"made {done.tokens:,} tokens, or {done.tokens / seconds:,.0f} a second")
+    work = _about_check(done) if done.only_checks else _about_building(done)
+    print(f"{work} in {seconds:.1f} s; the cache is {printable(str(Store().root))}")
+
+
+def _about_source(source: Source) -> str:
     dataset = dataset_of(source)
-    size = sum(file.size for file in dataset.storage.files) / 1e6
-    what = "rows" if isinstance(dataset, PackedDataset) else "examples"
-    text = f"{len(source):,} {what} in {len(dataset.storage.files):,} files of {size:,.1f} MB"
+    files = dataset.storage.files
+    megabytes = sum(file.size for file in files) / 1e6
+    is_packed = isinstance(dataset, PackedDataset)
+    unit = "rows" if is_packed else "examples"
+    text = f"{len(source):,} {unit} in {len(files):,} files of {megabytes:,.1f} MB"
     if dataset.blocks is not None and dataset.blocks.rows is not None:
         text += f", {len(dataset.blocks.rows):,} blocks"
-    if isinstance(dataset, PackedDataset):
-        found = source.summary
-        text += f"; {found['fill']:.2%} full, from {found['documents']:,} documents"
-        for key in ("split", "truncated", "dropped", "empty"):
-            text += f", {found[key]:,} {key}" if found[key] else ""
-        if found["fill"] < _WELL_FILLED and len(source) < _FEW_ROWS * len(dataset.storage.files):
-            text += " (rows never cross files, so join small files to fill them better)"
-    elif dataset.token_count is not None:
-        text += f", {dataset.token_count:,} tokens"
+    if not is_packed:
+        return text if dataset.token_count is None else f"{text}, {dataset.token_count:,} tokens"
+
+    summary = source.summary
+    text += f"; {summary['fill']:.2%} full, from {summary['documents']:,} documents"
+    for fate in ("split", "truncated", "dropped", "empty"):
+        if summary[fate]:
+            text += f", {summary[fate]:,} {fate}"
+    if summary["fill"] < _WELL_FILLED and len(source) < _FEW_ROWS * len(files):
+        text += " (rows never cross files, so join small files to fill them better)"
     return text
+
+
+def _about_stage(stage: Stage) -> str:
+    """Gives a row of the table of what each step keeps."""
+    dataset = dataset_of(stage.source)
+    label = printable("  " * stage.depth + stage.label)
+    text = f"  {label:<16}{len(dataset):>15,} examples"
+    if dataset.token_count is not None:
+        text += f"{dataset.token_count:>19,} tokens"
+
+    summary = dataset.summary or {}
+    has_tokenized = "targets" in summary
+    if has_tokenized and summary["targets"] != dataset.token_count:
+        text += f", {summary['targets']:,} targets"
+    if has_tokenized and summary["dropped"]:
+        text += f", {summary['dropped']:,} records dropped"
+    return text
+
+
+def _about_check(done: Preparation) -> str:
+    text = f"verified {done.verified + done.recovered:,} entries"
+    if done.recovered:
+        text += f" ({done.recovered:,} are of an earlier release, which prepare would adopt)"
+    return text
+
+
+def _about_building(done: Preparation) -> str:
+    index_kinds = done.built.keys() - {*_VERBS, *_UNCOUNTED}
+    phrases = [f"indexed {sum(done.built[kind] for kind in index_kinds):,} files"]
+    for kind, verb in _VERBS.items():
+        if kind in done.built:
+            phrases.append(f"{verb} {done.built[kind]:,}")
+    if done.recovered:
+        phrases.append(f"adopted {done.recovered:,} of an earlier release")
+    phrases.append(f"verified {done.verified:,}")
+    return ", ".join(phrases)

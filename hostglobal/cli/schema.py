@@ -1,7 +1,9 @@
-"""Print the JSON Schema of the YAML files, for editors."""
+"""`hostglobal schema` prints the JSON Schema of the YAML files, for editors."""
 
 import argparse
 import json
+
+from hostglobal.config.schema import json_schema
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -9,6 +11,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
-    from hostglobal.config.schema import json_schema
-
     print(json.dumps(json_schema(), indent=2))

@@ -21,45 +21,58 @@ from typing import TYPE_CHECKING, Any
 from hostglobal.base.digest import digest_of
 from hostglobal.base.errors import summarise
 
-if TYPE_CHECKING:
-    from hostglobal.config.document import Document, Keys
+if TYPE_CHECKING:  # a loader's workers import this module, and have no use for YAML
+    from hostglobal.config.document import Document
+    from hostglobal.config.yaml_data import Keys
 
-_PRIVATE = "_beside_"
+_PRIVATE = "_beside_"  # starts the name of a folder's private package
 _folders: list[str] = []  # the real paths of those that have supplied a module, oldest first
 
 
 def import_function(name: str, document: "Document", keys: "Keys") -> Any:
-    """The object called `package.module:function`, which the file has at `keys`."""
+    """Imports the object called `package.module:function`, which the file has at `keys`."""
     module = name.partition(":")[0]
-    top = module.partition(".")[0]
-    folder = os.path.realpath(document.folder)
-    beside = PathFinder.find_spec(top, [folder])
-    if beside is not None:
-        is_missing = top not in sys.modules and importlib.util.find_spec(top) is None
-        if is_missing:
-            sys.path.append(str(document.folder))
-        found = _spec_of(top)
-        if is_missing or not _roots(found).isdisjoint([folder, *_folders]):
-            _add_folder(folder)
-        elif _differs_from_imported(module, folder, _roots(found)):
-            raise document.error(
-                keys,
-                f"{module} is both beside this file, in {folder}, and on Python's path, in "
-                f"{min(_roots(found), default='Python itself')}, and the two differ. Rename the "
-                "one beside this file, and name the one that you mean; or if the other is an "
-                "installed copy of it, install it again.",
-            )
-        if folder in _folders[1:]:
-            name = _private_prefix(top, folder) + name
+    prefix = _prefix_for(module, document, keys)
     try:
-        function = pkgutil.resolve_name(name)
+        function = pkgutil.resolve_name(prefix + name)
     except (ImportError, AttributeError) as error:
         raise document.error(
             keys,
-            f"{_plain(name)} cannot be imported ({summarise(error)}). Check the name, and put its "
+            f"{name} cannot be imported ({summarise(error)}). Check the name, and put its "
             "module beside this file or on PYTHONPATH.",
         ) from error
-    return _Portable(name) if _folders[1:] and callable(function) else function
+
+    has_private_packages = len(_folders) > 1
+    if has_private_packages and callable(function):
+        return _Portable(prefix + name)
+    return function
+
+
+def _prefix_for(module: str, document: "Document", keys: "Keys") -> str:
+    """Makes a module beside a file importable, and gives what must go before its name."""
+    top = module.partition(".")[0]
+    folder = os.path.realpath(document.folder)
+    is_beside = PathFinder.find_spec(top, [folder]) is not None
+    if not is_beside:
+        return ""
+
+    is_missing = top not in sys.modules and importlib.util.find_spec(top) is None
+    if is_missing:
+        sys.path.append(str(document.folder))
+
+    # A plain import now gives the module of this folder, of an earlier file's, or of Python's path.
+    roots = _roots(_spec_of(top))
+    if is_missing or not roots.isdisjoint([folder, *_folders]):
+        _add_folder(folder)
+    elif _differs_from_imported(module, folder, roots):
+        raise document.error(
+            keys,
+            f"{module} is both beside this file, in {folder}, and on Python's path, in "
+            f"{min(roots, default='Python itself')}, and the two differ. Rename the "
+            "one beside this file, and name the one that you mean; or if the other is an "
+            "installed copy of it, install it again.",
+        )
+    return _private_prefix(top, folder) if folder in _folders[1:] else ""
 
 
 def _differs_from_imported(module: str, folder: str, imported_from: set[str]) -> bool:
@@ -69,7 +82,8 @@ def _differs_from_imported(module: str, folder: str, imported_from: set[str]) ->
         beside = Path(folder, name)
         if beside.is_file():
             others = [Path(root, name) for root in imported_from]
-            return not any(x.is_file() and x.read_bytes() == beside.read_bytes() for x in others)
+            other_texts = [path.read_bytes() for path in others if path.is_file()]
+            return beside.read_bytes() not in other_texts
     return False
 
 
@@ -89,8 +103,10 @@ class _Portable:
         return self.__wrapped__(*args, **options)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        function, arguments = self.__wrapped__, (self._name, tuple(_folders))
-        if getattr(function, "__builtins__", vars(builtins)) is not vars(builtins):
+        function = self.__wrapped__
+        arguments = (self._name, tuple(_folders))
+        has_own_import = getattr(function, "__builtins__", vars(builtins)) is not vars(builtins)
+        if has_own_import:
             return _Portable, arguments  # imported anew: a copy of a closure loses `_import_in`
         return _Portable, arguments, {"__wrapped__": function}
 
@@ -99,6 +115,7 @@ class _Portable:
 
 
 def _add_folder(folder: str) -> None:
+    """Notes a folder that supplies modules. Each but the first gets a private package."""
     if folder in _folders:
         return
     if _folders:
@@ -115,11 +132,12 @@ def _package_of(folder: str) -> str:
 
 
 def _plain(name: str) -> str:
+    """Gives a module's name without its private package."""
     return name.partition(".")[2] if name.startswith(_PRIVATE) else name
 
 
 def _spec_of(top: str) -> ModuleSpec | None:
-    """What a plain `import` gives."""
+    """Gives the spec of the module that a plain `import` would give."""
     if top in sys.modules:
         return getattr(sys.modules[top], "__spec__", None)
     return importlib.util.find_spec(top)
@@ -129,7 +147,9 @@ def _roots(spec: ModuleSpec | None) -> set[str]:
     """The folders that hold a module's top-level package. Only a namespace package has several."""
     if spec is None:
         return set()
-    places = spec.submodule_search_locations or ([str(spec.origin)] if spec.has_location else [])
+    places = list(spec.submodule_search_locations or ())
+    if not places and spec.has_location:
+        places = [str(spec.origin)]
     up = "/.." * (_plain(spec.name).count(".") + 1)
     return {os.path.realpath(os.path.normpath(f"{place}{up}")) for place in places}
 
@@ -141,9 +161,9 @@ def _private_prefix(top: str, folder: str) -> str:
         return prefix
     if PathFinder.find_spec(top, [folder]) is None:
         return ""
-    found = _spec_of(top)
-    is_missing = found is None and top not in sys.modules
-    is_taken = not _roots(found).isdisjoint(set(_folders) - {folder})
+    spec = _spec_of(top)
+    is_missing = spec is None and top not in sys.modules
+    is_taken = not _roots(spec).isdisjoint(set(_folders) - {folder})
     return prefix if is_missing or is_taken else ""
 
 
@@ -159,7 +179,9 @@ def _import_in(
     top = name.partition(".")[0]
     prefix = "" if level else _private_prefix(top, folder)
     module = builtins.__import__(prefix + name, globals, locals, fromlist, level)
-    return sys.modules[prefix + top] if prefix and not fromlist else module
+    if prefix and not fromlist:
+        return sys.modules[prefix + top]  # `import a.b` binds `a`, and not the private package
+    return module
 
 
 class _Finder:
@@ -175,11 +197,13 @@ class _Finder:
 
 
 class _Loader(SourceFileLoader):
+    """Runs a module with an `__import__` of its folder's own."""
+
     def __init__(self, name: str, path: str, folder: str) -> None:
         super().__init__(name, path)
         self._folder = folder
 
     def exec_module(self, module: ModuleType) -> None:
-        own = {"__import__": functools.partial(_import_in, self._folder)}
-        vars(module)["__builtins__"] = vars(builtins) | own
+        import_in_folder = functools.partial(_import_in, self._folder)
+        vars(module)["__builtins__"] = vars(builtins) | {"__import__": import_in_folder}
         super().exec_module(module)

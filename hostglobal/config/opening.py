@@ -1,234 +1,216 @@
-"""Opens the data that a file names, and applies its steps."""
+"""`Node`: one source of a file with all the steps that apply to it, and the one way to open it.
 
-import functools
-import operator
-import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+`parts_of` walks a file's `source` once, and gives a tree of nodes for each part. A node can be cut
+short after any step, or opened on only some of its files. That is all that `prepare` and the check
+of overlap need, so they go through the same code as a loader.
+"""
 
-from hostglobal import sources
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
 from hostglobal.base.errors import ConfigError, suggest
-from hostglobal.base.settings import configure, is_url, use_cache_of_file
-from hostglobal.config.advice import advising
-from hostglobal.config.functions import import_function
-from hostglobal.data.formats.arrow import csv, ipc, parquet, text
-from hostglobal.data.formats.records import jsonl, records, tars
-from hostglobal.data.sources.of_text import Pack
+from hostglobal.base.settings import is_url
+from hostglobal.config.document import Document
+from hostglobal.config.sources import FUNCTIONS, NOT_OPTIONS
+from hostglobal.config.steps import resolved
+from hostglobal.config.values import NamedFunction
+from hostglobal.config.yaml_data import Keys
+from hostglobal.data.sources.registry import LISTERS
 from hostglobal.data.sources.source import Source, applied
-from hostglobal.data.text.chat.templates import is_source
-from hostglobal.data.text.tokenizer import names_a_file
-from hostglobal.data.views.split import Split
+from hostglobal.data.step import Division, Step
 from hostglobal.io.storage.files import File
 from hostglobal.io.storage.listing import local_matches
-from hostglobal.loader.mix import Mix
 
-if TYPE_CHECKING:
-    from hostglobal.config.document import Document, Keys
-
-# For the kinds of source whose files take long to go through, a way to list those alone.
-LISTERS: dict[str, Callable[[Any], list[File]]] = {
-    "arrow": ipc.files_of,
-    "csv": csv.files_of,
-    "jsonl": jsonl.files_of,
-    "parquet": parquet.files_of,
-    "records": records.files_of,
-    "tars": tars.files_of,
-    "text": text.files_of,
-}
-_TOKENIZING_STEPS: dict[str, Callable[..., Source]] = {
-    "tokenize": sources.tokenized,
-    "chat": sources.chats,
-    "preferences": sources.preferences,
-}
-
-Step = tuple[str, Any, "Keys"]  # its name, its settings, and its place in the file
+DEFAULT_SIDE = "train"  # which a split takes for a loader that has no name
 
 
 class Stage(NamedTuple):
-    """A source as it is after one step."""
+    """A source as it is when it has just been opened, or after one of its steps."""
 
-    part: str | None  # of a mix
-    depth: int  # within a concat or a zip
-    step: str
+    label: str  # the source's kind, or the step's label
     source: Source
+    depth: int = 0  # within a concat or a zip
 
 
-class Opener:
-    """`side` is the one that a split takes by default, which is the loader's name."""
+@dataclasses.dataclass(frozen=True)
+class PlacedStep:
+    """A step as a file has written it. Two are equal if they do the same, wherever they stand.
 
-    def __init__(self, document: "Document", side: str | None = None) -> None:
-        self._document, self._side = document, side
-        self.stages: list[Stage] = []
+    Attributes:
+      step: The step. A `Division` takes no side yet.
+      side: For a `Division`, the side to take: the one that the file names, or else the loader's.
+      keys: Where the file has it.
+      loader: The name of the loader, if it has one.
+    """
 
-    def configure(self, settings: Any) -> None:
-        """Applies the file's `cache`, `memory` and `stores` to the process."""
-        cache = settings.cache and self._path(settings.cache, ("cache",))
-        configure(memory=settings.memory, stores=self._options(settings.stores))
-        use_cache_of_file(cache)
+    step: Step
+    side: str | None
+    document: Document = dataclasses.field(compare=False)
+    keys: Keys = dataclasses.field(compare=False)
+    loader: str | None = dataclasses.field(compare=False)
 
-    def _options(self, value: Any) -> Any:
-        """obstore takes text for nearly every option, flags and durations too."""
-        if isinstance(value, dict):
-            return {key: self._options(part) for key, part in value.items()}
-        return self._filled(value, ("stores",)) if isinstance(value, str) else value
+    @property
+    def has_function(self) -> bool:
+        """Whether it runs a function of the user's."""
+        return any(isinstance(value, NamedFunction) for value in vars(self.step).values())
 
-    def source(self, node: Any, keys: "Keys") -> Any:
-        """A loader's source or mix, after all its steps."""
-        if node.kind != "mix":
-            return self.part(node, keys, steps_of(node, keys, None))
-        parts = {}
-        for name, part in node.sources.items():
-            part_keys = (*keys, "sources", name)
-            parts[name] = self.part(part, part_keys, steps_of(part, part_keys, node), name)
-        with advising(self._document, node, keys):
-            return Mix(parts, **node.given("kind", "sources", "then"))
+    def resolve(self) -> Step:
+        """Gives the step that Python would apply, with its functions, its files and its side."""
+        step = resolved(self.step, self.document, self.keys)
+        if not isinstance(step, Division):
+            return step
 
-    def part(
-        self,
-        node: Any,
-        keys: "Keys",
-        steps: Iterable[Step],
-        part_name: str | None = None,
-        depth: int = 0,
-    ) -> Source:
-        """A source that is no mix, after these steps. The name and depth are for `stages`."""
-        source: Source
-        if node.kind in ("concat", "zip"):
-            inner_sources = []
-            for number, inner in enumerate(node.sources):
-                inner_keys = (*keys, "sources", number)
-                inner_steps = steps_of(inner, inner_keys, None)
-                inner_sources.append(
-                    self.part(inner, inner_keys, inner_steps, part_name, depth + 1)
-                )
-            join = getattr(sources, node.kind)
-            with advising(self._document, node, keys):
-                source = join(inner_sources, **node.given("kind", "sources", "then"))
-        else:
-            source = self.files(node, keys)
-        self.stages.append(Stage(part_name, depth, node.kind, source))
-
-        for name, settings, place in steps:
-            source = self.step(source, name, settings, place)
-            label = f"split {self.side_of(settings)}" if name == "split" else name
-            self.stages.append(Stage(part_name, depth, label, source))
-        return source
-
-    def step(self, source: Source, name: str, settings: Any, keys: "Keys") -> Source:
-        """Applies one step. Errors give its place in the file."""
-        apply = self._function_of(name, settings, keys)
-        try:
-            with advising(self._document, settings, keys):
-                return apply(source)
-        except ConfigError as error:  # such as a token that the tokenizer lacks
-            placed = self._document.error(keys, str(error))
-            for note in getattr(error, "__notes__", ()):
-                placed.add_note(note)
-            raise placed from None
-
-    def _function_of(self, name: str, settings: Any, keys: "Keys") -> Callable[[Source], Source]:
-        """What a step does to a source, with its paths and functions found."""
-        from hostglobal.config.steps import Function, as_conditions
-
-        if isinstance(settings, Function):
-            function = import_function(settings.function, self._document, (*keys, "function"))
-            return operator.methodcaller(name, function, **settings.given("function"))
-        if name == "filter":
-            conditions = as_conditions(settings, lambda x: {"file": self._path(x, keys)})
-            return operator.methodcaller("filter", conditions)
-        if name == "select":
-            return operator.itemgetter(slice(settings.start, settings.stop, settings.step))
-        if name == "split":
-            return functools.partial(self._split, settings=settings)
-        if name == "windows":
-            return operator.methodcaller("windows", **settings.given())
-        if name == "pack":
-            return functools.partial(Pack, **settings.given())
-        return functools.partial(_TOKENIZING_STEPS[name], **self._tokenizing(settings, keys))
-
-    def _tokenizing(self, settings: Any, keys: "Keys") -> dict[str, Any]:
-        """The arguments of a step that tokenizes, with their files found beside this one."""
-        arguments: dict[str, Any] = settings.given()
-        template = arguments.get("template")
-        if template and not is_source(template):
-            arguments["template"] = self._path(template, (*keys, "template"))
-        tokenizer = self._filled(settings.tokenizer, (*keys, "tokenizer"))
-        is_file = names_a_file(tokenizer, self._document.folder)
-        arguments["tokenizer"] = self._beside(tokenizer) if is_file else tokenizer
-        return arguments
-
-    def side_of(self, settings: Any) -> str:
-        """The side that a split takes."""
-        return str(settings.take or self._side or "train")
-
-    def _split(self, source: Source, settings: Any) -> Source:
-        side = self.side_of(settings)
-        if side not in settings.sizes:
-            whose = "the loader's name" if self._side else "which a loader with no name takes"
-            raise ConfigError(
-                f"has no side {side!r}, {whose}. {suggest(side, settings.sizes)} Name the loader "
-                "after a side, or name the side with `take`."
+        names = step.side_names
+        if names is not None and self.side not in names:
+            whose = "the loader's name" if self.loader else "which a loader with no name takes"
+            raise self.document.error(
+                self.keys,
+                f"has no side {self.side!r}, {whose}. {suggest(self.side, names)} Name the loader "
+                "after a side, or name the side with `take`.",
             )
-        return applied(Split(settings.sizes, settings.by, settings.seed, take=side), source)
+        return dataclasses.replace(step, take=self.side)
 
-    def files(self, node: Any, keys: "Keys", only: Sequence[File] = ()) -> Source:
-        """A source of files, before any step; or of `only` some of them."""
-        arguments = node.given("kind", "path", "paths", "name", "data_dir", "then")
-        if node.kind == "tfds" and node.data_dir:
-            first = node.name or node.path
-            arguments["data_dir"] = self._path(node.data_dir, (*keys, "data_dir"))
+    def apply(self, source: Source) -> Stage:
+        """Applies the step. A mistake in its arguments is given its place in the file."""
+        step = self.resolve()
+        argument_names = [field.name for field in dataclasses.fields(step)]
+        try:
+            with self.document.advising(self.keys, argument_names):
+                return Stage(step.label, applied(step, source))
+        except ConfigError as error:  # such as a token that the tokenizer lacks
+            placed_error = self.document.error(self.keys, str(error))
+            for note in getattr(error, "__notes__", ()):
+                placed_error.add_note(note)
+            raise placed_error from None
+
+
+@dataclasses.dataclass(frozen=True)
+class Node:
+    """A source that is no mix, and its steps. Equal nodes of one file give equal examples.
+
+    Attributes:
+      values: Its keys with their defaults, but for `then` and `sources`.
+      inner: The sources of a concat or a zip.
+      steps: Its own, and then those of the mix that it is a part of.
+      settings: Its model, which knows the keys that the file has set.
+      keys: Where the file has it.
+    """
+
+    values: dict[str, Any]
+    inner: tuple["Node", ...]
+    steps: tuple[PlacedStep, ...]
+    settings: Any = dataclasses.field(compare=False)
+    document: Document = dataclasses.field(compare=False)
+    keys: Keys = dataclasses.field(compare=False)
+
+    @property
+    def kind(self) -> str:
+        return str(self.values["kind"])
+
+    def after(self, step_count: int) -> "Node":
+        """Gives the same source with only its first steps."""
+        return dataclasses.replace(self, steps=self.steps[:step_count])
+
+    def walk(self) -> Iterator["Node"]:
+        """Yields this node, and all that are within it."""
+        yield self
+        for node in self.inner:
+            yield from node.walk()
+
+    def open(self, only: Sequence[File] = ()) -> Source:
+        """Opens the source, or `only` some of its `files`, and applies its steps."""
+        return self.open_by_stages(only)[-1].source
+
+    def open_by_stages(self, only: Sequence[File] = ()) -> list[Stage]:
+        """As `open`, but it gives every stage on the way. The last is the result."""
+        stages: list[Stage] = []
+        options = self.settings.given(*NOT_OPTIONS)
+        first_argument: Any
+        if self.inner:
+            first_argument = []
+            for node in self.inner:
+                inner_stages = node.open_by_stages()
+                first_argument.append(inner_stages[-1].source)
+                stages += [stage._replace(depth=stage.depth + 1) for stage in inner_stages]
+        elif self.values.get("data_dir"):
+            # TFDS looks for the dataset within that folder, and not beside this file.
+            first_argument = self.settings.name or self.settings.path
+            options["data_dir"] = self._path_at("data_dir")
         else:
-            first = list(only) or self.paths(node, keys)
-        with advising(self._document, node, keys):
-            source: Source = getattr(sources, node.kind)(first, **arguments)
-        return source
+            first_argument = list(only) or self.paths()
 
-    def paths(self, node: Any, keys: "Keys") -> Any:
-        """The first argument of a format's function. Local patterns match beside the file."""
-        if "paths" not in type(node).model_fields:  # it takes one folder
-            return self._path(node.path, (*keys, "path"))
+        with self.document.advising(self.keys, self.values):
+            stages.append(Stage(self.kind, FUNCTIONS[self.kind](first_argument, **options)))
+        for step in self.steps:
+            stages.append(step.apply(stages[-1].source))
+        return stages
 
-        key = "paths" if node.paths else "path"
-        given = getattr(node, key)
-        folder = self._document.folder
-        if isinstance(given, str):
-            path = self._filled(given, (*keys, key))
+    @property
+    def can_list_files(self) -> bool:
+        """Whether its format can list its `files` without reading them."""
+        return self.kind in LISTERS
+
+    def files(self) -> list[File]:
+        return LISTERS[self.kind](self.paths())
+
+    def paths(self) -> Any:
+        """Gives the first argument of its format's function. Patterns match beside the file."""
+        takes_one_folder = "paths" not in self.values
+        if takes_one_folder:
+            return self._path_at("path")
+
+        key = "paths" if self.values["paths"] else "path"
+        written = self.values[key]
+        folder = self.document.folder
+        if isinstance(written, str):
+            path = self.document.with_variables(written, (*self.keys, key))
             return path if is_url(path) else local_matches(path, folder, is_alone=True)
-        found: list[Any] = []
-        for each in given:
-            path = self._filled(each, (*keys, key))
-            found += [path] if is_url(path) else local_matches(path, folder)
-        return found
 
-    def _path(self, written: str, keys: "Keys") -> str:
-        return self._beside(self._filled(written, keys))
+        paths: list[Any] = []
+        for text in written:
+            path = self.document.with_variables(text, (*self.keys, key))
+            paths += [path] if is_url(path) else local_matches(path, folder)
+        return paths
 
-    def _beside(self, path: str) -> str:
-        return (
-            path if is_url(path) else os.path.join(self._document.folder, os.path.expanduser(path))
-        )
-
-    def _filled(self, path: str, keys: "Keys") -> str:
-        from hostglobal.config.values import VARIABLE
-
-        for name in VARIABLE.findall(path):
-            if not os.environ.get(name):
-                raise self._document.error(
-                    keys, f"${{{name}}} is not set. Export it, on every host."
-                )
-        return VARIABLE.sub(lambda found: os.environ[found[1]], path)
+    def _path_at(self, key: str) -> str:
+        return self.document.resolve_path(self.values[key], (*self.keys, key))
 
 
-def steps_of(node: Any, keys: "Keys", mix: Any) -> Iterator[Step]:
-    """Those that apply to a source, in order."""
-    for owner, place in [(node, keys), *([] if mix is None else [(mix, keys[:1])])]:
-        for number, step in enumerate(owner.then):
-            yield step.name, step.settings, (*place, "then", number, step.name)
+def parts_of(source: Any, document: Document, loader: str | None) -> dict[str | None, Node]:
+    """Gives a node for each part of a file's mix, by its name; or for any other source, by None."""
+    if source.kind != "mix":
+        return {None: _node(source, document, ("source",), loader)}
+
+    steps_of_mix = _steps(source, document, ("source",), loader)
+    parts: dict[str | None, Node] = {}
+    for name, settings in source.sources.items():
+        node = _node(settings, document, ("source", "sources", name), loader)
+        parts[name] = dataclasses.replace(node, steps=node.steps + steps_of_mix)
+    return parts
 
 
-def splits_in(node: Any) -> Iterator[Any]:
-    """The settings of each split that takes the side of the loader's name."""
-    yield from (step.split for step in node.then if step.split and step.split.take is None)
-    inner = getattr(node, "sources", [])
-    for each in inner.values() if isinstance(inner, dict) else inner:
-        yield from splits_in(each)
+def _node(settings: Any, document: Document, keys: Keys, loader: str | None) -> Node:
+    values = dict(settings)
+    del values["then"]
+    inner = [
+        _node(inner_settings, document, (*keys, "sources", number), loader)
+        for number, inner_settings in enumerate(values.pop("sources", ()))
+    ]
+    steps = _steps(settings, document, keys, loader)
+    return Node(values, tuple(inner), steps, settings=settings, document=document, keys=keys)
+
+
+def _steps(
+    settings: Any, document: Document, keys: Keys, loader: str | None
+) -> tuple[PlacedStep, ...]:
+    steps = []
+    for number, entry in enumerate(settings.then):
+        step = entry.as_step()
+        side = None
+        if isinstance(step, Division):
+            side = step.take or loader or DEFAULT_SIDE
+            step = dataclasses.replace(step, take=None)
+        step_keys = (*keys, "then", number, step.name)
+        steps.append(PlacedStep(step, side, document=document, keys=step_keys, loader=loader))
+    return tuple(steps)

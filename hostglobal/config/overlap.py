@@ -1,219 +1,288 @@
-"""Finds records that an evaluation loader would share with the loader `train`.
+"""Refuses an evaluation loader that would share records with the loader `train`.
 
-Making one loader should not cost the opening of the other's data, so the cheap questions come
-first. For each source of files in the one and each in the other:
+The dataset core computes which records two datasets share (`lineage.first_shared`). But that needs
+both to be open, and making one loader should not cost the opening of the other's data. So for each
+source of files in the one and each in the other, three cheap questions come first:
 
-1. Do they take different sides of one split? Then they are apart, and nothing is listed.
+1. Do they take different sides of one split? Then they are apart, and nothing is even listed.
 2. Do their listings have no file in common? Then they are apart too.
 3. Does no step choose among the records? Then they overlap.
 
-That leaves such things as two filters, or two slices. Only then are both sources opened, as far as
-their last step that chooses, and their records compared.
+Any other two are a `Suspect`, such as two filters or two slices of one file. Those are opened as
+far as their last step that chooses, and the core compares them.
 """
 
+import dataclasses
 import functools
 import itertools
 import os
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any, NamedTuple
 
 from hostglobal.base.errors import ConfigError, SourceError
 from hostglobal.base.settings import is_url
-from hostglobal.config.opening import LISTERS, Opener, Step, steps_of
-from hostglobal.data.dataset import Dataset
+from hostglobal.config.opening import Node, PlacedStep
+from hostglobal.config.schema import TRAIN_EVAL_OVERLAP
+from hostglobal.config.section import Section
+from hostglobal.data.sources.of_text import Packing
 from hostglobal.data.sources.source import dataset_of
 from hostglobal.data.views.lineage import first_shared
 from hostglobal.loader.weights import weight_schedule
 
-if TYPE_CHECKING:
-    from hostglobal.config.document import Keys
-
-TRAIN_EVAL_OVERLAP = "train-eval-overlap"
 _EVALUATION_NAMES = ("eval", "val", "dev", "test")
-_CHOOSING_STEPS = ("select", "filter", "split")
-_JOINING_STEPS = ("pack", "windows")  # after which an example is no longer one record
 # A source's keys that say how a file is cut into records, and so how those are numbered.
 _CUTTING_KEYS = ("kind", "seq_len", "dtype", "by", "header")
 
 
-class _Applied(NamedTuple):
-    """A step that a file's records go through, and what to open in order to see its result."""
+def check_overlap(
+    section: Section, name_in_code: str | None = None, allow: Collection[str] | None = None
+) -> None:
+    """Raises if a loader is `train` or an evaluation, and shares a record with the other.
+
+    Args:
+      section: The loader's settings.
+      name_in_code: Its name, if code gives it one.
+      allow: Its `allow`, if that may not be the file's.
+    """
+    for suspect in _suspects_among(_pairs_with(section, name_in_code, allow)):
+        suspect.check()
+
+
+def check_listings(sections: Iterable[Section]) -> list["Suspect"]:
+    """Does the cheap part of the check for several loaders, and gives what is left to check."""
+    pairs = [pair for section in sections for pair in _pairs_with(section, None, None)]
+    return _suspects_among(pairs)
+
+
+def implied_name(section: Section) -> str | None:
+    """Gives "train" for a top level with no name, whose `loaders` are all for evaluation."""
+    if section.name() is None and all(map(_is_for_evaluation, section.loaders)):
+        return "train"
+    return None
+
+
+# Which loaders to compare.
+
+
+@dataclasses.dataclass(frozen=True)
+class _Pair:
+    """Two loaders that must be apart. A pair is checked once, whichever of them asks.
+
+    Attributes:
+      name: That of the evaluation.
+      cache: That of the loader which asks, since the result is kept there for it.
+    """
 
     name: str
-    settings: Any  # as plain values, with the side that a split takes
-    node: Any  # the source that has the step: the files' own, or a concat or a zip around them
-    keys: "Keys"
-    steps_so_far: list[Step]  # of that source
+    evaluation: Section
+    train: Section
+    cache: str | None
+    asker: Section = dataclasses.field(compare=False)
 
 
-class Reading:
-    """One source of files in a loader, and the steps that its records go through."""
+def _is_for_evaluation(name: str) -> bool:
+    return name.lower().startswith(_EVALUATION_NAMES)
 
-    def __init__(self, opener: Opener, node: Any, keys: "Keys", steps: list[_Applied]) -> None:
-        self.opener = opener
-        self.node = node
-        self.keys = keys
-        self.steps = steps
+
+def _pairs_with(
+    section: Section, name_in_code: str | None, allow: Collection[str] | None
+) -> list[_Pair]:
+    """Gives the pairs that a loader is in, but for those whose overlap is allowed."""
+    own_name = section.name(name_in_code)
+    if own_name is None or section.settings.source is None:
+        return []
+
+    loaders = _loaders_by_name(section, own_name)
+    allows: dict[str, Collection[str]] = {
+        name: loader.settings.allow or () for name, loader in loaders.items()
+    }
+    if allow is not None:
+        allows[own_name] = allow
+    checked = [name for name in loaders if TRAIN_EVAL_OVERLAP not in allows[name]]
+    if "train" not in checked:
+        return []
+
+    return [
+        _Pair(name, loaders[name], loaders["train"], section.settings.cache, asker=section)
+        for name in checked
+        if _is_for_evaluation(name) and own_name in (name, "train")
+    ]
+
+
+def _loaders_by_name(section: Section, own_name: str) -> dict[str, Section]:
+    """Gives each loader of a section's file that has a name and a source."""
+    top = section.top
+    loaders = top.loaders | {own_name: section}
+    top_name = top.name()
+    if top_name is not None:
+        loaders.setdefault(top_name, top)
+    elif implied_name(top) and section.settings.source != top.settings.source:
+        # A source that an evaluation only inherits may be there for evaluations alone.
+        loaders.setdefault("train", top)
+    return {name: loader for name, loader in loaders.items() if loader.settings.source}
+
+
+# What a loader reads.
+
+
+class _Reading:
+    """One source of files in a loader, and the way that its records go.
+
+    Attributes:
+      root: The source, with no steps.
+      stages: For each step that its records go through, the node that ends with that step. The
+        later ones may be of a concat or a zip around it.
+      steps: The last step of each of those.
+    """
+
+    def __init__(self, root: Node, stages: list[Node]) -> None:
+        self.root = root
+        self.stages = stages
+        self.steps = [stage.steps[-1] for stage in stages]
 
     @functools.cached_property
     def places(self) -> set[str]:
         """Its files, or its folder. There are none if they cannot be listed on this machine."""
         try:
-            if self.node.kind in LISTERS:
-                files = LISTERS[self.node.kind](self.opener.paths(self.node, self.keys))
-                names = [file.name for file in files]
-            elif self.node.kind in ("images", "mds"):
-                names = [self.opener.paths(self.node, self.keys)]
+            if self.root.can_list_files:
+                names = [file.name for file in self.root.files()]
+            elif self.root.kind in ("images", "mds"):  # which would take long to open
+                names = [self.root.paths()]
             else:
-                names = [file.name for file in self.opened([]).storage.files]
+                names = [file.name for file in dataset_of(self.root.open()).storage.files]
         except (ConfigError, SourceError):  # which its own loader reports
             return set()
         return {name.rstrip("/") if is_url(name) else os.path.realpath(name) for name in names}
 
-    def opened(self, steps: list[_Applied]) -> Dataset:
-        """Its examples after the first few of its steps."""
-        if not steps:
-            return dataset_of(self.opener.files(self.node, self.keys))
-        last = steps[-1]
-        return dataset_of(self.opener.part(last.node, last.keys, last.steps_so_far))
+    @property
+    def cutting(self) -> list[Any]:
+        """How its files are cut into records."""
+        return [self.root.values.get(key) for key in _CUTTING_KEYS]
 
 
-class Overlap(NamedTuple):
-    keys: "Keys"  # of the evaluation loader's source of files
-    what: str  # that both loaders read
+def _readings_of(section: Section, name: str) -> list[_Reading]:
+    """Gives each source of files that a loader reads. A part that never has weight is not read."""
+    parts = section.parts(name)
+    if not section.is_mix:
+        return list(_readings_in(parts[None], []))
 
-
-def is_for_evaluation(name: str) -> bool:
-    return name.lower().startswith(_EVALUATION_NAMES)
-
-
-def readings_of(opener: Opener, source: Any) -> list[Reading]:
-    """Each source of files that a loader reads. A part of a mix that has no weight is not read."""
-    if source.kind != "mix":
-        return list(_readings(opener, source, ("source",), None, []))
-
+    source: Any = section.settings.source
     schedule = weight_schedule(source.sources, source.weights)
-    read_parts = {name for weights in schedule.values() for name in weights}
-    readings: list[Reading] = []
-    for name in sorted(read_parts):
-        keys = ("source", "sources", name)
-        readings += _readings(opener, source.sources[name], keys, source, [])
-    return readings
+    weighted = {part for weights in schedule.values() for part in weights}
+    return [reading for part in sorted(weighted) for reading in _readings_in(parts[part], [])]
 
 
-def _readings(
-    opener: Opener, node: Any, keys: "Keys", mix: Any, later: list[_Applied]
-) -> Iterator[Reading]:
-    """`later` has the steps of the sources around this one."""
-    steps = list(steps_of(node, keys, mix))
-    applied = []
-    for count, (name, settings, _) in enumerate(steps, start=1):
-        plain = _plain(opener, name, settings)
-        applied.append(_Applied(name, plain, node, keys, steps[:count]))
-
-    if node.kind in ("concat", "zip"):
-        for number, inner in enumerate(node.sources):
-            yield from _readings(opener, inner, (*keys, "sources", number), None, applied + later)
-    else:
-        yield Reading(opener, node, keys, applied + later)
+def _readings_in(node: Node, outer_stages: list[Node]) -> Iterator[_Reading]:
+    stages = [node.after(count + 1) for count in range(len(node.steps))] + outer_stages
+    if not node.inner:
+        yield _Reading(node.after(0), stages)
+    for inner in node.inner:
+        yield from _readings_in(inner, stages)
 
 
-def find_overlap(
-    evaluation: list[Reading], train: list[Reading], *, may_open: bool
-) -> Overlap | None:
-    """Something that both read. Unless it `may_open` data, only what listings and steps show."""
-    for one, other in itertools.product(evaluation, train):
-        if _take_different_sides(one, other):
-            continue
-        shared_places = one.places & other.places
-        if not shared_places:
-            continue
+# The comparison.
 
-        steps = _steps_that_choose(one, other)
-        other_steps = _steps_that_choose(other, one)
-        may_be_apart = steps or other_steps or one.node.kind == "tfds"  # whose split may be a slice
-        if not may_be_apart or _cutting(one.node) != _cutting(other.node):
-            return Overlap(one.keys, f"records of {min(shared_places)}")
-        if not may_open:
-            continue
 
-        dataset = one.opened(steps)
-        index = first_shared(dataset, other.opened(other_steps))
+class Suspect(NamedTuple):
+    """Two sources with a file in common, whose records only the core can compare."""
+
+    pair: _Pair
+    reading: _Reading  # of the evaluation
+    evaluation: Node
+    train: Node
+
+    def check(self) -> None:
+        self.pair.asker.configure_process()
+        dataset = dataset_of(self.evaluation.open())
+        index = first_shared(dataset, dataset_of(self.train.open()))
         if index is not None:
-            return Overlap(one.keys, dataset.record_name(index))
-    return None
+            raise _overlap_error(self.pair, self.reading, dataset.record_name(index))
+
+    def repeats(self, other: "Suspect") -> bool:
+        """Whether it compares the same, as it does for each part of a concat that has the steps."""
+        has_same_nodes = self.evaluation == other.evaluation and self.train == other.train
+        return has_same_nodes and self.pair.cache == other.pair.cache
 
 
-def _take_different_sides(one: Reading, other: Reading) -> bool:
+def _suspects_among(pairs: list[_Pair]) -> list[Suspect]:
+    """Asks the three cheap questions, raises if they show an overlap, and gives the undecided."""
+    suspects: list[Suspect] = []
+    train_readings = functools.cache(lambda train: _readings_of(train, "train"))
+    for pair in dict.fromkeys(pairs):
+        pair.asker.configure_process()
+        readings = _readings_of(pair.evaluation, pair.name)
+        for reading, of_train in itertools.product(readings, train_readings(pair.train)):
+            suspect = _compare(pair, reading, of_train)
+            if suspect is not None and not any(map(suspect.repeats, suspects)):
+                suspects.append(suspect)
+    return suspects
+
+
+def _compare(pair: _Pair, reading: _Reading, of_train: _Reading) -> Suspect | None:
+    """Gives None if two readings are apart, and raises if they plainly overlap."""
+    if _take_different_sides(reading, of_train):
+        return None
+    shared_places = reading.places & of_train.places
+    if not shared_places:
+        return None
+
+    evaluation = _after_choosing(reading, of_train)
+    train = _after_choosing(of_train, reading)
+    # The `split` of TFDS may be a slice, which chooses as a step does.
+    has_chosen = evaluation.steps or train.steps or reading.root.kind == "tfds"
+    if not has_chosen or reading.cutting != of_train.cutting:
+        raise _overlap_error(pair, reading, f"records of {min(shared_places)}")
+    return Suspect(pair, reading, evaluation, train)
+
+
+def _take_different_sides(one: _Reading, other: _Reading) -> bool:
     """Whether both have the same split, of the same things, and take different sides of it."""
-    splits = itertools.product(_splits_at(one), _splits_at(other))
-    for at, other_at in splits:
-        split = one.steps[at].settings
-        other_split = other.steps[other_at].settings
-        if split["take"] == other_split["take"]:
-            continue
-        if any(split[key] != other_split[key] for key in ("sizes", "by", "seed")):
+    pairs_of_steps = itertools.product(enumerate(one.steps), enumerate(other.steps))
+    for (number, placed), (other_number, other_placed) in pairs_of_steps:
+        if placed.side == other_placed.side or placed.step != other_placed.step:
             continue
 
-        # A record's side depends on its place among all of them; or with `by`, only on its value.
-        if split["by"] is None:
-            is_same_split = _input_of(one, one.steps[at]) == _input_of(other, other.steps[other_at])
+        if placed.step.treats_files_alone:
+            # A record's side depends only on its values, whichever others have been left out.
+            changes = _changing(one.steps[:number])
+            has_same_input = changes == _changing(other.steps[:other_number])
         else:
-            is_same_split = _maps(one.steps[:at]) == _maps(other.steps[:other_at])
-        if is_same_split:
+            # It depends on its place among all of them.
+            has_same_input = _input_of(one.stages[number]) == _input_of(other.stages[other_number])
+        if has_same_input:
             return True
     return False
 
 
-def _steps_that_choose(reading: Reading, other: Reading) -> list[_Applied]:
-    """Its steps, as far as the last whose choice can be compared with the other's."""
-    count = 0
-    for at, step in enumerate(reading.steps):
-        if step.name in _JOINING_STEPS and not _is_packed_alike(reading, step, other):
+def _changing(steps: list[PlacedStep]) -> list[PlacedStep]:
+    """Gives the steps that may change a record's values."""
+    return [placed for placed in steps if not placed.step.chooses_records]
+
+
+def _input_of(stage: Node) -> Node:
+    return stage.after(len(stage.steps) - 1)
+
+
+def _after_choosing(reading: _Reading, other: _Reading) -> Node:
+    """Gives a reading as far as its last step whose choice can be compared with the other's."""
+    last = reading.root
+    for stage, placed in zip(reading.stages, reading.steps):
+        # Examples that join records cannot be told apart by their numbers, unless they are the
+        # same packed rows in both. No two of those have a target in common.
+        is_packed_alike = isinstance(placed.step, Packing) and stage in other.stages
+        if placed.step.joins_records and not is_packed_alike:
             break
-        if step.name in _CHOOSING_STEPS:
-            count = at + 1
-    return reading.steps[:count]
+        if placed.step.chooses_records:
+            last = stage
+    return last
 
 
-def _is_packed_alike(reading: Reading, step: _Applied, other: Reading) -> bool:
-    """Whether the other makes the same rows. No two rows have the same targets."""
-    rows = _described(reading.opener, step.node, step.steps_so_far)
-    return step.name == "pack" and any(
-        _described(other.opener, each.node, each.steps_so_far) == rows for each in other.steps
+def _overlap_error(pair: _Pair, reading: _Reading, what: str) -> ConfigError:
+    name = pair.name
+    return pair.evaluation.document.error(
+        reading.root.keys,
+        f"the loaders {name!r} and 'train' both read {what}, so the model would be "
+        "evaluated on what it has trained on. Give each its own files, or give both the "
+        f"step `split: {{sizes: {{train: 0.9, {name}: 0.1}}, by: COLUMN}}`. If you mean it, "
+        f"write `allow: {TRAIN_EVAL_OVERLAP}` in the loader {name!r}.",
     )
-
-
-def _input_of(reading: Reading, step: _Applied) -> Any:
-    """All that decides which examples a step is given, as plain values."""
-    return _described(reading.opener, step.node, step.steps_so_far[:-1])
-
-
-def _described(opener: Opener, node: Any, steps: list[Step]) -> Any:
-    source = dict(
-        node, then=[(name, _plain(opener, name, settings)) for name, settings, _ in steps]
-    )
-    if node.kind in ("concat", "zip"):
-        source["sources"] = [
-            _described(opener, inner, list(steps_of(inner, (), None))) for inner in node.sources
-        ]
-    return source
-
-
-def _plain(opener: Opener, name: str, settings: Any) -> Any:
-    """A step's settings as plain values, with the side that a split takes."""
-    if name == "split":
-        return dict(settings, take=opener.side_of(settings))
-    return settings if isinstance(settings, list) else dict(settings)
-
-
-def _splits_at(reading: Reading) -> list[int]:
-    return [at for at, step in enumerate(reading.steps) if step.name == "split"]
-
-
-def _maps(steps: list[_Applied]) -> list[Any]:
-    return [step.settings for step in steps if step.name == "map"]
-
-
-def _cutting(node: Any) -> list[Any]:
-    return [getattr(node, key, None) for key in _CUTTING_KEYS]

@@ -1,51 +1,35 @@
-"""What a file may say of one source. Each format's keys are the arguments of its function."""
+"""What a file may say of a source: one of a format, a concat or a zip of those, or a mix.
+
+A source's `kind` names its function in `hg.sources`, and its other keys are that function's
+arguments. Only the first argument is written out here, since it has several forms. pydantic tells
+the kinds apart by a *tag*, such as "kind: jsonl".
+"""
 
 import functools
 import inspect
 import operator
-import re
-import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 import pydantic
-from numpy.typing import DTypeLike
 from pydantic import BeforeValidator, Discriminator, Field, Tag
 
-from hostglobal.base import arguments
+from hostglobal.config.signatures import Fields, default_of, fields_of, summary_of
 from hostglobal.config.steps import WithSteps
-from hostglobal.config.values import (
-    Allow,
-    Count,
-    Dtype,
-    Lower,
-    Model,
-    NameOrFlag,
-    Names,
-    Null,
-    Place,
-    Places,
-    Positive,
-    Text,
-    Texts,
-    lower,
-)
+from hostglobal.config.values import ByPosition, Lower, Null, Numbered, Place, Places, Text, lower
+from hostglobal.data.sources import of_sources
 from hostglobal.data.sources.registry import FORMATS
+from hostglobal.loader.mix import Mix, checked_max_epochs, checked_temperature
+from hostglobal.loader.weights import weight_schedule
 
-# For each annotation that a format's argument may have, what a file may give for it.
-_VALUES: dict[Any, Any] = {
-    bool: bool,
-    str: Text,
-    arguments.Count: Count,
-    arguments.Positive: Positive,
-    Sequence[str]: Names,
-    str | Sequence[str]: Texts,
-    DTypeLike: Dtype,
-    Mapping[str, str]: dict[str, Text],
-    str | bool: NameOrFlag,
-    bool | Sequence[str]: bool | list[str],
+# The function of each kind of source but a mix.
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **FORMATS,
+    "concat": of_sources.concat,
+    "zip": of_sources.zip,
 }
-_VALUES |= {given | None: Annotated[value | None, Null] for given, value in _VALUES.items()}
+# The keys that make a function's first argument, or that are no argument at all.
+NOT_OPTIONS = ("kind", "then", "path", "paths", "name", "data_dir", "sources")
 
 
 class _Folder(WithSteps):
@@ -80,67 +64,138 @@ class _Tfds(WithSteps):
         return self
 
 
-def _model_of(kind: str, function: Callable[..., Any]) -> type[Model]:
-    first, *options = inspect.signature(function).parameters.values()
-    base = _Tfds if kind == "tfds" else _Files if first.name == "paths" else _Folder
-    text, types = inspect.getdoc(function) or "", typing.get_type_hints(function, None, None, True)
-    described = dict(re.findall(r"^  (\w+): (.*(?:\n    .*)*)", text, re.MULTILINE))
-    fields: dict[str, Any] = {"kind": (Annotated[Literal[kind], Lower], ...)}
-    for option in (each for each in options if each.name not in base.model_fields):
-        default = ... if option.default is option.empty else option.default
-        about = " ".join(described[option.name].split())
-        kind_of_value = types[option.name]
-        value = _VALUES.get(kind_of_value) or Annotated[kind_of_value, Lower]  # a `Literal`
-        fields[option.name] = value, Field(default, description=about)
-    name, summary = f"{kind.title()}Source", text.partition("\n")[0]
-    return pydantic.create_model(name, __base__=base, __doc__=summary, **fields)
+def _as_list_of_sources(sources: Any) -> Any:
+    """Takes a mapping of sources, as a mix has, for the list of them."""
+    if isinstance(sources, dict) and "kind" not in sources:
+        return list(sources.values())
+    return sources
 
 
-def kind_of(value: Any) -> str | None:
+class _Several(WithSteps):
+    sources: Annotated["list[_Part]", Field(min_length=1), BeforeValidator(_as_list_of_sources)]
+
+
+def _model_of(kind: str, function: Callable[..., Any]) -> type[WithSteps]:
+    docstring = inspect.getdoc(function) or ""
+    fields = fields_of(function, docstring)
+    first_argument = next(iter(fields))
+    bases: dict[str, type[WithSteps]] = {"paths": _Files, "sources": _Several}
+    base = _Tfds if kind == "tfds" else bases.get(first_argument, _Folder)
+
+    del fields[first_argument]
+    keys: Fields = {"kind": (Annotated[Literal[kind], Lower], ...)}
+    keys |= {name: field for name, field in fields.items() if name not in base.model_fields}
+    title = f"{kind.title()}Source"
+    return pydantic.create_model(title, __base__=base, __doc__=summary_of(docstring), **keys)
+
+
+def tag_of(kind: str) -> str:
+    return f"kind: {kind}"
+
+
+def _tag_of_source(value: Any) -> str | None:
     kind = lower(value.get("kind")) if isinstance(value, dict) else None
-    return f"kind: {kind}" if isinstance(kind, str) else None
+    return tag_of(kind) if isinstance(kind, str) else None
 
 
-def _one_of(models: dict[str, type[Model]]) -> Any:
-    return functools.reduce(operator.or_, (Annotated[x, Tag(tag)] for tag, x in models.items()))
+def _one_of(models: dict[str, type[WithSteps]]) -> Any:
+    """Gives the type of a source that has one of these kinds."""
+    tagged = [Annotated[model, Tag(tag_of(kind))] for kind, model in models.items()]
+    return Annotated[functools.reduce(operator.or_, tagged), Discriminator(_tag_of_source)]
 
 
-_FORMATS = {f"kind: {kind}": _model_of(kind, function) for kind, function in FORMATS.items()}
-
-
-def _listed(sources: Any) -> Any:
-    return (
-        list(sources.values()) if isinstance(sources, dict) and "kind" not in sources else sources
-    )
-
-
-class ConcatSource(WithSteps):
-    """Several sources, one after another."""
-
-    kind: Annotated[Literal["concat"], Lower]
-    sources: Annotated["list[_Inner]", Field(min_length=1), BeforeValidator(_listed)]
-    allow: Allow = None
-    """mixed-tokenizers, for parts in which one id stands for different text."""
-
-
-class ZipSource(WithSteps):
-    """Equally long sources, with their keys merged."""
-
-    kind: Annotated[Literal["zip"], Lower]
-    sources: Annotated["list[_Inner]", Field(min_length=1), BeforeValidator(_listed)]
-    allow: Allow = None
-    """unchecked-rows, for files that share no column by which to check that rows line up."""
-
-
-PARTS: dict[str, type[Model]] = _FORMATS | {
-    "kind: concat": ConcatSource,
-    "kind: zip": ZipSource,
-}
+_PART_MODELS = {kind: _model_of(kind, function) for kind, function in FUNCTIONS.items()}
 if TYPE_CHECKING:
-    Part = Any
-    _Inner = Any
+    _Part = Any
 else:
-    Part = _one_of(PARTS)
-    _Inner = Annotated[Part, Discriminator(kind_of)]
-for _model in (ConcatSource, ZipSource):
-    _model.model_rebuild()
+    _Part = _one_of(_PART_MODELS)
+# These two contain parts, and so could not be completed before there was a type for those.
+_PART_MODELS["concat"].model_rebuild()
+_PART_MODELS["zip"].model_rebuild()
+
+
+_Weights = dict[Text, Annotated[float, Field(ge=0, allow_inf_nan=False)]]
+_AboveZero = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+# For a step, the kinds of source and the other steps that leave nothing for it to do.
+_ALREADY_DONE = {
+    "tokenize": ("tokens", "documents", "tokenize", "chat", "preferences", "pack"),
+    "pack": ("tokens", "pack"),
+}
+
+
+def _tag_of_weights(weights: Any) -> str:
+    if isinstance(weights, dict) and any(isinstance(value, dict) for value in weights.values()):
+        return "<schedule>"
+    return "<constant>"
+
+
+class MixSource(WithSteps):
+    """Several sources, interleaved evenly."""
+
+    kind: Annotated[Literal["mix"], Lower]
+    sources: dict[Text, _Part] = Field(min_length=1)
+    weights: Annotated[
+        Annotated[_Weights | None, Tag("<constant>")]
+        | Annotated[dict[str, _Weights], ByPosition, Numbered, Tag("<schedule>")],
+        Discriminator(_tag_of_weights),
+    ] = None
+    """For each of the sources, or those by position. They are equal by default."""
+    temperature: Annotated[_AboveZero | None, Null] = None
+    """In place of weights, weighs each part by its size to the power 1 / temperature."""
+    unit: Annotated[Literal["examples", "tokens"], Lower] = default_of(Mix, "unit")
+    """What weights and sizes count."""
+    max_epochs: Annotated[
+        Annotated[_AboveZero | None, Null, Tag("<constant>")]
+        | Annotated[dict[Text, _AboveZero], Tag("<mapping>")],
+        Discriminator(lambda value: "<mapping>" if isinstance(value, dict) else "<constant>"),
+    ] = None
+    """After how many epochs a part rests: one number for all parts, or one for some by name."""
+    label: Annotated[Text | None, Null] = None
+    """A key to add to each example, with its part's number."""
+    exact: bool = default_of(Mix, "exact")
+    """Carry what rounding leaves a part owed into the next stage."""
+
+    # These run the checks of `Mix` itself. `info.data` has the keys above that were valid.
+
+    @pydantic.field_validator("weights")
+    @classmethod
+    def _weighs_each(cls, weights: Any, info: pydantic.ValidationInfo) -> Any:
+        if "sources" in info.data:
+            weight_schedule(info.data["sources"], weights)
+        return weights
+
+    @pydantic.field_validator("temperature")
+    @classmethod
+    def _replaces_weights(cls, temperature: Any, info: pydantic.ValidationInfo) -> Any:
+        checked_temperature(temperature, info.data.get("weights"))
+        return temperature
+
+    @pydantic.field_validator("max_epochs")
+    @classmethod
+    def _caps_its_parts(cls, max_epochs: Any, info: pydantic.ValidationInfo) -> Any:
+        if "sources" in info.data:
+            checked_max_epochs(info.data["sources"], max_epochs)
+        return max_epochs
+
+    @pydantic.model_validator(mode="after")
+    def _suits_each_part(self) -> Self:
+        """Refuses a step of the mix that one of its parts has had already."""
+        step_names = [entry.as_step().name for entry in self.then]
+        for part_name, part in self.sources.items():
+            previous = part.then[-1].as_step().name if part.then else part.kind
+            for name in step_names:
+                if previous in _ALREADY_DONE.get(name, ()):
+                    raise ValueError(
+                        f"its step `{name}` would apply to {part_name!r}, which needs none after "
+                        f"`{previous}`. Move the step to the `then` of each part that needs it."
+                    )
+                previous = name
+        return self
+
+
+SOURCE_MODELS: dict[str, type[WithSteps]] = _PART_MODELS | {"mix": MixSource}
+if TYPE_CHECKING:
+    AnySource = Any
+else:
+    AnySource = _one_of(SOURCE_MODELS)

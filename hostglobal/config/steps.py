@@ -1,253 +1,196 @@
-"""What a file may say of the steps that turn one source into another."""
+"""The steps under a source's `then`: what a file may say of them, and how that becomes a `Step`.
 
+Nothing here lists the steps. Each one in `STEP_TYPES` gets a model, whose keys are its fields.
+
+When a file is loaded, each of its steps is made *as written*, with the names of its functions and
+the text of its paths. That runs the step's own checks, and tells `prepare` and the check of overlap
+what they need to know. `resolved` finds the functions and the paths, when the data is opened.
+"""
+
+import dataclasses
+import inspect
 from collections.abc import Callable
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
 import pydantic
-from pydantic import AfterValidator, BeforeValidator, Discriminator, Tag
+from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag
 
-from hostglobal.base.errors import suggest
-from hostglobal.config.values import (
-    Allow,
-    Count,
-    FunctionName,
-    Lower,
-    Model,
-    NameOrFlag,
-    Names,
-    Null,
-    Place,
-    Positive,
-    Text,
-    Texts,
-    Token,
-    Whole,
-    default_of,
-    typed,
-)
-from hostglobal.data.sources.of_text import Pack
-from hostglobal.data.sources.source import Source
-from hostglobal.data.text.planner import check_packing
+import hostglobal.sources  # noqa: F401, since importing it defines every step
+from hostglobal.config import values
+from hostglobal.config.document import Document
+from hostglobal.config.functions import import_function
+from hostglobal.config.signatures import Fields, fields_of, summary_of
+from hostglobal.config.values import Model, NamedFunction
+from hostglobal.config.yaml_data import Keys
+from hostglobal.data.step import STEP_TYPES, Division, Step
+from hostglobal.data.text.chat.templates import is_source
+from hostglobal.data.text.tokenizer import names_a_file
 from hostglobal.data.views import conditions
-from hostglobal.data.views.split import check_sizes
-from hostglobal.sources import chats, preferences, tokenized
+from hostglobal.data.views.condition_values import Unparsed
+from hostglobal.data.views.filter import Filter
 
 
-def as_conditions(given: Any, file_named: Callable[[str], Any]) -> Any:
-    """A file's conditions, with each value marked to be parsed as its column's type."""
+class StepSettings(Model):
+    """The keys of one step."""
 
-    def value(item: Any) -> Any:
-        if isinstance(item, dict) and isinstance(item.get("file"), str) and len(item) == 1:
-            return file_named(item["file"])
-        if isinstance(item, list):
-            return list(map(value, item))
-        return conditions.Unparsed(item) if isinstance(item, str) else item
-
-    if not isinstance(given, list) or not given:
-        return given
-    if isinstance(given[0], str):
-        return [*given[:2], *map(value, given[2:])]
-    return [as_conditions(each, file_named) for each in given]
-
-
-def _check_conditions(given: Any) -> Any:
-    conditions.parse(as_conditions(given, lambda _: []))
-    return given
-
-
-def _check_sizes(sizes: dict[str, float]) -> dict[str, float]:
-    check_sizes(sizes)
-    return sizes
-
-
-def _check_step(step: int) -> int:
-    if not step:
-        raise ValueError("cannot be 0. Leave it out to take every example.")
-    return step
-
-
-def _as_function(value: Any) -> Any:
-    return {"function": value} if isinstance(value, str) else value
-
-
-class Tokenizing(Model):
-    tokenizer: Place
-    """A name on the hub, or the path of a tokenizer.json or of its folder."""
-    special: Annotated[Literal["error", "text", "token"], Lower] = default_of(tokenized, "special")
-    """What a special token's text within a record is."""
-    bad: Annotated[Literal["error", "drop"], Lower] = default_of(tokenized, "bad")
-    """What becomes of a record that cannot be tokenized."""
-    keep: Texts = default_of(tokenized, "keep")
-    """Columns to pass on, such as an id."""
-
-
-class Tokenize(Tokenizing):
-    """Text to tokens, which the cache keeps."""
-
-    eos: Token
-    """The text or id of a token to end each document with, or null."""
-    bos: Token = default_of(tokenized, "bos")
-    """The same, to start each with. Leave it out for what the tokenizer adds; null is none."""
-    column: Names = default_of(tokenized, "column")
-    """The key of the text, or several, which are joined."""
-    train_on: Annotated[Names | None, Null] = default_of(tokenized, "train_on")
-    """The columns whose tokens are targets. It adds loss_mask."""
-    joined: Annotated[bool | None, Null] = default_of(tokenized, "joined")
-    """Tokenize the columns' text as one; by default, if the tokenizer changes text at a joint."""
+    step_type: ClassVar[type[Step]]
 
     @pydantic.model_validator(mode="after")
-    def _trains_on_columns(self) -> Self:
-        columns = [self.column] if isinstance(self.column, str) else self.column
-        for name in self.train_on or ():
-            if name not in columns:
-                raise ValueError(
-                    f"train_on names {name!r}, but column does not. {suggest(name, columns)}"
-                )
+    def _passes_the_steps_checks(self) -> Self:
+        self.as_step()
         return self
 
-
-class ByTemplate(Tokenizing):
-    template: Annotated[Text | None, Null] = default_of(chats, "template")
-    """A Jinja file, or its text, in place of the tokenizer's own."""
-    variables: Annotated[dict[Text, Any] | None, BeforeValidator(typed)] = default_of(
-        chats, "variables"
-    )
-    """More for the template to see."""
-    allow: Allow = None
-    """dropped-text, for a template that leaves out a tool's call, a reply or reasoning."""
+    def as_step(self) -> Step:
+        arguments = self.given()
+        if self.step_type is Filter:  # see `_filter_value`
+            arguments["conditions"] = arguments.pop("function")
+        return self.step_type(**arguments)
 
 
-class Chat(ByTemplate):
-    """Conversations to tokens and a loss mask, by a chat template."""
-
-    column: Names = default_of(chats, "column")
-    """The key of the messages, or several, which are joined."""
-    train_on: Annotated[Literal["assistant", "last", "all"] | None, Null, Lower] = default_of(
-        chats, "train_on"
-    )
-    """The messages that are targets. null gives prompts for generation."""
-
-
-class Preferences(ByTemplate):
-    """A prompt with a better and a worse answer, to tokens and a loss mask for each."""
-
-    prompt: Annotated[Text | None, Null] = default_of(preferences, "prompt")
-    chosen: Text = default_of(preferences, "chosen")
-    rejected: Text = default_of(preferences, "rejected")
-
-
-class Packing(Model):
-    """Documents to rows of one length."""
-
-    seq_len: Positive
-    method: Annotated[Literal["concat", "fit"] | None, Null, Lower] = default_of(Pack, "method")
-    """concat splits documents where rows end; fit, the default with a mask, keeps them whole."""
-    too_long: Annotated[Literal["error", "split", "truncate", "drop"], Lower] = default_of(
-        Pack, "too_long"
-    )
-    """What fit does with a document that no row holds."""
-    max_segments: Annotated[Positive | None, Null] = default_of(Pack, "max_segments")
-    """The most documents that fit puts in a row."""
-    pad_id: Whole = default_of(Pack, "pad_id")
-    column: Text = default_of(Pack, "column")
-    mask: Annotated[NameOrFlag | None, Null] = default_of(Pack, "mask")
-    """The column that flags targets, or false for none; by default, loss_mask or labels."""
-    keep: Texts = default_of(Pack, "keep")
-    """Columns to pass on, as a list with a value for each segment."""
+class _OneStep(Model):
+    """An item of `then`. Its subclass has a key for each step, of which a file gives one."""
 
     @pydantic.model_validator(mode="after")
-    def _is_possible(self) -> Self:
-        check_packing(self.seq_len, self.method, self.too_long, self.max_segments, self.pad_id)
-        return self
-
-
-class Select(Model):
-    """A slice of the examples."""
-
-    start: Annotated[Whole | None, Null] = None
-    stop: Annotated[Whole | None, Null] = None
-    step: Annotated[Annotated[Whole, AfterValidator(_check_step)] | None, Null] = None
-
-
-class Function(Model):
-    """A pure function of one example."""
-
-    function: FunctionName
-    version: Annotated[str | int | None, Null] = None
-    """What derives from the function is cached only if it has one."""
-
-
-class Split(Model):
-    """One side of a split."""
-
-    sizes: Annotated[dict[Text, float], AfterValidator(_check_sizes)]
-    """Each side's share. They add up to 1."""
-    by: Annotated[Text | None, Null]
-    """A column whose equal values stay on one side, whatever files are added; null, by position."""
-    seed: Count = default_of(Source.split, "seed")
-    take: Annotated[Text | None, Null] = None
-    """The side to read; by default, the one named as the loader is."""
-
-    @pydantic.model_validator(mode="after")
-    def _takes_a_side(self) -> Self:
-        if self.take is not None and self.take not in self.sizes:
-            raise ValueError(
-                f"take is {self.take!r}, which is not a side of the split. "
-                f"{suggest(self.take, self.sizes)}"
-            )
-        return self
-
-
-class Windows(Model):
-    """Consecutive examples, stacked."""
-
-    size: Positive
-    by: Annotated[Text | None, Null] = default_of(Source.windows, "by")
-    """A column whose changes no window crosses."""
-    stride: Positive = default_of(Source.windows, "stride")
-    across_files: Annotated[bool | None, Null] = default_of(Source.windows, "across_files")
-    """Whether a window may go on into the next file."""
-    allow: Allow = None
-    """scattered-runs, for a value of `by` that comes back after another's."""
-
-
-class Step(Model):
-    """One step, named after its function."""
-
-    select: Select | None = None
-    filter: Annotated[
-        Annotated[Annotated[list[Any] | None, AfterValidator(_check_conditions)], Tag("<list>")]
-        | Annotated[Function, Tag("<function>")],
-        Discriminator(lambda value: "<function>" if isinstance(value, dict) else "<list>"),
-        BeforeValidator(lambda value: _as_function(value) if ":" in str(value) else value),
-    ] = None
-    """Conditions, each as [column, operator, value]; or a function."""
-    map: Annotated[Function | None, BeforeValidator(_as_function)] = None
-    split: Split | None = None
-    windows: Windows | None = None
-    tokenize: Tokenize | None = None
-    chat: Chat | None = None
-    preferences: Preferences | None = None
-    pack: Packing | None = None
-
-    @pydantic.model_validator(mode="after")
-    def _is_one(self) -> Self:
-        if len(self.model_fields_set) != 1 or self.settings is None:
+    def _has_one_key(self) -> Self:
+        given = list(self.given().values())
+        if len(given) != 1 or given[0] is None:
             raise ValueError(
                 "a step is one name and its settings, such as `- select: {stop: 1000}`. Start each "
                 "step with a dash, and indent its settings further."
             )
         return self
 
-    @property
-    def name(self) -> str:
-        return next(iter(self.model_fields_set))
+    def as_step(self) -> Step:
+        """Gives the step as it is written."""
+        (settings,) = self.given().values()
+        if isinstance(settings, StepSettings):
+            return settings.as_step()
+        return Filter(settings)
 
-    @property
-    def settings(self) -> Any:
-        return getattr(self, self.name)
+
+# From each `Step` to its model.
+
+
+def _docstring_of(step_type: type[Step]) -> str:
+    docstring = inspect.getdoc(step_type) or ""
+    if issubclass(step_type, Division):
+        return f"{docstring}\n{inspect.getdoc(Division)}"  # which describes `take`
+    return docstring
+
+
+def _model_of(step_type: type[Step]) -> type[StepSettings]:
+    docstring = _docstring_of(step_type)
+    fields = fields_of(step_type, docstring)
+    if step_type is Filter:
+        function = values.Function, Field(description="A pure function from an example to a bool.")
+        fields = {"function": function, "version": fields["version"]}
+
+    title = f"{step_type.name.title()}Step"
+    summary = summary_of(docstring)
+    model = pydantic.create_model(title, __base__=StepSettings, __doc__=summary, **fields)
+    model.step_type = step_type
+    return model
+
+
+def _value_of(model: type[StepSettings]) -> Any:
+    """Gives the type of what a file may write after a step's name."""
+    if model.step_type is Filter:
+        return _filter_value(model)
+    if "function" in model.model_fields:
+        return Annotated[model | None, BeforeValidator(_as_function_settings)]
+    return model | None
+
+
+def _as_function_settings(value: Any) -> Any:
+    """Takes `map: module:name` for `map: {function: module:name}`."""
+    return {"function": value} if isinstance(value, str) else value
+
+
+def _filter_value(model: type[StepSettings]) -> Any:
+    """A filter's one argument has two forms in YAML: a bare list of conditions, or a `function`."""
+
+    def check(written: Any) -> Any:
+        conditions.parse(_as_conditions(written, values_in_file=lambda _: []))
+        return written
+
+    def as_settings_if_a_name(value: Any) -> Any:
+        # Other text, such as `id > 3`, is more likely meant for conditions, and is refused as such.
+        return _as_function_settings(value) if ":" in str(value) else value
+
+    return Annotated[
+        Annotated[list[Any] | None, AfterValidator(check), Tag("<list>")]
+        | Annotated[model, Tag("<function>")],
+        Discriminator(lambda value: "<function>" if isinstance(value, dict) else "<list>"),
+        BeforeValidator(as_settings_if_a_name),
+    ]
+
+
+def _entry_model() -> type[_OneStep]:
+    fields: Fields = {}
+    for name, model in STEP_MODELS.items():
+        fields[name] = _value_of(model), Field(None, description=model.__doc__)
+    summary = "One step, named after its function."
+    return pydantic.create_model("Step", __base__=_OneStep, __doc__=summary, **fields)
+
+
+# They are sorted, so that the schema does not depend on the order in which modules were imported.
+STEP_MODELS = {
+    step_type.name: _model_of(step_type)
+    for step_type in sorted(STEP_TYPES, key=lambda step_type: step_type.name)
+    if step_type.is_in_yaml
+}
+if TYPE_CHECKING:
+    StepEntry = _OneStep
+else:
+    StepEntry = _entry_model()
 
 
 class WithSteps(Model):
-    then: list[Step] = []
+    then: list[StepEntry] = []
     """Steps, in order. A mix's follow those of each of its parts."""
+
+
+# From a step as it is written to one that can be applied.
+
+
+def resolved(step: Step, document: Document, keys: Keys) -> Step:
+    """Gives the step at these keys with its functions imported, and its files found."""
+    arguments = {}
+    for field in dataclasses.fields(step):
+        value = getattr(step, field.name)
+        value_keys = (*keys, field.name)
+        if isinstance(value, NamedFunction):
+            value = import_function(value.name, document, (*keys, value.key))
+        elif field.name == "conditions":
+            value = _as_conditions(value, lambda path: {"file": document.resolve_path(path, keys)})
+        elif field.name == "tokenizer":
+            value = document.with_variables(value, value_keys)
+            if names_a_file(value, document.folder):  # and not a model on the hub
+                value = document.beside(value)
+        elif field.name == "template" and value and not is_source(value):
+            value = document.resolve_path(value, value_keys)
+        arguments[field.name] = value
+    return type(step)(**arguments)
+
+
+def _as_conditions(written: Any, values_in_file: Callable[[str], Any]) -> Any:
+    """Gives a file's conditions as Python has them. `parse` refuses whatever is malformed.
+
+    Their values are text, so each is marked to be parsed as its column's type. `values_in_file`
+    gives what stands for `{file: PATH}`.
+    """
+
+    def as_value(item: Any) -> Any:
+        if isinstance(item, dict) and isinstance(item.get("file"), str) and len(item) == 1:
+            return values_in_file(item["file"])
+        if isinstance(item, list):
+            return [as_value(member) for member in item]
+        return Unparsed(item) if isinstance(item, str) else item
+
+    if not isinstance(written, list) or not written:
+        return written
+    is_one_condition = isinstance(written[0], str)
+    if is_one_condition:
+        column_and_operator = written[:2]
+        return [*column_and_operator, *map(as_value, written[2:])]
+    return [_as_conditions(member, values_in_file) for member in written]

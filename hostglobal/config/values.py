@@ -1,49 +1,103 @@
-"""The kinds of value that a file may have. It gives all of them as text."""
+"""The kinds of value that a file may have, as types for pydantic.
+
+A file gives every scalar as text (see yaml_data.py), so each type here says how that is converted.
+A `BeforeValidator` gets the text, and passes on what it does not recognise, for pydantic to refuse.
+An `AfterValidator` gets the converted value.
+"""
 
 import contextlib
-import inspect
+import dataclasses
 import re
-from collections.abc import Callable
 from decimal import Decimal, InvalidOperation
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn
 
 import pydantic
 import yaml
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, WithJsonSchema
 
 from hostglobal.base.arguments import MOST_ROWS
-from hostglobal.config.document import NUMBER_OR_FLAG
+from hostglobal.config.document import VARIABLE
+from hostglobal.config.yaml_data import NUMBER_OR_FLAG
 from hostglobal.data.formats.records.tokens import token_dtype
 
 _MOST_DEVICES = 1 << 30
-VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)\}")
+
+
+class Model(pydantic.BaseModel):
+    """A mapping in a file. The docstrings of its fields describe its keys in the schema."""
+
+    model_config = pydantic.ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+
+    def given(self, *left_out: str) -> dict[str, Any]:
+        """The keys that the file sets, as arguments. Python supplies the defaults of the rest."""
+        return {key: getattr(self, key) for key in self.model_fields_set.difference(left_out)}
+
+
+# Words and names.
 
 
 def lower(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
 
-def _whole(value: Any) -> Any:
-    """Takes `1e3` and `0x10` for the whole numbers that they are."""
-    if isinstance(value, str) and len(value) < 100:
-        with contextlib.suppress(InvalidOperation):
-            number = Decimal(value)
-            if number.is_finite() and number.adjusted() < 30 and number == int(number):
-                return int(number)
-        with contextlib.suppress(ValueError):
-            return int(value, 0)
-    return value
-
-
-def _null(value: Any) -> Any:
+def _as_null(value: Any) -> Any:
     return None if lower(value) in ("none", "null") else value
 
 
-def _listed(value: Any) -> Any:
+def _as_list(value: Any) -> Any:
+    """Takes one value for a list of one."""
     return [value] if isinstance(value, str) and value else value
 
 
-def _check_size(size: int) -> int:
+def _as_name_or_flag(value: Any) -> Any:
+    """Takes `true` and `false` for flags, unless they are in quotes."""
+    if type(value) is str and lower(value) in ("true", "false"):
+        return lower(value) == "true"
+    return value
+
+
+def _as_token(value: Any) -> Any:
+    """Takes digits for a token's id, and other text for the token itself."""
+    if isinstance(value, list | dict):
+        raise ValueError('a token is its text or its id. Put one such as "[SEP]" in quotes.')
+    if lower(value) in ("true", "false", "yes", "no", "on", "off"):
+        raise ValueError(
+            f"found {value}, but it takes a token, or null for none. For that word, write its id."
+        )
+    is_id = isinstance(value, str) and value.isascii() and value.isdigit() and len(value) < 12
+    return int(value) if is_id else _as_null(value)
+
+
+TEXTS_SCHEMA = {"anyOf": [{"type": "string"}, {"type": "array", "items": {"type": "string"}}]}
+
+Lower = BeforeValidator(lower)  # for a choice, which may be written in any case
+Null = BeforeValidator(_as_null)  # for a value that may be None, as Python's users write it too
+Text = Annotated[str, Field(min_length=1)]
+Texts = Annotated[list[Text], BeforeValidator(_as_list), WithJsonSchema(TEXTS_SCHEMA)]
+Names = Annotated[Texts, Field(min_length=1)]
+NameOrFlag = Annotated[str | bool, BeforeValidator(_as_name_or_flag)]
+Token = Annotated[int | str | None, BeforeValidator(_as_token)]
+Dtype = Annotated[str, AfterValidator(lambda name: token_dtype(name).str)]
+
+
+# Whole numbers.
+
+
+def _as_whole(value: Any) -> Any:
+    """Takes `1e3` and `0x10` for the whole numbers that they are."""
+    if not isinstance(value, str) or len(value) >= 100:
+        return value
+    with contextlib.suppress(InvalidOperation):
+        number = Decimal(value)
+        # The size is checked first, since 1e999999999 would take minutes to turn into an int.
+        if number.is_finite() and number.adjusted() < 30 and number == int(number):
+            return int(number)
+    with contextlib.suppress(ValueError):
+        return int(value, 0)
+    return value
+
+
+def _check_axis_size(size: int) -> int:
     if not 1 <= size <= _MOST_DEVICES and size != -1:
         raise ValueError(
             f"an axis has a size from 1 to 2**30, or -1 to take what remains, not {size}."
@@ -51,10 +105,61 @@ def _check_size(size: int) -> int:
     return size
 
 
-def _check_sizes(sizes: dict[str, int]) -> dict[str, int]:
+def _check_one_takes_the_rest(sizes: dict[str, int]) -> dict[str, int]:
     if list(sizes.values()).count(-1) > 1:
         raise ValueError("only one axis can be -1. Give the others their sizes.")
     return sizes
+
+
+_LENGTHS_SCHEMA = {"anyOf": [{"type": "integer"}, {"type": "array", "items": {"type": "integer"}}]}
+
+Whole = Annotated[int, BeforeValidator(_as_whole)]
+Count = Annotated[int, Field(ge=0), BeforeValidator(_as_whole)]
+Positive = Annotated[int, Field(ge=1, le=1 << 62), BeforeValidator(_as_whole)]
+Rows = Annotated[int, Field(ge=1, le=MOST_ROWS), BeforeValidator(_as_whole)]
+Lengths = Annotated[
+    list[Annotated[Positive, Field(le=1 << 31)]],
+    Field(min_length=1),
+    BeforeValidator(_as_list),
+    WithJsonSchema(_LENGTHS_SCHEMA),
+]
+_AxisSize = Annotated[Whole, AfterValidator(_check_axis_size)]
+AxisSizes = Annotated[dict[Text, _AxisSize], AfterValidator(_check_one_takes_the_rest)]
+
+
+# Schedules, which map positions to values. Their keys are text while pydantic checks the values,
+# since an error would show a key that is a number as an index into a list.
+
+
+def _check_positions(schedule: Any) -> Any:
+    """Checks the keys of a schedule, and writes each in plain digits."""
+    if not isinstance(schedule, dict):
+        return schedule
+    by_position: dict[str, Any] = {}
+    for key, value in schedule.items():
+        position = _as_whole(key)
+        if type(position) is not int or not 0 <= position <= 1 << 62:
+            raise ValueError(
+                f"a schedule's keys are positions, such as 0 or 1e6, not {key!r:.40}. Write what "
+                "holds at the start as {0: ...}."
+            )
+        if str(position) in by_position:
+            raise ValueError(f"has the position {position} twice. Keep one of them.")
+        by_position[str(position)] = value
+    if "0" not in by_position:
+        raise ValueError("a schedule starts at position 0. Add the value to start with.")
+    return by_position
+
+
+def _with_numbers_as_keys(schedule: dict[str, Any]) -> dict[int, Any]:
+    return {int(position): value for position, value in schedule.items()}
+
+
+ByPosition = BeforeValidator(_check_positions)
+Numbered = AfterValidator(_with_numbers_as_keys)
+
+
+# Paths and functions. They are only looked for when the data is opened.
 
 
 def _check_variables(path: str) -> str:
@@ -63,131 +168,68 @@ def _check_variables(path: str) -> str:
     return path
 
 
-def _check_function(name: str) -> str:
+def _check_function_name(name: str) -> str:
     if not re.fullmatch(r"(?!\d)\w+(\.\w+)*:\w+(\.\w+)*", name) or ".py:" in name:
         raise ValueError(f"found {name!r:.80}. Name a function as package.module:function.")
     return name
 
 
-def _check_dtype(name: str) -> str:
-    return token_dtype(name).str
+@dataclasses.dataclass(frozen=True)
+class NamedFunction:
+    """Stands for a function among a step's arguments, until it is imported."""
+
+    name: str
+    key: str  # under which the step has it
+
+    def __call__(self, *args: Any) -> NoReturn:
+        """Lets a step's checks take it for a function."""
+        raise TypeError(f"{self.name} has not been imported.")
 
 
-def _by_position(schedule: Any) -> Any:
-    if not isinstance(schedule, dict):
-        return schedule
-    positions: dict[int, Any] = {}
-    for key, value in schedule.items():
-        if type(position := _whole(key)) is not int or not 0 <= position <= 1 << 62:
-            raise ValueError(
-                f"a schedule's keys are positions, such as 0 or 1e6, not {key!r:.40}. Write what "
-                "holds at the start as {0: ...}."
-            )
-        if position in positions:
-            raise ValueError(f"has the position {position} twice. Keep one of them.")
-        positions[position] = value
-    if 0 not in positions:
-        raise ValueError("a schedule starts at position 0. Add the value to start with.")
-    return {str(position): value for position, value in positions.items()}
+def _as_named_function(name: str, info: pydantic.ValidationInfo) -> NamedFunction:
+    return NamedFunction(name, str(info.field_name))
 
 
-def _numbered(schedule: dict[str, Any]) -> dict[int, Any]:
-    return {int(position): value for position, value in schedule.items()}
-
-
-def _token(value: Any) -> Any:
-    """Digits are an id."""
-    if isinstance(value, list | dict):
-        raise ValueError('a token is its text or its id. Put one such as "[SEP]" in quotes.')
-    if lower(value) in ("true", "false", "yes", "no", "on", "off"):
-        raise ValueError(
-            f"found {value}, but it takes a token, or null for none. For that word, write its id."
-        )
-    is_id = isinstance(value, str) and value.isascii() and value.isdigit() and len(value) < 12
-    return int(value) if is_id else _null(value)
-
-
-def _name_or_flag(value: Any) -> Any:
-    """`true` and `false` are flags, unless they are in quotes."""
-    if type(value) is str and lower(value) in ("true", "false"):
-        return lower(value) == "true"
-    return value
-
-
-def default_of(function: Callable[..., Any], name: str) -> Any:
-    """The default of a function's argument, for the key that stands for it.
-
-    Editors show it, and checks may read it. It is never passed on: see `Model.given`.
-    """
-    default = inspect.signature(function).parameters[name].default
-    if isinstance(default, str | int | float | tuple | None):
-        return default
-    return Field(default_factory=lambda: default)  # a marker, which the schema cannot show
-
-
-def typed(tree: Any) -> Any:
-    """Values of no known type, as YAML reads them: numbers and flags, unless they are in quotes."""
-    if isinstance(tree, dict):
-        return {key: typed(part) for key, part in tree.items()}
-    if isinstance(tree, list):
-        return list(map(typed, tree))
-    if type(tree) is str and NUMBER_OR_FLAG.fullmatch(tree):
-        return yaml.safe_load(tree.lower())
-    return str(tree) if isinstance(tree, str) else tree
-
-
-def numbers(tree: Any) -> Any:
-    """A mapping's values, at any depth, as the numbers that they are written as."""
-    if isinstance(tree, dict) and tree:
-        return {key: numbers(part) for key, part in tree.items()}
-    if lower(tree) in ("true", "false"):
-        return lower(tree) == "true"
-    with contextlib.suppress(ValueError, TypeError):
-        return int(tree)
-    with contextlib.suppress(ValueError, AttributeError):
-        return float(lower(tree).replace(".inf", "inf").replace(".nan", "nan"))
-    raise ValueError(
-        f"found {tree!r:.40}, but each leaf needs a number, true or false to pad with."
-    )
-
-
-ByPosition, Numbered = BeforeValidator(_by_position), AfterValidator(_numbered)
-Lower, Null = BeforeValidator(lower), BeforeValidator(_null)
-Text = Annotated[str, Field(min_length=1)]
-Count = Annotated[int, Field(ge=0), BeforeValidator(_whole)]
-Positive = Annotated[int, Field(ge=1, le=1 << 62), BeforeValidator(_whole)]
-Rows = Annotated[int, Field(ge=1, le=MOST_ROWS), BeforeValidator(_whole)]
-Size = Annotated[int, BeforeValidator(_whole), AfterValidator(_check_size)]
-Sizes = Annotated[dict[Text, Size], AfterValidator(_check_sizes)]
-TEXTS = {"anyOf": [{"type": "string"}, {"type": "array", "items": {"type": "string"}}]}
-Texts = Annotated[list[Text], BeforeValidator(_listed), WithJsonSchema(TEXTS)]
-Allow = Annotated[Texts | None, Null]
-Names = Annotated[Texts, Field(min_length=1)]
 Place = Annotated[Text, AfterValidator(_check_variables)]
 # One path is not made a list, since a glob that is given alone is checked for several splits.
 Places = Annotated[
     Annotated[Place, Tag("<constant>")] | Annotated[list[Place], Tag("<list>")],
     Discriminator(lambda value: "<list>" if isinstance(value, list) else "<constant>"),
 ]
-NameOrFlag = Annotated[str | bool, BeforeValidator(_name_or_flag)]
+FunctionName = Annotated[str, AfterValidator(_check_function_name)]
+Function = Annotated[FunctionName, AfterValidator(_as_named_function)]
 
 
-_COUNTS = {"anyOf": [{"type": "integer"}, {"type": "array", "items": {"type": "integer"}}]}
-Lengths = Annotated[
-    list[Annotated[Positive, Field(le=1 << 31)]],
-    Field(min_length=1),
-    BeforeValidator(_listed),
-    WithJsonSchema(_COUNTS),
-]
-FunctionName = Annotated[str, AfterValidator(_check_function)]
-Dtype = Annotated[str, AfterValidator(_check_dtype)]
-Whole = Annotated[int, BeforeValidator(_whole)]
-Token = Annotated[int | str | None, BeforeValidator(_token)]
+# Values whose type only their text shows.
 
 
-class Model(pydantic.BaseModel):
-    model_config = pydantic.ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+def _as_yaml_reads(tree: Any) -> Any:
+    """Converts the numbers and flags in a tree, unless they are in quotes."""
+    if isinstance(tree, dict):
+        return {key: _as_yaml_reads(child) for key, child in tree.items()}
+    if isinstance(tree, list):
+        return [_as_yaml_reads(child) for child in tree]
+    if type(tree) is str and NUMBER_OR_FLAG.fullmatch(tree):
+        return yaml.safe_load(tree.lower())
+    return str(tree) if isinstance(tree, str) else tree
 
-    def given(self, *left_out: str) -> dict[str, Any]:
-        """The keys that the file sets, as arguments. Python supplies the defaults of the rest."""
-        return {key: getattr(self, key) for key in self.model_fields_set.difference(left_out)}
+
+def _as_numbers(tree: Any) -> Any:
+    """Converts each value of a mapping, at any depth, to the number or flag that it must be."""
+    if isinstance(tree, dict) and tree:
+        return {key: _as_numbers(child) for key, child in tree.items()}
+    if isinstance(tree, str):
+        text = lower(tree)
+        if text in ("true", "false"):
+            return text == "true"
+        with contextlib.suppress(ValueError):
+            return int(text)
+        with contextlib.suppress(ValueError):
+            return float(text.replace(".inf", "inf").replace(".nan", "nan"))
+    raise ValueError(
+        f"found {tree!r:.40}, but each leaf needs a number, true or false to pad with."
+    )
+
+
+Anything = Annotated[Any, BeforeValidator(_as_yaml_reads)]
+PadValues = Annotated[dict[Text, Any], Field(min_length=1), AfterValidator(_as_numbers)]

@@ -9,6 +9,7 @@ Defining a subclass registers it, and every module in views/ is imported, so no 
 
 import abc
 import dataclasses
+from collections.abc import Collection
 from typing import Any, ClassVar
 
 from hostglobal.base.errors import ConfigError, suggest
@@ -25,8 +26,8 @@ class Step(abc.ABC):
       is_in_yaml: Whether a YAML file may have it.
       treats_files_alone: Whether what it makes of one file does not depend on the others. Then
         `prepare` may share its work among processes.
-      chooses_records: Whether it leaves records out, so that two loaders of the same files may
-        have none in common.
+      chooses_records: Whether it only leaves records out, and changes none. Two loaders of the same
+        files may then have none in common.
       joins_records: Whether each of its examples is made of several records.
     """
 
@@ -61,11 +62,20 @@ class Step(abc.ABC):
 
 @dataclasses.dataclass(frozen=True)
 class Division(Step):
-    """A step that gives several views by name. Its method gives them all, and YAML takes one."""
+    """A step that gives several views by name. Its method gives them all, and YAML takes one.
+
+    Args:
+      take: The side to read. By default, it is the one that is named as the loader is.
+    """
 
     take: str | None = dataclasses.field(default=None, kw_only=True)
 
     chooses_records = True
+
+    @property
+    def side_names(self) -> Collection[str] | None:
+        """The names of its views, if its arguments alone decide them."""
+        return None
 
     @abc.abstractmethod
     def sides(self, dataset: Dataset) -> dict[str, Dataset]:

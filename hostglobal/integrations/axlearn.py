@@ -22,8 +22,8 @@ from hostglobal.arrays.lift import host_to_global_array
 from hostglobal.arrays.lower import global_to_host_array
 from hostglobal.arrays.mesh import resolve_mesh
 from hostglobal.base.errors import ConfigError
-from hostglobal.config.objects import Config as DataConfig
-from hostglobal.config.objects import load_config, setting
+from hostglobal.config.config import Config as DataConfig
+from hostglobal.config.config import load_config, section_of
 from hostglobal.integrations import axlearn_labels, trainers
 from hostglobal.loader.loader import Loader, steps_left
 
@@ -111,7 +111,8 @@ class Input(input_base.Input):  # type: ignore[misc]
         )
 
         loader = open_loader()
-        asks_for_padding = setting(in_file, "remainder") == "pad" or setting(in_file, "skip_bad")
+        settings = section_of(in_file).settings
+        asks_for_padding = settings.remainder == "pad" or settings.skip_bad
         may_pad = asks_for_padding or not is_training
         if not may_pad or axlearn_labels.has_labels(loader.element_spec[0]):
             return loader
@@ -124,7 +125,7 @@ class Input(input_base.Input):  # type: ignore[misc]
                 f"{name} may have rows of padding, and has none of {axlearn_labels.LABELS} in "
                 "which to mark them. Name the labels so, or use remainder: drop and no skip_bad."
             )
-        return open_loader(remainder=setting(in_file, "remainder"))
+        return open_loader(remainder=settings.remainder)
 
     def _dispatched_batch_size(self) -> int | None:
         """The global batch size of AXLearn's dispatcher, if the input has one."""
@@ -145,7 +146,8 @@ class Input(input_base.Input):  # type: ignore[misc]
         if token is None or token < 0:
             return None
         # A transform may renumber the tokens, and then the tokenizer says nothing about them.
-        tokenizers = [] if setting(in_file, "transform") else trainers.tokenizers_of(self._loader)
+        has_transform = section_of(in_file).settings.transform is not None
+        tokenizers = [] if has_transform else trainers.tokenizers_of(self._loader)
         return axlearn_labels.PadToken(token, tokenizers)
 
     @property

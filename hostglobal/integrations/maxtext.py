@@ -23,7 +23,7 @@ import jax
 import numpy as np
 
 from hostglobal.base.errors import ConfigError, HostGlobalError
-from hostglobal.config.objects import Config, load_config
+from hostglobal.config.config import Config, load_config
 from hostglobal.integrations import maxtext_settings as settings
 from hostglobal.integrations.trainers import InStep, has_token_row, open_loader, token_row
 from hostglobal.loader.loader import Loader

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from hostglobal.base.errors import ConfigError
-from hostglobal.config.objects import Config
+from hostglobal.config.config import Config
 from hostglobal.integrations import maxtext_pipelines, trainers
 from hostglobal.loader.loader import Loader, steps_left
 from hostglobal.loader.order.budget import Budget

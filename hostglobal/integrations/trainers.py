@@ -16,7 +16,7 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from hostglobal.base.errors import ConfigError, StateError
-from hostglobal.config.objects import Config, open_transform, setting, variant
+from hostglobal.config.config import Config, section_of, variant
 from hostglobal.loader.loader import Loader
 from hostglobal.stream import state_files
 from hostglobal.stream.state_checks import check_state
@@ -65,7 +65,7 @@ class _Converted:
 
 def loader_config(data: Config, name: str) -> Config:
     """The file as it is for the loader of that name. One with no `loaders` is all for `train`."""
-    if name == "train" and not setting(data, "loaders"):
+    if name == "train" and not section_of(data).settings.loaders:
         return data
     return variant(data, name)
 
@@ -102,7 +102,7 @@ def open_loader(
     """
     config = loader_config(data, name)
     # Trainers shuffle by default and a file does not, so saying nothing could mean either.
-    if is_training and "shuffle" not in setting(config, "model_fields_set"):
+    if is_training and "shuffle" not in section_of(config).settings.model_fields_set:
         raise ConfigError(
             f"the data's file does not say whether to shuffle {name}. Write shuffle: true in that "
             "loader, or shuffle: false to read the data in its order."
@@ -115,7 +115,7 @@ def open_loader(
         overrides["remainder"] = remainder
     elif not is_training:
         overrides["remainder"] = "pad"  # so that a metric counts every row
-    transform = _Converted(open_transform(config), convert)
+    transform = _Converted(section_of(config).open_transform(), convert)
     return config.loader(transform=transform, **overrides)
 
 

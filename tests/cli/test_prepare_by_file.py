@@ -3,12 +3,14 @@
 import gzip
 import json
 import shutil
+import sys
 
 import numpy as np
 import pytest
 
 import hostglobal as hg
 from hostglobal.cli import filling, main
+from hostglobal.config import functions
 from hostglobal.data.text import planner, plans
 from tests.data.text import corpus
 from tests.data.text.chat import chatml
@@ -101,6 +103,59 @@ def test_a_file_may_lack_an_optional_key_that_others_have(tmp_path, monkeypatch,
     assert main(["prepare", str(path), "--check", "--workers", "1"]) == 0
     assert prepare("instruction", "inptu", "output") == 1
     assert "has no column 'inptu'" in capsys.readouterr().err
+
+
+@pytest.fixture
+def with_function(config, tmp_path, monkeypatch):
+    """Puts a function of that name, from a module beside the file, before the file's steps."""
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(functions, "_folders", [])
+    (tmp_path / "prepared_steps.py").write_text(
+        "def titled(x): return x | {'text': (x['title'] or '') + x['text']}\n"
+        "def broken(x): return 1 / 0\n"
+    )
+
+    def with_function(name):
+        step = f"    - map: {{function: 'prepared_steps:{name}', version: 1}}\n"
+        (tmp_path / "data.yaml").write_text(STEPS.replace("  then:\n", f"  then:\n{step}"))
+        return config
+
+    yield with_function
+    sys.modules.pop("prepared_steps", None)
+
+
+@pytest.mark.parametrize("shares", [[], ["0/2", "1/2"]])
+def test_each_file_is_tokenized_once_though_a_map_sees_the_key_of_another(
+    with_function, tmp_path, cache_folder, capsys, shares
+):
+    config = with_function("titled")
+    write(tmp_path / "2.jsonl.gz", [x | {"title": "On "} for x in records(2)])
+    built_by_a_run(config)
+    expected = sorted(cache_folder.glob("tokenized/*"))
+    shutil.rmtree(cache_folder)
+
+    for share in shares:
+        assert main(["prepare", config, "--share", share, "--workers", "1"]) == 0
+    capsys.readouterr()
+    assert main(["prepare", config, "--workers", "1"]) == 0
+    assert ("tokens, or" in capsys.readouterr().out) == (not shares)
+    assert sorted(cache_folder.glob("tokenized/*")) == expected
+    assert main(["prepare", config, "--check", "--workers", "1"]) == 0
+    assert not built_by_a_run(config)
+
+
+def test_a_share_says_what_it_puts_off_and_fails_where_a_function_does(
+    config, with_function, capsys
+):
+    share = ["--share", "0/2", "--workers", "1"]
+    assert main(["prepare", config, *share]) == 0
+    said = capsys.readouterr().out
+    assert "0.jsonl.gz: " in said and "leaves nothing" in said
+
+    assert main(["prepare", with_function("absent"), *share]) == 1
+    assert "prepared_steps:absent cannot be imported" in capsys.readouterr().err
+    with pytest.raises(ZeroDivisionError):
+        main(["prepare", with_function("broken"), *share])
 
 
 def test_a_bad_record_stops_all_workers_and_is_named(config, tmp_path, capsys):

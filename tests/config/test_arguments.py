@@ -9,11 +9,16 @@ import pytest
 
 import hostglobal as hg
 from hostglobal.cli import filling, main
-from hostglobal.config import mix, schema, sources, steps
-from hostglobal.config.objects import open_source
+from hostglobal.config import schema, sources
+from hostglobal.config.config import section_of
+from hostglobal.config.steps import STEP_MODELS
 from hostglobal.data.sources.source import Source
 from tests.data.text.chat.conversations import assistant, call, user
 from tests.data.text.corpus import END, encoder, tiny_spec, write_jsonl, write_tokenizer
+
+
+def open_source(config):
+    return section_of(config).open().source
 
 
 @pytest.fixture
@@ -39,15 +44,15 @@ def opened(load, tmp_path):
 @pytest.mark.parametrize(
     ("model", "function"),
     [
-        (steps.Tokenize, hg.sources.tokenized),
-        (steps.Chat, hg.sources.chats),
-        (steps.Preferences, hg.sources.preferences),
-        (steps.Packing, hg.Pack),
-        (steps.Split, Source.split),
-        (steps.Windows, Source.windows),
-        (sources.ConcatSource, hg.sources.concat),
-        (sources.ZipSource, hg.sources.zip),
-        (mix.MixSource, hg.Mix),
+        (STEP_MODELS["tokenize"], hg.sources.tokenized),
+        (STEP_MODELS["chat"], hg.sources.chats),
+        (STEP_MODELS["preferences"], hg.sources.preferences),
+        (STEP_MODELS["pack"], hg.Pack),
+        (STEP_MODELS["split"], Source.split),
+        (STEP_MODELS["windows"], Source.windows),
+        (sources.SOURCE_MODELS["concat"], hg.sources.concat),
+        (sources.SOURCE_MODELS["zip"], hg.sources.zip),
+        (sources.MixSource, hg.Mix),
         (schema.Settings, hg.Loader),
         (schema.Settings, hg.GlobalIterator),
     ],
@@ -56,6 +61,13 @@ def opened(load, tmp_path):
 def test_every_argument_is_a_key(model, function):
     _, *names = inspect.signature(function).parameters
     assert set(names) - {"with_valid"} <= set(model.model_fields)
+
+
+def test_the_defaults_of_a_file_are_those_of_a_loader():
+    arguments = inspect.signature(hg.Loader).parameters
+    shared = (arguments.keys() & schema.Settings.model_fields) - {"source", "batch_size", "mesh"}
+    in_a_file = {name: schema.Settings.model_fields[name].default for name in shared}
+    assert in_a_file == {name: arguments[name].default for name in shared}
 
 
 @pytest.mark.parametrize(("more", "start"), [("", [1]), (", bos: null", []), (", bos: 0", [0])])

@@ -10,7 +10,7 @@ import yaml
 from jax import P
 
 import hostglobal as hg
-from hostglobal.config.objects import assumed_grid, setting
+from hostglobal.config.config import assumed_grid, section_of
 from hostglobal.config.schema import json_schema
 from tests import writers
 from tests.helpers import FIXTURES, ROOT
@@ -58,11 +58,14 @@ def load(tmp_path):
         CLEAN.replace(": [data, seq]", ": &axes [data, seq]").replace("[[data, seq]", "[*axes"),
         CLEAN.replace('"*": batch', '<<: {"*": batch, id: skip}'),
         f"---\n{CLEAN}...\n---\n",
+        CLEAN.encode("utf-32"),
+        CLEAN.replace(": 1000", ":\t1000\t"),
+        CLEAN.replace("[data, seq]\n", "&same [data, seq]\n").replace("true", "&same true"),
     ],
 )
 def test_a_file_as_people_save_it_gives_the_clean_result(load, content):
     config = load(content)
-    assert (config.partition, config.batch_size, setting(config, "shuffle")) == (
+    assert (config.partition, config.batch_size, section_of(config).shuffle) == (
         PARTITION,
         1000,
         True,
@@ -213,7 +216,7 @@ def test_tfds_by_name(load):
     ],
 )
 def test_dcn_axes_run_across_hosts(run_hosts, load, tmp_path, content, owners):
-    assert assumed_grid(load(content), 2, 4).owners.reshape(2, 4).tolist() == owners
+    assert assumed_grid(section_of(load(content)), 2, 4).owners.reshape(2, 4).tolist() == owners
 
     def host():
         return [
@@ -264,7 +267,7 @@ def test_a_value_past_a_limit_gets_a_short_error(load, content, message):
 def test_the_most_axes_make_a_mesh_that_lifts(load):
     config = load("mesh: {data: -1, " + ", ".join(f"a{i}: 1" for i in range(31)) + "}")
     assert next(config.wrap([np.arange(8)])).tolist() == list(range(8))
-    assert len(assumed_grid(config, 2, 2).axis_names) == 32
+    assert len(assumed_grid(section_of(config), 2, 2).axis_names) == 32
     with pytest.raises(hg.ConfigError, match=r"at most 2\*\*28"):
         config.loader(source=range(8), batch_size=10**29)
 

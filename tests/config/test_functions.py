@@ -7,7 +7,7 @@ import pytest
 
 import hostglobal as hg
 from hostglobal.config import functions
-from hostglobal.config.objects import open_transform
+from hostglobal.config.config import section_of
 from tests.helpers import logged, make_mesh
 
 # In each, NUMBER stands for what its folder's transform is to give.
@@ -85,7 +85,7 @@ def test_workers_import_the_same_modules_as_their_host(project):
     paths = [project(number, EVERYTHING) for number in (1, 2)]
     paths.append(project(3, SIBLING | {"third.py": f"{uses}\nf = F()"}, "third:f"))
     for path in paths:
-        open_transform(hg.load_config(path))
+        section_of(hg.load_config(path)).open_transform()
     sys.modules["third"].f.by = 10  # workers get a copy of an object, as it is on the host
     assert [numbers(path, workers=1) for path in paths] == [{1}, {2}, {30}]
 
@@ -107,7 +107,7 @@ def test_a_sibling_that_is_imported_late_is_not_taken_from_a_later_folder(projec
     text = "def f(x, rng):\n  import numbers_here\n  return numbers_here.N"
     paths = [project(1, MODULE), project(2, SIBLING | {"transforms.py": text})]
     paths.append(project(3, SIBLING | {"third.py": text}, "third:f"))
-    found = [open_transform(hg.load_config(path)) for path in paths]
+    found = [section_of(hg.load_config(path)).open_transform() for path in paths]
     assert [function(0, None) for function in reversed(found)] == [3, 2, 1]
 
 

@@ -8,6 +8,7 @@ import yaml
 
 import hostglobal as hg
 from hostglobal.cli import main
+from hostglobal.config import overlap
 from tests.data.text.corpus import write_jsonl, write_tokenizer
 from tests.helpers import logged
 from tests.io.cache.corpus import builds
@@ -185,6 +186,15 @@ def test_prepare_refuses_a_plain_overlap_before_it_builds_anything(write):
     with builds() as built:
         assert main(["prepare", str(write(a(TOKENIZE), a(TOKENIZE))), "--share", "0/2"]) == 1
     assert not built
+
+
+def test_prepare_compares_two_loaders_once(write, monkeypatch):
+    compared = []
+    monkeypatch.setattr(overlap, "first_shared", lambda *both: compared.append(both))
+    train = concat(a(), b(), then=[where("<", 30)])
+    evaluation = concat(a(), b(), then=[where(">=", 30)])
+    assert main(["prepare", str(write(train, evaluation))]) == 0
+    assert len(compared) == 1
 
 
 def test_other_loaders_number_the_parts_of_a_mix_as_train_does(write):

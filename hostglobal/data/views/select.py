@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from hostglobal.base.digest import digest_of_arrays
-from hostglobal.base.errors import SourceError
+from hostglobal.base.errors import ConfigError, SourceError
 from hostglobal.base.grouping import rows_by_value
 from hostglobal.data.dataset import BlockLayout, Dataset, Shard
 from hostglobal.data.examples import columns
@@ -38,6 +38,10 @@ class Slice(Step):
     name = "select"
     is_method = False
     chooses_records = True
+
+    def __post_init__(self) -> None:
+        if self.step == 0:
+            raise ConfigError("step cannot be 0. Leave it out to take every example.")
 
     def apply(self, dataset: Dataset) -> Dataset:
         wanted = range(len(dataset))[self.start : self.stop : self.step]

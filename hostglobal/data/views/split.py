@@ -68,7 +68,14 @@ class Split(Division):
         if self.by is not None:
             _check_column_name(self.by)
         if self.take is not None and self.take not in shares:
-            raise ConfigError(f"the split has no {self.take!r}. {suggest(self.take, shares)}")
+            raise ConfigError(
+                f"take is {self.take!r}, which is not a side of the split. "
+                f"{suggest(self.take, shares)}"
+            )
+
+    @property
+    def side_names(self) -> list[str]:
+        return list(self.sizes)
 
     @property
     def treats_files_alone(self) -> bool:

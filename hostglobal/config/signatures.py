@@ -1,0 +1,106 @@
+"""Makes the keys of a mapping in YAML from the arguments of a function, or of a `Step`.
+
+An argument's annotation decides what a file may give for it, and its line under `Args:` describes
+it to editors. So a format or a step is defined once, in Python.
+"""
+
+import collections.abc
+import inspect
+import re
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any, Literal
+
+from numpy.typing import DTypeLike
+from pydantic import Field
+
+from hostglobal.base import arguments
+from hostglobal.config import values
+
+Fields = dict[str, Any]  # for each key, its type and its `Field`, as `create_model` takes them
+
+# For each annotation that an argument may have, what a file may give for it.
+_BY_ANNOTATION: dict[Any, Any] = {
+    bool: bool,
+    int: values.Whole,
+    float: float,
+    str: values.Text,
+    arguments.Count: values.Count,
+    arguments.Positive: values.Positive,
+    DTypeLike: values.Dtype,
+    Sequence[str]: values.Names,
+    Mapping[str, str]: dict[str, values.Text],
+    Mapping[str, float]: dict[values.Text, float],
+    Mapping[str, Any]: dict[values.Text, values.Anything],
+    str | int: str | int,
+    str | bool: values.NameOrFlag,
+    str | Literal[False]: values.NameOrFlag,
+    str | Sequence[str]: values.Texts,
+    bool | Sequence[str]: bool | list[str],
+}
+_BY_ANNOTATION |= {
+    annotation | None: Annotated[value | None, values.Null]
+    for annotation, value in _BY_ANNOTATION.items()
+}
+_BY_ANNOTATION[Any] = values.Anything
+
+# These names mean one thing wherever they are used, and say more than their annotations do.
+_BY_NAME: dict[str, Any] = {
+    "tokenizer": values.Place,
+    "template": _BY_ANNOTATION[str | None],
+    "bos": values.Token,
+    "eos": values.Token,
+    "keep": values.Texts,
+}
+
+# An entry of a docstring's section: a name, and text that may go on in lines indented further.
+_DESCRIBED_ARGUMENT = re.compile(r"^  (\w+): (.*(?:\n    .*)*)", re.MULTILINE)
+
+
+def fields_of(function: Callable[..., Any], docstring: str) -> Fields:
+    """Gives a field for each argument of a function or a dataclass, described by `docstring`."""
+    annotations = typing.get_type_hints(function, include_extras=True)
+    descriptions = dict(_DESCRIBED_ARGUMENT.findall(docstring))
+    fields = {}
+    for name, parameter in inspect.signature(function).parameters.items():
+        description = " ".join(descriptions.get(name, "").split())
+        fields[name] = _value_for(name, annotations[name]), _field(parameter, description)
+    return fields
+
+
+def summary_of(docstring: str) -> str:
+    """Gives a docstring's first line."""
+    return docstring.partition("\n")[0]
+
+
+def default_of(function: Callable[..., Any], name: str) -> Any:
+    """Gives the default of an argument, for a key that is written by hand to stand for it."""
+    return inspect.signature(function).parameters[name].default
+
+
+def _value_for(name: str, annotation: Any) -> Any:
+    """Gives the type of what a file may write for one argument."""
+    if name in _BY_NAME:
+        return _BY_NAME[name]
+    if annotation in _BY_ANNOTATION:
+        return _BY_ANNOTATION[annotation]
+    if typing.get_origin(annotation) is collections.abc.Callable:
+        return values.Function
+    if typing.get_origin(annotation) is Literal:
+        return Annotated[annotation, values.Lower]
+
+    members = typing.get_args(annotation)
+    if type(None) in members and typing.get_origin(members[0]) is Literal:
+        return Annotated[annotation, values.Null, values.Lower]
+    return annotation  # such as `list[int]`, which pydantic converts from text by itself
+
+
+def _field(parameter: inspect.Parameter, description: str) -> Any:
+    """Gives an argument's `Field`. Its default is only shown, never passed: see `Model.given`."""
+    default = parameter.default
+    if default is parameter.empty:
+        return Field(description=description)
+    if isinstance(default, str | int | float | tuple | None):
+        return Field(default, description=description)
+    # Any other is a marker, which JSON cannot show. The schema leaves out what a factory makes.
+    return Field(default_factory=lambda: default, description=description)
