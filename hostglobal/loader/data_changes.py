@@ -20,6 +20,7 @@ from hostglobal.loader.state import KEYS_OF_NAMED_DIGESTS, WORDS, Description, o
 
 logger = logging.getLogger("hostglobal")
 
+_LAST_VERSION_OF_0_1 = 3  # a later state was saved with the present defaults
 _KEYS_OF_CONTENTS = ("sample", "selection")
 _KEYS_THAT_DECIDE_TURNS = ("length", "tokens")
 
@@ -39,12 +40,12 @@ class DataChanges:
         """What `allow` must have for this one change."""
         return f"changed-data:{digest_of(self._facts)}"
 
-    def advice(self) -> str:
-        """Every way in which the user can go on, as sentences that each start with a space."""
+    def advice(self, version: int) -> str:
+        """Every way to go on from a state of that version, as sentences that start with a space."""
         advice = ""
         if self._only_samples_differ:
             advice += ' If its examples are random or changed by design, pass check="shapes".'
-        if self._earlier_defaults:
+        if self._earlier_defaults and version <= _LAST_VERSION_OF_0_1:
             advice += (
                 " If it was saved before hostglobal 0.2, the cause may be a default that has "
                 "changed since. These arguments give the earlier examples: "

@@ -177,7 +177,7 @@ class _SavedRun:
         return []
 
     def _advice_on_data(self, changes: DataChanges) -> str:
-        advice = changes.advice()
+        advice = changes.advice(self._version)
         if self._version == 1 and not self._spec.mix.is_bare:
             # Such a state has one digest for both, so it is for the user to know which has changed.
             stage_advice = TO_ADD_A_STAGE.format(self._position)

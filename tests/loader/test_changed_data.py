@@ -101,6 +101,13 @@ def test_the_error_names_the_defaults_that_have_changed_for_the_parts_that_diffe
     with pytest.raises(hg.StateError, match=r"earlier examples: bos=None, mask=False\. To go on"):
         load(mix(9)).set_state(state_at(load(mix(8)), 1))
 
+    # No release with other defaults could have saved a state of version 4.
+    state = state_at(going_on(state_at(load(mix(7)), 1), mix(8)), 2)
+    assert state["version"] == 4
+    with pytest.raises(hg.StateError, match="changed-data") as caught:
+        load(mix(9)).set_state(state)
+    assert "before hostglobal 0.2" not in str(caught.value)
+
 
 MIXES = {
     "constant": {"weights": {"a": 1, "b": 2, "c": 3}},
