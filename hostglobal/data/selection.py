@@ -30,7 +30,6 @@ from hostglobal.data.index_map import NO_INDICES, IndexMap, Kept, Subset, digest
 from hostglobal.data.keys import Key
 from hostglobal.data.stored_tokens import StoredTokens, TokenBuffer, TokenRanges
 from hostglobal.data.view import View, ViewShard
-from hostglobal.io.cache.blocks import BlockSet
 from hostglobal.io.cache.entries import Kind, Summary
 
 _TOKEN_COUNTS = Kind("token_counts", 1, "counting tokens")
@@ -274,7 +273,7 @@ class Selected(Selection):
         # are its decoded blocks, one for one.
         decoded = blocks.decoded
         if len(decoded.sizes) == len(blocks.rows) and blocks.spread == 1:
-            decoded = BlockSet.of([decoded]).only(np.concatenate(numbers))
+            decoded = decoded.only(np.concatenate(numbers))
         return BlockLayout(decoded, np.concatenate(rows), blocks.spread)
 
     @functools.cached_property

@@ -113,6 +113,10 @@ class BlockCache:
                 items[place] = block[row]
         return items
 
+    def only(self, numbers: np.ndarray) -> "BlockSet":
+        """The set of its blocks with these numbers, which ascend."""
+        return BlockSet({self: numbers})
+
     def count_load(self, number: int, nbytes: int) -> None:
         """Notes that loading a block has read `nbytes`, and warns once if loads are being wasted.
 
