@@ -237,12 +237,13 @@ class StreamSpec:
     def _check_reads(self, file: Any) -> None:
         """Refuses the name of a file that no part draws on."""
         datasets = [part.dataset for part in self.parts]
-        names = [shard.file for dataset in datasets for shard in dataset.shards]
-        names += [stored.name for dataset in datasets for stored in dataset.storage.files]
+        names = dict.fromkeys(shard.file for dataset in datasets for shard in dataset.shards)
+        for dataset in datasets:
+            names |= dict.fromkeys(stored.name for stored in dataset.storage.files)
         if file not in names:
             raise ConfigError(
                 f"this loader reads no file {file!r}. Give its path or its URL, or None for a "
-                f"source without files. {suggest(file, dict.fromkeys(names))}"
+                f"source without files. {suggest(file, names)}"
             )
 
     def find_indices(self, part: int, indices: np.ndarray, steps: int) -> list[dict[str, int]]:

@@ -8,7 +8,7 @@ A `make` is given many items at once, so its error says which of them failed: se
 
 import contextlib
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -102,23 +102,24 @@ class Gatherer:
             return columns
 
         makes = self._makes[-_MOST_MAKES:]
+        numbers = {_key_of(make): number for number, make in enumerate(makes)}
         items: list[Any] = [None] * count
         for rows, fetched in pieces:
             piece = as_deferred(fetched)
-            number = _number_among(makes, piece.make)
+            number = numbers.setdefault(_key_of(piece.make), len(makes))
+            if number == len(makes):
+                makes.append(piece.make)
             for row, item in zip(rows.tolist(), piece.items):
                 items[row] = (number, item)
         self._makes = makes
         return Deferred(self._dispatch.around(*makes), items)
 
 
-def _number_among(makes: list[Make], make: Make) -> int:
-    """The place of `make` in a list, to which it is added if it is new."""
-    for number, known in enumerate(makes):
-        if is_same_make(known, make):
-            return number
-    makes.append(make)
-    return len(makes) - 1
+def _key_of(make: Make) -> Hashable:
+    """A value that is equal for two makes just if `is_same_make` says so, while both are alive."""
+    if type(make) is types.MethodType:
+        return id(make.__self__), id(make.__func__)
+    return id(make)
 
 
 class _Dispatch:
