@@ -92,6 +92,7 @@ class Part(NamedTuple):
         return Part(self.messages + other.messages, self.weights + other.weights)
 
     def without_last(self, count: int) -> "Part":
+        """All but its last `count` messages, which are at least one."""
         return Part(self.messages[:-count], self.weights[:-count])
 
     def answers(self) -> list[int]:

@@ -1,16 +1,16 @@
 """A shard's records, whose columns have the values that were written, whatever the format.
 
-A `Record` is one example, and `ShardRecords` knows what only all the records of a file can show.
-No other file has a say, so that a file's tokens depend on nothing else. There are two such things.
+A `Record` is one example, and `ShardRecords` knows the two things that only all the records of a
+file can show. No other file has a say, so that a file's tokens depend on nothing else.
 
-Whether a column's JSON text is messages. An answer to "write a conversation as JSON" has the same
-characters as a stored conversation, so the text alone cannot say which it is. Its column can: by
-its name, or else by what the column has in the other records.
+The first is whether a column's JSON text is messages. An answer to "write a conversation as JSON"
+has the same characters as a stored conversation, so the text alone cannot say which it is. Its
+column can: by its name, or else by what the column has in the other records.
 
-What Arrow's structs have done to JSON. A struct has every key that any record has, and a null where
-a record has none. When pandas reads one, it also makes floats of the integers under a key that has
-such a null. Both would be printed in a tool call's arguments, so both are undone, and a record then
-gives the same tokens from any format.
+The second is what Arrow's structs have done to JSON. A struct has every key that any record has,
+and a null where a record has none. When pandas reads one, it also makes floats of the integers
+under a key that has such a null. Both would be printed in a tool call's arguments, so both are
+undone, and a record then gives the same tokens from any format.
 """
 
 import functools
