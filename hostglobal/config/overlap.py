@@ -12,9 +12,11 @@ Any other two are a `Suspect`, such as two filters or two slices of one file. Th
 far as their last step that chooses, and the core compares them.
 """
 
+import collections
 import dataclasses
 import functools
 import itertools
+import operator
 import os
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -26,6 +28,7 @@ from hostglobal.config.schema import TRAIN_EVAL_OVERLAP
 from hostglobal.config.section import Section
 from hostglobal.data.sources.of_text import Packing
 from hostglobal.data.sources.source import dataset_of
+from hostglobal.data.step import Step
 from hostglobal.data.views.lineage import first_shared
 from hostglobal.loader.weights import weight_schedule
 
@@ -125,6 +128,14 @@ def _loaders_by_name(section: Section, own_name: str) -> dict[str, Section]:
 # What a loader reads.
 
 
+class _Side(NamedTuple):
+    """The side that a reading takes of a split."""
+
+    name: str
+    split: Step
+    input: Any  # all that decides where the split sends a record, beside the split itself
+
+
 class _Reading:
     """One source of files in a loader, and the way that its records go.
 
@@ -153,6 +164,23 @@ class _Reading:
         except (ConfigError, SourceError):  # which its own loader reports
             return set()
         return {name.rstrip("/") if is_url(name) else os.path.realpath(name) for name in names}
+
+    @functools.cached_property
+    def sides(self) -> list[_Side]:
+        """The side that it takes of each split on its way."""
+        sides = []
+        for number, placed in enumerate(self.steps):
+            if placed.side is None:
+                continue
+            split_input: Any
+            if placed.step.treats_files_alone:
+                # A record's side depends only on its values, whichever others have been left out.
+                split_input = _changing(self.steps[:number])
+            else:
+                # It depends on its place among all of them.
+                split_input = _input_of(self.stages[number])
+            sides.append(_Side(placed.side, placed.step, split_input))
+        return sides
 
     @property
     def cutting(self) -> list[Any]:
@@ -207,23 +235,62 @@ class Suspect(NamedTuple):
 def _suspects_among(pairs: list[_Pair]) -> list[Suspect]:
     """Asks the three cheap questions, raises if they show an overlap, and gives the undecided."""
     suspects: list[Suspect] = []
+    # A suspect can only repeat one that starts with the same source, so it meets no other.
+    by_first_source: dict[str, list[Suspect]] = collections.defaultdict(list)
     train_readings = functools.cache(lambda train: _readings_of(train, "train"))
     for pair in dict.fromkeys(pairs):
         pair.asker.configure_process()
         readings = _readings_of(pair.evaluation, pair.name)
-        for reading, of_train in itertools.product(readings, train_readings(pair.train)):
+        for reading, of_train in _with_common_places(readings, train_readings(pair.train)):
             suspect = _compare(pair, reading, of_train)
-            if suspect is not None and not any(map(suspect.repeats, suspects)):
+            if suspect is None:
+                continue
+            similar = by_first_source[_first_source(suspect.evaluation)]
+            if not any(map(suspect.repeats, similar)):
+                similar.append(suspect)
                 suspects.append(suspect)
     return suspects
 
 
+def _first_source(node: Node) -> str:
+    """Gives the settings of the first source of files in a node, as text."""
+    while node.inner:
+        node = node.inner[0]
+    return repr(node.values)
+
+
+def _with_common_places(
+    readings: list[_Reading], of_train: list[_Reading]
+) -> Iterator[tuple[_Reading, _Reading]]:
+    """Yields the pairs that have a file in common, without trying every pair of 500 parts."""
+    train_to_list = _not_split_from(of_train, readings)
+    numbers_by_place = collections.defaultdict(list)
+    for number, reading in enumerate(train_to_list):
+        for place in reading.places:
+            numbers_by_place[place].append(number)
+
+    for reading in _not_split_from(readings, of_train):
+        numbers = {number for place in reading.places for number in numbers_by_place[place]}
+        for number in sorted(numbers):
+            yield reading, train_to_list[number]
+
+
+def _not_split_from(readings: list[_Reading], others: list[_Reading]) -> list[_Reading]:
+    """Gives the readings that splits do not keep apart from all the others."""
+    # Parts mostly have the same splits, so one stands for each run of those that do.
+    sides_of = operator.attrgetter("sides")
+    distinct_others = [next(run) for _, run in itertools.groupby(others, sides_of)]
+    undecided = []
+    for _, run in itertools.groupby(readings, sides_of):
+        alike = list(run)
+        if not all(_take_different_sides(alike[0], other) for other in distinct_others):
+            undecided += alike
+    return undecided
+
+
 def _compare(pair: _Pair, reading: _Reading, of_train: _Reading) -> Suspect | None:
-    """Gives None if two readings are apart, and raises if they plainly overlap."""
+    """Gives None if two readings of a common file are apart, and raises if they plainly overlap."""
     if _take_different_sides(reading, of_train):
-        return None
-    shared_places = reading.places & of_train.places
-    if not shared_places:
         return None
 
     evaluation = _after_choosing(reading, of_train)
@@ -231,25 +298,16 @@ def _compare(pair: _Pair, reading: _Reading, of_train: _Reading) -> Suspect | No
     # The `split` of TFDS may be a slice, which chooses as a step does.
     has_chosen = evaluation.steps or train.steps or reading.root.kind == "tfds"
     if not has_chosen or reading.cutting != of_train.cutting:
+        shared_places = reading.places & of_train.places
         raise _overlap_error(pair, reading, f"records of {min(shared_places)}")
     return Suspect(pair, reading, evaluation, train)
 
 
 def _take_different_sides(one: _Reading, other: _Reading) -> bool:
     """Whether both have the same split, of the same things, and take different sides of it."""
-    pairs_of_steps = itertools.product(enumerate(one.steps), enumerate(other.steps))
-    for (number, placed), (other_number, other_placed) in pairs_of_steps:
-        if placed.side == other_placed.side or placed.step != other_placed.step:
-            continue
-
-        if placed.step.treats_files_alone:
-            # A record's side depends only on its values, whichever others have been left out.
-            changes = _changing(one.steps[:number])
-            has_same_input = changes == _changing(other.steps[:other_number])
-        else:
-            # It depends on its place among all of them.
-            has_same_input = _input_of(one.stages[number]) == _input_of(other.stages[other_number])
-        if has_same_input:
+    for side, other_side in itertools.product(one.sides, other.sides):
+        is_same_split = side.split == other_side.split and side.input == other_side.input
+        if is_same_split and side.name != other_side.name:
             return True
     return False
 

@@ -1,14 +1,15 @@
 """A warm start and a first step take work in proportion to the parts, counted in calls."""
 
 import gc
+import json
 import sys
 
 import pyarrow
 import pytest
-import yaml
 from pyarrow import parquet
 
 import hostglobal as hg
+from hostglobal.config.overlap import check_listings
 from tests.data.text.corpus import write_jsonl
 from tests.helpers import make_mesh
 
@@ -34,9 +35,10 @@ def calls_in(work):
 
 
 def assert_linear(work):
-    """The second doubling adds twice what the first does. With a square it would be four times."""
     few, more, most = (calls_in(lambda count=count: work(count)) for count in COUNTS)
-    assert most - more < 2.1 * (more - few)
+    # The second doubling adds twice what the first does. One call for each pair of parts would add
+    # 243 beyond that.
+    assert (most - more) - 2 * (more - few) < 100
 
 
 def records_of(number):
@@ -92,3 +94,27 @@ def test_a_split_of_a_concat_whose_batches_draw_on_every_part(paths):
         step_and_restore(load(side, rows=len(side)))
 
     assert_linear(work)
+
+
+SIZES = {"train": 0.5, "eval": 0.5}
+
+
+@pytest.mark.parametrize(
+    ("step", "is_on_each_part"),
+    [
+        ({"split": {"sizes": SIZES, "by": "id"}}, True),
+        ({"split": {"sizes": SIZES, "by": None}}, False),
+        ({"filter": [["id", ">", 0]]}, True),
+    ],
+)
+def test_the_cheap_questions_on_whether_two_loaders_overlap(paths, tmp_path, step, is_on_each_part):
+    def section_of(count):
+        inner, outer = ([step], []) if is_on_each_part else ([], [step])
+        parts = [{"kind": "jsonl", "paths": path.name, "then": inner} for path in paths[:count]]
+        source = {"kind": "concat", "sources": parts, "then": outer}
+        settings = {"batch_size": 1, "source": source, "loaders": {"train": {}, "eval": {}}}
+        (tmp_path / "run.yaml").write_text(json.dumps(settings))
+        return hg.load_config(tmp_path / "run.yaml")._section.loaders["eval"]
+
+    sections = {count: section_of(count) for count in COUNTS}
+    assert_linear(lambda count: check_listings([sections[count]]))
