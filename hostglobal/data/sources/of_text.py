@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Concatenate, Literal, ParamSpec, Protocol, get_args
 
 from hostglobal.base import arguments
+from hostglobal.base.collector import collecting_seldom
 from hostglobal.base.errors import ConfigError, suggest
 from hostglobal.data.dataset import Dataset
 from hostglobal.data.sources.adapters import as_finite_dataset
@@ -44,7 +45,8 @@ def function_of(
     @described_by(step_type, "source")
     def function(source: Any, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Source:
         step = step_type(*args, **kwargs)
-        return Source(step.apply(as_finite_dataset(source, label)))
+        with collecting_seldom():
+            return Source(step.apply(as_finite_dataset(source, label)))
 
     function.__name__ = function.__qualname__ = name
     function.__module__ = "hostglobal.sources"  # where pickle looks for it
@@ -214,7 +216,10 @@ def _constructor_of(
         self: Source, documents: Any, *args: Arguments.args, **kwargs: Arguments.kwargs
     ) -> None:
         step = step_type(*args, **kwargs)
-        Source.__init__(self, step.apply(as_finite_dataset(documents, "the source of documents")))
+        with collecting_seldom():
+            Source.__init__(
+                self, step.apply(as_finite_dataset(documents, "the source of documents"))
+            )
 
     return described_by(step_type, "self", "documents")(construct)  # type: ignore[return-value]
 

@@ -15,6 +15,7 @@ import inspect
 from collections.abc import Callable
 from typing import ParamSpec
 
+from hostglobal.base.collector import collecting_seldom
 from hostglobal.data.dataset import Dataset
 from hostglobal.data.sources.source import Source
 from hostglobal.io.storage.files import File, Paths
@@ -33,7 +34,8 @@ def register(
 
     @functools.wraps(opener)
     def public_function(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Source:
-        return source_type(opener(*args, **kwargs))
+        with collecting_seldom():
+            return source_type(opener(*args, **kwargs))
 
     public_function.__module__ = "hostglobal.sources"  # where pickle looks for it
 

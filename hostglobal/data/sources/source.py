@@ -14,6 +14,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar, overload
 import numpy as np
 from numpy.typing import ArrayLike
 
+from hostglobal.base.collector import collecting_seldom
 from hostglobal.data import views
 from hostglobal.data.dataset import Dataset
 from hostglobal.data.examples.digests import Fingerprint
@@ -63,7 +64,8 @@ def _method_of(step_type: Any) -> Any:
         step = step_type(*args, **kwargs)
         if not isinstance(step, Division):
             return applied(step, self)
-        sides = step.sides(_examples_of(self))
+        with collecting_seldom():
+            sides = step.sides(_examples_of(self))
         return {name: self._view(dataset) for name, dataset in sides.items()}
 
     method.__name__ = step_type.name
@@ -156,7 +158,8 @@ def dataset_of(source: Source) -> Dataset:
 
 def applied(step: Step, source: Source) -> Source:
     """A source after one step."""
-    return source._view(step.apply(_examples_of(source)))
+    with collecting_seldom():
+        return source._view(step.apply(_examples_of(source)))
 
 
 def _examples_of(source: Source) -> Dataset:
