@@ -130,22 +130,25 @@ TOKENIZER = Path(__file__).parent.parent / "tests/fixtures/text_v1/tokenizer.jso
 # It is a script, so that the measured process imports nothing that a user's would not.
 WARM_START = """
 import json, sys, time
+import jax
 import hostglobal as hg
-
-texts = hg.sources.parquet(sys.argv[1] + "/*.parquet").filter([("score", ">=", 1)])
-train = texts.split({"train": 0.99, "eval": 0.01}, by="id")["train"]
-rows = hg.Pack(hg.sources.tokenized(train, tokenizer=sys.argv[2], eos=0), seq_len=128)
 
 def figures():
     with open("/proc/self/status") as status:
         peak = next(int(line.split()[1]) for line in status if line.startswith("VmHWM"))
     return {"processor_s": round(time.process_time(), 2), "peak_mb": round(peak * 1024 / 1e6)}
 
+mesh = hg.make_mesh({"data": -1})
+report = {"before opening": figures()}
+
+texts = hg.sources.parquet(sys.argv[1] + "/*.parquet").filter([("score", ">=", 1)])
+train = texts.split({"train": 0.99, "eval": 0.01}, by="id")["train"]
+rows = hg.Pack(hg.sources.tokenized(train, tokenizer=sys.argv[2], eos=0), seq_len=128)
+
 if __name__ == "__main__":
-    opened = figures()
-    with hg.Loader(rows, batch_size=8, mesh=hg.make_mesh({"data": -1}), shuffle=True) as loader:
+    with hg.Loader(rows, batch_size=8, mesh=mesh, shuffle=True) as loader:
         next(loader)
-        print(json.dumps({"rows": len(rows), "opened": opened, "first batch": figures()}))
+        print(json.dumps(report | {"at the first batch": figures()}))
 """
 
 
@@ -219,7 +222,7 @@ def seed_cache(data, cache, files, row_groups):
 def warm_start(folder, files=FILES, row_groups=ROW_GROUPS):
     """The processor time and peak memory of a new process that starts on a seeded cache.
 
-    Both count from the start of that process, and so include its imports. The targets are 5 s and
+    Both count from the start of that process, and so include importing JAX. The targets are 5 s and
     400 MB.
     """
     data = folder / "data"

@@ -250,7 +250,8 @@ class Selected(Selection):
         rows = [json.dumps(_NOTHING_KEPT[:2])] * len(self.source.counts)
         empty_shards = np.flatnonzero(np.diff(self.source.starts) == 0).tolist()
         for shard in (*empty_shards, *self.subset.kept):
-            rows[shard] = json.dumps(self.kept_of(shard)[:2])
+            examples, digest, _ = self.kept_of(shard)
+            rows[shard] = f"[{examples}, null]" if digest is None else f'[{examples}, "{digest}"]'
         return digest_of_json(f"[{', '.join(rows)}]")
 
     @functools.cached_property

@@ -91,7 +91,8 @@ class Partition:
 
         # Views outlast the partition, and need no more of a summary than its salt.
         self._salts = np.array([summary["salt"] for summary in self.summaries], np.uint64)
-        self._entries.narrow_summaries("salt")
+        self._entries.free_summaries("salt")
+        _forget_released_cuts(keys)
 
     @property
     def names(self) -> list[str]:
@@ -148,6 +149,13 @@ def _entry_key(shard: Shard[Dataset], step: Any) -> Any:
     # cuts, which a warm start then need not load.
     blocking = shard.blocking
     return [*key, None if blocking is None else Reworded(blocking, released=shard.block_cuts)]
+
+
+def _forget_released_cuts(keys: Sequence[Any]) -> None:
+    """Frees what only finding the entries needed, which is half of the memory of their keys."""
+    for key in keys:
+        if key is not None and isinstance(key[-1], Reworded):
+            key[-1] = key[-1].now
 
 
 def _make_entry(dataset: Dataset, assign: Assign, number: int, _: Job) -> Contents:

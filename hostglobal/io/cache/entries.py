@@ -136,6 +136,7 @@ class Entries:
         self.summaries: list[Summary] = [{}] * len(recipe.keys)
         self._listed: Sequence[Entry] | None = None  # all of them, as a manifest has them
         self._entries: dict[int, Entry] = {}  # those that have been put here, or asked for
+        self._kept_values: dict[str, list[Any]] = {}  # of summaries that have been freed
         self._opened: dict[int, dict[str, File]] = {}  # by number, and then by suffix
 
     def __getstate__(self) -> dict[str, Any]:
@@ -163,7 +164,11 @@ class Entries:
     def get(self, number: int) -> Entry | None:
         """An entry, or None until it is found or built."""
         if number not in self._entries and self._listed is not None:
-            return self._entries.setdefault(number, self._listed[number])
+            entry = self._listed[number]
+            if self._kept_values:
+                kept = {key: values[number] for key, values in self._kept_values.items()}
+                entry = entry._replace(summary=kept)
+            return self._entries.setdefault(number, entry)
         return self._entries.get(number)
 
     def put(self, number: int, entry: Entry) -> None:
@@ -177,9 +182,14 @@ class Entries:
         self._listed = entries
         self.summaries = summaries
 
-    def narrow_summaries(self, key: str) -> None:
-        """Frees all of each summary but one key, whose value must show any change in the rest."""
-        self.summaries[:] = [{key: summary[key]} for summary in self.summaries]
+    def free_summaries(self, key: str) -> None:
+        """Empties `summaries`, to save memory.
+
+        Only the value of one key is kept, by which an entry that is built again is compared. So
+        that must show any change in the rest.
+        """
+        self._kept_values = {key: [summary[key] for summary in self.summaries]}
+        self.summaries[:] = [{}] * len(self.summaries)
 
     def known(self, number: int) -> Entry:
         """An entry that has been found or built."""
@@ -411,9 +421,13 @@ def read_entry(
     if table_start > len(content):
         return read_entry(store, name, version, table_start)
 
-    text = content[_HEADER.size : table_start]
-    if zlib.crc32(text) != crc:
+    stored_text = memoryview(content)[_HEADER.size : table_start]
+    if zlib.crc32(stored_text) != crc:
         return None
+
+    # A manifest may have many megabytes, so its bytes are freed before it is parsed.
+    text = str(stored_text, "utf-8")
+    del stored_text, content, start_of_file
     return Entry(json.loads(text), table_start, file_size)
 
 

@@ -20,12 +20,11 @@ each entry. It has no names, no table and no pointers.
 
 import array
 import contextlib
-import gc
 import hashlib
 import heapq
 import itertools
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from hostglobal.io.cache import long_summaries
@@ -106,8 +105,7 @@ def name_for(recipe: Recipe) -> str:
 
 def read(store: Store, name: str, size: int | None = _LEAST_FIRST_READ) -> Manifest | None:
     """The manifest of that name, if it is there and is sound. `size` is as for `read_entry`."""
-    with _without_collecting_garbage():
-        stored = read_entry(store, name, KIND.version, size)
+    stored = read_entry(store, name, KIND.version, size)
     if stored is None:
         return None
     summary = stored.summary
@@ -124,18 +122,6 @@ def read(store: Store, name: str, size: int | None = _LEAST_FIRST_READ) -> Manif
         first_file=summary["first_file"],
         file_count=summary["file_count"],
     )
-
-
-@contextlib.contextmanager
-def _without_collecting_garbage() -> Iterator[None]:
-    """Parsing makes many containers and no garbage, and Python would search them over and over."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def find(entries: Entries) -> Manifest | None:

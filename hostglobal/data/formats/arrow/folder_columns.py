@@ -31,9 +31,9 @@ def partition_columns(files: Iterable[File]) -> list[str]:
     One that is further up, as in `seed=3/data/a.parquet`, is not part of the table.
     """
     keys: dict[str, None] = {}
-    for file in files:
+    for path in dict.fromkeys(file.name.rpartition("/")[0] for file in files):
         own_keys: list[str] = []
-        for folder in reversed(file.name.split("/")[:-1]):
+        for folder in reversed(path.split("/")):
             partition = _FOLDER.match(f"/{folder}/")
             if partition is None:
                 break
