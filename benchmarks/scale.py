@@ -40,7 +40,8 @@ def many_hosts(rounds):
         staged = BatchPlan([StagedLeaf(leaf, arrays[0].dtype, local) for leaf in here])
         return per_call(lambda: staged.lift(arrays, copy=True), 30)
 
-    few, second = "the same on 8", "one second"
+    few = "the same on 8"
+    second = "one second"
     samplers = {
         "hostglobal": lift(4096),
         few: lift(8),
@@ -54,6 +55,7 @@ def many_hosts(rounds):
 
 
 def token_file(path, windows):
+    """Writes so many windows of tokens, and gives a function that opens them."""
     with path.open("wb") as file:
         for _ in range(windows // 4096):
             np.ones(4096 * WIDTH, np.uint16).tofile(file)
@@ -61,10 +63,9 @@ def token_file(path, windows):
 
 
 def restore_and_start(rounds, folder):
-    small, large = (
-        token_file(folder / "small.bin", 1 << 15),
-        token_file(folder / "large.bin", 10 << 15),
-    )
+    """Restoring far into a run beside near its start, and opening much data beside little."""
+    small = token_file(folder / "small.bin", 1 << 15)
+    large = token_file(folder / "large.bin", 10 << 15)
     loader = ours(small(), prefetch=0)
 
     def restore(step):
@@ -75,7 +76,8 @@ def restore_and_start(rounds, folder):
         with ours(open_source(), prefetch=0) as fresh:
             return next(fresh)
 
-    near, tenth = "the same at step 1", "the same on a tenth of the data"
+    near = "the same at step 1"
+    tenth = "the same on a tenth of the data"
     samplers = {
         "far": per_call(lambda: restore(10**9), 3),
         near: per_call(lambda: restore(1), 3),
@@ -96,7 +98,8 @@ def peak_memory(path, rows):
     mesh = all_devices()
     hg.host_to_global_array(np.ones(mesh.size), mesh=mesh)
     tracemalloc.start()
-    before, peak = resident_mib(), 0
+    before = resident_mib()
+    peak = 0
     source = hg.sources.tokens(path, seq_len=WIDTH, dtype="uint16")
     with ours(source, batch_size=rows) as loader:
         for _ in range(30):
@@ -112,6 +115,7 @@ def peak_memory(path, rows):
 
 
 def memory(folder):
+    """Peak memory for a small file, for ten times the data, and for ten times the batch."""
     small = folder / "small.bin"
     large = folder / "large.bin"
     token_file(small, 1 << 15)
@@ -180,31 +184,29 @@ def seed_cache(data, cache, files, row_groups):
     """
     data.mkdir()
     write_parquet(data / "00000.parquet", row_groups)
-    built = []
+
+    # Each step is known by the name of its entry for the first file.
+    first_entries = {}
     real_build = Entries.build
 
     def noting_build(entries, *args):
         entry = real_build(entries, *args)
         name = entries.names[0]
         suffixes = [path.suffix for path in cache.glob(f"{name}*")]
-        built.append((name, entry, suffixes))
+        first_entries[name] = (entry, suffixes)
         return entry
 
     hg.configure(cache=cache)
     with mock.patch.object(Entries, "build", noting_build):
         open_pipeline(data)
 
-    # Each step is known by the name of its entry for the first file.
-    first_entries = {name: (entry, suffixes) for name, entry, suffixes in built}
-
     def linking_find(entries, number):
-        entry, suffixes = first_entries[entries.names[0]]
-        if number:
+        first_name = entries.names[0]
+        name = entries.names[number]
+        entry, suffixes = first_entries[first_name]
+        if name != first_name:
             for suffix in suffixes:
-                os.link(
-                    f"{cache}/{entries.names[0]}{suffix}",
-                    f"{cache}/{entries.names[number]}{suffix}",
-                )
+                os.link(cache / f"{first_name}{suffix}", cache / f"{name}{suffix}")
         return entry
 
     for number in range(1, files):

@@ -78,7 +78,7 @@ def measure_on_loopback(names, rounds):
     report, _ = hg.testing.run_hosts(measure, hosts=2, devices=8, args=args, timeout=1800)
     if "scale" in names:
         with tempfile.TemporaryDirectory() as folder:
-            report["memory"] = scale.memory(Path(folder))
+            report["memory"] = scale.memory(Path(folder)) + scale.warm_start(Path(folder))
     if "buckets" in names:
         with tempfile.TemporaryDirectory() as folder:
             results, report["buckets"] = buckets.run(Path(folder))

@@ -20,8 +20,7 @@ from zlib_ng.zlib_ng import crc32
 
 from hostglobal.data.dataset import Dataset, Shard
 from hostglobal.data.text.tokenizer import Tokenizer
-from hostglobal.io.cache import checksums
-from hostglobal.io.cache.builder import read_manifest
+from hostglobal.io.cache import checksums, manifests
 from hostglobal.io.cache.entries import Kind, Summary, read_entry
 from hostglobal.io.cache.store import Store
 from hostglobal.io.storage.files import File, LostEntryError
@@ -146,7 +145,7 @@ class ReleasedTokens:
     def _has_version_1_of_all(self, texts: Dataset) -> bool:
         store = Store()
         names = [self._name_in_version_1(shard) for shard in texts.shards]
-        if read_manifest(store, names):
+        if manifests.read_released(store, names):
             return True
         return all(read_entry(store, name, _VERSION_1.version) for name in names)
 

@@ -24,7 +24,6 @@ from hostglobal.io.cache import drafts, manifests, preparation, replacements, te
 from hostglobal.io.cache.entries import Entries, Entry, Recipe
 from hostglobal.io.cache.manifests import Manifest
 from hostglobal.io.cache.preparation import CheckFailedError, Preparation
-from hostglobal.io.cache.store import Store
 from hostglobal.io.storage import background
 from hostglobal.io.storage.files import File, LostEntryError
 
@@ -32,8 +31,7 @@ logger = logging.getLogger("hostglobal")
 
 _BUILT_AT_ONCE = 8  # where building mostly waits for a store
 _LOOKS_AT_ONCE = 32
-
-read_manifest = manifests.read_released
+_FEW_ENTRIES = 32
 
 
 def build(recipe: Recipe) -> Entries:
@@ -61,8 +59,7 @@ def _start(entries: Entries) -> None:
     released = manifests.find_released(entries) if similar is None else None
     if released is not None:
         entries.put_all(released.stored_names, released.entries, released.summaries)
-        # It is as good as a new one, unless it has long summaries that each start would parse.
-        if any(entry.whole_summary is not None for entry in released.entries):
+        if _is_worth_superseding(released) and entries.store.may_be_writable():
             manifests.write(entries, names)
         return
 
@@ -72,6 +69,12 @@ def _start(entries: Entries) -> None:
     _Filling(entries).run()
     if not entries.store.unkept:
         manifests.write(entries, names)
+
+
+def _is_worth_superseding(released: Manifest) -> bool:
+    """Whether a new manifest would make later starts quicker than one of release 0.1 does."""
+    has_long_summaries = any(entry.whole_summary is not None for entry in released.entries)
+    return has_long_summaries or len(released.entries) > _FEW_ENTRIES
 
 
 def _take_common_entries(manifest: Manifest, entries: Entries) -> None:
@@ -220,19 +223,3 @@ def keys_of(files: Sequence[File], options: Any, companions: Sequence[File] = ()
     if not companions:
         return [[options, file.stamp, None] for file in files]
     return [[options, file.stamp, companion.stamp] for file, companion in zip(files, companions)]
-
-
-def keep_file(store: Store, name: str, content: bytes, key: Any = None) -> None:
-    """Keeps what is no entry, but a small file that is read and checked whole.
-
-    `key` has the stamps of the files that it was made from, if any.
-    """
-
-    def write(new_drafts: drafts.Drafts) -> None:
-        new_drafts.write(name, [content])
-
-    prepared = preparation.current()
-    drafts.write_or_warn(store, write, must_keep=prepared is not None, key=key)
-    if prepared is not None:
-        folder, _, _ = name.partition("/")
-        prepared.built[folder] += 1

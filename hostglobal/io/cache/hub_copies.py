@@ -4,13 +4,13 @@ A file beside each copy has its SHA-256. A copy from an earlier release gets one
 damaged copy is downloaded again, but only the same bytes may take its place.
 """
 
+import functools
 import hashlib
 from collections.abc import Callable
 from typing import TypeVar
 
 from hostglobal.base.errors import SourceError
-from hostglobal.io.cache import preparation
-from hostglobal.io.cache.builder import keep_file
+from hostglobal.io.cache import drafts, preparation
 from hostglobal.io.cache.entries import Kind
 from hostglobal.io.cache.store import Store
 
@@ -56,10 +56,19 @@ def load(
     # Parsing comes first, so that nothing unusable is kept.
     parsed = parse(content, f"the tokenizer.json of {name!r}")
     if not preparation.is_checking():
-        keep_file(store, checksum_name, _sha256(content))
+        _keep(store, checksum_name, _sha256(content))
         if content != copy:
-            keep_file(store, copy_name, content)
+            _keep(store, copy_name, content)
     return parsed
+
+
+def _keep(store: Store, name: str, content: bytes) -> None:
+    """Writes a file to the cache as it is, with none of an entry's header."""
+    prepared = preparation.current()
+    write = functools.partial(drafts.Drafts.write, name=name, contents=[content])
+    drafts.write_or_warn(store, write, must_keep=prepared is not None)
+    if prepared is not None:
+        prepared.built[_COPIES.folder] += 1
 
 
 def _read(store: Store, name: str) -> bytes | None:

@@ -11,7 +11,8 @@ from typing import Any
 from hostglobal.data.formats.arrow import csv_header, csv_types
 from hostglobal.data.formats.arrow.csv_dialect import Opening, Rows, Stated, usual_delimiter
 from hostglobal.data.formats.arrow.library import pa
-from hostglobal.io.cache.builder import keys_of, read_manifest
+from hostglobal.io.cache import manifests
+from hostglobal.io.cache.builder import keys_of
 from hostglobal.io.cache.entries import Kind, Summary, read_entry
 from hostglobal.io.cache.store import Store
 from hostglobal.io.storage.files import File
@@ -52,7 +53,7 @@ def _cached(keys: Sequence[Any]) -> list[Summary] | None:
     """The released summary for each key, or None if any is missing."""
     store = Store()
     names = [_KIND.name_of(key) for key in keys]
-    entries = read_manifest(store, names)
+    entries = manifests.read_released(store, names)
     if entries is None:
         entries = []
         for name in names:
