@@ -15,7 +15,7 @@ from pyarrow import parquet
 
 import hostglobal as hg
 from hostglobal.base.digest import digest_of_arrays
-from hostglobal.data.text import plans
+from hostglobal.data.text import planner, plans
 from tests import writers
 from tests.data.text.corpus import write_jsonl
 from tests.helpers import check_resumes_exactly, make_mesh, whole_of
@@ -295,3 +295,17 @@ def test_one_file_opened_in_two_ways_has_two_plans(tmp_path):
     for length, rows in [(4, 18), (3, 16)]:
         windows = hg.sources.tokens(tmp_path / "a.bin", seq_len=length, dtype="uint16")
         assert len(hg.Pack(windows, seq_len=1, column="inputs")) == rows
+
+
+def test_a_warm_start_loads_no_block_until_its_rows_blocks_are_asked_for(tmp_path, monkeypatch):
+    path = tmp_path / "documents.parquet"
+    parquet.write_table(pyarrow.table({"tokens": [[1, 2, 3]] * 80}), path, row_group_size=4)
+
+    def pack():
+        return hg.Pack(hg.sources.parquet(path), seq_len=4)._dataset
+
+    cold_blocks = pack().blocks.rows.tolist()
+    with monkeypatch.context() as patch:
+        patch.setattr(planner, "_cuts_of", lambda shard: pytest.fail("it lists the cuts"))
+        warm = pack()
+    assert warm.blocks.rows.tolist() == cold_blocks == [2] * 20

@@ -14,6 +14,7 @@ import pytest
 import tokenizers
 
 import hostglobal as hg
+from hostglobal.data.examples.columns import NoColumnError
 from hostglobal.data.text import encoding
 from tests.data.text import corpus
 from tests.data.text.corpus import END, PAD, encoder, tiny_spec, write_jsonl, write_tokenizer
@@ -251,3 +252,12 @@ hg.sources.tokenized(hg.sources.jsonl("*.jsonl"), tokenizer="tokenizer.json", eo
     source, encode = hg.sources.tokenized(texts, tokenizer=tokenizer, eos=0), encoder()
     assert before.items() < entries().items()
     assert tokens_of(source) == [[*encode(x["text"]), 0] for x in texts]
+
+
+@pytest.mark.parametrize("bad", ["error", "drop"])
+def test_a_missing_column_has_its_own_type_of_error(bad, tokenizer, tmp_path):
+    write_jsonl(tmp_path / "texts.jsonl", ["a", "b"])
+    texts = hg.sources.jsonl(tmp_path / "texts.jsonl")
+    for _ in range(2):  # with "drop", the second start has only what the cache kept
+        with pytest.raises(NoColumnError, match="has no column 'txet'"):
+            hg.sources.tokenized(texts, tokenizer=tokenizer, eos=END, column="txet", bad=bad)
