@@ -9,14 +9,15 @@ import inspect
 import re
 import typing
 from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from numpy.typing import DTypeLike
-from pydantic import Field
+from pydantic import Field, create_model
 
 from hostglobal.base import arguments
 from hostglobal.config import values
 
+Base = TypeVar("Base", bound=values.Model)
 Fields = dict[str, Any]  # for each key, its type and its `Field`, as `create_model` takes them
 
 # For each annotation that an argument may have, what a file may give for it.
@@ -68,9 +69,17 @@ def fields_of(function: Callable[..., Any], docstring: str) -> Fields:
     return fields
 
 
-def summary_of(docstring: str) -> str:
-    """Gives a docstring's first line."""
-    return docstring.partition("\n")[0]
+def make_model(title: str, base: type[Base], docstring: str, fields: Fields) -> type[Base]:
+    """Makes a subclass of `base` with more fields, which a docstring's first line describes."""
+    return create_model(
+        title,
+        __base__=base,
+        __doc__=docstring.partition("\n")[0],
+        __module__=base.__module__,
+        # It has no source code, and pydantic's search for that would take most of the time to load.
+        __cls_kwargs__={"use_attribute_docstrings": False},
+        **fields,
+    )
 
 
 def default_of(function: Callable[..., Any], name: str) -> Any:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 import pydantic
 from pydantic import BeforeValidator, Discriminator, Field, Tag
 
-from hostglobal.config.signatures import Fields, default_of, fields_of, summary_of
+from hostglobal.config.signatures import Fields, default_of, fields_of, make_model
 from hostglobal.config.steps import WithSteps
 from hostglobal.config.values import ByPosition, Lower, Null, Numbered, Place, Places, Text, lower
 from hostglobal.data.sources import of_sources
@@ -85,8 +85,7 @@ def _model_of(kind: str, function: Callable[..., Any]) -> type[WithSteps]:
     del fields[first_argument]
     keys: Fields = {"kind": (Annotated[Literal[kind], Lower], ...)}
     keys |= {name: field for name, field in fields.items() if name not in base.model_fields}
-    title = f"{kind.title()}Source"
-    return pydantic.create_model(title, __base__=base, __doc__=summary_of(docstring), **keys)
+    return make_model(f"{kind.title()}Source", base, docstring, keys)
 
 
 def tag_of(kind: str) -> str:
@@ -109,9 +108,6 @@ if TYPE_CHECKING:
     _Part = Any
 else:
     _Part = _one_of(_PART_MODELS)
-# These two contain parts, and so could not be completed before there was a type for those.
-_PART_MODELS["concat"].model_rebuild()
-_PART_MODELS["zip"].model_rebuild()
 
 
 _Weights = dict[Text, Annotated[float, Field(ge=0, allow_inf_nan=False)]]

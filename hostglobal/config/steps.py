@@ -19,7 +19,7 @@ import hostglobal.sources  # noqa: F401, since importing it defines every step
 from hostglobal.config import values
 from hostglobal.config.document import Document
 from hostglobal.config.functions import import_function
-from hostglobal.config.signatures import Fields, fields_of, summary_of
+from hostglobal.config.signatures import Fields, fields_of, make_model
 from hostglobal.config.values import Model, NamedFunction
 from hostglobal.config.yaml_data import Keys
 from hostglobal.data.step import STEP_TYPES, Division, Step
@@ -85,9 +85,7 @@ def _model_of(step_type: type[Step]) -> type[StepSettings]:
         function = values.Function, Field(description="A pure function from an example to a bool.")
         fields = {"function": function, "version": fields["version"]}
 
-    title = f"{step_type.name.title()}Step"
-    summary = summary_of(docstring)
-    model = pydantic.create_model(title, __base__=StepSettings, __doc__=summary, **fields)
+    model = make_model(f"{step_type.name.title()}Step", StepSettings, docstring, fields)
     model.step_type = step_type
     return model
 
@@ -129,8 +127,7 @@ def _entry_model() -> type[_OneStep]:
     fields: Fields = {}
     for name, model in STEP_MODELS.items():
         fields[name] = _value_of(model), Field(None, description=model.__doc__)
-    summary = "One step, named after its function."
-    return pydantic.create_model("Step", __base__=_OneStep, __doc__=summary, **fields)
+    return make_model("Step", _OneStep, "One step, named after its function.", fields)
 
 
 # They are sorted, so that the schema does not depend on the order in which modules were imported.

@@ -26,7 +26,12 @@ _MOST_DEVICES = 1 << 30
 class Model(pydantic.BaseModel):
     """A mapping in a file. The docstrings of its fields describe its keys in the schema."""
 
-    model_config = pydantic.ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+    model_config = pydantic.ConfigDict(
+        extra="forbid",
+        frozen=True,
+        use_attribute_docstrings=True,
+        defer_build=True,  # only a whole file is validated, so no other model needs a validator
+    )
 
     def given(self, *left_out: str) -> dict[str, Any]:
         """The keys that the file sets, as arguments. Python supplies the defaults of the rest."""

@@ -11,29 +11,16 @@ partition: {tokens: [data], "*": batch}
 batch_size: {budget: 512}
 pad: {values: {tokens: 0}, lengths: [16, 64]}
 remainder: pad
-transform: without_jax:transform
+transform: plain:same
 source:
   kind: jsonl
   paths: "*.jsonl"
   then:
-    - map: {function: "without_jax:same", version: 1}
     - split: {sizes: {train: 0.5, eval: 0.5}, by: id}
     - tokenize: {tokenizer: tokenizer.json, eos: 0}
-    - filter: {function: "without_jax:same", version: 1}
+    - select: {start: 1}
+    - map: {function: "plain:same", version: 1}
 loaders: {train: {}, eval: {}}
-"""
-# Its function runs in the workers, before they tokenize and after.
-WITHOUT_JAX = """
-import multiprocessing, sys
-
-def same(example):
-    assert "jax" not in sys.modules
-    if multiprocessing.parent_process():
-        open(f"{__file__}.ran-in-a-worker", "w").close()
-    return example if "text" in example else True
-
-def transform(example, rng):
-    return example
 """
 
 
@@ -61,14 +48,16 @@ def test_neither_prepare_nor_its_workers_load_jax(tmp_path):
         records = [{"id": f"{file}-{i}", "text": "the end " * (i % 5 + 1)} for i in range(40)]
         write_jsonl(tmp_path / f"{file}.jsonl", records)
     write_tokenizer(tmp_path)
-    (tmp_path / "without_jax.py").write_text(WITHOUT_JAX)
+    (tmp_path / "plain.py").write_text("def same(example, rng=None): return example")
+    # Workers get their parent's path, so one that imported JAX would die of this.
+    (tmp_path / "jax.py").write_text("import os; os._exit(1)")
     (tmp_path / "run.yaml").write_text(RUN)
     script = """
 import sys
 from hostglobal.cli import filling, main
 filling._GROUP_BYTES = 1
-assert main(["prepare", sys.argv[1], "--workers", "2"]) == 0
+sys.path.insert(0, sys.argv[1])
+assert main(["prepare", f"{sys.argv[1]}/run.yaml", "--workers", "2"]) == 0
 print("jax" in sys.modules)
 """
-    assert last_line_of(script, tmp_path / "run.yaml") == "False"
-    assert (tmp_path / "without_jax.py.ran-in-a-worker").exists()
+    assert last_line_of(script, tmp_path) == "False"
