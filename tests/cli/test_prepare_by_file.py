@@ -11,6 +11,7 @@ import pytest
 import hostglobal as hg
 from hostglobal.cli import filling, main
 from hostglobal.config import functions
+from hostglobal.config.section import load_section
 from hostglobal.data.text import planner, plans
 from tests.data.text import corpus
 from tests.data.text.chat import chatml
@@ -142,6 +143,55 @@ def test_each_file_is_tokenized_once_though_a_map_sees_the_key_of_another(
     assert sorted(cache_folder.glob("tokenized/*")) == expected
     assert main(["prepare", config, "--check", "--workers", "1"]) == 0
     assert not built_by_a_run(config)
+
+
+TOKENIZE = {"tokenize": {"tokenizer": "tokenizer.json", "eos": 0}}
+COPY = {"map": {"function": "builtins:dict", "version": 1}}
+
+
+@pytest.mark.parametrize(
+    ("kind", "steps"),
+    [
+        ("csv", [{"filter": [["id", ">", 2]]}, TOKENIZE, {"pack": {"seq_len": 8}}]),
+        ("parquet", [{"filter": {"function": "builtins:len", "version": 1}}, TOKENIZE]),
+        ("parquet", [COPY, {"windows": {"size": 2, "by": "run"}}]),
+    ],
+)
+def test_some_shards_of_a_table_get_the_entries_of_the_whole(
+    config, tmp_path, cache_folder, capsys, kind, steps
+):
+    import pyarrow.csv
+    import pyarrow.parquet
+
+    write_table = {"csv": pyarrow.csv.write_csv, "parquet": pyarrow.parquet.write_table}[kind]
+    for file in range(3):
+        rows = [{"id": 10 * file + i, "run": file, "text": f"the end of {i}"} for i in range(6)]
+        write_table(pyarrow.Table.from_pylist(rows), tmp_path / f"{file}.{kind}")
+    source = {"kind": kind, "paths": f"*.{kind}", "then": steps}
+    (tmp_path / "data.yaml").write_text(json.dumps({"source": source}))
+
+    def entries():
+        folders = ("views", "tokenized", "packed")
+        return {
+            path: x for path, x in files_of(cache_folder).items() if path.parent.name in folders
+        }
+
+    load_section(config).open()
+    expected = entries()
+    shutil.rmtree(cache_folder)
+    for share in ("0/2", "1/2"):
+        assert main(["prepare", config, "--share", share, "--workers", "1"]) == 0
+    assert entries() == expected != {}
+    assert "left for the whole source" not in capsys.readouterr().out
+
+
+def test_a_part_that_is_added_to_a_concat_is_the_only_one_tokenized(config, tmp_path, capsys):
+    for count, tokenized in ((3, 3), (4, 1)):
+        parts = [{"kind": "jsonl", "paths": f"{file}.jsonl.gz"} for file in range(count)]
+        source = {"kind": "concat", "sources": parts, "then": [COPY, TOKENIZE]}
+        (tmp_path / "data.yaml").write_text(json.dumps({"source": source}))
+        assert main(["prepare", config, "--workers", "1"]) == 0
+        assert f"tokenized {tokenized}," in capsys.readouterr().out
 
 
 def test_a_share_says_what_it_puts_off_and_fails_where_a_function_does(

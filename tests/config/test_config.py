@@ -231,8 +231,10 @@ def test_the_schema_is_current_takes_every_example_and_refuses_mistakes():
     schema = json.loads((ROOT / "configs/schema.json").read_text())
     assert schema["properties"].keys() == json_schema()["properties"].keys()
     assert schema["$defs"].keys() == json_schema()["$defs"].keys()
+    jsonschema.Draft202012Validator.check_schema(schema)
+    validator = jsonschema.Draft202012Validator(schema)
     for text in [CLEAN, *(path.read_text() for path in (ROOT / "configs").glob("*.yaml"))]:
-        jsonschema.validate(yaml.safe_load(text), schema)
+        validator.validate(yaml.safe_load(text))
     for bad in (
         {"batchsize": 1},
         {"partition": {"x": "ful"}},
@@ -240,7 +242,7 @@ def test_the_schema_is_current_takes_every_example_and_refuses_mistakes():
         {"source": {"kind": "tfds"}},
     ):
         with pytest.raises(jsonschema.ValidationError):
-            jsonschema.validate(bad, schema)
+            validator.validate(bad)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,6 @@ import subprocess
 import sys
 
 import jsonschema
-import pytest
 import yaml
 
 from tests.data.text.corpus import write_jsonl
@@ -66,6 +65,6 @@ def test_a_view_is_one_new_file(tmp_path, monkeypatch):
     schema = json.loads(results["schema"])
     described = schema["$defs"]["WordyStep"]["properties"]["words"]["description"]
     assert described == "The fewest that a text may have."
-    jsonschema.validate(yaml.safe_load(RUN), schema)
-    with pytest.raises(jsonschema.ValidationError):
-        jsonschema.validate(yaml.safe_load(RUN.replace("words: 3", "words: 0")), schema)
+    validator = jsonschema.Draft202012Validator(schema)
+    assert validator.is_valid(yaml.safe_load(RUN))
+    assert not validator.is_valid(yaml.safe_load(RUN.replace("words: 3", "words: 0")))

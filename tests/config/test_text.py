@@ -196,6 +196,7 @@ def test_a_mistake_names_its_line_key_and_fix(tmp_path, old, new, message):
 def test_the_schema_takes_the_file_and_checks_its_loaders():
     schema, data = json.loads((ROOT / "configs/schema.json").read_text()), yaml.safe_load(RUN)
     data = json.loads(json.dumps(data))
-    jsonschema.validate(data, schema)
+    validator = jsonschema.Draft202012Validator(schema)
+    validator.validate(data)
     with pytest.raises(jsonschema.ValidationError):
-        jsonschema.validate(data | {"loaders": {"eval": {"remainder": 3}}}, schema)
+        validator.validate(data | {"loaders": {"eval": {"remainder": 3}}})
