@@ -26,7 +26,7 @@ from hostglobal.config.section import Section
 from hostglobal.loader.budget import BudgetSizes, BudgetSpec, steps_of
 from hostglobal.loader.explaining import buckets, stages
 from hostglobal.loader.explaining.explanation import Explanation
-from hostglobal.loader.feed import check_sizes
+from hostglobal.loader.host_rows import check_sizes
 from hostglobal.loader.order.schedule import Steps
 from hostglobal.loader.processing import is_examples_fault
 from hostglobal.loader.spec import StreamSpec

@@ -12,23 +12,19 @@ import collections
 import functools
 import itertools
 import logging
-import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-from hostglobal.arrays.plan.grid import Shares
 from hostglobal.arrays.plan.partitions import row_axes
-from hostglobal.arrays.plan.rows import check_batch_size
 from hostglobal.base.errors import SourceError, printable
 from hostglobal.base.trees import OnHost
 from hostglobal.loader.alike import check_untransformed
 from hostglobal.loader.host_rows import PlannedStep, Share, plan_steps
 from hostglobal.loader.mix import name_part
 from hostglobal.loader.order.positions import Located
-from hostglobal.loader.order.schedule import Steps
 from hostglobal.loader.read import BatchReader, Read
 from hostglobal.loader.read_ahead import start_reading, steps_ahead
 from hostglobal.loader.restoring import restored
@@ -289,17 +285,5 @@ class LoaderFeed:
 
 
 def _kept_slots(real_slots: int, lost: Mapping[int, str]) -> np.ndarray:
+    """The slots of this host's share that have an example: the real ones, but for the lost."""
     return np.delete(np.arange(real_slots), list(lost))
-
-
-def check_sizes(steps: Steps, shares: Mapping[str, Shares]) -> None:
-    """Refuses a schedule of batch sizes that do not divide among the devices.
-
-    The first sizes need not, since they may be the history of a run on fewer devices. From the
-    first that does, all must; and the last must in any case.
-    """
-    sizes = list(steps.sizes.values())
-    unit = math.lcm(*(split.count for split in shares.values()))
-    for size in itertools.dropwhile(lambda size: size % unit != 0, sizes):
-        check_batch_size(size, shares)
-    check_batch_size(sizes[-1], shares)

@@ -6,15 +6,19 @@ step after another. Nothing here reads an example.
 """
 
 import functools
-from collections.abc import Iterable, Iterator
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
+from hostglobal.arrays.plan.grid import Shares
 from hostglobal.arrays.plan.named_partitions import Axes
 from hostglobal.arrays.plan.rows import check_batch_size, full_shares, host_leaf_rows
 from hostglobal.base.errors import PartitionError
 from hostglobal.loader.order.positions import Located
+from hostglobal.loader.order.schedule import Steps
 from hostglobal.loader.read import Requests
 from hostglobal.loader.spec import StreamSpec
 from hostglobal.stream.rows import Rows
@@ -113,6 +117,19 @@ def _real_or_first(rows: np.ndarray, real_rows: int) -> np.ndarray:
     """Those of a host's rows that are real. If none is, row 0, from which it learns the shapes."""
     real: np.ndarray = rows[rows < real_rows]
     return real if len(real) else np.zeros(1, np.int64)
+
+
+def check_sizes(steps: Steps, shares: Mapping[str, Shares]) -> None:
+    """Refuses a schedule of batch sizes that do not divide among the devices.
+
+    The first sizes need not, since they may be the history of a run on fewer devices. From the
+    first that does, all must; and the last must in any case.
+    """
+    sizes = list(steps.sizes.values())
+    unit = math.lcm(*(split.count for split in shares.values()))
+    for size in itertools.dropwhile(lambda size: size % unit != 0, sizes):
+        check_batch_size(size, shares)
+    check_batch_size(sizes[-1], shares)
 
 
 def share_of_rows(spec: StreamSpec, rows: Rows) -> float:

@@ -24,8 +24,8 @@ from hostglobal.base.permutations import derive_key
 from hostglobal.io.storage.files import PathLike
 from hostglobal.loader.alike import check_transformed
 from hostglobal.loader.budget import BudgetSizes, steps_of, stream_spec
-from hostglobal.loader.feed import LoaderFeed, check_sizes
-from hostglobal.loader.host_rows import first_rows, share_of_rows
+from hostglobal.loader.feed import LoaderFeed
+from hostglobal.loader.host_rows import check_sizes, first_rows, share_of_rows
 from hostglobal.loader.order.blocks import Blocks
 from hostglobal.loader.order.budget import Budget
 from hostglobal.loader.order.schedule import LAST_START
