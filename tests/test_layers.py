@@ -1,6 +1,7 @@
 """Imports point only down the layers that docs/reference/architecture.md lists."""
 
 import ast
+import re
 
 from tests.helpers import ROOT
 
@@ -66,3 +67,15 @@ def test_imports_point_down():
 def test_private_jax_has_one_home():
     users = [path.name for path in PACKAGE.rglob("*.py") if "jax._src" in path.read_text()]
     assert users == ["_jax.py"]
+
+
+def test_the_architecture_page_names_real_modules_and_what_is_in_them():
+    page = (ROOT / "docs/reference/architecture.md").read_text()
+    modules = [path.as_posix() for path in [*PACKAGE.rglob("*.py"), *ROOT.glob("tests/*.py")]]
+    for name in re.findall(r"`([\w/]+\.py)`", page):
+        assert any(module.endswith(f"/{name}") for module in modules), name
+
+    definitions = re.findall(r"`(\w+)`, in `([\w/]+\.py)`", page)
+    assert len(definitions) >= 10
+    for name, module in definitions:
+        assert re.search(rf"^(class|def) {name}\b", (PACKAGE / module).read_text(), re.M), name

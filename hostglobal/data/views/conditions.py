@@ -21,13 +21,13 @@ from hostglobal.base.errors import ConfigError, suggest
 from hostglobal.data.examples.columns import Column, is_missing, missing_in
 from hostglobal.data.views.condition_values import (
     Time,
+    Unparsed,
     as_type_of,
     flag_in,
     spells_null,
     starts_like_a_date,
     time_in,
 )
-from hostglobal.data.views.condition_values import Unparsed as Unparsed
 from hostglobal.data.views.value_files import values_in_file
 
 _COMPARISONS = {
