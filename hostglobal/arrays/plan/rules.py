@@ -7,7 +7,8 @@ for each child. `parse_rule` turns it into a `Rule`, which is hashable and so ca
 
 A `Branch` does not record which container it was, so a dict in YAML can describe a tuple or a
 dataclass. `match` pairs one node of a batch with one `Branch`, and two walks are built on it.
-`set_aside` deals with the leaves that are not lifted, and `leaf_partitions` then gives each its partition.
+`set_aside` deals with the leaves that are not lifted, and `leaf_partitions` then gives each its
+partition.
 """
 
 import functools

@@ -79,6 +79,7 @@ def _is_worth_superseding(released: Manifest) -> bool:
 
 def _take_common_entries(manifest: Manifest, entries: Entries) -> None:
     """Takes those of some entries that another recipe's manifest lists too."""
+    entries.extends_another = True
     places = {name: place for place, name in enumerate(manifest.names)}
     for number, name in enumerate(entries.names):
         place = places.get(name)

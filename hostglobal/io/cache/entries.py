@@ -125,6 +125,7 @@ class Entries:
 
     Attributes:
       is_temporary: Whether they are made for this source alone, since one has no key.
+      extends_another: Whether some came from another recipe's manifest, as after adding a file.
       summaries: Each one's summary, abridged if the recipe does that.
     """
 
@@ -133,6 +134,7 @@ class Entries:
         self.store = Store()
         self.preparation = preparation.current()
         self.is_temporary = None in recipe.keys
+        self.extends_another = False
         self.summaries: list[Summary] = [{}] * len(recipe.keys)
         self._listed: Sequence[Entry] | None = None  # all of them, as a manifest has them
         self._entries: dict[int, Entry] = {}  # those that have been put here, or asked for

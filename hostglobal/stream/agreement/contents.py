@@ -79,7 +79,7 @@ class Contents:
     def digest(
         self, number: int, plan: BatchPlan, leaves: Sequence[Any], real_rows: int | None
     ) -> tuple[tuple[tuple[str, int, str], ...], Opening | None]:
-        """Digests a step that is due. Returns the `replica_digests` and the `opening` of its report.
+        """Digests a step that is due. Gives the `replica_digests` and `opening` of its report.
 
         Only a short step has `real_rows`: how many of its rows come before the padding.
         """

@@ -106,7 +106,7 @@ def test_a_frozen_measure_of_swelling_is_used_as_it_is(cache_folder):
 def test_large_rows_of_parquet_are_streamed_a_few_at_a_time(tmp_path):
     texts = pa.DictionaryArray.from_arrays(np.zeros(60, np.int32), ["x" * (1 << 20)])
     parquet.write_table(pa.table({"x": texts}), tmp_path / "a", store_schema=False)
-    batches = dataset_of(hg.sources.parquet(tmp_path / "a")).format.stream(0, ["x"], 256)
+    batches = dataset_of(hg.sources.parquet(tmp_path / "a")).batches(0, ["x"], 256)
     assert [len(batch) for batch in batches] == [15] * 4
 
 

@@ -11,12 +11,13 @@ import pytest
 from pyarrow import parquet
 
 import hostglobal as hg
-from hostglobal.data.formats.arrow import by_block
+from hostglobal.data.formats.arrow import block_sizes, by_block
 from hostglobal.data.sources.source import dataset_of
 from hostglobal.io.cache import long_summaries, manifests
 from hostglobal.io.cache.builder import build
 from hostglobal.io.cache.entries import Entries, Kind, Recipe
 from hostglobal.io.cache.store import Store
+from hostglobal.io.storage.local import LocalFile
 from tests.helpers import FIXTURES
 from tests.io.cache.corpus import HARMS, files_of
 from tests.io.cache.test_entries import freeze_stamps
@@ -45,8 +46,8 @@ def packed(paths):
 
 @pytest.fixture
 def data(tmp_path, monkeypatch):
-    """Three files, which count as a corpus too large to list its blocks at the start."""
-    monkeypatch.setattr(by_block, "_MOST_BLOCKS_JOINED_AT_START", 0)
+    """Three files, which count as a corpus too large to join its lists of blocks unasked."""
+    monkeypatch.setattr(by_block, "_FEW_BLOCKS", 0)
     for number in range(3):
         write_parquet(tmp_path / "data", number)
     return tmp_path / "data"
@@ -118,6 +119,22 @@ def test_a_new_file_is_the_only_one_whose_entries_are_looked_for(data, monkeypat
     assert {call.args[1] for call in look.call_args_list} == {3}
     assert unpack.call_count < 6  # all are the new file's
     assert dataset_of(filtered(data)).blocks.rows.tolist() == [1, 2] * 40
+
+
+def test_adding_a_file_reads_no_old_one(tmp_path, monkeypatch):
+    """Not even to measure how far row groups swell, which these are large enough to need."""
+    monkeypatch.setattr(manifests, "_LEAST_POINTED_ON_DISK", 2)
+    monkeypatch.setattr(block_sizes, "_NEGLIGIBLE_BYTES", 0)
+    data = tmp_path / "data"
+    for number in range(3):
+        write_parquet(data, number, groups=4)
+    packed(data)
+    write_parquet(data, 3, groups=4)
+    with spy(LocalFile, "read") as read:
+        packed(data)
+        packed(data)
+    names = {call.args[0].name for call in read.call_args_list}
+    assert {name for name in names if name.endswith(".parquet")} == {str(data / "03.parquet")}
 
 
 def test_a_released_manifest_of_long_summaries_is_used_and_then_superseded(

@@ -178,15 +178,12 @@ def test_only_the_wanted_columns_are_fetched_and_each_row_group_once(bucket, upl
     url = upload("parquet", [64] * 2, size=20_000)
     for columns, least, most in [(["id"], 0, 0.05), (None, 0.95, 1.05)]:
         source = hg.sources.parquet(f"{url}/*", columns=columns)
+        assert source._dataset.blocks  # the first use on a cache measures one, which is not counted
         bucket.proxy.reset()
-        assert sorted(np.ravel(stream(source, shuffle=hg.Blocks(4), epochs=2))) == sorted(
-            [*range(128)] * 2
-        )
-        assert (
-            least
-            < bucket.proxy.bytes() / sum(file.size for file in source._dataset.storage.files)
-            < most
-        )
+        ids = np.ravel(stream(source, shuffle=hg.Blocks(4), epochs=2))
+        assert sorted(ids) == sorted([*range(128)] * 2)
+        size = sum(file.size for file in source._dataset.storage.files)
+        assert least < bucket.proxy.bytes() / size < most
 
 
 def test_requests_go_out_together_and_ahead_and_only_neighbours_are_merged(bucket, upload):

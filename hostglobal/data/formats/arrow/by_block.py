@@ -5,7 +5,7 @@ A format is a `BlockFormat`. It lists the blocks of a `File` in a summary, and l
 
 A large corpus has tens of millions of blocks, and a run that trains on its cached tokens reads none
 of them. So opening one takes only each file's totals. A file's list of blocks is read when that
-file is, and all the lists are joined only for a loader that is to order the blocks.
+file is, and all the lists are joined only if they are short, or for a loader that orders blocks.
 """
 
 import abc
@@ -35,6 +35,7 @@ from hostglobal.data.formats.revisions import Revision, options_by_file, revised
 from hostglobal.data.identity import Identity
 from hostglobal.data.keys import Key
 from hostglobal.data.root import Extent, Root, RootShard
+from hostglobal.io.cache import preparation
 from hostglobal.io.cache.blocks import BlockCache, Picked
 from hostglobal.io.cache.builder import build, keys_of
 from hostglobal.io.cache.entries import Contents, Entries, Job, Kind, Recipe, Summary
@@ -43,7 +44,7 @@ from hostglobal.io.storage.files import File
 _EXAMPLES_AT_ONCE = 256  # rows that become Python's objects
 _VALUES_AT_ONCE = 1 << 16  # rows that stay arrays
 _MOST_UNABRIDGED_BLOCKS = 16  # of one file
-_MOST_BLOCKS_JOINED_AT_START = 1 << 17  # which takes about a tenth of a second
+_FEW_BLOCKS = 1 << 17  # joining the lists of so many takes about a tenth of a second
 
 
 class BlockTable(NamedTuple):
@@ -148,6 +149,7 @@ class _Scans:
             self._entries = build(recipe)
             summaries = self._entries.summaries
         self.summaries = summaries
+        self.has_added_files = self._entries is not None and self._entries.extends_another
 
     def block_count(self) -> int:
         """The blocks in all the files."""
@@ -264,8 +266,9 @@ class BlockDataset(Root):
         # Each file that is read has a cache of its own, until there is one for all of them.
         self._cache_of_all: BlockCache | None = None
         self._caches_by_file: dict[int, BlockCache] = {}
-        if block_count <= _MOST_BLOCKS_JOINED_AT_START:
-            self._join_blocks()
+        self._has_few_blocks = block_count <= _FEW_BLOCKS
+        if self._has_few_blocks and preparation.current() is not None:
+            self._join_blocks()  # so that no run need measure them
 
     # Its blocks.
 
@@ -316,6 +319,8 @@ class BlockDataset(Root):
         """As `BlockCache.pick`, from whichever caches it has."""
         if self._cache_of_all is not None:
             return self._cache_of_all.pick(indices)
+        if self._has_few_blocks:
+            return self._join_blocks().pick(indices)
         return self._pick_by_file(indices)
 
     def _pick_by_file(self, indices: np.ndarray) -> Iterator[Picked]:
@@ -334,7 +339,11 @@ class BlockDataset(Root):
     def batches(self, shard: int, columns: Sequence[str], rows: int) -> Iterator[Any]:
         """One file's record batches, as `BlockFormat.stream` gives them, with folders' columns."""
         if shard not in self.format.tables:
-            self._add_table(range(shard, shard + 1))
+            # Measuring a few blocks for all files is cheapest, unless only new files will be read.
+            if self._has_few_blocks and not self.scans.has_added_files:
+                self._join_blocks()
+            else:
+                self._add_table(range(shard, shard + 1))
         file = self.format.files[shard]
         for batch in self.format.stream(shard, columns, rows):
             yield with_folder_columns(batch, file, columns or self._columns, self._added_columns)

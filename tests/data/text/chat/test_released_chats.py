@@ -9,6 +9,7 @@ from pyarrow import parquet
 
 import hostglobal as hg
 from hostglobal.data.text.chat.encoder import ConversationEncoder
+from hostglobal.io.cache.entries import Kind
 from tests.data.text.chat.chatml import OPTIONS, TURNS
 from tests.data.text.chat.conversations import CHATML, assistant, call, tool, user
 from tests.data.text.corpus import write_jsonl
@@ -41,6 +42,7 @@ def tokenized_again(monkeypatch):
 
         with monkeypatch.context() as patch, logged():
             patch.setattr(ConversationEncoder, "__init__", start_with_released_key)
+            patch.setattr(Kind, "name_of", Kind.released_name_of)
             step(source, **options | (released_options or {}))
 
         shards = []
