@@ -28,7 +28,7 @@ class Identity:
       metadata_digest: Of its columns, sizes and the like.
       content_digest: Of a few whole examples.
       row_digests: Of rows from all over its files, where `content_digest` has only their first.
-      selection_digest: Of which examples a user's wrapper picks from one of our sources.
+      wrapper_digest: Of which examples a user's wrapper picks from one of our sources.
       tokenizer: The one that made its tokens, if that is known.
       documents_digest: Of the documents that it packs, however they are packed.
       is_anonymous: Whether it draws on a source that has no metadata digest.
@@ -42,7 +42,7 @@ class Identity:
     content_digest: Callable[[], str | None] = _unknown
     _: dataclasses.KW_ONLY
     row_digests: Callable[[], RowDigests] = dict
-    selection_digest: Callable[[], str | None] = _unknown
+    wrapper_digest: Callable[[], str | None] = _unknown
     tokenizer: Any = None
     documents_digest: str | None = None
     is_anonymous: bool = False
@@ -74,7 +74,7 @@ def joined_identity(how: str, lengths: Sequence[int], parts: Sequence[Identity])
         metadata_digest=digest_of([how, outlines]),
         content_digest=lambda: together([part.content_digest() for part in parts]),
         row_digests=lambda: joined_row_digests([part.row_digests() for part in parts]),
-        selection_digest=lambda: together([part.selection_digest() for part in parts]),
+        wrapper_digest=lambda: together([part.wrapper_digest() for part in parts]),
         tokenizer=_largest_tokenizer(parts),
         is_anonymous=any(part.is_anonymous or part.metadata_digest is None for part in parts),
         has_unsampled_class=any(part.has_unsampled_class for part in parts),

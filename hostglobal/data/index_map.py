@@ -5,7 +5,7 @@ has, which examples have a record, and what to read ahead. Overlap between views
 their maps too, in views/lineage.py.
 
 The maps here need nothing but arithmetic. One whose indices are kept in the cache is in
-views/partition.py.
+views/grouping.py.
 """
 
 import abc

@@ -73,7 +73,7 @@ class Root(Dataset):
     def prefetch(self, indices: np.ndarray, epochs: np.ndarray) -> None:
         blocks = self.blocks
         if blocks is not None and isinstance(blocks.decoded, BlockCache):
-            blocks.decoded.expect(indices)
+            blocks.decoded.prefetch(indices)
 
     def origins(self, indices: np.ndarray) -> list[list[Origin]]:
         shards, numbers = self.locate(indices)

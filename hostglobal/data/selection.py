@@ -4,7 +4,7 @@ Slices, `select`, `filter`, `split`, `groups`, `concat` and length buckets are a
 differ only in their `IndexMap`. Since no example changes, every ability of the sources carries
 over: reading by column, counting tokens, and reading any range of tokens.
 
-`Selected` is the usual case, in which one source keeps its order and its shards. The other two are
+`SubsetView` is the usual case, in which one source keeps its order and its shards. The other two are
 in views/concat.py and views/select.py.
 """
 
@@ -24,7 +24,7 @@ from hostglobal.data.dataset import BlockLayout, Dataset, Lookup, Shard
 from hostglobal.data.examples.columns import Column
 from hostglobal.data.examples.combining import Gatherer
 from hostglobal.data.examples.containers import Columns, Deferred
-from hostglobal.data.examples.copying import own
+from hostglobal.data.examples.copying import copy_example
 from hostglobal.data.identity import Identity
 from hostglobal.data.index_map import NO_INDICES, IndexMap, Kept, Subset, digest_of_numbers
 from hostglobal.data.keys import Key
@@ -75,7 +75,7 @@ class SelectionShard(ViewShard[Owner]):
         times_kept = np.bincount(self.source_numbers())
         for example, times in zip(source.stream(columns), times_kept):
             if times > 1:
-                yield from [own(example) for _ in range(times - 1)]
+                yield from [copy_example(example) for _ in range(times - 1)]
             if times:
                 yield example
 
@@ -128,7 +128,7 @@ class Selection(View):
         stored = [tokens for tokens in of_sources if tokens is not None]
         if len(stored) < len(of_sources) or len({tokens.has_loss_mask for tokens in stored}) > 1:
             return None
-        return _SelectedTokens(self, stored)
+        return _SelectionTokens(self, stored)
 
 
 def _look_up(index_map: IndexMap, lookups: Sequence[Lookup], indices: np.ndarray) -> list[Any]:
@@ -142,7 +142,7 @@ def _look_up(index_map: IndexMap, lookups: Sequence[Lookup], indices: np.ndarray
     return values
 
 
-class _SelectedTokens:
+class _SelectionTokens:
     """The `StoredTokens` of a selection. Tokens stay where they lie in the sources' shards."""
 
     def __init__(self, selection: Selection, of_sources: Sequence[StoredTokens]) -> None:
@@ -174,7 +174,7 @@ class _SelectedTokens:
         return TokenBuffer(buffers[0] if len(buffers) == 1 else np.concatenate(buffers), starts)
 
 
-class _SelectedShard(SelectionShard["Selected"]):
+class _SubsetShard(SelectionShard["SubsetView"]):
     __slots__ = ()
 
     @property
@@ -194,7 +194,7 @@ class _SelectedShard(SelectionShard["Selected"]):
         return list((np.cumsum(rows) - rows)[rows > 0].tolist())
 
 
-class Selected(Selection):
+class SubsetView(Selection):
     """Some examples of one source, in that source's order.
 
     Args:
@@ -204,7 +204,7 @@ class Selected(Selection):
       is_remote: Whether following `subset` waits for a store.
     """
 
-    shard_type = _SelectedShard
+    shard_type = _SubsetShard
 
     def __init__(
         self, source: Dataset, subset: Subset, *, side: Side | None = None, is_remote: bool = False

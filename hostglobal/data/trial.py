@@ -15,7 +15,7 @@ import numpy as np
 from hostglobal.data.dataset import Dataset
 from hostglobal.data.examples.combining import as_deferred
 from hostglobal.data.examples.containers import example_at
-from hostglobal.data.examples.copying import own
+from hostglobal.data.examples.copying import copy_example
 
 Result = TypeVar("Result")
 
@@ -46,12 +46,12 @@ class Trial:
 
     def __init__(self, function: Callable[[Any], Any], example: Any) -> None:
         self._function = function
-        self._unedited = own(example)
+        self._unedited = copy_example(example)
         self.result = function(example)
 
     def repeats(self) -> bool:
         """Calls the function once more, on a copy of the example as it first was."""
-        return self.repeats_on(own(self._unedited))
+        return self.repeats_on(copy_example(self._unedited))
 
     def repeats_on(self, same_example: Any) -> bool:
         """Calls the function once more, on another read of the example."""

@@ -55,7 +55,7 @@ class View(Dataset):
     shard_type: ClassVar[type[Shard[Any]]] = ViewShard
 
     # What errors call its examples, if each is made from several records that others may have too.
-    joins_records = ""
+    joined_name = ""
 
     def __init__(self, sources: Sequence[Dataset], index_map: IndexMap | None = None) -> None:
         self.sources = sources

@@ -19,7 +19,7 @@ from hostglobal.arrays.plan.grid import Shares
 from hostglobal.base.digest import digest_of
 from hostglobal.base.errors import ConfigError
 from hostglobal.base.permutations import derive_key
-from hostglobal.data.selection import Selected
+from hostglobal.data.selection import SubsetView
 from hostglobal.data.views.buckets import bucketed
 from hostglobal.loader.mix import MixOptions, as_mix, name_part
 from hostglobal.loader.order.blocks import Blocks
@@ -38,7 +38,7 @@ from hostglobal.loader.parts import Shuffle
 from hostglobal.loader.spec import Figures, StreamSpec
 from hostglobal.stream.pad import Pad
 
-_Views = dict[int, dict[int, Selected]]  # by the part's number, and then by the bucket's length
+_Views = dict[int, dict[int, SubsetView]]  # by the part's number, and then by the bucket's length
 
 
 class BudgetSizes(Steps):
@@ -288,7 +288,7 @@ class BudgetSpec(StreamSpec):
         return sum((count + size - 1) // size for count, size in zip(given, rows))
 
 
-def _in_bucket(views: _Views, length: int) -> dict[int, Selected]:
+def _in_bucket(views: _Views, length: int) -> dict[int, SubsetView]:
     """The views of one bucket, by the part's number, ascending."""
     return {part: views[part][length] for part in sorted(views) if length in views[part]}
 

@@ -98,8 +98,10 @@ class LoaderFeed:
         stop = self.spec.end_from(start)
 
         self._start_position = start
-        rests = self.spec.stages.rests
-        coming_rests = [(position, part) for part, position in rests.items() if position > start]
+        exhausted_at = self.spec.stages.exhausted_at
+        coming_rests = [
+            (position, part) for part, position in exhausted_at.items() if position > start
+        ]
         self._coming_rests = sorted(coming_rests, reverse=True)  # so that `pop` gives the next
 
         if self.parallel is not None:

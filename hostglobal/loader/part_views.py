@@ -18,7 +18,7 @@ from hostglobal.data.dataset import BlockLayout, Dataset
 from hostglobal.data.examples.columns import Column
 from hostglobal.data.examples.combining import Gatherer, Make, StableMake
 from hostglobal.data.examples.containers import Columns, Deferred, Examples, Unstacked, map_leaves
-from hostglobal.data.examples.copying import own
+from hostglobal.data.examples.copying import copy_example
 from hostglobal.data.formats.records.by_record import RECORD_OVERHEAD
 from hostglobal.data.identity import Identity
 from hostglobal.data.keys import Key
@@ -80,7 +80,7 @@ class RequestsByBlock(_Transparent):
         return BlockLayout(self._blocks)
 
     def prefetch(self, indices: np.ndarray, epochs: np.ndarray) -> None:
-        self._blocks.expect(indices)
+        self._blocks.prefetch(indices)
 
     def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Columns | Deferred:
         pieces = [
@@ -117,7 +117,7 @@ def _rows_of(block: Columns | Deferred, rows: np.ndarray) -> Columns | Deferred:
     def take(column: Any) -> Any:
         if isinstance(column, np.ndarray):
             return column[rows]
-        return Unstacked(own(column[row]) for row in rows)
+        return Unstacked(copy_example(column[row]) for row in rows)
 
     return Columns(map_leaves(take, block.tree), len(rows))
 

@@ -16,7 +16,7 @@ from hostglobal.base.errors import BadRecordError, HostGlobalError
 from hostglobal.base.permutations import example_rngs
 from hostglobal.data.examples.combining import pop_failed_row
 from hostglobal.data.examples.containers import Columns, Deferred, Examples, example_at, one_by_one
-from hostglobal.data.examples.copying import own
+from hostglobal.data.examples.copying import copy_example
 from hostglobal.data.examples.stacking import keep_stacked
 
 Transform = Callable[[Any, np.random.Generator], Any]
@@ -94,7 +94,9 @@ class ExampleProcessor:
         processed = Processed(examples, failures)
         if on_threads and isinstance(examples, Examples) and examples.first_as_given is not None:
             # The example is copied once more, since the transform may edit it.
-            processed.reuse_checks.append(ReuseCheck(examples.first_as_given, own(examples[0])))
+            processed.reuse_checks.append(
+                ReuseCheck(examples.first_as_given, copy_example(examples[0]))
+            )
         decoded_at = time.perf_counter()
         processed.decode_seconds = decoded_at - start
 

@@ -252,14 +252,14 @@ class _SavedRun:
 
         counts = {}
         new_epochs = dict(self._resumption.new_epochs)
-        rests = {}
+        exhausted_at = {}
         for number, (name, count) in enumerate(zip(sizes, counts_so_far)):
             if not count:
                 continue
             counts[name] = count
             has_reached_its_cap = self._has_reached_its_cap(name, sizes[name], count)
             if has_reached_its_cap:
-                rests[name] = stages.position_after(number, count)
+                exhausted_at[name] = stages.position_after(number, count)
             # Under a Budget, examples may now be in other buckets, each with an order of its own.
             has_another_length = sizes[name].examples != spec.part_sizes[name].examples
             if has_another_length or isinstance(spec, BudgetSpec):
@@ -269,7 +269,11 @@ class _SavedRun:
         if isinstance(spec, BudgetSpec):
             step = self._resumption.step + spec.steps_taken(self._saved["budget"]["given"])
         return Resumption(
-            self._position, counts=counts, new_epochs=new_epochs, rests=rests, step=step
+            self._position,
+            counts=counts,
+            new_epochs=new_epochs,
+            exhausted_at=exhausted_at,
+            step=step,
         )
 
     def _has_reached_its_cap(self, name: str | None, size: Size, count: int) -> bool:

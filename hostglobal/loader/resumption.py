@@ -33,14 +33,14 @@ class Resumption:
       position: Where the data changed.
       counts: How many examples each part had given by then. This and the next two are by name.
       new_epochs: For each part whose length has ever changed, the epoch that it then began.
-      rests: For each part that had reached its cap, the position after its last example.
+      exhausted_at: For each part that had reached its cap, the position after its last example.
       step: The number of the step there. Only a `Budget` needs it, whose steps depend on the data.
     """
 
     position: int = 0
     counts: Mapping[str | None, int] = dataclasses.field(default_factory=dict)
     new_epochs: Mapping[str | None, NewEpoch] = dataclasses.field(default_factory=dict)
-    rests: Mapping[str | None, int] = dataclasses.field(default_factory=dict)
+    exhausted_at: Mapping[str | None, int] = dataclasses.field(default_factory=dict)
     step: int = 0
 
     def new_epoch(self, name: str | None) -> NewEpoch:
@@ -54,8 +54,12 @@ class Resumption:
     def origin(self, names: Sequence[str | None]) -> Origin:
         """Where the turns of these parts begin."""
         counts = [self.counts.get(name, 0) for name in names]
-        rests = {part: self.rests[name] for part, name in enumerate(names) if name in self.rests}
-        return Origin(self.position, counts, rests)
+        exhausted_at = {
+            part: self.exhausted_at[name]
+            for part, name in enumerate(names)
+            if name in self.exhausted_at
+        }
+        return Origin(self.position, counts, exhausted_at)
 
     def first_epochs(self, names: Sequence[str | None]) -> FirstEpochs | None:
         """Where the epochs of these parts begin, or None if all begin at 0."""
@@ -74,8 +78,8 @@ class Resumption:
             part: dict[str, Any] = {"name": name, "count": count}
             if name in self.new_epochs:
                 part["new_epoch"] = self.new_epochs[name]._asdict()
-            if name in self.rests:
-                part["rests_at"] = self.rests[name]
+            if name in self.exhausted_at:
+                part["rests_at"] = self.exhausted_at[name]
             parts.append(part)
         return {"position": self.position, "step": self.step, "parts": parts}
 
@@ -84,7 +88,7 @@ class Resumption:
         """The inverse of `as_json`. It raises if that could not have given `saved`."""
         counts = {}
         new_epochs = {}
-        rests = {}
+        exhausted_at = {}
         for part in saved["parts"]:
             name = part["name"]
             counts[name] = count_in(part, "count")
@@ -92,13 +96,15 @@ class Resumption:
                 values = [count_in(part["new_epoch"], key) for key in NewEpoch._fields]
                 new_epochs[name] = NewEpoch(*values)
             if "rests_at" in part:
-                rests[name] = count_in(part, "rests_at")
+                exhausted_at[name] = count_in(part, "rests_at")
 
         position = count_in(saved, "position")
         if sum(counts.values()) != position:
             raise ValueError("the parts' counts do not add up to the position")
         step = count_in(saved, "step")
-        return Resumption(position, counts=counts, new_epochs=new_epochs, rests=rests, step=step)
+        return Resumption(
+            position, counts=counts, new_epochs=new_epochs, exhausted_at=exhausted_at, step=step
+        )
 
 
 AT_THE_START = Resumption()

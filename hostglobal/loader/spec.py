@@ -292,8 +292,8 @@ class StreamSpec:
             had_other_data = self.resumption.counts.get(part.name, 0) > 0
             figures["tokens_are_estimated"] = had_other_data or not self._is_whole(number, count)
 
-        if number in self.stages.rests:
-            figures["rests_at"] = self.stages.rests[number]
+        if number in self.stages.exhausted_at:
+            figures["rests_at"] = self.stages.exhausted_at[number]
         if part.label is not None:
             figures["label"] = part.label
         return figures

@@ -208,7 +208,7 @@ def _describe(part: Part, sample_leaves: SampleLeaves | None) -> Description:
     if sample_leaves is None:
         return description
 
-    selection = identity.selection_digest()
+    selection = identity.wrapper_digest()
     if selection is not None:
         description["selection"] = selection
     rows = identity.row_digests()

@@ -18,7 +18,7 @@ import numpy as np
 from hostglobal.base.errors import ConfigError
 from hostglobal.base.permutations import derive_key, example_rng
 from hostglobal.data.examples.containers import Columns, Deferred, Examples, example_at
-from hostglobal.data.examples.copying import own
+from hostglobal.data.examples.copying import copy_example
 from hostglobal.data.examples.digests import digest_of_examples
 from hostglobal.data.trial import Trial
 from hostglobal.loader.order.positions import Located
@@ -98,7 +98,7 @@ def _first_unrepeatable(
     deadline = None
     for row, (fetched, position) in enumerate(zip(examples, positions)):
         try:
-            example = own(example_at(fetched, 0))
+            example = copy_example(example_at(fetched, 0))
             example_digest = digest_of_examples([example])
             trial = Trial(functools.partial(_digest_of_result, processor, position), example)
 
@@ -121,7 +121,7 @@ def _repeats(trial: Trial, fetched: Columns | Deferred, example_digest: str) -> 
     """Whether one more call of the transform gives the same result."""
     # A new read is best, since a copy would share such things as an open file. But the source may
     # be random itself, which is not the transform's fault.
-    example = own(example_at(fetched, 0))
+    example = copy_example(example_at(fetched, 0))
     if digest_of_examples([example]) == example_digest:
         return trial.repeats_on(example)
     return trial.repeats()

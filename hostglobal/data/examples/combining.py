@@ -15,7 +15,7 @@ import numpy as np
 
 from hostglobal.base.grouping import rows_by_value
 from hostglobal.data.examples.containers import Columns, Deferred, Examples, one_by_one
-from hostglobal.data.examples.copying import keep
+from hostglobal.data.examples.copying import copy_each
 from hostglobal.data.examples.stacking import merged_pieces
 
 _MOST_MAKES = 1024  # that a `Gatherer` remembers, in case a source gives a new one at each step
@@ -30,7 +30,7 @@ def as_deferred(fetched: Columns | Deferred) -> Deferred:
     """
     if isinstance(fetched, Deferred):
         return fetched
-    return Deferred(keep, one_by_one(fetched))
+    return Deferred(copy_each, one_by_one(fetched))
 
 
 def set_failed_row(error: BaseException, row: int) -> None:

@@ -20,7 +20,7 @@ from hostglobal.base import trees
 class Examples(list[Any]):
     """Examples one by one."""
 
-    # The object of which `keep` made the first example a copy. Threads watch it, to notice a
+    # The object of which `copy_each` made the first example a copy. Threads watch it, to notice a
     # user's code that reuses a buffer.
     first_as_given: Any = None
 

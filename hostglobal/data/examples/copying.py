@@ -34,15 +34,15 @@ _SHARED_FROM_ITEMS = 4096
 _NO_RESULT = object()
 
 
-def keep(results: Iterable[Any]) -> Examples:
+def copy_each(results: Iterable[Any]) -> Examples:
     """Copies what a user's code gives, each before it runs again and can reuse a buffer."""
     kept = Examples()
     remaining = iter(results)
     first = next(remaining, _NO_RESULT)
     if first is not _NO_RESULT:
         kept.first_as_given = first
-        kept.append(own(first))
-        kept += map(own, remaining)
+        kept.append(copy_example(first))
+        kept += map(copy_example, remaining)
     return kept
 
 
@@ -62,7 +62,7 @@ def is_unchanged(value: Any, earlier_copy: Any) -> bool:
     return digest_of_examples([value]) == digest_of_examples([earlier_copy])
 
 
-def own(value: Any, depth: int = 0) -> Any:
+def copy_example(value: Any, depth: int = 0) -> Any:
     """A copy that has nothing in common with `value` that could be written to.
 
     `depth` is the number of objects that `value` is an attribute of.
@@ -79,19 +79,19 @@ def own(value: Any, depth: int = 0) -> Any:
             if type(child) is np.ndarray and not child.dtype.hasobject:
                 clone[key] = child.copy()
             elif type(child) not in _IMMUTABLE:
-                clone[key] = own(child, depth)
+                clone[key] = copy_example(child, depth)
         return clone
 
     if isinstance(value, np.ndarray):
         clone = value.copy()
         if value.dtype == object and not _IMMUTABLE.issuperset(map(type, value.flat)):
             for index, item in np.ndenumerate(value):
-                clone[index] = own(item, depth)
+                clone[index] = copy_example(item, depth)
         return clone
     if kind is list or kind is tuple:
         if _IMMUTABLE.issuperset(map(type, value)):
             return kind(value)
-        return kind([own(item, depth) for item in value])
+        return kind([copy_example(item, depth) for item in value])
     if isinstance(value, bytearray | set | np.void) or is_a(value, "pandas", "Series"):
         return value.copy()
     if isinstance(value, _NEVER_COPIED) or is_a(value, "jax", "Array"):
@@ -99,7 +99,7 @@ def own(value: Any, depth: int = 0) -> Any:
 
     if _jax.is_tree_node(kind):
         children, treedef = trees.one_level(value)
-        return treedef.unflatten([own(child, depth) for child in children])
+        return treedef.unflatten([copy_example(child, depth) for child in children])
     if is_a(value, "torch", "Tensor"):
         return value.clone()
     if is_a(value, "PIL.Image", "Image"):
@@ -123,7 +123,7 @@ def _own_object(value: Any, depth: int) -> Any:
         # The fields of an example that is a dataclass are its own, however large they are.
         if _is_large(attribute) and (depth > 0 or not dataclasses.is_dataclass(value)):
             continue
-        copied = own(attribute, depth + 1)
+        copied = copy_example(attribute, depth + 1)
         if copied is not attribute:
             object.__setattr__(clone, name, copied)  # which a frozen class allows too
 
@@ -131,7 +131,7 @@ def _own_object(value: Any, depth: int) -> Any:
     if isinstance(value, dict | list | deque):
         items = value.items() if isinstance(value, dict) else enumerate(value)
         for key, item in items:
-            clone[key] = own(item, depth + 1)
+            clone[key] = copy_example(item, depth + 1)
     return clone
 
 

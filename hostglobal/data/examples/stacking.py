@@ -29,7 +29,7 @@ from hostglobal.data.examples.containers import (
     one_by_one,
     rows_of,
 )
-from hostglobal.data.examples.copying import keep
+from hostglobal.data.examples.copying import copy_each
 from hostglobal.data.examples.json_types import (
     LEAST_INEXACT,
     has_inexact_integer,
@@ -262,7 +262,7 @@ def _rounds_an_integer(values: Sequence[Any], column: np.ndarray) -> bool:
 
 
 def keep_stacked(first: Any, others: Iterator[Any], most: int) -> Examples | Columns:
-    """As `keep`, but copies each result straight into its row, which saves a copy and a walk.
+    """As `copy_each`, but copies each result straight into its row, which saves a copy and a walk.
 
     That needs each result to be one array or a flat dict, and like the first.
 
@@ -275,7 +275,7 @@ def keep_stacked(first: Any, others: Iterator[Any], most: int) -> Examples | Col
     is_bare_array = type(first) is np.ndarray
     leaves = {0: first} if is_bare_array else first
     if type(leaves) is not dict or not leaves or not all(map(_can_stack, leaves.values())):
-        return keep(results)
+        return copy_each(results)
 
     columns: dict[Any, Any] = {}
     for key, leaf in leaves.items():
@@ -288,7 +288,7 @@ def keep_stacked(first: Any, others: Iterator[Any], most: int) -> Examples | Col
     stacked = Columns(columns[0] if is_bare_array else columns, most).part(0, count)
     if not unlike:
         return stacked
-    return Examples(one_by_one(stacked) + keep(itertools.chain(unlike, results)))
+    return Examples(one_by_one(stacked) + copy_each(itertools.chain(unlike, results)))
 
 
 def _can_stack(leaf: Any) -> bool:

@@ -18,7 +18,7 @@ from hostglobal.base.errors import SourceError
 from hostglobal.data.dataset import Schema, Storage
 from hostglobal.data.examples.columns import Column, column_of, value_in
 from hostglobal.data.examples.containers import Columns
-from hostglobal.data.examples.copying import own
+from hostglobal.data.examples.copying import copy_example
 from hostglobal.data.examples.digests import digest_of_examples, sampled_indices
 from hostglobal.data.examples.stacking import stack_column
 from hostglobal.data.identity import Identity
@@ -127,7 +127,7 @@ def gather(array: np.ndarray, indices: np.ndarray) -> np.ndarray:
     if array.dtype.hasobject or not is_laid_out:
         rows = array[indices]
         if array.dtype == object:
-            rows = own(rows)  # or the caller could write to the objects of the source
+            rows = copy_example(rows)  # or the caller could write to the objects of the source
         return np.ascontiguousarray(rows)
 
     out = buffers.empty((len(indices), *array.shape[1:]), array.dtype)

@@ -23,7 +23,7 @@ from hostglobal.base.errors import SourceError, printable
 from hostglobal.base.extras import is_a
 from hostglobal.data.dataset import Dataset, Schema, Storage
 from hostglobal.data.examples.containers import Columns, Deferred, Examples
-from hostglobal.data.examples.copying import keep, own
+from hostglobal.data.examples.copying import copy_each, copy_example
 from hostglobal.data.examples.digests import (
     Fingerprint,
     digest_of_examples,
@@ -240,7 +240,7 @@ class _Indexable(Root):
         return Identity(
             self._metadata_digest,
             self._content_digest,
-            selection_digest=self._selection_digest,
+            wrapper_digest=self._wrapper_digest,
             has_unsampled_class=self._stored is None and self._metadata_digest is None,
             row_digests=lambda: self._row_digests,
         )
@@ -259,7 +259,7 @@ class _Indexable(Root):
         except Exception:  # it is reported when its step is read
             return None
 
-    def _selection_digest(self) -> str | None:
+    def _wrapper_digest(self) -> str | None:
         """A digest of which examples it picks, if it is a user's wrapper of one of our sources."""
         if self._stored is not None:
             return None
@@ -271,13 +271,13 @@ class _Indexable(Root):
         def read(index: int) -> list[Any]:
             return self.examples_at(np.array([index]))
 
-        return wrappers.selection_digest(self._given, read)
+        return wrappers.wrapper_digest(self._given, read)
 
     def _read(self, indices: list[int]) -> Examples:
         if self._reads_many:  # as TFDS and Hugging Face do
-            examples = keep(self._given.__getitems__(indices))
+            examples = copy_each(self._given.__getitems__(indices))
         else:
-            examples = keep(self._read_one_by_one(indices))
+            examples = copy_each(self._read_one_by_one(indices))
 
         if len(examples) != len(indices):
             raise SourceError(f"{self._label} gave {len(examples)} examples for {len(indices)}.")
@@ -352,7 +352,7 @@ def _with_arrays_for_nullable_lists(batch: Any, rows: int) -> Any:
 def _copy_of_column(column: Any) -> Any:
     copy = buffers.copied(column)
     if copy is column:  # which `buffers` does with all but arrays of numbers
-        return own(column)
+        return copy_example(column)
     return copy
 
 

@@ -36,7 +36,7 @@ def note_read(indices: np.ndarray) -> None:
         raise _Stop
 
 
-def selection_digest(wrapper: Any, read: Callable[[int], Any]) -> str | None:
+def wrapper_digest(wrapper: Any, read: Callable[[int], Any]) -> str | None:
     """A digest of what a wrapper picks for a few indices. `read` gives its example at one.
 
     It is None for a wrapper that picks at random, or that fails, which is reported at its step.

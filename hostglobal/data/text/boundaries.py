@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from hostglobal.data.text import masks
-from hostglobal.data.text.findings import BadRecordError
+from hostglobal.data.text.findings import UnusableRecordError
 
 # The names under which other packers say where their documents start.
 # Each group is named for the form of that column's values.
@@ -29,7 +29,7 @@ def is_about_boundaries(name: str) -> bool:
 
 
 def check_is_one_sequence(document: Mapping[str, Any], column: str, tokens: np.ndarray) -> None:
-    """Raises `BadRecordError` if padding, or another document, would count as part of this one."""
+    """Raises `UnusableRecordError` if padding, or another document, would count as part of this one."""
     names = [name for name in document if name != column and is_about_boundaries(str(name))]
 
     # A mask of attention may show padding, or may number the documents.
@@ -50,7 +50,7 @@ def check_is_one_sequence(document: Mapping[str, Any], column: str, tokens: np.n
             if is_kept is not None:
                 is_target &= is_kept
         if is_target[start:].any():
-            raise BadRecordError.of_column(
+            raise UnusableRecordError.of_column(
                 name,
                 "shows that it is packed already: another document starts at "
                 f"token {start}. Pack would make them one segment, so attention and a target would "
@@ -79,7 +79,7 @@ def _check_padding(
                 problem = f"its {name!r} makes targets of the padding"
 
     if problem is not None:
-        raise BadRecordError.of_column(
+        raise UnusableRecordError.of_column(
             masks.ATTENTION_MASK,
             f"shows that it is padded, and {problem}. "
             "Tokenize without padding, or use map to keep only the places where "

@@ -16,7 +16,7 @@ from hostglobal.base.errors import SourceError
 from hostglobal.data.dataset import Dataset, Shard
 from hostglobal.data.stored_tokens import TokenBuffer, TokenRanges
 from hostglobal.data.text import masks
-from hostglobal.data.text.findings import BadRecordError
+from hostglobal.data.text.findings import UnusableRecordError
 
 
 class Measured(NamedTuple):
@@ -149,7 +149,7 @@ class Documents:
         try:
             tokens = masks.tokens_in(document, self.column)
             mask = masks.stated_mask(document, mask_name, tokens) if mask_name else None
-        except BadRecordError as error:
+        except UnusableRecordError as error:
             raise error.for_users(self.dataset.record_name(index)) from None
         return tokens, mask
 

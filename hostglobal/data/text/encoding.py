@@ -20,7 +20,7 @@ from hostglobal.base.errors import suggest
 from hostglobal.base.extras import require
 from hostglobal.data.dataset import Dataset, Shard
 from hostglobal.data.text import spans
-from hostglobal.data.text.findings import BadRecordError, Findings, refusal
+from hostglobal.data.text.findings import Findings, UnusableRecordError, refusal
 from hostglobal.data.text.released_tokens import ReleasedEntry, ReleasedRules
 from hostglobal.data.text.special_tokens import SpecialTokens
 from hostglobal.data.text.tokenizer import SentencePiece, Tokenizer
@@ -218,7 +218,7 @@ class TextEncoder(Encoder):
                     texts.append(text)
                     batch.characters += len(text)
                 batch.items.append(texts)
-            except BadRecordError as error:
+            except UnusableRecordError as error:
                 batch.findings.refuse(number, error)
                 batch.items.append(None)
 
@@ -229,27 +229,27 @@ class TextEncoder(Encoder):
             yield batch
 
     def _checked_text(self, example: Any, column: str) -> str:
-        """The text in an example's column. It raises `BadRecordError` if there is none."""
+        """The text in an example's column. It raises `UnusableRecordError` if there is none."""
         if isinstance(example, str) and len(self._columns) == 1:
             example = {column: example}
         if not isinstance(example, Mapping):
-            raise BadRecordError.of_record(
+            raise UnusableRecordError.of_record(
                 f"is a {type(example).__name__}, not a dict with {column!r}"
             )
         if column not in example:
             choices = suggest(column, example).removesuffix(".")
-            raise BadRecordError.of_missing_column(column, choices)
+            raise UnusableRecordError.of_missing_column(column, choices)
 
         text = example[column]
         if text is None:
-            raise BadRecordError.of_column(column, "is null or missing")
+            raise UnusableRecordError.of_column(column, "is null or missing")
         if not isinstance(text, str | bytes):
-            raise BadRecordError.of_column(column, f"is {text!r:.60}, which is not text")
+            raise UnusableRecordError.of_column(column, f"is {text!r:.60}, which is not text")
         if len(text) > self._most_characters:
             advice = "Split it"
             if len(text) <= MOST_CHARACTERS:
                 advice = "Split it, or install tokenizers 1.0 or later"
-            raise BadRecordError.of_column(
+            raise UnusableRecordError.of_column(
                 column,
                 f"has {len(text):,} characters, but a text can have at most "
                 f"{self._most_characters:,}, since tokenizing it would take many gigabytes. "
@@ -261,7 +261,7 @@ class TextEncoder(Encoder):
         try:
             return text.decode()
         except UnicodeDecodeError as error:
-            raise BadRecordError.of_column(column, f"is not UTF-8 ({error})") from None
+            raise UnusableRecordError.of_column(column, f"is not UTF-8 ({error})") from None
 
     # Tokenizing them.
 
@@ -368,7 +368,9 @@ class TextEncoder(Encoder):
                     text.encode()  # JSON can hold half of a surrogate pair
                     self.tokenizer.encode([text])
                 except Exception as error:
-                    bad = BadRecordError.of_column(column, f"cannot be tokenized ({error!s:.200})")
+                    bad = UnusableRecordError.of_column(
+                        column, f"cannot be tokenized ({error!s:.200})"
+                    )
                     batch.findings.refuse(batch.first_number + row, bad)
                     batch.items[row] = None
                     break
@@ -403,7 +405,7 @@ class TextEncoder(Encoder):
                 names[row] = match[0]
         return names
 
-    def _special_error(self, name: str) -> BadRecordError:
+    def _special_error(self, name: str) -> UnusableRecordError:
         if isinstance(self.tokenizer, SentencePiece):
             as_token = "A SentencePiece model cannot read it as that token; a tokenizer.json can"
         else:
@@ -411,7 +413,7 @@ class TextEncoder(Encoder):
                 'If it means that token, pass special="token", with bos=None or eos=None where '
                 "the texts have their own"
             )
-        return BadRecordError.of_record(
+        return UnusableRecordError.of_record(
             f"has the special token {name!r} in its text. If that is ordinary text, pass "
             f'special="text". {as_token}.'
         )

@@ -1,7 +1,7 @@
 """What tokenizing finds beside tokens: records that it cannot use, and grounds for warnings.
 
 Code that looks at one record does not know that record's name, which may be costly to find. So it
-raises a `BadRecordError`, which is a sentence with a gap for the name. Those errors, and any notes
+raises a `UnusableRecordError`, which is a sentence with a gap for the name. Those errors, and any notes
 that deserve a warning, are gathered in `Findings` and kept in each file's entry, so that a warm
 start says what a cold one did. `report` fills in the names. A bad record is stored as an empty
 document.
@@ -28,7 +28,7 @@ _NO_COLUMN = " has no column "
 _REASONS_KEPT = 3
 
 
-class BadRecordError(Exception):
+class UnusableRecordError(Exception):
     """One record cannot be used.
 
     A sentence that ends with a full stop has advice of its own. Any other gets the usual advice
@@ -78,9 +78,9 @@ class BadRecordError(Exception):
         """The *reason* that an entry keeps: the sentence, with `RECORD` in the gap."""
         return self.sentence(RECORD)
 
-    def within(self, part: str) -> "BadRecordError":
+    def within(self, part: str) -> "UnusableRecordError":
         """The same problem, said of one part of the record."""
-        return BadRecordError(f"{self.before}{part} of ", self.after)
+        return UnusableRecordError(f"{self.before}{part} of ", self.after)
 
     def sentence(self, record_name: str) -> str:
         return f"{self.before}{record_name}{self.after}"
@@ -104,7 +104,7 @@ class Findings:
     reasons: list[tuple[int, str]] = dataclasses.field(default_factory=list)
     notes: dict[str, list[int]] = dataclasses.field(default_factory=dict)
 
-    def refuse(self, number: int, error: BadRecordError) -> None:
+    def refuse(self, number: int, error: UnusableRecordError) -> None:
         """Counts the record of that number as bad."""
         self.add(Findings(bad=1, reasons=[(number, error.stored())]))
 
@@ -129,7 +129,7 @@ class Findings:
 
 def refusal(shard: Shard[Dataset], number: int, reason: str) -> SourceError:
     """The error for a bad record of some text, with advice."""
-    error = BadRecordError.from_stored(reason)
+    error = UnusableRecordError.from_stored(reason)
     message = error.sentence(shard.record_name(number))
     if message.endswith("."):
         return error.public_type(message)
@@ -151,7 +151,7 @@ def report(texts: Dataset, summaries: Sequence[Summary], *, drops: bool) -> None
     errors = []
     sentences = []
     for shard, number, reason in reasons[:_REASONS_KEPT]:
-        error = BadRecordError.from_stored(reason)
+        error = UnusableRecordError.from_stored(reason)
         errors.append(error)
         sentences.append(error.sentence(shard.record_name(number)).removesuffix("."))
 

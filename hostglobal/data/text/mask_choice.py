@@ -21,7 +21,7 @@ from hostglobal.data.dataset import Dataset
 from hostglobal.data.text import masks
 from hostglobal.data.text.boundaries import is_about_boundaries
 from hostglobal.data.text.documents import only_one_has_a_mask
-from hostglobal.data.text.findings import BadRecordError
+from hostglobal.data.text.findings import UnusableRecordError
 from hostglobal.data.text.masks import ATTENTION_MASK, IGNORED_LABEL, LABELS, LOSS_MASK, OR_NO_MASK
 from hostglobal.io.cache.entries import Summary
 
@@ -74,13 +74,13 @@ def _mask_by_name(document: Mapping[str, Any], column: str, tokens: np.ndarray) 
     # A mask of attention only leaves out padding, so any other is the likelier to be meant.
     rival = min(at_odds, key=lambda name: name == ATTENTION_MASK)
     if chosen is None:
-        raise BadRecordError.of_column(
+        raise UnusableRecordError.of_column(
             rival,
             "leaves some tokens out, but Pack has no mask, so it would train on them, even if they "
             f"are prompts or padding. Pass mask={rival!r} to train only on the rest, or "
             f"{OR_NO_MASK}",
         )
-    raise BadRecordError.of_column(
+    raise UnusableRecordError.of_column(
         rival,
         f"leaves out some tokens that are targets by its {chosen!r}. Say which is right, with "
         f"mask={rival!r} or mask={chosen!r}.",
@@ -106,7 +106,7 @@ def _mask_of_labels(given: Any, tokens: np.ndarray) -> np.ndarray | None:
     elif is_target.all():
         return None
 
-    raise BadRecordError.of_part(
+    raise UnusableRecordError.of_part(
         "the labels",
         f"are not its {len(tokens)} tokens with -100 in some places, but {given!r:.60}. Name the "
         f"column that says which tokens are targets with mask=, or pass {OR_NO_MASK}",
@@ -214,7 +214,7 @@ class ShardEvidence:
         """Takes in one document, and gives its mask, or None if that is in doubt."""
         try:
             named_mask = _mask_by_name(document, column, tokens)
-        except BadRecordError as error:
+        except UnusableRecordError as error:
             if self.doubt is None:
                 self.doubt = (number, error.stored())
             return None
@@ -272,7 +272,7 @@ def choose(dataset: Dataset, summaries: Sequence[Summary], *, sees_all_files: bo
         if summary["doubt"] is not None:
             number, reason = summary["doubt"]
             record_name = _record_name(dataset, (shard_number, number))
-            raise BadRecordError.from_stored(reason).for_users(record_name)
+            raise UnusableRecordError.from_stored(reason).for_users(record_name)
 
     name = _name_of_mask(dataset, summaries)
     # A column that looks like a mask in some files may turn out to be none in the others.
@@ -351,7 +351,9 @@ def _is_a_mask(name: str, of_shards: list[_ColumnEvidence], chosen: str | None) 
     return is_about_loss and always_fits and keeps_a_token
 
 
-def _refusal(name: str, of_shards: list[_ColumnEvidence], chosen: str | None) -> BadRecordError:
+def _refusal(
+    name: str, of_shards: list[_ColumnEvidence], chosen: str | None
+) -> UnusableRecordError:
     advice = f"Pass mask={name!r}"
     if any(evidence.needs_converting for evidence in of_shards):
         advice = (
@@ -359,13 +361,13 @@ def _refusal(name: str, of_shards: list[_ColumnEvidence], chosen: str | None) ->
             "others, and name that with mask="
         )
     if chosen is None:
-        return BadRecordError.of_column(
+        return UnusableRecordError.of_column(
             name,
             "looks like a mask that leaves some tokens out, but Pack would train on them, even if "
             f"they are prompts or padding. {advice} to train only on the rest, or pass "
             f"{OR_NO_MASK}",
         )
-    return BadRecordError.of_column(
+    return UnusableRecordError.of_column(
         name,
         f"leaves out some tokens that are targets by its {chosen!r}. {advice} if it is right, or "
         f"pass mask={chosen!r}, or {OR_NO_MASK}",

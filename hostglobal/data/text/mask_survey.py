@@ -14,7 +14,7 @@ import numpy as np
 from hostglobal.data.dataset import Dataset, Shard
 from hostglobal.data.text import boundaries, mask_choice, masks
 from hostglobal.data.text.documents import Documents, Measured, as_mapping, checksum_with
-from hostglobal.data.text.findings import BadRecordError
+from hostglobal.data.text.findings import UnusableRecordError
 from hostglobal.io.cache import preparation
 from hostglobal.io.cache.builder import build
 from hostglobal.io.cache.entries import Contents, Job, Kind, Recipe
@@ -111,7 +111,7 @@ class _Surveyor:
             try:
                 tokens = masks.tokens_in(document, column)
                 boundaries.check_is_one_sequence(document, column, tokens)
-            except BadRecordError as error:
+            except UnusableRecordError as error:
                 raise error.for_users(shard.record_name(number)) from None
 
             mask = evidence.add(number, document, column, tokens)

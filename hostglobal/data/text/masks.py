@@ -3,7 +3,7 @@
 Other tools write a mask in one of two ways. *Flags* have a 1 for each target and a 0 for the rest.
 *Labels* repeat each token that is a target, and have -100 for the rest.
 
-This module only reads the column that it is told to, and raises `BadRecordError` if it cannot.
+This module only reads the column that it is told to, and raises `UnusableRecordError` if it cannot.
 Which column is the mask, where the user has not said, is judged in mask_choice.py.
 """
 
@@ -14,7 +14,7 @@ import numpy as np
 
 from hostglobal.base.dtypes import convert
 from hostglobal.base.errors import suggest
-from hostglobal.data.text.findings import BadRecordError
+from hostglobal.data.text.findings import UnusableRecordError
 
 LOSS_MASK = "loss_mask"
 LABELS = "labels"
@@ -37,10 +37,12 @@ def is_known_mask(name: Any) -> bool:
 def tokens_in(document: Mapping[str, Any], column: str) -> np.ndarray:
     """A document's token ids."""
     if column not in document:
-        raise BadRecordError.of_missing_column(column, f"{suggest(column, document)} {_FOR_TEXT}")
+        raise UnusableRecordError.of_missing_column(
+            column, f"{suggest(column, document)} {_FOR_TEXT}"
+        )
     tokens = whole_numbers(document[column], "iu", 0, ID_BOUND)
     if tokens is None:
-        raise BadRecordError.of_record(
+        raise UnusableRecordError.of_record(
             f"has {document[column]!r:.60} for {column!r}, not a list of token ids. {_FOR_TEXT}"
         )
     return tokens
@@ -49,7 +51,7 @@ def tokens_in(document: Mapping[str, Any], column: str) -> np.ndarray:
 def stated_mask(document: Mapping[str, Any], name: str, tokens: np.ndarray) -> np.ndarray:
     """Which tokens are targets, by the flags or the labels in the column `name`."""
     if name not in document:
-        raise BadRecordError.of_missing_column(name, suggest(name, document))
+        raise UnusableRecordError.of_missing_column(name, suggest(name, document))
     given = document[name]
     mask = whole_numbers(given, "biuf", 0, 2)
 
@@ -67,7 +69,7 @@ def stated_mask(document: Mapping[str, Any], name: str, tokens: np.ndarray) -> n
         wanted = "a 0 or a 1, or else the token or -100,"
         if is_named_for_labels:
             wanted = "the token or -100"
-        raise BadRecordError.of_record(
+        raise UnusableRecordError.of_record(
             f"has {given!r:.60} for {name!r}, but needs {wanted} for each of its "
             f"{len(tokens)} tokens."
         )
@@ -90,7 +92,7 @@ def refuse_if_shifted(labels: np.ndarray, tokens: np.ndarray) -> None:
     is_own = labels[:-1] == tokens[:-1]
     is_next = labels[:-1] == tokens[1:]
     if is_next[is_target].all() and not is_own[is_target].all():
-        raise BadRecordError.of_part(
+        raise UnusableRecordError.of_part(
             "the labels",
             "are shifted: each is the next token. Give each token its own id or -100, since Pack "
             f"does the shifting; or pass {OR_NO_MASK}",

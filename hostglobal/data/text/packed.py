@@ -126,7 +126,7 @@ class PackedDataset(View):
     """
 
     shard_type = _PackedShard
-    joins_records = "packed rows"
+    joined_name = "packed rows"
 
     def __init__(self, given: Documents, asked: PackOptions, keep: Sequence[str]) -> None:
         source = given.dataset

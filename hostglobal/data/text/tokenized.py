@@ -15,10 +15,10 @@ from hostglobal.base.digest import digest_of
 from hostglobal.data.dataset import Dataset, Lookup, Schema, Storage, column_names
 from hostglobal.data.examples.columns import Column, inside_len, top_key
 from hostglobal.data.examples.containers import Deferred, Examples
-from hostglobal.data.examples.copying import own
+from hostglobal.data.examples.copying import copy_example
 from hostglobal.data.identity import Identity
 from hostglobal.data.keys import Key
-from hostglobal.data.selection import Selected
+from hostglobal.data.selection import SubsetView
 from hostglobal.data.stored_tokens import StoredTokens, TokenRanges
 from hostglobal.data.text import findings
 from hostglobal.data.text.encoding import Encoder
@@ -39,14 +39,14 @@ def tokenized_by(texts: Dataset, encoder: Encoder, keep: Sequence[str]) -> Datas
     # A bad record is stored as an empty document.
     column = f"{encoder.sides[0]}.tokens" if encoder.sides else "tokens"
     filled = Filter([(f"len({column})", ">", 0)]).apply(every_record)
-    assert isinstance(filled, Selected)
+    assert isinstance(filled, SubsetView)
     return _WithoutBadRecords(filled)
 
 
-class _WithoutBadRecords(Selected):
+class _WithoutBadRecords(SubsetView):
     """The view that leaves out the bad records, and counts them in its summary."""
 
-    def __init__(self, filled: Selected) -> None:
+    def __init__(self, filled: SubsetView) -> None:
         super().__init__(filled.source, filled.subset)
         self.storage = filled.storage
 
@@ -239,5 +239,5 @@ def _example_of(record: _StoredRecord) -> dict[str, Any]:
 
     example: dict[str, Any] = dict(zip(record.sides, documents)) if record.sides else documents[0]
     if record.kept:
-        example |= own(record.kept)
+        example |= copy_example(record.kept)
     return example

@@ -8,22 +8,22 @@ import numpy as np
 from hostglobal.base.errors import SourceError, suggest
 from hostglobal.data.dataset import Dataset, Shard
 from hostglobal.data.examples.columns import Column, inside_len
-from hostglobal.data.selection import Selected
-from hostglobal.data.views.partition import Assignment, Partition
+from hostglobal.data.selection import SubsetView
+from hostglobal.data.views.grouping import Assignment, Grouping
 
 _LENGTH_BOUND = 1 << 62
 
 
 def bucketed(
     dataset: Dataset, columns: Sequence[str], lengths: Sequence[int]
-) -> dict[int, Selected]:
+) -> dict[int, SubsetView]:
     """For each of the ascending `lengths`, the examples that fit no less, if there are any."""
     key = ["buckets", list(columns), list(lengths)]
-    partition = Partition(dataset, key, functools.partial(_assign_buckets, columns, lengths))
+    grouping = Grouping(dataset, key, functools.partial(_assign_buckets, columns, lengths))
 
     too_long = {
         shard: summary["too_long"]
-        for shard, summary in enumerate(partition.summaries)
+        for shard, summary in enumerate(grouping.summaries)
         if "too_long" in summary
     }
     if too_long:
@@ -36,7 +36,7 @@ def bucketed(
             f"pad's lengths is {lengths[-1]}; {total:,} in all are too long. Add a longer length, "
             f"or leave them out with source.filter({conditions})."
         )
-    return {int(name): partition.view(name) for name in sorted(partition.names, key=int)}
+    return {int(name): grouping.view(name) for name in sorted(grouping.names, key=int)}
 
 
 def lengths_in(shard: Shard[Dataset], columns: Sequence[str]) -> np.ndarray:

@@ -1,6 +1,6 @@
 """`filter`: the examples that meet some conditions, or that a function accepts.
 
-Either way it is a `Partition` with one group. Conditions read only the columns that they name.
+Either way it is a `Grouping` with one group. Conditions read only the columns that they name.
 """
 
 import dataclasses
@@ -18,7 +18,7 @@ from hostglobal.data.examples.columns import no_column
 from hostglobal.data.step import Step
 from hostglobal.data.views import conditions, function_keys
 from hostglobal.data.views.conditions import Condition
-from hostglobal.data.views.partition import Assignment, Partition
+from hostglobal.data.views.grouping import Assignment, Grouping
 from hostglobal.data.views.versioned import Versioned
 from hostglobal.io.cache.entries import Summary
 
@@ -77,10 +77,10 @@ def matches(dataset: Dataset, given: Any) -> np.ndarray:
 
 
 def _by_conditions(dataset: Dataset, alternatives: Alternatives) -> Dataset:
-    partition = _partition_by(dataset, alternatives)
-    summaries = [summary for summary in partition.summaries if "left" in summary]
+    grouping = _grouping_by(dataset, alternatives)
+    summaries = [summary for summary in grouping.summaries if "left" in summary]
     _check_columns_exist(summaries)
-    if not partition.names:
+    if not grouping.names:
         raise _nothing_left(len(dataset), alternatives, summaries)
 
     for number, condition in enumerate(itertools.chain(*alternatives)):
@@ -89,12 +89,12 @@ def _by_conditions(dataset: Dataset, alternatives: Alternatives) -> Dataset:
         leaves_nothing_out = all(number in summary.get("idle", ()) for summary in summaries)
         if leaves_nothing_out:
             _refuse_if_it_has_nulls(dataset, condition)
-    return partition.view("kept")
+    return grouping.view("kept")
 
 
-def _partition_by(dataset: Dataset, alternatives: Alternatives) -> Partition:
+def _grouping_by(dataset: Dataset, alternatives: Alternatives) -> Grouping:
     key = ["filter", [[condition.key for condition in all_of] for all_of in alternatives]]
-    return Partition(dataset, key, functools.partial(_test_conditions, alternatives))
+    return Grouping(dataset, key, functools.partial(_test_conditions, alternatives))
 
 
 def _test_conditions(alternatives: Alternatives, shard: Shard[Dataset]) -> Assignment:
@@ -140,7 +140,7 @@ def _check_columns_exist(summaries: Sequence[Summary]) -> None:
 def _refuse_if_it_has_nulls(dataset: Dataset, condition: Condition) -> None:
     """To YAML, `None` is text. If the column has nulls and not that text, nulls were meant."""
     is_null = Condition((condition.column, "==", None))
-    if _partition_by(dataset, [[is_null]]).names:
+    if _grouping_by(dataset, [[is_null]]).names:
         raise ConfigError(
             f"{condition} compares with text that {condition.column!r} never has, and keeps its "
             f"nulls. {conditions.FOR_NULL}"
@@ -170,15 +170,15 @@ def _by_function(dataset: Dataset, function: Callable[[Any], Any], version: Any)
     versioned = Versioned(dataset, function, version, outline=bool)
     assign = functools.partial(_call_function, function)
 
-    partition = Partition(dataset, functools.partial(_step_key, versioned.key), assign)
-    if versioned.key is not None and not _fits_the_sample(dataset, partition, versioned):
+    grouping = Grouping(dataset, functools.partial(_step_key, versioned.key), assign)
+    if versioned.key is not None and not _fits_the_sample(dataset, grouping, versioned):
         other_key = [*versioned.key, "sampled"]
-        partition = Partition(dataset, functools.partial(_step_key, other_key), assign)
+        grouping = Grouping(dataset, functools.partial(_step_key, other_key), assign)
 
-    if not partition.names:
+    if not grouping.names:
         name = function_keys.name_of(function)
         raise SourceError(f"{name} keeps none of {len(dataset):,} examples. Loosen that filter.")
-    return partition.view("kept")
+    return grouping.view("kept")
 
 
 def _step_key(function_key: Any, shard: Shard[Dataset]) -> Any:
@@ -206,14 +206,14 @@ def _call_function(function: Callable[[Any], Any], shard: Shard[Dataset]) -> Ass
     return {"kept": np.flatnonzero(is_kept)}, {}
 
 
-def _fits_the_sample(dataset: Dataset, partition: Partition, versioned: Versioned) -> bool:
+def _fits_the_sample(dataset: Dataset, grouping: Grouping, versioned: Versioned) -> bool:
     """Whether entries keep what the function now keeps. Release 0.1 stored no sample with them."""
 
     def compare(shard: Shard[Dataset]) -> Summary:
         indices = versioned.sampled_indices(shard)
         is_kept = np.zeros(len(indices), bool)
-        if partition.names:
-            subset = partition.view("kept").subset
+        if grouping.names:
+            subset = grouping.view("kept").subset
             is_kept = np.isin(indices, subset.to_source(subset.back(0, indices)))
         pairs = zip(versioned.samples[shard.number], is_kept.tolist())
         return {"fits": all(answer in (None, kept) for answer, kept in pairs)}

@@ -22,7 +22,7 @@ from hostglobal.data.dataset import Dataset
 from hostglobal.data.examples.digests import digest_of_examples, sampled_indices
 from hostglobal.data.index_map import NO_INDICES
 from hostglobal.data.root import Root
-from hostglobal.data.selection import Selected, Side
+from hostglobal.data.selection import Side, SubsetView
 from hostglobal.data.view import View
 
 _AT_ONCE = 1 << 20
@@ -52,7 +52,7 @@ def inputs_of(dataset: Dataset, indices: np.ndarray) -> list[Input]:
 
     A root has none.
     """
-    if not isinstance(dataset, View) or dataset.joins_records:
+    if not isinstance(dataset, View) or dataset.joined_name:
         return []
     inputs = [Input(source, NO_INDICES, slice(0)) for source in dataset.sources]
     for link in dataset.index_map.forward(indices):
@@ -63,7 +63,7 @@ def inputs_of(dataset: Dataset, indices: np.ndarray) -> list[Input]:
 def chain_of(dataset: Dataset) -> Iterator[Dataset]:
     """A dataset, and all that it is made from, down to the roots."""
     yield dataset
-    if isinstance(dataset, View) and not dataset.joins_records:
+    if isinstance(dataset, View) and not dataset.joined_name:
         for source in dataset.sources:
             yield from chain_of(source)
 
@@ -71,13 +71,13 @@ def chain_of(dataset: Dataset) -> Iterator[Dataset]:
 def joined_records(dataset: Dataset) -> str:
     """What its examples are made from, such as "windows", if those may share a record."""
     views = [view for view in chain_of(dataset) if isinstance(view, View)]
-    return max((view.joins_records for view in views), default="")
+    return max((view.joined_name for view in views), default="")
 
 
-def sides_of_splits(dataset: Dataset) -> Iterator[tuple[Selected, Side]]:
+def sides_of_splits(dataset: Dataset) -> Iterator[tuple[SubsetView, Side]]:
     """The views in its chain that are a side of a split, and not a group."""
     for view in chain_of(dataset):
-        if isinstance(view, Selected) and view.side is not None and view.side.seed is not None:
+        if isinstance(view, SubsetView) and view.side is not None and view.side.seed is not None:
             yield view, view.side
 
 

@@ -12,7 +12,7 @@ from hostglobal.base.errors import ConfigError
 from hostglobal.data.dataset import Dataset
 from hostglobal.data.examples.combining import Make, StableMake, as_deferred, set_failed_row
 from hostglobal.data.examples.containers import Deferred, Examples, one_by_one
-from hostglobal.data.examples.copying import keep, own
+from hostglobal.data.examples.copying import copy_each, copy_example
 from hostglobal.data.examples.digests import digest_of_examples, sampled_indices
 from hostglobal.data.identity import Identity
 from hostglobal.data.keys import Key
@@ -67,7 +67,7 @@ class _MappedShard(ViewShard["Mapped"]):
         function = self.dataset.function
         for number, example in enumerate(self.source.stream()):
             try:
-                yield own(_checked(function(example)))
+                yield copy_example(_checked(function(example)))
             except Exception as error:
                 error.add_note(f"(while mapping {self.record_name(number)})")
                 raise
@@ -95,7 +95,7 @@ class Mapped(View):
     def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Deferred:
         fetched = self._source.fetch(indices, epochs)
         if self._source.storage.is_in_memory:  # so that workers get examples, and not all of it
-            fetched = Deferred(keep, one_by_one(fetched.part(0, len(indices))))
+            fetched = Deferred(copy_each, one_by_one(fetched.part(0, len(indices))))
         make, items = as_deferred(fetched)
         return Deferred(self._make.around(make), items)
 
@@ -147,7 +147,7 @@ class _Apply:
         self._make = make
 
     def __call__(self, items: Sequence[Any]) -> Examples:
-        return keep(self._results(one_by_one(self._make(items))))
+        return copy_each(self._results(one_by_one(self._make(items))))
 
     def _results(self, examples: list[Any]) -> Iterator[Any]:
         for row, example in enumerate(examples):

@@ -10,7 +10,7 @@ import enum
 import numpy as np
 
 from hostglobal.data.dataset import Dataset
-from hostglobal.data.selection import Selected
+from hostglobal.data.selection import SubsetView
 from hostglobal.data.views import lineage
 from hostglobal.data.views.select import Reordered
 
@@ -77,7 +77,7 @@ def _kind_of(view: Dataset, by: str | None) -> Seam:
     """The kind of the seams that a view itself makes."""
     if isinstance(view, Reordered):
         return Seam.SORT
-    if isinstance(view, Selected) and view.side is not None:
+    if isinstance(view, SubsetView) and view.side is not None:
         is_group = view.side.seed is None
         # A split by another column, such as the day, leaves true gaps in a user's records.
         is_split_by_run = by is not None and view.side.by == by

@@ -16,7 +16,7 @@ from hostglobal.data.examples.columns import Column
 from hostglobal.data.identity import Identity
 from hostglobal.data.index_map import AnyOrder, Listed, Spaced
 from hostglobal.data.keys import Key, all_known, joined_key
-from hostglobal.data.selection import Selected, Selection
+from hostglobal.data.selection import Selection, SubsetView
 from hostglobal.data.step import Step
 from hostglobal.data.stored_tokens import StoredTokens, TokenBuffer, TokenRanges
 
@@ -52,7 +52,7 @@ class Slice(Step):
             )
         if wanted.step < 0:
             return _at_indices(dataset, np.arange(wanted.start, wanted.stop, wanted.step))
-        return Selected(dataset, Spaced(dataset, wanted))
+        return SubsetView(dataset, Spaced(dataset, wanted))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,7 +97,7 @@ def checked_indices(given: ArrayLike, length: int) -> np.ndarray:
 def _at_indices(dataset: Dataset, indices: np.ndarray) -> Dataset:
     if (np.diff(indices) < 0).any():
         return Reordered(dataset, indices)
-    return Selected(dataset, Listed(dataset, indices))
+    return SubsetView(dataset, Listed(dataset, indices))
 
 
 class _ReorderedShard(Shard["Reordered"]):
@@ -142,7 +142,7 @@ class Reordered(Selection):
         super().__init__([source], AnyOrder(indices))
         self.source = source
         self.digest = digest_of_arrays([indices.astype("<i8")])
-        self.ascending = Selected(source, Listed(source, np.sort(indices)))
+        self.ascending = SubsetView(source, Listed(source, np.sort(indices)))
         self._indices = indices
         self.storage = dataclasses.replace(
             self.ascending.storage,

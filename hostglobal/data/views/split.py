@@ -27,7 +27,7 @@ from hostglobal.data.examples.columns import is_missing, no_column
 from hostglobal.data.selection import Side
 from hostglobal.data.step import Division
 from hostglobal.data.views import lineage
-from hostglobal.data.views.partition import Assignment, Partition
+from hostglobal.data.views.grouping import Assignment, Grouping
 
 MOST_GROUPS = 1 << 15
 _AT_ONCE = 1 << 16
@@ -85,13 +85,13 @@ class Split(Division):
         side = Side(self.by, int(self.seed))
         _refuse_leaks(dataset, side)
         shares = check_sizes(self.sizes)
-        partition = self._partition(dataset, shares)
+        grouping = self._grouping(dataset, shares)
 
         # Only the side that is taken need have examples.
         views: dict[str, Dataset] = {}
         wanted = list(self.sizes) if self.take is None else [self.take]
         for name in wanted:
-            if name not in partition.names:
+            if name not in grouping.names:
                 what = f"{len(dataset):,} examples"
                 if self.by:
                     what += f" by {self.by!r}"
@@ -99,10 +99,10 @@ class Split(Division):
                     f"splitting {what} leaves none for {name!r}, at {float(shares[name]):g}. Give "
                     "it a larger share."
                 )
-            views[name] = partition.view(name, side if len(shares) > 1 else None)
+            views[name] = grouping.view(name, side if len(shares) > 1 else None)
         return views
 
-    def _partition(self, dataset: Dataset, shares: dict[str, Fraction]) -> Partition:
+    def _grouping(self, dataset: Dataset, shares: dict[str, Fraction]) -> Grouping:
         seed = int(self.seed)
         names = list(shares)
         key = ["split", {name: str(share) for name, share in shares.items()}, self.by, seed]
@@ -111,14 +111,14 @@ class Split(Division):
         if self.by is not None:
             bounds = np.array([math.ceil(end * 2**63) for end in ends], np.uint64)
             places = functools.partial(_hashed_places, self.by, seed)
-            return Partition(dataset, key, functools.partial(_assign_sides, names, bounds, places))
+            return Grouping(dataset, key, functools.partial(_assign_sides, names, bounds, places))
 
         # By position, a shard's sides depend on where it lies among all the examples.
         length = len(dataset)
         bounds = np.array([math.floor(end * length + Fraction(1, 2)) for end in ends], int)
         places = functools.partial(_shuffled_places, seed)
         assign = functools.partial(_assign_sides, names, bounds, places)
-        return Partition(dataset, lambda shard: [*key, length, shard.start], assign)
+        return Grouping(dataset, lambda shard: [*key, length, shard.start], assign)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -144,12 +144,12 @@ class Groups(Division):
         _check_column_name(self.by)
 
     def sides(self, dataset: Dataset) -> dict[str, Dataset]:
-        partition = Partition(
+        grouping = Grouping(
             dataset, ["groups", self.by], functools.partial(_assign_groups, self.by)
         )
-        _check_group_count(len(partition.names), self.by)
+        _check_group_count(len(grouping.names), self.by)
         side = Side(self.by, seed=None)
-        return {name: partition.view(name, side) for name in partition.names}
+        return {name: grouping.view(name, side) for name in grouping.names}
 
 
 def check_sizes(sizes: Any) -> dict[str, Fraction]:

@@ -1,6 +1,6 @@
 """`windows`: consecutive examples, stacked.
 
-runs.py finds the runs that no window may leave. A `Partition` then keeps the examples with which a
+runs.py finds the runs that no window may leave. A `Grouping` then keeps the examples with which a
 window starts, and `Windowed` reads `size` examples from each of those on.
 """
 
@@ -23,11 +23,11 @@ from hostglobal.data.examples.stacking import stack_examples
 from hostglobal.data.identity import Identity
 from hostglobal.data.index_map import IndexMap, Link, Subset
 from hostglobal.data.keys import Key, all_known, joined_key
-from hostglobal.data.selection import Selected
+from hostglobal.data.selection import SubsetView
 from hostglobal.data.step import Step
 from hostglobal.data.view import View, ViewShard
 from hostglobal.data.views import lineage
-from hostglobal.data.views.partition import Assignment, Partition
+from hostglobal.data.views.grouping import Assignment, Grouping
 from hostglobal.data.views.runs import SCATTERED_RUNS, Margins, Runs, refuse_if_dealt_out
 
 _MOST_SIZE = 1 << 20
@@ -165,9 +165,9 @@ class Windowed(View):
     """Its example i stacks `size` examples of `source`, from example i of the view `firsts` on."""
 
     shard_type = _WindowedShard
-    joins_records = "windows"
+    joined_name = "windows"
 
-    def __init__(self, source: Dataset, firsts: Selected, size: int, across_files: bool) -> None:
+    def __init__(self, source: Dataset, firsts: SubsetView, size: int, across_files: bool) -> None:
         super().__init__([source], _Consecutive(firsts.subset, size))
         self.firsts = firsts
         self.size = size
@@ -257,7 +257,7 @@ def _refuse_masked_examples(dataset: Dataset) -> None:
 
 def _first_examples(
     dataset: Dataset, runs: Runs, size: int, by: str | None, stride: int, across_files: bool
-) -> Selected:
+) -> SubsetView:
     """The view of the examples with which windows start."""
     key: list[Any] = ["windows", size, by, stride, *runs.sort_key]
     margins = [Margins()] * len(dataset.counts)
@@ -270,9 +270,9 @@ def _first_examples(
         keys = [[*key, "across files", *margin] for margin in margins]
 
     assign = functools.partial(_starts, runs, size, stride, across_files, margins)
-    partition = Partition(dataset, lambda shard: keys[shard.number], assign)
-    if not partition.names:
-        longest = max(summary.get("longest", 0) for summary in partition.summaries)
+    grouping = Grouping(dataset, lambda shard: keys[shard.number], assign)
+    if not grouping.names:
+        longest = max(summary.get("longest", 0) for summary in grouping.summaries)
         where = "" if across_files else " in one file"
         if by is not None:
             where += f" with one {by!r}"
@@ -281,7 +281,7 @@ def _first_examples(
             f"{longest}. Lower size, or take the windows before any filter or slice, since none "
             "crosses a gap. None crosses the end of a file unless across_files=True."
         )
-    return partition.view("starts")
+    return grouping.view("starts")
 
 
 def _starts(

@@ -77,12 +77,12 @@ class BlockCache:
         """The number of the block that has each of these examples."""
         return self.starts.searchsorted(indices, side="right") - 1
 
-    def expect(self, indices: np.ndarray) -> None:
+    def prefetch(self, indices: np.ndarray) -> None:
         """Starts loading the blocks of examples that a later step will want, if there is room."""
         numbers = np.unique(self.numbers_of(indices)).tolist()
         self.traffic.count_expected(numbers)
         for number in numbers:
-            memory.expect(self, number)
+            memory.prefetch(self, number)
 
     def pick(self, indices: np.ndarray) -> Iterator[Picked]:
         """Each block that has some of `indices`, with their places there and their rows in it."""
@@ -214,7 +214,7 @@ class _Memory:
             self._accounts[weakref.ref(owner), number].is_wanted = True
             return future
 
-    def expect(self, owner: BlockCache, number: int) -> None:
+    def prefetch(self, owner: BlockCache, number: int) -> None:
         """Starts on a block ahead of need, unless more than its owner's `spare` would lie ahead."""
         with self._changed:
             if self._find(owner, number) is not None:

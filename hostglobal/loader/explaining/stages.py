@@ -33,7 +33,7 @@ def facts(
     rest_positions = {}
     end = None
     if spec is not None:
-        for part, position in spec.stages.rests.items():
+        for part, position in spec.stages.exhausted_at.items():
             rest_positions[spec.parts[part].name] = position
         end = spec.end_from(0)
 

@@ -43,7 +43,9 @@ class Origin(NamedTuple):
 
     position: int
     counts: Sequence[int]  # how many examples each part has given before it
-    rests: Mapping[int, int]  # as `Stages.rests`, for the parts that had reached their caps
+    exhausted_at: Mapping[
+        int, int
+    ]  # as `Stages.exhausted_at`, for the parts that had reached their caps
 
 
 class _Stretch(NamedTuple):
@@ -84,7 +86,7 @@ class Stages:
         exact: bool = False,
         origin: Origin | None = None,
     ) -> None:
-        self._origin = origin or Origin(position=0, counts=[0] * parts, rests={})
+        self._origin = origin or Origin(position=0, counts=[0] * parts, exhausted_at={})
         self.caps = caps or {}
         self.starts: list[int] = []
         self.active: list[np.ndarray] = []
@@ -208,22 +210,22 @@ class Stages:
         return positions
 
     @functools.cached_property
-    def rests(self) -> dict[int, int]:
+    def exhausted_at(self) -> dict[int, int]:
         """For each part that reaches its cap, the position after its last example."""
         if not self.caps:
             return {}
         final_counts = self.counts(LAST_START)
-        rests = {}
+        exhausted_at = {}
         for part, cap in self.caps.items():
             if final_counts[part] == cap:
-                rests[part] = self.position_after(part, cap)
-        return rests
+                exhausted_at[part] = self.position_after(part, cap)
+        return exhausted_at
 
     def position_after(self, part: int, count: int) -> int:
         """The position after the example with which a part reaches that count."""
         if count == self._origin.counts[part]:
             # That example lies before the origin, where nothing is laid out.
-            return self._origin.rests.get(part, self._origin.position)
+            return self._origin.exhausted_at.get(part, self._origin.position)
         (position,) = self.positions(part, np.array([count - 1]))
         return int(position) + 1
 

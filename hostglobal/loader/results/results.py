@@ -26,7 +26,7 @@ from hostglobal.base.errors import (
     StateError,
     printable,
 )
-from hostglobal.data.examples.copying import own
+from hostglobal.data.examples.copying import copy_example
 from hostglobal.io.storage.background import Pool
 from hostglobal.io.storage.files import PathLike
 from hostglobal.io.storage.folders import folder_at
@@ -357,13 +357,13 @@ def _copy_own_rows(columns: Mapping[str, Any], valid: jax.Array, count: int) -> 
                     f"{len(column)}, but the host owns {count} rows. Make it from "
                     "hg.own_rows(..., valid)."
                 )
-            copies[key] = own(list(column))
+            copies[key] = copy_example(list(column))
         elif isinstance(column, np.ndarray) and column.shape[:1] == (count,):
-            copies[key] = own(column)
+            copies[key] = copy_example(column)
         else:
             # It has the whole batch's rows. With its key, an error can name it.
             rows = own_rows({key: column}, valid)[key]
-            copies[key] = rows if isinstance(column, jax.Array) else own(rows)
+            copies[key] = rows if isinstance(column, jax.Array) else copy_example(rows)
     return {key: copies[key] for key in columns}  # in the user's order
 
 

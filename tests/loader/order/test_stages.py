@@ -96,7 +96,7 @@ def test_stages_follow_their_restatement_both_ways(schedule, caps, exact):
         own = [position for position, each in enumerate(expected) if each == part]
         assert stages.positions(part, np.arange(len(own))).tolist() == own
         if len(own) == caps.get(part):
-            assert stages.rests[part] == own[-1] + 1
+            assert stages.exhausted_at[part] == own[-1] + 1
 
 
 def test_the_orders_with_caps_and_carried_rounding_are_frozen():
@@ -125,7 +125,7 @@ def test_carried_rounding_keeps_every_part_within_a_few_examples(count, length):
 def test_parts_keep_their_ratios_while_many_others_reach_their_caps():
     weights = dict.fromkeys(range(60), 100) | {60: 1, 61: 99}
     stages = Stages(62, {0: weights}, {part: 1 + part for part in range(60)})
-    rare, common = stages.counts(max(stages.rests.values()) + 300)[60:]
+    rare, common = stages.counts(max(stages.exhausted_at.values()) + 300)[60:]
     assert abs(rare - common / 99) < 2
 
 

@@ -18,7 +18,7 @@ import numpy as np
 
 from hostglobal.data.text.chat.messages import Chat, text_of, texts_in
 from hostglobal.data.text.chat.records import TOOLS, VARIABLES
-from hostglobal.data.text.findings import BadRecordError
+from hostglobal.data.text.findings import UnusableRecordError
 from hostglobal.data.text.tokenizer import Tokenizer
 
 # Unicode's last plane is for private use.
@@ -58,7 +58,9 @@ class ControlTokens:
         # Text that looked like a disguise already would become a real token in the swap.
         without_tokens = self._replaced(chat, lambda _: "")
         if any(self._swap_pattern.search(text) for text in texts_in(without_tokens)):
-            raise BadRecordError.of_record("has a special token beside a private-use character")
+            raise UnusableRecordError.of_record(
+                "has a special token beside a private-use character"
+            )
 
         # A token may be cut between two parts, so they are joined.
         messages = []
@@ -74,7 +76,9 @@ class ControlTokens:
         # If the template has printed a disguise as JSON's escapes, it cannot be swapped back.
         escape = _PRIVATE_AS_JSON.search(text)
         if escape:
-            raise BadRecordError.of_record(f"has a special token that is escaped as {escape[0]}")
+            raise UnusableRecordError.of_record(
+                f"has a special token that is escaped as {escape[0]}"
+            )
         return self._swap_pattern.sub(lambda match: self._swaps[match[0]], text)
 
     @functools.cached_property

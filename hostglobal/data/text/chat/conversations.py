@@ -36,7 +36,7 @@ from hostglobal.data.text.chat.records import (
 )
 from hostglobal.data.text.chat.repeats import joined_once
 from hostglobal.data.text.chat.schemas import schemas_in, with_functions
-from hostglobal.data.text.findings import RECORD, BadRecordError
+from hostglobal.data.text.findings import RECORD, UnusableRecordError
 
 # What the usual names of columns say about their plain text.
 _QUESTION_NAMES = ("instruction", "prompt", "question", "query")  # which cannot be null
@@ -105,7 +105,7 @@ class Columns(abc.ABC):
         if counts.plain_texts >= counts.conversations:
             return False
         if counts.plain_texts:
-            raise BadRecordError.of_column(
+            raise UnusableRecordError.of_column(
                 name,
                 "could be messages as JSON, or plain text: its file has "
                 f"{counts.conversations:,} like the one and {counts.plain_texts:,} like the other. "
@@ -129,7 +129,7 @@ class Columns(abc.ABC):
             # Many datasets have the same text in both places.
             opening_text = text_of(opening[0])
             if not all(text_of(message).strip() in opening_text for message in system.messages):
-                raise BadRecordError.of_record(
+                raise UnusableRecordError.of_record(
                     f"has a {name!r} column, and starts with another system message. Use map to "
                     "keep one of them, or to join them."
                 )
@@ -162,14 +162,14 @@ class Columns(abc.ABC):
             except ValueError:
                 given = None
         if type(given) is not dict:
-            raise BadRecordError.of_column(VARIABLES, f"is {value!r:.60}, not a JSON object")
+            raise UnusableRecordError.of_column(VARIABLES, f"is {value!r:.60}, not a JSON object")
 
         variables = {name: setting for name, setting in given.items() if setting is not None}
         for name in _NOT_VARIABLES:
             setting = variables.pop(name, None)
             is_done_anyway = name == "add_generation_prompt" and self.train_on is None
             if setting and not is_done_anyway:
-                raise BadRecordError.of_column(
+                raise UnusableRecordError.of_column(
                     VARIABLES,
                     f"sets {name!r}, which is no variable of a template. Use map to take it out.",
                 )
@@ -182,7 +182,7 @@ class ChatColumns(Columns):
     def conversations(self, record: Record, notes: list[str]) -> list[Conversation]:
         part = self._for_generation(record) if self.train_on is None else self._for_training(record)
         if not part.messages:
-            raise BadRecordError.of_record("has no messages")
+            raise UnusableRecordError.of_record("has no messages")
         part = self._system_beside(record, part).followed_by(part)
         chat = self._chat(record, part)
 
@@ -221,7 +221,7 @@ class ChatColumns(Columns):
         while part.last_role() == ASSISTANT:
             part = part.without_last(1)
         if had_messages and not part.messages:
-            raise BadRecordError.of_record("has no prompt, but only the assistant's answer")
+            raise UnusableRecordError.of_record("has no prompt, but only the assistant's answer")
         return part
 
     def _ends_with_answer_text(self, record: Record) -> bool:
@@ -237,7 +237,7 @@ class ChatColumns(Columns):
         if is_plain_text(value):
             before = self._prompt(record, prompt_names, needs_question=False)
             if before.last_role() == USER:
-                raise BadRecordError.of_part(
+                raise UnusableRecordError.of_part(
                     f"with train_on=None, {last_name!r}",
                     "could be the answer, or more of the prompt. Leave an answer out of column=, "
                     "or use map to join a prompt.",
@@ -274,7 +274,7 @@ class ChatColumns(Columns):
 
         # A null is passed over only where another column has the question.
         if null_names and needs_question and prompt.last_role() not in (USER, TOOL):
-            raise BadRecordError.of_column(null_names[-1], "is null, not a list of messages")
+            raise UnusableRecordError.of_column(null_names[-1], "is null, not a list of messages")
         return prompt
 
     def _history(self, value: Any, name: str) -> Part:
@@ -284,12 +284,12 @@ class ChatColumns(Columns):
             try:
                 pairs = json.loads(pairs or "[]")
             except ValueError as error:
-                raise BadRecordError.of_column(name, f"is no JSON ({error})") from None
+                raise UnusableRecordError.of_column(name, f"is no JSON ({error})") from None
 
         messages = []
         for pair in pairs:
             if type(pair) is not list or len(pair) != 2:
-                raise BadRecordError.of_column(
+                raise UnusableRecordError.of_column(
                     name, f"has {pair!r:.60}, not a question and its answer"
                 )
             messages.append({"role": USER, "content": pair[0]})
@@ -376,14 +376,14 @@ class PairColumns(Columns):
 
         for side, name in zip((chosen, rejected), self.names[1:]):
             if side.messages and side.messages[0]["role"] != ASSISTANT:
-                raise BadRecordError.of_column(
+                raise UnusableRecordError.of_column(
                     name,
                     "starts with neither its prompt nor an answer. To use only the messages of "
                     "both sides, pass prompt=None.",
                 )
         return prompt, len(prompt.messages)
 
-    def _no_prompt(self, record: Record) -> BadRecordError:
+    def _no_prompt(self, record: Record) -> UnusableRecordError:
         """The error for a pair with no question, which guesses the column that has it."""
         _, chosen_name, rejected_name = self.names
         used = (*self.names, *IMPLIED_COLUMNS)
@@ -392,7 +392,7 @@ class PairColumns(Columns):
         advice = "Name the prompt's column with prompt="
         if likely:
             advice += f', as in prompt="{likely[0]}"'
-        return BadRecordError.of_record(
+        return UnusableRecordError.of_record(
             f"has no prompt: {chosen_name!r} and {rejected_name!r} start with no question in "
             f"common. {advice}."
         )
@@ -437,9 +437,11 @@ def _with_targets(chat: Chat, weights: list[int], wanted: Sequence[int]) -> Conv
     for number in wanted:
         is_target[number] = bool(weights[number])
     if not wanted:
-        raise BadRecordError.of_record("has no target, since it has no answer of the assistant's")
+        raise UnusableRecordError.of_record(
+            "has no target, since it has no answer of the assistant's"
+        )
     if not any(is_target):
-        raise BadRecordError.of_record(
+        raise UnusableRecordError.of_record(
             "has no target, since its answers are in the prompt, or are marked as having no loss"
         )
     return Conversation(chat, is_target)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from hostglobal.data.text.chat.conversations import Conversation
-from hostglobal.data.text.findings import BadRecordError
+from hostglobal.data.text.findings import UnusableRecordError
 
 DROPPED_TEXT = "dropped-text"  # its name in `allow`
 
@@ -52,11 +52,11 @@ def targets_that_remain(
     return is_target
 
 
-def _refusal(dropped: Dropped, template_name: str) -> BadRecordError:
+def _refusal(dropped: Dropped, template_name: str) -> UnusableRecordError:
     before = f"{template_name} leaves out {dropped.kind}, as in "
     if dropped.kind != TOOL_SCHEMAS:
         before += f"message {dropped.message} of "
-    return BadRecordError(
+    return UnusableRecordError(
         before,
         after=", so the model would never see that text. Pass another template, or "
         f'allow="{DROPPED_TEXT}" to train without it.',

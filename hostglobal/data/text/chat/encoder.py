@@ -22,7 +22,7 @@ from hostglobal.data.text.chat.messages import texts_in
 from hostglobal.data.text.chat.records import ShardRecords
 from hostglobal.data.text.chat.templates import DEFAULT, Template
 from hostglobal.data.text.encoding import Batch, Encoded, Encoder
-from hostglobal.data.text.findings import DROPPED, BadRecordError, Findings
+from hostglobal.data.text.findings import DROPPED, Findings, UnusableRecordError
 from hostglobal.data.text.released_tokens import ReleasedEntry
 from hostglobal.data.text.tokenizer import Tokenizer
 
@@ -106,11 +106,11 @@ class ConversationEncoder(Encoder):
             try:
                 conversations = self._columns.conversations(record, notes)
                 batch.characters += sum(map(_checked_size, conversations))
-            except BadRecordError as error:
+            except UnusableRecordError as error:
                 batch.findings.refuse(number, error)
                 conversations = []
             except RecursionError:
-                batch.findings.refuse(number, BadRecordError.of_record("is nested too deeply"))
+                batch.findings.refuse(number, UnusableRecordError.of_record("is nested too deeply"))
                 conversations = []
             batch.items.append((conversations, notes))
 
@@ -133,7 +133,7 @@ class ConversationEncoder(Encoder):
             formatted = list(itertools.islice(all_formatted, len(conversations)))
             try:
                 of_record = [self._text_of(*pair, notes) for pair in zip(conversations, formatted)]
-            except BadRecordError as error:
+            except UnusableRecordError as error:
                 batch.findings.refuse(number, error)
                 of_record = []
             texts += of_record or of_bad_record
@@ -150,15 +150,18 @@ class ConversationEncoder(Encoder):
         return Encoded(joined, lengths, mask if self.has_loss_mask else mask[:0])
 
     def _text_of(
-        self, conversation: Conversation, formatted: Formatted | BadRecordError, notes: list[str]
+        self,
+        conversation: Conversation,
+        formatted: Formatted | UnusableRecordError,
+        notes: list[str],
     ) -> _Text:
         """A conversation's text and its spans of targets. It adds any warning to `notes`."""
-        if isinstance(formatted, BadRecordError):
+        if isinstance(formatted, UnusableRecordError):
             raise formatted
         try:
             formatted.text.encode()
         except UnicodeEncodeError as error:  # JSON can hold half of a surrogate pair
-            raise BadRecordError.of_record(f"cannot be tokenized ({error.reason})") from None
+            raise UnusableRecordError.of_record(f"cannot be tokenized ({error.reason})") from None
 
         is_target = conversation.is_target
         if formatted.dropped and self._allows_dropped:
@@ -222,7 +225,7 @@ def _checked_size(conversation: Conversation) -> int:
         size += len(message["content"]) if is_plain else sum(map(len, texts_in(message)))
 
     if size > MOST_CHARACTERS or len(chat.messages) > MOST_MESSAGES:
-        raise BadRecordError.of_record(
+        raise UnusableRecordError.of_record(
             f"has {len(chat.messages):,} messages of {size:,} characters, but the most are "
             f"{MOST_MESSAGES:,} and {MOST_CHARACTERS:,}"
         )

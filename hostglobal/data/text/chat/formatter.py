@@ -34,7 +34,7 @@ from hostglobal.data.text.chat.renderer import Renderer
 from hostglobal.data.text.chat.schemas import SchemaCheck
 from hostglobal.data.text.chat.templates import DEFAULT, TOOL_USE, Template
 from hostglobal.data.text.chat.turns import LostTurnError, Turns, find_turns
-from hostglobal.data.text.findings import BadRecordError
+from hostglobal.data.text.findings import UnusableRecordError
 from hostglobal.data.text.tokenizer import Tokenizer
 
 _FORMATTERS_KEPT = 32
@@ -89,7 +89,7 @@ class Formatters:
 
     def format(
         self, chats: Sequence[Chat], *, with_texts: bool
-    ) -> list[Formatted | BadRecordError]:
+    ) -> list[Formatted | UnusableRecordError]:
         """What `Formatter.format` gives for each conversation."""
         has_tool_template = TOOL_USE in self._templates
         rows_by_choice: dict[_Choice, list[int]] = collections.defaultdict(list)
@@ -98,11 +98,11 @@ class Formatters:
             variables = json.dumps(chat.variables) if chat.variables else ""
             rows_by_choice[name, variables].append(row)
 
-        results: dict[int, Formatted | BadRecordError] = {}
+        results: dict[int, Formatted | UnusableRecordError] = {}
         for choice, rows in rows_by_choice.items():
             try:
                 formatter = self._formatter(choice)
-            except BadRecordError as error:
+            except UnusableRecordError as error:
                 results |= dict.fromkeys(rows, error)
                 continue
             formatted = formatter.format([chats[row] for row in rows], with_texts=with_texts)
@@ -137,7 +137,7 @@ class Formatters:
             if not variables:
                 raise
             # The template may be sound with other variables, so only these records are bad.
-            raise BadRecordError(f"with the {VARIABLES} of ", f", {error}") from None
+            raise UnusableRecordError(f"with the {VARIABLES} of ", f", {error}") from None
 
     def _control_tokens(self, tokens: frozenset[str]) -> ControlTokens:
         """The object for some tokens. It is shared, since it may hold a copy of the tokenizer."""
@@ -194,9 +194,9 @@ class Formatter:
 
     def format(
         self, chats: Sequence[Chat], *, with_texts: bool
-    ) -> list[Formatted | BadRecordError]:
+    ) -> list[Formatted | UnusableRecordError]:
         """Each conversation's text and turns, or why its record is bad."""
-        results: dict[int, Formatted | BadRecordError] = {}
+        results: dict[int, Formatted | UnusableRecordError] = {}
         prepared: dict[int, Chat] = {}
         disguised_rows = set()
         for row, chat in enumerate(chats):
@@ -205,12 +205,12 @@ class Formatter:
                     chat = self._control.disguised(chat)
                     disguised_rows.add(row)
                 prepared[row] = Chat(self._forms.fitted(chat.messages), chat.tools, chat.variables)
-            except BadRecordError as error:
+            except UnusableRecordError as error:
                 results[row] = error
 
         texts = self._renderer.render(list(prepared.values()), prompt=self._prompt)
         for (row, chat), text in zip(prepared.items(), texts):
-            if isinstance(text, BadRecordError):
+            if isinstance(text, UnusableRecordError):
                 results[row] = text
                 continue
             try:
@@ -221,7 +221,7 @@ class Formatter:
                     swapped = self._control.swapped(formatted.text)
                     formatted = formatted._replace(text=swapped, disguised=self._control)
                 results[row] = formatted
-            except BadRecordError as error:
+            except UnusableRecordError as error:
                 results[row] = error
         return [results[row] for row in range(len(chats))]
 
@@ -232,7 +232,7 @@ class Formatter:
         forgery = self._control.first_in(chat)
         if forgery is not None and self._special == "error":
             token, part = forgery
-            raise BadRecordError.of_part(
+            raise UnusableRecordError.of_part(
                 part,
                 f"has the special token {token!r}, which could forge a turn. "
                 'With special="text" it is ordinary text, and with special="token" that token.',
@@ -270,7 +270,7 @@ class Formatter:
         # A prompt has no mask, and so needs no turns.
         if self._prompt:
             return Formatted(text, turns=[], texts=[], dropped=dropped)
-        raise BadRecordError(
+        raise UnusableRecordError(
             before="in ",
             after=f", as {self._renderer.name} prints it, it is not certain where to find "
             f"{sought}. Use map to rewrite such records, or pass another template.",
@@ -292,7 +292,7 @@ class Formatter:
         """What follows from a pickled outline, or None if the template cannot render that."""
         messages, owners, tools, variables = pickle.loads(key)
         (text,) = self._renderer.render([Chat(messages, tools, variables)], prompt=self._prompt)
-        if isinstance(text, BadRecordError):
+        if isinstance(text, UnusableRecordError):
             return None
         rendered = RenderedOutline.of(text)
         has_false_placeholder = max(rendered.numbers, default=-1) >= len(owners)

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hostglobal.base.errors import suggest
-from hostglobal.data.text.findings import BadRecordError
+from hostglobal.data.text.findings import UnusableRecordError
 
 Message = dict[str, Any]
 
@@ -120,7 +120,7 @@ class MessageReader:
             try:
                 message = self._message(given)
                 part.weights.append(_pop_weight(message))
-            except BadRecordError as error:
+            except UnusableRecordError as error:
                 # Such as a list of numbers, or an object, where an answer's text belongs.
                 if role_of_text is not None and number == 0 and not _is_like_a_message(given):
                     raise _not_text(value, name) from None
@@ -134,7 +134,9 @@ class MessageReader:
         if type(message) is str and message.lstrip().startswith("{"):
             message = _parsed(message, "the whole message")
         if type(message) is not dict:
-            raise BadRecordError.of_record(f"is {given!r:.60}, not a dict with a role and content")
+            raise UnusableRecordError.of_record(
+                f"is {given!r:.60}, not a dict with a role and content"
+            )
         message = _without_nulls(message)
         if "role" not in message and "from" in message:
             _from_sharegpt(message)
@@ -145,13 +147,13 @@ class MessageReader:
         if "content" in message:
             message["content"] = _content(message["content"], message["role"])
         elif not has_calls and not has_reasoning:
-            raise BadRecordError.of_record(f"has no content, but only {list(message)}")
+            raise UnusableRecordError.of_record(f"has no content, but only {list(message)}")
         return message
 
     def _settle_role(self, message: Message) -> None:
         """Checks a message's role, and changes OpenAI's older name for a tool."""
         if "role" not in message:
-            raise BadRecordError.of_record(
+            raise UnusableRecordError.of_record(
                 f"has no 'role' or 'from', but only {list(message)!r:.80}"
             )
         if message["role"] == "function":
@@ -166,7 +168,7 @@ class MessageReader:
         usual_name = _ROLE_OF_SPEAKER.get(str(role), role)
         if usual_name == ASSISTANT or not is_templates_own:
             choices = suggest(usual_name, _ROLES)
-            raise BadRecordError.of_record(
+            raise UnusableRecordError.of_record(
                 f"has the role {role!r:.40}. {choices} Use map to rename it."
             )
 
@@ -189,7 +191,7 @@ def listed(value: Any, name: str, role_of_text: str | None) -> Any:
         if role_of_text is not None and value is not None:
             raise _not_text(value, name)
         shown = "null" if value is None else f"{value!r:.60}"
-        raise BadRecordError.of_column(name, f"is {shown}, not a list of messages")
+        raise UnusableRecordError.of_column(name, f"is {shown}, not a list of messages")
     return value
 
 
@@ -231,7 +233,7 @@ def plain(value: Any) -> Any:
     if isinstance(value, bytes):
         with contextlib.suppress(UnicodeDecodeError):
             return value.decode()
-    raise BadRecordError.of_record(
+    raise UnusableRecordError.of_record(
         f"has {value!r:.60}, which is not text or JSON. Use map to make it so."
     )
 
@@ -299,13 +301,13 @@ def _is_like_a_message(given: Any) -> bool:
     return isinstance(given, str) and given.lstrip().startswith("{")
 
 
-def _not_text(value: Any, name: str) -> BadRecordError:
+def _not_text(value: Any, name: str) -> UnusableRecordError:
     """The error for a number or the like, in a column that may have plain text."""
     function = "json.dumps" if isinstance(value, Mapping | list) else "str"
     example = ""
     if "." not in name:
         example = f', as in source.map(lambda x: x | {{"{name}": {function}(x["{name}"])}})'
-    return BadRecordError.of_column(
+    return UnusableRecordError.of_column(
         name,
         f"is {value!r:.60}, which is neither text nor messages with a 'role'. "
         f"Use map to make it text{example}.",
@@ -322,7 +324,7 @@ def _messages_in(text: str, name: str) -> Any:
         problem = f"is {text!r:.60}, which is no JSON for a list of messages ({error})"
     if is_plain_text(text):
         problem += '. For plain text, name its columns, as in column=["prompt", "completion"].'
-    raise BadRecordError.of_column(name, problem)
+    raise UnusableRecordError.of_column(name, problem)
 
 
 def _parsed(value: Any, name: str) -> Any:
@@ -330,7 +332,7 @@ def _parsed(value: Any, name: str) -> Any:
     try:
         return json.loads(value) if type(value) is str else value
     except ValueError as error:
-        raise BadRecordError.of_record(
+        raise UnusableRecordError.of_record(
             f"has {value!r:.60} for {name}, which is not JSON ({error})"
         ) from None
 
@@ -356,14 +358,14 @@ def _settle_calls(message: Message) -> bool:
     calls = _parsed(message.pop("tool_calls", None) or [], "tool_calls")
     if calls:
         if message["role"] != ASSISTANT:
-            raise BadRecordError.of_record("has tool_calls, which only the assistant can make")
+            raise UnusableRecordError.of_record("has tool_calls, which only the assistant can make")
         if type(calls) is not list:
             calls = [calls]
         message["tool_calls"] = list(map(_call, calls))
 
     # A template would print these within the assistant's turn, where they would be targets.
     if message.pop("tool_responses", None):
-        raise BadRecordError.of_record(
+        raise UnusableRecordError.of_record(
             "has tool_responses. Give each as a message with the role 'tool'."
         )
     return bool(calls)
@@ -376,7 +378,7 @@ def _settle_reasoning(message: Message) -> bool:
         return False
     reasoning = given[0]
     if type(reasoning) is not str:
-        raise BadRecordError.of_record(
+        raise UnusableRecordError.of_record(
             f"has {reasoning!r:.60} for its reasoning, which is not text"
         )
     message.update(with_reasoning({}, reasoning))
@@ -389,7 +391,7 @@ def _pop_weight(node: Message) -> int:
     for flag in [key for key in node if key in FLAGS]:
         value = node.pop(flag)
         if value not in (0, 1):
-            raise BadRecordError.of_record(
+            raise UnusableRecordError.of_record(
                 f"has {value!r:.40} for {flag!r}, but a weight is 0 or 1, or false or true. Use "
                 "map to mend that key, or to take it out."
             )
@@ -405,13 +407,15 @@ def _call(given: Any) -> Message:
     if type(given) is dict:
         function = given.get("function") or given
     if type(function) is not dict or type(function.get("name")) is not str:
-        raise BadRecordError.of_record(f"has the tool call {given!r:.80}, which names no function")
+        raise UnusableRecordError.of_record(
+            f"has the tool call {given!r:.80}, which names no function"
+        )
 
     arguments = function.get("arguments")
     if arguments in (None, ""):
         arguments = {}
     if type(_parsed(arguments, "arguments")) is not dict:
-        raise BadRecordError.of_record(
+        raise UnusableRecordError.of_record(
             f"has {arguments!r:.60} for arguments, which is no JSON object"
         )
 
@@ -431,7 +435,7 @@ def _content(content: Any, role: str) -> Any:
     if _is_list_of_parts(content, role):
         return list(map(_text_part, content)) if content else ""
     if role != TOOL:
-        raise BadRecordError.of_record(
+        raise UnusableRecordError.of_record(
             f"has {content!r:.60} for its content, which is not text. Use map to make it text."
         )
     return json.dumps(content, ensure_ascii=False)
@@ -452,12 +456,12 @@ def _text_part(given: Message) -> Message:
     if "text" not in part and "value" in part:
         part["text"] = part.pop("value")
     if part.get("type") != "text" or type(part.get("text")) is not str:
-        raise BadRecordError.of_record(
+        raise UnusableRecordError.of_record(
             f"has the part {given!r:.60}, but only text can be tokenized. Use map to rewrite such "
             "parts."
         )
     if not _pop_weight(part):
-        raise BadRecordError.of_record(
+        raise UnusableRecordError.of_record(
             "has a part with no loss, but only a whole message can have none. Use map to move "
             "that flag to the message, or to take it out."
         )

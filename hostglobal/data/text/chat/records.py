@@ -25,7 +25,7 @@ from hostglobal.base.errors import suggest
 from hostglobal.data.dataset import Dataset, Shard
 from hostglobal.data.examples.columns import paths_in, top_key, value_in
 from hostglobal.data.text.chat.messages import is_plain_text
-from hostglobal.data.text.findings import BadRecordError
+from hostglobal.data.text.findings import UnusableRecordError
 
 # Columns that are used wherever a record has them.
 SYSTEM = "system"
@@ -144,7 +144,7 @@ class Record:
             if is_optional and self._records.any_has(name):
                 return None
             choices = suggest(name, self.column_names())
-            raise BadRecordError.of_missing_column(
+            raise UnusableRecordError.of_missing_column(
                 name, f"{choices} If records have another name for it, pass that name instead."
             ) from None
         return self._records.as_written(value, name)
@@ -231,7 +231,7 @@ def _with_integers(value: Any, path: Path, was_widened: Callable[[Path], bool]) 
         return value
 
     if abs(value) >= _EXACT_BELOW:
-        raise BadRecordError.of_record(
+        raise UnusableRecordError.of_record(
             f"has {value!r} in {'.'.join(path)!r}, which pandas may have rounded. Pass the "
             "Parquet file or the Arrow table itself."
         )

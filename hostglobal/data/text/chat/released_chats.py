@@ -38,7 +38,7 @@ from hostglobal.data.text.chat.records import (
     Record,
     ShardRecords,
 )
-from hostglobal.data.text.findings import DROPPED, BadRecordError
+from hostglobal.data.text.findings import DROPPED, UnusableRecordError
 from hostglobal.data.text.released_tokens import ReleasedEntry
 from hostglobal.data.text.tokenizer import Tokenizer
 
@@ -103,7 +103,7 @@ def _given_messages(record: Record, columns: Columns) -> list[Any]:
     for name in filter(None, columns.names):
         try:
             messages += listed(record.column(name), name, USER)
-        except BadRecordError:
+        except UnusableRecordError:
             continue
     return messages
 
@@ -135,12 +135,12 @@ def _has_text_like_json(record: Record, columns: Columns) -> bool:
     for name in filter(None, columns.names):
         try:
             record.column(name)
-        except BadRecordError:  # it has no such column
+        except UnusableRecordError:  # it has no such column
             continue
         try:
             if type(columns.value_of(record, name)) is PlainText:
                 return True
-        except BadRecordError:
+        except UnusableRecordError:
             return True
     return False
 
@@ -151,11 +151,11 @@ def _loses_schemas(record: Record, columns: Columns, formatters: Formatters) -> 
         return False
     try:
         conversations = columns.conversations(record, [])
-    except BadRecordError:
+    except UnusableRecordError:
         return False
     chats = [chat for chat, _ in conversations if chat.tools]
     for formatted in formatters.format(chats, with_texts=False):
-        if isinstance(formatted, BadRecordError):
+        if isinstance(formatted, UnusableRecordError):
             continue
         if any(dropped.kind == TOOL_SCHEMAS for dropped in formatted.dropped):
             return True
@@ -179,7 +179,7 @@ def _todays_reading(record: Record, columns: ChatColumns) -> tuple[list[Any], li
     """A record's messages, and which are targets; or None if it is bad."""
     try:
         (conversation,) = columns.conversations(record, [])
-    except BadRecordError:
+    except UnusableRecordError:
         return None
     return conversation.chat.messages, conversation.is_target
 
@@ -200,7 +200,7 @@ def _released_reading(record: Record, columns: ChatColumns) -> tuple[list[Any], 
             is_empty = value is None or (isinstance(value, str) and not value)
             if role != SYSTEM or not is_empty:
                 whole = whole.followed_by(columns.reader.part(value, name, role))
-    except BadRecordError:
+    except UnusableRecordError:
         return None
 
     numbers = range(len(whole.messages))
@@ -216,7 +216,7 @@ def _lacks_a_question(record: Record, columns: Columns) -> bool:
     """Whether a pair shares only a system message, which was then taken for its prompt."""
     try:
         columns.conversations(record, [])
-    except BadRecordError:
+    except UnusableRecordError:
         messages = _given_messages(record, columns)
         dicts = [message for message in messages if type(message) is dict]
         return any(message.get("role", message.get("from")) == SYSTEM for message in dicts)

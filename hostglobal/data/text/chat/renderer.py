@@ -18,7 +18,7 @@ from hostglobal.base.extras import require
 from hostglobal.data.text.chat import sandbox
 from hostglobal.data.text.chat.messages import Chat
 from hostglobal.data.text.chat.templates import Template
-from hostglobal.data.text.findings import BadRecordError
+from hostglobal.data.text.findings import UnusableRecordError
 
 
 class Renderer:
@@ -58,18 +58,20 @@ class Renderer:
                 f'Pass variables={{"{name}": ...}}, with its text or with "" for none.'
             )
 
-    def render(self, chats: Sequence[Chat], *, prompt: bool = False) -> list[str | BadRecordError]:
+    def render(
+        self, chats: Sequence[Chat], *, prompt: bool = False
+    ) -> list[str | UnusableRecordError]:
         """The text of each, or why the template refuses it. `prompt` adds a generation prompt."""
         # Each is pickled alone, since its limits go by its size.
         requests = [pickle.dumps(_variables_of(chat, prompt)) for chat in chats]
-        results: list[str | BadRecordError] = []
+        results: list[str | UnusableRecordError] = []
         for status, reply in self._ask(requests):
             if status == sandbox.OK:
                 results.append(reply)
             elif status == sandbox.LIMIT:
                 raise SourceError(f"{self.name} {reply}. Use another template.")
             else:
-                refusal = BadRecordError.of_record(
+                refusal = UnusableRecordError.of_record(
                     f"is refused by {self.name} ({reply}). Use map to give such records the form "
                     "that it takes, or pass another template."
                 )

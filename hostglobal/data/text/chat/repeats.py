@@ -7,7 +7,7 @@ have their last question in both, or the whole conversation before the last answ
 from typing import Any
 
 from hostglobal.data.text.chat.messages import ASSISTANT, SYSTEM_ROLES, USER, Message, Part, text_of
-from hostglobal.data.text.findings import BadRecordError
+from hostglobal.data.text.findings import UnusableRecordError
 
 
 def joined_once(prompt: Part, later: Part, name: str, *, is_question: bool) -> Part:
@@ -32,7 +32,7 @@ def joined_once(prompt: Part, later: Part, name: str, *, is_question: bool) -> P
     if turns is None:
         asks_again = prompt.last_role() == USER and later_turns.messages[0]["role"] == USER
         if is_question and asks_again:
-            raise BadRecordError.of_column(
+            raise UnusableRecordError.of_column(
                 name,
                 "starts with neither its prompt nor an answer. To use only "
                 f'its messages, pass column="{name}". To use both questions, join them with map.',
@@ -43,7 +43,7 @@ def joined_once(prompt: Part, later: Part, name: str, *, is_question: bool) -> P
         return prompt_system.followed_by(turns)
     later_text = "\n".join(map(text_of, later_system.messages))
     if not all(text_of(message).strip() in later_text for message in prompt_system.messages):
-        raise BadRecordError.of_column(
+        raise UnusableRecordError.of_column(
             name,
             "repeats its prompt, but with another system message. Use map to keep one of them, or "
             "to join them.",

@@ -11,7 +11,7 @@ from typing import Any
 from hostglobal.data.text.chat.messages import ASSISTANT, TOOL, Chat, plain, text_of
 from hostglobal.data.text.chat.outlines import placeholder
 from hostglobal.data.text.chat.renderer import Renderer
-from hostglobal.data.text.findings import BadRecordError
+from hostglobal.data.text.findings import UnusableRecordError
 
 Schema = dict[str, Any]
 
@@ -33,7 +33,7 @@ def schemas_in(value: Any, name: str) -> list[Schema]:
     except (ValueError, TypeError):
         are_objects = False
     if not are_objects:
-        raise BadRecordError.of_column(
+        raise UnusableRecordError.of_column(
             name,
             f"is {value!r:.60}, not a list of JSON schemas. Use map to mend that column, or to "
             "take it out.",
@@ -99,7 +99,7 @@ class SchemaCheck:
         probe = chat._replace(tools=[renamed])
         (text,) = self._renderer.render([probe], prompt=self._prompt)
         # A template that refuses the made-up tool does look at its tools.
-        prints = isinstance(text, BadRecordError) or _PROBE_NAME in text
+        prints = isinstance(text, UnusableRecordError) or _PROBE_NAME in text
         if len(self._answers) < _ANSWERS_KEPT:
             self._answers[key] = prints
         return prints

@@ -18,7 +18,7 @@ from hostglobal.base.errors import ConfigError, SourceError, summarise
 from hostglobal.base.extras import require
 from hostglobal.base.settings import is_url
 from hostglobal.data.text.chat.messages import plain
-from hostglobal.data.text.findings import BadRecordError
+from hostglobal.data.text.findings import UnusableRecordError
 from hostglobal.data.text.tokenizer import folder_of, hub_arguments
 from hostglobal.io.cache import hub_copies
 from hostglobal.io.storage.files import MissingError
@@ -102,7 +102,7 @@ def _checked_variables(variables: Any) -> dict[str, Any]:
         )
     try:
         return dict(plain(variables))
-    except BadRecordError:
+    except UnusableRecordError:
         raise ConfigError(f"variables must be JSON-able, but is {variables!r:.80}.") from None
 
 

@@ -1,6 +1,6 @@
-"""`Partition`: a dataset's examples sorted into named groups, in one pass that the cache keeps.
+"""`Grouping`: a dataset's examples sorted into named groups, in one pass that the cache keeps.
 
-A filter, a split, `groups`, length buckets and the starts of windows are all partitions. Each gives
+A filter, a split, `groups`, length buckets and the starts of windows are all groupings. Each gives
 only a function that sorts one shard, and gets a view for each group.
 
 There is an entry for each shard. Its summary has `groups`, with a row for each: the group's name,
@@ -25,7 +25,7 @@ from hostglobal.base.errors import SourceError
 from hostglobal.base.permutations import scramble
 from hostglobal.data.dataset import Dataset, Shard
 from hostglobal.data.index_map import NO_INDICES, Kept, Subset, count_by_block, digest_of_numbers
-from hostglobal.data.selection import Selected, Side
+from hostglobal.data.selection import Side, SubsetView
 from hostglobal.io.cache.builder import build
 from hostglobal.io.cache.entries import Contents, Entries, Job, Kind, Recipe, Summary
 from hostglobal.io.cache.keys import Reworded
@@ -62,7 +62,7 @@ class _Members:
     blocks: dict[int, list[int]] = dataclasses.field(default_factory=dict)  # if not abridged
 
 
-class Partition:
+class Grouping:
     """Sorts a dataset's examples into groups, or finds that in the cache.
 
     Args:
@@ -89,7 +89,7 @@ class Partition:
         self.summaries = list(self._entries.summaries)
         self._members = _members_by_name(self.summaries)
 
-        # Views outlast the partition, and need no more of a summary than its salt.
+        # Views outlast the grouping, and need no more of a summary than its salt.
         self._salts = np.array([summary["salt"] for summary in self.summaries], np.uint64)
         self._entries.free_summaries("salt")
         _forget_released_cuts(keys)
@@ -99,12 +99,12 @@ class Partition:
         """Those of the groups that have examples, sorted."""
         return sorted(self._members)
 
-    def view(self, name: str, side: Side | None = None) -> Selected:
+    def view(self, name: str, side: Side | None = None) -> SubsetView:
         """The view of a group that has examples."""
         subset = _Stored(
             self._entries, self._salts, self._dataset.starts, name, self._members[name]
         )
-        return Selected(self._dataset, subset, side=side, is_remote=self._entries.is_remote)
+        return SubsetView(self._dataset, subset, side=side, is_remote=self._entries.is_remote)
 
 
 def _members_by_name(summaries: Sequence[Summary]) -> dict[str, _Members]:
@@ -123,15 +123,15 @@ def _members_by_name(summaries: Sequence[Summary]) -> dict[str, _Members]:
 
 def keep_where(
     dataset: Dataset, key: Any, is_kept: Callable[[Shard[Dataset]], np.ndarray]
-) -> Selected:
+) -> SubsetView:
     """The view of the examples that a function keeps, which gives a bool for each of a shard's.
 
-    `key` is as for `Partition`.
+    `key` is as for `Grouping`.
     """
-    partition = Partition(dataset, key, functools.partial(_assign_kept, is_kept))
-    if not partition.names:
+    grouping = Grouping(dataset, key, functools.partial(_assign_kept, is_kept))
+    if not grouping.names:
         raise SourceError(f"the view keeps none of {len(dataset):,} examples. Loosen it.")
-    return partition.view("kept")
+    return grouping.view("kept")
 
 
 def _assign_kept(
