@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 
 from hostglobal.base import settings
-from hostglobal.base.errors import printable, size_of
+from hostglobal.base.errors import ConfigError, printable, size_of
 from hostglobal.io.cache.inventory import Inventory, Item
 from hostglobal.io.cache.store import Store
 
@@ -33,6 +33,8 @@ def _add_action(
 
 
 def main(args: argparse.Namespace) -> None:
+    if args.cache == "":  # as an unset variable gives
+        raise ConfigError("--cache is empty. Name a folder or a URL, or leave it out.")
     settings.configure(cache=args.cache)
     store = Store()
     inventory = Inventory(store)

@@ -9,6 +9,7 @@ import time
 
 import pytest
 
+import hostglobal as hg
 from hostglobal.cli import main
 from tests.data.text.corpus import write_jsonl
 from tests.helpers import FIXTURES
@@ -103,6 +104,41 @@ def test_checksums_go_only_with_all_the_rest_and_others_files_never(folder, cach
     assert main(["cache", "remove", *(row[0] for row in listed(capsys))]) == 0
     assert list(files_of(cache_folder).values()) == [b"not ours"]
     assert outside.exists()
+
+
+def test_data_that_is_named_by_hashes_is_not_taken_for_the_caches(folder, cache_folder, capsys):
+    kinds = [row[1] for row in listed(capsys)]
+    names = [f"cats/{'0' * 32}", f"cats/{'1' * 32}.bin", f"jsonl/{'2' * 32}.jpg"]
+    (cache_folder / "cats").mkdir()
+    for name in names:
+        (cache_folder / name).write_text("a photo")
+
+    rows = listed(capsys)
+    assert [row[1] for row in rows] == kinds
+    assert main(["cache", "remove", *(row[0] for row in rows)]) == 0
+    assert set(files_of(cache_folder)) == {cache_folder / name for name in names}
+
+
+def test_tokens_on_another_disk_are_listed_and_removed(folder, cache_folder, capsys):
+    sizes = [row[2] for row in listed(capsys)]
+    disk = (cache_folder / "tokenized").rename(folder / "disk")
+    (cache_folder / "tokenized").symlink_to(disk)
+
+    rows = listed(capsys)
+    assert [row[2] for row in rows] == sizes
+    assert main(["cache", "remove", *(row[0] for row in rows)]) == 0
+    assert files_of(disk) == {}
+
+
+def test_the_samples_of_functions_go_only_with_all_the_rest(folder, capsys):
+    hg.sources.jsonl(folder / "0.jsonl").map(dict, version=1)
+    assert main(["cache", "remove", *ids_of("checks", capsys)]) == 1
+    assert "by which a changed function is noticed" in capsys.readouterr().err
+
+
+def test_an_unset_variable_does_not_stand_for_the_default_cache(folder, capsys):
+    assert main(["cache", "remove", "--cache", "", *ids_of("packed", capsys)]) == 1
+    assert "--cache is empty" in capsys.readouterr().err
 
 
 def test_what_a_release_wrote_is_listed_by_kind_and_can_be_removed(

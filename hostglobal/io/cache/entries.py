@@ -402,6 +402,12 @@ def _problem_in(read: Callable[[], object]) -> str | None:
 # One entry's file.
 
 
+def is_entry(store: Store, name: str) -> bool:
+    """Whether a file starts as an entry does, of any kind or version."""
+    start_of_file = store.read(name, len(_MAGIC))
+    return start_of_file is not None and start_of_file[0] == _MAGIC
+
+
 def read_entry(
     store: Store, name: str, version: int, size: int | None = _USUAL_SUMMARY_BYTES
 ) -> Entry | None:

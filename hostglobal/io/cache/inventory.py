@@ -5,8 +5,9 @@ one item, with all the files of the entries that it lists. What no manifest list
 item for each kind. That is the small entries that stand alone, what an interrupted build has left,
 and what release 0.1 wrote, whose manifests have no names.
 
-Only files that a listing of the cache has found, and that are named as ours are, are ever removed.
-Neither an ID nor a name in a manifest becomes a path.
+A cache may share its folder with a user's data, and that may well be named by hashes too. So a
+file counts only if it is named as ours are, and lies in a folder where an entry is found. Only
+files that a listing has found are ever removed: no ID, and no name in a manifest, becomes a path.
 """
 
 import collections
@@ -22,6 +23,7 @@ from typing import NamedTuple
 
 from hostglobal.base.errors import ConfigError, SourceError, printable
 from hostglobal.io.cache import manifests, replacements
+from hostglobal.io.cache.entries import is_entry
 from hostglobal.io.cache.store import Store
 from hostglobal.io.storage import background, remote
 from hostglobal.io.storage.folders import folder_at
@@ -29,7 +31,18 @@ from hostglobal.io.storage.local import naming_errors
 from hostglobal.io.storage.urls import Url
 
 # A kind's folder and a hash, and then the suffix of a sidecar or of a pointer.
-_OUR_NAME = re.compile(r"[\w-]+/[0-9a-f]{32}(\.[\w.]+)?")
+_OUR_NAME = re.compile(r"[\w-]+/[0-9a-f]{32}(\.(bin|idx|mask|data|ends|crc|latest))?")
+# These are no entries: copies from the hub, and an earlier release's indexes.
+_OUR_OTHER_NAME = re.compile(
+    r"tokenizers/[0-9a-f]{32}(\.chat)?\.json(\.sha256)?|tfrecord/[0-9a-f]{32}\.idx"
+)
+_TRIED_IN_A_FOLDER = 8  # files, of which one must be an entry; the others may be damaged
+
+# The kinds that tell what is out of date. Without them, stale entries would be used again.
+_GUARDS = {
+    replacements.KIND.folder: "the checksums by which a replaced file is noticed",
+    "checks": "the samples by which a changed function is noticed",
+}
 _ID_DIGITS = 10
 _REQUESTS_AT_ONCE = 16
 
@@ -81,7 +94,7 @@ class Inventory:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._at_once = _REQUESTS_AT_ONCE if store.is_remote else 1
-        self._files = _list_files(store.root)
+        self._files = _list_files(store)
 
         # An entry's files are its own and its sidecars, whose names only add a suffix.
         self._files_of: dict[str, list[str]] = collections.defaultdict(list)
@@ -176,12 +189,11 @@ class Inventory:
                     f"{id_!r:.80}, so nothing was removed. `hostglobal cache list` shows the IDs."
                 )
 
-        # Without these, a file that has replaced another would get that other's entries.
         for item in self.items:
-            if item.kind == replacements.KIND.folder and item.id in ids and known - set(ids):
+            if item.kind in _GUARDS and item.id in ids and known - set(ids):
                 raise ConfigError(
-                    f"{item.id} has the checksums by which a replaced file is noticed, so nothing "
-                    "was removed. Leave it out, or remove it together with all the rest."
+                    f"{item.id} has {_GUARDS[item.kind]}, so nothing was removed. Leave it out, or "
+                    "remove it together with all the rest."
                 )
 
     def _released_manifests_of(self, names: Collection[str]) -> set[str]:
@@ -230,20 +242,31 @@ def _place_in_list(item: Item) -> tuple[object, ...]:
     return item.first_file is None, item.first_file or "", item.kind, item.written, item.id
 
 
-def _list_files(root: Path | Url) -> dict[str, _Stored]:
+def _list_files(store: Store) -> dict[str, _Stored]:
     """The cache's files by name, without its drafts, its locks, and whatever is not ours."""
+    root = store.root
     if isinstance(root, Url):
         files = {name: _Stored(*facts) for name, facts in remote.sizes_and_times(root).items()}
     else:
         files = _list_on_disk(root)
-    return {name: stored for name, stored in files.items() if _OUR_NAME.fullmatch(name)}
+
+    names_by_folder = collections.defaultdict(list)
+    for name in filter(_OUR_NAME.fullmatch, files):
+        names_by_folder[_kind_of(name)].append(name)
+
+    our_names = list(filter(_OUR_OTHER_NAME.fullmatch, files))
+    for names in names_by_folder.values():
+        bare_names = [name for name in names if "." not in name]
+        if any(is_entry(store, name) for name in bare_names[:_TRIED_IN_A_FOLDER]):
+            our_names += names
+    return {name: files[name] for name in our_names}
 
 
 def _list_on_disk(root: Path) -> dict[str, _Stored]:
-    """The files one folder down. It follows no link, since that may lead out of the cache."""
+    """The files one folder down. A folder may be a link, as to a larger disk for tokens."""
     files = {}
     for folder in _scan(root):
-        if not folder.is_dir(follow_symlinks=False):
+        if not folder.is_dir():
             continue
         for file in _scan(Path(folder.path)):
             with contextlib.suppress(FileNotFoundError):  # a draft, or another process removed it
