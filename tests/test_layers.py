@@ -79,3 +79,25 @@ def test_the_architecture_page_names_real_modules_and_what_is_in_them():
     assert len(definitions) >= 10
     for name, module in definitions:
         assert re.search(rf"^(class|def) {name}\b", (PACKAGE / module).read_text(), re.M), name
+
+
+def test_the_architecture_page_lists_every_folder_of_the_cache():
+    page = (ROOT / "docs/reference/architecture.md").read_text()
+    folders = set()
+    for path in PACKAGE.rglob("*.py"):
+        text = path.read_text()
+        folders.update(re.findall(r'\bKind\("([\w-]+)"', text))
+        if "formats" in path.parts:
+            folders.update(re.findall(r'^    name = "(\w+)"$', text, re.M))
+    listed = re.findall(r"`([\w-]+)`", " ".join(re.findall(r"^\| (`.*?) \|", page, re.M)))
+    assert len(folders) > 20 and folders <= set(listed)
+
+
+def test_docstrings_and_comments_name_real_modules():
+    modules = [path.as_posix() for path in [*PACKAGE.rglob("*.py"), *ROOT.glob("tests/**/*.py")]]
+    missing = []
+    for path in PACKAGE.rglob("*.py"):
+        for name in re.findall(r"(?<![\w.-])[a-z_][\w/]*\.py\b", path.read_text()):
+            if not any(module.endswith(f"/{name}") for module in modules):
+                missing.append(f"{path.relative_to(PACKAGE)} names {name}")
+    assert not missing

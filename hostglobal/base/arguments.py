@@ -19,6 +19,10 @@ ITERATOR_ALLOW_NAMES = ("equal-leaves", "changed-data:DIGEST")  # what a `Global
 # For the arguments of sources and steps, from whose annotations the schema of YAML files is made.
 Count = Annotated[int, "0 or more"]
 Positive = Annotated[int, "1 or more"]
+Tokenizer = Annotated[Any, "a tokenizer, its path, or its name on the hub"]
+Template = Annotated[Any, "a chat template, or its path"]
+Token = Annotated[Any, "a token's text or id, or None"]
+AnyColumns = Annotated[Sequence[str], "any number of names, even 0"]
 
 
 def whole_number(name: str, value: object, *, least: int, most: int | None = None) -> int:

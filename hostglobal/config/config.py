@@ -4,6 +4,7 @@ It is what users see of a `Section` (section.py), and adds the parts that need J
 """
 
 import functools
+import inspect
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -27,10 +28,9 @@ from hostglobal.loader.mix import with_epochs
 from hostglobal.stream.agreement.channel import Channel
 from hostglobal.stream.iterator import GlobalIterator
 
-# The keys of a file that are passed on as they are.
-_STREAM_KEYS = ("remainder", "prefetch", "check", "timeout", "name")
-_ITERATOR_KEYS = (*_STREAM_KEYS, "holds")
-_LOADER_KEYS = (*_STREAM_KEYS, "seed", "epochs", "read_threads", "workers", "skip_bad")
+# A file's key goes as it is to the stream's argument of that name, but for these, which are made
+# into objects first.
+_CONVERTED = {"source", "mesh", "partition", "batch_size", "shuffle", "transform", "pad", "allow"}
 
 
 def load_config(path: PathLike, *, overrides: Sequence[str] = ()) -> "Config":
@@ -84,7 +84,7 @@ class Config:
           ConfigError: An argument is invalid, or the mesh does not fit the devices.
         """
         section = self._section
-        arguments = self._arguments(_ITERATOR_KEYS, overrides)
+        arguments = self._arguments(GlobalIterator, overrides)
         arguments.setdefault("allow", allowed_among(section.settings.allow, ITERATOR_ALLOW_NAMES))
         with section.document.advising((), Settings.model_fields):
             return GlobalIterator(host_batches, **arguments)
@@ -106,7 +106,7 @@ class Config:
         section = self._section
         if "batch_size" not in overrides and self.batch_size is None:
             raise section.no_batch_size_error()
-        arguments = self._arguments(_LOADER_KEYS, overrides)
+        arguments = self._arguments(Loader, overrides)
         arguments.setdefault("shuffle", section.shuffle)
         try:
             arguments |= self._open(overrides)
@@ -120,10 +120,11 @@ class Config:
         with section.document.advising((), Settings.model_fields):
             return Loader(**arguments)
 
-    def _arguments(self, keys: Sequence[str], overrides: dict[str, Any]) -> dict[str, Any]:
+    def _arguments(self, stream_type: type, overrides: dict[str, Any]) -> dict[str, Any]:
         """Gives a stream's arguments, from the file and the overrides. Python supplies the rest."""
-        in_file = self._section.settings.given()
-        arguments = {key: in_file[key] for key in keys if key in in_file}
+        in_file = self._section.settings.given(*_CONVERTED)
+        parameters = inspect.signature(stream_type).parameters
+        arguments = {key: value for key, value in in_file.items() if key in parameters}
         arguments["pad"] = self._section.pads
         arguments["batch_size"] = self.batch_size
         arguments["partition"] = self.partition

@@ -1,6 +1,6 @@
 """Imports a function that a file names, from Python's path or else from beside the file.
 
-A process has one module of each name, but two files may each lie beside a `transforms.py`. So a
+A process has one module of each name, but two files may each lie beside a module `tools`. So a
 module whose name an earlier file's folder has taken is imported into a private package of its own
 folder, and the `import` statements of that folder's modules are sent there too. The first folder
 needs none of this.

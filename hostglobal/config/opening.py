@@ -133,10 +133,14 @@ class Node:
                 inner_stages = node.open_by_stages()
                 first_argument.append(inner_stages[-1].source)
                 stages += [stage._replace(depth=stage.depth + 1) for stage in inner_stages]
-        elif self.values.get("data_dir"):
-            # TFDS looks for the dataset within that folder, and not beside this file.
-            first_argument = self.settings.name or self.settings.path
-            options["data_dir"] = self._path_at("data_dir")
+        elif self.kind == "tfds":
+            name = options.pop("name", None)
+            if self.settings.data_dir:
+                # TFDS looks for the dataset within that folder, and not beside this file.
+                first_argument = name or self.settings.path
+                options["data_dir"] = self._path_at("data_dir")
+            else:
+                first_argument = self.paths()
         else:
             first_argument = list(only) or self.paths()
 

@@ -33,8 +33,14 @@ from hostglobal.data.views.lineage import first_shared
 from hostglobal.loader.weights import weight_schedule
 
 _EVALUATION_NAMES = ("eval", "val", "dev", "test")
-# A source's keys that say how a file is cut into records, and so how those are numbered.
-_CUTTING_KEYS = ("kind", "seq_len", "dtype", "by", "header")
+
+# A source's keys that have no part in how a file is cut into records, and so in how those are
+# numbered. Any other key may have, as a new format's may.
+_NOT_CUTTING = {
+    *("path", "paths", "name", "data_dir", "split"),  # which files
+    *("columns", "types", "delimiter", "classes", "raw", "eod_id", "bos_id"),  # what a record has
+    *("allow", "vocab_size"),  # checks
+}
 
 
 def check_overlap(
@@ -183,9 +189,9 @@ class _Reading:
         return sides
 
     @property
-    def cutting(self) -> list[Any]:
+    def cutting(self) -> dict[str, Any]:
         """How its files are cut into records."""
-        return [self.root.values.get(key) for key in _CUTTING_KEYS]
+        return {key: value for key, value in self.root.values.items() if key not in _NOT_CUTTING}
 
 
 def _readings_of(section: Section, name: str) -> list[_Reading]:

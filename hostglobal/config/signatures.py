@@ -43,15 +43,14 @@ _BY_ANNOTATION |= {
     annotation | None: Annotated[value | None, values.Null]
     for annotation, value in _BY_ANNOTATION.items()
 }
-_BY_ANNOTATION[Any] = values.Anything
 
-# These names mean one thing wherever they are used, and say more than their annotations do.
-_BY_NAME: dict[str, Any] = {
-    "tokenizer": values.Place,
-    "template": _BY_ANNOTATION[str | None],
-    "bos": values.Token,
-    "eos": values.Token,
-    "keep": values.Texts,
+# These may be None, or be empty, as they are.
+_BY_ANNOTATION |= {
+    Any: values.Anything,
+    arguments.Tokenizer: values.Place,
+    arguments.Template: _BY_ANNOTATION[str | None],
+    arguments.Token: values.Token,
+    arguments.AnyColumns: values.Texts,
 }
 
 # An entry of a docstring's section: a name, and text that may go on in lines indented further.
@@ -65,7 +64,7 @@ def fields_of(function: Callable[..., Any], docstring: str) -> Fields:
     fields = {}
     for name, parameter in inspect.signature(function).parameters.items():
         description = " ".join(descriptions.get(name, "").split())
-        fields[name] = _value_for(name, annotations[name]), _field(parameter, description)
+        fields[name] = _value_for(annotations[name]), _field(parameter, description)
     return fields
 
 
@@ -87,10 +86,8 @@ def default_of(function: Callable[..., Any], name: str) -> Any:
     return inspect.signature(function).parameters[name].default
 
 
-def _value_for(name: str, annotation: Any) -> Any:
+def _value_for(annotation: Any) -> Any:
     """Gives the type of what a file may write for one argument."""
-    if name in _BY_NAME:
-        return _BY_NAME[name]
     if annotation in _BY_ANNOTATION:
         return _BY_ANNOTATION[annotation]
     if typing.get_origin(annotation) is collections.abc.Callable:

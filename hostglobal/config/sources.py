@@ -29,7 +29,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "zip": of_sources.zip,
 }
 # The keys that make a function's first argument, or that are no argument at all.
-NOT_OPTIONS = ("kind", "then", "path", "paths", "name", "data_dir", "sources")
+NOT_OPTIONS = ("kind", "then", "path", "paths", "sources")
 
 
 class _Folder(WithSteps):

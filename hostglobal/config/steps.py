@@ -9,6 +9,7 @@ what they need to know. `resolved` finds the functions and the paths, when the d
 
 import dataclasses
 import inspect
+import typing
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
@@ -16,6 +17,7 @@ import pydantic
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag
 
 import hostglobal.sources  # noqa: F401, since importing it defines every step
+from hostglobal.base.arguments import Template, Tokenizer
 from hostglobal.config import values
 from hostglobal.config.document import Document
 from hostglobal.config.functions import import_function
@@ -28,6 +30,7 @@ from hostglobal.data.text.tokenizer import names_a_file
 from hostglobal.data.views import conditions
 from hostglobal.data.views.condition_values import Unparsed
 from hostglobal.data.views.filter import Filter
+from hostglobal.data.views.map import Map
 
 
 class StepSettings(Model):
@@ -94,7 +97,7 @@ def _value_of(model: type[StepSettings]) -> Any:
     """Gives the type of what a file may write after a step's name."""
     if model.step_type is Filter:
         return _filter_value(model)
-    if "function" in model.model_fields:
+    if model.step_type is Map:
         return Annotated[model | None, BeforeValidator(_as_function_settings)]
     return model | None
 
@@ -152,19 +155,20 @@ class WithSteps(Model):
 
 def resolved(step: Step, document: Document, keys: Keys) -> Step:
     """Gives the step at these keys with its functions imported, and its files found."""
+    annotations = typing.get_type_hints(type(step), include_extras=True)
     arguments = {}
     for field in dataclasses.fields(step):
         value = getattr(step, field.name)
         value_keys = (*keys, field.name)
         if isinstance(value, NamedFunction):
             value = import_function(value.name, document, (*keys, value.key))
-        elif field.name == "conditions":
+        elif isinstance(step, Filter) and field.name == "conditions":
             value = _as_conditions(value, lambda path: {"file": document.resolve_path(path, keys)})
-        elif field.name == "tokenizer":
+        elif annotations[field.name] == Tokenizer:
             value = document.with_variables(value, value_keys)
             if names_a_file(value, document.folder):  # and not a model on the hub
                 value = document.beside(value)
-        elif field.name == "template" and value and not is_source(value):
+        elif annotations[field.name] == Template and value and not is_source(value):
             value = document.resolve_path(value, value_keys)
         arguments[field.name] = value
     return type(step)(**arguments)

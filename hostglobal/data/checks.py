@@ -52,5 +52,5 @@ def key_of_whole(dataset: Dataset) -> list[Any] | None:
 def stored(shard: Shard[Dataset], check: Any) -> Summary | None:
     """What the cache has for a check on one shard, if anything. It builds nothing."""
     recipe = Recipe(_CHECKS, [shard.derived_key(check)], lambda *_: ({}, b""))
-    entry = Entries(recipe).look(0)
+    entry = Entries(recipe).find(0)
     return None if entry is None else entry.summary

@@ -157,6 +157,11 @@ class Shard(Generic[Owner]):
         return self.dataset.schema.fills_nulls
 
     @property
+    def json_paths(self) -> frozenset[tuple[str, ...]]:
+        """As `Schema.json_paths`, which may differ likewise."""
+        return self.dataset.schema.json_paths
+
+    @property
     def blocking(self) -> Any:
         """As `Storage.blocking`. Shards that agree in this and in their keys have the same cuts."""
         return self.dataset.storage.blocking

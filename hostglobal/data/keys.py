@@ -3,6 +3,9 @@
 A key has the shard's file, the steps that it has been through, and how the settled schema changes
 that file's values. It has nothing else of other files, so adding a file leaves the others' entries
 in use. Stored entries rely on how each key is spelled, so no spelling here may change.
+
+New code needs only `Key(values)`, `then`, `keeping` and `joined_key`. `respelled` and `Reworded`
+are there to find what release 0.1 stored.
 """
 
 import dataclasses

@@ -4,8 +4,8 @@ Slices, `select`, `filter`, `split`, `groups`, `concat` and length buckets are a
 differ only in their `IndexMap`. Since no example changes, every ability of the sources carries
 over: reading by column, counting tokens, and reading any range of tokens.
 
-`SubsetView` is the usual case, in which one source keeps its order and its shards. The other two are
-in views/concat.py and views/select.py.
+`SubsetView` is the usual case, in which one source keeps its order and its shards. The other two
+are in views/concat.py and views/select.py.
 """
 
 import bisect

@@ -12,8 +12,11 @@ import dataclasses
 from collections.abc import Collection
 from typing import Any, ClassVar
 
+from hostglobal.base.digest import digest_of_json
 from hostglobal.base.errors import ConfigError, suggest
+from hostglobal.data import checks
 from hostglobal.data.dataset import Dataset
+from hostglobal.io.cache.keys import text_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,10 +28,11 @@ class Step(abc.ABC):
       is_method: Whether `Source` has it as a method.
       is_in_yaml: Whether a YAML file may have it.
       treats_files_alone: Whether what it makes of one file does not depend on the others. Then
-        `prepare` may share its work among processes.
-      chooses_records: Whether it only leaves records out, and changes none. Two loaders of the same
-        files may then have none in common.
-      joins_records: Whether each of its examples is made of several records.
+        `prepare` may share its work among processes, and a new file leaves its entries in use.
+      chooses_records: Whether it only leaves records out, and changes none. The check that
+        evaluation and training are apart relies on this.
+      joins_records: Whether each of its examples is made of several records. Its view must then
+        have a `joined_name`.
     """
 
     name: ClassVar[str]
@@ -38,8 +42,18 @@ class Step(abc.ABC):
     joins_records: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
-        if "name" in vars(cls):
-            STEP_TYPES.append(cls)
+        if "name" not in vars(cls):
+            return
+
+        # One name may stand for two steps, if only Python has the one and only YAML the other.
+        for other in STEP_TYPES:
+            are_both_methods = cls.is_method and other.is_method
+            are_both_in_yaml = cls.is_in_yaml and other.is_in_yaml
+            if other.name == cls.name and (are_both_methods or are_both_in_yaml):
+                raise TypeError(
+                    f"{cls.__name__} and {other.__name__} are both called {cls.name!r}. Rename one."
+                )
+        STEP_TYPES.append(cls)
 
     @abc.abstractmethod
     def apply(self, dataset: Dataset) -> Dataset:
@@ -58,6 +72,19 @@ class Step(abc.ABC):
     def key(self) -> Any:
         """Its name and its arguments, for the key of an entry. The arguments must be JSON."""
         return [self.name, dataclasses.asdict(self)]
+
+    def key_on(self, dataset: Dataset) -> Any:
+        """All that its result for one of a dataset's shards depends on, beside that shard.
+
+        That is its `key`, and all the other shards unless it `treats_files_alone`. It is None if
+        one of those has no key.
+        """
+        if self.treats_files_alone:
+            return self.key
+        whole = checks.key_of_whole(dataset)
+        if whole is None:
+            return None
+        return [self.key, digest_of_json(text_of(whole))]
 
 
 @dataclasses.dataclass(frozen=True)

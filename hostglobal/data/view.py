@@ -1,11 +1,12 @@
 """`View`: a dataset whose examples are made from those of other datasets, its *sources*.
 
 A view states its sources and an `IndexMap`, and gives `fetch` and `identity`. Origins and reading
-ahead follow from the map, here and nowhere else. A view that leaves its examples as they are needs
-less still: see selection.py.
+ahead follow from the map, here and nowhere else. Most steps need no class of their own: those that
+choose examples have views/grouping.py, and those that change them have views/changing.py.
 
-By default a view has its first source's shards, schema, storage and blocks. It has no key and no
-count of tokens, so nothing that a step may have changed is passed on unless the view says so.
+By default a view has its first source's shards, schema, storage and blocks, so one that changes
+columns must replace `schema`. It has no count of tokens, and no key. Until its `shard_type` gives
+one, such as `self.source.key.then(step.key)`, nothing that is made from it is cached.
 """
 
 from collections.abc import Sequence
@@ -36,6 +37,10 @@ class ViewShard(Shard[Owner]):
     @property
     def fills_nulls(self) -> bool:
         return self.source.fills_nulls
+
+    @property
+    def json_paths(self) -> frozenset[tuple[str, ...]]:
+        return self.source.json_paths
 
     @property
     def blocking(self) -> Any:

@@ -10,6 +10,7 @@ What the stream is, with no mesh and no threads
     parts.py             Opens each part, and refuses an order that would not fit in memory.
     part_views.py        What a loader may put around a part: blocks, or a label.
     mix_checks.py        Refuses parts that do not belong together.
+    alike.py, trials.py  Try the parts' examples and the user's transform, before step 0.
     spec.py, budget.py   `StreamSpec`: the example at each position, and the positions of each step.
     order/               The arithmetic behind that.
 
@@ -17,12 +18,14 @@ How one host reads a step
     host_rows.py         Which rows of each step are this host's.
     read_ahead.py        Starts on the reads of the coming steps.
     traffic.py           Counts the bytes that are fetched, for `stats`.
-    read.py              Fetches, decodes, transforms and stacks. workers/ shares that work out.
+    read.py              Fetches, decodes and transforms (processing.py), and stacks (collate.py).
+                         workers/ shares that work out.
     feed.py              `LoaderFeed`, which hands those rows to a `Stream` (in stream/). The stream
                          prefetches, agrees with the other hosts, and lifts.
 
 How a run goes on
     state.py             Writes a state: a position, and a fingerprint of what leads up to it.
+                         sampled_leaves.py tells apart sources that have no fingerprint.
     restoring.py         Reads one. It names the modules that help it.
 
 What is built on a loader: explaining/ and results/.
@@ -42,6 +45,7 @@ block     Consecutive examples that are read together, such as a row group.
 lane      Under `Blocks`, one of the runs of blocks that a batch draws on side by side.
 bucket    Under a `Budget`, the examples that are padded to one length.
 share     The rows of a global batch that one host reads.
-lost row  One that became padding under `skip_bad`. The *real* rows are all but those that pad the
-          stream's last batch.
+slot      A row's number within its host's share.
+lost row  One that became padding under `skip_bad`. Its *fate* is a sentence that says why. The
+          *real* rows are all but those that pad the stream's last batch.
 """

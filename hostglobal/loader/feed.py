@@ -63,7 +63,7 @@ class LoaderFeed:
     def __init__(
         self,
         spec: StreamSpec,
-        read: BatchReader,
+        reader: BatchReader,
         identity: StreamIdentity,
         rows: Rows,
         options: Options,
@@ -72,7 +72,7 @@ class LoaderFeed:
     ) -> None:
         self.spec = spec
         self.parallel: ParallelReader | None = None
-        self._read = read
+        self._reader = reader
         self._identity = identity
         self._rows = rows
         self._lifter = rows.lifter
@@ -84,7 +84,7 @@ class LoaderFeed:
         self._meter = meter
 
         # With a transform, the parts were compared when the loader was made.
-        self._must_compare_parts = read.processor.transform is None
+        self._must_compare_parts = reader.processor.transform is None
         self.start = self.seek(None)
 
     def seek(self, place: Place | None) -> Place:
@@ -122,37 +122,36 @@ class LoaderFeed:
             if not self._ahead:
                 return None
             step = self._ahead.popleft()
-            share, real_rows, stop, length, where, _ = step
             if self._must_compare_parts:
-                check_untransformed(self.spec, self._read, self._start_position, where)
+                check_untransformed(self.spec, self._reader, self._start_position, step.where)
                 self._must_compare_parts = False
-            self._log_rests(stop)
+            self._log_rests(step.stop)
+            return self._host_batch(step, self._read_step(step))
 
-            read = self._read_step(step)
-            seconds = read.seconds
+    def _host_batch(self, step: PlannedStep, read: Read) -> HostBatch:
+        """Pads the examples that were read, and gives each leaf its own rows of them."""
+        share = step.share
+        real_slots = _real_slots(step)
+        lost = {slot: fate for slot, fate in read.lost.items() if slot < real_slots}
 
-            # The real rows come first in a batch, so they fill this host's first slots.
-            real_slots = len(share.rows)
-            if real_rows < share.size:
-                real_slots = int(share.rows.searchsorted(real_rows))
-            lost = {slot: fate for slot, fate in read.lost.items() if slot < real_slots}
+        # Padding needs to know which examples the batch has, and the width of their bucket.
+        examples = read
+        located = step.where
+        width = step.length
+        if read.batch is None:
+            located, examples = self._any_good_example(step, read)
+            width = None  # it may be of any bucket
+        elif lost:
+            located = step.where.select(_kept_slots(real_slots, lost))
 
-            stacked = where  # the examples that `read.batch` has
-            width = length
-            if read.batch is None:
-                stacked, read = self._any_good_example(step, read)
-                width = None  # it may be of any bucket
-            elif lost:
-                stacked = where.select(_kept_slots(real_slots, lost))
-
-            batch = read.batch
-            untyped_leaves = read.untyped_leaves
-            ragged = None
-            if self._padder is not None:
-                name_row = functools.partial(self._name_row, stacked)
-                batch, ragged = self._padder.dense(batch, name_row, width)
-                untyped_leaves |= ragged.untyped_leaves
-            leaves, treedef = self._lifter.flatten(batch, copy=False)
+        batch = examples.batch
+        untyped_leaves = examples.untyped_leaves
+        ragged = None
+        if self._padder is not None:
+            name_row = functools.partial(self._name_row, located)
+            batch, ragged = self._padder.dense(batch, name_row, width)
+            untyped_leaves |= ragged.untyped_leaves
+        leaves, treedef = self._lifter.flatten(batch, copy=False)
 
         # Usually every leaf needs just the rows that were read, and nothing is copied.
         is_only_for_shapes = real_slots == 0
@@ -161,7 +160,7 @@ class LoaderFeed:
             leaves = self._rows_of_each_leaf(share, leaves, treedef, kept_slots)
             if self._padder is not None and ragged is not None and not len(kept_slots):
                 # The example that gave the shapes is in no row, so its length must not count.
-                leaves = self._padder.resized(leaves, treedef, self._padder.shortest(length))
+                leaves = self._padder.resized(leaves, treedef, self._padder.shortest(step.length))
                 ragged = ragged._replace(values=0)
 
         lost_rows = {
@@ -170,15 +169,15 @@ class LoaderFeed:
         return HostBatch(
             leaves,
             treedef,
-            cursor=stop,
+            cursor=step.stop,
             owned=True,
-            real_rows=real_rows,
+            real_rows=step.real_rows,
             untyped_leaves=untyped_leaves,
             size=share.size,
             ragged=ragged,
             lost=lost_rows,
-            seconds=seconds,
-            length=length,
+            seconds=read.seconds,
+            length=step.length,
         )
 
     def _plan_ahead(self) -> None:
@@ -213,10 +212,10 @@ class LoaderFeed:
             # The user's code reuses a buffer, so the rest of the run does without threads.
             self.parallel.close()
             self.parallel = None
-        return self._read(step.where, step.requests)
+        return self._reader(step.where, step.requests)
 
     def _name_row(self, where: Located, row: int) -> str:
-        return f"index {self._read.name(where, row)}"
+        return f"index {self._reader.name(where, row)}"
 
     def _any_good_example(self, step: PlannedStep, failed: Read) -> tuple[Located, Read]:
         """Reads one example for its shapes, for a host whose own rows of a step are all bad.
@@ -284,6 +283,13 @@ class LoaderFeed:
 
     def state_file(self) -> tuple[str, int]:
         return "loader.json", self._lifter.grid.hosts[0]
+
+
+def _real_slots(step: PlannedStep) -> int:
+    """How many of this host's rows are real. Those come first in a batch, and so in its slots."""
+    if step.real_rows == step.share.size:
+        return len(step.share.rows)
+    return int(step.share.rows.searchsorted(step.real_rows))
 
 
 def _kept_slots(real_slots: int, lost: Mapping[int, str]) -> np.ndarray:

@@ -5,7 +5,7 @@ checkpoint.
 
 Several hosts often have the same state, and the checkpoint's folder may or may not be shared. So
 each host takes a `Snapshot` when a save begins, and the checkpointer's way of committing decides
-which of them write it. `integrations/orbax.py` does that for Orbax's handlers, and
+which of them write it. `hostglobal/checkpoint.py` does that for Orbax's handlers, and
 `write_for_orbax_v1` for its v1 API. A `folder` here is a `Path`, or anything like one.
 """
 

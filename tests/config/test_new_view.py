@@ -28,11 +28,14 @@ def printed(*words):
     return out.getvalue()
 
 filling._GROUP_BYTES = 1
+PREFIX = ["source.then=[prefix: {words: so}]"]
 print(json.dumps({
     "share": printed("prepare", "run.yaml", "--share", "0/2", "--workers", "1"),
     "prepare": printed("prepare", "run.yaml", "--workers", "1"),
     "python": [int(example["id"]) for example in hg.sources.jsonl("*.jsonl").wordy(3)],
     "yaml": [batch["id"].tolist() for batch in hg.load_config("run.yaml").loader()],
+    "changed": hg.sources.jsonl("*.jsonl").prefix("a b").wordy(6)[0]["text"],
+    "changed in yaml": next(hg.load_config("run.yaml", overrides=PREFIX).loader())["text"].value[0],
     "schema": printed("schema"),
     "explain": printed("explain", "run.yaml", "--hosts", "2", "--steps", "1", "--json"),
     "mistake": printed("prepare", "run.yaml", "--set", "source.then=[wordy: {word: 3}]"),
@@ -42,9 +45,9 @@ print(json.dumps({
 
 def test_a_view_is_one_new_file(tmp_path, monkeypatch):
     recipe = (ROOT / "CONTRIBUTING.md").read_text().partition("## Adding a view")[2]
-    name, code = re.search(r"```python\n# (\S+)\n(.*?)```", recipe, re.DOTALL).groups()
     shutil.copytree(ROOT / "hostglobal", tmp_path / "hostglobal")
-    (tmp_path / "hostglobal/data/views" / name).write_text(code)
+    for name, code in re.findall(r"```python\n# (\S+)\n(.*?)```", recipe, re.DOTALL):
+        (tmp_path / "hostglobal/data/views" / name).write_text(code)
 
     (tmp_path / "run.yaml").write_text(RUN)
     for file, ids in (("a.jsonl", [1, 3, 4]), ("b.jsonl", [2, 5, 6])):
@@ -56,6 +59,8 @@ def test_a_view_is_one_new_file(tmp_path, monkeypatch):
 
     assert results["python"] == [3, 4, 5, 6]
     assert results["yaml"] == [[3, 4], [5, 6]]
+    assert results["changed"] == "a b word word word word "
+    assert results["changed in yaml"] == "so word "
     assert "indexed 1 files, selected from 1," in results["share"]
     assert "indexed 1 files, selected from 1," in results["prepare"]
     assert re.search(r"wordy +4 examples", results["prepare"])

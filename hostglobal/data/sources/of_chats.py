@@ -65,14 +65,14 @@ class Chat(Step):
       >>> chats = hg.sources.chats(records, tokenizer="HuggingFaceTB/SmolLM2-135M-Instruct")
     """
 
-    tokenizer: Any
-    template: Any = None
+    tokenizer: arguments.Tokenizer
+    template: arguments.Template = None
     variables: Mapping[str, Any] | None = None
     column: str | Sequence[str] = "messages"
     train_on: Literal["assistant", "last", "all"] | None = "assistant"
     special: Special = "error"
     bad: Bad = "error"
-    keep: Sequence[str] = ()
+    keep: arguments.AnyColumns = ()
     allow: str | Sequence[str] | None = None
 
     name = "chat"
@@ -121,15 +121,15 @@ class Preferences(Step):
       >>> pairs = hg.sources.preferences(pairs, tokenizer="HuggingFaceTB/SmolLM2-135M-Instruct")
     """
 
-    tokenizer: Any
-    template: Any = None
+    tokenizer: arguments.Tokenizer
+    template: arguments.Template = None
     variables: Mapping[str, Any] | None = None
     prompt: str | None = "prompt"
     chosen: str = "chosen"
     rejected: str = "rejected"
     special: Special = "error"
     bad: Bad = "error"
-    keep: Sequence[str] = ()
+    keep: arguments.AnyColumns = ()
     allow: str | Sequence[str] | None = None
 
     name = "preferences"

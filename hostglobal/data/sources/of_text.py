@@ -18,7 +18,7 @@ from hostglobal.data.sources.source import Source, described_by
 from hostglobal.data.step import Step
 from hostglobal.data.text import planner
 from hostglobal.data.text.documents import Documents
-from hostglobal.data.text.encoding import AS_TOKENIZER, BosDefault, TextEncoder
+from hostglobal.data.text.encoding import AS_TOKENIZER, TextEncoder
 from hostglobal.data.text.packed import PackedDataset
 from hostglobal.data.text.rows import ROW_COLUMNS
 from hostglobal.data.text.tokenized import DOCUMENT_COLUMNS, tokenized_by
@@ -91,15 +91,15 @@ class Tokenize(Step):
       >>> documents = hg.sources.tokenized(texts, tokenizer=gpt2, eos="<|endoftext|>")
     """
 
-    tokenizer: Any
-    eos: str | int | None
-    bos: str | int | BosDefault | None = AS_TOKENIZER
+    tokenizer: arguments.Tokenizer
+    eos: arguments.Token
+    bos: arguments.Token = AS_TOKENIZER
     column: str | Sequence[str] = "text"
     train_on: str | Sequence[str] | None = None
     joined: bool | None = None
     special: Special = "error"
     bad: Bad = "error"
-    keep: Sequence[str] = ()
+    keep: arguments.AnyColumns = ()
 
     name = "tokenize"
     is_method = False
@@ -180,7 +180,7 @@ class Packing(Step):
     pad_id: int = 0
     column: str = "tokens"
     mask: str | Literal[False] | None = None
-    keep: Sequence[str] = ()
+    keep: arguments.AnyColumns = ()
 
     name = "pack"
     is_method = False

@@ -19,6 +19,7 @@ from hostglobal.data import views
 from hostglobal.data.dataset import Dataset
 from hostglobal.data.examples.digests import Fingerprint
 from hostglobal.data.examples.stacking import stack_examples
+from hostglobal.data.selection import Selection
 from hostglobal.data.sources import wrappers
 from hostglobal.data.step import STEP_TYPES, Division, Step
 from hostglobal.data.views.filter import Filter
@@ -37,7 +38,8 @@ def described_by(step_type: Any, *first: str) -> Callable[[Function], Function]:
         inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in first
     ]
     for parameter in inspect.signature(step_type).parameters.values():
-        if parameter.name != "take":  # which only YAML has
+        is_only_for_yaml = issubclass(step_type, Division) and parameter.name == "take"
+        if not is_only_for_yaml:
             parameters.append(parameter)
 
     def describe(function: Function) -> Function:
@@ -70,6 +72,7 @@ def _method_of(step_type: Any) -> Any:
 
     method.__name__ = step_type.name
     method.__qualname__ = f"Source.{step_type.name}"
+    vars(method)["step_type"] = step_type
     return method
 
 
@@ -158,8 +161,14 @@ def dataset_of(source: Source) -> Dataset:
 
 def applied(step: Step, source: Source) -> Source:
     """A source after one step."""
+    examples = _examples_of(source)
     with collecting_seldom():
-        return source._view(step.apply(_examples_of(source)))
+        result = step.apply(examples)
+
+    only_chooses = result is examples or isinstance(result, Selection)
+    if step.chooses_records and not only_chooses:
+        raise TypeError(f"{step.name} may change examples, so its chooses_records must be False.")
+    return source._view(result)
 
 
 def _examples_of(source: Source) -> Dataset:
@@ -174,8 +183,13 @@ def _add_methods() -> None:
     for module in pkgutil.iter_modules(views.__path__):
         importlib.import_module(f"{views.__name__}.{module.name}")
     for step_type in STEP_TYPES:
-        if step_type.is_method and not hasattr(Source, step_type.name):
+        if not step_type.is_method:
+            continue
+        member = getattr(Source, step_type.name, None)
+        if member is None:
             setattr(Source, step_type.name, _method_of(step_type))
+        elif getattr(member, "step_type", None) is not step_type:
+            raise TypeError(f"a source has a {step_type.name!r} already. Rename that step.")
 
 
 _add_methods()

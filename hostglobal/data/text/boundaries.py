@@ -29,7 +29,7 @@ def is_about_boundaries(name: str) -> bool:
 
 
 def check_is_one_sequence(document: Mapping[str, Any], column: str, tokens: np.ndarray) -> None:
-    """Raises `UnusableRecordError` if padding, or another document, would count as part of this one."""
+    """Refuses a document if padding, or another document, would count as part of it."""
     names = [name for name in document if name != column and is_about_boundaries(str(name))]
 
     # A mask of attention may show padding, or may number the documents.

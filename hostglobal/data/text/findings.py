@@ -1,9 +1,9 @@
 """What tokenizing finds beside tokens: records that it cannot use, and grounds for warnings.
 
 Code that looks at one record does not know that record's name, which may be costly to find. So it
-raises a `UnusableRecordError`, which is a sentence with a gap for the name. Those errors, and any notes
-that deserve a warning, are gathered in `Findings` and kept in each file's entry, so that a warm
-start says what a cold one did. `report` fills in the names. A bad record is stored as an empty
+raises an `UnusableRecordError`, which is a sentence with a gap for the name. Those errors, and any
+notes that deserve a warning, are gathered in `Findings` and kept in each file's entry, so that a
+warm start says what a cold one did. `report` fills in the names. A bad record is stored as an empty
 document.
 """
 

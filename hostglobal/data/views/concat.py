@@ -59,7 +59,13 @@ class _PartShard(SelectionShard["Concatenated"]):
     def blocking(self) -> Any:
         if self.dataset.storage.blocking is None:
             return None
-        return self.source.blocking or "plain"
+        source = self.source
+        if source.blocking is not None:
+            return source.blocking
+
+        # It names what is cut, since to cut before a filter is not the same as to cut after it.
+        key = source.key
+        return ["plain", None if key is None else key.values]
 
     def block_cuts(self) -> list[int] | None:
         if self.dataset.storage.blocking is not None and self.source.blocking is None:

@@ -19,13 +19,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from hostglobal.base.digest import digest_of
-from hostglobal.base.errors import SourceError
+from hostglobal.base.errors import SourceError, array_type
 from hostglobal.base.permutations import scramble
 from hostglobal.data.dataset import Dataset, Shard
 from hostglobal.data.index_map import NO_INDICES, Kept, Subset, count_by_block, digest_of_numbers
 from hostglobal.data.selection import Side, SubsetView
+from hostglobal.data.step import Step
 from hostglobal.io.cache.builder import build
 from hostglobal.io.cache.entries import Contents, Entries, Job, Kind, Recipe, Summary
 from hostglobal.io.cache.keys import Reworded
@@ -122,22 +124,32 @@ def _members_by_name(summaries: Sequence[Summary]) -> dict[str, _Members]:
 
 
 def keep_where(
-    dataset: Dataset, key: Any, is_kept: Callable[[Shard[Dataset]], np.ndarray]
+    dataset: Dataset, step: Step, is_kept: Callable[[Shard[Dataset]], ArrayLike]
 ) -> SubsetView:
-    """The view of the examples that a function keeps, which gives a bool for each of a shard's.
+    """The view of the examples that a step keeps. `is_kept` gives a bool for each of a shard's."""
+    step_key = step.key_on(dataset)
 
-    `key` is as for `Grouping`.
-    """
-    grouping = Grouping(dataset, key, functools.partial(_assign_kept, is_kept))
+    def key_for(shard: Shard[Dataset]) -> Any:
+        if step_key is None or step.treats_files_alone:
+            return step_key
+        return [step_key, shard.number]  # a concat may have one file twice, with two results
+
+    grouping = Grouping(dataset, key_for, functools.partial(_assign_kept, step, is_kept))
     if not grouping.names:
-        raise SourceError(f"the view keeps none of {len(dataset):,} examples. Loosen it.")
+        raise SourceError(f"{step.name} keeps none of {len(dataset):,} examples. Loosen it.")
     return grouping.view("kept")
 
 
 def _assign_kept(
-    is_kept: Callable[[Shard[Dataset]], np.ndarray], shard: Shard[Dataset]
+    step: Step, is_kept: Callable[[Shard[Dataset]], ArrayLike], shard: Shard[Dataset]
 ) -> Assignment:
-    return {"kept": np.flatnonzero(is_kept(shard))}, {}
+    flags = np.asarray(is_kept(shard))
+    if flags.dtype != bool or flags.shape != (shard.examples,):
+        raise TypeError(
+            f"{step.name} must give a bool for each of the {shard.examples:,} examples from "
+            f"{shard.record_name(0)} on, but gave {array_type(flags.dtype, flags.shape)}."
+        )
+    return {"kept": np.flatnonzero(flags)}, {}
 
 
 def _entry_key(shard: Shard[Dataset], step: Any) -> Any:

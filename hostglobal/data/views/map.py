@@ -1,24 +1,17 @@
 """`map`: each example through a function, which runs when the example is read."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from typing import Any
-
-import numpy as np
 
 from hostglobal.base.digest import digest_of
 from hostglobal.base.errors import ConfigError
 from hostglobal.data.dataset import Dataset
-from hostglobal.data.examples.combining import Make, StableMake, as_deferred, set_failed_row
-from hostglobal.data.examples.containers import Deferred, Examples, one_by_one
-from hostglobal.data.examples.copying import copy_each, copy_example
 from hostglobal.data.examples.digests import digest_of_examples, sampled_indices
 from hostglobal.data.identity import Identity
-from hostglobal.data.keys import Key
 from hostglobal.data.step import Step
 from hostglobal.data.trial import Trial, try_each
-from hostglobal.data.view import View, ViewShard
+from hostglobal.data.views.changing import Changed
 from hostglobal.data.views.function_keys import name_of
 from hostglobal.data.views.versioned import Versioned
 
@@ -51,62 +44,27 @@ class Map(Step):
         return Mapped(dataset, self.function, self.version)
 
 
-class _MappedShard(ViewShard["Mapped"]):
-    __slots__ = ()
-
-    @property
-    def key(self) -> Key | None:
-        key = self.source.key
-        function_key = self.dataset.versioned.key
-        if key is None or function_key is None:
-            return None
-        return key.then(function_key)
-
-    def stream(self, columns: Sequence[str] = ()) -> Iterator[Any]:
-        # The function may need any column, whichever of its results are wanted.
-        function = self.dataset.function
-        for number, example in enumerate(self.source.stream()):
-            try:
-                yield copy_example(_checked(function(example)))
-            except Exception as error:
-                error.add_note(f"(while mapping {self.record_name(number)})")
-                raise
-
-
-class Mapped(View):
-    """What a function makes of each example. It may change any column, and any count of tokens."""
-
-    shard_type = _MappedShard
+class Mapped(Changed):
+    """The view of a user's function, which is known only by its code and by trying it."""
 
     def __init__(self, source: Dataset, function: Callable[[Any], Any], version: Any) -> None:
-        super().__init__([source])
-        self.function = function
         self.versioned = Versioned(source, function, version, outline=_digest_of_one)
-        self.schema = dataclasses.replace(source.schema, columns=None, text_columns=())
-        self.storage = dataclasses.replace(source.storage, is_in_memory=False)
-        self._source = source
-        self._make = StableMake(functools.partial(_Apply, function))
+        super().__init__(source, function, function_key=self.versioned.key, how="map")
 
     @property
     def identity(self) -> Identity:
-        identity = self._source.identity.derived("map")
-        return dataclasses.replace(identity, content_digest=self._content_digest)
-
-    def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Deferred:
-        fetched = self._source.fetch(indices, epochs)
-        if self._source.storage.is_in_memory:  # so that workers get examples, and not all of it
-            fetched = Deferred(copy_each, one_by_one(fetched.part(0, len(indices))))
-        make, items = as_deferred(fetched)
-        return Deferred(self._make.around(make), items)
+        # All maps have the same `how`, so it is their results that tell them apart.
+        return dataclasses.replace(super().identity, content_digest=self._content_digest)
 
     def forget_stale_keys(self) -> None:
         self.versioned.forget_key_if_stale()
-        if self.versioned.key is not None:
+        self.function_key = self.versioned.key
+        if self.function_key is not None:
             super().forget_stale_keys()
 
     def _content_digest(self) -> str | None:
         """A digest of what the function gives for a few examples."""
-        of_source = self._source.identity.content_digest()
+        of_source = self.source.identity.content_digest()
         if of_source is None:
             return None
 
@@ -114,7 +72,7 @@ class Mapped(View):
         span = min(len(self), _SAMPLED) if self.storage.is_read_by_block else len(self)
         indices = sampled_indices(span, _SAMPLED)
         digests = []
-        for outcome in try_each(self._source, indices, self._try_twice):
+        for outcome in try_each(self.source, indices, self._try_twice):
             if outcome is None:
                 digests.append("")
                 continue
@@ -137,28 +95,3 @@ class Mapped(View):
 
 def _digest_of_one(example: Any) -> str:
     return digest_of_examples([example])
-
-
-class _Apply:
-    """The deferred work of a map: makes the source's examples, and passes each to the function."""
-
-    def __init__(self, function: Callable[[Any], Any], make: Make) -> None:
-        self._function = function
-        self._make = make
-
-    def __call__(self, items: Sequence[Any]) -> Examples:
-        return copy_each(self._results(one_by_one(self._make(items))))
-
-    def _results(self, examples: list[Any]) -> Iterator[Any]:
-        for row, example in enumerate(examples):
-            try:
-                yield _checked(self._function(example))
-            except Exception as error:
-                set_failed_row(error, row)
-                raise
-
-
-def _checked(result: Any) -> Any:
-    if result is None:
-        raise TypeError("the function of a map returned None. Return the example; or use filter.")
-    return result

@@ -19,7 +19,7 @@ from hostglobal.data.dataset import Dataset, Shard
 from hostglobal.data.examples.digests import sampled_indices
 from hostglobal.data.trial import try_each
 from hostglobal.data.views import function_keys
-from hostglobal.io.cache.keys import text_of
+from hostglobal.io.cache.keys import released_text_of, text_of
 
 logger = logging.getLogger("hostglobal")
 
@@ -126,8 +126,18 @@ class Versioned:
         checks.of_shards(sampled, ["sample", key], lambda shard: {"results": digests[shard.number]})
         return key
 
-    def _fits(self, key: list[Any], shards: list[int]) -> bool:
+    def _fits(self, key: list[Any], searched: list[int]) -> bool:
         """Whether the samples that the cache has under a key are what the function gives now."""
+        verdict = self._compare_samples(key, searched)
+        if verdict is None:
+            # Release 0.1 spelled some keys otherwise, and so sampled other shards.
+            by_released_hash = sorted(self._dataset.filled_shards, key=_hash_of_released_key)
+            numbers = [shard.number for shard in by_released_hash[:_SEARCHED_SHARDS]]
+            verdict = self._compare_samples(key, [n for n in numbers if n not in searched])
+        return verdict is not False
+
+    def _compare_samples(self, key: list[Any], shards: list[int]) -> bool | None:
+        """Whether the first few stored samples of some shards hold; None if there are none."""
         compared = 0
         for shard in shards:
             summary = checks.stored(self._dataset.shard(shard), ["sample", key])
@@ -138,7 +148,7 @@ class Versioned:
             compared += 1
             if compared == _SAMPLED_SHARDS:
                 break
-        return True
+        return True if compared else None
 
     def _refuse_if_impure(self, shard: int) -> None:
         if self._sample(shard) != self._run(shard):
@@ -164,3 +174,8 @@ class Versioned:
 def _hash_of_key(shard: Shard[Dataset]) -> str:
     assert shard.key is not None
     return digest_of_json(text_of(shard.key.values))
+
+
+def _hash_of_released_key(shard: Shard[Dataset]) -> str:
+    assert shard.key is not None
+    return digest_of_json(released_text_of(shard.key.values))

@@ -47,6 +47,10 @@ class _ZippedShard(Shard["Zipped"]):
         return Key(["zip", self.examples, spelled], self.dataset.options, respelled_in(keys))
 
     @property
+    def json_paths(self) -> frozenset[tuple[str, ...]]:
+        return frozenset().union(*(shard.json_paths for shard in self._drawn_on()))
+
+    @property
     def blocking(self) -> Any:
         if self.dataset.storage.blocking is None:
             return None

@@ -43,9 +43,7 @@ class Origin(NamedTuple):
 
     position: int
     counts: Sequence[int]  # how many examples each part has given before it
-    exhausted_at: Mapping[
-        int, int
-    ]  # as `Stages.exhausted_at`, for the parts that had reached their caps
+    exhausted_at: Mapping[int, int]  # as in `Stages`, for the parts that had reached their caps
 
 
 class _Stretch(NamedTuple):

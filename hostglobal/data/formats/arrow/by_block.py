@@ -76,9 +76,12 @@ class BlockFormat(abc.ABC):
     """
 
     name: str  # of its folder in the cache
-    version = 1  # of what `scan` finds
-    options: Any = None  # JSON of whatever else `scan` depends on
-    describes_itself = False  # so that a file has the same values however it is opened
+
+    # These three are as for a `RecordFormat`.
+    version = 1
+    options: Any = None
+    describes_itself = False
+
     wanted: Sequence[str] | None = None  # the columns that the user named, those of folders too
     has_folder_columns = True  # whether a folder such as `lang=en/` is a column by default
 

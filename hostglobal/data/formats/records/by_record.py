@@ -70,10 +70,12 @@ class RecordFormat(abc.ABC):
 
     Attributes:
       name: That of its folder in the cache.
-      version: Of what `scan` finds. Raising it makes every file be scanned again.
-      options: JSON of whatever else `scan` or `stored` depends on. Tokens are cached by the file
-        alone, so options may choose among a record's columns, but must not change their values.
-      selection: JSON of which of a file's contents are its records, if the user chooses that.
+      version: Of the index. Raising it scans every file again, but keeps what was made from them.
+      options: JSON of whatever else `scan` or `decode` depends on. With other options, a file is
+        scanned again, and its tokens and views are made again.
+      describes_itself: Whether a file has the same values however it is opened. Its tokens are
+        then cached by the file alone, and outlast a change of `options` or of `columns`.
+      selection: For such a format, JSON of which of a file's contents the user takes as records.
       companions: For each file, another that it depends on; or none.
       may_be_compressed: False if its own bytes could be mistaken for compression.
       columns: Its examples' keys, if they can be chosen.
@@ -86,6 +88,7 @@ class RecordFormat(abc.ABC):
     name: str
     version = 1
     options: Any = None
+    describes_itself = False
     selection: Any = None
     companions: Sequence[File] = ()
     may_be_compressed = True
@@ -242,7 +245,11 @@ def _shard_keys(format: RecordFormat) -> Iterator[Key]:
     """The key of each file's examples, once the format is settled."""
     options_of_files = options_by_file(format, [format.name, format.options, format.columns])
     for number, (file, options) in enumerate(zip(format.files, options_of_files)):
-        values = file.stamp if format.selection is None else [file.stamp, format.selection]
+        values: Any = file.stamp
+        if not format.describes_itself:
+            values = [file.stamp, options]
+        elif format.selection is not None:
+            values = [file.stamp, format.selection]
         key = Key(values, options)
         if format.revisions:
             key = revised_key(key, format.revisions[number])

@@ -62,6 +62,7 @@ class JsonFormat(RecordFormat):
     """A file's summary has its `keys`, the paths of its numbers, and what `json_tables` notes."""
 
     name = "jsonl"
+    describes_itself = True
     columns: list[str]
 
     def __init__(

@@ -107,6 +107,7 @@ class MdsFormat(RecordFormat):
     """A record is a sample. With no `chosen_columns`, all shards must have the same columns."""
 
     name = "mds"
+    describes_itself = True
     columns: list[str]
 
     def __init__(self, shards: Sequence[_ListedShard], chosen_columns: list[str] | None) -> None:

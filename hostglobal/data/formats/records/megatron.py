@@ -84,6 +84,7 @@ class MegatronFormat(RecordFormat):
     """A record is a document in a `.bin`. The format is also its dataset's `StoredTokens`."""
 
     name = "documents"
+    describes_itself = True
     may_be_compressed = False
     has_loss_mask = False
 

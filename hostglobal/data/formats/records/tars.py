@@ -56,6 +56,7 @@ class TarFormat(RecordFormat):
     """
 
     name = "tars"
+    describes_itself = True
 
     def scan(self, number: int, stream: BinaryIO, summary: Summary) -> Iterator[Span]:
         file = self.files[number]

@@ -39,6 +39,7 @@ class TFRecordFormat(RecordFormat):
     """Its examples are the records' bytes. A span takes in the frame, so each read is checked."""
 
     name = "records"
+    describes_itself = True
     options = True  # that the examples are raw, which the sample in an entry depends on
 
     def __init__(self, files: Sequence[File]) -> None:

@@ -62,11 +62,10 @@ class ShardRecords:
     """
 
     def __init__(self, shard: Shard[Dataset], columns: Sequence[str]) -> None:
-        schema = shard.dataset.schema
         self._shard = shard
         self._first_column = columns[0]
-        self.stated_columns = schema.columns or ()
-        self._json_paths = schema.json_paths
+        self.stated_columns = shard.dataset.schema.columns or ()
+        self._json_paths = shard.json_paths
         self.fills_nulls = shard.fills_nulls
 
         # Only these columns are read, if the dataset states its own. Otherwise all are.

@@ -100,3 +100,16 @@ def test_an_integer_that_pandas_rounded_is_refused_and_its_table_is_not():
     with pytest.raises(hg.SourceError, match="pandas may have rounded.* Arrow table"):
         chats(table.to_pandas())
     assert targets(chats(table)) == printed(f'{{"id": {2**60 + 1}}}', '{"y": "a"}')
+
+
+def test_a_struct_loses_its_nulls_beside_a_file_that_stores_json(tmp_path):
+    structs = pyarrow.Table.from_pylist([calling(a=1), calling(b=2)])
+    parquet.write_table(structs, tmp_path / "structs.parquet")
+    texts = pyarrow.array([[json.dumps(message) for message in calling(c=None)["messages"]]])
+    as_json = pyarrow.table({"messages": texts.cast(pyarrow.list_(pyarrow.json_()))})
+    parquet.write_table(as_json, tmp_path / "json.parquet")
+
+    parts = [hg.sources.parquet(tmp_path / f"{name}.parquet") for name in ("structs", "json")]
+    both = hg.sources.concat(parts)
+    assert targets(chats(both)) == printed('{"a": 1}', '{"b": 2}', '{"c": null}')
+    assert targets(chats(parts[0])) == printed('{"a": 1}', '{"b": 2}')
