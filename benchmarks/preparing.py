@@ -21,7 +21,7 @@ from tests.buckets import Bucket
 CORES = len(os.sched_getaffinity(0))
 FILES = 8
 DATATROVE = '''
-import functools, sys
+import sys
 from datatrove.executor import LocalPipelineExecutor
 from datatrove.pipeline import readers
 from datatrove.pipeline.tokens import MegatronDocumentTokenizer
@@ -30,8 +30,14 @@ import tokenizers
 class Tokenize(MegatronDocumentTokenizer):
     """As published, it cannot use tokenizers 1.x, which is many times as fast as 0.2x."""
 
-    @functools.cached_property
+    # On Python 3.11 a cached_property has a lock, which a worker would be sent while it is held.
+    @property
     def tokenizer(self):
+        if "loaded" not in vars(self):
+            self.loaded = self.load()
+        return self.loaded
+
+    def load(self):
         loaded = tokenizers.Tokenizer.from_file(tokenizer)
         if not hasattr(loaded, "compile"):
             return MegatronDocumentTokenizer.tokenizer.func(self)
@@ -164,8 +170,8 @@ def bytes_fetched(folder):
     files = folder / "jsonl.gz"
     steps = [
         {"filter": [["id", ">=", 1000]]},
-        {"then": [{"tokenize": {"tokenizer": str(folder), "eos": 0}}]},
-        {"then": [{"pack": {"seq_len": 2048}}]},
+        {"tokenize": {"tokenizer": str(folder), "eos": 0}},
+        {"pack": {"seq_len": 2048}},
     ]
     try:
         source = {"kind": "jsonl", "paths": bucket.upload(files, "text"), "then": steps}
