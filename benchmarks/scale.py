@@ -97,6 +97,7 @@ def peak_memory(path, rows):
     """MiB that 30 steps add, in a process of their own."""
     mesh = all_devices()
     hg.host_to_global_array(np.ones(mesh.size), mesh=mesh)
+    assert hg.Loader and hg.sources  # which imports them, so that their code is not counted
     tracemalloc.start()
     before = resident_mib()
     peak = 0
