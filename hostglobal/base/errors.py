@@ -71,6 +71,14 @@ class BadRecordError(SourceError):
     """One record was read, but cannot be decoded. `skip_bad` may pass over it."""
 
 
+class NothingKeptError(SourceError):
+    """Some files, or a step on them, leave no example. A `Rolling` passes over such a wave."""
+
+
+class NothingUsableError(NothingKeptError):
+    """There were records to read, but each was dropped."""
+
+
 def printable(text: str) -> str:
     """`text` with its control characters, line breaks included, written as escapes."""
     if text.isprintable():

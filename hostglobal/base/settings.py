@@ -4,9 +4,11 @@
 functions `cache`, `memory` and `store_options` read them, and fall back on the environment.
 """
 
+import contextlib
+import contextvars
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from hostglobal.base.errors import ConfigError
@@ -20,6 +22,7 @@ _URL = re.compile(r"[A-Za-z][\w+.-]*://")
 
 # An empty string means "not set". `cache_of_file` is the cache of the YAML file in use.
 configured: dict[str, Any] = {"cache": "", "cache_of_file": "", "memory": "", "stores": {}}
+_cache_of_thread = contextvars.ContextVar[str | None]("cache", default=None)
 
 
 def configure(
@@ -108,8 +111,21 @@ def check_stores(stores: Any) -> dict[str, dict[str, Any]]:
     return {prefix.removesuffix("/"): dict(options) for prefix, options in stores.items()}
 
 
+@contextlib.contextmanager
+def using_cache(cache: str | None) -> Iterator[None]:
+    """Has this thread use what `cache` once gave, whichever has been configured since."""
+    token = _cache_of_thread.set(cache or "")
+    try:
+        yield
+    finally:
+        _cache_of_thread.reset(token)
+
+
 def cache() -> str | None:
     """The cache that the user chose, if any."""
+    of_thread = _cache_of_thread.get()
+    if of_thread is not None:
+        return of_thread or None
     chosen = configured["cache_of_file"] or configured["cache"]
     return chosen or os.environ.get("HOSTGLOBAL_CACHE") or None
 

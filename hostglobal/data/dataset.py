@@ -22,6 +22,7 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 import numpy as np
 
 from hostglobal.base.errors import SourceError, printable, suggest
+from hostglobal.base.progress import show_sign_of_life
 from hostglobal.data.examples.columns import Column, columns_in, paths_in, value_in
 from hostglobal.data.examples.combining import pop_failed_row
 from hostglobal.data.examples.containers import Columns, Deferred, one_by_one
@@ -29,6 +30,7 @@ from hostglobal.data.identity import Identity
 from hostglobal.data.keys import Key
 from hostglobal.data.stored_tokens import StoredTokens
 from hostglobal.io.cache.blocks import BlockCache, BlockSet
+from hostglobal.io.storage import spool
 from hostglobal.io.storage.files import File
 
 _STREAMED_AT_ONCE = 256
@@ -184,7 +186,10 @@ class Shard(Generic[Owner]):
         stop = self.start + self.examples
         for first in range(self.start, stop, _STREAMED_AT_ONCE):
             indices = np.arange(first, min(first + _STREAMED_AT_ONCE, stop))
-            yield from self.dataset.examples_at(indices)
+            with spool.as_a_pass():
+                examples = self.dataset.examples_at(indices)
+            yield from examples
+            show_sign_of_life()
 
     def read_columns(self, names: Sequence[str]) -> dict[str, Column]:
         """All of its values for some columns. It must have examples."""

@@ -36,6 +36,8 @@ class Identity:
       earlier_defaults: Arguments whose defaults have changed since a release, each as it spells the
         earlier rule, such as `bos=None`. They are in no digest. The error for a state that does not
         fit lists them.
+      choices: What was decided from its files together, such as whether there is a mask, by the
+        words for it. They are in no digest. The waves of a `Rolling` must have the same.
     """
 
     metadata_digest: str | None = None
@@ -48,6 +50,7 @@ class Identity:
     is_anonymous: bool = False
     has_unsampled_class: bool = False
     earlier_defaults: tuple[str, ...] = ()
+    choices: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def derived(self, how: Any) -> "Identity":
         """The identity of a view of this dataset. `how` is JSON that tells it from other views."""
@@ -79,6 +82,7 @@ def joined_identity(how: str, lengths: Sequence[int], parts: Sequence[Identity])
         is_anonymous=any(part.is_anonymous or part.metadata_digest is None for part in parts),
         has_unsampled_class=any(part.has_unsampled_class for part in parts),
         earlier_defaults=tuple(sorted(earlier_defaults)),
+        choices={words: value for part in parts for words, value in part.choices.items()},
     )
 
 

@@ -63,6 +63,13 @@ class Step(abc.ABC):
     def treats_files_alone(self) -> bool:
         return False
 
+    def ways_to_go_on(self, result: Dataset | None) -> dict[str, str]:
+        """For each argument whose default stops at a bad record, a value that goes on past it.
+
+        It is asked before the step is applied, and again with its `result`.
+        """
+        return {}
+
     @property
     def label(self) -> str:
         """What reports call it."""

@@ -21,6 +21,13 @@ class Place(NamedTuple):
     step: int  # the number of the next one
 
 
+class WaveWait(NamedTuple):
+    """How long a step was held up by a wave that was not built yet."""
+
+    seconds: float
+    name: str  # such as: wave 3 of part "web"
+
+
 @dataclass
 class HostBatch:
     """This host's part of one step, as a feed hands it over."""
@@ -37,6 +44,8 @@ class HostBatch:
     lost: Mapping[int, tuple[int, str]] | None = None
     seconds: tuple[float, ...] | None = None  # of fetching, decoding, transforming and stacking
     length: int | None = None  # of the first `Pad`, if every host knows it
+    waves: tuple[tuple[str, str], ...] = ()  # that begin in this step, as a report has them
+    wave_wait: WaveWait | None = None
 
 
 class Feed(Protocol):

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from hostglobal.base.errors import printable
-from hostglobal.stream.feed import Traffic
+from hostglobal.stream.feed import Traffic, WaveWait
 
 _RECENT_STEPS = 1024  # whose waits give the median
 _HOSTS_NAMED = 3
@@ -23,6 +23,7 @@ _PARTS_NAMED = 12
 _STEPS_FOR_ADVICE = 8
 _NOTICEABLE_WAIT = 0.05  # as a share of the loop's time
 _BUSY = 0.5  # the share of the loop's time above which this host's own input is the cause
+_MOSTLY_WAVES = 0.5  # the share of the loop's waiting above which late waves are the cause
 _OFTEN_LAST = 0.5  # the share of the rounds above which the host that arrives last is the cause
 _WASTEFUL = 1.5  # bytes fetched for each byte used. Two hosts that share every block come to 2.
 
@@ -190,6 +191,8 @@ class Recorder:
         self.read_seconds = 0.0
         self.lift_seconds = 0.0
         self._stage_seconds: tuple[float, ...] = (0.0, 0.0, 0.0, 0.0)  # as `HostBatch.seconds`
+        self._wave_seconds = 0.0
+        self._slowest_wave: WaveWait | None = None
 
         # Written by the agreeing thread.
         self.agree_seconds = 0.0
@@ -209,6 +212,12 @@ class Recorder:
     def add_stages(self, seconds: tuple[float, ...]) -> None:
         """Adds the seconds that a loader took over each stage of reading one batch."""
         self._stage_seconds = tuple(map(operator.add, self._stage_seconds, seconds))
+
+    def add_wave_wait(self, wait: WaveWait) -> None:
+        """Adds the time for which reading one batch waited for a wave to be built."""
+        self._wave_seconds += wait.seconds
+        if self._slowest_wave is None or wait.seconds > self._slowest_wave.seconds:
+            self._slowest_wave = wait
 
     def consumed(self, rows: int, nbytes: int, counts: Counts, asked_at: float) -> None:
         """Counts a step that is being handed to the loop, which called `next` at `asked_at`."""
@@ -286,6 +295,14 @@ class Recorder:
             return f"the loop waits for input, and {traffic.refetching_advice}"
 
         waits = f"the loop waits for input {spent.wait / spent.wall:.0%} of the time"
+        slowest_wave = self._slowest_wave
+        if slowest_wave is not None and self._wave_seconds > _MOSTLY_WAVES * spent.wait:
+            return (
+                f"{waits}, mostly for waves to be built; {printable(slowest_wave.name)} was "
+                f"{slowest_wave.seconds:.1f} s late: give the hosts one cache, so that they share "
+                "that work, or build the waves beforehand with `hostglobal prepare --steps N`"
+            )
+
         delays = self._delays_by_stage(spent)
         slowest = max(delays, key=delays.__getitem__)
         is_busy = sum(delays.values()) > _BUSY * spent.wall

@@ -155,6 +155,8 @@ class StepMaker:
             self._batches_read += 1
             if batch.seconds is not None:
                 self._recorder.add_stages(batch.seconds)
+            if batch.wave_wait is not None and number > 0:  # a run's start is slow by right
+                self._recorder.add_wave_wait(batch.wave_wait)
 
             with TraceAnnotation("hostglobal.lift"):
                 step = self._make_step(batch, number)
@@ -263,7 +265,9 @@ class StepMaker:
         assert batch is not None and step.compared is not None
         padder = self._padder
         lengths = () if padder is None else padder.lengths_of(leaves, batch.treedef)
-        report = StepReport("batch", signature=step.compared.digest, lengths=lengths)
+        report = StepReport(
+            "batch", signature=step.compared.digest, lengths=lengths, waves=batch.waves
+        )
 
         if batch.lost:
             lost = tuple((row, readers, fate) for row, (readers, fate) in batch.lost.items())

@@ -16,7 +16,7 @@ from typing import Protocol
 
 from hostglobal.base import exit_hooks
 from hostglobal.base.errors import name_hosts
-from hostglobal.stream.agreement import messages
+from hostglobal.stream.agreement import heartbeats, messages
 from hostglobal.stream.agreement.member import Member
 from hostglobal.stream.agreement.reports import Ending, Verdict
 from hostglobal.stream.options import Options
@@ -67,6 +67,8 @@ class Patience:
 
     It runs only while the consumer is blocked, so a loop that spends an hour on a checkpoint does
     not time out. The consumer starts and stops it, and the agreeing thread reads it.
+
+    It starts again whenever each late host has shown that it waits for a wave which is getting on.
     """
 
     def __init__(self, member: Member, options: Options) -> None:
@@ -74,6 +76,9 @@ class Patience:
         self._options = options
         self._started_at: float | None = None
         self._warn_after = WARN_AFTER
+        self._heartbeats = heartbeats.Listener()
+        self._listened_at = 0.0
+        self._excused_until = 0.0  # the time up to which the wait does not count
         self.tick = min(TICK, options.timeout / 4)
         self.grace = _COORDINATOR_GRACE + member.slack  # for the store to carry an ending
 
@@ -90,9 +95,31 @@ class Patience:
         started_at = self._started_at  # read once, since the consumer may clear it at any time
         return 0.0 if started_at is None else time.monotonic() - started_at
 
+    @property
+    def _overdue(self) -> float:
+        """As much of that as counts toward the timeout."""
+        return min(self.waited, time.monotonic() - self._excused_until)
+
+    def _excuse_building(self) -> None:
+        """Takes off the clock the time in which all the late hosts were waiting for waves."""
+        if self._member.alone:
+            self._excused_until = heartbeats.own_last_beat()
+            return
+
+        # Listening costs calls to the store, so it is done only a few times within a timeout.
+        now = time.monotonic()
+        pause = min(self._options.timeout, WARN_AFTER) / 2
+        if self._overdue < pause or now - self._listened_at < pause / 2:
+            return
+        self._listened_at = now
+        if self._heartbeats.listen():
+            heard_since = self._heartbeats.all_heard_since(self._member.late())
+            self._excused_until = max(self._excused_until, heard_since)
+
     def watch(self) -> Verdict | None:
         """Logs a long wait, and ends one that is too long on every host."""
-        waited = self.waited
+        self._excuse_building()
+        waited = self._overdue
         if waited > self._options.timeout:
             return self._member.give_up(waited)
         if waited > self._warn_after:
@@ -110,7 +137,7 @@ class Patience:
 
     def unanswered(self) -> Ending | None:
         """An ending for this host alone, if even the timeout has not come through the store."""
-        waited = self.waited
+        waited = self._overdue
         if waited > self._options.timeout + self.grace:
             return messages.coordinator_silent(self._member.step, waited)
         return None

@@ -37,6 +37,7 @@ from hostglobal.data.identity import Identity
 from hostglobal.data.root import Extent, Root
 from hostglobal.data.sources import series, wrappers
 from hostglobal.data.sources.source import Source, dataset_of
+from hostglobal.data.within_waves import Nothing
 
 _MOST_COLUMNS = 8  # a tuple with more arrays than this is taken for examples
 _READING_METHODS = ("__len__", "__getitem__", "read_batch")
@@ -67,7 +68,7 @@ def as_finite_dataset(given: Any, label: str) -> Dataset:
     dataset = as_dataset(given, label, repeats=False)
     if dataset.is_endless:
         raise SourceError(f"{label} is infinite. Leave out its .repeat().")
-    if not len(dataset):
+    if not len(dataset) and not isinstance(dataset, Nothing):
         raise SourceError(f"{label} has no examples, and a loader needs at least one.")
     return dataset
 

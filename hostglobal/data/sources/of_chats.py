@@ -12,6 +12,7 @@ from hostglobal.base import arguments
 from hostglobal.base.errors import ConfigError
 from hostglobal.data.dataset import Dataset
 from hostglobal.data.sources.of_text import (
+    WAYS_PAST_BAD_TEXT,
     Bad,
     Special,
     check_keep,
@@ -86,6 +87,9 @@ class Chat(Step):
         text_columns(self.column)
         _check_shared_arguments(self)
 
+    def ways_to_go_on(self, result: Dataset | None) -> dict[str, str]:
+        return WAYS_PAST_BAD_TEXT
+
     def apply(self, dataset: Dataset) -> Dataset:
         return _tokenized(self, dataset, ChatColumns, text_columns(self.column), self.train_on)
 
@@ -145,6 +149,9 @@ class Preferences(Step):
 
     def _column_names(self) -> list[str]:
         return ["" if self.prompt is None else self.prompt, self.chosen, self.rejected]
+
+    def ways_to_go_on(self, result: Dataset | None) -> dict[str, str]:
+        return WAYS_PAST_BAD_TEXT
 
     def apply(self, dataset: Dataset) -> Dataset:
         return _tokenized(self, dataset, PairColumns, self._column_names(), train_on="assistant")

@@ -12,6 +12,7 @@ from hostglobal.data.sources.adapters import as_finite_dataset
 from hostglobal.data.sources.source import Source
 from hostglobal.data.views.concat import Concatenated
 from hostglobal.data.views.zip import Zipped
+from hostglobal.data.within_waves import Nothing
 
 
 def of(source: Any) -> Source:
@@ -46,7 +47,9 @@ def concat(sources: Sequence[Any], *, allow: str | Sequence[str] | None = None) 
     Example:
       >>> both = hg.sources.concat([texts[:100], hg.sources.jsonl("data/code")])
     """
-    return Source(Concatenated(_datasets("concat", sources), allow))
+    datasets = _datasets("concat", sources)
+    filled = [dataset for dataset in datasets if not isinstance(dataset, Nothing)]
+    return Source(Concatenated(filled, allow) if filled else datasets[0])
 
 
 def zip(sources: Sequence[Any], *, allow: str | Sequence[str] | None = None) -> Source:
@@ -64,7 +67,10 @@ def zip(sources: Sequence[Any], *, allow: str | Sequence[str] | None = None) -> 
     Example:
       >>> ranked = hg.sources.zip([texts, {"rank": np.arange(len(texts))}])
     """
-    return Source(Zipped(_datasets("zip", sources), allow))
+    datasets = _datasets("zip", sources)
+    if all(isinstance(dataset, Nothing) for dataset in datasets):
+        return Source(datasets[0])
+    return Source(Zipped(datasets, allow))
 
 
 def _datasets(name: str, sources: Any) -> list[Dataset]:

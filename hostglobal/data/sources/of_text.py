@@ -23,10 +23,12 @@ from hostglobal.data.text.packed import PackedDataset
 from hostglobal.data.text.rows import ROW_COLUMNS
 from hostglobal.data.text.tokenized import DOCUMENT_COLUMNS, tokenized_by
 from hostglobal.data.text.tokenizer import load_tokenizer
+from hostglobal.data.within_waves import apply_step
 
 Arguments = ParamSpec("Arguments")
 Special = Literal["error", "text", "token"]
 Bad = Literal["error", "drop"]
+WAYS_PAST_BAD_TEXT = {"special": "text", "bad": "drop"}
 
 
 class StepFunction(Protocol[Arguments]):
@@ -46,7 +48,7 @@ def function_of(
     def function(source: Any, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Source:
         step = step_type(*args, **kwargs)
         with collecting_seldom():
-            return Source(step.apply(as_finite_dataset(source, label)))
+            return Source(apply_step(step, as_finite_dataset(source, label), stated=kwargs))
 
     function.__name__ = function.__qualname__ = name
     function.__module__ = "hostglobal.sources"  # where pickle looks for it
@@ -117,6 +119,9 @@ class Tokenize(Step):
                 raise ConfigError(
                     f"train_on names {name!r}, but column does not. {suggest(name, columns)}"
                 )
+
+    def ways_to_go_on(self, result: Dataset | None) -> dict[str, str]:
+        return WAYS_PAST_BAD_TEXT
 
     def apply(self, dataset: Dataset) -> Dataset:
         encoder = TextEncoder(
@@ -202,6 +207,11 @@ class Packing(Step):
             self.seq_len, self.method, self.too_long, self.max_segments, self.pad_id
         )
 
+    def ways_to_go_on(self, result: Dataset | None) -> dict[str, str]:
+        # With no method given, only the documents show whether it is "fit".
+        method = result.method if isinstance(result, PackedDataset) else self.method
+        return {"too_long": "drop"} if method == "fit" else {}
+
     def apply(self, dataset: Dataset) -> Dataset:
         documents = Documents(dataset, self.column, self.mask)
         return PackedDataset(documents, self._checked_options(), kept_columns(self.keep))
@@ -217,9 +227,8 @@ def _constructor_of(
     ) -> None:
         step = step_type(*args, **kwargs)
         with collecting_seldom():
-            Source.__init__(
-                self, step.apply(as_finite_dataset(documents, "the source of documents"))
-            )
+            dataset = as_finite_dataset(documents, "the source of documents")
+            Source.__init__(self, apply_step(step, dataset, stated=kwargs))
 
     return described_by(step_type, "self", "documents")(construct)  # type: ignore[return-value]
 

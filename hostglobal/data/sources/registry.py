@@ -18,6 +18,7 @@ from typing import ParamSpec
 from hostglobal.base.collector import collecting_seldom
 from hostglobal.data.dataset import Dataset
 from hostglobal.data.sources.source import Source
+from hostglobal.data.within_waves import or_nothing
 from hostglobal.io.storage.files import File, Paths
 
 Arguments = ParamSpec("Arguments")
@@ -35,7 +36,7 @@ def register(
     @functools.wraps(opener)
     def public_function(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Source:
         with collecting_seldom():
-            return source_type(opener(*args, **kwargs))
+            return source_type(or_nothing(lambda: opener(*args, **kwargs)))
 
     public_function.__module__ = "hostglobal.sources"  # where pickle looks for it
 

@@ -8,14 +8,14 @@ import importlib
 import inspect
 import operator
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, Concatenate, ParamSpec, TypeVar, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from hostglobal.base.collector import collecting_seldom
-from hostglobal.data import views
+from hostglobal.data import views, within_waves
 from hostglobal.data.dataset import Dataset
 from hostglobal.data.examples.digests import Fingerprint
 from hostglobal.data.examples.stacking import stack_examples
@@ -67,7 +67,7 @@ def _method_of(step_type: Any) -> Any:
         if not isinstance(step, Division):
             return applied(step, self)
         with collecting_seldom():
-            sides = step.sides(_examples_of(self))
+            sides = within_waves.sides_of(step, _examples_of(self))
         return {name: self._view(dataset) for name, dataset in sides.items()}
 
     method.__name__ = step_type.name
@@ -159,13 +159,13 @@ def dataset_of(source: Source) -> Dataset:
     return source._dataset
 
 
-def applied(step: Step, source: Source) -> Source:
-    """A source after one step."""
+def applied(step: Step, source: Source, stated: Collection[str] = ()) -> Source:
+    """A source after one step. `stated` has the names of the arguments that the user wrote."""
     examples = _examples_of(source)
     with collecting_seldom():
-        result = step.apply(examples)
+        result = within_waves.apply_step(step, examples, stated)
 
-    only_chooses = result is examples or isinstance(result, Selection)
+    only_chooses = result is examples or isinstance(result, Selection | within_waves.Nothing)
     if step.chooses_records and not only_chooses:
         raise TypeError(f"{step.name} may change examples, so its chooses_records must be False.")
     return source._view(result)

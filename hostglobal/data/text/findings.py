@@ -13,7 +13,7 @@ import logging
 from collections.abc import Sequence
 from typing import Self
 
-from hostglobal.base.errors import SourceError, printable
+from hostglobal.base.errors import NothingUsableError, SourceError, printable
 from hostglobal.data.dataset import Dataset, Shard
 from hostglobal.data.examples.columns import NoColumnError
 from hostglobal.io.cache.entries import Summary
@@ -157,7 +157,9 @@ def report(texts: Dataset, summaries: Sequence[Summary], *, drops: bool) -> None
 
     bad_count = sum(summary.get("bad", 0) for summary in summaries)
     if bad_count == len(texts):
-        raise errors[0].public_type(f"none of {bad_count:,} records can be used: {sentences[0]}.")
+        lacks_a_column = errors[0].public_type is NoColumnError
+        error_type = NoColumnError if lacks_a_column else NothingUsableError
+        raise error_type(f"none of {bad_count:,} records can be used: {sentences[0]}.")
 
     warnings = []
     if bad_count:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from hostglobal.base.digest import digest_of
-from hostglobal.base.errors import SourceError, printable
+from hostglobal.base.errors import NothingUsableError, SourceError, printable
 from hostglobal.data.dataset import BlockLayout, Origin, Schema, Shard, Storage
 from hostglobal.data.examples.containers import Columns, Unstacked
 from hostglobal.data.examples.digests import sampled_indices
@@ -185,7 +185,7 @@ class PackedDataset(View):
         summaries = self._entries.summaries
         counts = {name: sum(summary[name] for summary in summaries) for name in _COUNTS}
         if not counts["rows"]:
-            raise SourceError(
+            raise NothingUsableError(
                 f"there is nothing to pack: of {counts['documents']} documents, {counts['empty']} "
                 f"have fewer than two tokens, and {counts['dropped']} are dropped as too long. "
                 f"Check the column of tokens, or raise seq_len."
@@ -203,6 +203,10 @@ class PackedDataset(View):
             blocking=None if of_documents.blocking is None else "by plan",
             refuses_blocks=of_documents.refuses_blocks if of_documents.is_read_by_block else "",
         )
+
+    @property
+    def method(self) -> str | None:
+        return self._options.method
 
     @property
     def counts(self) -> list[int]:
@@ -260,6 +264,11 @@ class PackedDataset(View):
             tokenizer=of_documents.tokenizer,
             documents_digest=digest_of([of_documents.metadata_digest, checks, length_digests]),
             earlier_defaults=(*of_documents.earlier_defaults, *self._earlier_defaults),
+            choices={
+                "seq_len": self._options.seq_len,
+                "method of packing": self.method,
+                "use of a mask": self._has_loss_mask,
+            },
         )
 
     def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Columns:

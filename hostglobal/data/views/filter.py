@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from hostglobal.base.errors import ConfigError, SourceError
+from hostglobal.base.errors import ConfigError, NothingKeptError
 from hostglobal.data import checks
 from hostglobal.data.dataset import Dataset, Shard
 from hostglobal.data.examples.columns import no_column
@@ -149,7 +149,7 @@ def _refuse_if_it_has_nulls(dataset: Dataset, condition: Condition) -> None:
 
 def _nothing_left(
     length: int, alternatives: Alternatives, summaries: Sequence[Summary]
-) -> SourceError:
+) -> NothingKeptError:
     """The error for a filter that keeps nothing, which names the condition that took the last."""
     totals = iter(np.sum([summary["left"] for summary in summaries], axis=0).tolist())
     reasons = []
@@ -160,7 +160,7 @@ def _nothing_left(
         if culprit > 0:
             reason += " that the conditions before it leave"
         reasons.append(reason)
-    return SourceError(f"the filter leaves nothing: {'; and '.join(reasons)}. Loosen it.")
+    return NothingKeptError(f"the filter leaves nothing: {'; and '.join(reasons)}. Loosen it.")
 
 
 # By a function.
@@ -177,7 +177,9 @@ def _by_function(dataset: Dataset, function: Callable[[Any], Any], version: Any)
 
     if not grouping.names:
         name = function_keys.name_of(function)
-        raise SourceError(f"{name} keeps none of {len(dataset):,} examples. Loosen that filter.")
+        raise NothingKeptError(
+            f"{name} keeps none of {len(dataset):,} examples. Loosen that filter."
+        )
     return grouping.view("kept")
 
 

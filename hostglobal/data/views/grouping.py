@@ -22,7 +22,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from hostglobal.base.digest import digest_of
-from hostglobal.base.errors import SourceError, array_type
+from hostglobal.base.errors import NothingKeptError, SourceError, array_type
 from hostglobal.base.permutations import scramble
 from hostglobal.data.dataset import Dataset, Shard
 from hostglobal.data.index_map import NO_INDICES, Kept, Subset, count_by_block, digest_of_numbers
@@ -136,7 +136,7 @@ def keep_where(
 
     grouping = Grouping(dataset, key_for, functools.partial(_assign_kept, step, is_kept))
     if not grouping.names:
-        raise SourceError(f"{step.name} keeps none of {len(dataset):,} examples. Loosen it.")
+        raise NothingKeptError(f"{step.name} keeps none of {len(dataset):,} examples. Loosen it.")
     return grouping.view("kept")
 
 

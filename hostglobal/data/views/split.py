@@ -19,7 +19,7 @@ import numpy as np
 
 from hostglobal.base import arguments
 from hostglobal.base.arguments import Count
-from hostglobal.base.errors import ConfigError, SourceError, suggest
+from hostglobal.base.errors import ConfigError, NothingKeptError, SourceError, suggest
 from hostglobal.base.grouping import rows_by_value
 from hostglobal.base.permutations import derive_key, permute
 from hostglobal.data.dataset import Dataset, Shard
@@ -95,7 +95,7 @@ class Split(Division):
                 what = f"{len(dataset):,} examples"
                 if self.by:
                     what += f" by {self.by!r}"
-                raise SourceError(
+                raise NothingKeptError(
                     f"splitting {what} leaves none for {name!r}, at {float(shares[name]):g}. Give "
                     "it a larger share."
                 )

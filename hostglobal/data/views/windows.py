@@ -14,7 +14,7 @@ import numpy as np
 
 from hostglobal.base import arguments, trees
 from hostglobal.base.arguments import Positive
-from hostglobal.base.errors import ConfigError, SourceError
+from hostglobal.base.errors import ConfigError, NothingKeptError
 from hostglobal.base.grouping import pieces
 from hostglobal.data.dataset import BlockLayout, Dataset, Shard
 from hostglobal.data.examples.combining import Make, StableMake, as_deferred, renumbering
@@ -276,7 +276,7 @@ def _first_examples(
         where = "" if across_files else " in one file"
         if by is not None:
             where += f" with one {by!r}"
-        raise SourceError(
+        raise NothingKeptError(
             f"there is no window of {size}: the longest run of consecutive records{where} has "
             f"{longest}. Lower size, or take the windows before any filter or slice, since none "
             "crosses a gap. None crosses the end of a file unless across_files=True."

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from hostglobal.base import exit_hooks
+from hostglobal.base import exit_hooks, progress
 
 _SHARED_THREADS = 32  # more than there are cores, since they mostly wait for a store
 _SECONDS_TO_FINISH = 3.0  # for the jobs that are under way when the process exits
@@ -46,6 +46,11 @@ class Pool:
 
     def submit(self, job: Callable[[], Result]) -> Future[Result]:
         """Queues a job. It must not wait for another job, which may never get a thread."""
+        # A job that is part of some watched work reports to the same watcher.
+        watcher = progress.current_watcher()
+        if watcher is not None:
+            job = functools.partial(_run_watched, watcher, job)
+
         future: Future[Result] = Future()
         if self._is_closed:
             self._run_or_cancel(future, job)
@@ -85,6 +90,11 @@ class Pool:
             future.set_result(job())
         except BaseException as error:
             future.set_exception(error)
+
+
+def _run_watched(watcher: progress.Watcher, job: Callable[[], Result]) -> Result:
+    with progress.watched_by(watcher):
+        return job()
 
 
 submit = Pool(_SHARED_THREADS, "read-ahead").submit

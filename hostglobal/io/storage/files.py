@@ -14,6 +14,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
+from hostglobal.base import progress
 from hostglobal.base.errors import SourceError
 
 PathLike = str | os.PathLike[str]
@@ -75,6 +76,22 @@ class File(abc.ABC):
         )
 
 
+class ListedPath(str):
+    """The name of a file that a listing has found. Users' code may treat it as any other path.
+
+    A source that is given one takes that very `file`. So it makes no request to find it again, and
+    it reads the version that was listed, with whatever signs its URL.
+    """
+
+    file: File
+
+    @classmethod
+    def of(cls, file: File) -> "ListedPath":
+        path = cls(file.name)
+        path.file = file
+        return path
+
+
 @dataclasses.dataclass
 class Meter:
     """How many bytes have come from disks and stores. Those of mapped files are not counted."""
@@ -98,6 +115,7 @@ def metering() -> Iterator[Meter]:
 
 
 def count_read(nbytes: int) -> None:
+    progress.show_sign_of_life()
     meter = _current_meter.get()
     if meter is not None:
         meter.nbytes += nbytes

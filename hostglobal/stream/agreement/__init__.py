@@ -40,5 +40,6 @@ So several hosts may try to write one verdict. The store keeps the first, and al
     channel     how a stream finds the same stream on the other hosts
     meetings    the same rounds, for work other than steps, such as committing `Results`
     roster      which machine each host is, and whether any has restarted
+    heartbeats  which hosts are late only because they wait for a wave that is being built
     store       the calls to the coordinator
 """

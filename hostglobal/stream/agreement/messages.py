@@ -202,6 +202,15 @@ def different_replicas(step: int, path: str, digests: Mapping[int, str]) -> Endi
     )
 
 
+def different_waves(step: int, findings: dict[int, str]) -> Ending:
+    return Ending(
+        "mismatch",
+        f"at step {step}, hosts disagree on a wave:\n{host_table(findings)}\n"
+        "Give every host the same files and the same versions of libraries, and a function whose "
+        "result depends on its files alone.",
+    )
+
+
 def lost_by_some(step: int, hosts: Sequence[int], reason: str) -> Ending:
     return Ending(
         "mismatch",

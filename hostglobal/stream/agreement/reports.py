@@ -47,6 +47,8 @@ class StepReport(NamedTuple):
     lengths: tuple[int, ...] = ()
     # For each row that `skip_bad` left out: its number, how many hosts read it, and what was wrong.
     lost: tuple[tuple[int, int, str], ...] = ()
+    # For each wave that begins in this step: its name, and what this host found it to be.
+    waves: tuple[tuple[str, str], ...] = ()
 
 
 class LeafType(NamedTuple):
@@ -115,7 +117,7 @@ class Report(NamedTuple):
 
 def _step_report_from(fields: list[Any]) -> StepReport:
     """A step's report from JSON, with tuples in place of lists so that it can be hashed."""
-    kind, signature, rows, replica_digests, opening, error, lengths, lost = fields
+    kind, signature, rows, replica_digests, opening, error, lengths, lost, waves = fields
     if opening is not None:
         share, batches, leaves = opening
         opening = Opening(share, batches, tuple(map(tuple, leaves)))
@@ -128,6 +130,7 @@ def _step_report_from(fields: list[Any]) -> StepReport:
         error=error,
         lengths=tuple(lengths),
         lost=tuple(map(tuple, lost)),
+        waves=tuple(map(tuple, waves)),
     )
 
 

@@ -114,6 +114,11 @@ def _judge_step(
     if "dry" in kinds and remainder is None:
         return Verdict(ending=_uneven_end(hosts_by_report, step))
 
+    # A host that has built another wave than its peers has other rows, whatever their shapes.
+    ending = _judge_waves(hosts_by_report, step)
+    if ending is not None:
+        return Verdict(ending=ending)
+
     # Examples that could not be decoded.
     if lost_rows:
         ending = _judge_lost_rows(hosts_by_report, lost_rows, step, skip_bad)
@@ -180,6 +185,22 @@ def _uneven_end(hosts_by_report: HostsByReport, step: int) -> Ending:
         else:
             other_hosts += hosts
     return messages.uneven_end(step, dry_hosts, other_hosts)
+
+
+def _judge_waves(hosts_by_report: HostsByReport, step: int) -> Ending | None:
+    """The ending for a step at which hosts begin different waves, if they do."""
+    lifted = {report: hosts for report, hosts in hosts_by_report.items() if report.kind != "unfit"}
+    distinct_waves = {report.waves for report in lifted}
+    if len(distinct_waves) < 2:
+        return None
+
+    # Only the waves that some host lacks, or has in another form, are worth naming.
+    common = set.intersection(*map(set, distinct_waves))
+    findings = {}
+    for report, hosts in lifted.items():
+        own = [f"{name} has {facts}" for name, facts in report.waves if (name, facts) not in common]
+        findings.update(dict.fromkeys(hosts, own[0] if own else "no such wave begins"))
+    return messages.different_waves(step, findings)
 
 
 # Rows that `skip_bad` left out.

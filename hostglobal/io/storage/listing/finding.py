@@ -10,8 +10,7 @@ from collections.abc import Sequence
 
 from hostglobal.base.errors import SourceError
 from hostglobal.base.settings import is_url
-from hostglobal.io.storage import remote
-from hostglobal.io.storage.files import File, Listing, PathLike, Paths
+from hostglobal.io.storage.files import File, ListedPath, Listing, PathLike, Paths
 from hostglobal.io.storage.listing import at_urls, on_disk
 from hostglobal.io.storage.listing.on_disk import LocalMatch
 from hostglobal.io.storage.listing.patterns import expand_ranges, shown
@@ -44,14 +43,16 @@ def find(paths: Paths, format_pattern: str = "") -> list[File]:
 
     matches: list[_Match] = []
     for path in each_of(paths):
-        if is_url(path):
+        if isinstance(path, ListedPath):
+            matches.append(path.file)
+        elif is_url(path):
             for url in map(Url.parse, expand_ranges(path)):
                 matches += at_urls.files_named(url, format_pattern, list_folder, is_alone=is_alone)
         else:
             matches += on_disk.files_named(path, format_pattern, is_alone=is_alone)
 
     on_disk.refuse_repeats([match for match in matches if isinstance(match, LocalMatch)])
-    files = _open_all(matches)
+    files = _open_all(matches, format_pattern, list_folder)
     _refuse_repeats(files)
     return files
 
@@ -66,17 +67,19 @@ def each_of(paths: Paths) -> list[str]:
     return texts
 
 
-def _open_all(matches: Sequence[_Match]) -> list[File]:
-    """Makes a `File` of each match. The requests for all the URLs go out together."""
+def _open_all(
+    matches: Sequence[_Match], format_pattern: str, list_folder: at_urls.ListFolder
+) -> list[File]:
+    """Gives the files of each match. The requests for all the URLs go out together."""
     urls = [match for match in matches if isinstance(match, Url)]
-    remote_files = iter(remote.open_all(urls) if urls else ())
+    files_by_url = iter(at_urls.open_all(urls, format_pattern, list_folder) if urls else ())
 
     files: list[File] = []
     for match in matches:
         if isinstance(match, LocalMatch):
             files.append(LocalFile(match.path, status=match.status))
         elif isinstance(match, Url):
-            files.append(next(remote_files))
+            files += next(files_by_url)
         else:
             files.append(match)
     return files
