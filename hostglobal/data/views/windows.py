@@ -14,7 +14,7 @@ import numpy as np
 
 from hostglobal.base import arguments, trees
 from hostglobal.base.arguments import Positive
-from hostglobal.base.errors import ConfigError, NothingKeptError
+from hostglobal.base.errors import ConfigError, NothingKeptError, SourceError
 from hostglobal.base.grouping import pieces
 from hostglobal.data.dataset import BlockLayout, Dataset, Shard
 from hostglobal.data.examples.combining import Make, StableMake, as_deferred, renumbering
