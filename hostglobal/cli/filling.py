@@ -6,7 +6,8 @@ will find. Each file is then fetched and unpacked once, however many steps read 
 
 One thing about a file may depend on the others: the columns of a table, and their types, are
 settled over all files. Where that can change what the steps see, every file is indexed first, and
-the steps are applied to a few shards of the whole source.
+the steps are applied to a few shards of the whole source. A file may then be read by several
+processes in turn, so they share their copies of what they fetch.
 
 Some refusals are about a source as a whole, such as that of a filter which keeps nothing. A few
 files cannot show those, so they are *put off*: `prepare` ends by opening each whole source, which
@@ -37,8 +38,9 @@ from hostglobal.data.sources.source import Source, dataset_of
 from hostglobal.data.views.some_files import ShardsByFile
 from hostglobal.io.cache.preparation import CheckFailedError, Preparation, preparing
 from hostglobal.io.cache.replacements import restamp
+from hostglobal.io.storage import spool
+from hostglobal.io.storage.copies import Copy, Range
 from hostglobal.io.storage.files import File, Stamp
-from hostglobal.io.storage.spool import spooling
 
 # Small files are taken in groups of this many bytes, since opening a source has a fixed cost.
 _GROUP_BYTES = 32 << 20
@@ -59,7 +61,11 @@ class _Chain(NamedTuple):
         if self.node.kind == "csv":  # where any file may turn a column of numbers into text
             return bool(self.node.steps)
         # A function sees every column, even one that only another file has.
-        return self.node.kind in _TABLES and any(step.has_function for step in self.node.steps)
+        return self.node.kind in _TABLES and self.has_function
+
+    @property
+    def has_function(self) -> bool:
+        return any(step.has_function for step in self.node.steps)
 
 
 class _Task(NamedTuple):
@@ -72,6 +78,7 @@ class _Outcome(NamedTuple):
 
     done: Preparation
     put_off: list[str]  # the refusals that the whole source must confirm
+    fetched: dict[Stamp, list[Range]]  # the parts of its files that the shared copies now have
 
 
 class Work:
@@ -90,11 +97,34 @@ class Work:
         self._chains = _chains_of(section)
         self._tasks = _tasks_of(self._chains)
         self.files = [task.file for task in self._tasks]
+        self._shared_copies: dict[Stamp, Copy] = {}
 
     @property
     def is_small(self) -> bool:
         """Whether one process would do it best, with its tokenizer's threads."""
         return len(self._tasks) < 2 or _size(self._tasks) <= _GROUP_BYTES
+
+    @contextlib.contextmanager
+    def spooling(self, share: slice) -> Iterator[None]:
+        """Keeps what is fetched inside of those files of a share that may be read again.
+
+        They are those that are indexed before their steps, and those on which a function may be
+        tried again, when the whole source is opened. Workers write to the same copies.
+        """
+        read_again = {
+            number
+            for number, chain in enumerate(self._chains)
+            if chain.needs_all_files or chain.has_function
+        }
+        with spool.spooling(self.files if self.is_small else []) as shared:
+            for task in _for_chains(self._tasks[share], read_again):
+                if task.file.is_remote and shared.make_room_for(task.file) is None:
+                    break
+            self._shared_copies = dict(shared.copies)
+            try:
+                yield
+            finally:
+                self._shared_copies = {}
 
     def fill(self, share: slice, cores: int, done: Preparation) -> list[str]:
         """Builds or verifies the entries of some of the files, and adds that to `done`.
@@ -118,7 +148,9 @@ class Work:
         groups = _grouped(tasks, min(_GROUP_BYTES, _size(tasks) // (_GROUPS_A_WORKER * cores)))
         random.SystemRandom().shuffle(groups)  # so that other machines seldom take the same at once
 
-        this_round = _Round(done.only_checks, only_indexes, frozenset(done.sound))
+        this_round = _Round(
+            done.only_checks, only_indexes, frozenset(done.sound), self._shared_copies
+        )
         if min(cores, len(groups)) > 1:
             outcomes = _in_workers(self._choice, this_round, groups, cores)
         else:
@@ -130,6 +162,9 @@ class Work:
             for group, outcome in outcomes:
                 done.add(outcome.done)
                 put_off += outcome.put_off
+                for stamp, ranges in outcome.fetched.items():
+                    for start, stop in ranges:
+                        self._shared_copies[stamp].note(start, stop)
                 advance(_size(group), outcome.done.tokens)
         return put_off
 
@@ -208,6 +243,7 @@ class _Round(NamedTuple):
     only_checks: bool
     only_indexes: bool  # and so applies no step
     sound: frozenset[str]  # the entries that have been built or verified already
+    shared_copies: dict[Stamp, Copy]
 
 
 class _Filler:
@@ -224,11 +260,16 @@ class _Filler:
             for number in task.chains:
                 files_by_chain.setdefault(number, []).append(task.file)
 
+        shared = self._round.shared_copies
+        copies = {
+            task.file.stamp: shared[task.file.stamp] for task in group if task.file.stamp in shared
+        }
+
         put_off = []
         with (
             _without_warnings(),
             preparing(only_checks=self._round.only_checks, is_partial=True) as done,
-            spooling([task.file for task in group]),
+            spool.spooling([task.file for task in group], copies),
         ):
             for number, files in sorted(files_by_chain.items()):
                 try:
@@ -239,7 +280,7 @@ class _Filler:
                     if _is_about_one_file(error, done):
                         raise
                     put_off.append(f"{files[0].name}: {error}")
-        return _Outcome(done, put_off)
+        return _Outcome(done, put_off, {stamp: copy.ranges() for stamp, copy in copies.items()})
 
     def _apply_chain(self, number: int, files: Sequence[File], done: Preparation) -> None:
         chain = self._chains[number]

@@ -23,7 +23,6 @@ from hostglobal.data.text.packed import PackedDataset
 from hostglobal.io.cache.drafts import CannotWriteError, remove_abandoned
 from hostglobal.io.cache.preparation import CheckFailedError, Preparation, preparing
 from hostglobal.io.cache.store import Store
-from hostglobal.io.storage.spool import spooling
 
 _PROBLEMS_SHOWN = 20
 _WELL_FILLED = 0.9  # of the places in packed rows
@@ -108,24 +107,23 @@ def _prepare_share(section: Section, args: argparse.Namespace, done: Preparation
     _check_listings(section)
     with contextlib.suppress(CheckFailedError):
         work = filling.Work(options.choice_of(args), section)
-        return work.fill(args.share, args.workers or _core_count(), done)
+        with work.spooling(args.share):
+            return work.fill(args.share, args.workers or _core_count(), done)
     return []
 
 
 def _prepare_all(section: Section, args: argparse.Namespace, done: Preparation) -> Parts:
     suspects = _check_listings(section)
-    files_to_spool = []
-    with contextlib.suppress(CheckFailedError):
-        work = filling.Work(options.choice_of(args), section)
-        if work.is_small:
-            files_to_spool = work.files
-        else:
-            work.fill(slice(None), args.workers or _core_count(), done)
+    with contextlib.ExitStack() as until_the_end:
+        with contextlib.suppress(CheckFailedError):
+            work = filling.Work(options.choice_of(args), section)
+            until_the_end.enter_context(work.spooling(slice(None)))
+            if not work.is_small:
+                work.fill(slice(None), args.workers or _core_count(), done)
 
-    # A few files alone may have other columns, and so look for entries that no run needs. Opening
-    # the whole source finds again whatever is really missing.
-    done.problems.clear()
-    with spooling(files_to_spool):
+        # A few files alone may have other columns, and so look for entries that no run needs.
+        # Opening the whole source finds again whatever is really missing.
+        done.problems.clear()
         for suspect in suspects:
             with contextlib.suppress(CheckFailedError):
                 suspect.check()

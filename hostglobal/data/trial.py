@@ -16,6 +16,7 @@ from hostglobal.data.dataset import Dataset
 from hostglobal.data.examples.combining import as_deferred
 from hostglobal.data.examples.containers import example_at
 from hostglobal.data.examples.copying import copy_example
+from hostglobal.io.storage import spool
 
 Result = TypeVar("Result")
 
@@ -24,7 +25,8 @@ def try_each(
     dataset: Dataset, indices: np.ndarray, function: Callable[[Any], Result]
 ) -> Iterator[Result | None]:
     """Yields a function's result for each of some examples, or None where either of them fails."""
-    fetched = as_deferred(dataset.fetch(indices, np.zeros_like(indices)))
+    with spool.as_a_pass():
+        fetched = as_deferred(dataset.fetch(indices, np.zeros_like(indices)))
     for row in range(len(indices)):
         try:
             result = function(example_at(fetched, row))

@@ -25,7 +25,7 @@ from hostglobal.base import settings
 from hostglobal.base.errors import printable, size_of
 from hostglobal.base.grouping import rows_by_value
 from hostglobal.io.cache.traffic import BlockTraffic
-from hostglobal.io.storage import background
+from hostglobal.io.storage import background, spool
 from hostglobal.io.storage.files import metering
 
 logger = logging.getLogger("hostglobal")
@@ -248,7 +248,8 @@ class _Memory:
         self._trim()
 
         # A process that is exiting cancels its jobs, and then nobody may wait for this block.
-        job = background.submit(functools.partial(self._load, owner, number, future))
+        load = functools.partial(self._load, owner, number, future)
+        job = background.submit(spool.for_another_thread(load))
         job.add_done_callback(functools.partial(_pass_on_cancelling, future))
         return future
 

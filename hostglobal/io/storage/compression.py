@@ -18,6 +18,7 @@ from hostglobal.base.errors import SourceError
 from hostglobal.base.extras import require_for
 from hostglobal.io.storage import spool
 from hostglobal.io.storage.files import File
+from hostglobal.io.storage.scratch import Tape
 
 _GZIP_MAGIC = b"\x1f\x8b\x08"
 _ZSTD_MAGICS = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")  # a frame, or pzstd's skippable one
@@ -25,6 +26,9 @@ _ZLIB_MAGICS = (b"x\x01", b"x^", b"x\x9c", b"x\xda")  # one for each level of co
 _DEFLATE_ERRORS = (gzip_ng.BadGzipFile, EOFError, zlib.error, zlib_ng.error)
 
 _MAX_EXPANSION_RATIO = 32  # real data does not compress better than this
+_USUAL_EXPANSION_RATIO = 4
+_DECOMPRESSED = "decompressed"  # the name of a tape
+_TAPE_PIECE_BYTES = 1 << 20
 _HEAD_BYTES = 2048
 _BUFFER_BYTES = 1 << 16
 _SKIPPED_AT_ONCE = 1 << 20
@@ -32,7 +36,7 @@ _SKIPPED_AT_ONCE = 1 << 20
 
 @contextlib.contextmanager
 def contents(
-    file: File, may_be_compressed: bool, *, is_kept: bool = False
+    file: File, may_be_compressed: bool, *, is_kept: bool = False, is_for_fetch: bool = False
 ) -> Iterator[tuple[BinaryIO, bool]]:
     """Opens a file, and yields a stream of its contents and whether they were compressed.
 
@@ -41,25 +45,80 @@ def contents(
       may_be_compressed: False for a format whose own bytes could be mistaken for compression.
       is_kept: Whether the caller holds all that it reads. Decompressing more than the setting
         `memory` is then an error. Otherwise a file may pass that, if it expands as real data does.
+      is_for_fetch: Whether a loader may be the reader, so that the spool must keep nothing more of
+        the file. `is_kept` implies it.
     """
-    copy = None
-    if may_be_compressed and not is_kept:
-        if spool.wants(file):
-            with _open(file, may_be_compressed, is_kept) as (stream, is_compressed):
-                spool.keep(file, stream, is_compressed)
-        copy = spool.copy_of(file)
-
-    if copy is None:
-        with _open(file, may_be_compressed, is_kept) as (stream, is_compressed):
+    if is_kept or is_for_fetch:
+        with _open(spool.if_copied(file), may_be_compressed, is_kept) as (stream, is_compressed):
             yield stream, is_compressed
-    else:
-        with copy.reading() as stream:
-            yield stream, copy.was_compressed
+        return
+
+    # This is a pass over the file, and others may follow. The first leaves its work for them.
+    with spool.in_use():
+        tape = spool.tape_of(file, _DECOMPRESSED)
+        if tape is None:
+            with _open(spool.through(file), may_be_compressed, is_kept) as (stream, is_compressed):
+                if is_compressed:
+                    tape = _decompress_to_tape(file, stream)
+                if tape is None:
+                    yield stream, is_compressed
+                    return
+        with io.BufferedReader(_TapeStream(tape), _BUFFER_BYTES) as stream:
+            yield stream, True
+
+
+def _decompress_to_tape(file: File, stream: BinaryIO) -> Tape | None:
+    """Keeps all of a file's contents in its spool. If it cannot, the stream is at its start."""
+    tape = spool.new_tape(file, expected_size=_USUAL_EXPANSION_RATIO * file.size)
+    if tape is None:
+        return None
+
+    # Beyond this, it is quicker to decompress the file again than to write it out.
+    most_bytes = max(_MAX_EXPANSION_RATIO * file.size, _TAPE_PIECE_BYTES)
+    while True:
+        piece = stream.read(_TAPE_PIECE_BYTES)
+        if not piece:
+            spool.keep_tape(file, _DECOMPRESSED, tape)
+            return tape
+        if tape.size + len(piece) > most_bytes or not tape.append(piece):
+            stream.seek(0)
+            return None
+
+
+class _TapeStream(io.RawIOBase):
+    """The contents that `_decompress_to_tape` has kept."""
+
+    def __init__(self, tape: Tape) -> None:
+        self._tape = tape
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        if whence == io.SEEK_CUR:
+            offset += self._position
+        elif whence == io.SEEK_END:
+            offset += self._tape.size
+        self._position = offset
+        return offset
+
+    def readinto(self, buffer: Any) -> int:
+        if self._position >= self._tape.size:
+            return 0
+        number, start = divmod(self._position, _TAPE_PIECE_BYTES)
+        data = self._tape.read(number, start, most=len(buffer))
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
 
 
 @contextlib.contextmanager
 def _open(file: File, may_be_compressed: bool, is_kept: bool) -> Iterator[tuple[BinaryIO, bool]]:
-    """As `contents`, but always from the file itself."""
+    """As `contents`, but from just this file, and never from a tape."""
     limit = settings.memory()
     if not is_kept:
         limit = max(limit, _MAX_EXPANSION_RATIO * file.size)

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hostglobal.base.digest import digest_of
-from hostglobal.base.errors import SourceError
+from hostglobal.base.errors import NothingKeptError, SourceError
 from hostglobal.base.grouping import rows_by_value
 from hostglobal.data.dataset import BlockLayout, Schema, Storage
 from hostglobal.data.examples.columns import Column, top_key
@@ -39,6 +39,7 @@ from hostglobal.io.cache import preparation
 from hostglobal.io.cache.blocks import BlockCache, Picked
 from hostglobal.io.cache.builder import build, keys_of
 from hostglobal.io.cache.entries import Contents, Entries, Job, Kind, Recipe, Summary
+from hostglobal.io.storage import spool
 from hostglobal.io.storage.files import File
 
 _EXAMPLES_AT_ONCE = 256  # rows that become Python's objects
@@ -246,10 +247,11 @@ class BlockDataset(Root):
     def __init__(self, format: BlockFormat) -> None:
         files = format.files
         self.format = format
+        self._spool = spool.Spool(files)
         self.scans = _Scans(format)
         block_count = self.scans.block_count()
         if not block_count:
-            raise SourceError(
+            raise NothingKeptError(
                 f"{files[0].name} has no rows, and nor has any other file of this source. Check "
                 f"paths."
             )

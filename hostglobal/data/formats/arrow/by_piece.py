@@ -18,6 +18,7 @@ from hostglobal.data.formats.arrow.values import rows_for_digest
 from hostglobal.data.formats.recognise import another_format, recognise
 from hostglobal.data.formats.records.by_record import MOST_RECORD_BYTES, too_large
 from hostglobal.io.cache.entries import Summary
+from hostglobal.io.storage import spool
 from hostglobal.io.storage.compression import contents
 from hostglobal.io.storage.files import File
 
@@ -141,7 +142,7 @@ class PieceFormat(BlockFormat):
         if not facts["places"]:
             return pa.concat_batches(list(self._batches(number, is_kept=True)))
         start, line, size = facts["places"][group]
-        (data,) = file.read([start], [size])
+        (data,) = spool.if_in_pass(file).read([start], [size])
         return self.settled(self.parse(file, facts, Piece(start, line, data)))
 
     def stream(self, number: int, columns: Sequence[str], rows: int) -> Iterator[Any]:

@@ -15,6 +15,7 @@ from zlib_ng import zlib_ng
 from hostglobal.base import settings
 from hostglobal.base.errors import printable
 from hostglobal.base.extras import require_for
+from hostglobal.io.storage import spool
 from hostglobal.io.storage.files import File
 
 logger = logging.getLogger("hostglobal")
@@ -43,7 +44,7 @@ class _Footers:
         if compressed is not None:
             return zlib_ng.decompress(compressed)
 
-        (footer,) = file.read([file.size - size], [size])
+        (footer,) = spool.if_copied(file).read([file.size - size], [size])
         if self._bytes < settings.memory() * _SHARE_OF_MEMORY:
             self._keep(file, zlib_ng.compress(footer, _FASTEST))
         elif file in self._refetched:

@@ -38,6 +38,7 @@ from hostglobal.data.formats.arrow.values import is_dictionary, is_extension, ro
 from hostglobal.data.formats.recognise import another_format, is_early_arrow_stream
 from hostglobal.data.formats.revisions import Revision
 from hostglobal.io.cache.entries import Summary
+from hostglobal.io.storage import spool
 from hostglobal.io.storage.compression import contents
 from hostglobal.io.storage.files import File, Paths, SeekableFile
 from hostglobal.io.storage.listing import COMPRESSED, find
@@ -314,9 +315,10 @@ class ArrowFormat(BlockFormat):
 
     def _batches_of_block(self, file: File, summary: Summary, group: int) -> list[Any]:
         if not summary["places"]:
-            with _opened(file) as (reader, _, _):
+            with _opened(file, is_for_fetch=True) as (reader, _, _):
                 return list(self._batches(reader))
 
+        file = spool.if_in_pass(file)
         start, stop, dictionaries_before = summary["places"][group]
         is_stream = summary["head"] > 0
         if not is_stream:
@@ -341,12 +343,13 @@ class ArrowFormat(BlockFormat):
 
 
 @contextlib.contextmanager
-def _opened(file: File) -> Iterator[tuple[Any, Any, bool]]:
+def _opened(file: File, *, is_for_fetch: bool = False) -> Iterator[tuple[Any, Any, bool]]:
     """pyarrow's reader, the stream of bytes that it reads, and whether that is decompressed."""
     with (
         naming_errors(file, "the data"),
-        contents(file, may_be_compressed=True) as (stream, is_compressed),
+        contents(file, may_be_compressed=True, is_for_fetch=is_for_fetch) as opened,
     ):
+        stream, is_compressed = opened
         head = stream.read(_HEAD_BYTES)
         stream.seek(0)
         if head.startswith(b"ARROW1"):

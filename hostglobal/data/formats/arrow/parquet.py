@@ -37,6 +37,7 @@ from hostglobal.data.formats.recognise import another_format
 from hostglobal.data.formats.revisions import Revision
 from hostglobal.io.cache.blocks import KEPT_SHARE
 from hostglobal.io.cache.entries import Summary
+from hostglobal.io.storage import spool
 from hostglobal.io.storage.files import File, Paths, SeekableFile
 from hostglobal.io.storage.listing import find
 
@@ -99,7 +100,7 @@ class ParquetFormat(BlockFormat):
 
     def scan(self, number: int) -> Summary:
         file = self.files[number]
-        footer_size = _footer_size(file)
+        footer_size = _footer_size(spool.through(file))
         with naming_errors(file, "the footer"):
             metadata = metadata_of(file, footer_size)
             schema = metadata.schema.to_arrow_schema()
@@ -116,7 +117,9 @@ class ParquetFormat(BlockFormat):
         sample = None
         if groups:
             first_group, _, size = groups[0]
-            sample = _digest_of_first_rows(file, metadata, first_group, size, columns)
+            sample = _digest_of_first_rows(
+                spool.through(file), metadata, first_group, size, columns
+            )
 
         class_names = class_labels.class_names_in(schema, self.wanted)
         return {
@@ -141,7 +144,8 @@ class ParquetFormat(BlockFormat):
     def measure(self, number: int, summary: Summary, group: int, rows: int, size: int) -> int:
         file = self.files[number]
         with naming_errors(file, "the footer"):
-            reader = _reader(file, metadata_of(file, summary["footer"]), _SMALL_READS)
+            metadata = metadata_of(file, summary["footer"])
+            reader = _reader(spool.through(file), metadata, _SMALL_READS)
             types = {field.name: str(field.type) for field in reader.schema_arrow}
 
         # Categories stay a dictionary in memory, and so do not swell.
@@ -229,7 +233,7 @@ class ParquetFormat(BlockFormat):
         fetched = {}
         if spans:
             starts, sizes = zip(*spans)
-            fetched = dict(zip(spans, file.read(starts, sizes)))
+            fetched = dict(zip(spans, spool.if_in_pass(file).read(starts, sizes)))
 
         groups, _, group_sizes = self.tables[number].of_file(number)
         expected_size = int(group_sizes[groups.searchsorted(group)])
@@ -255,7 +259,8 @@ class ParquetFormat(BlockFormat):
         groups, row_counts, sizes = self.tables[number].of_file(number)
         for group, row_count, size in zip(groups.tolist(), row_counts.tolist(), sizes.tolist()):
             with naming_errors(file, f"row group {group}"):
-                row_group = _RowGroup(file, metadata_of(file, footer_size), group, known)
+                metadata = metadata_of(file, footer_size)
+                row_group = _RowGroup(spool.through(file), metadata, group, known)
                 # The size is that of all the columns. Without text or bytes, ours is known better.
                 if all(chunk.physical_type != "BYTE_ARRAY" for chunk in row_group.chunks):
                     size = _least_size(row_group.chunks)

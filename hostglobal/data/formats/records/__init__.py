@@ -4,7 +4,8 @@ by_record.py has the dataset that most of them share, which keeps an index of ea
 in the cache. These build on it:
 
     jsonl.py      JSON. json_records.py finds its records, json_numbers.py gives its numbers their
-                  types, and json_tables.py refuses a table that would be one record
+                  types, json_tables.py refuses a table that would be one record, and json_tape.py
+                  keeps the parsed records for the passes after the index
     tars.py       WebDataset's tars
     mds.py        Mosaic's shards
     megatron.py   Megatron's documents

@@ -18,8 +18,9 @@ from typing import Any, BinaryIO, NamedTuple, TypeVar
 import numpy as np
 
 from hostglobal.base.digest import digest_of
-from hostglobal.base.errors import BadRecordError, SourceError, summarise
+from hostglobal.base.errors import BadRecordError, NothingKeptError, SourceError, summarise
 from hostglobal.data.dataset import BlockLayout, Schema, Storage
+from hostglobal.data.examples.columns import Column, columns_in, inside_len
 from hostglobal.data.examples.containers import Deferred, Examples
 from hostglobal.data.examples.digests import digest_of_examples, sampled_indices
 from hostglobal.data.formats.revisions import Revision, options_by_file, revised_digest, revised_key
@@ -32,6 +33,7 @@ from hostglobal.io.cache.blocks import BlockCache
 from hostglobal.io.cache.builder import build, keys_of
 from hostglobal.io.cache.entries import Contents, Entries, Job, Kind, Recipe, Summary
 from hostglobal.io.cache.index import ROW, Span, Spans, span_in, spans_in
+from hostglobal.io.storage import spool
 from hostglobal.io.storage.compression import contents
 from hostglobal.io.storage.files import File
 from hostglobal.io.storage.ranges import read_ranges
@@ -121,6 +123,10 @@ class RecordFormat(abc.ABC):
         """A `decode` whose examples need only have `columns`, if there are any."""
         return self.decode
 
+    def scanned_examples(self, number: int, columns: Sequence[str]) -> Iterator[Any] | None:
+        """A file's examples in order, as `decoder_of` gives them, if `scan` has kept its work."""
+        return None
+
     def settle(self, summaries: Sequence[Summary]) -> None:  # noqa: B027
         """Decides what depends on all the files, such as columns, before any is decoded."""
 
@@ -144,10 +150,15 @@ def _decode_or_name(format: RecordFormat, decode: Callable[[Record], Any], recor
     except SourceError:
         raise
     except Exception as error:
-        raise BadRecordError(
-            f"record {record.number} of {format.files[record.file].name} cannot be decoded "
-            f"({summarise(error, most=300)}). Write or copy the file again."
-        ) from error
+        raise undecodable(format.files[record.file], record.number, error) from error
+
+
+def undecodable(file: File, number: int, error: Exception) -> BadRecordError:
+    """The error for the record of that number, whose decoding has raised `error`."""
+    return BadRecordError(
+        f"record {number} of {file.name} cannot be decoded ({summarise(error, most=300)}). Write "
+        "or copy the file again."
+    )
 
 
 class _RecordShard(RootShard):
@@ -156,9 +167,18 @@ class _RecordShard(RootShard):
 
     def stream(self, columns: Sequence[str] = ()) -> Iterator[Any]:
         format = self.dataset.format
-        decode = format.decoder_of(columns)
-        for record in self.dataset.index.records_of_file(self.number, is_kept=False):
-            yield _decode_or_name(format, decode, record)
+        examples = format.scanned_examples(self.number, columns)
+        if examples is not None:
+            return examples
+        decode = functools.partial(_decode_or_name, format, format.decoder_of(columns))
+        return map(decode, self.dataset.index.records_of_file(self.number, is_kept=False))
+
+    def read_columns(self, names: Sequence[str]) -> dict[str, Column]:
+        # A nested name may be absent, and its error then suggests others from whole examples.
+        known = self.dataset.schema.columns or ()
+        keys = [name if name in known else inside_len(name) or name for name in names]
+        are_all_known = all(key in known for key in keys)
+        return columns_in(self.stream(keys if are_all_known else ()), names)
 
 
 class RecordDataset(Root):
@@ -171,10 +191,11 @@ class RecordDataset(Root):
 
     def __init__(self, format: RecordFormat) -> None:
         files = format.files
+        self._spool = spool.Spool(files)
         entries = build(_recipe(format))
         counts = [summary["count"] for summary in entries.summaries]
         if not any(counts):
-            raise SourceError(
+            raise NothingKeptError(
                 f"{files[0].name} has no records, and nor has any other file of this source. Check "
                 "paths."
             )
@@ -270,7 +291,7 @@ class _RecordIndex:
 
     def records_at(self, file_numbers: list[int], record_numbers: list[int]) -> list[Record]:
         """Reads any records of plain files, in two rounds: all their rows, and all their bytes."""
-        files = self._format.files
+        files = {file: spool.if_in_pass(self._format.files[file]) for file in set(file_numbers)}
         places = list(zip(file_numbers, record_numbers))
 
         def read_spans(rows: np.ndarray) -> list[Span]:
@@ -439,7 +460,7 @@ def _index(format: RecordFormat, number: int, job: Job) -> Contents:
         if is_compressed:
             sample = list(_read_in_order(stream, number, sampled_spans))
         else:
-            sample = _read_by_range(file, number, sampled_spans)
+            sample = _read_by_range(spool.through(file), number, sampled_spans)
     stored_values = (_decode_or_name(format, format.stored, record) for record in sample)
 
     # A lost entry comes back with the rows that it had, which other hosts may still be reading.

@@ -2,7 +2,8 @@
 
 `json_records` finds them in a file, `json_numbers` gives their numbers types, and `json_tables`
 tells a record from a whole table. This module indexes each file, and settles what depends on all of
-them: the columns, and the paths that have floats.
+them: the columns, and the paths that have floats. Indexing parses every record, and `json_tape`
+keeps those for the steps that follow.
 """
 
 import functools
@@ -14,8 +15,13 @@ from hostglobal.base import arguments
 from hostglobal.base.errors import ConfigError, SourceError, suggest
 from hostglobal.data.dataset import Dataset
 from hostglobal.data.formats.json_parser import parse_json
-from hostglobal.data.formats.records import json_numbers, json_tables
-from hostglobal.data.formats.records.by_record import Record, RecordDataset, RecordFormat
+from hostglobal.data.formats.records import json_numbers, json_tables, json_tape
+from hostglobal.data.formats.records.by_record import (
+    Record,
+    RecordDataset,
+    RecordFormat,
+    undecodable,
+)
 from hostglobal.data.formats.records.json_numbers import as_example_value
 from hostglobal.data.formats.records.json_records import is_one_array, records_in
 from hostglobal.io.cache.builder import build, keys_of
@@ -81,6 +87,7 @@ class JsonFormat(RecordFormat):
         count = 0
         keys: dict[str, None] = {}
         numbers = json_numbers.NumbersSeen()
+        recorder = json_tape.Recorder(file, self._field)
         for span, record, line in records_in(file, stream, self._field):
             if type(record) is not dict:
                 raise SourceError(
@@ -95,8 +102,10 @@ class JsonFormat(RecordFormat):
                     f"{file.name}, line {line()}: more than {_MOST_COLUMNS:,} different keys. "
                     "Write one record to a line, with the same keys."
                 )
+            recorder.add(record, span.size)
             yield span
             count += 1
+        recorder.finish()
 
         summary["keys"] = list(keys)
         summary.update(numbers.summary())
@@ -175,10 +184,37 @@ class JsonFormat(RecordFormat):
         return self._decode(self.columns, record)
 
     def decoder_of(self, columns: Sequence[str]) -> Callable[[Record], Any]:
-        if columns and set(columns) <= set(self.columns):
-            return functools.partial(self._decode, columns)
-        return self.decode
+        return functools.partial(self._decode, self._columns_for(columns))
+
+    def scanned_examples(self, number: int, columns: Sequence[str]) -> Iterator[Any] | None:
+        file = self.files[number]
+        records = json_tape.recorded(file, self._field)
+        if records is None:
+            return None
+        return self._examples_of(file, records, self._columns_for(columns))
+
+    def _columns_for(self, needed: Sequence[str]) -> Sequence[str]:
+        """The columns to give a pass that needs only some."""
+        return needed if needed and set(needed) <= set(self.columns) else self.columns
 
     def _decode(self, columns: Sequence[str], record: Record) -> dict[str, Any]:
-        parsed = parse_json(record.data)
-        return {name: as_example_value(parsed.get(name), (name,), self._floats) for name in columns}
+        return self._example_of(parse_json(record.data), columns)
+
+    def _examples_of(
+        self, file: File, records: Iterator[Any], columns: Sequence[str]
+    ) -> Iterator[dict[str, Any]]:
+        for number, parsed in enumerate(records):
+            try:
+                example = self._example_of(parsed, columns)
+            except Exception as error:
+                raise undecodable(file, number, error) from error
+            yield example
+
+    def _example_of(self, parsed: dict[str, Any], columns: Sequence[str]) -> dict[str, Any]:
+        example = {}
+        for name in columns:
+            value = parsed.get(name)
+            if type(value) is not str:  # text, which is the usual case, costs no call
+                value = as_example_value(value, (name,), self._floats)
+            example[name] = value
+        return example
