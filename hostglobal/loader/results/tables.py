@@ -14,7 +14,7 @@ from hostglobal.base.errors import ConfigError, DtypeError, summarise
 from hostglobal.base.extras import require
 from hostglobal.data.formats.arrow import named_dtypes
 from hostglobal.data.formats.arrow.library import pa
-from hostglobal.data.formats.arrow.values import VENDOR
+from hostglobal.data.formats.arrow.values import VENDOR, is_list
 
 
 def parquet() -> Any:
@@ -104,12 +104,35 @@ def _as_stated(array: Any, stated: Any, name: str) -> Any:
             "them there."
         )
     try:
-        return array.cast(stated)
+        return _cast(array, stated)
     except pa.ArrowException as error:
         raise DtypeError(
             f"the result {name!r} is {array.type}, and cannot be written as {stated} "
             f"({summarise(error, most=200)}). Change it in types=."
         ) from None
+
+
+def _cast(array: Any, wanted: Any) -> Any:
+    """An array in another type. Keys of dicts are matched by name, and missing ones are null.
+
+    Dicts are rebuilt here, since pyarrow cannot reorder their keys before version 21.
+    """
+    # pyarrow's cast to the same type is not harmless: it cuts short a list that has only nulls.
+    if array.type == wanted:
+        return array
+
+    if pa.types.is_struct(array.type) and pa.types.is_struct(wanted):
+        present = {field.name: array.field(field.name) for field in array.type}
+        nulls = pa.nulls(len(array))
+        fields = [_cast(present.get(field.name, nulls), field.type) for field in wanted]
+        names = [field.name for field in wanted]
+        array = pa.StructArray.from_arrays(fields, names, mask=array.is_null())
+    elif pa.types.is_list(array.type) and is_list(wanted):
+        items = _cast(array.flatten(), wanted.value_type)
+        lengths = array.value_lengths().fill_null(0).to_numpy()
+        offsets = pa.array(np.append(0, np.cumsum(lengths)), pa.int32())
+        array = pa.ListArray.from_arrays(offsets, items, mask=array.is_null())
+    return array if array.type == wanted else array.cast(wanted)
 
 
 def _keys_in(arrow_type: Any) -> Iterator[str]:
@@ -165,7 +188,7 @@ def parquet_of(batches: Sequence[Any], schema: Any) -> Any:
     for batch in batches:
         arrays = dict(zip(batch.schema.names, batch.columns))
         nulls = pa.nulls(len(batch))
-        columns = [arrays.get(field.name, nulls).cast(field.type) for field in stored]
+        columns = [_cast(arrays.get(field.name, nulls), field.type) for field in stored]
         cast_batches.append(pa.record_batch(columns, schema=stored))
 
     sink = pa.BufferOutputStream()

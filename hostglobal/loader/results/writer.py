@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 
 from hostglobal.base.errors import StateError
+from hostglobal.data.formats.arrow.library import bytes_in
 from hostglobal.io.storage.folders import Folder
 from hostglobal.loader.results import commits, rewriting, tables
 from hostglobal.loader.results.commits import Commit
@@ -71,7 +72,7 @@ class Writer:
                 self._schema = tables.common_schema(schemas)
             self._batches.append(batch)
             self._rows += len(batch)
-            self._bytes += batch.nbytes
+            self._bytes += bytes_in(batch)
             if self._bytes >= FILE_BYTES:
                 self._write_file()
         except Exception as error:

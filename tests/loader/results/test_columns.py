@@ -65,6 +65,35 @@ def test_columns_that_change_on_the_way_are_read_by_every_library(run_hosts, tmp
     check_every_library_reads(tmp_path / "out", CHANGED, tmp_path)
 
 
+@pytest.mark.parametrize("is_stated", [False, True])
+@pytest.mark.parametrize("every", [1, 100])
+def test_keys_in_any_order_and_at_any_depth_keep_their_values(tmp_path, every, is_stated):
+    def span(i):
+        # The key that comes late sorts between the others.
+        return {"z": i, "a": -i} if i < 8 else {"a": -i, "m": 2 * i, "z": i}
+
+    def row(i, span):
+        return None if i % 5 == 0 else {"spans": [span, None] if i % 3 else None, "best": span}
+
+    def columns(ids):
+        return {"x": [row(i, span(i)) for i in ids]}
+
+    span_type = pyarrow.struct({"z": "int16", "m": "int16", "a": "int16"})
+    stated = pyarrow.struct({"spans": pyarrow.large_list(span_type), "best": span_type})
+    write(tmp_path / "out", columns, every=every, types={"x": stated} if is_stated else None)
+    expected = [{"x": row(i, {"m": None} | span(i))} for i in range(COUNT)]
+    check_every_library_reads(tmp_path / "out", expected, tmp_path)
+
+
+def test_a_list_of_only_none_keeps_its_length_when_its_dict_gains_a_key(tmp_path):
+    def columns(ids):
+        return {"x": [{"notes": [None] * 3} | ({"z": i} if i >= 8 else {}) for i in ids]}
+
+    write(tmp_path / "out", columns, every=100)
+    rows = parquet.read_table(tmp_path / "out").sort_by("position")["x"].to_pylist()
+    assert rows == [{"notes": [None] * 3, "z": i if i >= 8 else None} for i in range(COUNT)]
+
+
 def test_a_job_that_fails_while_it_rewrites_is_finished_by_the_next(tmp_path, monkeypatch):
     real = rewriting.bring_up_to_date
 

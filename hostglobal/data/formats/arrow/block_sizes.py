@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from hostglobal.base.grouping import rows_by_value
+from hostglobal.data.formats.arrow.library import bytes_in
 from hostglobal.io.cache import preparation
 from hostglobal.io.cache.entries import Kind, keep_if_writable, read_entry
 from hostglobal.io.cache.store import Store
@@ -78,7 +79,7 @@ def measured_size(batches: Iterable[Any], rows: int, stated: int) -> int:
     bytes_seen = 0
     rows_seen = 0
     for batch in batches:
-        bytes_seen += batch.nbytes
+        bytes_seen += bytes_in(batch)
         rows_seen += len(batch)
         if bytes_seen > max(2 * stated, _PROOF_BYTES):
             return int(bytes_seen * rows // rows_seen)

@@ -29,6 +29,7 @@ from hostglobal.data.formats.arrow.folder_columns import (
     partition_columns,
     with_folder_columns,
 )
+from hostglobal.data.formats.arrow.library import bytes_in
 from hostglobal.data.formats.arrow.row_samples import row_digests
 from hostglobal.data.formats.arrow.values import columns_of, joined, naming_columns
 from hostglobal.data.formats.revisions import Revision, options_by_file, revised_digest, revised_key
@@ -204,7 +205,7 @@ def _load(
     number = table.file_of(block)
     batch = format.load(number, int(table.ids[block]), int(table.rows[block]))
     batch = with_folder_columns(batch, format.files[number], columns, columns).select(columns)
-    return batch, batch.nbytes
+    return batch, bytes_in(batch)
 
 
 class _BlockShard(RootShard):

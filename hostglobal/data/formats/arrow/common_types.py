@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from hostglobal.data import schema
-from hostglobal.data.formats.arrow.library import pa
+from hostglobal.data.formats.arrow.library import bytes_in, pa
 from hostglobal.data.formats.arrow.values import (
     AMONG_FLOATS,
     JSON_TYPE,
@@ -204,7 +204,7 @@ def as_one_batch(batches: Sequence[Any]) -> Any:
     """Record batches of one schema, joined, in types whose rows pyarrow can take."""
     names = batches[0].schema.names
     own_types = batches[0].schema.types
-    is_large = len(batches) > 1 and sum(batch.nbytes for batch in batches) >= _MOST_SMALL_BYTES
+    is_large = len(batches) > 1 and sum(map(bytes_in, batches)) >= _MOST_SMALL_BYTES
     types = [_takeable(own, is_large=is_large) for own in own_types]
     if types != own_types:
         # pyarrow casts one type of JSON to another only by way of plain text.

@@ -33,7 +33,7 @@ from hostglobal.data.formats.arrow.common_types import (
 )
 from hostglobal.data.formats.arrow.errors import check_names, naming_errors
 from hostglobal.data.formats.arrow.folder_columns import columns_in_path
-from hostglobal.data.formats.arrow.library import pa, require_pyarrow
+from hostglobal.data.formats.arrow.library import bytes_in, pa, require_pyarrow
 from hostglobal.data.formats.arrow.values import is_dictionary, is_extension, rows_for_digest
 from hostglobal.data.formats.recognise import another_format, is_early_arrow_stream
 from hostglobal.data.formats.revisions import Revision
@@ -153,7 +153,7 @@ class _Layout:
         block = self._blocks[-1]
         block.stop = stop
         block.rows += len(batch)
-        block.nbytes += batch.nbytes
+        block.nbytes += bytes_in(batch)
         if has_new_dictionary:
             self._dictionaries.append([start, stop])
 

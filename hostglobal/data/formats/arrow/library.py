@@ -30,3 +30,15 @@ pa_csv: Any = _LazyModule("pyarrow.csv")
 def require_pyarrow(file: File) -> None:
     """Raises an error that names the file and the extra to install, if pyarrow is missing."""
     require_for(file.name, "pyarrow", extra="parquet")
+
+
+def bytes_in(batch: Any) -> int:
+    """The bytes of a record batch, whatever its types."""
+    try:
+        return int(batch.nbytes)
+    except pa.ArrowTypeError:
+        # An older pyarrow cannot measure views, which are how polars stores text. Their buffers
+        # come to the same, but for a few bytes.
+        if batch.num_columns == 1:
+            return int(batch.get_total_buffer_size())
+        return sum(bytes_in(batch.select([place])) for place in range(batch.num_columns))

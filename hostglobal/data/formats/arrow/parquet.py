@@ -31,7 +31,7 @@ from hostglobal.data.formats.arrow.errors import check_names, naming_errors
 from hostglobal.data.formats.arrow.folder_columns import columns_in_path
 from hostglobal.data.formats.arrow.footers import Overhead, metadata_of
 from hostglobal.data.formats.arrow.int96 import far_columns
-from hostglobal.data.formats.arrow.library import pa
+from hostglobal.data.formats.arrow.library import bytes_in, pa
 from hostglobal.data.formats.arrow.values import JSON_TYPE, naming_columns, rows_for_digest
 from hostglobal.data.formats.recognise import another_format
 from hostglobal.data.formats.revisions import Revision
@@ -243,7 +243,7 @@ class ParquetFormat(BlockFormat):
         decoded_bytes = 0
         for batch in row_group.batches(at_once, _WHOLE_CHUNKS, fetched):
             batches.append(batch)
-            decoded_bytes += batch.nbytes
+            decoded_bytes += bytes_in(batch)
             if decoded_bytes > most_bytes:
                 raise SourceError(
                     f"row group {group} of {file.name} decodes to more than {most_bytes:,.0f} "
@@ -347,6 +347,10 @@ def _reader(
       fetched: Chunks that have been read already.
       int96_unit: The unit for Spark's timestamps.
     """
+    # A column has the type that `scan` noted, so JSON is text unless Arrow's schema says so.
+    # Before version 21, pyarrow always reads it that way, and has no such option.
+    has_option = pa.cpp_version_info.major >= 21
+    options = {"arrow_extensions_enabled": False} if has_option else {}
     return _library(file).ParquetFile(
         SeekableFile(file, fetched),
         metadata=metadata,
@@ -354,8 +358,7 @@ def _reader(
         pre_buffer=False,
         page_checksum_verification=True,
         coerce_int96_timestamp_unit=int96_unit,
-        # A column has the type that `scan` noted, so JSON is text unless Arrow's schema says so.
-        arrow_extensions_enabled=False,
+        **options,
     )
 
 

@@ -3,6 +3,7 @@
 import datetime
 import itertools
 import random
+import struct
 
 import datasets
 import numpy as np
@@ -185,6 +186,16 @@ def test_a_tensor_with_a_null_in_it_is_nested_lists():
 TIMES = [datetime.datetime(year, 1, 2, 3, 4, 5, 6) for year in (2020, 9999, 1, 1677, 2021, 2262)]
 
 
+def as_spark_writes(content):
+    """Mends the `TIMES` before 1970, which an older pyarrow counts back from the next midnight."""
+    nanoseconds = ((3 * 60 + 4) * 60 + 5) * 10**9 + 6000
+    for time in TIMES:
+        julian_day = time.toordinal() + 1_721_425
+        counted_back = struct.pack("<qi", nanoseconds - 86_400 * 10**9, julian_day + 1)
+        content = content.replace(counted_back, struct.pack("<qi", nanoseconds, julian_day))
+    return content
+
+
 @pytest.mark.parametrize(
     "nest",
     [lambda t: t, lambda t: [t, None], lambda t: {"n": 1, "t": [{"u": t}]}, lambda t: [("k", t)]],
@@ -192,8 +203,11 @@ TIMES = [datetime.datetime(year, 1, 2, 3, 4, 5, 6) for year in (2020, 9999, 1, 1
 def test_int96_timestamps_of_any_year_are_as_written(tmp_path, nest):
     values = [*map(nest, TIMES), None]
     kind = pa.map_(pa.string(), pa.timestamp("us")) if nest(0) == [("k", 0)] else None
-    source = opened(tmp_path, pa.array(values, kind), use_deprecated_int96_timestamps=True)
-    assert rows_in_any_company(dataset_of(source)) == values
+    path = tmp_path / "a.parquet"
+    options = {"use_deprecated_int96_timestamps": True, "compression": "none"}
+    parquet.write_table(pa.table({"x": pa.array(values, kind)}), path, 4, **options)
+    path.write_bytes(as_spark_writes(path.read_bytes()))
+    assert rows_in_any_company(dataset_of(hg.sources.parquet(path))) == values
 
 
 def test_int96_nanoseconds_are_never_dropped(tmp_path):
