@@ -59,34 +59,37 @@ def contents(
         if tape is None:
             with _open(spool.through(file), may_be_compressed, is_kept) as (stream, is_compressed):
                 if is_compressed:
-                    tape = _decompress_to_tape(file, stream)
+                    tape = spool.new_tape(file, expected_size=_USUAL_EXPANSION_RATIO * file.size)
                 if tape is None:
                     yield stream, is_compressed
                     return
+                has_fitted = _write_to_tape(stream, tape, file)
+
+            # The file is opened anew, since zlib-ng cannot seek back from the middle of one.
+            if not has_fitted:
+                with _open(spool.through(file), may_be_compressed, is_kept) as (stream, _):
+                    yield stream, True
+                return
+            spool.keep_tape(file, _DECOMPRESSED, tape)
+
         with io.BufferedReader(_TapeStream(tape), _BUFFER_BYTES) as stream:
             yield stream, True
 
 
-def _decompress_to_tape(file: File, stream: BinaryIO) -> Tape | None:
-    """Keeps all of a file's contents in its spool. If it cannot, the stream is at its start."""
-    tape = spool.new_tape(file, expected_size=_USUAL_EXPANSION_RATIO * file.size)
-    if tape is None:
-        return None
-
-    # Beyond this, it is quicker to decompress the file again than to write it out.
+def _write_to_tape(stream: BinaryIO, tape: Tape, file: File) -> bool:
+    """Writes out a file's decompressed contents, and says whether they have all fitted."""
+    # A file that expands further is no real data, and is quick to decompress again.
     most_bytes = max(_MAX_EXPANSION_RATIO * file.size, _TAPE_PIECE_BYTES)
     while True:
         piece = stream.read(_TAPE_PIECE_BYTES)
         if not piece:
-            spool.keep_tape(file, _DECOMPRESSED, tape)
-            return tape
+            return True
         if tape.size + len(piece) > most_bytes or not tape.append(piece):
-            stream.seek(0)
-            return None
+            return False
 
 
 class _TapeStream(io.RawIOBase):
-    """The contents that `_decompress_to_tape` has kept."""
+    """The contents that `_write_to_tape` has kept."""
 
     def __init__(self, tape: Tape) -> None:
         self._tape = tape
