@@ -1,7 +1,10 @@
-"""An S3 store on loopback, behind a proxy that counts bytes and makes trouble.
+"""A bucket on loopback, behind a proxy that counts bytes and makes trouble.
 
 The store is SeaweedFS if `weed` is on the PATH, and otherwise moto's. Clients always get an
 endpoint and keys, so that none looks for a metadata service.
+
+For `gs://`, obstore uses GCS's XML API, which is S3's but for a few headers. The proxy translates
+those, and the store must be SeaweedFS, which can take requests that are not signed.
 """
 
 import asyncio
@@ -15,10 +18,15 @@ import subprocess
 import sys
 import threading
 import time
+import urllib.parse
 from pathlib import Path
 
 KEY = "test-key-id"
 SECRET = "test-secret"
+# With this key, obstore asks no service for a token.
+GOOGLE_KEY = json.dumps(
+    {"private_key": SECRET, "private_key_id": KEY, "client_email": "", "disable_oauth": True}
+)
 
 
 def _is_free(port):
@@ -27,23 +35,28 @@ def _is_free(port):
         return True
 
 
-def _command(folder):
+def _command(folder, scheme):
     """How to start a store, and its port."""
     # SeaweedFS also listens 10,000 above each port that it is given.
     first = random.SystemRandom().randrange(12000, 22000)
     ports = [p for p in range(first, first + 99) if _is_free(p) and _is_free(p + 10000)][:4]
     if not shutil.which("weed"):
+        assert scheme == "s3", "gs:// needs SeaweedFS: put `weed` on the PATH"
         address = "-H", "127.0.0.1", "-p", str(ports[0])
         return [sys.executable, "-m", "moto.server", *address], ports[0]
     keys = {"accessKey": KEY, "secretKey": SECRET}
-    user = {"name": "test", "credentials": [keys], "actions": ["Admin", "Read", "Write", "List"]}
-    (folder / "s3.json").write_text(json.dumps({"identities": [user]}))
+    actions = ["Admin", "Read", "Write", "List"]
+    users = [{"name": "test", "credentials": [keys], "actions": actions}]
+    if scheme == "gs":
+        users.append({"name": "anonymous", "actions": actions})
+    (folder / "s3.json").write_text(json.dumps({"identities": users}))
     options = {
         "dir": folder,
         "ip": "127.0.0.1",
         "ip.bind": "127.0.0.1",
         "s3.config": folder / "s3.json",
         "s3.port.iceberg": 0,
+        "master.telemetry": "false",
         "master.volumeSizeLimitMB": 256,
         "volume.max": 0,
         **{f"{name}.port": port for name, port in zip(("s3", "master", "volume", "filer"), ports)},
@@ -52,24 +65,28 @@ def _command(folder):
 
 
 class Bucket:
-    """`s3://data`, for a process that has `environment`."""
+    """`s3://data` or `gs://data`, for a process that has `environment`."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, scheme="s3"):
         import boto3
         from botocore.config import Config
 
-        command, port = _command(folder)
+        command, port = _command(folder, scheme)
         self.is_weed = command[0] == "weed"
         with (folder / "log").open("w") as log:
             self._server = subprocess.Popen(command, stdout=log, stderr=log, cwd=folder)
         self.port = port
-        self.proxy = Proxy(port)
+        self.root = f"{scheme}://data"
+        self.proxy = Proxy(port, scheme)
+        endpoint = f"http://127.0.0.1:{self.proxy.port}"
         self.environment = {
-            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{self.proxy.port}",
+            "AWS_ENDPOINT_URL": endpoint,
             "AWS_ALLOW_HTTP": "true",
             "AWS_ACCESS_KEY_ID": KEY,
             "AWS_SECRET_ACCESS_KEY": SECRET,
             "AWS_REGION": "us-east-1",
+            "GOOGLE_BASE_URL": endpoint,
+            "GOOGLE_SERVICE_ACCOUNT_KEY": GOOGLE_KEY,
         }
 
         def client(port):
@@ -108,7 +125,7 @@ class Bucket:
         for path in Path(folder).rglob("*"):
             if path.is_file():
                 self.put(f"{prefix}/{path.relative_to(folder)}", path.read_bytes())
-        return f"s3://data/{prefix}"
+        return f"{self.root}/{prefix}"
 
     def signed(self, key):
         return self._through_proxy.generate_presigned_url(
@@ -124,8 +141,9 @@ class Bucket:
 class Proxy:
     """`trouble(request line)` may give a status to answer with, "cut", or "down"."""
 
-    def __init__(self, upstream):
+    def __init__(self, upstream, scheme="s3"):
         self._upstream = upstream
+        self._scheme = scheme
         self.reset()
         self._loop = asyncio.new_event_loop()
         start = asyncio.start_server(self._serve, "127.0.0.1", 0, backlog=4096, limit=1 << 20)
@@ -150,7 +168,9 @@ class Proxy:
         with contextlib.suppress(OSError, asyncio.IncompleteReadError), contextlib.closing(writer):
             while True:
                 head, body = await _message(reader, has_body=True, is_response=False)
-                line = head.partition(b"\r\n")[0].decode()
+                # The client of GCS escapes even the dots and dashes of a path.
+                path, mark, query = head.partition(b"\r\n")[0].decode().partition("?")
+                line = urllib.parse.unquote(path) + mark + query
                 trouble = self.trouble(line)
                 if trouble == "down":
                     break
@@ -167,6 +187,8 @@ class Proxy:
                         store_reader, store_writer = await asyncio.open_connection(
                             "127.0.0.1", self._upstream, limit=1 << 20
                         )
+                    if self._scheme == "gs":
+                        head = _in_s3s_words(head)
                     store_writer.write(head + body)
                     has_body = not line.startswith("HEAD")
                     head, body = await _message(store_reader, has_body=has_body, is_response=True)
@@ -201,6 +223,13 @@ async def _message(reader, *, has_body, is_response):
     elif is_response and b"connection: close" in head.lower():
         body = await reader.read()
     return head, body
+
+
+def _in_s3s_words(head):
+    """The head of a request to GCS, as one to S3 from nobody."""
+    head = re.sub(rb"(?i)\r\nauthorization:[^\r]*", b"", head)
+    head = head.replace(b"\r\nx-goog-if-generation-match: 0", b"\r\nif-none-match: *")
+    return head.replace(b"\r\nx-goog-copy-source:", b"\r\nx-amz-copy-source:")
 
 
 def _refusal(status, line):

@@ -22,7 +22,7 @@ from hostglobal.base.errors import SourceError, printable
 from hostglobal.io.cache import access
 from hostglobal.io.cache.store import Store
 from hostglobal.io.cache.temporary import machine_prefix
-from hostglobal.io.storage import remote
+from hostglobal.io.storage import uploads
 from hostglobal.io.storage.urls import Url
 
 logger = logging.getLogger("hostglobal")
@@ -113,7 +113,7 @@ def _rename(draft: BinaryIO, target: Path) -> None:
 
 def _upload(draft: BinaryIO, target: Url) -> None:
     try:
-        remote.put(target, Path(draft.name))
+        uploads.put(target, Path(draft.name))
     except SourceError as error:
         raise CannotWriteError(str(error)) from None
 

@@ -20,7 +20,7 @@ from collections.abc import Sequence
 
 from zlib_ng.zlib_ng import crc32
 
-from hostglobal.io.cache import preparation
+from hostglobal.io.cache import generations, preparation
 from hostglobal.io.cache.entries import Kind, keep_if_writable, read_entry
 from hostglobal.io.cache.store import Store
 from hostglobal.io.storage import background
@@ -39,8 +39,10 @@ _YEAR_2000 = 946_684_800 * 10**9  # an earlier time is a placeholder, such as 0 
 def restamp(files: Sequence[File]) -> None:
     """Gives a new stamp to each of a source's files that has replaced another with its stamp.
 
+    One whose stamp has changed though its contents have not gets its old one; see `generations`.
     Call it before putting their stamps in any key. A second call does nothing.
     """
+    generations.restamp(files)
     unchecked = [file for file in files if isinstance(file, LocalFile) and not file.is_restamped]
     if not unchecked:
         return

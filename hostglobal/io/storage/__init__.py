@@ -4,9 +4,11 @@ Start with `files`, which has `File`, the one interface that formats read throug
 
 - a file on a disk: `local`, with `handles` to limit how many are open;
 - a file at a URL: `remote` for buckets and web servers, and `hub` for Hugging Face's hub. Under
-  them are `urls`, `requests`, `clients`, `credentials`, `failures` and `event_loop`;
+  the first are `downloads`, `clients`, `given_keys` and `credentials`; under the second,
+  `hub_links`, `hub_requests` and `kept_files`; and under both, `urls`, `requests`, `failures` and
+  `event_loop`;
 - reading: `ranges` for many pieces of many files, with `mapped`; `compression` for a whole file,
   with `spool`; and `background`, the threads that read ahead;
-- writing: `folders`;
+- writing: `folders`, and `uploads`;
 - `listing`, which turns a user's paths into files. It alone uses the cache, and so sits above it.
 """

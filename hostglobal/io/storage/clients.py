@@ -13,14 +13,14 @@ from typing import Any
 from hostglobal.base import settings
 from hostglobal.base.errors import SourceError
 from hostglobal.base.extras import require
-from hostglobal.io.storage import credentials, event_loop
+from hostglobal.io.storage import credentials, event_loop, given_keys
 from hostglobal.io.storage.failures import Action, naming_errors
 from hostglobal.io.storage.urls import Url
 
 Client = Any  # one of `obstore.store`'s classes. obstore is optional, so they cannot be named
 
 _SCHEMES = ("s3:", "s3a:", "gs:", "az:", "abfs", "http:", "https:")
-_VARIABLE_PREFIXES = ("AWS_", "GOOGLE_", "AZURE_")
+_VARIABLE_PREFIXES = ("AWS_", "GOOGLE_", "AZURE_", "SERVICE_ACCOUNT")
 # obstore's own retries, for each request or part of an upload. They take under a second in all,
 # and `requests.retrying` waits out anything longer.
 _QUICK_RETRIES = {
@@ -87,10 +87,11 @@ def _client(root: str, environment: object, configured: _Options) -> Client:
         options["client_options"] = defaults | configured.get("client_options", {})
         return stores.HTTPStore.from_url(root, **options)
 
-    provider = credentials.provider_for(root, options)
+    bucket = Url(root, "")
+    provider = None if given_keys.are_given(bucket, options) else credentials.provider_for(bucket)
     if provider is not None:
         provider.check()
         options = provider.options() | options
         options["credential_provider"] = provider
-    with credentials.hidden_from_obstore(root, provider):
-        return stores.from_url(root, **options)
+    with given_keys.overriding_addresses(bucket, options) as final_options:
+        return stores.from_url(root, **final_options)

@@ -4,33 +4,29 @@ obstore reads keys from the environment, but not `~/.aws`, SSO, or Google's fede
 So where it has been given none, and botocore or google-auth is installed, its client gets a
 `Provider` to call. That searches once for the library's *credentials*, an object that can renew
 itself, and takes the current *keys* from it at each call.
+
+The libraries renew keys some minutes before they expire, and raise if that fails. A provider then
+goes on giving the keys that it has, and leaves it to the store to say when they are too old.
 """
 
 import abc
-import contextlib
 import datetime
 import importlib
+import math
 import os
 import threading
 import time
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 from hostglobal.base.errors import SourceError
+from hostglobal.io.storage.urls import Url
 
 # The library knows when keys really expire. By giving them this short a life, we have obstore ask
 # us again and again, which it then does ten times a second at most.
 _STATED_LIFETIME = datetime.timedelta(minutes=1)
 _SECONDS_BETWEEN_SEARCHES = 1.0
+_SECONDS_BETWEEN_RENEWALS = 10.0  # that fail. Every request waits while one is tried
 _GOOGLE_SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
-# An option or a variable with one of these in its name settles how obstore signs requests.
-_WORDS_FOR_KEYS = (
-    "credential_provider",
-    "skip_signature",
-    "access_key",
-    "service_account",
-    "bearer",
-)
 
 
 class CredentialsError(SourceError):
@@ -44,30 +40,49 @@ class Provider(abc.ABC):
     advice: str  # for a user who has none
 
     def __init__(self) -> None:
-        self.failure: CredentialsError | None = None  # of the latest call
         self._lock = threading.Lock()
         self._credentials: Any = None
+        self._keys: dict[str, Any] = {}  # the last that could be had
         self._searched_at = 0.0
+        self._next_renewal_at = 0.0
+
+        # Why keys could not be renewed, the last time that happened, and until when that lasted.
+        self._failure: CredentialsError | None = None
+        self._failed_until = 0.0
 
     def __call__(self) -> dict[str, Any]:
         with self._lock:
-            try:
-                keys = self._keys_of(self._current_credentials())
-            except Exception as error:
-                self._credentials = None
-                self.failure = CredentialsError(
-                    f"{self.library} gets no credentials ({type(error).__name__}). {self.advice}"
-                )
-                raise self.failure from None
-            self.failure = None
-        return keys | {"expires_at": datetime.datetime.now(datetime.UTC) + _STATED_LIFETIME}
+            if time.monotonic() >= self._next_renewal_at:
+                self._renew()
+            expiry = datetime.datetime.now(datetime.UTC) + _STATED_LIFETIME
+            return self._keys | {"expires_at": expiry}
+
+    def _renew(self) -> None:
+        """Takes the library's current keys. A failure is raised only if there never were any."""
+        try:
+            self._keys = self._keys_of(self._current_credentials())
+        except Exception as error:
+            self._credentials = None
+            self._failure = CredentialsError(
+                f"{self.library} gets no credentials ({type(error).__name__}). {self.advice}"
+            )
+            if not self._keys:
+                raise self._failure from None
+            self._failed_until = math.inf
+            self._next_renewal_at = time.monotonic() + _SECONDS_BETWEEN_RENEWALS
+        else:
+            self._failed_until = min(self._failed_until, time.monotonic())
+
+    def failure_since(self, moment: float) -> CredentialsError | None:
+        """Why keys could not be renewed, if that was so at any time since `moment`."""
+        return self._failure if self._failed_until >= moment else None
 
     def _current_credentials(self) -> Any:
         credentials = self._credentials
         if credentials is None:
+            self._searched_at = time.monotonic()
             credentials = self._search()
             self._credentials = credentials
-            self._searched_at = time.monotonic()
         return credentials
 
     def check(self) -> None:
@@ -79,6 +94,7 @@ class Provider(abc.ABC):
         # Many requests are refused at once, and one search serves them all.
         if time.monotonic() - self._searched_at > _SECONDS_BETWEEN_SEARCHES:
             self._credentials = None
+            self._next_renewal_at = 0.0
 
     def options(self) -> dict[str, Any]:
         """Options for obstore from the library's own configuration."""
@@ -151,15 +167,12 @@ class _Google(Provider):
         return {"token": credentials.token}
 
 
-def provider_for(root: str, options: Mapping[str, Any]) -> Provider | None:
-    """A provider for the bucket at `root`.
-
-    It is None if keys are given to obstore itself, or if the provider's library is not installed.
-    """
+def provider_for(bucket: Url) -> Provider | None:
+    """A provider for a bucket, or None if its cloud's library is not installed or not known."""
     provider: Provider
-    if root.startswith("s3") and not _gives_keys(options, "AWS_"):
+    if bucket.is_on_s3:
         provider = _Aws()
-    elif root.startswith("gs") and not _gives_keys(options, "GOOGLE_") and not _has_key_file():
+    elif bucket.is_on_gcs:
         provider = _Google()
     else:
         return None
@@ -175,35 +188,3 @@ def provider_of(client: object) -> Provider | None:
     """The provider that one of obstore's clients calls, if it is one of ours."""
     provider = getattr(client, "credential_provider", None)
     return provider if isinstance(provider, Provider) else None
-
-
-def _gives_keys(options: Mapping[str, Any], variable_prefix: str) -> bool:
-    """Whether the options, or the variables with this prefix, tell obstore how to sign."""
-    variables = [name for name in os.environ if name.startswith(variable_prefix)]
-    names = " ".join([*options, *options.get("config", ()), *variables]).lower()
-    return any(word in names for word in _WORDS_FOR_KEYS)
-
-
-def _has_key_file() -> bool:
-    return os.path.isfile(os.environ.get("SERVICE_ACCOUNT", ""))
-
-
-@contextlib.contextmanager
-def hidden_from_obstore(root: str, provider: Provider | None) -> Iterator[None]:
-    """Takes out of the environment, for a while, the variables that obstore would fail on.
-
-    It takes both for the path of a key that it can read. But SERVICE_ACCOUNT is often an account's
-    address, and GOOGLE_APPLICATION_CREDENTIALS may be of a kind that only google-auth knows.
-    """
-    names = []
-    if root.startswith("gs"):
-        if provider is not None:
-            names = ["SERVICE_ACCOUNT", "GOOGLE_APPLICATION_CREDENTIALS"]
-        elif not _has_key_file():
-            names = ["SERVICE_ACCOUNT"]
-
-    hidden = {name: os.environ.pop(name) for name in names if name in os.environ}
-    try:
-        yield
-    finally:
-        os.environ.update(hidden)

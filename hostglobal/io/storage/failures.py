@@ -51,6 +51,8 @@ class Cause(enum.Enum):
     MISSING = enum.auto()
     TOO_SHORT = enum.auto()
     DENIED = enum.auto()
+    NO_PAYER = enum.auto()
+    RATE_LIMIT = enum.auto()
     OTHER = enum.auto()
 
 
@@ -69,7 +71,8 @@ def diagnose(error: Exception) -> Failure:
     function has to read their text. No other does.
     """
     if isinstance(error, TransientError):
-        return Failure(Cause.OTHER, error.detail, is_transient=True, retry_after=error.retry_after)
+        cause = Cause.RATE_LIMIT if error.detail == "429" else Cause.OTHER
+        return Failure(cause, error.detail, is_transient=True, retry_after=error.retry_after)
 
     text = str(error)
     type_name = type(error).__name__
@@ -87,6 +90,10 @@ def diagnose(error: Exception) -> Failure:
         cause = Cause.MISSING
     elif detail.startswith("416"):
         cause = Cause.TOO_SHORT
+    elif detail.startswith("429"):
+        cause = Cause.RATE_LIMIT
+    elif detail.endswith("UserProjectMissing"):
+        cause = Cause.NO_PAYER
     elif detail.startswith(("401", "403")) or type_name.startswith(("Permission", "Unauth")):
         cause = Cause.DENIED
     else:
@@ -97,8 +104,7 @@ def diagnose(error: Exception) -> Failure:
         without_urls = re.sub(r"\w+://\S+", "its URL", first_line)
         detail = without_urls[:_LONGEST_DETAIL] or type_name
 
-    # Outside a cloud, the service that gives keys never answers. That is no outage to wait for.
-    is_transient = _IS_TRANSIENT.search(text) is not None and cause is not Cause.NO_CREDENTIALS
+    is_transient = _IS_TRANSIENT.search(text) is not None
     keys_were_refused = _KEYS_WERE_REFUSED.search(text) is not None
     return Failure(cause, detail, is_transient=is_transient, keys_were_refused=keys_were_refused)
 
@@ -132,16 +138,45 @@ def explain(url: Url, failure: Failure, action: Action) -> SourceError:
         case Cause.TOO_SHORT:
             return MissingError(f"{url} is empty, or has changed and is now shorter.")
         case Cause.DENIED:
-            return SourceError(
+            message = (
                 f"{url} cannot be {action}: permission is denied ({detail or 403}). Check the "
-                "credentials on every host. Without the permission s3:ListBucket, S3 says this of "
-                "a missing key too."
+                "credentials on every host."
+            )
+            # S3 words the refusal of a bucket whose requester pays just as any other.
+            if url.is_on_s3:
+                message += (
+                    " Without the permission s3:ListBucket, S3 says this of a missing key too. If "
+                    f"the bucket's requester pays, {_how_to_pay(url)}"
+                )
+            return SourceError(message)
+        case Cause.NO_PAYER:
+            return SourceError(
+                f"{url} cannot be {action}, since its bucket's requester pays. To do so, "
+                f"{_how_to_pay(url)}"
+            )
+        case Cause.RATE_LIMIT:
+            return SourceError(
+                f"{url} cannot be {action} ({detail}), since its server limits the rate of "
+                "requests. Raise the account's limit, or use a folder or another store."
             )
         case Cause.OTHER:
-            return SourceError(
+            message = (
                 f"{url} cannot be {action} ({detail}). Check that its store is up, and that the "
                 "endpoint and region in the environment are right."
             )
+            # The answer to a HEAD has no body, and so no code that would say more.
+            if url.is_on_gcs and detail == "400":
+                message += f" If the bucket's requester pays, {_how_to_pay(url)}"
+            return SourceError(message)
+
+
+def _how_to_pay(url: Url) -> str:
+    """Ends a sentence with the options by which a user agrees to pay for a bucket's requests."""
+    bucket = str(Url(url.root, "")).rstrip("/")
+    options = '{"request_payer": True}'
+    if url.is_on_gcs:
+        options = '{"client_options": {"default_headers": {"x-goog-user-project": "PROJECT"}}}'
+    return f'give hg.configure stores={{"{bucket}": {options}}}.'
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from typing import Any, Protocol
 from hostglobal.base.errors import ConfigError, SourceError
 from hostglobal.base.extras import require
 from hostglobal.base.settings import is_url
-from hostglobal.io.storage import remote, requests
+from hostglobal.io.storage import remote, requests, uploads
 from hostglobal.io.storage.clients import Client
 from hostglobal.io.storage.files import MissingError, PathLike
 from hostglobal.io.storage.local import local_path
@@ -178,7 +178,8 @@ class _InBucket:
         return content
 
     def write(self, name: str, data: Any) -> None:
-        self._ask(name, lambda client, key: client.put_async(key, memoryview(data).cast("B")))
+        content = memoryview(data).cast("B")
+        self._ask(name, uploads.Upload(content, len(content)).send)
 
     def create(self, name: str, data: bytes) -> None:
         async def put_if_absent(client: Client, key: str) -> None:

@@ -44,6 +44,14 @@ class Url(NamedTuple):
         return self.root.startswith("http")
 
     @property
+    def is_on_s3(self) -> bool:
+        return self.root.startswith(("s3:", "s3a:"))
+
+    @property
+    def is_on_gcs(self) -> bool:
+        return self.root.startswith("gs:")
+
+    @property
     def is_on_hub(self) -> bool:
         return self.root.startswith("hf:")
 

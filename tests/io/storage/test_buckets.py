@@ -1,4 +1,4 @@
-"""Sources in a real S3 store on loopback."""
+"""Sources in a real store on loopback: at `s3://`, or with TEST_BUCKET_SCHEME=gs at `gs://`."""
 
 import functools
 import http.server
@@ -20,7 +20,8 @@ import pytest
 import hostglobal as hg
 from hostglobal.cli import filling, main
 from hostglobal.data.text.planner import Planner
-from hostglobal.io.storage import requests
+from hostglobal.io.storage import requests, uploads
+from hostglobal.io.storage.urls import Url
 from tests import writers
 from tests.buckets import KEY, SECRET, Bucket, Proxy
 from tests.cli.test_cache import listed
@@ -34,10 +35,13 @@ from tests.loader.results import test_results as results
 from tests.tfds_builder import prepare
 from tests.writers import FORMATS, id_of
 
+SCHEME = os.environ.get("TEST_BUCKET_SCHEME", "s3")
+ROOT = f"{SCHEME}://data"
+
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    server = Bucket(tmp_path_factory.mktemp("store"))
+    server = Bucket(tmp_path_factory.mktemp("store"), SCHEME)
     yield server
     server.close()
 
@@ -71,7 +75,7 @@ def stream(source, **options):
 
 def in_environment(function):
     """`function`, for hosts that were started before this test."""
-    names = [name for name in os.environ if name.startswith(("AWS_", "HOSTGLOBAL_"))]
+    names = [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_", "HOSTGLOBAL_"))]
     environment = {name: os.environ[name] for name in names}
 
     def host():
@@ -122,10 +126,10 @@ def test_a_buckets_folders_are_checked_for_splits_as_local_ones_are(bucket):
     bucket.put("splits/p/val/dog/0.jpg", b"a")
     for path in ("d", "d/*.txt"):
         with pytest.raises(hg.SourceError, match="several splits"):
-            hg.sources.text(f"s3://data/splits/{path}")
-    assert len(hg.sources.text("s3://data/splits/d/train*")) == 1
+            hg.sources.text(f"{ROOT}/splits/{path}")
+    assert len(hg.sources.text(f"{ROOT}/splits/d/train*")) == 1
     with pytest.raises(hg.SourceError, match="lacks the class 'cat'"):
-        hg.sources.images("s3://data/splits/p/val")
+        hg.sources.images(f"{ROOT}/splits/p/val")
 
 
 def test_tfds_takes_the_format_that_it_can_read(bucket, tmp_path):
@@ -205,7 +209,7 @@ def test_a_warm_start_from_a_cache_in_the_bucket_is_a_listing_and_a_manifest(
     bucket, upload, tmp_path, monkeypatch, capsys
 ):
     monkeypatch.setenv("DATA", upload("tar", [4] * 30))
-    monkeypatch.setenv("HOSTGLOBAL_CACHE", "s3://data/cache")
+    monkeypatch.setenv("HOSTGLOBAL_CACHE", f"{ROOT}/cache")
     config = tmp_path / "run.yaml"
     config.write_text("{source: {kind: tars, paths: '${DATA}/*'}, batch_size: 8}")
     assert main(["prepare", str(config)]) == 0
@@ -219,7 +223,7 @@ def test_a_warm_start_from_a_cache_in_the_bucket_is_a_listing_and_a_manifest(
 
 def test_adding_a_file_makes_no_request_for_an_old_ones_entries(bucket, tmp_path, monkeypatch):
     prefix = f"cache-{uuid.uuid4().hex}"
-    monkeypatch.setenv("HOSTGLOBAL_CACHE", f"s3://data/{prefix}")
+    monkeypatch.setenv("HOSTGLOBAL_CACHE", f"{ROOT}/{prefix}")
     for number in range(3):
         write_parquet(tmp_path / "data", number)
     filtered(tmp_path / "data")
@@ -237,7 +241,7 @@ def test_adding_a_file_makes_no_request_for_an_old_ones_entries(bucket, tmp_path
 
 
 def test_a_cache_in_the_bucket_is_listed_and_removed(bucket, tmp_path, monkeypatch, capsys):
-    monkeypatch.setenv("HOSTGLOBAL_CACHE", f"s3://data/cache-{uuid.uuid4().hex}")
+    monkeypatch.setenv("HOSTGLOBAL_CACHE", f"{ROOT}/cache-{uuid.uuid4().hex}")
     folder = writers.write(tmp_path / "data", "jsonl")
     writers.read(folder, "jsonl")
     index, checksums = listed(capsys)
@@ -276,7 +280,7 @@ def test_an_object_that_changes_during_a_run_is_named(bucket, upload, suffix, ho
     url = upload(suffix)
     # Sampling its rows would leave all of so small a source in memory.
     loader = load(writers.read(url, suffix), check="shapes")
-    key = f"{url.removeprefix('s3://data/')}/00001.{suffix}"
+    key = f"{url.removeprefix(ROOT + '/')}/00001.{suffix}"
     if how == "gone":
         bucket.client.delete_object(Bucket="data", Key=key)
     else:
@@ -289,7 +293,7 @@ def test_a_signed_url_is_read_and_no_secret_is_ever_shown(
     bucket, upload, cache_folder, monkeypatch
 ):
     url = upload("jsonl", [8])
-    signed = bucket.signed(f"{url.removeprefix('s3://data/')}/00000.jsonl")
+    signed = bucket.signed(f"{url.removeprefix(ROOT + '/')}/00000.jsonl")
     source = hg.sources.jsonl(signed)
     assert [id_of(example) for example in source] == list(range(8))
     errors = []
@@ -305,7 +309,7 @@ def test_a_signed_url_is_read_and_no_secret_is_ever_shown(
         outcome(lambda: hg.sources.jsonl([signed, signed])),
         outcome(lambda: hg.sources.images(signed)),
     ]
-    if bucket.is_weed:  # moto takes any key
+    if bucket.is_weed and SCHEME == "s3":  # moto takes any key, and for gs:// the store sees none
         monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET + "?")
         errors.append(outcome(lambda: writers.read(url, "jsonl")))
         assert "permission is denied" in str(errors[-1])
@@ -318,9 +322,9 @@ def test_a_signed_url_is_read_and_no_secret_is_ever_shown(
 @pytest.mark.parametrize(
     ("path", "message"),
     [
-        ("s3://data/nothing/*.jsonl", "no file matches s3://data/nothing/"),
-        ("s3://data/nothing.jsonl", "s3://data/nothing.jsonl is missing"),
-        ("s3://other/*.jsonl", "s3://other/ is missing|permission is denied"),
+        (f"{ROOT}/nothing/*.jsonl", f"no file matches {ROOT}/nothing/"),
+        (f"{ROOT}/nothing.jsonl", f"{ROOT}/nothing.jsonl is missing"),
+        (f"{SCHEME}://other/*.jsonl", f"{SCHEME}://other/ is missing|permission is denied"),
         ("ftp://127.0.0.1/a.jsonl", "starts with s3://"),
         ("http://127.0.0.1:1/*.jsonl", "cannot list"),
     ],
@@ -441,7 +445,7 @@ def test_chains_of_views_in_a_bucket_give_what_a_list_does(bucket, tmp_path, mon
 def test_a_run_outlasts_an_outage_and_its_cache_rebuilds_nothing(bucket, tmp_path, monkeypatch):
     """The outage is counted in refusals, of which obstore alone would take four."""
     corpus.write(tmp_path)
-    monkeypatch.setenv("HOSTGLOBAL_CACHE", f"s3://data/{uuid.uuid4().hex}")
+    monkeypatch.setenv("HOSTGLOBAL_CACHE", f"{ROOT}/{uuid.uuid4().hex}")
     source = corpus.documents(tmp_path)
     refusals = itertools.count()
     bucket.proxy.trouble = lambda line: 503
@@ -462,7 +466,7 @@ def test_a_run_outlasts_an_outage_and_its_cache_rebuilds_nothing(bucket, tmp_pat
 def test_damage_to_a_cache_in_a_bucket_is_mended(bucket, tmp_path, monkeypatch):
     corpus.write(tmp_path)
     prefix = uuid.uuid4().hex
-    monkeypatch.setenv("HOSTGLOBAL_CACHE", f"s3://data/{prefix}")
+    monkeypatch.setenv("HOSTGLOBAL_CACHE", f"{ROOT}/{prefix}")
     source = corpus.documents(tmp_path)
     listed = bucket.client.list_objects_v2(Bucket="data", Prefix=prefix)["Contents"]
     first, second = (each for each in listed if each["Key"].endswith(".bin"))
@@ -476,8 +480,9 @@ def test_damage_to_a_cache_in_a_bucket_is_mended(bucket, tmp_path, monkeypatch):
 def test_options_for_a_prefix_win_over_the_environment(bucket, upload, monkeypatch):
     here = upload("jsonl")
     there = upload("jsonl")
-    other = Proxy(bucket.port)
-    hg.configure(stores={there: {"endpoint": f"http://127.0.0.1:{other.port}"}})
+    other = Proxy(bucket.port, SCHEME)
+    option = {"s3": "endpoint", "gs": "base_url"}[SCHEME]
+    hg.configure(stores={there: {option: f"http://127.0.0.1:{other.port}"}})
     assert list(writers.read(here, "jsonl")) == list(writers.read(there, "jsonl"))
     other.close()
     for proxy, own, foreign in ((bucket.proxy, here, there), (other, there, here)):
@@ -517,7 +522,7 @@ def test_urls_that_differ_in_their_query_are_different_files_unless_it_only_sign
 
 
 def test_results_in_a_bucket_outlive_a_failing_store_and_an_older_job(bucket):
-    url = f"s3://data/{uuid.uuid4().hex}"
+    url = f"{ROOT}/{uuid.uuid4().hex}"
     proxy = bucket.proxy
     proxy.trouble = lambda line: 403 if line.startswith("PUT") and "-000002-" in line else None
     with pytest.raises(hg.SourceError, match="cannot be written: permission is denied"):
@@ -557,3 +562,24 @@ def test_a_cold_prepare_fetches_each_file_once(bucket, upload, tmp_path, monkeyp
     bucket.proxy.reset()
     assert main(["prepare", str(config), "--workers", "1"]) == 0
     assert bucket.proxy.bytes(".gz") == sum(x.stat().st_size for x in tmp_path.glob("*/*.gz"))
+
+
+def test_a_folder_that_is_named_as_a_file_gives_its_files(bucket, tmp_path):
+    """Spark writes a table so."""
+    name = uuid.uuid4().hex
+    folder = writers.write(tmp_path / "data", "parquet")
+    (folder / "_SUCCESS").touch()
+    table = bucket.upload(folder, f"{name}/train.parquet")
+    bucket.put(f"{name}/one.parquet", (folder / "00001.parquet").read_bytes())
+    source = hg.sources.parquet([table, f"{ROOT}/{name}/one.parquet"])
+    assert list(map(id_of, source)) == [*range(48), *range(20, 27)]
+
+
+def test_a_file_with_more_parts_than_a_store_allows_gets_larger_ones(bucket, tmp_path, monkeypatch):
+    monkeypatch.setattr(uploads, "_MOST_PARTS", 2)  # so that 11 MiB stand for 55 GiB
+    content = random.Random(0).randbytes(11 << 20)
+    (tmp_path / "large").write_bytes(content)
+    key = uuid.uuid4().hex
+    uploads.put(Url(ROOT, key), tmp_path / "large")
+    assert sum("partNumber" in line for line, _ in bucket.proxy.requests) == 2
+    assert bucket.client.get_object(Bucket="data", Key=key)["Body"].read() == content

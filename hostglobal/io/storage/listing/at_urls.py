@@ -36,7 +36,10 @@ def folders_in(folder: Url) -> list[str]:
 def open_file(url: Url, list_folder: ListFolder) -> File:
     """The file at just this URL. Raises `MissingError` if there is none."""
     if not url.is_on_hub:
-        return remote.open_all([url])[0]
+        (opened,) = remote.open_all([url])
+        if isinstance(opened, SourceError):
+            raise opened
+        return opened
 
     is_whole_repository = not hub.HubPath.of(url).path
     if not is_whole_repository:
@@ -52,16 +55,16 @@ def files_named(
 ) -> Sequence[Url | File]:
     """The files that one of a user's URLs stands for. A folder stands for the data in it.
 
-    A URL that is plainly one file's comes back as it is, so that many can be opened at once.
+    A URL that looks like one file's comes back as it is, so that `open_all` can open many at once.
     """
     if patterns.is_glob(url.key):
         return _files_of_glob(url, list_folder, is_alone)
-    if _is_plainly_a_file(url, format_pattern):
+    if _looks_like_a_file(url, format_pattern):
         return [url]
     return _file_or_folder(url, format_pattern, list_folder)
 
 
-def _is_plainly_a_file(url: Url, format_pattern: str) -> bool:
+def _looks_like_a_file(url: Url, format_pattern: str) -> bool:
     if url.is_http:
         return True
     if url.is_on_hub or not format_pattern:
@@ -71,17 +74,49 @@ def _is_plainly_a_file(url: Url, format_pattern: str) -> bool:
 
 def _file_or_folder(url: Url, format_pattern: str, list_folder: ListFolder) -> list[File]:
     """The file at this URL, or if there is none, the data files below it."""
-    missing = None
-    if url.key and not url.key.endswith("/"):
-        try:
-            return [open_file(url, list_folder)]
-        except MissingError as error:
-            missing = error
+    if not url.key or url.key.endswith("/"):
+        return _data_in(url, list_folder(url, True), format_pattern)
+    if not url.is_on_hub:
+        return open_all([url], format_pattern, list_folder)[0]
 
-    listing = list_folder(url, True)
-    if not listing and missing is not None:
-        raise missing
-    return [listing[name]() for name in data_files(str(url), listing, format_pattern)]
+    try:
+        return [open_file(url, list_folder)]
+    except MissingError as error:
+        return _folder_instead(url, error, format_pattern, list_folder)
+
+
+def open_all(urls: Sequence[Url], format_pattern: str, list_folder: ListFolder) -> list[list[File]]:
+    """For each URL of a bucket or a web server, its file; or if it is a folder's, that one's data.
+
+    A name says little: Spark writes a table as a folder that is called, say, `train.parquet`.
+    """
+    files_by_url: list[list[File]] = []
+    for url, opened in zip(urls, remote.open_all(urls)):
+        if isinstance(opened, SourceError):
+            files_by_url.append(_folder_instead(url, opened, format_pattern, list_folder))
+        else:
+            files_by_url.append([opened])
+    return files_by_url
+
+
+def _folder_instead(
+    url: Url, error: SourceError, format_pattern: str, list_folder: ListFolder
+) -> list[File]:
+    """The data files below a URL that is no file's. If it is no folder's either, raises `error`."""
+    try:
+        listing = {} if url.is_http else list_folder(url, True)
+    except SourceError:
+        # Not all who may read a bucket may list it, and then the name is most likely mistyped.
+        if _looks_like_a_file(url, format_pattern):
+            raise error from None
+        raise
+    if not listing:
+        raise error
+    return _data_in(url, listing, format_pattern)
+
+
+def _data_in(folder: Url, listing: Listing, format_pattern: str) -> list[File]:
+    return [listing[name]() for name in data_files(str(folder), listing, format_pattern)]
 
 
 def _files_of_glob(url: Url, list_folder: ListFolder, is_alone: bool) -> list[File]:
