@@ -25,11 +25,14 @@ class Key:
       options: JSON of the rest: which columns an example has, and their types.
       respelled: Columns whose values equal those that release 0.1 gave, but print otherwise. It
         sorted their keys, or made 3.0 of 3, so what it cached from their text is not to be used.
+      has_columns: False if the `options` make each example bare bytes. With other options the same
+        `values` would have columns, so what is made from named columns needs the options too.
     """
 
     values: Any
     options: Any = None
     respelled: tuple[str, ...] = ()
+    has_columns: bool = True
 
     def then(self, step: Any) -> "Key":
         """The key after a step that changes each example. `step` is JSON of what it does."""
@@ -43,7 +46,7 @@ class Key:
 
         It says which are kept and not why, so two views that keep the same share their tokens.
         """
-        return Key([self.values, digest], self.options, self.respelled)
+        return Key([self.values, digest], self.options, self.respelled, self.has_columns)
 
 
 def joined_key(values: Any, keys: Sequence[Key]) -> Key:
@@ -51,7 +54,7 @@ def joined_key(values: Any, keys: Sequence[Key]) -> Key:
     options = keys[0].options
     if any(key.options != options for key in keys):
         options = Reworded([key.options for key in keys], released=keys[0].options)
-    return Key(values, options, respelled_in(keys))
+    return Key(values, options, respelled_in(keys), all(key.has_columns for key in keys))
 
 
 def options_of_parts(first_keys: Iterable[Key | None]) -> Reworded:

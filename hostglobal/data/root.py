@@ -17,7 +17,6 @@ import numpy as np
 from hostglobal.data.dataset import Dataset, Origin, Schema, Shard, Storage
 from hostglobal.data.keys import Key
 from hostglobal.io.cache.blocks import BlockCache
-from hostglobal.io.storage.files import File
 
 
 class Extent(NamedTuple):
@@ -27,13 +26,6 @@ class Extent(NamedTuple):
     file: str | None = None
     key: Key | None = None
     first_record: int = 0  # where the shard is only a part of its file
-
-
-def extents_of(files: Sequence[File], counts: Sequence[int], options: Any = None) -> list[Extent]:
-    """An extent for each whole file, whose values depend on nothing but that file."""
-    return [
-        Extent(count, file.name, Key(file.stamp, options)) for file, count in zip(files, counts)
-    ]
 
 
 class RootShard(Shard[Any]):

@@ -7,6 +7,7 @@ Tokenizing, for `hg.sources.tokenized`, `chats` and `preferences`:
 
     tokenized.py        the dataset; start here
     token_files.py      each shard's tokens, as the cache keeps them
+    token_writer.py     writes those files
     encoding.py         `Encoder`, which makes a document of each record, and the one for plain text
     chat/               the encoder for conversations
     tokenizer.py        one face for the libraries that tokenize

@@ -9,6 +9,7 @@ import abc
 import collections
 import dataclasses
 import enum
+import functools
 import itertools
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -174,7 +175,7 @@ class TextEncoder(Encoder):
         self._special = special
         self._special_tokens = None
         if special != native_special:
-            self._special_tokens = SpecialTokens(tokenizer, [*self._bos, *self._eos])
+            self._special_tokens = _special_tokens_of(tokenizer, (*self._bos, *self._eos))
             key = [*key, {"special": special}]
         super().__init__(tokenizer, key, has_loss_mask=train_on is not None, drops=drops)
 
@@ -417,6 +418,12 @@ class TextEncoder(Encoder):
             f"has the special token {name!r} in its text. If that is ordinary text, pass "
             f'special="text". {as_token}.'
         )
+
+
+# For `special="text"` they compile a second tokenizer, which each wave of files would wait for.
+@functools.lru_cache(maxsize=4)
+def _special_tokens_of(tokenizer: Tokenizer, ends: tuple[int, ...]) -> SpecialTokens:
+    return SpecialTokens(tokenizer, ends)
 
 
 def _ids(tokenizer: Tokenizer, argument: str, token: Any) -> list[int]:

@@ -57,7 +57,9 @@ class SpecialTokens:
 
     def places_in(self, tokens: np.ndarray) -> np.ndarray:
         """Where `tokens` has one of `ids`."""
-        may_be_special = (tokens < self._first_ordinary) | (tokens > self._last_ordinary)
+        may_be_special = tokens > self._last_ordinary
+        if self._first_ordinary > 0:
+            may_be_special |= tokens < self._first_ordinary
         places = np.flatnonzero(may_be_special)
         return places[np.isin(tokens[places], self.ids)]
 

@@ -1,6 +1,6 @@
 """The tokens of each shard of text, as the cache keeps them.
 
-`TokenFiles` reads them, and `_Maker` makes the entries that the cache lacks.
+`TokenFiles` reads them, and `_Maker` makes the entries that the cache lacks, with token_writer.py.
 
 An entry's sidecars are Megatron's `.bin` and `.idx`; with a loss mask, a `.mask` that has a byte
 for each token; and a `.crc`, which has the range checksums of those in turn. Its summary has the
@@ -24,6 +24,7 @@ from hostglobal.data.stored_tokens import TokenBuffer, TokenRanges
 from hostglobal.data.text import released_tokens
 from hostglobal.data.text.encoding import Encoder
 from hostglobal.data.text.findings import Findings
+from hostglobal.data.text.token_writer import TokenWriter
 from hostglobal.io.cache import checksums, preparation
 from hostglobal.io.cache.builder import build
 from hostglobal.io.cache.entries import Contents, Entries, Job, Kind, Recipe, Summary
@@ -127,7 +128,8 @@ class TokenFiles:
 def _key_of_tokens(encoder: Encoder, shard: Shard[Dataset], *, as_released: bool = False) -> Any:
     """JSON of all that a shard's tokens depend on but the library, or None if it has no key."""
     step = [1, *encoder.key_for(shard, as_released=as_released)]  # the 1 is in every stored key
-    return shard.derived_key(step, reads_named_columns=True)
+    key = shard.key
+    return shard.derived_key(step, reads_named_columns=key is None or key.has_columns)
 
 
 class _Maker:
@@ -190,39 +192,15 @@ class _Maker:
     def _tokenize(self, number: int, job: Job) -> Contents:
         """Makes a shard's entry from its records."""
         encoder = self._encoder
-        suffixes = list(self.sidecar_sizes(number, token_count=0))
-        files = {suffix: job.sidecar(suffix) for suffix in suffixes}
-        document_count = int(self.document_counts[number])
-        index = megatron.IndexWriter(files[".idx"], encoder.tokenizer.dtype, document_count)
-
+        sizes = self.sidecar_sizes(number, token_count=0)
+        writer = TokenWriter(job, sizes, encoder.tokenizer.dtype, int(self.document_counts[number]))
         findings = Findings()
-        tokens_crc = 0
-        lengths_crc = 0
-        mask_crc = 0
-        target_count = 0
-        for encoded in encoder.encode(self._texts.shard(number), findings):
-            index.add(encoded.lengths)
-            files[".bin"].write(encoded.tokens.data)
-            tokens_crc = crc32(encoded.tokens.data, tokens_crc)
-            lengths_crc = crc32(encoded.lengths.data, lengths_crc)
-            if encoder.has_loss_mask:
-                files[".mask"].write(encoded.loss_mask.data)
-                mask_crc = crc32(encoded.loss_mask.data, mask_crc)
-                target_count += int(np.count_nonzero(encoded.loss_mask))
-            job.advance(len(encoded.lengths), len(encoded.tokens))
+        writer.write_all(encoder.encode(self._texts.shard(number), findings))
 
-        # The range checksums are made by reading the files back, which also checks the disk.
-        read_crcs = dict(zip(suffixes, checksums.write_sidecar_tables(job, suffixes)))
-        if read_crcs[".bin"] != tokens_crc or read_crcs.get(".mask", 0) != mask_crc:
-            raise SourceError(
-                f"{files['.bin'].name} does not hold the bytes that were just written to it. Check "
-                f"its disk."
-            )
-
-        summary: Summary = {"tokens": index.tokens, "checks": [tokens_crc, lengths_crc, mask_crc]}
+        summary: Summary = {"tokens": writer.token_count, "checks": writer.checks}
         summary |= findings.summary()
         if encoder.has_loss_mask:
-            summary["targets"] = target_count
+            summary["targets"] = writer.target_count
 
         # The cache checks that an entry which is made again agrees with the one that was lost. Its
         # tokens must be the same, but the wording of a reason need not.

@@ -72,15 +72,20 @@ class CopiedFile(File):
         self._copy = copy
 
     def read(self, starts: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
-        ranges = [
-            (start, max(start, min(start + size, self.size))) for start, size in zip(starts, sizes)
+        ranges = [(start, min(start + size, self.size)) for start, size in zip(starts, sizes)]
+        fetched = self.fill(ranges)
+        return [fetched.get(bounds) or self._read_range(*bounds) for bounds in ranges]
+
+    def fill(self, ranges: Sequence[Range]) -> dict[Range, bytes]:
+        """Fetches what the copy lacks of some ranges, and gives those parts too."""
+        gaps = [
+            gap for start, stop in ranges for gap in self._copy.gaps(start, min(stop, self.size))
         ]
-        gaps = [gap for start, stop in ranges for gap in self._copy.gaps(start, stop)]
         fetched = dict(zip(gaps, self._fetch(gaps)))
         for (start, stop), data in fetched.items():
             if self._copy.scratch.write(self._copy.place + start, data):
                 self._copy.note(start, stop)
-        return [fetched.get(bounds) or self._read_range(*bounds) for bounds in ranges]
+        return fetched
 
     def _fetch(self, ranges: Sequence[Range]) -> list[bytes]:
         if not ranges:
@@ -90,6 +95,8 @@ class CopiedFile(File):
         return self._original.read(starts, sizes)
 
     def _read_range(self, start: int, stop: int) -> bytes:
+        if start >= stop:
+            return b""
         if self._copy.gaps(start, stop):  # the disk is full
             return self._fetch([(start, stop)])[0]
         count_read(stop - start)

@@ -125,6 +125,13 @@ def through(file: File) -> File:
     return file if copy is None else CopiedFile(file, copy)
 
 
+def fetch_together(file: File, ranges: Sequence[tuple[int, int]]) -> None:
+    """Fetches at once some ranges that a pass would ask for in turn. Each is a start and a size."""
+    copied = through(file)
+    if isinstance(copied, CopiedFile):
+        copied.fill([(start, start + size) for start, size in ranges])
+
+
 def if_copied(file: File) -> File:
     """The file as anyone may read it: by way of its copy, but only if a pass has begun one."""
     copy = _copy_of(file) if file.is_remote else None

@@ -5,6 +5,7 @@ import gc
 import gzip
 import json
 import os
+import subprocess
 import sys
 import tempfile
 import urllib.parse
@@ -12,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
+import pyarrow.parquet
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -20,7 +22,9 @@ import hostglobal as hg
 from hostglobal.cli import filling, main
 from hostglobal.config import functions
 from hostglobal.data.formats import json_parser
-from hostglobal.io.storage import scratch, spool
+from hostglobal.data.formats.arrow.values import nulls_of, numbers_of
+from hostglobal.data.text.tokenizer import Tokenizer, load_tokenizer
+from hostglobal.io.storage import remote, scratch, spool
 from hostglobal.io.storage.copies import Copy
 from tests import writers
 from tests.data.text.corpus import write_tokenizer
@@ -340,3 +344,59 @@ def test_a_copy_lacks_just_the_bytes_that_were_not_written(written, wanted):
     gaps = copy.gaps(*wanted)
     assert [byte for gap in gaps for byte in range(*gap)] == sorted(lacking)
     assert all(start < stop for start, stop in gaps)
+
+
+# What a small cold build does not wait for.
+
+
+def test_a_second_build_compiles_no_tokenizer(tmp_path, tokenizer, monkeypatch):
+    special = load_tokenizer(tokenizer).special[0]
+
+    def tokens_of(name):
+        (tmp_path / name).write_text(json.dumps({"text": f"the {special} end"}))
+        texts = hg.sources.jsonl(tmp_path / name)
+        documents = hg.sources.tokenized(texts, tokenizer=tokenizer, eos=0, special="text")
+        return documents[0]["tokens"].tolist()
+
+    expected = tokens_of("a.jsonl")
+    monkeypatch.setattr(Tokenizer, "__init__", None)
+    assert tokens_of("b.jsonl") == expected
+
+
+def test_the_way_from_parquet_to_packed_rows_does_not_import_pandas(tmp_path, tokenizer):
+    folder = writers.write(tmp_path / "data", "parquet")
+    script = f"""
+import sys, hostglobal as hg
+texts = hg.sources.parquet({str(folder)!r}).filter([("id", ">", 2), ("text", "!=", "")])
+hg.Pack(hg.sources.tokenized(texts, tokenizer={tokenizer!r}, eos=0), seq_len=8)[0]
+assert "pandas" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "uint16", "int64", "float16", "float32"])
+@pytest.mark.parametrize(("start", "stop"), [(0, 20), (3, 13), (9, 20), (20, 20)])
+def test_numbers_and_nulls_are_taken_from_any_slice_of_an_arrow_array(dtype, start, stop):
+    numbers = (np.arange(20) % 3).astype(dtype)
+    is_null = np.arange(20) % 7 == 4
+    array = pyarrow.array(numbers, mask=is_null)[start:stop]
+    is_valid = ~is_null[start:stop]
+    assert (~nulls_of(array)).tolist() == is_valid.tolist()
+    np.testing.assert_array_equal(
+        numbers_of(array)[is_valid], numbers[start:stop][is_valid], strict=True
+    )
+
+
+def test_a_remote_files_row_groups_are_asked_for_together(web, monkeypatch):
+    ids = np.arange(4000)
+    table = pyarrow.table({"id": ids, "text": [f"{i:0100}" for i in ids]})
+    pyarrow.parquet.write_table(table, web.folder / "a.parquet", 200, compression="none")
+    source = hg.sources.parquet(web.urls())
+    assert source._dataset.blocks  # measuring them is not counted
+
+    waits = []
+    read = remote.NetworkFile.read
+    monkeypatch.setattr(remote.NetworkFile, "read", lambda *args: waits.append(1) or read(*args))
+    assert len(source.filter([("id", ">=", 1000)])) == 3000
+    assert len(waits) == 1
+    assert web.times_fetched()[0] < 0.5  # which leaves out most of the text

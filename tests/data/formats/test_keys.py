@@ -9,6 +9,7 @@ from pyarrow import csv
 
 import hostglobal as hg
 from hostglobal.data.text.tokenizer import Tokenizer
+from tests import writers
 from tests.data.formats import widened
 from tests.helpers import FIXTURES
 from tests.io.cache.corpus import files_of
@@ -100,3 +101,18 @@ def test_what_a_release_cached_under_the_types_of_all_files_is_used(
     for _ in range(2):  # the second start goes by what the first one noted
         assert {kind: widened.tokens_of(FIXTURES, kind) for kind in widened.FORMATS} == expected
     assert files_of(cache_folder / "views") == frozen_views
+
+
+@pytest.mark.parametrize("suffix", ["tfrecord", "array_record"])
+def test_raw_records_and_parsed_ones_do_not_share_their_tokens(tmp_path, suffix):
+    folder = writers.write(tmp_path / "data", suffix, [3, 4])
+
+    def documents(paths, *, raw):
+        texts = hg.sources.records(paths, raw=raw)[1:]
+        return hg.sources.tokenized(texts, tokenizer=TOKENIZER, eos=0, bad="drop")
+
+    with pytest.raises(hg.SourceError, match="is a bytes, not a dict"):
+        documents(folder / f"00000.{suffix}", raw=True)
+    assert len(documents(folder, raw=False)) == 6
+    with pytest.raises(hg.SourceError, match="is a bytes, not a dict"):
+        documents(folder, raw=True)

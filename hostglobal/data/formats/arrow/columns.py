@@ -12,7 +12,7 @@ import numpy as np
 from hostglobal.data.examples.columns import Column, columns_in, first_key, inside_len, joined
 from hostglobal.data.examples.containers import one_by_one
 from hostglobal.data.formats.arrow.library import pa, pc
-from hostglobal.data.formats.arrow.values import columns_of, is_dictionary
+from hostglobal.data.formats.arrow.values import columns_of, is_dictionary, nulls_of, numbers_of
 
 _NUMBERS = ("int", "uint", "float", "double", "bool")  # how the names of their types start
 
@@ -40,15 +40,15 @@ def _simple_column(arrays: dict[str, Any], name: str) -> Column | None:
     if array is None:
         return None
 
-    is_null = array.is_null().to_numpy(zero_copy_only=False)
     kind = _kind_of(array)
     if kind in ("string", "binary"):
-        return Column(array.to_numpy(zero_copy_only=False), is_null)
+        return Column(np.fromiter(array.to_pylist(), object, len(array)), nulls_of(array))
     if not kind.startswith(_NUMBERS):
         return None
-    if array.null_count:  # numpy would make floats of integers beside a null
-        array = array.fill_null(pa.scalar(0).cast(array.type))
-    return Column(np.asarray(array), is_null)
+    values = numbers_of(array)
+    is_null = nulls_of(array)
+    values[is_null] = 0
+    return Column(values, is_null)
 
 
 def _array_at(arrays: dict[str, Any], name: str) -> Any:

@@ -7,6 +7,7 @@ Beside what every `BlockFormat` notes, a file's summary has the size of its `foo
 its columns' `types`, and a digest of the `classes` that its labels stand for.
 """
 
+import collections
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -56,6 +57,8 @@ _BATCH_BYTES = 1 << 24
 _WHOLE_CHUNKS = 0
 _SMALL_READS = 1 << 14  # where only the first rows are wanted
 _STREAMING_READS = 4 << 20
+
+_FETCHED_TOGETHER = 16 << 20  # bytes of a remote file, when it is streamed
 
 _BYTES_A_VALUE = {"BOOLEAN": 0, "INT64": 8, "DOUBLE": 8}  # any other type takes at least 4
 
@@ -117,9 +120,7 @@ class ParquetFormat(BlockFormat):
         sample = None
         if groups:
             first_group, _, size = groups[0]
-            sample = _digest_of_first_rows(
-                spool.through(file), metadata, first_group, size, columns
-            )
+            sample = _digest_of_first_rows(file, metadata, first_group, size, columns)
 
         class_names = class_labels.class_names_in(schema, self.wanted)
         return {
@@ -257,9 +258,12 @@ class ParquetFormat(BlockFormat):
         footer_size = self._summaries[number]["footer"]
         known = [name for name in columns if name in self.columns] or list(self.columns)
         groups, row_counts, sizes = self.tables[number].of_file(number)
+        unfetched = collections.deque(groups.tolist() if file.is_remote else ())
         for group, row_count, size in zip(groups.tolist(), row_counts.tolist(), sizes.tolist()):
             with naming_errors(file, f"row group {group}"):
                 metadata = metadata_of(file, footer_size)
+                if unfetched and unfetched[0] == group:
+                    _fetch_next_groups(file, metadata, unfetched, known)
                 row_group = _RowGroup(spool.through(file), metadata, group, known)
                 # The size is that of all the columns. Without text or bytes, ours is known better.
                 if all(chunk.physical_type != "BYTE_ARRAY" for chunk in row_group.chunks):
@@ -267,6 +271,22 @@ class ParquetFormat(BlockFormat):
                 at_once = _rows_at_once(rows, row_count, size)
                 for batch in row_group.batches(at_once, _STREAMING_READS):
                     yield filled(as_one_batch([batch]), self._common)
+
+
+def _fetch_next_groups(
+    file: File, metadata: Any, groups: collections.deque[int], columns: Sequence[str]
+) -> None:
+    """Takes some of `groups` from the left, and fetches their chunks into the file's spool.
+
+    pyarrow would wait for one request after another. Of a large chunk, only the start is fetched.
+    """
+    spans: list[Span] = []
+    total = 0
+    while groups and total < _FETCHED_TOGETHER:
+        for start, size in map(_span, _chunks(metadata, groups.popleft(), columns)):
+            spans.append((start, min(size, _STREAMING_READS)))
+            total += min(size, _STREAMING_READS)
+    spool.fetch_together(file, spans)
 
 
 def _stand_ins(summaries: Sequence[Summary]) -> list[int | None]:
@@ -444,7 +464,10 @@ def _digest_of_first_rows(
 ) -> str:
     """A digest of the first few rows of a row group, which has so many bytes."""
     with naming_errors(file, f"row group {group}"):
-        reader = _reader(file, metadata, _SMALL_READS)
+        if file.is_remote:  # pyarrow starts on each chunk in turn
+            spans = map(_span, _chunks(metadata, group, columns))
+            spool.fetch_together(file, [(start, min(size, _SMALL_READS)) for start, size in spans])
+        reader = _reader(spool.through(file), metadata, _SMALL_READS)
         batch = next(reader.iter_batches(_SAMPLED_ROWS, [group], columns, use_threads=False))
 
     # A row may be huge, so each copy of it goes once the next is made.

@@ -23,6 +23,7 @@ from hostglobal.io.storage.files import File
 VENDOR = "hostglobal"  # of such a type, whose name is the dtype that its numbers had
 AMONG_FLOATS = "integer among floats"  # the name of one whose place has floats in another file
 JSON_TYPE = "extension<arrow.json>"  # as Hugging Face's `Json()` is stored
+_NUMPY_NAMES = {"halffloat": "float16", "float": "float32", "double": "float64"}
 
 Result = TypeVar("Result")
 Piece = tuple[Any, np.ndarray]  # a record batch, and its rows' places among all that are read
@@ -172,6 +173,35 @@ def objects_of(array: Any) -> np.ndarray:
     return np.fromiter(values, object, len(array))
 
 
+def numbers_of(array: Any) -> np.ndarray:
+    """A copy of an array of numbers or booleans. Where it has a null, there may be anything."""
+    # `to_numpy` imports pandas if that is installed, which takes longer than a small cold start.
+    _, data = array.buffers()
+    if pa.types.is_boolean(array.type):
+        return _bits(data, array.offset, len(array))
+    name = str(array.type)
+    dtype = np.dtype(_NUMPY_NAMES.get(name, name))
+    if not len(array):
+        return np.zeros(0, dtype)
+    return np.frombuffer(data, dtype, len(array), array.offset * dtype.itemsize).copy()
+
+
+def nulls_of(array: Any) -> np.ndarray:
+    """Whether each value is null, in an array of numbers, text or bytes."""
+    if not array.null_count:
+        return np.zeros(len(array), bool)
+    return ~_bits(array.buffers()[0], array.offset, len(array))
+
+
+def _bits(buffer: Any, start: int, count: int) -> np.ndarray:
+    """So many of a buffer's bits, as booleans. Arrow starts with the lowest of each byte."""
+    if not count:
+        return np.zeros(0, bool)
+    first_byte, first_bit = divmod(start, 8)
+    packed = np.frombuffer(buffer, np.uint8, offset=first_byte)
+    return np.unpackbits(packed, count=first_bit + count, bitorder="little")[first_bit:] == 1
+
+
 def _values_of(array: Any, for_digest: bool = False) -> list[Any]:
     """An array's values, one by one."""
     return rows_of(_column(array, for_digest), len(array))
@@ -191,7 +221,7 @@ def _column(array: Any, for_digest: bool = False) -> Any:
     if array.null_count:
         return _with_nulls(array, for_digest)
     if _is_number(arrow_type):
-        return array.to_numpy(zero_copy_only=False, writable=True)
+        return numbers_of(array)
     if pa.types.is_struct(arrow_type) and arrow_type.num_fields:
         fields = zip(arrow_type, array.flatten())
         return {field.name: _column(values, for_digest) for field, values in fields}
@@ -248,7 +278,7 @@ def _lists(array: Any, for_digest: bool) -> Any:
     # The items of all the lists are converted together, and then cut into rows.
     flat = array.flatten()
     items = _column(flat, for_digest)
-    lengths = array.value_lengths().to_numpy()
+    lengths = numbers_of(array.value_lengths())
     are_stacked = isinstance(items, np.ndarray)
     if are_stacked and len(lengths) and (lengths == lengths[0]).all():
         return items.reshape(len(lengths), lengths[0], *items.shape[1:])

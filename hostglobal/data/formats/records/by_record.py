@@ -77,6 +77,8 @@ class RecordFormat(abc.ABC):
         scanned again, and its tokens and views are made again.
       describes_itself: Whether a file has the same values however it is opened. Its tokens are
         then cached by the file alone, and outlast a change of `options` or of `columns`.
+      has_columns: For such a format, False if its examples are bare bytes, as they are not with
+        other `options`.
       selection: For such a format, JSON of which of a file's contents the user takes as records.
       companions: For each file, another that it depends on; or none.
       may_be_compressed: False if its own bytes could be mistaken for compression.
@@ -91,6 +93,7 @@ class RecordFormat(abc.ABC):
     version = 1
     options: Any = None
     describes_itself = False
+    has_columns = True
     selection: Any = None
     companions: Sequence[File] = ()
     may_be_compressed = True
@@ -271,7 +274,7 @@ def _shard_keys(format: RecordFormat) -> Iterator[Key]:
             values = [file.stamp, options]
         elif format.selection is not None:
             values = [file.stamp, format.selection]
-        key = Key(values, options)
+        key = Key(values, options, has_columns=format.has_columns)
         if format.revisions:
             key = revised_key(key, format.revisions[number])
         if format.companions:

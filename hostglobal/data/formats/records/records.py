@@ -22,7 +22,8 @@ from hostglobal.data.formats.records.arrayrecord import ArrayRecordFile
 from hostglobal.data.formats.records.by_record import Record, RecordDataset
 from hostglobal.data.formats.records.tfrecord import TFRecordFormat
 from hostglobal.data.identity import Identity
-from hostglobal.data.root import Root, extents_of
+from hostglobal.data.keys import Key
+from hostglobal.data.root import Extent, Root
 from hostglobal.io.cache.builder import build, keys_of
 from hostglobal.io.cache.entries import Contents, Job, Kind, Recipe
 from hostglobal.io.storage.files import File, Paths
@@ -105,6 +106,7 @@ class _TFRecordExamples(TFRecordFormat):
     """TFRecord files whose records are parsed."""
 
     options = False  # not raw
+    has_columns = True
 
     def __init__(self, files: Sequence[File]) -> None:
         super().__init__(files)
@@ -123,7 +125,11 @@ class ArrayRecordDataset(Root):
         recipe = Recipe(Kind("array_record"), keys_of(files, raw), make=self._summarise_file)
         self._summaries = build(recipe).summaries
         counts = [summary["count"] for summary in self._summaries]
-        super().__init__(extents_of(files, counts, options=raw), storage=Storage(files))
+        extents = [
+            Extent(count, file.name, Key(file.stamp, options=raw, has_columns=not raw))
+            for file, count in zip(files, counts)
+        ]
+        super().__init__(extents, storage=Storage(files))
 
     def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Deferred:
         return Deferred(self._read, indices)  # so that threads and workers share the reading too

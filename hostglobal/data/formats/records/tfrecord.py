@@ -40,6 +40,7 @@ class TFRecordFormat(RecordFormat):
 
     name = "records"
     describes_itself = True
+    has_columns = False
     options = True  # that the examples are raw, which the sample in an entry depends on
 
     def __init__(self, files: Sequence[File]) -> None:
