@@ -1,4 +1,4 @@
-"""From files and a cold cache to tokens: time beside the tokenizer and datatrove, bytes, memory."""
+"""From files and a cold cache to tokens: time beside datatrove, bytes, and memory."""
 
 import functools
 import gzip
@@ -10,12 +10,9 @@ import sys
 import tempfile
 from unittest import mock
 
-import numpy as np
-
 import hostglobal as hg
 from benchmarks.text import TOKENIZER, python_source, web_lengths, write_documents
-from benchmarks.timing import compare, fastest, in_turns, per_call
-from hostglobal.data.sources.source import dataset_of
+from benchmarks.timing import compare, in_turns, per_call
 from tests.buckets import Bucket
 
 CORES = len(os.sched_getaffinity(0))
@@ -76,58 +73,6 @@ def prepare(folder, source, *options):
     with tempfile.TemporaryDirectory() as cache:
         command = [sys.executable, "-m", "hostglobal", "prepare", config, "--set", f"cache={cache}"]
         return subprocess.run([*command, *options], check=True, capture_output=True).stdout.decode()
-
-
-def beside_the_tokenizer(rounds, folder, texts, loaded):
-    """In this process, from one file. The peer has strings in memory, and keeps nothing."""
-    import tokenizers
-
-    is_version_1 = hasattr(loaded, "compile")
-    encoder = loaded.compile() if is_version_1 else loaded
-    encode_batch = getattr(encoder, "encode_batch_fast", encoder.encode_batch)
-
-    def own(kind):
-        with tempfile.TemporaryDirectory() as cache:
-            with mock.patch.dict(os.environ, HOSTGLOBAL_CACHE=cache):
-                source = getattr(hg.sources, kind)(folder / f"a.{kind}")
-                documents = hg.sources.tokenized(source, tokenizer=folder, eos=None)
-            return dataset_of(documents).token_count
-
-    def theirs(size, finish):
-        count = 0
-        for start in range(0, len(texts), size):
-            for encoding in encode_batch(texts[start : start + size], add_special_tokens=False):
-                count += len(finish(encoding))
-        return count
-
-    def ids(encoding):
-        return np.from_dlpack(encoding.ids_dlpack) if is_version_1 else encoding.ids
-
-    def best_of_theirs(finish):
-        sizes = (1024, len(texts))
-        _, best = fastest({n: per_call(functools.partial(theirs, n, finish), 1) for n in sizes})
-        return best
-
-    targets = {"parquet": 0.75, "jsonl": 0.5}
-    count = theirs(1024, ids)
-    for kind in targets:
-        write(folder / f"a.{kind}", texts)
-        assert own(kind) == count
-
-    call_alone = f"the batch call of tokenizers {tokenizers.__version__}"
-    with_ids = f"{call_alone}, and reading its ids"
-    samplers = {
-        call_alone: best_of_theirs(lambda encoding: encoding),
-        with_ids: best_of_theirs(ids),
-    }
-    for kind in targets:
-        samplers[kind] = per_call(functools.partial(own, kind), 1)
-    samples = in_turns(samplers, rounds)
-    results = []
-    for kind, target in targets.items():
-        work = f"tokenizing {count / 1e6:.0f} million tokens of {kind}"
-        results += compare(work, samples, {call_alone: target, with_ids: None}, ours=kind)
-    return results
 
 
 def beside_datatrove(rounds, folder, texts):
@@ -219,6 +164,5 @@ def run(rounds, folder):
     mib = 48 if hasattr(loaded, "compile") else 6  # 0.2x is far slower
     texts = python_source(mib << 20)
     loaded.save(str(folder / "tokenizer.json"))
-    results = beside_the_tokenizer(min(rounds, 7), folder, texts, loaded)
-    results += beside_datatrove(min(rounds, 3), folder, texts)
+    results = beside_datatrove(min(rounds, 3), folder, texts)
     return results, [bytes_fetched(folder), *memory(folder)]

@@ -26,6 +26,7 @@ from benchmarks import (
     preparing,
     scale,
     text,
+    tokenizing,
     transforms,
     views,
 )
@@ -48,6 +49,7 @@ GROUPS = {
 }
 # Each gives comparisons and further figures, and has all the cores.
 ON_ONE_HOST = {
+    "tokenizing": tokenizing.run,
     "preparing": preparing.run,
     "text": text.run,
     "chats": chats.run,
