@@ -12,8 +12,11 @@ TOUCH_JAX := arrays stream base/test_buffers.py loader/test_hosts.py \
 	data/text/test_tokenized.py data/text/chat/test_tokens.py \
 	"test_docs.py::test_the_examples_run[wrap-an-iterator-with_torch.py]" \
 	"test_docs.py::test_the_examples_run[wrap-an-iterator-with_flax.py]"
+TOUCH_PYARROW := loader/results/test_columns.py laws/test_every_format.py \
+	data/formats/arrow/test_arrow.py \
+	data/formats/arrow/test_arrow_files.py::test_one_table_from_every_writer_is_one_source
 
-.PHONY: demo test test-programs test-jax test-trainers lint docs generated bench soak dev
+.PHONY: demo test test-programs test-jax test-pyarrow test-trainers lint docs generated bench soak dev
 
 demo: $(VENV)/.demo
 	$(BIN)/hostglobal launch --hosts 2 --devices 2 pipelines/digits.py
@@ -29,6 +32,11 @@ test-programs: dev
 # Only what another version of JAX or tokenizers could change, and what needs PyTorch or Flax.
 test-jax: $(VENV)/.test-jax $(VENV)/oracles
 	$(PYTEST) $(addprefix tests/,$(TOUCH_JAX)) $(PYTEST_ARGS)
+
+# Parquet, Arrow and results on the oldest pyarrow that we allow.
+test-pyarrow: dev $(VENV)/old-pyarrow
+	PYTHONPATH=$(abspath $(VENV)/old-pyarrow) \
+		$(PYTEST) $(addprefix tests/,$(TOUCH_PYARROW)) $(PYTEST_ARGS)
 
 # Inside real trainers, which need Python 3.12. MAXTEXT and AXLEARN may name checkouts.
 test-trainers:
@@ -67,6 +75,11 @@ $(VENV)/oracles: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ "transformers==5.27.*" \
 		"tokenizers==0.23.*" "trl==1.20.*" regex safetensors typer kernels
 	$(BIN)/python -m pip install --quiet --no-warn-conflicts --target $@ "huggingface-hub==2.*"
+
+# No later datasets works with this pyarrow, and other tests need a later one, so these lie apart.
+$(VENV)/old-pyarrow: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ pyarrow==19.0.1 datasets==4.0.0 \
+		dill==0.3.8 multiprocess==0.70.16
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
