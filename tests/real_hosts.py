@@ -13,7 +13,7 @@ from hostglobal.base import _jax
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
 address = sys.argv[1]
-hosts, me, recoverable, restarted = map(int, sys.argv[2:])
+hosts, me, recoverable, restarted, shift = map(int, sys.argv[2:])
 socket.gethostname = lambda: f"machine-{me}"
 jax.config.update("jax_num_cpu_devices", 1)
 jax.config.update("jax_enable_recoverability", bool(recoverable))
@@ -26,6 +26,12 @@ jax.distributed.initialize(
     coordinator_bind_address=address,
     heartbeat_timeout_seconds=4 if recoverable else 100,
 )
+if shift:
+    # A TPU's runtime numbers the hosts by their chips. The CPU's takes the number that it is given.
+    state = jax._src.distributed.global_state
+    state.process_id = (me + shift) % hosts
+    jax.devices()
+    state.process_id = me
 mesh = hg.make_mesh({"data": -1})
 
 def batches(stuck_at=None):
@@ -37,20 +43,25 @@ def batches(stuck_at=None):
 
 
 class Cluster:
-    """Each host runs `PREAMBLE` and then `body`, and writes to a log in `folder`."""
+    """Each host runs `PREAMBLE` and then `body`, and writes to a log in `folder`.
 
-    def __init__(self, folder, body, *, hosts=2, recoverable=False):
+    Processes are listed by their `process_id`, which is `me`. With a `shift`, each one's
+    `jax.process_index()` is that much higher.
+    """
+
+    def __init__(self, folder, body, *, hosts=2, recoverable=False, shift=0):
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             address = f"127.0.0.1:{probe.getsockname()[1]}"
         script = PREAMBLE + textwrap.dedent(body)
         self._command = [sys.executable, "-uc", script, address, str(hosts)]
         self._recoverable = recoverable
+        self._shift = shift
         self._logs = [folder / f"{host}.log" for host in range(hosts)]
         self.processes = [self._start(host, restarted=False) for host in range(hosts)]
 
     def _start(self, host, restarted):
-        flags = [str(int(value)) for value in (host, self._recoverable, restarted)]
+        flags = [str(int(value)) for value in (host, self._recoverable, restarted, self._shift)]
         with self._logs[host].open("w") as log:
             return subprocess.Popen([*self._command, *flags], stdout=log, stderr=log)
 

@@ -3,7 +3,7 @@
 Most of it is the *put*, which builds a global array from this host's blocks. JAX's private put
 skips checks that a plan has already made, and so is much faster than the public route. It is used
 only after it has passed a self-check in this process. The rest reaches the pytree registry, the
-ambient mesh, the coordinator's store and Gloo's address.
+ambient mesh, the coordinator and Gloo's address.
 
 Like all of `base/`, this module imports without JAX: each function imports it for itself.
 """
@@ -239,6 +239,29 @@ def coordinator_client() -> Any | None:
     except (ImportError, AttributeError):
         return None
     return client if all(hasattr(client, method) for method in _STORE_METHODS) else None
+
+
+def runs_coordinator() -> bool:
+    """Whether the coordinator is in this process.
+
+    It is in the one whose `process_id` is 0. That need not be host 0: a TPU's runtime numbers the
+    hosts by where their chips are.
+    """
+    import jax
+
+    try:
+        return _private("jax._src.distributed", "global_state").service is not None
+    except (ImportError, AttributeError):
+        return jax.process_index() == 0
+
+
+def coordinator_address() -> str | None:
+    """The coordinator's machine and port, if JAX still says."""
+    try:
+        address: str | None = _private("jax._src.distributed", "global_state").coordinator_address
+    except (ImportError, AttributeError):
+        return None
+    return address
 
 
 def keep_cpu_collectives_on_loopback() -> None:

@@ -31,7 +31,7 @@ from typing import NamedTuple, NoReturn
 
 import jax
 
-from hostglobal.base import exit_hooks
+from hostglobal.base import _jax, exit_hooks
 from hostglobal.base.errors import HostFailedError, printable
 from hostglobal.stream.agreement import roster, store
 
@@ -43,7 +43,7 @@ _DAY = 86_400.0
 _HEAD_START_OF_CAUSE = 1.0  # over a host that only passes another's failure on
 _TIME_TO_CLEAN_UP = 1.0  # for the raising host's `finally` blocks
 _MOST_WAIT_FOR_PRINTING = 2.5  # by all hosts
-_COORDINATOR_DELAY = 0.3  # by which host 0 outlives the others
+_COORDINATOR_DELAY = 0.3  # by which the coordinator's host outlives the others
 _MOST_WAIT_AT_EXIT = 300.0  # as JAX's own shutdown
 
 # For each generation of the job, the numbers for the blocks that this process enters.
@@ -146,7 +146,7 @@ class _Watch:
         generation = roster.generation()
         block_number = next(_block_numbers[generation])
         self._folder = f"hostglobal-failures/{generation}/{block_number}"
-        self._host = jax.process_index()
+        self._runs_coordinator = _jax.runs_coordinator()
         self._host_count = jax.process_count()
         self.thread = threading.Thread(target=self._watch, name="fail-together", daemon=True)
         _watches.append(self)
@@ -190,8 +190,8 @@ class _Watch:
             sys.stdout.flush()
             sys.stderr.flush()
         finally:
-            # Host 0 runs the coordinator, and JAX noisily aborts a host that outlives that.
-            if self._host == 0:
+            # JAX noisily aborts a host that outlives the coordinator.
+            if self._runs_coordinator:
                 time.sleep(_COORDINATOR_DELAY)
             os._exit(failure.exit_code)
 

@@ -16,7 +16,7 @@ from typing import Protocol
 
 from hostglobal.base import exit_hooks
 from hostglobal.base.errors import name_hosts
-from hostglobal.stream.agreement import heartbeats, messages
+from hostglobal.stream.agreement import heartbeats, messages, store
 from hostglobal.stream.agreement.member import Member
 from hostglobal.stream.agreement.reports import Ending, Verdict
 from hostglobal.stream.options import Options
@@ -139,7 +139,7 @@ class Patience:
         """An ending for this host alone, if even the timeout has not come through the store."""
         waited = self._overdue
         if waited > self._options.timeout + self.grace:
-            return messages.coordinator_silent(self._member.step, waited)
+            return messages.coordinator_silent(store.name_coordinator(), self._member.step, waited)
         return None
 
 

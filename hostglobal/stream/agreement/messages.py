@@ -258,10 +258,10 @@ def timed_out(step: int, late: Sequence[int], waited: float) -> Ending:
     )
 
 
-def coordinator_silent(step: int, waited: float) -> Ending:
+def coordinator_silent(coordinator: str, step: int, waited: float) -> Ending:
     """The ending that a host gives itself alone, when the store cannot carry one."""
     return Ending(
         "timeout",
-        f"at step {step}, the coordinator on host 0 has not answered after {waited:.1f} s. "
+        f"at step {step}, {coordinator} has not answered after {waited:.1f} s. "
         "That host is frozen, gone or cut off; restart the job.",
     )

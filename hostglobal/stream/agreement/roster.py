@@ -9,6 +9,7 @@ would pair with the program's own calls of `live_devices`.
 
     hostglobal-hosts/names/HOST      its machine's name
     hostglobal-hosts/lives/HOST      how many processes have been this host
+    hostglobal-hosts/coordinator     the host that runs the coordinator (see `store`)
     hostglobal-hosts/generation      missing until the first restart
     hostglobal-hosts/restarted/N     the host whose restart began generation N
 """
@@ -29,6 +30,7 @@ def sign_in() -> None:
     """Announces this process, once. If it replaces an earlier one, a new generation begins."""
     host = jax.process_index()
     store.put(f"{_KEYS}/names/{host}", socket.gethostname())
+    store.find_coordinator()
     lives = store.add(f"{_KEYS}/lives/{host}")
     if lives > 1:
         new_generation = store.add(f"{_KEYS}/generation")

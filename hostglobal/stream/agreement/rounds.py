@@ -103,6 +103,8 @@ class Rounds:
         # A process that has replaced a dead one would otherwise replay that one's rounds.
         if self._round == 0:
             self.follow_restarts()
+        elif self._round == 1:  # by now, every host of the mesh has signed in
+            store.find_coordinator()
 
         # The report goes in before the count, so whoever counts the last arrival finds them all.
         # Nobody can still need the report that it replaces, since that round has its verdict.

@@ -1,4 +1,4 @@
-"""Calls to the key-value store of JAX's coordinator, the small server that runs on host 0.
+"""Calls to the key-value store of JAX's coordinator, the small server that one of the hosts runs.
 
 Keys are paths, and a *folder* is all the keys under one path. Values are text. Agreement rests on
 the two calls that are atomic: `add`, which gives each caller a different count, and `put_first`,
@@ -17,6 +17,9 @@ from hostglobal.base import _jax
 from hostglobal.base.errors import ConfigError, HostFailedError, summarise
 
 _REFUSED = object()
+_COORDINATOR_KEY = "hostglobal-hosts/coordinator"
+
+_coordinator_host: int | None = None  # until this process has learnt it
 
 
 def require(purpose: str, advice: str = "") -> None:
@@ -26,6 +29,29 @@ def require(purpose: str, advice: str = "") -> None:
             f"hosts cannot {purpose}: the coordinator's key-value store is out of reach on jax "
             f"{jax.__version__}, or jax.distributed.initialize() was not called. {advice}".strip()
         )
+
+
+def find_coordinator() -> None:
+    """Learns which host runs the coordinator, so that errors can name it once it is gone.
+
+    That host says so when it first calls this. Until then, the others learn nothing.
+    """
+    global _coordinator_host
+    if _coordinator_host is not None:
+        return
+    if _jax.runs_coordinator():
+        put(_COORDINATOR_KEY, str(jax.process_index()))
+    host = get(_COORDINATOR_KEY)
+    if host is not None:
+        _coordinator_host = int(host)
+
+
+def name_coordinator() -> str:
+    """The coordinator as errors call it: by its host, or else by its address."""
+    if _coordinator_host is not None:
+        return f"the coordinator on host {_coordinator_host}"
+    address = _jax.coordinator_address()
+    return f"the coordinator at {address}" if address else "the coordinator"
 
 
 def _call(method: str, *args: Any, unless: str | None = None) -> Any:
@@ -43,7 +69,7 @@ def _call(method: str, *args: Any, unless: str | None = None) -> Any:
         # JAX has one type for all of these errors, and starts the message with the status.
         if unless is not None and str(error).startswith(unless):
             return _REFUSED
-        raise HostFailedError(f"lost the coordinator on host 0: {summarise(error)}") from error
+        raise HostFailedError(f"lost {name_coordinator()}: {summarise(error)}") from error
 
 
 def get(key: str) -> str | None:
