@@ -32,9 +32,12 @@ _VERSION = 1
 _MOST_BYTES = 1 << 26  # of a file of settings
 _MOST_CHARACTERS = 1 << 18  # of a template
 _RESERVED_VARIABLES = ("messages", "add_generation_prompt")
+_USUAL_TOKENS = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 
-# Of the JSON files, a later one wins. Any Jinja file wins over all their templates.
-_JSON_FILES = ("special_tokens_map.json", "chat_template.json", "tokenizer_config.json")
+# Of the JSON files' templates, a later one wins. Any Jinja file wins over them all.
+_TOKEN_MAP = "special_tokens_map.json"
+_CONFIG = "tokenizer_config.json"
+_JSON_FILES = (_TOKEN_MAP, "chat_template.json", _CONFIG)
 _JINJA_FILES = {
     DEFAULT: "chat_template.jinja",
     TOOL_USE: "additional_chat_templates/tool_use.jinja",
@@ -141,13 +144,12 @@ def _settings_of(tokenizer: Any) -> tuple[str, _Settings]:
 def _settings_in(folder: str) -> _Settings:
     """Gathers the settings from whichever of their files a folder has."""
     templates: dict[str, str] = {}
-    tokens: dict[str, str | None] = {}
+    contents: dict[str, dict[str, Any]] = {}
     for file_name in _JSON_FILES:
         try:
             content = json.loads(_read_if_present(folder, file_name) or "{}")
             templates |= _templates_in(content)
-            for key, text in _tokens_in(content).items():
-                tokens[key] = text or tokens.get(key)
+            contents[file_name] = content
         except (ValueError, AttributeError, TypeError, KeyError) as error:
             raise SourceError(
                 f"{file_name} in {shown(folder)} cannot be read ({summarise(error, most=200)}). "
@@ -159,6 +161,7 @@ def _settings_in(folder: str) -> _Settings:
         source = _read_if_present(folder, file_name)
         if source:
             from_jinja_files[name] = source
+    tokens = _special_tokens(contents[_CONFIG], contents[_TOKEN_MAP])
     return {"version": _VERSION, "templates": from_jinja_files or templates, "tokens": tokens}
 
 
@@ -170,13 +173,32 @@ def _templates_in(content: dict[str, Any]) -> dict[str, str]:
     return {named["name"]: named["template"] for named in given or ()}
 
 
+def _special_tokens(config: dict[str, Any], token_map: dict[str, Any]) -> dict[str, str | None]:
+    """The special tokens by name, chosen between the two files as `transformers` chooses them."""
+    # The map is the older way to store them. It counts only where the config is of that age too,
+    # and then it wins, but for a model's own tokens, such as `image_token`.
+    if "added_tokens_decoder" in config:
+        token_map = {}
+    tokens = _tokens_in(config) | _tokens_in(token_map)
+    for name, text in _tokens_in(config).items():
+        if text is not None and name not in _USUAL_TOKENS:
+            tokens[name] = text
+
+    # A model's own tokens may also have a table, which wins over the rest.
+    for content in (config, token_map):
+        table = content.get("extra_special_tokens")
+        if isinstance(table, dict):
+            tokens |= _tokens_in(table)
+    return tokens
+
+
 def _tokens_in(content: dict[str, Any]) -> dict[str, str | None]:
     """The special tokens of one JSON file, each of which is text, an object with that, or null."""
     tokens = {}
     for key, value in content.items():
         text = value.get("content") if isinstance(value, dict) else value
         if key.endswith("_token") and isinstance(text, str | None):
-            tokens[key] = text
+            tokens[key] = text or None
     return tokens
 
 

@@ -69,5 +69,12 @@ def tokenize(tokenizer, chats, template=None, variables=None, is_prompt=False):
     return found
 
 
+def named_tokens(tokenizer):
+    """The special tokens that a template sees, by name."""
+    from transformers import PreTrainedTokenizerFast
+
+    return PreTrainedTokenizerFast.from_pretrained(tokenizer).special_tokens_map
+
+
 if __name__ == "__main__":
     json.dump([globals()[sys.argv[1]](**each) for each in json.load(sys.stdin)], sys.stdout)
