@@ -1,4 +1,4 @@
-"""What reading from an S3 store on loopback costs, in bytes, requests, delay and memory."""
+"""What reading from a bucket or a hub on loopback costs, in bytes, requests, delay and memory."""
 
 import functools
 import hashlib
@@ -16,6 +16,7 @@ from benchmarks.loaders import ours
 from benchmarks.timing import all_devices, allocated_mib, compare, in_turns, resident_mib
 from tests import writers
 from tests.buckets import Bucket, Proxy
+from tests.io.storage.servers import ROOT, Hub, pointed_at, serving
 
 
 def digest_of_an_epoch(open_source, **options):
@@ -117,6 +118,33 @@ def warm_start(bucket):
     }
 
 
+def epoch_from_the_hub(endpoint, suffix, cache, shuffle):
+    with pointed_at(endpoint), mock.patch.dict(os.environ, HOSTGLOBAL_CACHE=str(cache)):
+        open_source = functools.partial(writers.read, ROOT, suffix, 2000)
+        return digest_of_an_epoch(open_source, transform=writers.id_of, shuffle=shuffle)
+
+
+def hub_requests(folder, hosts=4, files=16):
+    """The requests that count against the hub's limit, with an empty cache and then a warm one."""
+    works = {
+        "parquet": ("Parquet behind signed links, by Blocks", hg.Blocks(8)),
+        "jsonl": ("JSONL that the hub sends itself, with shuffle=True", True),
+    }
+    for suffix, (title, shuffle) in works.items():
+        written = writers.write(folder / f"hub-{suffix}", suffix, [240] * files, 2000)
+        hub = Hub()
+        hub.commit({path.name: path.read_bytes() for path in written.iterdir()})
+        figure = {"work": f"{title}: /resolve/ requests for each of {files} files on {hosts} hosts"}
+        with serving(hub) as endpoint, serving(hub.storage) as hub.storage_url:
+            for start in ("cold", "warm"):
+                hub.requests.clear()
+                args = (endpoint, suffix, folder / f"hub-cache-{suffix}", shuffle)
+                digests = hg.testing.run_hosts(epoch_from_the_hub, hosts=hosts, args=args)
+                assert len(set(digests)) == 1, "the hosts saw different batches"
+                figure[start] = len(hub.resolves) / (files * hosts)
+        yield figure
+
+
 def more_examples(folder):
     def start(count):
         begun = time.perf_counter()
@@ -161,6 +189,7 @@ def run(folder):
             figures.append(warm_start(bucket))
     finally:
         bucket.close()
+    figures += hub_requests(folder)
     paths = write_parquet(folder / "large", files=16, groups=16, rows=2048)
     figures += hg.testing.run_hosts(peak_memory, hosts=1, args=(paths,))
     return results, [*figures, more_examples(folder), blocks.many_hosts(), *blocks.quality()]
