@@ -153,8 +153,10 @@ def _kind_of(unwrapped: Any) -> str:
         return "map"
     if is_list(unwrapped):
         return "list"
-    if pa.types.is_integer(unwrapped) or pa.types.is_floating(unwrapped):
-        return str(np.dtype(unwrapped.to_pandas_dtype()).name)
+    if pa.types.is_integer(unwrapped):
+        return str(unwrapped)  # which is numpy's name too
+    if pa.types.is_floating(unwrapped):
+        return f"float{unwrapped.bit_width}"
 
     # These give the same Python objects, whatever their units or digits. A time zone counts.
     kind = _WITH_UNITS.sub(r"\1", type_name(unwrapped))

@@ -4,6 +4,8 @@ import datetime
 import itertools
 import random
 import struct
+import subprocess
+import sys
 
 import datasets
 import numpy as np
@@ -153,6 +155,16 @@ def test_files_may_store_the_same_values_in_different_ways(tmp_path):
         assert source.read_batch(indices)["x"].tolist() == [names[i] for i in indices]
 
 
+def test_numbers_are_widened_where_pandas_is_not_installed(tmp_path):
+    opened(tmp_path, pa.array([1], pa.int8()), pa.array([0.5], pa.float32()))
+    (tmp_path / "pandas.py").write_text("raise ImportError")
+    program = (
+        f"import sys; sys.path.insert(0, {str(tmp_path)!r}); import hostglobal as hg\n"
+        f"assert [row['x'] for row in hg.sources.parquet({str(tmp_path)!r})] == [1, 0.5]"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
 def test_tensors_keep_the_shapes_of_their_own_files(tmp_path):
     row = list(range(6))
     columns = tensors([2, 3], [row]), tensors([3, 2], [row]), pa.array([row], pa.list_(pa.int16()))
@@ -186,14 +198,13 @@ def test_a_tensor_with_a_null_in_it_is_nested_lists():
 TIMES = [datetime.datetime(year, 1, 2, 3, 4, 5, 6) for year in (2020, 9999, 1, 1677, 2021, 2262)]
 
 
-def as_spark_writes(content):
-    """Mends the `TIMES` before 1970, which an older pyarrow counts back from the next midnight."""
-    nanoseconds = ((3 * 60 + 4) * 60 + 5) * 10**9 + 6000
-    for time in TIMES:
-        julian_day = time.toordinal() + 1_721_425
-        counted_back = struct.pack("<qi", nanoseconds - 86_400 * 10**9, julian_day + 1)
-        content = content.replace(counted_back, struct.pack("<qi", nanoseconds, julian_day))
-    return content
+def int96_forms(time):
+    """A time's bytes as Spark writes them, and as an older pyarrow does if it is before 1970."""
+    nanoseconds = ((time.hour * 60 + time.minute) * 60 + time.second) * 10**9
+    nanoseconds += time.microsecond * 1000
+    julian_day = time.toordinal() + 1_721_425
+    counted_back = struct.pack("<qi", nanoseconds - 86_400 * 10**9, julian_day + 1)
+    return struct.pack("<qi", nanoseconds, julian_day), counted_back
 
 
 @pytest.mark.parametrize(
@@ -206,8 +217,21 @@ def test_int96_timestamps_of_any_year_are_as_written(tmp_path, nest):
     path = tmp_path / "a.parquet"
     options = {"use_deprecated_int96_timestamps": True, "compression": "none"}
     parquet.write_table(pa.table({"x": pa.array(values, kind)}), path, 4, **options)
-    path.write_bytes(as_spark_writes(path.read_bytes()))
+    for sparks, counted_back in map(int96_forms, TIMES):
+        path.write_bytes(path.read_bytes().replace(counted_back, sparks))
     assert rows_in_any_company(dataset_of(hg.sources.parquet(path))) == values
+
+
+def test_int96_times_that_an_older_pyarrow_counted_back_are_right_or_refused(tmp_path):
+    early = TIMES[0].replace(year=1950)
+    table = pa.table({"near": [early, TIMES[0]], "far": [early, TIMES[1]]})
+    path = tmp_path / "a.parquet"
+    parquet.write_table(table, path, use_deprecated_int96_timestamps=True, compression="none")
+    path.write_bytes(path.read_bytes().replace(*int96_forms(early)))
+
+    assert [row["near"] for row in hg.sources.parquet(path, columns=["near"])] == [early, TIMES[0]]
+    with pytest.raises(hg.SourceError, match="'far' of .*a.parquet .* older pyarrow wrote wrongly"):
+        hg.sources.parquet(path)[0]
 
 
 def test_int96_nanoseconds_are_never_dropped(tmp_path):
