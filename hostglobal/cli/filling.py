@@ -7,7 +7,8 @@ will find. Each file is then fetched and unpacked once, however many steps read 
 One thing about a file may depend on the others: the columns of a table, and their types, are
 settled over all files. Where that can change what the steps see, every file is indexed first, and
 the steps are applied to a few shards of the whole source. A file may then be read by several
-processes in turn, so they share their copies of what they fetch.
+processes in turn, so they share their copies of what they fetch. If there is no room for those, or
+other machines have some of the files, the columns are guessed instead: see guesses.py.
 
 Some refusals are about a source as a whole, such as that of a filter which keeps nothing. A few
 files cannot show those, so they are *put off*: `prepare` ends by opening each whole source, which
@@ -17,6 +18,7 @@ does the rest of the work, and raises them again if they hold.
 import concurrent.futures
 import contextlib
 import dataclasses
+import functools
 import itertools
 import logging
 import math
@@ -25,14 +27,16 @@ import os
 import random
 import signal
 import threading
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from hostglobal.base.errors import HostGlobalError, SourceError
 from hostglobal.base.progress import progress_bar
+from hostglobal.cli import guesses
 from hostglobal.cli.options import ConfigChoice
 from hostglobal.config.opening import Node
 from hostglobal.config.section import Section
+from hostglobal.data.dataset import Dataset
 from hostglobal.data.examples.columns import NoColumnError
 from hostglobal.data.sources.source import Source, dataset_of
 from hostglobal.data.views.some_files import ShardsByFile
@@ -79,6 +83,15 @@ class _Outcome(NamedTuple):
     done: Preparation
     put_off: list[str]  # the refusals that the whole source must confirm
     fetched: dict[Stamp, list[Range]]  # the parts of its files that the shared copies now have
+    is_left: bool  # for a round that does not guess
+    has_shown_guess_wrong: bool
+
+
+class _Result(NamedTuple):
+    """What came of one round."""
+
+    put_off: list[str]
+    left: list[_Task]
 
 
 class Work:
@@ -87,15 +100,23 @@ class Work:
     Args:
       choice: The file and the loader, which each worker loads for itself.
       section: What that gives.
+      with_rolling: Whether to take the files of sources that come in waves too.
 
     Attributes:
       files: Each file once, in an order that every machine agrees on.
     """
 
-    def __init__(self, choice: ConfigChoice, section: Section) -> None:
+    def __init__(
+        self, choice: ConfigChoice, section: Section, *, with_rolling: bool = True
+    ) -> None:
         self._choice = choice
         self._chains = _chains_of(section)
-        self._tasks = _tasks_of(self._chains)
+        self._taken = {
+            number: chain
+            for number, chain in enumerate(self._chains)
+            if with_rolling or not chain.node.is_rolling
+        }
+        self._tasks = _tasks_of(self._taken)
         self.files = [task.file for task in self._tasks]
         self._shared_copies: dict[Stamp, Copy] = {}
 
@@ -113,12 +134,18 @@ class Work:
         """
         read_again = {
             number
-            for number, chain in enumerate(self._chains)
+            for number, chain in self._taken.items()
             if chain.needs_all_files or chain.has_function
         }
         with spool.spooling(self.files if self.is_small else []) as shared:
-            for task in _for_chains(self._tasks[share], read_again):
-                if task.file.is_remote and shared.make_room_for(task.file) is None:
+            reserved = 0
+            for file, _ in _for_chains(self._tasks[share], read_again):
+                if not file.is_remote:
+                    continue
+                # As much again is left for the other files, while each is worked on.
+                reserved += file.size
+                is_within_half = spool.FOR_COPIES.has_room(file.size + reserved)
+                if not is_within_half or shared.make_room_for(file) is None:
                     break
             self._shared_copies = dict(shared.copies)
             try:
@@ -132,24 +159,72 @@ class Work:
         Returns:
           The refusals that were put off.
         """
-        settled = {number for number, chain in enumerate(self._chains) if chain.needs_all_files}
-        if settled:
-            # Other shares may be at the same files. The cache's locks see that each is done once.
-            self._run(_for_chains(self._tasks, settled), cores, done, only_indexes=True)
+        settled = {number for number, chain in self._taken.items() if chain.needs_all_files}
+        tasks = self._tasks[share]
+        first_files = {} if done.only_checks else self._first_files_to_guess_by(settled)
+        guessed = set(first_files)
+        self._settle(settled - guessed, cores, done)
+
+        put_off: list[str] = []
+        if guessed:
+            first_stamps = {file.stamp for files in first_files.values() for file in files}
+            first_tasks = [task for task in self._tasks if task.file.stamp in first_stamps]
+            self._run(_for_chains(first_tasks, guessed), cores, done, only_indexes=True)
+
+            # A file that is indexed already gains nothing by a guess, unless settling the columns
+            # would mean indexing the files of other shares.
+            guessing = _Guessing(first_files, leaves_indexed_files=len(tasks) == len(self._tasks))
+            with contextlib.suppress(guesses.WrongGuessError):
+                put_off, tasks = self._run(tasks, cores, done, guessing=guessing)
+            if not tasks:
+                return put_off
+            self._settle(guessed, cores, done)
+        return put_off + self._run(tasks, cores, done).put_off
+
+    def _first_files_to_guess_by(self, settled: set[int]) -> dict[int, list[File]]:
+        """For each of some chains that would otherwise fetch a file twice, its first files."""
+        first_files = {}
         for number in settled:
+            section, node = self._chains[number]
+            files = {task.file.name: task.file for task in _for_chains(self._tasks, {number})}
+            lacks_copies = any(
+                file.is_remote and file.stamp not in self._shared_copies for file in files.values()
+            )
+            if lacks_copies and node.kind != "parquet":  # whose index needs little of a file
+                # The tasks are in the order of whichever chain listed a file first.
+                section.configure_process()
+                listed = [files[file.name] for file in node.files() if file.name in files]
+                first_files[number] = guesses.first_of(listed)
+        return first_files
+
+    def _settle(self, numbers: set[int], cores: int, done: Preparation) -> None:
+        """Indexes all the files of some chains, those of other shares too."""
+        if numbers:
+            # Other shares may be at the same files. The cache's locks see that each is done once.
+            self._run(_for_chains(self._tasks, numbers), cores, done, only_indexes=True)
+        for number in numbers:
             # Files whose types cannot be settled are refused here, before any further work.
             with contextlib.suppress(CheckFailedError):
                 _open_without_steps(self._chains[number])
-        return self._run(self._tasks[share], cores, done, only_indexes=False)
 
     def _run(
-        self, tasks: Sequence[_Task], cores: int, done: Preparation, *, only_indexes: bool
-    ) -> list[str]:
+        self,
+        tasks: Sequence[_Task],
+        cores: int,
+        done: Preparation,
+        *,
+        only_indexes: bool = False,
+        guessing: "_Guessing | None" = None,
+    ) -> _Result:
         groups = _grouped(tasks, min(_GROUP_BYTES, _size(tasks) // (_GROUPS_A_WORKER * cores)))
         random.SystemRandom().shuffle(groups)  # so that other machines seldom take the same at once
 
         this_round = _Round(
-            done.only_checks, only_indexes, frozenset(done.sound), self._shared_copies
+            only_checks=done.only_checks,
+            only_indexes=only_indexes,
+            guessing=guessing,
+            sound=frozenset(done.sound),
+            shared_copies=self._shared_copies,
         )
         if min(cores, len(groups)) > 1:
             outcomes = _in_workers(self._choice, this_round, groups, cores)
@@ -158,6 +233,7 @@ class Work:
             outcomes = ((group, filler.fill(group)) for group in groups)
 
         put_off = []
+        left = []
         with progress_bar("preparing", _size(tasks), "B") as advance, contextlib.closing(outcomes):
             for group, outcome in outcomes:
                 done.add(outcome.done)
@@ -166,7 +242,11 @@ class Work:
                     for start, stop in ranges:
                         self._shared_copies[stamp].note(start, stop)
                 advance(_size(group), outcome.done.tokens)
-        return put_off
+                if outcome.has_shown_guess_wrong:
+                    raise guesses.WrongGuessError
+                if outcome.is_left:
+                    left += group
+        return _Result(put_off, left)
 
 
 def use_cores(count: int) -> None:
@@ -193,11 +273,11 @@ def _chains_of(section: Section) -> list[_Chain]:
     return chains
 
 
-def _tasks_of(chains: Sequence[_Chain]) -> list[_Task]:
+def _tasks_of(chains: Mapping[int, _Chain]) -> list[_Task]:
     """Lists the chains' files, and gives a task for each."""
     tasks: dict[Stamp, _Task] = {}
     listings: dict[str, list[File]] = {}  # loaders mostly share a source, which is listed once
-    for number, (section, node) in enumerate(chains):
+    for number, (section, node) in chains.items():
         section.configure_process()
         for step in node.steps:
             step.resolve()  # so that a function which cannot be imported is not put off
@@ -237,11 +317,19 @@ def _grouped(tasks: Sequence[_Task], most_bytes: int) -> list[list[_Task]]:
 # Doing it, in any process.
 
 
+class _Guessing(NamedTuple):
+    """Says that a round guesses the columns of some chains."""
+
+    first_files: dict[int, list[File]]  # by the chain's number
+    leaves_indexed_files: bool
+
+
 class _Round(NamedTuple):
     """What holds for every group, in one pass over the files."""
 
     only_checks: bool
     only_indexes: bool  # and so applies no step
+    guessing: _Guessing | None
     sound: frozenset[str]  # the entries that have been built or verified already
     shared_copies: dict[Stamp, Copy]
 
@@ -253,6 +341,7 @@ class _Filler:
         self._chains = chains
         self._round = this_round
         self._whole_sources: dict[int, ShardsByFile] = {}  # by the chain's number
+        self._guesses: dict[int, guesses.Guess] = {}  # likewise
 
     def fill(self, group: Sequence[_Task]) -> _Outcome:
         files_by_chain: dict[int, list[File]] = {}
@@ -266,6 +355,9 @@ class _Filler:
         }
 
         put_off = []
+        is_left = False
+        has_shown_guess_wrong = False
+        guessing = self._round.guessing
         with (
             _without_warnings(),
             preparing(only_checks=self._round.only_checks, is_partial=True) as done,
@@ -273,14 +365,26 @@ class _Filler:
         ):
             for number, files in sorted(files_by_chain.items()):
                 try:
-                    self._apply_chain(number, files, done)
+                    if guessing is not None and number in guessing.first_files:
+                        is_left |= not self._apply_by_guess(guessing, number, files, done)
+                    else:
+                        self._apply_chain(number, files, done)
+                except guesses.WrongGuessError:
+                    has_shown_guess_wrong = True
+                    break
                 except CheckFailedError:
                     continue  # `done.problems` has it, and a check goes on to find the others
                 except HostGlobalError as error:
                     if _is_about_one_file(error, done):
                         raise
                     put_off.append(f"{files[0].name}: {error}")
-        return _Outcome(done, put_off, {stamp: copy.ranges() for stamp, copy in copies.items()})
+        return _Outcome(
+            done,
+            put_off,
+            fetched={stamp: copy.ranges() for stamp, copy in copies.items()},
+            is_left=is_left,
+            has_shown_guess_wrong=has_shown_guess_wrong,
+        )
 
     def _apply_chain(self, number: int, files: Sequence[File], done: Preparation) -> None:
         chain = self._chains[number]
@@ -293,10 +397,38 @@ class _Filler:
             source = Source(self._whole_source(number, done).view_of(files))
         else:
             source = _open_without_steps(chain, files)
-        if not len(source):
-            return  # a step takes only a source that has examples
-        for step in chain.node.steps:
-            source = step.apply(source).source
+        _apply_steps(chain, source)
+
+    def _apply_by_guess(
+        self, guessing: _Guessing, number: int, files: Sequence[File], done: Preparation
+    ) -> bool:
+        """As `_apply_chain`, but it says whether it has, and may raise `WrongGuessError`."""
+        chain = self._chains[number]
+        first_files = guessing.first_files[number]
+        done.sound |= self._round.sound  # or each group would verify the first files again
+        try:
+            if number not in self._guesses:
+                open_files = functools.partial(_dataset_without_steps, chain)
+                self._guesses[number] = guesses.Guess(first_files, open_files)
+            some_files = self._guesses[number].view_of(files)
+        except HostGlobalError as error:
+            if _is_about_one_file(error, done):
+                raise
+            raise guesses.WrongGuessError from None  # such as for a column that only others have
+
+        has_first_file = any(file.stamp == first.stamp for file in files for first in first_files)
+        was_indexed_before = not has_first_file and not any(done.built.values())
+        if was_indexed_before and guessing.leaves_indexed_files:
+            return False
+
+        try:
+            _apply_steps(chain, Source(some_files))
+        except Exception as error:
+            if isinstance(error, HostGlobalError) and not _is_about_one_file(error, done):
+                raise  # and it is put off
+            # A function may fail for want of a column. If not, it fails again on the whole source.
+            raise guesses.WrongGuessError from None
+        return True
 
     def _whole_source(self, number: int, done: Preparation) -> ShardsByFile:
         if number not in self._whole_sources:
@@ -309,6 +441,17 @@ class _Filler:
 def _open_without_steps(chain: _Chain, only: Sequence[File] = ()) -> Source:
     chain.section.configure_process()
     return chain.node.after(0).open(only)
+
+
+def _dataset_without_steps(chain: _Chain, only: Sequence[File]) -> Dataset:
+    return dataset_of(_open_without_steps(chain, only))
+
+
+def _apply_steps(chain: _Chain, source: Source) -> None:
+    if not len(source):
+        return  # a step takes only a source that has examples
+    for step in chain.node.steps:
+        source = step.apply(source).source
 
 
 def _is_about_one_file(error: HostGlobalError, done: Preparation) -> bool:

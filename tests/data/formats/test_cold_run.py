@@ -1,10 +1,10 @@
 """On an empty cache, each file is fetched once and parsed once, however many steps read it."""
 
 import collections
-import gc
 import gzip
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -19,8 +19,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hostglobal as hg
-from hostglobal.cli import filling, main
+from hostglobal.cli import filling, guesses, main
 from hostglobal.config import functions
+from hostglobal.config.section import load_section
 from hostglobal.data.formats import json_parser
 from hostglobal.data.formats.arrow.values import nulls_of, numbers_of
 from hostglobal.data.text.tokenizer import Tokenizer, load_tokenizer
@@ -103,6 +104,15 @@ def first_batch(texts, tokenizer):
         return np.asarray(next(loader)["inputs"]).tolist()
 
 
+def limit_copies(monkeypatch, most_bytes):
+    monkeypatch.setattr(spool, "FOR_COPIES", scratch.Allowance(most_bytes, share_of_free=1))
+
+
+def without_room(monkeypatch):
+    limit_copies(monkeypatch, 0)
+    monkeypatch.setattr(spool, "FOR_TAPES", scratch.Allowance(0, share_of_free=1))
+
+
 TEXT_FORMATS = ["jsonl", "jsonl.gz", "jsonl.zst", "csv", "tsv.gz", "parquet", "arrow"]
 OTHER_FORMATS = ["txt", "txt.gz", "tar", "tar.gz", "tfrecord", "tfrecord.gz"]
 
@@ -146,11 +156,15 @@ def prepare(web, tokenizer, tmp_path, monkeypatch):
     monkeypatch.setenv("RAYON_NUM_THREADS", "2")  # so that it is put back afterwards
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(functions, "_folders", [])
-    (tmp_path / "cold_steps.py").write_text("def cut(x): return {'text': x['text'][:100]}")
+    (tmp_path / "cold_steps.py").write_text(
+        "def cut(x): return {'text': x['text'][:100]}\n"
+        "def count_keys(x): return {'text': 'a' * len(x)}\n"
+        "def titled(x): return {'text': x['title'] or 'no title'}\n"
+    )
 
-    def prepare(kind, *options):
+    def prepare(kind, *options, function="cut"):
         steps = [
-            {"map": {"function": "cold_steps:cut", "version": 1}},
+            {"map": {"function": f"cold_steps:{function}", "version": 1}},
             {"tokenize": {"tokenizer": tokenizer, "eos": 0}},
         ]
         source = {"kind": kind, "paths": web.urls(), "then": steps}
@@ -170,6 +184,77 @@ def test_prepare_with_a_function_fetches_each_file_once(web, prepare, suffix, wo
     assert max(web.times_fetched()) <= 1.1
 
 
+@pytest.mark.parametrize("suffix", ["jsonl.gz", "csv"])
+def test_shares_with_a_function_fetch_each_file_once_between_them(
+    web, prepare, monkeypatch, capsys, suffix
+):
+    monkeypatch.setattr(guesses, "_MOST_FIRST_FILES", 1)
+    kind = write(web.folder, suffix)
+    for share in ("0/2", "1/2"):
+        prepare(kind, "--workers", "1", "--share", share)
+    assert web.times_fetched() == [1.0] * FILES
+
+    capsys.readouterr()
+    prepare(kind, "--workers", "1")
+    assert "tokens, or" not in capsys.readouterr().out
+
+
+def test_prepare_needs_room_for_only_some_of_the_files(web, prepare, monkeypatch):
+    writers.write(web.folder, "jsonl.gz", [30] * 12, size=1000)
+    monkeypatch.setattr(guesses, "_MOST_FIRST_FILES", 1)
+
+    size = max(path.stat().st_size for path in web.folder.iterdir())
+    limit_copies(monkeypatch, 3 * size)
+    fetched_at_the_end = []
+    fill = filling.Work.fill
+
+    def fill_and_count(*args):
+        put_off = fill(*args)
+        fetched_at_the_end.extend(web.times_fetched())
+        return put_off
+
+    monkeypatch.setattr(filling.Work, "fill", fill_and_count)
+    prepare("jsonl", "--workers", "1")
+    assert fetched_at_the_end == [1.0] * 12
+
+    # Opening the whole source then tries the function on three files, and the loader on one.
+    assert sum(web.times_fetched()) <= 12 + 4
+
+
+@pytest.mark.parametrize("function", ["count_keys", "titled"])
+def test_a_late_column_is_seen_in_every_file_though_the_first_lack_it(
+    web, prepare, tmp_path, cache_folder, monkeypatch, function
+):
+    for number in range(FILES):
+        record = {"text": "the end"} | ({"title": "On"} if number == 2 else {})
+        (web.folder / f"{number}.jsonl").write_text(json.dumps(record))
+    monkeypatch.setattr(guesses, "_MOST_FIRST_FILES", 1)
+    without_room(monkeypatch)
+
+    # Nothing is left for the end, where one process would do it all.
+    fill = filling.Work.fill
+    after_filling = []
+
+    def fill_and_list(*args):
+        put_off = fill(*args)
+        after_filling.extend(sorted(cache_folder.glob("tokenized/*")))
+        return put_off
+
+    with monkeypatch.context() as patch:
+        patch.setattr(filling.Work, "fill", fill_and_list)
+        prepare("jsonl", "--workers", "1", function=function)
+    assert sorted(cache_folder.glob("tokenized/*")) == after_filling
+    prepare("jsonl", "--workers", "1", "--check", function=function)
+
+    def tokens():
+        source = load_section(tmp_path / "data.yaml").open().source
+        return [document["tokens"].tolist() for document in source]
+
+    prepared = tokens()
+    shutil.rmtree(cache_folder)
+    assert prepared == tokens()
+
+
 # Parsing once.
 
 
@@ -185,11 +270,6 @@ def parsed(monkeypatch):
 
     monkeypatch.setattr(json_parser, "_fast_parser", lambda: counting)
     return texts
-
-
-def without_room(monkeypatch):
-    monkeypatch.setattr(spool.FOR_COPIES, "most_bytes", 0)
-    monkeypatch.setattr(spool.FOR_TAPES, "most_bytes", 0)
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "jsonl.gz"])
@@ -210,7 +290,8 @@ def test_each_record_is_parsed_once_and_the_cache_is_the_same(
     assert len(parsed) == 330
 
     parsed.clear()
-    gc.collect()
+    for earlier in spool._state.spools():
+        earlier.empty()
     without_room(monkeypatch)
     assert cache_of_a_run("parsed for each step") == expected
     assert len(parsed) == 3 * 330
@@ -251,7 +332,8 @@ def held_bytes(tmp_path, monkeypatch):
     folder = tmp_path / "temporary"
     folder.mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(folder))
-    gc.collect()
+    for earlier in spool._state.spools():
+        earlier.empty()
 
     def held_bytes():
         assert not list(folder.iterdir())
@@ -301,8 +383,7 @@ def test_files_that_find_no_room_are_fetched_again(web, held_bytes, monkeypatch)
     write(web.folder, "jsonl")
     size = max(path.stat().st_size for path in web.folder.iterdir())
     without_room(monkeypatch)
-    taken = sum(file.size for file in spool.FOR_COPIES._files)  # by the sources of other tests
-    monkeypatch.setattr(spool.FOR_COPIES, "most_bytes", taken + 2 * size)
+    limit_copies(monkeypatch, 2 * size)
     kept = hg.sources.jsonl(web.urls()).filter([("id", "<", 100)])
     assert len(kept) == 100
     assert size < held_bytes() <= 2 * size

@@ -199,7 +199,8 @@ def _bits(buffer: Any, start: int, count: int) -> np.ndarray:
         return np.zeros(0, bool)
     first_byte, first_bit = divmod(start, 8)
     packed = np.frombuffer(buffer, np.uint8, offset=first_byte)
-    return np.unpackbits(packed, count=first_bit + count, bitorder="little")[first_bit:] == 1
+    bits = np.unpackbits(packed, count=first_bit + count, bitorder="little")
+    return bits[first_bit:].astype(bool)
 
 
 def _values_of(array: Any, for_digest: bool = False) -> list[Any]:
