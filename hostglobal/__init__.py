@@ -48,6 +48,7 @@ _NAMES_BY_MODULE = {
     "hostglobal.loader.order.blocks": ["Blocks"],
     "hostglobal.loader.order.budget": ["Budget"],
     "hostglobal.loader.results.results": ["Results"],
+    "hostglobal.loader.rolling.source": ["Rolling"],
     "hostglobal.stream.failing": ["fail_together"],
     "hostglobal.stream.iterator": ["GlobalIterator"],
     "hostglobal.stream.pad": ["Pad"],
@@ -98,6 +99,7 @@ if TYPE_CHECKING:
     from hostglobal.loader.order.blocks import Blocks as Blocks
     from hostglobal.loader.order.budget import Budget as Budget
     from hostglobal.loader.results.results import Results as Results
+    from hostglobal.loader.rolling.source import Rolling as Rolling
     from hostglobal.stream.failing import fail_together as fail_together
     from hostglobal.stream.iterator import GlobalIterator as GlobalIterator
     from hostglobal.stream.pad import Pad as Pad

@@ -43,7 +43,7 @@ texts = hg.sources.parquet("data/docs")
 # Classes that users are handed, but never make.
 HANDED_OUT = {"source": Source, "shard": HostShard, "explanation": Explanation}
 SECTIONS = {
-    "Loading": ["Loader", "Mix", "Blocks", "Pad", "Budget", "GlobalIterator"],
+    "Loading": ["Loader", "Mix", "Rolling", "Blocks", "Pad", "Budget", "GlobalIterator"],
     "Sources of files": [*(f"sources.{name}" for name in sorted(hg.sources.FORMATS)), "configure"],
     "Views": ["source", "sources.of", "sources.concat", "sources.zip"],
     "Text": ["sources.tokenized", "sources.chats", "sources.preferences", "Pack"],

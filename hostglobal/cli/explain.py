@@ -1,8 +1,8 @@
 """`hostglobal explain` shows which host would read which rows of a batch, with no cluster.
 
 It gathers what `hg.explain` would be given on a live mesh: a grid of hosts, from the file's mesh,
-and one example's leaves, from the data or from `--leaf`. For a mix, a schedule or a `Budget` it
-adds a table of the stages or of the buckets.
+and one example's leaves, from the data or from `--leaf`. For a mix, a schedule, a `Budget` or a
+`Rolling` it adds a table of the stages, the buckets or the waves.
 """
 
 import argparse
@@ -24,11 +24,12 @@ from hostglobal.config.config import Config, assumed_grid
 from hostglobal.config.overlap import check_overlap
 from hostglobal.config.section import Section
 from hostglobal.loader.budget import BudgetSizes, BudgetSpec, steps_of
-from hostglobal.loader.explaining import buckets, stages
+from hostglobal.loader.explaining import buckets, stages, waves
 from hostglobal.loader.explaining.explanation import Explanation
 from hostglobal.loader.host_rows import check_sizes
 from hostglobal.loader.order.schedule import Steps
 from hostglobal.loader.processing import is_examples_fault
+from hostglobal.loader.rolling_spec import RollingSpec
 from hostglobal.loader.spec import StreamSpec
 from hostglobal.loader.weights import weight_schedule
 from hostglobal.stream.padding import at_longest
@@ -112,6 +113,9 @@ def main(args: argparse.Namespace) -> None:
     if isinstance(stream, BudgetSpec):
         facts["budget"] = buckets.facts(stream, _length_unit(stream, shares, device_count))
         texts.append(buckets.render(facts["budget"]))
+    if isinstance(stream, RollingSpec):
+        facts["waves"] = waves.facts(stream)
+        texts.append(waves.render(facts["waves"]))
     print(json.dumps(facts) if args.json else "\n\n".join(texts))
 
 
@@ -169,6 +173,8 @@ def _nested(leaves: list[tuple[str, jax.ShapeDtypeStruct]]) -> dict[str, Any]:
 
 def _first_examples(stream: StreamSpec, section: Section) -> Iterator[Any]:
     """Yields some examples after the transform, without those that `skip_bad` would leave out."""
+    if isinstance(stream, RollingSpec):
+        stream = stream.stand_in(0)
     first_part = stream.stages.active[0][0]
     dataset = stream.parts[first_part].dataset
     transform = section.open_transform()

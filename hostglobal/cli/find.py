@@ -1,23 +1,28 @@
 """`hostglobal find` gives the steps and rows that have some records, with no cluster.
 
 It first finds the records that meet the conditions, and then asks the stream where each one is.
+Of a `Rolling`, it searches only the waves that those steps read.
 """
 
 import argparse
+import itertools
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from hostglobal.base.errors import SourceError, printable
 from hostglobal.cli import options
 from hostglobal.config.opening import Stage
 from hostglobal.config.overlap import check_overlap
+from hostglobal.config.section import Section
 from hostglobal.data.examples.columns import NoColumnError
 from hostglobal.data.sources.source import dataset_of
 from hostglobal.data.views.condition_values import Unparsed
 from hostglobal.data.views.filter import matches
+from hostglobal.data.within_waves import making_a_wave
 from hostglobal.io.storage.files import Stamp
+from hostglobal.loader.rolling_spec import RollingSpec
 
 _MOST_RECORDS = 1000
 
@@ -49,10 +54,16 @@ def main(args: argparse.Namespace) -> None:
     opened = section.open()
     stream = section.stream(opened.source)
 
-    stages = [stage for of_part in opened.stages.values() for stage in of_part]
+    stages: Iterable[Stage] = [stage for of_part in opened.stages.values() for stage in of_part]
+    if isinstance(stream, RollingSpec):
+        stages = itertools.chain(stages, _stages_of_waves(section, stream, args.steps))
+    records = _matching_records(stages, args.where)
+    if not records:
+        raise _no_match(args.steps if isinstance(stream, RollingSpec) else None)
+
     results: list[dict[str, Any]] = [
         {"file": file, "record": record, "found": stream.find(file, record, args.steps)}
-        for file, record in _matching_records(stages, args.where)
+        for file, record in records
     ]
     if args.json:
         print(json.dumps(results))
@@ -71,6 +82,18 @@ def _condition(text: str) -> tuple[str, str, Unparsed | None]:
         raise argparse.ArgumentTypeError(f"{text!r} is not like id=doc57 or 'score>=3'")
     column, operator, value = map(str.strip, match.groups())
     return column, operator, None if value == "null" else Unparsed(value)
+
+
+def _stages_of_waves(section: Section, stream: RollingSpec, steps: int) -> Iterator[Stage]:
+    """Yields the stages of each wave that the first steps read, opening one wave at a time."""
+    nodes = section.parts()
+    for part, numbers in stream.waves_before(steps).items():
+        node = nodes[stream.parts[part].name]
+        listing = stream.timelines[part].waves.listing
+        for number in numbers:
+            with making_a_wave():
+                stages = node.open_by_stages(listing.paths_of(number))
+            yield from stages
 
 
 def _matching_records(stages: Iterable[Stage], conditions: list[Any]) -> list[tuple[str, int]]:
@@ -101,9 +124,14 @@ def _matching_records(stages: Iterable[Stage], conditions: list[Any]) -> list[tu
 
     if missing_column is not None and not searched_files:
         raise missing_column
-    if not records:
-        raise SourceError(
-            "no record matches --where. Check the column and the value; a record that a filter "
-            "left out is in no step."
-        )
     return list(records)
+
+
+def _no_match(steps_in_waves: int | None) -> SourceError:
+    message = (
+        "no record matches --where. Check the column and the value; a record that a filter left "
+        "out is in no step."
+    )
+    if steps_in_waves is not None:
+        message += f" Only the waves of the first {steps_in_waves:,} steps were searched."
+    return SourceError(message)

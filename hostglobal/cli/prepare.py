@@ -3,6 +3,9 @@
 Its last act is to open every source just as a run would, which builds whatever is missing. That
 alone would do the whole job, in one process. Before it, filling.py does most of the work in
 parallel, a few files at a time.
+
+A source that comes in waves is opened one wave after another. With `--steps`, that is all that is
+done for it, since only a wave's length says whether another is needed.
 """
 
 import argparse
@@ -13,7 +16,7 @@ import time
 from typing import Any
 
 from hostglobal.base import settings
-from hostglobal.base.errors import SourceError, printable
+from hostglobal.base.errors import ConfigError, SourceError, printable
 from hostglobal.cli import filling, options
 from hostglobal.config import overlap
 from hostglobal.config.opening import Stage
@@ -23,6 +26,8 @@ from hostglobal.data.text.packed import PackedDataset
 from hostglobal.io.cache.drafts import CannotWriteError, remove_abandoned
 from hostglobal.io.cache.preparation import CheckFailedError, Preparation, preparing
 from hostglobal.io.cache.store import Store
+from hostglobal.loader.rolling.waves import Waves
+from hostglobal.loader.rolling_spec import RollingSpec
 
 _PROBLEMS_SHOWN = 20
 _WELL_FILLED = 0.9  # of the places in packed rows
@@ -37,7 +42,8 @@ _VERBS = {
 }
 _UNCOUNTED = ("tokenizers", "token_counts", "masks", "checks")
 
-Parts = dict[str, list[Stage]]  # by a name such as "eval.web", each part's stages
+# By a name such as "eval.web": each part's stages; or for a `Rolling`, its waves.
+Parts = dict[str, list[Stage] | Waves]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -60,6 +66,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="be job I of N, counting from 0, and take only every Nth file. When all are done, "
         "run once more without this",
     )
+    parser.add_argument(
+        "--steps",
+        type=options.positive,
+        metavar="N",
+        help="of a source with `rolling`, build only the waves that the first N steps need",
+    )
 
 
 def _share(text: str) -> slice:
@@ -72,6 +84,11 @@ def _share(text: str) -> slice:
 def main(args: argparse.Namespace) -> None:
     section = options.section_of(args)
     start = time.monotonic()
+    if args.steps and args.share:
+        raise ConfigError(
+            "--steps cannot go with --share, since no share knows how many waves the steps need. "
+            "Run it without --share on each machine, and they share the work by themselves."
+        )
     if args.workers:
         filling.use_cores(args.workers)
 
@@ -116,7 +133,7 @@ def _prepare_all(section: Section, args: argparse.Namespace, done: Preparation) 
     suspects = _check_listings(section)
     with contextlib.ExitStack() as until_the_end:
         with contextlib.suppress(CheckFailedError):
-            work = filling.Work(options.choice_of(args), section)
+            work = filling.Work(options.choice_of(args), section, with_rolling=not args.steps)
             until_the_end.enter_context(work.spooling(slice(None)))
             if not work.is_small:
                 work.fill(slice(None), args.workers or _core_count(), done)
@@ -127,7 +144,7 @@ def _prepare_all(section: Section, args: argparse.Namespace, done: Preparation) 
         for suspect in suspects:
             with contextlib.suppress(CheckFailedError):
                 suspect.check()
-        return _open_as_a_run_would(section)
+        return _open_as_a_run_would(section, args.steps)
 
 
 def _check_listings(section: Section) -> list[overlap.Suspect]:
@@ -151,7 +168,7 @@ def _loaders(section: Section) -> dict[str | None, Section]:
     return loaders
 
 
-def _open_as_a_run_would(section: Section) -> Parts:
+def _open_as_a_run_would(section: Section, steps: int | None) -> Parts:
     """Opens every source, and lays out every stream. A check goes on past those that it cannot."""
     parts: Parts = {}
     sources: dict[str | None, Any] = {}
@@ -161,8 +178,7 @@ def _open_as_a_run_would(section: Section) -> Parts:
             opened = owner.open()
             sources[name] = opened.source
             for part in sorted(opened.stages, key=str):
-                title = ".".join(filter(None, (name, part))) or "source"
-                parts[title] = opened.stages[part]
+                parts[_title(name, part)] = opened.stages[part]
 
     # A stream checks that its parts belong together, and with a `Budget` sorts them by length.
     for name, loader in _loaders(section).items():
@@ -174,7 +190,31 @@ def _open_as_a_run_would(section: Section) -> Parts:
             stream = loader.stream(source, default_batch_size=1)  # a trainer may supply the size
             for stream_part in stream.parts:
                 stream_part.dataset.identity.row_digests()  # which the cache keeps for a run
+
+            if isinstance(stream, RollingSpec):
+                _build_waves(loader, stream, steps)
+                for number, timeline in stream.timelines.items():
+                    parts[_title(name, stream.parts[number].name)] = timeline.waves
     return parts
+
+
+def _title(loader: str | None, part: str | None) -> str:
+    return ".".join(filter(None, (loader, part))) or "source"
+
+
+def _build_waves(loader: Section, stream: RollingSpec, steps: int | None) -> None:
+    """Builds the waves that so many steps need, or with None all of them."""
+    if steps is not None:
+        if loader.batch_size is None:
+            raise ConfigError("--steps needs the batch size. Pass it, as in --set batch_size=256.")
+        stream.waves_before(steps)
+        return
+
+    for waves in stream.all_waves:
+        for number in range(waves.listing.wave_count):
+            if number not in waves.facts:
+                with contextlib.suppress(CheckFailedError):
+                    waves.open(number)
 
 
 def _raise_if_problems(done: Preparation) -> None:
@@ -194,6 +234,9 @@ def _raise_if_problems(done: Preparation) -> None:
 
 def _report(parts: Parts, done: Preparation, seconds: float) -> None:
     for title, stages in parts.items():
+        if isinstance(stages, Waves):
+            print(f"{printable(title)}: {_about_waves(stages)}")
+            continue
         print(f"{printable(title)}: {_about_source(stages[-1].source)}")
         if len(stages) > 1:
             for stage in stages:
@@ -224,6 +267,19 @@ def _about_source(source: Source) -> str:
     if summary["fill"] < _WELL_FILLED and len(source) < _FEW_ROWS * len(files):
         text += " (rows never cross files, so join small files to fill them better)"
     return text
+
+
+def _about_waves(waves: Waves) -> str:
+    built = waves.facts
+    files = [file for number in built for file in waves.listing.files_of(number)]
+    megabytes = sum(file.size for file in files) / 1e6
+    examples = sum(facts.length for facts in built.values())
+    text = (
+        f"{len(built):,} of {waves.listing.wave_count:,} waves, with {examples:,} examples in "
+        f"{len(files):,} files of {megabytes:,.1f} MB"
+    )
+    tokens = sum(facts.tokens or 0 for facts in built.values())
+    return f"{text}, {tokens:,} tokens" if tokens else text
 
 
 def _about_stage(stage: Stage) -> str:

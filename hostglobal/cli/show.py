@@ -61,7 +61,7 @@ def main(args: argparse.Namespace) -> None:
         return
 
     where = stream.locate(args.step)
-    tokenizers = [stream.parts[part].dataset.identity.tokenizer for part in where.parts]
+    tokenizers = [stream.tokenizer_of(part) for part in where.parts]
     if args.html:
         batch, valid = _batch_at(section, source, args.step)
         text = page.of_step(args.step, batch, valid, rows, tokenizers)
@@ -73,8 +73,9 @@ def main(args: argparse.Namespace) -> None:
     print(f"step {args.step:,}: {len(rows):,} rows")
     for number, row in enumerate(rows):
         part = "" if row["part"] is None else f", part {printable(row['part'])}"
+        wave = f"wave {row['wave']}, " if "wave" in row else ""
         print(
-            f"\nrow {number}: position {row['position']}{part}, epoch {row['epoch']}, "
+            f"\nrow {number}: position {row['position']}{part}, epoch {row['epoch']}, {wave}"
             f"index {row['index']}"
         )
         for line in _lines(row["records"], examples[number], tokenizers[number]):

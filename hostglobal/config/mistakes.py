@@ -13,7 +13,7 @@ from hostglobal.arrays.plan.layout import MOST_AXES
 from hostglobal.base.errors import suggest
 from hostglobal.config.document import Document
 from hostglobal.config.schema import BlocksShuffle, ByLength, Padding, Settings
-from hostglobal.config.sources import SOURCE_MODELS, MixSource, tag_of
+from hostglobal.config.sources import SOURCE_MODELS, InWaves, MixSource, tag_of
 from hostglobal.config.steps import STEP_MODELS, StepEntry
 from hostglobal.config.values import Model, lower
 from hostglobal.config.yaml_data import Keys
@@ -98,6 +98,8 @@ def _about_wrong_value(problem: Any, keys: Keys, document: Document) -> str:
     may_be_quoted = not isinstance(value, dict)  # which may be a mistyped override, with a secret
     if may_be_quoted and keys == ("epochs",):
         return f"cannot be {value!r}. Give a whole number from 1, or null to repeat for ever."
+    if may_be_quoted and keys[-1:] == ("rolling",) and problem["type"] == "model_type":
+        return f"cannot be {value!r}. Give the most files in a wave, as in {{files: 16}}, or null."
     if may_be_quoted and problem["type"] == "literal_error":
         choices = re.findall(r"'([^']*)'", problem["ctx"]["expected"])
         return f"cannot be {value!r}. {suggest(value, choices)}"
@@ -134,6 +136,8 @@ def _where_it_belongs(key: str, model: type[Model]) -> str | None:
         if model in STEP_MODELS.values():
             return "It is a step of its own: start it with a dash, and indent it less."
 
+    if key == "rolling":
+        return "It belongs to a source of files, beside its `paths`."
     if is_in_source and key != "column":  # which is more likely a misspelling of `columns`
         for step in ("tokenize", "pack"):
             if key in STEP_MODELS[step].model_fields:
@@ -157,6 +161,8 @@ def _model_at(location: Keys, keys: Keys) -> type[Model]:
         return StepEntry
     if keys[-4:-3] == ("then",) and keys[-2] in STEP_MODELS:  # as in then[0].pack.KEY
         return STEP_MODELS[str(keys[-2])]
+    if keys[-2:-1] == ("rolling",) and location[-2] == "rolling":  # and not a part of that name
+        return InWaves
     for tag in reversed(location[:-1]):
         if tag in _MODELS_BY_TAG:
             return _MODELS_BY_TAG[str(tag)]

@@ -12,15 +12,16 @@ from typing import Any, NamedTuple
 from hostglobal.base.errors import ConfigError, suggest
 from hostglobal.base.settings import is_url
 from hostglobal.config.document import Document
-from hostglobal.config.sources import FUNCTIONS, NOT_OPTIONS
+from hostglobal.config.sources import FUNCTIONS, NOT_OPTIONS, is_rolling
 from hostglobal.config.steps import resolved
 from hostglobal.config.values import NamedFunction
 from hostglobal.config.yaml_data import Keys
 from hostglobal.data.sources.registry import LISTERS
 from hostglobal.data.sources.source import Source, applied
 from hostglobal.data.step import Division, Step
-from hostglobal.io.storage.files import File
-from hostglobal.io.storage.listing import local_matches
+from hostglobal.io.storage.files import File, ListedPath
+from hostglobal.io.storage.listing import find, local_matches
+from hostglobal.loader.rolling.source import Rolling, check_one_format
 
 DEFAULT_SIDE = "train"  # which a split takes for a loader that has no name
 
@@ -42,6 +43,7 @@ class PlacedStep:
       side: For a `Division`, the side to take: the one that the file names, or else the loader's.
       keys: Where the file has it.
       loader: The name of the loader, if it has one.
+      stated: The names of the arguments that the file gives it.
     """
 
     step: Step
@@ -49,6 +51,7 @@ class PlacedStep:
     document: Document = dataclasses.field(compare=False)
     keys: Keys = dataclasses.field(compare=False)
     loader: str | None = dataclasses.field(compare=False)
+    stated: frozenset[str] = dataclasses.field(compare=False)
 
     @property
     def has_function(self) -> bool:
@@ -77,7 +80,7 @@ class PlacedStep:
         argument_names = [field.name for field in dataclasses.fields(step)]
         try:
             with self.document.advising(self.keys, argument_names):
-                return Stage(step.label, applied(step, source))
+                return Stage(step.label, applied(step, source, self.stated))
         except ConfigError as error:  # such as a token that the tokenizer lacks
             placed_error = self.document.error(self.keys, str(error))
             for note in getattr(error, "__notes__", ()):
@@ -118,11 +121,11 @@ class Node:
         for node in self.inner:
             yield from node.walk()
 
-    def open(self, only: Sequence[File] = ()) -> Source:
+    def open(self, only: Sequence[File | str] = ()) -> Source:
         """Opens the source, or `only` some of its `files`, and applies its steps."""
         return self.open_by_stages(only)[-1].source
 
-    def open_by_stages(self, only: Sequence[File] = ()) -> list[Stage]:
+    def open_by_stages(self, only: Sequence[File | str] = ()) -> list[Stage]:
         """As `open`, but it gives every stage on the way. The last is the result."""
         stages: list[Stage] = []
         options = self.settings.given(*NOT_OPTIONS)
@@ -149,6 +152,24 @@ class Node:
         for step in self.steps:
             stages.append(step.apply(stages[-1].source))
         return stages
+
+    @property
+    def is_rolling(self) -> bool:
+        return is_rolling(self.settings)
+
+    def open_rolling(self) -> Rolling:
+        """Gives the `Rolling` whose function opens one wave of its files, and applies its steps."""
+        for placed in self.steps:
+            placed.resolve()  # so that a function which cannot be imported shows at once
+
+        # Only the format knows which of a folder's files are its own.
+        paths = self.paths()
+        with self.document.advising(self.keys, self.values):
+            files = self.files() if self.can_list_files else find(paths)
+            if isinstance(self.values["paths"] or self.values["path"], str):
+                check_one_format(files)
+            listed = [ListedPath.of(file) for file in files]
+            return Rolling(listed, self.open, **self.settings.rolling.given())
 
     @property
     def can_list_files(self) -> bool:
@@ -216,5 +237,5 @@ def _steps(
             side = step.take or loader or DEFAULT_SIDE
             step = dataclasses.replace(step, take=None)
         step_keys = (*keys, "then", number, step.name)
-        steps.append(PlacedStep(step, side, document=document, keys=step_keys, loader=loader))
+        steps.append(PlacedStep(step, side, document, step_keys, loader, stated=entry.stated()))
     return tuple(steps)

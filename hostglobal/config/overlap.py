@@ -26,10 +26,12 @@ from hostglobal.base.settings import is_url
 from hostglobal.config.opening import Node, PlacedStep
 from hostglobal.config.schema import TRAIN_EVAL_OVERLAP
 from hostglobal.config.section import Section
+from hostglobal.data.dataset import Dataset
 from hostglobal.data.sources.of_text import Packing
 from hostglobal.data.sources.source import dataset_of
 from hostglobal.data.step import Step
 from hostglobal.data.views.lineage import first_shared
+from hostglobal.data.within_waves import making_a_wave
 from hostglobal.loader.weights import weight_schedule
 
 _EVALUATION_NAMES = ("eval", "val", "dev", "test")
@@ -37,7 +39,7 @@ _EVALUATION_NAMES = ("eval", "val", "dev", "test")
 # A source's keys that have no part in how a file is cut into records, and so in how those are
 # numbered. Any other key may have, as a new format's may.
 _NOT_CUTTING = {
-    *("path", "paths", "name", "data_dir", "split"),  # which files
+    *("path", "paths", "name", "data_dir", "split", "rolling"),  # which files
     *("columns", "types", "delimiter", "classes", "raw", "eod_id", "bos_id"),  # what a record has
     *("allow", "vocab_size"),  # checks
 }
@@ -169,7 +171,7 @@ class _Reading:
                 names = [file.name for file in dataset_of(self.root.open()).storage.files]
         except (ConfigError, SourceError):  # which its own loader reports
             return set()
-        return {name.rstrip("/") if is_url(name) else os.path.realpath(name) for name in names}
+        return set(map(_place, names))
 
     @functools.cached_property
     def sides(self) -> list[_Side]:
@@ -192,6 +194,11 @@ class _Reading:
     def cutting(self) -> dict[str, Any]:
         """How its files are cut into records."""
         return {key: value for key, value in self.root.values.items() if key not in _NOT_CUTTING}
+
+
+def _place(name: str) -> str:
+    """Gives one spelling for all the names of a file or a folder."""
+    return name.rstrip("/") if is_url(name) else os.path.realpath(name)
 
 
 def _readings_of(section: Section, name: str) -> list[_Reading]:
@@ -228,9 +235,18 @@ class Suspect(NamedTuple):
     def check(self) -> None:
         self.pair.asker.configure_process()
         dataset = dataset_of(self.evaluation.open())
-        index = first_shared(dataset, dataset_of(self.train.open()))
+        train = self._open_train()
+        index = first_shared(dataset, train) if len(train) else None
         if index is not None:
             raise _overlap_error(self.pair, self.reading, dataset.record_name(index))
+
+    def _open_train(self) -> Dataset:
+        """Opens what `train` reads. If that comes in waves, only the files in common are needed."""
+        if not (self.train.is_rolling and self.train.can_list_files):
+            return dataset_of(self.train.open())
+        common = [file for file in self.train.files() if _place(file.name) in self.reading.places]
+        with making_a_wave():  # where it is no error to keep nothing of these files
+            return dataset_of(self.train.open(only=common))
 
     def repeats(self, other: "Suspect") -> bool:
         """Whether it compares the same, as it does for each part of a concat that has the steps."""

@@ -16,7 +16,7 @@ from hostglobal.config.mistakes import validate
 from hostglobal.config.opening import DEFAULT_SIDE, Node, Stage, parts_of
 from hostglobal.config.partition import read_partition
 from hostglobal.config.schema import ByLength
-from hostglobal.config.sources import NOT_OPTIONS
+from hostglobal.config.sources import NOT_OPTIONS, is_rolling
 from hostglobal.data.step import Division
 from hostglobal.io.storage.files import PathLike
 from hostglobal.loader import spec, trials
@@ -24,6 +24,7 @@ from hostglobal.loader.budget import steps_of, stream_spec
 from hostglobal.loader.mix import Mix, label_order, with_epochs, with_labels
 from hostglobal.loader.order.blocks import Blocks
 from hostglobal.loader.order.budget import Budget
+from hostglobal.loader.rolling_spec import RollingSpec
 from hostglobal.loader.spec import StreamSpec
 from hostglobal.loader.weights import weight_schedule
 from hostglobal.stream.pad import Pad
@@ -34,8 +35,9 @@ BatchSize = int | dict[int, int] | Budget
 class Opened(NamedTuple):
     """A section's data."""
 
-    source: Any  # a `Source` or a `Mix`
-    stages: dict[str | None, list[Stage]]  # of each part of a mix by its name, or else by None
+    source: Any  # a `Source`, a `Rolling` or a `Mix`
+    # Those of each part of a mix by its name, or else by None. A `Rolling` has none.
+    stages: dict[str | None, list[Stage]]
 
 
 def load_section(path: PathLike, overrides: Sequence[str] = ()) -> "Section":
@@ -63,8 +65,9 @@ class Section:
     def __init__(self, document: Document, top: "Section | None" = None) -> None:
         settings = validate(document)
         self.is_mix = settings.source is not None and settings.source.kind == "mix"
-        if self.is_mix and "epochs" not in settings.model_fields_set:
-            settings = settings.model_copy(update={"epochs": None})  # a mix has none of its own
+        has_no_length = self.is_mix or is_rolling(settings.source)
+        if has_no_length and "epochs" not in settings.model_fields_set:
+            settings = settings.model_copy(update={"epochs": None})
 
         self.document = document
         self.settings = settings
@@ -173,8 +176,14 @@ class Section:
         """Opens its source, and applies the steps. The caller checks overlap: see overlap.py."""
         parts = self.parts(name_in_code)
         self.configure_process()
-        stages = {name: node.open_by_stages() for name, node in parts.items()}
-        sources: dict[Any, Any] = {name: stages[name][-1].source for name in parts}
+        stages: dict[str | None, list[Stage]] = {}
+        sources: dict[Any, Any] = {}
+        for name, node in parts.items():
+            if node.is_rolling:
+                sources[name] = node.open_rolling()
+            else:
+                stages[name] = node.open_by_stages()
+                sources[name] = stages[name][-1].source
 
         settings: Any = self.settings.source
         if self.is_mix:
@@ -203,8 +212,9 @@ class Section:
             stream = stream_spec(
                 source, steps, self.shuffle, settings.seed, epochs, settings.remainder, allow=allow
             )
+            to_check = stream.stand_in(0) if isinstance(stream, RollingSpec) else stream
             if spec.RANDOM_TRANSFORM not in allow:
-                self._check_transform(stream)
+                self._check_transform(to_check)
         return stream
 
     def _check_transform(self, stream: StreamSpec) -> None:

@@ -16,10 +16,23 @@ from pydantic import BeforeValidator, Discriminator, Field, Tag
 
 from hostglobal.config.signatures import Fields, default_of, fields_of, make_model
 from hostglobal.config.steps import WithSteps
-from hostglobal.config.values import ByPosition, Lower, Null, Numbered, Place, Places, Text, lower
+from hostglobal.config.values import (
+    ByPosition,
+    Count,
+    Lower,
+    Model,
+    Null,
+    Numbered,
+    Place,
+    Places,
+    Positive,
+    Text,
+    lower,
+)
 from hostglobal.data.sources import of_sources
 from hostglobal.data.sources.registry import FORMATS
 from hostglobal.loader.mix import Mix, checked_max_epochs, checked_temperature
+from hostglobal.loader.rolling.source import Rolling
 from hostglobal.loader.weights import weight_schedule
 
 # The function of each kind of source but a mix.
@@ -29,11 +42,20 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "zip": of_sources.zip,
 }
 # The keys that make a function's first argument, or that are no argument at all.
-NOT_OPTIONS = ("kind", "then", "path", "paths", "sources")
+NOT_OPTIONS = ("kind", "then", "path", "paths", "sources", "rolling")
 
 
 class _Folder(WithSteps):
     path: Place
+
+
+class InWaves(Model):
+    """Builds the source a few files at a time, as the run comes to them."""
+
+    files: Positive = default_of(Rolling, "files")
+    """The most files in a wave. More mix better, and fewer start sooner."""
+    seed: Count = default_of(Rolling, "seed")
+    """It decides which files make each wave."""
 
 
 class _Files(WithSteps):
@@ -41,6 +63,8 @@ class _Files(WithSteps):
     """A file, a folder, a glob, or a list of those; local, or URLs."""
     path: Places = []
     """Another name for paths."""
+    rolling: Annotated[InWaves | None, Null] = None
+    """Such as {files: 16}: its steps, and its mix's, are applied to one wave of files at a time."""
 
     @pydantic.model_validator(mode="after")
     def _has_files(self) -> Self:
@@ -73,6 +97,20 @@ def _as_list_of_sources(sources: Any) -> Any:
 
 class _Several(WithSteps):
     sources: Annotated["list[_Part]", Field(min_length=1), BeforeValidator(_as_list_of_sources)]
+
+    @pydantic.model_validator(mode="after")
+    def _has_no_waves(self) -> Self:
+        if any(is_rolling(source) for source in self.sources):
+            raise ValueError(
+                "one of its sources has `rolling`, but it needs all their lengths. Make them the "
+                "parts of a mix, or list all the files in one source."
+            )
+        return self
+
+
+def is_rolling(source: Any) -> bool:
+    """Whether a source's settings have `rolling`."""
+    return getattr(source, "rolling", None) is not None
 
 
 def _model_of(kind: str, function: Callable[..., Any]) -> type[WithSteps]:

@@ -70,6 +70,11 @@ class _OneStep(Model):
             return settings.as_step()
         return Filter(settings)
 
+    def stated(self) -> frozenset[str]:
+        """Gives the names of the arguments that the step is written with."""
+        (settings,) = self.given().values()
+        return frozenset(settings.given() if isinstance(settings, StepSettings) else ())
+
 
 # From each `Step` to its model.
 

@@ -298,6 +298,10 @@ class Dataset(abc.ABC):
         shards = self.starts.searchsorted(indices, side="right") - 1
         return shards, indices - self.starts[shards]
 
+    def fetcher(self, indices: np.ndarray, epochs: np.ndarray) -> Callable[[], Columns | Deferred]:
+        """A `fetch` for another thread to make, some time later."""
+        return functools.partial(self.fetch, indices, epochs)
+
     def examples_at(self, indices: np.ndarray) -> list[Any]:
         """The examples at some indices, one by one, as they are in the first epoch."""
         try:

@@ -121,7 +121,8 @@ def open_loader(
 
 def tokenizers_of(loader: Loader) -> list[Any]:
     """The tokenizer of each of a loader's parts, where that is known."""
-    tokenizers = [part.dataset.identity.tokenizer for part in loader._spec.parts]
+    spec = loader._spec
+    tokenizers = map(spec.tokenizer_of, range(len(spec.parts)))
     return [tokenizer for tokenizer in tokenizers if tokenizer is not None]
 
 

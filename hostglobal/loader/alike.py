@@ -34,7 +34,7 @@ def check_untransformed(
 ) -> None:
     """Stacks an example of each part, for a loader that goes on from `position` with `step`."""
     # A part that is in the step is read where the step will read it, since that block is wanted.
-    index_of_part = np.zeros(len(spec.parts), np.int64)
+    index_of_part = spec.first_indices(position)
     index_of_part[step.parts] = step.indices
 
     steps = Steps(spec.steps.sizes, position)

@@ -35,6 +35,7 @@ from hostglobal.loader.order.mix import Stages
 from hostglobal.loader.order.positions import FirstEpochs, Order
 from hostglobal.loader.order.schedule import LAST_START, Steps
 from hostglobal.loader.parts import Shuffle
+from hostglobal.loader.rolling_spec import RollingSpec
 from hostglobal.loader.spec import Figures, StreamSpec
 from hostglobal.stream.pad import Pad
 
@@ -84,6 +85,8 @@ def stream_spec(source: Any, steps: Steps, *order: Any, allow: Any = None) -> St
     """The stream of a loader. `order` is its `shuffle`, `seed`, `epochs` and `remainder`."""
     if isinstance(steps, BudgetSizes):
         return BudgetSpec(source, steps, *order, allow=allow)
+    if as_mix(source, epochs=None).rolling_names:
+        return RollingSpec(source, steps, *order, allow=allow)
     return StreamSpec(source, steps, *order, allow=allow)
 
 
@@ -313,6 +316,11 @@ def _rows_that_fit(given: Sequence[int], rows: Sequence[int]) -> list[int]:
 
 def _check_supported(mix: MixOptions, shuffle: Shuffle) -> None:
     """Refuses what cannot go with a `Budget`."""
+    if mix.rolling_names:
+        raise ConfigError(
+            f"a Budget needs every example's length, but {name_part(mix.rolling_names[0])} is a "
+            "Rolling. Open all its files as one source, or Pack it and give a number of rows."
+        )
     if isinstance(shuffle, Blocks):
         raise ConfigError(
             "a Budget cannot shuffle by Blocks, since a batch takes examples of one length from "

@@ -34,6 +34,7 @@ class DataChanges:
         self._facts: list[Any] = []  # JSON of each value that differs, as it was and as it is
         self._earlier_defaults: set[str] = set()
         self._only_samples_differ = True
+        self._has_other_waves = False
 
     @property
     def allow_name(self) -> str:
@@ -51,11 +52,17 @@ class DataChanges:
                 "changed since. These arguments give the earlier examples: "
                 f"{', '.join(sorted(self._earlier_defaults))}."
             )
-        return advice + (
+        advice += (
             f' To go on with the data as it is now, pass allow="{self.allow_name}" to the loader. '
             "Each part then goes on from its count, or starts a new epoch if its length has "
             "changed."
         )
+        if self._has_other_waves:
+            advice += (
+                " A Rolling whose files keep their names does so within its present wave, and "
+                "reads no earlier wave again in this epoch."
+            )
+        return advice
 
     def compare_part(self, part: Part, then: Description, now: Description) -> None:
         """Adds how a part's saved description differs from its present one."""
@@ -112,6 +119,12 @@ class DataChanges:
                 "some examples have other lengths", saved_budget["members"], budget["members"]
             )
             self.alters_turns = True
+
+    def add_waves(self, changes: Mapping[str, list[Any]]) -> None:
+        """Adds how a `Rolling` differs: a sentence for each thing, with its values then and now."""
+        for sentence, (then, now) in changes.items():
+            self._add(sentence, then, now)
+            self._has_other_waves = True
 
     def add_lost_tokens(self) -> None:
         """Adds that the mix can no longer weigh by tokens."""

@@ -5,33 +5,40 @@ reads (read_ahead.py). It reads the oldest planned step (read.py), alone or on t
 And it gives each leaf of that batch its own rows. A row that is padding or lost is simply absent,
 and the stream fills it in.
 
+With a `Rolling`, a step's waves are opened before it is planned (wave_keeper.py).
+
 Its cursor is a position. States are written and read by state.py and restoring.py.
 """
 
 import collections
+import contextlib
 import functools
 import itertools
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 from jax.tree_util import PyTreeDef
 
 from hostglobal.arrays.plan.partitions import row_axes
-from hostglobal.base.errors import SourceError, printable
+from hostglobal.base.errors import SourceError, StateError, printable
 from hostglobal.base.trees import OnHost
 from hostglobal.loader.alike import check_untransformed
-from hostglobal.loader.host_rows import PlannedStep, Share, plan_steps
+from hostglobal.loader.host_rows import PlannedStep, Share, plan_steps, share_of_rows
 from hostglobal.loader.mix import name_part
 from hostglobal.loader.order.positions import Located
+from hostglobal.loader.parts import share_out_memory
 from hostglobal.loader.read import BatchReader, Read
 from hostglobal.loader.read_ahead import start_reading, steps_ahead
 from hostglobal.loader.restoring import restored
 from hostglobal.loader.resumption import AT_THE_START
+from hostglobal.loader.rolling.building import NoLongerWantedError
+from hostglobal.loader.rolling_spec import RollingSpec
 from hostglobal.loader.spec import StreamSpec
 from hostglobal.loader.state import StreamIdentity
 from hostglobal.loader.traffic import TrafficMeter
+from hostglobal.loader.wave_keeper import WaveKeeper, WaveNews
 from hostglobal.loader.workers.parallel import STEPS_AHEAD, ParallelReader
 from hostglobal.stream.feed import HostBatch, Place, Traffic
 from hostglobal.stream.options import Options
@@ -56,6 +63,8 @@ class LoaderFeed:
       spec: The stream in force. A restore may replace it.
       parallel: The threads or workers that read, or None if `fetch` does all the work itself.
       start: The place before step 0.
+      checks_on_waves: The loader's checks that had to wait for a wave, until they have passed. They
+        are given the stream, and the position at which it starts.
     """
 
     knows_rows = True
@@ -72,6 +81,8 @@ class LoaderFeed:
     ) -> None:
         self.spec = spec
         self.parallel: ParallelReader | None = None
+        self.checks_on_waves: Callable[[RollingSpec, int], None] | None = None
+        self._keeper: WaveKeeper | None = None
         self._reader = reader
         self._identity = identity
         self._rows = rows
@@ -94,18 +105,42 @@ class LoaderFeed:
         elif isinstance(place, RestoredPlace):
             self.spec = place.spec
             place = Place(place.cursor, place.step)
-        start = place.cursor
-        stop = self.spec.end_from(start)
+        self._start_position = place.cursor
+        if self.parallel is not None:
+            self.parallel.restart()
 
-        self._start_position = start
+        # A restore may yet replace this place, so no wave is built until the first fetch.
+        self._has_begun = False
+        if isinstance(self.spec, RollingSpec):
+            self._keeper = WaveKeeper(
+                self.spec, place.cursor, compares_samples=self._identity.has_samples
+            )
+        else:
+            self._begin()
+        return place
+
+    def release_waves(self) -> None:
+        """Ends any wait for a wave, and stops any build, until `seek`. A finalizer may call it."""
+        keeper = self._keeper
+        if keeper is not None:
+            keeper.close()
+
+    def _begin(self) -> None:
+        """Gets ready to read from the place that was sought."""
+        start = self._start_position
+        if self._keeper is not None:
+            self._keeper.hold_present_waves()
+            if self.checks_on_waves is not None:
+                self.checks_on_waves(self._keeper.spec, start)
+                self.checks_on_waves = None
+
+        stop = self.spec.end_from(start)
         exhausted_at = self.spec.stages.exhausted_at
         coming_rests = [
             (position, part) for part, position in exhausted_at.items() if position > start
         ]
         self._coming_rests = sorted(coming_rests, reverse=True)  # so that `pop` gives the next
 
-        if self.parallel is not None:
-            self.parallel.restart()
         self._later_steps = plan_steps(self.spec, self._rows, start, stop)
         self._ahead: collections.deque[PlannedStep] = collections.deque()
 
@@ -114,21 +149,34 @@ class LoaderFeed:
             logger.info(
                 '%s: remainder="drop" drops the last %d examples.', self._name, total - stop
             )
-        return place
+        self._has_begun = True
 
     def fetch(self) -> HostBatch | None:
+        with contextlib.suppress(NoLongerWantedError):
+            return self._fetch()
+        raise StateError("this loader was closed or moved while it waited for a wave.")
+
+    def _fetch(self) -> HostBatch | None:
         with self._lifter.naming_host():
+            if not self._has_begun:
+                self._begin()
             self._plan_ahead()
             if not self._ahead:
                 return None
             step = self._ahead.popleft()
+            news = WaveNews() if self._keeper is None else self._keeper.begin_step()
             if self._must_compare_parts:
                 check_untransformed(self.spec, self._reader, self._start_position, step.where)
                 self._must_compare_parts = False
             self._log_rests(step.stop)
-            return self._host_batch(step, self._read_step(step))
+            batch = self._host_batch(step, self._read_step(step), news)
 
-    def _host_batch(self, step: PlannedStep, read: Read) -> HostBatch:
+            # Only now, so that the first batch does not share the cores with the second wave.
+            if self._keeper is not None:
+                self._keeper.build_ahead()
+            return batch
+
+    def _host_batch(self, step: PlannedStep, read: Read, news: WaveNews) -> HostBatch:
         """Pads the examples that were read, and gives each leaf its own rows of them."""
         share = step.share
         real_slots = _real_slots(step)
@@ -178,18 +226,35 @@ class LoaderFeed:
             lost=lost_rows,
             seconds=read.seconds,
             length=step.length,
+            waves=news.begun,
+            wave_wait=news.wait,
         )
 
     def _plan_ahead(self) -> None:
         """Tops up the planned steps, and starts the reads of each new one."""
-        depth = max(self._steps_ahead, self._jobs_ahead if self.parallel else 0)
-        while len(self._ahead) <= depth:
+        jobs_ahead = self._jobs_ahead if self.parallel else 0
+        while len(self._ahead) <= max(self._steps_ahead, jobs_ahead):
+            if self._keeper is not None and not self._hold_waves(self._keeper):
+                return
             step = next(self._later_steps, None)
             if step is None:
                 return
             if self._steps_ahead:
                 start_reading(self.spec.parts, step)
             self._ahead.append(step)
+
+    def _hold_waves(self, keeper: WaveKeeper) -> bool:
+        """Opens the waves of the next step to plan. Only the step that is due waits for them."""
+        if not keeper.hold_next_step(may_wait=not self._ahead):
+            return False
+        if keeper.has_new_waves:
+            # A late wave that needs more memory is not refused. It is only slow, and says so.
+            spec = keeper.spec
+            parts = spec.parts_with(keeper.latest_waves)
+            share_out_memory(parts, spec.stages, spec.shuffle, share_of_rows(spec, self._rows))
+            self._steps_ahead = steps_ahead(parts)
+            self._meter.add(parts)
+        return True
 
     def _log_rests(self, stop: int) -> None:
         """Logs each part that gives its last example before the position `stop`."""
@@ -265,10 +330,12 @@ class LoaderFeed:
         return self._meter.read()
 
     def settings(self, place: Place) -> dict[str, Any]:
+        # Where a mix with a `Rolling` ends follows from the other settings, and may need a wave.
+        end = None if isinstance(self.spec, RollingSpec) else self.spec.total
         return self._identity.settings(self.spec) | {
             "batch_size schedule": list(self.spec.steps.sizes.items()),
             "position to start at": place.cursor,
-            "end, as epochs sets it": self.spec.total,
+            "end, as epochs sets it": end,
         }
 
     def save(self, place: Place) -> dict[str, Any]:

@@ -110,6 +110,9 @@ def _steps_in_run(spec: StreamSpec, start: int, stop: int | None, size: int, row
     change_of_size = spec.steps.next_change(start)
     if change_of_size is not None:
         count = min(count, (change_of_size - start + size - 1) // size)
+    # Locating a step builds its waves, which must not hold up the steps before it.
+    while count > 1 and not spec.has_open_waves(start, start + count * size):
+        count //= 2
     return max(count, 1)
 
 

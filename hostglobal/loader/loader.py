@@ -5,6 +5,7 @@ against the data, so that a mistake shows before the first step. The methods tha
 beyond a stream's, such as `seek` and `describe`, only ask its `StreamSpec`.
 """
 
+import copy
 import dataclasses
 import functools
 import inspect
@@ -32,6 +33,8 @@ from hostglobal.loader.order.schedule import LAST_START
 from hostglobal.loader.parts import check_memory
 from hostglobal.loader.processing import ExampleProcessor, Transform
 from hostglobal.loader.read import BatchReader
+from hostglobal.loader.rolling.building import WaitOptions
+from hostglobal.loader.rolling_spec import RollingSpec
 from hostglobal.loader.sampled_leaves import check_owns_no_generator, sample_leaves
 from hostglobal.loader.spec import RANDOM_TRANSFORM, StreamSpec
 from hostglobal.loader.state import StreamIdentity
@@ -39,6 +42,7 @@ from hostglobal.loader.traffic import TrafficMeter
 from hostglobal.loader.trials import EXAMPLES_TRIED, Runner, check_repeatable
 from hostglobal.loader.workers.parallel import ParallelReader
 from hostglobal.loader.workers.processes import Workers
+from hostglobal.stream.agreement import heartbeats
 from hostglobal.stream.agreement.channel import Channel
 from hostglobal.stream.feed import Place
 from hostglobal.stream.options import Options
@@ -58,8 +62,8 @@ class Loader(Stream[LoaderFeed]):
     context manager, and has a `len` if it ends.
 
     Args:
-      source: A result of `hg.sources.*`, a `Pack` or a `Mix`; a dict of arrays; or anything with
-        `__len__` and `__getitem__`.
+      source: A result of `hg.sources.*`, a `Pack`, a `Rolling` or a `Mix`; a dict of arrays; or
+        anything with `__len__` and `__getitem__`.
       batch_size: The rows of a global batch. It may also be a schedule, such as `{0: 256,
         1_000_000: 1024}`, or a `Budget`.
       mesh: By default that of a `NamedSharding` in `partition`, or else that of `jax.set_mesh`.
@@ -68,8 +72,8 @@ class Loader(Stream[LoaderFeed]):
       shuffle: Whether each epoch has a random order of its own. Pass `Blocks` for large Parquet or
         compressed files.
       seed: It decides the shuffle, and the random numbers of `transform`.
-      epochs: How often to go through the source. None repeats for ever, and a `Mix` needs None
-        unless it ends by its `max_epochs`.
+      epochs: How often to go through the source. None repeats for ever. A `Rolling` needs None, and
+        so does a `Mix`, unless it ends by its `max_epochs`.
       remainder: What to do if the end of the stream does not fill a batch: `"error"`, `"drop"` or
         `"pad"`.
       with_valid: Whether to yield `(batch, valid)`, where `valid` is False for each row of padding.
@@ -80,7 +84,8 @@ class Loader(Stream[LoaderFeed]):
       read_threads: How many threads decode and transform examples. It changes no batch.
       prefetch: How many steps to keep ready. With 0, everything happens on your thread.
       check: What hosts compare, as for `GlobalIterator`.
-      timeout: The seconds that one call of `next` may wait.
+      timeout: The seconds that one call of `next` may wait. Time in which a wave is being built,
+        and is getting on, does not count.
       name: Tells this stream from others on the same mesh. Give different data different names.
       pad: A `Pad`, or a list of them, for leaves whose rows differ in length.
       skip_bad: How many rows of one global batch may become padding because decoding or `transform`
@@ -153,6 +158,8 @@ class Loader(Stream[LoaderFeed]):
 
             # Only from here on is any data opened.
             spec = stream_spec(source, steps, shuffle, seed, epochs, remainder, allow=allow)
+            if isinstance(spec, RollingSpec):
+                spec.wait_as(WaitOptions(options.timeout, on_sign_of_life=heartbeats.beat))
             _check_arguments(spec, transform, rows, options)
             feed = _make_feed(
                 spec, rows, options, padder, transform=transform, threads=threads, workers=workers
@@ -178,7 +185,15 @@ class Loader(Stream[LoaderFeed]):
         parallel = self._feed.parallel  # read once, since the reading thread may set it to None
         if parallel is not None:
             parallel.close()
+        self._feed.release_waves()
+        if isinstance(self._spec, RollingSpec):
+            for waves in self._spec.all_waves:
+                waves.release()
         return True
+
+    def _wait_for_reader(self) -> None:
+        self._feed.release_waves()  # or it might wait for a wave that the next run does not need
+        super()._wait_for_reader()
 
     @property
     def step(self) -> int:
@@ -187,6 +202,8 @@ class Loader(Stream[LoaderFeed]):
 
     def seek(self, step: int) -> None:
         """Makes any step the next one, in constant time. Call it on every host.
+
+        With a `Rolling`, it builds the waves up to that step whose lengths it does not know yet.
 
         Args:
           step: Its number, counting from 0. Steps that are skipped keep their numbers.
@@ -200,7 +217,10 @@ class Loader(Stream[LoaderFeed]):
 
         def place_of_step() -> Place:
             self._check_steps_have_numbers()
-            return Place(self._spec.position_of(step), int(step))
+            position = self._spec.position_of(step)
+            if isinstance(self._spec, RollingSpec) and position:
+                self._spec.open_present_waves(position)
+            return Place(position, int(step))
 
         self._move(place_of_step)
 
@@ -216,7 +236,8 @@ class Loader(Stream[LoaderFeed]):
         Returns:
           A dict for each row that is not padding, with its `position`, `part`, `epoch`, `index` and
           `records`. Each record has its `file` and its number there, as `record`. In a packed row
-          it also has the `span` of its tokens, as a start and a stop.
+          it also has the `span` of its tokens, as a start and a stop. A row of a `Rolling` also has
+          its `wave`, within which its `index` counts.
 
         Raises:
           ConfigError: The stream has no such step.
@@ -232,7 +253,8 @@ class Loader(Stream[LoaderFeed]):
     ) -> list[dict[str, int]]:
         """Says which steps and rows have a record. It does not communicate or move the loader.
 
-        Its time grows with the number of epochs, and not with `steps`.
+        Its time grows with the number of epochs, and not with `steps`. But with a `Rolling`, it
+        builds the waves of all those steps.
 
         Args:
           file: The record's file, named as `describe` names it; or None for a source without files.
@@ -338,8 +360,9 @@ def _check_arguments(
             'Pass check="shapes".'
         )
     check_sizes(spec.steps, rows.by_partition)
-    check_memory(spec.parts, spec.stages, spec.shuffle, share_of_rows(spec, rows))
-    _check_end(spec)
+    if not isinstance(spec, RollingSpec):  # which has no sizes yet
+        check_memory(spec.parts, spec.stages, spec.shuffle, share_of_rows(spec, rows))
+        _check_end(spec)
 
 
 def _check_end(spec: StreamSpec) -> None:
@@ -395,14 +418,8 @@ def _make_feed(
         if options.check in ("sampled", "all"):
             sample = functools.partial(sample_leaves, run, has_peers=len(lifter.grid.hosts) > 1)
         identity = StreamIdentity(spec, sample)
-
-        if workers > 1 and not may_be_random:
-            for part in spec.parts:
-                check_owns_no_generator(run, part)
-        if transform is not None and not may_be_random:
-            check_repeatable(run, spec.parts, first_rows(spec, rows, EXAMPLES_TRIED))
-        if transform is not None and len(spec.parts) > 1:
-            check_transformed(spec, read)
+        if not isinstance(spec, RollingSpec):
+            _try_users_code(spec, read, run, rows, workers)
     except BaseException:
         if processes is not None:
             processes.close()
@@ -411,4 +428,35 @@ def _make_feed(
     feed = LoaderFeed(spec, read, identity, rows, options, padder, meter)
     if workers or threads > 1:
         feed.parallel = ParallelReader(read, threads, processes)
+    if isinstance(spec, RollingSpec):
+        feed.checks_on_waves = functools.partial(_check_on_waves, read, run, rows, workers)
     return feed
+
+
+def _try_users_code(
+    spec: StreamSpec, read: BatchReader, run: Runner, rows: Rows, workers: int
+) -> None:
+    """Refuses a source or a transform that cannot be repeated, and parts that cannot be stacked."""
+    has_transform = read.processor.transform is not None
+    may_be_random = RANDOM_TRANSFORM in spec.allowed
+    if workers > 1 and not may_be_random:
+        for part in spec.parts:
+            check_owns_no_generator(run, part)
+    if has_transform and not may_be_random:
+        check_repeatable(run, spec.parts, first_rows(spec, rows, EXAMPLES_TRIED))
+    if has_transform and len(spec.parts) > 1:
+        check_transformed(spec, read)
+
+
+def _check_on_waves(
+    read: BatchReader, run: Runner, rows: Rows, workers: int, spec: RollingSpec, position: int
+) -> None:
+    """Makes, before the first step, the checks that any other loader makes when it is made."""
+    stand_in = spec.stand_in(position)
+    check_memory(stand_in.parts, stand_in.stages, spec.shuffle, share_of_rows(spec, rows))
+    if not position:  # a restore has checked the end from its own position
+        _check_end(spec)
+
+    read_stand_in = copy.copy(read)
+    read_stand_in.parts = stand_in.parts
+    _try_users_code(stand_in, read_stand_in, run, rows, workers)

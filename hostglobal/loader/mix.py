@@ -19,6 +19,7 @@ from hostglobal.data.dataset import Dataset
 from hostglobal.data.sources.adapters import as_dataset
 from hostglobal.loader.order.mix import Stages
 from hostglobal.loader.resumption import AT_THE_START, Resumption
+from hostglobal.loader.rolling.source import Rolling
 from hostglobal.loader.weights import Weights, by_temperature, weight_schedule
 
 _LOWEST_TEMPERATURE = Fraction(1, 100)
@@ -81,6 +82,7 @@ class Mix:
             labels=label_order(sources, schedule),
             exact=bool(exact),
         )
+        self._options.check_needs_no_length()
 
     @property
     def labels(self) -> list[str]:
@@ -89,6 +91,10 @@ class Mix:
 
     def __len__(self) -> int:
         """The number of examples in a mix that ends."""
+        if self._options.rolling_names:
+            raise TypeError(
+                "this mix has a Rolling, so it has no length. Count the steps yourself."
+            )
         if self._options.max_epochs:
             sizes = {
                 name: Size.of(as_dataset(source, name_part(name), repeats=False))
@@ -109,6 +115,7 @@ class Size(NamedTuple):
 
     examples: int | None  # None if it is infinite
     tokens: int | None  # None if they are not known
+    mean_tokens: Fraction | None = None  # of a `Rolling`'s first wave, since it has neither
 
     @staticmethod
     def of(dataset: Dataset) -> "Size":
@@ -147,6 +154,28 @@ class MixOptions:
     def is_bare(self) -> bool:
         """Whether it stands for a bare source, which differs in its `epochs` and in its state."""
         return None in self.sources
+
+    @functools.cached_property
+    def rolling_names(self) -> list[str | None]:
+        """Those of the parts that are a `Rolling`."""
+        return [name for name, source in self.sources.items() if isinstance(source, Rolling)]
+
+    def check_needs_no_length(self) -> None:
+        """Refuses the arguments that need the length of a `Rolling`, which nobody knows ahead."""
+        for name in self.rolling_names:
+            if self.is_bare and self.epochs is not None:
+                raise ConfigError(
+                    f"epochs is {self.epochs}, but a Rolling has no length until all its waves are "
+                    "built. Pass epochs=None, and count the steps."
+                )
+            lacks_one = f'needs the length of part "{name}", which is a Rolling and has none.'
+            if self.temperature is not None:
+                raise ConfigError(f"temperature {lacks_one} Give weights instead.")
+            if name in self.max_epochs:
+                raise ConfigError(
+                    f"max_epochs {lacks_one} Give max_epochs for the other parts only, by name, "
+                    "and give the loader epochs=None."
+                )
 
     # Whose turn each position is.
 
@@ -222,6 +251,7 @@ class MixOptions:
 
     def check_epochs(self) -> None:
         """Refuses `epochs` for a `Mix`. One that may end by itself may keep the default of 1."""
+        self.check_needs_no_length()
         if self.is_bare or self.epochs is None:
             return
         if self.epochs > 1 or not self.max_epochs:
@@ -266,10 +296,7 @@ def weights_in_examples(
     # A part whose examples are twice as long gives its tokens with half as many examples.
     if unit == "tokens":
         names_read = sorted(set[str]().union(*schedule.values()))
-        mean_tokens = {}
-        for name in names_read:
-            tokens = _tokens(name, sizes[name])
-            mean_tokens[name] = Fraction(tokens, _length(name, sizes[name], 'unit="tokens"'))
+        mean_tokens = {name: _mean_tokens(name, sizes[name]) for name in names_read}
         schedule = {
             start: {name: weight / mean_tokens[name] for name, weight in weights.items()}
             for start, weights in schedule.items()
@@ -280,6 +307,12 @@ def weights_in_examples(
         start: {numbers[name]: weight for name, weight in weights.items()}
         for start, weights in schedule.items()
     }
+
+
+def _mean_tokens(name: str, size: Size) -> Fraction:
+    if size.mean_tokens is not None:
+        return size.mean_tokens
+    return Fraction(_tokens(name, size), _length(name, size, 'unit="tokens"'))
 
 
 def _tokens(name: str, size: Size) -> int:
@@ -378,6 +411,11 @@ def with_epochs(source: Any, epochs: int | None) -> tuple[Any, int | None]:
         return source, epochs
     most = Fraction(arguments.whole_number("epochs", epochs, least=1))
     options = source._options
+    if options.rolling_names:
+        raise ConfigError(
+            f'epochs is {epochs}, but part "{options.rolling_names[0]}" is a Rolling, which has no '
+            "length until all its waves are built. Pass epochs=None, and count the steps."
+        )
     max_epochs = {name: min(options.max_epochs.get(name, most), most) for name in options.sources}
     return _changed(source, max_epochs=max_epochs), None
 

@@ -5,6 +5,7 @@ shuffle needs. `order_of` picks the order for those parts, and `check_memory` re
 blocks would not fit.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -22,6 +23,8 @@ from hostglobal.loader.order.blocks import Blocks
 from hostglobal.loader.order.mix import Stages
 from hostglobal.loader.order.positions import BlockOrder, FirstEpochs, Order
 from hostglobal.loader.part_views import Label, Labelled, RequestsByBlock
+from hostglobal.loader.rolling.source import Rolling
+from hostglobal.loader.rolling.waves import INDICES_PER_WAVE, Waves
 
 Shuffle = bool | Blocks
 _MOST_BLOCKS = 1 << 26
@@ -43,6 +46,9 @@ class Part(NamedTuple):
 def name_example(part: Part, index: int) -> str:
     """What errors call an example, after the word "index": with its part, file and record."""
     name = str(index)
+    if isinstance(part.dataset, Waves):
+        wave, in_wave = divmod(index, INDICES_PER_WAVE)
+        name = f"{in_wave} of wave {wave}"
     if part.name is not None:
         name += f" of {name_part(part.name)}"
 
@@ -61,22 +67,34 @@ def open_parts(mix: MixOptions, shuffle: Shuffle) -> list[Part]:
     label_numbers = {name: number for number, name in enumerate(mix.labels)}
     parts = []
     for name, source in mix.sources.items():
-        subject = name_part(name)
-        dataset = as_dataset(source, subject, repeats=mix.may_repeat(name))
-        _check_length(dataset, subject, shuffle)
-
-        block_rows = None
-        if isinstance(shuffle, Blocks):
-            block_rows = _block_rows(dataset, subject, shuffle)
-            if dataset.storage.remote_bytes and not dataset.storage.is_read_by_block:
-                dataset = RequestsByBlock(dataset, block_rows, subject)
-
         label = None
         if mix.label is not None:
-            label = label_numbers[name]
-            dataset = Labelled(dataset, Label(key=mix.label, number=label, part=name))
-        parts.append(Part(name, dataset, block_rows, label))
+            label = Label(key=mix.label, number=label_numbers[name], part=name)
+        make_ready = functools.partial(_make_ready, name_part(name), shuffle, label)
+
+        if isinstance(source, Rolling):
+            dataset: Dataset = Waves(source, name, make_ready)
+            block_rows = None
+        else:
+            opened = as_dataset(source, name_part(name), repeats=mix.may_repeat(name))
+            dataset, block_rows = make_ready(opened)
+        parts.append(Part(name, dataset, block_rows, None if label is None else label.number))
     return parts
+
+
+def _make_ready(
+    subject: str, shuffle: Shuffle, label: Label | None, dataset: Dataset
+) -> tuple[Dataset, np.ndarray | None]:
+    """A part's dataset, or a wave's, as its loader reads it; and the examples in its blocks."""
+    _check_length(dataset, subject, shuffle)
+    block_rows = None
+    if isinstance(shuffle, Blocks):
+        block_rows = _block_rows(dataset, subject, shuffle)
+        if dataset.storage.remote_bytes and not dataset.storage.is_read_by_block:
+            dataset = RequestsByBlock(dataset, block_rows, subject)
+    if label is not None:
+        dataset = Labelled(dataset, label)
+    return dataset, block_rows
 
 
 def _check_length(dataset: Dataset, subject: str, shuffle: Shuffle) -> None:
@@ -116,15 +134,21 @@ def order_of(
     seed: int,
 ) -> Order:
     """The order of parts that take these turns."""
-    # A part's shuffle goes by its name, so that adding a part changes that of no other.
-    purposes = ["order" if part.name is None else f"order/{part.name}" for part in parts]
-    keys = [derive_key(seed, purpose) for purpose in purposes]
-
+    keys = [shuffle_key(part, seed) for part in parts]
     if isinstance(shuffle, Blocks):
-        block_rows = [part.block_rows for part in parts if part.block_rows is not None]
+        # Only a `Rolling` has no blocks. It has an order of its own, so any will do for it here.
+        block_rows = [
+            np.array([len(part.dataset)]) if part.block_rows is None else part.block_rows
+            for part in parts
+        ]
         return BlockOrder(block_rows, keys, shuffle.lanes, stages, first_epochs)
     lengths = [len(part.dataset) for part in parts]
     return Order(lengths, keys if shuffle else None, stages, first_epochs)
+
+
+def shuffle_key(part: Part, seed: int) -> int:
+    """What picks a part's shuffles. It goes by the name, so a new part changes no other's."""
+    return derive_key(seed, "order" if part.name is None else f"order/{part.name}")
 
 
 def blocks_of(parts: Sequence[Part]) -> BlockSet | None:
@@ -137,11 +161,18 @@ def blocks_of(parts: Sequence[Part]) -> BlockSet | None:
 def check_memory(parts: Sequence[Part], stages: Stages, shuffle: Shuffle, share: float) -> None:
     """Refuses an order that would thrash the cache of blocks, for a host with this `share` of rows.
 
-    What memory is left is shared among the parts, to read ahead with.
+    It also does what `share_out_memory` does.
     """
+    needed = share_out_memory(parts, stages, shuffle, share)
+    if needed > int(settings.memory() * KEPT_SHARE):
+        raise _too_little_memory(needed, shuffle)
+
+
+def share_out_memory(parts: Sequence[Part], stages: Stages, shuffle: Shuffle, share: float) -> int:
+    """Gives the bytes that the blocks in use need, and lets the parts read ahead with the rest."""
     all_blocks = blocks_of(parts)
     if all_blocks is None:
-        return
+        return 0
 
     # Only parts that are read side by side need their blocks at once. And views of one source share
     # its blocks, so together they never need more than all of them.
@@ -151,12 +182,13 @@ def check_memory(parts: Sequence[Part], stages: Stages, shuffle: Shuffle, share:
 
     available = int(settings.memory() * KEPT_SHARE)
     if needed > available:
-        raise _too_little_memory(needed, shuffle)
+        return needed
 
     # A full shuffle has room for every block, so one that comes early pushes out no other.
     spare = available if shuffle is True else min(available - needed, available // 2)
     for cache in all_blocks.parts:
         cache.spare = spare // len(all_blocks.parts)
+    return needed
 
 
 def _bytes_in_use(layout: BlockLayout | None, shuffle: Shuffle, share: float) -> int:

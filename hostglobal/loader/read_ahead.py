@@ -9,7 +9,6 @@ The order is known in advance, so nothing is guessed. The feed plans `steps_ahea
 - *By record, from a disk or from memory.* Nothing is done early.
 """
 
-import functools
 from collections.abc import Sequence
 
 from hostglobal.base.grouping import rows_by_value
@@ -39,5 +38,5 @@ def start_reading(parts: Sequence[Part], step: PlannedStep) -> None:
         if dataset.storage.is_read_by_block:
             dataset.prefetch(where.indices[rows], where.epochs[rows])
         elif dataset.storage.remote_bytes:
-            fetch = functools.partial(dataset.fetch, where.indices[rows], where.epochs[rows])
+            fetch = dataset.fetcher(where.indices[rows], where.epochs[rows])
             step.requests[part] = background.submit(fetch)

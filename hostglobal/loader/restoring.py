@@ -5,8 +5,8 @@ A state fits if the stream before its position is unchanged. What differs is of 
 digest of the change, and `allow="changed-data:DIGEST"` goes on with it. If the change alters how
 parts take turns, their counts are worked out from the state's sizes, and become a `Resumption`.
 
-stage_history.py compares the stages, and data_changes.py the data. released_states.py has what is
-peculiar to states of version 1.
+stage_history.py compares the stages, data_changes.py the data, and wave_changes.py that of a
+`Rolling`. released_states.py has what is peculiar to states of version 1.
 """
 
 import sys
@@ -22,9 +22,13 @@ from hostglobal.loader.mix_checks import warn_of_drift
 from hostglobal.loader.order.mix import Stages
 from hostglobal.loader.released_states import differences_from_one_stage
 from hostglobal.loader.resumption import AT_THE_START, NewEpoch, Resumption
+from hostglobal.loader.rolling.timeline import History
+from hostglobal.loader.rolling.waves import Waves, is_from_a_wave
+from hostglobal.loader.rolling_spec import RollingSpec
 from hostglobal.loader.spec import StreamSpec
 from hostglobal.loader.stage_history import TO_ADD_A_STAGE, StageHistory
 from hostglobal.loader.state import NEWEST_VERSION, StreamIdentity, caps_before
+from hostglobal.loader.wave_changes import SavedWaves
 from hostglobal.loader.weights import Weights
 from hostglobal.stream.state_checks import check_state, count_in
 
@@ -43,9 +47,11 @@ def restored(state: Any, spec: StreamSpec, identity: StreamIdentity) -> tuple[in
     try:
         saved = _SavedRun(state["fingerprint"], version, position, spec, identity)
         selected = saved.stream_from_here()
-    except ConfigError as error:
-        raise StateError(f"this state cannot go on in this loader: {error}") from None
-    except (LookupError, TypeError, AttributeError, ValueError, ZeroDivisionError):
+    except (LookupError, TypeError, AttributeError, ValueError, ZeroDivisionError) as error:
+        if is_from_a_wave(error):
+            raise
+        if isinstance(error, ConfigError):
+            raise StateError(f"this state cannot go on in this loader: {error}") from None
         # A state is the user's JSON, so any of its values may be absent or of any type.
         raise StateError(
             f"this state is damaged: {state!r:.300}. Pass what get_state gave."
@@ -92,19 +98,51 @@ class _SavedRun:
         if not isinstance(self._exact, bool) or self._resumption.position > position:
             raise ValueError("no loader saves this")
         self._parts = {} if version == 1 else {part["name"]: part for part in saved["parts"]}
+        self._saved_waves = {
+            name: SavedWaves(part["waves"]) for name, part in self._parts.items() if "waves" in part
+        }
+        # The parts that were a `Rolling` and still are, and those of them whose data has changed.
+        self._waves = {
+            part.name: part.dataset
+            for part in spec.parts
+            if isinstance(part.dataset, Waves) and part.name in self._saved_waves
+        }
+        self._with_other_waves: set[str | None] = set()
 
     def stream_from_here(self) -> StreamSpec:
         """The stream with which the run goes on. It raises if the state does not fit."""
         changes = self._data_changes()
         self._check_settings(changes)
+        self._compare_waves(changes)  # only now, since it builds some
         if changes.sentences and changes.allow_name not in self._spec.allowed:
             raise _another_stream(changes.sentences, self._advice_on_data(changes))
 
-        if changes.alters_turns:
-            return self._spec.selecting(self._resumption_here(), self._exact)
-        selected = self._spec.selecting(self._resumption, self._exact)
-        self._check_limits(selected)
+        histories = {name: self._saved_waves[name].history for name in self._waves}
+        if changes.alters_turns or self._with_other_waves:
+            resumption, new_histories = self._resumption_here()
+            selected = self._selecting(resumption, histories | new_histories)
+        else:
+            selected = self._selecting(self._resumption, histories)
+            self._check_limits(selected)
+        if isinstance(selected, RollingSpec) and self._position:
+            self._open_waves(selected)
         return selected
+
+    def _selecting(
+        self, resumption: Resumption, histories: Mapping[str | None, History]
+    ) -> StreamSpec:
+        if isinstance(self._spec, RollingSpec):
+            return self._spec.selecting(resumption, self._exact, histories)
+        return self._spec.selecting(resumption, self._exact)
+
+    def _open_waves(self, selected: RollingSpec) -> None:
+        """Opens the present waves, once they are known to be the ones that the state says."""
+        counts = selected.counts(self._position).tolist()
+        for part, timeline in selected.timelines.items():
+            name = selected.parts[part].name
+            if name in self._waves and name not in self._with_other_waves:
+                self._saved_waves[name].check_is_at(timeline, counts[part])
+        selected.open_present_waves(self._position)
 
     # What differs.
 
@@ -114,20 +152,37 @@ class _SavedRun:
         if self._version == 1:
             changes.compare_version_1(self._saved, self._spec)
         for part in self._spec.parts:
-            if part.name in self._parts:
+            if part.name in self._parts and part.name not in self._waves:
                 now = self._identity.descriptions[part.name]
                 changes.compare_part(part, self._parts[part.name], now)
+                changes.alters_turns |= self._has_changed_its_kind(part.name)
         if self._has_lost_its_tokens():
             changes.add_lost_tokens()
         changes.compare_buckets(self._saved.get("budget"), self._spec)
         return changes
+
+    def _has_changed_its_kind(self, name: str | None) -> bool:
+        """Whether a part has become a `Rolling`, or has ceased to be one."""
+        return (name in self._saved_waves) != (name in self._spec.mix.rolling_names)
+
+    def _compare_waves(self, changes: DataChanges) -> None:
+        # All parts start on their present waves before any is waited for.
+        started = [self._saved_waves[name].request(waves) for name, waves in self._waves.items()]
+        for name, waves in self._waves.items():
+            saved = self._saved_waves[name]
+            of_part = saved.changes(waves, name_part(name), with_sample=self._identity.has_samples)
+            changes.add_waves(of_part)
+            if of_part or saved.has_an_allowed_length(waves, self._spec.allowed):
+                self._with_other_waves.add(name)
+        del started
 
     def _has_lost_its_tokens(self) -> bool:
         """Whether the run weighed by tokens, which a part no longer knows; so now it cannot."""
         sizes = self._spec.part_sizes
         if self._unit != "tokens" or not self._parts.keys() <= sizes.keys():
             return False
-        return any(sizes[name].tokens is None for name in self._parts)
+        with_counts = self._parts.keys() - set(self._spec.mix.rolling_names)
+        return any(sizes[name].tokens is None for name in with_counts)
 
     def _check_settings(self, changes: DataChanges) -> None:
         """Refuses whatever is different, other than the data."""
@@ -141,6 +196,9 @@ class _SavedRun:
             for key, subject in subjects.items()
             if then.get(key) != now[key]
         ]
+
+        for name, waves in self._waves.items():
+            differences += self._saved_waves[name].differences_in_settings(waves, name_part(name))
 
         in_stages, advice = self._differences_in_stages()
         differences += in_stages
@@ -212,6 +270,8 @@ class _SavedRun:
         for name in sizes.keys() & self._parts.keys():
             part = self._parts[name]
             sizes[name] = Size(part["length"], part.get("tokens", sizes[name].tokens))
+            if name in self._saved_waves:
+                sizes[name] = Size(None, None, self._saved_waves[name].history.mean_tokens)
         return sizes
 
     def _earlier_weights(self, sizes: Sizes) -> dict[int, Weights]:
@@ -238,13 +298,14 @@ class _SavedRun:
         origin = self._resumption.origin(list(sizes))
         return Stages(len(sizes), schedule, caps, self._exact, origin)
 
-    def _resumption_here(self) -> Resumption:
-        """Where the run goes on with changed data.
+    def _resumption_here(self) -> tuple[Resumption, dict[str | None, History]]:
+        """Where the run goes on with changed data, and the new timeline of each changed `Rolling`.
 
         Each part goes on from its count, or starts a new epoch if its length has changed.
         """
+        histories = dict.fromkeys(self._with_other_waves, History())
         if not self._position:
-            return AT_THE_START
+            return AT_THE_START, histories
         spec = self._spec
         sizes = self._earlier_sizes()
         stages = self._earlier_stages(sizes)
@@ -262,19 +323,27 @@ class _SavedRun:
                 exhausted_at[name] = stages.position_after(number, count)
             # Under a Budget, examples may now be in other buckets, each with an order of its own.
             has_another_length = sizes[name].examples != spec.part_sizes[name].examples
-            if has_another_length or isinstance(spec, BudgetSpec):
+            if name in self._with_other_waves:
+                restart = self._saved_waves[name].restart(self._waves[name], count)
+                new_epochs[name], histories[name] = restart
+            elif (
+                has_another_length
+                or isinstance(spec, BudgetSpec)
+                or self._has_changed_its_kind(name)
+            ):
                 new_epochs[name] = self._new_epoch(name, sizes[name], count, has_reached_its_cap)
 
         step = 0
         if isinstance(spec, BudgetSpec):
             step = self._resumption.step + spec.steps_taken(self._saved["budget"]["given"])
-        return Resumption(
+        resumption = Resumption(
             self._position,
             counts=counts,
             new_epochs=new_epochs,
             exhausted_at=exhausted_at,
             step=step,
         )
+        return resumption, histories
 
     def _has_reached_its_cap(self, name: str | None, size: Size, count: int) -> bool:
         """Whether `count` examples use up the `max_epochs` of a part of this earlier size."""

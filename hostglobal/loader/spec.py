@@ -6,13 +6,15 @@ It needs no mesh and reads no example, so `explain` makes one too. It puts toget
 - `order`, which says which example of that part it is;
 - `steps`, which cut the positions into batches.
 
-Under a `Budget`, the subclass in budget.py replaces the last two.
+Under a `Budget`, the subclass in budget.py replaces the last two. With a `Rolling`, the one in
+rolling_spec.py puts off whatever needs a wave.
 """
 
 import copy
 import dataclasses
 import functools
 import os
+from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -22,10 +24,11 @@ from hostglobal.base.errors import ConfigError, StateError, suggest
 from hostglobal.base.grouping import rows_by_value
 from hostglobal.data.identity import MIXED_TOKENIZERS
 from hostglobal.io.storage.listing import shown
-from hostglobal.loader.mix import Size, as_mix
+from hostglobal.loader.mix import Size, Sizes, as_mix
 from hostglobal.loader.mix_checks import REPEATED_DOCUMENTS, check_parts, warn_of_drift
 from hostglobal.loader.order.blocks import Blocks
-from hostglobal.loader.order.positions import Located
+from hostglobal.loader.order.mix import Stages
+from hostglobal.loader.order.positions import Located, Order
 from hostglobal.loader.order.schedule import LAST_START, Steps
 from hostglobal.loader.parts import Shuffle, open_parts, order_of
 from hostglobal.loader.resumption import AT_THE_START, Resumption
@@ -84,12 +87,14 @@ class StreamSpec:
 
     def _lay_out(self) -> None:
         """Sets `stages`, `total` and `order`: all that `selecting` may change."""
-        self.stages = self.mix.stages(self.part_sizes, self.resumption)
-        self.total = self.mix.end(self.stages, self.part_sizes, self.resumption)
-        first_epochs = self.resumption.first_epochs(list(self.part_sizes))
-        self.order = order_of(
-            self.parts, self.stages, first_epochs, shuffle=self.shuffle, seed=self.seed
-        )
+        self.stages, self.total, self.order = self._layout_for(self.part_sizes)
+
+    def _layout_for(self, sizes: Sizes) -> tuple[Stages, int | None, Order]:
+        stages = self.mix.stages(sizes, self.resumption)
+        total = self.mix.end(stages, sizes, self.resumption)
+        first_epochs = self.resumption.first_epochs(list(sizes))
+        order = order_of(self.parts, stages, first_epochs, shuffle=self.shuffle, seed=self.seed)
+        return stages, total, order
 
     def selecting(self, resumption: Resumption, exact: bool | None = None) -> Self:
         """The stream of the same parts from that resumption on, perhaps with another `exact`."""
@@ -195,6 +200,18 @@ class StreamSpec:
         """What a state at `position` has of the stream's `Budget`, if there is one."""
         return None
 
+    def tokenizer_of(self, part: int) -> Any:
+        """The tokenizer that made a part's tokens, or None if that is not known."""
+        return self.parts[part].dataset.identity.tokenizer
+
+    def has_open_waves(self, start: int, stop: int) -> bool:
+        """Whether the positions from `start` up to `stop` can be read without building a wave."""
+        return True
+
+    def first_indices(self, position: int) -> np.ndarray:
+        """For each part, the index of some example that a loader at `position` can read at once."""
+        return np.zeros(len(self.parts), np.int64)
+
     # From steps to records, and back.
 
     def locate(self, step: int) -> Located:
@@ -225,14 +242,23 @@ class StreamSpec:
         if isinstance(file, str | os.PathLike):
             file = shown(file)
         record = arguments.whole_number("record", record, least=0)
-        indices_by_part = [part.dataset.indices_of(file, record) for part in self.parts]
-        if not any(map(len, indices_by_part)):
+        by_part = [self._find_in_part(part, file, record, steps) for part in range(len(self.parts))]
+        if all(matches is None for matches in by_part):
             self._check_reads(file)
 
-        matches = []
-        for part, indices in enumerate(indices_by_part):
-            matches += self.find_indices(part, indices, steps)
+        matches = [match for matches in by_part for match in matches or ()]
         return sorted(matches, key=lambda match: (match["step"], match["row"]))
+
+    def _find_in_part(
+        self, part: int, file: Any, record: int, steps: int
+    ) -> list[dict[str, int]] | None:
+        """As `find`, for one part. It gives None if that part is not seen to have the record."""
+        stop = self._position_after(steps)
+        indices = self.parts[part].dataset.indices_of(file, record)
+        if not len(indices):
+            return None
+        positions = self.order.find(part, np.unique(np.asarray(indices, np.int64)), stop)
+        return self._steps_and_rows(positions)
 
     def _check_reads(self, file: Any) -> None:
         """Refuses the name of a file that no part draws on."""
@@ -246,15 +272,14 @@ class StreamSpec:
                 f"source without files. {suggest(file, names)}"
             )
 
-    def find_indices(self, part: int, indices: np.ndarray, steps: int) -> list[dict[str, int]]:
-        """The steps and rows, in order, that have these indices of a part; in the first `steps`."""
+    def _position_after(self, steps: int) -> int:
+        """Where the first `steps` end, or the stream does if it has fewer."""
         stop = self.steps.position_of(arguments.whole_number("steps", steps, least=0))
         end = self.end_from(0)
-        stop = min(stop, LAST_START if end is None else end)
-        if not len(indices):
-            return []
+        return min(stop, LAST_START if end is None else end)
 
-        positions = self.order.find(part, np.unique(np.asarray(indices, np.int64)), stop)
+    def _steps_and_rows(self, positions: np.ndarray) -> list[dict[str, int]]:
+        """The step and the row that have each of these positions."""
         step_of_each = np.array([self.steps.step_at(position) for position in positions.tolist()])
         matches = []
         for step, in_step in rows_by_value(step_of_each):
@@ -268,6 +293,10 @@ class StreamSpec:
     def counts(self, position: int) -> np.ndarray:
         """How many examples each part has given before `position`."""
         return self.stages.counts(position)
+
+    def rest_positions(self) -> Mapping[int, int]:
+        """For each part that reaches its cap, the position after its last example."""
+        return self.stages.exhausted_at
 
     def parts_at(self, position: int) -> dict[str | None, Figures]:
         """Each part's figures before `position`, by its name."""
@@ -292,8 +321,9 @@ class StreamSpec:
             had_other_data = self.resumption.counts.get(part.name, 0) > 0
             figures["tokens_are_estimated"] = had_other_data or not self._is_whole(number, count)
 
-        if number in self.stages.exhausted_at:
-            figures["rests_at"] = self.stages.exhausted_at[number]
+        rest_positions = self.rest_positions()
+        if number in rest_positions:
+            figures["rests_at"] = rest_positions[number]
         if part.label is not None:
             figures["label"] = part.label
         return figures

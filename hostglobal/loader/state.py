@@ -11,11 +11,12 @@ This module writes states, and `restoring.py` reads them. The fingerprint has `s
   part has a `cap`, in examples, once its `max_epochs` has withheld one.
 - Under a `Budget`, `budget`: the `rows` for each length, a digest of the buckets' `members`, and
   how many examples each bucket has `given`.
+- A part that is a `Rolling` has no length, and has `waves`: see `wave_changes.py`.
 - In a run whose data has changed, perhaps `resumed`: see `resumption.py`.
 
-A state is of version 4 if it has `leaves`, `rows` or `resumed`, and otherwise of version 3. Version
-2 lacks `unit`, `exact`, `cap` and `budget`, and has every stage's weights in full. For version 1,
-see `released_states.py`.
+A state is of version 5 if it has `waves`, of version 4 if it has `leaves`, `rows` or `resumed`, and
+otherwise of version 3. Version 2 lacks `unit`, `exact`, `cap` and `budget`, and has every stage's
+weights in full. For version 1, see `released_states.py`.
 """
 
 import copy
@@ -28,13 +29,16 @@ from hostglobal.base.errors import printable
 from hostglobal.data.examples.digests import joined_row_digests
 from hostglobal.loader.mix import name_part
 from hostglobal.loader.parts import Part
+from hostglobal.loader.rolling.waves import Waves
+from hostglobal.loader.rolling_spec import RollingSpec
 from hostglobal.loader.spec import StreamSpec
 from hostglobal.loader.stage_history import StageHistory
+from hostglobal.loader.wave_changes import describe_listing, describe_progress
 from hostglobal.stream.agreement.messages import SAMPLED_EXAMPLES, SAMPLED_LEAF
 
 logger = logging.getLogger("hostglobal")
 
-NEWEST_VERSION = 4
+NEWEST_VERSION = 5
 _PARTS_NAMED = 8  # for more, hosts compare one digest, so that their message stays small
 
 # Keys of a description that hold digests by name. Only a digest that both sides have is compared.
@@ -68,6 +72,7 @@ class StreamIdentity:
             "shuffle": shuffle if isinstance(shuffle, bool) else {"lanes": shuffle.lanes},
         }
         self.history = StageHistory(spec.weights)
+        self.has_samples = sample_leaves is not None
 
         self.descriptions: dict[str | None, Description] = {}
         self._unknown_parts: list[str | None] = []
@@ -101,7 +106,8 @@ class StreamIdentity:
         settings["budget"] = str(spec.budget_at(spec.resumption.position))
         settings["place at which the data changed"] = digest_of(spec.resumption.as_json())
         if not spec.mix.is_bare:
-            caps = {spec.parts[part].name: cap for part, cap in spec.stages.caps.items()}
+            by_number = spec.mix.caps(spec.part_sizes, spec.resumption)
+            caps = {spec.parts[part].name: cap for part, cap in by_number.items()}
             settings["mix's unit"] = spec.mix.unit
             settings["mix's exact"] = spec.mix.exact
             settings["mix's label"] = spec.mix.label
@@ -120,6 +126,12 @@ class StreamIdentity:
                 settings[f"parts' {words}"] = digest_of(list(values.values()))
             else:
                 settings |= {of_part(name, words): value for name, value in values.items()}
+
+        for name, description in self.descriptions.items():
+            if "waves" in description:
+                settings[of_part(name, "arguments of Rolling")] = {
+                    key: description["waves"][key] for key in ("files", "seed")
+                }
 
         # Each leaf is a setting of its own, since only the hosts that have it compare it.
         for name, description in self.descriptions.items():
@@ -159,6 +171,8 @@ class StreamIdentity:
         # A state has the lowest version that can hold it, so that an earlier release may read it.
         has_named_digests = any(key in part for part in parts for key in KEYS_OF_NAMED_DIGESTS)
         version = 4 if has_named_digests or "resumed" in fingerprint else 3
+        if any("waves" in part for part in parts):
+            version = 5
         return {"version": version, "position": position, "fingerprint": fingerprint}
 
     def _parts_read_before(self, spec: StreamSpec, position: int) -> list[Description]:
@@ -167,6 +181,7 @@ class StreamIdentity:
         The other parts have had no effect yet, so they may still change.
         """
         caps = caps_before(spec, position)
+        progress = self._progress_of_waves(spec, position)
         parts = []
         for name, description in self.descriptions.items():
             first_read = spec.mix.first_read.get(name)
@@ -178,12 +193,28 @@ class StreamIdentity:
                     part[key] = dict(part[key])
             if name in caps:
                 part["cap"] = caps[name]
+            if "waves" in part:
+                part["waves"] = part["waves"] | progress.get(name, {})
             parts.append(part)
         return parts
+
+    def _progress_of_waves(self, spec: StreamSpec, position: int) -> dict[str | None, Any]:
+        """How far each `Rolling` has come, by its name. At position 0, none has built a wave."""
+        if not isinstance(spec, RollingSpec) or not position:
+            return {}
+        counts = spec.counts(position).tolist()
+        return {
+            spec.parts[part].name: describe_progress(
+                timeline, counts[part], with_sample=self.has_samples
+            )
+            for part, timeline in spec.timelines.items()
+        }
 
 
 def caps_before(spec: StreamSpec, position: int) -> dict[str | None, int]:
     """The caps that have changed the stream before a position, by the part's name."""
+    if not position:  # where the stages may not be laid out yet
+        return {}
     stages = spec.stages
     withheld = [part for part, first in stages.withheld.items() if first < position]
     return {spec.parts[part].name: stages.caps[part] for part in withheld}
@@ -205,6 +236,8 @@ def _describe(part: Part, sample_leaves: SampleLeaves | None) -> Description:
     }
     if part.block_rows is not None:
         description["blocks"] = digest_of_arrays([part.block_rows])
+    if isinstance(part.dataset, Waves):
+        description["waves"] = describe_listing(part.dataset)
     if sample_leaves is None:
         return description
 

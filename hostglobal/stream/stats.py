@@ -54,7 +54,7 @@ class Stats:
     last_hosts: dict[int, float]  # the hosts that most often arrive last, and in what share
     # A loader's: each part's "examples" and "epochs"; and where they apply, its "tokens", its
     # "label", and "rests_at", where it reaches its max_epochs. Outside a mix, the one part is None.
-    # "tokens_are_estimated" and "examples_are_estimated" are true where a figure is not a count.
+    # "tokens_are_estimated", and the same for examples and epochs, mark figures that are no counts.
     parts: dict[str | None, dict[str, float]] = dataclasses.field(default_factory=dict)
     padding: float = 0.0  # its share of this host's rows of the leaves that `Pad` pads
     lost_rows: int = 0  # to `skip_bad`, on all hosts
@@ -147,7 +147,8 @@ def _part_line(name: str, part: dict[str, float]) -> str:
         count = f"{part[unit]:,} {unit}"
         return f"about {count}" if part.get(f"{unit}_are_estimated") else count
 
-    line = f"{printable(name)}: {count_of('examples')}, {part['epochs']:.3g} epochs"
+    about = "about " if part.get("epochs_are_estimated") else ""
+    line = f"{printable(name)}: {count_of('examples')}, {about}{part['epochs']:.3g} epochs"
     if "tokens" in part:
         line += f", {count_of('tokens')}"
     if "rests_at" in part:

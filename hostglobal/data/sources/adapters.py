@@ -167,7 +167,8 @@ def _as_indexable(given: Any, label: str, repeats: bool) -> Dataset:
         raise SourceError(
             f"{label} is a {type(given).__name__}, but a source has __len__ and __getitem__. "
             "Open files with hg.sources, and wrap an iterable in hg.GlobalIterator. A Mix comes "
-            "last: tokenize, filter and pack each of its parts."
+            "last: tokenize, filter and pack each of its parts. A Rolling takes those steps inside "
+            "its function."
         )
     if is_a(given, "grain", "MapDataset"):
         return _Grain(given, label, repeats)

@@ -19,7 +19,7 @@ from typing import Any
 
 from hostglobal.base import settings
 from hostglobal.base.errors import SourceError
-from hostglobal.base.progress import Advance, progress_bar
+from hostglobal.base.progress import Advance, current_watcher, progress_bar
 from hostglobal.io.cache import drafts, manifests, preparation, replacements, temporary
 from hostglobal.io.cache.entries import Entries, Entry, Recipe
 from hostglobal.io.cache.manifests import Manifest
@@ -210,12 +210,24 @@ def _warn_if_unshared() -> None:
     jax = sys.modules.get("jax")  # a process that has not loaded it is no host of a job
     if jax is None:
         return
-    if jax.distributed.is_initialized() and jax.process_count() > 1 and not settings.cache():
-        logger.warning(
-            "Each machine is indexing or tokenizing all the data by itself. Point "
-            "HOSTGLOBAL_CACHE at a folder or a URL that they share, and fill it once with "
-            "`hostglobal prepare CONFIG`."
-        )
+    if not jax.distributed.is_initialized() or jax.process_count() == 1 or settings.cache():
+        return
+    if current_watcher() is not None:
+        _warn_of_unshared_waves()
+        return
+    logger.warning(
+        "Each machine is indexing or tokenizing all the data by itself. Point "
+        "HOSTGLOBAL_CACHE at a folder or a URL that they share, and fill it once with "
+        "`hostglobal prepare CONFIG`."
+    )
+
+
+@functools.cache  # or it would be said again for each step of each wave
+def _warn_of_unshared_waves() -> None:
+    logger.warning(
+        "Each machine is building every wave by itself. Point HOSTGLOBAL_CACHE at a folder or a "
+        "URL that they share, and they will share that work."
+    )
 
 
 def keys_of(files: Sequence[File], options: Any, companions: Sequence[File] = ()) -> list[Any]:

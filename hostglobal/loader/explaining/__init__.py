@@ -8,4 +8,5 @@ The text and the picture are made from those facts, so the three cannot disagree
     picture.py       those facts as a picture
     stages.py        facts and text of a run's schedules, for `hostglobal explain`
     buckets.py       the same, of a `Budget`'s length buckets
+    waves.py         the same, of the waves of a `Rolling`
 """

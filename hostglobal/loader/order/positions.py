@@ -5,8 +5,8 @@ into an epoch and a place, and the epoch's shuffle takes the place to an index. 
 of a part's examples, or none, and `BlockOrder` shuffles by blocks. Saved states rely on both.
 """
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -42,6 +42,13 @@ class FirstEpochs(NamedTuple):
     numbers: np.ndarray  # of those epochs
 
 
+class OwnOrder(Protocol):
+    """The order of a part that has no length to divide its counts by, which is a `Rolling`."""
+
+    def locate(self, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The epoch and the index of the example at each count."""
+
+
 class Order:
     """A stream in which each epoch of each part is one permutation of its examples.
 
@@ -50,7 +57,12 @@ class Order:
       keys: What picks each part's shuffles, or None for no shuffle.
       stages: How the parts take turns. By default they have equal weights.
       first_epochs: By default, each part begins with epoch 0, at a count of 0.
+
+    Attributes:
+      own_orders: By its number, the order of each part that has one of its own.
     """
+
+    own_orders: Mapping[int, OwnOrder] = {}
 
     def __init__(
         self,
@@ -70,20 +82,32 @@ class Order:
             first_epochs = FirstEpochs(counts=zeros, numbers=zeros)
         self._first_epochs = first_epochs
 
-    def _places(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each position's part, that part's epoch, and the place in it."""
-        parts, counts = self._stages.locate(positions)
+    def _places(self, parts: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The epoch that each of these counts is in, and its place there."""
         first = self._first_epochs
         epochs, places = np.divmod(counts - first.counts[parts], self._lengths[parts])
-        return parts, epochs + first.numbers[parts], places
+        return epochs + first.numbers[parts], places
 
     def locate(self, positions: np.ndarray) -> Located:
         """The example at each of these positions."""
-        parts, epochs, places = self._places(positions)
-        if self._keys is None:
-            return Located(positions, parts, epochs, places)
-        indices = permute(places, self._lengths[parts], epoch_keys(self._keys[parts], epochs))
+        parts, counts = self._stages.locate(positions)
+        epochs, places = self._places(parts, counts)
+        if not self.own_orders:
+            return Located(positions, parts, epochs, self._indices(parts, epochs, places))
+
+        indices = np.empty_like(places)
+        for part, rows in rows_by_value(parts):
+            if part in self.own_orders:
+                epochs[rows], indices[rows] = self.own_orders[part].locate(counts[rows])
+            else:
+                indices[rows] = self._indices(parts[rows], epochs[rows], places[rows])
         return Located(positions, parts, epochs, indices)
+
+    def _indices(self, parts: np.ndarray, epochs: np.ndarray, places: np.ndarray) -> np.ndarray:
+        """What each epoch's shuffle has at these places, which it may overwrite."""
+        if self._keys is None:
+            return places
+        return permute(places, self._lengths[parts], epoch_keys(self._keys[parts], epochs))
 
     def find(self, part: int, indices: np.ndarray, stop: int) -> np.ndarray:
         """The positions before `stop` that have one of these distinct indices of a part."""
@@ -152,14 +176,13 @@ class BlockOrder(Order):
         self._lanes = lanes
         self._part_orders = [Lanes(block_rows, lanes, key) for block_rows, key in zip(blocks, keys)]
 
-    def locate(self, positions: np.ndarray) -> Located:
-        parts, epochs, places = self._places(positions)
+    def _indices(self, parts: np.ndarray, epochs: np.ndarray, places: np.ndarray) -> np.ndarray:
         indices = places  # each place is read once, and then overwritten with its index
         for part, part_rows in rows_by_value(parts):
             for epoch, epoch_rows in rows_by_value(epochs[part_rows]):
                 rows = part_rows[epoch_rows]
                 indices[rows] = self._part_orders[part].indices(epoch, places[rows])
-        return Located(positions, parts, epochs, indices)
+        return indices
 
     def _places_of(self, part: int, epochs: np.ndarray, indices: np.ndarray) -> np.ndarray:
         places = np.empty_like(indices)
@@ -170,8 +193,10 @@ class BlockOrder(Order):
     def positions_of(self, starts: np.ndarray, size: int, rows: np.ndarray) -> np.ndarray:
         # Each batch is sorted by its lanes' turns, so that a lane's examples have neighbouring
         # rows, and so one host. With 2 lanes, positions 0 to 3 fill the rows as 0, 2, 1, 3.
+        # A `Rolling` has one endless epoch here, so that no wave is needed to sort a batch. Within
+        # a wave, that only renumbers the lanes.
         batches = starts[:, None] + np.arange(size)
-        _, _, places = self._places(batches.ravel())
+        _, places = self._places(*self._stages.locate(batches.ravel()))
         turns = turn_of(places, self._lanes).reshape(batches.shape)
         offsets = np.argsort(turns, kind="stable")
         positions: np.ndarray = starts[:, None] + offsets[:, rows]
