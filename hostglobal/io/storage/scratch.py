@@ -68,7 +68,8 @@ class Scratch:
         self.size = 0  # that has been reserved
         self._descriptor = descriptor
         self._allowance = allowance
-        weakref.finalize(self, os.close, descriptor)
+        closing = weakref.finalize(self, os.close, descriptor)
+        closing.atexit = False  # a background thread may still be reading then
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _inherited, (reduction.DupFd(self._descriptor),)

@@ -67,7 +67,7 @@ class Spool:
 
     @property
     def is_empty(self) -> bool:
-        return not self._scratches
+        return not self._scratches and not self.tapes
 
     @functools.cached_property
     def names(self) -> frozenset[str]:
@@ -76,16 +76,39 @@ class Spool:
 
     def scratch_for(self, allowance: Allowance, size: int) -> Scratch | None:
         """Its scratch file under an allowance, if that has room for so many more bytes."""
+        with _state.lock:
+            scratch = self._scratch_if_room(allowance, size)
+            if scratch is not None:
+                return scratch
+
+            # Older sources are mostly done with their passes, so they make way, the oldest first.
+            for other in reversed(_state.spools()):
+                if other is self:
+                    break
+                if not other.is_pinned and allowance in other._scratches:
+                    other._give_up(allowance)
+                    scratch = self._scratch_if_room(allowance, size)
+                    if scratch is not None:
+                        break
+            return scratch
+
+    def _scratch_if_room(self, allowance: Allowance, size: int) -> Scratch | None:
         if not allowance.has_room(size):
             return None
-        with _state.lock:
-            if allowance not in self._scratches:
-                scratch = allowance.new_file()
-                if scratch is None:
-                    return None
-                self._scratches[allowance] = scratch
-                _state.start_sweeping()
-            return self._scratches[allowance]
+        if allowance not in self._scratches:
+            scratch = allowance.new_file()
+            if scratch is None:
+                return None
+            self._scratches[allowance] = scratch
+            _state.start_sweeping()
+        return self._scratches[allowance]
+
+    def _give_up(self, allowance: Allowance) -> None:
+        del self._scratches[allowance]
+        if allowance is FOR_COPIES:
+            self.copies = {}
+        else:
+            self.tapes = {}
 
     def make_room_for(self, file: File) -> Copy | None:
         """Its copy of a remote file, which may have nothing yet; or None if there is no room."""
@@ -228,21 +251,22 @@ class _State:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.passes: set[object] = set()
-        self._spools: list[weakref.ref[Spool]] = []  # the newest first; replaced, and never changed
+        self._spools = weakref.WeakKeyDictionary[Spool, None]()  # as a set that keeps its order
         self._last_use = time.monotonic()
         self._is_sweeping = False
 
     def spools(self) -> list[Spool]:
-        spools = (reference() for reference in self._spools)
-        return [spool for spool in spools if spool is not None]
+        """Those that are alive, the newest first."""
+        with self.lock:
+            return list(self._spools)[::-1]
 
     def add(self, spool: Spool) -> None:
         with self.lock:
-            self._spools = list(map(weakref.ref, [spool, *self.spools()]))
+            self._spools[spool] = None
 
     def remove(self, spool: Spool) -> None:
         with self.lock:
-            self._spools = [weakref.ref(other) for other in self.spools() if other is not spool]
+            self._spools.pop(spool, None)
             spool.empty()
 
     def note_use(self) -> None:
@@ -273,7 +297,7 @@ class _State:
 
     def start_anew(self) -> None:
         """A forked child must not write where its parent does, nor keep its parent's files."""
-        for spool in self.spools():
+        for spool in list(self._spools):  # another thread may have held the lock
             spool.empty()
         _State.__init__(self)
 

@@ -390,6 +390,16 @@ def test_files_that_find_no_room_are_fetched_again(web, held_bytes, monkeypatch)
     assert [times > 2 for times in sorted(web.times_fetched())] == [False, False, True, True]
 
 
+def test_an_older_source_makes_room_for_a_newer_one(web, held_bytes, monkeypatch):
+    write(web.folder, "csv")
+    size = max(path.stat().st_size for path in web.folder.iterdir())
+    limit_copies(monkeypatch, size)
+    sources = [hg.sources.csv(url).filter([("id", ">=", 1)]) for url in web.urls()]
+    assert list(map(len, sources)) == [29, 30, 30, 30]
+    assert held_bytes() <= size
+    assert web.times_fetched() == [1.0] * FILES
+
+
 @pytest.mark.parametrize("suffix", ["jsonl.gz", "parquet"])
 def test_a_full_disk_changes_no_result(web, tokenizer, monkeypatch, suffix):
     opener = getattr(hg.sources, write(web.folder, suffix))
