@@ -4,6 +4,7 @@ Hosts compare these digests before the first step, and a saved state records the
 change. A shard's `Key` is another thing: it names entries of the cache, and has the files' paths.
 """
 
+import collections
 import dataclasses
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -50,7 +51,7 @@ class Identity:
     is_anonymous: bool = False
     has_unsampled_class: bool = False
     earlier_defaults: tuple[str, ...] = ()
-    choices: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    choices: Callable[[], dict[str, Any]] = dict
 
     def derived(self, how: Any) -> "Identity":
         """The identity of a view of this dataset. `how` is JSON that tells it from other views."""
@@ -82,7 +83,7 @@ def joined_identity(how: str, lengths: Sequence[int], parts: Sequence[Identity])
         is_anonymous=any(part.is_anonymous or part.metadata_digest is None for part in parts),
         has_unsampled_class=any(part.has_unsampled_class for part in parts),
         earlier_defaults=tuple(sorted(earlier_defaults)),
-        choices={words: value for part in parts for words, value in part.choices.items()},
+        choices=lambda: dict(collections.ChainMap(*(part.choices() for part in parts))),
     )
 
 

@@ -264,7 +264,7 @@ class PackedDataset(View):
             tokenizer=of_documents.tokenizer,
             documents_digest=digest_of([of_documents.metadata_digest, checks, length_digests]),
             earlier_defaults=(*of_documents.earlier_defaults, *self._earlier_defaults),
-            choices={
+            choices=lambda: {
                 "seq_len": self._options.seq_len,
                 "method of packing": self.method,
                 "use of a mask": self._has_loss_mask,

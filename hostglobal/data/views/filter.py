@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from hostglobal.base.errors import ConfigError, NothingKeptError
+from hostglobal.base.progress import show_sign_of_life
 from hostglobal.data import checks
 from hostglobal.data.dataset import Dataset, Shard
 from hostglobal.data.examples.columns import no_column
@@ -205,6 +206,7 @@ def _call_function(function: Callable[[Any], Any], shard: Shard[Dataset]) -> Ass
             if isinstance(error, KeyError) and error.args[0] in shard.dataset.schema.text_columns:
                 error.add_note("A function sees only the text's columns that `keep` names.")
             raise
+        show_sign_of_life()
     return {"kept": np.flatnonzero(is_kept)}, {}
 
 

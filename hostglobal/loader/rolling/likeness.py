@@ -29,7 +29,7 @@ class Form(NamedTuple):
 
 def form_of(dataset: Dataset) -> Form:
     identity = dataset.identity
-    choices = dict(identity.choices)
+    choices = identity.choices()
     if identity.tokenizer is not None:
         choices["tokenizer's digest"] = identity.tokenizer.digest
 

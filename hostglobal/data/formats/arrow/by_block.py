@@ -127,6 +127,10 @@ class BlockFormat(abc.ABC):
     def settle(self, summaries: Sequence[Summary]) -> None:
         """Decides what depends on all the files, such as `columns`, before any block is loaded."""
 
+    def choices(self) -> dict[str, Any]:
+        """As `Identity.choices`, once it has settled."""
+        return {}
+
     @abc.abstractmethod
     def load(self, number: int, group: int, rows: int) -> Any:
         """The block with the id `group` in a file, as one record batch of so many rows."""
@@ -366,6 +370,7 @@ class BlockDataset(Root):
             lambda: self._content_digest,
             earlier_defaults=earlier_defaults,
             row_digests=lambda: self._row_digests,
+            choices=self.format.choices,
         )
 
     @functools.cached_property

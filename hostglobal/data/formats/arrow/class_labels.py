@@ -110,6 +110,24 @@ def refuse_different_classes(
     _refuse_disagreement(compared, [finding["class_names"] for finding in findings])
 
 
+def name_of_each_class(
+    summaries: Sequence[Summary], wanted: Sequence[str] | None, schema_of: Callable[[int], Any]
+) -> dict[str, str]:
+    """What each number stands for, by words such as "name of class 3 of 'label'"."""
+    one_file_by_digest = {
+        summary.get("classes"): number for number, summary in enumerate(summaries)
+    }
+    one_file_by_digest.pop(None, None)
+
+    named = {}
+    for number in one_file_by_digest.values():
+        for path, names in class_names_in(schema_of(number), wanted).items():
+            named |= {
+                f"name of class {label} of {path!r}": name for label, name in enumerate(names)
+            }
+    return named
+
+
 def _refuse_disagreement(files: Sequence[File], names_by_file: Sequence[ClassNames]) -> None:
     """Raises if two files name one class differently. One may have more classes, at the end."""
     first_seen: dict[tuple[str, int], tuple[str, File]] = {}

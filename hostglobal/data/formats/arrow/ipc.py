@@ -273,6 +273,9 @@ class ArrowFormat(BlockFormat):
 
     # Settling what all the files have.
 
+    def choices(self) -> dict[str, Any]:
+        return class_labels.name_of_each_class(self._summaries, self.wanted, self._whole_schema_of)
+
     def settle(self, summaries: Sequence[Summary]) -> None:
         self._summaries = summaries
         if not self._may_be_cut:

@@ -165,6 +165,9 @@ class ParquetFormat(BlockFormat):
 
     # What depends on all the files.
 
+    def choices(self) -> dict[str, Any]:
+        return class_labels.name_of_each_class(self._summaries, self.wanted, self._schema_of)
+
     def settle(self, summaries: Sequence[Summary]) -> None:
         self._summaries = summaries
         class_labels.refuse_different_classes(self.files, summaries, self.wanted, self._schema_of)

@@ -9,6 +9,7 @@ import hostglobal as hg
 from hostglobal.data.formats.arrow import parquet
 from hostglobal.data.formats.arrow.parquet import ParquetFormat
 from hostglobal.io.cache.preparation import preparing
+from tests.helpers import make_mesh
 
 
 def write(folder, kind, *names_by_file, is_nested=False):
@@ -28,6 +29,18 @@ def write(folder, kind, *names_by_file, is_nested=False):
             with pa.ipc.new_stream(str(folder / f"{number}.arrow"), schema) as writer:
                 writer.write_table(table)
     return folder
+
+
+@pytest.mark.parametrize("kind", ["parquet", "arrow"])
+def test_waves_may_have_more_classes_but_no_other_name_for_one(tmp_path, kind):
+    def two_waves(folder):
+        rolling = hg.Rolling(folder, getattr(hg.sources, kind), files=1)
+        return next(hg.Loader(rolling, batch_size=2, mesh=make_mesh(data=1), epochs=None))
+
+    batch = two_waves(write(tmp_path / "more", kind, "cat", "cat dog"))
+    assert sorted(batch["label"].tolist()) == [0, 1]
+    with pytest.raises(hg.SourceError, match=r"name of class 1 of 'label' is (dog|fox), and was"):
+        two_waves(write(tmp_path / "others", kind, "cat dog", "cat fox"))
 
 
 @pytest.mark.parametrize("kind", ["parquet", "arrow"])
