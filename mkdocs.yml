@@ -17,6 +17,7 @@ nav:
       - how-to/open-your-data.md
       - how-to/filter-and-split.md
       - how-to/tokenize-and-pack.md
+      - how-to/start-at-once.md
       - how-to/fine-tune-on-chats.md
       - how-to/mix-sources.md
       - how-to/batch-by-length.md
@@ -56,6 +57,7 @@ nav:
       - reference/cache.md
       - reference/views.md
       - reference/mixes.md
+      - reference/waves.md
       - reference/schedules.md
       - reference/text.md
       - reference/chats.md

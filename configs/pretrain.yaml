@@ -5,10 +5,18 @@ batch_size: 16
 source: &mix
   kind: mix
   sources:
-    docs: {kind: parquet, paths: "${DATA}/docs/*.parquet"}
-    code: {kind: jsonl, paths: "${DATA}/code/*.jsonl"}
+    docs: &docs {kind: parquet, paths: "${DATA}/docs/*.parquet"}
+    code:  # the large part, which is tokenized a few files at a time while the model trains
+      kind: jsonl
+      paths: "${DATA}/code/*.jsonl"
+      rolling: {files: 2}
   then:  # for each part
-    - tokenize: {tokenizer: openai-community/gpt2, bos: <|endoftext|>, eos: <|endoftext|>}
+    - tokenize:
+        tokenizer: openai-community/gpt2
+        bos: <|endoftext|>
+        eos: <|endoftext|>
+        special: text
+        bad: drop
     - filter: [[len(tokens), ">=", 16]]
     - split: {sizes: {train: 0.98, eval: 0.02}, by: id}  # each loader takes the side of its name
     - pack: {seq_len: 64}
@@ -18,4 +26,12 @@ source: &mix
   label: part
 loaders:
   train: {shuffle: true}
-  eval: {source: {<<: *mix, weights: null}, epochs: 1, remainder: pad}
+  eval:
+    source:
+      <<: *mix
+      weights: null
+      sources:  # of the large part, only the held-out documents of two files
+        docs: *docs
+        code: {kind: jsonl, paths: "${DATA}/code/{0..1}.jsonl"}
+    epochs: 1
+    remainder: pad

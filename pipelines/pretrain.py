@@ -1,7 +1,8 @@
 """From Parquet and JSON text to a small transformer. Kill it; go on with other hosts and weights.
 
-Its configuration filters the documents, holds some out by id, and mixes the rest by tokens. It
-prints a loss for each part of the mix, in training and then on the held-out documents.
+Its configuration filters the documents, holds some out by id, and mixes the rest by tokens. The
+larger part comes in waves, so training starts once two of its files are tokenized. It prints a loss
+for each part of the mix, in training and then on held-out documents.
 
 hostglobal launch --hosts 4 pipelines/pretrain.py out/pretrain
 hostglobal launch --hosts 2 --devices 2 pipelines/pretrain.py out/pretrain --set mesh.model=2 \
@@ -129,7 +130,7 @@ def describe_losses(totals, loader):
 
 
 def evaluate(config, params):
-    """Describes the losses on every held-out document."""
+    """Describes the losses on the held-out documents."""
     with config.loader("eval", with_valid=True) as loader:
         parts = len(loader.stats.parts)
         totals_fn = jax.jit(functools.partial(part_totals, parts=parts), out_shardings=REPLICATED)
@@ -156,16 +157,17 @@ def save(manager, model, loader):
     manager.save(loader.step, args=items)
 
 
-def restore(manager, step, model, loader):
-    """Returns the model of a saved step, and puts the loader there."""
-    items = ocp.args.Composite(
-        model=ocp.args.StandardRestore(model), data=hg.checkpoint.Restore(loader)
-    )
-    model = manager.restore(step, args=items)["model"]
+def restore_loader(manager, step, loader):
+    """Puts the loader at a saved step."""
+    manager.restore(step, args=ocp.args.Composite(data=hg.checkpoint.Restore(loader)))
     # A loader saves its position in examples, which under another batch size is another step.
     if loader.step != step:
         raise SystemExit("Keep the earlier batch size in a schedule: {0: OLD, POSITION: NEW}.")
-    return model
+
+
+def restore_model(manager, step, model):
+    items = ocp.args.Composite(model=ocp.args.StandardRestore(model))
+    return manager.restore(step, args=items)["model"]
 
 
 def main():
@@ -190,13 +192,17 @@ def main():
     hg.all_reduce(0)  # so that every host waits for the data
 
     with config.loader("train") as loader, ocp.CheckpointManager(args.folder.resolve()) as manager:
+        # The loader moves before it is asked for shapes, or it would build the first wave in vain.
+        saved_step = manager.latest_step()
+        if saved_step:
+            restore_loader(manager, saved_step, loader)
+
         length = loader.element_spec["inputs"].shape[1]
         parts = len(loader.stats.parts)
         model = jax.jit(lambda: init(args.vocabulary, length), out_shardings=REPLICATED)()
         step_fn = jax.jit(functools.partial(train_step, parts=parts), out_shardings=REPLICATED)
-        saved_step = manager.latest_step()
         if saved_step:
-            model = restore(manager, saved_step, model, loader)
+            model = restore_model(manager, saved_step, model)
 
         # If one host raises, the others then end too, and do not wait for it in a collective.
         with hg.fail_together():
