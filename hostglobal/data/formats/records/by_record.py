@@ -19,6 +19,7 @@ import numpy as np
 
 from hostglobal.base.digest import digest_of
 from hostglobal.base.errors import BadRecordError, NothingKeptError, SourceError, summarise
+from hostglobal.base.progress import show_sign_of_life
 from hostglobal.data.dataset import BlockLayout, Schema, Storage
 from hostglobal.data.examples.columns import Column, columns_in, inside_len
 from hostglobal.data.examples.containers import Deferred, Examples
@@ -498,6 +499,7 @@ def _up_to_one_too_large(spans: Iterable[Span]) -> Iterator[Span]:
         yield span
         if span.size > MOST_RECORD_BYTES:
             return
+        show_sign_of_life()
 
 
 def _read_by_range(
