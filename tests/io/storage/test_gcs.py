@@ -6,7 +6,9 @@ import pickle
 import re
 import shutil
 import threading
+from unittest import mock
 
+import jax
 import pytest
 
 import hostglobal as hg
@@ -67,6 +69,21 @@ def test_32_hosts_fill_a_cold_cache_and_none_waits_for_its_turn(gcs, monkeypatch
     assert not caplog.records
     written = [key for method, key, status in gcs.requests if (method, status) == ("PUT", 200)]
     assert [key.split("/")[1] for key in written] == ["jsonl", "manifests"]
+
+
+def test_real_hosts_write_the_same_bytes_under_each_name(run_hosts, tmp_path):
+    """That is why one can accept another's entry."""
+    corpus.write(tmp_path)
+
+    def host():
+        cache = tmp_path / f"cache-{jax.process_index()}"
+        with mock.patch.dict("os.environ", HOSTGLOBAL_CACHE=str(cache)):
+            corpus.all_rows(corpus.documents(tmp_path))
+        return {str(path.relative_to(cache)): data for path, data in corpus.files_of(cache).items()}
+
+    first, second = run_hosts(host)
+    assert first == second
+    assert {"tokenized", "packed", "manifests"} <= {name.split("/")[0] for name in first}
 
 
 @pytest.mark.parametrize("damage", [lambda content: content[::-1], lambda content: content[:9]])
