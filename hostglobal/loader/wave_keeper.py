@@ -126,9 +126,9 @@ class WaveKeeper:
         if not self._compares_samples:
             facts = facts._replace(sample=None)
         digest = digest_of([facts, visit, str(timeline.known_mean_tokens())])
-        self._unreported[build.name] = (
-            f"{facts.length:,} examples after {visit.start:,}, with the digest {digest}"
-        )
+        finding = f"{facts.length:,} examples after {visit.start:,}, with the digest {digest}"
+        # If a step comes round to a wave again, that visit could differ by another wave's fault.
+        self._unreported.setdefault(build.name, finding)
         return build
 
     @property

@@ -1,11 +1,16 @@
 """A `Rolling` on real hosts."""
 
+import collections
 import time
+from unittest import mock
 
 import jax
 import pytest
 
 import hostglobal as hg
+from hostglobal.base._jax import coordinator_client
+from hostglobal.data.formats.records import by_record
+from tests.data.text.corpus import write_jsonl
 from tests.helpers import drain, make_mesh
 from tests.loader.rolling import model
 from tests.loader.rolling.model import good_rows, load, take
@@ -106,3 +111,66 @@ def test_a_peer_whose_wave_is_stuck_times_out_on_every_host(run_hosts, tmp_path)
     for steps, error in outcome_on_hosts(run_hosts, tmp_path, function, timeout=2):
         assert steps == 2
         assert "host 1 had no batch" in error or "wave 1 has made no progress" in error
+
+
+def test_a_wave_that_is_empty_on_one_host_is_named_even_if_the_step_spans_epochs(
+    run_hosts, tmp_path
+):
+    model.write(tmp_path / "data", [2, 2, 2])
+
+    def function(files):
+        if is_late_wave_on_host_1(files):
+            return good_rows(files).filter([("id", "<", 0)])
+        return good_rows(files)
+
+    def host():
+        use_own_cache(tmp_path)
+        rolling = hg.Rolling(tmp_path / "data", function, files=1)
+        with load(rolling, mesh=make_mesh(), batch_size=8) as loader:
+            _, error = drain(next(loader) for _ in range(1))
+        return str(error)
+
+    for error in run_hosts(host):
+        assert "host 0   wave 1 has 2 examples after 2" in error
+        assert "host 1   wave 2 has 2 examples after 2" in error
+
+
+def test_hosts_that_share_a_cache_share_the_work_of_each_wave(run_hosts, tmp_path):
+    files_per_wave = 40
+    for number in range(2 * files_per_wave):
+        write_jsonl(tmp_path / f"data/{number:02}.jsonl", [{"id": number}])
+
+    def host(shares_cache):
+        if shares_cache:
+            hg.configure(cache=tmp_path / "shared")
+        else:
+            use_own_cache(tmp_path)
+        index = by_record._index
+        indexed = []
+
+        def function(files):
+            has_met = False
+
+            def counted(*args):
+                # Both hosts are at work before either has finished a file, as on real machines.
+                nonlocal has_met
+                if not has_met:
+                    has_met = True
+                    coordinator_client().wait_at_barrier(f"{shares_cache}{files[0]}", 120_000)
+                indexed.append(files[0])
+                return index(*args)
+
+            with mock.patch.object(by_record, "_index", counted):
+                return hg.sources.jsonl(files)
+
+        rolling = hg.Rolling(tmp_path / "data", function, files=files_per_wave)
+        with load(rolling, mesh=make_mesh(), batch_size=8) as loader:
+            assert sorted(take(loader, 10)) == list(range(80))
+        return list(collections.Counter(indexed).values())
+
+    assert run_hosts(host, args=(False,)) == [[40, 40]] * 2
+
+    # Each takes the files in a random order, so now and then both are on the same one.
+    by_host = run_hosts(host, args=(True,))
+    first_wave, second_wave = map(sum, zip(*by_host, strict=True))
+    assert 40 <= first_wave < 55 and 40 <= second_wave < 55
