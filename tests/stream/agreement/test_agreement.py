@@ -388,6 +388,8 @@ def test_a_state_that_one_host_refuses_is_a_mismatch_and_one_that_all_refuse_cha
 
 def test_a_store_out_of_reach_is_an_error_and_the_advice_works(run_hosts):
     def host():
+        # The previous test's threads may still be deleting its keys, and need the store for that.
+        eventually(lambda: not any("hostglobal-agree" in t.name for t in threading.enumerate()))
         with mock.patch.object(_jax, "coordinator_client", lambda: None):
             return outcome(lambda: wrap([own(0)])), len(list(wrap([own(0)], check="none")))
 
