@@ -86,10 +86,13 @@ class Input(input_base.Input):  # type: ignore[misc]
 
         # The parent is a trainer or an evaler. Only a trainer's input is saved and restored.
         self._trainer = parent if hasattr(parent, "restore_checkpoint") else None
+        self._in_file = trainers.loader_config(data, name)
         self._pad_token = None
         if self._trainer is not None:
             parent._config.save_input_iterator = True  # or each resumed run would start over
-            self._pad_token = self._pad_token_of(parent, trainers.loader_config(data, name))
+            # Only a wave shows a `Rolling`'s tokenizer, and a restore may never need the first.
+            if not trainers.has_waves(self._loader):
+                self._pad_token = self._pad_token_of(parent, self._in_file)
         elif not cfg.is_training and steps_left(self._loader) is None:
             raise ConfigError(f"{cfg.path} never ends, so an evaluation would not. Set epochs: 1.")
 
@@ -169,6 +172,8 @@ class Input(input_base.Input):  # type: ignore[misc]
             step = self._trainer.step or 0  # None until the trainer has begun
             self._stream.start(step, saved_state, self.config.start_step, option="start_step")
             it.saved = None  # from here on, a checkpoint gets the present state
+            if self._pad_token is None:
+                self._pad_token = self._pad_token_of(self._trainer, self._in_file)
 
         while True:
             element = next(self._stream, None)

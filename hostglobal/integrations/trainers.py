@@ -18,6 +18,7 @@ from jax.sharding import NamedSharding
 from hostglobal.base.errors import ConfigError, StateError
 from hostglobal.config.config import Config, section_of, variant
 from hostglobal.loader.loader import Loader
+from hostglobal.loader.rolling_spec import RollingSpec
 from hostglobal.stream import state_files
 from hostglobal.stream.state_checks import check_state
 
@@ -117,6 +118,11 @@ def open_loader(
         overrides["remainder"] = "pad"  # so that a metric counts every row
     transform = _Converted(section_of(config).open_transform(), convert)
     return config.loader(transform=transform, **overrides)
+
+
+def has_waves(loader: Loader) -> bool:
+    """Whether a loader has a `Rolling`, and so builds a wave to say what its rows are like."""
+    return isinstance(loader._spec, RollingSpec)
 
 
 def tokenizers_of(loader: Loader) -> list[Any]:

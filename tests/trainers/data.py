@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 import hostglobal as hg
+from hostglobal.loader.rolling.waves import Waves
 from tests.data.text.chat.conversations import CHATML, assistant, spec_with, user
 from tests.data.text.corpus import PARAGRAPHS, write_jsonl, write_tokenizer
 from tests.helpers import make_mesh
@@ -27,6 +28,19 @@ STEPS = {
     "text": "tokenize: {tokenizer: tokenizer.json, eos: 1}",
     "chats": "chat: {tokenizer: tokenizer.json, template: chat.jinja}",
 }
+ROLLING_FILE = f"""
+source:
+  kind: jsonl
+  paths: train/*.jsonl
+  rolling: {{files: 2}}
+  then: &steps
+    - tokenize: {{tokenizer: tokenizer.json, eos: 1, special: text, bad: error}}
+    - pack: {{seq_len: {LENGTH}, method: fit, too_long: drop}}
+batch_size: 8
+loaders:
+  train: {{shuffle: true}}
+  eval: {{source: {{kind: jsonl, paths: eval.jsonl, then: *steps}}}}
+"""
 
 
 def write(folder, kind="text"):
@@ -40,6 +54,47 @@ def write(folder, kind="text"):
     write_jsonl(folder / "data.jsonl", records)
     (folder / "data.yaml").write_text(FILE.replace("STEP", STEPS[kind]))
     return folder / "data.yaml"
+
+
+def write_rolling(folder):
+    """40 waves of about a step each, which is more than any test reads ahead."""
+    path = write(folder)
+    records = notes(folder / "data.jsonl")
+    for number in range(80):
+        write_jsonl(folder / f"train/{number}.jsonl", records[number : number + 200 : 20])
+    write_jsonl(folder / "eval.jsonl", records[280:])
+    path.write_text(ROLLING_FILE)
+    return path
+
+
+def waves_read(path, steps):
+    """For each of the first steps, the numbers of the waves that it has rows of."""
+    with hg.load_config(path).loader("train", mesh=make_mesh(data=1)) as loader:
+        return [sorted({row["wave"] for row in loader.describe(step)}) for step in range(steps)]
+
+
+def note_waves(folder):
+    """Has this host add the number of each wave that it builds to a file of its own."""
+    make_wave = Waves._make_wave
+    path = folder / f"waves-{jax.process_index()}-of-{jax.process_count()}"
+
+    def noted(waves, number):
+        with open(path, "a") as file:
+            print(number, file=file)
+        return make_wave(waves, number)
+
+    Waves._make_wave = noted
+
+
+def assert_built_only_from_the_present_wave(path, folder, hosts, steps_restored, steps):
+    """Each host of a resumed run must have built its waves once each, and none that came before."""
+    read = waves_read(path, steps)
+    present = read[steps_restored - 1][-1]
+    last = read[-1][-1]
+    assert 0 < present < last
+    for host in range(hosts):
+        built = notes(folder / f"waves-{host}-of-{hosts}")
+        assert built == list(range(present, present + len(built))) and last in built
 
 
 def batches(path, name, steps=None, overrides=()):

@@ -68,6 +68,7 @@ def trainer_of(path, out, mesh, *, orbax=False, dispatched=None, steps=8, edit=N
 
 
 def on_host(path, out, mesh, killed_at, options):
+    data.note_waves(out)
     trainer = trainer_of(path, out, mesh, **options)
     run_step = trainer._run_step
     run_eval = trainer._run_eval
@@ -131,6 +132,26 @@ def test_a_killed_run_resumes_on_more_hosts_as_if_it_never_stopped(tmp_path, kin
     assert [x["batch"] for x in found] == [x["batch"] for x in wanted]
     assert [x["loss"] for x in found] == pytest.approx([x["loss"] for x in wanted], rel=1e-4)
     np.testing.assert_allclose(own, [evals[0], *evals], rtol=1e-4)
+
+
+def test_a_killed_run_in_waves_resumes_on_an_empty_cache_from_its_present_wave(
+    tmp_path, monkeypatch
+):
+    path = data.write_rolling(tmp_path)
+    steps, _, _ = train(path, tmp_path / "whole", 1, {})
+    expected = data.batches(path, "train", 8)
+    np.testing.assert_equal([x["batch"] for x in steps], list(map(as_axlearn, expected)))
+
+    out = tmp_path / "broken"
+    with pytest.raises(hg.testing.HostExitError, match="signal"):
+        train(path, out, 2, {"data": 2}, killed_at=6)
+    monkeypatch.setenv("HOSTGLOBAL_CACHE", str(tmp_path / "empty"))
+    found, _, _ = train(path, out, 4, {"fsdp": 2, "model": 2})
+    assert (tmp_path / "empty/tokenized").exists()
+    wanted = steps[:5] + steps[3:]
+    assert [x["batch"] for x in found] == [x["batch"] for x in wanted]
+    assert [x["loss"] for x in found] == pytest.approx([x["loss"] for x in wanted], rel=1e-4)
+    data.assert_built_only_from_the_present_wave(path, out, 4, steps_restored=3, steps=8)
 
 
 def test_a_schedule_of_batch_sizes_is_followed(tmp_path):
@@ -204,6 +225,16 @@ def test_a_target_that_the_model_takes_for_padding_is_refused(tmp_path):
     assert not data.notes(tmp_path / "refused/steps")
     steps, _, lines = train(path, tmp_path / "out", 1, {}, steps=2, edit=with_no_pad_token)
     assert (len(steps), lines) == (2, [])
+
+
+def test_a_pad_token_that_is_ordinary_text_is_refused_in_waves_too(tmp_path):
+    def with_a_letter_as_pad_token(cfg):
+        cfg.model.decoder.pad_token_id = 40
+
+    path = data.write_rolling(tmp_path)
+    with pytest.raises(hg.testing.HostExitError, match="token 40 is the ordinary text"):
+        train(path, tmp_path / "out", 1, {}, edit=with_a_letter_as_pad_token)
+    assert not data.notes(tmp_path / "out/steps")
 
 
 def test_an_evaluation_is_padded_if_it_has_labels_in_which_to_mark_that(tmp_path):
