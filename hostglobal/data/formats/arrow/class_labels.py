@@ -119,7 +119,7 @@ def name_of_each_class(
     }
     one_file_by_digest.pop(None, None)
 
-    named = {}
+    named: dict[str, str] = {}
     for number in one_file_by_digest.values():
         for path, names in class_names_in(schema_of(number), wanted).items():
             named |= {
