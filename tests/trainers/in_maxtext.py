@@ -57,6 +57,7 @@ def on_host(arguments, folder, killed_at):
 
     metric_logger.MetricLogger.write_metrics_locally = note_metrics
     data_loader.DataLoader.load_next_batch = noted
+    data.note_waves(folder)
     sys.argv[1:] = arguments
     try:
         maxtext.main()
@@ -134,6 +135,26 @@ def test_a_killed_run_resumes_on_other_hosts_as_if_it_never_stopped(tmp_path, ki
         found = values(own, name)
         assert found == pytest.approx({x: values(metrics, name)[x] for x in found}, rel=1e-4)
         assert 7 in found
+
+
+def test_a_killed_run_in_waves_resumes_on_an_empty_cache_from_its_present_wave(
+    tmp_path, monkeypatch
+):
+    path = data.write_rolling(tmp_path)
+    _, batches, metrics = train(path, tmp_path / "whole", 1, 1, steps=10)
+    np.testing.assert_equal(batches, list(map(as_maxtext, data.batches(path, "train", 10))))
+
+    out = tmp_path / "broken"
+    with pytest.raises(hg.testing.HostExitError, match="signal"):
+        train(path, out, 2, 1, killed_at=7, steps=10)  # step 3 is saved by now, and perhaps 6
+    monkeypatch.setenv("HOSTGLOBAL_CACHE", str(tmp_path / "empty"))
+    codes, later, own = train(path, out, 4, 1, steps=10)
+    assert codes == [None] * 4 and (tmp_path / "empty/tokenized").exists()
+    restored = 10 - len(later)
+    assert restored in (4, 7) and later == batches[restored:]
+    losses = [list(values(each, "learning/loss").values()) for each in (own, metrics)]
+    assert losses[0] == pytest.approx(losses[1][restored:], rel=1e-4)
+    data.assert_built_only_from_the_present_wave(path, out, 4, restored, steps=10)
 
 
 def test_the_manuals_command_trains_and_evaluates(tmp_path, cache_folder):
