@@ -21,7 +21,7 @@ from hostglobal.data.sources.source import Source, applied
 from hostglobal.data.step import Division, Step
 from hostglobal.io.storage.files import File, ListedPath
 from hostglobal.io.storage.listing import find, local_matches
-from hostglobal.loader.rolling.source import Rolling, check_one_format
+from hostglobal.loader.rolling.source import Rolling, check_one_format, one_of_each_pair
 
 DEFAULT_SIDE = "train"  # which a split takes for a loader that has no name
 
@@ -165,7 +165,7 @@ class Node:
         # Only the format knows which of a folder's files are its own.
         paths = self.paths()
         with self.document.advising(self.keys, self.values):
-            files = self.files() if self.can_list_files else find(paths)
+            files = self.files() if self.can_list_files else one_of_each_pair(find(paths))
             if isinstance(self.values["paths"] or self.values["path"], str):
                 check_one_format(files)
             listed = [ListedPath.of(file) for file in files]

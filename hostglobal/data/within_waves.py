@@ -17,7 +17,7 @@ import contextlib
 import contextvars
 import dataclasses
 import logging
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NoReturn
 
 import numpy as np
@@ -100,6 +100,19 @@ def sides_of(step: Division, dataset: Dataset) -> dict[str, Dataset]:
         name: apply_step(dataclasses.replace(step, take=name), dataset)
         for name in step.side_names or ()
     }
+
+
+def check_types_are_stated(found: Mapping[str, str], stated: Collection[str]) -> None:
+    """In a wave, refuses the columns of a CSV file whose types were found from its cells.
+
+    The id 2101.00010 may be text in one wave and a float in another, and change sides in a split.
+    """
+    if _is_in_wave.get() and not found.keys() <= set(stated):
+        raise ConfigError(
+            "inside a Rolling, csv must be given the type of each column that it reads, since each "
+            f"wave would decide them from its own cells. These files have types={dict(found)}. "
+            'Pass that, with "str" for any id; and give the same to any other source of these files.'
+        )
 
 
 def _check_treats_files_alone(step: Step) -> None:

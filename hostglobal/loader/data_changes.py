@@ -103,7 +103,8 @@ class DataChanges:
             for key in plain_keys:
                 then, now = changed[key]
                 subject = of_part(part.name, WORDS[key])
-                self.sentences.append(f"the {subject} was {then!r} and is now {now!r}")
+                then, now = ("unknown" if value is None else repr(value) for value in (then, now))
+                self.sentences.append(f"the {subject} was {then} and is now {now}")
         elif "selection" in changed:
             self.sentences.append(f"the {samples} are others, as its wrapper picks")
         else:

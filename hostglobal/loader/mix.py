@@ -166,7 +166,8 @@ class MixOptions:
             if self.is_bare and self.epochs is not None:
                 raise ConfigError(
                     f"epochs is {self.epochs}, but a Rolling has no length until all its waves are "
-                    "built. Pass epochs=None, and count the steps."
+                    "built. Pass epochs=None, and count the steps; or to evaluate, read the files "
+                    "without a Rolling."
                 )
             lacks_one = f'needs the length of part "{name}", which is a Rolling and has none.'
             if self.temperature is not None:
@@ -414,7 +415,8 @@ def with_epochs(source: Any, epochs: int | None) -> tuple[Any, int | None]:
     if options.rolling_names:
         raise ConfigError(
             f'epochs is {epochs}, but part "{options.rolling_names[0]}" is a Rolling, which has no '
-            "length until all its waves are built. Pass epochs=None, and count the steps."
+            "length until all its waves are built. Pass epochs=None, and count the steps; or to "
+            "evaluate, read the files without a Rolling."
         )
     max_epochs = {name: min(options.max_epochs.get(name, most), most) for name in options.sources}
     return _changed(source, max_epochs=max_epochs), None

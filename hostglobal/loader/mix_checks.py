@@ -47,13 +47,18 @@ def _check_documents_differ(parts: Sequence[Part]) -> None:
             continue
         first = first_with_digest.setdefault(digest, part)
         if first is not part:
-            raise ConfigError(
-                f"{name_part(first.name)} and {name_part(part.name)} pack the same documents. Each "
-                "part has its own order, so one would repeat what the other has given, however few "
-                "epochs each has had. Give each its own documents, as in documents.split("
-                '{"short": 0.9, "long": 0.1}, by=None), and pack those; or to repeat them, pass '
-                f'allow="{REPEATED_DOCUMENTS}" to the loader.'
-            )
+            split = 'documents.split({"short": 0.9, "long": 0.1}, by=None)'
+            raise repeated_documents(first, part, split)
+
+
+def repeated_documents(one: Part, other: Part, split: str) -> ConfigError:
+    """The error for two parts with the same documents. `split` shows how to divide them."""
+    return ConfigError(
+        f"{name_part(one.name)} and {name_part(other.name)} pack the same documents. Each part has "
+        "its own order, so one would repeat what the other has given, however few epochs each has "
+        f"had. Give each its own documents, as in {split}, and pack those; or to repeat them, pass "
+        f'allow="{REPEATED_DOCUMENTS}" to the loader.'
+    )
 
 
 class _Drift(NamedTuple):

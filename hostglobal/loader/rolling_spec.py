@@ -14,10 +14,11 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from hostglobal.loader.mix import Size
-from hostglobal.loader.mix_checks import check_parts
+from hostglobal.loader.mix_checks import REPEATED_DOCUMENTS, check_parts
 from hostglobal.loader.parts import Part, shuffle_key
 from hostglobal.loader.resumption import AT_THE_START, Resumption
 from hostglobal.loader.rolling.building import Wait, WaitOptions
+from hostglobal.loader.rolling.repeats import check_documents_differ
 from hostglobal.loader.rolling.timeline import History, Timeline
 from hostglobal.loader.rolling.waves import INDICES_PER_WAVE, Wave, Waves
 from hostglobal.loader.spec import Figures, StreamSpec
@@ -150,6 +151,10 @@ class RollingSpec(StreamSpec):
         """
         stand_in = copy.copy(self)
         stand_in.parts = self.parts_with(self.open_present_waves(position))
+        if REPEATED_DOCUMENTS not in self.allowed:
+            check_documents_differ(
+                [part for part in self.parts if part.name in self.mix.first_read]
+            )
         stand_in.resumption = AT_THE_START
         stand_in.timelines = {}
         stand_in.stages, stand_in.total, stand_in.order = stand_in._layout_for(

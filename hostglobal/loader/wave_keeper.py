@@ -19,11 +19,13 @@ from hostglobal.base.errors import printable, summarise
 from hostglobal.base.progress import Watcher
 from hostglobal.loader.rolling.building import Build, NoLongerWantedError, Wait
 from hostglobal.loader.rolling.timeline import Timeline, Visit
-from hostglobal.loader.rolling.waves import Wave
+from hostglobal.loader.rolling.waves import Facts, Wave
 from hostglobal.loader.rolling_spec import RollingSpec
 from hostglobal.stream.feed import WaveWait
 
 logger = logging.getLogger("hostglobal")
+
+_TOLERATED_DIFFERENCE = 0.1
 
 
 class WaveNews(NamedTuple):
@@ -121,6 +123,8 @@ class WaveKeeper:
         timeline.waves.release()
         self._latest_visits[part] = visit
         self._latest_builds[part] = build
+        if self.spec.mix.unit != "examples":
+            _warn_of_other_lengths(build.name, facts, timeline)
 
         # Where the wave lies matters too, since a host may have only the lengths of earlier ones.
         if not self._compares_samples:
@@ -162,6 +166,23 @@ class WaveKeeper:
                 build.future.add_done_callback(log)
 
 
+def _warn_of_other_lengths(name: str, facts: Facts, timeline: Timeline) -> None:
+    """Says if a wave's examples are unlike those by which a mix weighs its part's tokens."""
+    assumed = timeline.known_mean_tokens()
+    if not assumed or not facts.tokens:
+        return
+    mean = facts.tokens / facts.length
+    if abs(mean / assumed - 1) > _TOLERATED_DIFFERENCE:
+        logger.warning(
+            "%s has %.1f tokens to an example, but the mix counts on the first wave's %.1f. So the "
+            "part now gives %.2f times its share. Pack it, or give each wave more files.",
+            printable(name),
+            mean,
+            assumed,
+            mean / assumed,
+        )
+
+
 def _log_any_failure(timeline: Timeline, name: str, watcher: Watcher, built: Future[Wave]) -> None:
     """Says at once that a wave has failed, which may be hours before the run comes to it."""
     if watcher.is_abandoned or built.cancelled():
@@ -171,7 +192,7 @@ def _log_any_failure(timeline: Timeline, name: str, watcher: Watcher, built: Fut
     except BaseException as error:
         logger.error(
             "%s has failed. It is tried again when the run comes to it, and the run ends there if "
-            "it still fails. %s",
+            "it still fails. If you replace a file, restart from a checkpoint. %s",
             printable(name),
             printable(summarise(error).replace("\n", " ")),
         )

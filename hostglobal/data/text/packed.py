@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from hostglobal.base.digest import digest_of
-from hostglobal.base.errors import NothingUsableError, SourceError, printable
+from hostglobal.base.errors import NothingUsableError, printable
 from hostglobal.data.dataset import BlockLayout, Origin, Schema, Shard, Storage
 from hostglobal.data.examples.containers import Columns, Unstacked
 from hostglobal.data.examples.digests import sampled_indices
@@ -271,6 +271,13 @@ class PackedDataset(View):
             },
         )
 
+    def keys_of_documents(self) -> Iterator[Any]:
+        """Yields JSON for each shard of documents that has a key, however they are packed."""
+        for shard in self.sources[0].filled_shards:
+            key = shard.derived_key(self._documents.column, reads_named_columns=True)
+            if key is not None:
+                yield key
+
     def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Columns:
         if not len(indices):
             raise IndexError("a Pack cannot read an empty batch.")
@@ -321,7 +328,7 @@ class PackedDataset(View):
             advice = (
                 "If the targets are lost to too_long, raise seq_len. Otherwise mend that column"
             )
-        raise SourceError(
+        raise NothingUsableError(
             f"there is nothing to train on: {self._documents.mask or LOSS_MASK!r} leaves no target "
             f"in the rows of {self.summary['documents']:,} documents. {advice}, or pass "
             f"{OR_NO_MASK}"

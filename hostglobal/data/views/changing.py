@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from hostglobal.base.progress import show_sign_of_life
 from hostglobal.data.dataset import Dataset
 from hostglobal.data.examples.combining import Make, StableMake, as_deferred, set_failed_row
 from hostglobal.data.examples.containers import Deferred, Examples, one_by_one
@@ -41,6 +42,7 @@ class _ChangedShard(ViewShard["Changed"]):
         # The function may need any column, whichever of its results are wanted.
         function = self.dataset.function
         for number, example in enumerate(self.source.stream()):
+            show_sign_of_life()
             try:
                 yield copy_example(_checked(function(example)))
             except Exception as error:

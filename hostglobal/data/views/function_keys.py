@@ -73,9 +73,9 @@ def variables_of(function: Any) -> dict[str, int]:
     inner = _innermost(function)
     if not inspect.isfunction(inner):
         return {}
-    steps = _steps_of(inner.__code__)
+    steps = steps_of(inner.__code__)
     assigned = {step.argval for step in steps if step.opname in ("STORE_GLOBAL", "STORE_DEREF")}
-    values = _closure_of(inner) | _globals_of(inner)
+    values = closure_of(inner) | globals_of(inner)
     return {name: id(value) for name, value in values.items() if name not in assigned}
 
 
@@ -198,7 +198,7 @@ class _Digester:
             text = _text_of(value.__code__)
             parts = {"its defaults": (value.__defaults__, value.__kwdefaults__)}
             # A library's decorator may close over the user's function.
-            parts |= _closure_of(value) if is_library else self._values_used(value)
+            parts |= closure_of(value) if is_library else self._values_used(value)
 
         undigested_before = set(self.undigested)
         digests = {name: self.digest(part, name) for name, part in sorted(parts.items())}
@@ -223,7 +223,7 @@ class _Digester:
     def _values_used(self, function: Any) -> dict[str, Any]:
         """What a function of the user's own names, beyond its arguments."""
         codes = list(_codes_in(function.__code__))
-        values = _closure_of(function) | _globals_of(function)
+        values = closure_of(function) | globals_of(function)
         for code in codes:
             values |= self._own_modules_imported(function, code)
 
@@ -234,7 +234,7 @@ class _Digester:
                     values[f"{variable}.{name}"] = vars(module)[name]
                     self._digested_attributes.add((module.__name__, name))
 
-        steps = _steps_of(function.__code__)
+        steps = steps_of(function.__code__)
         read = {step.argval for step in steps if step.opname in _ATTRIBUTE_READS}
         if "getattr" in names:
             constants = [constant for code in codes for constant in code.co_consts]
@@ -278,7 +278,8 @@ def _file_of(module: types.ModuleType | None) -> str | None:
     return None if module is None else vars(module).get("__file__")
 
 
-def _closure_of(function: Any) -> dict[str, Any]:
+def closure_of(function: Any) -> dict[str, Any]:
+    """The variables of enclosing functions that a function uses."""
     values = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
         with contextlib.suppress(ValueError):  # it is not set yet
@@ -286,14 +287,15 @@ def _closure_of(function: Any) -> dict[str, Any]:
     return values
 
 
-def _globals_of(function: Any) -> dict[str, Any]:
+def globals_of(function: Any) -> dict[str, Any]:
     """The global variables that a function reads."""
-    steps = _steps_of(function.__code__)
+    steps = steps_of(function.__code__)
     names = {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}
     return {name: function.__globals__[name] for name in names & function.__globals__.keys()}
 
 
-def _steps_of(code: types.CodeType) -> list[dis.Instruction]:
+def steps_of(code: types.CodeType) -> list[dis.Instruction]:
+    """The instructions of some code, and of all that is defined within it."""
     return [step for inner in _codes_in(code) for step in dis.get_instructions(inner)]
 
 

@@ -13,7 +13,9 @@ which is why a restore builds only one wave.
     source.py     `Rolling`, and its listing: which files make each wave
     waves.py      `Waves`, the dataset that a loader reads, which builds each wave at need
     building.py   a build in the background, and how to wait for one
+    freezing.py   keeps the user's function as it was when it was passed
     likeness.py   whether the rows of two waves are of one kind
+    repeats.py    whether another part of the mix packs the same documents
     timeline.py   from a count to an epoch, a wave and an index, as above
 
 Two modules of the loader go with these. wave_keeper.py has a running stream hold its present waves

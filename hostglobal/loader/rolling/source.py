@@ -16,8 +16,10 @@ from hostglobal.base import arguments, settings
 from hostglobal.base.digest import digest_of
 from hostglobal.base.errors import ConfigError, SourceError
 from hostglobal.base.permutations import derive_key, permute
+from hostglobal.data.formats.arrow.ipc import refuse_caches_beside_data
 from hostglobal.io.storage.files import File, ListedPath, Paths
-from hostglobal.io.storage.listing import COMPRESSED, find
+from hostglobal.io.storage.listing import COMPRESSED, each_of, find
+from hostglobal.loader.rolling.freezing import frozen
 
 MOST_WAVES = 1 << 20
 
@@ -38,8 +40,8 @@ class Rolling:
     Args:
       paths: A glob, a range, or a list of files; local, or URLs.
       function: Takes a list of one wave's paths, and returns a source. It must give `special`,
-        `bad` and a fit's `too_long` to the steps that have them. It cannot slice, `select`, or
-        split by position.
+        `bad`, a fit's `too_long` and a CSV file's `types` to the steps that have them. It cannot
+        slice, `select`, or split by position. A loop's variable keeps its present value in it.
       files: The most files in a wave. Examples are shuffled only within a wave, so more files mix
         better, and fewer start sooner.
       seed: It decides which files make each wave.
@@ -65,16 +67,31 @@ class Rolling:
                 "the function itself, and not what it returns."
             )
 
-        listed = find(paths)
-        if isinstance(paths, str | os.PathLike):
+        listed = one_of_each_pair(find(paths))
+        # No wave has all the files, so what a format would refuse about them is refused here.
+        refuse_caches_beside_data([file.name for file in listed if file.name.endswith(".arrow")])
+        if not _names_each_of(listed, paths):
             check_one_format(listed)
         self._listing = WaveListing(listed, files, seed)
-        self._function = function
+        self._function = frozen(function)
         self._cache = settings.cache()  # for every wave, even if another is configured meanwhile
 
     def __repr__(self) -> str:
         listing = self._listing
         return f"Rolling({len(listing.files):,} files in {listing.wave_count:,} waves)"
+
+
+def one_of_each_pair(files: Sequence[File]) -> list[File]:
+    """Leaves out each of Megatron's indexes whose `.bin` is there, since either stands for both."""
+    indexes = {
+        file.name.removesuffix("bin") + "idx" for file in files if file.name.endswith(".bin")
+    }
+    return [file for file in files if file.name not in indexes]
+
+
+def _names_each_of(files: Sequence[File], paths: Paths) -> bool:
+    """Whether `paths` is a list that names these files one by one, and so means each of them."""
+    return not isinstance(paths, str | os.PathLike) and len(each_of(paths)) >= len(files)
 
 
 def check_one_format(files: Sequence[File]) -> None:
@@ -89,7 +106,7 @@ def check_one_format(files: Sequence[File]) -> None:
         one, other, *_ = first_of_format.values()
         raise SourceError(
             f"paths has files of different formats, such as {one.name} and {other.name}. Name the "
-            "data alone, with a glob such as *.parquet. If you mean them all, give a list."
+            "data alone, with a glob such as *.parquet. If you mean them all, list each."
         )
 
 

@@ -8,6 +8,8 @@ A wave is built when it is first asked for, by calling the user's function. It s
 somebody holds its `Build`. One that is opened again is built again, which on a warm cache is quick.
 """
 
+import contextlib
+import copy
 import dataclasses
 import functools
 import logging
@@ -23,11 +25,13 @@ from hostglobal.base.errors import ConfigError, SourceError
 from hostglobal.base.grouping import rows_by_value
 from hostglobal.base.permutations import LONGEST
 from hostglobal.data.dataset import Dataset, Origin, Schema, Storage
+from hostglobal.data.examples.columns import NoColumnError
 from hostglobal.data.examples.combining import Gatherer
 from hostglobal.data.examples.containers import Columns, Deferred
 from hostglobal.data.identity import Identity
 from hostglobal.data.sources.adapters import as_dataset
 from hostglobal.data.within_waves import Nothing, making_a_wave
+from hostglobal.io.storage.files import File, ListedPath
 from hostglobal.loader.rolling import likeness
 from hostglobal.loader.rolling.building import Build, Wait, WaitOptions
 from hostglobal.loader.rolling.source import MOST_WAVES, Rolling
@@ -35,6 +39,10 @@ from hostglobal.loader.rolling.source import MOST_WAVES, Rolling
 logger = logging.getLogger("hostglobal")
 
 INDICES_PER_WAVE = LONGEST // MOST_WAVES
+_ON_MISSING_KEYS = (
+    "A wave has only the keys that its own files have. If some files lack this one, leave it out "
+    "of columns=, and begin with a map that gives it, by example.get(...)."
+)
 
 # Makes a wave's dataset ready for its loader, and gives the examples in each of its blocks.
 MakeReady = Callable[[Dataset], tuple[Dataset, np.ndarray | None]]
@@ -148,16 +156,38 @@ class Waves(Dataset):
 
     # Building one, on a thread of its own.
 
+    def source_of_one(self, file: File) -> Dataset:
+        """What the function makes of one file. It is waited for as a wave is, but is no wave."""
+
+        def make() -> Dataset:
+            with self._building(f"a source of {file.name} alone"):
+                return self._call_function([ListedPath.of(copy.copy(file))])
+
+        return Wait(self.wait_options).result_of(Build(f"a source of {file.name}", make))
+
     def _build(self, number: int) -> Wave:
-        try:
-            with settings.using_cache(self._rolling._cache):
-                wave = self._make_wave(number)
-        except Exception as error:
-            error.add_note(f"(while building {self._describe_files(number)})")
-            vars(error)["is_from_a_wave"] = True
-            raise
+        with self._building(self._describe_files(number)):
+            wave = self._make_wave(number)
         self.facts[number] = wave.facts
         return wave
+
+    @contextlib.contextmanager
+    def _building(self, what: str) -> Iterator[None]:
+        """Puts the `Rolling`'s cache in force, and has any error say where it comes from."""
+        try:
+            with settings.using_cache(self._rolling._cache):
+                yield
+        except Exception as error:
+            error.add_note(f"(while building {what})")
+            if isinstance(error, NoColumnError | KeyError):
+                error.add_note(_ON_MISSING_KEYS)
+            vars(error)["is_from_a_wave"] = True
+            raise
+
+    def _call_function(self, paths: list[str]) -> Dataset:
+        with making_a_wave():
+            source = self._rolling._function(paths)
+        return as_dataset(source, "the result of a Rolling's function", repeats=True)
 
     def _describe_files(self, number: int) -> str:
         first, *others = self.listing.files_of(number)
@@ -165,9 +195,7 @@ class Waves(Dataset):
         return f"{self.name_of(number)}, from {files}"
 
     def _make_wave(self, number: int) -> Wave:
-        with making_a_wave():
-            source = self._rolling._function(self.listing.paths_of(number))
-        dataset = as_dataset(source, "the result of a Rolling's function", repeats=True)
+        dataset = self._call_function(self.listing.paths_of(number))
         if dataset.is_endless or len(dataset) > INDICES_PER_WAVE:
             raise SourceError(
                 "the function of a Rolling gave an endless source, so no other wave would ever be "
@@ -225,8 +253,8 @@ class Waves(Dataset):
             raise SourceError(
                 f"the examples of wave {number} are unlike those of wave {first_number}: the "
                 f"{what} is {in_this!s:.200}, and was {in_first!s:.200}. Have the function give "
-                "the same from any of the files: name the columns to read, map them to one type, "
-                "or give Pack its mask and method."
+                "the same from any of the files: name the columns to read, map each example to the "
+                "same keys and types, or give Pack its mask and method."
             )
 
     # As a dataset.

@@ -154,10 +154,10 @@ def test_a_wave_that_makes_no_progress_times_out(folder, prefetch):
 
 
 def test_a_failure_is_logged_at_once_and_tried_again_at_need(folder, caplog):
-    is_down = True
+    is_back = threading.Event()
 
     def function(files):
-        if is_down and is_wave(files, 1):
+        if not is_back.is_set() and is_wave(files, 1):
             raise hg.SourceError("the store is down.")
         return good_rows(files)
 
@@ -167,7 +167,7 @@ def test_a_failure_is_logged_at_once_and_tried_again_at_need(folder, caplog):
         (record,) = caplog.records
         assert record.levelno == logging.ERROR
         assert "wave 1 has failed" in record.message and "the store is down" in record.message
-        is_down = False
+        is_back.set()
         assert rows + take(loader, 3) == rows_in(0, 1)
 
 
@@ -408,6 +408,8 @@ def test_a_stray_file_is_refused_at_once_unless_it_is_listed(folder):
     with pytest.raises(hg.SourceError, match=r"different formats.*README\.md"):
         hg.Rolling(f"{folder}/*", good_rows)
     assert repr(hg.Rolling(folder, good_rows, files=2)) == "Rolling(5 files in 3 waves)"
+    with pytest.raises(hg.SourceError, match="different formats"):
+        hg.Rolling([f"{folder}/*"], good_rows)
     assert "6 files" in repr(hg.Rolling(list(folder.iterdir()), good_rows))
 
 
@@ -510,7 +512,7 @@ def test_a_source_may_become_a_rolling_and_cease_to_be_one(folder):
         plain_state = loader.get_state()
     rolling = hg.Rolling(folder, without(), files=1)
     assert going_on(rolling, plain_state, "length was 32") == rows_in(0, 1, 2, 3, 0)
-    rows = going_on(plain, state_after(folder, 3), "length was None")
+    rows = going_on(plain, state_after(folder, 3), "length was unknown")
     assert rows[:32] == [row["id"] for row in plain]
 
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from hostglobal.base import arguments
 from hostglobal.base.errors import ConfigError, SourceError, suggest
+from hostglobal.data import within_waves
 from hostglobal.data.dataset import Dataset
 from hostglobal.data.formats.arrow import csv_quotes, csv_types, released_csv
 from hostglobal.data.formats.arrow.by_block import BlockDataset
@@ -294,6 +295,13 @@ class CsvFormat(PieceFormat):
 
         seen_by_file = [self._seen_in(file, facts) for file, facts in filled]
         types = csv_types.settle(seen_by_file, self._stated_types)
+        within_waves.check_types_are_stated(
+            {
+                name: settled.removesuffix(csv_types.DECIMAL_COMMAS)
+                for name, settled in types.items()
+            },
+            self._stated_types,
+        )
         self.columns = list(types)
         self.settled_types = types
 

@@ -90,7 +90,7 @@ def files_of(paths: Paths) -> list[File]:
             listed = _listed_in_state(file, by_path)
             elsewhere = [path for path in by_path if os.path.dirname(path) != folder]
             by_path = {path: by_path[path] for path in [*elsewhere, *listed]}
-    _refuse_caches_beside_data(list(by_path))
+    refuse_caches_beside_data(list(by_path))
     return list(by_path.values())
 
 
@@ -107,7 +107,7 @@ def _listed_in_state(state: File, by_path: dict[str, File]) -> list[str]:
         ) from None
 
 
-def _refuse_caches_beside_data(paths: Sequence[str]) -> None:
+def refuse_caches_beside_data(paths: Sequence[str]) -> None:
     """Refuses what a map left together with the files that it was made from. Alone, it is read."""
     caches = {path for path in paths if _CACHE_OF_A_MAP.fullmatch(os.path.basename(path))}
     cache_by_folder = {os.path.dirname(path): path for path in sorted(caches)}

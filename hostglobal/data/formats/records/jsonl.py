@@ -14,6 +14,7 @@ from typing import Any, BinaryIO
 from hostglobal.base import arguments
 from hostglobal.base.errors import ConfigError, SourceError, suggest
 from hostglobal.data.dataset import Dataset
+from hostglobal.data.examples.columns import NoColumnError
 from hostglobal.data.formats.json_parser import parse_json
 from hostglobal.data.formats.records import json_numbers, json_tables, json_tape
 from hostglobal.data.formats.records.by_record import (
@@ -137,7 +138,7 @@ class JsonFormat(RecordFormat):
 
         for name in self._wanted or ():
             if name not in keys:
-                raise SourceError(
+                raise NoColumnError(
                     f"no record of {self.files[0].name}, or of the other files, has the key "
                     f"{name!r}. {suggest(name, keys)}"
                 )

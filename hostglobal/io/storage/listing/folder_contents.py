@@ -34,7 +34,7 @@ def data_files(folder: str, names: Collection[str], format_pattern: str) -> list
       names: Those of all its files, from the folder on.
       format_pattern: A regular expression that is found in the paths of that format's files.
     """
-    if "parquet" in format_pattern:
+    if not format_pattern or "parquet" in format_pattern:
         _refuse_delta_table(folder, names)
 
     format_regex = re.compile(format_pattern, re.IGNORECASE)
