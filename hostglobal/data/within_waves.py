@@ -111,7 +111,7 @@ def check_types_are_stated(found: Mapping[str, str], stated: Collection[str]) ->
         raise ConfigError(
             "inside a Rolling, csv must be given the type of each column that it reads, since each "
             f"wave would decide them from its own cells. These files have types={dict(found)}. "
-            'Pass that, with "str" for any id; and give the same to any other source of these files.'
+            'Pass that, with "str" for any id; and give the same to other sources of these files.'
         )
 
 
