@@ -25,6 +25,7 @@ from benchmarks import (
     overlap,
     preparing,
     scale,
+    starting,
     text,
     tokenizing,
     transforms,
@@ -51,6 +52,7 @@ GROUPS = {
 ON_ONE_HOST = {
     "tokenizing": tokenizing.run,
     "preparing": preparing.run,
+    "starting": starting.run,
     "text": text.run,
     "chats": chats.run,
     "views": views.run,
