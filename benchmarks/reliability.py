@@ -9,11 +9,12 @@ import jax
 
 from benchmarks import deaths, endurance
 from tests import campaign
-from tests.campaign import interruptions
+from tests.campaign import interruptions, killed_builds
 
 PARTS = {
     "campaign": campaign.run,
     "interruptions": interruptions.run,
+    "killed_builds": killed_builds.run,
     "deaths": deaths.run,
     "soak": endurance.soak,
     "churn": endurance.churn,

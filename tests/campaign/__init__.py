@@ -2,10 +2,12 @@
 
 Every batch is held against numpy on the whole data, on each device and through a jitted collective.
 
-Four modules each make one sort of run: iterators, loaders, ragged and views. Each has `FAULTS`, its
-kinds of fault with the errors that they must cause, and `run(trial, kind)`, which returns an
-*outcome*: `AS_EXPECTED`, or text that says what went wrong. trial.py has what they share.
-interruptions.py is a campaign of its own, on `Results`.
+Five modules each make one sort of run: iterators, loaders, ragged, views and waves. Each has
+`FAULTS`, its kinds of fault with the errors that they must cause, and `run(trial, kind)`, which
+returns an *outcome*: `AS_EXPECTED`, or text that says what went wrong. They share trial.py.
+
+Two campaigns of their own kill hosts: interruptions.py while they write `Results`, and
+killed_builds.py while they build a wave.
 
 The report lists the seed of every run that fails. To repeat one, from the repository's root:
 
@@ -15,17 +17,18 @@ A seed fixes everything but the timing, so a race may take many runs to show aga
 """
 
 import collections
+import itertools
 import logging
 import os
 import tempfile
 from pathlib import Path
 
 import hostglobal as hg
-from tests.campaign import iterators, loaders, ragged, views
+from tests.campaign import iterators, loaders, ragged, views, waves
 from tests.campaign.trial import AS_EXPECTED, HOSTS, Trial, worst_of
 
 # The first fault of each faulty run goes round this list.
-MODULES = (iterators, loaders, ragged, views)
+MODULES = (iterators, loaders, ragged, views, waves)
 KINDS = [(module, kind) for module in MODULES for kind in module.FAULTS]
 
 
@@ -56,10 +59,14 @@ def judge(outcomes_by_host, endings_by_host):
     return worst
 
 
-def run(runs=2000, first_seed=0, run_hosts=hg.testing.run_hosts):
-    """`runs` of each sort. A hang inside a collective would end it with `run_hosts`'s timeout."""
-    plans = [(first_seed + i, i < runs) for i in range(2 * runs)]
-    return run_plans(plans, 240 + 2 * runs, run_hosts)
+def run(runs=2000, first_seed=0, run_hosts=hg.testing.run_hosts, modules=MODULES):
+    """`runs` with a fault and as many without, from the seeds that belong to `modules`.
+
+    A hang inside a collective would end it with `run_hosts`'s timeout.
+    """
+    seeds = (seed for seed in itertools.count(first_seed) if KINDS[seed % len(KINDS)][0] in modules)
+    plans = [(next(seeds), number < runs) for number in range(2 * runs)]
+    return run_plans(plans, 240 + 10 * runs, run_hosts)
 
 
 def run_plans(plans, timeout, run_hosts=hg.testing.run_hosts):

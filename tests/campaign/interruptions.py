@@ -116,12 +116,12 @@ def on_host(host, hosts, port, folder, seed, stop):
 
 
 @functools.cache
-def _starter():
+def starter():
     """Hosts are forked from a process that has imported JAX, and so start in a moment."""
     context = multiprocessing.get_context("forkserver")
     # `import hostglobal` is lazy, so the modules that a host needs are named.
     ours = ["hostglobal.testing.worker", "hostglobal.sources", "hostglobal.loader.results.results"]
-    context.set_forkserver_preload([*ours, "psutil", "pyarrow.parquet"])
+    context.set_forkserver_preload([*ours, "psutil", "pyarrow.parquet", "tests.campaign"])
     return context
 
 
@@ -142,7 +142,7 @@ def begin_life(folder, rng, lives, *, is_stopped):
     life = []
     for host in range(hosts):
         args = (host, hosts, port, folder, seed, stop if host == victim else None)
-        life.append(_starter().Process(target=on_host, args=args))
+        life.append(starter().Process(target=on_host, args=args))
     lives.append(life)
     for process in life:
         process.start()
@@ -167,7 +167,7 @@ def _has_stopped(life):
     return None not in codes or -signal.SIGKILL in codes or any(map(_is_frozen, life))
 
 
-def _wait(condition):
+def wait_until(condition):
     deadline = time.monotonic() + 120
     while not condition():
         assert time.monotonic() < deadline, "a hang"
@@ -195,7 +195,7 @@ def _thaw_during(life, earlier_lives, folder, commits):
     if not frozen:
         return
     wanted = _commit_count(folder) + commits
-    _wait(lambda: _has_stopped(life) or _commit_count(folder) >= wanted)
+    wait_until(lambda: _has_stopped(life) or _commit_count(folder) >= wanted)
     for process in frozen:
         os.kill(process.pid, signal.SIGCONT)
 
@@ -211,13 +211,13 @@ def one_run(seed, folder):
             is_stopped = number < stopped_lives
             life = begin_life(folder, rng, lives, is_stopped=is_stopped)
             _thaw_during(life, lives[:-1], folder, commits=rng.randrange(4))
-            _wait(functools.partial(_has_stopped, life))
+            wait_until(functools.partial(_has_stopped, life))
             rows_in(folder)  # there is no repeat at any time
             if not is_stopped and _exit_codes(life) == {0}:
                 break
         for life in lives:
             if -signal.SIGKILL not in _exit_codes(life):
-                _wait(functools.partial(_has_stopped, life))
+                wait_until(functools.partial(_has_stopped, life))
                 assert _exit_codes(life) <= {0, SUPERSEDED}, "an error"
     finally:
         for process in itertools.chain(*lives):
