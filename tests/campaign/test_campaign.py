@@ -10,10 +10,14 @@ from tests.helpers import ROOT
 
 @pytest.mark.program
 def test_a_slice_of_the_fault_campaign(run_hosts):
-    runs = len(campaign.KINDS)  # so each kind of fault once
-    report = campaign.run(runs, run_hosts=run_hosts)
+    kinds = len(campaign.KINDS)
+    # Runs with waves come last, and are slow. Their faults follow healthy phases anyway.
+    healthy_runs = kinds - len(campaign.waves.FAULTS) + 2
+    plans = [(seed, seed < kinds) for seed in range(kinds + healthy_runs)]
+    report = campaign.run_plans(plans, timeout=600, run_hosts=run_hosts)
     assert report["failures"] == []
-    assert report["faulty"] == report["healthy"] == {"as expected": runs}
+    assert report["faulty"] == {"as expected": kinds}
+    assert report["healthy"] == {"as expected": healthy_runs}
 
 
 @pytest.mark.program
