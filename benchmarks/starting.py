@@ -135,6 +135,7 @@ def after_imports(reports, event):
 def race(work, corpus, paths, contenders, rounds, *, target, **job):
     """The time to the first batch, or to some `tokens`, with each contender at its best setting."""
     event = "tokens" if "tokens" in job else "first batch"
+    tries = 1 if "tokens" in job else 3  # of each setting. A short time is a noisy one
     launchers = {}
     figures = []
     for name, contender in contenders.items():
@@ -145,7 +146,9 @@ def race(work, corpus, paths, contenders, rounds, *, target, **job):
         best = 0
         if len(choices) > 1:
             # Imports are left out of the choice, since they differ between settings mostly by luck.
-            seconds = [after_imports([choice()], event)[0] for choice in choices]
+            seconds = [
+                after_imports([choice() for _ in range(tries)], event).min() for choice in choices
+            ]
             best = np.argmin(seconds)
             tried = [f"{setting} {s:.2f} s" for setting, s in zip(contender.settings, seconds)]
             figures.append(f"{work}, {name}: {contender.settings[best]}, of {'; '.join(tried)}")
@@ -236,13 +239,12 @@ def run(rounds, folder):
     for contender in (OURS["its best"], *PEERS.values()):
         launch(corpus, paths, contender, contender.settings[0])  # brings its code into memory
 
-    many = min(rounds, 5)
     few = min(rounds, 3)
     with_old = {**OURS, "files=1 on tokenizers 0.23": OURS_ON_OLD_TOKENIZERS, **PEERS}
     parts = [
-        race("the first batch", corpus, paths, OURS | PEERS, many, target=1),
+        race("the first batch", corpus, paths, OURS | PEERS, rounds, target=1),
         race("10 million tokens", corpus, paths, with_old, few, target=5, tokens=TOKENS),
-        on_ten_times_the_files(corpus, paths, few),
+        on_ten_times_the_files(corpus, paths, min(rounds, 7)),
         on_large_files(corpus, few),
     ]
     results = [result for part_results, _ in parts for result in part_results]
