@@ -210,7 +210,8 @@ def _build_waves(loader: Section, stream: RollingSpec, steps: int | None) -> Non
         stream.waves_before(steps)
         return
 
-    for waves in stream.all_waves:
+    for timeline in stream.timelines.values():
+        waves = timeline.waves
         for number in range(waves.listing.wave_count):
             if number not in waves.facts:
                 with contextlib.suppress(CheckFailedError):

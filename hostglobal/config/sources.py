@@ -177,7 +177,7 @@ class MixSource(WithSteps):
     """For each of the sources, or those by position. They are equal by default."""
     temperature: Annotated[_AboveZero | None, Null] = None
     """In place of weights, weighs each part by its size to the power 1 / temperature."""
-    unit: Annotated[Literal["examples", "tokens"], Lower] = default_of(Mix, "unit")
+    unit: Annotated[Literal["examples", "tokens", "targets"], Lower] = default_of(Mix, "unit")
     """What weights and sizes count."""
     max_epochs: Annotated[
         Annotated[_AboveZero | None, Null, Tag("<constant>")]

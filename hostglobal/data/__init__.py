@@ -11,8 +11,9 @@ The core is the modules of this folder. Read them in this order:
     identity.py       the digests that hosts compare, and that states record
     schema.py         the rule by which files that differ get one type for each column
 
-checks.py, trial.py and stored_tokens.py serve the views and text, and within_waves.py has the rules
-that steps follow inside a `Rolling`. The folders, from the bottom up:
+checks.py, trial.py and stored_tokens.py serve the views and text. targets.py counts the tokens that
+have a loss, and within_waves.py has the rules that steps follow inside a `Rolling`. The folders,
+from the bottom up:
 
     examples/, media/   the examples themselves: copying, stacking, and decoding images
     formats/            a `Root` for each format of file

@@ -103,6 +103,19 @@ class BlockLayout:
         return np.asarray(np.cumsum(self.rows) - self.rows)
 
 
+@dataclasses.dataclass(frozen=True)
+class RowLayout:
+    """How a packed row is laid out, so that one of its segments can be turned into padding.
+
+    Attributes:
+      padding: For each column that has a value for each place, that value where there is no token.
+      by_segment: The columns that are lists, with a value for each segment.
+    """
+
+    padding: Mapping[str, Any]
+    by_segment: Sequence[str]
+
+
 Owner = TypeVar("Owner", bound="Dataset", covariant=True)
 
 
@@ -254,6 +267,16 @@ class Dataset(abc.ABC):
     @property
     def token_count(self) -> int | None:
         """Its exact number of tokens, without padding."""
+        return None
+
+    @property
+    def every_token_is_a_target(self) -> bool:
+        """Whether its examples are known to have no mask."""
+        return self.tokens is not None and not self.tokens.has_loss_mask
+
+    @property
+    def row_layout(self) -> RowLayout | None:
+        """That of its examples, if they are rows just as `Pack` gave them."""
         return None
 
     @property

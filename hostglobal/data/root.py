@@ -9,7 +9,7 @@ whose functions could not be sent to workers.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -82,6 +82,11 @@ class Root(Dataset):
             if extent.file == file and 0 <= number < extent.examples:
                 indices.append(start + number)
         return np.array(indices, np.int64)
+
+    def record_counts(self) -> Iterator[tuple[str | None, int]]:
+        """Yields each file that `origins` may name, with a bound on the numbers of its records."""
+        for extent in self.extents:
+            yield extent.file, extent.first_record + extent.examples
 
     def forget_stale_keys(self) -> None:
         """A root's keys have its files' stamps, which are checked whenever a file is read."""

@@ -20,7 +20,7 @@ import numpy as np
 from hostglobal.base.digest import digest_of_json
 from hostglobal.base.grouping import rows_by_value
 from hostglobal.data import checks
-from hostglobal.data.dataset import BlockLayout, Dataset, Lookup, Shard
+from hostglobal.data.dataset import BlockLayout, Dataset, Lookup, RowLayout, Shard
 from hostglobal.data.examples.columns import Column
 from hostglobal.data.examples.combining import Gatherer
 from hostglobal.data.examples.containers import Columns, Deferred
@@ -121,6 +121,15 @@ class Selection(View):
     def lookup(self, names: Sequence[str]) -> Lookup:
         lookups = [source.lookup(names) for source in self.sources]
         return functools.partial(_look_up, self.index_map, lookups)
+
+    @property
+    def every_token_is_a_target(self) -> bool:
+        return all(source.every_token_is_a_target for source in self.sources)
+
+    @functools.cached_property
+    def row_layout(self) -> RowLayout | None:
+        first, *others = (source.row_layout for source in self.sources)
+        return first if all(layout == first for layout in others) else None
 
     @property
     def tokens(self) -> StoredTokens | None:

@@ -23,7 +23,8 @@ How one host reads a step
     feed.py              `LoaderFeed`, which hands those rows to a `Stream` (in stream/). The stream
                          prefetches, agrees with the other hosts, and lifts.
 
-How a run goes on
+How a run is changed, and goes on
+    steering/            `set_weights`, `skip`, `exclude` and `seen`. excluded_rows.py serves it.
     state.py             Writes a state: a position, and a fingerprint of what leads up to it.
                          sampled_leaves.py tells apart sources that have no fingerprint.
     restoring.py         Reads one. It names the modules that help it.

@@ -35,6 +35,7 @@ class DataChanges:
         self._earlier_defaults: set[str] = set()
         self._only_samples_differ = True
         self._has_other_waves = False
+        self.parts: set[str | None] = set()  # the names of those that differ
 
     @property
     def allow_name(self) -> str:
@@ -92,6 +93,7 @@ class DataChanges:
     def _add_part(self, part: Part, changed: Mapping[str, list[Any]]) -> None:
         """Adds the values of a part's description that have `changed`, and words them."""
         self._facts.append([part.name, changed])
+        self.parts.add(part.name)
         self._earlier_defaults.update(part.dataset.identity.earlier_defaults)
         self.alters_turns |= any(key in changed for key in _KEYS_THAT_DECIDE_TURNS)
 

@@ -5,7 +5,8 @@ reads (read_ahead.py). It reads the oldest planned step (read.py), alone or on t
 And it gives each leaf of that batch its own rows. A row that is padding or lost is simply absent,
 and the stream fills it in.
 
-With a `Rolling`, a step's waves are opened before it is planned (wave_keeper.py).
+With a `Rolling`, a step's waves are opened before it is planned (wave_keeper.py). Excluded records
+are taken out of a step just after (excluded_rows.py).
 
 Its cursor is a position. States are written and read by state.py and restoring.py.
 """
@@ -15,16 +16,17 @@ import contextlib
 import functools
 import itertools
 import logging
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
 import numpy as np
 from jax.tree_util import PyTreeDef
 
 from hostglobal.arrays.plan.partitions import row_axes
-from hostglobal.base.errors import SourceError, StateError, printable
+from hostglobal.base.errors import ConfigError, SourceError, StateError, printable
 from hostglobal.base.trees import OnHost
 from hostglobal.loader.alike import check_untransformed
+from hostglobal.loader.excluded_rows import examples_from, without_excluded
 from hostglobal.loader.host_rows import PlannedStep, Share, plan_steps, share_of_rows
 from hostglobal.loader.mix import name_part
 from hostglobal.loader.order.positions import Located
@@ -32,11 +34,11 @@ from hostglobal.loader.parts import share_out_memory
 from hostglobal.loader.read import BatchReader, Read
 from hostglobal.loader.read_ahead import start_reading, steps_ahead
 from hostglobal.loader.restoring import restored
-from hostglobal.loader.resumption import AT_THE_START
 from hostglobal.loader.rolling.building import NoLongerWantedError
 from hostglobal.loader.rolling_spec import RollingSpec
 from hostglobal.loader.spec import StreamSpec
 from hostglobal.loader.state import StreamIdentity
+from hostglobal.loader.steering.steerer import check_can_exclude
 from hostglobal.loader.traffic import TrafficMeter
 from hostglobal.loader.wave_keeper import WaveKeeper, WaveNews
 from hostglobal.loader.workers.parallel import STEPS_AHEAD, ParallelReader
@@ -51,9 +53,17 @@ _GOOD_WITHIN = 100  # examples, beyond those that may be skipped, of which one m
 
 
 class RestoredPlace(Place):
-    """The place in a state, with the stream that the state selects."""
+    """The place in a state, with the stream that the state selects; or the same after a change."""
 
     spec: StreamSpec
+    is_after_a_change = False
+
+    @classmethod
+    def at(cls, spec: StreamSpec, position: int, *, is_after_a_change: bool = False) -> Self:
+        place = cls(position, spec.steps.step_at(position))
+        place.spec = spec
+        place.is_after_a_change = is_after_a_change
+        return place
 
 
 class LoaderFeed:
@@ -63,6 +73,7 @@ class LoaderFeed:
       spec: The stream in force. A restore may replace it.
       parallel: The threads or workers that read, or None if `fetch` does all the work itself.
       start: The place before step 0.
+      reads_only_one_step: Whether the next fetch starts on no later step.
       checks_on_waves: The loader's checks that had to wait for a wave, until they have passed. They
         are given the stream, and the position at which it starts.
     """
@@ -83,7 +94,8 @@ class LoaderFeed:
         self.parallel: ParallelReader | None = None
         self.checks_on_waves: Callable[[RollingSpec, int], None] | None = None
         self._keeper: WaveKeeper | None = None
-        self._reader = reader
+        self.reader = reader
+        self._options = options
         self._identity = identity
         self._rows = rows
         self._lifter = rows.lifter
@@ -99,8 +111,10 @@ class LoaderFeed:
         self.start = self.seek(None)
 
     def seek(self, place: Place | None) -> Place:
+        # After a change, the next may come with the very next step, and undo any reading ahead.
+        self.reads_only_one_step = isinstance(place, RestoredPlace) and place.is_after_a_change
         if place is None:
-            self.spec = self.spec.selecting(AT_THE_START)
+            self.spec = self.spec.rewound()
             place = Place(cursor=0, step=0)
         elif isinstance(place, RestoredPlace):
             self.spec = place.spec
@@ -113,11 +127,19 @@ class LoaderFeed:
         self._has_begun = False
         if isinstance(self.spec, RollingSpec):
             self._keeper = WaveKeeper(
-                self.spec, place.cursor, compares_samples=self._identity.has_samples
+                self.spec,
+                place.cursor,
+                compares_samples=self._identity.has_samples,
+                earlier=self._keeper,
             )
         else:
             self._begin()
         return place
+
+    def stop_waiting(self) -> None:
+        """Ends any wait for a wave, until `seek`."""
+        if self._keeper is not None:
+            self._keeper.stop_waiting()
 
     def release_waves(self) -> None:
         """Ends any wait for a wave, and stops any build, until `seek`. A finalizer may call it."""
@@ -142,6 +164,8 @@ class LoaderFeed:
         self._coming_rests = sorted(coming_rests, reverse=True)  # so that `pop` gives the next
 
         self._later_steps = plan_steps(self.spec, self._rows, start, stop)
+        if self.spec.steering.exclusions.calls:
+            self._later_steps = without_excluded(self.spec, self._later_steps)
         self._ahead: collections.deque[PlannedStep] = collections.deque()
 
         total = self.spec.total
@@ -161,12 +185,13 @@ class LoaderFeed:
             if not self._has_begun:
                 self._begin()
             self._plan_ahead()
+            self.reads_only_one_step = False
             if not self._ahead:
                 return None
             step = self._ahead.popleft()
             news = WaveNews() if self._keeper is None else self._keeper.begin_step()
             if self._must_compare_parts:
-                check_untransformed(self.spec, self._reader, self._start_position, step.where)
+                check_untransformed(self.spec, self.reader, self._start_position, step.where)
                 self._must_compare_parts = False
             self._log_rests(step.stop)
             batch = self._host_batch(step, self._read_step(step), news)
@@ -179,8 +204,10 @@ class LoaderFeed:
     def _host_batch(self, step: PlannedStep, read: Read, news: WaveNews) -> HostBatch:
         """Pads the examples that were read, and gives each leaf its own rows of them."""
         share = step.share
-        real_slots = _real_slots(step)
-        lost = {slot: fate for slot, fate in read.lost.items() if slot < real_slots}
+        read_slots = step.slots_to_read()
+        lost = {
+            int(read_slots[row]): fate for row, fate in read.lost.items() if row < len(read_slots)
+        }
 
         # Padding needs to know which examples the batch has, and the width of their bucket.
         examples = read
@@ -190,7 +217,9 @@ class LoaderFeed:
             located, examples = self._any_good_example(step, read)
             width = None  # it may be of any bucket
         elif lost:
-            located = step.where.select(_kept_slots(real_slots, lost))
+            located = step.where.select(np.flatnonzero(~np.isin(read_slots, list(lost))))
+        elif step.excluded_slots and not len(read_slots):
+            width = None  # and so may the one that stands in for excluded rows
 
         batch = examples.batch
         untyped_leaves = examples.untyped_leaves
@@ -202,9 +231,9 @@ class LoaderFeed:
         leaves, treedef = self._lifter.flatten(batch, copy=False)
 
         # Usually every leaf needs just the rows that were read, and nothing is copied.
-        is_only_for_shapes = real_slots == 0
+        is_only_for_shapes = not len(read_slots)
         if lost or is_only_for_shapes or not share.suits_all_leaves:
-            kept_slots = _kept_slots(real_slots, lost)
+            kept_slots = np.setdiff1d(read_slots, list(lost))
             leaves = self._rows_of_each_leaf(share, leaves, treedef, kept_slots)
             if self._padder is not None and ragged is not None and not len(kept_slots):
                 # The example that gave the shapes is in no row, so its length must not count.
@@ -217,13 +246,14 @@ class LoaderFeed:
         return HostBatch(
             leaves,
             treedef,
-            cursor=step.stop,
+            cursor=self.spec.steering.first_unskipped(step.stop),
             owned=True,
             real_rows=step.real_rows,
             untyped_leaves=untyped_leaves,
             size=share.size,
             ragged=ragged,
             lost=lost_rows,
+            excluded=[int(share.rows[slot]) for slot in step.excluded_slots],
             seconds=read.seconds,
             length=step.length,
             waves=news.begun,
@@ -234,6 +264,8 @@ class LoaderFeed:
         """Tops up the planned steps, and starts the reads of each new one."""
         jobs_ahead = self._jobs_ahead if self.parallel else 0
         while len(self._ahead) <= max(self._steps_ahead, jobs_ahead):
+            if self._ahead and self.reads_only_one_step:
+                return
             if self._keeper is not None and not self._hold_waves(self._keeper):
                 return
             step = next(self._later_steps, None)
@@ -277,28 +309,19 @@ class LoaderFeed:
             # The user's code reuses a buffer, so the rest of the run does without threads.
             self.parallel.close()
             self.parallel = None
-        return self._reader(step.where, step.requests)
+        return self.reader(step.where, step.requests, step.blanks)
 
     def _name_row(self, where: Located, row: int) -> str:
-        return f"index {self._reader.name(where, row)}"
+        return f"index {self.reader.name(where, row)}"
 
     def _any_good_example(self, step: PlannedStep, failed: Read) -> tuple[Located, Read]:
         """Reads one example for its shapes, for a host whose own rows of a step are all bad.
 
         It tries the positions from the step's first on, so all such hosts find the same one.
         """
-        start = step.stop - step.real_rows
-
-        # Past the end it starts again. A `Budget` cannot locate the examples that it drops.
-        first = self.spec.resumption.position
-        has_budget = step.length is not None
-        end = self.spec.end_from(first) if has_budget else self.spec.total
-
         tries = self._skip_bad + _GOOD_WITHIN
-        for position in range(start, start + tries):
-            wrapped = position if end is None else first + (position - first) % (end - first)
-            where = self.spec.order.locate(np.array([wrapped]))
-            read = self._read_step(step._replace(where=where, requests={}))
+        for where in examples_from(self.spec, step, tries):
+            read = self._read_step(step._replace(where=where, requests={}, blanks=None))
             if read.batch is not None:
                 return where, read
 
@@ -344,21 +367,11 @@ class LoaderFeed:
     def load(self, state: Any) -> RestoredPlace:
         # A step may be under way, so the stream is replaced only by `seek`.
         position, spec = restored(state, self.spec, self._identity)
-        place = RestoredPlace(position, spec.steps.step_at(position))
-        place.spec = spec
-        return place
+        try:
+            check_can_exclude(spec, position, self._options)
+        except ConfigError as error:
+            raise StateError(f"this state cannot go on in this loader: {error}") from None
+        return RestoredPlace.at(spec, position)
 
     def state_file(self) -> tuple[str, int]:
         return "loader.json", self._lifter.grid.hosts[0]
-
-
-def _real_slots(step: PlannedStep) -> int:
-    """How many of this host's rows are real. Those come first in a batch, and so in its slots."""
-    if step.real_rows == step.share.size:
-        return len(step.share.rows)
-    return int(step.share.rows.searchsorted(step.real_rows))
-
-
-def _kept_slots(real_slots: int, lost: Mapping[int, str]) -> np.ndarray:
-    """The slots of this host's share that have an example: the real ones, but for the lost."""
-    return np.delete(np.arange(real_slots), list(lost))

@@ -8,7 +8,7 @@ step after another. Nothing here reads an example.
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +19,7 @@ from hostglobal.arrays.plan.rows import check_batch_size, full_shares, host_leaf
 from hostglobal.base.errors import PartitionError
 from hostglobal.loader.order.positions import Located
 from hostglobal.loader.order.schedule import Steps
-from hostglobal.loader.read import Requests
+from hostglobal.loader.read import Blanks, Requests
 from hostglobal.loader.spec import StreamSpec
 from hostglobal.stream.rows import Rows
 
@@ -78,11 +78,22 @@ class PlannedStep(NamedTuple):
     length: int | None  # of the first `Pad`, under a `Budget`
     where: Located  # this host's real rows; or if it has none, one for its shapes
     requests: Requests  # it starts empty, and read_ahead.py may add to it
+    # Exclusions take some slots out of `where`, and blank some segments of its packed rows.
+    excluded_slots: Sequence[int] = ()
+    blanks: Blanks | None = None
+
+    def slots_to_read(self) -> np.ndarray:
+        """The slot of each row of `where`. There is none if that is only for its shapes."""
+        # The real rows come first in a batch, and so in this host's slots.
+        real_slots = np.arange(self.share.rows.searchsorted(self.real_rows))
+        return np.delete(real_slots, self.excluded_slots) if self.excluded_slots else real_slots
 
 
 def plan_steps(spec: StreamSpec, rows: Rows, start: int, stop: int | None) -> Iterator[PlannedStep]:
-    """Each step from the position `start` up to `stop`, or with None for ever."""
+    """Each step from the position `start` up to `stop`, or for ever, but for those skipped."""
     share_of = functools.lru_cache(_SHARES_KEPT)(functools.partial(Share, rows))
+    # A run may last only one step, if its loader is changed at each. So it begins with few.
+    most_steps = 1
     while stop is None or start < stop:
         size = spec.steps.size_at(start)
         share = share_of(size)
@@ -92,7 +103,10 @@ def plan_steps(spec: StreamSpec, rows: Rows, start: int, stop: int | None) -> It
         row_count = len(rows_to_read)
 
         # A run of steps that are alike is located in one call.
-        step_count = _steps_in_run(spec, start, stop, size, row_count)
+        step_count = _steps_in_run(
+            spec, start, stop, size, min(most_steps, _LOCATED_AT_ONCE // row_count)
+        )
+        most_steps = min(16 * most_steps, _LOCATED_AT_ONCE)
         starts = start + size * np.arange(step_count)
         positions = spec.order.positions_of(starts, real_rows, rows_to_read)
         located = spec.order.locate(positions.ravel())
@@ -100,16 +114,17 @@ def plan_steps(spec: StreamSpec, rows: Rows, start: int, stop: int | None) -> It
             start += real_rows
             where = located.select(slice(first, first + row_count))
             yield PlannedStep(share, real_rows, start, length, where, requests={})
+        start = spec.steering.first_unskipped(start)
 
 
-def _steps_in_run(spec: StreamSpec, start: int, stop: int | None, size: int, row_count: int) -> int:
+def _steps_in_run(spec: StreamSpec, start: int, stop: int | None, size: int, most: int) -> int:
     """How many steps from `start` to locate at once: full ones of this `size`, or a short one."""
-    count = min(_LOCATED_AT_ONCE // row_count, spec.order.most_steps(size))
+    count = min(most, spec.order.most_steps(size))
     if stop is not None:
         count = min(count, (stop - start) // size)
-    change_of_size = spec.steps.next_change(start)
-    if change_of_size is not None:
-        count = min(count, (change_of_size - start + size - 1) // size)
+    for change in (spec.steps.next_change(start), spec.steering.next_skip(start)):
+        if change is not None:
+            count = min(count, (change - start + size - 1) // size)
     # Locating a step builds its waves, which must not hold up the steps before it.
     while count > 1 and not spec.has_open_waves(start, start + count * size):
         count //= 2

@@ -2,14 +2,15 @@
 
 A loader is a `Stream` over a `LoaderFeed`. This module checks its arguments, against each other and
 against the data, so that a mistake shows before the first step. The methods that a loader has
-beyond a stream's, such as `seek` and `describe`, only ask its `StreamSpec`.
+beyond a stream's, such as `seek` and `describe`, only ask its `StreamSpec`. Those that change it,
+such as `set_weights`, go through its `Steerer`.
 """
 
 import copy
 import dataclasses
 import functools
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -25,7 +26,7 @@ from hostglobal.base.permutations import derive_key
 from hostglobal.io.storage.files import PathLike
 from hostglobal.loader.alike import check_transformed
 from hostglobal.loader.budget import BudgetSizes, steps_of, stream_spec
-from hostglobal.loader.feed import LoaderFeed
+from hostglobal.loader.feed import LoaderFeed, RestoredPlace
 from hostglobal.loader.host_rows import check_sizes, first_rows, share_of_rows
 from hostglobal.loader.order.blocks import Blocks
 from hostglobal.loader.order.budget import Budget
@@ -38,6 +39,8 @@ from hostglobal.loader.rolling_spec import RollingSpec
 from hostglobal.loader.sampled_leaves import check_owns_no_generator, sample_leaves
 from hostglobal.loader.spec import RANDOM_TRANSFORM, StreamSpec
 from hostglobal.loader.state import StreamIdentity
+from hostglobal.loader.steering.seen import Seen, seen_before
+from hostglobal.loader.steering.steerer import Change, Steerer
 from hostglobal.loader.traffic import TrafficMeter
 from hostglobal.loader.trials import EXAMPLES_TRIED, Runner, check_repeatable
 from hostglobal.loader.workers.parallel import ParallelReader
@@ -165,6 +168,7 @@ class Loader(Stream[LoaderFeed]):
                 spec, rows, options, padder, transform=transform, threads=threads, workers=workers
             )
             super().__init__(feed, feed.start, rows, options, channel, padder)
+            self._steerer = Steerer(feed.reader, rows, options)
             self._has_transform = transform is not None
             self._recorder.parallelism = workers or threads
 
@@ -192,7 +196,7 @@ class Loader(Stream[LoaderFeed]):
         return True
 
     def _wait_for_reader(self) -> None:
-        self._feed.release_waves()  # or it might wait for a wave that the next run does not need
+        self._feed.stop_waiting()  # or it might wait for a wave that the next run does not need
         super()._wait_for_reader()
 
     @property
@@ -206,7 +210,8 @@ class Loader(Stream[LoaderFeed]):
         With a `Rolling`, it builds the waves up to that step whose lengths it does not know yet.
 
         Args:
-          step: Its number, counting from 0. Steps that are skipped keep their numbers.
+          step: Its number, counting from 0. Steps keep their numbers, and those that are passed
+            over count as `seen`. Changes such as `set_weights` has made stay.
 
         Raises:
           ConfigError: The stream has no such step.
@@ -218,11 +223,99 @@ class Loader(Stream[LoaderFeed]):
         def place_of_step() -> Place:
             self._check_steps_have_numbers()
             position = self._spec.position_of(step)
-            if isinstance(self._spec, RollingSpec) and position:
-                self._spec.open_present_waves(position)
-            return Place(position, int(step))
+            spec = self._spec.with_steering(self._spec.steering.reading_from(position))
+            _open_waves(spec, position)
+            return RestoredPlace.at(spec, position)
 
         self._move(place_of_step)
+
+    def set_weights(self, weights: Mapping[str, float]) -> None:
+        """Changes the mix's weights, from the next step until the next call or written stage.
+
+        Call it on every host, before the same step. It waits for them all, and the state keeps the
+        change. It may be called at every step.
+
+        Args:
+          weights: A number for each part, in the mix's unit. A part that is left out gets 0.
+
+        Raises:
+          ConfigError: There is no such part, or no `Mix`; the batch size is a `Budget`; or every
+            part with a weight has reached its `max_epochs`. Nothing is changed then.
+          SourceError: A part's examples have another shape than those that are being read.
+          HostMismatchError: Hosts have made different calls.
+          HostTimeoutError: Some host has made none.
+
+        Example:
+          >>> mix = hg.Mix({"web": np.arange(900), "code": np.arange(100)})
+          >>> mixed = hg.Loader(mix, batch_size=8, mesh=mesh, epochs=None)
+          >>> mixed.set_weights({"web": 3, "code": 1})
+        """
+        self._steer(self._steerer.set_weights, weights)
+
+    def skip(self, steps: int) -> None:
+        """Passes over the next steps, which then do not count as `seen`.
+
+        Call it on every host, as for `set_weights`. Later steps keep their numbers.
+
+        Args:
+          steps: How many.
+
+        Raises:
+          ConfigError: The stream has not so many steps left.
+
+        Example:
+          >>> loader.skip(3)
+        """
+        self._steer(self._steerer.skip, steps)
+
+    def exclude(self, records: Iterable[Mapping[str, Any]]) -> None:
+        """Leaves some records out from the next step on, in every part and epoch.
+
+        Call it on every host, as for `set_weights`. In a packed row, the record's segment becomes
+        padding. Any other example becomes a row of padding, which needs `with_valid`. No other row
+        moves.
+
+        Args:
+          records: Each has a `file` and a `record`, as `describe` gives them. Where several parts
+            have no files, it needs its `part` too. A run may exclude 100,000 in all.
+
+        Raises:
+          ConfigError: The loader has no such record, or lacks `with_valid`.
+
+        Example:
+          >>> padded = hg.Loader({"x": np.arange(64)}, batch_size=8, mesh=mesh, with_valid=True)
+          >>> padded.exclude(padded.describe(1)[0]["records"])
+        """
+        self._steer(self._steerer.exclude, records)
+
+    def _steer(self, call: Callable[[StreamSpec, int, Any], Change], argument: Any) -> None:
+        """Makes a change on all hosts, and moves to the stream that it leads to."""
+
+        def place_after_change() -> Place:
+            spec = self._spec
+            position = self._place.cursor
+            change = self._steerer.agree_on(spec, position, lambda: call(spec, position, argument))
+            if change.position != position:
+                _open_waves(change.spec, change.position)
+            return RestoredPlace.at(change.spec, change.position, is_after_a_change=True)
+
+        self._check_process()
+        self._move(place_after_change)
+        self._run.begin_with_one_step()
+
+    def seen(self) -> dict[str | None, Seen]:
+        """Counts exactly what the run has had so far, without what was skipped or excluded.
+
+        It counts examples as the source gives them, before the transform. It does not communicate.
+
+        Returns:
+          For each part by its name, or by None outside a mix: its `examples`, `tokens`, `targets`
+          and `epochs`. What cannot be known is None, such as the tokens of an image.
+
+        Example:
+          >>> assert loader.seen()[None]["examples"] == 0
+        """
+        return seen_before(self._spec, self._place.cursor)
 
     def _check_steps_have_numbers(self) -> None:
         self._spec.check_has_step_at(self._place.cursor)
@@ -237,7 +330,7 @@ class Loader(Stream[LoaderFeed]):
           A dict for each row that is not padding, with its `position`, `part`, `epoch`, `index` and
           `records`. Each record has its `file` and its number there, as `record`. In a packed row
           it also has the `span` of its tokens, as a start and a stop. A row of a `Rolling` also has
-          its `wave`, within which its `index` counts.
+          its `wave`, within which its `index` counts. A record that is excluded has `excluded`.
 
         Raises:
           ConfigError: The stream has no such step.
@@ -329,6 +422,12 @@ class Loader(Stream[LoaderFeed]):
 def steps_left(loader: Loader) -> int | None:
     """How many more steps a loader gives, or None if it never ends."""
     return None if loader._spec.step_count is None else len(loader) - loader.step
+
+
+def _open_waves(spec: StreamSpec, position: int) -> None:
+    """Builds the waves that a state at a position would need, if the stream has any."""
+    if isinstance(spec, RollingSpec) and position:
+        spec.open_present_waves(position)
 
 
 def _with_rows(leaf: Any, rows: int) -> Any:

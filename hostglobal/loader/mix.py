@@ -6,6 +6,7 @@ the parts, the options and the parts' `Size`s give the `Stages`: whose turn each
 A loader reads nothing but mixes, since `as_mix` makes a bare source a mix of one.
 """
 
+import bisect
 import copy
 import dataclasses
 import functools
@@ -15,13 +16,16 @@ from typing import Any, NamedTuple
 
 from hostglobal.base import arguments
 from hostglobal.base.errors import ConfigError, suggest
+from hostglobal.data import targets
 from hostglobal.data.dataset import Dataset
 from hostglobal.data.sources.adapters import as_dataset
-from hostglobal.loader.order.mix import Stages
+from hostglobal.loader.order.mix import Origin, Stages
 from hostglobal.loader.resumption import AT_THE_START, Resumption
 from hostglobal.loader.rolling.source import Rolling
+from hostglobal.loader.steering.changes import NO_STEERING, Steering
 from hostglobal.loader.weights import Weights, by_temperature, weight_schedule
 
+UNITS = ("examples", "tokens", "targets")
 _LOWEST_TEMPERATURE = Fraction(1, 100)
 
 
@@ -39,7 +43,8 @@ class Mix:
         none, gives no examples in that stage. Some stage must name each part.
       temperature: In place of `weights`, it weighs each part by its size to the power 1 /
         temperature.
-      unit: What weights and sizes count: `"examples"` or `"tokens"`.
+      unit: What weights and sizes count: `"examples"`; `"tokens"`; or `"targets"`, which are the
+        tokens that have a loss.
       max_epochs: After how many epochs a part stops for good: one number for all parts, or a
         mapping for some. It may be a fraction.
       label: A key to add to each example. Its value is the part's place in `labels`, as an int32.
@@ -65,7 +70,7 @@ class Mix:
         exact: bool = True,
     ) -> None:
         _check_sources(sources)
-        arguments.one_of("unit", unit, ("examples", "tokens"))
+        arguments.one_of("unit", unit, UNITS)
         if label is not None and not (isinstance(label, str) and label):
             raise ConfigError(f'label must be a key, such as "domain", but is {label!r}.')
         if exact not in (True, False):
@@ -97,7 +102,9 @@ class Mix:
             )
         if self._options.max_epochs:
             sizes = {
-                name: Size.of(as_dataset(source, name_part(name), repeats=False))
+                name: Size.of(
+                    as_dataset(source, name_part(name), repeats=False), self._options.unit
+                )
                 for name, source in self._options.sources.items()
             }
             end = self._options.stages(sizes).end
@@ -114,12 +121,17 @@ class Size(NamedTuple):
     """All that the turns of a mix depend on, of one part."""
 
     examples: int | None  # None if it is infinite
-    tokens: int | None  # None if they are not known
+    tokens: int | None  # or in a mix by targets, those; None if they are not known
     mean_tokens: Fraction | None = None  # of a `Rolling`'s first wave, since it has neither
 
     @staticmethod
-    def of(dataset: Dataset) -> "Size":
-        return Size(None if dataset.is_endless else len(dataset), dataset.token_count)
+    def of(dataset: Dataset, unit: str) -> "Size":
+        return Size(None if dataset.is_endless else len(dataset), tokens_in(dataset, unit))
+
+
+def tokens_in(dataset: Dataset, unit: str) -> int | None:
+    """The tokens of a dataset that a mix with that unit counts."""
+    return targets.count(dataset) if unit == "targets" else dataset.token_count
 
 
 Sizes = Mapping[Any, Size]  # of all parts, by name, in order
@@ -138,6 +150,7 @@ class MixOptions:
       labels: The parts' names, in the order that numbers them for `label`.
       epochs: The loader's own argument. It ends a bare source. Unlike a cap it is in no state, so
         that it may be raised at any time.
+      steering: The changes that have been made to the running loader.
     """
 
     sources: Mapping[Any, Any]
@@ -149,6 +162,7 @@ class MixOptions:
     labels: Sequence[str] = ()
     exact: bool = False
     epochs: int | None = None
+    steering: Steering = NO_STEERING
 
     @property
     def is_bare(self) -> bool:
@@ -182,11 +196,13 @@ class MixOptions:
 
     @functools.cached_property
     def first_read(self) -> dict[str | None, int]:
-        """For each part that a stage reads, where the first such stage starts; in that order."""
+        """For each part that a stage or a change of weights reads, where the first such starts."""
         starts: dict[str | None, int] = {}
         for start, weights in self.written.items():
             for name in sorted(weights.keys() - starts.keys()):
                 starts[name] = start
+        for name, start in self.steering.first_read.items():
+            starts[name] = min(start, starts.get(name, start))
         return starts
 
     def weights(self, sizes: Sizes) -> dict[int, Weights]:
@@ -199,7 +215,7 @@ class MixOptions:
     def _size_in_unit(self, name: str, size: Size) -> int:
         if self.unit == "examples":
             return _length(name, size, "temperature")
-        return _tokens(name, size)
+        return _tokens(name, size, self.unit)
 
     def in_examples(self, sizes: Sizes) -> dict[int, dict[int, Fraction]]:
         """Each stage's weights as shares of examples, by the part's number."""
@@ -223,11 +239,20 @@ class MixOptions:
             caps[number] = max(resumption.limit(name, allowed, length), given_already)
         return caps
 
-    def stages(self, sizes: Sizes, resumption: Resumption = AT_THE_START) -> Stages:
-        """Which part each position takes from."""
-        schedule = self.in_examples(sizes)
-        caps = self.caps(sizes, resumption)
-        stages = Stages(len(sizes), schedule, caps, self.exact, resumption.origin(list(sizes)))
+    def stages(
+        self, sizes: Sizes, resumption: Resumption = AT_THE_START, origin: Origin | None = None
+    ) -> Stages:
+        """Which part each position takes from; or with an `origin`, each position from there on."""
+        schedule = self.weights(sizes)
+        stages = steered_stages(
+            schedule,
+            self.steering,
+            origin or first_origin(self.steering, resumption, list(sizes)),
+            unit=self.unit,
+            sizes=sizes,
+            caps=self.caps(sizes, resumption),
+            exact=self.exact,
+        )
         if stages.end is not None and stages.end < max(schedule):
             cut_off = min(start for start in schedule if start > stages.end)
             raise ConfigError(
@@ -290,14 +315,51 @@ def _no_epochs(epochs: int) -> ConfigError:
     )
 
 
+def first_origin(steering: Steering, resumption: Resumption, names: list[str | None]) -> Origin:
+    """The earliest place from which the turns of these parts are still known."""
+    return resumption.origin(names) if steering.fold is None else steering.fold.origin(names)
+
+
+def steered_stages(
+    written: Mapping[int, Weights],
+    steering: Steering,
+    origin: Origin,
+    *,
+    unit: str,
+    sizes: Sizes,
+    caps: Mapping[int, int],
+    exact: bool,
+) -> Stages:
+    """The turns from an origin on. A change of weights holds until the next, or a written stage."""
+    first = bisect.bisect_left(
+        steering.weights, origin.position, key=lambda change: change.position
+    )
+    changes = dict(steering.weights[first:])
+    in_force = max(start for start in written if start <= origin.position)
+    schedule: dict[int, Any] = {
+        start: stage for start, stage in written.items() if start >= in_force
+    }
+    if changes:
+        schedule = dict(sorted((schedule | changes).items()))
+
+    for part, cap in caps.items():
+        if origin.counts[part] > cap:
+            raise ConfigError(
+                f"{name_part(list(sizes)[part])} has given more than the {cap} examples that its "
+                "max_epochs allows. Raise that."
+            )
+    in_examples = weights_in_examples(schedule, unit, sizes)
+    return Stages(len(sizes), in_examples, caps, exact, origin, carrying=changes)
+
+
 def weights_in_examples(
     schedule: Mapping[int, Weights], unit: str, sizes: Sizes
 ) -> dict[int, dict[int, Fraction]]:
     """Each stage's weights as shares of examples, by the part's number."""
     # A part whose examples are twice as long gives its tokens with half as many examples.
-    if unit == "tokens":
+    if unit != "examples":
         names_read = sorted(set[str]().union(*schedule.values()))
-        mean_tokens = {name: _mean_tokens(name, sizes[name]) for name in names_read}
+        mean_tokens = {name: _mean_tokens(name, sizes[name], unit) for name in names_read}
         schedule = {
             start: {name: weight / mean_tokens[name] for name, weight in weights.items()}
             for start, weights in schedule.items()
@@ -310,17 +372,17 @@ def weights_in_examples(
     }
 
 
-def _mean_tokens(name: str, size: Size) -> Fraction:
+def _mean_tokens(name: str, size: Size, unit: str) -> Fraction:
     if size.mean_tokens is not None:
         return size.mean_tokens
-    return Fraction(_tokens(name, size), _length(name, size, 'unit="tokens"'))
+    return Fraction(_tokens(name, size, unit), _length(name, size, f'unit="{unit}"'))
 
 
-def _tokens(name: str, size: Size) -> int:
+def _tokens(name: str, size: Size, unit: str) -> int:
     """A part's number of tokens, which must be known."""
     if not size.tokens:
         raise ConfigError(
-            f'unit="tokens" needs each part\'s number of tokens, but part "{name}" has none that '
+            f'unit="{unit}" needs each part\'s number of {unit}, but part "{name}" has none that '
             "is known. A Pack knows its tokens, as do the results of hg.sources.tokenized, "
             "documents and tokens, but a map of one may change them. Map before you tokenize or "
             'pack, or weigh with unit="examples".'

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from hostglobal.base.errors import SourceError
-from hostglobal.data.dataset import BlockLayout, Dataset
+from hostglobal.data.dataset import BlockLayout, Dataset, RowLayout
 from hostglobal.data.examples.columns import Column
 from hostglobal.data.examples.combining import Gatherer, Make, StableMake
 from hostglobal.data.examples.containers import Columns, Deferred, Examples, Unstacked, map_leaves
@@ -36,6 +36,9 @@ class _TransparentShard(ViewShard["_Transparent"]):
     def read_columns(self, names: Sequence[str]) -> dict[str, Column]:
         return self.source.read_columns(names)
 
+    def token_lengths(self) -> np.ndarray | None:
+        return self.source.token_lengths()
+
 
 class _Transparent(View):
     """A view that states and the cache cannot tell from its `inner` dataset."""
@@ -53,6 +56,14 @@ class _Transparent(View):
     @property
     def token_count(self) -> int | None:
         return self.inner.token_count
+
+    @property
+    def every_token_is_a_target(self) -> bool:
+        return self.inner.every_token_is_a_target
+
+    @property
+    def row_layout(self) -> RowLayout | None:
+        return self.inner.row_layout
 
 
 class RequestsByBlock(_Transparent):

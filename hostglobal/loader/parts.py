@@ -18,7 +18,7 @@ from hostglobal.base.permutations import LONGEST, derive_key
 from hostglobal.data.dataset import BlockLayout, Dataset
 from hostglobal.data.sources.adapters import as_dataset
 from hostglobal.io.cache.blocks import KEPT_SHARE, BlockSet
-from hostglobal.loader.mix import MixOptions, name_part
+from hostglobal.loader.mix import MixOptions, name_part, tokens_in
 from hostglobal.loader.order.blocks import Blocks
 from hostglobal.loader.order.mix import Stages
 from hostglobal.loader.order.positions import BlockOrder, FirstEpochs, Order
@@ -73,7 +73,9 @@ def open_parts(mix: MixOptions, shuffle: Shuffle) -> list[Part]:
         make_ready = functools.partial(_make_ready, name_part(name), shuffle, label)
 
         if isinstance(source, Rolling):
-            dataset: Dataset = Waves(source, name, make_ready)
+            dataset: Dataset = Waves(
+                source, name, make_ready, functools.partial(tokens_in, unit=mix.unit)
+            )
             block_rows = None
         else:
             opened = as_dataset(source, name_part(name), repeats=mix.may_repeat(name))

@@ -10,7 +10,7 @@ but shares out the second.
 
 import functools
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
@@ -27,9 +27,12 @@ from hostglobal.loader.collate import collate
 from hostglobal.loader.order.positions import Located
 from hostglobal.loader.parts import Part, name_example
 from hostglobal.loader.processing import ExampleProcessor, Failure, Processed
+from hostglobal.loader.steering.exclusions import blanked
 
 # The fetches of a step that were started early (read_ahead.py), by the part's number.
 Requests = dict[int, Future[Columns | Deferred]]
+# The segments to turn into padding, by the row of a step's `Located`.
+Blanks = Mapping[int, Sequence[int]]
 
 
 class Fetched(NamedTuple):
@@ -85,23 +88,31 @@ class BatchReader:
         self._ragged = ragged
 
     def __call__(
-        self, where: Located, requests: Requests | None = None, *, is_strict: bool = False
+        self,
+        where: Located,
+        requests: Requests | None = None,
+        blanks: Blanks | None = None,
+        *,
+        is_strict: bool = False,
     ) -> Read:
         """Reads one step on this thread. The options are those of `fetch` and `assemble`."""
         start = time.perf_counter()
-        fetched = self.fetch(where, requests)
+        fetched = self.fetch(where, requests, blanks)
         fetch_seconds = time.perf_counter() - start
         return self.assemble(
             where, self.process(where, fetched), fetch_seconds, is_strict=is_strict
         )
 
-    def fetch(self, where: Located, requests: Requests | None = None) -> list[Fetched]:
+    def fetch(
+        self, where: Located, requests: Requests | None = None, blanks: Blanks | None = None
+    ) -> list[Fetched]:
         """Fetches the examples of each part that has rows in a step, or waits for its request.
 
         A request is taken out of `requests`, since its examples may then be written to. So a step
         that has to be read again is fetched anew.
         """
-        if len(self.parts) == 1 and not requests:  # then the rows need no sorting out
+        # With one part, the rows need no sorting out.
+        if len(self.parts) == 1 and not requests and not blanks:
             examples = self.parts[0].dataset.fetch(where.indices, where.epochs)
             return [Fetched(0, np.arange(len(where.indices)), examples)]
 
@@ -112,8 +123,20 @@ class BatchReader:
                 examples = self.parts[part].dataset.fetch(where.indices[rows], where.epochs[rows])
             else:
                 examples = request.result()
+            if blanks:
+                examples = self._blanked(part, rows, examples, blanks)
             fetched.append(Fetched(part, rows, examples))
         return fetched
+
+    def _blanked(
+        self, part: int, rows: np.ndarray, examples: Columns | Deferred, blanks: Blanks
+    ) -> Columns | Deferred:
+        segments = {place: blanks[row] for place, row in enumerate(rows.tolist()) if row in blanks}
+        if not segments:
+            return examples
+        layout = self.parts[part].dataset.row_layout
+        assert layout is not None
+        return blanked(examples, segments, layout)
 
     def process(
         self, where: Located, fetched: Sequence[Fetched]

@@ -9,6 +9,7 @@ stage_history.py compares the stages, data_changes.py the data, and wave_changes
 `Rolling`. released_states.py has what is peculiar to states of version 1.
 """
 
+import dataclasses
 import sys
 from collections.abc import Mapping
 from fractions import Fraction
@@ -17,9 +18,10 @@ from typing import Any
 from hostglobal.base.errors import ConfigError, StateError
 from hostglobal.loader.budget import BudgetSpec
 from hostglobal.loader.data_changes import DataChanges
-from hostglobal.loader.mix import Size, Sizes, name_part, weights_in_examples
+from hostglobal.loader.mix import Size, Sizes, first_origin, name_part, steered_stages
 from hostglobal.loader.mix_checks import warn_of_drift
 from hostglobal.loader.order.mix import Stages
+from hostglobal.loader.order.schedule import Steps
 from hostglobal.loader.released_states import differences_from_one_stage
 from hostglobal.loader.resumption import AT_THE_START, NewEpoch, Resumption
 from hostglobal.loader.rolling.timeline import History
@@ -28,6 +30,8 @@ from hostglobal.loader.rolling_spec import RollingSpec
 from hostglobal.loader.spec import StreamSpec
 from hostglobal.loader.stage_history import TO_ADD_A_STAGE, StageHistory
 from hostglobal.loader.state import NEWEST_VERSION, StreamIdentity, caps_before
+from hostglobal.loader.steering import saved as saved_steering
+from hostglobal.loader.steering.changes import NO_STEERING, Steering
 from hostglobal.loader.wave_changes import SavedWaves
 from hostglobal.loader.weights import Weights
 from hostglobal.stream.state_checks import check_state, count_in
@@ -117,23 +121,58 @@ class _SavedRun:
         if changes.sentences and changes.allow_name not in self._spec.allowed:
             raise _another_stream(changes.sentences, self._advice_on_data(changes))
 
+        steering = self._steering(changes)
         histories = {name: self._saved_waves[name].history for name in self._waves}
         if changes.alters_turns or self._with_other_waves:
-            resumption, new_histories = self._resumption_here()
-            selected = self._selecting(resumption, histories | new_histories)
+            resumption, steering, new_histories = self._resumption_here(steering)
+            selected = self._selecting(resumption, steering, histories | new_histories)
         else:
-            selected = self._selecting(self._resumption, histories)
+            selected = self._selecting(self._resumption, steering, histories)
             self._check_limits(selected)
         if isinstance(selected, RollingSpec) and self._position:
             self._open_waves(selected)
         return selected
 
+    def _steering(self, changes: DataChanges) -> Steering:
+        """The changes that were made to the running loader."""
+        if "steered" not in self._saved:
+            return NO_STEERING
+        spec = self._spec
+        has_same_files = self._parts.keys() - changes.parts - self._with_other_waves
+        names = list(spec.part_sizes)
+        steering = saved_steering.Reader(
+            self._saved["steered"], names, spec.holders, has_same_files
+        ).read()
+
+        fold = steering.fold
+        if fold is not None and not steering.weights[0].position == fold.position <= self._position:
+            raise ValueError("a fold lies at the first change that is kept, in the past")
+        if steering.weights and (spec.mix.is_bare or isinstance(spec, BudgetSpec)):
+            raise ConfigError(
+                "its run has had calls of set_weights, which need a Mix and no Budget."
+            )
+
+        # After a seek back, a state has changes that are yet to come. They lie between its batches.
+        later = [skip.start.position for skip in steering.skips] + [
+            *(skip.stop.position for skip in steering.skips),
+            *(call.at.position for call in steering.exclusions.calls),
+        ]
+        steps = Steps(spec.steps.sizes, self._position)
+        for position in later:
+            is_inside = position > self._position and steps.start_of_batch(position) != position
+            if is_inside and position != spec.total and not isinstance(spec, BudgetSpec):
+                raise ConfigError(
+                    f"it has a skip or an exclusion at position {position}, where no batch begins "
+                    "now. Keep the batch size that the run had, up to there."
+                )
+        return steering
+
     def _selecting(
-        self, resumption: Resumption, histories: Mapping[str | None, History]
+        self, resumption: Resumption, steering: Steering, histories: Mapping[str | None, History]
     ) -> StreamSpec:
         if isinstance(self._spec, RollingSpec):
-            return self._spec.selecting(resumption, self._exact, histories)
-        return self._spec.selecting(resumption, self._exact)
+            return self._spec.selecting(resumption, self._exact, steering, histories)
+        return self._spec.selecting(resumption, self._exact, steering)
 
     def _open_waves(self, selected: RollingSpec) -> None:
         """Opens the present waves, once they are known to be the ones that the state says."""
@@ -179,7 +218,7 @@ class _SavedRun:
     def _has_lost_its_tokens(self) -> bool:
         """Whether the run weighed by tokens, which a part no longer knows; so now it cannot."""
         sizes = self._spec.part_sizes
-        if self._unit != "tokens" or not self._parts.keys() <= sizes.keys():
+        if self._unit == "examples" or not self._parts.keys() <= sizes.keys():
             return False
         with_counts = self._parts.keys() - set(self._spec.mix.rolling_names)
         return any(sizes[name].tokens is None for name in with_counts)
@@ -290,25 +329,34 @@ class _SavedRun:
                 schedule[start] = {name: Fraction(text) for name, text in texts.items()}
         return schedule
 
-    def _earlier_stages(self, sizes: Sizes) -> Stages:
+    def _earlier_stages(self, sizes: Sizes, steering: Steering) -> Stages:
         """The turns that the parts have taken. They hold only up to the state's position."""
-        schedule = weights_in_examples(self._earlier_weights(sizes), self._unit, sizes)
         numbers = {name: number for number, name in enumerate(sizes)}
         caps = {numbers[name]: cap for name, cap in self._saved_caps().items()}
-        origin = self._resumption.origin(list(sizes))
-        return Stages(len(sizes), schedule, caps, self._exact, origin)
+        past = [change for change in steering.weights if change.position < self._position]
+        return steered_stages(
+            self._earlier_weights(sizes),
+            dataclasses.replace(steering, weights=tuple(past)),
+            first_origin(steering, self._resumption, list(sizes)),
+            unit=self._unit,
+            sizes=sizes,
+            caps=caps,
+            exact=self._exact,
+        )
 
-    def _resumption_here(self) -> tuple[Resumption, dict[str | None, History]]:
-        """Where the run goes on with changed data, and the new timeline of each changed `Rolling`.
+    def _resumption_here(
+        self, steering: Steering
+    ) -> tuple[Resumption, Steering, dict[str | None, History]]:
+        """Where the run goes on with changed data, its changes, and each new timeline of waves.
 
         Each part goes on from its count, or starts a new epoch if its length has changed.
         """
         histories = dict.fromkeys(self._with_other_waves, History())
         if not self._position:
-            return AT_THE_START, histories
+            return AT_THE_START, steering, histories
         spec = self._spec
         sizes = self._earlier_sizes()
-        stages = self._earlier_stages(sizes)
+        stages = self._earlier_stages(sizes, steering)
         counts_so_far = stages.counts(self._position).tolist()
 
         counts = {}
@@ -343,7 +391,12 @@ class _SavedRun:
             exhausted_at=exhausted_at,
             step=step,
         )
-        return resumption, histories
+
+        def counts_at(position: int) -> dict[str | None, int]:
+            return dict(zip(sizes, stages.counts(position).tolist()))
+
+        written_start = max(start for start in spec.mix.written if start <= self._position)
+        return resumption, steering.resumed_at(self._position, counts_at, written_start), histories
 
     def _has_reached_its_cap(self, name: str | None, size: Size, count: int) -> bool:
         """Whether `count` examples use up the `max_epochs` of a part of this earlier size."""

@@ -5,8 +5,6 @@ wave is put off until it is asked for. That includes the turns of a mix that wei
 depend on each `Rolling`'s first wave, unless a state has its mean.
 """
 
-import copy
-import dataclasses
 import itertools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self
@@ -22,6 +20,7 @@ from hostglobal.loader.rolling.repeats import check_documents_differ
 from hostglobal.loader.rolling.timeline import History, Timeline
 from hostglobal.loader.rolling.waves import INDICES_PER_WAVE, Wave, Waves
 from hostglobal.loader.spec import Figures, StreamSpec
+from hostglobal.loader.steering.changes import NO_STEERING, Steering, WholeWeights
 
 _LAID_OUT = ("stages", "total", "order")
 
@@ -38,13 +37,31 @@ class RollingSpec(StreamSpec):
 
     def _lay_out(self) -> None:
         self.timelines: dict[int, Timeline] = {}
-        for number, part in enumerate(self.parts):
-            if isinstance(part.dataset, Waves) and part.name in self.mix.first_read:
-                self.timelines[number] = self._timeline_of(part, part.dataset)
+        self._lay_out_again()
 
+    def _with_options(self, **changes: Any) -> Self:
+        changed = super()._with_options(**changes)
+        changed._add_timelines()  # a change of weights may have brought in another part
+        return changed
+
+    def _add_timelines(self) -> None:
+        self.timelines = {
+            number: self.timelines.get(number) or self._timeline_of(part, part.dataset)
+            for number, part in enumerate(self.parts)
+            if isinstance(part.dataset, Waves) and part.name in self.mix.first_read
+        }
+
+    def with_weights(self, position: int, weights: WholeWeights) -> Self:
+        steered = super().with_weights(position, weights)
+        steered.order = steered.order.with_stages(steered.stages)  # a copy, to write to
+        steered.order.own_orders = steered.timelines
+        return steered
+
+    def _lay_out_again(self) -> None:
+        self._add_timelines()
         for name in _LAID_OUT:
             vars(self).pop(name, None)
-        if self.mix.unit != "tokens":
+        if self.mix.unit == "examples":
             self._lay_out_turns()
         elif not self.mix.max_epochs:
             self.total = None  # only caps could end it
@@ -62,7 +79,7 @@ class RollingSpec(StreamSpec):
 
     def _lay_out_turns(self) -> None:
         """Sets `stages`, `total` and `order`. Two threads may do so at once, to the same effect."""
-        self.stages, self.total, order = self._layout_for(self._sizes_with_means())
+        self.stages, self.total, order = self._layout_for(self._sizes_for_turns())
         order.own_orders = self.timelines
         self.order = order
 
@@ -79,9 +96,9 @@ class RollingSpec(StreamSpec):
     def is_laid_out(self) -> bool:
         return "order" in vars(self)
 
-    def _sizes_with_means(self) -> dict[str | None, Size]:
+    def _sizes_for_turns(self) -> dict[str | None, Size]:
         sizes = dict(self.part_sizes)
-        if self.mix.unit == "tokens":
+        if self.mix.unit != "examples":
             for part, timeline in self.timelines.items():
                 sizes[self.parts[part].name] = Size(None, None, timeline.mean_tokens())
         return sizes
@@ -89,16 +106,14 @@ class RollingSpec(StreamSpec):
     def selecting(
         self,
         resumption: Resumption,
-        exact: bool | None = None,
+        exact: bool,
+        steering: Steering,
         histories: Mapping[str | None, History] | None = None,
     ) -> Self:
         """As for any stream. Of the waves, the result knows only what `histories` says."""
-        selected = copy.copy(self)
-        if exact is not None:
-            selected.mix = dataclasses.replace(self.mix, exact=exact)
+        selected = self._with_options(exact=exact, steering=steering)
         selected.resumption = resumption
         selected._histories = histories or {}
-        vars(selected).pop("step_count", None)
         selected._lay_out()
         return selected
 
@@ -106,7 +121,7 @@ class RollingSpec(StreamSpec):
 
     @property
     def all_waves(self) -> list[Waves]:
-        return [timeline.waves for timeline in self.timelines.values()]
+        return [part.dataset for part in self.parts if isinstance(part.dataset, Waves)]
 
     def wait_as(self, options: WaitOptions) -> None:
         """Sets how every wave is waited for, in this stream and in those that it selects."""
@@ -149,7 +164,7 @@ class RollingSpec(StreamSpec):
         Any position of it can be read without a further build, so the checks that a loader makes
         before step 0 are made on it. It refuses parts that do not belong together.
         """
-        stand_in = copy.copy(self)
+        stand_in = self._with_options(steering=NO_STEERING)
         stand_in.parts = self.parts_with(self.open_present_waves(position))
         if REPEATED_DOCUMENTS not in self.allowed:
             check_documents_differ(
@@ -158,7 +173,7 @@ class RollingSpec(StreamSpec):
         stand_in.resumption = AT_THE_START
         stand_in.timelines = {}
         stand_in.stages, stand_in.total, stand_in.order = stand_in._layout_for(
-            self._sizes_with_means()
+            self._sizes_for_turns()
         )
         read = [part for part in stand_in.parts if part.name in self.mix.first_read]
         check_parts(read, self.allowed)
@@ -208,10 +223,13 @@ class RollingSpec(StreamSpec):
         timeline = self.timelines.get(part)
         if timeline is None:
             return None
-        start = int(self.counts(self.resumption.position)[part])
+        start = int(self.counts(self.first_position)[part])
         stop = int(self.counts(self._position_after(steps))[part])
         counts = timeline.counts_of(file, record, start, stop)
-        return self._steps_and_rows(self.stages.positions(part, counts)) if len(counts) else None
+        if not len(counts):
+            return None
+        positions = self.stages.positions(part, counts)
+        return self._steps_and_rows(self._as_trained_on(part, file, record, positions))
 
     # How much each part has given. None of this builds a wave at position 0.
 
@@ -232,7 +250,7 @@ class RollingSpec(StreamSpec):
         figures["epochs"] = timeline.epochs_at(count)
         figures["epochs_are_estimated"] = True
         mean_tokens = timeline.known_mean_tokens()
-        if mean_tokens is not None:
+        if mean_tokens is not None and self.mix.unit != "targets":
             figures["tokens"] = round(count * mean_tokens)
             figures["tokens_are_estimated"] = True
         return figures

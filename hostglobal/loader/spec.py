@@ -10,6 +10,7 @@ Under a `Budget`, the subclass in budget.py replaces the last two. With a `Rolli
 rolling_spec.py puts off whatever needs a wave.
 """
 
+import bisect
 import copy
 import dataclasses
 import functools
@@ -22,6 +23,7 @@ import numpy as np
 from hostglobal.base import arguments
 from hostglobal.base.errors import ConfigError, StateError, suggest
 from hostglobal.base.grouping import rows_by_value
+from hostglobal.data.dataset import Origin
 from hostglobal.data.identity import MIXED_TOKENIZERS
 from hostglobal.io.storage.listing import shown
 from hostglobal.loader.mix import Size, Sizes, as_mix
@@ -32,6 +34,9 @@ from hostglobal.loader.order.positions import Located, Order
 from hostglobal.loader.order.schedule import LAST_START, Steps
 from hostglobal.loader.parts import Shuffle, open_parts, order_of
 from hostglobal.loader.resumption import AT_THE_START, Resumption
+from hostglobal.loader.steering.changes import MOST_WEIGHT_CHANGES, Fold, Steering, WholeWeights
+from hostglobal.loader.steering.holders import Holders
+from hostglobal.loader.weights import as_whole_numbers
 
 RANDOM_TRANSFORM = "random-transform"
 ALLOW_NAMES = (MIXED_TOKENIZERS, REPEATED_DOCUMENTS, RANDOM_TRANSFORM, "changed-data:DIGEST")
@@ -43,6 +48,7 @@ class StreamSpec:
     """Which example each row of each step has. The arguments are those of `Loader`.
 
     It never changes. A state may select another order of the same parts, which `selecting` makes.
+    So may a change to the running loader, by way of `with_weights` or `with_steering`.
 
     Attributes:
       mix: What it reads. A bare source is a mix of one.
@@ -50,6 +56,7 @@ class StreamSpec:
       weights: Each stage's weights, as states and `explain` show them. A bare source shows none.
       total: Its number of examples, or None if it is endless.
       resumption: Where it begins, which is past position 0 only if the run's data has changed.
+      holders: The files that its parts read.
     """
 
     def __init__(
@@ -76,7 +83,8 @@ class StreamSpec:
         self.mix = as_mix(source, epochs)
         self.mix.check_epochs()
         self.parts = open_parts(self.mix, self.shuffle)
-        self.part_sizes = {part.name: Size.of(part.dataset) for part in self.parts}
+        self.part_sizes = {part.name: Size.of(part.dataset, self.mix.unit) for part in self.parts}
+        self.holders = Holders(self.parts)
         self.weights = None if self.mix.is_bare else self.mix.weights(self.part_sizes)
         check_parts([part for part in self.parts if part.name in self.mix.first_read], self.allowed)
 
@@ -96,19 +104,90 @@ class StreamSpec:
         order = order_of(self.parts, stages, first_epochs, shuffle=self.shuffle, seed=self.seed)
         return stages, total, order
 
-    def selecting(self, resumption: Resumption, exact: bool | None = None) -> Self:
-        """The stream of the same parts from that resumption on, perhaps with another `exact`."""
-        if exact is None:
-            exact = self.mix.exact
-        if exact == self.mix.exact and resumption == self.resumption:
+    def selecting(self, resumption: Resumption, exact: bool, steering: Steering) -> Self:
+        """The stream of the same parts from that resumption on, with that `exact` and steering."""
+        is_the_same = exact == self.mix.exact and resumption == self.resumption
+        if is_the_same and steering is self.steering:
             return self
-
-        selected = copy.copy(self)
-        selected.mix = dataclasses.replace(self.mix, exact=exact)
+        selected = self._with_options(exact=exact, steering=steering)
         selected.resumption = resumption
-        vars(selected).pop("step_count", None)  # the copy has this stream's cached value
         selected._lay_out()
         return selected
+
+    def _with_options(self, **changes: Any) -> Self:
+        """A copy whose mix has other options. It is still laid out as this one is."""
+        changed = copy.copy(self)
+        changed.mix = dataclasses.replace(self.mix, **changes)
+        vars(changed).pop("step_count", None)  # the copy has this stream's cached value
+        return changed
+
+    def rewound(self) -> Self:
+        """The stream for `reset`. If its start is forgotten, it is a new run of the same parts."""
+        steering = self.steering.only_exclusions() if self.first_position else self.steering
+        return self.selecting(AT_THE_START, self.mix.exact, steering.reading_from(0))
+
+    # Changes to the running loader.
+
+    @property
+    def steering(self) -> Steering:
+        return self.mix.steering
+
+    @property
+    def first_position(self) -> int:
+        """The earliest position whose example it still knows."""
+        fold = self.steering.fold
+        return self.resumption.position if fold is None else fold.position
+
+    def weights_at(self, position: int) -> Mapping[str, Any]:
+        """The positive weights that are in force at a position of a mix, by name."""
+        assert self.weights is not None
+        written_start = max(start for start in self.weights if start <= position)
+        changes = self.steering.weights
+        earlier = bisect.bisect_right(changes, position, key=lambda change: change.position)
+        if earlier and changes[earlier - 1].position >= written_start:
+            return changes[earlier - 1].weights
+        return self.weights[written_start]
+
+    def with_steering(self, steering: Steering) -> Self:
+        """The stream under another record of changes."""
+        steered = self._with_options(steering=steering)
+        if steering.weights != self.steering.weights:
+            steered._lay_out_again()
+        return steered
+
+    def _lay_out_again(self) -> None:
+        """As `_lay_out`, where the parts' own orders stay as they are."""
+        self._lay_out()
+
+    def with_weights(self, position: int, weights: WholeWeights) -> Self:
+        """The stream after a call of `set_weights` at a position."""
+        steering = self.steering.without_weights_from(position)
+
+        # Weights that are in force anyway begin no stage, just as in a written schedule.
+        in_force = self._with_options(steering=steering).weights_at(position)
+        in_force_as_whole = dict(zip(in_force, as_whole_numbers(in_force)))
+        if in_force_as_whole == weights and (not position or position > self.first_position):
+            return self.with_steering(steering)
+
+        steering = steering.with_weights(position, weights)
+        first_origin = self.stages.origin
+        if len(steering.weights) > MOST_WEIGHT_CHANGES:
+            first_origin = self.stages.origin_at(steering.weights[1].position)
+            fold = Fold.of(first_origin, list(self.part_sizes))
+            steering = steering.folded(fold, self.counts_by_name)
+
+        # Only the turns from here on are laid out.
+        steered = self._with_options(steering=steering)
+        sizes = steered._sizes_for_turns()
+        stages = steered.mix.stages(sizes, self.resumption, self.stages.origin_at(position))
+        stages.take_past_of(self.stages, first_origin)
+        steered.stages = stages
+        steered.total = steered.mix.end(stages, sizes, self.resumption)
+        steered.order = self.order.with_stages(stages)
+        return steered
+
+    def _sizes_for_turns(self) -> Sizes:
+        return self.part_sizes
 
     # Where it ends.
 
@@ -170,6 +249,13 @@ class StreamSpec:
             raise ConfigError(
                 f"step {step} had the data from before a change, which this loader lacks. Give "
                 f"step {first_step} or a later one, or restore a state from before the change."
+            )
+        if position < self.first_position:
+            raise ConfigError(
+                f"step {step} is older than the last {MOST_WEIGHT_CHANGES:,} calls of set_weights, "
+                f"which are all that a loader keeps. Give step "
+                f"{self.steps.steps_before(self.first_position)} or a later one, or restore a "
+                "state from that time."
             )
         return position if self.total is None else min(position, self.total)
 
@@ -235,7 +321,15 @@ class StreamSpec:
             origins = self.parts[part].dataset.origins(where.indices[rows])
             for row, records in zip(rows, origins):
                 descriptions[row]["records"] = records
+
+        for description in descriptions:
+            records = description["records"]
+            for place in self._excluded_in(records, description["part"], description["position"]):
+                records[place]["excluded"] = True
         return descriptions
+
+    def _excluded_in(self, records: list[Origin], name: str | None, position: int) -> list[int]:
+        return self.steering.exclusions.in_force(records, name, position)
 
     def find(self, file: Any, record: int, steps: int) -> list[dict[str, int]]:
         """The step and row of each example that is made from a record, in the first `steps`."""
@@ -258,7 +352,26 @@ class StreamSpec:
         if not len(indices):
             return None
         positions = self.order.find(part, np.unique(np.asarray(indices, np.int64)), stop)
-        return self._steps_and_rows(positions)
+        return self._steps_and_rows(self._as_trained_on(part, file, record, positions))
+
+    def _as_trained_on(
+        self, part: int, file: Any, record: int, positions: np.ndarray
+    ) -> np.ndarray:
+        """Those of a record's positions that were not skipped, and at which nothing excluded it."""
+        steering = self.steering
+        if steering.is_empty:
+            return positions
+        is_kept = np.array([steering.skip_at(at) is None for at in positions.tolist()], bool)
+
+        # A row that is not packed is lost with any one of its records.
+        name, dataset = self.parts[part][:2]
+        if steering.exclusions.calls and len(positions):
+            all_origins = dataset.origins(self.order.locate(positions).indices)
+            for row, (position, origins) in enumerate(zip(positions.tolist(), all_origins)):
+                if dataset.row_layout is not None:
+                    origins = [{"file": file, "record": record}]
+                is_kept[row] &= not self._excluded_in(origins, name, position)
+        return np.asarray(positions[is_kept])
 
     def _check_reads(self, file: Any) -> None:
         """Refuses the name of a file that no part draws on."""
@@ -293,6 +406,9 @@ class StreamSpec:
     def counts(self, position: int) -> np.ndarray:
         """How many examples each part has given before `position`."""
         return self.stages.counts(position)
+
+    def counts_by_name(self, position: int) -> dict[str | None, int]:
+        return dict(zip(self.part_sizes, self.counts(position).tolist()))
 
     def rest_positions(self) -> Mapping[int, int]:
         """For each part that reaches its cap, the position after its last example."""

@@ -12,11 +12,13 @@ This module writes states, and `restoring.py` reads them. The fingerprint has `s
 - Under a `Budget`, `budget`: the `rows` for each length, a digest of the buckets' `members`, and
   how many examples each bucket has `given`.
 - A part that is a `Rolling` has no length, and has `waves`: see `wave_changes.py`.
+- In a run that was changed while it ran, `steered`: see `steering/saved.py`.
 - In a run whose data has changed, perhaps `resumed`: see `resumption.py`.
 
-A state is of version 5 if it has `waves`, of version 4 if it has `leaves`, `rows` or `resumed`, and
-otherwise of version 3. Version 2 lacks `unit`, `exact`, `cap` and `budget`, and has every stage's
-weights in full. For version 1, see `released_states.py`.
+A state is of version 6 if it has `steered` or weighs by targets, of version 5 if it has `waves`, of
+version 4 if it has `leaves`, `rows` or `resumed`, and otherwise of version 3. Version 2 lacks
+`unit`, `exact`, `cap` and `budget`, and has every stage's weights in full. For version 1, see
+`released_states.py`.
 """
 
 import copy
@@ -33,12 +35,13 @@ from hostglobal.loader.rolling.waves import Waves
 from hostglobal.loader.rolling_spec import RollingSpec
 from hostglobal.loader.spec import StreamSpec
 from hostglobal.loader.stage_history import StageHistory
+from hostglobal.loader.steering.saved import as_json
 from hostglobal.loader.wave_changes import describe_listing, describe_progress
 from hostglobal.stream.agreement.messages import SAMPLED_EXAMPLES, SAMPLED_LEAF
 
 logger = logging.getLogger("hostglobal")
 
-NEWEST_VERSION = 5
+NEWEST_VERSION = 6
 _PARTS_NAMED = 8  # for more, hosts compare one digest, so that their message stays small
 
 # Keys of a description that hold digests by name. Only a digest that both sides have is compared.
@@ -78,8 +81,8 @@ class StreamIdentity:
         self._unknown_parts: list[str | None] = []
         for part in spec.parts:
             description = _describe(part, sample_leaves)
-            if spec.mix.unit == "tokens":
-                description["tokens"] = part.dataset.token_count
+            if spec.mix.unit != "examples":
+                description["tokens"] = spec.part_sizes[part.name].tokens
             self.descriptions[part.name] = description
             if sample_leaves is not None and _is_unknown(part, description):
                 self._unknown_parts.append(part.name)
@@ -105,6 +108,9 @@ class StreamIdentity:
         settings: dict[str, Any] = self.order | self.history.settings()
         settings["budget"] = str(spec.budget_at(spec.resumption.position))
         settings["place at which the data changed"] = digest_of(spec.resumption.as_json())
+        settings["changes made to the running loader"] = (
+            "" if spec.steering.is_empty else spec.steering.digest
+        )
         if not spec.mix.is_bare:
             by_number = spec.mix.caps(spec.part_sizes, spec.resumption)
             caps = {spec.parts[part].name: cap for part, cap in by_number.items()}
@@ -167,12 +173,16 @@ class StreamIdentity:
             fingerprint["budget"] = budget
         if spec.resumption.position:
             fingerprint["resumed"] = spec.resumption.as_json()
+        if not spec.steering.is_empty:
+            fingerprint["steered"] = as_json(spec.steering, list(spec.part_sizes), spec.holders)
 
         # A state has the lowest version that can hold it, so that an earlier release may read it.
         has_named_digests = any(key in part for part in parts for key in KEYS_OF_NAMED_DIGESTS)
         version = 4 if has_named_digests or "resumed" in fingerprint else 3
         if any("waves" in part for part in parts):
             version = 5
+        if "steered" in fingerprint or spec.mix.unit == "targets":
+            version = 6
         return {"version": version, "position": position, "fingerprint": fingerprint}
 
     def _parts_read_before(self, spec: StreamSpec, position: int) -> list[Description]:

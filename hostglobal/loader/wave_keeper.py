@@ -48,9 +48,12 @@ class WaveKeeper:
       spec: The stream.
       start: The position at which the run begins.
       compares_samples: Whether hosts compare the waves' contents, and not only their outlines.
+      earlier: The keeper of the run before, whose builds go on until this one has begun its own.
     """
 
-    def __init__(self, spec: RollingSpec, start: int, *, compares_samples: bool) -> None:
+    def __init__(
+        self, spec: RollingSpec, start: int, *, compares_samples: bool, earlier: "WaveKeeper | None"
+    ) -> None:
         self.spec = spec
         self._start = start
         self._held_until = start  # the position after the last step that is held
@@ -63,7 +66,15 @@ class WaveKeeper:
         self._latest_visits: dict[int, Visit] = {}
         self._latest_builds: dict[int, Build[Wave]] = {}
         self._next_builds: dict[int, Build[Wave]] = {}
+        self._inherited: list[Build[Wave]] = []
+        if earlier is not None:
+            self._next_builds = dict(earlier._next_builds)
+            self._inherited = list(earlier._latest_builds.values()) or earlier._inherited
         self._unreported: dict[str, str] = {}  # the waves that begin in the next step to be held
+
+    def stop_waiting(self) -> None:
+        """Ends any wait, for good."""
+        self._is_closed = True
 
     def close(self) -> None:
         """Ends any wait, and lets go of every wave. It takes no lock, for finalizers' sake."""
@@ -72,6 +83,7 @@ class WaveKeeper:
         self._step_begun = None
         self._latest_builds = {}
         self._next_builds = {}
+        self._inherited = []
 
     def hold_present_waves(self) -> None:
         """Opens each part's present wave, as a run's first act."""
@@ -106,7 +118,7 @@ class WaveKeeper:
         news = WaveNews(tuple(self._unreported.items()), wave_wait)
         self._unreported = {}
         self._steps.append(_HeldStep(builds, last_waves, news))
-        self._held_until = stop
+        self._held_until = spec.steering.first_unskipped(stop)
         return True
 
     def _new_wait(self) -> Wait:
@@ -157,6 +169,7 @@ class WaveKeeper:
         step = self._step_begun
         if step is None:
             return
+        self._inherited = []
         for part, number in step.last_waves.items():
             timeline = self.spec.timelines[part]
             build = timeline.waves.request(timeline.wave_after(number))

@@ -12,6 +12,8 @@ from collections.abc import Collection, Mapping
 from fractions import Fraction
 from typing import Any
 
+import numpy as np
+
 from hostglobal.base import arguments
 from hostglobal.base.errors import ConfigError, suggest
 from hostglobal.loader.order.schedule import stages_of
@@ -76,6 +78,18 @@ def _checked_stage(names: Collection[str], start: int, given: Any) -> Weights:
             f"no part has a weight above 0{where}. Give at least one a positive weight."
         )
     return weights
+
+
+def checked_whole_weights(names: Collection[Any], given: Any) -> dict[str, int]:
+    """Checks the argument of `set_weights`. It gives the positive ones, as whole numbers."""
+    if isinstance(given, Mapping):
+        # A loop works its weights out from losses, so they may be arrays with one value.
+        given = {
+            name: np.asarray(value)[()] if getattr(value, "shape", None) == () else value
+            for name, value in given.items()
+        }
+    weights = _checked_stage(names, 0, given)
+    return dict(zip(weights, as_whole_numbers(weights)))
 
 
 def _quick_ratio(value: Any) -> _Ratio | None:

@@ -42,10 +42,16 @@ class HostBatch:
     ragged: Ragged | None = None  # if the stream has a `Pad`
     # For each row of the global batch that is lost here: how many hosts read it, and its fate.
     lost: Mapping[int, tuple[int, str]] | None = None
+    excluded: Collection[int] = ()  # the rows of the global batch that are left out here by choice
     seconds: tuple[float, ...] | None = None  # of fetching, decoding, transforming and stacking
     length: int | None = None  # of the first `Pad`, if every host knows it
     waves: tuple[tuple[str, str], ...] = ()  # that begin in this step, as a report has them
     wave_wait: WaveWait | None = None
+
+    @property
+    def absent_rows(self) -> list[int]:
+        """The real rows of the global batch for which this host has no example."""
+        return [*(self.lost or ()), *self.excluded]
 
 
 class Feed(Protocol):

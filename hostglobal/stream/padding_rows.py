@@ -4,7 +4,7 @@ A global batch always has its full size, so that `jit` compiles once. `pad_rows`
 a host batch lacks, and `valid_mask` tells the user which those are. A dry host has no batch to
 pad, and starts from the empty one that `without_rows` makes.
 
-Here `lost` is always the indices, in the global batch, of the rows whose examples were bad.
+Here `lost` is always the indices, in the global batch, of the bad and the excluded examples.
 """
 
 from collections.abc import Collection, Mapping, Sequence

@@ -80,6 +80,11 @@ class Prefetcher:
         self._is_reading = False
         self.is_agreeing = False
 
+        # While it holds back, it reads no further than its first step.
+        self._holds_back = False
+        self._has_read = False
+        self._has_released = False
+
         self._halt: BaseException | None = None  # set by `_stop`, and raised ahead of ready steps
         self._tells_peers = True  # whether they are still to be told when this run ends
 
@@ -102,6 +107,18 @@ class Prefetcher:
 
     # The consumer's side.
 
+    def begin_with_one_step(self) -> None:
+        """Starts on the first step before it is asked for, and on no other until the second is."""
+        self._holds_back = True
+        self._begin(agreed=True)
+
+    def _begin(self, *, agreed: bool) -> None:
+        # The settings come first, since the reader uses them as soon as it sees the flag.
+        self._jax_settings = ambient.capture(self._jax_settings)
+        self._is_reading = True
+        self.is_agreeing = agreed
+        self._wake_threads()
+
     def head(self, *, agreed: bool = True) -> Step:
         """Waits for the next step and returns it, or raises whatever has ended the run.
 
@@ -113,11 +130,10 @@ class Prefetcher:
         pending = self._queue.pending
         ready = self._queue.ready
         if not self._is_reading or (agreed and not self.is_agreeing):
-            # The settings come first, since the reader uses them as soon as it sees the flag.
-            self._jax_settings = ambient.capture(self._jax_settings)
-            self._is_reading = True
-            self.is_agreeing = agreed
-            self._wake_threads()
+            self._begin(agreed=agreed)
+        if self._holds_back and self._has_released:
+            self._holds_back = False
+            self._reader_bell.ring()
         if not ready:
             self._await(lambda: bool(ready or (pending and not agreed)))
 
@@ -143,6 +159,7 @@ class Prefetcher:
         ready = self._queue.ready
         if ready and ready[0] is step:
             ready.popleft()
+        self._has_released = True
         if self._queue.is_low():
             self._reader_bell.ring()
 
@@ -241,6 +258,10 @@ class Prefetcher:
     def _wait_for_room(self) -> None:
         """If the queue is full, waits until it is low."""
         queue = self._queue
+        while self._holds_back and self._has_read and not self._is_over():
+            self._reader_bell.wait()
+        self._has_read = True
+
         idle_since = time.perf_counter()
         if not queue.has_room():
             while not queue.is_low() and not self._is_over():

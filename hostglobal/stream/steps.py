@@ -183,7 +183,7 @@ class StepMaker:
         """
         leaves = batch.leaves
         treedef = batch.treedef
-        lost = batch.lost or ()
+        lost = batch.absent_rows
         padder = self._padder
         rows = self._rows.sized(batch.size)
         step = Step(
@@ -245,7 +245,7 @@ class StepMaker:
     def _count_rows(self, step: Step, batch: HostBatch, rows: Rows) -> bool:
         """Sets `step.rows`, where that is needed. Returns whether the batch is short."""
         if batch.real_rows is not None:
-            step.rows = rows.own_among(batch.real_rows, batch.lost or ())
+            step.rows = rows.own_among(batch.real_rows, batch.absent_rows)
             return batch.real_rows != rows.batch_size
         if self._counts_rows:
             step.rows = rows.count(batch.leaves, batch.treedef)
@@ -296,8 +296,8 @@ class StepMaker:
             indices = indices[: step.rows]
         elif is_short:
             indices = indices[indices < batch.real_rows]
-        if batch.lost:
-            indices = np.setdiff1d(indices, list(batch.lost))
+        if batch.absent_rows:
+            indices = np.setdiff1d(indices, batch.absent_rows)
 
         # The user passes one of these to `own_rows`, which looks the indices up by it.
         handles = [leaf for leaf in batch.leaves if type(leaf) is OnHost]

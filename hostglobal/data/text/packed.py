@@ -15,7 +15,7 @@ import numpy as np
 
 from hostglobal.base.digest import digest_of
 from hostglobal.base.errors import NothingUsableError, printable
-from hostglobal.data.dataset import BlockLayout, Origin, Schema, Shard, Storage
+from hostglobal.data.dataset import BlockLayout, Origin, RowLayout, Schema, Shard, Storage
 from hostglobal.data.examples.containers import Columns, Unstacked
 from hostglobal.data.examples.digests import sampled_indices
 from hostglobal.data.identity import Identity
@@ -26,7 +26,7 @@ from hostglobal.data.text.documents import Documents, Segments, only_one_has_a_m
 from hostglobal.data.text.mask_survey import sees_all_files, survey
 from hostglobal.data.text.masks import LOSS_MASK, OR_NO_MASK
 from hostglobal.data.text.planner import PackOptions, Planner, with_method
-from hostglobal.data.text.rows import make_rows
+from hostglobal.data.text.rows import ROW_COLUMNS, make_rows
 from hostglobal.data.view import View
 from hostglobal.io.cache.builder import build
 from hostglobal.io.cache.entries import Entries
@@ -219,6 +219,16 @@ class PackedDataset(View):
     @property
     def token_count(self) -> int:
         return self._pair_count
+
+    @property
+    def every_token_is_a_target(self) -> bool:
+        return not self._has_loss_mask
+
+    @property
+    def row_layout(self) -> RowLayout:
+        pad_id = self._options.pad_id
+        padding = dict.fromkeys(ROW_COLUMNS, 0) | {"inputs": pad_id, "targets": pad_id}
+        return RowLayout(padding, by_segment=tuple(self._keep))
 
     @functools.cached_property
     def blocks(self) -> BlockLayout | None:

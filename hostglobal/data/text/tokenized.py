@@ -135,6 +135,10 @@ class TokenizedDataset(View):
         return int(self.files.token_counts.sum())
 
     @property
+    def every_token_is_a_target(self) -> bool:
+        return not self.files.has_loss_mask
+
+    @property
     def tokens(self) -> StoredTokens | None:
         return None if self.sides else self.files
 

@@ -17,7 +17,7 @@ needs only a search for its stretch, and that stretch's interleaving.
 
 import bisect
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -39,11 +39,17 @@ class Totals(NamedTuple):
 
 
 class Origin(NamedTuple):
-    """Where the parts begin to take turns. It is past 0 for a run whose data has changed."""
+    """Where the parts begin to take turns. It is past 0 if the turns before it are forgotten.
+
+    A run whose data has changed begins with no debts. An origin that has them goes on with the very
+    turns of the stages that it was taken from.
+    """
 
     position: int
     counts: Sequence[int]  # how many examples each part has given before it
     exhausted_at: Mapping[int, int]  # as in `Stages`, for the parts that had reached their caps
+    debts: Sequence[int] | None = None
+    withheld: Mapping[int, int] = {}  # as in `Stages`
 
 
 class _Stretch(NamedTuple):
@@ -52,6 +58,7 @@ class _Stretch(NamedTuple):
     weights: Weights  # of its stage
     debts: np.ndarray | None  # of its parts, if it makes up for earlier rounding
     counts: np.ndarray  # of all parts, at its start
+    carried: np.ndarray  # the debts of all parts there, without those that were forgiven
 
 
 class Stages:
@@ -67,6 +74,7 @@ class Stages:
       exact: Whether what rounding leaves a part owed is carried into the next stage. It is always
         carried from one stretch of a stage to the next.
       origin: Nothing before it is laid out. No cap may be below its part's count there.
+      carrying: The starts of the stages into which debts are carried, whatever `exact` is.
 
     Attributes:
       starts: The position at which each stretch begins.
@@ -83,13 +91,14 @@ class Stages:
         caps: Mapping[int, int] | None = None,
         exact: bool = False,
         origin: Origin | None = None,
+        carrying: Collection[int] = (),
     ) -> None:
         self._origin = origin or Origin(position=0, counts=[0] * parts, exhausted_at={})
         self.caps = caps or {}
         self.starts: list[int] = []
         self.active: list[np.ndarray] = []
         self.end: int | None = None
-        self.withheld: dict[int, int] = {}
+        self.withheld = dict(self._origin.withheld)
         self.totals: list[Totals] = []
         self._stretches: list[_Stretch] = []
         # Thousands of caps make thousands of stretches, so only a few interleavings are kept.
@@ -101,28 +110,35 @@ class Stages:
         first = self._origin.position
         in_force = max(start for start in weights if start <= first)
         later = {start: stage for start, stage in weights.items() if start > first}
-        self._lay_out(parts, {first: weights[in_force]} | later, exact)
+        self._lay_out(parts, {first: weights[in_force]} | later, exact, carrying)
 
-    def _lay_out(self, parts: int, stages: Mapping[int, Weights], exact: bool) -> None:
+    def _lay_out(
+        self, parts: int, stages: Mapping[int, Weights], exact: bool, carrying: Collection[int]
+    ) -> None:
         """Goes through the stream a stretch at a time, keeping each part's count and debt."""
         caps = np.array([self.caps.get(part, NEVER) for part in range(parts)], object)
         counts = np.array(self._origin.counts, np.int64)
-        debts = np.zeros(parts, object)
+        has_earlier_debts = self._origin.debts is not None
+        debts = np.array(self._origin.debts or [0] * parts, object)
+        forgiven = np.zeros(parts, object)
         stops = [*list(stages)[1:], LAST_START + 1]
 
         for (start, weights), stop in zip(stages.items(), stops):
             is_last_stage = stop > LAST_START
             active = np.array(sorted(weights.keys() - self.withheld.keys()), np.int64)
             # Debts that are not to be paid still add up, since `totals` reports them.
-            forgiven = np.zeros(parts, object) if exact else debts.copy()
-            pays_debts = exact and start > self._origin.position
+            carries = exact or start in carrying
+            if not carries:
+                forgiven = debts.copy()
+            pays_debts = carries and (start > self._origin.position or has_earlier_debts)
 
             while start < stop:
                 if not len(active):
                     self.end = start
                     return
-                owed = (debts - forgiven)[active] if pays_debts else None
-                turns = self._add_stretch(start, active, _Stretch(weights, owed, counts))
+                carried = debts - forgiven
+                owed = carried[active] if pays_debts else None
+                turns = self._add_stretch(start, active, _Stretch(weights, owed, counts, carried))
                 if is_last_stage and not self.caps:
                     return
 
@@ -163,6 +179,48 @@ class Stages:
         self.active.append(active)
         self._stretches.append(stretch)
         return self._interleaving(len(self.starts) - 1)
+
+    # A running loader may add a stage at every step, so that must not lay out the past again.
+
+    def origin_at(self, position: int) -> Origin:
+        """All that the turns depend on, if a stage begins at a position."""
+        if position == self._origin.position:
+            return self._origin
+
+        # The stretch that has the position before is cut short there.
+        number = bisect.bisect_left(self.starts, position) - 1
+        stretch = self._stretches[number]
+        active = self.active[number]
+        turns = self._interleaving(number)
+        length = position - self.starts[number]
+        given = turns.counts(length)
+
+        counts = stretch.counts.copy()
+        counts[active] += given
+        debts = stretch.carried.copy()
+        debts[active] += turns.dues(length) - (given.astype(object) << DEBT_BITS)
+        exhausted = [part for part, cap in self.caps.items() if counts[part] == cap]
+        return Origin(
+            position,
+            counts=counts.tolist(),
+            exhausted_at={part: self.exhausted_at[part] for part in exhausted},
+            debts=debts.tolist(),
+            withheld={part: first for part, first in self.withheld.items() if first < position},
+        )
+
+    def take_past_of(self, earlier: "Stages", origin: Origin) -> None:
+        """Puts the stretches of `earlier` before its own, from an origin among those on."""
+        first = bisect.bisect_left(earlier.starts, origin.position)
+        stop = bisect.bisect_left(earlier.starts, self._origin.position)
+        self.starts[:0] = earlier.starts[first:stop]
+        self.active[:0] = earlier.active[first:stop]
+        self._stretches[:0] = earlier._stretches[first:stop]
+        self._interleaving.cache_clear()
+        self._origin = origin
+
+    @property
+    def origin(self) -> Origin:
+        return self._origin
 
     def locate(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For each position, which part it takes from, and that part's count."""

@@ -5,8 +5,9 @@ into an epoch and a place, and the epoch's shuffle takes the place to an index. 
 of a part's examples, or none, and `BlockOrder` shuffles by blocks. Saved states rely on both.
 """
 
+import copy
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -82,6 +83,12 @@ class Order:
             first_epochs = FirstEpochs(counts=zeros, numbers=zeros)
         self._first_epochs = first_epochs
 
+    def with_stages(self, stages: Stages) -> Self:
+        """The same parts, taking other turns."""
+        order = copy.copy(self)
+        order._stages = stages
+        return order
+
     def _places(self, parts: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The epoch that each of these counts is in, and its place there."""
         first = self._first_epochs
@@ -129,6 +136,30 @@ class Order:
             counts = epochs * length + places
             matching_counts.append(counts[(low <= counts) & (counts < high)])
         return self._stages.positions(part, given_before + np.concatenate(matching_counts))
+
+    def times_given(
+        self, part: int, indices: np.ndarray, ranges: Sequence[tuple[int, int]]
+    ) -> np.ndarray:
+        """How often a part gives each of some indices, within these ranges of its counts."""
+        length = int(self._lengths[part])
+        given_before = int(self._first_epochs.counts[part])
+        first_epoch = int(self._first_epochs.numbers[part])
+
+        # Before any count, an index has come once in each whole epoch, and once more if its place
+        # in the last epoch is earlier. A range has the difference between its two ends.
+        times = np.zeros(len(indices), np.int64)
+        latest_places = (-1, times)
+        for start, stop in ranges:
+            for count, sign in ((start, -1), (stop, 1)):
+                epoch, place = divmod(count - given_before, length)
+                times += sign * epoch
+                if not place:
+                    continue
+                if latest_places[0] != epoch:
+                    epochs = np.full(len(indices), first_epoch + epoch)
+                    latest_places = (epoch, self._places_of(part, epochs, indices))
+                times += sign * (latest_places[1] < place)
+        return times
 
     def _places_of(self, part: int, epochs: np.ndarray, indices: np.ndarray) -> np.ndarray:
         """Where in its epoch each index is."""

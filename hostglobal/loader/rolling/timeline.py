@@ -11,7 +11,7 @@ the run had reached, so that no length from before the change is ever used.
 import bisect
 import itertools
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -242,6 +242,16 @@ class Timeline:
         counts = np.concatenate(found)
         return np.asarray(counts[(start <= counts) & (counts < stop)])
 
+    def times_given(
+        self, visit: Visit, indices: np.ndarray, ranges: Sequence[tuple[int, int]]
+    ) -> np.ndarray:
+        """For some indices of a visit's wave, 1 if it gives them within these ranges of counts."""
+        if any(start <= visit.start and visit.stop <= stop for start, stop in ranges):
+            return np.ones(len(indices), np.int64)
+        counts = visit.start + self._shuffled(visit, indices, backwards=True)
+        edges = np.array(ranges, np.int64).ravel()
+        return np.asarray(edges.searchsorted(counts, side="right") % 2)
+
     # What states and figures have of it.
 
     def history_at(self, count: int) -> History:
@@ -263,6 +273,10 @@ class Timeline:
         if not first_length or not self._first_tokens:
             return None
         return Fraction(self._first_tokens, first_length)
+
+    def epoch_length(self) -> int | None:
+        """The examples in all its waves, once the length of each is known."""
+        return self._starts[-1] if len(self._starts) > self._wave_count else None
 
     def epochs_at(self, count: int) -> float:
         """About how many epochs so many examples make. Each wave counts as an equal part of one.

@@ -24,7 +24,7 @@ from hostglobal.base.digest import digest_of, digest_of_arrays
 from hostglobal.base.errors import ConfigError, SourceError
 from hostglobal.base.grouping import rows_by_value
 from hostglobal.base.permutations import LONGEST
-from hostglobal.data.dataset import Dataset, Origin, Schema, Storage
+from hostglobal.data.dataset import Dataset, Origin, RowLayout, Schema, Storage
 from hostglobal.data.examples.columns import NoColumnError
 from hostglobal.data.examples.combining import Gatherer
 from hostglobal.data.examples.containers import Columns, Deferred
@@ -76,6 +76,7 @@ class Waves(Dataset):
       rolling: What the user made.
       part_name: Its name in the mix, if there is one.
       make_ready: Is applied to each wave that has examples.
+      count_tokens: Gives those of a wave's tokens that its mix counts.
 
     Attributes:
       facts: Those of each wave that has been built, by its number.
@@ -85,7 +86,13 @@ class Waves(Dataset):
 
     is_endless = True
 
-    def __init__(self, rolling: Rolling, part_name: str | None, make_ready: MakeReady) -> None:
+    def __init__(
+        self,
+        rolling: Rolling,
+        part_name: str | None,
+        make_ready: MakeReady,
+        count_tokens: Callable[[Dataset], int | None],
+    ) -> None:
         self.listing = rolling._listing
         self.schema = Schema()
         self.storage = Storage(self.listing.files)  # until a wave shows how it is read
@@ -97,6 +104,8 @@ class Waves(Dataset):
         self._rolling = rolling
         self._part_name = part_name
         self._make_ready = make_ready
+        self._count_tokens = count_tokens
+        self._row_layout: RowLayout | None = None
         self._builds = weakref.WeakValueDictionary[int, Build[Wave]]()
         self._kept: Build[Wave] | None = None
         self._first_form: tuple[int, likeness.Form] | None = None  # after the number of its wave
@@ -214,11 +223,13 @@ class Waves(Dataset):
         dataset, block_rows = self._make_ready(dataset)
         self.storage = dataclasses.replace(dataset.storage, files=self.listing.files)
 
+        self._row_layout = dataset.row_layout
+
         identity = dataset.identity
         self.tokenizer = self.tokenizer or identity.tokenizer
         facts = Facts(
             length=len(dataset),
-            tokens=dataset.token_count,
+            tokens=self._count_tokens(dataset),
             outline=identity.metadata_digest,
             sample=identity.content_digest(),
             blocks=None if block_rows is None else digest_of_arrays([block_rows]),
@@ -267,6 +278,11 @@ class Waves(Dataset):
     def identity(self) -> Identity:
         listing = self.listing
         return Identity(digest_of([listing.names_digest, listing.sizes_digest]))
+
+    @property
+    def row_layout(self) -> RowLayout | None:
+        """That of its waves, once one with examples has been built."""
+        return self._row_layout
 
     def _by_wave(self, indices: np.ndarray) -> Iterator[_Rows]:
         numbers, in_waves = np.divmod(indices, INDICES_PER_WAVE)

@@ -54,6 +54,7 @@ class _Job:
     def __init__(self, step: PlannedStep) -> None:
         self.where = step.where
         self.requests = step.requests
+        self.blanks = step.blanks
         self.is_wanted = True
         self.fetch_seconds = 0.0
         self._settings = ambient.capture()
@@ -167,7 +168,7 @@ class ParallelReader:
     def _fetch_and_split(self, job: _Job, threads: _Threads) -> _Tasks:
         """Fetches a step's data, and submits its tasks."""
         start = time.perf_counter()
-        fetched_parts = self._reader.fetch(job.where, job.requests)
+        fetched_parts = self._reader.fetch(job.where, job.requests, job.blanks)
         job.fetch_seconds = time.perf_counter() - start
 
         task_size = self._task_size(len(job.where.indices))

@@ -316,6 +316,9 @@ class ImageDataset(Root):
     def indices_of(self, file: str | None, record: int) -> np.ndarray:
         return np.flatnonzero([record == 0 and image.name == file for image in self.storage.files])
 
+    def record_counts(self) -> Iterator[tuple[str | None, int]]:
+        return ((file.name, 1) for file in self.storage.files)
+
     def without_images(self) -> Iterator[dict[str, Any]]:
         """Its examples, with None for each image, so that no file is read."""
         for label, name in zip(self._labels, self._names):

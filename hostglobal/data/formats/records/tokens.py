@@ -159,6 +159,10 @@ class TokenDataset(Root):
         return Columns(batch, len(indices))
 
     @property
+    def every_token_is_a_target(self) -> bool:
+        return True
+
+    @property
     def token_count(self) -> int:
         return self.seq_len * len(self)
 

@@ -1,0 +1,180 @@
+"""Which files a loader's parts read: to check the records that a user names, and to number them.
+
+A state names a file by its number within a part, so that it holds no path, and fits a copy of the
+data. A digest of the file's own name goes with the number. It finds the file again if the run goes
+on with other files around it.
+"""
+
+import collections
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from hostglobal.base import arguments
+from hostglobal.base.digest import digest_of
+from hostglobal.base.errors import ConfigError, suggest
+from hostglobal.data.dataset import Dataset
+from hostglobal.data.root import Root
+from hostglobal.data.view import View
+from hostglobal.io.storage.listing import shown
+from hostglobal.loader.mix import name_part
+from hostglobal.loader.parts import Part
+from hostglobal.loader.steering.exclusions import MOST_RECORDS, Holder
+
+_DIGEST_LENGTH = 8
+
+
+class Holders:
+    """The files of some parts. They may be millions, so nothing is listed until it is needed."""
+
+    def __init__(self, parts: Sequence[Part]) -> None:
+        self._parts = parts
+        self._record_counts: dict[int, dict[Holder, int | None]] = {}
+        self._numbers: dict[int, dict[Holder, int]] = {}
+
+    def of_part(self, part: int) -> dict[Holder, int | None]:
+        """What a part reads, in order, with how many records each has if that is known."""
+        if part not in self._record_counts:
+            name = self._parts[part].name
+            counts: dict[Holder, int | None] = {}
+            for file, count in _record_counts(self._parts[part].dataset):
+                holder = Holder(None, name) if file is None else Holder(file)
+                counts[holder] = None if count is None else max(count, counts.get(holder) or 0)
+            self._record_counts[part] = counts
+        return self._record_counts[part]
+
+    def parts_with(self, holders: Iterable[Holder]) -> list[int]:
+        """The numbers of the parts that read any of these."""
+        wanted = set(holders)
+        if not wanted:
+            return []
+        numbers = range(len(self._parts))
+        return [part for part in numbers if not self.of_part(part).keys().isdisjoint(wanted)]
+
+    # Numbers.
+
+    def number_of(self, holder: Holder) -> tuple[int, int, str]:
+        """The first part that reads a file, the file's number there, and the digest of its name."""
+        part = next(part for part in range(len(self._parts)) if holder in self.of_part(part))
+        if part not in self._numbers:
+            self._numbers[part] = {held: number for number, held in enumerate(self.of_part(part))}
+        return part, self._numbers[part][holder], _name_digest(holder)
+
+    def finder(self, part: int) -> "Finder":
+        return Finder(list(self.of_part(part)))
+
+    # What a user names.
+
+    def parse(self, records: Any) -> dict[Holder, set[int]]:
+        """Checks the argument of `exclude`, and gives the numbers of the records in each file."""
+        if isinstance(records, Mapping):
+            records = [records]
+        if isinstance(records, str | bytes) or not isinstance(records, Iterable):
+            raise _not_a_record(records)
+
+        numbers_by_holder = collections.defaultdict(set)
+        holder_of: dict[tuple[Any, Any], Holder] = {}
+        for count, record in enumerate(records, start=1):
+            if count > MOST_RECORDS:
+                raise too_many_records()
+            if not isinstance(record, Mapping) or not {"file", "record"} <= record.keys():
+                raise _not_a_record(record)
+            file, part = record["file"], record.get("part")
+            if not isinstance(file, str | os.PathLike | None) or not isinstance(part, str | None):
+                raise _not_a_record(record)
+            if (file, part) not in holder_of:
+                holder_of[file, part] = self._holder_named(file, part)
+            number = arguments.whole_number("record", record["record"], least=0)
+            numbers_by_holder[holder_of[file, part]].add(number)
+
+        for holder, numbers in numbers_by_holder.items():
+            self._check_has(holder, max(numbers))
+        return dict(numbers_by_holder)
+
+    def _holder_named(self, file: Any, part: str | None) -> Holder:
+        if file is not None:
+            holder = Holder(shown(file))
+            if not self.parts_with([holder]):
+                known = [held.file for n in range(len(self._parts)) for held in self.of_part(n)]
+                raise ConfigError(
+                    f"this loader reads no file {holder.file!r}. Give its path or its URL, as "
+                    f"`describe` does. {suggest(holder.file, filter(None, known))}"
+                )
+            return holder
+
+        # Several parts may each have a record of that number in memory.
+        in_memory = [
+            other.name
+            for number, other in enumerate(self._parts)
+            if Holder(None, other.name) in self.of_part(number)
+        ]
+        if part is None and len(in_memory) == 1:
+            return Holder(None, in_memory[0])
+        if part is not None and part in in_memory:
+            return Holder(None, part)
+        if not in_memory:
+            raise ConfigError("a record has no file, but this loader reads only files. Name one.")
+        raise ConfigError(
+            f'a record that has no file must name its part, as in {{"part": {in_memory[0]!r}, '
+            f'"file": None, "record": 7}}, but has {part!r}. {suggest(part, in_memory)}'
+        )
+
+    def _check_has(self, holder: Holder, record: int) -> None:
+        counts = [self.of_part(part)[holder] for part in self.parts_with([holder])]
+        known = [count for count in counts if count is not None]
+        if len(known) == len(counts) and record >= max(known):
+            raise ConfigError(
+                f"{holder.file or name_part(holder.part)} has no record {record:,}. It has "
+                f"{max(known):,}, numbered from 0. Give the `record` that `describe` gives, and "
+                "not the `index`."
+            )
+
+
+class Finder:
+    """Finds a part's files again, from what `number_of` gave for them."""
+
+    def __init__(self, holders: list[Holder]) -> None:
+        self._holders = holders
+        self._by_digest: dict[str, list[Holder]] = collections.defaultdict(list)
+
+    def find(self, number: int, digest: str, *, are_files_the_same: bool) -> list[Holder]:
+        """The file that had that number and digest. Among other files, it is any of that name."""
+        if are_files_the_same:
+            return [self._holders[number]]
+        if not self._by_digest:
+            for holder in self._holders:
+                self._by_digest[_name_digest(holder)].append(holder)
+        return self._by_digest.get(digest, [])
+
+
+def _name_digest(holder: Holder) -> str:
+    own_name = (holder.file or "").rpartition("/")[2]
+    return digest_of(own_name)[:_DIGEST_LENGTH]
+
+
+def _record_counts(dataset: Dataset) -> Iterator[tuple[str | None, int | None]]:
+    """Yields each file that a dataset draws on, and its number of records if that is known."""
+    if isinstance(dataset, View):
+        for source in dataset.sources:
+            yield from _record_counts(source)
+    elif isinstance(dataset, Root):
+        yield from dataset.record_counts()
+    else:  # the waves of a `Rolling`, most of whose files have not been opened
+        yield from ((file.name, None) for file in dataset.storage.files)
+
+
+def _not_a_record(found: Any) -> ConfigError:
+    advice = ""
+    if isinstance(found, Mapping) and "records" in found:
+        advice = ' That is a row of `describe`: pass its "records".'
+    return ConfigError(
+        'exclude takes a list of records, each like {"file": "data/0.parquet", "record": 57}, but '
+        f"found {found!r:.120}.{advice}"
+    )
+
+
+def too_many_records() -> ConfigError:
+    return ConfigError(
+        f"a run can exclude at most {MOST_RECORDS:,} records. For more, filter the source, and go "
+        "on with the changed data."
+    )
