@@ -1,6 +1,7 @@
 """Adapters that feed other libraries' trainers from a hostglobal YAML file.
 
     trainers            what the adapters share: rows of tokens, and a loader in step with a trainer
+    state_arrays        a trainer's state as an array of a fixed size
     maxtext             the command that runs MaxText's trainer
     maxtext_settings    which of MaxText's settings can be honoured
     maxtext_pipelines   refuses the settings of MaxText's own input pipelines

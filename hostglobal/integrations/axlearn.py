@@ -4,9 +4,9 @@ AXLearn calls `Input.dataset` for an iterator, which it saves and restores with 
 `Input.batches` to read it. Our iterator, `InputIterator`, only carries the state to and from
 checkpoints: the batches come from the input's loader.
 
-In a checkpoint, the input's state is one replicated array: the text of a checkpoint file, padded
-with spaces. AXLearn would save any other kind of iterator once for each host, and so could restore
-it on no more hosts than that.
+In a checkpoint, the input's state is one replicated array: see state_arrays.py. AXLearn would
+save any other kind of iterator once for each host, and so could restore it on no more hosts than
+that.
 """
 
 import functools
@@ -21,10 +21,11 @@ from jax.sharding import NamedSharding, PartitionSpec
 from hostglobal.arrays.lift import host_to_global_array
 from hostglobal.arrays.lower import global_to_host_array
 from hostglobal.arrays.mesh import resolve_mesh
+from hostglobal.base import arguments
 from hostglobal.base.errors import ConfigError
 from hostglobal.config.config import Config as DataConfig
 from hostglobal.config.config import load_config, section_of
-from hostglobal.integrations import axlearn_labels, trainers
+from hostglobal.integrations import axlearn_labels, state_arrays, trainers
 from hostglobal.loader.loader import Loader, steps_left
 
 if TYPE_CHECKING:
@@ -66,6 +67,9 @@ class Input(input_base.Input):  # type: ignore[misc]
         loader: The name of one of its `loaders`; by default `train`, or for an evaler `eval`.
         overrides: As for `hg.load_config`.
         start_step: The step of the data to start at, unless a checkpoint says where it was.
+        before_step: A function `(loader, step)` that every host calls before each step, with the
+          number of steps so far. It may call the loader's `set_weights`, `skip` and `exclude`.
+        state_bytes: The room for the loader's state in a checkpoint. A run cannot change it.
         is_training: The trainer and the evalers set it.
         """
 
@@ -73,6 +77,8 @@ class Input(input_base.Input):  # type: ignore[misc]
         loader: str | None = None
         overrides: Sequence[str] = ()
         start_step: int | None = None
+        before_step: trainers.BeforeStep | None = None
+        state_bytes: int = state_arrays.DEFAULT_BYTES
         is_training: bool = False
 
     def __init__(self, cfg: Any, *, parent: Any) -> None:
@@ -82,7 +88,8 @@ class Input(input_base.Input):  # type: ignore[misc]
         default_name = "train" if cfg.is_training else "eval"
         name = cfg.loader or default_name
         self._loader = self._open_loader(data, name)
-        self._stream = trainers.InStep(self._loader)
+        self._stream = trainers.InStep(self._loader, cfg.before_step)
+        self._state_bytes = arguments.whole_number("state_bytes", cfg.state_bytes, least=1)
 
         # The parent is a trainer or an evaler. Only a trainer's input is saved and restored.
         self._trainer = parent if hasattr(parent, "restore_checkpoint") else None
@@ -168,22 +175,36 @@ class Input(input_base.Input):  # type: ignore[misc]
         else:
             saved_state = None
             if it.saved is not None:
-                saved_state = trainers.state_in(it.saved.addressable_data(0))
+                saved_state = state_arrays.state_in(it.saved.addressable_data(0))
             step = self._trainer.step or 0  # None until the trainer has begun
             self._stream.start(step, saved_state, self.config.start_step, option="start_step")
             it.saved = None  # from here on, a checkpoint gets the present state
             if self._pad_token is None:
                 self._pad_token = self._pad_token_of(self._trainer, self._in_file)
 
+        excluded_count = 0
         while True:
             element = next(self._stream, None)
             if element is None:
                 return
             batch, valid = global_to_host_array(element)
+            if trainers.excluded_count(self._loader) != excluded_count:
+                excluded_count = trainers.excluded_count(self._loader)
+                self._check_exclusions(batch)
             batch = axlearn_labels.with_padding_marked(batch, valid)
             if self._pad_token is not None:
                 self._pad_token.check(element, batch)
             yield batch
+
+    def _check_exclusions(self, batch: Any) -> None:
+        """Refuses exclusions that AXLearn would not heed, or could not save."""
+        if not axlearn_labels.has_labels(batch):
+            raise ConfigError(
+                "an excluded record becomes a row of padding, and the examples have none of "
+                f"{axlearn_labels.LABELS} in which to mark it. Name the labels so."
+            )
+        # The next checkpoint would raise too, but only after the steps up to it had been spent.
+        state_arrays.as_array(self._stream.state(), self._state_bytes)
 
     def element_spec(self) -> Any:
         """The shapes and dtypes of what `batches` yields."""
@@ -192,7 +213,7 @@ class Input(input_base.Input):  # type: ignore[misc]
 
     def _state_array(self) -> Any:
         """The present state, as a replicated array."""
-        state_bytes = trainers.as_array(self._stream.state())
+        state_bytes = state_arrays.as_array(self._stream.state(), self._state_bytes)
         return host_to_global_array(state_bytes, partition="replicated", mesh=self._mesh)
 
 

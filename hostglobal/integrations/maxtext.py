@@ -13,6 +13,7 @@ is an error that names the versions which were tested.
 import argparse
 import dataclasses
 import importlib
+import pkgutil
 import sys
 import threading
 import traceback
@@ -25,7 +26,13 @@ import numpy as np
 from hostglobal.base.errors import ConfigError, HostGlobalError
 from hostglobal.config.config import Config, load_config
 from hostglobal.integrations import maxtext_settings as settings
-from hostglobal.integrations.trainers import InStep, has_token_row, open_loader, token_row
+from hostglobal.integrations.trainers import (
+    BeforeStep,
+    InStep,
+    has_token_row,
+    open_loader,
+    token_row,
+)
 from hostglobal.loader.loader import Loader
 
 _TESTED = "MaxText 0.2.7, and its commit e591f30"
@@ -162,8 +169,14 @@ class Training:
     number of hosts can restore, only if that is an instance of Grain's `elastic_class`.
     """
 
-    def __init__(self, loader: Loader, config: Any, elastic_class: type) -> None:
-        self._stream = InStep(loader)
+    def __init__(
+        self,
+        loader: Loader,
+        config: Any,
+        elastic_class: type,
+        before_step: BeforeStep | None = None,
+    ) -> None:
+        self._stream = InStep(loader, before_step)
         self._config = config
         self._restored_state: Any = None
         self._saved_at: int | None = None  # the step at which we last started or were saved
@@ -229,7 +242,7 @@ class Training:
 
 
 def _open_iterators(
-    maxtext: _MaxText, data: Config, config: Any, mesh: Any
+    maxtext: _MaxText, data: Config, config: Any, mesh: Any, before_step: BeforeStep | None
 ) -> tuple[Training, Evaluation | None]:
     """Opens the data's loaders as MaxText's `config` needs them."""
     settings.check(config, maxtext.rampup_batch.RampupBatchManager)
@@ -255,7 +268,7 @@ def _open_iterators(
     train_loader = open_named(
         "train", config.logical_axis_rules, config.global_batch_size_to_train_on
     )
-    training = Training(train_loader, config, maxtext.grain_utility.ElasticIterator)
+    training = Training(train_loader, config, maxtext.grain_utility.ElasticIterator, before_step)
     if config.eval_interval <= 0:
         return training, None
 
@@ -266,8 +279,14 @@ def _open_iterators(
     return training, Evaluation(eval_loader, config)
 
 
-def run(data: Config, arguments: Sequence[str], start_step: int | None = None) -> None:
-    """Runs MaxText's trainer on `data`. `arguments` are MaxText's own."""
+def run(
+    data: Config,
+    arguments: Sequence[str],
+    start_step: int | None = None,
+    *,
+    before_step: BeforeStep | None = None,
+) -> None:
+    """Runs MaxText's trainer on `data`. `arguments` are MaxText's own, and the rest our options."""
     arguments = settings.completed(arguments)
     maxtext = _import_maxtext()
     original_get_first_step = maxtext.train.get_first_step
@@ -275,7 +294,7 @@ def run(data: Config, arguments: Sequence[str], start_step: int | None = None) -
 
     def create_data_iterator(config: Any, mesh: Any) -> tuple[Training, Evaluation | None]:
         nonlocal training
-        training, evaluation = _open_iterators(maxtext, data, config, mesh)
+        training, evaluation = _open_iterators(maxtext, data, config, mesh, before_step)
         return training, evaluation
 
     def get_first_step(*args: Any, **keywords: Any) -> int:
@@ -306,17 +325,35 @@ def main() -> None:
         metavar="N",
         help="the step of the data to start at, unless a checkpoint says where the data was",
     )
+    parser.add_argument(
+        "--before-step",
+        metavar="MODULE:FUNCTION",
+        help="a function (loader, step) that every host calls before each step, to steer the run",
+    )
     parser.add_argument("data", metavar="DATA", help="a YAML file with loaders train and eval")
     parser.add_argument("arguments", nargs=argparse.REMAINDER, metavar="ARGS", help="MaxText's own")
     args = parser.parse_args()
 
     try:
         data = load_config(args.data, overrides=args.set)
-        run(data, args.arguments, args.start_step)
+        before_step = None if args.before_step is None else _function_named(args.before_step)
+        run(data, args.arguments, args.start_step, before_step=before_step)
     except HostGlobalError as error:
         sys.exit(_exit_for(error).code)
     finally:
         _finish_saving()
+
+
+def _function_named(name: str) -> BeforeStep:
+    """Imports the function that `--before-step` names."""
+    advice = "Name a function of a module that Python can import, as in steering:before_step."
+    try:
+        function: BeforeStep = pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ConfigError(f"--before-step {name} cannot be imported: {error}. {advice}") from None
+    if not callable(function):
+        raise ConfigError(f"--before-step {name} is not a function. {advice}")
+    return function
 
 
 def _finish_saving() -> None:

@@ -5,7 +5,7 @@ that loader through `InStep`, whose state goes into the trainer's checkpoints:
 
     {"version": 1, "step": the trainer's step, "loader": the loader's state}
 
-A trainer that can save only arrays gets that state from `as_array`.
+A trainer that can save only arrays gets that state from `as_array`, in state_arrays.py.
 """
 
 import dataclasses
@@ -17,13 +17,15 @@ from jax.sharding import NamedSharding
 
 from hostglobal.base.errors import ConfigError, StateError
 from hostglobal.config.config import Config, section_of, variant
+from hostglobal.integrations.state_arrays import as_array as as_array
+from hostglobal.integrations.state_arrays import state_in as state_in
 from hostglobal.loader.loader import Loader
 from hostglobal.loader.rolling_spec import RollingSpec
-from hostglobal.stream import state_files
 from hostglobal.stream.state_checks import check_state
 
 _VERSION = 1
-_ARRAY_BYTES = 1 << 18  # a checkpointer restores an array only at the size that it was saved
+
+BeforeStep = Callable[[Loader, int], object]  # takes the loader, and the trainer's steps so far
 
 
 def has_token_row(example: Any) -> bool:
@@ -132,12 +134,29 @@ def tokenizers_of(loader: Loader) -> list[Any]:
     return [tokenizer for tokenizer in tokenizers if tokenizer is not None]
 
 
-class InStep:
-    """A loader that counts the trainer's steps, and so can tell if a checkpoint is not its own."""
+def excluded_count(loader: Loader) -> int:
+    """How many records a loader's run has excluded."""
+    return len(loader._spec.steering.exclusions)
 
-    def __init__(self, loader: Loader) -> None:
+
+def loader_state_in(saved: Any) -> Any:
+    """The loader's own state, within what `InStep.state` gave."""
+    check_state(saved, ("step", "loader"), _VERSION, "trainer's input")
+    return saved["loader"]
+
+
+class InStep:
+    """A loader that counts the trainer's steps, and so can tell if a checkpoint is not its own.
+
+    Users reach the loader through `before_step`. It runs after any restore, which would undo an
+    earlier change. It also runs after the last step's checkpoint has taken its state, so a run that
+    resumes from there makes this step's changes once, as the unbroken run did.
+    """
+
+    def __init__(self, loader: Loader, before_step: BeforeStep | None = None) -> None:
         self.loader = loader
         self.step = 0
+        self._before_step = before_step
 
     def state(self) -> dict[str, Any]:
         """What goes into the trainer's checkpoint."""
@@ -156,13 +175,13 @@ class InStep:
         # `start_step`. Only a trainer that has not trained yet goes by what the user asks.
         asks_for_new_start = step == 0 and start_step is not None
         if saved is not None and not asks_for_new_start:
-            check_state(saved, ("step", "loader"), _VERSION, "trainer's input")
+            loader_state = loader_state_in(saved)
             if saved["step"] != step:
                 raise StateError(
                     f"the checkpoint has the model after {step} steps, but the data after "
                     f"{saved['step']}, so rows would be skipped or repeated. Restore another."
                 )
-            self.loader.set_state(saved["loader"])
+            self.loader.set_state(loader_state)
         elif start_step is not None:
             self.loader.seek(start_step)
         elif step > 0:
@@ -174,23 +193,8 @@ class InStep:
         self.step = step
 
     def __next__(self) -> Any:
+        if self._before_step is not None:
+            self._before_step(self.loader, self.step)
         element = next(self.loader)
         self.step += 1
         return element
-
-
-def as_array(state: Mapping[str, Any]) -> np.ndarray:
-    """A state as an array of bytes, for a checkpointer that shares only arrays between hosts."""
-    text = state_files.to_text(state).encode()
-    if len(text) > _ARRAY_BYTES:
-        raise StateError(
-            f"the loader's state has {len(text):,} bytes, but a checkpoint has room for "
-            f"{_ARRAY_BYTES:,}. Give the mix fewer parts or stages."
-        )
-    return np.frombuffer(text.ljust(_ARRAY_BYTES), np.uint8)
-
-
-def state_in(array: Any) -> Any:
-    """The state that `as_array` put into an array. JSON ignores the spaces that pad it."""
-    text = np.asarray(array).tobytes()
-    return state_files.from_text(text, "the input's state in the checkpoint")

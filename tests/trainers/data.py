@@ -1,11 +1,14 @@
 """The data that both trainers read, and the batches that they should get of it."""
 
+import contextlib
+import io
 import json
 
 import jax
 import numpy as np
 
 import hostglobal as hg
+from hostglobal.cli import main
 from hostglobal.loader.rolling.waves import Waves
 from tests.data.text.chat.conversations import CHATML, assistant, spec_with, user
 from tests.data.text.corpus import PARAGRAPHS, write_jsonl, write_tokenizer
@@ -39,6 +42,18 @@ source:
 batch_size: 8
 loaders:
   train: {{shuffle: true}}
+  eval: {{source: {{kind: jsonl, paths: eval.jsonl, then: *steps}}}}
+"""
+MIX_FILE = f"""
+source:
+  kind: mix
+  sources: {{low: {{kind: jsonl, paths: low.jsonl}}, high: {{kind: jsonl, paths: high.jsonl}}}}
+  then: &steps
+    - tokenize: {{tokenizer: tokenizer.json, eos: 1}}
+    - pack: {{seq_len: {LENGTH}, method: fit, too_long: drop}}
+batch_size: 8
+loaders:
+  train: {{shuffle: true, epochs: null}}
   eval: {{source: {{kind: jsonl, paths: eval.jsonl, then: *steps}}}}
 """
 
@@ -114,3 +129,44 @@ def note(path, tree):
 
 def notes(path):
     return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+
+
+def write_mix(folder):
+    """A mix of the records with low ids and those with high ones."""
+    path = write(folder)
+    records = notes(folder / "data.jsonl")
+    write_jsonl(folder / "low.jsonl", records[:140])
+    write_jsonl(folder / "high.jsonl", records[140:280])
+    write_jsonl(folder / "eval.jsonl", records[280:])
+    path.write_text(MIX_FILE)
+    return path
+
+
+def steer(loader, step):
+    """Makes each kind of change before any checkpoint is resumed from, and one just after."""
+    if step == 1:
+        loader.set_weights({"low": 3, "high": 1})
+    if step == 2:
+        loader.exclude([row["records"][0] for row in loader.describe(7)])
+    if step in (2, 3, 4):
+        loader.skip(1)
+
+
+def steered_run(path, steps):
+    """The batches of our own loader under `steer`, and what it has seen after each."""
+    batches = []
+    seen = []
+    with hg.load_config(path).loader("train", mesh=make_mesh(data=1)) as loader:
+        for step in range(steps):
+            steer(loader, step)
+            batches.append(jax.device_get(next(loader)))
+            seen.append(loader.seen())
+    assert not batches[4]["segment_ids"][:, 0].any()  # step 7 of the data
+    return batches, seen
+
+
+def seen_in(path, checkpoint):
+    """What `hostglobal seen` says of a checkpoint."""
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        assert main(["seen", str(path), str(checkpoint), "--loader", "train", "--json"]) == 0
+    return {part.pop("part"): part for part in json.loads(printed.getvalue())["parts"]}
