@@ -22,6 +22,7 @@ _COMMANDS = {
     "run": "Stream a configuration's data, and report its speed and a digest of its batches.",
     "show": "Print the examples of one step, and the records that they come from, with no cluster.",
     "find": "Find the steps and rows that have some records, with no cluster.",
+    "seen": "Count what a run had trained on by a checkpoint, with no cluster.",
     "explain": "Show which host would read which rows of a batch. It needs no cluster.",
     "schema": "Print the JSON Schema of the YAML files, for editors.",
 }

@@ -12,6 +12,8 @@ import numpy as np
 
 from hostglobal.base.errors import array_type
 
+EXCLUDED_ROW = "This example is excluded, so its row is padding."
+
 _MOST_VALUES = 16
 _TOKEN_KEYS = ("tokens", "input_ids")
 _PACKED_KEYS = ("inputs", "targets", "segment_ids", "loss_mask")
@@ -55,6 +57,12 @@ def other_fields(example: Any, documents: Sequence[Document]) -> dict[Any, Any]:
         return {"example": example}
     shown = {key for document in documents for key in document.keys}
     return {key: value for key, value in example.items() if key not in shown}
+
+
+def place_of(record: Mapping[str, Any]) -> str:
+    """Names one of the records that `describe` gives."""
+    place = f"{record['file']}, record {record['record']}"
+    return f"{place} (excluded)" if "excluded" in record else place
 
 
 def described(value: Any) -> str:

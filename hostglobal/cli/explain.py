@@ -2,7 +2,8 @@
 
 It gathers what `hg.explain` would be given on a live mesh: a grid of hosts, from the file's mesh,
 and one example's leaves, from the data or from `--leaf`. For a mix, a schedule, a `Budget` or a
-`Rolling` it adds a table of the stages, the buckets or the waves.
+`Rolling` it adds a table of the stages, the buckets or the waves. With a checkpoint, the stages
+are those that the run really had.
 """
 
 import argparse
@@ -20,17 +21,19 @@ from hostglobal.arrays.plan.rows import row_shares
 from hostglobal.arrays.plan.rules import parse_rule
 from hostglobal.base.errors import ConfigError
 from hostglobal.cli import options
+from hostglobal.cli.saved_run import find_state, saved_run
 from hostglobal.config.config import Config, assumed_grid
 from hostglobal.config.overlap import check_overlap
 from hostglobal.config.section import Section
 from hostglobal.loader.budget import BudgetSizes, BudgetSpec, steps_of
-from hostglobal.loader.explaining import buckets, stages, waves
+from hostglobal.loader.explaining import buckets, changes, stages, waves
 from hostglobal.loader.explaining.explanation import Explanation
 from hostglobal.loader.host_rows import check_sizes
 from hostglobal.loader.order.schedule import Steps
 from hostglobal.loader.processing import is_examples_fault
 from hostglobal.loader.rolling_spec import RollingSpec
 from hostglobal.loader.spec import StreamSpec
+from hostglobal.loader.steering.exclusions import Exclusions
 from hostglobal.loader.weights import weight_schedule
 from hostglobal.stream.padding import at_longest
 
@@ -46,6 +49,7 @@ _DEVICE_ORDER = (
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_config(parser)
     options.add_topology(parser, required=True)
+    options.add_checkpoint(parser)
     parser.add_argument(
         "--leaf",
         action="append",
@@ -91,13 +95,22 @@ def main(args: argparse.Namespace) -> None:
         batch_size = min(steps.rows.values())  # the leaves are shown at the longest length
     check_sizes(steps, shares)
 
+    found = None if args.checkpoint is None else find_state(section, args.checkpoint)
     stream = None
+    run = None
+    if found is not None or not args.leaf:
+        check_overlap(section)
+        stream = section.stream(section.open().source)
+        if found is not None:
+            run = saved_run(section, stream, found)
+            run.stream.check_has_step_at(run.position)
+
     if args.leaf:
         example = _nested(args.leaf)
     else:
-        check_overlap(section)
-        stream = section.stream(section.open().source)
-        example = at_longest(_first_examples(stream, section), section.pads)
+        assert stream is not None
+        exclusions = (stream if run is None else run.stream).steering.exclusions
+        example = at_longest(_first_examples(stream, section, exclusions), section.pads)
 
     holds = section.settings.holds
     explanation = Explanation(example, batch_size, grid, partition, holds, _DEVICE_ORDER)
@@ -106,10 +119,19 @@ def main(args: argparse.Namespace) -> None:
     facts = explanation.as_dict()
     texts = [str(explanation)]
 
-    stage_facts = _stage_facts(section, steps, stream, args.steps)
+    if run is None:
+        stage_facts = _stage_facts(section, steps, stream, args.steps)
+    else:
+        steered = run.stream
+        stage_facts = stages.facts(
+            steered.steps, steered.weights, steered, args.steps, saved_at=run.position
+        )
     if section.is_mix or len(stage_facts) > 1:
         facts["stages"] = stage_facts
         texts.append(stages.render(stage_facts))
+    if run is not None:
+        facts["checkpoint"] = changes.facts(run.stream, run.position)
+        texts.append(changes.render(facts["checkpoint"]))
     if isinstance(stream, BudgetSpec):
         facts["budget"] = buckets.facts(stream, _length_unit(stream, shares, device_count))
         texts.append(buckets.render(facts["budget"]))
@@ -171,12 +193,12 @@ def _nested(leaves: list[tuple[str, jax.ShapeDtypeStruct]]) -> dict[str, Any]:
     return example
 
 
-def _first_examples(stream: StreamSpec, section: Section) -> Iterator[Any]:
-    """Yields some examples after the transform, without those that `skip_bad` would leave out."""
+def _first_examples(stream: StreamSpec, section: Section, exclusions: Exclusions) -> Iterator[Any]:
+    """Yields some examples after the transform, without any bad ones that a run would get past."""
     if isinstance(stream, RollingSpec):
         stream = stream.stand_in(0)
     first_part = stream.stages.active[0][0]
-    dataset = stream.parts[first_part].dataset
+    name, dataset = stream.parts[first_part][:2]
     transform = section.open_transform()
     count = min(len(dataset), _MOST_EXAMPLES)
     bad_count = 0
@@ -188,6 +210,9 @@ def _first_examples(stream: StreamSpec, section: Section) -> Iterator[Any]:
         except Exception as error:
             bad_count += 1
             may_skip = section.settings.skip_bad and is_examples_fault(error)
+            if exclusions.calls and not may_skip:
+                (origins,) = dataset.origins(np.array([index]))
+                may_skip = any(exclusions.among(origins, name))
             if bad_count == count or not may_skip:
                 raise
         else:

@@ -1,18 +1,21 @@
 """`hostglobal find` gives the steps and rows that have some records, with no cluster.
 
 It first finds the records that meet the conditions, and then asks the stream where each one is.
-Of a `Rolling`, it searches only the waves that those steps read.
+Of a `Rolling`, it searches only the waves that those steps read. With a checkpoint, it leaves out
+the places at which the run skipped or excluded a record.
 """
 
 import argparse
 import itertools
 import json
 import re
+import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from hostglobal.base.errors import SourceError, printable
 from hostglobal.cli import options
+from hostglobal.cli.saved_run import find_state, saved_run
 from hostglobal.config.opening import Stage
 from hostglobal.config.overlap import check_overlap
 from hostglobal.config.section import Section
@@ -23,12 +26,15 @@ from hostglobal.data.views.filter import matches
 from hostglobal.data.within_waves import making_a_wave
 from hostglobal.io.storage.files import Stamp
 from hostglobal.loader.rolling_spec import RollingSpec
+from hostglobal.loader.spec import StreamSpec
 
 _MOST_RECORDS = 1000
+_DEFAULT_STEPS = 100_000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_config(parser)
+    options.add_checkpoint(parser)
     parser.add_argument(
         "--where",
         action="append",
@@ -40,9 +46,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--steps",
         type=options.positive,
-        default=100_000,
         metavar="N",
-        help="how many steps to search (default: 100,000)",
+        help="how many steps to search (default: those before --checkpoint, or else 100,000)",
     )
     parser.add_argument("--json", action="store_true", help="print JSON, for scripts")
 
@@ -50,30 +55,57 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> None:
     section = options.section_of(args)
     options.note_if_top_level(section)
+    found = None if args.checkpoint is None else find_state(section, args.checkpoint)
     check_overlap(section)
     opened = section.open()
     stream = section.stream(opened.source)
+    steps = _DEFAULT_STEPS
+    if found is not None:
+        run = saved_run(section, stream, found)
+        stream = run.stream
+        steps = run.step
+        _note_forgotten_steps(stream)
+    if args.steps is not None:
+        steps = args.steps
 
     stages: Iterable[Stage] = [stage for of_part in opened.stages.values() for stage in of_part]
     if isinstance(stream, RollingSpec):
-        stages = itertools.chain(stages, _stages_of_waves(section, stream, args.steps))
+        stages = itertools.chain(stages, _stages_of_waves(section, stream, steps))
     records = _matching_records(stages, args.where)
     if not records:
-        raise _no_match(args.steps if isinstance(stream, RollingSpec) else None)
+        raise _no_match(steps if isinstance(stream, RollingSpec) else None)
 
     results: list[dict[str, Any]] = [
-        {"file": file, "record": record, "found": stream.find(file, record, args.steps)}
+        {"file": file, "record": record, "found": stream.find(file, record, steps)}
         for file, record in records
     ]
     if args.json:
         print(json.dumps(results))
         return
+
+    searched = "the steps that were searched"
+    if not stream.first_position:
+        searched = f"the first {steps:,} steps"
+    reason = "a view may leave it out"
+    if stream.steering.skips or stream.steering.exclusions.calls:
+        reason += ", or the run may have skipped or excluded it"
     for result in results:
         print(printable(f"{result['file']}, record {result['record']}"))
         for place in result["found"]:
             print(f"  step {place['step']}, row {place['row']}")
         if not result["found"]:
-            print(f"  in none of the first {args.steps:,} steps; a view may leave it out")
+            print(f"  in none of {searched}; {reason}")
+
+
+def _note_forgotten_steps(stream: StreamSpec) -> None:
+    """Says so if the run's first steps cannot be searched, since a record may have been in them."""
+    if stream.first_position:
+        first_step = stream.steps.steps_before(stream.first_position)
+        print(
+            f"The steps before {first_step:,} are not searched, since this checkpoint no longer "
+            "knows their examples. Give an earlier checkpoint for those.",
+            file=sys.stderr,
+        )
 
 
 def _condition(text: str) -> tuple[str, str, Unparsed | None]:

@@ -10,6 +10,8 @@ from hostglobal.base.errors import printable
 if TYPE_CHECKING:
     from hostglobal.config.section import Section
 
+ABOUT_CHECKPOINT = "a step's folder, an item in it, or a JSON file of get_state(); local or a URL"
+
 
 class ConfigChoice(NamedTuple):
     """The file, the overrides and the loader of a command line. Another process can load it too."""
@@ -46,6 +48,14 @@ def add_config(parser: argparse.ArgumentParser) -> None:
         help="override a key of the file, such as mesh.data=4; may be repeated",
     )
     parser.add_argument("--loader", metavar="NAME", help="use this one of the file's `loaders`")
+
+
+def add_checkpoint(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--checkpoint",
+        metavar="PATH",
+        help=f"follow the changes that were made to a run, as saved in {ABOUT_CHECKPOINT}",
+    )
 
 
 def choice_of(args: argparse.Namespace) -> ConfigChoice:

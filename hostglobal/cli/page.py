@@ -16,7 +16,14 @@ import numpy as np
 from hostglobal.base.errors import array_type, printable
 from hostglobal.base.extras import require
 from hostglobal.base.trees import OnHost
-from hostglobal.cli.decoded import Document, described, documents_in, other_fields
+from hostglobal.cli.decoded import (
+    EXCLUDED_ROW,
+    Document,
+    described,
+    documents_in,
+    other_fields,
+    place_of,
+)
 
 _LARGEST_PICTURE = (256, 256)
 _LEAST_SIDE = 8  # of an array that is taken for a picture
@@ -45,12 +52,14 @@ def of_step(
     valid: np.ndarray,
     rows: Sequence[dict[str, Any]],
     tokenizers: Sequence[Any],
+    notes: Sequence[str] = (),
 ) -> str:
     """Gives the page. `rows` is from `describe`, and `tokenizers` has one or None for each row."""
     lines = [
         _HEAD,
         _element("title", f"Step {step:,}"),
         _element("h1", f"Step {step:,}"),
+        *(_element("p", note) for note in notes),
         _element("p", _shapes_in(batch)),
         "<p>Targets are <mark>coloured</mark>.</p>",
     ]
@@ -59,9 +68,11 @@ def of_step(
         title = f"Row {number}: position {row['position']}{part}, epoch {row['epoch']}"
         lines += ["<section>", _element("h2", title)]
         for record in row["records"]:
-            lines.append(_element("small", f"{record['file']}, record {record['record']}"))
+            lines.append(_element("small", place_of(record)))
         if valid[number]:
             lines += _example(_row_of(batch, number, valid), tokenizer)
+        elif any("excluded" in record for record in row["records"]):
+            lines.append(_element("p", EXCLUDED_ROW))
         else:
             lines.append("<p>This example is bad, and was skipped.</p>")
         lines.append("</section>")

@@ -1,7 +1,8 @@
 """`hostglobal show` prints one step's examples, and the records behind them, with no cluster.
 
 As text, the examples are as the source gives them. For `--html`, a real loader makes the batch, so
-the page shows them after the transform and the padding.
+the page shows them after the transform and the padding. With a checkpoint, both lack whatever the
+run had excluded by that step.
 """
 
 import argparse
@@ -16,14 +17,26 @@ from jax.sharding import Mesh
 
 from hostglobal.base.errors import printable
 from hostglobal.base.grouping import rows_by_value
+from hostglobal.base.trees import OnHost
 from hostglobal.cli import options, page
-from hostglobal.cli.decoded import Document, described, documents_in, other_fields
+from hostglobal.cli.decoded import (
+    EXCLUDED_ROW,
+    Document,
+    described,
+    documents_in,
+    other_fields,
+    place_of,
+)
+from hostglobal.cli.saved_run import SavedRun, find_state, saved_run
 from hostglobal.config.config import Config
 from hostglobal.config.overlap import check_overlap
 from hostglobal.config.section import Section
+from hostglobal.data.examples.containers import Deferred, example_at
+from hostglobal.data.examples.copying import copy_each
 from hostglobal.loader.mix import with_epochs
 from hostglobal.loader.order.positions import Located
 from hostglobal.loader.spec import StreamSpec
+from hostglobal.loader.steering.exclusions import blanked
 
 # Targets are shown between the brackets U+27E6 and U+27E7.
 _ESCAPED_MARKS = {0x27E6: r"\u27e6", 0x27E7: r"\u27e7"}
@@ -31,6 +44,7 @@ _ESCAPED_MARKS = {0x27E6: r"\u27e6", 0x27E7: r"\u27e7"}
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_config(parser)
+    options.add_checkpoint(parser)
     parser.add_argument(
         "--step",
         type=options.count,
@@ -52,10 +66,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> None:
     section = options.section_of(args)
     options.note_if_top_level(section)
+    found = None if args.checkpoint is None else find_state(section, args.checkpoint)
     check_overlap(section)
     source = section.open().source
     stream = section.stream(source)
+    run = None
+    if found is not None:
+        run = saved_run(section, stream, found)
+        stream = run.stream
+        stream.check_has_step_at(run.position)
+
     rows = stream.describe(args.step)
+    notes = []
+    if stream.steering.skip_at(stream.position_of(args.step)) is not None:
+        notes.append("The run skipped this step, and never trained on these rows.")
+        rows = [row | {"skipped": True} for row in rows]
+    if run is not None and args.step >= run.step:
+        notes.append("The checkpoint was saved before this step, so it lacks any later change.")
     if args.json:
         print(json.dumps(rows))
         return
@@ -63,14 +90,14 @@ def main(args: argparse.Namespace) -> None:
     where = stream.locate(args.step)
     tokenizers = [stream.tokenizer_of(part) for part in where.parts]
     if args.html:
-        batch, valid = _batch_at(section, source, args.step)
-        text = page.of_step(args.step, batch, valid, rows, tokenizers)
+        batch, valid = _batch_at(section, source, args.step, run)
+        text = page.of_step(args.step, batch, valid, rows, tokenizers, notes)
         Path(args.html).write_text(text, "utf-8")
         print(f"wrote {printable(args.html)}")
         return
 
-    examples = _examples_at(stream, where)
-    print(f"step {args.step:,}: {len(rows):,} rows")
+    examples = _examples_at(stream, where, rows)
+    print(f"step {args.step:,}: {len(rows):,} rows", *notes, sep="\n")
     for number, row in enumerate(rows):
         part = "" if row["part"] is None else f", part {printable(row['part'])}"
         wave = f"wave {row['wave']}, " if "wave" in row else ""
@@ -78,11 +105,18 @@ def main(args: argparse.Namespace) -> None:
             f"\nrow {number}: position {row['position']}{part}, epoch {row['epoch']}, {wave}"
             f"index {row['index']}"
         )
-        for line in _lines(row["records"], examples[number], tokenizers[number]):
+        if number in examples:
+            lines = list(_lines(row["records"], examples[number], tokenizers[number]))
+        else:
+            lines = [f"  {place_of(record)}" for record in row["records"]]
+            lines.append(f"    {EXCLUDED_ROW}")
+        for line in lines:
             print(printable(line))
 
 
-def _batch_at(section: Section, source: Any, step: int) -> tuple[Any, np.ndarray]:
+def _batch_at(
+    section: Section, source: Any, step: int, run: SavedRun | None
+) -> tuple[Any, np.ndarray]:
     """Gives a step's batch and its `valid`, from the file's loader on a mesh of one CPU."""
     settings = section.settings
     axis_names = tuple(settings.dcn_mesh | settings.mesh)
@@ -97,31 +131,67 @@ def _batch_at(section: Section, source: Any, step: int) -> tuple[Any, np.ndarray
         with_valid=True,
     )
     with loader:
+        if run is not None:
+            loader.set_state(run.state)
         loader.seek(step)
         batch, valid = jax.device_get(next(loader))
-    return batch, valid
+    if valid.ndim == 1:
+        return batch, valid
+
+    # The page has one list of rows, so microbatches are put end to end.
+    def joined(leaf: Any) -> Any:
+        if not isinstance(leaf, np.ndarray):
+            return leaf
+        return leaf.reshape(valid.size, *leaf.shape[2:])
+
+    return jax.tree.map(joined, batch, is_leaf=lambda node: isinstance(node, OnHost)), valid.ravel()
 
 
-def _examples_at(stream: StreamSpec, where: Located) -> dict[int, Any]:
-    """Reads a step's examples, part by part, and gives them by their rows."""
+def _examples_at(
+    stream: StreamSpec, where: Located, descriptions: list[dict[str, Any]]
+) -> dict[int, Any]:
+    """Reads a step's examples, part by part, and gives them by their rows.
+
+    As in a loader, a packed row loses its excluded segments. Any other example with an excluded
+    record is left out unread, since damage may be why it was excluded.
+    """
+    excluded_places = [
+        [place for place, record in enumerate(description["records"]) if "excluded" in record]
+        for description in descriptions
+    ]
     examples: dict[int, Any] = {}
-    for part, rows in rows_by_value(where.parts):
-        of_part = stream.parts[part].dataset.examples_at(where.indices[rows])
-        examples.update(zip(rows.tolist(), of_part))
+    for part, rows_of_part in rows_by_value(where.parts):
+        dataset = stream.parts[part].dataset
+        rows = rows_of_part.tolist()
+        layout = None
+        if any(excluded_places[row] for row in rows):
+            layout = dataset.row_layout
+        if layout is None:
+            rows = [row for row in rows if not excluded_places[row]]
+        if not rows:
+            continue
+
+        for row, example in zip(rows, dataset.examples_at(where.indices[rows])):
+            if layout is not None and excluded_places[row]:
+                alone = Deferred(copy_each, [example])
+                example = example_at(blanked(alone, {0: excluded_places[row]}, layout), 0)
+            examples[row] = example
     return examples
 
 
 def _lines(records: list[dict[str, Any]], example: Any, tokenizer: Any) -> Iterator[str]:
     """Yields the lines for one row: the records that it comes from, and what it has."""
-    places = [f"  {record['file']}, record {record['record']}" for record in records]
+    places = [f"  {place_of(record)}" for record in records]
     documents = documents_in(example, tokenizer)
 
     # A packed row has a span of each of its records, which is shown under that record.
-    if documents and all("span" in record for record in records):
-        for place, record, document in zip(places, records, documents):
+    has_blanks = any("excluded" in record for record in records)
+    if (documents or has_blanks) and all("span" in record for record in records):
+        for place, record in zip(places, records):
             start, stop = record["span"]
             yield f"{place}, tokens {start}:{stop}"
-            yield f"    {_marked(document)}"
+            if documents and "excluded" not in record:
+                yield f"    {_marked(documents.pop(0))}"
         return
 
     yield from places

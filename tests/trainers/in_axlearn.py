@@ -268,3 +268,43 @@ def test_the_step_compiles_ahead_from_the_element_spec(tmp_path):
 
     found = hg.testing.run_hosts(host, hosts=2, devices=2, args=(data.write(tmp_path),))
     assert found == [((4, data.LENGTH), (8, data.LENGTH))] * 2
+
+
+@pytest.mark.parametrize("orbax", [False, True])
+def test_a_steered_run_resumes_on_more_hosts_with_its_changes(tmp_path, orbax):
+    path = data.write_mix(tmp_path)
+    out = tmp_path / "out"
+    expected, seen = data.steered_run(path, 6)
+    train(path, out, 1, {}, steps=3, orbax=orbax, before_step=data.steer)
+    steps, _, _ = train(path, out, 2, {"data": 2}, steps=6, orbax=orbax, before_step=data.steer)
+    np.testing.assert_equal([x["batch"] for x in steps], list(map(as_axlearn, expected)))
+    assert data.seen_in(path, out / "checkpoints/step_00000006") == seen[5]
+
+
+def test_an_exclusion_that_cannot_be_marked_or_saved_is_refused_at_once(tmp_path):
+    def exclude_the_second_row(loader, step):
+        if step == 0:
+            loader.exclude(loader.describe(0)[1]["records"])
+
+    def host():
+        from hostglobal.integrations.axlearn import Input
+
+        def first_batch(name, **options):
+            write_jsonl(tmp_path / f"{name}.jsonl", [{name: row} for row in range(4)])
+            (tmp_path / "data.yaml").write_text(
+                f"source: {{kind: jsonl, paths: {name}.jsonl}}\nbatch_size: 4\nshuffle: false"
+            )
+            config = Input.default_config().set(name="input", path=str(tmp_path / "data.yaml"))
+            config.set(is_training=True, before_step=exclude_the_second_row, **options)
+            with make_mesh(data=1):
+                opened = config.set(partition_spec=jax.P("data")).instantiate(parent=None)
+                return next(opened.batches(opened.dataset()))[name].tolist()
+
+        unlabelled = outcome(lambda: first_batch("x"))
+        too_large = outcome(lambda: first_batch("label", state_bytes=100))
+        return first_batch("label"), unlabelled, too_large
+
+    ((labels, unlabelled, too_large),) = hg.testing.run_hosts(host, hosts=1, timeout=500)
+    assert labels == [0, -1, 2, 3]
+    assert "Name the labels so" in str(unlabelled)
+    assert "has room for 100" in str(too_large)

@@ -251,3 +251,15 @@ def test_a_checkpoint_of_other_data_or_with_no_state_is_refused(tmp_path):
     assert "--start-step" in train(path, tmp_path / "new", 1, 1, **moved)[0][0]
     _, batches, _ = train(path, tmp_path / "new", 1, 1, ours=["--start-step", "2"], **moved)
     np.testing.assert_equal(batches, [as_maxtext(data.batches(path, "train", 3)[2])])
+
+
+def test_a_steered_run_resumes_on_more_hosts_with_its_changes(tmp_path):
+    path = data.write_mix(tmp_path)
+    out = tmp_path / "out"
+    expected, seen = data.steered_run(path, 6)
+    ours = ["--before-step", "tests.trainers.data:steer"]
+    _, first, _ = train(path, out, 1, 1, ours=ours, steps=3)
+    codes, later, _ = train(path, out, 2, 1, ours=ours, steps=6)
+    assert codes == [None, None]
+    np.testing.assert_equal(first + later, list(map(as_maxtext, expected)))
+    assert data.seen_in(path, out / "run/checkpoints/5") == seen[5]

@@ -9,4 +9,5 @@ The text and the picture are made from those facts, so the three cannot disagree
     stages.py        facts and text of a run's schedules, for `hostglobal explain`
     buckets.py       the same, of a `Budget`'s length buckets
     waves.py         the same, of the waves of a `Rolling`
+    changes.py       the same, of what a checkpoint says was done to the running loader
 """

@@ -1,7 +1,7 @@
 """Where a run's batch size and weights change, and how much of each part it has had by then.
 
 A *stage* here is a row of the report. One begins wherever the batch size or the weights change, or
-a part reaches its cap and rests.
+a part reaches its cap and rests. Weights change as they are written, or by `set_weights`.
 """
 
 import bisect
@@ -19,7 +19,11 @@ _MOST_PARTS = 6
 
 
 def facts(
-    steps: Steps, weights: Mapping[int, Weights] | None, spec: StreamSpec | None, last: int | None
+    steps: Steps,
+    weights: Mapping[int, Weights] | None,
+    spec: StreamSpec | None,
+    last: int | None,
+    saved_at: int | None = None,
 ) -> list[dict[str, Any]]:
     """Describes the run at the start of each stage.
 
@@ -28,28 +32,40 @@ def facts(
       weights: A mix's, by the position from which they are in force.
       spec: The stream, if its sources are open. Epochs, tokens and rests are known only from it.
       last: A step to describe as well.
+      saved_at: The position of a checkpoint, to describe as well.
     """
     weights = weights or {0: {}}
+    steered = {}
+    first_position = 0
     rest_positions = {}
     end = None
     if spec is not None:
         for part, position in spec.stages.exhausted_at.items():
             rest_positions[spec.parts[part].name] = position
         end = spec.end_from(0)
+        first_position = spec.first_position
+        steered = {change.position: change.weights for change in spec.steering.weights}
+
+    # A call of `set_weights` holds until the next stage, and wins over one that begins with it.
+    in_force_from: dict[int, Mapping[str, Any]] = {**weights, **steered}
 
     # A batch size takes effect with the first step that begins at or after its position.
     size_changes = {steps.position_of(steps.steps_before(start)) for start in steps.sizes}
-    positions = {*size_changes, *weights, *rest_positions.values()}
+    positions = {*size_changes, *in_force_from, *rest_positions.values()}
     if last is not None:
         positions.add(steps.position_of(last))
+    if saved_at is not None:
+        positions.add(saved_at)
+    # Of the time before its first position, a restored run knows only the counts that it led to.
+    positions = {max(position, first_position) for position in positions}
     # Nothing happens past the last batch, which `remainder="drop"` puts before the last example.
     if end is not None:
         positions = {min(position, end) for position in positions}
 
-    weight_starts = list(weights)
+    weight_starts = sorted(in_force_from)
     stages = []
     for position in sorted(positions):
-        in_force = weights[weight_starts[bisect.bisect(weight_starts, position) - 1]]
+        in_force = in_force_from[weight_starts[bisect.bisect(weight_starts, position) - 1]]
         resting = {name for name, start in rest_positions.items() if start <= position}
         active = {name: weight for name, weight in in_force.items() if name not in resting}
         total_weight = sum(active.values())
@@ -66,6 +82,9 @@ def facts(
                 "rests": [name for name, start in rest_positions.items() if start == position],
             }
         )
+        if saved_at is not None:
+            stages[-1]["steered"] = position in steered
+            stages[-1]["saved"] = position == saved_at
     return stages
 
 
@@ -98,8 +117,16 @@ def render(stages: Sequence[Mapping[str, Any]]) -> str:
         columns["estimated tokens so far"] = [_by_part(stage["tokens"], ",") for stage in stages]
     if any(stage["rests"] for stage in stages):
         columns["rests from here"] = [_first_few(stage["rests"]) for stage in stages]
+    if "steered" in stages[0]:
+        columns[""] = [_events(stage) for stage in stages]
     rows = list(zip(*columns.values()))
     return table(list(columns), rows, _MOST_STAGES)
+
+
+def _events(stage: Mapping[str, Any]) -> str:
+    """What happened to a saved run at the start of a stage."""
+    words = {"steered": "set_weights", "saved": "checkpoint"}
+    return ", ".join(word for key, word in words.items() if stage[key])
 
 
 def _by_part(numbers: Mapping[str, float], number_format: str) -> str:

@@ -25,6 +25,7 @@ from hostglobal.io.storage.urls import Url
 from tests import writers
 from tests.buckets import KEY, SECRET, Bucket, Proxy
 from tests.cli.test_cache import listed
+from tests.cli.test_checkpoints import steered_run, write_config
 from tests.data.text.corpus import write_tokenizer
 from tests.data.views import data
 from tests.data.views.chains import chain
@@ -583,3 +584,15 @@ def test_a_file_with_more_parts_than_a_store_allows_gets_larger_ones(bucket, tmp
     uploads.put(Url(ROOT, key), tmp_path / "large")
     assert sum("partNumber" in line for line, _ in bucket.proxy.requests) == 2
     assert bucket.client.get_object(Bucket="data", Key=key)["Body"].read() == content
+
+
+def test_seen_reads_a_checkpoint_in_a_bucket(bucket, tmp_path, capsys):
+    config = write_config(tmp_path)
+    steered_run(config)
+    name = f"runs/{uuid.uuid4().hex}/30"
+    bucket.put(f"{name}/data/metadata", (tmp_path / "state.json").read_bytes())
+    for path in (name, f"{name}/data/", f"{name}/data/metadata"):
+        assert main(["seen", str(config), f"{ROOT}/{path}"]) == 0
+        assert "skipped: steps 3-4" in capsys.readouterr().out
+    assert main(["seen", str(config), f"{ROOT}/{name}0"]) == 1
+    assert "is missing" in capsys.readouterr().err
