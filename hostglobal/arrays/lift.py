@@ -11,7 +11,7 @@ from jax.sharding import Mesh, PartitionSpec
 from jax.tree_util import PyTreeDef
 
 from hostglobal.arrays.lifter import lifter_for
-from hostglobal.arrays.mesh import grid_of, resolve_mesh
+from hostglobal.arrays.mesh import grid_of, resolve_mesh, stated_mesh
 from hostglobal.arrays.plan.partitions import bare_spec, is_lifted, parse_partition, to_spec
 from hostglobal.arrays.plan.rows import HostShard
 from hostglobal.arrays.plan.rules import leaf_partitions, parse_rule
@@ -114,7 +114,8 @@ def _spec_of_one_partition(value: Any, mesh: Mesh | None) -> PartitionSpec | Non
     if spec is not None and mesh is None:
         return spec
 
-    return to_spec(partition, resolve_mesh(mesh).axis_names, "the batch")
+    # A spec is used with a mesh of the caller's, so it cannot have the names of a made-up one.
+    return to_spec(partition, stated_mesh(mesh).axis_names, "the batch")
 
 
 def complete_partition_spec_tree(treedef: PyTreeDef, partition_spec_tree: Any) -> Any:

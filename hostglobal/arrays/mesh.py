@@ -27,6 +27,8 @@ Devices = list[Any]
 def resolve_mesh(mesh: Mesh | None, partition: Any = None) -> Mesh:
     """Gives `mesh`, or else that of a `NamedSharding` in `partition`, or else the ambient mesh.
 
+    With none of those, and one device in all, it gives a mesh of that device, with the axis "data".
+
     It does not check the rest of `partition`. A mistake there may be one host's alone, and is
     raised later, once the mesh is known and that host can tell the others.
     """
@@ -50,12 +52,22 @@ def mesh_for(rule: Rule, mesh: Mesh | None) -> Mesh:
                 )
             mesh = partition.mesh
 
-    # The ambient mesh is that of `jax.set_mesh(mesh)`, or else of the older `with mesh:`.
-    if mesh is None:
-        mesh = jax.sharding.get_mesh()
-        if mesh.empty:
-            mesh = _jax.context_manager_mesh()
+    # One device can be laid out in only one way. With more, any guess could be the wrong one.
+    if mesh is None and _ambient_mesh() is None and jax.device_count() == 1:
+        return Mesh(np.array(jax.devices()), ("data",), axis_types=(AxisType.Auto,))
+    return stated_mesh(mesh)
 
+
+def _ambient_mesh() -> Mesh | None:
+    """That of `jax.set_mesh(mesh)`, or else of the older `with mesh:`."""
+    mesh = jax.sharding.get_mesh()
+    return _jax.context_manager_mesh() if mesh.empty else mesh
+
+
+def stated_mesh(mesh: Mesh | None) -> Mesh:
+    """Gives `mesh`, or else the ambient mesh. It makes none up, even for one device."""
+    if mesh is None:
+        mesh = _ambient_mesh()
     if not isinstance(mesh, Mesh) or mesh.empty:
         problem = "there is no mesh" if mesh is None else f"{mesh!r} is not a mesh of devices"
         raise PartitionError(

@@ -20,7 +20,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from hostglobal.arrays.lift import host_to_global_array
 from hostglobal.arrays.lower import global_to_host_array
-from hostglobal.arrays.mesh import resolve_mesh
+from hostglobal.arrays.mesh import stated_mesh
 from hostglobal.base import arguments
 from hostglobal.base.errors import ConfigError
 from hostglobal.config.config import Config as DataConfig
@@ -83,7 +83,7 @@ class Input(input_base.Input):  # type: ignore[misc]
 
     def __init__(self, cfg: Any, *, parent: Any) -> None:
         super().__init__(cfg, parent=parent)
-        self._mesh = resolve_mesh(None, "full")
+        self._mesh = stated_mesh(None)
         data = load_config(cfg.path, overrides=cfg.overrides)
         default_name = "train" if cfg.is_training else "eval"
         name = cfg.loader or default_name
