@@ -9,7 +9,7 @@ many examples into a `Column`, which unlike a leaf of a batch may have nulls.
 
 import itertools
 import math
-from collections.abc import Container, Iterable, Mapping, Sequence, Sized
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence, Sized
 from decimal import Decimal
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ from hostglobal.base.errors import SourceError, suggest
 _ABSENT: Any = object()  # the value of a column that an example lacks, whereas a null is None
 _EXAMPLES_AT_ONCE = 4096  # whose values are held as Python objects
 _MOST_PATHS = 200
+VALUES_IN_A_PIECE = 2048  # of a column that is streamed
 
 
 class Column(NamedTuple):
@@ -29,14 +30,17 @@ class Column(NamedTuple):
       values: Numbers, bools or objects. Where a value is null, there may be anything.
       is_null: Which are null.
       alternatives: If no example has the column, the names that were found in its place.
+      dimensions: If some values stand for arrays of one item, the dimensions that each had.
     """
 
     values: np.ndarray
     is_null: np.ndarray
     alternatives: list[str] | None = None
+    dimensions: np.ndarray | None = None
 
     def take(self, rows: np.ndarray | slice) -> "Column":
-        return Column(self.values[rows], self.is_null[rows], self.alternatives)
+        dimensions = None if self.dimensions is None else self.dimensions[rows]
+        return Column(self.values[rows], self.is_null[rows], self.alternatives, dimensions)
 
 
 class NoColumnError(SourceError):
@@ -177,15 +181,28 @@ def columns_in(examples: Iterable[Any], names: Sequence[str]) -> dict[str, Colum
             pieces[name].append(piece)
 
 
+def column_in_pieces(examples: Iterable[Any], name: str) -> Iterator[Column]:
+    """One column of any number of examples, as consecutive pieces that are not empty."""
+    remaining = iter(examples)
+    while True:
+        piece = columns_in(itertools.islice(remaining, VALUES_IN_A_PIECE), [name])[name]
+        if not len(piece.values):
+            return
+        yield piece
+
+
 def column_of(values: Sequence[Any]) -> Column:
     """Makes a column of values, in which None is a null. It has numbers if all are of one type."""
     types = set(map(type, values))
+    dimensions = None
     if np.ndarray in types:
         # An array of one number counts as that number, since TFRecord's features are all arrays.
-        values = [
-            value.flat[0] if type(value) is np.ndarray and value.size == 1 else value
-            for value in values
-        ]
+        values = list(values)
+        dimensions = np.zeros(len(values), np.int8)
+        for row, value in enumerate(values):
+            if type(value) is np.ndarray and value.size == 1:
+                values[row] = value.flat[0]
+                dimensions[row] = value.ndim
         types = set(map(type, values))
     is_null = np.fromiter((value is None for value in values), bool, len(values))
     types.discard(type(None))
@@ -196,8 +213,8 @@ def column_of(values: Sequence[Any]) -> Column:
         numbers = np.array([zero if value is None else value for value in values])
         # numpy makes floats or objects of integers that are too large, and those stay as they are.
         if numbers.dtype.kind == np.array(zero).dtype.kind:
-            return Column(numbers, is_null)
-    return Column(np.fromiter(values, object, len(values)), is_null)
+            return Column(numbers, is_null, dimensions=dimensions)
+    return Column(np.fromiter(values, object, len(values)), is_null, dimensions=dimensions)
 
 
 def joined(pieces: Sequence[Column]) -> Column:
@@ -216,9 +233,19 @@ def joined(pieces: Sequence[Column]) -> Column:
             return np.zeros(len(piece.values), dtype)
         return np.fromiter(piece.values, object, len(piece.values))  # each keeps its own type
 
+    def dimensions_of(piece: Column) -> np.ndarray:
+        if piece.dimensions is None:
+            return np.zeros(len(piece.values), np.int8)
+        return piece.dimensions
+
+    dimensions = None
+    if any(piece.dimensions is not None for piece in pieces):
+        dimensions = np.concatenate([dimensions_of(piece) for piece in pieces])
+
     is_absent = all(piece.alternatives is not None for piece in pieces)
     return Column(
         values=np.concatenate([values_of(piece) for piece in pieces]),
         is_null=np.concatenate([piece.is_null for piece in pieces]),
         alternatives=pieces[0].alternatives if is_absent else None,
+        dimensions=dimensions,
     )

@@ -264,7 +264,8 @@ def texts_of(shard: Shard[Dataset], by: str) -> Iterator[list[str]]:
         raise no_column(by, column.alternatives)
 
     for first in range(0, len(column.values), _AT_ONCE):
-        values, is_null, _ = column.take(slice(first, first + _AT_ONCE))
+        values = column.values[first : first + _AT_ONCE]
+        is_null = column.is_null[first : first + _AT_ONCE]
         texts: list[Any]
         if values.dtype.kind in "iu":
             texts = list(map(str, values.tolist()))

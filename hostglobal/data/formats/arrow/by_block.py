@@ -19,7 +19,7 @@ from hostglobal.base.digest import digest_of
 from hostglobal.base.errors import NothingKeptError, SourceError
 from hostglobal.base.grouping import rows_by_value
 from hostglobal.data.dataset import BlockLayout, Schema, Storage
-from hostglobal.data.examples.columns import Column, top_key
+from hostglobal.data.examples.columns import VALUES_IN_A_PIECE, Column, top_key
 from hostglobal.data.examples.containers import Columns, one_by_one
 from hostglobal.data.examples.digests import RowDigests
 from hostglobal.data.formats.arrow.block_sizes import decoded_sizes
@@ -230,8 +230,7 @@ class _BlockShard(RootShard):
             yield from one_by_one(naming_columns(columns_of, batch, file))
 
     def read_columns(self, names: Sequence[str]) -> dict[str, Column]:
-        file = self.dataset.format.files[self.number]
-        known = [*(self.dataset.schema.columns or ()), *columns_in_path(file)]
+        known = self._known_keys()
         keys = {name: top_key(name, known) for name in names}
 
         absent = Column(np.zeros(self.examples), np.ones(self.examples, bool), known)
@@ -242,6 +241,19 @@ class _BlockShard(RootShard):
             batches = self.dataset.batches(self.number, distinct_keys, _VALUES_AT_ONCE)
             columns |= columns_in_batches(batches, present)
         return columns
+
+    def stream_column(self, name: str) -> Iterator[Column]:
+        key = top_key(name, self._known_keys())
+        if key is None:
+            yield self.read_columns([name])[name]
+            return
+        for batch in self.dataset.batches(self.number, [key], VALUES_IN_A_PIECE):
+            if len(batch):
+                yield columns_in_batches([batch], [name])[name]
+
+    def _known_keys(self) -> list[str]:
+        file = self.dataset.format.files[self.number]
+        return [*(self.dataset.schema.columns or ()), *columns_in_path(file)]
 
 
 class BlockDataset(Root):

@@ -21,7 +21,7 @@ from hostglobal.base.digest import digest_of
 from hostglobal.base.errors import BadRecordError, NothingKeptError, SourceError, summarise
 from hostglobal.base.progress import show_sign_of_life
 from hostglobal.data.dataset import BlockLayout, Schema, Storage
-from hostglobal.data.examples.columns import Column, columns_in, inside_len
+from hostglobal.data.examples.columns import Column, column_in_pieces, columns_in, inside_len
 from hostglobal.data.examples.containers import Deferred, Examples
 from hostglobal.data.examples.digests import digest_of_examples, sampled_indices
 from hostglobal.data.formats.revisions import Revision, options_by_file, revised_digest, revised_key
@@ -178,11 +178,18 @@ class _RecordShard(RootShard):
         return map(decode, self.dataset.index.records_of_file(self.number, is_kept=False))
 
     def read_columns(self, names: Sequence[str]) -> dict[str, Column]:
+        return columns_in(self._stream_with(names), names)
+
+    def stream_column(self, name: str) -> Iterator[Column]:
+        return column_in_pieces(self._stream_with([name]), name)
+
+    def _stream_with(self, names: Sequence[str]) -> Iterator[Any]:
+        """Its examples, with at least the keys that these columns need."""
         # A nested name may be absent, and its error then suggests others from whole examples.
         known = self.dataset.schema.columns or ()
         keys = [name if name in known else inside_len(name) or name for name in names]
         are_all_known = all(key in known for key in keys)
-        return columns_in(self.stream(keys if are_all_known else ()), names)
+        return self.stream(keys if are_all_known else ())
 
 
 class RecordDataset(Root):
