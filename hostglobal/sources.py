@@ -3,6 +3,7 @@
 from hostglobal.data.formats.arrow.csv import csv as _csv
 from hostglobal.data.formats.arrow.ipc import arrow as _arrow
 from hostglobal.data.formats.arrow.parquet import parquet as _parquet
+from hostglobal.data.formats.arrow.results import results as _results
 from hostglobal.data.formats.arrow.text import text as _text
 from hostglobal.data.formats.records.images import images as _images
 from hostglobal.data.formats.records.jsonl import jsonl as _jsonl
@@ -32,6 +33,7 @@ records = register(_records)
 tars = register(_tars)
 images = register(_images, ImageSource)
 documents = register(_documents)
+results = register(_results)
 
 __all__ = ["chats", "concat", "of", "preferences", "tokenized", "zip"]
 __all__ += FORMATS

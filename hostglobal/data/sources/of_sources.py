@@ -57,7 +57,8 @@ def zip(sources: Sequence[Any], *, allow: str | Sequence[str] | None = None) -> 
 
     Args:
       sources: A list of equally long sources of dicts. A key that several have must have the same
-        value in each, so a shared id checks that their rows line up.
+        value in each, so a shared id checks that their rows line up. `results` need none
+        beside the source that they were computed from, by one unshuffled pass.
       allow: `"unchecked-rows"` accepts files that share no such key, and trusts their order.
 
     Raises:

@@ -3,12 +3,13 @@
 Files keep the order in which they were written, which need not be that of the rows that they were
 computed from: several hosts write their results in turns. So a part that is read from files must
 show that it lines up, by having the same records as another part, or a column in common with one.
+What `hg.sources.results` gives has a third way: its last commit says what it was computed from.
 """
 
 import functools
 import itertools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,9 @@ from hostglobal.data import checks
 from hostglobal.data.dataset import Dataset, Shard, column_names
 from hostglobal.data.examples.columns import Column
 from hostglobal.data.examples.digests import digest_of_examples
+from hostglobal.data.formats.arrow.results import POSITION, ResultsDataset
+from hostglobal.data.index_map import SameIndices
+from hostglobal.data.view import View
 from hostglobal.data.views import lineage
 from hostglobal.io.cache.entries import Summary
 
@@ -51,10 +55,32 @@ class Alignment:
             shared = names[pair[0]] & names[pair[1]]
             if not needs_proof:
                 shared &= text_columns  # no example has these, to compare when it is read
-            if self._have_same_records(pair) or self._columns_line_up(pair, sorted(shared)):
+            if self._line_up(pair, shared):
                 links.append(pair)
         if needs_proof:
             self._refuse_unlinked(links)
+
+    def _line_up(self, pair: tuple[int, int], shared: set[str]) -> bool:
+        """Whether anything shows that two parts, with these columns in common, line up."""
+        one = self._parts[pair[0]]
+        other = self._parts[pair[1]]
+        if self._have_same_records(pair):
+            return True
+
+        # Positions count up in any results, whatever those were computed from.
+        roots = [*lineage.roots_of(one), *lineage.roots_of(other)]
+        if any(isinstance(root, ResultsDataset) for root in roots):
+            shared = shared - {POSITION}
+
+        try:
+            if self._columns_line_up(pair, sorted(shared)):
+                return True
+        except SourceError as error:
+            problem = problem_with_results([one, other])
+            if problem is not None:
+                error.add_note(problem)
+            raise
+        return _is_computed_from(one, other) or _is_computed_from(other, one)
 
     def _refuse_unlinked(self, links: list[tuple[int, int]]) -> None:
         """Raises unless `links`, the pairs of parts that line up, tie every part to the order."""
@@ -69,6 +95,13 @@ class Alignment:
 
         for number, part in enumerate(parts):
             if number not in in_order:
+                problem = problem_with_results([parts[leader], part])
+                if problem is not None:
+                    raise ConfigError(
+                        f"nothing shows that source {number} of the zip lines up with source "
+                        f"{leader}. {problem} Or if they are certainly in one order, pass "
+                        f'allow="{UNCHECKED_ROWS}".'
+                    )
                 raise ConfigError(
                     f"source {number} of the zip ({part.storage.files[0].name}) shares no column "
                     f"with source {leader} that tells rows apart, so nothing shows that their rows "
@@ -120,6 +153,41 @@ class Alignment:
             varies = varies or not all(agree(values[0], value) for value in values[1:])
             firsts.append(digest_of_examples(values[:1]))
         return {"varies": varies, "first": digest_of(firsts)}
+
+
+def _in_same_order(part: Dataset) -> Iterator[Dataset]:
+    """A part, and each dataset whose example i goes into its example i, as through a map."""
+    yield part
+    if isinstance(part, View) and isinstance(part.index_map, SameIndices):
+        for source in part.sources:
+            yield from _in_same_order(source)
+
+
+def _results_in(part: Dataset) -> list[ResultsDataset]:
+    return [dataset for dataset in _in_same_order(part) if isinstance(dataset, ResultsDataset)]
+
+
+def _is_computed_from(part: Dataset, other: Dataset) -> bool:
+    """Whether a part is results, of one pass in order over the other."""
+    pairs = itertools.product(_results_in(part), _in_same_order(other))
+    return any(results.why_not_from(dataset) is None for results, dataset in pairs)
+
+
+def problem_with_results(parts: Sequence[Dataset]) -> str | None:
+    """Sentences on a part that is results and does not follow from another, if there is one."""
+    # Results that are out of order fit nothing, so they are named before those that merely differ.
+    reasons = [(each, each.why_not_one_pass()) for part in parts for each in _results_in(part)]
+    for part, other in itertools.permutations(parts, 2):
+        if not _is_computed_from(part, other) and not _is_computed_from(other, part):
+            reasons += [(each, each.why_not_from(other)) for each in _results_in(part)]
+
+    for results, reason in reasons:
+        if reason is not None:
+            return (
+                f"The results in {results.name} {reason}. Compute them by one whole, unshuffled "
+                "pass over the very source that you zip them with."
+            )
+    return None
 
 
 def _is_costly(part: Dataset) -> bool:

@@ -20,7 +20,13 @@ from hostglobal.data.examples.containers import Columns, Deferred, Examples, one
 from hostglobal.data.identity import Identity, joined_identity
 from hostglobal.data.keys import Key, options_of_parts, respelled_in
 from hostglobal.data.view import View
-from hostglobal.data.views.alignment import UNCHECKED_ROWS, Alignment, agree, difference
+from hostglobal.data.views.alignment import (
+    UNCHECKED_ROWS,
+    Alignment,
+    agree,
+    difference,
+    problem_with_results,
+)
 from hostglobal.data.views.concat import joined_schema, joined_storage
 from hostglobal.io.cache.blocks import BlockSet
 
@@ -92,9 +98,9 @@ class Zipped(View):
         allows_unchecked = UNCHECKED_ROWS in arguments.allowed(allow, [UNCHECKED_ROWS])
         lengths = [len(part) for part in parts]
         if len(set(lengths)) > 1:
+            advice = problem_with_results(parts) or "Zip them before any filter or split."
             raise SourceError(
-                f"zip needs sources of one length, but they have {lengths} examples. "
-                "Zip them before any filter or split."
+                f"zip needs sources of one length, but they have {lengths} examples. {advice}"
             )
         super().__init__(parts)
         self.schema = joined_schema(parts)

@@ -13,60 +13,24 @@ A commit is made only after all files of the one before have moved. So an openin
 the moves of the latest commit, and may then delete what older openings have left.
 
 The last commit names no files either. It says that all files have been given one schema.
+
+What a reader needs too, such as `Commit`, is in io/storage/commit_files.py.
 """
 
 import dataclasses
 import json
-import re
 import uuid
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 from hostglobal.base.errors import ConfigError, StateError
+from hostglobal.io.storage import commit_files
+from hostglobal.io.storage.commit_files import Commit as Commit
+from hostglobal.io.storage.commit_files import pending as pending
 from hostglobal.io.storage.folders import Folder
 
-_FORMAT = 1
 _MOST_ATTEMPTS = 100  # to get a commit in between those of an older job
 _THREADS = 32  # that move or delete files
-
-# Every name that a folder of results may have.
-_KNOWN_NAME = re.compile(
-    r"""
-      _commits/(?P<commit>\d+)\.json
-    | part-(?P<part>\d+)-\d+-\d+\.parquet
-    | _pending/(?P<pending>\d+)/.*
-    | _pending/probe-\w+
-    | _SUCCESS
-    | (.*/)?\.[^/]*   # a hidden file, in any folder
-    """,
-    re.VERBOSE,
-)
-
-
-@dataclasses.dataclass(frozen=True)
-class Commit:
-    """A record of how far the results have come. Its counts include all earlier commits.
-
-    Its fields are the keys of its JSON file, beside a `format`, so none may be renamed.
-    """
-
-    version: Any  # of the model
-    examples: int  # in the whole stream
-    state: dict[str, Any]  # the loader's
-    is_last: bool = False  # whether the results are finished
-    number: int = 0
-    opening: int = 0  # the number of the first commit that this job made
-    files: Sequence[str] = ()  # that this commit adds
-    file_count: int = 0
-    rows: int = 0
-    schema: str | None = None  # Arrow's, in base64
-    token: str = ""  # tells it from any other job's commit of this number
-
-    @property
-    def summary(self) -> dict[str, int]:
-        """The rows that are written, and those that the loader passed but left out."""
-        return {"rows": self.rows, "lost_rows": self.state["position"] - self.rows}
 
 
 def file_name(commit: int, host: int, count: int) -> str:
@@ -74,26 +38,9 @@ def file_name(commit: int, host: int, count: int) -> str:
     return f"part-{commit:06}-{host:05}-{count:04}.parquet"
 
 
-def pending(opening: int, name: str) -> str:
-    """Where a file lies until it has been committed."""
-    return f"_pending/{opening:06}/{name}"
-
-
-def _commit_path(number: int) -> str:
-    return f"_commits/{number:06}.json"
-
-
-def _number_in(name: str, kind: str) -> int | None:
-    """The commit's number in a name of this kind, which is a group of `_KNOWN_NAME`, or None."""
-    match = _KNOWN_NAME.fullmatch(name)
-    if match is None or match[kind] is None:
-        return None
-    return int(match[kind])
-
-
 def latest(folder: Folder) -> Commit | None:
     """Reads the latest commit, if there is one. It refuses a folder that has other files."""
-    matches = {name: _KNOWN_NAME.fullmatch(name) for name in folder.names()}
+    matches = {name: commit_files.KNOWN_NAME.fullmatch(name) for name in folder.names()}
     numbers = [int(match["commit"]) for match in matches.values() if match and match["commit"]]
 
     for name, match in matches.items():
@@ -105,7 +52,7 @@ def latest(folder: Folder) -> Commit | None:
 
     if not numbers:
         return None
-    return _read(folder, max(numbers))
+    return commit_files.read(folder, max(numbers))
 
 
 def _foreign_file(folder: Folder, name: str) -> ConfigError:
@@ -115,24 +62,11 @@ def _foreign_file(folder: Folder, name: str) -> ConfigError:
     )
 
 
-def _read(folder: Folder, number: int) -> Commit:
-    path = _commit_path(number)
-    try:
-        fields = json.loads(folder.read(path) or b"")
-        stored_format = fields.pop("format")
-        if stored_format == _FORMAT:
-            return Commit(**fields)
-        problem = f"has format {stored_format}, from a later release. Upgrade hostglobal"
-    except (ValueError, TypeError, KeyError, AttributeError):
-        problem = "is damaged. Start anew in another folder"
-    raise StateError(f"{folder.name}/{path} {problem}.")
-
-
 def files_before(folder: Folder, last: Commit, count: int) -> list[str]:
     """The names of the `count` files that were committed before the present opening, sorted."""
     names = []
     for name in folder.names():
-        commit_number = _number_in(name, "part")
+        commit_number = commit_files.number_in(name, "part")
         if commit_number is not None and commit_number < last.opening:
             names.append(name)
     if len(names) != count:
@@ -146,8 +80,8 @@ def files_before(folder: Folder, last: Commit, count: int) -> list[str]:
 def try_to_add(folder: Folder, commit: Commit) -> bool:
     """Makes a commit, unless another job has taken its number. It returns whether it did."""
     commit = dataclasses.replace(commit, token=uuid.uuid4().hex)
-    content = json.dumps({"format": _FORMAT} | dataclasses.asdict(commit)).encode()
-    path = _commit_path(commit.number)
+    content = json.dumps({"format": commit_files.FORMAT} | dataclasses.asdict(commit)).encode()
+    path = commit_files.path_of(commit.number)
     folder.create(path, content)
     # The store's answer cannot tell who won: a retried request is refused if its first try worked.
     return folder.read(path) == content
@@ -198,7 +132,7 @@ def _finish_moves(folder: Folder, last: Commit) -> bool:
     file_count = sum(name.startswith("part-") for name in folder.names())
     if file_count == last.file_count:
         return True
-    if folder.read(_commit_path(last.number + 1)) is not None:
+    if folder.read(commit_files.path_of(last.number + 1)) is not None:
         return False
     raise StateError(
         f"{folder.name} has {file_count} files of results, but {last.file_count} were committed. "
@@ -217,7 +151,7 @@ def _delete_pending(folder: Folder, before: int) -> None:
     """Deletes what openings before that one wrote and did not commit."""
     abandoned = []
     for name in folder.names():
-        opening = _number_in(name, "pending")
+        opening = commit_files.number_in(name, "pending")
         if opening is not None and opening < before:
             abandoned.append(name)
     _for_each(folder.remove, abandoned)
