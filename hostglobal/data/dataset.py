@@ -23,7 +23,13 @@ import numpy as np
 
 from hostglobal.base.errors import SourceError, printable, suggest
 from hostglobal.base.progress import show_sign_of_life
-from hostglobal.data.examples.columns import Column, columns_in, paths_in, value_in
+from hostglobal.data.examples.columns import (
+    Column,
+    column_in_pieces,
+    columns_in,
+    paths_in,
+    value_in,
+)
 from hostglobal.data.examples.combining import pop_failed_row
 from hostglobal.data.examples.containers import Columns, Deferred, one_by_one
 from hostglobal.data.identity import Identity
@@ -207,6 +213,13 @@ class Shard(Generic[Owner]):
     def read_columns(self, names: Sequence[str]) -> dict[str, Column]:
         """All of its values for some columns. It must have examples."""
         return columns_in(self.stream(), names)
+
+    def stream_column(self, name: str) -> Iterator[Column]:
+        """One column as consecutive pieces, in little memory if it can. It must have examples."""
+        # A shard that reads columns in a way of its own may have some that its examples lack.
+        if type(self).read_columns is not Shard.read_columns:
+            return iter([self.read_columns([name])[name]])
+        return column_in_pieces(self.stream(), name)
 
     def token_lengths(self) -> np.ndarray | None:
         """What each example adds to the dataset's `token_count`, or None if that is unknown."""

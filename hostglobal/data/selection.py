@@ -84,6 +84,19 @@ class SelectionShard(ViewShard[Owner]):
         columns = self.source.read_columns(names)
         return {name: column.take(numbers) for name, column in columns.items()}
 
+    def stream_column(self, name: str) -> Iterator[Column]:
+        numbers = self.source_numbers()
+        start = 0
+        for piece in self.source.stream_column(name):
+            stop = start + len(piece.values)
+            first, last = numbers.searchsorted([start, stop])
+            if first < last:
+                yield piece.take(numbers[first:last] - start)
+            # The source is read no further than the last example that is kept.
+            if last == len(numbers):
+                return
+            start = stop
+
     def token_lengths(self) -> np.ndarray | None:
         lengths = self.source.token_lengths()
         return None if lengths is None else lengths[self.source_numbers()]

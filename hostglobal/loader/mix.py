@@ -27,6 +27,7 @@ from hostglobal.loader.weights import Weights, by_temperature, weight_schedule
 
 UNITS = ("examples", "tokens", "targets")
 _LOWEST_TEMPERATURE = Fraction(1, 100)
+_PARTS_SHOWN = 8  # in a repr
 
 
 class Mix:
@@ -111,6 +112,18 @@ class Mix:
             if end is not None:
                 return end
         raise TypeError("this mix never ends, so it has no length. Give every part max_epochs.")
+
+    def __repr__(self) -> str:
+        options = self._options
+        names = [repr(name) for name in list(options.sources)[:_PARTS_SHOWN]]
+        if len(options.sources) > _PARTS_SHOWN:
+            names.append(f"and {len(options.sources) - _PARTS_SHOWN:,} more")
+        facts = [f"parts=[{', '.join(names)}]", f"unit={options.unit!r}"]
+        if options.temperature is not None:
+            facts.append(f"temperature={float(options.temperature):g}")
+        if len(options.written) > 1:
+            facts.append(f"{len(options.written):,} stages")
+        return f"{type(self).__name__}({', '.join(facts)})"
 
     def __bool__(self) -> bool:
         # Python would otherwise ask `__len__`, which may raise.

@@ -110,6 +110,17 @@ class Stream(Generic[SomeFeed]):
             skip_bad=options.skip_bad,
         )
 
+    def __repr__(self) -> str:
+        kind = type(self).__name__
+        if "_process" not in vars(self):  # as a debugger sees one whose constructor has raised
+            return f"{kind}(not yet made)"
+        facts = [f"name={self._options.name!r}"]
+        if self._options.batch_size is not None:
+            facts.append(f"batch_size={self._options.batch_size}")
+        facts.append(f"mesh={dict(self._rows.lifter.mesh.shape)}")
+        facts.append("closed" if self._closed else f"at step {self._place.step:,}")
+        return f"{kind}({', '.join(facts)})"
+
     def __iter__(self) -> Self:
         return self
 

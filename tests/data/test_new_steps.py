@@ -35,8 +35,8 @@ def texts_in(path, *texts):
 
 def test_a_step_that_looks_across_files_is_run_again_when_any_changes(tmp_path):
     @dataclasses.dataclass(frozen=True)
-    class Unique(Step):
-        name = "unique"
+    class Distinct(Step):
+        name = "distinct"
 
         def apply(self, dataset):
             texts = [example["text"] for shard in dataset.shards for example in shard.stream()]
@@ -45,7 +45,7 @@ def test_a_step_that_looks_across_files_is_run_again_when_any_changes(tmp_path):
             return keep_where(dataset, self, lambda shard: by_shard[shard.number])
 
     def unique(*parts):
-        return [example["text"] for example in applied(Unique(), hg.sources.concat(parts))]
+        return [example["text"] for example in applied(Distinct(), hg.sources.concat(parts))]
 
     first = texts_in(tmp_path / "first.jsonl", "a", "b")
     second = texts_in(tmp_path / "second.jsonl", "a", "c")

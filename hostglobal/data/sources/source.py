@@ -15,17 +15,21 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from hostglobal.base.collector import collecting_seldom
+from hostglobal.base.errors import summarise
 from hostglobal.data import views, within_waves
 from hostglobal.data.dataset import Dataset
+from hostglobal.data.examples.column_arrays import array_of
+from hostglobal.data.examples.columns import joined, no_column
 from hostglobal.data.examples.digests import Fingerprint
 from hostglobal.data.examples.stacking import stack_examples
 from hostglobal.data.selection import Selection
-from hostglobal.data.sources import wrappers
+from hostglobal.data.sources import looking, wrappers
 from hostglobal.data.step import STEP_TYPES, Division, Step
 from hostglobal.data.views.filter import Filter
 from hostglobal.data.views.map import Map
 from hostglobal.data.views.select import Select, Slice, checked_indices
 from hostglobal.data.views.split import Groups, Split
+from hostglobal.data.views.unique import Unique
 from hostglobal.data.views.windows import Windows
 
 Arguments = ParamSpec("Arguments")
@@ -94,7 +98,10 @@ class Source:
         if isinstance(index, slice):
             return applied(Slice(index.start, index.stop, index.step), self)
         if isinstance(index, str):
-            raise TypeError(f"a source is indexed by example, as in source[0][{index!r}].")
+            raise TypeError(
+                f"a source is indexed by example, as in source[0][{index!r}]. For all the values, "
+                f"call source.column({index!r})."
+            )
         index = operator.index(index)
         length = len(self._dataset)
         wanted = checked_indices([index + length if index < 0 else index], length)
@@ -114,6 +121,51 @@ class Source:
         wrappers.note_read(wanted)
         examples = self._dataset.fetch(wanted, np.zeros_like(wanted)).part(0, len(wanted))
         return stack_examples(examples)
+
+    def column(self, name: str) -> np.ndarray:
+        """One column of all the examples, as an array. Of Parquet, no other is fetched.
+
+        Numbers, and arrays of one shape, are stacked. Text, arrays of several shapes, and any
+        column that has a null give an array of objects, in which a null is None.
+
+        Args:
+          name: A key, a dotted path into nested values, or `len(name)`.
+
+        Raises:
+          SourceError: No example has that column.
+
+        Example:
+          >>> mean_length = texts.column("len(text)").mean()
+        """
+        if not isinstance(name, str):
+            raise TypeError(f"column takes the name of one column, not {name!r:.80}.")
+        shards = _examples_of(self).filled_shards
+        if not shards:  # a wave in which a step has kept nothing
+            return np.zeros(0, object)
+
+        with collecting_seldom():
+            column = joined([piece for shard in shards for piece in shard.stream_column(name)])
+            if column.alternatives is not None:
+                raise no_column(name, column.alternatives)
+            return array_of(column)
+
+    def __repr__(self) -> str:
+        # A user's subclass may have no dataset, or give other examples than those of its dataset.
+        has_own_length = type(self).__len__ is not Source.__len__
+        has_own_examples = type(self).__getitem__ is not Source.__getitem__
+        if has_own_length or has_own_examples or "_dataset" not in vars(self):
+            return f"{type(self).__name__}(a subclass of Source)"
+        return f"{type(self).__name__}({looking.outline(self._dataset)})"
+
+    def _repr_html_(self) -> str:
+        """What a notebook shows: the `repr`, and a table of the first few examples."""
+        title = looking.paragraph(repr(self))
+        try:
+            examples = [self[index] for index in range(min(len(self), looking.SHOWN_ROWS))]
+        except Exception as error:  # to show a source is no reason for a cell to fail
+            problem = f"Its first examples cannot be read ({summarise(error, most=300)})."
+            return title + looking.paragraph(problem)
+        return title + looking.table(examples)
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -136,6 +188,7 @@ class Source:
     map = _method_of(Map)
     split = _method_of(Split)
     groups = _method_of(Groups)
+    unique = _method_of(Unique)
     windows = _method_of(Windows)
 
     def _view(self, dataset: Dataset) -> "Source":

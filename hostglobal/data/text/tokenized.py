@@ -6,14 +6,14 @@ workers to make arrays of them.
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from hostglobal.base.digest import digest_of
 from hostglobal.data.dataset import Dataset, Lookup, Schema, Storage, column_names
-from hostglobal.data.examples.columns import Column, inside_len, top_key
+from hostglobal.data.examples.columns import Column, column_in_pieces, inside_len, top_key
 from hostglobal.data.examples.containers import Deferred, Examples
 from hostglobal.data.examples.copying import copy_example
 from hostglobal.data.identity import Identity
@@ -83,6 +83,13 @@ class _TokenizedShard(ViewShard["TokenizedDataset"]):
             else:
                 columns |= super().read_columns([name])
         return columns
+
+    def stream_column(self, name: str) -> Iterator[Column]:
+        if not self.dataset.is_of_documents(name):
+            return self.source.stream_column(name)
+        if inside_len(name) is None:
+            return column_in_pieces(self.stream(), name)
+        return super().stream_column(name)
 
     def _lengths_by_side(self) -> np.ndarray:
         """The length of each document, in a row for each record."""

@@ -13,6 +13,7 @@ The operations, each with the modules that help it:
     select.py     slices and `select`
     filter.py     conditions.py, condition_values.py and value_files.py
     split.py      `split` and `groups`
+    unique.py     the first example of each value
     map.py        versioned.py, function_keys.py and installed.py, which give a user's function its
                   key, for a filter too
     windows.py    runs.py, seams.py and file_order.py

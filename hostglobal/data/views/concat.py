@@ -78,6 +78,9 @@ class _PartShard(SelectionShard["Concatenated"]):
     def read_columns(self, names: Sequence[str]) -> dict[str, Column]:
         return self.source.read_columns(names)
 
+    def stream_column(self, name: str) -> Iterator[Column]:
+        return self.source.stream_column(name)
+
 
 class Concatenated(Selection):
     """The examples of each part in turn. `allow` is as for `hg.sources.concat`."""

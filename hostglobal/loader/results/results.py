@@ -183,6 +183,13 @@ class Results:
         """Of all commits so far: the `rows` that are written, and the `lost_rows` of `skip_bad`."""
         return self._writer.last.summary
 
+    def __repr__(self) -> str:
+        if "_writer" not in vars(self):  # as a debugger sees one whose constructor has raised
+            return "Results(not yet made)"
+        last = self._writer.last
+        progress = f"{last.rows:,} of {last.examples:,} rows committed"
+        return f"Results({self._folder.name!r}, version={self._version!r}, {progress})"
+
     def __iter__(self) -> Self:
         return self
 
