@@ -38,6 +38,7 @@ A batch is lifted in these steps, which are also a good order in which to read t
     lifter.py    flattens the batch, and finds the plan for its shapes or has one made
     plan/        works out the global shape, and each device's block, with no devices
     staging.py   copies a leaf into its blocks, and hands them to JAX
+    stacking.py  lifts a batch as a stack of micro-batches
 
 `lower.py` goes the other way, and `mesh.py` finds or builds the mesh. `placement/` has the other
 ways in and out, some of which do communicate.

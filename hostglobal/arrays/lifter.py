@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
+from jax.sharding import Mesh, PartitionSpec
 from jax.tree_util import PyTreeDef
 
 from hostglobal.arrays.mesh import grid_of, mesh_for
@@ -154,6 +154,27 @@ class Lifter:
     def naming_host(self) -> "_NamingHost":
         """Gives a context in which an error about the batch says on which host it arose."""
         return self._naming_host
+
+    # These are what a stream needs to know of a `StackingLifter`. Here a batch is in one piece.
+
+    microbatches: int | None = None
+
+    def for_rule(self, spec: PartitionSpec) -> "Lifter":
+        """A lifter like it, for a leaf with another partition."""
+        return Lifter(spec, self.mesh, "examples", self.x64)
+
+    def in_whole_batch(self, rows: np.ndarray, batch_size: int) -> np.ndarray:
+        """The rows of a batch that are these rows of each of its pieces."""
+        return rows
+
+    def struct_for(self, struct: jax.ShapeDtypeStruct, batch_size: int) -> jax.ShapeDtypeStruct:
+        """What it lifts a leaf with these rows to, in a batch of another size."""
+        shape = (batch_size, *struct.shape[1:])
+        return jax.ShapeDtypeStruct(shape, struct.dtype, sharding=struct.sharding)
+
+    def flat_struct(self, struct: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        """What a leaf that it has lifted would be in one piece."""
+        return struct
 
 
 class _NamingHost:

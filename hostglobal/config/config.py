@@ -84,6 +84,10 @@ class Config:
           ConfigError: An argument is invalid, or the mesh does not fit the devices.
         """
         section = self._section
+        if section.settings.microbatches is not None:
+            raise section.document.error(
+                ["microbatches"], "is set, but only a loader cuts its batches. Leave it out."
+            )
         arguments = self._arguments(GlobalIterator, overrides)
         arguments.setdefault("allow", allowed_among(section.settings.allow, ITERATOR_ALLOW_NAMES))
         with section.document.advising((), Settings.model_fields):

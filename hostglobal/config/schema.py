@@ -126,6 +126,8 @@ class Settings(Model):
     """Processes that decode and transform examples."""
     skip_bad: Count = 0
     """How many rows of a global batch may be lost to errors in decoding or in the transform."""
+    microbatches: Annotated[Positive | None, Null] = None
+    """Into how many to cut each batch, for gradient accumulation."""
     pad: Annotated[
         Annotated[Padding | None, Null, Tag("<pad>")] | Annotated[list[Padding], Tag("<pads>")],
         Discriminator(lambda value: "<pads>" if isinstance(value, list) else "<pad>"),

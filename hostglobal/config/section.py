@@ -210,7 +210,14 @@ class Section:
         allow = allowed_among(settings.allow, spec.ALLOW_NAMES)
         with self.document.advising((), type(settings).model_fields):
             stream = stream_spec(
-                source, steps, self.shuffle, settings.seed, epochs, settings.remainder, allow=allow
+                source,
+                steps,
+                self.shuffle,
+                settings.seed,
+                epochs,
+                settings.remainder,
+                allow=allow,
+                microbatches=settings.microbatches,
             )
             to_check = stream.stand_in(0) if isinstance(stream, RollingSpec) else stream
             if spec.RANDOM_TRANSFORM not in allow:

@@ -122,6 +122,14 @@ class RowLayout:
     by_segment: Sequence[str]
 
 
+Records = Mapping[str | None, np.ndarray]  # the numbers of some records, by their file
+
+
+def one_record(file: str | None, record: int) -> Records:
+    # No file has so many records that an int64 could not number them.
+    return {file: np.array([min(record, 1 << 62)])}
+
+
 Owner = TypeVar("Owner", bound="Dataset", covariant=True)
 
 
@@ -263,8 +271,8 @@ class Dataset(abc.ABC):
         """The records that each example is made from."""
 
     @abc.abstractmethod
-    def indices_of(self, file: str | None, record: int) -> np.ndarray:
-        """The inverse of `origins`: the examples that have a record in them."""
+    def indices_of(self, records: Records) -> np.ndarray:
+        """The inverse of `origins`: the examples that have any of some records in them."""
 
     @abc.abstractmethod
     def forget_stale_keys(self) -> None:

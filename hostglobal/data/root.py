@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hostglobal.data.dataset import Dataset, Origin, Schema, Shard, Storage
+from hostglobal.data.dataset import Dataset, Origin, Records, Schema, Shard, Storage
 from hostglobal.data.keys import Key
 from hostglobal.io.cache.blocks import BlockCache
 
@@ -75,13 +75,13 @@ class Root(Dataset):
             origins.append([{"file": extent.file, "record": extent.first_record + number}])
         return origins
 
-    def indices_of(self, file: str | None, record: int) -> np.ndarray:
-        indices = []
+    def indices_of(self, records: Records) -> np.ndarray:
+        pieces = [np.zeros(0, np.int64)]
         for extent, start in zip(self.extents, self.starts.tolist()):
-            number = record - extent.first_record
-            if extent.file == file and 0 <= number < extent.examples:
-                indices.append(start + number)
-        return np.array(indices, np.int64)
+            if extent.file in records:
+                numbers = records[extent.file] - extent.first_record
+                pieces.append(start + numbers[(numbers >= 0) & (numbers < extent.examples)])
+        return np.concatenate(pieces)
 
     def record_counts(self) -> Iterator[tuple[str | None, int]]:
         """Yields each file that `origins` may name, with a bound on the numbers of its records."""

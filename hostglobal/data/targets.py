@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from hostglobal.base.grouping import rows_by_value
 from hostglobal.data import checks
 from hostglobal.data.dataset import Dataset, Shard
 from hostglobal.io.cache.entries import Summary
@@ -44,19 +45,21 @@ def in_shard(shard: Shard[Dataset]) -> np.ndarray | None:
     return lengths
 
 
-def of_example(dataset: Dataset, index: int) -> tuple[int, int]:
-    """The tokens and the targets in one example. Both are 0 if they are not known."""
-    if dataset.token_count is None:
-        return 0, 0
-    (shard,), (number,) = dataset.locate(np.array([index]))
-    lengths = dataset.shard(int(shard)).token_lengths()
-    tokens = 0 if lengths is None else int(lengths[number])
-    if dataset.every_token_is_a_target:
-        return tokens, tokens
+def at(dataset: Dataset, indices: np.ndarray) -> list[tuple[int, int]]:
+    """The tokens and the targets in each of some examples. Both are 0 if they are not known."""
+    tokens = np.zeros(len(indices), np.int64)
+    if dataset.token_count is not None:
+        shards, numbers = dataset.locate(indices)
+        for shard, rows in rows_by_value(shards):
+            lengths = dataset.shard(shard).token_lengths()
+            if lengths is not None:
+                tokens[rows] = lengths[numbers[rows]]
 
-    (example,) = dataset.examples_at(np.array([index]))
-    masked = _targets_in(example)
-    return tokens, tokens if masked is None else masked
+    counts = tokens.tolist()
+    if dataset.token_count is None or dataset.every_token_is_a_target:
+        return list(zip(counts, counts))
+    masked = map(_targets_in, dataset.examples_at(indices))
+    return [(count, count if found is None else found) for count, found in zip(counts, masked)]
 
 
 def _targets_in(example: Any) -> int | None:

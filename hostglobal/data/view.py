@@ -14,7 +14,7 @@ from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
-from hostglobal.data.dataset import BlockLayout, Dataset, Origin, Shard
+from hostglobal.data.dataset import BlockLayout, Dataset, Origin, Records, Shard
 from hostglobal.data.index_map import NO_INDICES, IndexMap, SameIndices
 
 Owner = TypeVar("Owner", bound="View", covariant=True)
@@ -92,10 +92,10 @@ class View(Dataset):
                 origins[place] += records
         return origins
 
-    def indices_of(self, file: str | None, record: int) -> np.ndarray:
+    def indices_of(self, records: Records) -> np.ndarray:
         pieces = [NO_INDICES]
         for number, source in enumerate(self.sources):
-            pieces.append(self.index_map.back(number, source.indices_of(file, record)))
+            pieces.append(self.index_map.back(number, source.indices_of(records)))
         return np.unique(np.concatenate(pieces))
 
     def forget_stale_keys(self) -> None:

@@ -111,6 +111,12 @@ def open_loader(
             "loader, or shuffle: false to read the data in its order."
         )
 
+    if section_of(config).settings.microbatches is not None:
+        raise ConfigError(
+            f"the data's file gives {name} microbatches, but a trainer takes whole batches. Leave "
+            "that out, and use the trainer's own setting for gradient accumulation."
+        )
+
     overrides: dict[str, Any] = {"mesh": sharding.mesh, "partition": sharding, "with_valid": True}
     if batch_size is not None and isinstance(config.batch_size, int | None):
         overrides["batch_size"] = batch_size

@@ -81,13 +81,24 @@ def steps_of(batch_size: Any, pads: Sequence[Pad]) -> Steps:
     return BudgetSizes(batch_size, pads) if isinstance(batch_size, Budget) else Steps(batch_size)
 
 
-def stream_spec(source: Any, steps: Steps, *order: Any, allow: Any = None) -> StreamSpec:
+def stream_spec(
+    source: Any, steps: Steps, *order: Any, allow: Any = None, microbatches: int | None = None
+) -> StreamSpec:
     """The stream of a loader. `order` is its `shuffle`, `seed`, `epochs` and `remainder`."""
     if isinstance(steps, BudgetSizes):
+        check_is_not_stacked(steps, microbatches)
         return BudgetSpec(source, steps, *order, allow=allow)
     if as_mix(source, epochs=None).rolling_names:
-        return RollingSpec(source, steps, *order, allow=allow)
-    return StreamSpec(source, steps, *order, allow=allow)
+        return RollingSpec(source, steps, *order, allow=allow, microbatches=microbatches)
+    return StreamSpec(source, steps, *order, allow=allow, microbatches=microbatches)
+
+
+def check_is_not_stacked(steps: Steps, microbatches: int | None) -> None:
+    if microbatches is not None and isinstance(steps, BudgetSizes):
+        raise ConfigError(
+            "microbatches cannot go with a Budget, whose batches differ in their shapes. Give "
+            "batch_size a number of rows, or accumulate gradients over several steps."
+        )
 
 
 class BudgetSpec(StreamSpec):

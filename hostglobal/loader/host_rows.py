@@ -15,7 +15,7 @@ import numpy as np
 
 from hostglobal.arrays.plan.grid import Shares
 from hostglobal.arrays.plan.named_partitions import Axes
-from hostglobal.arrays.plan.rows import check_batch_size, full_shares, host_leaf_rows
+from hostglobal.arrays.plan.rows import check_batch_size, full_shares
 from hostglobal.base.errors import PartitionError
 from hostglobal.loader.order.positions import Located
 from hostglobal.loader.order.schedule import Steps
@@ -39,28 +39,26 @@ class Share:
     """
 
     def __init__(self, rows: Rows, size: int) -> None:
-        check_batch_size(size, rows.by_partition)
-        host = rows.lifter.host
-        grid = rows.lifter.grid
+        self._size_of_one = rows.size_of_one(size)
         splits = tuple(rows.by_partition.values())
 
         needed: dict[Axes | None, np.ndarray] = {
-            split.axes: split.indices(host, size) for split in splits
+            split.axes: rows.own(split, size) for split in splits
         }
-        needed[None] = host_leaf_rows(splits, grid, host, size)
+        needed[None] = rows.of_host_leaves(size)
 
         self.size = size
         self.rows = _union(needed.values())
         self.slots = {axes: self.rows.searchsorted(leaf_rows) for axes, leaf_rows in needed.items()}
         self.suits_all_leaves = all(len(slots) == len(self.rows) for slots in self.slots.values())
-        self._splits = splits or (full_shares(grid),)
+        self._splits = splits or (full_shares(rows.lifter.grid),)
 
     def readers_of(self, slot: int) -> int:
         """How many hosts read the row in one of this host's slots."""
-        row = int(self.rows[slot])
+        row = int(self.rows[slot]) % self._size_of_one
         readers = []
         for split in self._splits:
-            shard = row * split.count // self.size
+            shard = row * split.count // self._size_of_one
             readers.append(split.pair_hosts[split.pair_shards == shard])
         return len(_union(readers))
 
@@ -108,7 +106,7 @@ def plan_steps(spec: StreamSpec, rows: Rows, start: int, stop: int | None) -> It
         )
         most_steps = min(16 * most_steps, _LOCATED_AT_ONCE)
         starts = start + size * np.arange(step_count)
-        positions = spec.order.positions_of(starts, real_rows, rows_to_read)
+        positions = spec.positions_of(starts, real_rows, rows_to_read)
         located = spec.order.locate(positions.ravel())
         for first in range(0, step_count * row_count, row_count):
             start += real_rows
@@ -137,17 +135,19 @@ def _real_or_first(rows: np.ndarray, real_rows: int) -> np.ndarray:
     return real if len(real) else np.zeros(1, np.int64)
 
 
-def check_sizes(steps: Steps, shares: Mapping[str, Shares]) -> None:
+def check_sizes(
+    steps: Steps, shares: Mapping[str, Shares], microbatches: int | None = None
+) -> None:
     """Refuses a schedule of batch sizes that do not divide among the devices.
 
     The first sizes need not, since they may be the history of a run on fewer devices. From the
     first that does, all must; and the last must in any case.
     """
     sizes = list(steps.sizes.values())
-    unit = math.lcm(*(split.count for split in shares.values()))
+    unit = math.lcm(*(split.count for split in shares.values())) * (microbatches or 1)
     for size in itertools.dropwhile(lambda size: size % unit != 0, sizes):
-        check_batch_size(size, shares)
-    check_batch_size(sizes[-1], shares)
+        check_batch_size(size, shares, microbatches)
+    check_batch_size(sizes[-1], shares, microbatches)
 
 
 def share_of_rows(spec: StreamSpec, rows: Rows) -> float:
@@ -164,5 +164,5 @@ def first_rows(spec: StreamSpec, rows: Rows, count: int) -> Located:
     except PartitionError:  # that step was taken on another mesh
         own_rows = np.arange(min(count, real_rows))
     own_rows = _real_or_first(own_rows, real_rows)[:count]
-    (positions,) = spec.order.positions_of(np.array([0]), real_rows, own_rows)
+    (positions,) = spec.positions_of(np.array([0]), real_rows, own_rows)
     return spec.order.locate(positions)

@@ -20,12 +20,13 @@ from jax.tree_util import PyTreeDef
 from hostglobal.arrays.lifter import lifter_for
 from hostglobal.arrays.mesh import resolve_mesh
 from hostglobal.arrays.plan.rows import row_shares
+from hostglobal.arrays.stacking import StackingLifter
 from hostglobal.base import arguments, trees
 from hostglobal.base.errors import ConfigError, StateError
 from hostglobal.base.permutations import derive_key
 from hostglobal.io.storage.files import PathLike
 from hostglobal.loader.alike import check_transformed
-from hostglobal.loader.budget import BudgetSizes, steps_of, stream_spec
+from hostglobal.loader.budget import BudgetSizes, check_is_not_stacked, steps_of, stream_spec
 from hostglobal.loader.feed import LoaderFeed, RestoredPlace
 from hostglobal.loader.host_rows import check_sizes, first_rows, share_of_rows
 from hostglobal.loader.order.blocks import Blocks
@@ -97,6 +98,9 @@ class Loader(Stream[LoaderFeed]):
       allow: The name of a refusal to waive, or a list of them, as its error gives it:
         `"mixed-tokenizers"`, `"repeated-documents"`, `"random-transform"` or
         `"changed-data:DIGEST"`.
+      microbatches: Into how many to cut each batch, for gradient accumulation. Each lifted leaf,
+        and `valid`, then has the shape `[microbatches, batch_size / microbatches, ...]`, and
+        `partition` is that of one micro-batch.
 
     Raises:
       ConfigError: An argument is invalid, the parts of a mix do not belong together, `transform`
@@ -133,6 +137,7 @@ class Loader(Stream[LoaderFeed]):
         skip_bad: int = 0,
         workers: int = 0,
         allow: str | Sequence[str] | None = None,
+        microbatches: int | None = None,
     ) -> None:
         with Channel(resolve_mesh(mesh, partition), name, check) as channel:
             steps = steps_of(batch_size, pads_in(pad))
@@ -150,6 +155,10 @@ class Loader(Stream[LoaderFeed]):
 
             # Each leaf is read for the rows that it needs, so they need not be the same.
             lifter = lifter_for(partition, channel.mesh, None, "examples", same_rows=False)
+            if microbatches is not None:
+                microbatches = arguments.whole_number("microbatches", microbatches, least=1)
+                check_is_not_stacked(steps, microbatches)
+                lifter = StackingLifter(lifter, microbatches)
             if isinstance(steps, BudgetSizes):
                 steps.check_mesh(row_shares(lifter.rule, lifter.grid))
             rows = Rows(lifter, last_size)
@@ -160,7 +169,16 @@ class Loader(Stream[LoaderFeed]):
             )
 
             # Only from here on is any data opened.
-            spec = stream_spec(source, steps, shuffle, seed, epochs, remainder, allow=allow)
+            spec = stream_spec(
+                source,
+                steps,
+                shuffle,
+                seed,
+                epochs,
+                remainder,
+                allow=allow,
+                microbatches=microbatches,
+            )
             if isinstance(spec, RollingSpec):
                 spec.wait_as(WaitOptions(options.timeout, on_sign_of_life=heartbeats.beat))
             _check_arguments(spec, transform, rows, options)
@@ -168,7 +186,7 @@ class Loader(Stream[LoaderFeed]):
                 spec, rows, options, padder, transform=transform, threads=threads, workers=workers
             )
             super().__init__(feed, feed.start, rows, options, channel, padder)
-            self._steerer = Steerer(feed.reader, rows, options)
+            self._steerer = Steerer(feed.reader, rows, options, channel)
             self._has_transform = transform is not None
             self._recorder.parallelism = workers or threads
 
@@ -373,12 +391,22 @@ class Loader(Stream[LoaderFeed]):
         element_spec = self.element_spec
         leaves, treedef = trees.flatten(element_spec[0] if with_valid else element_spec)
 
+        lifter = self._rows.lifter
+        flat_leaves = [lifter.flat_struct(leaf) if _is_lifted(leaf) else leaf for leaf in leaves]
+
         specs = []
         for rows, length in self._spec.shapes():
-            resized = [_with_rows(leaf, rows) for leaf in leaves]
-            for padded in _each_padding(self._padder, resized, treedef, length):
-                batch = treedef.unflatten(padded)
-                specs.append((batch, _with_rows(element_spec[1], rows)) if with_valid else batch)
+            if rows % (lifter.microbatches or 1):
+                continue  # a size that the run had before it was cut in this way
+            for padded in _each_padding(self._padder, flat_leaves, treedef, length):
+                sized = [
+                    lifter.struct_for(leaf, rows) if _is_lifted(leaf) else leaf for leaf in padded
+                ]
+                element = treedef.unflatten(sized)
+                if with_valid:
+                    flat_valid = lifter.flat_struct(element_spec[1])
+                    element = (element, lifter.struct_for(flat_valid, rows))
+                specs.append(element)
         return specs
 
     @property
@@ -430,10 +458,9 @@ def _open_waves(spec: StreamSpec, position: int) -> None:
         spec.open_present_waves(position)
 
 
-def _with_rows(leaf: Any, rows: int) -> Any:
-    """A leaf of an `element_spec`, for a batch of so many rows."""
-    is_lifted = isinstance(leaf, jax.ShapeDtypeStruct)
-    return leaf.update(shape=(rows, *leaf.shape[1:])) if is_lifted else leaf
+def _is_lifted(leaf: Any) -> bool:
+    """Whether a leaf of an `element_spec` stands for a global array."""
+    return isinstance(leaf, jax.ShapeDtypeStruct)
 
 
 def _each_padding(
@@ -458,7 +485,7 @@ def _check_arguments(
             'skip_bad needs hosts to tell each other what they lose, which check="none" forbids. '
             'Pass check="shapes".'
         )
-    check_sizes(spec.steps, rows.by_partition)
+    check_sizes(spec.steps, rows.by_partition, spec.microbatches)
     if not isinstance(spec, RollingSpec):  # which has no sizes yet
         check_memory(spec.parts, spec.stages, spec.shuffle, share_of_rows(spec, rows))
         _check_end(spec)

@@ -38,6 +38,10 @@ from hostglobal.stream.state_checks import check_state, count_in
 
 _MOST_DIFFERENCES = 4
 _BUDGET_ADVICE = " A state needs the same Budget and lengths."
+_TO_REPEAT_NOTHING = (
+    " To repeat nothing, keep the files and filters as they were. Drop records with loader.exclude."
+)
+_TO_ADD_FILES = " Add new files as another part, in a stage at position {}."
 
 
 def restored(state: Any, spec: StreamSpec, identity: StreamIdentity) -> tuple[int, StreamSpec]:
@@ -275,6 +279,10 @@ class _SavedRun:
 
     def _advice_on_data(self, changes: DataChanges) -> str:
         advice = changes.advice(self._version)
+        if changes.alters_turns:
+            advice += _TO_REPEAT_NOTHING
+            if not self._spec.mix.is_bare:
+                advice += _TO_ADD_FILES.format(self._position)
         if self._version == 1 and not self._spec.mix.is_bare:
             # Such a state has one digest for both, so it is for the user to know which has changed.
             stage_advice = TO_ADD_A_STAGE.format(self._position)

@@ -23,7 +23,7 @@ import numpy as np
 from hostglobal.base import arguments
 from hostglobal.base.errors import ConfigError, StateError, suggest
 from hostglobal.base.grouping import rows_by_value
-from hostglobal.data.dataset import Origin
+from hostglobal.data.dataset import Origin, one_record
 from hostglobal.data.identity import MIXED_TOKENIZERS
 from hostglobal.io.storage.listing import shown
 from hostglobal.loader.mix import Size, Sizes, as_mix
@@ -69,7 +69,9 @@ class StreamSpec:
         remainder: str,
         *,
         allow: Any = None,
+        microbatches: int | None = None,
     ) -> None:
+        self.microbatches = microbatches
         self.allowed = arguments.allowed(allow, ALLOW_NAMES)
         self.seed = arguments.whole_number("seed", seed, least=0)
         if epochs is not None:
@@ -300,13 +302,29 @@ class StreamSpec:
 
     # From steps to records, and back.
 
+    def positions_of(self, starts: np.ndarray, real_rows: int, rows: np.ndarray) -> np.ndarray:
+        """As `Order.positions_of`, for ascending rows. Each micro-batch is ordered by itself."""
+        size = self.steps.size_at(int(starts[0]))
+        if self.microbatches is None or size % self.microbatches:  # as an earlier size may not
+            return self.order.positions_of(starts, real_rows, rows)
+
+        size_of_one = size // self.microbatches
+        pieces = []
+        for number, in_one in rows_by_value(rows // size_of_one):
+            offset = number * size_of_one
+            real_in_one = min(size_of_one, real_rows - offset)
+            pieces.append(
+                self.order.positions_of(starts + offset, real_in_one, rows[in_one] - offset)
+            )
+        return np.concatenate(pieces, axis=1)
+
     def locate(self, step: int) -> Located:
         """The examples of a step's global batch, row by row, without any padding."""
         start = self.position_of(step)
         if step == self.step_count:
             raise self._no_step(step)
         size = self.real_rows(start)
-        (positions,) = self.order.positions_of(np.array([start]), size, np.arange(size))
+        (positions,) = self.positions_of(np.array([start]), size, np.arange(size))
         return self.order.locate(positions)
 
     def describe(self, step: int) -> list[dict[str, Any]]:
@@ -348,7 +366,7 @@ class StreamSpec:
     ) -> list[dict[str, int]] | None:
         """As `find`, for one part. It gives None if that part is not seen to have the record."""
         stop = self._position_after(steps)
-        indices = self.parts[part].dataset.indices_of(file, record)
+        indices = self.parts[part].dataset.indices_of(one_record(file, record))
         if not len(indices):
             return None
         positions = self.order.find(part, np.unique(np.asarray(indices, np.int64)), stop)
@@ -397,8 +415,10 @@ class StreamSpec:
         matches = []
         for step, in_step in rows_by_value(step_of_each):
             start = self.steps.position_of(step)
-            rows = self.order.rows_of(start, self.real_rows(start), positions[in_step])
-            matches += [{"step": step, "row": row} for row in sorted(rows.tolist())]
+            size = self.real_rows(start)
+            (position_by_row,) = self.positions_of(np.array([start]), size, np.arange(size))
+            rows = np.flatnonzero(np.isin(position_by_row, positions[in_step]))
+            matches += [{"step": step, "row": row} for row in rows.tolist()]
         return matches
 
     # How much each part has given.

@@ -24,6 +24,7 @@ _Ratio = tuple[int, int]  # a numerator and a denominator, which cost far less t
 _LARGEST_DENOMINATOR = 10**6  # of the fraction that a float is taken for, as in `arguments.weight`
 
 _fraction = functools.lru_cache(maxsize=1024)(Fraction)  # stages tend to repeat their numbers
+_LARGEST_WHOLE_WEIGHT = 10**12
 
 
 def weight_schedule(names: Collection[str], given: Any) -> dict[int, Weights]:
@@ -89,7 +90,15 @@ def checked_whole_weights(names: Collection[Any], given: Any) -> dict[str, int]:
             for name, value in given.items()
         }
     weights = _checked_stage(names, 0, given)
-    return dict(zip(weights, as_whole_numbers(weights)))
+    whole = as_whole_numbers(weights)
+
+    # A state keeps a thousand of these, so each has at most 12 digits. No run could tell.
+    largest = max(whole)
+    if largest > _LARGEST_WHOLE_WEIGHT:
+        rounded = [max(1, weight * _LARGEST_WHOLE_WEIGHT // largest) for weight in whole]
+        divisor = math.gcd(*rounded)
+        whole = [weight // divisor for weight in rounded]
+    return dict(zip(weights, whole))
 
 
 def _quick_ratio(value: Any) -> _Ratio | None:

@@ -43,7 +43,7 @@ def pad_rows(
 
         # Leaves may be split in different ways, so each has its own rows of the global batch.
         shares = lifter.grid.shares(row_axes(partition, lifter.grid.axis_names, path))
-        own_rows = shares.indices(lifter.host, rows.batch_size)
+        own_rows = rows.own(shares, rows.batch_size)
         if len(leaf) == len(own_rows):
             continue
 

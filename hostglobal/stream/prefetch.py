@@ -296,7 +296,7 @@ class Prefetcher:
                 # With nothing to report it still looks up, in case the consumer's wait is long.
                 self._agreer_bell.wait(member.pause(self.patience.tick))
 
-            if queue.pending and not member.arrived:
+            if queue.pending and not member.arrived and not self._holds_back:
                 self._linger()
             if not self._is_over():
                 queue.agree(may_offer=self.is_agreeing)

@@ -12,8 +12,9 @@ from jax.sharding import PartitionSpec
 from jax.tree_util import PyTreeDef
 
 from hostglobal.arrays.lifter import Lifter
+from hostglobal.arrays.plan.grid import Shares
 from hostglobal.arrays.plan.partitions import is_lifted, row_axes
-from hostglobal.arrays.plan.rows import check_batch_size, leading_shares, row_shares
+from hostglobal.arrays.plan.rows import check_batch_size, host_leaf_rows, leading_shares, row_shares
 from hostglobal.base.errors import PartitionError
 from hostglobal.base.trees import OnHost
 
@@ -37,11 +38,26 @@ class Rows:
         self.shares = leading_shares(self.by_partition, lifter.grid)
         self.indices: np.ndarray | None = None
         if batch_size is not None:
-            check_batch_size(batch_size, self.by_partition)
-            self.indices = self.shares.indices(lifter.host, batch_size)
-        mask_spec = PartitionSpec(self.shares.axes)
-        self.mask_lifter = Lifter(mask_spec, lifter.mesh, "examples", lifter.x64)
+            self.indices = self.own(self.shares, batch_size)
+        self.mask_lifter = lifter.for_rule(PartitionSpec(self.shares.axes))
         self._by_size: dict[int, Rows] = {}
+
+    def size_of_one(self, batch_size: int) -> int:
+        """The rows of each micro-batch, or else of the batch. It raises unless they divide."""
+        check_batch_size(batch_size, self.by_partition, self.lifter.microbatches)
+        return batch_size // (self.lifter.microbatches or 1)
+
+    def own(self, shares: Shares, batch_size: int) -> np.ndarray:
+        """This host's rows of a full batch, for a leaf whose rows are shared out in that way."""
+        of_one = shares.indices(self.lifter.host, self.size_of_one(batch_size))
+        return self.lifter.in_whole_batch(of_one, batch_size)
+
+    def of_host_leaves(self, batch_size: int) -> np.ndarray:
+        """The same, for a leaf that stays on the host."""
+        lifter = self.lifter
+        splits = tuple(self.by_partition.values())
+        of_one = host_leaf_rows(splits, lifter.grid, lifter.host, self.size_of_one(batch_size))
+        return lifter.in_whole_batch(of_one, batch_size)
 
     def sized(self, batch_size: int | None) -> "Rows":
         """The same, for a stage or a bucket with another batch size."""

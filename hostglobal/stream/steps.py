@@ -61,6 +61,7 @@ class Step:
     number: int = 0  # counts this run's reads, dropped ones too, and so is the same on every host
     rows: int = 0  # this host's real ones, where they were counted
     size: int | None = None  # of a full global batch, if one was given
+    is_stacked: bool = False  # whether it is lifted as micro-batches
     counts: Counts = NO_COUNTS
 
     # These are kept only until it is agreed. Unless the batch is owned, its values may have changed
@@ -70,8 +71,9 @@ class Step:
 
     def shapes(self) -> Shapes:
         assert self.signature is not None
-        # A batch with no lifted leaf has no rows in its signature.
-        return Shapes(self.signature, self.signature.rows or self.size or 0)
+        # A batch with no lifted leaf has no rows in its signature, and a stack has others.
+        rows = 0 if self.is_stacked else self.signature.rows
+        return Shapes(self.signature, rows or self.size or 0)
 
 
 def failed_step(error: BaseException) -> Step:
@@ -191,6 +193,7 @@ class StepMaker:
             cursor=batch.cursor,
             number=number or 0,
             size=rows.batch_size,
+            is_stacked=self._lifter.microbatches is not None,
             batch=batch,
         )
 
@@ -235,7 +238,7 @@ class StepMaker:
             step.compared = signature_of(compared_plan, treedef)
 
         has_host_leaves = len(plan.lifted) < len(leaves)
-        if has_host_leaves:
+        if has_host_leaves and not step.is_stacked:  # which `own_rows` refuses
             self._note_host_rows(step, batch, is_short)
 
         is_sampled = number is not None and self.contents.is_due(number)

@@ -100,6 +100,7 @@ class Stream(Generic[SomeFeed]):
         rounds = self._channel.rounds(options.timeout)
         settings = options.settings()
         settings["pad option"] = repr(self._padder)
+        settings["microbatches option"] = self._rows.lifter.microbatches
         settings.update(self._feed.settings(place))
         return Member(
             rounds,
@@ -260,7 +261,7 @@ class Stream(Generic[SomeFeed]):
 
         sharding = jax.NamedSharding(self._rows.lifter.mesh, jax.P(self._rows.shares.axes))
         valid_spec = jax.ShapeDtypeStruct((shapes.rows,), bool, sharding=sharding)
-        return batch_spec, valid_spec
+        return batch_spec, self._rows.lifter.struct_for(valid_spec, shapes.rows)
 
     def _first_shapes(self) -> Shapes:
         """Waits for the first step, without consuming it, and returns its shapes."""

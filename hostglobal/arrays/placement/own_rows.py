@@ -88,6 +88,11 @@ def _check_mask(valid: Any) -> None:
     """Raises unless `valid` is a global array with a bool for each row."""
     if isinstance(valid, jax.core.Tracer):
         raise PartitionError("own_rows gives numpy arrays, so call it outside jit.")
+    if isinstance(valid, jax.Array) and valid.ndim == 2 and valid.dtype == bool:
+        raise PartitionError(
+            f"own_rows takes one batch, but valid has the shape {valid.shape}, as that of "
+            "micro-batches has. Leave out microbatches where you keep each row's results."
+        )
     if not isinstance(valid, jax.Array) or valid.ndim != 1 or valid.dtype != bool:
         given = array_type(valid.dtype, valid.shape) if hasattr(valid, "dtype") else repr(valid)
         raise PartitionError(

@@ -75,10 +75,18 @@ def check_same_rows(shares_by_path: Mapping[str, Shares]) -> None:
                 )
 
 
-def check_batch_size(batch_size: int, shares_by_path: Mapping[str, Shares]) -> None:
-    """Raises unless a global batch of this size divides into the row shards of every leaf."""
+def check_batch_size(
+    batch_size: int, shares_by_path: Mapping[str, Shares], microbatches: int | None = None
+) -> None:
+    """Raises unless a batch, or each of its micro-batches, divides into every leaf's row shards."""
     shard_count = math.lcm(*(shares.count for shares in shares_by_path.values()))
     rows = whole_number("batch_size", batch_size, least=0)
+    if microbatches is not None and rows % (microbatches * shard_count):
+        raise PartitionError(
+            f"a global batch of {batch_size} rows does not divide into {microbatches} "
+            f"micro-batches, each with the mesh's {shard_count} row shards. Use a batch_size of "
+            f"{nearest_multiples(batch_size, microbatches * shard_count)}, or other microbatches."
+        )
     if rows % shard_count:
         raise PartitionError(
             f"a global batch of {batch_size} rows does not divide into the mesh's {shard_count} "

@@ -178,11 +178,6 @@ class Order:
         positions: np.ndarray = starts[:, None] + rows
         return positions
 
-    def rows_of(self, start: int, size: int, positions: np.ndarray) -> np.ndarray:
-        """The row that has each of these positions, in the batch of `size` from `start`."""
-        rows: np.ndarray = positions - start
-        return rows
-
     def most_steps(self, size: int) -> int:
         """How many batches of this size are worth locating at once."""
         return _MOST_STEPS
@@ -232,12 +227,6 @@ class BlockOrder(Order):
         offsets = np.argsort(turns, kind="stable")
         positions: np.ndarray = starts[:, None] + offsets[:, rows]
         return positions
-
-    def rows_of(self, start: int, size: int, positions: np.ndarray) -> np.ndarray:
-        (position_by_row,) = self.positions_of(np.array([start]), size, np.arange(size))
-        row_by_offset = np.argsort(position_by_row)
-        rows: np.ndarray = row_by_offset[positions - start]
-        return rows
 
     def most_steps(self, size: int) -> int:
         # Every host sorts the whole of each batch, and not just its own rows.

@@ -35,6 +35,7 @@ from hostglobal.loader.results import tables
 from hostglobal.loader.results.commits import Commit
 from hostglobal.loader.results.opening import open_together
 from hostglobal.loader.results.writer import Writer
+from hostglobal.stream.agreement.channel import Channel
 from hostglobal.stream.agreement.meetings import Meetings
 
 logger = logging.getLogger("hostglobal")
@@ -105,7 +106,8 @@ class Results:
         self._types = types
 
         name = f"the Results of {loader._options.name}"
-        self._meetings = Meetings(loader._rows.lifter.mesh, name, self._timeout)
+        rounds = Channel(loader._rows.lifter.mesh, name, check="shapes").rounds(self._timeout)
+        self._meetings = Meetings(rounds, name, self._timeout)
         try:
             last = open_together(
                 self._folder,
@@ -143,6 +145,8 @@ class Results:
                 "Results needs a loader that ends, and that says which rows are valid. Pass it "
                 'epochs=1, with_valid=True and remainder="pad".'
             )
+        if self._loader._spec.microbatches is not None:
+            raise ConfigError("Results takes one batch at a time. Leave out microbatches.")
         return f"{self._folder.name}, every={self._every}, version={self._version!r}, types={types}"
 
     def _first_commit(self) -> Commit:

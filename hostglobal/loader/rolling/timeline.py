@@ -20,6 +20,7 @@ import numpy as np
 from hostglobal.base.digest import digest_of
 from hostglobal.base.errors import StateError
 from hostglobal.base.permutations import derive_key, epoch_keys, permute, unpermute
+from hostglobal.data.dataset import one_record
 from hostglobal.loader.order.blocks import Blocks, Lanes
 from hostglobal.loader.rolling.building import Build, Wait
 from hostglobal.loader.rolling.waves import INDICES_PER_WAVE, Wave, Waves
@@ -232,7 +233,9 @@ class Timeline:
             if own_wave in (visit.number, None):
                 if visit.number not in indices_by_wave:
                     dataset = self.open(visit.number).dataset
-                    indices_by_wave[visit.number] = np.unique(dataset.indices_of(file, record))
+                    indices_by_wave[visit.number] = np.unique(
+                        dataset.indices_of(one_record(file, record))
+                    )
                 indices = indices_by_wave[visit.number]
                 if len(indices):
                     found.append(visit.start + self._shuffled(visit, indices, backwards=True))

@@ -24,7 +24,8 @@ from hostglobal.base.digest import digest_of, digest_of_arrays
 from hostglobal.base.errors import ConfigError, SourceError
 from hostglobal.base.grouping import rows_by_value
 from hostglobal.base.permutations import LONGEST
-from hostglobal.data.dataset import Dataset, Origin, RowLayout, Schema, Storage
+from hostglobal.data import targets
+from hostglobal.data.dataset import Dataset, Origin, Records, RowLayout, Schema, Storage
 from hostglobal.data.examples.columns import NoColumnError
 from hostglobal.data.examples.combining import Gatherer
 from hostglobal.data.examples.containers import Columns, Deferred
@@ -111,6 +112,7 @@ class Waves(Dataset):
         self._first_form: tuple[int, likeness.Form] | None = None  # after the number of its wave
         self._first_to_read: dict[str, int] = {}  # each set of unlisted files, by its digest
         self._why_empty = ""
+        self._totals: dict[int, tuple[int | None, int | None]] = {}
 
     def name_of(self, number: int) -> str:
         """What messages call a wave."""
@@ -154,6 +156,13 @@ class Waves(Dataset):
     def release(self) -> None:
         """Lets go of that wave. A finalizer may call it."""
         self._kept = None
+
+    def totals_of(self, number: int) -> tuple[int | None, int | None]:
+        """A wave's tokens and targets, where it knows them. It may build that wave, once."""
+        if number not in self._totals:
+            dataset = self.open(number).dataset
+            self._totals[number] = (dataset.token_count, targets.count(dataset))
+        return self._totals[number]
 
     def empty_epoch_error(self) -> SourceError:
         """The error to raise once every wave has turned out to have no examples."""
@@ -224,6 +233,8 @@ class Waves(Dataset):
         self.storage = dataclasses.replace(dataset.storage, files=self.listing.files)
 
         self._row_layout = dataset.row_layout
+        if dataset.token_count is None or dataset.every_token_is_a_target:  # so they cost nothing
+            self._totals[number] = (dataset.token_count, dataset.token_count)
 
         identity = dataset.identity
         self.tokenizer = self.tokenizer or identity.tokenizer
@@ -307,7 +318,7 @@ class Waves(Dataset):
                 origins[row] = records
         return origins
 
-    def indices_of(self, file: str | None, record: int) -> np.ndarray:
+    def indices_of(self, records: Records) -> np.ndarray:
         raise NotImplementedError("only a timeline knows which waves are worth searching.")
 
     def forget_stale_keys(self) -> None:

@@ -10,7 +10,8 @@ rows of another length need be looked for. Then what the exclusions took is subt
 
 import collections
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +23,8 @@ from hostglobal.loader.rolling.timeline import Timeline, Visit
 from hostglobal.loader.rolling_spec import RollingSpec
 from hostglobal.loader.spec import StreamSpec
 from hostglobal.loader.steering.exclusions import Mark
+
+_READ_AT_ONCE = 1024
 
 Seen = dict[str, int | float | None]  # of one part
 Span = tuple[Mark, Mark]
@@ -91,9 +94,10 @@ class _Counter:
             if self._may_have_lost_rows_earlier(part):
                 tally.examples = None
 
-        for reading in self._readings(part, spans):
-            self._add_lengths(tally, reading, spans)
-            self._subtract_excluded(tally, reading, name, spans)
+        if isinstance(spec, RollingSpec) and part in spec.timelines:
+            self._add_waves(tally, part, spec.timelines[part], spans)
+        else:
+            self._add(tally, self._reading_of(part, spans), name, spans)
 
         length = self._length_of(part)
         epochs = None
@@ -128,44 +132,60 @@ class _Counter:
 
     # How often each example was given, in each kind of order.
 
-    def _readings(self, part: int, spans: list[Span]) -> Iterator[_Reading]:
+    def _reading_of(self, part: int, spans: list[Span]) -> _Reading:
         spec = self._spec
-        ranges = self._count_ranges(part, spans)
-        if isinstance(spec, RollingSpec) and part in spec.timelines:
-            yield from self._readings_of_waves(part, spec.timelines[part], ranges)
-            return
 
         def times(indices: np.ndarray, some_spans: list[Span]) -> np.ndarray:
             if isinstance(spec, BudgetSpec):
                 return _times_by_search(spec, part, indices, some_spans)
             return spec.order.times_given(part, indices, self._count_ranges(part, some_spans))
 
-        examples = sum(stop - start for start, stop in ranges)
-        yield _Reading(spec.parts[part].dataset, examples, times)
+        examples = sum(stop - start for start, stop in self._count_ranges(part, spans))
+        return _Reading(spec.parts[part].dataset, examples, times)
 
-    def _readings_of_waves(
-        self, part: int, timeline: Timeline, ranges: CountRanges
-    ) -> Iterator[_Reading]:
-        visits_by_wave: dict[int, dict[Visit, int]] = collections.defaultdict(collections.Counter)
-        for start, stop in ranges:
+    def _add_waves(self, tally: _Tally, part: int, timeline: Timeline, spans: list[Span]) -> None:
+        # How many examples the spans have of each visit, by the number of its wave.
+        given: dict[int, dict[Visit, int]] = collections.defaultdict(collections.Counter)
+        for start, stop in self._count_ranges(part, spans):
             for visit in timeline.visits(start, stop):
-                overlap = min(stop, visit.stop) - max(start, visit.start)
-                visits_by_wave[visit.number][visit] += overlap
+                given[visit.number][visit] += min(stop, visit.stop) - max(start, visit.start)
 
-        for number, visits in visits_by_wave.items():
+        waves = timeline.waves
+        holders = self._spec.steering.exclusions.marks
+        with_exclusions = {waves.listing.wave_of(holder.file) for holder in holders}
+        for number, visits in given.items():
+            # Most waves were read whole, and need not be opened again.
+            totals = waves.totals_of(number)
+            may_lack_records = number in with_exclusions or (holders and waves.reads_other_files)
+            is_whole = all(count == visit.stop - visit.start for visit, count in visits.items())
+            if is_whole and not may_lack_records:
+                for unit, total in zip(("tokens", "targets"), totals):
+                    tally.add(unit, None if total is None else total * len(visits))
+                continue
 
-            def times(
-                indices: np.ndarray, spans: list[Span], visits: Mapping[Visit, int] = visits
-            ) -> np.ndarray:
-                counts = self._count_ranges(part, spans)
-                total = np.zeros(len(indices), np.int64)
-                for visit in visits:
-                    total += timeline.times_given(visit, indices, counts)
-                return total
+            times = functools.partial(self._times_in_visits, part, timeline, list(visits))
+            reading = _Reading(timeline.open(number).dataset, sum(visits.values()), times)
+            self._add(tally, reading, self._spec.parts[part].name, spans)
 
-            yield _Reading(timeline.open(number).dataset, sum(visits.values()), times)
+    def _times_in_visits(
+        self,
+        part: int,
+        timeline: Timeline,
+        visits: list[Visit],
+        indices: np.ndarray,
+        spans: list[Span],
+    ) -> np.ndarray:
+        ranges = self._count_ranges(part, spans)
+        times = np.zeros(len(indices), np.int64)
+        for visit in visits:
+            times += timeline.times_given(visit, indices, ranges)
+        return times
 
     # Tokens, targets and exclusions.
+
+    def _add(self, tally: _Tally, reading: _Reading, name: str | None, spans: list[Span]) -> None:
+        self._add_lengths(tally, reading, spans)
+        self._subtract_excluded(tally, reading, name, spans)
 
     def _add_lengths(self, tally: _Tally, reading: _Reading, spans: list[Span]) -> None:
         dataset = reading.dataset
@@ -251,26 +271,24 @@ class _Loss(NamedTuple):
 def _losses(spec: StreamSpec, dataset: Dataset, name: str | None) -> Iterator[tuple[Mark, _Loss]]:
     """Yields each loss in a dataset of the named part, after the mark from which it holds."""
     exclusions = spec.steering.exclusions
-    files = {file.name for file in dataset.storage.files} | {shard.file for shard in dataset.shards}
-    found = [
-        dataset.indices_of(holder.file, record)
+    records = {
+        holder.file: np.fromiter(marks, np.int64)
         for holder, marks in exclusions.marks.items()
-        if holder.file in files and (holder.file is not None or holder.part == name)
-        for record in marks
-    ]
-    if not any(map(len, found)):
-        return
-    indices = np.unique(np.concatenate(found))
+        if holder.file is not None or holder.part == name
+    }
+    affected = np.unique(dataset.indices_of(records)) if records else np.zeros(0, np.int64)
 
-    for index, origins in zip(indices.tolist(), dataset.origins(indices)):
-        excluded = list(exclusions.among(origins, name))
+    for first in range(0, len(affected), _READ_AT_ONCE):
+        indices = affected[first : first + _READ_AT_ONCE]
+        excluded = [list(exclusions.among(origins, name)) for origins in dataset.origins(indices)]
         if dataset.row_layout is None:
-            first_mark = min((mark for _, mark in excluded), key=lambda mark: mark.position)
-            yield first_mark, _Loss(index, 1, *targets.of_example(dataset, index))
+            for index, in_example, lengths in zip(indices, excluded, targets.at(dataset, indices)):
+                first_mark = min((mark for _, mark in in_example), key=lambda mark: mark.position)
+                yield first_mark, _Loss(int(index), 1, *lengths)
             continue
 
-        (row,) = dataset.examples_at(np.array([index]))
-        for segment, mark in excluded:
-            is_in_segment = row["segment_ids"] == segment + 1
-            target_count = int(row["loss_mask"][is_in_segment].sum())
-            yield mark, _Loss(index, 0, int(is_in_segment.sum()), target_count)
+        for index, in_row, row in zip(indices, excluded, dataset.examples_at(indices)):
+            for segment, mark in in_row:
+                is_in_segment = row["segment_ids"] == segment + 1
+                target_count = int(row["loss_mask"][is_in_segment].sum())
+                yield mark, _Loss(int(index), 0, int(is_in_segment.sum()), target_count)

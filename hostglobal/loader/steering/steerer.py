@@ -33,6 +33,7 @@ from hostglobal.loader.steering.changes import WholeWeights
 from hostglobal.loader.steering.exclusions import MOST_RECORDS, Exclusion, Mark
 from hostglobal.loader.steering.holders import too_many_records
 from hostglobal.loader.weights import checked_whole_weights
+from hostglobal.stream.agreement.channel import Channel
 from hostglobal.stream.agreement.meetings import Meetings
 from hostglobal.stream.options import Options
 from hostglobal.stream.rows import Rows
@@ -53,12 +54,18 @@ class Change(NamedTuple):
 class Steerer:
     """Makes the changes to one loader. Only the thread that takes its steps may use it."""
 
-    def __init__(self, reader: BatchReader, rows: Rows, options: Options) -> None:
+    def __init__(self, reader: BatchReader, rows: Rows, options: Options, channel: Channel) -> None:
         self._reader = reader
         self._rows = rows
         self._options = options
-        self._meetings: Meetings | None = None
+        self._channel = channel
+        self._meetings = self._new_meetings()
         self._alike: set[str | None] = set()  # the names of parts that are known to stack together
+
+    def _new_meetings(self) -> Meetings:
+        options = self._options
+        rounds = self._channel.rounds_between_runs(options.timeout)
+        return Meetings(rounds, f"a change to {options.name!r}", options.timeout)
 
     def agree_on(self, spec: StreamSpec, position: int, make: Callable[[], Change]) -> Change:
         """Gives the change that `make` works out, once every host has the same; or all raise."""
@@ -71,13 +78,9 @@ class Steerer:
             words = f"{change.call[:_MOST_CHARACTERS]} before step {spec.steps.step_at(position)}"
             return [words, digest_of([change.spec.steering.digest, change.position])]
 
-        if self._options.check == "none":
-            work()
-        else:
-            if self._meetings is None:
-                name = f"a change to {self._options.name!r}"
-                self._meetings = Meetings(self._rows.lifter.mesh, name, self._options.timeout)
-            self._meetings.hold(work, _check_calls_are_equal)
+        if self._meetings.is_from_before_a_restart():
+            self._meetings = self._new_meetings()
+        self._meetings.hold(work, _check_calls_are_equal)
 
         (change,) = made
         _warn_of_lost_exclusions(spec, change, position)

@@ -14,7 +14,7 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Self
 
 import jax
@@ -54,10 +54,19 @@ class Channel:
 
     def rounds(self, timeout: float) -> Rounds | None:
         """This host's side of the present run, or None if it has nobody to agree with."""
+        return self._rounds_in(self._folder_of_run, timeout)
+
+    def rounds_between_runs(self, timeout: float) -> Rounds | None:
+        """The same, for the stream's meetings, which go on from one run to the next."""
+        return self._rounds_in(
+            lambda generation: f"{self._folder_in(generation)}/meetings", timeout
+        )
+
+    def _rounds_in(self, folder_in: Callable[[int], str], timeout: float) -> Rounds | None:
         if not self._has_peers:
             return None
         return Rounds(
-            folder_in=self._folder_of_run,
+            folder_in=folder_in,
             generation=self._generation,
             host=self._host,
             hosts=self._hosts,
@@ -79,11 +88,14 @@ class Channel:
 
     def _folder_of_run(self, generation: int) -> str:
         """Where the present run's keys are."""
+        return f"{self._folder_in(generation)}/{self._run}"
+
+    def _folder_in(self, generation: int) -> str:
         # A host that has restarted has made none of its peers' old streams. So in a later
         # generation, streams are counted anew, in the order in which they come to their first step.
         if generation != self._generation:
             self._take_number(generation)
-        return f"{self._folder_of_stream}/{self._run}"
+        return self._folder_of_stream
 
     def __enter__(self) -> Self:
         return self

@@ -89,8 +89,9 @@ class Contents:
         replica_digests = []
         regions_by_leaf = _replicated_regions(plan, self._grid, self._host)
         for staged, array, regions in zip(plan.lifted, arrays, regions_by_leaf):
+            shaped = array.reshape(staged.plan.local_shape)  # micro-batches are flat until then
             for region, blocks in regions.items():
-                values = (array[block].astype(staged.dtype, copy=False) for block in blocks)
+                values = (shaped[block].astype(staged.dtype, copy=False) for block in blocks)
                 replica_digests.append((staged.plan.path, region, digest_of_arrays(values)))
 
         opening = None

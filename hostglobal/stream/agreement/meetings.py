@@ -1,7 +1,7 @@
 """Meetings: each host does some work, and the last to finish decides something for all.
 
-`Results` commits its files this way. A meeting is one round (see `rounds`), so it needs no device,
-and can be held on any thread. Its messages are JSON:
+`Results` commits its files this way, and a loader compares changes. A meeting is one round (see
+`rounds`), so it needs no device, and can be held on any thread. Its messages are JSON:
 
     a report     {"meeting": N, "value": ...}  or  {"meeting": N, "error": TEXT}
     a verdict    {"value": ...}                or  {"error": TEXT, "kind": CLASS}
@@ -14,11 +14,9 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.sharding import Mesh
 
 from hostglobal.base import errors
 from hostglobal.stream.agreement import roster
-from hostglobal.stream.agreement.channel import Channel
 from hostglobal.stream.agreement.rounds import Rounds
 
 # Seconds between polls for a verdict. The pause doubles from the first to the longest.
@@ -45,17 +43,20 @@ _ERROR_TYPES: dict[str, type[errors.HostGlobalError]] = {
 
 
 class Meetings:
-    """A series of meetings among the hosts of a mesh.
+    """A series of meetings among the hosts of some `rounds`; or with None, of this host alone.
 
     Every host must hold the same ones, in order, from one thread at a time.
     """
 
-    def __init__(self, mesh: Mesh, name: str, timeout: float) -> None:
-        self._rounds = Channel(mesh, name, check="shapes").rounds(timeout)
+    def __init__(self, rounds: Rounds | None, name: str, timeout: float) -> None:
+        self._rounds = rounds
         self._name = name
         self._timeout = timeout
         self._host = jax.process_index()
         self._meeting_count = 0
+
+    def is_from_before_a_restart(self) -> bool:
+        return self._rounds is not None and self._rounds.is_from_before_a_restart()
 
     def hold(self, work: Callable[[], Any], decide: Callable[[dict[int, Any]], Any]) -> Any:
         """Runs `work` on every host and `decide` on one, and returns the decision on all.

@@ -23,7 +23,7 @@ from hostglobal.base import arguments
 from hostglobal.base.digest import digest_of
 from hostglobal.base.errors import ConfigError, SourceError, suggest
 from hostglobal.base.settings import is_url
-from hostglobal.data.dataset import Origin, Storage
+from hostglobal.data.dataset import Origin, Records, Storage
 from hostglobal.data.examples.columns import Column, columns_in, top_key
 from hostglobal.data.examples.containers import Columns, Unstacked
 from hostglobal.data.examples.digests import digest_of_examples, sampled_indices
@@ -313,8 +313,8 @@ class ImageDataset(Root):
         files = self.storage.files
         return [[{"file": files[index].name, "record": 0}] for index in indices.tolist()]
 
-    def indices_of(self, file: str | None, record: int) -> np.ndarray:
-        return np.flatnonzero([record == 0 and image.name == file for image in self.storage.files])
+    def indices_of(self, records: Records) -> np.ndarray:
+        return np.flatnonzero([0 in records.get(image.name, ()) for image in self.storage.files])
 
     def record_counts(self) -> Iterator[tuple[str | None, int]]:
         return ((file.name, 1) for file in self.storage.files)

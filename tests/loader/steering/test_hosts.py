@@ -1,0 +1,69 @@
+"""Real hosts that do not make the same change."""
+
+import jax
+import numpy as np
+import pytest
+
+import hostglobal as hg
+from tests.helpers import make_mesh, outcome, whole_of
+
+
+def load(**options):
+    mix = hg.Mix({"web": np.arange(100), "code": 100 + np.arange(100)})
+    return hg.Loader(mix, batch_size=4, epochs=None, mesh=make_mesh(), with_valid=True, **options)
+
+
+def test_hosts_that_differ_all_raise_and_go_on_unchanged(run_hosts):
+    def host():
+        me = jax.process_index()
+        loader = load()
+        next(loader)
+        calls = [
+            lambda: loader.set_weights({"web": 1 + me, "code": 1}),
+            lambda: loader.skip(1 + me),
+            lambda: loader.exclude({"part": "web", "file": None, "record": 2 + me}),
+            lambda: loader.skip(1) if me else loader.set_weights({"web": 1}),
+            lambda: loader.set_weights({"wbe" if me else "web": 1}),
+        ]
+        errors = [outcome(call) for call in calls]
+        rows = whole_of(next(loader)[0]).tolist()
+        return [f"{type(error).__name__}: {error}" for error in errors], rows, loader.get_state()
+
+    results = run_hosts(host)
+    for errors, rows, state in results:
+        assert all(error.startswith("HostMismatchError") for error in errors[:4])
+        assert "skip(1) before step 1" in errors[1] and "skip(2) before step 1" in errors[1]
+        assert "wbe" in errors[4]
+        assert rows == [102, 2, 103, 3]
+        assert "steered" not in state["fingerprint"]
+
+
+@pytest.mark.parametrize("prefetch", [0, 2])
+def test_a_host_that_omits_a_call_is_named_and_nobody_hangs(run_hosts, prefetch):
+    def host():
+        loader = load(timeout=2 + 8 * jax.process_index(), prefetch=prefetch)
+        next(loader)
+        if jax.process_index() == 0:
+            error = outcome(lambda: loader.skip(1))
+        else:
+            error = outcome(lambda: [next(loader) for _ in range(50)])
+        return type(error).__name__, str(error)
+
+    (kind, message), (other_kind, _) = run_hosts(host)
+    assert kind == "HostTimeoutError" and "host 1" in message
+    assert other_kind in ("HostFailedError", "HostMismatchError")
+
+
+def test_hosts_that_restore_other_changes_stop_at_the_first_step(run_hosts):
+    def state_with(weights):
+        with load() as loader:
+            loader.set_weights(weights)
+            return loader.get_state()
+
+    def host():
+        states = [state_with({"web": 1}), state_with({"code": 1})]
+        loader = load()
+        loader.set_state(states[jax.process_index()])
+        return str(outcome(lambda: next(loader)))
+
+    assert all("changes made to the running loader" in error for error in run_hosts(host))
