@@ -25,7 +25,7 @@ source: &mix
   max_epochs: {docs: 4}
   label: part
 loaders:
-  train: {shuffle: true}
+  train: {shuffle: true, microbatches: 2}
   eval:
     source:
       <<: *mix

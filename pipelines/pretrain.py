@@ -1,8 +1,9 @@
 """From Parquet and JSON text to a small transformer. Kill it; go on with other hosts and weights.
 
 Its configuration filters the documents, holds some out by id, and mixes the rest by tokens. The
-larger part comes in waves, so training starts once two of its files are tokenized. It prints a loss
-for each part of the mix, in training and then on held-out documents.
+larger part comes in waves, so training starts once two of its files are tokenized. It accumulates
+gradients over micro-batches, and prints a loss for each part of the mix, in training and then on
+held-out documents.
 
 hostglobal launch --hosts 4 pipelines/pretrain.py out/pretrain
 hostglobal launch --hosts 2 --devices 2 pipelines/pretrain.py out/pretrain --set mesh.model=2 \
@@ -106,12 +107,25 @@ def part_totals(params, batch, parts):
     }
 
 
-def train_step(model, batch, parts):
-    def mean_loss(params):
-        totals = part_totals(params, batch, parts)
-        return totals["loss"].sum() / totals["targets"].sum(), totals
+def gradients(params, batch, parts):
+    """Those of the step's mean loss, added up over its micro-batches; and the step's totals."""
+    # Micro-batches differ in their targets, so the mean of their own means would be another loss.
+    step_targets = jnp.maximum(batch["loss_mask"].sum(), 1)
 
-    grads, totals = jax.grad(mean_loss, has_aux=True)(model["params"])
+    def share_of_loss(params, microbatch):
+        totals = part_totals(params, microbatch, parts)
+        return totals["loss"].sum() / step_targets, totals
+
+    def accumulate(grads_so_far, microbatch):
+        grads, totals = jax.grad(share_of_loss, has_aux=True)(params, microbatch)
+        return jax.tree.map(jnp.add, grads_so_far, grads), totals
+
+    grads, totals = jax.lax.scan(accumulate, jax.tree.map(jnp.zeros_like, params), batch)
+    return grads, {name: values.sum(0) for name, values in totals.items()}
+
+
+def train_step(model, batch, parts):
+    grads, totals = gradients(model["params"], batch, parts)
     updates, state = optimizer.update(grads, model["optimizer"])
     params = optax.apply_updates(model["params"], updates)
     return {"params": params, "optimizer": state}, totals
@@ -143,7 +157,7 @@ def evaluate(config, params):
 
 def row_digests(batch):
     """A digest of each row, by which to compare runs. Every host must call it."""
-    columns = hg.to_numpy(batch).values()
+    columns = [np.concatenate(stack) for stack in hg.to_numpy(batch).values()]
     digests = []
     for row in zip(*columns):
         content = b"".join(value.tobytes() for value in row)
@@ -197,7 +211,7 @@ def main():
         if saved_step:
             restore_loader(manager, saved_step, loader)
 
-        length = loader.element_spec["inputs"].shape[1]
+        length = loader.element_spec["inputs"].shape[-1]
         parts = len(loader.stats.parts)
         model = jax.jit(lambda: init(args.vocabulary, length), out_shardings=REPLICATED)()
         step_fn = jax.jit(functools.partial(train_step, parts=parts), out_shardings=REPLICATED)

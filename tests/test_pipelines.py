@@ -2,18 +2,21 @@
 
 import json
 import re
+import runpy
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import psutil
 import pytest
 from pyarrow import parquet
 from sklearn.datasets import load_digits
 
+import hostglobal as hg
 from tests.data.text import corpus
 from tests.data.views.model import side_of
-from tests.helpers import COMMAND, ROOT, command, eventually, warnings_of_subprocesses
+from tests.helpers import COMMAND, ROOT, command, eventually, make_mesh, warnings_of_subprocesses
 
 pytestmark = pytest.mark.program
 
@@ -149,6 +152,52 @@ def test_pretraining_resumes_on_another_mesh_with_an_added_stage(
         found = numbers(r"held out: (\d+) targets, loss (.*) \(code (.*), docs (.*)\)", output)
         assert found[0] == held_out_targets(tmp_path / "data")
         assert found[2] < found[1] < found[3] < unbroken[0][1]  # the code is all alike
+
+
+def test_pretraining_accumulates_the_gradient_of_the_whole_batch():
+    pretrain = runpy.run_path(ROOT / "pipelines/pretrain.py")
+    rng = np.random.default_rng(0)
+    # The second micro-batch has far fewer targets than the first.
+    documents = [
+        {"tokens": rng.integers(50, size=9), "loss_mask": np.arange(9) >= (1 if n < 4 else 8)}
+        for n in range(8)
+    ]
+    mix = hg.Mix({"all": hg.Pack(documents, seq_len=8)}, label="part")
+
+    def mean_loss(params, batch):
+        totals = pretrain["part_totals"](params, batch, 1)
+        return totals["loss"].sum() / totals["targets"].sum()
+
+    with jax.set_mesh(make_mesh(data=2, model=1)):
+        options = {"batch_size": 8, "epochs": None, "partition": "batch"}
+        params = pretrain["init"](50, 8)["params"]
+        expected = jax.jit(jax.grad(mean_loss))(params, next(hg.Loader(mix, **options)))
+        stack = next(hg.Loader(mix, microbatches=2, **options))
+        grads, totals = jax.jit(pretrain["gradients"], static_argnums=2)(params, stack, 1)
+
+    assert np.asarray(stack["loss_mask"]).sum((1, 2)).tolist() == [32, 4]
+    assert totals["targets"].tolist() == [36]
+    for name, grad in grads.items():
+        np.testing.assert_allclose(grad, expected[name], rtol=1e-3, atol=1e-6)
+
+
+def test_an_online_mix_excludes_a_spike_and_resumes_on_other_hosts_with_the_same_batches(tmp_path):
+    options = ["--log", "--data", tmp_path / "data"]
+    before = killed_on_four_hosts("online_mix.py", tmp_path / "killed", options, "40")
+    options += ["--steps", max(before) + 40]
+    resumed = launch("online_mix.py", 2, 2, tmp_path / "killed", *options)
+    unbroken = launch("online_mix.py", 1, 1, tmp_path / "unbroken", *options)
+
+    assert 40 <= min(steps(resumed)) <= max(before) + 1
+    digests = {step: digest for step, (digest, _) in (before | steps(resumed)).items()}
+    assert digests == {step: digest for step, (digest, _) in steps(unbroken).items()}
+    assert re.findall("seen .*", resumed) == re.findall("seen .*", unbroken)
+
+    # Just the planted documents go, and the part that stays hard gets the most rows.
+    excluded = re.findall(r"excludes record (\d+) of (\w+)", unbroken)
+    assert sorted(excluded) == [(str(record), "counting") for record in (100, 20, 60)]
+    rows = dict(re.findall(r"seen (\w+): (\d+) rows", unbroken))
+    assert int(rows["noisy"]) > 1.5 * int(rows["counting"])
 
 
 def test_hosts_predictions_reassemble_to_the_one_process_result(tmp_path):
