@@ -25,6 +25,7 @@ nav:
       - how-to/wrap-an-iterator.md
       - how-to/save-and-resume.md
       - how-to/evaluate.md
+      - how-to/steer-a-run.md
       - how-to/change-a-run.md
       - how-to/shape-batches.md
       - how-to/use-maxtext.md
@@ -59,6 +60,7 @@ nav:
       - reference/mixes.md
       - reference/waves.md
       - reference/schedules.md
+      - reference/steering.md
       - reference/text.md
       - reference/chats.md
       - reference/chat-templates.md
