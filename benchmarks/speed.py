@@ -27,6 +27,7 @@ from benchmarks import (
     preparing,
     scale,
     starting,
+    steering,
     text,
     tokenizing,
     transforms,
@@ -48,6 +49,7 @@ GROUPS = {
     "scale": ([], many_hosts_and_examples),
     "cliffs": (["tensorflow_datasets"], cliffs.run),
     "files": (["datasets", "webdataset"], files.run),
+    "steering": ([], steering.on_hosts),
 }
 # Each gives comparisons and further figures, and has all the cores.
 ON_ONE_HOST = {
@@ -59,6 +61,7 @@ ON_ONE_HOST = {
     "views": views.run,
     "duplicates": duplicates.run,
     "lengths": lengths.run,
+    "history": steering.on_one_host,
     "transforms": transforms.run,
     "images": transforms.random_crops,
 }

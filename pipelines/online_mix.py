@@ -28,7 +28,7 @@ VOCABULARY = len(PARTS) * ALPHABET
 MOST_SEGMENTS = 4
 PLANTED = (20, 60, 100)  # the records of "counting" that run backwards
 WARM_UP = 20  # steps, before which any document's loss may be high
-SPIKE = 4.0  # a loss that only guessing wrongly could give
+SPIKE = 3.0  # well above the loss of the noisy part, which is log(6)
 REPLICATED = jax.P()
 optimizer = optax.adam(0.1)
 

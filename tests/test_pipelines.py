@@ -184,7 +184,7 @@ def test_pretraining_accumulates_the_gradient_of_the_whole_batch():
 def test_an_online_mix_excludes_a_spike_and_resumes_on_other_hosts_with_the_same_batches(tmp_path):
     options = ["--log", "--data", tmp_path / "data"]
     before = killed_on_four_hosts("online_mix.py", tmp_path / "killed", options, "40")
-    options += ["--steps", max(before) + 40]
+    options += ["--steps", max(before) + 60]
     resumed = launch("online_mix.py", 2, 2, tmp_path / "killed", *options)
     unbroken = launch("online_mix.py", 1, 1, tmp_path / "unbroken", *options)
 

@@ -25,7 +25,7 @@ from hostglobal.cli.saved_run import find_state, saved_run
 from hostglobal.config.config import Config, assumed_grid
 from hostglobal.config.overlap import check_overlap
 from hostglobal.config.section import Section
-from hostglobal.loader.budget import BudgetSizes, BudgetSpec, steps_of
+from hostglobal.loader.budget import BudgetSizes, BudgetSpec, check_is_not_stacked, steps_of
 from hostglobal.loader.explaining import buckets, changes, stages, waves
 from hostglobal.loader.explaining.explanation import Explanation
 from hostglobal.loader.host_rows import check_sizes
@@ -93,7 +93,9 @@ def main(args: argparse.Namespace) -> None:
     if isinstance(steps, BudgetSizes):
         steps.check_mesh(shares)
         batch_size = min(steps.rows.values())  # the leaves are shown at the longest length
-    check_sizes(steps, shares)
+    microbatches = section.settings.microbatches
+    check_is_not_stacked(steps, microbatches)
+    check_sizes(steps, shares, microbatches)
 
     found = None if args.checkpoint is None else find_state(section, args.checkpoint)
     stream = None
@@ -113,11 +115,15 @@ def main(args: argparse.Namespace) -> None:
         example = at_longest(_first_examples(stream, section, exclusions), section.pads)
 
     holds = section.settings.holds
-    explanation = Explanation(example, batch_size, grid, partition, holds, _DEVICE_ORDER)
+    rows_shown = batch_size // (microbatches or 1)
+    explanation = Explanation(example, rows_shown, grid, partition, holds, _DEVICE_ORDER)
     if args.plot:
         explanation.plot(args.plot)
     facts = explanation.as_dict()
     texts = [str(explanation)]
+    if microbatches is not None:
+        facts["microbatches"] = microbatches
+        texts.append(f"That is one micro-batch. Each step is a stack of {microbatches}.")
 
     if run is None:
         stage_facts = _stage_facts(section, steps, stream, args.steps)

@@ -2,8 +2,8 @@
 
 Every batch is held against numpy on the whole data, on each device and through a jitted collective.
 
-Five modules each make one sort of run: iterators, loaders, ragged, views and waves. Each has
-`FAULTS`, its kinds of fault with the errors that they must cause, and `run(trial, kind)`, which
+Six modules each make one sort of run: iterators, loaders, ragged, views, steering and waves. Each
+has `FAULTS`, its kinds of fault with the errors that they must cause, and `run(trial, kind)`, which
 returns an *outcome*: `AS_EXPECTED`, or text that says what went wrong. They share trial.py.
 
 Two campaigns of their own kill hosts: interruptions.py while they write `Results`, and
@@ -24,11 +24,11 @@ import tempfile
 from pathlib import Path
 
 import hostglobal as hg
-from tests.campaign import iterators, loaders, ragged, views, waves
+from tests.campaign import iterators, loaders, ragged, steering, views, waves
 from tests.campaign.trial import AS_EXPECTED, HOSTS, Trial, worst_of
 
 # The first fault of each faulty run goes round this list.
-MODULES = (iterators, loaders, ragged, views, waves)
+MODULES = (iterators, loaders, ragged, views, steering, waves)
 KINDS = [(module, kind) for module in MODULES for kind in module.FAULTS]
 
 

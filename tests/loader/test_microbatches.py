@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 import hostglobal as hg
+from hostglobal.cli import main
+from hostglobal.integrations import trainers
 from tests.helpers import assert_stores, make_mesh, whole_of
 
 P = jax.P
@@ -138,3 +140,25 @@ def test_what_cannot_take_them_refuses_by_name(tmp_path):
     for message, make in refused.items():
         with pytest.raises(hg.HostGlobalError, match=message):
             make()
+
+
+def test_a_file_may_have_them_and_the_commands_follow(tmp_path, capsys):
+    (tmp_path / "rows.jsonl").write_text("".join(f'{{"id": {n}}}\n' for n in range(32)))
+    path = tmp_path / "data.yaml"
+    path.write_text("batch_size: 16\nmicrobatches: 2\nsource: {kind: jsonl, paths: rows.jsonl}\n")
+    config = hg.load_config(path)
+    assert next(config.loader())["id"].tolist() == [[*range(8)], [*range(8, 16)]]
+
+    assert main(["explain", str(path), "--hosts", "2"]) == 0
+    explained = capsys.readouterr().out
+    assert "int32[8]" in explained and "stack of 2" in explained
+    assert main(["explain", str(path), "--hosts", "16"]) == 1
+    assert "into 2 micro-batches" in capsys.readouterr().err
+    assert main(["show", str(path), "--step", "1", "--html", str(tmp_path / "step.html")]) == 0
+    assert "record 31" in (tmp_path / "step.html").read_text()
+
+    sharding = jax.NamedSharding(config.mesh, P("data"))
+    with pytest.raises(hg.ConfigError, match="a trainer takes whole batches"):
+        trainers.open_loader(
+            config, "train", sharding=sharding, batch_size=16, convert=dict, is_training=False
+        )

@@ -107,7 +107,7 @@ def test_the_read_function_can_be_sent_to_another_process(tmp_path):
     }
     loader = load(hg.Mix(parts), epochs=None, transform=lambda x, rng: np.int32(x["inputs"]))
     expected, feed = next(loader).tolist(), loader._feed
-    read = pickle.loads(cloudpickle.dumps(feed._reader))
+    read = pickle.loads(cloudpickle.dumps(feed.reader))
     assert read(loader._spec.order.locate(np.arange(4))).batch.tolist() == expected
 
 

@@ -160,3 +160,19 @@ def test_zip_names_results_of_a_budget(tmp_path):
     score(tmp_path / "out", source, batch_size=budget, pad=hg.Pad({"x": 0}, lengths=[4, 16]))
     with pytest.raises(hg.ConfigError, match="were computed under a Budget"):
         hg.sources.zip([source, hg.sources.results(tmp_path / "out")])
+
+
+def test_results_of_a_steered_pass_cannot_be_zipped(tmp_path, numbers):
+    loader = hg.Loader(
+        numbers, batch_size=4, mesh=make_mesh(data=2), remainder="pad", with_valid=True
+    )
+    with loader, hg.Results(tmp_path / "out", loader, version=None) as results:
+        for batch, _ in results:
+            results.write({"y": -batch["x"]})
+            if loader.step == 1:
+                loader.exclude({"file": tmp_path / "numbers.parquet", "record": 9})
+
+    written = hg.sources.results(tmp_path / "out")
+    assert written.column("y").tolist() == [-x for x in range(COUNT) if x != 9]
+    with pytest.raises(hg.HostGlobalError, match="changed on the way"):
+        hg.sources.zip([numbers, written])
