@@ -47,6 +47,7 @@ class Root(Dataset):
     """A dataset of files, or of a user's object."""
 
     shard_type = RootShard
+    has_fixed_records = True  # whether each example has one number, and the same in every epoch
 
     def __init__(
         self,
@@ -83,10 +84,10 @@ class Root(Dataset):
                 pieces.append(start + numbers[(numbers >= 0) & (numbers < extent.examples)])
         return np.concatenate(pieces)
 
-    def record_counts(self) -> Iterator[tuple[str | None, int]]:
-        """Yields each file that `origins` may name, with a bound on the numbers of its records."""
+    def record_counts(self) -> Iterator[tuple[str | None, int | None]]:
+        """Yields each file that `origins` may name, with its number of records if it knows that."""
         for extent in self.extents:
-            yield extent.file, extent.first_record + extent.examples
+            yield extent.file, extent.examples
 
     def forget_stale_keys(self) -> None:
         """A root's keys have its files' stamps, which are checked whenever a file is read."""

@@ -37,6 +37,7 @@ from hostglobal.loader.order.schedule import LAST_START, Steps
 from hostglobal.loader.parts import Shuffle
 from hostglobal.loader.rolling_spec import RollingSpec
 from hostglobal.loader.spec import Figures, StreamSpec
+from hostglobal.loader.steering.changes import Steering
 from hostglobal.stream.pad import Pad
 
 _Views = dict[int, dict[int, SubsetView]]  # by the part's number, and then by the bucket's length
@@ -239,6 +240,9 @@ class BudgetSpec(StreamSpec):
 
     def real_rows(self, start: int) -> int:
         return self.steps.batch_at(start).real_rows
+
+    def misplaced_change(self, steering: Steering, start: int) -> str | None:
+        return None  # a state needs the same Budget, so its batches begin where they did
 
     def length_at(self, start: int) -> int:
         return self.steps.buckets[self.steps.batch_at(start).bucket].length

@@ -38,7 +38,7 @@ from hostglobal.loader.rolling.building import NoLongerWantedError
 from hostglobal.loader.rolling_spec import RollingSpec
 from hostglobal.loader.spec import StreamSpec
 from hostglobal.loader.state import StreamIdentity
-from hostglobal.loader.steering.steerer import check_can_exclude
+from hostglobal.loader.steering.steerer import check_can_exclude, with_standing_exclusions
 from hostglobal.loader.traffic import TrafficMeter
 from hostglobal.loader.wave_keeper import WaveKeeper, WaveNews
 from hostglobal.loader.workers.parallel import STEPS_AHEAD, ParallelReader
@@ -368,6 +368,7 @@ class LoaderFeed:
         # A step may be under way, so the stream is replaced only by `seek`.
         position, spec = restored(state, self.spec, self._identity)
         try:
+            spec = with_standing_exclusions(self.spec, spec, position)
             check_can_exclude(spec, position, self._options)
         except ConfigError as error:
             raise StateError(f"this state cannot go on in this loader: {error}") from None

@@ -242,6 +242,9 @@ class Loader(Stream[LoaderFeed]):
             self._check_steps_have_numbers()
             position = self._spec.position_of(step)
             spec = self._spec.with_steering(self._spec.steering.reading_from(position))
+            problem = spec.misplaced_change(spec.steering, position)
+            if problem:
+                raise ConfigError(problem)
             _open_waves(spec, position)
             return RestoredPlace.at(spec, position)
 

@@ -21,7 +21,6 @@ from hostglobal.loader.data_changes import DataChanges
 from hostglobal.loader.mix import Size, Sizes, first_origin, name_part, steered_stages
 from hostglobal.loader.mix_checks import warn_of_drift
 from hostglobal.loader.order.mix import Stages
-from hostglobal.loader.order.schedule import Steps
 from hostglobal.loader.released_states import differences_from_one_stage
 from hostglobal.loader.resumption import AT_THE_START, NewEpoch, Resumption
 from hostglobal.loader.rolling.timeline import History
@@ -157,18 +156,9 @@ class _SavedRun:
             )
 
         # After a seek back, a state has changes that are yet to come. They lie between its batches.
-        later = [skip.start.position for skip in steering.skips] + [
-            *(skip.stop.position for skip in steering.skips),
-            *(call.at.position for call in steering.exclusions.calls),
-        ]
-        steps = Steps(spec.steps.sizes, self._position)
-        for position in later:
-            is_inside = position > self._position and steps.start_of_batch(position) != position
-            if is_inside and position != spec.total and not isinstance(spec, BudgetSpec):
-                raise ConfigError(
-                    f"it has a skip or an exclusion at position {position}, where no batch begins "
-                    "now. Keep the batch size that the run had, up to there."
-                )
+        problem = spec.misplaced_change(steering, self._position)
+        if problem:
+            raise ConfigError(problem)
         return steering
 
     def _selecting(

@@ -35,6 +35,7 @@ from hostglobal.loader.order.schedule import LAST_START, Steps
 from hostglobal.loader.parts import Shuffle, open_parts, order_of
 from hostglobal.loader.resumption import AT_THE_START, Resumption
 from hostglobal.loader.steering.changes import MOST_WEIGHT_CHANGES, Fold, Steering, WholeWeights
+from hostglobal.loader.steering.exclusions import RecordOfPart
 from hostglobal.loader.steering.holders import Holders
 from hostglobal.loader.weights import as_whole_numbers
 
@@ -124,9 +125,24 @@ class StreamSpec:
         return changed
 
     def rewound(self) -> Self:
-        """The stream for `reset`. If its start is forgotten, it is a new run of the same parts."""
-        steering = self.steering.only_exclusions() if self.first_position else self.steering
+        """The stream for `reset`. If its past cannot be repeated, it is a new run of its parts."""
+        steering = self.steering
+        if self.first_position or self.misplaced_change(steering, 0):
+            steering = steering.only_exclusions()
         return self.selecting(AT_THE_START, self.mix.exact, steering.reading_from(0))
+
+    def misplaced_change(self, steering: Steering, start: int) -> str | None:
+        """What to tell the user, if a run from `start` would meet a change inside a batch."""
+        marks = [mark for skip in steering.skips for mark in skip]
+        marks += [call.at for call in steering.exclusions.calls]
+        for position in (mark.position for mark in marks if mark.position > start):
+            is_inside = Steps(self.steps.sizes, start).start_of_batch(position) != position
+            if is_inside and position != self.total:
+                return (
+                    f"the run has a skip or an exclusion at position {position}, where no batch "
+                    "begins now. Keep the batch size that it had, up to there."
+                )
+        return None
 
     # Changes to the running loader.
 
@@ -342,6 +358,10 @@ class StreamSpec:
 
         for description in descriptions:
             records = description["records"]
+            for place, record in enumerate(records):
+                if record["file"] is None:
+                    records[place] = RecordOfPart(record)
+                    records[place].part = description["part"]
             for place in self._excluded_in(records, description["part"], description["position"]):
                 records[place]["excluded"] = True
         return descriptions

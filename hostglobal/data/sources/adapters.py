@@ -11,6 +11,7 @@ Other libraries' classes are known by `is_a`, which imports none of those librar
 """
 
 import os
+import re
 import sys
 from collections.abc import Iterator, Mapping, Sized
 from typing import Any
@@ -370,6 +371,9 @@ class _Grain(_Indexable):
 
         # Batching or slicing an infinite dataset leaves it a length that is merely huge.
         self.is_endless = len(given) > _HUGE_LENGTH and any(map(_is_infinite, _stages(given)))
+
+        names = [type(stage).__name__ for stage in _stages(given)]
+        self.has_fixed_records = not any(re.search("Shuffle|Repeat|Mix", name) for name in names)
 
         # A stage is read for several epochs if Grain repeats it, or if we do.
         repeated = [stage for stage in _stages(given) if _repeats_with_new_seeds(stage)]

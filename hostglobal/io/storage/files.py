@@ -167,3 +167,15 @@ class SeekableFile(io.RawIOBase):
         data = self.read(len(buffer))
         buffer[: len(data)] = data
         return len(data)
+
+
+def common_folder(names: Sequence[str]) -> str:
+    """The deepest folder that has all these files. Their names from there on fit any copy of it."""
+    # A folder that has the first name and the last has every name that sorts between them.
+    last = max(names)
+    folder = ""
+    for part in min(names).split("/")[:-1]:
+        if not last.startswith(f"{folder}{part}/"):
+            break
+        folder += f"{part}/"
+    return folder

@@ -17,7 +17,7 @@ from hostglobal.base.digest import digest_of
 from hostglobal.base.errors import ConfigError, SourceError
 from hostglobal.base.permutations import derive_key, permute
 from hostglobal.data.formats.arrow.ipc import refuse_caches_beside_data
-from hostglobal.io.storage.files import File, ListedPath, Paths
+from hostglobal.io.storage.files import File, ListedPath, Paths, common_folder
 from hostglobal.io.storage.listing import COMPRESSED, each_of, find
 from hostglobal.loader.rolling.freezing import frozen
 
@@ -131,7 +131,7 @@ class WaveListing:
             raise ConfigError(f"{len(files):,} files would make over 2**20 waves. Raise files.")
 
         names = [file.name for file in self.files]
-        folder_length = len(_common_folder(names[0], names[-1]))
+        folder_length = len(common_folder(names))
         self.names_digest = digest_of([name[folder_length:] for name in names])
         self.sizes_digest = digest_of([file.size for file in self.files])
 
@@ -156,13 +156,3 @@ class WaveListing:
         """The wave that has the file of that name, or None if it is not listed."""
         number = self._number_of_name.get(name or "")
         return None if number is None else int(self._wave_of_file[number])
-
-
-def _common_folder(first: str, last: str) -> str:
-    """The deepest folder that has both names, and so every name that sorts between them."""
-    folder = ""
-    for part in first.split("/")[:-1]:
-        if not last.startswith(f"{folder}{part}/"):
-            break
-        folder += f"{part}/"
-    return folder

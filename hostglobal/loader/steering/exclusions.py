@@ -28,6 +28,12 @@ class Mark(NamedTuple):
     counts: Counts | None = None
 
 
+class RecordOfPart(dict[str, Any]):
+    """A record as `describe` gives it. One that has no file needs its `part` to be excluded."""
+
+    part: str | None = None
+
+
 class Holder(NamedTuple):
     """What has some records: a file, whichever parts read it; or else one part's own memory."""
 
@@ -70,12 +76,17 @@ class Exclusions:
             return self
         return Exclusions(call for call in self.calls if call.at.position <= position)
 
-    def adding(self, exclusion: Exclusion) -> "Exclusions":
-        new_records = {}
-        for holder, records in exclusion.records.items():
-            new = sorted(set(records).difference(self.marks.get(holder, ())))
+    def lacking(self, records: Mapping[Holder, Collection[int]]) -> dict[Holder, list[int]]:
+        """Those of some records that it does not exclude."""
+        lacking = {}
+        for holder, numbers in records.items():
+            new = sorted(set(numbers).difference(self.marks.get(holder, ())))
             if new:
-                new_records[holder] = new
+                lacking[holder] = new
+        return lacking
+
+    def adding(self, exclusion: Exclusion) -> "Exclusions":
+        new_records = self.lacking(exclusion.records)
         if not new_records:
             return self
         return Exclusions([*self.calls, Exclusion(exclusion.at, new_records)])

@@ -1,22 +1,26 @@
 """Which files a loader's parts read: to check the records that a user names, and to number them.
 
 A state names a file by its number within a part, so that it holds no path, and fits a copy of the
-data. A digest of the file's own name goes with the number. It finds the file again if the run goes
-on with other files around it.
+data. A digest of the file's name, from the part's common folder on, goes with the number. It finds
+the file again if the run goes on with other files around it.
 """
 
 import collections
+import functools
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from hostglobal.base import arguments
 from hostglobal.base.digest import digest_of
 from hostglobal.base.errors import ConfigError, suggest
 from hostglobal.data.dataset import Dataset
+from hostglobal.data.index_map import SameIndices
 from hostglobal.data.root import Root
 from hostglobal.data.view import View
+from hostglobal.io.storage.files import common_folder
 from hostglobal.io.storage.listing import shown
+from hostglobal.io.storage.local import LocalFile
 from hostglobal.loader.mix import name_part
 from hostglobal.loader.parts import Part
 from hostglobal.loader.steering.exclusions import MOST_RECORDS, Holder
@@ -30,7 +34,9 @@ class Holders:
     def __init__(self, parts: Sequence[Part]) -> None:
         self._parts = parts
         self._record_counts: dict[int, dict[Holder, int | None]] = {}
+        self._cut_in_two_ways: set[Holder] = set()  # within one part
         self._numbers: dict[int, dict[Holder, int]] = {}
+        self._folders: dict[int, str] = {}
 
     def of_part(self, part: int) -> dict[Holder, int | None]:
         """What a part reads, in order, with how many records each has if that is known."""
@@ -39,7 +45,8 @@ class Holders:
             counts: dict[Holder, int | None] = {}
             for file, count in _record_counts(self._parts[part].dataset):
                 holder = Holder(None, name) if file is None else Holder(file)
-                counts[holder] = None if count is None else max(count, counts.get(holder) or 0)
+                if counts.setdefault(holder, count) != count:
+                    self._cut_in_two_ways.add(holder)
             self._record_counts[part] = counts
         return self._record_counts[part]
 
@@ -58,7 +65,9 @@ class Holders:
         part = next(part for part in range(len(self._parts)) if holder in self.of_part(part))
         if part not in self._numbers:
             self._numbers[part] = {held: number for number, held in enumerate(self.of_part(part))}
-        return part, self._numbers[part][holder], _name_digest(holder)
+            self._folders[part] = _folder_of(self.of_part(part))
+        name = (holder.file or "").removeprefix(self._folders[part])
+        return part, self._numbers[part][holder], _name_digest(name)
 
     def finder(self, part: int) -> "Finder":
         return Finder(list(self.of_part(part)))
@@ -79,7 +88,7 @@ class Holders:
                 raise too_many_records()
             if not isinstance(record, Mapping) or not {"file", "record"} <= record.keys():
                 raise _not_a_record(record)
-            file, part = record["file"], record.get("part")
+            file, part = record["file"], record.get("part", getattr(record, "part", None))
             if not isinstance(file, str | os.PathLike | None) or not isinstance(part, str | None):
                 raise _not_a_record(record)
             if (file, part) not in holder_of:
@@ -87,9 +96,66 @@ class Holders:
             number = arguments.whole_number("record", record["record"], least=0)
             numbers_by_holder[holder_of[file, part]].add(number)
 
-        for holder, numbers in numbers_by_holder.items():
+        for holder, numbers in list(numbers_by_holder.items()):
+            aliases = self._aliases_of(holder)
+            self._check_numbers_name_records(holder, aliases)
             self._check_has(holder, max(numbers))
+            for alias in aliases:
+                numbers_by_holder[alias] |= numbers
         return dict(numbers_by_holder)
+
+    def _aliases_of(self, holder: Holder) -> list[Holder]:
+        """All by which the parts read the same thing: links to a file, or one object in memory."""
+        if holder.file is not None:
+            return [Holder(name) for name in self._links.get(holder.file, [holder.file])]
+        in_memory = {part.name: _roots_in_memory(part.dataset) for part in self._parts}
+        roots = in_memory[holder.part]
+        return [Holder(None, name) for name, others in in_memory.items() if others == roots]
+
+    @functools.cached_property
+    def _links(self) -> dict[str, list[str]]:
+        """For each local file that has several names, all of them."""
+        # Only files of one size and time may be links, so few paths need to be followed.
+        names_by_version = collections.defaultdict(set)
+        for part in self._parts:
+            for file in part.dataset.storage.files:
+                if isinstance(file, LocalFile):
+                    names_by_version[file.size, file.modified_ns].add(file.name)
+
+        names_by_target = collections.defaultdict(list)
+        for names in names_by_version.values():
+            for name in sorted(names) if len(names) > 1 else ():
+                if self.parts_with([Holder(name)]):
+                    names_by_target[os.path.realpath(name)].append(name)
+        return {name: names for names in names_by_target.values() for name in names}
+
+    def _counts_of(self, holder: Holder) -> list[int | None]:
+        return [self.of_part(part)[holder] for part in self.parts_with([holder])]
+
+    def _check_numbers_name_records(self, holder: Holder, aliases: list[Holder]) -> None:
+        """Refuses what has no one record for each number, since others would be excluded."""
+        if holder.file is not None:
+            counts = {count for alias in aliases for count in self._counts_of(alias)} - {None}
+            if len(counts) > 1 or holder in self._cut_in_two_ways:
+                raise ConfigError(
+                    f"this loader cuts {holder.file} into records in two ways, as by two values of "
+                    "seq_len, so a number names no one record. To exclude from it, read documents, "
+                    "and Pack those."
+                )
+            return
+
+        (part,) = (part for part in self._parts if part.name == holder.part)
+        if len(_numberings_in_memory(part.dataset)) > 1:
+            raise ConfigError(
+                f"{name_part(part.name)} joins several sources that have no files, so a number "
+                "names a record in each. Pass only the records that have a file, or make those "
+                "sources the parts of a Mix."
+            )
+        if not all(root.has_fixed_records for root in _roots_in_memory(part.dataset)):
+            raise ConfigError(
+                f"{name_part(part.name)} is shuffled, repeated or mixed by Grain, so a number is "
+                "not the same record each time. Leave those to the loader and to hg.Mix."
+            )
 
     def _holder_named(self, file: Any, part: str | None) -> Holder:
         if file is not None:
@@ -120,7 +186,7 @@ class Holders:
         )
 
     def _check_has(self, holder: Holder, record: int) -> None:
-        counts = [self.of_part(part)[holder] for part in self.parts_with([holder])]
+        counts = self._counts_of(holder)
         known = [count for count in counts if count is not None]
         if len(known) == len(counts) and record >= max(known):
             raise ConfigError(
@@ -135,21 +201,60 @@ class Finder:
 
     def __init__(self, holders: list[Holder]) -> None:
         self._holders = holders
-        self._by_digest: dict[str, list[Holder]] = collections.defaultdict(list)
 
     def find(self, number: int, digest: str, *, are_files_the_same: bool) -> list[Holder]:
         """The file that had that number and digest. Among other files, it is any of that name."""
         if are_files_the_same:
             return [self._holders[number]]
-        if not self._by_digest:
-            for holder in self._holders:
-                self._by_digest[_name_digest(holder)].append(holder)
-        return self._by_digest.get(digest, [])
+        return self._by_name.get(digest) or self._by_ending.get(digest, [])
+
+    @functools.cached_property
+    def _by_name(self) -> dict[str, list[Holder]]:
+        folder = _folder_of(self._holders)
+        names = [(holder.file or "").removeprefix(folder) for holder in self._holders]
+        return {_name_digest(name): [holder] for name, holder in zip(names, self._holders)}
+
+    @functools.cached_property
+    def _by_ending(self) -> dict[str, list[Holder]]:
+        """For when the files' common folder is another than it was."""
+        by_ending = collections.defaultdict(list)
+        for holder in self._holders:
+            pieces = (holder.file or "").split("/")
+            for first in range(len(pieces)):
+                by_ending[_name_digest("/".join(pieces[first:]))].append(holder)
+        return by_ending
 
 
-def _name_digest(holder: Holder) -> str:
-    own_name = (holder.file or "").rpartition("/")[2]
-    return digest_of(own_name)[:_DIGEST_LENGTH]
+def _folder_of(holders: Iterable[Holder]) -> str:
+    names = [holder.file for holder in holders if holder.file is not None]
+    return common_folder(names) if names else ""
+
+
+def _name_digest(name: str) -> str:
+    return digest_of(name)[:_DIGEST_LENGTH]
+
+
+def _roots_in_memory(dataset: Dataset) -> list[Root]:
+    """Those that a dataset draws on, and that have no files."""
+    if isinstance(dataset, View):
+        return [root for source in dataset.sources for root in _roots_in_memory(source)]
+    if isinstance(dataset, Root) and any(file is None for file, _ in dataset.record_counts()):
+        return [dataset]
+    return []
+
+
+def _numberings_in_memory(dataset: Dataset) -> frozenset[Hashable]:
+    """One value for each thing that a number may name, among a dataset's records with no file."""
+    if not isinstance(dataset, View):
+        return frozenset(map(id, _roots_in_memory(dataset)))
+    of_sources = [_numberings_in_memory(source) for source in dataset.sources]
+    numberings = frozenset[Hashable]().union(*of_sources)
+
+    # The sources of a zip make one example together.
+    is_zip = isinstance(dataset.index_map, SameIndices)
+    if is_zip and len(numberings) > 1 and max(map(len, of_sources)) == 1:
+        return frozenset([numberings])
+    return numberings
 
 
 def _record_counts(dataset: Dataset) -> Iterator[tuple[str | None, int | None]]:

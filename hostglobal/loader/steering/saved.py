@@ -143,6 +143,7 @@ class Reader:
     def _exclusions(self) -> Exclusions:
         finders = {}
         lost_records = 0
+        doubtful_records = 0
         calls = []
         for call in self._saved["exclusions"]:
             records: dict[Holder, list[int]] = {}
@@ -155,6 +156,7 @@ class Reader:
                 if name in finders:
                     is_same = name in self._has_same_files
                     found = finders[name].find(_whole(number), digest, are_files_the_same=is_same)
+                    doubtful_records += 0 if is_same else len(numbers) * len(found)
                 for holder in found:
                     records.setdefault(holder, []).extend(map(_whole, numbers))
                 lost_records += 0 if found else len(numbers)
@@ -166,6 +168,13 @@ class Reader:
                 "%d excluded record(s) were in files that this loader no longer reads under those "
                 "names, and are forgotten. If the files were renamed, exclude the records again.",
                 lost_records,
+            )
+        if doubtful_records:
+            logger.warning(
+                "%d excluded record(s) are in a part whose data has changed. They go by their "
+                "files' names and their numbers. If those now mean other records, exclude the "
+                "right ones again.",
+                doubtful_records,
             )
         return Exclusions(calls)
 

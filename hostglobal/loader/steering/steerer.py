@@ -6,7 +6,7 @@ and found that they made the same call. So a call that is refused, on any host, 
 
 import copy
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,7 +30,7 @@ from hostglobal.loader.rolling_spec import RollingSpec
 from hostglobal.loader.spec import StreamSpec
 from hostglobal.loader.steering import saved
 from hostglobal.loader.steering.changes import WholeWeights
-from hostglobal.loader.steering.exclusions import MOST_RECORDS, Exclusion, Mark
+from hostglobal.loader.steering.exclusions import MOST_RECORDS, Exclusion, Holder, Mark
 from hostglobal.loader.steering.holders import too_many_records
 from hostglobal.loader.weights import checked_whole_weights
 from hostglobal.stream.agreement.channel import Channel
@@ -117,6 +117,11 @@ class Steerer:
         # Later changes are dropped first, since they may decide where the stream ends.
         first_step = spec.steps.steps_before(position)
         steered = spec.with_steering(spec.steering.with_skip(position, position + 1))
+        if steered.step_count is not None and first_step + steps > steered.step_count:
+            raise ConfigError(
+                f"{steps} steps cannot be skipped, since only {steered.step_count - first_step} "
+                "are left."
+            )
         stop = steered.position_of(first_step + steps)
         steered = steered.with_steering(spec.steering.with_skip(position, stop))
         return Change(steered, stop, f"skip({steps})")
@@ -126,11 +131,7 @@ class Steerer:
         if not records:
             return Change(spec, position, "exclude([])")
 
-        digest = digest_of(saved.files_as_json(records, spec.holders))
-        steering = spec.steering.with_exclusion(Exclusion(Mark(position), records), digest)
-        if len(steering.exclusions) > MOST_RECORDS:
-            raise too_many_records()
-        steered = spec.with_steering(steering)
+        steered, digest = _excluding(spec, position, records)
         check_can_exclude(steered, position, self._options)
         count = sum(map(len, records.values()))
         return Change(steered, position, f"exclude({count:,} record(s), with the digest {digest})")
@@ -182,6 +183,39 @@ def check_can_exclude(spec: StreamSpec, position: int, options: Options) -> None
                 "padding, which a loss or a metric must leave out. Pass with_valid=True, and loop "
                 "over (batch, valid). Only the rows of a Pack, with no map after it, need none."
             )
+
+
+def with_standing_exclusions(before: StreamSpec, restored: StreamSpec, position: int) -> StreamSpec:
+    """A restored stream, with the exclusions that the loader had before its first step.
+
+    Those are the program's own list, to which a user may add between one run and the next.
+    """
+    in_state = restored.steering.exclusions
+    lost_count = 0
+    for call in before.steering.exclusions.calls:
+        lacking = in_state.lacking(call.records)
+        if call.at.position:
+            lost_count += sum(map(len, lacking.values()))
+        elif lacking:
+            restored, _ = _excluding(restored, position, lacking)
+    if lost_count:
+        logger.warning(
+            "%d record(s) were excluded after this state was saved, and so are excluded no longer. "
+            "Exclude them again if they should be.",
+            lost_count,
+        )
+    return restored
+
+
+def _excluding(
+    spec: StreamSpec, position: int, records: Mapping[Holder, Collection[int]]
+) -> tuple[StreamSpec, str]:
+    """The stream without some records from a position on, and their digest."""
+    digest = digest_of(saved.files_as_json(records, spec.holders))
+    steering = spec.steering.with_exclusion(Exclusion(Mark(position), records), digest)
+    if len(steering.exclusions) > MOST_RECORDS:
+        raise too_many_records()
+    return spec.with_steering(steering), digest
 
 
 def _with_present_waves(spec: StreamSpec, position: int) -> list[Part]:

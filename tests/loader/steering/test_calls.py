@@ -3,6 +3,7 @@
 import json
 import re
 
+import grain
 import jax.numpy as jnp
 import numpy as np
 import psutil
@@ -141,7 +142,7 @@ def test_a_loader_that_cannot_honour_a_call_refuses_it():
         "needs a Mix": lambda: load(np.arange(8)).set_weights({"web": 1}),
         "cannot go with a Budget": lambda: by_budget.set_weights({"web": 1}),
         "the mix would end": lambda: load(ending).set_weights({"code": 1}),
-        "there is no step 3": lambda: load(np.arange(8), epochs=1).skip(3),
+        "only 2 are left": lambda: load(np.arange(8), epochs=1).skip(3),
         "Pass with_valid=True": lambda: load(np.arange(8)).exclude({"file": None, "record": 1}),
     }
     for message, call in refused.items():
@@ -242,6 +243,101 @@ def test_a_change_after_a_seek_back_warns_of_the_exclusions_that_it_drops():
     with logged() as lines:
         loader.skip(1)
     assert "1 record(s) were excluded at later steps" in lines[0]
+
+
+def ids_from(start, stop):
+    return hg.sources.of({"id": np.arange(start, stop)})
+
+
+def test_a_file_or_an_object_is_excluded_in_every_part_under_any_name(tmp_path):
+    file = write_ids(tmp_path / "docs.parquet", [1, 2])
+    (tmp_path / "link.parquet").symlink_to(file)
+    shared = ids_from(3, 5)
+    parts = {"a": shared, "b": shared, "c": ids_from(5, 7)}
+    for name in ("docs", "link"):
+        parts[name] = hg.sources.parquet(tmp_path / f"{name}.parquet", columns=["id"])
+    loader = load(hg.Mix(parts), batch_size=10, with_valid=True)
+
+    for row in loader.describe(0):
+        if row["part"] in ("a", "docs") and row["index"] == 0:
+            loader.exclude(row["records"])
+    assert sorted(valid_ids(loader, 1)) == [2, 2, 4, 4, 5, 6]
+
+
+def test_a_number_that_names_several_records_is_refused(tmp_path):
+    np.save(tmp_path / "tokens.npy", np.arange(65, dtype=np.int32))
+    rows = {f"by {n}": hg.sources.tokens(tmp_path / "tokens.npy", seq_len=n) for n in (4, 8)}
+    in_grain = grain.MapDataset.source([{"id": n} for n in range(8)]).map(dict)
+    refused = {
+        "in two ways": hg.Mix(rows, weights={0: {"by 4": 1}, 16: {"by 8": 1}}),
+        "joins several sources": hg.sources.concat([ids_from(0, 4), ids_from(4, 8)]),
+        "by Grain": in_grain.shuffle(1),
+    }
+    for message, source in refused.items():
+        loader = load(source, with_valid=True, allow="repeated-documents")
+        with pytest.raises(hg.ConfigError, match=message):
+            loader.exclude(loader.describe(0)[1]["records"])
+
+    zipped = hg.sources.zip([ids_from(0, 8), {"score": np.arange(8)}])
+    for source in (in_grain, zipped, hg.sources.concat([zipped[:2], zipped[2:]])):
+        loader = load(source, with_valid=True)
+        loader.exclude(loader.describe(0)[1]["records"])
+        assert valid_ids(loader, 3) == [0, 2, 3, 4, 5, 6, 7, 0, 2, 3]
+
+
+def test_files_of_one_name_in_other_folders_are_told_apart_when_the_data_changes(tmp_path):
+    def loader_of(**options):
+        source = hg.sources.parquet(f"{tmp_path}/*/0.parquet", columns=["id"])
+        return load(source, with_valid=True, **options)
+
+    write_ids(tmp_path / "en/0.parquet", [1, 2])
+    file = write_ids(tmp_path / "fr/0.parquet", [3, 4])
+    loader = loader_of()
+    loader.exclude({"file": file, "record": 0})
+    next(loader)
+
+    write_ids(tmp_path / "de/0.parquet", [5, 6])
+    with pytest.raises(hg.StateError) as refusal:
+        loader_of().set_state(loader.get_state())
+    grown = loader_of(allow=re.search(r"changed-data:\w+", str(refusal.value))[0])
+    with logged() as lines:
+        grown.set_state(loader.get_state())
+    assert valid_ids(grown, 2) == [5, 6, 1, 2, 4, 5, 6]
+    assert "1 excluded record(s) are in a part whose data has changed" in lines[0]
+
+
+def test_a_restore_keeps_the_bans_from_before_the_first_step_and_warns_of_later_ones():
+    def banning(*records):
+        loader = load(ids_from(0, 8), with_valid=True)
+        loader.exclude({"file": None, "record": record} for record in records)
+        return loader
+
+    first = banning(4)
+    next(first)
+    state = first.get_state()
+    same, longer = banning(4), banning(4, 6)
+    same.set_state(state)
+    longer.set_state(state)
+    assert same.get_state() == state
+    assert valid_ids(longer, 1) == [5, 7]
+
+    first.exclude({"file": None, "record": 5})
+    with logged() as lines:
+        first.set_state(state)
+    assert "1 record(s) were excluded after this state was saved" in lines[0]
+
+
+def test_a_skip_inside_a_batch_of_another_size_is_never_replayed_in_part():
+    loader = load(np.arange(24), epochs=1)
+    loader.seek(2)
+    loader.skip(1)
+    other = load(np.arange(24), epochs=1, batch_size=6)
+    other.set_state(loader.get_state())
+    with pytest.raises(hg.ConfigError, match="position 8, where no batch begins"):
+        other.seek(0)
+    other.reset()
+    assert take(other, 4) == [*range(24)]
+    assert other.seen()[None]["examples"] == 24
 
 
 # Counts.

@@ -230,7 +230,7 @@ class ResultsDataset(Root):
         if len(parts) != 1 or parts[0]["name"] is not None:
             return "were computed from a Mix"
         if "steered" in stream or "resumed" in stream:
-            return "were computed by a loader whose data changed on the way"
+            return "were computed by a loader that was steered, or whose data changed on the way"
         if last.summary["lost_rows"]:
             return f"lack {last.summary['lost_rows']:,} of their rows, which skip_bad left out"
         if last.rows != parts[0]["length"]:

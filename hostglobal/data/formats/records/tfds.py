@@ -12,7 +12,7 @@ import functools
 import os
 import re
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -216,6 +216,10 @@ class TfdsDataset(Root):
             key = Key([file.stamp, instruction.skip, instruction.take])
             extents.append(Extent(instruction.take, file.name, key, first_record=instruction.skip))
         super().__init__(extents, storage=Storage(files, remote_bytes=self._reader.remote_bytes))
+
+    def record_counts(self) -> Iterator[tuple[str | None, int | None]]:
+        # A slice of a split may have only some of a file's records.
+        return ((extent.file, None) for extent in self.extents)
 
     def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Deferred:
         if not indices.size:
