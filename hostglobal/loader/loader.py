@@ -321,7 +321,7 @@ class Loader(Stream[LoaderFeed]):
             return RestoredPlace.at(change.spec, change.position, is_after_a_change=True)
 
         self._check_process()
-        self._move(place_after_change)
+        self._move(place_after_change, meets_peers=True)
         self._run.begin_with_one_step()
 
     def seen(self) -> dict[str | None, Seen]:
@@ -334,7 +334,7 @@ class Loader(Stream[LoaderFeed]):
           and `epochs`. What cannot be known is None, such as the tokens of an image.
 
         Example:
-          >>> assert loader.seen()[None]["examples"] == 0
+          >>> assert loader.seen()[None]["examples"] == 8 * loader.step
         """
         return seen_before(self._spec, self._place.cursor)
 

@@ -199,21 +199,21 @@ class Stream(Generic[SomeFeed]):
         """Moves to a state. It takes a function, because reading the state may fail too."""
         self._move(lambda: self._feed.load(read_state()))
 
-    def _move(self, find_place: Callable[[], Place]) -> None:
-        """Begins a new run at the place that `find_place` returns."""
+    def _move(self, find_place: Callable[[], Place], *, meets_peers: bool = False) -> None:
+        """Begins a new run at the place that `find_place` returns. That may hold a meeting."""
         # Even a host that refuses the place starts over, from where it is, to meet its peers.
         place = self._place
         try:
             place = find_place()
         finally:
-            self._restart(place)
+            self._restart(place, has_met_peers=meets_peers)
 
-    def _restart(self, place: Place | None) -> None:
+    def _restart(self, place: Place | None, *, has_met_peers: bool = False) -> None:
         """Closes the run and begins one other, whatever fails. None is the stream's start."""
         self._check_process()
         # A run of which peers have heard nothing hands its keys on. So a host that restores
         # before its first step, or tries again, still meets one that does not.
-        peers_have_heard = self._run.is_agreeing or self._closed
+        peers_have_heard = self._run.is_agreeing or self._closed or has_met_peers
         self._run.close(tell_peers=peers_have_heard)
         if peers_have_heard:
             self._channel.next_run()

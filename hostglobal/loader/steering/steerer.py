@@ -59,13 +59,7 @@ class Steerer:
         self._rows = rows
         self._options = options
         self._channel = channel
-        self._meetings = self._new_meetings()
         self._alike: set[str | None] = set()  # the names of parts that are known to stack together
-
-    def _new_meetings(self) -> Meetings:
-        options = self._options
-        rounds = self._channel.rounds_between_runs(options.timeout)
-        return Meetings(rounds, f"a change to {options.name!r}", options.timeout)
 
     def agree_on(self, spec: StreamSpec, position: int, make: Callable[[], Change]) -> Change:
         """Gives the change that `make` works out, once every host has the same; or all raise."""
@@ -78,9 +72,14 @@ class Steerer:
             words = f"{change.call[:_MOST_CHARACTERS]} before step {spec.steps.step_at(position)}"
             return [words, digest_of([change.spec.steering.digest, change.position])]
 
-        if self._meetings.is_from_before_a_restart():
-            self._meetings = self._new_meetings()
-        self._meetings.hold(work, _check_calls_are_equal)
+        # Each call ends a run, whether or not it is refused, and so has keys of its own.
+        options = self._options
+        rounds = self._channel.rounds_after_run(options.timeout)
+        meeting = Meetings(rounds, f"a change to {options.name!r}", options.timeout)
+        try:
+            meeting.hold(work, _check_calls_are_equal)
+        finally:
+            meeting.leave()
 
         (change,) = made
         _warn_of_lost_exclusions(spec, change, position)

@@ -56,11 +56,9 @@ class Channel:
         """This host's side of the present run, or None if it has nobody to agree with."""
         return self._rounds_in(self._folder_of_run, timeout)
 
-    def rounds_between_runs(self, timeout: float) -> Rounds | None:
-        """The same, for the stream's meetings, which go on from one run to the next."""
-        return self._rounds_in(
-            lambda generation: f"{self._folder_in(generation)}/meetings", timeout
-        )
+    def rounds_after_run(self, timeout: float) -> Rounds | None:
+        """The same, for one meeting with which the present run ends."""
+        return self._rounds_in(lambda generation: f"{self._folder_of_run(generation)}-end", timeout)
 
     def _rounds_in(self, folder_in: Callable[[int], str], timeout: float) -> Rounds | None:
         if not self._has_peers:
@@ -88,14 +86,11 @@ class Channel:
 
     def _folder_of_run(self, generation: int) -> str:
         """Where the present run's keys are."""
-        return f"{self._folder_in(generation)}/{self._run}"
-
-    def _folder_in(self, generation: int) -> str:
         # A host that has restarted has made none of its peers' old streams. So in a later
         # generation, streams are counted anew, in the order in which they come to their first step.
         if generation != self._generation:
             self._take_number(generation)
-        return self._folder_of_stream
+        return f"{self._folder_of_stream}/{self._run}"
 
     def __enter__(self) -> Self:
         return self

@@ -55,9 +55,6 @@ class Meetings:
         self._host = jax.process_index()
         self._meeting_count = 0
 
-    def is_from_before_a_restart(self) -> bool:
-        return self._rounds is not None and self._rounds.is_from_before_a_restart()
-
     def hold(self, work: Callable[[], Any], decide: Callable[[dict[int, Any]], Any]) -> Any:
         """Runs `work` on every host and `decide` on one, and returns the decision on all.
 

@@ -193,10 +193,6 @@ class Rounds:
         self._standing_report = None
         self.arrived = False
 
-    def is_from_before_a_restart(self) -> bool:
-        """Whether some host knows nothing of the rounds that have been settled."""
-        return self._round > 0 and roster.generation() != self._generation
-
     def late(self) -> list[int]:
         """The hosts that are not waiting for this round's verdict."""
         # A roll call reads a key for every host, and all hosts want one at about the same time.

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import hostglobal as hg
-from tests.helpers import make_mesh, outcome, whole_of
+from hostglobal.base._jax import coordinator_client
+from tests.helpers import eventually, make_mesh, outcome, whole_of
 
 
 def load(**options):
@@ -39,7 +40,7 @@ def test_hosts_that_differ_all_raise_and_go_on_unchanged(run_hosts):
 
 
 @pytest.mark.parametrize("prefetch", [0, 2])
-def test_a_host_that_omits_a_call_is_named_and_nobody_hangs(run_hosts, prefetch):
+def test_a_host_that_omits_a_call_is_named_and_nobody_hangs(prefetch):
     def host():
         loader = load(timeout=2 + 8 * jax.process_index(), prefetch=prefetch)
         next(loader)
@@ -49,7 +50,7 @@ def test_a_host_that_omits_a_call_is_named_and_nobody_hangs(run_hosts, prefetch)
             error = outcome(lambda: [next(loader) for _ in range(50)])
         return type(error).__name__, str(error)
 
-    (kind, message), (other_kind, _) = run_hosts(host)
+    (kind, message), (other_kind, _) = hg.testing.run_hosts(host)  # its meeting leaves keys
     assert kind == "HostTimeoutError" and "host 1" in message
     assert other_kind in ("HostFailedError", "HostMismatchError")
 
@@ -67,3 +68,17 @@ def test_hosts_that_restore_other_changes_stop_at_the_first_step(run_hosts):
         return str(outcome(lambda: next(loader)))
 
     assert all("changes made to the running loader" in error for error in run_hosts(host))
+
+
+def test_changes_leave_no_keys_behind():
+    def host():
+        with load() as loader:
+            outcome(lambda: loader.skip(jax.process_index()))
+            for step in range(6):
+                loader.set_weights({"web": 1 + step, "code": 1})
+                if step % 2:
+                    next(loader)
+        eventually(lambda: not coordinator_client().key_value_dir_get("hostglobal"))
+        return loader.step
+
+    assert hg.testing.run_hosts(host) == [3, 3]
