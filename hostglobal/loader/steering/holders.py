@@ -88,7 +88,8 @@ class Holders:
                 raise too_many_records()
             if not isinstance(record, Mapping) or not {"file", "record"} <= record.keys():
                 raise _not_a_record(record)
-            file, part = record["file"], record.get("part", getattr(record, "part", None))
+            file = record["file"]
+            part = record.get("part", getattr(record, "part", None))
             if not isinstance(file, str | os.PathLike | None) or not isinstance(part, str | None):
                 raise _not_a_record(record)
             if (file, part) not in holder_of:
@@ -124,7 +125,9 @@ class Holders:
 
         names_by_target = collections.defaultdict(list)
         for names in names_by_version.values():
-            for name in sorted(names) if len(names) > 1 else ():
+            if len(names) == 1:
+                continue
+            for name in sorted(names):
                 if self.parts_with([Holder(name)]):
                     names_by_target[os.path.realpath(name)].append(name)
         return {name: names for names in names_by_target.values() for name in names}
