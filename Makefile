@@ -7,7 +7,7 @@ WITH ?=
 unexport PYTHONDONTWRITEBYTECODE
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
-TOUCH_JAX := arrays stream base/test_buffers.py loader/test_hosts.py \
+TOUCH_JAX := arrays stream base/test_buffers.py loader/test_hosts.py loader/test_microbatches.py \
 	$(addprefix integrations/test_,checkpoint.py trainer_layouts.py torch.py) \
 	data/text/test_tokenized.py data/text/chat/test_tokens.py \
 	"test_docs.py::test_the_examples_run[wrap-an-iterator-with_torch.py]" \
