@@ -31,3 +31,10 @@ def cache_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("HOSTGLOBAL_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(settings, "configured", copy.deepcopy(settings.configured))
     return tmp_path / "cache"
+
+
+@pytest.fixture
+def photos(tmp_path):
+    """A folder for class folders. pytest's own would be compared, as test splits side by side."""
+    (tmp_path / "photos").mkdir()
+    return tmp_path / "photos"

@@ -115,22 +115,22 @@ def decode(example, rng):
     return np.asarray(Image.open(io.BytesIO(example["image"])))[0, 0]
 
 
-def test_a_truncated_jpeg_is_named_with_or_without_it(tmp_path, caplog, capsys):
-    (tmp_path / "cat").mkdir()
+def test_a_truncated_jpeg_is_named_with_or_without_it(photos, caplog, capsys):
+    (photos / "cat").mkdir()
     for i in range(8):
-        (tmp_path / f"cat/{i}.jpg").write_bytes(
+        (photos / f"cat/{i}.jpg").write_bytes(
             writers.jpeg("red", (64, 64))[: -30 if i == 5 else None]
         )
     options = {"transform": decode, "partition": "full"}
     with pytest.raises(OSError, match="truncated(?s:.*)index 5, record 0 of .*cat/5.jpg"):
-        next(load(hg.sources.images(tmp_path), skip_bad=0, **options))
-    assert next(load(hg.sources.images(tmp_path), **options))[1].tolist() == [
+        next(load(hg.sources.images(photos), skip_bad=0, **options))
+    assert next(load(hg.sources.images(photos), **options))[1].tolist() == [
         i != 5 for i in range(8)
     ]
     assert "cat/5.jpg raised OSError" in caplog.text
     source = "source: {kind: images, path: .}\nbatch_size: 8"
-    (tmp_path / "run.yaml").write_text(f"{source}\ntransform: {__name__}:decode")
-    assert main(["run", str(tmp_path / "run.yaml")]) == 1
+    (photos / "run.yaml").write_text(f"{source}\ntransform: {__name__}:decode")
+    assert main(["run", str(photos / "run.yaml")]) == 1
     assert "cat/5.jpg" in capsys.readouterr().err
 
 

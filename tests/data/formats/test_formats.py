@@ -353,50 +353,50 @@ def test_a_document_may_be_several_sequences_or_none(tmp_path):
         hg.sources.documents(tmp_path / "*")
 
 
-def test_a_class_folder_gives_its_images_and_nothing_else(tmp_path, caplog):
+def test_a_class_folder_gives_its_images_and_nothing_else(photos, caplog):
     images = {"cat/A.JPG": writers.jpeg("red"), "cat/b.JPEG": writers.jpeg("blue", form="PNG")}
     images |= {"cat-2/deep/c.png": writers.jpeg("green", form="PNG")}
     litter = ["cat/.DS_Store", "cat/Thumbs.db", "cat/._A.JPG", ".ipynb_checkpoints/x.jpg"]
     for name, content in (images | dict.fromkeys(litter, b"")).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_bytes(content)
-    source = hg.sources.images(tmp_path)
+        (photos / name).parent.mkdir(parents=True, exist_ok=True)
+        (photos / name).write_bytes(content)
+    source = hg.sources.images(photos)
     assert source.classes == ["cat", "cat-2"]
     assert list(source) == [
         {"image": content, "label": label, "path": name}
         for (name, content), label in zip(images.items(), [0, 0, 1])
     ]
     assert not caplog.text
-    (tmp_path / "cat/d.raw").write_bytes(b"?")
+    (photos / "cat/d.raw").write_bytes(b"?")
     with pytest.raises(hg.SourceError, match='cat/d.raw.*allow="unread-images"'):
-        hg.sources.images(tmp_path)
-    assert len(hg.sources.images(tmp_path, allow="unread-images")) == 3
+        hg.sources.images(photos)
+    assert len(hg.sources.images(photos, allow="unread-images")) == 3
     with pytest.raises(hg.ConfigError, match="sorted by class"):
         load(source, shuffle=hg.Blocks(2, size=2))
     with pytest.raises(hg.SourceError, match="one for each class"):
-        hg.sources.images(tmp_path / "cat")
+        hg.sources.images(photos / "cat")
 
 
 @pytest.mark.parametrize("left_in_bee", [None, ".gitkeep", "notes.txt"])
-def test_classes_keep_labels_alike_where_a_split_lacks_one(tmp_path, caplog, left_in_bee):
+def test_classes_keep_labels_alike_where_a_split_lacks_one(photos, caplog, left_in_bee):
     for name in ("ant", "bee", "cat", ".git"):
-        (tmp_path / name).mkdir()
+        (photos / name).mkdir()
     for name in ("ant/a.jpg", "cat/c.jpg", *([f"bee/{left_in_bee}"] if left_in_bee else [])):
-        (tmp_path / name).write_bytes(b"?")
-    source = hg.sources.images(tmp_path, classes=("ant", "bee", "cat"))
+        (photos / name).write_bytes(b"?")
+    source = hg.sources.images(photos, classes=("ant", "bee", "cat"))
     assert ([x["label"] for x in source], source.classes) == ([0, 2], ["ant", "bee", "cat"])
     assert "classes=" not in caplog.text
     with pytest.raises(hg.SourceError, match="no images, such as 'bee'.*classes="):
-        hg.sources.images(tmp_path)
-    without_bee = hg.sources.images(tmp_path, classes=["ant", "cat"])
+        hg.sources.images(photos)
+    without_bee = hg.sources.images(photos, classes=["ant", "cat"])
     assert [x["label"] for x in without_bee] == [0, 1]
     assert without_bee.fingerprint != source.fingerprint
-    assert [x["label"] for x in hg.sources.images(tmp_path, classes=["cat", "ant"])] == [1, 0]
+    assert [x["label"] for x in hg.sources.images(photos, classes=["cat", "ant"])] == [1, 0]
     with pytest.raises(hg.SourceError, match="does not name, such as 'cat'"):
-        hg.sources.images(tmp_path, classes=["ant", "bee"])
+        hg.sources.images(photos, classes=["ant", "bee"])
     for wrong in ("ant", [], ["ant", "ant", "cat"], {"ant", "cat"}, [0, 1], 2):
         with pytest.raises(hg.ConfigError, match="classes must be a list"):
-            hg.sources.images(tmp_path, classes=wrong)
+            hg.sources.images(photos, classes=wrong)
 
 
 def test_a_delimiter_may_start_documents_and_a_bound_finds_a_wrong_dtype(tmp_path):
