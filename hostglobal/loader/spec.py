@@ -359,7 +359,7 @@ class StreamSpec:
         for description in descriptions:
             records = description["records"]
             for place, record in enumerate(records):
-                if record["file"] is None:
+                if record["file"] is None and not self.mix.is_bare:
                     records[place] = RecordOfPart(record)
                     records[place].part = description["part"]
             for place in self._excluded_in(records, description["part"], description["position"]):
