@@ -9,10 +9,11 @@ import contextlib
 import itertools
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
+
+from tests.real_hosts import coordinator_port
 
 TIMEOUT = 10
 TOGETHER = "an exception under fail_together"
@@ -59,9 +60,7 @@ def reports_in(lines):
 def scenario(delay, victim, fate, where):
     """Starts two hosts after `delay` seconds, and reports on the survivor's end."""
     time.sleep(delay)
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    address = f"127.0.0.1:{coordinator_port()}"
     hosts = [
         subprocess.Popen(
             [sys.executable, "-m", "benchmarks.deaths", address, str(me), str(victim), fate, where],

@@ -1,9 +1,12 @@
 """Hosts that call `jax.distributed.initialize` themselves, with no launcher to end them."""
 
-import socket
+import collections
+import contextlib
 import subprocess
 import sys
 import textwrap
+
+from hostglobal.testing.ports import reserved_port
 
 PREAMBLE = """
 import itertools, os, signal, socket, sys, threading, time
@@ -42,6 +45,18 @@ def batches(stuck_at=None):
 """
 
 
+_reservations = collections.deque()
+
+
+def coordinator_port():
+    """A port that stays reserved until 16 more have been asked for."""
+    reservation = contextlib.ExitStack()
+    _reservations.append(reservation)
+    if len(_reservations) > 16:
+        _reservations.popleft().close()
+    return reservation.enter_context(reserved_port())
+
+
 class Cluster:
     """Each host runs `PREAMBLE` and then `body`, and writes to a log in `folder`.
 
@@ -50,9 +65,7 @@ class Cluster:
     """
 
     def __init__(self, folder, body, *, hosts=2, recoverable=False, shift=0):
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            address = f"127.0.0.1:{probe.getsockname()[1]}"
+        address = f"127.0.0.1:{coordinator_port()}"
         script = PREAMBLE + textwrap.dedent(body)
         self._command = [sys.executable, "-uc", script, address, str(hosts)]
         self._recoverable = recoverable

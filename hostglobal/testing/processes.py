@@ -10,7 +10,6 @@ import math
 import multiprocessing.connection
 import os
 import signal
-import socket
 import subprocess
 import threading
 import time
@@ -21,6 +20,7 @@ from hostglobal.base import arguments
 from hostglobal.base.errors import HostFailedError, HostTimeoutError, name_hosts
 from hostglobal.base.interpreters import command_for
 from hostglobal.testing.output import relay
+from hostglobal.testing.ports import reserved_port
 
 # A kind, which is "function", "script" or "module", and then what `worker.py` needs to run that.
 Job = tuple[Any, ...]
@@ -63,9 +63,8 @@ class Hosts:
         self._connections: list[multiprocessing.connection.Connection] = []
         self._relays: list[threading.Thread] = []
 
-        with socket.socket() as probe:  # the system picks a free port for the coordinator
-            probe.bind(("127.0.0.1", 0))
-            port = probe.getsockname()[1]
+        self._reservation = contextlib.ExitStack()
+        port = self._reservation.enter_context(reserved_port())
         try:
             for host in range(hosts):
                 self._spawn(host, hosts, devices, port)
@@ -190,6 +189,7 @@ class Hosts:
             connection.close()
         for thread in self._relays:
             thread.join(1.0)
+        self._reservation.close()
 
     def __enter__(self) -> Self:
         return self

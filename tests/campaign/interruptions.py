@@ -18,7 +18,6 @@ import multiprocessing
 import os
 import random
 import signal
-import socket
 import sys
 import tempfile
 import time
@@ -32,6 +31,7 @@ import pyarrow.parquet
 import hostglobal as hg
 from hostglobal.io.storage import folders
 from hostglobal.testing.worker import _join_cluster
+from tests.real_hosts import coordinator_port
 
 COUNT = 140
 SUPERSEDED = 3  # the exit status of a host whose folder a later job has taken over
@@ -127,9 +127,7 @@ def starter():
 
 def begin_life(folder, rng, lives, *, is_stopped):
     """Starts a life, which is a list of its hosts' processes, and adds it to `lives`."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = coordinator_port()
     hosts = rng.randint(1, 3)
     seed = rng.getrandbits(32)
     stop = Stop(

@@ -15,7 +15,6 @@ import logging
 import os
 import random
 import signal
-import socket
 import tempfile
 import threading
 from pathlib import Path
@@ -27,6 +26,7 @@ from hostglobal.testing.worker import _join_cluster
 from tests.campaign.interruptions import starter, wait_until
 from tests.campaign.trial import Trial, is_right
 from tests.campaign.wave_plan import Plan
+from tests.real_hosts import coordinator_port
 
 LAYOUTS = [[[0], [1]], [[1, 0]], [[2, 0, 1]], [[0, 1], [2, 3]], [[3], [1], [0], [2]]]
 TIMEOUT = 4.0  # seconds, after which the survivors give up on the victim
@@ -133,9 +133,7 @@ def on_host(host, layout, port, folder, seed, victim):
 
 def live(folder, seed, layout, victim):
     """Runs one life. Gives each host's ending, or its exit code if it died before it had one."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = coordinator_port()
     processes = [
         starter().Process(target=on_host, args=(host, layout, port, folder, seed, victim))
         for host in range(sum(map(len, layout)))

@@ -1,6 +1,8 @@
 import os
 import signal
+import socket
 import subprocess
+import sys
 import textwrap
 import time
 
@@ -9,6 +11,7 @@ import psutil
 import pytest
 
 import hostglobal as hg
+from hostglobal.testing.ports import reserved_port
 from tests.helpers import COMMAND, command, eventually
 
 WAITS = """
@@ -110,3 +113,11 @@ def test_run_hosts_reports_the_cause_rather_than_its_echo():
     with pytest.raises(hg.testing.HostExitError, match="(?s)Traceback.*the cause") as caught:
         hg.testing.run_hosts(host)
     assert (caught.value.host, caught.value.exit_code) == (1, 1)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can hold a port for a server")
+def test_a_coordinators_port_is_given_to_no_other_socket():
+    with reserved_port() as port, socket.socket() as other:
+        with pytest.raises(OSError, match="in use"):
+            other.bind(("127.0.0.1", port))
+        socket.create_server(("127.0.0.1", port)).close()

@@ -7,6 +7,7 @@ they fit in a sixteenth of the limit on memory.
 import functools
 import io
 import logging
+import threading
 import weakref
 from typing import Any
 
@@ -34,12 +35,18 @@ class _Footers:
     def __init__(self) -> None:
         self._kept = weakref.WeakKeyDictionary[File, bytes]()
         self._bytes = 0
+        self._locks = weakref.WeakKeyDictionary[File, threading.Lock]()
 
         # For each file whose footer does not fit, the bytes of all fetches of it but the first.
         self._refetched = weakref.WeakKeyDictionary[File, int]()
 
     def read(self, file: File, size: int) -> bytes:
         """The last `size` bytes of a file."""
+        # Several threads start on one file's row groups at once, and only one should fetch this.
+        with self._locks.setdefault(file, threading.Lock()):
+            return self._kept_or_fetched(file, size)
+
+    def _kept_or_fetched(self, file: File, size: int) -> bytes:
         compressed = self._kept.get(file)
         if compressed is not None:
             return zlib_ng.decompress(compressed)
