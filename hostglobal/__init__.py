@@ -41,6 +41,7 @@ _NAMES_BY_MODULE = {
     "hostglobal.base.settings": ["configure"],
     "hostglobal.base.trees": ["OnHost"],
     "hostglobal.config.config": ["Config", "load_config"],
+    "hostglobal.data.lazy.array": ["Lazy"],
     "hostglobal.data.sources.of_text": ["Pack"],
     "hostglobal.loader.explaining.explanation": ["explain"],
     "hostglobal.loader.loader": ["Loader"],
@@ -92,6 +93,7 @@ if TYPE_CHECKING:
     from hostglobal.base.trees import OnHost as OnHost
     from hostglobal.config.config import Config as Config
     from hostglobal.config.config import load_config as load_config
+    from hostglobal.data.lazy.array import Lazy as Lazy
     from hostglobal.data.sources.of_text import Pack as Pack
     from hostglobal.loader.explaining.explanation import explain as explain
     from hostglobal.loader.loader import Loader as Loader

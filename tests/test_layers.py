@@ -13,6 +13,7 @@ LAYERS = [
     ["io.storage"],
     ["io.cache"],
     ["io.storage.listing"],
+    ["data.lazy"],
     ["data.examples", "data.media"],
     ["data"],
     ["data.formats"],

@@ -17,7 +17,7 @@ from jax.sharding import Mesh, PartitionSpec
 from jax.tree_util import PyTreeDef
 
 from hostglobal.arrays.mesh import grid_of, mesh_for
-from hostglobal.arrays.plan.leaves import Holds, plan_leaves
+from hostglobal.arrays.plan.leaves import Holds, PartlyRead, plan_leaves
 from hostglobal.arrays.plan.partitions import Partition, memory_of
 from hostglobal.arrays.plan.rules import Rule, leaf_partitions, parse_rule, set_aside
 from hostglobal.arrays.staging import StagedLeaf
@@ -122,17 +122,21 @@ class Lifter:
             _remember(self._partitions, treedef, partitions)
         return partitions
 
-    def plan(self, leaves: Sequence[Any], treedef: PyTreeDef) -> BatchPlan:
+    def plan(
+        self, leaves: Sequence[Any], treedef: PyTreeDef, partly_read: tuple[PartlyRead, ...] = ()
+    ) -> BatchPlan:
         """Finds the plan for a batch of this tree, shapes and dtypes, or else makes it."""
         leaf_types = [None if type(leaf) is OnHost else (leaf.shape, leaf.dtype) for leaf in leaves]
-        key = (treedef, *leaf_types)
+        key = (treedef, partly_read, *leaf_types)
         plan = self._plans.get(key)
         if plan is None:
-            plan = self._make_plan(leaves, treedef)
+            plan = self._make_plan(leaves, treedef, partly_read)
             _remember(self._plans, key, plan)
         return plan
 
-    def _make_plan(self, leaves: Sequence[Any], treedef: PyTreeDef) -> BatchPlan:
+    def _make_plan(
+        self, leaves: Sequence[Any], treedef: PyTreeDef, partly_read: tuple[PartlyRead, ...]
+    ) -> BatchPlan:
         partitions = self.partitions(leaves, treedef)
         lifted_indices = [index for index, leaf in enumerate(leaves) if type(leaf) is not OnHost]
 
@@ -143,7 +147,14 @@ class Lifter:
             path, partition = partitions[index]
             dtypes.append(device_dtype(leaves[index].dtype, self.x64, path))
             to_plan.append((path, partition, leaves[index].shape))
-        plans = plan_leaves(to_plan, self.grid, self.host, self.holds, same_rows=self._same_rows)
+        plans = plan_leaves(
+            to_plan,
+            self.grid,
+            self.host,
+            self.holds,
+            same_rows=self._same_rows,
+            partly_read=partly_read,
+        )
 
         staged: list[StagedLeaf | None] = [None] * len(leaves)
         for index, plan, dtype in zip(lifted_indices, plans, dtypes):

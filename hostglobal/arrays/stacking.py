@@ -17,7 +17,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.tree_util import PyTreeDef
 
 from hostglobal.arrays.lifter import BatchPlan, Lifter
-from hostglobal.arrays.plan.leaves import Shape
+from hostglobal.arrays.plan.leaves import PartlyRead, Shape
 from hostglobal.arrays.staging import StagedLeaf
 from hostglobal.base.trees import OnHost
 
@@ -48,10 +48,12 @@ class StackingLifter(Lifter):
         spec = PartitionSpec(*tuple(struct.sharding.spec)[1:])
         return _changed(struct, shape, spec)
 
-    def _make_plan(self, leaves: Sequence[Any], treedef: PyTreeDef) -> BatchPlan:
+    def _make_plan(
+        self, leaves: Sequence[Any], treedef: PyTreeDef, partly_read: tuple[PartlyRead, ...]
+    ) -> BatchPlan:
         # The plan for one micro-batch says where each row goes.
         of_one = [leaf if type(leaf) is OnHost else self._one_of(leaf) for leaf in leaves]
-        planned = super()._make_plan(of_one, treedef).leaves
+        planned = super()._make_plan(of_one, treedef, partly_read).leaves
         count = self.microbatches
         stacked = [
             None if leaf is None else _StackedLeaf(leaf, count, self.mesh) for leaf in planned

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hostglobal.arrays.plan.keys import Keys, node_at
+from hostglobal.arrays.plan.leaves import PartlyRead
 from hostglobal.arrays.plan.rules import Branch, Rule, match
 from hostglobal.base import trees
 from hostglobal.base.dtypes import as_array, common_dtype, convert, device_dtype
@@ -22,11 +23,13 @@ from hostglobal.data.examples import stacking
 from hostglobal.data.examples.containers import Unstacked
 from hostglobal.data.examples.json_types import stackable_values
 from hostglobal.data.examples.stacking import UNTYPED, Piece, PieceRows
+from hostglobal.loader.lazy_leaves import HeldPart
 
 
 class Collated(NamedTuple):
     batch: Any  # with None for each skipped leaf
     untyped_leaves: set[str]  # the lifted leaves that are made of Python numbers alone
+    partly_read: tuple[PartlyRead, ...]
 
 
 def collate(
@@ -53,7 +56,7 @@ def collate(
 
     collator = _Collator(name, x64)
     batch = collator.stack(roots, rows, rule, "batch", ragged)
-    return Collated(batch, collator.untyped_leaves)
+    return Collated(batch, collator.untyped_leaves, tuple(collator.partly_read))
 
 
 class _Collator:
@@ -63,6 +66,7 @@ class _Collator:
         self._name = name
         self._x64 = x64
         self.untyped_leaves: set[str] = set()
+        self.partly_read: list[PartlyRead] = []
 
     def stack(
         self, nodes: Sequence[Any], rows: PieceRows, rule: Rule, path: str, ragged: Collection[Keys]
@@ -74,7 +78,10 @@ class _Collator:
             merged = stacking.merged_column(nodes, rows)
             if merged is not None:
                 return merged
-            return Unstacked(stackable_values(stacking.row_values(nodes, rows)))
+            values = stacking.row_values(nodes, rows)
+            if HeldPart in map(type, values):
+                values = self._held_parts(values, path)
+            return Unstacked(stackable_values(values))
         if rule == "host":
             return stacking.stack_nodes(nodes, rows)
         if stacking.has_unstacked_dicts(nodes, rows):
@@ -135,6 +142,10 @@ class _Collator:
                 'or give that leaf the partition "host" or "skip".'
             )
 
+        if HeldPart in types:
+            values = self._held_parts(values, path)
+            types = {np.ndarray}
+
         # Python's numbers, or numpy's scalars of one type, take only one call.
         is_untyped = types <= UNTYPED
         if is_untyped:
@@ -166,12 +177,37 @@ class _Collator:
         dtypes = [dtype for dtype, _ in forms]
         return stacking.stack_arrays(arrays, np.result_type(*dtypes, common))
 
-    def _unlike_error(self, arrays: Sequence[np.ndarray], path: str) -> SourceError:
+    def _held_parts(self, values: Sequence[Any], path: str) -> list[Any]:
+        """This host's part of each row's value, where some were lazy and so have no more."""
+        model_row, model = next(pair for pair in enumerate(values) if type(pair[1]) is HeldPart)
+        self.partly_read.append(model.leaf)
+        first_dim = model.leaf.first_dim - 1  # an example lacks the dimension of the rows
+
+        parts = []
+        for row, value in enumerate(values):
+            whole = value if type(value) is HeldPart else as_array(value, path)
+            is_blank_row = first_dim > 0 and whole.shape == (0,)
+            if is_blank_row:
+                parts.append(value)
+            elif whole.shape[first_dim:] != model.leaf.sizes or len(whole.shape) < first_dim:
+                raise self._unlike_error([model, whole], path, rows=[model_row, row])
+            elif isinstance(whole, HeldPart):
+                parts.append(whole.values)
+            else:
+                parts.append(model.same_part_of(whole))
+        return parts
+
+    def _unlike_error(
+        self, arrays: Sequence[Any], path: str, rows: Sequence[int] | None = None
+    ) -> SourceError:
+        """The error for arrays that differ. They are those of `rows`, or else of all rows."""
+        rows = rows or range(len(arrays))
         types = [array_type(array.dtype, array.shape) for array in arrays]
-        odd_row = next(row for row, text in enumerate(types) if text != types[0])
+        odd = next(place for place, text in enumerate(types) if text != types[0])
+        odd_row = rows[odd]
         return SourceError(
-            f"examples are not alike: {path} is {types[0]} at index {self._name(0)}, but "
-            f"{types[odd_row]} at index {self._name(odd_row)}. Make them alike with a transform, "
+            f"examples are not alike: {path} is {types[0]} at index {self._name(rows[0])}, but "
+            f"{types[odd]} at index {self._name(odd_row)}. Make them alike with a transform, "
             "or with pad=hg.Pad(...) if they differ in length; or give that leaf the partition "
             '"host" or "skip".'
         )

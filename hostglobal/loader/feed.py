@@ -250,6 +250,7 @@ class LoaderFeed:
             owned=True,
             real_rows=step.real_rows,
             untyped_leaves=untyped_leaves,
+            partly_read=examples.partly_read,
             size=share.size,
             ragged=ragged,
             lost=lost_rows,
@@ -309,7 +310,7 @@ class LoaderFeed:
             # The user's code reuses a buffer, so the rest of the run does without threads.
             self.parallel.close()
             self.parallel = None
-        return self.reader(step.where, step.requests, step.blanks)
+        return self.reader(step.where, step.requests, step.blanks, step.seats())
 
     def _name_row(self, where: Located, row: int) -> str:
         return f"index {self.reader.name(where, row)}"
@@ -321,7 +322,10 @@ class LoaderFeed:
         """
         tries = self._skip_bad + _GOOD_WITHIN
         for where in examples_from(self.spec, step, tries):
-            read = self._read_step(step._replace(where=where, requests={}, blanks=None))
+            for_shapes = PlannedStep(
+                step.share, real_rows=0, stop=step.stop, length=None, where=where, requests={}
+            )
+            read = self._read_step(for_shapes)
             if read.batch is not None:
                 return where, read
 

@@ -19,6 +19,7 @@ from hostglobal.arrays.plan.rows import check_batch_size, full_shares
 from hostglobal.base.errors import PartitionError
 from hostglobal.loader.order.positions import Located
 from hostglobal.loader.order.schedule import Steps
+from hostglobal.loader.processing import Seats
 from hostglobal.loader.read import Blanks, Requests
 from hostglobal.loader.spec import StreamSpec
 from hostglobal.stream.rows import Rows
@@ -32,6 +33,7 @@ class Share:
 
     Attributes:
       size: The rows of the global batch.
+      size_of_one: The rows of each of its micro-batches, or else the same.
       rows: Those that this host reads, ascending. A row's *slot* is its number among these.
       slots: The slots that a leaf needs, by the mesh axes that split its rows. A `"host"` leaf has
         the key None.
@@ -39,7 +41,7 @@ class Share:
     """
 
     def __init__(self, rows: Rows, size: int) -> None:
-        self._size_of_one = rows.size_of_one(size)
+        self.size_of_one = rows.size_of_one(size)
         splits = tuple(rows.by_partition.values())
 
         needed: dict[Axes | None, np.ndarray] = {
@@ -55,10 +57,10 @@ class Share:
 
     def readers_of(self, slot: int) -> int:
         """How many hosts read the row in one of this host's slots."""
-        row = int(self.rows[slot]) % self._size_of_one
+        row = int(self.rows[slot]) % self.size_of_one
         readers = []
         for split in self._splits:
-            shard = row * split.count // self._size_of_one
+            shard = row * split.count // self.size_of_one
             readers.append(split.pair_hosts[split.pair_shards == shard])
         return len(_union(readers))
 
@@ -85,6 +87,14 @@ class PlannedStep(NamedTuple):
         # The real rows come first in a batch, and so in this host's slots.
         real_slots = np.arange(self.share.rows.searchsorted(self.real_rows))
         return np.delete(real_slots, self.excluded_slots) if self.excluded_slots else real_slots
+
+    def seats(self) -> Seats | None:
+        """Where each row of `where` will lie, or None if that is only for its shapes."""
+        slots = self.slots_to_read()
+        if not len(slots):
+            return None
+        size = self.share.size_of_one
+        return Seats(self.share.rows[slots] % size, size, self.length)
 
 
 def plan_steps(spec: StreamSpec, rows: Rows, start: int, stop: int | None) -> Iterator[PlannedStep]:

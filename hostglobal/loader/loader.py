@@ -10,6 +10,7 @@ import copy
 import dataclasses
 import functools
 import inspect
+import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
@@ -24,11 +25,13 @@ from hostglobal.arrays.stacking import StackingLifter
 from hostglobal.base import arguments, trees
 from hostglobal.base.errors import ConfigError, StateError
 from hostglobal.base.permutations import derive_key
+from hostglobal.data.lazy.readable import UnsendableLazyError
 from hostglobal.io.storage.files import PathLike
 from hostglobal.loader.alike import check_transformed
 from hostglobal.loader.budget import BudgetSizes, check_is_not_stacked, steps_of, stream_spec
 from hostglobal.loader.feed import LoaderFeed, RestoredPlace
 from hostglobal.loader.host_rows import check_sizes, first_rows, share_of_rows
+from hostglobal.loader.lazy_leaves import LazyReader
 from hostglobal.loader.order.blocks import Blocks
 from hostglobal.loader.order.budget import Budget
 from hostglobal.loader.order.schedule import LAST_START
@@ -56,6 +59,8 @@ from hostglobal.stream.rows import Rows
 from hostglobal.stream.stats import Stats
 from hostglobal.stream.stream import Stream
 from hostglobal.stream.waiting import READER_GRACE
+
+logger = logging.getLogger("hostglobal")
 
 
 class Loader(Stream[LoaderFeed]):
@@ -532,13 +537,20 @@ def _make_feed(
     meter = TrafficMeter(spec.parts)  # first, since the trials fetch blocks that steps then use
     lifter = rows.lifter
     transform_key = derive_key(spec.seed, "transform")
-    processor = ExampleProcessor(transform, transform_key, bool(options.skip_bad))
+    lazy_reader = LazyReader(
+        lifter.rule, lifter.grid, lifter.host, padder.choices() if padder else {}
+    )
+    processor = ExampleProcessor(transform, transform_key, bool(options.skip_bad), lazy_reader)
     ragged = padder.keys if padder else ()
     read = BatchReader(spec.parts, lifter.rule, processor, x64=lifter.x64, ragged=ragged)
     may_be_random = RANDOM_TRANSFORM in spec.allowed
     processes = None
     if workers:
-        processes = Workers(workers, processor, options.timeout, may_be_random=may_be_random)
+        try:
+            processes = Workers(workers, processor, options.timeout, may_be_random=may_be_random)
+        except UnsendableLazyError as error:  # the transform has it, and so no worker can help
+            logger.warning("%s", error)
+            workers = 0
 
     # The user's own code is tried here, before any thread reads a step.
     try:

@@ -1,4 +1,4 @@
-"""Decodes and transforms examples. This is the work that threads or worker processes can share.
+"""Decodes and transforms examples, and reads their `Lazy` leaves. Threads or workers share this.
 
 An `ExampleProcessor` is given a few fetched examples at a time. It does not raise when one of them
 fails, since it may be in a worker, which cannot tell what the example is called. It records a
@@ -8,7 +8,7 @@ fails, since it may be in a worker, which cannot tell what the example is called
 import dataclasses
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -18,11 +18,26 @@ from hostglobal.data.examples.combining import pop_failed_row
 from hostglobal.data.examples.containers import Columns, Deferred, Examples, example_at, one_by_one
 from hostglobal.data.examples.copying import copy_example
 from hostglobal.data.examples.stacking import keep_stacked
+from hostglobal.data.lazy.array import Lazy
+
+if TYPE_CHECKING:  # it needs JAX, which `hostglobal prepare` does without
+    from hostglobal.loader.lazy_leaves import LazyReader
 
 Transform = Callable[[Any, np.random.Generator], Any]
 Unprocessed = Columns | Deferred | Examples  # what a dataset has fetched, or some rows of that
 
 _SYSTEM_ERRORS = (ConnectionError, TimeoutError, FileNotFoundError, PermissionError)
+
+
+class Seats(NamedTuple):
+    """Where some examples will lie in their batch, which decides what is read of a `Lazy`."""
+
+    rows: np.ndarray  # of the global batch, or of its micro-batches
+    size: int  # the rows of that
+    length: int | None  # of the first `Pad`, under a `Budget`
+
+    def select(self, places: np.ndarray) -> "Seats":
+        return self._replace(rows=self.rows[places])
 
 
 class ReuseCheck(NamedTuple):
@@ -41,7 +56,8 @@ class Failure:
     """Why an example gave no row."""
 
     error: BaseException | None  # None if the transform returned None
-    stage: str  # "decoding" or "transforming"
+    stage: str  # such as "decoding" or "transforming"
+    is_on_every_host: bool = True  # that has its row; only then can it be skipped
     worker_traceback: str = ""  # as text, since pickling an error drops its own
 
 
@@ -77,16 +93,26 @@ class ExampleProcessor:
       transform: The user's, if there is one.
       key: With an example's position in the stream, it seeds the transform's `rng`.
       skips: Whether to go on after a bad example. Any other failure stops the work.
+      lazy_reader: Reads the `Lazy` leaves of the results. Without one, they stay as they are.
     """
 
     transform: Transform | None
     key: int
     skips: bool
+    lazy_reader: "LazyReader | None" = None
 
     def __call__(
-        self, examples: Unprocessed, positions: list[int], *, on_threads: bool = False
+        self,
+        examples: Unprocessed,
+        positions: list[int],
+        seats: Seats | None = None,
+        *,
+        on_threads: bool = False,
     ) -> Processed:
-        """Processes the examples at `positions`. With `on_threads`, it also makes reuse checks."""
+        """Processes the examples at `positions`. With `on_threads`, it also makes reuse checks.
+
+        Examples that have no `seats` are wanted only for their shapes.
+        """
         start = time.perf_counter()
         failures: dict[int, Failure] = {}
         if isinstance(examples, Deferred):
@@ -103,6 +129,12 @@ class ExampleProcessor:
         if self.transform is not None and examples:
             self._transform(processed, positions, on_threads)
             processed.transform_seconds = time.perf_counter() - decoded_at
+
+        # Reading a `Lazy` counts as decoding, since the same threads or workers speed it up.
+        if Lazy.has_been_made and self.lazy_reader is not None:
+            transformed_at = time.perf_counter()
+            self.lazy_reader.read(processed, seats)
+            processed.decode_seconds += time.perf_counter() - transformed_at
         return processed
 
     def may_skip(self, error: BaseException) -> bool:

@@ -1,7 +1,7 @@
 """The one way from located examples to a batch.
 
 1. *Fetch* each part's examples from its dataset.
-2. *Process* them: decode and transform (processing.py).
+2. *Process* them: decode and transform (processing.py), and read what is lazy (lazy_leaves.py).
 3. *Assemble* the batch: deal with the examples that failed, and stack the others (collate.py).
 
 Calling a `BatchReader` does all three on one thread. workers/parallel.py calls the same methods,
@@ -17,16 +17,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hostglobal.arrays.plan.keys import Keys
+from hostglobal.arrays.plan.leaves import PartlyRead
 from hostglobal.arrays.plan.rules import Rule
 from hostglobal.base.errors import printable, summarise
 from hostglobal.base.grouping import rows_by_value
 from hostglobal.data.examples.containers import Columns, Deferred
 from hostglobal.data.examples.stacking import Piece
 from hostglobal.data.sources.adapters import filtered
-from hostglobal.loader.collate import collate
+from hostglobal.loader.collate import Collated, collate
 from hostglobal.loader.order.positions import Located
 from hostglobal.loader.parts import Part, name_example
-from hostglobal.loader.processing import ExampleProcessor, Failure, Processed
+from hostglobal.loader.processing import ExampleProcessor, Failure, Processed, Seats
 from hostglobal.loader.steering.exclusions import blanked
 
 # The fetches of a step that were started early (read_ahead.py), by the part's number.
@@ -59,6 +60,7 @@ class Read(NamedTuple):
     untyped_leaves: set[str]  # its lifted leaves that are made of Python numbers alone
     lost: dict[int, str]  # by row, what became of it
     seconds: StageSeconds
+    partly_read: tuple[PartlyRead, ...]
 
 
 class BatchReader:
@@ -92,15 +94,16 @@ class BatchReader:
         where: Located,
         requests: Requests | None = None,
         blanks: Blanks | None = None,
+        seats: Seats | None = None,
         *,
         is_strict: bool = False,
     ) -> Read:
-        """Reads one step on this thread. The options are those of `fetch` and `assemble`."""
+        """Reads one step on this thread. The options are those of its three stages."""
         start = time.perf_counter()
         fetched = self.fetch(where, requests, blanks)
         fetch_seconds = time.perf_counter() - start
         return self.assemble(
-            where, self.process(where, fetched), fetch_seconds, is_strict=is_strict
+            where, self.process(where, fetched, seats), fetch_seconds, is_strict=is_strict
         )
 
     def fetch(
@@ -139,13 +142,14 @@ class BatchReader:
         return blanked(examples, segments, layout)
 
     def process(
-        self, where: Located, fetched: Sequence[Fetched]
+        self, where: Located, fetched: Sequence[Fetched], seats: Seats | None = None
     ) -> list[tuple[np.ndarray, Processed]]:
         """Decodes and transforms on this thread. Each result comes after its rows."""
         results = []
         for _, rows, examples in fetched:
             positions = where.positions[rows].tolist()
-            results.append((rows, self.processor(examples, positions)))
+            own_seats = None if seats is None else seats.select(rows)
+            results.append((rows, self.processor(examples, positions, own_seats)))
         return results
 
     def assemble(
@@ -184,16 +188,15 @@ class BatchReader:
             pieces = _closed_up(pieces, kept_rows)
             where = where.select(kept_rows)
 
-        batch = None
-        untyped_leaves: set[str] = set()
+        collated = Collated(batch=None, untyped_leaves=set(), partly_read=())
         if pieces:
             name = functools.partial(self.name, where)
             x64 = self._x64 or is_strict
-            batch, untyped_leaves = collate(pieces, self._rule, name, x64=x64, ragged=self._ragged)
+            collated = collate(pieces, self._rule, name, x64=x64, ragged=self._ragged)
 
         stack_seconds = time.perf_counter() - start
         seconds = StageSeconds(fetch_seconds, decode_seconds, transform_seconds, stack_seconds)
-        return Read(batch, untyped_leaves, lost, seconds)
+        return Read(collated.batch, collated.untyped_leaves, lost, seconds, collated.partly_read)
 
     def _skip_or_raise(self, where: Located, row: int, failure: Failure) -> str:
         """Gives what to log of a row that may be skipped, and raises the error of any other."""
@@ -202,7 +205,7 @@ class BatchReader:
             raise filtered(f"the transform returned None at index {name}")
 
         work = f"{failure.stage} the example at index {name}"
-        if not self.processor.may_skip(failure.error):
+        if not (failure.is_on_every_host and self.processor.may_skip(failure.error)):
             failure.error.add_note(printable(f"(while {work})"))
             raise failure.error
         summary = summarise(failure.error, most=300).replace("\n", " ")

@@ -6,6 +6,7 @@ files or crash as it would in a step, and the host's own copy of it stays as it 
 This module imports without JAX, since `hostglobal prepare` checks a transform too.
 """
 
+import contextlib
 import functools
 import random
 import sys
@@ -15,11 +16,14 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
+from hostglobal.base import trees
 from hostglobal.base.errors import ConfigError
 from hostglobal.base.permutations import derive_key, example_rng
-from hostglobal.data.examples.containers import Columns, Deferred, Examples, example_at
+from hostglobal.data.examples.containers import Columns, Deferred, Examples, example_at, has_lazy
 from hostglobal.data.examples.copying import copy_example
 from hostglobal.data.examples.digests import digest_of_examples
+from hostglobal.data.lazy.array import Lazy, outline_of
+from hostglobal.data.lazy.readable import UnsendableLazyError
 from hostglobal.data.trial import Trial
 from hostglobal.loader.order.positions import Located
 from hostglobal.loader.parts import Part, name_example
@@ -47,9 +51,10 @@ class Runner:
         self._workers = workers
 
     def __call__(self, function: Callable[[ExampleProcessor], Result]) -> Result:
-        if self._workers is None:
-            return function(self._processor)
-        return self._workers.call(function)
+        if self._workers is not None:
+            with contextlib.suppress(UnsendableLazyError):  # then steps are processed here too
+                return self._workers.call(function)
+        return function(self._processor)
 
 
 def check_transform(spec: StreamSpec, transform: Transform) -> None:
@@ -99,7 +104,8 @@ def _first_unrepeatable(
     for row, (fetched, position) in enumerate(zip(examples, positions)):
         try:
             example = copy_example(example_at(fetched, 0))
-            example_digest = digest_of_examples([example])
+            # Only reading a `Lazy` would show whether another read of the example is the same.
+            example_digest = None if has_lazy(example) else digest_of_examples([example])
             trial = Trial(functools.partial(_digest_of_result, processor, position), example)
 
             # The clock starts only now, since a first call may load a model.
@@ -117,8 +123,11 @@ def _first_unrepeatable(
     return None
 
 
-def _repeats(trial: Trial, fetched: Columns | Deferred, example_digest: str) -> bool:
+def _repeats(trial: Trial, fetched: Columns | Deferred, example_digest: str | None) -> bool:
     """Whether one more call of the transform gives the same result."""
+    if example_digest is None:
+        return trial.repeats()
+
     # A new read is best, since a copy would share such things as an open file. But the source may
     # be random itself, which is not the transform's fault.
     example = copy_example(example_at(fetched, 0))
@@ -130,7 +139,14 @@ def _repeats(trial: Trial, fetched: Columns | Deferred, example_digest: str) -> 
 def _digest_of_result(processor: ExampleProcessor, position: int, example: Any) -> str:
     assert processor.transform is not None
     rng = example_rng(processor.key, position)
-    return digest_of_examples([processor.transform(example, rng)])
+    result = processor.transform(example, rng)
+    if has_lazy(result):
+        result = trees.tree_map(_outline_if_lazy, result)
+    return digest_of_examples([result])
+
+
+def _outline_if_lazy(leaf: Any) -> Any:
+    return repr(outline_of(leaf)) if isinstance(leaf, Lazy) else leaf
 
 
 def _global_generators() -> list[Any]:

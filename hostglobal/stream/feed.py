@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from jax.tree_util import PyTreeDef
 
+from hostglobal.arrays.plan.leaves import PartlyRead
 from hostglobal.stream.padding import Ragged
 
 
@@ -38,6 +39,7 @@ class HostBatch:
     owned: bool = False  # whether nobody will write to these arrays again
     real_rows: int | None = None  # of the global batch, from a feed that `knows_rows`
     untyped_leaves: Collection[str] = ()  # the paths of those made of Python numbers alone
+    partly_read: tuple[PartlyRead, ...] = ()
     size: int | None = None  # of a full global batch here, if that is not the stream's batch_size
     ragged: Ragged | None = None  # if the stream has a `Pad`
     # For each row of the global batch that is lost here: how many hosts read it, and its fate.

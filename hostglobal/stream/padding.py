@@ -36,6 +36,14 @@ class Ragged(NamedTuple):
     blank: frozenset[str]  # of those whose rows are all `[]`, and so say nothing of their form
 
 
+class PaddedTo(NamedTuple):
+    """The lengths that one leaf may have."""
+
+    lengths: tuple[int, ...]
+    is_left: bool
+    is_first: bool  # whether its `Pad` is the one whose length a `Budget` fixes
+
+
 class Padder:
     """The `Pad`s of one stream.
 
@@ -145,6 +153,14 @@ class Padder:
             f"on host {self._lifter.host}, {rows.path} has length {rows.longest} at "
             f"{rows.name_longest()}"
         )
+
+    def choices(self) -> dict[Keys, PaddedTo]:
+        """What each padded leaf may be padded to, by its keys."""
+        choices = {}
+        for keys, padding in self._paddings.items():
+            lengths = tuple(self._pads[padding.pad_index]._lengths)
+            choices[keys] = PaddedTo(lengths, padding.is_left, is_first=padding.pad_index == 0)
+        return choices
 
     def fills(self, treedef: PyTreeDef) -> dict[int, Any]:
         """What each padded leaf is padded with, by its index among the leaves."""

@@ -23,7 +23,7 @@ from hostglobal.base.errors import DtypeError, PartitionError, summarise
 from hostglobal.base.trees import OnHost
 from hostglobal.stream import padding_rows
 from hostglobal.stream.agreement.contents import Contents
-from hostglobal.stream.agreement.reports import Detail, StepReport, leaf_type
+from hostglobal.stream.agreement.reports import Detail, LeafType, StepReport, leaf_type
 from hostglobal.stream.agreement.signature import Signature, signature_of
 from hostglobal.stream.feed import Feed, HostBatch
 from hostglobal.stream.options import Options
@@ -208,13 +208,13 @@ class StepMaker:
                 if is_short or lost:
                     fills = {} if padder is None else padder.fills(treedef)
                     leaves = padding_rows.pad_rows(leaves, treedef, rows, lost=lost, fills=fills)
-                plan = self._lifter.plan(leaves, treedef)
+                plan = self._lifter.plan(leaves, treedef, batch.partly_read)
                 compared_plan = plan
                 if padder is not None:
                     # Each host pads to its own lengths, so shapes are compared at the longest.
                     longest = padder.longest(batch.length)
                     structs = padder.resized(leaves, treedef, longest, only_shapes=True)
-                    compared_plan = self._lifter.plan(structs, treedef)
+                    compared_plan = self._lifter.plan(structs, treedef, batch.partly_read)
         except (PartitionError, DtypeError) as error:
             step.report = StepReport("unfit", error=summarise(error))
             step.error = error
@@ -331,7 +331,7 @@ class StepMaker:
         if agreed_lengths == step.report.lengths:
             return
 
-        plan = self._lifter.plan(leaves, treedef)
+        plan = self._lifter.plan(leaves, treedef, step.batch.partly_read)
         lifted = step.padded.lifted
         for index in padded_indices:
             was_widened = leaves[index] is not step.padded.on_host[index]
@@ -351,9 +351,16 @@ class StepMaker:
         batch = step.batch
         if batch is None or step.report.kind == "dry":
             return None
+
+        # Peers may have read other parts of a leaf, or all of it, so its rows are described whole.
+        leaf_types = {path: leaf_type(leaf) for path, leaf in self._leaves_by_path(batch)}
+        for path, first_dim, sizes in batch.partly_read:
+            dtype, shape = leaf_types[path]
+            leaf_types[path] = LeafType(dtype, (*shape[:first_dim], *sizes))
+
         return Detail(
             tree=str(batch.treedef),
-            leaves={path: leaf_type(leaf) for path, leaf in self._leaves_by_path(batch)},
+            leaves=leaf_types,
             layout=None if step.compared is None else step.compared.layout,
             untyped_leaves=sorted(batch.untyped_leaves),
             blank=None if batch.ragged is None else sorted(batch.ragged.blank),

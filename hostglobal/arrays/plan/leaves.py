@@ -13,9 +13,9 @@ blocks in a global array whose shape is already known.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 from jax.sharding import PartitionSpec
@@ -44,6 +44,18 @@ Position = tuple[int, ...]  # where a block lies in an array, counted in blocks 
 Holds = Literal["examples", "blocks", "jax", "ask"]
 
 
+class PartlyRead(NamedTuple):
+    """A leaf of which a host has read only the blocks that it holds, as it does a `Lazy`.
+
+    From `first_dim` on, its array has only the host's share of each dimension. Whatever else lies
+    in it, outside those blocks, means nothing.
+    """
+
+    path: str
+    first_dim: int  # 1; or 2 if dimension 1 is padded, since its shards move with its length
+    sizes: Shape  # of those dimensions in the global array
+
+
 @dataclass(frozen=True, eq=False)
 class LeafPlan:
     """How one host's array is cut into blocks, and what global array those are part of.
@@ -53,12 +65,14 @@ class LeafPlan:
       spec: The spec of the global array.
       split: The same, as the axes on each of its dimensions.
       supplied: The start of `split`, for the dimensions of which a host supplies only its share.
-        That is the first one for whole rows, and all of them for blocks.
+        That is the first one for whole rows, and all of them for blocks. A dimension in between
+        that is supplied whole has no axes here.
       local_shape: The shape of the host's array.
       global_shape: The shape of the global array.
       block_shape: The shape of what each device stores.
       blocks: The distinct blocks that this host's devices store, as regions of the host's array.
       device_blocks: For each of those devices, in mesh order, an index into `blocks`.
+      is_partly_read: Whether the host's array has true values only in those blocks.
     """
 
     path: str
@@ -70,6 +84,7 @@ class LeafPlan:
     block_shape: Shape
     blocks: tuple[Region, ...]
     device_blocks: tuple[int, ...]
+    is_partly_read: bool = False
 
 
 @dataclass
@@ -91,6 +106,7 @@ def plan_leaves(
     holds: Holds,
     *,
     same_rows: bool = True,
+    partly_read: Collection[PartlyRead] = (),
 ) -> list[LeafPlan]:
     """Plans how one host lifts a batch.
 
@@ -101,6 +117,7 @@ def plan_leaves(
       holds: What it supplies of each.
       same_rows: Whether to insist that a host holds the same rows of every leaf. It need not, if
         each leaf's rows were read for that leaf.
+      partly_read: Those of the leaves that have less than whole rows, whatever `holds` is.
     """
     grid.check_has_host(host)
     fitted = [_fit(path, partition, shape, grid, holds) for path, partition, shape in leaves]
@@ -115,7 +132,8 @@ def plan_leaves(
         # A scalar has an empty split, and no rows to compare.
         check_same_rows({leaf.path: grid.shares(leaf.split[0]) for leaf in fitted if leaf.split})
 
-    return [_plan_leaf(leaf, grid, host) for leaf in fitted]
+    first_dims = {leaf.path: leaf.first_dim for leaf in partly_read}
+    return [_plan_leaf(leaf, grid, host, first_dims.get(leaf.path)) for leaf in fitted]
 
 
 def _fit(
@@ -163,9 +181,16 @@ def check_product(path: str, split: Split, grid: HostGrid) -> None:
         )
 
 
-def _plan_leaf(leaf: _FittedLeaf, grid: HostGrid, host: int) -> LeafPlan:
-    supplied = leaf.split[:1] if leaf.has_whole_rows else leaf.split
-    layout = _block_layout(leaf.split, len(supplied), grid, host)
+def _plan_leaf(leaf: _FittedLeaf, grid: HostGrid, host: int, first_dim: int | None) -> LeafPlan:
+    """Plans one leaf. Only one that is `PartlyRead` has a `first_dim`."""
+    if first_dim is not None:
+        whole_dims = [()] * (first_dim - 1)
+        supplied = (leaf.split[0], *whole_dims, *leaf.split[first_dim:])
+    elif leaf.has_whole_rows:
+        supplied = leaf.split[:1]
+    else:
+        supplied = leaf.split
+    layout = _block_layout(leaf.split, supplied, grid, host)
 
     block_sizes = []
     global_sizes = []
@@ -194,6 +219,7 @@ def _plan_leaf(leaf: _FittedLeaf, grid: HostGrid, host: int) -> LeafPlan:
         block_shape=block_shape,
         blocks=tuple(_region_at(position, block_shape) for position in layout.positions),
         device_blocks=layout.device_blocks,
+        is_partly_read=first_dim is not None,
     )
 
 
@@ -207,18 +233,18 @@ class _BlockLayout:
 
 
 @functools.lru_cache(maxsize=256)
-def _block_layout(split: Split, supplied_dims: int, grid: HostGrid, host: int) -> _BlockLayout:
+def _block_layout(split: Split, supplied: Split, grid: HostGrid, host: int) -> _BlockLayout:
     """Finds the block of each of a host's devices in the array that the host supplies.
 
-    In its first `supplied_dims` dimensions that array has only the host's share, with any gaps
-    closed up. In the others it has every shard.
+    Where `supplied` has axes, that array has only the host's share, with any gaps closed up. In the
+    other dimensions it has every shard.
     """
     devices = grid.devices_of(host)
     shard_counts = []
     device_positions = np.zeros((len(devices), len(split)), np.int64)
     for dim, axes in enumerate(split):
         shares = grid.shares(axes)
-        shards_in_array = shares.held(host) if dim < supplied_dims else np.arange(shares.count)
+        shards_in_array = _shards_in_array(shares, host, supplied, dim)
         shard_counts.append(len(shards_in_array))
         # If the array has shards 2, 3 and 6, a device that stores shard 6 is at position 2.
         device_positions[:, dim] = np.searchsorted(shards_in_array, shares.shard_of_device[devices])
@@ -233,26 +259,39 @@ def _block_layout(split: Split, supplied_dims: int, grid: HostGrid, host: int) -
     )
 
 
+def _shards_in_array(shares: Shares, host: int, supplied: Split, dim: int) -> np.ndarray:
+    """The shards of one dimension that a host's array has, in order."""
+    has_only_share = dim < len(supplied) and bool(supplied[dim])
+    return shares.held(host) if has_only_share else np.arange(shares.count)
+
+
 def common_regions(leaf: LeafPlan, grid: HostGrid, host: int) -> dict[int, list[Region]]:
     """Finds the parts of a host's array that other hosts supply too, so that they can be compared.
 
     There is an entry for each set of hosts that supply the same blocks. Every host of the set lists
     it under the same number, which is that of its first block, and with its regions in one order.
     """
-    # Only the supplied dimensions count. In the others, every host supplies everything.
-    shares_by_dim = [grid.shares(axes) for axes in leaf.supplied]
+    # Usually only the supplied dimensions count. In the others, every host supplies everything.
+    split = leaf.split if leaf.is_partly_read else leaf.supplied
+    shards_by_dim = [
+        _shards_in_array(grid.shares(axes), host, leaf.supplied, dim)
+        for dim, axes in enumerate(split)
+    ]
 
     regions_by_number = {}
-    for blocks in block_shares(leaf.supplied, grid).held_in_common(host):
+    for blocks in block_shares(split, grid).held_in_common(host):
         regions = []
         for block in blocks:
-            shards = _position_of_block(block, leaf.supplied, grid)
+            shards = _position_of_block(block, split, grid)
             position_in_host_array = tuple(
-                int(np.searchsorted(shares.held(host), shard))
-                for shares, shard in zip(shares_by_dim, shards)
+                int(np.searchsorted(in_array, shard))
+                for in_array, shard in zip(shards_by_dim, shards)
             )
             regions.append(_region_at(position_in_host_array, leaf.block_shape))
-        regions_by_number[blocks[0]] = regions
+
+        # In a mix, another host may have read the leaf whole, and then numbers other regions.
+        number = -1 - blocks[0] if leaf.is_partly_read else blocks[0]
+        regions_by_number[number] = regions
     return regions_by_number
 
 

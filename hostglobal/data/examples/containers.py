@@ -15,6 +15,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hostglobal.base import trees
+from hostglobal.data.lazy.array import Lazy
+
+_PLAIN_VALUES = (str, bytes, int, float, np.ndarray, np.generic)
 
 
 class Examples(list[Any]):
@@ -77,6 +80,23 @@ def map_leaves(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     if type(tree) is np.ndarray:
         return function(tree, *others)
     return trees.tree_map(function, tree, *others)
+
+
+def has_lazy(tree: Any) -> bool:
+    """Whether an example has a `Lazy` among its leaves, or the tree of some `Columns` has."""
+    if not Lazy.has_been_made:
+        return False
+    leaves, _ = trees.flatten(tree)
+    for leaf in leaves:
+        has_objects = type(leaf) is Unstacked or (type(leaf) is np.ndarray and leaf.dtype == object)
+        if type(leaf) is Lazy or (has_objects and _has_lazy_row(leaf)):
+            return True
+    return False
+
+
+def _has_lazy_row(column: Any) -> bool:
+    values = column.flat if isinstance(column, np.ndarray) else column
+    return any(has_lazy(value) for value in values if not isinstance(value, _PLAIN_VALUES))
 
 
 def key_order(tree: Any) -> list[Any]:

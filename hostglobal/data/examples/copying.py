@@ -21,9 +21,17 @@ from hostglobal.base import _jax, trees
 from hostglobal.base.extras import is_a
 from hostglobal.data.examples.containers import Examples
 from hostglobal.data.examples.digests import digest_of_examples
+from hostglobal.data.lazy.array import Lazy
 
 _IMMUTABLE = frozenset({bool, int, float, complex, str, bytes, type(None)})
-_NEVER_COPIED: tuple[Any, ...] = (*_IMMUTABLE, np.generic, enum.Enum, os.PathLike, types.ModuleType)
+_NEVER_COPIED: tuple[Any, ...] = (
+    *_IMMUTABLE,
+    np.generic,
+    enum.Enum,
+    os.PathLike,
+    types.ModuleType,
+    Lazy,
+)
 
 # An object may point back at its dataset, which must not be copied for every example. So objects
 # are followed only so deep, and their large attributes are shared.

@@ -18,6 +18,7 @@ import numpy as np
 from hostglobal.base import trees
 from hostglobal.base.digest import digest_of, digest_of_arrays, stable_repr
 from hostglobal.base.dtypes import convert
+from hostglobal.data.lazy.array import Lazy, sample_of
 
 _GOLDEN = 0x9E3779B97F4A7C15  # the golden ratio's fraction, times 2**64
 
@@ -121,6 +122,8 @@ def _as_json(value: Any, depth: int) -> Any:
         return ["bytes", hashlib.sha256(value).hexdigest()]
     if isinstance(value, os.PathLike):
         return os.fsdecode(value)
+    if isinstance(value, Lazy):
+        return ["lazy", value.shape, _array_as_json(sample_of(value), depth)]
 
     # Dicts and sets are sorted, since their order may differ between processes.
     if isinstance(value, Mapping):

@@ -35,6 +35,7 @@ from hostglobal.data.examples.json_types import (
     has_inexact_integer,
     stackable_values,
 )
+from hostglobal.data.lazy.array import Lazy, stacked
 
 Piece = tuple[np.ndarray, Examples | Columns]  # some rows of the batch, and their examples
 PieceRows = Sequence[np.ndarray] | None
@@ -144,6 +145,8 @@ def merged_column(nodes: Sequence[Any], rows: PieceRows) -> np.ndarray | None:
     """The pieces' columns as one, or None unless they are arrays of one dtype and shape of row."""
     if rows is None or not all(hasattr(node, "__array__") for node in nodes):
         return None
+    if Lazy in map(type, nodes):
+        return None
     columns = [node if isinstance(node, np.ndarray) else convert(node) for node in nodes]
     first = columns[0]
     if len(columns) == 1:
@@ -203,9 +206,9 @@ def _scatter(target: np.ndarray, columns: Sequence[np.ndarray], rows: Sequence[n
 
 def stack_arrays(arrays: Sequence[np.ndarray], dtype: np.dtype) -> np.ndarray:
     """As `np.stack`, but into aligned memory, which lifting need not copy."""
-    stacked = _empty((len(arrays), *arrays[0].shape), dtype)
-    stacked[...] = arrays
-    return stacked
+    stack = _empty((len(arrays), *arrays[0].shape), dtype)
+    stack[...] = arrays
+    return stack
 
 
 def _empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -219,8 +222,14 @@ def stack_objects(values: Sequence[Any]) -> np.ndarray:
     return np.fromiter(values, object, len(values))
 
 
-def stack_column(values: Sequence[Any]) -> np.ndarray:
-    """Any values as one array: of numbers if they are alike, and otherwise of objects."""
+def stack_column(values: Sequence[Any]) -> Any:
+    """Any values as one array: of numbers if they are alike, and otherwise of objects.
+
+    If any is a `Lazy`, none is read, and those that are alike give a `Lazy`.
+    """
+    if Lazy.has_been_made and Lazy in map(type, values):
+        lazy = stacked(values)
+        return stack_objects(values) if lazy is None else lazy
     values = stackable_values(values)
     try:
         numbers = _stack_numbers(values)
@@ -285,10 +294,10 @@ def keep_stacked(first: Any, others: Iterator[Any], most: int) -> Examples | Col
             columns[key] = Unstacked()  # the dtype of scalars is chosen for the whole batch
 
     count, unlike = _fill(columns, results, is_bare_array)
-    stacked = Columns(columns[0] if is_bare_array else columns, most).part(0, count)
+    filled = Columns(columns[0] if is_bare_array else columns, most).part(0, count)
     if not unlike:
-        return stacked
-    return Examples(one_by_one(stacked) + copy_each(itertools.chain(unlike, results)))
+        return filled
+    return Examples(one_by_one(filled) + copy_each(itertools.chain(unlike, results)))
 
 
 def _can_stack(leaf: Any) -> bool:

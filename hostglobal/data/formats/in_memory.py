@@ -23,6 +23,7 @@ from hostglobal.data.examples.digests import digest_of_examples, sampled_indices
 from hostglobal.data.examples.stacking import stack_column
 from hostglobal.data.identity import Identity
 from hostglobal.data.keys import Key
+from hostglobal.data.lazy.array import Lazy, sample_of
 from hostglobal.data.root import Extent, Root, RootShard
 
 _DIGESTED_VALUES = 256  # of each row that the metadata digest has
@@ -39,6 +40,25 @@ class Array:
     def take(self, indices: np.ndarray) -> np.ndarray:
         """Copies the rows at some indices."""
         return gather(self._array, indices)
+
+    def read_all(self) -> np.ndarray:
+        """Copies every row."""
+        return self.take(np.arange(self.shape[0]))
+
+
+class _LazyArray(Array):
+    """A `Lazy` with a row for each example. The rows that it gives are not read yet."""
+
+    def __init__(self, lazy: Lazy) -> None:
+        self.lazy = lazy
+        self.shape = lazy.shape
+        self.dtype = lazy.dtype
+
+    def take(self, indices: np.ndarray) -> Any:
+        return self.lazy[indices] if len(indices) else self.lazy[:0]
+
+    def read_all(self) -> np.ndarray:
+        return np.asarray(self.lazy)
 
 
 class _ArrayShard(RootShard):
@@ -106,7 +126,7 @@ class ArrayDataset(Root):
             try:
                 array = value_in(tree, name)
                 if isinstance(array, Array) and len(array.shape) == 1:
-                    columns[name] = _as_column(array.take(np.arange(len(self))))
+                    columns[name] = _as_column(array.read_all())
             except (KeyError, SourceError):
                 continue  # it is then read example by example, which reports what is wrong
         return columns
@@ -149,6 +169,8 @@ def _as_array(leaf: Any) -> Array:
         raise SourceError("an array has masked values, which JAX cannot mask. Pass its .filled().")
     if isinstance(leaf, Array):
         return leaf
+    if isinstance(leaf, Lazy):
+        return _LazyArray(leaf)
     return Array(convert(leaf))
 
 
@@ -184,5 +206,8 @@ def _outline_of(column: Array) -> list[Any]:
         return []
     length = column.shape[0]
     rows = column.take(np.array([0, length // 2, length - 1]))
-    openings = [rows[i : i + 1].flat[:_DIGESTED_VALUES] for i in range(len(rows))]
+    if isinstance(rows, Lazy):
+        openings = [sample_of(row) for row in rows]
+    else:
+        openings = [rows[i : i + 1].flat[:_DIGESTED_VALUES] for i in range(len(rows))]
     return [column.dtype.name, column.shape, digest_of_arrays(openings)]

@@ -35,6 +35,7 @@ from hostglobal.data.formats.arrow.hugging_face import json_paths_of, with_decla
 from hostglobal.data.formats.arrow.tables import DataFrameDataset, TableDataset
 from hostglobal.data.formats.in_memory import ArrayDataset
 from hostglobal.data.identity import Identity
+from hostglobal.data.lazy.array import Lazy
 from hostglobal.data.root import Extent, Root
 from hostglobal.data.sources import series, wrappers
 from hostglobal.data.sources.source import Source, dataset_of
@@ -135,9 +136,9 @@ def _as_columns(given: Any, label: str) -> Dataset | None:
         return series.SeriesDataset(given, label)
     if isinstance(given, Mapping):
         return ArrayDataset(series.as_columns(given, label))
-    if isinstance(given, np.ndarray):
+    if isinstance(given, np.ndarray | Lazy):
         return ArrayDataset(given)
-    if type(given) is tuple and all(isinstance(item, np.ndarray) for item in given):
+    if type(given) is tuple and all(isinstance(item, np.ndarray | Lazy) for item in given):
         return ArrayDataset(given)
     if isinstance(given, tuple) and _look_like_columns(given):
         raise SourceError(

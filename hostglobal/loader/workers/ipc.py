@@ -26,7 +26,10 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from hostglobal.base import buffers
+from hostglobal.base.errors import summarise
 from hostglobal.base.extras import is_a
+from hostglobal.data.lazy.readable import UnsendableLazyError, Wrapped
+from hostglobal.loader.processing import Seats
 from hostglobal.loader.workers.memmaps import MappedViews
 from hostglobal.stream.ambient import Ambient
 
@@ -61,6 +64,7 @@ class Process(NamedTuple):
     part: int | None  # whose `make` makes them, or None if they are made already
     pickled: list[bytearray]  # the examples, or the items for that `make`
     positions: list[int]
+    seats: Seats | None
     jax_settings: Ambient
 
 
@@ -103,9 +107,24 @@ def _pickle(value: Any) -> _Pickle:
     arrays: list[pickle.PickleBuffer] = []
     pickler = _pickler_class()(stream, _PROTOCOL, buffer_callback=arrays.append)
     pickler.views = MappedViews()
-    pickler.dump(value)
+    try:
+        pickler.dump(value)
+    except Exception:
+        if pickler.last_wrapped is not None:
+            _check_can_be_sent(pickler.last_wrapped)
+        raise
     parts = [memoryview(stream.getvalue()), *(array.raw() for array in arrays)]
     return _Pickle(parts, pickler.has_generator, pickler.views)
+
+
+def _check_can_be_sent(wrapped: Wrapped) -> None:
+    try:
+        _pickle(wrapped.given)
+    except Exception as error:
+        raise UnsendableLazyError(
+            f"{wrapped.name} cannot be pickled ({summarise(error, most=200)}), so the host does "
+            "the workers' work on it. To use them, open its file in the source's __getitem__."
+        ) from error
 
 
 @functools.cache
@@ -117,12 +136,15 @@ def _pickler_class() -> Any:
         """Pickles views of mapped files by reference, and notices random generators."""
 
         has_generator = False
+        last_wrapped: Wrapped | None = None  # the one to suspect, if pickling fails
         views: MappedViews
 
         def reducer_override(self, value: Any) -> Any:
             by_reference = self.views.reduce(value)
             if by_reference is not None:
                 return by_reference
+            if type(value) is Wrapped:
+                self.last_wrapped = value
             if isinstance(value, _GENERATORS) or is_a(value, "torch", "Generator"):
                 self.has_generator = True
             return super().reducer_override(value)

@@ -11,6 +11,7 @@ The jobs of the next steps are under way meanwhile, so one slow example idles no
 import functools
 import logging
 import math
+import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, wait
@@ -18,11 +19,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hostglobal.data.examples.containers import Columns, Deferred
+from hostglobal.data.examples.containers import Columns, Deferred, has_lazy
 from hostglobal.data.examples.copying import is_unchanged
+from hostglobal.data.lazy.readable import UnsendableLazyError
 from hostglobal.io.storage.background import Pool
 from hostglobal.loader.host_rows import PlannedStep
-from hostglobal.loader.order.positions import Located
 from hostglobal.loader.processing import Processed, ReuseCheck, Unprocessed
 from hostglobal.loader.read import BatchReader, Fetched, Read
 from hostglobal.loader.workers.handle import SLOTS
@@ -55,6 +56,7 @@ class _Job:
         self.where = step.where
         self.requests = step.requests
         self.blanks = step.blanks
+        self.seats = step.seats()
         self.is_wanted = True
         self.fetch_seconds = 0.0
         self._settings = ambient.capture()
@@ -85,6 +87,8 @@ class ParallelReader:
         self._threads: _Threads | None = None
         self._jobs: list[_Job] = []  # replaced and never changed, since `stop` takes no lock
         self._kept_checks: dict[int, list[ReuseCheck]] = {}  # by part: see `_submit_tasks`
+        self._parts_kept_here: set[int] = set()  # that workers cannot be sent
+        self._processing_here = threading.Lock()
 
     def read(self, step: PlannedStep, coming: Iterable[PlannedStep]) -> Read | None:
         """Reads one step, and starts on the `coming` ones.
@@ -187,8 +191,10 @@ class ParallelReader:
     def _submit_tasks(self, job: _Job, fetched: Fetched, size: int, threads: _Threads) -> _Tasks:
         """Submits the rows that come from one part, in tasks of at most `size` examples."""
         part, rows, examples = fetched
-        if isinstance(examples, Columns) and self._reader.processor.transform is None:
+        is_ready = isinstance(examples, Columns) and not has_lazy(examples.tree)
+        if is_ready and self._reader.processor.transform is None:
             nothing_to_do: Future[Processed] = Future()
+            assert isinstance(examples, Columns)
             nothing_to_do.set_result(Processed(examples))
             return [(rows, nothing_to_do)]
 
@@ -205,8 +211,8 @@ class ParallelReader:
             else:
                 task_examples = Deferred(examples.make, examples.items[start:stop])
             task_rows = rows[start:stop]
-            where = job.where.select(task_rows)
-            tasks.append((task_rows, self._submit_task(job, part, task_examples, where, threads)))
+            task = self._submit_task(job, part, task_examples, task_rows, threads)
+            tasks.append((task_rows, task))
 
         # If a part of a mix has one row in a step, that step cannot show whether the part reuses a
         # buffer. So the first such row is processed before any later one, and its checks are kept.
@@ -218,25 +224,43 @@ class ParallelReader:
         return tasks
 
     def _submit_task(
-        self, job: _Job, part: int, examples: Unprocessed, where: Located, threads: _Threads
+        self, job: _Job, part: int, examples: Unprocessed, rows: np.ndarray, threads: _Threads
     ) -> Future[Processed]:
+        where = job.where.select(rows)
         positions = where.positions.tolist()
+        seats = None if job.seats is None else job.seats.select(rows)
         if self._workers is None:
             process = functools.partial(self._reader.processor, on_threads=True)
-            return job.submit(threads.process, process, examples, positions)
+            return job.submit(threads.process, process, examples, positions, seats)
 
         turn = threads.turns.take()
         task = Task(
             part=part,
             examples=examples,
             positions=positions,
+            seats=seats,
             turn=turn,
             first_name=functools.partial(self._reader.name, where, 0),
             is_wanted=lambda: job.is_wanted,
         )
-        future = job.submit(threads.process, self._workers.process, task)
+        future = job.submit(threads.process, self._process_in_worker, self._workers, task)
         future.add_done_callback(lambda _: turn.end())  # in case it never gets to use its turn
         return future
+
+    def _process_in_worker(self, workers: Workers, task: Task) -> Processed:
+        """Runs a task in a worker; or on this thread, if it has a `Lazy` that cannot be sent."""
+        if task.part not in self._parts_kept_here:
+            try:
+                return workers.process(task)
+            except UnsendableLazyError as error:
+                if not self._parts_kept_here:
+                    logger.warning("%s", error)
+                self._parts_kept_here.add(task.part)
+
+        task.turn.end()
+        # The user's code has a process to itself in a worker, and need not be safe on threads.
+        with self._processing_here:
+            return self._reader.processor(task.examples, task.positions, task.seats)
 
     # Stopping.
 

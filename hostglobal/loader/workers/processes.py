@@ -14,8 +14,9 @@ from typing import Any, NamedTuple, TypeVar
 from hostglobal.base.errors import ConfigError, summarise
 from hostglobal.data.examples.combining import Make, is_same_make
 from hostglobal.data.examples.containers import Deferred
+from hostglobal.data.lazy.readable import UnsendableLazyError
 from hostglobal.io.cache import blocks
-from hostglobal.loader.processing import ExampleProcessor, Processed, Unprocessed
+from hostglobal.loader.processing import ExampleProcessor, Processed, Seats, Unprocessed
 from hostglobal.loader.workers import handle, ipc
 from hostglobal.loader.workers.handle import WorkerHandle
 from hostglobal.loader.workers.turns import Turn
@@ -35,6 +36,7 @@ class Task(NamedTuple):
     part: int  # of the mix
     examples: Unprocessed
     positions: list[int]
+    seats: Seats | None
     turn: Turn  # to be given a worker
     first_name: Callable[[], str]  # what errors call its first example
     is_wanted: Callable[[], bool]
@@ -188,7 +190,8 @@ def _request_for(task: Task) -> ipc.Process:
         part = None
         pickled = ipc.pickled(task.examples)
     # As bytearrays, so that the arrays in them can be written to in the worker.
-    return ipc.Process(part, list(map(bytearray, pickled)), task.positions, _jax_settings())
+    parts = list(map(bytearray, pickled))
+    return ipc.Process(part, parts, task.positions, task.seats, _jax_settings())
 
 
 def _jax_settings() -> ambient.Ambient:
@@ -201,6 +204,8 @@ def _store(value: Any, what: str, *, warns: bool) -> ipc.Stored:
     """Pickles `value`, which errors call `what`. With `warns`, a generator in it is warned of."""
     try:
         stored = ipc.Stored(value)
+    except UnsendableLazyError:
+        raise
     except Exception as error:
         reason = summarise(error, most=300)
         raise ConfigError(

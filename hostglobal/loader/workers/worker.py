@@ -89,7 +89,7 @@ def _process(request: ipc.Process, installed: Installed) -> Processed:
     if request.part is not None:
         examples = Deferred(make=installed[request.part], items=examples)
     with ambient.applied(request.jax_settings):
-        processed: Processed = installed[ipc.PROCESSOR](examples, request.positions)
+        processed: Processed = installed[ipc.PROCESSOR](examples, request.positions, request.seats)
 
     # The host counts these for all its workers.
     processed.wasted_loads = blocks.memory.wasted_loads
