@@ -6,7 +6,7 @@ The limits here are shared with the schema of YAML files, which must load withou
 
 import math
 import numbers
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from fractions import Fraction
 from typing import Annotated, Any
 
@@ -23,6 +23,7 @@ Tokenizer = Annotated[Any, "a tokenizer, its path, or its name on the hub"]
 Template = Annotated[Any, "a chat template, or its path"]
 Token = Annotated[Any, "a token's text or id, or None"]
 AnyColumns = Annotated[Sequence[str], "any number of names, even 0"]
+WindowSize = Annotated[int | Mapping[str, Sequence[int]], "a number, or offsets by column"]
 
 
 def whole_number(name: str, value: object, *, least: int, most: int | None = None) -> int:

@@ -51,6 +51,7 @@ _BY_ANNOTATION |= {
     arguments.Template: _BY_ANNOTATION[str | None],
     arguments.Token: values.Token,
     arguments.AnyColumns: values.Texts,
+    arguments.WindowSize: values.WindowSize,
 }
 
 # An entry of a docstring's section: a name, and text that may go on in lines indented further.

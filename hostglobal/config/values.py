@@ -9,7 +9,7 @@ import contextlib
 import dataclasses
 import re
 from decimal import Decimal, InvalidOperation
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any, Literal, NoReturn
 
 import pydantic
 import yaml
@@ -130,6 +130,38 @@ Lengths = Annotated[
 ]
 _AxisSize = Annotated[Whole, AfterValidator(_check_axis_size)]
 AxisSizes = Annotated[dict[Text, _AxisSize], AfterValidator(_check_one_takes_the_rest)]
+
+
+# The size of windows.
+
+
+def _as_range(written: dict[str, int]) -> range:
+    """Takes `{start: -2, stop: 50}` for a range of offsets, as Python counts one."""
+    if "stop" not in written or written.get("step") == 0:
+        raise ValueError("a range has a `stop`, and may have a `start` and a `step` that is not 0.")
+    return range(written.get("start", 0), written["stop"], written.get("step", 1))
+
+
+def _check_offsets(value: Any) -> Any:
+    is_range = isinstance(value, dict) and value.keys() <= {"start", "stop", "step"}
+    if not is_range and not isinstance(value, list):
+        raise ValueError(
+            f"found {value!r:.80}, but offsets are a list, such as [-1, 0], or a range, such as "
+            "{start: 0, stop: 50}."
+        )
+    return value
+
+
+_Range = Annotated[dict[Literal["start", "stop", "step"], Whole], AfterValidator(_as_range)]
+_Offsets = Annotated[
+    Annotated[list[Whole], Tag("<list>")] | Annotated[_Range, Tag("<mapping>")],
+    Discriminator(lambda value: "<mapping>" if isinstance(value, dict) else "<list>"),
+    BeforeValidator(_check_offsets),
+]
+WindowSize = Annotated[
+    Annotated[Positive, Tag("<constant>")] | Annotated[dict[Text, _Offsets], Tag("<mapping>")],
+    Discriminator(lambda value: "<mapping>" if isinstance(value, dict) else "<constant>"),
+]
 
 
 # Schedules, which map positions to values. Their keys are text while pydantic checks the values,

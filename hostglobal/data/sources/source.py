@@ -176,10 +176,10 @@ class Source:
 
     @functools.cached_property
     def summary(self) -> dict[str, Any]:
-        """The counts that `tokenized`, `chats`, `preferences` and `Pack` give of their results."""
+        """The counts that `tokenized`, `chats`, `preferences`, `Pack` and `windows` give."""
         summary = self._dataset.summary
         if summary is None:
-            raise AttributeError("only a source that tokenizing or packing gave has a summary.")
+            raise AttributeError("only the result of tokenizing, packing or windows has a summary.")
         return summary
 
     # Every step becomes a method at the end of this module. Naming one here shows it to editors.

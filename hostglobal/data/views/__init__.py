@@ -16,7 +16,7 @@ The operations, each with the modules that help it:
     unique.py     the first example of each value
     map.py        versioned.py, function_keys.py and installed.py, which give a user's function its
                   key, for a filter too
-    windows.py    runs.py, seams.py and file_order.py
+    windows.py    runs.py and the others that it lists
     concat.py     several datasets, end to end
     zip.py        side by side; alignment.py checks that their rows line up
 

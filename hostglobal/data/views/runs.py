@@ -42,7 +42,7 @@ class Runs:
 
     def __init__(self, dataset: Dataset, by: str | None) -> None:
         self._dataset = dataset
-        self._by = by
+        self.by = by
         self._filled = dataset.filled_shards
         self._seam_makers = seams.seam_makers(dataset, by)
         # Without `by`, nothing tells sorted records from whole episodes that were shuffled.
@@ -105,14 +105,14 @@ class Runs:
             raise ConfigError(
                 f"{self._describe(*place)}, and comes back there after another value. Windows are "
                 "of consecutive records, so those that span the other values would be lost. "
-                f"Sort the records by {self._by!r}, {_HOW_TO_SORT}; {_OR_ALLOW}"
+                f"Sort the records by {self.by!r}, {_HOW_TO_SORT}; {_OR_ALLOW}"
             )
 
     def refuse_unclear_seams(self, across_files: bool) -> None:
         """Raises if a group or a select has made a seam that may or may not end a run."""
         if not self._seam_makers:
             return
-        what = ["seams", self._by, across_files, self._seam_makers]
+        what = ["seams", self.by, across_files, self._seam_makers]
         find = functools.partial(self._find_unclear_seam, across_files)
         summary = checks.of_whole(self._dataset, what, find)
         if summary["index"] is None:
@@ -123,7 +123,7 @@ class Runs:
         if summary["seam"] == Seam.GROUPING.name:
             cause = "the records between them are in other groups or sides"
             fix = f"first sort the source by that column, {_HOW_TO_SORT}, and give windows its by="
-        elif self._by is None:
+        elif self.by is None:
             cause = "a select has reordered them"
             fix = "give by= a column that has one value in each run, or write them in this order"
         else:
@@ -155,7 +155,7 @@ class Runs:
     @functools.cached_property
     def _facts(self) -> list[Summary]:
         """What `_find_facts` gives for each shard that has examples."""
-        return checks.of_shards(self._filled, ["runs", self._by, *self.sort_key], self._find_facts)
+        return checks.of_shards(self._filled, ["runs", self.by, *self.sort_key], self._find_facts)
 
     def _find_facts(self, shard: Shard[Dataset]) -> Summary:
         """All that the checks need of one shard's runs.
@@ -197,7 +197,7 @@ class Runs:
 
             # A second select may have undone the first.
             indices = indices[~lineage.are_neighbours(self._dataset, indices)]
-            seam_kinds = seams.seams_after(self._dataset, indices, self._by)
+            seam_kinds = seams.seams_after(self._dataset, indices, self.by)
             is_unclear = np.isin(seam_kinds, unclear)
             if is_unclear.any():
                 first = is_unclear.argmax()
@@ -228,7 +228,7 @@ class Runs:
 
     def _return_in_any_file(self) -> list[int] | None:
         """The shard and the number at which a value first comes back, if one does."""
-        summary = checks.of_whole(self._dataset, ["returns", self._by], self._find_return)
+        summary = checks.of_whole(self._dataset, ["returns", self.by], self._find_return)
         place: list[int] | None = summary["place"]
         return place
 
@@ -258,7 +258,7 @@ class Runs:
             last_examples = np.array([later.start - 1 for _, later in alike])
             return {"has_no_gap": lineage.are_neighbours(self._dataset, last_examples).tolist()}
 
-        summary = checks.of_whole(self._dataset, ["joints", self._by], find)
+        summary = checks.of_whole(self._dataset, ["joints", self.by], find)
         return list(itertools.compress(alike, summary["has_no_gap"]))
 
     def _links(self, shard: Shard[Dataset]) -> tuple[np.ndarray, np.ndarray]:
@@ -285,7 +285,7 @@ class Runs:
 
         # A sort decides which record is next. Files may still number their runs anew.
         if self._follows_sorts:
-            seam_kinds = seams.seams_after(self._dataset, np.arange(start, stop - 1), self._by)
+            seam_kinds = seams.seams_after(self._dataset, np.arange(start, stop - 1), self.by)
             is_sorted = seam_kinds == Seam.SORT
             is_linked[is_sorted] = np.array(stays_in_file, bool)[is_sorted]
             is_file_end[is_sorted] = ~is_linked[is_sorted]
@@ -297,15 +297,15 @@ class Runs:
 
     def _values(self, shard: Shard[Dataset]) -> np.ndarray:
         """Each example's value of `by`, as text. Without a column they are all alike."""
-        if self._by is None:
+        if self.by is None:
             return np.full(shard.examples, "", object)
-        pieces = texts_of(shard, self._by)
+        pieces = texts_of(shard, self.by)
         return np.array([text for texts in pieces for text in texts], object)
 
     def _describe(self, shard_number: int, number: int) -> str:
         shard = self._dataset.shard(shard_number)
         value = self._values(shard)[number]
-        return f"{self._by!r} is {value!r:.60} in {shard.record_name(number)}"
+        return f"{self.by!r} is {value!r:.60} in {shard.record_name(number)}"
 
 
 def refuse_if_dealt_out(dataset: Dataset, by: str | None) -> None:
