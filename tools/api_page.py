@@ -15,7 +15,7 @@ from pathlib import Path
 import griffe
 
 import hostglobal as hg
-from hostglobal.arrays.plan.rows import HostShard
+from hostglobal.arrays.plan.host_shard import HostShard
 from hostglobal.data.sources.source import Source
 from hostglobal.loader.explaining.explanation import Explanation
 

@@ -12,8 +12,8 @@ from jax.tree_util import PyTreeDef
 
 from hostglobal.arrays.lifter import lifter_for
 from hostglobal.arrays.mesh import grid_of, resolve_mesh, stated_mesh
+from hostglobal.arrays.plan.host_shard import HostShard
 from hostglobal.arrays.plan.partitions import bare_spec, is_lifted, parse_partition, to_spec
-from hostglobal.arrays.plan.rows import HostShard
 from hostglobal.arrays.plan.rules import leaf_partitions, parse_rule
 from hostglobal.base.errors import DtypeError
 
@@ -146,7 +146,7 @@ def host_shard(*, partition: Any, mesh: Mesh | None = None) -> HostShard:
       mesh: By default, that of `jax.set_mesh`.
 
     Returns:
-      An object with `index`, `count`, `batch_size(n)` and `rows(n)`.
+      An object with `index`, `count`, `batch_size(n)`, `rows(n)` and `slices(shape)`.
 
     Raises:
       PartitionError: The partition does not fit the mesh, or this host is not in the mesh.

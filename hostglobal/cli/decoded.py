@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hostglobal.base.errors import array_type
+from hostglobal.data.lazy.array import Lazy
 
 EXCLUDED_ROW = "This example is excluded, so its row is padding."
 
@@ -67,6 +68,12 @@ def place_of(record: Mapping[str, Any]) -> str:
 
 def described(value: Any) -> str:
     """Gives a value as text. Of an array, or of bytes that are not text, it has only the start."""
+    if isinstance(value, Lazy) and value.size > _MOST_VALUES:
+        # Only the start of its first line is read.
+        start = np.asarray(value[(0,) * (value.ndim - 1)][:_MOST_VALUES])
+        return f"{array_type(value.dtype, value.shape)} {start.tolist()} ..."
+    if isinstance(value, Lazy):
+        value = np.asarray(value)
     if isinstance(value, np.ndarray) and value.ndim:
         more = " ..." if value.size > _MOST_VALUES else ""
         return f"{array_type(value.dtype, value.shape)} {value.flat[:_MOST_VALUES].tolist()}{more}"

@@ -13,8 +13,8 @@ from jax.sharding import Mesh, PartitionSpec
 from hostglobal.arrays.lift import host_shard
 from hostglobal.arrays.mesh import build_mesh, resolve_mesh
 from hostglobal.arrays.plan.grid import HostGrid
+from hostglobal.arrays.plan.host_shard import HostShard
 from hostglobal.arrays.plan.layout import lay_out, pretended_slices
-from hostglobal.arrays.plan.rows import HostShard
 from hostglobal.base.arguments import ITERATOR_ALLOW_NAMES, allowed
 from hostglobal.base.errors import ConfigError
 from hostglobal.config.overlap import check_overlap, implied_name

@@ -24,7 +24,8 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from hostglobal.arrays.lifter import Lifter
-from hostglobal.arrays.plan.rows import HostShard, first_replica, row_shares
+from hostglobal.arrays.plan.host_shard import HostShard, first_replica
+from hostglobal.arrays.plan.rows import row_shares
 from hostglobal.base import buffers
 from hostglobal.base.digest import digest_of
 from hostglobal.base.errors import PartitionError, StateError

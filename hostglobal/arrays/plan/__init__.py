@@ -9,6 +9,8 @@ tested on one machine, and every host reaches the same answer without asking the
     grid.py         from mesh axes to the shards that each host holds
     rows.py         from shards to the rows of the global batch that a host supplies
     leaves.py       from all of those and a leaf's shape, to a block for each device
+    cutting.py      from those blocks to the parts of a lazy example that a host must read
+    host_shard.py   tells a user which rows or blocks a host supplies
 
 `layout.py` shapes a mesh from the sizes of its axes. `skeleton.py` and `keys.py` describe and reach
 into the tree of a batch.

@@ -1,8 +1,8 @@
 """Which rows of the global batch a host supplies.
 
 The rows are dimension 0, so a host supplies those of the row shards that it holds. If 64 rows are
-split into 8 shards and a host holds shards 2 and 3, it supplies rows 16 to 31. `HostShard` tells a
-user that. The checks here make sure that there is one answer for all the leaves of a batch.
+split into 8 shards and a host holds shards 2 and 3, it supplies rows 16 to 31. The checks here
+make sure that there is one answer for all the leaves of a batch.
 
 A leaf with the partition `"host"` has no sharding to say which rows it has. The last part of this
 module settles that, and keeps the answer for `own_rows`.
@@ -92,84 +92,6 @@ def check_batch_size(
             f"a global batch of {batch_size} rows does not divide into the mesh's {shard_count} "
             f"row shards. Use a batch_size of {nearest_multiples(batch_size, shard_count)}."
         )
-
-
-class HostShard:
-    """The part of the data that one host reads. Made by `host_shard`."""
-
-    def __init__(self, rule: Rule, grid: HostGrid, host: int) -> None:
-        grid.check_has_host(host)
-        self._host = host
-        self._shares_by_path = row_shares(rule, grid)
-        check_same_rows(self._shares_by_path)
-        if self._shares_by_path:
-            self._shares = leading_shares(self._shares_by_path, grid)
-        else:
-            self._shares = full_shares(grid)
-
-    @property
-    def index(self) -> int:
-        """Which of `count` parts to read. Replicas share one; parts are numbered in row order."""
-        return self._distinct_shares().index(self._own_share())
-
-    @property
-    def count(self) -> int:
-        """Into how many parts to split the data."""
-        return len(self._distinct_shares())
-
-    def batch_size(self, global_batch_size: int) -> int:
-        """How many rows of each batch this host supplies.
-
-        Args:
-          global_batch_size: The rows of the global batch.
-
-        Raises:
-          PartitionError: They do not divide among the devices.
-        """
-        return len(self.rows(global_batch_size))
-
-    def rows(self, global_batch_size: int) -> np.ndarray:
-        """Which rows of each global batch this host supplies, in ascending order.
-
-        Args:
-          global_batch_size: The rows of the global batch.
-
-        Raises:
-          PartitionError: They do not divide among the devices.
-        """
-        check_batch_size(global_batch_size, self._shares_by_path)
-        return self._shares.indices(self._host, global_batch_size)
-
-    def _own_share(self) -> tuple[int, ...]:
-        return tuple(self._shares.held(self._host).tolist())
-
-    def _distinct_shares(self) -> list[tuple[int, ...]]:
-        """Lists the distinct shares, one for each part of the data.
-
-        An index and a count can only describe parts that are equal and have no row in common.
-        """
-        distinct_shares = list(self._shares.hosts_by_share)
-        if self._shares.overlaps:
-            problem = "overlap in part"
-        elif len({len(share) for share in distinct_shares}) > 1:
-            problem = "are unequal"
-        else:
-            return distinct_shares
-        raise PartitionError(
-            f"hosts' shares of the rows {problem} (host {self._host} holds row shards "
-            f"{ranges(self._own_share())} of {self._shares.count}), so no index and "
-            "count describe them. Read by .rows(global_batch_size), or use hg.Loader."
-        )
-
-    def __repr__(self) -> str:
-        held = ranges(self._own_share())
-        return f"HostShard(host {self._host}, row shards {held} of {self._shares.count})"
-
-
-def first_replica(shard: HostShard) -> int:
-    """Gives the lowest of the hosts that read the same part of the data as `shard` does."""
-    replicas_of_each_part = list(shard._shares.hosts_by_share.values())
-    return replicas_of_each_part[shard.index][0]
 
 
 @functools.lru_cache(maxsize=32)

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hostglobal.base.errors import SourceError, suggest
+from hostglobal.data.lazy.array import Lazy
 
 _ABSENT: Any = object()  # the value of a column that an example lacks, whereas a null is None
 _EXAMPLES_AT_ONCE = 4096  # whose values are held as Python objects
@@ -194,6 +195,10 @@ def column_in_pieces(examples: Iterable[Any], name: str) -> Iterator[Column]:
 def column_of(values: Sequence[Any]) -> Column:
     """Makes a column of values, in which None is a null. It has numbers if all are of one type."""
     types = set(map(type, values))
+    if Lazy in types:
+        values = [np.asarray(value)[()] if type(value) is Lazy else value for value in values]
+        types = set(map(type, values))
+
     dimensions = None
     if np.ndarray in types:
         # An array of one number counts as that number, since TFRecord's features are all arrays.

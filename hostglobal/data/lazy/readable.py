@@ -61,7 +61,8 @@ class Wrapped(Readable):
         self.name = f"the {type(array).__name__} in a Lazy"
         try:
             self.shape = tuple(int(size) for size in array.shape)
-            self.dtype = np.dtype(array.dtype)
+            # TensorStore has dtypes of its own.
+            self.dtype = np.dtype(getattr(array.dtype, "numpy_dtype", array.dtype))
             is_sliceable = hasattr(array, "__getitem__")
         except (AttributeError, TypeError):
             is_sliceable = False

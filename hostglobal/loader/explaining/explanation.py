@@ -24,8 +24,9 @@ from hostglobal.base import arguments, trees
 from hostglobal.base.dtypes import as_array, device_dtype, x64_enabled
 from hostglobal.base.errors import PartitionError
 from hostglobal.base.trees import OnHost
+from hostglobal.data.lazy.array import Lazy
 from hostglobal.io.storage.files import PathLike
-from hostglobal.loader.explaining import picture, text
+from hostglobal.loader.explaining import fetching, picture, text
 
 REPORT_VERSION = 1  # of the facts' keys, which users' scripts read
 
@@ -42,6 +43,7 @@ def explain(
 
     Args:
       example: One example, with no batch dimension: a pytree of arrays or `ShapeDtypeStruct`s.
+        For a `Lazy`, it also says how many bytes a host fetches.
       batch_size: The rows of a global batch.
       mesh: By default, that of `jax.set_mesh`.
       partition: As for `host_to_global_array`.
@@ -93,6 +95,10 @@ class Explanation:
             _leaf_facts(leaf, path, leaf_partition, batch_size=batch_size, grid=grid, holds=holds)
             for leaf, (path, leaf_partition) in zip(leaves, partitions)
         ]
+        notes = [] if holds == "blocks" else _notes(shares)
+        for leaf in leaf_facts:
+            if "lazy" in leaf:
+                notes += fetching.notes(leaf["name"], leaf["lazy"])
 
         readers = _readers(list(shares.values()) or [full_shares(grid)], batch_size)
         rows_read = 0
@@ -111,7 +117,7 @@ class Explanation:
             "leaves": leaf_facts,
             "readers": readers,
             "rows_read": rows_read,
-            "notes": [] if holds == "blocks" else _notes(shares),
+            "notes": notes,
         }
 
     def as_dict(self) -> dict[str, Any]:
@@ -147,7 +153,7 @@ def _leaf_facts(
     """How an example's leaf is split once it is batched, and its shape on hosts and devices."""
     if isinstance(leaf, OnHost):
         return {"name": path, "spec": None}
-    if not isinstance(leaf, jax.ShapeDtypeStruct):
+    if not isinstance(leaf, jax.ShapeDtypeStruct | Lazy):
         leaf = as_array(leaf, path)
     dtype = device_dtype(leaf.dtype, x64_enabled(), path)
     shape = (batch_size, *leaf.shape)
@@ -158,6 +164,8 @@ def _leaf_facts(
     if holds == "blocks":
         check_product(path, split, grid)
         host_split = split
+    elif isinstance(leaf, Lazy):
+        host_split = split
     else:
         host_split = split[:1]  # a host supplies whole examples, so only the rows are divided
     hosts_by_shape = _hosts_by_shape(shape, block_shape, host_split, grid)
@@ -165,7 +173,7 @@ def _leaf_facts(
     def sized(shape: Sequence[int]) -> dict[str, Any]:
         return {"shape": list(shape), "bytes": math.prod(shape) * dtype.itemsize}
 
-    return {
+    facts: dict[str, Any] = {
         "name": path,
         "spec": [list(axes) for axes in split],
         "dtype": dtype.name,
@@ -173,6 +181,9 @@ def _leaf_facts(
         "host": [sized(supplied) | {"hosts": hosts} for supplied, hosts in hosts_by_shape.items()],
         "device": sized(block_shape),
     }
+    if isinstance(leaf, Lazy):
+        facts["lazy"] = fetching.facts(leaf, path, split, batch_size, grid)
+    return facts
 
 
 def _hosts_by_shape(

@@ -30,6 +30,10 @@ def render(facts: Mapping[str, Any]) -> str:
         table(["hosts", "read rows", ""], reader_rows, _MOST_READERS),
         _repeats(facts),
     ]
+    lazy_rows = [_lazy_row(leaf) for leaf in facts["leaves"] if "lazy" in leaf]
+    if lazy_rows:
+        lazy_header = ["lazy leaf", "chunks", "a host holds", "and fetches up to"]
+        paragraphs.append(table(lazy_header, lazy_rows, _MOST_LEAVES))
     paragraphs += [textwrap.fill(printable(note), _WIDTH) for note in facts["notes"]]
     return "\n\n".join(paragraphs)
 
@@ -54,6 +58,16 @@ def _leaf_row(leaf: Mapping[str, Any]) -> list[str]:
         f"{array_type(leaf['dtype'], whole['shape'])} {size_of(whole['bytes'])}",
         on_host,
         f"{on_device['shape']} {size_of(on_device['bytes'])}",
+    ]
+
+
+def _lazy_row(leaf: Mapping[str, Any]) -> list[str]:
+    lazy = leaf["lazy"]
+    return [
+        _short_name(leaf["name"]),
+        "none" if lazy["chunks"] is None else str(lazy["chunks"]),
+        size_of(lazy["held_bytes"]),
+        f"{size_of(lazy['fetched_bytes'])} a step",
     ]
 
 
@@ -96,6 +110,11 @@ def _repeats(facts: Mapping[str, Any]) -> str:
         if leaf["spec"] is not None:
             supplied_bytes = sum(piece["bytes"] * len(piece["hosts"]) for piece in leaf["host"])
             repeated_bytes += supplied_bytes - leaf["global"]["bytes"]
+    if any("lazy" in leaf for leaf in facts["leaves"]):
+        return (
+            f"Hosts read {rows_read:,} rows for each batch of {rows:,}, but of a lazy leaf only "
+            f"their own blocks: {size_of(repeated_bytes)} a step are repeats."
+        )
     return (
         f"Hosts read {rows_read:,} rows for each batch of {rows:,}, or {rows_read / rows:.3g} "
         f"times the data: {size_of(repeated_bytes)} a step are repeats."

@@ -11,8 +11,10 @@ from hypothesis import strategies as st
 
 import hostglobal as hg
 from hostglobal.arrays.plan.grid import HostGrid
+from hostglobal.arrays.plan.host_shard import HostShard
 from hostglobal.arrays.plan.leaves import common_regions, plan_leaves
-from hostglobal.arrays.plan.rows import HostShard, check_same_rows
+from hostglobal.arrays.plan.rows import check_same_rows
+from hostglobal.arrays.plan.rules import parse_rule
 from tests.helpers import make_mesh
 
 SHAPES = [(8,), (2, 4), (4, 2), (2, 2, 2), (3, 2), (2, 1, 3), (5,), (1,)]
@@ -108,6 +110,41 @@ def test_host_shards_are_the_rows_that_jax_assigns(layout):
         else:
             with pytest.raises(hg.PartitionError, match=r"\.rows"):
                 _ = shard.index
+
+
+@settings(max_examples=100)
+@given(layouts())
+def test_a_hosts_slices_pick_the_blocks_that_jax_assigns_it(layout):
+    mesh, grid, spec, _ = layout
+    whole = whole_array(mesh)
+    by_host = jax_indices(mesh, grid, spec, whole.shape)
+    packed = {
+        host: whole[np.ix_(*(held(indices, dim, whole.shape[dim]) for dim in range(3)))]
+        for host, indices in by_host.items()
+    }
+    packs = all(
+        set(packed[host].flat) == {value for index in indices for value in whole[index].flat}
+        for host, indices in by_host.items()
+    )
+    for host in grid.hosts:
+        shard = HostShard(spec, grid, host)
+        if packs:
+            np.testing.assert_array_equal(whole[shard.slices(whole.shape)], packed[host])
+        else:
+            with pytest.raises(hg.PartitionError, match="Cartesian"):
+                shard.slices(whole.shape)
+
+
+def test_slices_follow_a_tree_of_partitions():
+    grid = HostGrid(["data", "lat"], [[0, 1], [2, 3]])
+    partition = {"field": jax.P("data", None, "lat"), "step": jax.P("data"), "id": "host"}
+    shapes = {"field": (4, 3, 10), "step": jax.ShapeDtypeStruct((4,), np.int32)}
+    shard = HostShard(parse_rule(partition), grid, 1)
+    assert shard.slices(shapes) == {"field": np.s_[0:2, 0:3, 5:10], "step": np.s_[0:2,]}
+    with pytest.raises(hg.PartitionError, match="size 9 in dimension 2"):
+        shard.slices(shapes | {"field": (4, 3, 9)})
+    with pytest.raises(hg.PartitionError, match="Give it one partition|single"):
+        shard.slices((4, 3, 10))
 
 
 @settings(max_examples=200)
