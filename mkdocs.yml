@@ -19,6 +19,7 @@ nav:
       - how-to/tokenize-and-pack.md
       - how-to/start-at-once.md
       - how-to/fine-tune-on-chats.md
+      - how-to/distill-a-teacher.md
       - how-to/mix-sources.md
       - how-to/batch-by-length.md
       - how-to/load-images.md

@@ -162,6 +162,9 @@ class Packing(Step):
         `"labels"`, if the documents have that. With False, every token is a target.
       keep: Columns of the documents, or of their text, to pass on. In a row, each is a list with a
         value for each segment. Use it in the transform, or give it the partition `"host"`.
+      align: Columns of the documents, or of their text, that have a number or an array for each
+        token. Value i belongs to token i. In a row, each lines up with `targets`, and is 0 where
+        there is padding. They are copied to the cache.
 
     Attributes:
       summary: The counts of `documents` and `rows`; the share of places that are filled, as `fill`;
@@ -171,8 +174,8 @@ class Packing(Step):
     Raises:
       ConfigError: An argument is invalid.
       SourceError: A document is too long or is no list of tokens; there is nothing to pack, or no
-        target; or `mask` is not given, and another column leaves out a target, or shows that a
-        document is padded or packed already.
+        target; an aligned column has not one value for each token; or `mask` is not given, and
+        another column leaves out a target, or shows that a document is padded or packed already.
 
     Example:
       >>> rows = hg.Pack([[1, 2, 9], [3, 4, 9]], seq_len=5)
@@ -186,6 +189,7 @@ class Packing(Step):
     column: str = "tokens"
     mask: str | Literal[False] | None = None
     keep: arguments.AnyColumns = ()
+    align: arguments.AnyColumns = ()
 
     name = "pack"
     is_method = False
@@ -201,6 +205,7 @@ class Packing(Step):
                 f"mask must be the name of a column, False or None, but is {self.mask!r}."
             )
         check_keep(self.keep, taken=ROW_COLUMNS)
+        check_keep(self.align, taken=[*ROW_COLUMNS, *kept_columns(self.keep)], argument="align")
 
     def _checked_options(self) -> planner.PackOptions:
         return planner.check_packing(
@@ -213,7 +218,8 @@ class Packing(Step):
         return {"too_long": "drop"} if method == "fit" else {}
 
     def apply(self, dataset: Dataset) -> Dataset:
-        documents = Documents(dataset, self.column, self.mask)
+        aligned = list(dict.fromkeys(kept_columns(self.align, "align")))
+        documents = Documents(dataset, self.column, self.mask, aligned)
         return PackedDataset(documents, self._checked_options(), kept_columns(self.keep))
 
 
@@ -250,15 +256,17 @@ def text_columns(column: Any) -> list[str]:
     return list(columns)
 
 
-def kept_columns(keep: Any) -> list[str]:
-    """The argument `keep`, as a list."""
+def kept_columns(keep: Any, argument: str = "keep") -> list[str]:
+    """The argument `keep`, or one like it, as a list."""
     if keep is None or len(keep) == 0:
         return []
-    return arguments.names("keep", keep) or []
+    return arguments.names(argument, keep) or []
 
 
-def check_keep(keep: Any, taken: Sequence[str]) -> None:
-    """Raises if the argument `keep` names a key that the result has `taken`."""
-    clashes = [name for name in kept_columns(keep) if name in taken]
+def check_keep(keep: Any, taken: Sequence[str], argument: str = "keep") -> None:
+    """Raises if the argument `keep`, or one like it, names a key that the result has `taken`."""
+    clashes = [name for name in kept_columns(keep, argument) if name in taken]
     if clashes:
-        raise ConfigError(f"keep names {clashes[0]!r}, which the result has already. Leave it out.")
+        raise ConfigError(
+            f"{argument} names {clashes[0]!r}, which the result has already. Leave it out."
+        )

@@ -29,6 +29,7 @@ Packing, for `hg.Pack`, takes documents from any dataset. Its steps are, in orde
     plans.py            the arithmetic of which document goes into which row, and
     plan_tables.py      keeps it in the cache
     rows.py             lays out the arrays of a batch of rows
+    aligned.py          copies, and then lays out, the columns that `align` names
 
 A *document* is the tokens of one text, perhaps with a *mask* that says which of them are *targets*
 of the loss. A *segment* is the part of a document that lies in one row.

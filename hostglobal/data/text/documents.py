@@ -7,7 +7,7 @@ whole and checked every time.
 
 import array
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -50,14 +50,22 @@ class Documents:
     Attributes:
       column: The key of the tokens.
       mask: The name of a column, False for no mask, or None for `loss_mask` if they have that.
+      aligned: The names of the columns that have a value for each token, which rows get too.
       columns: The two keys that are read.
       stored: The dataset's stored tokens, if they have all that is wanted.
     """
 
-    def __init__(self, dataset: Dataset, column: str, mask: str | Literal[False] | None) -> None:
+    def __init__(
+        self,
+        dataset: Dataset,
+        column: str,
+        mask: str | Literal[False] | None,
+        aligned: Sequence[str] = (),
+    ) -> None:
         self.dataset = dataset
         self.column = column
         self.mask = mask
+        self.aligned = aligned
         self.columns = [column, mask or masks.LOSS_MASK]
 
         stored = dataset.tokens if column == "tokens" else None
@@ -80,7 +88,7 @@ class Documents:
         checksum = 0
         examples = shard.stream(self.columns)
         for index, example in enumerate(examples, start=shard.start):
-            tokens, mask = self._tokens_and_mask(example, index)
+            tokens, mask = self.tokens_and_mask(example, index)
             if not lengths:
                 has_mask = mask is not None
             elif has_mask != (mask is not None):
@@ -112,7 +120,7 @@ class Documents:
         distinct_indices = np.unique(indices)
         examples = self.dataset.examples_at(distinct_indices)
         documents = {
-            index: self._tokens_and_mask(example, index)
+            index: self.tokens_and_mask(example, index)
             for index, example in zip(distinct_indices.tolist(), examples)
         }
 
@@ -140,7 +148,7 @@ class Documents:
         joined_mask = TokenBuffer(np.concatenate(all_masks), starts) if has_mask else None
         return TokenBuffer(joined_tokens, starts), joined_mask
 
-    def _tokens_and_mask(self, example: Any, index: int) -> tuple[np.ndarray, np.ndarray | None]:
+    def tokens_and_mask(self, example: Any, index: int) -> tuple[np.ndarray, np.ndarray | None]:
         """The checked tokens of the example at some index, and their loss mask or None."""
         document = as_mapping(example, self.column)
         mask_name = self.mask

@@ -42,7 +42,11 @@ def survey(documents: Documents, *, is_method_known: bool) -> Survey:
 
     columns = documents.dataset.schema.columns
     if columns is not None:
-        others = [name for name in columns if name != documents.column]
+        others = [
+            name
+            for name in columns
+            if name != documents.column and name not in _no_masks(documents)
+        ]
         if not others:
             return Survey(documents, has_mask=False, measured={})
         # That column may be all nulls, but only the default method depends on it.
@@ -76,14 +80,14 @@ class _Surveyor:
     def run(self) -> Survey:
         documents = self._documents
         dataset = documents.dataset
-        keys = [_key_of_evidence(shard, documents.column) for shard in dataset.shards]
+        keys = [_key_of_evidence(shard, documents) for shard in dataset.shards]
         summaries = build(Recipe(_KIND, keys, self._read_shard)).summaries
 
         # The errors of the choice advise stating a mask, which ends all checks. So they wait until
         # no document has turned out to be padded or packed.
         choice = mask_choice.choose(dataset, summaries, sees_all_files=sees_all_files())
         if choice.name == masks.LABELS:
-            documents = Documents(dataset, documents.column, mask=masks.LABELS)
+            documents = Documents(dataset, documents.column, masks.LABELS, documents.aligned)
 
         has_mask = choice.name is not None
         measured = {}
@@ -102,12 +106,15 @@ class _Surveyor:
         """Makes one shard's entry."""
         shard = self._documents.dataset.shard(shard_number)
         column = self._documents.column
+        no_masks = _no_masks(self._documents)
         evidence = mask_choice.ShardEvidence()
         lengths = array.array("q")
         with_mask = 0
         without_mask = 0
         for number, example in enumerate(shard.stream()):
             document = as_mapping(example, column)
+            if no_masks:
+                document = {name: document[name] for name in document if name not in no_masks}
             try:
                 tokens = masks.tokens_in(document, column)
                 boundaries.check_is_one_sequence(document, column, tokens)
@@ -133,7 +140,13 @@ class _Surveyor:
         return evidence.summary(), b""
 
 
-def _key_of_evidence(shard: Shard[Dataset], column: str) -> Any:
+def _no_masks(documents: Documents) -> list[str]:
+    """Columns that are not suspected of being masks, since rows pass them on to the loss."""
+    names = [name for name in documents.aligned if name != documents.column]
+    return [name for name in names if not masks.is_known_mask(name)]
+
+
+def _key_of_evidence(shard: Shard[Dataset], documents: Documents) -> Any:
     """The key of a shard's entry, or None if the shard has no key.
 
     It has the parts of a `Shard.derived_key`, as stored entries spell them.
@@ -141,5 +154,8 @@ def _key_of_evidence(shard: Shard[Dataset], column: str) -> Any:
     key = shard.key
     if key is None:
         return None
-    step = {"column": column, "columns": shard.dataset.schema.columns, "options": key.options}
+    columns = shard.dataset.schema.columns
+    step = {"column": documents.column, "columns": columns, "options": key.options}
+    if _no_masks(documents):
+        step["no masks"] = _no_masks(documents)
     return [step, key.values]

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from hostglobal.base.digest import digest_of
-from hostglobal.base.errors import NothingUsableError, printable
+from hostglobal.base.errors import NothingUsableError, array_type, printable
 from hostglobal.data.dataset import BlockLayout, Origin, RowLayout, Schema, Shard, Storage
 from hostglobal.data.examples.containers import Columns, Unstacked
 from hostglobal.data.examples.digests import sampled_indices
@@ -22,6 +22,7 @@ from hostglobal.data.identity import Identity
 from hostglobal.data.index_map import NO_INDICES, IndexMap, Link, first_at_least
 from hostglobal.data.keys import Key
 from hostglobal.data.text import plan_tables, plans
+from hostglobal.data.text.aligned import AlignedColumns
 from hostglobal.data.text.documents import Documents, Segments, only_one_has_a_mask
 from hostglobal.data.text.mask_survey import sees_all_files, survey
 from hostglobal.data.text.masks import LOSS_MASK, OR_NO_MASK
@@ -154,6 +155,10 @@ class PackedDataset(View):
         self._pair_count: int = sum(summary["pairs"] for summary in self._entries.summaries)
         self._summary = self._add_up_summaries()
 
+        self._aligned = None
+        if given.aligned:
+            self._aligned = AlignedColumns(self._documents, self._has_loss_mask)
+
         self.plan = _RowsToDocuments(self._entries, self._documents, self._options.method)
         super().__init__([source], self.plan)
         self.schema = Schema()
@@ -192,9 +197,18 @@ class PackedDataset(View):
             )
         return counts | {"fill": self._pair_count / (counts["rows"] * self._options.seq_len)}
 
+    @property
+    def _reads_only_copies(self) -> bool:
+        """Whether the cache has all that a row needs of documents whose tokens it did not have."""
+        return self._aligned is not None and self._aligned.has_tokens and not self._keep
+
     def _storage_of_rows(self, of_documents: Storage) -> Storage:
+        if self._reads_only_copies:
+            of_documents = Storage(of_documents.files)
+
         remote_bytes = 0
-        if of_documents.remote_bytes or self._entries.is_remote:
+        has_remote_copies = self._aligned is not None and self._aligned.is_remote
+        if of_documents.remote_bytes or self._entries.is_remote or has_remote_copies:
             remote_bytes = self._summary["rows"] * self._options.seq_len * _BYTES_A_PLACE
         return Storage(
             of_documents.files,
@@ -227,13 +241,14 @@ class PackedDataset(View):
     @property
     def row_layout(self) -> RowLayout:
         pad_id = self._options.pad_id
-        padding = dict.fromkeys(ROW_COLUMNS, 0) | {"inputs": pad_id, "targets": pad_id}
+        padding = dict.fromkeys([*ROW_COLUMNS, *self._documents.aligned], 0)
+        padding |= {"inputs": pad_id, "targets": pad_id}
         return RowLayout(padding, by_segment=tuple(self._keep))
 
     @functools.cached_property
     def blocks(self) -> BlockLayout | None:
         of_documents = self.sources[0].blocks
-        if of_documents is None:
+        if of_documents is None or self._reads_only_copies:
             return None
         rows = None
         if of_documents.rows is not None:
@@ -247,7 +262,10 @@ class PackedDataset(View):
         if document_key is None:
             return None
         values = [self._plan_keys[number], self._options.pad_id]
-        return Key(values, options=[document_key.options, self._keep])
+        options = [document_key.options, self._keep]
+        if self._aligned is not None:
+            options.append(self._documents.aligned)
+        return Key(values, options)
 
     def forget_stale_keys(self) -> None:
         """Its plan is stored, under the keys that the documents had then."""
@@ -266,7 +284,18 @@ class PackedDataset(View):
             # Stored tokens are not read for a plan, so they have no checks here.
             return of_documents.content_digest() or ""
 
-        metadata = [*self._options, self._has_loss_mask, outlines, of_documents.metadata_digest]
+        metadata: list[Any] = [*self._options, self._has_loss_mask, outlines]
+        metadata.append(of_documents.metadata_digest)
+        choices: dict[str, Any] = {
+            "seq_len": self._options.seq_len,
+            "method of packing": self.method,
+            "use of a mask": self._has_loss_mask,
+        }
+        if self._aligned is not None:
+            metadata += [self._documents.aligned, self._aligned.checks]
+            for name, form in self._aligned.forms.items():
+                choices[f"type of {name!r}"] = array_type(*form)
+
         return Identity(
             metadata_digest=digest_of(metadata),
             content_digest=content_digest,
@@ -274,11 +303,7 @@ class PackedDataset(View):
             tokenizer=of_documents.tokenizer,
             documents_digest=digest_of([of_documents.metadata_digest, checks, length_digests]),
             earlier_defaults=(*of_documents.earlier_defaults, *self._earlier_defaults),
-            choices=lambda: {
-                "seq_len": self._options.seq_len,
-                "method of packing": self.method,
-                "use of a mask": self._has_loss_mask,
-            },
+            choices=lambda: choices,
         )
 
     def keys_of_documents(self) -> Iterator[Any]:
@@ -304,9 +329,19 @@ class PackedDataset(View):
 
     def _read_rows(self, counts: np.ndarray, segments: Segments) -> dict[str, np.ndarray]:
         """The arrays of some rows, each of which has its count of the segments."""
-        tokens, mask = self._documents.read(segments, self._has_loss_mask)
+        aligned = self._aligned
+        copies = [] if aligned is None else aligned.read(segments)
+        if aligned is not None and aligned.has_tokens:
+            tokens, mask = aligned.tokens_in(copies, segments)
+        else:
+            tokens, mask = self._documents.read(segments, self._has_loss_mask)
+
+        seq_len = self._options.seq_len
         pairs = segments.token_counts - 1
-        return make_rows(counts, pairs, tokens, mask, self._options.seq_len, self._options.pad_id)
+        rows = make_rows(counts, pairs, tokens, mask, seq_len, self._options.pad_id)
+        if aligned is not None:
+            rows |= aligned.laid_out(copies, counts, seq_len)
+        return rows
 
     def origins(self, indices: np.ndarray) -> list[list[Origin]]:
         """For each segment of each row, its document's record and the `span` of its tokens."""
@@ -371,7 +406,8 @@ class PackedDataset(View):
         A document that is no range of stored tokens is read whole for each row that it is in.
         """
         storage = self.storage
-        is_read_by_record = self._documents.stored is None and not storage.is_read_by_block
+        has_ranges = self._documents.stored is not None or self._reads_only_copies
+        is_read_by_record = not has_ranges and not storage.is_read_by_block
         if not is_read_by_record or not storage.files or not self.summary["split"]:
             return
         _, segments = self.plan.segments(sampled_indices(len(self)))
