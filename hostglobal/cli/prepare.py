@@ -297,6 +297,8 @@ def _about_stage(stage: Stage) -> str:
         text += f", {summary['targets']:,} targets"
     if has_tokenized and summary["dropped"]:
         text += f", {summary['dropped']:,} records dropped"
+    if summary.get("unused"):
+        text += f", {summary['unused']:,} in no window"
     return text
 
 

@@ -176,6 +176,29 @@ def are_neighbours(dataset: Dataset, indices: np.ndarray) -> np.ndarray:
     return is_next
 
 
+def are_plainly_consecutive(dataset: Dataset, indices: np.ndarray) -> np.ndarray:
+    """For each of these examples, True if the next is sure to have the next record of each file.
+
+    That holds within a shard of a root that numbers its records in order. Only `origins` can tell
+    of any other pair.
+    """
+    is_next = np.ones(len(indices), bool)
+    for before, after in zip(_trace(dataset, indices), _trace(dataset, indices + 1)):
+        root = before.dataset
+        earlier = np.full(len(indices), -1)
+        earlier[before.places] = before.indices
+        later = np.full(len(indices), -1)
+        later[after.places] = after.indices
+
+        is_elsewhere = (earlier == -1) & (later == -1)
+        if type(root).origins is Root.origins:
+            _, later_numbers = root.locate(later)
+            is_next &= is_elsewhere | ((later == earlier + 1) & (later_numbers > 0))
+        else:
+            is_next &= is_elsewhere
+    return is_next
+
+
 def has_each_record_once(dataset: Dataset) -> bool:
     """Whether it has a whole stretch of each root in some order, with no gap and no repeat."""
     if _may_repeat_examples(dataset):

@@ -19,7 +19,7 @@ from hostglobal.data import checks
 from hostglobal.data.dataset import Dataset, Origin, Shard
 from hostglobal.data.views import file_order, lineage, seams
 from hostglobal.data.views.seams import Seam
-from hostglobal.data.views.split import texts_of
+from hostglobal.data.views.split import texts_in
 from hostglobal.io.cache.entries import Summary
 
 SCATTERED_RUNS = "scattered-runs"
@@ -270,14 +270,12 @@ class Runs:
         """
         start = shard.start
         stop = start + shard.examples
-        follows: list[bool] = []
-        stays_in_file: list[bool] = []
+        is_linked = np.zeros(stop - start - 1, bool)
+        stays_in_file = np.zeros_like(is_linked)
         for first in range(start, stop - 1, _AT_ONCE):
-            origins = self._dataset.origins(np.arange(first, min(first + _AT_ONCE + 1, stop)))
-            follows += map(_follows, origins, origins[1:])
-            if self._follows_sorts:
-                stays_in_file += map(_have_same_files, origins, origins[1:])
-        is_linked = np.array(follows, bool)
+            indices = np.arange(first, min(first + _AT_ONCE, stop - 1))
+            numbers = indices - start
+            is_linked[numbers], stays_in_file[numbers] = _how_next_lies(self._dataset, indices)
 
         is_file_end = np.zeros_like(is_linked)
         breaks = np.flatnonzero(~is_linked)
@@ -287,7 +285,7 @@ class Runs:
         if self._follows_sorts:
             seam_kinds = seams.seams_after(self._dataset, np.arange(start, stop - 1), self.by)
             is_sorted = seam_kinds == Seam.SORT
-            is_linked[is_sorted] = np.array(stays_in_file, bool)[is_sorted]
+            is_linked[is_sorted] = stays_in_file[is_sorted]
             is_file_end[is_sorted] = ~is_linked[is_sorted]
 
             # Neighbours in a file are none here, if a filter took what the sort put between them.
@@ -299,7 +297,16 @@ class Runs:
         """Each example's value of `by`, as text. Without a column they are all alike."""
         if self.by is None:
             return np.full(shard.examples, "", object)
-        pieces = texts_of(shard, self.by)
+        column = shard.read_columns([self.by])[self.by]
+
+        # Most ids are integers, and one text then serves for a whole run.
+        ids = column.values
+        if ids.dtype.kind in "iu" and not column.is_null.any():
+            lengths = _run_lengths(ids[1:] == ids[:-1])
+            of_runs = ids[np.cumsum(lengths) - 1].tolist()
+            return np.array(list(map(str, of_runs)), object).repeat(lengths)
+
+        pieces = texts_in(column, shard, self.by)
         return np.array([text for texts in pieces for text in texts], object)
 
     def _describe(self, shard_number: int, number: int) -> str:
@@ -324,6 +331,22 @@ def refuse_if_dealt_out(dataset: Dataset, by: str | None) -> None:
         )
 
 
+def _how_next_lies(dataset: Dataset, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each of these examples, whether the next has the next records; and the same files."""
+    follows = lineage.are_plainly_consecutive(dataset, indices)
+    stays_in_file = follows.copy()
+
+    # Origins are slow, so only the other pairs are asked for them.
+    rows = np.flatnonzero(~follows)
+    if len(rows):
+        asked = np.union1d(indices[rows], indices[rows] + 1)
+        origins = dataset.origins(asked)
+        places = asked.searchsorted(indices[rows]).tolist()
+        follows[rows] = [_follows(origins[at], origins[at + 1]) for at in places]
+        stays_in_file[rows] = [_have_same_files(origins[at], origins[at + 1]) for at in places]
+    return follows, stays_in_file
+
+
 def _follows(before: list[Origin], after: list[Origin]) -> bool:
     """Whether each record of one example is the next in its file after that of another."""
     return all(
@@ -344,7 +367,9 @@ def _run_lengths(goes_on: np.ndarray) -> np.ndarray:
 
 def _first_return(values: np.ndarray, seen: set[str], previous: str | None) -> int | None:
     """Where a value first comes back after another. It adds those that it passes to `seen`."""
-    for number, value in enumerate(values):
+    changes = np.flatnonzero(values[1:] != values[:-1]) + 1
+    for number in [0, *changes.tolist()]:
+        value = values[number]
         if value != previous and value in seen:
             return number
         seen.add(value)

@@ -23,7 +23,7 @@ from hostglobal.base.errors import ConfigError, NothingKeptError, SourceError, s
 from hostglobal.base.grouping import rows_by_value
 from hostglobal.base.permutations import derive_key, permute
 from hostglobal.data.dataset import Dataset, Shard
-from hostglobal.data.examples.columns import is_missing, no_column
+from hostglobal.data.examples.columns import Column, is_missing, no_column
 from hostglobal.data.selection import Side
 from hostglobal.data.step import Division
 from hostglobal.data.views import lineage
@@ -259,7 +259,11 @@ def _assign_groups(by: str, shard: Shard[Dataset]) -> Assignment:
 
 def texts_of(shard: Shard[Dataset], by: str) -> Iterator[list[str]]:
     """A shard's values of a column as text, some at a time. 7, 7.0 and "7" agree."""
-    column = shard.read_columns([by])[by]
+    return texts_in(shard.read_columns([by])[by], shard, by)
+
+
+def texts_in(column: Column, shard: Shard[Dataset], by: str) -> Iterator[list[str]]:
+    """As `texts_of`, for a column that has been read."""
     if column.alternatives is not None:
         raise no_column(by, column.alternatives)
 

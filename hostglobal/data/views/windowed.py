@@ -36,6 +36,7 @@ class _WindowedShard(ViewShard["Windowed"]):
         """It covers all the other shards that a window may reach into."""
         places = self.dataset.places
         reached = self._reached()
+        others: Sequence[Shard[Dataset]]
         if isinstance(places, Padded):
             # Padding depends on where runs start, and this view's keys have that too.
             others = [places.run_starts.shard(number) for number in reached]

@@ -49,8 +49,8 @@ def exact_sides(count, sizes, seed=0):
     return [sorted(sizes)[sum(place >= bound for bound in bounds)] for place in places]
 
 
-def windows(items, size, by, stride):
-    """Each window's items. A run ends at a new file, a gap, or a change in `by`."""
+def runs_of(items, by):
+    """A run ends at a new file, a gap, or a change in `by`."""
     runs = []
     for item in items:
         example, (file, record) = item
@@ -58,4 +58,37 @@ def windows(items, size, by, stride):
         if place != (file, record - 1) or (by and last[by] != example[by]):
             runs.append([])
         runs[-1].append(item)
+    return runs
+
+
+def windows(items, size, by, stride):
+    """Each window's items."""
+    runs = runs_of(items, by)
     return [run[i : i + size] for run in runs for i in range(0, len(run) - size + 1, stride)]
+
+
+def shaped_windows(runs, size, stride, edge):
+    """Each window as a dict of lists, with the places of the records that it holds."""
+    shaped = []
+    for run in runs:
+        names = list(run[0][0])
+        named = dict.fromkeys(names, range(size)) if isinstance(size, int) else size
+        anchors = range(len(run))
+        if edge == "drop":
+            every_offset = list(itertools.chain(*named.values()))
+            anchors = [i for i in anchors if all(0 <= i + k < len(run) for k in every_offset)]
+
+        for anchor in anchors[::stride]:
+            window = {}
+            held = set()
+            for name in names:
+                wanted = [anchor + offset for offset in named.get(name, [0])]
+                nearest = [min(max(i, 0), len(run) - 1) for i in wanted]
+                values = [run[i][0][name] for i in nearest]
+                window[name] = values if name in named else values[0]
+                held.update(nearest)
+                if edge == "pad" and name in named:
+                    flag = "is_pad" if isinstance(size, int) else f"{name}_is_pad"
+                    window[flag] = [i != j for i, j in zip(wanted, nearest)]
+            shaped.append((window, [run[i][1] for i in sorted(held)]))
+    return shaped

@@ -82,3 +82,32 @@ def test_frozen_checks_are_not_made_again(cache_folder, monkeypatch):
     frozen = files_of(cache_folder / "checks")
     assert checked_views(monkeypatch) == [3, 3, 6, 3]
     assert files_of(cache_folder / "checks") == frozen
+
+
+def frozen_log(monkeypatch):
+    freeze_stamps(monkeypatch)
+    return hg.sources.jsonl(FIXTURES / "checks_v1/log-*.jsonl")
+
+
+def shaped_windows(log):
+    options = {"by": "user", "across_files": True}
+    return {
+        "padded": log.windows({"id": [-1, 1]}, edge="pad", **options),
+        "fitting": log.windows({"id": [0, -1]}, **options),
+    }
+
+
+def test_frozen_windows_keep_their_entries_and_fingerprints(cache_folder, monkeypatch):
+    shutil.copytree(FIXTURES / "windows_v1/views", cache_folder / "views")
+    frozen = files_of(cache_folder / "views")
+    log = frozen_log(monkeypatch)
+
+    # The entries of these were written before windows had a summary.
+    plain = log.windows(2, stride=2)
+    assert plain.summary == {"windows": 2, "examples": 6, "unused": 2}
+
+    expected = json.loads((FIXTURES / "windows_v1/windows.json").read_text())
+    for name, windows in shaped_windows(log).items():
+        assert [window["id"].tolist() for window in windows] == expected[name]["ids"]
+        assert windows._dataset.identity.metadata_digest == expected[name]["digest"]
+    assert files_of(cache_folder / "views") == frozen
