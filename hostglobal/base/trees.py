@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from hostglobal.base import _jax
+from hostglobal.base.extras import is_a
 
 if TYPE_CHECKING:
     from jax.tree_util import PyTreeDef
@@ -41,6 +42,23 @@ class OnHost:
     """
 
     value: Any
+
+
+class HostText(str):
+    """Text that a source has meant for the host, such as the name of a weather station."""
+
+    __slots__ = ()
+
+
+def stays_on_host(node: Any) -> bool:
+    """Whether a leaf needs no partition, since it is times, `HostText` or an `OnHost`."""
+    if isinstance(node, np.ndarray | np.generic):
+        if node.dtype != object:
+            return node.dtype.kind in "mM"
+        return node.size > 0 and all(map(stays_on_host, node.flat))
+    if isinstance(node, list) and type(node) is not list:  # a column that is not stacked yet
+        return bool(node) and all(map(stays_on_host, node))
+    return isinstance(node, OnHost | HostText) or is_a(node, "cftime", "datetime")
 
 
 @dataclass(frozen=True)

@@ -117,7 +117,7 @@ def _model_of(kind: str, function: Callable[..., Any]) -> type[WithSteps]:
     docstring = inspect.getdoc(function) or ""
     fields = fields_of(function, docstring)
     first_argument = next(iter(fields))
-    bases: dict[str, type[WithSteps]] = {"paths": _Files, "sources": _Several}
+    bases: dict[str, type[WithSteps]] = {"paths": _Files, "dataset": _Files, "sources": _Several}
     base = _Tfds if kind == "tfds" else bases.get(first_argument, _Folder)
 
     del fields[first_argument]

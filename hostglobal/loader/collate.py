@@ -1,8 +1,9 @@
 """Makes one batch of a step's examples, treating each leaf as its partition says.
 
-A skipped leaf is left out, and a `"host"` leaf may hold anything. A leaf that is lifted must have
-one shape and dtype, and which dtype it gets must not depend on how the rows are split among hosts,
-threads or workers. Where examples break these rules, the error names two that differ.
+A skipped leaf is left out, and a `"host"` leaf may hold anything. Times stay on the host whatever
+their partition is, since no device can hold them. A leaf that is lifted must have one shape and
+dtype, and which dtype it gets must not depend on how the rows are split among hosts, threads or
+workers. Where examples break these rules, the error names two that differ.
 
 data/examples/stacking.py does the stacking itself, and explains `nodes` and `rows`.
 """
@@ -82,6 +83,8 @@ class _Collator:
             if HeldPart in map(type, values):
                 values = self._held_parts(values, path)
             return Unstacked(stackable_values(values))
+        if not isinstance(rule, Branch) and all(map(_is_for_the_host, nodes)):
+            return trees.OnHost(stacking.stack_nodes(nodes, rows))
         if rule == "host":
             return stacking.stack_nodes(nodes, rows)
         if stacking.has_unstacked_dicts(nodes, rows):
@@ -225,6 +228,10 @@ class _Collator:
             "Give every example the same keys and no None, with a transform if need be, or give "
             'what differs the partition "host" or "skip". A key that some lack can only be "skip".'
         )
+
+
+def _is_for_the_host(node: Any) -> bool:
+    return type(node) is not trees.OnHost and trees.stays_on_host(node)
 
 
 class _Skips(NamedTuple):

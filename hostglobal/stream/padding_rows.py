@@ -38,7 +38,7 @@ def pad_rows(
     padded = list(leaves)
     for index, (path, partition) in enumerate(lifter.partitions(leaves, treedef)):
         leaf = leaves[index]
-        if not is_lifted(partition) or not leaf.ndim:
+        if not is_lifted(partition) or isinstance(leaf, OnHost) or not leaf.ndim:
             continue
 
         # Leaves may be split in different ways, so each has its own rows of the global batch.

@@ -22,7 +22,15 @@ import numpy as np
 from hostglobal.arrays.plan.partitions import Partition, parse_partition
 from hostglobal.base import _jax
 from hostglobal.base.errors import PartitionError, suggest
-from hostglobal.base.trees import REGISTER, Child, OnHost, children, is_leaf, leaf_paths
+from hostglobal.base.trees import (
+    REGISTER,
+    Child,
+    OnHost,
+    children,
+    is_leaf,
+    leaf_paths,
+    stays_on_host,
+)
 
 
 @dataclass(frozen=True)
@@ -175,10 +183,12 @@ def match(
 
     matches = []
     for index, child in enumerate(node_children):
-        # A child that is None has no leaves, and so needs no rule.
+        # A child that is None has no leaves, and so needs no rule. Times can have only one.
         if index not in rule_of_index and not has_wildcard and child.node is not None:
-            raise PartitionError(
-                f'{path}{child.step} has no partition. Name it, or add a "*" key for the rest.'
-            )
+            if not stays_on_host(child.node):
+                raise PartitionError(
+                    f'{path}{child.step} has no partition. Name it, or add a "*" key for the rest.'
+                )
+            rule_of_index[index] = "host"
         matches.append((child, rule_of_index.get(index, wildcard_rule)))
     return matches

@@ -14,6 +14,8 @@ from hostglobal.base.errors import SourceError
 
 ARRAY_RECORD = bytes.fromhex("83af70d10d884a3f")  # how such a file starts
 TFRECORD = "a TFRecord file"  # what `recognise` calls one
+HDF5 = "an HDF5 file"  # as NetCDF-4 is too
+NETCDF_3 = "a NetCDF-3 file"
 
 _WORDS_BY_MAGIC = {
     b"PAR1": "a Parquet file",
@@ -21,7 +23,7 @@ _WORDS_BY_MAGIC = {
     b"ARROW1": "an Arrow file",
     b"MMIDIDX\0\0": "the index of a Megatron dataset",
     b"PK\3\4": "a zip archive, such as an .npz or a PyTorch file",
-    b"\x89HDF\r\n": "an HDF5 file",
+    b"\x89HDF\r\n": HDF5,
     b"\x28\xb5\x2f\xfd": "compressed with zstd",
     b"\xfd7zXZ\0": "compressed with xz",
     b"version https://git-lfs": "a Git LFS pointer, whose data has not been fetched",
@@ -53,6 +55,9 @@ def recognise(head: bytes, *, text_too: bool) -> str | None:
         return "compressed with gzip"
     if re.match(rb"BZh[1-9]1AY&SY", head):
         return "compressed with bzip2"
+    # A version, a count of records of 4 or 8 bytes, and the tag of the list of dimensions.
+    if re.match(rb"CDF([\x01\x02].{4}|\x05.{8})\0\0\0\n", head, re.DOTALL):
+        return NETCDF_3
     # A length of 8 bytes, and then JSON.
     if head[4:10] == b'\0\0\0\0{"':
         return "a safetensors file"

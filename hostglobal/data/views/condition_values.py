@@ -17,10 +17,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hostglobal.base.extras import is_a
+
 _TIME_WITHOUT_ZONE = re.compile(r"\d{4}(-\d\d){0,2}([T ][\d:.]+)?")
 _TIME = re.compile(
     r"(?P<seconds>\d{4}-\d\d-\d\d(?:[T ]\d\d(?::\d\d){0,2})?)"
     r"(?:\.(?P<fraction>\d+))? ?(?P<zone>Z|UTC|[+-]\d\d(?::?\d\d)?)?"
+)
+_TIME_IN_PARTS = re.compile(
+    r"(?P<year>\d{4})(?:-(?P<month>\d\d)(?:-(?P<day>\d\d)"
+    r"(?:[T ](?P<hour>\d\d)(?::(?P<minute>\d\d)(?::(?P<second>\d\d)(?:\.0+)?)?)?)?)?)?"
 )
 # Such as 20240102, 2024-1-2 and 01/02/2024. A year or a month alone sorts rightly as text.
 _OTHER_DATE = re.compile(r"\d{8}|\d+[-/.]\d+[-/.]\d+|\d{4}[-/]\d$|\d{4}/")
@@ -87,6 +93,8 @@ def as_type_of(sample: Any, value: Any) -> Any:
         return _as_flag(value)
     if isinstance(sample, np.datetime64):
         return _as_datetime64(value)
+    if is_a(sample, "cftime", "datetime"):
+        return _in_calendar_of(sample, value)
     if isinstance(sample, numbers.Real | Decimal):
         return _as_number(sample, value)
     if isinstance(sample, datetime.date | datetime.time):
@@ -126,6 +134,22 @@ def _as_datetime64(value: Any) -> np.datetime64:
         raise ValueError
     converted: np.datetime64 = np.datetime64(value)
     return converted
+
+
+def _in_calendar_of(sample: Any, value: Any) -> Any:
+    """A time of cftime's, as climate models write them. February may have 30 days there."""
+    if is_a(value, "cftime", "datetime"):
+        operator.lt(sample, value)  # which refuses another calendar
+        return value
+    if not isinstance(value, datetime.date | np.datetime64 | str):
+        raise TypeError
+
+    match = _TIME_IN_PARTS.fullmatch(str(value))
+    if match is None:
+        raise ValueError
+    parts = {"month": 1, "day": 1, "hour": 0, "minute": 0, "second": 0}
+    parts |= {name: int(digits) for name, digits in match.groupdict().items() if digits}
+    return sample.replace(microsecond=0, **parts)
 
 
 def _as_number(sample: Any, value: Any) -> Any:

@@ -23,7 +23,6 @@ from hostglobal.arrays.plan.rules import leaf_partitions, parse_rule, set_aside
 from hostglobal.base import arguments, trees
 from hostglobal.base.dtypes import as_array, device_dtype, x64_enabled
 from hostglobal.base.errors import PartitionError
-from hostglobal.base.trees import OnHost
 from hostglobal.data.lazy.array import Lazy
 from hostglobal.io.storage.files import PathLike
 from hostglobal.loader.explaining import fetching, picture, text
@@ -151,7 +150,7 @@ def _leaf_facts(
     holds: str | None,
 ) -> dict[str, Any]:
     """How an example's leaf is split once it is batched, and its shape on hosts and devices."""
-    if isinstance(leaf, OnHost):
+    if trees.stays_on_host(leaf):
         return {"name": path, "spec": None}
     if not isinstance(leaf, jax.ShapeDtypeStruct | Lazy):
         leaf = as_array(leaf, path)
