@@ -10,7 +10,7 @@ import pytest
 from pyarrow import parquet
 
 import hostglobal as hg
-from tests.helpers import FIXTURES, logged, make_mesh
+from tests.helpers import FIXTURES, make_mesh
 
 COUNT = 22
 
@@ -66,15 +66,20 @@ def test_frozen_results_of_format_1_open_with_a_file_that_was_never_moved(tmp_pa
     out = shutil.copytree(FIXTURES / "results_v1", tmp_path / "out")
     tables = [parquet.read_table(path) for path in out.rglob("*.parquet")]
     expected = pyarrow.concat_tables(tables).sort_by("position")["id"].to_pylist()
-    with logged() as lines:
-        results = hg.sources.results(out)
-    assert "16 of 37 rows" in str(lines)
+    with pytest.raises(hg.SourceError, match='16 of 37 rows.*allow="unfinished-results"'):
+        hg.sources.results(out)
+    results = hg.sources.results(out, allow="unfinished-results")
+    config = tmp_path / "data.yaml"
+    source = "{kind: results, path: out, columns: [id], allow: unfinished-results}"
+    config.write_text(f"batch_size: 2\nsource: {source}")
+    with hg.load_config(config).loader(mesh=make_mesh(data=1)) as loader:
+        assert len(loader) == 8
     assert results.column("id").tolist() == results.column("half").tolist() == expected
     assert results.column("half").dtype.name == "bfloat16"
 
 
 def test_a_releases_results_open_though_their_files_differ_in_a_type():
-    results = hg.sources.results(FIXTURES / "release_3/results")
+    results = hg.sources.results(FIXTURES / "release_3/results", allow="unfinished-results")
     assert results.column("id").tolist() == list(range(16))
     assert results.column("note").tolist() == [None] * 8 + [f"#{n}" for n in range(8, 16)]
 
@@ -130,7 +135,9 @@ def fails_at_5(example, rng):
     ],
 )
 def test_zip_names_results_that_are_not_one_pass(tmp_path, numbers, options, reason):
-    results = hg.sources.results(score(tmp_path / "out", numbers, **options))
+    results = hg.sources.results(
+        score(tmp_path / "out", numbers, **options), allow="unfinished-results"
+    )
     with pytest.raises(hg.HostGlobalError, match=f"results in .*out {reason}"):
         hg.sources.zip([numbers, results])
 

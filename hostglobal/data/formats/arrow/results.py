@@ -11,14 +11,13 @@ whether the results line up with a source.
 
 import dataclasses
 import functools
-import logging
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from hostglobal.base import arguments
-from hostglobal.base.errors import SourceError, printable
+from hostglobal.base.errors import SourceError
 from hostglobal.base.grouping import rows_by_value
 from hostglobal.data.dataset import BlockLayout, Dataset, Shard
 from hostglobal.data.examples.columns import Column, joined, top_key
@@ -34,25 +33,30 @@ from hostglobal.io.storage.files import File, PathLike
 from hostglobal.io.storage.folders import folder_at
 from hostglobal.io.storage.listing import below
 
-logger = logging.getLogger("hostglobal")
-
 POSITION = "position"
+_UNFINISHED = "unfinished-results"
 
 
-def results(path: PathLike, *, columns: Sequence[str] | None = None) -> Dataset:
+def results(
+    path: PathLike,
+    *,
+    columns: Sequence[str] | None = None,
+    allow: str | Sequence[str] | None = None,
+) -> Dataset:
     """A source of the rows that `hg.Results` wrote, in the order of their positions.
 
-    `zip` accepts it beside the source that it was computed from by one unshuffled pass. If the job
-    has not finished, it has the rows that are committed so far, and a warning says so.
+    `zip` accepts it beside the source that it was computed from by one unshuffled pass.
 
     Args:
       path: The folder that `Results` was given; local, or a URL.
       columns: Those to read; all by default, with `position`.
+      allow: `"unfinished-results"` reads the rows that a job has committed so far.
 
     Raises:
-      SourceError: The folder has no committed rows, or lacks some of their files.
+      SourceError: The job has not finished, or the folder lacks some of its files.
     """
     wanted = arguments.names("columns", columns)
+    may_be_unfinished = _UNFINISHED in arguments.allowed(allow, [_UNFINISHED])
     folder = folder_at(path)
     numbers = [commit_files.number_in(name, "commit") for name in folder.names()]
     commit_numbers = [number for number in numbers if number is not None]
@@ -65,15 +69,12 @@ def results(path: PathLike, *, columns: Sequence[str] | None = None) -> Dataset:
     last = commit_files.read(folder, max(commit_numbers))
     if not last.rows:
         raise SourceError(f"{folder.name} has no committed rows. Run its job to the end.")
-    dataset = ResultsDataset(folder.name, last, _files_by_commit(path, folder.name, last), wanted)
-    if not last.is_last:
-        logger.warning(
-            "%s is not finished, and has %s of %s rows. Run its job again to get the rest.",
-            printable(folder.name),
-            f"{last.rows:,}",
-            f"{last.examples:,}",
+    if not last.is_last and not may_be_unfinished:
+        raise SourceError(
+            f"{folder.name} is not finished, and has {last.rows:,} of {last.examples:,} rows. Run "
+            f'its job again to get the rest, or pass allow="{_UNFINISHED}" to read just these.'
         )
-    return dataset
+    return ResultsDataset(folder.name, last, _files_by_commit(path, folder.name, last), wanted)
 
 
 def _files_by_commit(path: PathLike, folder_name: str, last: Commit) -> dict[int, list[File]]:
