@@ -8,7 +8,7 @@ import contextlib
 import io
 import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
 from zlib_ng import gzip_ng, zlib_ng
@@ -17,7 +17,7 @@ from hostglobal.base import settings
 from hostglobal.base.errors import SourceError
 from hostglobal.base.extras import require_for
 from hostglobal.io.storage import spool
-from hostglobal.io.storage.files import File
+from hostglobal.io.storage.files import File, SeekableFile
 from hostglobal.io.storage.scratch import Tape
 
 _GZIP_MAGIC = b"\x1f\x8b\x08"
@@ -72,7 +72,7 @@ def contents(
                 return
             spool.keep_tape(file, _DECOMPRESSED, tape)
 
-        with io.BufferedReader(_TapeStream(tape), _BUFFER_BYTES) as stream:
+        with io.BufferedReader(SeekableFile(_TapeRanges(tape)), _BUFFER_BYTES) as stream:
             yield stream, True
 
 
@@ -88,35 +88,26 @@ def _write_to_tape(stream: BinaryIO, tape: Tape, file: File) -> bool:
             return False
 
 
-class _TapeStream(io.RawIOBase):
+class _TapeRanges:
     """The contents that `_write_to_tape` has kept."""
 
     def __init__(self, tape: Tape) -> None:
         self._tape = tape
-        self._position = 0
+        self.size = tape.size
 
-    def readable(self) -> bool:
-        return True
+    def read(self, starts: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
+        return [self._between(start, start + size) for start, size in zip(starts, sizes)]
 
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        if whence == io.SEEK_CUR:
-            offset += self._position
-        elif whence == io.SEEK_END:
-            offset += self._tape.size
-        self._position = offset
-        return offset
-
-    def readinto(self, buffer: Any) -> int:
-        if self._position >= self._tape.size:
-            return 0
-        number, start = divmod(self._position, _TAPE_PIECE_BYTES)
-        data = self._tape.read(number, start, most=len(buffer))
-        buffer[: len(data)] = data
-        self._position += len(data)
-        return len(data)
+    def _between(self, position: int, stop: int) -> bytes:
+        pieces = []
+        while position < min(stop, self.size):
+            number, start = divmod(position, _TAPE_PIECE_BYTES)
+            piece = self._tape.read(number, start, most=stop - position)
+            if not piece:
+                break
+            pieces.append(piece)
+            position += len(piece)
+        return b"".join(pieces)
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ import dataclasses
 import io
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, Protocol
 
 from hostglobal.base import progress
 from hostglobal.base.errors import SourceError
@@ -125,6 +125,15 @@ def count_read(nbytes: int) -> None:
 Listing = dict[str, Callable[[], File]]
 
 
+class Ranges(Protocol):
+    """Bytes that are read by ranges, as those of a `File` are."""
+
+    @property
+    def size(self) -> int: ...
+
+    def read(self, starts: Sequence[int], sizes: Sequence[int]) -> list[bytes]: ...
+
+
 class SeekableFile(io.RawIOBase):
     """A `File` for libraries that seek and read, such as pyarrow.
 
@@ -132,7 +141,9 @@ class SeekableFile(io.RawIOBase):
     for one of those gets it without a request.
     """
 
-    def __init__(self, file: File, fetched: Mapping[tuple[int, int], bytes] | None = None) -> None:
+    def __init__(
+        self, file: Ranges, fetched: Mapping[tuple[int, int], bytes] | None = None
+    ) -> None:
         self._file = file
         self._fetched = fetched or {}
         self._position = 0
