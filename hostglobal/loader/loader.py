@@ -62,6 +62,11 @@ from hostglobal.stream.waiting import READER_GRACE
 
 logger = logging.getLogger("hostglobal")
 
+_INTERRUPTED = (
+    "this loader does not know where it is, since a move or a change was interrupted. Call "
+    "set_state on every host. Its own get_state() still gives the state from before that call."
+)
+
 
 class Loader(Stream[LoaderFeed]):
     """Reads a source, and gives the same global batches on any mesh and any number of hosts.
@@ -101,8 +106,8 @@ class Loader(Stream[LoaderFeed]):
         raised.
       workers: How many processes take the place of those threads. It changes no batch either.
       allow: The name of a refusal to waive, or a list of them, as its error gives it:
-        `"mixed-tokenizers"`, `"repeated-documents"`, `"random-transform"` or
-        `"changed-data:DIGEST"`.
+        `"mixed-tokenizers"`, `"repeated-documents"`, `"random-transform"`,
+        `"changed-data:DIGEST"`, `"same-record-numbers:DIGEST"` or `"lost-exclusions:DIGEST"`.
       microbatches: Into how many to cut each batch, for gradient accumulation. Each lifted leaf,
         and `valid`, then has the shape `[microbatches, batch_size / microbatches, ...]`, and
         `partition` is that of one micro-batch.
@@ -217,6 +222,20 @@ class Loader(Stream[LoaderFeed]):
             for waves in self._spec.all_waves:
                 waves.release()
         return True
+
+    def _restart(self, place: Place | None, *, has_met_peers: bool = False) -> None:
+        spec_before = self._spec
+        place_before = self._place
+        try:
+            super()._restart(place, has_met_peers=has_met_peers)
+        except BaseException as error:
+            # A state must never have one stream's changes and another's position.
+            self._feed.spec = spec_before
+            self._place = place_before
+            if not isinstance(error, Exception):  # such as Ctrl-C, which may strike at any line
+                self._owed = None
+                self._run.close_with(StateError(_INTERRUPTED))
+            raise
 
     def _wait_for_reader(self) -> None:
         self._feed.stop_waiting()  # or it might wait for a wave that the next run does not need

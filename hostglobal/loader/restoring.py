@@ -31,6 +31,7 @@ from hostglobal.loader.stage_history import TO_ADD_A_STAGE, StageHistory
 from hostglobal.loader.state import NEWEST_VERSION, StreamIdentity, caps_before
 from hostglobal.loader.steering import saved as saved_steering
 from hostglobal.loader.steering.changes import NO_STEERING, Steering
+from hostglobal.loader.steering.finding import PartChanges
 from hostglobal.loader.wave_changes import SavedWaves
 from hostglobal.loader.weights import Weights
 from hostglobal.stream.state_checks import check_state, count_in
@@ -121,10 +122,15 @@ class _SavedRun:
         changes = self._data_changes()
         self._check_settings(changes)
         self._compare_waves(changes)  # only now, since it builds some
+        reader = self._reader_of_steering(changes)
         if changes.sentences and changes.allow_name not in self._spec.allowed:
-            raise _another_stream(changes.sentences, self._advice_on_data(changes))
+            # One error names all that must be allowed, since each restart of a job is costly.
+            advice = self._advice_on_data(changes)
+            if reader is not None and reader.files.settled(self._spec.allowed) is None:
+                advice += f" {reader.files.refusal()}"
+            raise _another_stream(changes.sentences, advice)
 
-        steering = self._steering(changes)
+        steering = NO_STEERING if reader is None else self._steering(reader)
         histories = {name: self._saved_waves[name].history for name in self._waves}
         if changes.alters_turns or self._with_other_waves:
             resumption, steering, new_histories = self._resumption_here(steering)
@@ -136,16 +142,26 @@ class _SavedRun:
             self._open_waves(selected)
         return selected
 
-    def _steering(self, changes: DataChanges) -> Steering:
-        """The changes that were made to the running loader."""
+    def _reader_of_steering(self, changes: DataChanges) -> saved_steering.Reader | None:
         if "steered" not in self._saved:
-            return NO_STEERING
+            return None
+        names = list(self._spec.part_sizes)
+        changed = changes.parts | self._with_other_waves
+        alike = (self._parts.keys() & names) - changed
+        parts = PartChanges(
+            unchanged=alike - self._waves.keys(),
+            changed=changed,
+            alike_in_sizes=alike & self._waves.keys(),
+        )
+        return saved_steering.Reader(self._saved["steered"], names, self._spec.holders, parts)
+
+    def _steering(self, reader: saved_steering.Reader) -> Steering:
+        """The changes that were made to the running loader."""
         spec = self._spec
-        has_same_files = self._parts.keys() - changes.parts - self._with_other_waves
-        names = list(spec.part_sizes)
-        steering = saved_steering.Reader(
-            self._saved["steered"], names, spec.holders, has_same_files
-        ).read()
+        found = reader.files.settled(spec.allowed)
+        if found is None:
+            raise StateError(f"this state cannot go on in this loader. {reader.files.refusal()}")
+        steering = reader.read(found)
 
         fold = steering.fold
         if fold is not None and not steering.weights[0].position == fold.position <= self._position:

@@ -249,8 +249,8 @@ class RollingSpec(StreamSpec):
 
         figures["epochs"] = timeline.epochs_at(count)
         figures["epochs_are_estimated"] = True
-        mean_tokens = timeline.known_mean_tokens()
-        if mean_tokens is not None and self.mix.unit != "targets":
-            figures["tokens"] = round(count * mean_tokens)
+        tokens = timeline.tokens_at(count)
+        if tokens is not None and self.mix.unit != "targets":
+            figures["tokens"] = tokens
             figures["tokens_are_estimated"] = True
         return figures

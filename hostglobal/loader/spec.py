@@ -36,11 +36,19 @@ from hostglobal.loader.parts import Shuffle, open_parts, order_of
 from hostglobal.loader.resumption import AT_THE_START, Resumption
 from hostglobal.loader.steering.changes import MOST_WEIGHT_CHANGES, Fold, Steering, WholeWeights
 from hostglobal.loader.steering.exclusions import RecordOfPart
+from hostglobal.loader.steering.finding import FORGET_EXCLUSIONS, KEEP_EXCLUSIONS
 from hostglobal.loader.steering.holders import Holders
 from hostglobal.loader.weights import as_whole_numbers
 
 RANDOM_TRANSFORM = "random-transform"
-ALLOW_NAMES = (MIXED_TOKENIZERS, REPEATED_DOCUMENTS, RANDOM_TRANSFORM, "changed-data:DIGEST")
+ALLOW_NAMES = (
+    MIXED_TOKENIZERS,
+    REPEATED_DOCUMENTS,
+    RANDOM_TRANSFORM,
+    "changed-data:DIGEST",
+    f"{KEEP_EXCLUSIONS}:DIGEST",
+    f"{FORGET_EXCLUSIONS}:DIGEST",
+)
 
 Figures = dict[str, float]  # of one part, as `stats.parts` has them
 

@@ -15,9 +15,10 @@ This module writes states, and `restoring.py` reads them. The fingerprint has `s
 - In a run that was changed while it ran, `steered`: see `steering/saved.py`.
 - In a run whose data has changed, perhaps `resumed`: see `resumption.py`.
 
-A state is of version 6 if it has `steered` or weighs by targets, of version 5 if it has `waves`, of
-version 4 if it has `leaves`, `rows` or `resumed`, and otherwise of version 3. Version 2 lacks
-`unit`, `exact`, `cap` and `budget`, and has every stage's weights in full. For version 1, see
+A state is of version 7 if it has excluded records or a wave's `other_tokens`, of version 6 if it
+has `steered` or weighs by targets, of version 5 if it has `waves`, of version 4 if it has `leaves`,
+`rows` or `resumed`, and otherwise of version 3. Version 2 lacks `unit`, `exact`, `cap` and
+`budget`, and has every stage's weights in full. For version 1, see
 `released_states.py`.
 """
 
@@ -35,13 +36,14 @@ from hostglobal.loader.rolling.waves import Waves
 from hostglobal.loader.rolling_spec import RollingSpec
 from hostglobal.loader.spec import StreamSpec
 from hostglobal.loader.stage_history import StageHistory
+from hostglobal.loader.steering.changes import Steering
 from hostglobal.loader.steering.saved import as_json
 from hostglobal.loader.wave_changes import describe_listing, describe_progress
 from hostglobal.stream.agreement.messages import SAMPLED_EXAMPLES, SAMPLED_LEAF
 
 logger = logging.getLogger("hostglobal")
 
-NEWEST_VERSION = 6
+NEWEST_VERSION = 7
 _PARTS_NAMED = 8  # for more, hosts compare one digest, so that their message stays small
 
 # Keys of a description that hold digests by name. Only a digest that both sides have is compared.
@@ -108,9 +110,7 @@ class StreamIdentity:
         settings: dict[str, Any] = self.order | self.history.settings()
         settings["budget"] = str(spec.budget_at(spec.resumption.position))
         settings["place at which the data changed"] = digest_of(spec.resumption.as_json())
-        settings["changes made to the running loader"] = (
-            "" if spec.steering.is_empty else spec.steering.digest
-        )
+        settings["changes made to the running loader"] = _words_for(spec.steering)
         if not spec.mix.is_bare:
             by_number = spec.mix.caps(spec.part_sizes, spec.resumption)
             caps = {spec.parts[part].name: cap for part, cap in by_number.items()}
@@ -183,6 +183,9 @@ class StreamIdentity:
             version = 5
         if "steered" in fingerprint or spec.mix.unit == "targets":
             version = 6
+        has_other_tokens = any("other_tokens" in part.get("waves", ()) for part in parts)
+        if has_other_tokens or spec.steering.exclusions.calls or spec.steering.uncounted:
+            version = 7
         return {"version": version, "position": position, "fingerprint": fingerprint}
 
     def _parts_read_before(self, spec: StreamSpec, position: int) -> list[Description]:
@@ -215,10 +218,25 @@ class StreamIdentity:
         counts = spec.counts(position).tolist()
         return {
             spec.parts[part].name: describe_progress(
-                timeline, counts[part], with_sample=self.has_samples
+                timeline,
+                counts[part],
+                with_sample=self.has_samples,
+                with_other_tokens=spec.mix.unit == "tokens",
             )
             for part, timeline in spec.timelines.items()
         }
+
+
+def _words_for(steering: Steering) -> str:
+    """What hosts compare of it. Their exclusions may differ even after they restore one state."""
+    if steering.is_empty:
+        return ""
+    if not steering.exclusions.calls:
+        return steering.digest
+    return (
+        f"{steering.digest}, with {len(steering.exclusions):,} excluded record(s). A loader keeps "
+        "its own through a restore, so make a new one on every host"
+    )
 
 
 def caps_before(spec: StreamSpec, position: int) -> dict[str | None, int]:

@@ -4,7 +4,9 @@ Such a part's description has `waves`, with:
 
 - `files` and `seed`, as they were given, and digests of the listing's `names` and `sizes`;
 - past position 0, the timeline's `first` wave, the `lengths` from there on, the `tokens` of the
-  first that has examples, and the `present` visit with its wave's facts.
+  first that has examples, and the `present` visit with its wave's facts;
+- in a mix by tokens, if some waves' mean is unlike that first one's: `other_tokens`, with the turn
+  and the tokens of each. They decide no order, and keep `stats` true after a restore.
 
 Only the present wave is built to compare it. If the user allows a change, the part goes on within
 that wave, or from its start if its length has changed. Other names make other waves, so the part
@@ -32,20 +34,30 @@ def describe_listing(waves: Waves) -> dict[str, Any]:
     }
 
 
-def describe_progress(timeline: Timeline, count: int, *, with_sample: bool) -> dict[str, Any]:
+def describe_progress(
+    timeline: Timeline, count: int, *, with_sample: bool, with_other_tokens: bool
+) -> dict[str, Any]:
     """What a state past position 0 has besides, of a part that has given `count` examples."""
     history = timeline.history_at(count)
     visit = timeline.present_visit(count)
     facts = timeline.waves.facts.get(visit.number) or timeline.open(visit.number).facts
     if not with_sample:
         facts = facts._replace(sample=None)
-    return {
+    progress: dict[str, Any] = {
         "first": history.first_wave,
         "lengths": list(history.lengths),
         "tokens": history.first_tokens,
         "present": {"epoch": visit.epoch, "wave": visit.number, "start": visit.start}
         | facts._asdict(),
     }
+    if with_other_tokens and history.other_tokens:
+        progress["other_tokens"] = [list(pair) for pair in history.other_tokens]
+    return progress
+
+
+def _turn_and_tokens(saved: Any) -> tuple[int, int]:
+    named = dict(zip(("turn", "tokens"), saved, strict=True))
+    return count_in(named, "turn"), count_in(named, "tokens")
 
 
 class Restart(NamedTuple):
@@ -71,7 +83,10 @@ class SavedWaves:
 
         lengths = tuple(count_in({"length": length}, "length") for length in saved["lengths"])
         tokens = None if saved["tokens"] is None else count_in(saved, "tokens")
-        self.history = History(count_in(saved, "first"), lengths, tokens)
+        other_tokens = tuple(map(_turn_and_tokens, saved.get("other_tokens", ())))
+        if not all(lengths[turn] for turn, _ in other_tokens):
+            raise ValueError("an empty wave has no mean")
+        self.history = History(count_in(saved, "first"), lengths, tokens, other_tokens)
 
         present = saved["present"]
         self._facts = Facts(*(present[field] for field in Facts._fields))

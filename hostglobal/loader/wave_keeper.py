@@ -188,7 +188,8 @@ def _warn_of_other_lengths(name: str, facts: Facts, timeline: Timeline) -> None:
     if abs(mean / assumed - 1) > _TOLERATED_DIFFERENCE:
         logger.warning(
             "%s has %.1f tokens to an example, but the mix counts on the first wave's %.1f. So the "
-            "part now gives %.2f times its share. Pack it, or give each wave more files.",
+            "part now gives %.2f times its share, as `seen` will show. Pack it, give each wave "
+            "more files, or make up for it with set_weights.",
             printable(name),
             mean,
             assumed,

@@ -173,6 +173,12 @@ class Prefetcher:
         if self.read_thread is None:
             self._finish()
 
+    def close_with(self, error: BaseException) -> None:
+        """As `close`. From now on `head` raises this error, whatever may have ended the run."""
+        self._halt = error
+        self._stop(error)
+        self.close(tell_peers=self.is_agreeing)
+
     def _stop(self, error: BaseException) -> None:
         """Ends the run on this host at once. If it is stopped twice, the first error stands."""
         if self._halt is None:

@@ -10,6 +10,7 @@ import pytest
 
 import hostglobal as hg
 from hostglobal.integrations import maxtext, state_arrays, trainers
+from hostglobal.loader.steering import contents
 from tests.helpers import FIXTURES, make_mesh
 from tests.trainers import data
 
@@ -47,6 +48,7 @@ def state_at_the_limits(files, records_a_file):
         return [0, number, rng.bytes(4).hex(), sorted(records.tolist())]
 
     steered["exclusions"] = [{"at": 4, "files": [file(number) for number in range(files)]}]
+    steered["contents"] = [rng.bytes(6).hex() for _ in contents.in_groups(range(files))]
     return state
 
 
@@ -69,6 +71,22 @@ def test_a_damaged_array_or_a_later_format_is_refused():
         state_arrays.state_in(np.frombuffer(content[:-9].ljust(1000), np.uint8))
     with pytest.raises(hg.StateError, match="Upgrade hostglobal"):
         state_arrays.state_in(np.frombuffer(content.replace(b"state 2", b"state 3"), np.uint8))
+
+
+def test_a_trainer_that_rolls_back_keeps_what_before_step_has_excluded():
+    def before_step(loader, step):
+        if step == 1:
+            loader.exclude({"part": "low", "file": None, "record": 1})
+
+    stream = trainers.InStep(mixed_loader(), before_step)
+    checkpoint = stream.state()
+    for _ in range(2):
+        next(stream)
+    stream.start(0, checkpoint, None, "")
+    batch, valid = jax.device_get(next(stream))
+    assert batch[valid].tolist() == [100, 0, 101]
+    next(stream)
+    assert stream.loader.seen()["low"]["examples"] == 3
 
 
 @pytest.mark.parametrize(

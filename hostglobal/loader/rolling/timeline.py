@@ -23,7 +23,10 @@ from hostglobal.base.permutations import derive_key, epoch_keys, permute, unperm
 from hostglobal.data.dataset import one_record
 from hostglobal.loader.order.blocks import Blocks, Lanes
 from hostglobal.loader.rolling.building import Build, Wait
-from hostglobal.loader.rolling.waves import INDICES_PER_WAVE, Wave, Waves
+from hostglobal.loader.rolling.waves import INDICES_PER_WAVE, Facts, Wave, Waves
+
+# A wave whose mean length is closer than this to the first wave's is counted by that mean.
+_LIKE_THE_FIRST = Fraction(1, 100)
 
 
 class History(NamedTuple):
@@ -32,6 +35,7 @@ class History(NamedTuple):
     first_wave: int = 0
     lengths: tuple[int, ...] = ()  # of the waves in turn, from that one on
     first_tokens: int | None = None  # of the first of those that has examples
+    other_tokens: tuple[tuple[int, int], ...] = ()  # the turn and tokens of each with another mean
 
     @property
     def mean_tokens(self) -> Fraction | None:
@@ -76,6 +80,7 @@ class Timeline:
         self._wave_count = waves.listing.wave_count
         self._first_wave = history.first_wave
         self._first_tokens = history.first_tokens
+        self._other_tokens = list(history.other_tokens)
         self._first_epoch = first_epoch
         self._shuffle = shuffle
         self._key = key
@@ -122,7 +127,16 @@ class Timeline:
             if len(self._starts) - 1 == turn:
                 if not self._starts[-1]:
                     self._first_tokens = facts.tokens
+                elif self._has_another_mean(facts):
+                    self._other_tokens.append((turn, facts.tokens or 0))
                 self._starts.append(self._starts[-1] + facts.length)
+
+    def _has_another_mean(self, facts: Facts) -> bool:
+        mean = self.known_mean_tokens()
+        if mean is None or facts.tokens is None:
+            return False
+        expected = mean * facts.length
+        return abs(facts.tokens - expected) > _LIKE_THE_FIRST * expected
 
     def visits(self, start: int, stop: int, wait: Wait | None = None) -> Iterator[Visit]:
         """Yields the visits that have the counts from `start` up to `stop`."""
@@ -263,7 +277,8 @@ class Timeline:
         turns = bisect.bisect_left(self._starts, visit.stop - self.first_count)
         starts = self._starts[: turns + 1]
         lengths = tuple(stop - start for start, stop in itertools.pairwise(starts))
-        return History(self._first_wave, lengths, self._first_tokens)
+        other_tokens = tuple((turn, tokens) for turn, tokens in self._other_tokens if turn < turns)
+        return History(self._first_wave, lengths, self._first_tokens, other_tokens)
 
     def mean_tokens(self) -> Fraction | None:
         """The tokens in an example of its first wave, if it counts them. It may build that wave."""
@@ -276,6 +291,25 @@ class Timeline:
         if not first_length or not self._first_tokens:
             return None
         return Fraction(self._first_tokens, first_length)
+
+    def tokens_at(self, count: int) -> int | None:
+        """About how many tokens so many examples have, by each wave's mean. It builds nothing."""
+        first_mean = self.known_mean_tokens()
+        if first_mean is None:
+            return None
+        starts = list(self._starts)  # another thread may add to them
+        rounds = 0
+        offset = count - self.first_count
+        if len(starts) > self._wave_count:
+            rounds, offset = divmod(offset, starts[-1])
+
+        surplus = 0.0
+        for turn, tokens in self._other_tokens:
+            if turn + 1 < len(starts):
+                length = starts[turn + 1] - starts[turn]
+                given = rounds * length + min(max(offset - starts[turn], 0), length)
+                surplus += given * (tokens / length - float(first_mean))
+        return round(count * first_mean) + round(surplus)
 
     def epoch_length(self) -> int | None:
         """The examples in all its waves, once the length of each is known."""

@@ -7,7 +7,10 @@ prefetched is dropped by that move. A state has the record, so a resumed run nee
 
     changes.py      `Steering`, the record, and how each change adds to it
     exclusions.py   the records that are excluded, and what that does to a step's examples
+    holders.py      the files that the parts read, and their numbers
     saved.py        the record as a state has it
+    contents.py     the digests by which a state knows a file with excluded records
+    finding.py      those files, among data that may have been renamed or changed
     steerer.py      the calls themselves: their checks, and the meeting at which hosts compare them
     seen.py         what a run has had, counted from the order and the record
 

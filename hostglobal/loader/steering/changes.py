@@ -1,8 +1,9 @@
 """`Steering`: the changes that have been made to a running loader, each at its position.
 
-It never changes. Each of the `with_` methods gives a new one, from which the changes after that
-position are gone. There are such changes only after a seek back, and they belong to a future that
-the new change replaces.
+It never changes. Each of the `with_` methods gives a new one, from which the weights and skips
+after that position are gone. There are such changes only after a seek back, and they belong to a
+future that the new change replaces. But no change undoes an exclusion: a later one then holds from
+that position on.
 """
 
 import bisect
@@ -71,6 +72,7 @@ class Steering:
       fold: What stands for any earlier ones.
       first_read: For each part to which a change has given a weight, where the first one did.
       skips: In order. No two touch.
+      uncounted: The parts that may have lost records to exclusions which are now forgotten.
       digest: Of the calls that have led to it, by which hosts compare it. Each call adds to the
         digest before it, so that a call costs no more as the record grows.
     """
@@ -80,17 +82,19 @@ class Steering:
     first_read: Mapping[str | None, int] = dataclasses.field(default_factory=dict)
     skips: tuple[Skip, ...] = ()
     exclusions: Exclusions = dataclasses.field(default_factory=Exclusions)
+    uncounted: frozenset[str | None] = frozenset()
     digest: str = ""
 
     @property
     def is_empty(self) -> bool:
-        return not (self.weights or self.fold or self.skips or self.exclusions.calls)
+        has_changes = self.weights or self.fold or self.skips or self.exclusions.calls
+        return not (has_changes or self.uncounted)
 
     def _after(self, call: Any, **changes: Any) -> Self:
         return dataclasses.replace(self, digest=digest_of([self.digest, call]), **changes)
 
     def _up_to(self, position: int) -> Self:
-        """Without the changes after a position."""
+        """Without the changes after a position, whose exclusions hold from there on instead."""
         weights = self.weights
         if weights and weights[-1].position > position:
             weights = tuple(change for change in weights if change.position <= position)
@@ -99,7 +103,7 @@ class Steering:
             weights=weights,
             first_read={name: at for name, at in self.first_read.items() if at <= position},
             skips=self.skips[: self._skips_before(position)],
-            exclusions=self.exclusions.up_to(position),
+            exclusions=self.exclusions.brought_forward(position),
         )
 
     def _skips_before(self, position: int) -> int:
@@ -138,6 +142,11 @@ class Steering:
         kept = self._up_to(exclusion.at.position)
         exclusions = kept.exclusions.adding(exclusion)
         return kept._after(["exclude", exclusion.at.position, digest], exclusions=exclusions)
+
+    def carrying(self, exclusion: Exclusion, digest: str) -> Self:
+        """As `with_exclusion`, for records that outlast a restore. The later changes stay."""
+        exclusions = self.exclusions.carrying(exclusion)
+        return self._after(["exclude", exclusion.at.position, digest], exclusions=exclusions)
 
     # Skipped positions.
 

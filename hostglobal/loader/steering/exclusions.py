@@ -91,6 +91,23 @@ class Exclusions:
             return self
         return Exclusions([*self.calls, Exclusion(exclusion.at, new_records)])
 
+    def brought_forward(self, position: int) -> "Exclusions":
+        """The same records, of which the later ones are excluded from a position on."""
+        if not self.calls or self.calls[-1].at.position <= position:
+            return self
+        return self.marked(lambda mark: mark if mark.position <= position else Mark(position))
+
+    def carrying(self, exclusion: Exclusion) -> "Exclusions":
+        """With one more call, which may come before others and take over some of their records."""
+        earlier = self.up_to(exclusion.at.position)
+        added = earlier.adding(exclusion)
+        calls = list(added.calls)
+        for call in self.calls[len(earlier.calls) :]:
+            records = added.lacking(call.records)
+            if records:
+                calls.append(Exclusion(call.at, records))
+        return Exclusions(calls)
+
     def marked(self, change: Callable[[Mark], Mark]) -> "Exclusions":
         """The same records, with each call's mark changed."""
         new_marks = [change(call.at) for call in self.calls]

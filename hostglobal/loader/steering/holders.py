@@ -1,8 +1,8 @@
 """Which files a loader's parts read: to check the records that a user names, and to number them.
 
 A state names a file by its number within a part, so that it holds no path, and fits a copy of the
-data. A digest of the file's name, from the part's common folder on, goes with the number. It finds
-the file again if the run goes on with other files around it.
+data. A digest of the file's name, from the part's common folder on, goes with the number. It helps
+to find the file again if the run goes on with other files around it.
 """
 
 import collections
@@ -18,7 +18,7 @@ from hostglobal.data.dataset import Dataset
 from hostglobal.data.index_map import SameIndices
 from hostglobal.data.root import Root
 from hostglobal.data.view import View
-from hostglobal.io.storage.files import common_folder
+from hostglobal.io.storage.files import File, common_folder
 from hostglobal.io.storage.listing import shown
 from hostglobal.io.storage.local import LocalFile
 from hostglobal.loader.mix import name_part
@@ -29,7 +29,11 @@ _DIGEST_LENGTH = 8
 
 
 class Holders:
-    """The files of some parts. They may be millions, so nothing is listed until it is needed."""
+    """The files of some parts. They may be millions, so nothing is listed until it is needed.
+
+    Attributes:
+      samples: The digests that contents.py has taken so far, since each costs a read.
+    """
 
     def __init__(self, parts: Sequence[Part]) -> None:
         self._parts = parts
@@ -37,6 +41,8 @@ class Holders:
         self._cut_in_two_ways: set[Holder] = set()  # within one part
         self._numbers: dict[int, dict[Holder, int]] = {}
         self._folders: dict[int, str] = {}
+        self._name_digests: dict[Holder, str] = {}
+        self.samples: dict[Holder, str] = {}
 
     def of_part(self, part: int) -> dict[Holder, int | None]:
         """What a part reads, in order, with how many records each has if that is known."""
@@ -62,15 +68,36 @@ class Holders:
 
     def number_of(self, holder: Holder) -> tuple[int, int, str]:
         """The first part that reads a file, the file's number there, and the digest of its name."""
-        part = next(part for part in range(len(self._parts)) if holder in self.of_part(part))
+        part = self._first_part_with(holder)
         if part not in self._numbers:
             self._numbers[part] = {held: number for number, held in enumerate(self.of_part(part))}
             self._folders[part] = _folder_of(self.of_part(part))
-        name = (holder.file or "").removeprefix(self._folders[part])
-        return part, self._numbers[part][holder], _name_digest(name)
+        if holder not in self._name_digests:
+            name = (holder.file or "").removeprefix(self._folders[part])
+            self._name_digests[holder] = _name_digest(name)
+        return part, self._numbers[part][holder], self._name_digests[holder]
 
-    def finder(self, part: int) -> "Finder":
-        return Finder(list(self.of_part(part)))
+    def _first_part_with(self, holder: Holder) -> int:
+        return next(part for part in range(len(self._parts)) if holder in self.of_part(part))
+
+    # What is in them.
+
+    def record_count(self, holder: Holder) -> int | None:
+        return self.of_part(self._first_part_with(holder))[holder]
+
+    def stored_file(self, holder: Holder) -> File | None:
+        """The file with its bytes. Memory has none, and nor has a commit of results."""
+        return None if holder.file is None else self._stored_files.get(holder.file)
+
+    @functools.cached_property
+    def _stored_files(self) -> dict[str, File]:
+        roots = [root for part in self._parts for root in _roots(part.dataset)]
+        return {file.name: file for root in roots for file in root.storage.files}
+
+    def roots_with(self, holder: Holder) -> list[Dataset]:
+        """The datasets, below any views, by which the first part that has a holder reads it."""
+        roots = _roots(self._parts[self._first_part_with(holder)].dataset)
+        return [root for root in roots if holder.file in dict(_record_counts(root))]
 
     # What a user names.
 
@@ -205,11 +232,14 @@ class Finder:
     def __init__(self, holders: list[Holder]) -> None:
         self._holders = holders
 
-    def find(self, number: int, digest: str, *, are_files_the_same: bool) -> list[Holder]:
-        """The file that had that number and digest. Among other files, it is any of that name."""
-        if are_files_the_same:
-            return [self._holders[number]]
-        return self._by_name.get(digest) or self._by_ending.get(digest, [])
+    def by_number(self, number: int) -> list[Holder]:
+        """The file that has a number, if there is one."""
+        return self._holders[number : number + 1]
+
+    def by_name(self, digest: str) -> list[Holder]:
+        """The file whose name has a digest, if there is just one."""
+        found = self._by_name.get(digest) or self._by_ending.get(digest, [])
+        return found if len(found) == 1 else []
 
     @functools.cached_property
     def _by_name(self) -> dict[str, list[Holder]]:
@@ -235,6 +265,12 @@ def _folder_of(holders: Iterable[Holder]) -> str:
 
 def _name_digest(name: str) -> str:
     return digest_of(name)[:_DIGEST_LENGTH]
+
+
+def _roots(dataset: Dataset) -> list[Dataset]:
+    if isinstance(dataset, View):
+        return [root for source in dataset.sources for root in _roots(source)]
+    return [dataset]
 
 
 def _roots_in_memory(dataset: Dataset) -> list[Root]:

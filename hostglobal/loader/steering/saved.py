@@ -8,21 +8,24 @@
     skips        for each, the mark of its start and of its stop
     exclusions   for each call, its mark and its files. A file is a part's number, its own number in
                  that part, a digest of its name, and the numbers of its records
+    contents     with any exclusions: digests of what is in those files. See contents.py
+    uncounted    if there are any: the parts that may have lost records to forgotten exclusions
 
-A mark is a position; or a list of the position and each part's count there.
+A mark is a position; or a list of the position and each part's count there. A state of version 6
+has neither `contents` nor `uncounted`.
 """
 
 import itertools
-import logging
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from hostglobal.base.digest import digest_of
 from hostglobal.base.errors import ConfigError
+from hostglobal.loader.steering import contents
 from hostglobal.loader.steering.changes import Fold, Skip, Steering, WeightChange
 from hostglobal.loader.steering.exclusions import Exclusion, Exclusions, Holder, Mark
+from hostglobal.loader.steering.finding import FoundFiles, PartChanges, SavedFile
 from hostglobal.loader.steering.holders import Holders
-
-logger = logging.getLogger("hostglobal")
 
 Names = Sequence[str | None]
 
@@ -45,6 +48,10 @@ def as_json(steering: Steering, names: Names, holders: Holders) -> dict[str, Any
             for call in steering.exclusions.calls
         ],
     }
+    if steering.exclusions.calls:
+        saved["contents"] = contents.of_exclusions(steering.exclusions, holders)
+    if steering.uncounted:
+        saved["uncounted"] = [name for name in names if name in steering.uncounted]
     fold = steering.fold
     if fold is not None:
         saved["fold"] = {
@@ -68,24 +75,46 @@ class Reader:
       saved: What the state has.
       names: Those of the loader's parts.
       holders: Their files.
-      has_same_files: The names of the parts that are known to have the files that they had.
+      parts: What is known of their data.
+
+    Attributes:
+      files: Those that have excluded records.
     """
 
     def __init__(
-        self,
-        saved: Mapping[str, Any],
-        names: Names,
-        holders: Holders,
-        has_same_files: Collection[str | None],
+        self, saved: Mapping[str, Any], names: Names, holders: Holders, parts: PartChanges
     ) -> None:
         self._saved = saved
         self._saved_names = list(saved["parts"])
         self._numbers = {name: number for number, name in enumerate(names)}
-        self._holders = holders
-        self._has_same_files = has_same_files
+        self._parts = parts
 
-    def read(self) -> Steering:
+        records: dict[SavedFile, list[int]] = {}
+        for call in saved["exclusions"]:
+            for file, numbers in self._files_in(call):
+                records.setdefault(file, []).extend(map(_whole, numbers))
+        self.files = FoundFiles(records, saved.get("contents"), names, holders, parts)
+
+    def _files_in(self, call: Mapping[str, Any]) -> list[tuple[SavedFile, list[int]]]:
+        return [
+            (SavedFile(self._saved_names[_whole(part)], _whole(number), digest), numbers)
+            for part, number, digest, numbers in call["files"]
+        ]
+
+    def read(self, found: Mapping[SavedFile, list[Holder]]) -> Steering:
+        """The changes, given what each file is now. One that is none has its records forgotten."""
         saved = self._saved
+        digest = str(saved["digest"])
+        if self.files.doubts:  # hosts must have settled them alike
+            digest = digest_of([digest, [len(found[file]) for file in self.files.doubts]])
+
+        # What the forgotten exclusions took from the steps so far can no longer be worked out.
+        uncounted = set(saved.get("uncounted", ()))
+        forgotten_in = {file.part for file, holders in found.items() if not holders}
+        if forgotten_in:
+            uncounted.update(self._parts.changed)
+            uncounted.update(forgotten_in.intersection(self._parts.alike_in_sizes))
+
         weights = tuple(self._weight_change(*row) for row in saved["weights"])
         skips = tuple(Skip(self._mark(start), self._mark(stop)) for start, stop in saved["skips"])
         _check_ascend([change.position for change in weights])
@@ -95,8 +124,9 @@ class Reader:
             fold=self._fold(saved["fold"]) if "fold" in saved else None,
             first_read=self._by_name(saved["first_read"], missing=None),
             skips=skips,
-            exclusions=self._exclusions(),
-            digest=str(saved["digest"]),
+            exclusions=self._exclusions(found),
+            uncounted=frozenset(uncounted & self._numbers.keys()),
+            digest=digest,
         )
 
     def _by_name(
@@ -140,42 +170,21 @@ class Reader:
             raise ValueError("the parts' counts do not add up to the position")
         return fold
 
-    def _exclusions(self) -> Exclusions:
-        finders = {}
-        lost_records = 0
-        doubtful_records = 0
+    def _exclusions(self, found: Mapping[SavedFile, list[Holder]]) -> Exclusions:
+        # Two names of one file may have become one, and no record may be in two calls.
+        so_far: dict[Holder, set[int]] = {}
         calls = []
         for call in self._saved["exclusions"]:
             records: dict[Holder, list[int]] = {}
-            for saved_part, number, digest, numbers in call["files"]:
-                name = self._saved_names[_whole(saved_part)]
-                if name in self._numbers and name not in finders:
-                    finders[name] = self._holders.finder(self._numbers[name])
-
-                found = []
-                if name in finders:
-                    is_same = name in self._has_same_files
-                    found = finders[name].find(_whole(number), digest, are_files_the_same=is_same)
-                    doubtful_records += 0 if is_same else len(numbers) * len(found)
-                for holder in found:
-                    records.setdefault(holder, []).extend(map(_whole, numbers))
-                lost_records += 0 if found else len(numbers)
+            for file, numbers in self._files_in(call):
+                for holder in found[file]:
+                    excluded = so_far.setdefault(holder, set())
+                    new = [number for number in numbers if number not in excluded]
+                    excluded.update(new)
+                    if new:
+                        records.setdefault(holder, []).extend(new)
             if records:
                 calls.append(Exclusion(self._mark(call["at"]), records))
-
-        if lost_records:
-            logger.warning(
-                "%d excluded record(s) were in files that this loader no longer reads under those "
-                "names, and are forgotten. If the files were renamed, exclude the records again.",
-                lost_records,
-            )
-        if doubtful_records:
-            logger.warning(
-                "%d excluded record(s) are in a part whose data has changed. They go by their "
-                "files' names and their numbers. If those now mean other records, exclude the "
-                "right ones again.",
-                doubtful_records,
-            )
         return Exclusions(calls)
 
 

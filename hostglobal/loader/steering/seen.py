@@ -94,6 +94,11 @@ class _Counter:
             if self._may_have_lost_rows_earlier(part):
                 tally.examples = None
 
+        if given and name in spec.steering.uncounted:
+            tally.tokens = tally.targets = None
+            if spec.parts[part].dataset.row_layout is None:
+                tally.examples = None
+
         if isinstance(spec, RollingSpec) and part in spec.timelines:
             self._add_waves(tally, part, spec.timelines[part], spans)
         else:

@@ -5,7 +5,6 @@ and found that they made the same call. So a call that is refused, on any host, 
 """
 
 import copy
-import logging
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -28,8 +27,8 @@ from hostglobal.loader.parts import Part, check_memory
 from hostglobal.loader.read import BatchReader
 from hostglobal.loader.rolling_spec import RollingSpec
 from hostglobal.loader.spec import StreamSpec
-from hostglobal.loader.steering import saved
-from hostglobal.loader.steering.changes import WholeWeights
+from hostglobal.loader.steering import contents, saved
+from hostglobal.loader.steering.changes import Steering, WholeWeights
 from hostglobal.loader.steering.exclusions import MOST_RECORDS, Exclusion, Holder, Mark
 from hostglobal.loader.steering.holders import too_many_records
 from hostglobal.loader.weights import checked_whole_weights
@@ -37,8 +36,6 @@ from hostglobal.stream.agreement.channel import Channel
 from hostglobal.stream.agreement.meetings import Meetings
 from hostglobal.stream.options import Options
 from hostglobal.stream.rows import Rows
-
-logger = logging.getLogger("hostglobal")
 
 _MOST_CHARACTERS = 200  # of a call, in the error for hosts that differ
 
@@ -82,7 +79,6 @@ class Steerer:
             meeting.leave()
 
         (change,) = made
-        _warn_of_lost_exclusions(spec, change, position)
         return change
 
     # Each of these gives a `Change`, or raises.
@@ -106,6 +102,8 @@ class Steerer:
         if problem:
             raise ConfigError(f"with these weights the mix would end, and its last {problem}")
         self._check_parts_go_together(spec, steered, position, weights)
+        if not spec.mix.first_read.keys() >= weights.keys():
+            check_can_exclude(steered, position, self._options)
         return Change(steered, position, f"set_weights({weights})")
 
     def skip(self, spec: StreamSpec, position: int, steps: Any) -> Change:
@@ -130,7 +128,9 @@ class Steerer:
         if not records:
             return Change(spec, position, "exclude([])")
 
-        steered, digest = _excluding(spec, position, records)
+        digest = _digest_of_records(spec, records)
+        steering = spec.steering.with_exclusion(Exclusion(Mark(position), records), digest)
+        steered = _with_exclusions_of(steering, spec)
         check_can_exclude(steered, position, self._options)
         count = sum(map(len, records.values()))
         return Change(steered, position, f"exclude({count:,} record(s), with the digest {digest})")
@@ -185,36 +185,38 @@ def check_can_exclude(spec: StreamSpec, position: int, options: Options) -> None
 
 
 def with_standing_exclusions(before: StreamSpec, restored: StreamSpec, position: int) -> StreamSpec:
-    """A restored stream, with the exclusions that the loader had before its first step.
+    """A restored stream, which from `position` on also lacks all that the loader had excluded.
 
-    Those are the program's own list, to which a user may add between one run and the next.
+    A run is rolled back to get away from those records, and a program may have its own list.
     """
-    in_state = restored.steering.exclusions
-    lost_count = 0
-    for call in before.steering.exclusions.calls:
-        lacking = in_state.lacking(call.records)
-        if call.at.position:
-            lost_count += sum(map(len, lacking.values()))
-        elif lacking:
-            restored, _ = _excluding(restored, position, lacking)
-    if lost_count:
-        logger.warning(
-            "%d record(s) were excluded after this state was saved, and so are excluded no longer. "
-            "Exclude them again if they should be.",
-            lost_count,
-        )
-    return restored
+    in_state = restored.steering.exclusions.marks
+    carried: dict[Holder, list[int]] = {}
+    for holder, marks in before.steering.exclusions.marks.items():
+        saved_marks = in_state.get(holder, {})
+        for record, mark in marks.items():
+            # A state that was saved after a seek back may have it, but only from a later step on.
+            saved_mark = saved_marks.get(record)
+            if saved_mark is None or saved_mark.position > max(position, mark.position):
+                carried.setdefault(holder, []).append(record)
+
+    steering = restored.steering
+    if carried:
+        digest = _digest_of_records(restored, carried)
+        steering = steering.carrying(Exclusion(Mark(position), carried), digest)
+    return _with_exclusions_of(steering, restored) if steering.exclusions.calls else restored
 
 
-def _excluding(
-    spec: StreamSpec, position: int, records: Mapping[Holder, Collection[int]]
-) -> tuple[StreamSpec, str]:
-    """The stream without some records from a position on, and their digest."""
-    digest = digest_of(saved.files_as_json(records, spec.holders))
-    steering = spec.steering.with_exclusion(Exclusion(Mark(position), records), digest)
+def _digest_of_records(spec: StreamSpec, records: Mapping[Holder, Collection[int]]) -> str:
+    return digest_of(saved.files_as_json(records, spec.holders))
+
+
+def _with_exclusions_of(steering: Steering, spec: StreamSpec) -> StreamSpec:
+    """The stream under a record with other exclusions, if a state can hold that."""
     if len(steering.exclusions) > MOST_RECORDS:
         raise too_many_records()
-    return spec.with_steering(steering), digest
+    # The files are sampled now, so that saving a checkpoint reads none, and cannot fail on one.
+    contents.of_exclusions(steering.exclusions, spec.holders)
+    return spec.with_steering(steering)
 
 
 def _with_present_waves(spec: StreamSpec, position: int) -> list[Part]:
@@ -249,17 +251,3 @@ def _check_calls_are_equal(calls: Mapping[int, Any]) -> None:
         "Make the same call on every host, before the same step. Take its values from something "
         "that all hosts have alike, such as a replicated array."
     )
-
-
-def _warn_of_lost_exclusions(spec: StreamSpec, change: Change, position: int) -> None:
-    """After a seek back, a change replaces those that came later. A ban should not go unnoticed."""
-    if change.spec is spec:
-        return
-    before = spec.steering.exclusions
-    kept = before.up_to(position)
-    if kept is not before:
-        logger.warning(
-            "%d record(s) were excluded at later steps than this change, and so are excluded no "
-            "longer. Exclude them again if they should be.",
-            len(before) - len(kept),
-        )

@@ -207,7 +207,7 @@ def test_the_same_documents_are_refused_whichever_waves_the_parts_are_in(tmp_pat
     assert not resumed(packing(8, "short"), packing(16, "long"))
 
 
-def test_a_wave_of_longer_examples_than_a_mix_counts_on_is_warned_of(tmp_path):
+def test_a_wave_of_longer_examples_than_a_mix_counts_on_is_warned_of_and_counted(tmp_path):
     (first,), _ = model.waves_of(2, 1)
     write_jsonl(tmp_path / f"data/{first}.jsonl", ["a"] * 4)
     write_jsonl(tmp_path / f"data/{1 - first}.jsonl", ["a" * 5] * 4)
@@ -217,7 +217,15 @@ def test_a_wave_of_longer_examples_than_a_mix_counts_on_is_warned_of(tmp_path):
         return hg.sources.tokenized(hg.sources.jsonl(files), eos=END, **options)
 
     mix = hg.Mix({"web": hg.Rolling(tmp_path / "data", documents, files=1)}, unit="tokens")
+    loader, resumed = (load(mix, pad=hg.Pad({"tokens": 0}, lengths=8), prefetch=0) for _ in "ab")
     with logged() as lines:
-        take(load(mix, pad=hg.Pad({"tokens": 0}, lengths=8), prefetch=0), 2, "tokens")
+        take(loader, 2, "tokens")
     (line,) = lines
     assert "wave 1" in line and "3.00 times its share" in line
+
+    # With their end tokens, the waves have 8 and 24. The restore builds only the first.
+    take(loader, 1, "tokens")
+    resumed.set_state(model.through_json(loader.get_state()))
+    for counted in (loader, resumed):
+        assert counted.stats.parts["web"]["tokens"] == 8 + 24 + 8
+        assert counted.seen()["web"]["tokens"] == 8 + 24 + 8

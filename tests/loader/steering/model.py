@@ -4,6 +4,7 @@ Every record has an id that is unique over all parts. A document repeats its id 
 row shows which records it has.
 """
 
+import copy
 import dataclasses
 import json
 import math
@@ -121,7 +122,7 @@ class Run:
         here = self.position
         self._weights = {at: weights for at, weights in self._weights.items() if at <= here}
         self._skipped = {at for at in self._skipped if at < here}
-        self._excluded = {id_: at for id_, at in self._excluded.items() if at <= here}
+        self._excluded = {id_: min(at, here) for id_, at in self._excluded.items()}
 
     def set_weights(self, weights):
         self._forget_the_future()
@@ -144,6 +145,21 @@ class Run:
         self._forget_the_future()
         self._excluded = dict.fromkeys(ids, self.position) | self._excluded
 
+    def roll_back(self, earlier):
+        """Becomes a copy of an earlier run, and keeps its own exclusions from there on."""
+        own = self._excluded
+        vars(self).update(vars(earlier.copy()))
+        for id_, at in own.items():
+            if self._excluded.get(id_, math.inf) > max(at, self.position):
+                self._excluded[id_] = self.position
+
+    def copy(self):
+        copied = copy.copy(self)
+        copied._weights = dict(self._weights)
+        copied._skipped = set(self._skipped)
+        copied._excluded = dict(self._excluded)
+        return copied
+
     def seen(self):
         """The examples, tokens and targets of each part. Only packed rows know their tokens."""
         seen = {name: [0, 0, 0] for name in self.parts}
@@ -157,15 +173,19 @@ class Run:
         return seen
 
 
-def script(rng, run, length):
+def script(rng, run, length, *, rolls_back=False):
     """Random calls, each with its argument, what it should give, the next step, and `seen`."""
     parts = run.parts
     records = {id_: record for part in parts.values() for id_, record in part.records.items()}
     endless = [name for name, part in parts.items() if part.cap is None]
     kinds = ["next"] * 5 + ["set_weights"] * 3 + ["skip", "exclude", "seek", "restore"]
+    if rolls_back:
+        kinds += ["roll back", "exclude"]
+    earlier_runs = []  # before each call
 
     calls = []
     for _ in range(length):
+        earlier_runs.append(run.copy())
         kind = rng.choice(kinds)
         argument = None
         rows = None
@@ -185,6 +205,9 @@ def script(rng, run, length):
         elif kind == "seek":
             argument = rng.randint(run.first_position // BATCH, run.position // BATCH + 2)
             run.seek(argument)
+        elif kind == "roll back":
+            argument = rng.randrange(max(0, len(calls) - 8), len(calls) + 1)
+            run.roll_back(earlier_runs[argument])
         calls.append((kind, argument, rows, run.position // BATCH, run.seen()))
     return calls
 
@@ -226,8 +249,10 @@ def play(make_loader, calls, state=None, *, in_any_order=False):
     if state is not None:
         loader.set_state(state)
 
+    earlier_states = []
     for number, (kind, argument, rows, step, seen) in enumerate(calls):
         history = [call[:2] for call in calls[: number + 1]]
+        earlier_states.append(loader.get_state())
         if kind == "next":
             given = _rows_in(*next(loader))
             if in_any_order:
@@ -239,6 +264,8 @@ def play(make_loader, calls, state=None, *, in_any_order=False):
             loader.close()
             loader = make_loader()
             loader.set_state(state)
+        elif kind == "roll back":
+            loader.set_state(earlier_states[argument])
         else:
             getattr(loader, kind)(argument)
 

@@ -1,5 +1,7 @@
 """What `set_weights`, `skip`, `exclude` and `seen` refuse, and how they meet other features."""
 
+import contextlib
+import itertools
 import json
 import re
 
@@ -14,7 +16,7 @@ import pytest
 import hostglobal as hg
 from hostglobal.loader.steering.changes import MOST_WEIGHT_CHANGES
 from tests.data.text.corpus import END, write_jsonl, write_tokenizer
-from tests.helpers import FIXTURES, drain, logged, make_mesh
+from tests.helpers import FIXTURES, drain, interrupted_at_line, make_mesh
 from tests.loader.rolling import model as rolling_model
 
 
@@ -235,14 +237,30 @@ def test_weights_outlast_a_change_of_the_data():
     assert resumed.seen()["code"]["examples"] == 12
 
 
-def test_a_change_after_a_seek_back_warns_of_the_exclusions_that_it_drops():
-    loader = load(np.arange(8), with_valid=True)
-    loader.seek(3)
-    loader.exclude({"file": None, "record": 1})
-    loader.seek(0)
-    with logged() as lines:
-        loader.skip(1)
-    assert "1 record(s) were excluded at later steps" in lines[0]
+@pytest.mark.parametrize(
+    ("call", "argument", "expected"),
+    [
+        ("set_weights", {"web": 1}, [4, 6, 7, 0, 1, 2, 3]),
+        ("skip", 1, [0, 1, 2, 3, 4, 6, 7]),
+        ("exclude", {"file": None, "record": 7}, [4, 6, 0, 1, 2, 3]),
+    ],
+)
+def test_a_change_after_a_seek_back_brings_later_exclusions_forward(call, argument, expected):
+    loader = load(hg.Mix({"web": ids_from(0, 8)}), with_valid=True)
+    loader.seek(9)
+    loader.exclude({"file": None, "record": 5})
+    loader.seek(1)
+    getattr(loader, call)(argument)
+    assert valid_ids(loader, 2) == expected
+
+
+def test_weights_cannot_bring_in_rows_of_padding_that_the_loop_is_not_told_of(tmp_path):
+    file = write_ids(tmp_path / "docs.parquet", [1, 2])
+    parts = {"read": ids_from(0, 8), "unread": hg.sources.parquet(file, columns=["id"])}
+    loader = load(hg.Mix(parts, weights={"read": 1, "unread": 0}))
+    loader.exclude({"file": file, "record": 0})
+    with pytest.raises(hg.ConfigError, match="Pass with_valid=True"):
+        loader.set_weights({"unread": 1})
 
 
 def ids_from(start, stop):
@@ -300,13 +318,11 @@ def test_files_of_one_name_in_other_folders_are_told_apart_when_the_data_changes
     with pytest.raises(hg.StateError) as refusal:
         loader_of().set_state(loader.get_state())
     grown = loader_of(allow=re.search(r"changed-data:\w+", str(refusal.value))[0])
-    with logged() as lines:
-        grown.set_state(loader.get_state())
+    grown.set_state(loader.get_state())
     assert valid_ids(grown, 2) == [5, 6, 1, 2, 4, 5, 6]
-    assert "1 excluded record(s) are in a part whose data has changed" in lines[0]
 
 
-def test_a_restore_keeps_the_bans_from_before_the_first_step_and_warns_of_later_ones():
+def test_a_restore_keeps_the_loader_s_own_exclusions_and_adds_none_to_a_new_loader():
     def banning(*records):
         loader = load(ids_from(0, 8), with_valid=True)
         loader.exclude({"file": None, "record": record} for record in records)
@@ -322,9 +338,52 @@ def test_a_restore_keeps_the_bans_from_before_the_first_step_and_warns_of_later_
     assert valid_ids(longer, 1) == [5, 7]
 
     first.exclude({"file": None, "record": 5})
-    with logged() as lines:
-        first.set_state(state)
-    assert "1 record(s) were excluded after this state was saved" in lines[0]
+    next(first)
+    first.set_state(state)
+    resumed, new = banning(), banning()
+    resumed.set_state(first.get_state())
+    new.set_state(state)
+    assert valid_ids(first, 1) == valid_ids(resumed, 1) == [6, 7]
+    assert valid_ids(new, 1) == [5, 6, 7]
+
+
+@pytest.mark.parametrize(
+    ("call", "argument"),
+    [
+        ("set_weights", {"code": 1}),
+        ("skip", 2),
+        ("exclude", {"part": "web", "file": None, "record": 2}),
+        ("seek", 5),
+    ],
+)
+def test_ctrl_c_leaves_a_call_whole_or_unmade_and_says_if_a_restore_is_needed(call, argument):
+    def at_step_1():
+        mix = hg.Mix({"web": ids_from(0, 8), "code": ids_from(8, 16)})
+        loader = load(mix, with_valid=True, prefetch=0, check="none")
+        next(loader)
+        return loader
+
+    unchanged, changed = at_step_1(), at_step_1()
+    getattr(changed, call)(argument)
+    states = [unchanged.get_state(), changed.get_state()]
+    rows = [valid_ids(unchanged, 1), valid_ids(changed, 1)]
+
+    refusals = 0
+    for line in itertools.count(1, 7):
+        with at_step_1() as loader:
+            with contextlib.suppress(KeyboardInterrupt), interrupted_at_line(line):
+                getattr(loader, call)(argument)
+                break
+            state = loader.get_state()
+            try:
+                given = valid_ids(loader, 1)
+            except hg.StateError as error:
+                assert "Call set_state" in str(error)
+                refusals += 1
+                loader.set_state(state)
+                given = valid_ids(loader, 1)
+            assert given == rows[states.index(state)]
+    assert refusals
 
 
 def test_a_skip_inside_a_batch_of_another_size_is_never_replayed_in_part():
@@ -395,6 +454,8 @@ def test_a_frozen_state_restores_and_is_written_again(tmp_path):
     assert all(frozen["state"]["fingerprint"]["steered"].values())
     with frozen_loader(tmp_path / "data") as loader:
         loader.set_state(frozen["state"])
-        assert json.loads(json.dumps(loader.get_state())) == frozen["state"]
+        written = json.loads(json.dumps(loader.get_state()))
+        del written["fingerprint"]["steered"]["contents"]
+        assert written == frozen["state"] | {"version": 7}
         assert loader.seen() == frozen["seen"]
         assert valid_ids(loader, 12) == frozen["next"]

@@ -70,6 +70,27 @@ def test_hosts_that_restore_other_changes_stop_at_the_first_step(run_hosts):
     assert all("changes made to the running loader" in error for error in run_hosts(host))
 
 
+def test_hosts_roll_back_with_their_exclusions_and_stop_if_one_has_none(run_hosts):
+    def host():
+        loader = load()
+        state = loader.get_state()
+        next(loader)
+        loader.exclude({"part": "web", "file": None, "record": 1})
+        loader.set_state(state)
+        _, valid = next(loader)
+
+        # Host 1 is as one that has restarted.
+        other = load(name="other")
+        if jax.process_index() == 0:
+            other.set_state(loader.get_state())
+        other.set_state(state)
+        return whole_of(valid).tolist(), str(outcome(lambda: next(other)))
+
+    for valid, error in run_hosts(host):
+        assert valid == [True, True, True, False]
+        assert "1 excluded record(s)" in error and "make a new one on every host" in error
+
+
 def test_changes_leave_no_keys_behind():
     def host():
         with load() as loader:

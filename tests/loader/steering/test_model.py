@@ -131,11 +131,10 @@ class World:
             rows = sorted(loader.describe(0), key=lambda row: row["position"])
         return [row["index"] for row in rows]
 
-    def script(self, rng, length, **options):
+    def script(self, rng, length, *, rolls_back=False, **options):
         parts = {name: self.part(name) for name in NAMES}
-        return model.script(
-            rng, model.Run(parts, self.written, exact=self.exact, **options), length
-        )
+        run = model.Run(parts, self.written, exact=self.exact, **options)
+        return model.script(rng, run, length, rolls_back=rolls_back)
 
 
 KINDS = ["plain", "pack", "pad", "blocks", "rolling", "rolling pack"]
@@ -150,7 +149,7 @@ def test_any_calls_give_the_model_s_batches_and_counts(tmp_path, monkeypatch, ki
     # Half the runs keep so few changes that they fold many.
     most_changes = 3 if seed % 2 else spec.MOST_WEIGHT_CHANGES
     monkeypatch.setattr(spec, "MOST_WEIGHT_CHANGES", most_changes)
-    calls = world.script(rng, 50, most_changes=most_changes)
+    calls = world.script(rng, 50, rolls_back=seed >= 2, most_changes=most_changes)
 
     def make_loader():
         mesh = make_mesh(data=rng.choice([1, 2, 4]))
