@@ -20,10 +20,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hostglobal.base import settings
+from hostglobal.base import buffers, settings
 from hostglobal.base.errors import printable, size_of
 from hostglobal.data.formats.fields.outlines import Form
 from hostglobal.data.formats.fields.stored import Place, Region, Stored, grid_of
+from hostglobal.data.lazy.array import Lazy
+from hostglobal.data.lazy.pieces import Slab
 from hostglobal.data.lazy.readable import Readable, Selection, as_slices
 from hostglobal.io.cache.blocks import BlockCache, memory
 from hostglobal.io.cache.traffic import BlockTraffic
@@ -124,8 +126,15 @@ class Field(Readable):
         values = max(math.prod(map(min, file.chunks or (), file.shape)) for file in self._files)
         return _Chunks(self, self._first_chunks[-1], values * self.dtype.itemsize)
 
+    def example(self, index: int) -> Lazy:
+        """As `Lazy(self)[index]`, at a fraction of the cost."""
+        ranges = (range(index, index + 1), *map(range, self.shape[1:]))
+        return Lazy(Slab(self, ranges, kept=tuple(range(1, len(ranges)))))
+
     def read(self, selections: Sequence[Selection]) -> list[np.ndarray]:
-        results = [np.empty(tuple(map(len, selection)), self.dtype) for selection in selections]
+        # Memory that is reused is quicker to fill, but cannot hold objects.
+        empty = np.empty if self.dtype.hasobject else buffers.empty
+        results = [empty(tuple(map(len, selection)), self.dtype) for selection in selections]
         parts_by_chunk, unchunked = self._cut(selections)
 
         def read_unchunked(pair: tuple[_InFile, _Part]) -> None:
@@ -219,8 +228,7 @@ class Field(Readable):
         return parts_by_chunk, unchunked
 
     def _by_file(self, examples: range) -> Iterator[tuple[int, range, int]]:
-        """Yields each file that has some examples: its number, their indices there, and how many
-        of the examples come before them."""
+        """Yields each file's number, the examples' indices there, and how many came before."""
         offset = 0
         while offset < len(examples):
             number = bisect.bisect_right(self._starts, examples[offset]) - 1

@@ -179,10 +179,10 @@ class Fields(Root):
         rows = np.concatenate([_block_rows(outline, dim) for outline in filled])
         self._blocks = BlockCache(filled[0].stored.name, rows, np.zeros_like(rows), _never_loaded)
 
-        self._variables: dict[str, Lazy] = {}
+        self._fields: dict[str, Field] = {}
         for name in filled[0].forms:
             forms = [(outline.stored, outline.forms[name]) for outline in filled]
-            self._variables[name] = Lazy(Field(name, dim, forms, self._blocks.traffic))
+            self._fields[name] = Field(name, dim, forms, self._blocks.traffic)
 
         extents = []
         files = []
@@ -191,7 +191,7 @@ class Fields(Root):
             extents.append(Extent(outline.length, None if stored.file is None else stored.name))
             if stored.file is not None:
                 files.append(stored.file)
-        columns = [*self._variables] if self._coordinate is None else [dim, *self._variables]
+        columns = [*self._fields] if self._coordinate is None else [dim, *self._fields]
         storage = Storage(files, is_read_by_block=True, blocking="chunks")
         super().__init__(extents, Schema(columns), storage)
 
@@ -201,7 +201,7 @@ class Fields(Root):
 
     @functools.cached_property
     def _metadata_digest(self) -> str:
-        forms = [[name, lazy.dtype.name, lazy.shape] for name, lazy in self._variables.items()]
+        forms = [[name, field.dtype.name, field.shape] for name, field in self._fields.items()]
         coordinate = self._coordinate
         if coordinate is None:
             coordinate_digest = None
@@ -214,12 +214,12 @@ class Fields(Root):
     @functools.cached_property
     def _content_digest(self) -> str:
         """Of a few values of the first example, the last and one between, of several variables."""
-        variables = list(self._variables.values())
+        fields = list(self._fields.values())
         samples = []
-        if variables:
+        if fields:
             for number, index in enumerate(sampled_indices(len(self), _SAMPLES).tolist()):
-                variable = variables[number * len(variables) // _SAMPLES]
-                samples.append(sample_of(variable[index]))
+                field = fields[number * len(fields) // _SAMPLES]
+                samples.append(sample_of(field.example(index)))
         return digest_of_examples(samples)
 
     @property
@@ -239,10 +239,10 @@ class Fields(Root):
             for example, value in zip(examples, self._coordinate[indices]):
                 example[self._dim] = HostText(value) if isinstance(value, str) else value
 
-        for name, variable in self._variables.items():
-            values: Any = [variable[index] for index in indices]
-            if variable.dtype.kind in "mMO":  # no device holds a part of these
-                values = np.asarray(variable[indices])
+        for name, field in self._fields.items():
+            values: Any = map(field.example, indices)
+            if field.dtype.kind in "mMO":  # no device holds a part of these
+                values = np.asarray(Lazy(field)[indices])
             for example, value in zip(examples, values):
                 example[name] = value
         return examples
@@ -251,8 +251,8 @@ class Fields(Root):
         """Some examples' values, if the name is of a column that has just one for each."""
         if name == self._dim and self._coordinate is not None:
             return self._coordinate[rows]
-        if name in self._variables and self._variables[name].ndim == 1:
-            return np.asarray(self._variables[name][rows])
+        if name in self._fields and len(self._fields[name].shape) == 1:
+            return np.asarray(Lazy(self._fields[name])[rows])
         return None
 
     def has_gap_after(self, indices: np.ndarray) -> np.ndarray:
