@@ -14,6 +14,7 @@ from hostglobal.base.errors import ConfigError, suggest
 
 MOST_ROWS = 1 << 28
 MOST_WORKERS = 1024
+_LONGEST_SIDE = 1 << 14  # of a picture that is resized
 ITERATOR_ALLOW_NAMES = ("equal-leaves", "changed-data:DIGEST")  # what a `GlobalIterator` can waive
 
 # For the arguments of sources and steps, from whose annotations the schema of YAML files is made.
@@ -33,6 +34,16 @@ def whole_number(name: str, value: object, *, least: int, most: int | None = Non
     if most is not None and int(value) > most:
         raise ConfigError(f"{name} can be at most {most:,}, but is {value!r:.40}.")
     return int(value)
+
+
+def height_and_width(size: Any) -> tuple[int, int]:
+    """Checks a `size` argument, which is one side or two."""
+    is_pair = isinstance(size, tuple | list) and len(size) == 2
+    height, width = size if is_pair else (size, size)
+    return (
+        whole_number("size", height, least=1, most=_LONGEST_SIDE),
+        whole_number("size", width, least=1, most=_LONGEST_SIDE),
+    )
 
 
 def batch_size(value: object) -> int:

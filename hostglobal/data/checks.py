@@ -17,12 +17,17 @@ _CHECKS = Kind("checks", 1, "checking")
 
 
 def findings(
-    keys: Sequence[Any], find: Callable[[int], Summary], kind: Kind = _CHECKS
+    keys: Sequence[Any],
+    find: Callable[[int], Summary],
+    kind: Kind = _CHECKS,
+    *,
+    is_network_bound: bool = False,
 ) -> list[Summary]:
     """What `find` gives for each key's number. If any key is None, nothing is cached."""
     if None in keys:
         return [find(number) for number in range(len(keys))]
-    return build(Recipe(kind, keys, lambda number, _: (find(number), b""))).summaries
+    recipe = Recipe(kind, keys, lambda number, _: (find(number), b""))
+    return build(recipe._replace(is_network_bound=is_network_bound)).summaries
 
 
 def of_shards(

@@ -14,7 +14,6 @@ from hostglobal.base.errors import ConfigError
 from hostglobal.data.media.picture import Box, Picture
 
 _TRIES = 10  # at a crop that fits, as in torchvision
-_LONGEST_SIDE = 1 << 14
 
 
 def decode(data: Any, *, raw: bool = False) -> np.ndarray:
@@ -74,7 +73,7 @@ def random_crop(
       >>> def transform(example, rng):
       ...     return {"image": hg.images.random_crop(example["jpg"], rng, size=224, flip=True)}
     """
-    shape = _height_and_width(size)
+    shape = arguments.height_and_width(size)
     scale = _positive_range("scale", scale)
     ratio = _positive_range("ratio", ratio)
     if not isinstance(rng, np.random.Generator):
@@ -107,7 +106,7 @@ def center_crop(data: Any, *, size: int | tuple[int, int], resize: int | None = 
       >>> def transform(example, rng):
       ...     return {"image": hg.images.center_crop(example["jpg"], size=224, resize=256)}
     """
-    shape = _height_and_width(size)
+    shape = arguments.height_and_width(size)
     if resize is None:
         resize = max(shape)
     resize = arguments.whole_number("resize", resize, least=max(shape))
@@ -153,16 +152,6 @@ def random_box(
     top = (height - rows) // 2
     left = (width - columns) // 2
     return Box(top, top + rows, left, left + columns)
-
-
-def _height_and_width(size: Any) -> tuple[int, int]:
-    """Checks a `size` argument, which is one side or two."""
-    is_pair = isinstance(size, tuple | list) and len(size) == 2
-    height, width = size if is_pair else (size, size)
-    return (
-        arguments.whole_number("size", height, least=1, most=_LONGEST_SIDE),
-        arguments.whole_number("size", width, least=1, most=_LONGEST_SIDE),
-    )
 
 
 def _positive_range(name: str, given: Any) -> tuple[float, float]:

@@ -206,6 +206,29 @@ class ImageSource(Source):
         return ImageSource(dataset, self.classes)
 
 
+class RobotSource(Source):
+    """The frames of a LeRobot dataset. It and its views have that dataset's `fps` and `stats`."""
+
+    def __init__(self, dataset: Dataset, whole: Any = None) -> None:
+        super().__init__(dataset)
+        self._whole: Any = dataset if whole is None else whole
+
+    @property
+    def fps(self) -> float:
+        """The frames in a second."""
+        fps: float = self._whole.fps
+        return fps
+
+    @property
+    def stats(self) -> dict[str, dict[str, np.ndarray]]:
+        """Each column's statistics over the whole dataset, such as `stats["action"]["mean"]`."""
+        stats: dict[str, dict[str, np.ndarray]] = self._whole.stats.values
+        return stats
+
+    def _view(self, dataset: Dataset) -> Source:
+        return RobotSource(dataset, self._whole)
+
+
 def dataset_of(source: Source) -> Dataset:
     """The dataset of a source that is about to be used."""
     source._dataset.forget_stale_keys()
