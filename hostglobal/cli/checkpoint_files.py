@@ -7,6 +7,7 @@ A file is read as JSON. A folder is searched for these, and must have exactly on
     iter/process_0.json               MaxText
     gda/input_iter/hostglobal/        AXLearn's `Checkpointer`: a zarr array
     state/manifest.ocdbt              AXLearn's `OrbaxCheckpointer`: that array, among the model's
+    _CHECKPOINT_METADATA              Tunix: in Orbax's custom metadata
 """
 
 import itertools
@@ -27,7 +28,7 @@ from hostglobal.io.storage.urls import Url
 from hostglobal.stream import state_files
 
 _OUR_FILE = "loader.json"
-_FILES_OF_ANY_JSON = ("metadata", "data.json", "process_0.json")
+_FILES_OF_ANY_JSON = ("metadata", "data.json", "process_0.json", "_CHECKPOINT_METADATA")
 _AXLEARN_CHUNK = ("hostglobal", "0")  # the array's folder, and its first chunk
 _AXLEARN_KEY = "input_iter.hostglobal"
 _UNFINISHED = ".orbax-checkpoint-tmp"  # in the name of a folder, until its save is committed
@@ -147,6 +148,10 @@ def _state_if_any(path: str) -> Any:
         saved = json.loads(_bytes_of(path))
     except (ValueError, StateError):
         return None
+    if _has_keys(saved, "custom_metadata"):
+        custom_metadata = saved["custom_metadata"]
+        if _has_keys(custom_metadata, trainers.METADATA_KEY):
+            saved = custom_metadata[trainers.METADATA_KEY]
     if _has_keys(saved, "version", "step", "loader"):
         return trainers.loader_state_in(saved)
     return saved if _has_keys(saved, "version", "position", "fingerprint") else None

@@ -7,6 +7,8 @@
     maxtext_pipelines   refuses the settings of MaxText's own input pipelines
     axlearn             an `Input` for AXLearn
     axlearn_labels      labels, as AXLearn's losses read them
+    tunix               `train`, for Tunix's fine-tuning and DPO trainers
+    tunix_losses        rows and pairs as Tunix's models take them, and their losses
 
 No trainer is a dependency of hostglobal, so nothing is imported here. The adapter for Orbax is
 `hostglobal.checkpoint`.

@@ -25,6 +25,8 @@ from hostglobal.stream.state_checks import check_state
 
 _VERSION = 1
 
+METADATA_KEY = "hostglobal"  # of the state, where that is in an Orbax checkpoint's custom metadata
+
 BeforeStep = Callable[[Loader, int], object]  # takes the loader, and the trainer's steps so far
 
 
@@ -91,6 +93,7 @@ def open_loader(
     convert: Callable[[Any], Any],
     is_training: bool,
     remainder: str | None = None,
+    microbatches: int | None = None,
 ) -> Loader:
     """Opens one of a file's loaders for a trainer. It yields `(batch, valid)`.
 
@@ -102,6 +105,7 @@ def open_loader(
       convert: Turns an example into what the trainer takes.
       is_training: Whether the trainer learns from it, or only evaluates on it.
       remainder: By default, the file's for training, and `"pad"` for an evaluation.
+      microbatches: Into how many to cut each batch, for a trainer that takes them one by one.
     """
     config = loader_config(data, name)
     # Trainers shuffle by default and a file does not, so saying nothing could mean either.
@@ -120,6 +124,8 @@ def open_loader(
     overrides: dict[str, Any] = {"mesh": sharding.mesh, "partition": sharding, "with_valid": True}
     if batch_size is not None and isinstance(config.batch_size, int | None):
         overrides["batch_size"] = batch_size
+    if microbatches is not None:
+        overrides["microbatches"] = microbatches
     if remainder is not None:
         overrides["remainder"] = remainder
     elif not is_training:
