@@ -33,6 +33,7 @@ logger = logging.getLogger("hostglobal")
 STEPS_AHEAD = 64  # a block is large, and only memory limits how early it may come
 KEPT_SHARE = 0.75  # the rest is for the raw bytes and the copies of the blocks being decoded
 _TOLERATED_RELOADS = 4
+_MOST_TIMES_SPARED = 4
 _LATEST_BLOCKS = 4096  # among which those that lie ahead of need are counted
 
 Load = Callable[[int], tuple[Any, int]]  # from a block's number, to it and the bytes that it takes
@@ -191,6 +192,7 @@ class _Account:
 
     size: int  # an estimate, until it is loaded
     is_wanted: bool = False  # rather than only expected
+    times_spared: int = 0  # when it was only expected, and the least recently used
 
 
 _Key = tuple[weakref.ref[BlockCache], int]  # a block's owner, and its number there
@@ -266,7 +268,14 @@ class _Memory:
 
         most = settings.memory() * KEPT_SHARE
         while self._bytes > most and len(self._accounts) > 1:
-            self._drop(next(iter(self._accounts)))
+            key, account = next(iter(self._accounts.items()))
+            # Where each block lasts only a few steps, one that waits for its turn grows older than
+            # some that are finished with. It is not spared for ever, as its turn may never come.
+            if account.is_wanted or account.times_spared == _MOST_TIMES_SPARED:
+                self._drop(key)
+            else:
+                account.times_spared += 1
+                self._accounts.move_to_end(key)
 
     def _drop(self, key: _Key) -> None:
         self._bytes -= self._accounts.pop(key).size
