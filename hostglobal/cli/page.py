@@ -7,27 +7,32 @@ and each picture is encoded anew.
 import base64
 import html
 import io
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from hostglobal.base.errors import array_type, printable
+from hostglobal.base.errors import BadRecordError, array_type, printable
 from hostglobal.base.extras import require
 from hostglobal.base.trees import OnHost
 from hostglobal.cli.decoded import (
     EXCLUDED_ROW,
     Document,
+    Image,
+    Run,
     described,
     documents_in,
     other_fields,
     place_of,
 )
+from hostglobal.data.media.crops import decode
 
 _LARGEST_PICTURE = (256, 256)
 _LEAST_SIDE = 8  # of an array that is taken for a picture
 _IMAGE_FILE_STARTS = (b"\xff\xd8", b"\x89PNG", b"RIFF")  # of JPEG, PNG and WebP
+_REPEATED_TAG = re.compile(r"(<[^<>]{1,60}>|\[[^\[\]]{1,60}\])\1{2,}")
 _HEAD = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -40,6 +45,7 @@ h2 { font-size: 1em; margin: 0.3em 0; }
 small { color: #555; display: block; overflow-wrap: anywhere; }
 pre { white-space: pre-wrap; overflow-wrap: anywhere; margin: 0.2em 0 0.6em; padding-left: 0.6em;
   border-left: 3px solid #9ab; }
+pre span { color: #777; }
 mark { background: #bfe8b0; }
 img { min-width: 96px; image-rendering: pixelated; margin-right: 0.4em; }
 </style>
@@ -53,8 +59,13 @@ def of_step(
     rows: Sequence[dict[str, Any]],
     tokenizers: Sequence[Any],
     notes: Sequence[str] = (),
+    images: Mapping[int, Sequence[Image]] | None = None,
 ) -> str:
-    """Gives the page. `rows` is from `describe`, and `tokenizers` has one or None for each row."""
+    """Gives the page. `rows` is from `describe`, and `tokenizers` has one or None for each row.
+
+    `images` has those of any rows that are conversations with images.
+    """
+    images = images or {}
     lines = [
         _HEAD,
         _element("title", f"Step {step:,}"),
@@ -70,7 +81,7 @@ def of_step(
         for record in row["records"]:
             lines.append(_element("small", place_of(record)))
         if valid[number]:
-            lines += _example(_row_of(batch, number, valid), tokenizer)
+            lines += _example(_row_of(batch, number, valid), tokenizer, images.get(number, ()))
         elif any("excluded" in record for record in row["records"]):
             lines.append(_element("p", EXCLUDED_ROW))
         else:
@@ -103,8 +114,8 @@ def _row_of(batch: Any, number: int, valid: np.ndarray) -> Any:
     return None if batch is None else batch[number]
 
 
-def _example(example: Any, tokenizer: Any) -> Iterator[str]:
-    documents = documents_in(example, tokenizer, is_padded=True)
+def _example(example: Any, tokenizer: Any, images: Sequence[Image]) -> Iterator[str]:
+    documents = documents_in(example, tokenizer, is_padded=True, images=images)
     for document in documents:
         yield _document(document)
     for key, value in other_fields(example, documents).items():
@@ -114,12 +125,26 @@ def _example(example: Any, tokenizer: Any) -> Iterator[str]:
 def _document(document: Document) -> str:
     markup = _element("small", document.name) if document.name else ""
     markup += "<pre>\n"
-    for run in document.runs:
-        markup += _element("mark", run.text) if run.is_target else _escaped(run.text)
+    markup += "".join(map(_run, document.runs))
     markup += "</pre>"
     if document.padding:
         markup += _element("small", document.padding)
     return markup
+
+
+def _run(run: Run) -> str:
+    if run.image is None:
+        return _element("mark", run.text) if run.is_target else _escaped(run.text)
+
+    def counted(repeats: re.Match[str]) -> str:
+        return f"{repeats[1]} × {len(repeats[0]) // len(repeats[1]):,} "
+
+    # It is shown as a transform would decode it: upright, and from any of our formats.
+    try:
+        picture = _img(require("PIL.Image", extra="images").fromarray(decode(run.image)))
+    except BadRecordError:
+        picture = ""
+    return picture + _element("span", _REPEATED_TAG.sub(counted, run.text))
 
 
 def _value(name: str, value: Any) -> Iterator[str]:
@@ -142,13 +167,17 @@ def _picture(value: Any) -> str:
         return ""
 
     pillow = require("PIL.Image", extra="images")
-    png = io.BytesIO()
     try:
-        picture = pillow.open(io.BytesIO(value)) if is_file else pillow.fromarray(pixels)
-        picture.thumbnail(_LARGEST_PICTURE)
-        picture.convert("RGB").save(png, "PNG")
+        return _img(pillow.open(io.BytesIO(value)) if is_file else pillow.fromarray(pixels))
     except (OSError, ValueError, pillow.DecompressionBombError):
         return ""
+
+
+def _img(picture: Any) -> str:
+    """Gives an `img` of a Pillow image, made small."""
+    png = io.BytesIO()
+    picture.thumbnail(_LARGEST_PICTURE)
+    picture.convert("RGB").save(png, "PNG")
     return f'<img alt="" src="data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}">'
 
 

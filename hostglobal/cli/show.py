@@ -22,8 +22,10 @@ from hostglobal.cli import options, page
 from hostglobal.cli.decoded import (
     EXCLUDED_ROW,
     Document,
+    Image,
     described,
     documents_in,
+    images_in,
     other_fields,
     place_of,
 )
@@ -31,10 +33,11 @@ from hostglobal.cli.saved_run import SavedRun, find_state, saved_run
 from hostglobal.config.config import Config
 from hostglobal.config.overlap import check_overlap
 from hostglobal.config.section import Section
-from hostglobal.data.examples.containers import Deferred, example_at
-from hostglobal.data.examples.copying import copy_each
+from hostglobal.data.examples.containers import one_by_one
+from hostglobal.data.text.images.documents import expanders_of
 from hostglobal.loader.mix import with_epochs
 from hostglobal.loader.order.positions import Located
+from hostglobal.loader.rolling.waves import INDICES_PER_WAVE, Waves
 from hostglobal.loader.spec import StreamSpec
 from hostglobal.loader.steering.exclusions import blanked
 
@@ -91,7 +94,8 @@ def main(args: argparse.Namespace) -> None:
     tokenizers = [stream.tokenizer_of(part) for part in where.parts]
     if args.html:
         batch, valid = _batch_at(section, source, args.step, run)
-        text = page.of_step(args.step, batch, valid, rows, tokenizers, notes)
+        images = _images_at(stream, where, rows, valid)
+        text = page.of_step(args.step, batch, valid, rows, tokenizers, notes, images)
         Path(args.html).write_text(text, "utf-8")
         print(f"wrote {printable(args.html)}")
         return
@@ -171,12 +175,31 @@ def _examples_at(
         if not rows:
             continue
 
-        for row, example in zip(rows, dataset.examples_at(where.indices[rows])):
-            if layout is not None and excluded_places[row]:
-                alone = Deferred(copy_each, [example])
-                example = example_at(blanked(alone, {0: excluded_places[row]}, layout), 0)
-            examples[row] = example
+        indices = where.indices[rows]
+        if layout is None:
+            examples.update(zip(rows, dataset.examples_at(indices)))
+            continue
+        blanks = {place: excluded_places[row] for place, row in enumerate(rows)}
+        fetched = blanked(dataset.fetch(indices, np.zeros_like(indices)), blanks, layout)
+        examples.update(zip(rows, one_by_one(fetched.part(0, len(rows)))))
     return examples
+
+
+def _images_at(
+    stream: StreamSpec, where: Located, descriptions: list[dict[str, Any]], valid: np.ndarray
+) -> dict[int, list[Image]]:
+    """Gives the images of each row that has conversations with them, as they are in the source."""
+    images = {}
+    for row in np.flatnonzero(valid).tolist():
+        part = where.parts[row]
+        dataset = stream.parts[part].dataset
+        if isinstance(dataset, Waves):
+            dataset = dataset.open(int(where.indices[row]) // INDICES_PER_WAVE).dataset
+        expanders = list(expanders_of(dataset))
+        if expanders:
+            examples = _examples_at(stream, where.select(np.array([row])), [descriptions[row]])
+            images[row] = images_in(examples.get(0), expanders, stream.tokenizer_of(part))
+    return images
 
 
 def _lines(records: list[dict[str, Any]], example: Any, tokenizer: Any) -> Iterator[str]:

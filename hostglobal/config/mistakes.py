@@ -12,6 +12,7 @@ import pydantic
 from hostglobal.arrays.plan.layout import MOST_AXES
 from hostglobal.base.errors import suggest
 from hostglobal.config.document import Document
+from hostglobal.config.images import ExpandFunction, Images
 from hostglobal.config.schema import BlocksShuffle, ByLength, Padding, Settings
 from hostglobal.config.sources import SOURCE_MODELS, InWaves, MixSource, tag_of
 from hostglobal.config.steps import STEP_MODELS, StepEntry
@@ -26,8 +27,18 @@ _MODELS_BY_TAG: dict[str, type[Model]] = {
     "<pad>": Padding,
     "<pads>": Padding,
     "<function>": STEP_MODELS["filter"],
+    "<expand>": ExpandFunction,
 }
-_TAGS = {*_MODELS_BY_TAG, "[key]", "a flag", "<constant>", "<schedule>", "<list>", "<mapping>"}
+_TAGS = {
+    *_MODELS_BY_TAG,
+    "[key]",
+    "a flag",
+    "<constant>",
+    "<schedule>",
+    "<list>",
+    "<mapping>",
+    "<text>",
+}
 
 
 def validate(document: Document) -> Settings:
@@ -161,6 +172,8 @@ def _model_at(location: Keys, keys: Keys) -> type[Model]:
         return StepEntry
     if keys[-4:-3] == ("then",) and keys[-2] in STEP_MODELS:  # as in then[0].pack.KEY
         return STEP_MODELS[str(keys[-2])]
+    if keys[-5:-4] == ("then",) and keys[-2] == "images":  # as in then[0].chat.images.KEY
+        return Images
     if keys[-2:-1] == ("rolling",) and location[-2] == "rolling":  # and not a part of that name
         return InWaves
     for tag in reversed(location[:-1]):

@@ -16,6 +16,8 @@ from pydantic import Field, create_model
 
 from hostglobal.base import arguments
 from hostglobal.config import values
+from hostglobal.config.images import ImagesValue
+from hostglobal.data.text.images.slots import ImageSlots
 
 Base = TypeVar("Base", bound=values.Model)
 Fields = dict[str, Any]  # for each key, its type and its `Field`, as `create_model` takes them
@@ -52,6 +54,7 @@ _BY_ANNOTATION |= {
     arguments.Token: values.Token,
     arguments.AnyColumns: values.Texts,
     arguments.WindowSize: values.WindowSize,
+    ImageSlots | None: ImagesValue,
 }
 
 # An entry of a docstring's section: a name, and text that may go on in lines indented further.

@@ -26,6 +26,7 @@ from hostglobal.config.values import Model, NamedFunction
 from hostglobal.config.yaml_data import Keys
 from hostglobal.data.step import STEP_TYPES, Division, Step
 from hostglobal.data.text.chat.templates import is_source
+from hostglobal.data.text.images.slots import ImageSlots
 from hostglobal.data.text.tokenizer import names_a_file
 from hostglobal.data.views import conditions
 from hostglobal.data.views.condition_values import Unparsed
@@ -167,6 +168,9 @@ def resolved(step: Step, document: Document, keys: Keys) -> Step:
         value_keys = (*keys, field.name)
         if isinstance(value, NamedFunction):
             value = import_function(value.name, document, (*keys, value.key))
+        elif isinstance(value, ImageSlots) and isinstance(value.expand, NamedFunction):
+            expand = import_function(value.expand.name, document, (*value_keys, value.expand.key))
+            value = dataclasses.replace(value, expand=expand)
         elif isinstance(step, Filter) and field.name == "conditions":
             value = _as_conditions(value, lambda path: {"file": document.resolve_path(path, keys)})
         elif annotations[field.name] == Tokenizer:

@@ -205,8 +205,13 @@ def _check_variables(path: str) -> str:
     return path
 
 
+def is_function_name(value: Any) -> bool:
+    """Whether it has the form `package.module:function`."""
+    return re.fullmatch(r"(?!\d)\w+(\.\w+)*:\w+(\.\w+)*", str(value)) is not None
+
+
 def _check_function_name(name: str) -> str:
-    if not re.fullmatch(r"(?!\d)\w+(\.\w+)*:\w+(\.\w+)*", name) or ".py:" in name:
+    if not is_function_name(name) or ".py:" in name:
         raise ValueError(f"found {name!r:.80}. Name a function as package.module:function.")
     return name
 

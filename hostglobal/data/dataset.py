@@ -116,10 +116,13 @@ class RowLayout:
     Attributes:
       padding: For each column that has a value for each place, that value where there is no token.
       by_segment: The columns that are lists, with a value for each segment.
+      is_deferred: Whether rows come as a `Deferred` whose items are the rows, with images that are
+        yet to be read. Those are by segment only in the items, so it is the items that are changed.
     """
 
     padding: Mapping[str, Any]
     by_segment: Sequence[str]
+    is_deferred: bool = False
 
 
 Records = Mapping[str | None, np.ndarray]  # the numbers of some records, by their file

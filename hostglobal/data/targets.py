@@ -14,6 +14,8 @@ from hostglobal.data import checks
 from hostglobal.data.dataset import Dataset, Shard
 from hostglobal.io.cache.entries import Summary
 
+_COLUMNS_WITH_MASKS = ("loss_mask", "chosen", "rejected")  # so that no image need be read
+
 
 def count(dataset: Dataset) -> int | None:
     """Its exact number of targets, or None if even its tokens are not known."""
@@ -38,7 +40,7 @@ def in_shard(shard: Shard[Dataset]) -> np.ndarray | None:
 
     # A part of a concat may have no mask, though others have.
     lengths = token_lengths.copy()
-    for number, example in enumerate(shard.stream()):
+    for number, example in enumerate(shard.stream(_COLUMNS_WITH_MASKS)):
         masked = _targets_in(example)
         if masked is not None:
             lengths[number] = masked

@@ -43,6 +43,10 @@ def making_a_wave() -> Iterator[None]:
         _is_in_wave.reset(token)
 
 
+def is_in_a_wave() -> bool:
+    return _is_in_wave.get()
+
+
 class Nothing(Root):
     """What is left of a wave once a step has kept nothing. `reason` is that step's own error."""
 

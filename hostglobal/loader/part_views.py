@@ -8,13 +8,13 @@ import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from hostglobal.base.errors import SourceError
-from hostglobal.data.dataset import BlockLayout, Dataset, RowLayout
+from hostglobal.data.dataset import BlockLayout, Dataset, Lookup, RowLayout
 from hostglobal.data.examples.columns import Column
 from hostglobal.data.examples.combining import Gatherer, Make, StableMake
 from hostglobal.data.examples.containers import Columns, Deferred, Examples, Unstacked, map_leaves
@@ -35,6 +35,9 @@ class _TransparentShard(ViewShard["_Transparent"]):
 
     def read_columns(self, names: Sequence[str]) -> dict[str, Column]:
         return self.source.read_columns(names)
+
+    def stream(self, columns: Sequence[str] = ()) -> Iterator[Any]:
+        return self.source.stream(columns) if columns else super().stream()
 
     def token_lengths(self) -> np.ndarray | None:
         return self.source.token_lengths()
@@ -64,6 +67,9 @@ class _Transparent(View):
     @property
     def row_layout(self) -> RowLayout | None:
         return self.inner.row_layout
+
+    def lookup(self, names: Sequence[str]) -> Lookup:
+        return self.inner.lookup(names)
 
 
 class RequestsByBlock(_Transparent):

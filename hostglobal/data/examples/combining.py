@@ -115,6 +115,14 @@ class Gatherer:
         return Deferred(self._dispatch.around(*makes), items)
 
 
+def with_own_item(item: Any, change: Callable[[Any], Any]) -> Any:
+    """Changes a dataset's own item, which is no tuple, inside what gatherers put around it."""
+    if type(item) is not tuple:
+        return change(item)
+    number, inner = item
+    return number, with_own_item(inner, change)
+
+
 def _key_of(make: Make) -> Hashable:
     """A value that is equal for two makes just if `is_same_make` says so, while both are alive."""
     if type(make) is types.MethodType:

@@ -77,6 +77,11 @@ class Picture:
         if self._turn.transposes:
             self.height, self.width = self._image.size
 
+    def check_is_whole(self) -> None:
+        """Raises for a JPEG or a PNG that is cut short, without decoding it."""
+        with self._naming_errors():
+            self._check_is_whole()
+
     def stored_values(self) -> np.ndarray:
         """The values in the file, with no change but that they are upright."""
         with self._naming_errors():

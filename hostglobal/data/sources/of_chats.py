@@ -24,7 +24,9 @@ from hostglobal.data.step import Step
 from hostglobal.data.text.chat.conversations import ChatColumns, Columns, PairColumns
 from hostglobal.data.text.chat.dropped import DROPPED_TEXT
 from hostglobal.data.text.chat.encoder import ConversationEncoder
+from hostglobal.data.text.chat.image_encoder import ImageConversationEncoder
 from hostglobal.data.text.chat.templates import load_templates
+from hostglobal.data.text.images.slots import IMAGES, ImageSlots
 from hostglobal.data.text.tokenized import DOCUMENT_COLUMNS, tokenized_by
 from hostglobal.data.text.tokenizer import SentencePiece, load_tokenizer
 
@@ -56,6 +58,8 @@ class Chat(Step):
       keep: Columns of `source` to pass on, such as an id.
       allow: `"dropped-text"` accepts a template that leaves out a tool's schema, call or
         reply, or reasoning. Such turns are then targets.
+      images: How images become tokens, as an `hg.ImageSlots`. Each example then has `"images"` too,
+        a list of their encoded bytes.
 
     Raises:
       ConfigError: There is no template, or its turns cannot be told apart.
@@ -75,6 +79,7 @@ class Chat(Step):
     bad: Bad = "error"
     keep: arguments.AnyColumns = ()
     allow: str | Sequence[str] | None = None
+    images: ImageSlots | None = None
 
     name = "chat"
     is_method = False
@@ -115,6 +120,7 @@ class Preferences(Step):
       bad: The same.
       keep: The same.
       allow: The same.
+      images: The same. Both sides have the same images, and the pair has one list of them.
 
     Raises:
       ConfigError: There is no template, or its turns cannot be told apart.
@@ -135,6 +141,7 @@ class Preferences(Step):
     bad: Bad = "error"
     keep: arguments.AnyColumns = ()
     allow: str | Sequence[str] | None = None
+    images: ImageSlots | None = None
 
     name = "preferences"
     is_method = False
@@ -165,6 +172,14 @@ def _check_shared_arguments(step: Chat | Preferences) -> None:
     arguments.one_of("special", step.special, get_args(Special))
     arguments.one_of("bad", step.bad, get_args(Bad))
     arguments.allowed(step.allow, [DROPPED_TEXT])
+    if step.images is None:
+        return
+    if not isinstance(step.images, ImageSlots):
+        raise ConfigError(
+            'images must say how images become tokens, as hg.ImageSlots(token="<image>", '
+            f"expand=64) does, but is {step.images!r:.80}."
+        )
+    check_keep(step.keep, taken=[IMAGES])
 
 
 def _tokenized(
@@ -182,12 +197,15 @@ def _tokenized(
             "Give the model's tokenizer.json, or its name on the hub."
         )
     templates = load_templates(step.tokenizer, step.template, step.variables)
-    encoder = ConversationEncoder(
-        tokenizer,
-        templates,
-        columns_type(names, train_on, templates["default"].source),
-        special=step.special,
-        drops=step.bad == "drop",
-        allows_dropped=DROPPED_TEXT in arguments.allowed(step.allow, [DROPPED_TEXT]),
-    )
+    takes_images = step.images is not None
+    columns = columns_type(names, train_on, templates["default"].source, takes_images=takes_images)
+    options: dict[str, Any] = {
+        "special": step.special,
+        "drops": step.bad == "drop",
+        "allows_dropped": DROPPED_TEXT in arguments.allowed(step.allow, [DROPPED_TEXT]),
+    }
+    if step.images is None:
+        encoder = ConversationEncoder(tokenizer, templates, columns, **options)
+    else:
+        encoder = ImageConversationEncoder(step.images, tokenizer, templates, columns, **options)
     return tokenized_by(texts, encoder, kept_columns(step.keep))

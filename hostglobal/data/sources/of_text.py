@@ -165,11 +165,14 @@ class Packing(Step):
       align: Columns of the documents, or of their text, that have a number or an array for each
         token. Value i belongs to token i. In a row, each lines up with `targets`, and is 0 where
         there is padding. They are copied to the cache.
+      max_images: The most images in a row; by default, as many as fit. Documents with images are
+        packed by `"fit"`, and never cut. One with more than this counts as too long. A row's
+        `"images"` is one list, in the order of their tokens.
 
     Attributes:
       summary: The counts of `documents` and `rows`; the share of places that are filled, as `fill`;
         and how many documents were `split`, `truncated`, `dropped`, or `empty`, with fewer than two
-        tokens.
+        tokens. With images, it also counts those, and has the `most_images` in a row.
 
     Raises:
       ConfigError: An argument is invalid.
@@ -190,6 +193,7 @@ class Packing(Step):
     mask: str | Literal[False] | None = None
     keep: arguments.AnyColumns = ()
     align: arguments.AnyColumns = ()
+    max_images: arguments.Positive | None = None
 
     name = "pack"
     is_method = False
@@ -209,7 +213,12 @@ class Packing(Step):
 
     def _checked_options(self) -> planner.PackOptions:
         return planner.check_packing(
-            self.seq_len, self.method, self.too_long, self.max_segments, self.pad_id
+            self.seq_len,
+            self.method,
+            self.too_long,
+            self.max_segments,
+            self.pad_id,
+            self.max_images,
         )
 
     def ways_to_go_on(self, result: Dataset | None) -> dict[str, str]:

@@ -103,25 +103,27 @@ class Documents:
         indices: np.ndarray = self.dataset.starts[segments.shards] + segments.documents
         return indices
 
+    def examples_of(self, segments: Segments) -> dict[int, Any]:
+        """The segments' documents, by index. Each is read once, however many segments it has."""
+        indices = np.unique(self.indices_of(segments))
+        return dict(zip(indices.tolist(), self.dataset.examples_at(indices)))
+
     def read(self, segments: Segments, has_mask: bool) -> tuple[TokenBuffer, TokenBuffer | None]:
         """Each segment's tokens, and their loss mask."""
         if self.stored is None:
-            return self._read_examples(segments, has_mask)
+            return self.tokens_in(self.examples_of(segments), segments, has_mask)
         starts = segments.document_offsets + segments.starts
         ranges = TokenRanges(segments.shards, starts, segments.token_counts)
         mask = self.stored.read(ranges, "loss_mask") if has_mask else None
         return self.stored.read(ranges), mask
 
-    def _read_examples(
-        self, segments: Segments, has_mask: bool
+    def tokens_in(
+        self, examples: Mapping[int, Any], segments: Segments, has_mask: bool
     ) -> tuple[TokenBuffer, TokenBuffer | None]:
-        # A document is read once, however many of these segments it has.
+        """As `read`, from what `examples_of` gave."""
         indices = self.indices_of(segments)
-        distinct_indices = np.unique(indices)
-        examples = self.dataset.examples_at(distinct_indices)
         documents = {
-            index: self.tokens_and_mask(example, index)
-            for index, example in zip(distinct_indices.tolist(), examples)
+            index: self.tokens_and_mask(example, index) for index, example in examples.items()
         }
 
         all_tokens = []

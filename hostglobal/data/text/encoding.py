@@ -13,7 +13,7 @@ import functools
 import itertools
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -25,6 +25,10 @@ from hostglobal.data.text.findings import Findings, UnusableRecordError, refusal
 from hostglobal.data.text.released_tokens import ReleasedEntry, ReleasedRules
 from hostglobal.data.text.special_tokens import SpecialTokens
 from hostglobal.data.text.tokenizer import SentencePiece, Tokenizer
+
+if TYPE_CHECKING:
+    from hostglobal.data.text.images.places import ImageFinder
+    from hostglobal.data.text.images.slots import Expander
 
 _CHARACTERS_AT_ONCE = 1 << 21
 _TEXTS_AT_ONCE = 1 << 13
@@ -41,6 +45,8 @@ class Encoded(NamedTuple):
     tokens: np.ndarray
     lengths: np.ndarray
     loss_mask: np.ndarray  # empty if they have none
+    image_counts: np.ndarray | None = None  # for each record, if the encoder takes images
+    image_table: np.ndarray | None = None  # see images/stored.py
 
 
 @dataclasses.dataclass
@@ -59,9 +65,17 @@ class Encoder(ReleasedRules, abc.ABC):
     Attributes:
       key: JSON of all that the documents depend on, but for the records.
       sides: If each record makes several documents, their names.
+      is_cached: False if the documents depend on something that `key` cannot have.
+      has_releases: Whether an earlier release may have stored its documents.
+      finder: If it takes images, what finds them in a record.
+      expander: If it takes images, what gives their text.
     """
 
     sides: tuple[str, ...] = ()
+    is_cached = True
+    has_releases = True
+    finder: "ImageFinder | None" = None
+    expander: "Expander | None" = None
 
     def __init__(
         self, tokenizer: Tokenizer, key: list[Any], *, has_loss_mask: bool, drops: bool

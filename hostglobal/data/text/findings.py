@@ -10,6 +10,7 @@ document.
 import collections
 import dataclasses
 import logging
+import re
 from collections.abc import Sequence
 from typing import Self
 
@@ -26,6 +27,13 @@ DROPPED = "dropped: "  # starts a note that names some text which a template lea
 _NO_COLUMN = " has no column "
 
 _REASONS_KEPT = 3
+
+_HAS_AN_IMAGE = (
+    "has an image. Say how images become tokens, with images=hg.ImageSlots(...). To train without "
+    "them, take them out with map, or leave out their records with filter."
+)
+# How releases that took no images spelled the reason for dropping a record with one.
+_RELEASED_IMAGE_REASON = re.compile(r" has the part \{.*'(input_)?image(_url)?'.*, but only text")
 
 
 class UnusableRecordError(Exception):
@@ -80,7 +88,7 @@ class UnusableRecordError(Exception):
 
     def within(self, part: str) -> "UnusableRecordError":
         """The same problem, said of one part of the record."""
-        return UnusableRecordError(f"{self.before}{part} of ", self.after)
+        return type(self)(f"{self.before}{part} of ", self.after)
 
     def sentence(self, record_name: str) -> str:
         return f"{self.before}{record_name}{self.after}"
@@ -88,6 +96,18 @@ class UnusableRecordError(Exception):
     def for_users(self, record_name: str) -> SourceError:
         """The error to raise, once the record's name is known."""
         return self.public_type(self.sentence(record_name))
+
+
+class UnexpectedImageError(UnusableRecordError):
+    """A record has an image, and there is no `images=`. It is sound, so it is never dropped."""
+
+    def __init__(
+        self,
+        before: str = "",
+        after: str = f" {_HAS_AN_IMAGE}",
+        public_type: type[SourceError] = SourceError,
+    ) -> None:
+        super().__init__(before, after, public_type)
 
 
 @dataclasses.dataclass
@@ -145,6 +165,9 @@ def report(texts: Dataset, summaries: Sequence[Summary], *, drops: bool) -> None
     for shard_number, summary in enumerate(summaries):
         for number, reason in summary.get("reasons", ()):
             reasons.append((texts.shard(shard_number), number, reason))
+    for shard, number, reason in reasons:
+        if _RELEASED_IMAGE_REASON.search(reason):
+            raise UnexpectedImageError().for_users(shard.record_name(number))
     if reasons and not drops:
         raise refusal(*reasons[0])
 

@@ -3,6 +3,9 @@
 Making it finds the documents' mask (mask_survey.py), and then a plan for each shard (planner.py).
 Both are cached, and no row is ever stored. To fetch rows is to read their segments from the plan
 (plan_tables.py), to read those segments' tokens (documents.py), and to lay them out (rows.py).
+
+Rows with images are fetched with a list of unread images for each segment. A thread or a worker
+then reads those, and joins them into one list. In between, a segment can be left out unread.
 """
 
 import functools
@@ -14,9 +17,10 @@ from typing import Any
 import numpy as np
 
 from hostglobal.base.digest import digest_of
-from hostglobal.base.errors import NothingUsableError, array_type, printable
-from hostglobal.data.dataset import BlockLayout, Origin, RowLayout, Schema, Shard, Storage
-from hostglobal.data.examples.containers import Columns, Unstacked
+from hostglobal.base.errors import ConfigError, NothingUsableError, array_type, printable
+from hostglobal.data.dataset import BlockLayout, Lookup, Origin, RowLayout, Schema, Shard, Storage
+from hostglobal.data.examples.containers import Columns, Deferred, Examples, Unstacked, one_by_one
+from hostglobal.data.examples.copying import copy_example
 from hostglobal.data.examples.digests import sampled_indices
 from hostglobal.data.identity import Identity
 from hostglobal.data.index_map import NO_INDICES, IndexMap, Link, first_at_least
@@ -24,11 +28,15 @@ from hostglobal.data.keys import Key
 from hostglobal.data.text import plan_tables, plans
 from hostglobal.data.text.aligned import AlignedColumns
 from hostglobal.data.text.documents import Documents, Segments, only_one_has_a_mask
+from hostglobal.data.text.images.documents import has_images, images_at, images_in
+from hostglobal.data.text.images.slots import IMAGES
+from hostglobal.data.text.images.stored import read_images
 from hostglobal.data.text.mask_survey import sees_all_files, survey
 from hostglobal.data.text.masks import LOSS_MASK, OR_NO_MASK
-from hostglobal.data.text.planner import PackOptions, Planner, with_method
+from hostglobal.data.text.planner import PackOptions, Planner, with_images, with_method
 from hostglobal.data.text.rows import ROW_COLUMNS, make_rows
 from hostglobal.data.view import View
+from hostglobal.data.within_waves import is_in_a_wave
 from hostglobal.io.cache.builder import build
 from hostglobal.io.cache.entries import Entries
 
@@ -38,16 +46,18 @@ _COUNTS = ("documents", "rows", "split", "truncated", "dropped", "empty")
 _BYTES_A_PLACE = 17  # of a row: four int32s and a bool
 _TOLERATED_REREADING = 1.25
 _COUNTED_AT_ONCE = 1 << 16  # rows
+_STREAMED_AT_ONCE = 256  # rows
 _PLACES_SEARCHED_AT_ONCE = 1 << 20
 
 
 class _RowsToDocuments(IndexMap):
     """From rows to the documents of their segments, by the packing plan in the cache."""
 
-    def __init__(self, entries: Entries, documents: Documents, method: str | None) -> None:
+    def __init__(self, entries: Entries, documents: Documents, options: PackOptions) -> None:
         self._entries = entries
         self._documents = documents
-        self._is_fit = method == "fit"
+        self._is_fit = options.method == "fit"
+        self._has_images = options.has_images
         self.row_counts: list[int] = [summary["rows"] for summary in entries.summaries]
         self._starts = np.cumsum([0, *self.row_counts])
 
@@ -66,7 +76,9 @@ class _RowsToDocuments(IndexMap):
         # "concat", those begin at the first row that ends with it or a later one. "fit" reorders
         # documents within a window, so they begin at that window's first row.
         row_count = int(self._starts[-1])
-        if self._is_fit:
+        if self._has_images:  # whose windows may start anywhere
+            firsts = first_at_least(self._first_documents, row_count, indices - plans.WINDOW + 1)
+        elif self._is_fit:
             _, numbers = self._documents.dataset.locate(indices)
             window_starts = indices - numbers % plans.WINDOW
             firsts = first_at_least(self._first_documents, row_count, window_starts)
@@ -105,6 +117,15 @@ class _PackedShard(Shard["PackedDataset"]):
     def key(self) -> Key | None:
         return self.dataset.key_of_shard(self.number)
 
+    def stream(self, columns: Sequence[str] = ()) -> Iterator[Any]:
+        if not self.dataset.has_images or not columns or any(IMAGES in name for name in columns):
+            yield from super().stream(columns)
+            return
+        stop = self.start + self.examples
+        for first in range(self.start, stop, _STREAMED_AT_ONCE):
+            rows = np.arange(first, min(first + _STREAMED_AT_ONCE, stop))
+            yield from one_by_one(self.dataset.without_images(rows))
+
     def token_lengths(self) -> np.ndarray:
         """The places in each row that are not padding."""
         stop = self.start + self.examples
@@ -131,6 +152,8 @@ class PackedDataset(View):
 
     def __init__(self, given: Documents, asked: PackOptions, keep: Sequence[str]) -> None:
         source = given.dataset
+        asked = _settle_images(given, asked, keep)
+        self.has_images = asked.has_images
         self._keep = keep
         self._look_up_kept = None
         if keep:
@@ -159,7 +182,7 @@ class PackedDataset(View):
         if given.aligned:
             self._aligned = AlignedColumns(self._documents, self._has_loss_mask)
 
-        self.plan = _RowsToDocuments(self._entries, self._documents, self._options.method)
+        self.plan = _RowsToDocuments(self._entries, self._documents, self._options)
         super().__init__([source], self.plan)
         self.schema = Schema()
         self.storage = self._storage_of_rows(source.storage)
@@ -195,12 +218,19 @@ class PackedDataset(View):
                 f"have fewer than two tokens, and {counts['dropped']} are dropped as too long. "
                 f"Check the column of tokens, or raise seq_len."
             )
+        if self.has_images:
+            counts["images"] = sum(summary["images"] for summary in summaries)
+            counts["most_images"] = max(summary["most_images"] for summary in summaries)
         return counts | {"fill": self._pair_count / (counts["rows"] * self._options.seq_len)}
 
     @property
     def _reads_only_copies(self) -> bool:
         """Whether the cache has all that a row needs of documents whose tokens it did not have."""
-        return self._aligned is not None and self._aligned.has_tokens and not self._keep
+        return self._has_copies_of_tokens and not self._keep and not self.has_images
+
+    @property
+    def _has_copies_of_tokens(self) -> bool:
+        return self._aligned is not None and self._aligned.has_tokens
 
     def _storage_of_rows(self, of_documents: Storage) -> Storage:
         if self._reads_only_copies:
@@ -210,6 +240,8 @@ class PackedDataset(View):
         has_remote_copies = self._aligned is not None and self._aligned.is_remote
         if of_documents.remote_bytes or self._entries.is_remote or has_remote_copies:
             remote_bytes = self._summary["rows"] * self._options.seq_len * _BYTES_A_PLACE
+            if self.has_images:
+                remote_bytes += of_documents.remote_bytes
         return Storage(
             of_documents.files,
             remote_bytes=remote_bytes,
@@ -243,6 +275,8 @@ class PackedDataset(View):
         pad_id = self._options.pad_id
         padding = dict.fromkeys([*ROW_COLUMNS, *self._documents.aligned], 0)
         padding |= {"inputs": pad_id, "targets": pad_id}
+        if self.has_images:
+            return RowLayout(padding, by_segment=(*self._keep, IMAGES), is_deferred=True)
         return RowLayout(padding, by_segment=tuple(self._keep))
 
     @functools.cached_property
@@ -255,6 +289,8 @@ class PackedDataset(View):
             summaries = map(self._entries.whole_summary, range(len(self.counts)))
             rows = np.array([count for summary in summaries for count in summary["blocks"]])
         spread = max(summary["spread"] for summary in self._entries.summaries)
+        if self.has_images:
+            spread *= of_documents.spread
         return BlockLayout(of_documents.decoded, rows, spread)
 
     def key_of_shard(self, number: int) -> Key | None:
@@ -284,13 +320,15 @@ class PackedDataset(View):
             # Stored tokens are not read for a plan, so they have no checks here.
             return of_documents.content_digest() or ""
 
-        metadata: list[Any] = [*self._options, self._has_loss_mask, outlines]
+        metadata: list[Any] = [*self._options.outline, self._has_loss_mask, outlines]
         metadata.append(of_documents.metadata_digest)
         choices: dict[str, Any] = {
             "seq_len": self._options.seq_len,
             "method of packing": self.method,
             "use of a mask": self._has_loss_mask,
         }
+        if self.has_images:
+            metadata.append([summary["arrangement"] for summary in summaries])
         if self._aligned is not None:
             metadata += [self._documents.aligned, self._aligned.checks]
             for name, form in self._aligned.forms.items():
@@ -313,26 +351,64 @@ class PackedDataset(View):
             if key is not None:
                 yield key
 
-    def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Columns:
+    def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Columns | Deferred:
         if not len(indices):
             raise IndexError("a Pack cannot read an empty batch.")
-        counts, segments = self.plan.segments(indices)
-        columns: dict[str, Any] = self._read_rows(counts, segments)
+        if not self.has_images:
+            return self.without_images(indices)
 
-        # In a row, a kept column is a list with a value for each segment.
+        # Documents that are read whole for their tokens bring their images with them.
+        counts, segments = self.plan.segments(indices)
+        source = self._documents.dataset
+        documents = self._documents.indices_of(segments)
+        examples = None
+        if self._documents.stored is None and not self._has_copies_of_tokens:
+            examples = self._documents.examples_of(segments)
+            images = [images_in(examples[index], source, index) for index in documents.tolist()]
+        else:
+            images = images_at(source, documents)
+
+        columns = self._columns_of(counts, segments, examples) | {IMAGES: _by_row(images, counts)}
+        return Deferred(_with_images_read, one_by_one(Columns(columns, len(indices))))
+
+    def without_images(self, indices: np.ndarray) -> Columns:
+        """The rows at some indices, with all their columns but any images."""
+        counts, segments = self.plan.segments(indices)
+        return Columns(self._columns_of(counts, segments), len(indices))
+
+    def lookup(self, names: Sequence[str]) -> Lookup:
+        if self.has_images and all(name in ROW_COLUMNS for name in names):
+            return functools.partial(self._look_up_arrays, names)
+        return super().lookup(names)
+
+    def _look_up_arrays(self, names: Sequence[str], indices: np.ndarray) -> list[Any]:
+        arrays = self._read_rows(*self.plan.segments(indices))
+        return list(zip(*(arrays[name] for name in names)))
+
+    def _columns_of(
+        self, counts: np.ndarray, segments: Segments, examples: dict[int, Any] | None = None
+    ) -> dict[str, Any]:
+        """As `_read_rows`, with the kept columns."""
+        columns: dict[str, Any] = self._read_rows(counts, segments, examples)
         if self._look_up_kept is not None:
             by_segment = self._look_up_kept(self._documents.indices_of(segments))
-            row_spans = list(itertools.pairwise([0, *np.cumsum(counts).tolist()]))
             for name, values in zip(self._keep, zip(*by_segment)):
-                columns[name] = Unstacked(list(values[start:stop]) for start, stop in row_spans)
-        return Columns(columns, len(indices))
+                columns[name] = _by_row(values, counts)
+        return columns
 
-    def _read_rows(self, counts: np.ndarray, segments: Segments) -> dict[str, np.ndarray]:
-        """The arrays of some rows, each of which has its count of the segments."""
+    def _read_rows(
+        self, counts: np.ndarray, segments: Segments, examples: dict[int, Any] | None = None
+    ) -> dict[str, np.ndarray]:
+        """The arrays of some rows, each of which has its count of the segments.
+
+        `examples` are the segments' documents, if those have been read already.
+        """
         aligned = self._aligned
         copies = [] if aligned is None else aligned.read(segments)
         if aligned is not None and aligned.has_tokens:
             tokens, mask = aligned.tokens_in(copies, segments)
+        elif examples is not None:
+            tokens, mask = self._documents.tokens_in(examples, segments, self._has_loss_mask)
         else:
             tokens, mask = self._documents.read(segments, self._has_loss_mask)
 
@@ -385,7 +461,9 @@ class PackedDataset(View):
         of_all = f"of {summary['documents']:,} documents"
         too_long = f"have more than {self._options.seq_len + 1:,} tokens"
         if summary["dropped"]:
-            yield f"{summary['dropped']:,} {of_all} {too_long}, and are dropped."
+            max_images = self._options.max_images
+            or_too_many = "" if max_images is None else f" or more than {max_images:,} images"
+            yield f"{summary['dropped']:,} {of_all} {too_long}{or_too_many}, and are dropped."
         if summary["truncated"]:
             message = f"{summary['truncated']:,} {of_all} {too_long}, and are truncated."
             if self._has_loss_mask:
@@ -420,3 +498,40 @@ class PackedDataset(View):
                 "any map or zip before the tokenizing; or write the ids as Megatron's files "
                 "for hg.sources.documents."
             )
+
+
+def _settle_images(documents: Documents, asked: PackOptions, keep: Sequence[str]) -> PackOptions:
+    """The options, once it is known whether the documents have images."""
+    if has_images(documents.dataset):
+        asked = with_images(asked)
+    elif asked.has_images and documents.stored is not None:
+        raise ConfigError(
+            "max_images is given, but these documents have no images. Make them with "
+            "hg.sources.chats(..., images=hg.ImageSlots(...)), or leave max_images out."
+        )
+    if not asked.has_images:
+        return asked
+
+    if IMAGES in (*keep, *documents.aligned):
+        raise ConfigError(f"keep or align names {IMAGES!r}, which rows have already. Leave it out.")
+    if is_in_a_wave() and asked.too_long in ("split", "truncate"):
+        raise ConfigError(
+            f'a document with images is never cut, so with too_long="{asked.too_long}" a long one '
+            'in a late wave would end the run. Inside a Rolling, pass too_long="drop", or "error".'
+        )
+    return asked
+
+
+def _by_row(values: Sequence[Any], counts: np.ndarray) -> Unstacked:
+    """From a value for each segment, a list of those for each row."""
+    row_spans = itertools.pairwise([0, *np.cumsum(counts).tolist()])
+    return Unstacked(list(values[start:stop]) for start, stop in row_spans)
+
+
+def _with_images_read(rows: Sequence[dict[str, Any]]) -> Examples:
+    """The deferred work of rows with images. It changes none, since they may be used again."""
+    joined = [list(itertools.chain.from_iterable(row[IMAGES])) for row in rows]
+    examples = Examples()
+    for row, images in zip(rows, read_images(joined)):
+        examples.append(copy_example(row | {IMAGES: images}))
+    return examples

@@ -7,7 +7,9 @@ table is its plan (plan_tables.py), and its summary has:
   `dropped` and `empty`;
 - `has_flags`, which says whether the documents have a mask;
 - the `digest` of their lengths, and a `check` of their tokens, by which saved states know them;
-- `blocks` and `spread`, for a `BlockLayout` of the rows. An abridged summary lacks `blocks`.
+- `blocks` and `spread`, for a `BlockLayout` of the rows. An abridged summary lacks `blocks`;
+- for documents with images, the count of `images` in its rows, the `most_images` in one, and a
+  digest of the `arrangement`, which depends on the shard's blocks too.
 """
 
 import functools
@@ -21,6 +23,7 @@ from hostglobal.base.errors import ConfigError, SourceError
 from hostglobal.data.dataset import Dataset, Shard
 from hostglobal.data.text import plan_tables, plans
 from hostglobal.data.text.documents import Documents, Measured
+from hostglobal.data.text.images.planning import ImagePlanning
 from hostglobal.data.text.mask_survey import Survey
 from hostglobal.data.text.masks import LOSS_MASK
 from hostglobal.io.cache.entries import Contents, Job, Kind, Recipe, Summary, read_entry
@@ -43,6 +46,13 @@ class PackOptions(NamedTuple):
     too_long: str
     max_segments: int | None
     pad_id: int
+    max_images: int | None = None
+    has_images: bool = False  # which the documents decide too
+
+    @property
+    def outline(self) -> list[Any]:
+        """What saved states have of them. Those for images are there only if there are any."""
+        return list(self) if self.has_images else list(self[:5])
 
     @property
     def has_options_of_fit(self) -> bool:
@@ -50,7 +60,7 @@ class PackOptions(NamedTuple):
 
 
 def check_packing(
-    seq_len: Any, method: Any, too_long: Any, max_segments: Any, pad_id: Any
+    seq_len: Any, method: Any, too_long: Any, max_segments: Any, pad_id: Any, max_images: Any
 ) -> PackOptions:
     """Checks what the user gave for these arguments."""
     seq_len = arguments.whole_number("seq_len", seq_len, least=1, most=_LONGEST_ROW)
@@ -61,13 +71,28 @@ def check_packing(
         max_segments = arguments.whole_number("max_segments", max_segments, least=1)
     pad_id = arguments.whole_number("pad_id", pad_id, least=-(1 << 31), most=(1 << 31) - 1)
 
-    options = PackOptions(seq_len, method, too_long, max_segments, pad_id)
+    if max_images is not None:
+        max_images = arguments.whole_number("max_images", max_images, least=1)
+
+    options = PackOptions(seq_len, method, too_long, max_segments, pad_id, max_images)
+    if max_images is not None:
+        options = with_images(options)
     if method == "concat" and options.has_options_of_fit:
         raise ConfigError(
             'method "concat" splits documents wherever a row ends, so it takes neither too_long '
             'nor max_segments. Leave them out, or set method to "fit".'
         )
     return options
+
+
+def with_images(options: PackOptions) -> PackOptions:
+    """The options for documents that have images, which are never cut."""
+    if options.method == "concat":
+        raise ConfigError(
+            'method "concat" splits documents wherever a row ends, which would part an image\'s '
+            'tokens. For documents with images, leave method out, or set it to "fit".'
+        )
+    return options._replace(method="fit", has_images=True)
 
 
 def with_method(options: PackOptions, survey: Survey) -> PackOptions:
@@ -134,6 +159,8 @@ class Planner:
         columns = self._dataset.schema.columns
         if columns is not None:
             step.append([name in columns for name in self._documents.columns])
+        if options.has_images:
+            step.append({"max_images": options.max_images})
         return step
 
     def _copy_released(self, shard_number: int, job: Job) -> Contents | None:
@@ -164,13 +191,19 @@ class Planner:
         if measured is None:
             measured = self._documents.measure(shard)
         lengths = measured.lengths
+        images = None
+        if options.has_images:
+            images = ImagePlanning(shard, lengths, _cuts_of(shard), options)
         is_too_long = lengths > options.seq_len + 1
         too_long_count = int(is_too_long.sum())
         if options.method == "fit" and options.too_long == "error" and too_long_count:
             raise self._too_long_error(shard, int(is_too_long.argmax()), measured)
 
         writer = plan_tables.TableWriter(job.drafts.new(), measured)
-        blocks = _Blocks(_cuts_of(shard), window=plans.WINDOW if options.method == "fit" else 1)
+        if images is None:
+            blocks = _Blocks(_cuts_of(shard), window=plans.WINDOW if options.method == "fit" else 1)
+        else:
+            blocks = _Blocks(images.group_starts, window=1)
         row_count = 0
         pair_count = 0
         split_count = 0
@@ -182,6 +215,9 @@ class Planner:
             if options.method == "concat":
                 filled = pair_count % options.seq_len
                 plan = plans.concat(piece, options.seq_len, filled)
+            elif images is not None:
+                filled = 0
+                plan = images.plan(first, first + len(piece))
             else:
                 filled = 0
                 plan = plans.fit(piece, options.seq_len, options.too_long, options.max_segments)
@@ -209,6 +245,8 @@ class Planner:
             "blocks": blocks.rows[blocks.rows > 0].tolist(),
             "spread": blocks.spread,
         }
+        if images is not None:
+            summary |= images.summary()
         return summary, writer.table()
 
     def _too_long_error(

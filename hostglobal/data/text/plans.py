@@ -6,6 +6,7 @@ methods: `concat` wastes no place, and `fit` keeps documents whole.
 """
 
 import bisect
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -54,6 +55,30 @@ def fit(lengths: np.ndarray, seq_len: int, too_long: str, max_segments: int | No
     room (ties by age). Rows, and the segments in a row, are ordered by lowest index. Windows bound
     the work, and keep a row's documents near each other in their file.
     """
+
+    def best_fit(sizes: np.ndarray, _: np.ndarray) -> list[int]:
+        return _best_fit(sizes.tolist(), seq_len, max_segments)
+
+    return fit_by(best_fit, np.arange(len(lengths)) // WINDOW, lengths, seq_len, too_long)
+
+
+def fit_by(
+    arrange: Callable[[np.ndarray, np.ndarray], list[int]],
+    windows: np.ndarray,
+    lengths: np.ndarray,
+    seq_len: int,
+    too_long: str,
+) -> Plan:
+    """As `fit`, by any heuristic and in any windows.
+
+    Args:
+      arrange: Takes the size and the document of each of a window's segments, the longest first.
+        It gives the row of each, counting from 0.
+      windows: A number for each document, which is the same throughout a window.
+      lengths: Those of the documents.
+      seq_len: The length of a row.
+      too_long: As `Pack` takes it.
+    """
     pairs = _pair_counts(lengths)
     if too_long == "truncate":
         pairs[pairs > seq_len] = seq_len
@@ -70,10 +95,10 @@ def fit(lengths: np.ndarray, seq_len: int, too_long: str, max_segments: int | No
     # by itself, so only the short ones are arranged.
     leaders = np.arange(len(sizes))
     short = np.flatnonzero(sizes < seq_len)
-    window_starts = np.flatnonzero(np.diff(documents[short] // WINDOW)) + 1
+    window_starts = np.flatnonzero(np.diff(windows[documents[short]])) + 1
     for window in np.split(short, window_starts):
         longest_first = window[np.argsort(-sizes[window], kind="stable")]
-        ages = np.array(_best_fit(sizes[longest_first].tolist(), seq_len, max_segments), np.int64)
+        ages = np.array(arrange(sizes[longest_first], documents[longest_first]), np.int64)
         leader_by_age = np.full(len(window), len(sizes))
         np.minimum.at(leader_by_age, ages, longest_first)
         leaders[longest_first] = leader_by_age[ages]

@@ -6,6 +6,7 @@ An entry's sidecars are Megatron's `.bin` and `.idx`; with a loss mask, a `.mask
 for each token; and a `.crc`, which has the range checksums of those in turn. Its summary has the
 counts of `tokens` and `targets`; `checks`, which are the CRC-32s of the tokens, the documents'
 lengths and the mask; and any `Findings`. The sides of a preference pair are consecutive documents.
+Conversations with images have two more sidecars, and their `checks`: see images/stored.py.
 
 An entry may have the files of one that an earlier release stored: see released_tokens.py.
 """
@@ -24,6 +25,7 @@ from hostglobal.data.stored_tokens import TokenBuffer, TokenRanges
 from hostglobal.data.text import released_tokens
 from hostglobal.data.text.encoding import Encoder
 from hostglobal.data.text.findings import Findings
+from hostglobal.data.text.images import stored
 from hostglobal.data.text.token_writer import TokenWriter
 from hostglobal.io.cache import checksums, preparation
 from hostglobal.io.cache.builder import build
@@ -81,7 +83,9 @@ class TokenFiles:
     def documents(self, shard: int) -> tuple[np.ndarray, np.ndarray]:
         """Where each document starts among the shard's tokens, and its length."""
         sizes = self._sizes(shard)
-        index, _ = self._read(".idx", np.array([shard]), np.array([0]), np.array([sizes[".idx"]]))
+        index, _ = self.read_sidecar(
+            ".idx", np.array([shard]), np.array([0]), np.array([sizes[".idx"]])
+        )
         name = f"{self._entries.names[shard]}.idx"
         _, byte_edges = megatron.parse_index(name, index, sizes[".bin"])
         edges = byte_edges // self.dtype.itemsize
@@ -93,7 +97,9 @@ class TokenFiles:
         document_counts = self._maker.document_counts[shards]
         places = megatron.offset_place(document_counts, numbers)
         pair_bytes = 2 * _OFFSET_BYTES
-        data, data_starts = self._read(".idx", shards, places, np.full_like(places, pair_bytes))
+        data, data_starts = self.read_sidecar(
+            ".idx", shards, places, np.full_like(places, pair_bytes)
+        )
         pairs = np.frombuffer(data, np.uint8)[data_starts[:, None] + np.arange(pair_bytes)]
         starts, next_starts = pairs.view("<i8").T // self.dtype.itemsize
 
@@ -107,12 +113,12 @@ class TokenFiles:
         suffix = ".bin" if column == "tokens" else ".mask"
         dtype = self.dtype if column == "tokens" else _MASK_DTYPE
         width = dtype.itemsize
-        data, starts = self._read(
+        data, starts = self.read_sidecar(
             suffix, ranges.shards, ranges.starts * width, ranges.counts * width
         )
         return TokenBuffer(np.frombuffer(data, dtype), starts // width)
 
-    def _read(
+    def read_sidecar(
         self, suffix: str, shards: np.ndarray, starts: np.ndarray, sizes: np.ndarray
     ) -> tuple[bytes, np.ndarray]:
         """Some ranges of bytes of one kind of sidecar, and where each starts among them."""
@@ -120,13 +126,14 @@ class TokenFiles:
 
     def _sizes(self, shard: int) -> dict[str, int]:
         if shard not in self._sizes_by_shard:
-            token_count = self.summaries[shard]["tokens"]
-            self._sizes_by_shard[shard] = self._maker.sidecar_sizes(shard, token_count)
+            self._sizes_by_shard[shard] = self._maker.sidecar_sizes(shard, self.summaries[shard])
         return self._sizes_by_shard[shard]
 
 
 def _key_of_tokens(encoder: Encoder, shard: Shard[Dataset], *, as_released: bool = False) -> Any:
     """JSON of all that a shard's tokens depend on but the library, or None if it has no key."""
+    if not encoder.is_cached:
+        return None
     step = [1, *encoder.key_for(shard, as_released=as_released)]  # the 1 is in every stored key
     key = shard.key
     return shard.derived_key(step, reads_named_columns=key is None or key.has_columns)
@@ -144,12 +151,14 @@ class _Maker:
 
         # If any shard has no key, nothing is cached.
         self._released = None
-        if None not in self._keys:
+        if None not in self._keys and encoder.has_releases:
             self._released = released_tokens.ReleasedTokens(texts, encoder, self._released_key_of)
 
     def recipe(self) -> Recipe:
-        if self._released is None:
+        if None in self._keys:
             keys: list[Any] = [None] * len(self._keys)
+        elif self._released is None:
+            keys = [[key, self._encoder.tokenizer.library_digest] for key in self._keys]
         else:
             keys = [[key, self._released.library] for key in self._keys]
         return Recipe(
@@ -173,26 +182,29 @@ class _Maker:
             return key
         return [key, summary["checks"]]  # since tokens may differ by library
 
-    def sidecar_sizes(self, number: int, token_count: int) -> dict[str, int]:
+    def sidecar_sizes(self, number: int, summary: Summary) -> dict[str, int]:
         """The size of each sidecar that has checksums, in the order of those."""
         # After the documents' offsets, an index has one more table, of one more value than those.
         document_count = int(self.document_counts[number])
+        token_count = summary["tokens"]
         sizes = {
             ".idx": megatron.offset_place(document_count, 2 * document_count + 1),
             ".bin": token_count * np.dtype(self._encoder.tokenizer.dtype).itemsize,
         }
         if self._encoder.has_loss_mask:
             sizes[".mask"] = token_count
+        if self._encoder.finder is not None:
+            sizes |= stored.sidecar_sizes(self._texts.counts[number], summary["images"])
         return sizes
 
     def _verify(self, entries: Entries, number: int) -> None:
-        sizes = self.sidecar_sizes(number, entries.summaries[number]["tokens"])
+        sizes = self.sidecar_sizes(number, entries.summaries[number])
         checksums.verify_sidecars(entries, number, sizes)
 
     def _tokenize(self, number: int, job: Job) -> Contents:
         """Makes a shard's entry from its records."""
         encoder = self._encoder
-        sizes = self.sidecar_sizes(number, token_count=0)
+        sizes = self.sidecar_sizes(number, {"tokens": 0, "images": 0})
         writer = TokenWriter(job, sizes, encoder.tokenizer.dtype, int(self.document_counts[number]))
         findings = Findings()
         writer.write_all(encoder.encode(self._texts.shard(number), findings))
@@ -201,6 +213,8 @@ class _Maker:
         summary |= findings.summary()
         if encoder.has_loss_mask:
             summary["targets"] = writer.target_count
+        if encoder.finder is not None:
+            summary["images"] = writer.image_count
 
         # The cache checks that an entry which is made again agrees with the one that was lost. Its
         # tokens must be the same, but the wording of a reason need not.
@@ -219,7 +233,7 @@ class _Maker:
             return None
 
         name = summary.get("sidecars", job.name)
-        sizes = self.sidecar_sizes(number, summary["tokens"])
+        sizes = self.sidecar_sizes(number, summary)
         try:
             files = {suffix: job.store.open(name + suffix, size) for suffix, size in sizes.items()}
             is_ready = is_adopted_now and _has_range_checksums(job.store, name, files)
@@ -245,7 +259,12 @@ def _write_range_checksums(files: dict[str, File], summary: Summary, table: Bina
     mask_crc = 0
     if ".mask" in files:
         mask_crc = checksums.write_table(table, checksums.chunks_of(files[".mask"]))
-    if [tokens_crc, crc32(lengths.data), mask_crc] != summary["checks"]:
+    image_crcs = [
+        checksums.write_table(table, checksums.chunks_of(files[suffix]))
+        for suffix in (stored.ENDS, stored.TABLE)
+        if suffix in files
+    ]
+    if [tokens_crc, crc32(lengths.data), mask_crc, *image_crcs] != summary["checks"]:
         raise files[".bin"].changed("it, or its index or mask, fails its checksum")
 
 

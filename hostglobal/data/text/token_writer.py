@@ -15,6 +15,7 @@ from zlib_ng.zlib_ng import crc32
 from hostglobal.base.errors import SourceError
 from hostglobal.data.formats.records import megatron
 from hostglobal.data.text.encoding import Encoded
+from hostglobal.data.text.images import stored
 from hostglobal.io.cache import checksums
 from hostglobal.io.cache.entries import Job
 
@@ -32,6 +33,7 @@ class TokenWriter:
 
     Attributes:
       target_count: Of the tokens that the mask marks, if there is one.
+      image_count: Of the images, if the sidecars have a table of those.
     """
 
     def __init__(self, job: Job, sizes: Mapping[str, int], dtype: str, document_count: int) -> None:
@@ -42,7 +44,11 @@ class TokenWriter:
         self._tokens_crc = 0
         self._lengths_crc = 0
         self._mask_crc = 0
+        self._image_crcs: list[int] = []
         self.target_count = 0
+        self.image_count = 0
+        if stored.ENDS in self._files:
+            self._files[stored.ENDS].write(bytes(stored.END_DTYPE.itemsize))  # the first is 0
 
     @property
     def token_count(self) -> int:
@@ -50,8 +56,8 @@ class TokenWriter:
 
     @property
     def checks(self) -> list[int]:
-        """The CRC-32s of the tokens, the documents' lengths and the mask."""
-        return [self._tokens_crc, self._lengths_crc, self._mask_crc]
+        """The CRC-32s of the tokens, the documents' lengths, the mask and any tables of images."""
+        return [self._tokens_crc, self._lengths_crc, self._mask_crc, *self._image_crcs]
 
     def write_all(self, batches: Iterable[Encoded]) -> None:
         """Writes the documents, and the range checksums of each sidecar."""
@@ -63,6 +69,9 @@ class TokenWriter:
         mask_crc = 0
         if ".mask" in self._files:
             mask_crc = checksums.write_table(table, self._read_back(".mask"))
+        for suffix in (stored.ENDS, stored.TABLE):
+            if suffix in self._files:
+                self._image_crcs.append(checksums.write_table(table, self._read_back(suffix)))
         table.seek(0)
         checksums.write_table(table, self._read_back(".idx"))
 
@@ -95,6 +104,11 @@ class TokenWriter:
             self._files[".mask"].write(encoded.loss_mask.data)
             self._mask_crc = crc32(encoded.loss_mask.data, self._mask_crc)
             self.target_count += int(np.count_nonzero(encoded.loss_mask))
+        if encoded.image_counts is not None and encoded.image_table is not None:
+            ends = self.image_count + np.cumsum(encoded.image_counts)
+            self._files[stored.ENDS].write(ends.astype(stored.END_DTYPE).tobytes())
+            self._files[stored.TABLE].write(encoded.image_table.tobytes())
+            self.image_count += len(encoded.image_table)
         self._job.advance(len(encoded.lengths), len(encoded.tokens))
 
     def _read_back(self, suffix: str, start: int = 0) -> Iterator[bytes]:

@@ -2,9 +2,11 @@
 
 All the tokenizing is done when the dataset is made, or was done by an earlier run (see
 token_files.py). After that, `fetch` only reads ranges of bytes, and leaves it to the loader's
-workers to make arrays of them.
+workers to make arrays of them. Images are not in the cache, so conversations that have them are
+read as their records are: by block, or from a bucket, if those are.
 """
 
+import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -13,7 +15,13 @@ import numpy as np
 
 from hostglobal.base.digest import digest_of
 from hostglobal.data.dataset import Dataset, Lookup, Schema, Storage, column_names
-from hostglobal.data.examples.columns import Column, column_in_pieces, inside_len, top_key
+from hostglobal.data.examples.columns import (
+    Column,
+    column_in_pieces,
+    columns_in,
+    inside_len,
+    top_key,
+)
 from hostglobal.data.examples.containers import Deferred, Examples
 from hostglobal.data.examples.copying import copy_example
 from hostglobal.data.identity import Identity
@@ -22,12 +30,16 @@ from hostglobal.data.selection import SubsetView
 from hostglobal.data.stored_tokens import StoredTokens, TokenRanges
 from hostglobal.data.text import findings
 from hostglobal.data.text.encoding import Encoder
+from hostglobal.data.text.images.slots import IMAGES
+from hostglobal.data.text.images.stored import StoredImages, UnreadImage, read_images
 from hostglobal.data.text.kept_columns import KeptColumns
 from hostglobal.data.text.token_files import TokenFiles
 from hostglobal.data.view import View, ViewShard
 from hostglobal.data.views.filter import Filter
 
 DOCUMENT_COLUMNS = ("tokens", "loss_mask")
+
+_STREAMED_AT_ONCE = 256
 
 
 def tokenized_by(texts: Dataset, encoder: Encoder, keep: Sequence[str]) -> Dataset:
@@ -67,6 +79,18 @@ class _TokenizedShard(ViewShard["TokenizedDataset"]):
         """The tokens of each record. The sides of a pair count together."""
         return np.asarray(self._lengths_by_side().sum(axis=1))
 
+    def stream(self, columns: Sequence[str] = ()) -> Iterator[Any]:
+        needs_images = not columns or any(top_key(name, [IMAGES]) for name in columns)
+        if self.dataset.images is None or needs_images:
+            return super().stream(columns)
+        return self._stream_without_images()
+
+    def _stream_without_images(self) -> Iterator[Any]:
+        stop = self.start + self.examples
+        for first in range(self.start, stop, _STREAMED_AT_ONCE):
+            indices = np.arange(first, min(first + _STREAMED_AT_ONCE, stop))
+            yield from _decode(self.dataset.stored_records(indices))
+
     def read_columns(self, names: Sequence[str]) -> dict[str, Column]:
         text_names = [name for name in names if not self.dataset.is_of_documents(name)]
         columns = self.source.read_columns(text_names) if text_names else {}
@@ -80,15 +104,18 @@ class _TokenizedShard(ViewShard["TokenizedDataset"]):
             if side in sides and leaf in DOCUMENT_COLUMNS:
                 lengths = self._lengths_by_side()[:, sides.index(side)]
                 columns[name] = Column(lengths, np.zeros(len(lengths), bool))
+            elif self.dataset.images is not None and inside_len(name) == IMAGES:
+                counts = self.dataset.images.counts(self.number)
+                columns[name] = Column(counts, np.zeros(len(counts), bool))
             else:
-                columns |= super().read_columns([name])
+                columns |= columns_in(self.stream([name]), [name])
         return columns
 
     def stream_column(self, name: str) -> Iterator[Column]:
         if not self.dataset.is_of_documents(name):
             return self.source.stream_column(name)
         if inside_len(name) is None:
-            return column_in_pieces(self.stream(), name)
+            return column_in_pieces(self.stream([name]), name)
         return super().stream_column(name)
 
     def _lengths_by_side(self) -> np.ndarray:
@@ -111,6 +138,9 @@ class TokenizedDataset(View):
         self.documents_per_record = encoder.documents_per_record
         document_columns = DOCUMENT_COLUMNS if encoder.has_loss_mask else ("tokens",)
         self._top_columns = self.sides or document_columns
+        self.expander = encoder.expander
+        if encoder.finder is not None:
+            self._top_columns += (IMAGES,)
 
         # This comes first, so that a misspelt name shows before the long work.
         self._keep = keep
@@ -118,13 +148,16 @@ class TokenizedDataset(View):
 
         self.files = TokenFiles(texts, encoder)
         findings.report(texts, self.files.summaries, drops=encoder.drops)
+        self.images = None
+        if encoder.finder is not None:
+            self.images = StoredImages(texts, encoder.finder, self.files.read_sidecar)
 
         # The keys are taken now. The tokens are in the cache, so a later change to a map's function
         # cannot make them stale.
         self.keys: list[Key | None] = []
         for shard, key_of_tokens in zip(texts.shards, self.files.keys):
             text_key = shard.key
-            if text_key is None:
+            if text_key is None or key_of_tokens is None:
                 self.keys.append(None)
             else:
                 self.keys.append(Key(key_of_tokens, [text_key.options, keep], text_key.respelled))
@@ -132,9 +165,14 @@ class TokenizedDataset(View):
         self.schema = Schema(text_columns=_known_columns(texts))
         remote_bytes = self.token_count * self.files.dtype.itemsize if self.files.is_remote else 0
         self.storage = Storage(texts.storage.files, remote_bytes=remote_bytes)
+        if self.images is not None:
+            remote_bytes += texts.storage.remote_bytes
+            self.storage = dataclasses.replace(
+                texts.storage, is_in_memory=False, remote_bytes=remote_bytes
+            )
 
     def is_of_documents(self, name: str) -> bool:
-        """Whether a name is of tokens or of a mask, rather than of a column of the text."""
+        """Whether a name is of tokens, a mask or images, rather than of a column of the text."""
         return top_key(name, self._top_columns) is not None
 
     @property
@@ -151,12 +189,15 @@ class TokenizedDataset(View):
 
     @property
     def summary(self) -> dict[str, Any]:
-        return {
+        summary = {
             "documents": len(self),
             "tokens": self.token_count,
             "targets": sum(self.files.target_count(shard) for shard in range(len(self.counts))),
             "dropped": 0,
         }
+        if self.images is not None:
+            summary["images"] = sum(of_shard["images"] for of_shard in self.files.summaries)
+        return summary
 
     def forget_stale_keys(self) -> None:
         """Its tokens are stored, so no map runs again."""
@@ -175,6 +216,13 @@ class TokenizedDataset(View):
     def fetch(self, indices: np.ndarray, epochs: np.ndarray) -> Deferred:
         if not len(indices):
             raise IndexError("a source of tokens cannot read an empty batch.")
+        records = self.stored_records(indices)
+        if self.images is None:
+            return Deferred(_decode, records)
+        return Deferred(_decode_with_images, list(zip(records, self.images.unread(indices))))
+
+    def stored_records(self, indices: np.ndarray) -> list["_StoredRecord"]:
+        """All that the records at some indices have, but for any images."""
         shards, numbers = self.locate(indices)
         per_record = self.documents_per_record
         documents = (per_record * numbers[:, None] + np.arange(per_record)).ravel()
@@ -189,11 +237,10 @@ class TokenizedDataset(View):
         all_tokens = self._read_by_record(ranges, "tokens")
 
         dtype = self.files.dtype.str
-        records = [
+        return [
             _StoredRecord(tokens, masks, dtype, self.sides, dict(zip(self._keep, kept)))
             for tokens, masks, kept in zip(all_tokens, all_masks, all_kept)
         ]
-        return Deferred(_decode, records)
 
     def _read_by_record(self, ranges: TokenRanges, column: str) -> list[list[bytes]]:
         """For each record, the bytes of each of its documents' tokens or mask."""
@@ -238,6 +285,13 @@ class _StoredRecord(NamedTuple):
 
 def _decode(records: Sequence[_StoredRecord]) -> Examples:
     return Examples(map(_example_of, records))
+
+
+def _decode_with_images(items: Sequence[tuple[_StoredRecord, list[UnreadImage]]]) -> Examples:
+    examples = _decode([record for record, _ in items])
+    for example, images in zip(examples, read_images([images for _, images in items])):
+        example[IMAGES] = images
+    return examples
 
 
 def _example_of(record: _StoredRecord) -> dict[str, Any]:

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hostglobal.data.dataset import Origin, RowLayout
-from hostglobal.data.examples.combining import as_deferred
+from hostglobal.data.examples.combining import as_deferred, with_own_item
 from hostglobal.data.examples.containers import Columns, Deferred, one_by_one
-from hostglobal.data.examples.copying import copy_each
+from hostglobal.data.examples.copying import copy_each, copy_example
 
 MOST_RECORDS = 100_000
 
@@ -141,10 +141,26 @@ def blanked(
         return fetched
 
     deferred = as_deferred(fetched)
+    if layout.is_deferred:
+        # An excluded document's images are never read, since damage may be why it was excluded.
+        items = list(deferred.items)
+        for row, segments in segments_by_row.items():
+            blank = functools.partial(_blanked_copy, segments=segments, layout=layout)
+            items[row] = with_own_item(items[row], blank)
+        return Deferred(deferred.make, items)
+
     examples = one_by_one(deferred.part(0, len(deferred.items)))
     for row, segments in segments_by_row.items():
         _blank(examples[row], segments, layout)
     return Deferred(copy_each, examples)
+
+
+def _blanked_copy(
+    row: dict[str, Any], segments: Sequence[int], layout: RowLayout
+) -> dict[str, Any]:
+    copied = row | {name: copy_example(row[name]) for name in layout.padding}
+    _blank(copied, segments, layout)
+    return copied
 
 
 def _blank(row: dict[str, Any], segments: Sequence[int], layout: RowLayout) -> None:

@@ -292,8 +292,10 @@ def _losses(spec: StreamSpec, dataset: Dataset, name: str | None) -> Iterator[tu
                 yield first_mark, _Loss(int(index), 1, *lengths)
             continue
 
-        for index, in_row, row in zip(indices, excluded, dataset.examples_at(indices)):
+        # Only these are read, since a damaged image may be why a record was excluded.
+        rows = dataset.lookup(["segment_ids", "loss_mask"])(indices)
+        for index, in_row, (segment_ids, loss_mask) in zip(indices, excluded, rows):
             for segment, mark in in_row:
-                is_in_segment = row["segment_ids"] == segment + 1
-                target_count = int(row["loss_mask"][is_in_segment].sum())
+                is_in_segment = segment_ids == segment + 1
+                target_count = int(loss_mask[is_in_segment].sum())
                 yield mark, _Loss(int(index), 0, int(is_in_segment.sum()), target_count)

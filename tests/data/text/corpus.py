@@ -86,9 +86,9 @@ def write_texts(folder):
 
 
 def stand_in_for_the_hub(cache):
-    """Makes tiny tokenizers the cache's copies of the two that the manual names."""
+    """Makes tiny tokenizers the cache's copies of those that the manual names."""
     from hostglobal.io.cache.entries import Kind
-    from tests.data.text.chat.conversations import CHATML, spec_with
+    from tests.data.text.chat.conversations import CHATML, CHATML_WITH_IMAGES, spec_with
 
     (cache / "tokenizers").mkdir(parents=True, exist_ok=True)
     names = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -98,3 +98,9 @@ def stand_in_for_the_hub(cache):
     write_tokenizer(cache, spec, f"{chat}.json")
     settings = {"version": 1, "templates": {"default": CHATML}, "tokens": {}}
     (cache / f"{chat}.chat.json").write_text(json.dumps(settings))
+
+    vision = Kind("tokenizers").name_of("HuggingFaceTB/SmolVLM-256M-Instruct")
+    special = ["<|im_start|>", "<|im_end|>", "<image>", "<fake_token_around_image>", "<global-img>"]
+    write_tokenizer(cache, spec_with([], special=special, merges=60), f"{vision}.json")
+    settings["templates"] = {"default": CHATML_WITH_IMAGES}
+    (cache / f"{vision}.chat.json").write_text(json.dumps(settings))

@@ -27,5 +27,7 @@ encoder.py takes each record through three stages, and is the place to start.
 
 3. The text is tokenized whole, as `transformers` does, and ../spans.py makes a mask of the spans.
 
+image_encoder.py adds images to those stages, with the modules in ../images/.
+
 released_chats.py says whether tokens that an earlier release stored are still right.
 """

@@ -10,13 +10,14 @@ since the template writes the very same characters where it does mean the token.
 """
 
 import functools
+import itertools
 import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
-from hostglobal.data.text.chat.messages import Chat, text_of, texts_in
+from hostglobal.data.text.chat.messages import Chat, Message, is_image, texts_in
 from hostglobal.data.text.chat.records import TOOLS, VARIABLES
 from hostglobal.data.text.findings import UnusableRecordError
 from hostglobal.data.text.tokenizer import Tokenizer
@@ -41,7 +42,7 @@ class ControlTokens:
             text = message.get("content")
             if len(message) > 2 or type(text) is not str:
                 # A token may be cut between two parts, or lie under any other key.
-                parts = [part["text"] for part in text] if type(text) is list else []
+                parts = [part.get("text", "\n") for part in text] if type(text) is list else []
                 text = "\n".join(["".join(parts), *texts_in(message)])
             match = self._pattern.search(text)
             if match:
@@ -66,7 +67,7 @@ class ControlTokens:
         messages = []
         for message in chat.messages:
             if type(message.get("content")) is list:
-                message = message | {"content": [{"type": "text", "text": text_of(message)}]}
+                message = message | {"content": _with_texts_joined(message["content"])}
             messages.append(message)
         joined = chat._replace(messages=messages)
         return Chat(*self._replaced(joined, lambda match: self._disguises[match[0]]))
@@ -104,6 +105,17 @@ class ControlTokens:
         if isinstance(value, list | tuple):
             return [self._replaced(item, replace) for item in value]
         return value
+
+
+def _with_texts_joined(parts: list[Message]) -> list[Message]:
+    """The parts, with one for each run of texts between the images."""
+    joined: list[Message] = []
+    for are_images, run in itertools.groupby(parts, key=is_image):
+        if are_images:
+            joined += run
+        else:
+            joined.append({"type": "text", "text": "".join(part["text"] for part in run)})
+    return joined
 
 
 def _disguise_of(token: str) -> str:

@@ -69,10 +69,17 @@ class Columns(abc.ABC):
 
     sides: tuple[str, ...] = ()  # if a record makes several conversations, their names
 
-    def __init__(self, names: Sequence[str], train_on: str | None, template: str) -> None:
+    def __init__(
+        self,
+        names: Sequence[str],
+        train_on: str | None,
+        template: str,
+        *,
+        takes_images: bool = False,
+    ) -> None:
         self.names = names
         self.train_on = train_on
-        self.reader = MessageReader(template)
+        self.reader = MessageReader(template, takes_images=takes_images)
 
     @abc.abstractmethod
     def conversations(self, record: Record, notes: list[str]) -> list[Conversation]:

@@ -4,6 +4,7 @@ A record's `Columns` give its conversations. A `Formatter` renders each, and fin
 turns in the text. The text is then tokenized whole, and the turns that are targets give the mask.
 """
 
+import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -19,10 +20,15 @@ from hostglobal.data.text.chat.conversations import Columns, Conversation
 from hostglobal.data.text.chat.dropped import DROPPED_TEXT, targets_that_remain
 from hostglobal.data.text.chat.formatter import Formatted, Formatters
 from hostglobal.data.text.chat.messages import texts_in
-from hostglobal.data.text.chat.records import ShardRecords
+from hostglobal.data.text.chat.records import Record, ShardRecords
 from hostglobal.data.text.chat.templates import DEFAULT, Template
 from hostglobal.data.text.encoding import Batch, Encoded, Encoder
-from hostglobal.data.text.findings import DROPPED, Findings, UnusableRecordError
+from hostglobal.data.text.findings import (
+    DROPPED,
+    Findings,
+    UnexpectedImageError,
+    UnusableRecordError,
+)
 from hostglobal.data.text.released_tokens import ReleasedEntry
 from hostglobal.data.text.tokenizer import Tokenizer
 
@@ -35,7 +41,7 @@ MOST_CHARACTERS = 1 << 24
 MOST_MESSAGES = 10_000
 
 
-class _Text(NamedTuple):
+class Text(NamedTuple):
     """A conversation that is ready to be tokenized."""
 
     text: str
@@ -43,14 +49,19 @@ class _Text(NamedTuple):
     disguised: ControlTokens | None  # the tokens that are disguised in it, if any are
 
 
-_EMPTY = _Text("", [], None)
+_EMPTY = Text("", [], None)
+
+
+@dataclasses.dataclass
+class Item:
+    """What a batch has for one record."""
+
+    conversations: list[Conversation]  # none for a bad record
+    notes: list[str]  # which deserve a warning
 
 
 class ConversationEncoder(Encoder):
-    """Makes a document of each conversation. A record has one, or one for each of `sides`.
-
-    A batch's item is a record's conversations, which are none for a bad record, and its notes.
-    """
+    """Makes a document of each conversation. A record has one, or one for each of `sides`."""
 
     def __init__(
         self,
@@ -77,6 +88,7 @@ class ConversationEncoder(Encoder):
         if not allows_dropped:
             self.earlier_defaults = (f'allow="{DROPPED_TEXT}"',)
         self._columns = columns
+        self._other_columns: list[str] = []  # that are read too
         self._allows_dropped = allows_dropped
         self._template_name = templates[DEFAULT].name
         self._formatters = Formatters(
@@ -101,18 +113,20 @@ class ConversationEncoder(Encoder):
 
     def _batches(self, shard: Shard[Dataset]) -> Iterator[Batch]:
         batch = Batch(first_number=0)
-        for number, record in enumerate(ShardRecords(shard, self._columns.names)):
-            notes: list[str] = []
+        records = ShardRecords(shard, [*self._columns.names, *self._other_columns])
+        for number, record in enumerate(records):
             try:
-                conversations = self._columns.conversations(record, notes)
-                batch.characters += sum(map(_checked_size, conversations))
+                item = self._item_of(record, shard, number)
+                batch.characters += sum(map(_checked_size, item.conversations))
+            except UnexpectedImageError as error:
+                raise error.for_users(shard.record_name(number)) from None
             except UnusableRecordError as error:
                 batch.findings.refuse(number, error)
-                conversations = []
+                item = Item(conversations=[], notes=[])
             except RecursionError:
                 batch.findings.refuse(number, UnusableRecordError.of_record("is nested too deeply"))
-                conversations = []
-            batch.items.append((conversations, notes))
+                item = Item(conversations=[], notes=[])
+            batch.items.append(item)
 
             if batch.characters >= _CHARACTERS_AT_ONCE or len(batch.items) >= _RECORDS_AT_ONCE:
                 yield batch
@@ -120,25 +134,30 @@ class ConversationEncoder(Encoder):
         if batch.items:
             yield batch
 
+    def _item_of(self, record: Record, shard: Shard[Dataset], number: int) -> Item:
+        """The item for the record with that number in a shard. It raises if the record is bad."""
+        notes: list[str] = []
+        return Item(self._columns.conversations(record, notes), notes)
+
     def _encode_batch(self, batch: Batch) -> Encoded:
         # All go to the template's process in one request.
-        chats = [chat for conversations, _ in batch.items for chat, _ in conversations]
+        chats = [chat for item in batch.items for chat, _ in item.conversations]
         with_texts = self._columns.train_on == "all"
         all_formatted = iter(self._formatters.format(chats, with_texts=with_texts))
 
         # If either side of a pair is bad, both are empty.
-        texts: list[_Text] = []
+        texts: list[Text] = []
         of_bad_record = [_EMPTY] * self.documents_per_record
-        for number, (conversations, notes) in enumerate(batch.items, start=batch.first_number):
-            formatted = list(itertools.islice(all_formatted, len(conversations)))
+        for number, item in enumerate(batch.items, start=batch.first_number):
+            formatted = list(itertools.islice(all_formatted, len(item.conversations)))
             try:
-                of_record = [self._text_of(*pair, notes) for pair in zip(conversations, formatted)]
+                of_record = self._texts_of(item, formatted)
             except UnusableRecordError as error:
                 batch.findings.refuse(number, error)
                 of_record = []
             texts += of_record or of_bad_record
-            if of_record and notes:
-                for note in dict.fromkeys(notes):  # each counts once for a record
+            if of_record and item.notes:
+                for note in dict.fromkeys(item.notes):  # each counts once for a record
                     batch.findings.note(number, note)
 
         if batch.first_number == 0 and batch.findings.bad == len(batch.items):
@@ -149,12 +168,16 @@ class ConversationEncoder(Encoder):
         joined = np.concatenate(tokens, dtype=self.tokenizer.dtype, casting="unsafe")
         return Encoded(joined, lengths, mask if self.has_loss_mask else mask[:0])
 
+    def _texts_of(self, item: Item, formatted: list[Formatted | UnusableRecordError]) -> list[Text]:
+        """The text of each of a record's conversations. It raises if the record is bad."""
+        return [self._text_of(*pair, item.notes) for pair in zip(item.conversations, formatted)]
+
     def _text_of(
         self,
         conversation: Conversation,
         formatted: Formatted | UnusableRecordError,
         notes: list[str],
-    ) -> _Text:
+    ) -> Text:
         """A conversation's text and its spans of targets. It adds any warning to `notes`."""
         if isinstance(formatted, UnusableRecordError):
             raise formatted
@@ -181,9 +204,9 @@ class ConversationEncoder(Encoder):
             for message, start, stop in formatted.turns:
                 if is_target[message]:
                     edges += (start, stop)
-        return _Text(formatted.text, edges, formatted.disguised)
+        return Text(formatted.text, edges, formatted.disguised)
 
-    def _tokenize(self, texts: list[_Text]) -> tuple[list[np.ndarray], np.ndarray]:
+    def _tokenize(self, texts: list[Text]) -> tuple[list[np.ndarray], np.ndarray]:
         """Each text's tokens, and all their masks end to end."""
         # A text with disguised tokens needs another tokenizer, so at first it only keeps its place.
         ordinary = [_EMPTY if text.disguised else text for text in texts]

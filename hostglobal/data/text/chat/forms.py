@@ -9,7 +9,15 @@ import functools
 import json
 from typing import Any, NamedTuple
 
-from hostglobal.data.text.chat.messages import ASSISTANT, SYSTEM_ROLES, TOOL, USER, Chat, Message
+from hostglobal.data.text.chat.messages import (
+    ASSISTANT,
+    SYSTEM_ROLES,
+    TOOL,
+    USER,
+    Chat,
+    Message,
+    is_image,
+)
 from hostglobal.data.text.chat.outlines import placeholder
 from hostglobal.data.text.chat.renderer import Renderer
 
@@ -88,6 +96,8 @@ class Forms:
         # The form is changed only if that helps.
         role = message["role"]
         has_parts = isinstance(content, list)
+        if has_parts and any(map(is_image, content)):
+            return message
         if self._takes_content(role, has_parts) or not self._takes_content(role, not has_parts):
             return message
         if has_parts:

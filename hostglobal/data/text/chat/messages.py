@@ -5,7 +5,8 @@ as one plain text. `listed` finds the messages in a value, and `MessageReader` c
 it the one form that the rest of this package knows. That has only JSON's types, and these keys:
 
 - `role`;
-- `content`, which is text or a list of text parts, and may be absent beside calls or reasoning;
+- `content`, which is text or a list of parts, and may be absent beside calls or reasoning. A part
+  is text, or an `ImagePart`, which has no image in it, but knows where it came from;
 - any `tool_calls`, each with a `function` that has a `name` and `arguments`;
 - any reasoning, under each key that templates read it by.
 
@@ -20,7 +21,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hostglobal.base.errors import suggest
-from hostglobal.data.text.findings import UnusableRecordError
+from hostglobal.data.text.findings import UnexpectedImageError, UnusableRecordError
 
 Message = dict[str, Any]
 
@@ -57,6 +58,10 @@ FLAGS = {
     "masked": 0,
 }
 
+_IMAGE_TYPES = ("image", "image_url", "input_image")  # of parts
+IMAGE_KEYS = ("image", "image_url", "url", "path", "bytes", "value")  # where a part has its own
+_PART_KEYS = {"type", "text", "index", "detail", *IMAGE_KEYS}
+
 # How a list of messages starts, as JSON with no spaces.
 _JSON_STARTS = ('[{"role":', '[{"content":', '[{"from":', '[{"value":')
 
@@ -70,6 +75,21 @@ class PlainText(str):
     """Text that its column shows to be plain, though it starts as the JSON of messages does."""
 
     __slots__ = ()
+
+
+class ImagePart(dict[str, Any]):
+    """An image in a message's content. All are equal, so that copies of a prompt are.
+
+    Attributes:
+      origin: The name of its column, and the numbers of its message and of the part there. It is
+        None for one that was not written as a part.
+      index: Which of the record's images the part says that it is, if it says.
+    """
+
+    def __init__(self, origin: tuple[str, int, int] | None = None, index: Any = None) -> None:
+        super().__init__(type="image")
+        self.origin = origin
+        self.index = index
 
 
 class Chat(NamedTuple):
@@ -106,8 +126,9 @@ class Part(NamedTuple):
 class MessageReader:
     """Checks messages, and gives them one form. `template` is searched for roles of its own."""
 
-    def __init__(self, template: str) -> None:
+    def __init__(self, template: str, *, takes_images: bool = False) -> None:
         self._template = template
+        self._takes_images = takes_images
 
     def part(self, value: Any, name: str, role_of_text: str | None) -> Part:
         """The messages in the value of the column `name`. For plain text, see `listed`."""
@@ -118,7 +139,7 @@ class MessageReader:
                 part.weights.append(1)
                 continue
             try:
-                message = self._message(given)
+                message = self._message(given, name, number)
                 part.weights.append(_pop_weight(message))
             except UnusableRecordError as error:
                 # Such as a list of numbers, or an object, where an answer's text belongs.
@@ -128,9 +149,9 @@ class MessageReader:
             part.messages.append(message)
         return part
 
-    def _message(self, given: Any) -> Message:
+    def _message(self, given: Any, name: str, number: int) -> Message:
         """One message in the checked form. The caller says in any error which message it is."""
-        message = plain(given)
+        message = plain(_without_binary_images(given))
         if type(message) is str and message.lstrip().startswith("{"):
             message = _parsed(message, "the whole message")
         if type(message) is not dict:
@@ -145,10 +166,32 @@ class MessageReader:
         has_reasoning = _settle_reasoning(message)
 
         if "content" in message:
-            message["content"] = _content(message["content"], message["role"])
+            message["content"] = self._content(message["content"], message["role"], name, number)
         elif not has_calls and not has_reasoning:
             raise UnusableRecordError.of_record(f"has no content, but only {list(message)}")
         return message
+
+    def _content(self, content: Any, role: str, name: str, number: int) -> Any:
+        """A message's content as text, or as a list of parts. A tool's reply may be any JSON."""
+        if type(content) is str:
+            return content
+        if not _is_list_of_parts(content, role):
+            if role != TOOL:
+                raise UnusableRecordError.of_record(
+                    f"has {content!r:.60} for its content, which is not text. Use map to make it "
+                    "text."
+                )
+            return json.dumps(content, ensure_ascii=False)
+
+        parts: list[Message] = []
+        for part_number, part in enumerate(content):
+            if part["type"] not in _IMAGE_TYPES:
+                parts.append(_text_part(part))
+            elif self._takes_images:
+                parts.append(ImagePart((name, number, part_number), part.get("index")))
+            else:
+                raise UnexpectedImageError
+        return parts or ""
 
     def _settle_role(self, message: Message) -> None:
         """Checks a message's role, and changes OpenAI's older name for a tool."""
@@ -206,9 +249,19 @@ def is_plain_text(value: Any) -> bool:
 
 
 def text_of(message: Message) -> str:
-    """The content of a checked message, as one text."""
+    """The content of a checked message, as one text, and without its images."""
     content = message.get("content", "")
-    return content if type(content) is str else "".join(part["text"] for part in content)
+    return content if type(content) is str else "".join(part.get("text", "") for part in content)
+
+
+def is_image(part: Message) -> bool:
+    """Whether a part of a checked message is an image, rather than text."""
+    return bool(part["type"] == "image")
+
+
+def image_count(messages: Sequence[Message]) -> int:
+    contents = [message.get("content") for message in messages]
+    return sum(is_image(part) for content in contents if type(content) is list for part in content)
 
 
 def with_reasoning(message: Message, reasoning: str) -> Message:
@@ -428,17 +481,36 @@ def _call(given: Any) -> Message:
     return _without_nulls(call) | {"function": function}
 
 
-def _content(content: Any, role: str) -> Any:
-    """A message's content as text, or as a list of text parts. A tool's reply may be any JSON."""
-    if type(content) is str:
-        return content
-    if _is_list_of_parts(content, role):
-        return list(map(_text_part, content)) if content else ""
-    if role != TOOL:
-        raise UnusableRecordError.of_record(
-            f"has {content!r:.60} for its content, which is not text. Use map to make it text."
-        )
-    return json.dumps(content, ensure_ascii=False)
+def _without_binary_images(given: Any) -> Any:
+    """A message as it is written, but for the values in its image parts that are not JSON."""
+    if not isinstance(given, Mapping):
+        return given
+    key = "value" if given.get("content") is None else "content"
+    content: Any = given.get(key)
+    is_list = isinstance(content, list | tuple | np.ndarray) and np.iterable(content)
+    if not is_list or not any(map(_is_written_as_image, content)):
+        return given
+
+    parts = []
+    for part in content:
+        if _is_written_as_image(part):
+            part = {name: item for name, item in part.items() if _is_json(item)}
+        parts.append(part)
+    return {**given, key: parts}
+
+
+def _is_written_as_image(part: Any) -> bool:
+    return isinstance(part, Mapping) and str(part.get("type")) in _IMAGE_TYPES
+
+
+def _is_json(value: Any) -> bool:
+    if isinstance(value, np.ndarray) and value.dtype == np.uint8:  # which would make a long list
+        return False
+    try:
+        plain(value)
+    except UnusableRecordError:
+        return False
+    return True
 
 
 def _is_list_of_parts(content: Any, role: str) -> bool:
@@ -447,7 +519,14 @@ def _is_list_of_parts(content: Any, role: str) -> bool:
     if not all(type(part) is dict and "type" in part for part in content):
         return False
     # A tool may well reply with a list of objects that have a "type".
-    return role != TOOL or all(part["type"] == "text" for part in content)
+    return role != TOOL or all(
+        part["type"] == "text" or _is_only_an_image(part) for part in content
+    )
+
+
+def _is_only_an_image(part: Message) -> bool:
+    """Whether it is an image part, and not a tool's account of some image, with more keys."""
+    return part["type"] in _IMAGE_TYPES and _without_nulls(part).keys() <= _PART_KEYS
 
 
 def _text_part(given: Message) -> Message:
@@ -457,8 +536,8 @@ def _text_part(given: Message) -> Message:
         part["text"] = part.pop("value")
     if part.get("type") != "text" or type(part.get("text")) is not str:
         raise UnusableRecordError.of_record(
-            f"has the part {given!r:.60}, but only text can be tokenized. Use map to rewrite such "
-            "parts."
+            f"has the part {given!r:.60}, which is neither text nor an image. Use map to rewrite "
+            "such parts."
         )
     if not _pop_weight(part):
         raise UnusableRecordError.of_record(

@@ -12,7 +12,7 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from hostglobal.data.text.chat.messages import REASONING_KEY, Message, with_reasoning
+from hostglobal.data.text.chat.messages import REASONING_KEY, Message, is_image, with_reasoning
 
 # It has only letters and digits, which no template escapes or trims.
 PLACEHOLDER = re.compile(r"HGTEXT(\d{1,9})X")
@@ -79,14 +79,17 @@ class Outline:
         content = given.get("content")
         owner = (number, CONTENT)
         if type(content) is list:
-            parts = [part | {"text": self._text(part["text"], owner)} for part in content]
-            message["content"] = parts
+            message["content"] = [self._part(part, owner) for part in content]
         elif content or (content is not None and "tool_calls" not in given):
             message["content"] = self._text(content, owner)
 
         if "tool_calls" in given:
             message["tool_calls"] = [self._call(number, call) for call in given["tool_calls"]]
         return message
+
+    def _part(self, part: Message, owner: Owner) -> Message:
+        # What a template writes for an image is glue.
+        return part if is_image(part) else part | {"text": self._text(part["text"], owner)}
 
     def _call(self, number: int, call: Message) -> Message:
         function = call["function"]

@@ -6,7 +6,15 @@ have their last question in both, or the whole conversation before the last answ
 
 from typing import Any
 
-from hostglobal.data.text.chat.messages import ASSISTANT, SYSTEM_ROLES, USER, Message, Part, text_of
+from hostglobal.data.text.chat.messages import (
+    ASSISTANT,
+    SYSTEM_ROLES,
+    USER,
+    Message,
+    Part,
+    image_count,
+    text_of,
+)
 from hostglobal.data.text.findings import UnusableRecordError
 
 
@@ -62,16 +70,25 @@ def _overlapped(prompt: Part, later: Part) -> Part | None:
         if later_turns[start:stop] != prompt_turns:
             continue
         weights = list(later.weights)
+        messages = list(later.messages)
+        messages[start:stop] = map(_with_images, prompt.messages, messages[start:stop])
         for number in later.answers():
             is_masked_in_prompt = start <= number < stop and not prompt.weights[number - start]
             if number < start or is_masked_in_prompt:
                 weights[number] = 0
-        return Part(later.messages, weights)
+        return Part(messages, weights)
 
     # Or it may start with just the last question.
     if prompt.last_role() == USER and prompt_turns[-1] == later_turns[0]:
+        question = _with_images(prompt.messages[-1], later.messages[0])
+        later = later._replace(messages=[question, *later.messages[1:]])
         return prompt.without_last(1).followed_by(later)
     return None
+
+
+def _with_images(earlier: Message, later: Message) -> Message:
+    """The later copy of a message, unless that lacks images which the earlier has."""
+    return earlier if image_count([earlier]) > image_count([later]) else later
 
 
 def _essence(message: Message) -> tuple[Any, ...]:

@@ -116,7 +116,7 @@ def test_a_special_token_in_a_message_is_an_error_unless_special_says_what_it_is
         ([user("a"), assistant(None)], "message 1 .* has no content"),
         ([user(7), assistant("b")], "message 0 .* has 7 for its content"),
         ([user("a"), "b"], "message 1 .* is 'b', not a dict"),
-        ([user([{"type": "image"}]), assistant("b")], "message 0 .* only text can be"),
+        ([user([{"type": "audio"}]), assistant("b")], "message 0 .* neither text nor an image"),
         ([user("a"), assistant("b", weight=0.5)], "message 1 .* a weight is 0 or 1"),
         (
             [user("a"), assistant("", tool_calls=[{"name": "f", "arguments": "{"}])],
