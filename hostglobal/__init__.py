@@ -43,6 +43,7 @@ _NAMES_BY_MODULE = {
     "hostglobal.config.config": ["Config", "load_config"],
     "hostglobal.data.lazy.array": ["Lazy"],
     "hostglobal.data.sources.of_text": ["Pack"],
+    "hostglobal.data.text.images.slots": ["ImageSlots"],
     "hostglobal.loader.explaining.explanation": ["explain"],
     "hostglobal.loader.loader": ["Loader"],
     "hostglobal.loader.mix": ["Mix"],
@@ -95,6 +96,7 @@ if TYPE_CHECKING:
     from hostglobal.config.config import load_config as load_config
     from hostglobal.data.lazy.array import Lazy as Lazy
     from hostglobal.data.sources.of_text import Pack as Pack
+    from hostglobal.data.text.images.slots import ImageSlots as ImageSlots
     from hostglobal.loader.explaining.explanation import explain as explain
     from hostglobal.loader.loader import Loader as Loader
     from hostglobal.loader.mix import Mix as Mix
