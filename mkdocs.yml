@@ -19,10 +19,13 @@ nav:
       - how-to/tokenize-and-pack.md
       - how-to/start-at-once.md
       - how-to/fine-tune-on-chats.md
+      - how-to/fine-tune-on-images.md
       - how-to/distill-a-teacher.md
       - how-to/mix-sources.md
       - how-to/batch-by-length.md
       - how-to/load-images.md
+      - how-to/read-part-of-an-example.md
+      - how-to/train-on-video-and-robots.md
       - how-to/wrap-an-iterator.md
       - how-to/save-and-resume.md
       - how-to/evaluate.md
@@ -31,6 +34,7 @@ nav:
       - how-to/shape-batches.md
       - how-to/use-maxtext.md
       - how-to/use-axlearn.md
+      - how-to/use-tunix.md
       - how-to/prepare-a-corpus.md
       - how-to/run-on-a-cluster.md
       - how-to/speed-up-input.md

@@ -19,12 +19,14 @@ from benchmarks import (
     chats,
     cliffs,
     duplicates,
+    fields,
     files,
     lengths,
     lift,
     loaders,
     overlap,
     preparing,
+    robots,
     scale,
     starting,
     steering,
@@ -32,6 +34,7 @@ from benchmarks import (
     tokenizing,
     transforms,
     views,
+    vision,
 )
 from benchmarks.timing import machine
 
@@ -64,6 +67,9 @@ ON_ONE_HOST = {
     "history": steering.on_one_host,
     "transforms": transforms.run,
     "images": transforms.random_crops,
+    "fields": fields.run,
+    "robots": robots.run,
+    "vision": vision.run,
 }
 
 

@@ -8,7 +8,7 @@ which type checkers and editors read. A test checks that the two agree.
 import importlib
 from typing import TYPE_CHECKING
 
-_SUBMODULES = ["checkpoint", "images", "sources", "testing"]
+_SUBMODULES = ["checkpoint", "images", "sources", "testing", "video"]
 _NAMES_BY_MODULE = {
     "hostglobal.arrays.lift": [
         "complete_partition_spec_tree",
@@ -61,6 +61,7 @@ if TYPE_CHECKING:
     from hostglobal import images as images
     from hostglobal import sources as sources
     from hostglobal import testing as testing
+    from hostglobal import video as video
     from hostglobal.arrays.lift import complete_partition_spec_tree as complete_partition_spec_tree
     from hostglobal.arrays.lift import data_partition_type_to_spec as data_partition_type_to_spec
     from hostglobal.arrays.lift import host_shard as host_shard

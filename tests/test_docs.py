@@ -121,7 +121,7 @@ def test_the_examples_run(
 def test_the_api_page_is_up_to_date_and_has_every_public_name():
     assert api_page.PAGE.read_text() == api_page.page(), "run `make generated`"
     listed = [thing for _, thing in ENTRIES]
-    for module in (hg, hg.sources, hg.images, hg.testing, hg.checkpoint):
+    for module in (hg, hg.sources, hg.images, hg.video, hg.testing, hg.checkpoint):
         things = {name: getattr(module, name) for name in module.__all__}
         assert not [
             name for name, x in things.items() if x not in listed and not inspect.ismodule(x)

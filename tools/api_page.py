@@ -46,8 +46,9 @@ SECTIONS = {
     "Loading": ["Loader", "Mix", "Rolling", "Blocks", "Pad", "Budget", "GlobalIterator"],
     "Sources of files": [*(f"sources.{name}" for name in sorted(hg.sources.FORMATS)), "configure"],
     "Views": ["source", "sources.of", "sources.concat", "sources.zip"],
-    "Text": ["sources.tokenized", "sources.chats", "sources.preferences", "Pack"],
+    "Text": ["sources.tokenized", "sources.chats", "sources.preferences", "ImageSlots", "Pack"],
     "Images": ["images.decode", "images.random_crop", "images.center_crop"],
+    "Lazy arrays and video": ["Lazy", "video.open"],
     "Meshes and lifting": [
         "make_mesh",
         "host_to_global_array",

@@ -17,7 +17,7 @@ from hostglobal.base.digest import digest_of
 from hostglobal.base.errors import ConfigError
 from hostglobal.data import checks
 from hostglobal.data.dataset import Dataset, Origin, Shard
-from hostglobal.data.views import file_order, lineage, seams
+from hostglobal.data.views import file_order, gaps, lineage, seams
 from hostglobal.data.views.seams import Seam
 from hostglobal.data.views.split import texts_in
 from hostglobal.io.cache.entries import Summary
@@ -59,7 +59,7 @@ class Runs:
         if across_files:
             is_linked |= is_file_end
         values = self._values(shard)
-        return _run_lengths(is_linked & (values[1:] == values[:-1]))
+        return _lengths_in(shard, is_linked & (values[1:] == values[:-1]))
 
     def margins(self) -> list[Margins]:
         """Each shard's, by its number, where runs go on across files."""
@@ -167,7 +167,7 @@ class Runs:
         is_linked, is_file_end = self._links(shard)
         values = self._values(shard)
         is_equal = values[1:] == values[:-1]
-        lengths = _run_lengths((is_linked | is_file_end) & is_equal)
+        lengths = _lengths_in(shard, (is_linked | is_file_end) & is_equal)
         # One shard may draw on several files, as a zip's does.
         crossings = np.flatnonzero(is_file_end & is_equal) + 1
         return {
@@ -256,7 +256,9 @@ class Runs:
 
         def find() -> Summary:
             last_examples = np.array([later.start - 1 for _, later in alike])
-            return {"has_no_gap": lineage.are_neighbours(self._dataset, last_examples).tolist()}
+            are_neighbours = lineage.are_neighbours(self._dataset, last_examples)
+            has_no_gap = gaps.without_gaps(self._dataset, last_examples, are_neighbours)
+            return {"has_no_gap": has_no_gap.tolist()}
 
         summary = checks.of_whole(self._dataset, ["joints", self.by], find)
         return list(itertools.compress(alike, summary["has_no_gap"]))
@@ -357,6 +359,12 @@ def _follows(before: list[Origin], after: list[Origin]) -> bool:
 
 def _have_same_files(before: list[Origin], after: list[Origin]) -> bool:
     return all(earlier["file"] == later["file"] for earlier, later in zip(before, after))
+
+
+def _lengths_in(shard: Shard[Dataset], goes_on: np.ndarray) -> np.ndarray:
+    """The lengths of a shard's runs, which also end at any gap that its data has."""
+    indices = shard.start + np.arange(len(goes_on))
+    return _run_lengths(gaps.without_gaps(shard.dataset, indices, goes_on))
 
 
 def _run_lengths(goes_on: np.ndarray) -> np.ndarray:
