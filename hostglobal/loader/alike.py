@@ -9,17 +9,23 @@ never meet in one batch may differ, so both checks first work out which parts do
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from hostglobal.arrays.plan.keys import rule_at
+from hostglobal.arrays.plan.partitions import is_lifted
+from hostglobal.arrays.plan.rules import Branch, Rule
 from hostglobal.base import trees
-from hostglobal.base.errors import SourceError
+from hostglobal.base.errors import PartitionError, SourceError
 from hostglobal.data.examples.containers import Columns, Deferred, example_at
+from hostglobal.data.text.images.documents import has_images
+from hostglobal.data.text.images.slots import IMAGES
 from hostglobal.loader.order.mix import Stages
 from hostglobal.loader.order.positions import Located
 from hostglobal.loader.order.schedule import LAST_START, Steps
+from hostglobal.loader.parts import Part
 from hostglobal.loader.processing import Processed
 from hostglobal.loader.read import BatchReader
 from hostglobal.loader.spec import StreamSpec
@@ -52,6 +58,26 @@ def check_untransformed(
             later_stages = [start for start in spec.mix.written if start > position]
             error.add_note(_advice_to_move(later_stages, steps))
         raise
+
+
+def check_images_are_not_lifted(parts: Sequence[Part], rule: Rule) -> None:
+    """Refuses, where there is no transform, a partition that sends encoded images to the devices.
+
+    A step in which no row has an image would be lifted, so the fault might show only much later.
+    """
+    partition = rule_at(rule, (IMAGES,))
+    if isinstance(partition, Branch) or not is_lifted(partition):
+        return
+    for part in parts:
+        if not has_images(part.dataset):
+            continue
+        (example,) = part.dataset.examples_at(np.array([0]))
+        images = example.get(IMAGES) if isinstance(example, dict) else None
+        if type(images) is list and all(type(image) is bytes for image in images):
+            raise PartitionError(
+                f'batch["{IMAGES}"] has encoded images, which cannot go to a device. Decode them '
+                'in a transform, or give that leaf the partition "host" or "skip".'
+            )
 
 
 def _groups_that_meet(stages: Stages, steps: Steps, position: int) -> list[list[int]]:

@@ -136,7 +136,7 @@ class LazyReader:
             is_blank_row = path in pads and lazy.shape == (0,)
             if partition == "skip":
                 cutting = None
-            elif partition == "host":
+            elif partition == "host" or lazy.dtype.kind in "mM":  # times stay on the host
                 cutting = uncut(lazy.shape, is_read=self._has_on_host(seat))
             elif is_in_a_padded_list or is_blank_row:
                 cutting = uncut(lazy.shape, is_read=seat is not None)

@@ -27,7 +27,7 @@ from hostglobal.base.errors import ConfigError, StateError
 from hostglobal.base.permutations import derive_key
 from hostglobal.data.lazy.readable import UnsendableLazyError
 from hostglobal.io.storage.files import PathLike
-from hostglobal.loader.alike import check_transformed
+from hostglobal.loader.alike import check_images_are_not_lifted, check_transformed
 from hostglobal.loader.budget import BudgetSizes, check_is_not_stacked, steps_of, stream_spec
 from hostglobal.loader.feed import LoaderFeed, RestoredPlace
 from hostglobal.loader.host_rows import check_sizes, first_rows, share_of_rows
@@ -606,6 +606,8 @@ def _try_users_code(
         check_repeatable(run, spec.parts, first_rows(spec, rows, EXAMPLES_TRIED))
     if has_transform and len(spec.parts) > 1:
         check_transformed(spec, read)
+    if not has_transform:
+        check_images_are_not_lifted(spec.parts, rows.lifter.rule)
 
 
 def _check_on_waves(

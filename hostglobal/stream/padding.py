@@ -17,9 +17,9 @@ import numpy as np
 from jax.tree_util import PyTreeDef
 
 from hostglobal.arrays.lifter import Lifter
-from hostglobal.arrays.plan.keys import Keys, node_at, replaced
+from hostglobal.arrays.plan.keys import Keys, node_at, replaced, rule_at
 from hostglobal.arrays.plan.partitions import is_lifted, split_of, to_spec
-from hostglobal.arrays.plan.rules import Branch, Rule
+from hostglobal.arrays.plan.rules import Branch
 from hostglobal.base.dtypes import as_array
 from hostglobal.base.errors import ConfigError, PartitionError, SourceError, nearest_multiples
 from hostglobal.stream.pad import Pad
@@ -82,7 +82,7 @@ class Padder:
         """Raises unless the leaf can be lifted at each of its lengths."""
         name = ".".join(keys)
         grid = self._lifter.grid
-        rule = _rule_at(self._lifter.rule, keys)
+        rule = rule_at(self._lifter.rule, keys)
         if isinstance(rule, Branch) or not is_lifted(rule):
             raise ConfigError(
                 f"pad names {name}, but the partition does not lift it as one array. Give it a "
@@ -219,15 +219,6 @@ class Padder:
                 if len(leaf):
                     resized[index][:, padding.columns(leaf.shape[1], width)] = leaf
         return resized
-
-
-def _rule_at(rule: Rule, keys: Keys) -> Rule:
-    """The part of a partition that applies to the node at `keys`."""
-    for key in keys:
-        if isinstance(rule, Branch):
-            children = {str(child_key): child for child_key, child in rule.entries}
-            rule = children.get(key, children.get("*"))
-    return rule
 
 
 def _by_leaf_index(

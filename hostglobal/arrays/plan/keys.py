@@ -8,6 +8,7 @@ from typing import Any
 
 from jax.tree_util import PyTreeDef
 
+from hostglobal.arrays.plan.rules import Branch, Rule
 from hostglobal.base import trees
 from hostglobal.base.errors import PartitionError, suggest
 
@@ -40,6 +41,15 @@ def replaced(node: Any, keys: Keys, value: Any) -> Any:
     child_nodes = [child.node for child in children]
     child_nodes[index] = replaced(child_nodes[index], deeper_keys, value)
     return treedef.unflatten(child_nodes)
+
+
+def rule_at(rule: Rule, keys: Keys) -> Rule:
+    """The part of a partition that applies to the node at `keys`."""
+    for key in keys:
+        if isinstance(rule, Branch):
+            children = {str(child_key): child for child_key, child in rule.entries}
+            rule = children.get(key, children.get("*"))
+    return rule
 
 
 def _find_child(node: Any, key: str, path: str) -> tuple[list[trees.Child], PyTreeDef, int]:

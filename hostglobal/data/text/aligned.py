@@ -259,6 +259,10 @@ def _numbers_in(value: Any) -> np.ndarray | None:
     if np.ma.is_masked(value):
         return None
     try:
+        # Nothing predicts the first token, so servers give a null for it. Its value is never used.
+        if isinstance(value, list) and value and value[0] is None:
+            later = convert(value[1:])
+            value = np.concatenate([np.zeros((1, *later.shape[1:]), later.dtype), later])
         values = convert(value)
     except (ValueError, TypeError):
         return None

@@ -57,7 +57,7 @@ def facts(lazy: Lazy, path: str, split: Split, batch_size: int, grid: HostGrid) 
 
 def notes(path: str, lazy: dict[str, Any]) -> list[str]:
     """Says, from those facts, which chunks make a host fetch much more than it holds."""
-    if not lazy["held_bytes"] or not lazy["example_fetched_bytes"]:
+    if lazy["chunks"] is None or not lazy["held_bytes"] or not lazy["example_fetched_bytes"]:
         return []
     by_example = lazy["example_fetched_bytes"] / lazy["example_bytes"]
     by_split = lazy["fetched_bytes"] / lazy["held_bytes"] / by_example

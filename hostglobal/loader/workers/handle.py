@@ -10,6 +10,7 @@ worker, so none outlives its host, however the host ends.
 
 import contextlib
 import fcntl
+import io
 import itertools
 import multiprocessing
 import os
@@ -78,7 +79,10 @@ class WorkerHandle:
 
             watched, lifeline = multiprocessing.Pipe(duplex=False)
             worker_ends.enter_context(watched)
-            self._lifeline = [lifeline]  # in a list, so that only the thread that pops it closes it
+            # The collector may finalize it before the loader, and unlike a connection, a file can
+            # then be closed again. It is in a list, so that only the thread that pops it closes it.
+            with lifeline:
+                self._lifeline = [io.FileIO(os.dup(lifeline.fileno()), "w")]
 
             self._process = subprocess.Popen(
                 [*command_for("hostglobal.loader.workers.worker"), *map(str, descriptors)],

@@ -43,6 +43,15 @@ def test_a_value_goes_where_its_token_is_a_target():
     assert row["w"].tolist() == [20, 90, 0.5, 0, 0]
 
 
+def test_the_first_value_may_be_null(tmp_path):
+    records = [{"tokens": [1, 2, 3], "logprob": [None, -0.5, -2.0], "top": [None, [1, 2], [3, 4]]}]
+    parquet.write_table(pyarrow.Table.from_pylist(records), tmp_path / "a.parquet")
+    in_json = hg.sources.jsonl(write_lines(tmp_path / "a.jsonl", records))
+    for documents in (records, in_json, hg.sources.parquet(tmp_path / "a.parquet")):
+        (row,) = hg.Pack(documents, seq_len=2, align=["logprob", "top"])
+        assert (row["logprob"].tolist(), row["top"].tolist()) == ([-0.5, -2], [[1, 2], [3, 4]])
+
+
 @settings(max_examples=40)
 @given(
     st.lists(st.integers(0, 14), min_size=1, max_size=12).filter(lambda sizes: max(sizes) > 1),
