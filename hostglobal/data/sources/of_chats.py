@@ -203,9 +203,10 @@ def _tokenized(
         "special": step.special,
         "drops": step.bad == "drop",
         "allows_dropped": DROPPED_TEXT in arguments.allowed(step.allow, [DROPPED_TEXT]),
+        "keep": kept_columns(step.keep),
     }
     if step.images is None:
         encoder = ConversationEncoder(tokenizer, templates, columns, **options)
     else:
         encoder = ImageConversationEncoder(step.images, tokenizer, templates, columns, **options)
-    return tokenized_by(texts, encoder, kept_columns(step.keep))
+    return tokenized_by(texts, encoder, options["keep"])

@@ -99,7 +99,7 @@ class UnusableRecordError(Exception):
 
 
 class UnexpectedImageError(UnusableRecordError):
-    """A record has an image, and there is no `images=`. It is sound, so it is never dropped."""
+    """A record has an image or the like that nothing reads. It is sound, so is never dropped."""
 
     def __init__(
         self,

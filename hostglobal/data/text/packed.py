@@ -313,12 +313,19 @@ class PackedDataset(View):
         checks = [summary["check"] for summary in summaries]
         length_digests = [summary["digest"] for summary in summaries]
         outlines = [[summary["rows"], summary["digest"]] for summary in summaries]
+        documents = [of_documents.metadata_digest, checks, length_digests]
+
+        # Documents with the same tokens may have other images.
+        images_digest = None
+        if self.has_images:
+            images_checks = [summary["images_check"] for summary in summaries]
+            images_digest = digest_of([of_documents.metadata_digest, images_checks])
+            documents.append(images_digest)
 
         def content_digest() -> str:
-            if any(checks):
-                return digest_of(checks)
             # Stored tokens are not read for a plan, so they have no checks here.
-            return of_documents.content_digest() or ""
+            of_tokens = digest_of(checks) if any(checks) else of_documents.content_digest() or ""
+            return of_tokens if images_digest is None else digest_of([of_tokens, images_digest])
 
         metadata: list[Any] = [*self._options.outline, self._has_loss_mask, outlines]
         metadata.append(of_documents.metadata_digest)
@@ -328,7 +335,7 @@ class PackedDataset(View):
             "use of a mask": self._has_loss_mask,
         }
         if self.has_images:
-            metadata.append([summary["arrangement"] for summary in summaries])
+            metadata += [[summary["arrangement"] for summary in summaries], images_digest]
         if self._aligned is not None:
             metadata += [self._documents.aligned, self._aligned.checks]
             for name, form in self._aligned.forms.items():
@@ -339,7 +346,7 @@ class PackedDataset(View):
             content_digest=content_digest,
             row_digests=of_documents.row_digests,
             tokenizer=of_documents.tokenizer,
-            documents_digest=digest_of([of_documents.metadata_digest, checks, length_digests]),
+            documents_digest=digest_of(documents),
             earlier_defaults=(*of_documents.earlier_defaults, *self._earlier_defaults),
             choices=lambda: choices,
         )
@@ -504,6 +511,11 @@ def _settle_images(documents: Documents, asked: PackOptions, keep: Sequence[str]
     """The options, once it is known whether the documents have images."""
     if has_images(documents.dataset):
         asked = with_images(asked)
+        if documents.mask is False:
+            raise ConfigError(
+                "mask=False would make the images' tokens targets. Leave it out. To train on all "
+                'the text, pass train_on="all" to chats.'
+            )
     elif asked.has_images and documents.stored is not None:
         raise ConfigError(
             "max_images is given, but these documents have no images. Make them with "

@@ -8,8 +8,8 @@ table is its plan (plan_tables.py), and its summary has:
 - `has_flags`, which says whether the documents have a mask;
 - the `digest` of their lengths, and a `check` of their tokens, by which saved states know them;
 - `blocks` and `spread`, for a `BlockLayout` of the rows. An abridged summary lacks `blocks`;
-- for documents with images, the count of `images` in its rows, the `most_images` in one, and a
-  digest of the `arrangement`, which depends on the shard's blocks too.
+- for documents with images, the count of `images` in its rows, the `most_images` in one, an
+  `images_check`, and a digest of the `arrangement`, which depends on the shard's blocks too.
 """
 
 import functools
@@ -160,7 +160,7 @@ class Planner:
         if columns is not None:
             step.append([name in columns for name in self._documents.columns])
         if options.has_images:
-            step.append({"max_images": options.max_images})
+            step.append({"max_images": options.max_images, "version": 2})
         return step
 
     def _copy_released(self, shard_number: int, job: Job) -> Contents | None:

@@ -34,7 +34,7 @@ from hostglobal.data.text.chat.records import (
     VARIABLES,
     Record,
 )
-from hostglobal.data.text.chat.repeats import joined_once
+from hostglobal.data.text.chat.repeats import joined_once, unify_copies
 from hostglobal.data.text.chat.schemas import schemas_in, with_functions
 from hostglobal.data.text.findings import RECORD, UnusableRecordError
 
@@ -79,6 +79,7 @@ class Columns(abc.ABC):
     ) -> None:
         self.names = names
         self.train_on = train_on
+        self._takes_images = takes_images
         self.reader = MessageReader(template, takes_images=takes_images)
 
     @abc.abstractmethod
@@ -369,6 +370,8 @@ class PairColumns(Columns):
             if one != other:
                 break
             shared_count += 1
+        if self._takes_images:
+            unify_copies(prompt, [chosen, rejected], shared_count)
         shared = chosen.messages[:shared_count]
 
         if not prompt.messages:

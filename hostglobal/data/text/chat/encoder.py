@@ -6,7 +6,7 @@ turns in the text. The text is then tokenized whole, and the turns that are targ
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ import numpy as np
 from hostglobal.base.digest import digest_of
 from hostglobal.data.dataset import Dataset, Shard
 from hostglobal.data.text import spans
-from hostglobal.data.text.chat import released_chats
+from hostglobal.data.text.chat import released_chats, unused_media
 from hostglobal.data.text.chat.control_tokens import ControlTokens
 from hostglobal.data.text.chat.conversations import Columns, Conversation
 from hostglobal.data.text.chat.dropped import DROPPED_TEXT, targets_that_remain
@@ -72,6 +72,7 @@ class ConversationEncoder(Encoder):
         special: str,
         drops: bool,
         allows_dropped: bool,
+        keep: Sequence[str] = (),
     ) -> None:
         train_on = columns.train_on
         templates_digest = digest_of(
@@ -89,6 +90,8 @@ class ConversationEncoder(Encoder):
             self.earlier_defaults = (f'allow="{DROPPED_TEXT}"',)
         self._columns = columns
         self._other_columns: list[str] = []  # that are read too
+        # Images in a column that is kept are not lost, since the transform gets them.
+        self._used_media = unused_media.MEDIA_COLUMNS.intersection([*columns.names, *keep])
         self._allows_dropped = allows_dropped
         self._template_name = templates[DEFAULT].name
         self._formatters = Formatters(
@@ -137,7 +140,10 @@ class ConversationEncoder(Encoder):
     def _item_of(self, record: Record, shard: Shard[Dataset], number: int) -> Item:
         """The item for the record with that number in a shard. It raises if the record is bad."""
         notes: list[str] = []
-        return Item(self._columns.conversations(record, notes), notes)
+        conversations = self._columns.conversations(record, notes)
+        takes_images = self.finder is not None
+        unused_media.check_tags(record, conversations, self._used_media, images=takes_images)
+        return Item(conversations, notes)
 
     def _encode_batch(self, batch: Batch) -> Encoded:
         # All go to the template's process in one request.

@@ -6,12 +6,13 @@ for each image. Both are done with the modules in ../images/.
 """
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from hostglobal.data.dataset import Dataset, Shard
+from hostglobal.data.text.chat import unused_media
 from hostglobal.data.text.chat.conversations import Columns
 from hostglobal.data.text.chat.encoder import MOST_CHARACTERS, ConversationEncoder, Item, Text
 from hostglobal.data.text.chat.formatter import Formatted
@@ -20,7 +21,8 @@ from hostglobal.data.text.chat.templates import Template
 from hostglobal.data.text.encoding import Batch, Encoded
 from hostglobal.data.text.findings import UnusableRecordError
 from hostglobal.data.text.images import files
-from hostglobal.data.text.images.files import ImageError, Size
+from hostglobal.data.text.images.files import ImageError, ImageFile, Size
+from hostglobal.data.text.images.folders import ShardFiles
 from hostglobal.data.text.images.places import ImageFinder, Place
 from hostglobal.data.text.images.slots import Expander, ImageSlots
 from hostglobal.data.text.images.stored import ROW_DTYPE
@@ -33,7 +35,7 @@ class _ItemWithImages(Item):
     """A record's conversations, with the images that they share.
 
     Attributes:
-      sizes: For each image. One that is a file has its name here, until it is measured.
+      sizes: For each image. One that is a file is an `ImageFile` here, until it is measured.
       stand_ins: For each conversation, the rendering of `with_stand_ins`, if it needs one.
     """
 
@@ -56,25 +58,41 @@ class ImageConversationEncoder(ConversationEncoder):
         super().__init__(tokenizer, templates, columns, **options)
         self.expander: Expander = Expander(slots, tokenizer)
         self.finder: ImageFinder = ImageFinder(slots, columns.names)
-        self.key = [*self.key, self.expander.key]
+        self.key = [*self.key, self.expander.key, sorted(self._used_media)]
         self.is_cached = self.expander.key is not None
         self.has_releases = False
         self.earlier_defaults = ()
         self._token = slots.token
+        self._shard_files: dict[int, ShardFiles] = {}  # of the shards that are being read
         self._other_columns = [slots.column]
         self._printing = PrintingCheck(self._formatters, slots.token, self._template_name)
 
+    def _batches(self, shard: Shard[Dataset]) -> Iterator[Batch]:
+        self._shard_files[shard.number] = ShardFiles(shard)
+        try:
+            yield from super()._batches(shard)
+        finally:
+            self._shard_files.pop(shard.number, None)
+
     def _item_of(self, record: Record, shard: Shard[Dataset], number: int) -> Item:
         item = super()._item_of(record, shard, number)
+
+        # A record that seems to lack images may have them under another name.
+        if not self.finder.has_own_images(record, item.conversations):
+            column = self.finder.columns[0]
+            used = {column.partition(".")[0], *self._used_media}
+            unused_media.check_image_columns(record, column, used)
         conversations, places = self.finder.find(record, item.conversations)
 
         # Bytes are measured at once, so that a batch holds none of them.
-        sizes: list[Size | str] = []
+        sizes: list[Size | ImageFile] = []
         for image_number, place in enumerate(places):
             value = self.finder.image_at(record.example, place)
+            column = self.finder.columns[place.column]
+            data_files = self._shard_files[shard.number].of_record(number, column)
             try:
-                source = files.source_of(value, _file_of(shard, number))
-                sizes.append(source if isinstance(source, str) else files.size_of_bytes(source))
+                source = files.source_of(value, data_files)
+                sizes.append(files.measure_bytes(source) if isinstance(source, bytes) else source)
             except ImageError as error:
                 raise UnusableRecordError.of_part(f"image {image_number}", str(error)) from None
         return _ItemWithImages(conversations, item.notes, places, sizes)
@@ -98,11 +116,12 @@ class ImageConversationEncoder(ConversationEncoder):
         return encoded._replace(image_counts=counts, image_table=np.array(rows, ROW_DTYPE.base))
 
     def _measure_files(self, items: list[_ItemWithImages]) -> None:
-        """Puts a `Size`, or an `ImageError`, in the place of each file's name."""
-        names = list({size: None for item in items for size in item.sizes if type(size) is str})
-        measured = dict(zip(names, files.sizes_of_files(names)))
+        """Puts a `Size`, or an `ImageError`, in the place of each `ImageFile`."""
+        unmeasured = [size for item in items for size in item.sizes if type(size) is ImageFile]
+        distinct = list(dict.fromkeys(unmeasured))
+        measured = dict(zip(distinct, files.measure_files(distinct)))
         for item in items:
-            item.sizes = [measured[size] if type(size) is str else size for size in item.sizes]
+            item.sizes = [measured.get(size, size) for size in item.sizes]
 
     def _render_stand_ins(self, items: list[_ItemWithImages]) -> None:
         by_item = [[with_stand_ins(chat) for chat, _ in item.conversations] for item in items]
@@ -157,12 +176,3 @@ class ImageConversationEncoder(ConversationEncoder):
                 tokens[row] = np.append(leading_ids, ids)
                 masks[row] = np.append([False] * len(leading_ids), masks[row])
         return tokens, np.concatenate(masks)
-
-
-def _file_of(shard: Shard[Dataset], number: int) -> str | None:
-    """The file that has one of a shard's records."""
-    if shard.file is not None:
-        return shard.file
-    (origins,) = shard.dataset.origins(np.array([shard.start + number]))
-    file: str | None = origins[0]["file"]
-    return file

@@ -60,6 +60,7 @@ FLAGS = {
 
 _IMAGE_TYPES = ("image", "image_url", "input_image")  # of parts
 IMAGE_KEYS = ("image", "image_url", "url", "path", "bytes", "value")  # where a part has its own
+_MEDIA_KEYS = ("images", "image", "image_url", "videos", "audios")  # beside a text, as Ollama has
 _PART_KEYS = {"type", "text", "index", "detail", *IMAGE_KEYS}
 
 # How a list of messages starts, as JSON with no spaces.
@@ -151,9 +152,11 @@ class MessageReader:
 
     def _message(self, given: Any, name: str, number: int) -> Message:
         """One message in the checked form. The caller says in any error which message it is."""
+        _refuse_media_in(given)  # first, since bytes would only make the record bad
         message = plain(_without_binary_images(given))
         if type(message) is str and message.lstrip().startswith("{"):
             message = _parsed(message, "the whole message")
+            _refuse_media_in(message)
         if type(message) is not dict:
             raise UnusableRecordError.of_record(
                 f"is {given!r:.60}, not a dict with a role and content"
@@ -264,6 +267,21 @@ def image_count(messages: Sequence[Message]) -> int:
     return sum(is_image(part) for content in contents if type(content) is list for part in content)
 
 
+def is_filled(value: Any) -> bool:
+    """Whether a value could be an image or the like. A null, a number or an empty one cannot."""
+    if isinstance(value, Mapping):
+        return any(map(is_filled, value.values()))
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        return value.ndim > 0 and value.size > 0
+    if isinstance(value, list | tuple | np.ndarray):
+        return np.iterable(value) and any(map(is_filled, value))
+    if isinstance(value, str):
+        return value.strip() not in ("", "[]", "null")
+    if isinstance(value, bytes):
+        return bool(value)
+    return value is not None and not isinstance(value, int | float | np.number | np.bool_)
+
+
 def with_reasoning(message: Message, reasoning: str) -> Message:
     """A copy of a message that has some reasoning, under each key that templates read it by."""
     return message | {REASONING_KEY: reasoning, "thinking": reasoning}
@@ -345,6 +363,19 @@ def _is_usual(given: Any) -> bool:
         return False
     role = given.get("role")
     return type(role) is str and role in _ROLES
+
+
+def _refuse_media_in(node: Any) -> None:
+    """Raises if a message or a part of text has an image or the like under a key of its own."""
+    if not isinstance(node, Mapping):
+        return
+    for key in _MEDIA_KEYS:
+        if key in node and is_filled(node[key]):
+            raise UnexpectedImageError.of_record(
+                f"has {key!r} beside its text, where nothing reads it. Use map to make each image "
+                'a part of the content, {"type": "image", "image": ...}, and pass '
+                "images=hg.ImageSlots(...). To train on the text alone, take that key out."
+            )
 
 
 def _is_like_a_message(given: Any) -> bool:
@@ -539,6 +570,7 @@ def _text_part(given: Message) -> Message:
             f"has the part {given!r:.60}, which is neither text nor an image. Use map to rewrite "
             "such parts."
         )
+    _refuse_media_in(part)
     if not _pop_weight(part):
         raise UnusableRecordError.of_record(
             "has a part with no loss, but only a whole message can have none. Use map to move "

@@ -24,7 +24,7 @@ import numpy as np
 from hostglobal.base.errors import suggest
 from hostglobal.data.dataset import Dataset, Shard
 from hostglobal.data.examples.columns import paths_in, top_key, value_in
-from hostglobal.data.text.chat.messages import is_plain_text
+from hostglobal.data.text.chat.messages import is_filled, is_plain_text
 from hostglobal.data.text.findings import UnusableRecordError
 
 # Columns that are used wherever a record has them.
@@ -75,10 +75,11 @@ class ShardRecords:
         # Each of these costs a pass over the shard, which is made only if a record needs it.
         self.any_has = functools.cache(self._any_has)
         self.text_counts = functools.cache(self._text_counts)
+        self.filled = functools.cache(self._filled)
 
     def __iter__(self) -> Iterator["Record"]:
-        for example in self._examples():
-            yield Record(example, self)
+        for number, example in enumerate(self._examples()):
+            yield Record(example, number, self)
 
     def as_written(self, value: Any, name: str) -> Any:
         """The value of a column, without what a struct or pandas did to it."""
@@ -106,6 +107,10 @@ class ShardRecords:
             return False
         return any(True for _ in self._values(name))
 
+    def _filled(self, key: str) -> list[bool]:
+        """For each record, whether it has something under a stated key that is not read with it."""
+        return [is_filled(example.get(key)) for example in self._shard.stream([key])]
+
     def _text_counts(self, name: str) -> TextCounts:
         return _count_texts(self._values(name))
 
@@ -128,8 +133,9 @@ class ShardRecords:
 class Record:
     """One conversation's or one pair's columns."""
 
-    def __init__(self, example: Mapping[str, Any], records: ShardRecords) -> None:
+    def __init__(self, example: Mapping[str, Any], number: int, records: ShardRecords) -> None:
         self.example = example
+        self._number = number
         self._records = records
 
     def column(self, name: str, *, is_optional: bool = False) -> Any:
@@ -152,6 +158,16 @@ class Record:
         """The value of a column that no record needs to have, or None."""
         value = self.example.get(key)
         return None if value is None else self._records.as_written(value, key)
+
+    def has_any(self, keys: frozenset[str]) -> bool:
+        """Whether it has one of these columns, be that read or not."""
+        return not keys.isdisjoint(self._records.stated_columns or self.example)
+
+    def is_filled(self, key: str) -> bool:
+        """Whether a column has more than a null or an empty value, be that read or not."""
+        if key in self.example:
+            return is_filled(self.example[key])
+        return key in self._records.stated_columns and self._records.filled(key)[self._number]
 
     def text_counts(self, name: str) -> TextCounts:
         """Which kinds of text a column has, in all the records of this one's shard."""

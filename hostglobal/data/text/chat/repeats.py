@@ -86,6 +86,21 @@ def _overlapped(prompt: Part, later: Part) -> Part | None:
     return None
 
 
+def unify_copies(prompt: Part, sides: list[Part], shared_count: int) -> None:
+    """Makes a pair's copies of its prompt equal, where only some have images or are in parts.
+
+    The `sides` start with `shared_count` messages in common, which may end as the prompt does.
+    """
+    for back in range(1, min(len(prompt.messages), shared_count) + 1):
+        in_prompt = prompt.messages[-back]
+        number = shared_count - back
+        if _essence(in_prompt) != _essence(sides[0].messages[number]):
+            return
+        for side in sides:
+            side.messages[number] = _with_images(in_prompt, side.messages[number])
+        prompt.messages[-back] = sides[0].messages[number]
+
+
 def _with_images(earlier: Message, later: Message) -> Message:
     """The later copy of a message, unless that lacks images which the earlier has."""
     return earlier if image_count([earlier]) > image_count([later]) else later

@@ -5,6 +5,7 @@ the image itself is read from the data with its example or its row.
 
     slots.py      `ImageSlots`, which says what text stands for an image
     files.py      one image as a record gives it: where its bytes are, its size, and reading it
+    folders.py    which of a record's files an image's path starts from
     places.py     which of a record's values is the image for each part of its messages
     tokens.py     puts the images' text into a rendered conversation
     stored.py     the table of places and sizes, which lies beside the tokens

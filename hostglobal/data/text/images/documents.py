@@ -5,13 +5,15 @@ cache, and read no image. Any other documents, such as a map's, are read whole, 
 are whatever they have under `"images"`.
 """
 
+import zlib
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hostglobal.base.errors import SourceError
 from hostglobal.data.dataset import Dataset, Shard
+from hostglobal.data.examples.digests import digest_of_examples
 from hostglobal.data.selection import Selection, SelectionShard
 from hostglobal.data.text.images.slots import IMAGES, Expander
 from hostglobal.data.text.tokenized import TokenizedDataset
@@ -34,20 +36,38 @@ def has_images(dataset: Dataset) -> bool:
     return any(expanders_of(dataset))
 
 
-def image_counts(shard: Shard[Dataset]) -> np.ndarray:
-    """How many images each of a shard's documents has."""
+class Tally(NamedTuple):
+    """What planning needs to know of the images of each of a shard's documents."""
+
+    counts: np.ndarray
+    checksums: np.ndarray  # 0 where the dataset's own identity tells the images apart
+
+    @classmethod
+    def of_counts(cls, counts: np.ndarray) -> "Tally":
+        return cls(counts, np.zeros(len(counts), np.int64))
+
+
+def tally_images(shard: Shard[Dataset]) -> Tally:
+    """How many images each of a shard's documents has, and which they are."""
     dataset = shard.dataset
     if isinstance(dataset, TokenizedDataset) and dataset.images is not None:
-        return dataset.images.counts(shard.number)
+        return Tally.of_counts(dataset.images.counts(shard.number))
     if not shard.examples or _is_only_tokens(dataset):
-        return np.zeros(shard.examples, np.int64)
+        return Tally.of_counts(np.zeros(shard.examples, np.int64))
     if isinstance(shard, SelectionShard):
-        return np.asarray(image_counts(shard.source)[shard.source_numbers()])
+        of_source = tally_images(shard.source)
+        numbers = shard.source_numbers()
+        return Tally(of_source.counts[numbers], of_source.checksums[numbers])
     if isinstance(dataset, Zipped) and has_images(dataset.sources[0]):  # whose shards it has
-        return image_counts(dataset.sources[0].shard(shard.number))
+        return tally_images(dataset.sources[0].shard(shard.number))
 
-    examples = enumerate(shard.stream([IMAGES]), start=shard.start)
-    return np.array([len(images_in(example, dataset, index)) for index, example in examples])
+    tally = Tally.of_counts(np.zeros(shard.examples, np.int64))
+    for number, example in enumerate(shard.stream([IMAGES])):
+        images = images_in(example, dataset, shard.start + number)
+        tally.counts[number] = len(images)
+        if images:
+            tally.checksums[number] = zlib.crc32(digest_of_examples(images).encode())
+    return tally
 
 
 def images_at(dataset: Dataset, indices: np.ndarray) -> list[list[Any]]:

@@ -18,18 +18,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from zlib_ng.zlib_ng import crc32
 
 from hostglobal.base.errors import BadRecordError, SourceError, printable
 from hostglobal.base.extras import is_a
 from hostglobal.base.settings import is_url
 from hostglobal.data.media.picture import Picture
+from hostglobal.data.text.images.folders import DataFiles, folders_of
 from hostglobal.io.storage import remote
 from hostglobal.io.storage.files import File, MissingError
 from hostglobal.io.storage.listing import one
 from hostglobal.io.storage.ranges import read_ranges
 from hostglobal.io.storage.urls import Url
-
-Source = bytes | str  # an image's bytes, or the full name of its file
 
 _MOST_BYTES = 1 << 30
 _FIRST_READ = 1024  # which has most headers. Each further read ends four times as far on
@@ -44,15 +44,29 @@ class ImageError(Exception):
 
 
 class Size(NamedTuple):
-    """That of an image when it is upright, and of its file."""
+    """That of an image when it is upright, and of its file.
+
+    The `checksum` tells it from other images of that size. It is part of the dataset's identity.
+    """
 
     height: int
     width: int
     nbytes: int
+    checksum: int = 0  # which fits an int32
 
 
-def source_of(value: Any, data_file: str | None) -> Source:
-    """Where the bytes of an image are. `data_file` has the record that gives it as `value`."""
+class ImageFile(NamedTuple):
+    """The file of an image."""
+
+    name: str  # in full, with links followed
+    path: str  # from the folder of its data, and so the same wherever that is copied
+
+
+Source = bytes | ImageFile
+
+
+def source_of(value: Any, data_files: DataFiles) -> Source:
+    """Where the bytes of an image are. One of `data_files` gives it as `value`."""
     if isinstance(value, Mapping):  # Hugging Face's struct, or OpenAI's `image_url`
         given = [value[key] for key in ("bytes", "path", "url") if value.get(key) is not None]
         value = given[0] if given else None
@@ -71,40 +85,65 @@ def source_of(value: Any, data_file: str | None) -> Source:
     text = os.fspath(value)
     prefix = _DATA_URL.match(text)
     if prefix is None:
-        return _file_beside(data_file, text)
+        return _file_beside(data_files, text)
     try:
         return base64.b64decode(text[prefix.end() :])
     except ValueError as error:
         raise ImageError(f"is a data URL that is not base64 ({error})") from None
 
 
-def _file_beside(data_file: str | None, path: str) -> str:
-    """The full name of the file at a path, if that lies under the folder of `data_file`."""
-    if data_file is None:
+def _file_beside(data_files: DataFiles, path: str) -> ImageFile:
+    """The file at a path, if that lies under the folder of the `data_files`."""
+    if not data_files:
         raise ImageError(
             f"is at {path!r:.100}, but a path must lie under the folder of its record's file, and "
             "this record has no file. Open the records from their file, or give the image's bytes."
         )
-    folder = data_file.rpartition("/")[0]
-    inner_path = _within_bucket(folder, path) if is_url(data_file) else _within_disk(folder, path)
-    if inner_path is None:
+    folder, *other_folders = folders_of(data_files)
+    if other_folders:
+        # Every record is like this one, so it is no `ImageError`, which could be dropped.
+        raise SourceError(
+            f"the image {path!r:.100} could be under {printable(folder)} or under "
+            f"{printable(other_folders[0])}, since its record is zipped from both. Let only one "
+            "source of the zip have its column, and put any map before the zip."
+        )
+
+    data_file = data_files[0]
+    file = _within_bucket(folder, path) if is_url(data_file) else _within_disk(data_file, path)
+    if file is None:
         raise ImageError(
             f"is at {path!r:.100}, which is not under {printable(folder)}, the folder of its data. "
             "Nothing else is opened or fetched, even through a link. Copy the images there, and "
             "give their paths from that folder on."
         )
-    return inner_path
+    return file
 
 
-def _within_disk(folder: str, path: str) -> str | None:
+def _within_disk(data_file: str, path: str) -> ImageFile | None:
     if is_url(path) or not _can_be_a_name(path):
         return None
-    real_folder = os.path.realpath(folder or "/")
-    real_path = os.path.realpath(os.path.join(real_folder, path))
-    return real_path if real_path.startswith(os.path.join(real_folder, "")) else None
+    folder = os.path.realpath(os.path.dirname(data_file))
+    prefix = os.path.join(folder, "")
+
+    # `entry` is the name in its own folder, which may still be a link.
+    parent, base_name = os.path.split(os.path.join(folder, path))
+    entry = os.path.normpath(os.path.join(os.path.realpath(parent), base_name))
+    target = os.path.realpath(entry) if os.path.islink(entry) else entry
+    if not entry.startswith(prefix):
+        return ImageFile(target, target.removeprefix(prefix)) if target.startswith(prefix) else None
+
+    # In a snapshot of Hugging Face's cache, the data and its images all link into one folder. A
+    # record can only name a link that is there already, and nothing else in that folder.
+    is_inside = target.startswith(prefix)
+    if is_inside or os.path.dirname(target) == os.path.dirname(os.path.realpath(data_file)):
+        return ImageFile(target, entry.removeprefix(prefix))
+    raise ImageError(
+        f"is at {path!r:.100}, a link to {printable(target)}, which is not under "
+        f"{printable(folder)}, the folder of its data. Put a copy of the image in the link's place."
+    )
 
 
-def _within_bucket(folder: str, path: str) -> str | None:
+def _within_bucket(folder: str, path: str) -> ImageFile | None:
     relative = path.removeprefix(f"{folder}/")
     if is_url(relative) or not _can_be_a_name(relative):
         return None
@@ -112,9 +151,8 @@ def _within_bucket(folder: str, path: str) -> str | None:
     if relative.partition("/")[0] in ("", ".", ".."):
         return None
     # In a web address, `%2e%2e` would mean `..`, and a `?` would end the path.
-    if Url.parse(folder).is_http:
-        relative = urllib.parse.quote(relative)
-    return f"{folder}/{relative}"
+    spelled = urllib.parse.quote(relative) if Url.parse(folder).is_http else relative
+    return ImageFile(f"{folder}/{spelled}", relative)
 
 
 def _can_be_a_name(path: str) -> bool:
@@ -135,9 +173,17 @@ def size_of_bytes(data: bytes) -> Size:
     return Size(picture.height, picture.width, len(data))
 
 
-def sizes_of_files(names: Sequence[str]) -> list[Size | ImageError]:
-    """The size of each image. A file is read no further than is needed to find that."""
-    opened = _open_all(names)
+def measure_bytes(data: bytes) -> Size:
+    """As `size_of_bytes`, with a checksum of them all."""
+    return size_of_bytes(data)._replace(checksum=_checksum(data))
+
+
+def measure_files(images: Sequence[ImageFile]) -> list[Size | ImageError]:
+    """The size of each image. A file is read no further than is needed to find that.
+
+    So its checksum is only of its path and of the bytes that were read.
+    """
+    opened = _open_all([image.name for image in images])
     results: dict[int, Size | ImageError] = {}
     files: dict[int, File] = {}
     for number, file in enumerate(opened):
@@ -155,9 +201,16 @@ def sizes_of_files(names: Sequence[str]) -> list[Size | ImageError]:
             result = _size_in_head(head, files[number])
             if result is None:
                 heads[number] = head
-            else:
+            elif isinstance(result, ImageError):
                 results[number] = result
-    return [results[number] for number in range(len(names))]
+            else:
+                checksum = _checksum(os.fsencode(images[number].path) + head)
+                results[number] = result._replace(checksum=checksum)
+    return [results[number] for number in range(len(images))]
+
+
+def _checksum(data: bytes) -> int:
+    return crc32(data) >> 1
 
 
 def _next_range(file: File, head: bytes) -> tuple[File, int, int]:
@@ -214,13 +267,13 @@ def _damage(error: BadRecordError, file_name: str | None = None) -> ImageError:
 
 def read_all(sources: Sequence[Source]) -> list[bytes | ImageError]:
     """The bytes of each image."""
-    names = list(dict.fromkeys(source for source in sources if isinstance(source, str)))
+    names = list(dict.fromkeys(source.name for source in sources if isinstance(source, ImageFile)))
     opened = dict(zip(names, _open_all(names)))
     files = {name: file for name, file in opened.items() if isinstance(file, File)}
 
     contents: dict[str, Any] = dict(opened)
     contents.update(zip(files, read_ranges([(file, 0, file.size) for file in files.values()])))
-    return [contents[source] if isinstance(source, str) else source for source in sources]
+    return [source if isinstance(source, bytes) else contents[source.name] for source in sources]
 
 
 def _open_all(names: Sequence[str]) -> list[File | ImageError]:

@@ -5,6 +5,7 @@ messages as a conversation. `image_at` follows one. Tokenizing takes its images 
 function, so a place that is stored always leads to the image that was counted.
 """
 
+import contextlib
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -14,7 +15,14 @@ import numpy as np
 from hostglobal.base.errors import suggest
 from hostglobal.data.examples.columns import value_in
 from hostglobal.data.text.chat.conversations import Conversation
-from hostglobal.data.text.chat.messages import IMAGE_KEYS, ImagePart, Message, listed, texts_in
+from hostglobal.data.text.chat.messages import (
+    IMAGE_KEYS,
+    ImagePart,
+    Message,
+    is_filled,
+    listed,
+    texts_in,
+)
 from hostglobal.data.text.chat.records import SYSTEM_NAMES, Record
 from hostglobal.data.text.findings import UnusableRecordError
 from hostglobal.data.text.images.slots import IMAGES, ImageSlots
@@ -62,6 +70,18 @@ class ImageFinder:
                     "them. Keep the images in the prompt"
                 )
         return prepared, places
+
+    def has_own_images(self, record: Record, conversations: list[Conversation]) -> bool:
+        """Whether the column, or some part, has an image."""
+        if is_filled(self.image_at(record.example, Place(_OF_IMAGES, 0))):
+            return True
+        contents = [
+            message.get("content") for chat, _ in conversations for message in chat.messages
+        ]
+        parts = [part for content in contents if type(content) is list for part in content]
+        return any(
+            self._own_place(part, record.example) for part in parts if type(part) is ImagePart
+        )
 
     def image_at(self, example: Any, place: Place) -> Any:
         """The value at a place in a record, or None if it has none there."""
@@ -193,7 +213,10 @@ def _are_equal(one: Any, other: Any) -> bool:
 
 
 def _as_list(value: Any) -> Sequence[Any]:
-    """The value of a column of images, which may be one image alone, or a null."""
+    """The value of a column of images, which may be one image alone, JSON text, or a null."""
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        with contextlib.suppress(ValueError):  # a file's name may start so too
+            value = json.loads(value)
     if isinstance(value, np.ndarray):
         is_one_image = value.ndim != 1 or (value.dtype == np.uint8 and value.size > 0)
         return [value] if is_one_image else list(value)

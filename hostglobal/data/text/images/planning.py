@@ -12,7 +12,7 @@ from hostglobal.base.digest import digest_of, digest_of_arrays
 from hostglobal.base.errors import SourceError
 from hostglobal.data.dataset import Dataset, Shard
 from hostglobal.data.text.images import plans
-from hostglobal.data.text.images.documents import image_counts
+from hostglobal.data.text.images.documents import tally_images
 from hostglobal.data.text.plans import Plan, fit_by
 from hostglobal.io.cache.entries import Summary
 
@@ -31,7 +31,9 @@ class ImagePlanning:
         self, shard: Shard[Dataset], lengths: np.ndarray, cuts: list[int], options: "PackOptions"
     ) -> None:
         self._options = options
-        self._counts = image_counts(shard)
+        tally = tally_images(shard)
+        self._counts = tally.counts
+        self._images_check = digest_of_arrays([np.asarray(values, "<i8") for values in tally])
 
         has_too_many = np.zeros(len(lengths), bool)
         if options.max_images is not None:
@@ -92,6 +94,7 @@ class ImagePlanning:
             "spread": self._spread,
             "images": self._image_count,
             "most_images": self._most_images,
+            "images_check": self._images_check,
             "arrangement": digest_of(self._digests),
         }
 

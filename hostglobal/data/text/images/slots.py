@@ -8,11 +8,12 @@ import dataclasses
 import itertools
 import logging
 import numbers
+import re
 from collections.abc import Callable
 from typing import Any
 
 from hostglobal.base.digest import digest_of
-from hostglobal.base.errors import ConfigError, printable, summarise
+from hostglobal.base.errors import ConfigError, printable, suggest, summarise
 from hostglobal.data.text.findings import UnusableRecordError
 from hostglobal.data.text.tokenizer import Tokenizer
 from hostglobal.data.views import function_keys
@@ -21,9 +22,14 @@ logger = logging.getLogger("hostglobal")
 
 IMAGES = "images"  # the key that an example gains
 
-_VERSION = 1  # of the rules that give an image's tokens, and of the table in stored.py
+_VERSION = 2  # of the rules that give an image's tokens, and of the table in stored.py
 _MOST_COPIES = 1 << 20
 _SAMPLED_SIDES = (1, 17, 64, 224, 333, 512, 768, 1080, 1920, 4032)
+
+_LIKE_A_TOKEN = re.compile(r"<[^<>\s]+>|\[[A-Z_]+\]")
+# The processor of Idefics3 and SmolVLM writes these whether or not a model has tokens for them.
+_MAY_BE_TEXT = re.compile(r"<row_\d+_col_\d+>|<global-img>")
+_MOST_REMEMBERED = 256  # texts that have been checked
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -85,6 +91,7 @@ class Expander:
     def __init__(self, slots: ImageSlots, tokenizer: Tokenizer) -> None:
         self.slots = slots
         self._tokenizer = tokenizer
+        self._checked_texts: set[str] = set()
 
         expand = slots.expand
         how = self._key_of_function(expand) if callable(expand) else self.text_for(1, 1)
@@ -98,10 +105,30 @@ class Expander:
         expand = self.slots.expand
         expansion = self._call(expand, height, width) if callable(expand) else expand
         if isinstance(expansion, str):
+            if expansion not in self._checked_texts:
+                self._check_tokens(expansion)
             return expansion
         # Copies of any other text could merge, and would not be so many tokens.
         self._tokenizer.id_of("the token of ImageSlots", self.slots.token)
         return self.slots.token * int(expansion)
+
+    def _check_tokens(self, text: str) -> None:
+        """Raises if the tokenizer would make ordinary text of what is meant as an image's token."""
+        added = self._tokenizer.added
+        for name in dict.fromkeys(_LIKE_A_TOKEN.findall(text)):
+            if not _MAY_BE_TEXT.fullmatch(name) and not any(name in token for token in added):
+                raise ConfigError(
+                    f"expand has {name!r:.60}, but the tokenizer has no such token, and would cut "
+                    f"it into ordinary text. {suggest(name, added)} Give expand what this model's "
+                    "own processor writes for an image."
+                )
+        if not any(token in text for token in added if token.strip()):
+            raise ConfigError(
+                f"expand gives {text!r:.60}, which has none of the tokenizer's added tokens, so an "
+                "image would have no place. Give it what this model's own processor writes."
+            )
+        if len(self._checked_texts) < _MOST_REMEMBERED:
+            self._checked_texts.add(text)
 
     def _call(self, function: Callable[[int, int], Any], height: int, width: int) -> Any:
         try:

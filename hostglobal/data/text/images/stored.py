@@ -2,13 +2,15 @@
 
 They are two more sidecars of the entry of tokens (../token_files.py), whose summary counts its
 `images`. `.image-ends` has a 0, and then the number of images up to the end of each record (int64).
-`.images` has a row of int32s for each image: its `Place`, and then its `Size`.
+`.images` has a row of int32s for each image: its `Place`, and then its `Size`. The entry's
+`checks` cover both, and so the dataset's identity has each image's checksum.
 
 Reading has two stages. A `fetch` takes each image's value out of its record, as an `UnreadImage`.
 `read_images` is left to the loader's threads or workers. It opens any files and checks each image,
 so a bad one fails just its own row, and one that is excluded meanwhile is never opened.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -19,6 +21,7 @@ from hostglobal.data.dataset import Dataset
 from hostglobal.data.examples.combining import set_failed_row
 from hostglobal.data.text.images import files
 from hostglobal.data.text.images.files import ImageError, Size, Source
+from hostglobal.data.text.images.folders import DataFiles, files_with
 from hostglobal.data.text.images.places import ImageFinder, Place
 
 ENDS = ".image-ends"
@@ -43,6 +46,7 @@ class UnreadImage(NamedTuple):
     record: int
     height: int  # as it was counted
     width: int
+    data_files: DataFiles  # from whose folder a path starts
 
 
 class StoredImages:
@@ -77,17 +81,25 @@ class StoredImages:
         data, starts = self._read(TABLE, shards[filled], firsts[filled] * width, counts * width)
         examples = self._texts.examples_at(indices[filled])
         origins = self._texts.origins(indices[filled])
-        for row, count, start, example, (origin, *_) in zip(
-            filled.tolist(), counts.tolist(), starts.tolist(), examples, origins
-        ):
-            table = np.frombuffer(data, ROW_DTYPE, count, start).tolist()
-            for number, (column, item, part, height, image_width, _) in enumerate(table):
-                value = self._finder.image_at(example, Place(column, item, part))
-                images[row].append(
-                    UnreadImage(
-                        value, number, origin["file"], origin["record"], height, image_width
-                    )
+
+        @functools.cache
+        def data_files_of(column: int) -> list[DataFiles]:
+            return files_with(self._texts, indices[filled], self._finder.columns[column])
+
+        for i, row in enumerate(filled.tolist()):
+            origin = origins[i][0]
+            table = np.frombuffer(data, ROW_DTYPE, counts[i], starts[i]).tolist()
+            for number, (column, item, part, height, image_width, *_) in enumerate(table):
+                image = UnreadImage(
+                    value=self._finder.image_at(examples[i], Place(column, item, part)),
+                    number=number,
+                    file=origin["file"],
+                    record=origin["record"],
+                    height=height,
+                    width=image_width,
+                    data_files=data_files_of(column)[i],
                 )
+                images[row].append(image)
         return images
 
 
@@ -98,7 +110,7 @@ def read_images(images_by_row: Sequence[Sequence[UnreadImage | bytes]]) -> list[
         for image in images:
             if isinstance(image, UnreadImage):
                 try:
-                    sources.append(files.source_of(image.value, image.file))
+                    sources.append(files.source_of(image.value, image.data_files))
                 except ImageError as error:
                     raise _bad_record(image, error, row) from None
     contents = iter(files.read_all(sources))

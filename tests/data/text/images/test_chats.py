@@ -217,11 +217,12 @@ def test_each_bad_image_names_its_record_and_may_be_dropped(tmp_path):
     ],
 )
 def test_a_path_stays_in_the_folder_of_a_url_too(data_file, path, expected):
+    data_files = () if data_file is None else (data_file,)
     if expected is None:
         with pytest.raises(files.ImageError, match="under"):
-            files.source_of(path, data_file)
+            files.source_of(path, data_files)
     else:
-        assert files.source_of(path, data_file) == expected
+        assert files.source_of(path, data_files).name == expected
 
 
 def test_a_template_that_does_not_write_the_token_is_refused_even_if_bad_records_are_dropped():
@@ -283,9 +284,9 @@ def test_sizes_are_those_of_the_upright_image_and_only_headers_are_read(tmp_path
     for number, content in enumerate(contents + read_whole):
         (tmp_path / str(number)).write_bytes(content)
         with metering() as meter:
-            (size,) = files.sizes_of_files([str(tmp_path / str(number))])
+            (size,) = files.measure_files([files.ImageFile(str(tmp_path / str(number)), "")])
         upright = ImageOps.exif_transpose(Image.open(io.BytesIO(content)))
-        assert size == (upright.height, upright.width, len(content))
+        assert size[:3] == (upright.height, upright.width, len(content))
         assert content in read_whole or meter.nbytes <= min(4096, len(content) / 8)
 
 
