@@ -23,6 +23,7 @@ from hostglobal.config.opening import Stage
 from hostglobal.config.section import Section
 from hostglobal.data.sources.source import Source, dataset_of
 from hostglobal.data.text.packed import PackedDataset
+from hostglobal.data.views import lineage
 from hostglobal.io.cache.drafts import CannotWriteError, remove_abandoned
 from hostglobal.io.cache.preparation import CheckFailedError, Preparation, preparing
 from hostglobal.io.cache.store import Store
@@ -242,10 +243,20 @@ def _report(parts: Parts, done: Preparation, seconds: float) -> None:
         if len(stages) > 1:
             for stage in stages:
                 print(_about_stage(stage))
+        _report_if_uncached(stages[-1].source)
     if done.tokens:
         print(f"made {done.tokens:,} tokens, or {done.tokens / seconds:,.0f} a second")
     work = _about_check(done) if done.only_checks else _about_building(done)
     print(f"{work} in {seconds:.1f} s; the cache is {printable(str(Store().root))}")
+
+
+def _report_if_uncached(source: Source) -> None:
+    roots = lineage.deepest_of(dataset_of(source))
+    are_uncached = list(map(lineage.is_never_cached, roots))
+    if all(are_uncached):
+        print("  there is nothing to cache for this source, so each run applies any steps anew")
+    elif any(are_uncached):
+        print("  there is nothing to cache for a part of it, so each run applies its steps anew")
 
 
 def _about_source(source: Source) -> str:

@@ -89,12 +89,5 @@ class Root(Dataset):
         for extent in self.extents:
             yield extent.file, extent.examples
 
-    def has_gap_after(self, indices: np.ndarray) -> np.ndarray:
-        """For each of these examples, whether its data says that the next does not follow on.
-
-        Only `windows` asks, so it may raise if the user must first say what such a gap means.
-        """
-        return np.zeros(len(indices), bool)
-
     def forget_stale_keys(self) -> None:
         """A root's keys have its files' stamps, which are checked whenever a file is read."""

@@ -12,6 +12,7 @@ import numpy as np
 
 from hostglobal.base.errors import ConfigError, printable
 from hostglobal.data.identity import MIXED_TOKENIZERS, vocabulary_clash
+from hostglobal.data.views.grids import refuse_reordered_grids
 from hostglobal.loader.mix import name_part
 from hostglobal.loader.order.mix import Stages
 from hostglobal.loader.parts import Part
@@ -27,6 +28,7 @@ def check_parts(parts: Sequence[Part], allowed: Collection[str]) -> None:
     """Refuses parts that do not belong in one mix. Each of `parts` is read by some stage."""
     if len(parts) == 1:
         return
+    refuse_reordered_grids([part.dataset for part in parts], "mix")
     if MIXED_TOKENIZERS not in allowed:
         clash = vocabulary_clash({name_part(part.name): part.dataset.identity for part in parts})
         if clash is not None:

@@ -139,5 +139,6 @@ def _check(readable: Readable, selection: Selection, values: np.ndarray) -> None
         raise SourceError(
             f"{readable.name} gave {array_type(values.dtype, values.shape)} for a slice that its "
             f"shape and dtype make {array_type(readable.dtype, shape)}. Have them say what it "
-            "gives, and do not resize it while it is read."
+            "gives, and do not resize it while it is read. For a packed variable of NetCDF, which "
+            "is unpacked as it is read, open the file with hg.sources.xarray."
         )

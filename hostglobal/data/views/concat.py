@@ -14,6 +14,7 @@ from hostglobal.data.identity import MIXED_TOKENIZERS, Identity, joined_identity
 from hostglobal.data.index_map import EndToEnd
 from hostglobal.data.keys import Key, options_of_parts
 from hostglobal.data.selection import Selection, SelectionShard
+from hostglobal.data.views.grids import refuse_reordered_grids
 from hostglobal.io.cache.blocks import BlockSet
 
 _PLAIN_BLOCK = 1024  # examples of a part that has no blocks, beside one that has
@@ -90,6 +91,7 @@ class Concatenated(Selection):
     def __init__(self, parts: Sequence[Dataset], allow: Any = None) -> None:
         if MIXED_TOKENIZERS not in arguments.allowed(allow, [MIXED_TOKENIZERS]):
             _refuse_mixed_tokenizers(parts)
+        refuse_reordered_grids(parts, "concat")
         super().__init__(parts, EndToEnd([len(part) for part in parts]))
         self.schema = joined_schema(parts)
         self.storage = joined_storage(parts)

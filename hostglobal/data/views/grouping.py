@@ -28,6 +28,7 @@ from hostglobal.data.dataset import Dataset, Shard
 from hostglobal.data.index_map import NO_INDICES, Kept, Subset, count_by_block, digest_of_numbers
 from hostglobal.data.selection import Side, SubsetView
 from hostglobal.data.step import Step
+from hostglobal.data.views import lineage
 from hostglobal.io.cache.builder import build
 from hostglobal.io.cache.entries import Contents, Entries, Job, Kind, Recipe, Summary
 from hostglobal.io.cache.keys import Reworded
@@ -87,7 +88,10 @@ class Grouping:
         keys = [_entry_key(shard, key(shard) if callable(key) else key) for shard in dataset.shards]
         make = functools.partial(_make_entry, dataset, assign)
         self._dataset = dataset
-        self._entries = build(Recipe(_KIND, keys, make, _verify_entry, abridge=_abridge))
+        recipe = Recipe(_KIND, keys, make, _verify_entry, abridge=_abridge)
+        roots = lineage.deepest_of(dataset)
+        is_never_cached = None in keys and any(map(lineage.is_never_cached, roots))
+        self._entries = build(recipe, is_never_cached=is_never_cached)
         self.summaries = list(self._entries.summaries)
         self._members = _members_by_name(self.summaries)
 

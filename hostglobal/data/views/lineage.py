@@ -68,6 +68,20 @@ def chain_of(dataset: Dataset) -> Iterator[Dataset]:
             yield from chain_of(source)
 
 
+def deepest_of(dataset: Dataset) -> Iterator[Dataset]:
+    """The datasets at the very bottom of it, beneath any views that join records too."""
+    if not isinstance(dataset, View):
+        yield dataset
+        return
+    for source in dataset.sources:
+        yield from deepest_of(source)
+
+
+def is_never_cached(root: Dataset) -> bool:
+    """Whether it has no keys, because nothing would show that its data has changed."""
+    return isinstance(root, Root) and len(root.extents) > 0 and root.shard(0).key is None
+
+
 def joined_records(dataset: Dataset) -> str:
     """What its examples are made from, such as "windows", if those may share a record."""
     views = [view for view in chain_of(dataset) if isinstance(view, View)]

@@ -209,7 +209,8 @@ def _first_examples(
         raise NothingKeptError(
             f"there is no window of {size}: the longest run of consecutive records{where} has "
             f'{longest}. Lower size, or pass edge="pad"; or take the windows before any filter or '
-            "slice, since none crosses a gap. None crosses the end of a file unless "
+            "slice, since none crosses a gap. For every second record, leave out the slice and "
+            'give offsets, as in windows({"x": [0, 2]}). None crosses the end of a file unless '
             "across_files=True."
         )
     return grouping.view("starts")

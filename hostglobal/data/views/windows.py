@@ -28,9 +28,10 @@ from hostglobal.data.views.windowed import Windowed
 class Windows(Step):
     """A view whose examples are windows of consecutive ones, with their columns stacked.
 
-    No window crosses a gap that a view left. With `by`, records that `select` has sorted are
-    consecutive in their new order. A `Lazy` stays lazy. The view's `summary` has the number of
-    `windows`, of the source's `examples`, and of those that are `unused` by any window.
+    No window crosses a gap that a view left, or the end of a LeRobot episode. With `by`, records
+    that `select` has sorted are consecutive in their new order. A `Lazy` stays lazy. The view's
+    `summary` has the number of `windows`, of the source's `examples`, and of those that are
+    `unused` by any window.
 
     Args:
       size: The examples in a window; or the offsets to stack for some columns, such as

@@ -28,6 +28,7 @@ from hostglobal.data.views.alignment import (
     problem_with_results,
 )
 from hostglobal.data.views.concat import joined_schema, joined_storage
+from hostglobal.data.views.grids import refuse_reordered_grids
 from hostglobal.io.cache.blocks import BlockSet
 
 
@@ -102,6 +103,7 @@ class Zipped(View):
             raise SourceError(
                 f"zip needs sources of one length, but they have {lengths} examples. {advice}"
             )
+        refuse_reordered_grids(parts, "zip")
         super().__init__(parts)
         self.schema = joined_schema(parts)
         self.storage = joined_storage(parts)

@@ -34,10 +34,16 @@ _LOOKS_AT_ONCE = 32
 _FEW_ENTRIES = 32
 
 
-def build(recipe: Recipe) -> Entries:
-    """A recipe's entries, of which those that the cache lacks are built."""
+def build(recipe: Recipe, *, is_never_cached: bool = False) -> Entries:
+    """A recipe's entries, of which those that the cache lacks are built.
+
+    `is_never_cached` says that their source has no keys. That is nothing for a user to mend, so
+    `prepare` makes them just as a run does.
+    """
     temporary.clean_up_at_start()
     entries = Entries(recipe)
+    if is_never_cached:
+        entries.preparation = None
     if entries.preparation is not None:
         _prepare(entries, entries.preparation)
     elif entries.is_temporary:

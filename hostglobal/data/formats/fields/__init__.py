@@ -9,6 +9,7 @@
     outlines.py      which variables an example has, and whether several files fit together
     coordinate.py    the order of files along the dimension, and gaps in it
     field.py         `Field`: one variable over all files, read by chunks that are kept in memory
+    digests.py       what a saved state knows the data by
     xarray.py        the opener, and the dataset
 
 xarray decodes all values, and zarr and HDF5 find the chunks. A chunk's *place* is its number along

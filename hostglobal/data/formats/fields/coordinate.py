@@ -27,6 +27,18 @@ def uneven_steps(values: np.ndarray) -> np.ndarray:
     return np.asarray(~is_even)
 
 
+def follows_on(values: np.ndarray, next_values: np.ndarray) -> bool:
+    """Whether the step from the end of some values to the start of others is their usual one."""
+    kinds = {values.dtype.kind, next_values.dtype.kind}
+    if len(kinds) > 1 and not kinds <= set("fiu"):
+        return False
+    try:
+        is_uneven = uneven_steps(np.concatenate([values, next_values]))
+    except TypeError:  # they are of two calendars
+        return False
+    return not is_uneven[len(values) - 1]
+
+
 def _steps_in(values: np.ndarray) -> np.ndarray | None:
     """The differences as floats, with NaN beside a missing value; or None if they have none."""
     if values.dtype.kind in "mM":

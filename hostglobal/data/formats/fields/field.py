@@ -123,8 +123,13 @@ class Field(Readable):
         self._kept = self._no_chunks()
 
     def _no_chunks(self) -> _Chunks:
+        return _Chunks(self, self._first_chunks[-1], self.chunk_bytes)
+
+    @property
+    def chunk_bytes(self) -> int:
+        """Of its largest chunk, once that is decoded."""
         values = max(math.prod(map(min, file.chunks or (), file.shape)) for file in self._files)
-        return _Chunks(self, self._first_chunks[-1], values * self.dtype.itemsize)
+        return int(values * self.dtype.itemsize)
 
     def example(self, index: int) -> Lazy:
         """As `Lazy(self)[index]`, at a fraction of the cost."""

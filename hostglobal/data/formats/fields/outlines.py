@@ -4,18 +4,24 @@ Files of one source are one array cut along `dim`. So they must have the same va
 units, on the same grid: a file whose latitudes run the other way would else be read upside down.
 """
 
-import itertools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from hostglobal.base.errors import SourceError, suggest
+from hostglobal.base.extras import is_a
 from hostglobal.data.formats.fields.coordinate import uneven_steps
 from hostglobal.data.formats.fields.stored import Stored, absent_chunk, chunks_of
 from hostglobal.io.storage.background import in_parallel
 
+DIFFERING_SCALARS = "differing-scalars"
 _CHUNKS_AT_ONCE = 16
+_MOST_READ_WHOLE = 4096  # values of a coordinate that is not a dimension's own
+_CORNER_VALUES = 256
+_UNSTATED = ("[None]", "[nan]")
+_DECODING = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
 
 
 class Form(NamedTuple):
@@ -26,6 +32,7 @@ class Form(NamedTuple):
     dtype: np.dtype  # once it is decoded. All text is objects
     chunks: tuple[int, ...] | None
     units: str | None
+    decoding: str  # the attributes by which its stored numbers become its values
 
 
 class Outline(NamedTuple):
@@ -36,7 +43,9 @@ class Outline(NamedTuple):
       length: Its size along `dim`.
       forms: Of the variables that examples have.
       coordinate: The values of `dim`, if it has any.
-      grid: The values of the other dimensions that have any, if there are files to compare.
+      grid: The values of the other dimensions that have any.
+      further: Those of the further coordinates that lack `dim`, such as a scalar level or 2-D
+        latitudes. Of a large one, only two corners.
     """
 
     stored: Stored
@@ -44,6 +53,7 @@ class Outline(NamedTuple):
     forms: dict[str, Form]
     coordinate: np.ndarray | None
     grid: dict[str, np.ndarray]
+    further: dict[str, np.ndarray]
 
 
 def outline_of(
@@ -52,9 +62,8 @@ def outline_of(
     variables: Sequence[str] | None,
     *,
     allows_absent: bool,
-    is_alone: bool,
 ) -> Outline:
-    """Chooses the variables of a file, checks them, and reads its coordinate."""
+    """Chooses the variables of a file, checks them, and reads its coordinates."""
     dataset = stored.dataset
     if dim not in dataset.sizes:
         raise SourceError(
@@ -77,14 +86,17 @@ def outline_of(
                 raise absent_chunk(f"{absent} is missing")
 
     grid = {}
-    if not is_alone:
-        other_dims = {name for form in forms.values() for name in form.dims} - {dim}
-        for name in sorted(other_dims):
-            if _has_coordinate(dataset, name):
-                grid[name] = _read_coordinate(stored, name)
+    further = {}
+    other_dims = {name for form in forms.values() for name in form.dims} - {dim}
+    for name in sorted(other_dims):
+        if _has_coordinate(dataset, name):
+            grid[name] = _read_coordinate(stored, name)
+    for name in dataset.coords:
+        if name not in grid and set(dataset.variables[name].dims) <= other_dims:
+            further[name] = _read_corners(stored, name)
 
     stored.use(names, allows_absent=allows_absent)
-    return Outline(stored, length, forms, coordinate, grid)
+    return Outline(stored, length, forms, coordinate, grid, further)
 
 
 def _chosen(stored: Stored, dim: str, variables: Sequence[str] | None) -> list[str]:
@@ -121,7 +133,14 @@ def _form_of(variable: Any) -> Form:
         dtype=_plain(variable.dtype),
         chunks=chunks_of(variable),
         units=None if units is None else str(units),
+        decoding=_decoding_of(variable),
     )
+
+
+def _decoding_of(variable: Any) -> str:
+    stated = {name: np.ravel(variable.encoding.get(name)).tolist() for name in _DECODING}
+    # Writers differ in whether they say that NaN stands for NaN.
+    return str({name: value for name, value in stated.items() if str(value) not in _UNSTATED})
 
 
 def _plain(dtype: Any) -> np.dtype:
@@ -145,16 +164,56 @@ def _read_coordinate(stored: Stored, dim: str) -> np.ndarray:
     return np.concatenate([piece.astype(form.dtype) for piece in pieces])
 
 
-def check_alike(outlines: Sequence[Outline], dim: str) -> None:
+def _read_corners(stored: Stored, name: str) -> np.ndarray:
+    """A small coordinate; or of a large one, the values at two opposite corners.
+
+    Each of thousands of files may have a copy, and a grid that is moved or turned differs there.
+    """
+    form = _form_of(stored.dataset.variables[name])
+    if math.prod(form.shape) <= _MOST_READ_WHOLE:
+        return stored.read(name, tuple(slice(0, size) for size in form.shape)).astype(form.dtype)
+
+    side = round(_CORNER_VALUES ** (1 / len(form.shape)))
+    first = tuple(slice(0, min(side, size)) for size in form.shape)
+    last = tuple(slice(max(0, size - side), size) for size in form.shape)
+    return np.stack([stored.read(name, first), stored.read(name, last)]).astype(form.dtype)
+
+
+def check_alike(outlines: Sequence[Outline], dim: str, *, allows_scalars: bool) -> None:
     """Raises unless all files have what the first has, but for their sizes along `dim`."""
     first = outlines[0]
     for other in outlines[1:]:
         difference = _difference(first, other, dim)
         if difference is not None:
-            raise SourceError(
-                f"{first.stored.name} and {other.stored.name} are not parts of one dataset: "
-                f"{difference}. Write them alike, or name only what they share in variables=."
-            )
+            raise _unlike(first, other, difference, "name only what they share in variables=")
+
+    # Writers differ in which further coordinates they keep, so a file may lack one.
+    first_with: dict[str, Outline] = {}
+    for outline in outlines:
+        for name, values in outline.further.items():
+            earlier = first_with.setdefault(name, outline)
+            if _are_same(earlier.further[name], values):
+                continue
+            if values.ndim:
+                raise _unlike(earlier, outline, f"they have other values for {name!r}")
+            if not allows_scalars and not _is_date(values):
+                difference = f"{name!r} is {earlier.further[name]} in one, {values} in the other"
+                fix = f'pass allow="{DIFFERING_SCALARS}" if each file rightly has its own'
+                raise _unlike(earlier, outline, difference, fix)
+
+
+def _is_date(value: np.ndarray) -> bool:
+    """A date, such as when a forecast was made, is each file's own."""
+    return value.dtype.kind == "M" or is_a(value.item(), "cftime", "datetime")
+
+
+def _unlike(one: Outline, other: Outline, difference: str, fix: str | None = None) -> SourceError:
+    fixes = "Write them alike" if fix is None else f"Write them alike, or {fix}"
+    return SourceError(
+        f"{one.stored.name} and {other.stored.name} are not parts of one dataset: {difference}. "
+        f"{fixes}. If the difference does not matter, open them apart and join them with "
+        "hg.sources.concat."
+    )
 
 
 def _difference(one: Outline, other: Outline, dim: str) -> str | None:
@@ -177,7 +236,7 @@ def _difference(one: Outline, other: Outline, dim: str) -> str | None:
         if None not in (form.units, other_form.units) and form.units != other_form.units:
             return f"{name!r} is in {form.units!r} in one, and in {other_form.units!r} in the other"
 
-    for name in itertools.chain(one.grid, other.grid):
+    for name in [*one.grid, *other.grid]:
         is_in_both = name in one.grid and name in other.grid
         if not is_in_both or not _are_same(one.grid[name], other.grid[name]):
             return f"they have other values for {name!r}"
@@ -189,6 +248,10 @@ def _sizes_of_example(form: Form, dim: str) -> dict[str, int]:
 
 
 def _are_same(values: np.ndarray, others: np.ndarray) -> bool:
+    if values.shape != others.shape:
+        return False
+    if values.dtype.kind in "mM" and others.dtype.kind == values.dtype.kind:
+        return np.array_equal(values, others, equal_nan=True)
     if values.dtype.kind == "f" and others.dtype.kind in "fiu":
         # One writer may have rounded them to float32.
         return np.allclose(values, others, rtol=1e-6, atol=0, equal_nan=True)

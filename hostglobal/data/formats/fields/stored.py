@@ -6,7 +6,7 @@ through our storage, and so can also tell when a chunk is absent, and which file
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,13 @@ Place = tuple[int, ...]
 
 # Without indexes, opening a dataset reads no coordinate. Without a cache, it keeps no values.
 OPEN_OPTIONS = {"chunks": None, "cache": False, "create_default_indexes": False}
+
+
+class FileSizes(NamedTuple):
+    """Digests of how a store is cut and compressed, and of the sizes that this gave its files."""
+
+    layout: str
+    sizes: str | None  # None where it cannot be listed
 
 
 class Stored:
@@ -55,6 +62,10 @@ class Stored:
 
     def stored_bytes(self, variable: str, place: Place) -> int | None:
         """The size of a chunk as it is stored, if that is known without a request."""
+        return None
+
+    def file_sizes(self) -> FileSizes | None:
+        """Of the files of the variables in use, if it has a file for each chunk."""
         return None
 
 

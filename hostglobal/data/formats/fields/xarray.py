@@ -1,6 +1,6 @@
 """`xarray`: a source with an example for each index of one dimension of a dataset.
 
-Opening it reads metadata and that dimension's coordinate. An example then has a `Lazy` for each
+Opening it reads metadata and the coordinates. An example then has a `Lazy` for each
 variable, and so making one reads nothing more. Its shards have no keys, since nothing short of
 listing every chunk would show that a store has changed; a filter by time needs no cache anyway.
 """
@@ -8,13 +8,13 @@ listing every chunk would show that a store has changed; a filter by time needs 
 import functools
 import os
 import re
-from collections.abc import Iterator, Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 
 from hostglobal.base import arguments
-from hostglobal.base.digest import digest_of, digest_of_arrays
+from hostglobal.base.digest import digest_of
 from hostglobal.base.errors import ConfigError, SourceError
 from hostglobal.base.extras import is_a
 from hostglobal.base.settings import is_url
@@ -22,17 +22,24 @@ from hostglobal.base.trees import HostText
 from hostglobal.data.dataset import BlockLayout, Dataset, Schema, Storage
 from hostglobal.data.examples.columns import Column, column_of
 from hostglobal.data.examples.containers import Deferred, Examples
-from hostglobal.data.examples.digests import digest_of_examples, sampled_indices
-from hostglobal.data.formats.fields.coordinate import check_order, uneven_steps
+from hostglobal.data.examples.digests import RowDigests
+from hostglobal.data.formats.fields import digests
+from hostglobal.data.formats.fields.coordinate import check_order, follows_on, uneven_steps
 from hostglobal.data.formats.fields.field import Field
 from hostglobal.data.formats.fields.netcdf import NetCdf
-from hostglobal.data.formats.fields.outlines import Outline, check_alike, outline_of
+from hostglobal.data.formats.fields.outlines import (
+    DIFFERING_SCALARS,
+    Outline,
+    check_alike,
+    outline_of,
+)
 from hostglobal.data.formats.fields.stored import ABSENT_CHUNKS, Stored
 from hostglobal.data.formats.fields.zarr_group import ZarrGroup, marker_of
 from hostglobal.data.formats.fields.zarr_objects import Objects
 from hostglobal.data.identity import Identity
-from hostglobal.data.lazy.array import Lazy, sample_of
+from hostglobal.data.lazy.array import Lazy
 from hostglobal.data.root import Extent, Root, RootShard
+from hostglobal.data.series import OnGrid, Series
 from hostglobal.io.cache.blocks import BlockCache
 from hostglobal.io.storage.background import Pool
 from hostglobal.io.storage.files import File, ListedPath, Paths
@@ -43,9 +50,11 @@ from hostglobal.io.storage.urls import Url
 _NETCDF_ENDINGS = (".nc", ".nc4", ".cdf", ".netcdf", ".h5", ".hdf5")
 _NETCDF_PATTERN = f"({'|'.join(map(re.escape, _NETCDF_ENDINGS))})$"
 _LEAST_BLOCK = 32  # examples, so that most of the windows which share a chunk are in one block
-_SAMPLES = 3  # for the identity. Each costs a whole chunk
 
-# Opening a file waits for the shared threads, and so cannot be among them.
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+# Opening a file, or sampling a field, waits for the shared threads, and so cannot be among them.
 _pool = Pool(16, "hostglobal-open")
 
 
@@ -72,6 +81,7 @@ def xarray(
       gaps: What `windows` does where the coordinate skips or repeats a step. With `"cut"`, no
         window crosses such a place, and with `"span"`, windows do. By default it is an error.
       allow: `"absent-chunks"` says that a chunk which is not stored has only the fill value.
+        `"differing-scalars"` accepts files that differ in a scalar coordinate, such as `level`.
 
     Raises:
       SourceError: A chunk is missing, a name is wrong, or files are unlike or out of order.
@@ -81,22 +91,25 @@ def xarray(
     if gaps is not None:
         arguments.one_of("gaps", gaps, ("cut", "span"))
     names = arguments.names("variables", variables)
-    allows_absent = ABSENT_CHUNKS in arguments.allowed(allow, [ABSENT_CHUNKS])
+    allowed = arguments.allowed(allow, [ABSENT_CHUNKS, DIFFERING_SCALARS])
     found = _found_in(dataset)
 
     def outline(one: Stored | File) -> Outline:
         stored = NetCdf(one) if isinstance(one, File) else one
-        is_alone = len(found) == 1
-        return outline_of(stored, dim, names, allows_absent=allows_absent, is_alone=is_alone)
+        return outline_of(stored, dim, names, allows_absent=ABSENT_CHUNKS in allowed)
 
-    futures = [_pool.submit(functools.partial(outline, one)) for one in found]
+    outlines = _side_by_side(outline, found)
+    check_alike(outlines, dim, allows_scalars=DIFFERING_SCALARS in allowed)
+    return Fields(outlines, dim, gaps)
+
+
+def _side_by_side(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    futures = [_pool.submit(functools.partial(work, item)) for item in items]
     try:
-        outlines = [future.result() for future in futures]
+        return [future.result() for future in futures]
     finally:
         for future in futures:
             future.cancel()
-    check_alike(outlines, dim)
-    return Fields(outlines, dim, gaps)
 
 
 def _found_in(dataset: Any) -> Sequence[Stored | File]:
@@ -161,7 +174,7 @@ class _FieldsShard(RootShard):
         return columns
 
 
-class Fields(Root):
+class Fields(Root, Series, OnGrid):
     """The variables of some files that are alike, with a shard for each file."""
 
     shard_type = _FieldsShard
@@ -173,6 +186,10 @@ class Fields(Root):
         self._dim = dim
         self._gaps = gaps
         self._coordinate = _joined_coordinate(filled, dim)
+        self.grid = filled[0].grid
+        self.grid_name = filled[0].stored.name
+        self._outlines_digest = digests.digest_of_outlines(filled)
+        self._size_digests = digests.digests_of_file_sizes(filled)
 
         # What a host keeps of a block depends on the partition, so each field keeps its own chunks.
         # This cache only stands for the blocks, and never loads one.
@@ -197,30 +214,27 @@ class Fields(Root):
 
     @property
     def identity(self) -> Identity:
-        return Identity(self._metadata_digest, lambda: self._content_digest)
+        return Identity(
+            self._metadata_digest, lambda: self._sample_digests[0], row_digests=self._row_digests
+        )
 
     @functools.cached_property
     def _metadata_digest(self) -> str:
         forms = [[name, field.dtype.name, field.shape] for name, field in self._fields.items()]
         coordinate = self._coordinate
-        if coordinate is None:
-            coordinate_digest = None
-        elif coordinate.dtype.hasobject:
-            coordinate_digest = digest_of(list(map(str, coordinate)))
-        else:
-            coordinate_digest = digest_of_arrays([coordinate])
-        return digest_of(["xarray", self._dim, forms, coordinate_digest])
+        coordinate_digest = None if coordinate is None else digests.digest_of_values(coordinate)
+        return digest_of(["xarray", self._dim, forms, coordinate_digest, self._outlines_digest])
 
     @functools.cached_property
-    def _content_digest(self) -> str:
-        """Of a few values of the first example, the last and one between, of several variables."""
-        fields = list(self._fields.values())
-        samples = []
-        if fields:
-            for number, index in enumerate(sampled_indices(len(self), _SAMPLES).tolist()):
-                field = fields[number * len(fields) // _SAMPLES]
-                samples.append(sample_of(field.example(index)))
-        return digest_of_examples(samples)
+    def _sample_digests(self) -> tuple[str, RowDigests]:
+        return digests.digests_of_samples(list(self._fields.values()), _side_by_side)
+
+    def _row_digests(self) -> RowDigests:
+        _, of_chunks = self._sample_digests
+        by_name = {**of_chunks, **self._size_digests}
+
+        # A concat joins digests of one name, and only one of its sources may get other chunks.
+        return {f"{name} of {self._metadata_digest}": by_name[name] for name in by_name}
 
     @property
     def blocks(self) -> BlockLayout:
@@ -255,20 +269,43 @@ class Fields(Root):
             return np.asarray(Lazy(self._fields[name])[rows])
         return None
 
-    def has_gap_after(self, indices: np.ndarray) -> np.ndarray:
+    def has_gap_between(self, earlier: np.ndarray, later: np.ndarray) -> np.ndarray:
         if self._coordinate is None or self._gaps == "span":
-            return super().has_gap_after(indices)
-        has_gap: np.ndarray = self._uneven_steps[indices]
+            return np.zeros(len(earlier), bool)
+
+        # Of examples that a sort has brought together, the sort says that they follow on.
+        has_gap = later == earlier + 1
+        has_gap[has_gap] = self._uneven_steps[earlier[has_gap]]
         if self._gaps is None and has_gap.any():
-            index = int(indices[has_gap.argmax()])
-            before, after = self._coordinate[index : index + 2]
-            raise ConfigError(
-                f"{self._dim!r} goes from {before} in {self.record_name(index)} to {after} in the "
-                "next, which is not its usual step, so a window there would not be evenly spaced. "
-                'Give the source gaps="cut" to have no window cross such a place, or gaps="span" '
-                "if the spacing does not matter."
+            index = int(earlier[has_gap.argmax()])
+            raise self._unclear_gap(
+                index, f"{self._coordinate[index + 1]} in the next", "the source"
             )
-        return has_gap
+        return np.asarray(has_gap)
+
+    def has_gap_at_joint(self, index: int, other: Series | None, other_index: int) -> bool:
+        if not isinstance(other, Fields) or other._dim != self._dim:
+            return False
+        if self._coordinate is None or other._coordinate is None:
+            return False
+        is_end_to_start = index == len(self) - 1 and other_index == 0
+        if not is_end_to_start or follows_on(self._coordinate, other._coordinate):
+            return False
+
+        rules = {self._gaps, other._gaps}
+        if "cut" not in rules and None in rules:
+            after = f"{other._coordinate[0]} in {other.record_name(0)}"
+            raise self._unclear_gap(index, after, "both sources")
+        return "cut" in rules
+
+    def _unclear_gap(self, index: int, after: str, whom: str) -> ConfigError:
+        assert self._coordinate is not None
+        return ConfigError(
+            f"{self._dim!r} goes from {self._coordinate[index]} in {self.record_name(index)} to "
+            f"{after}, which is not its usual step, so a window there would not be evenly spaced. "
+            f'Give {whom} gaps="cut" to have no window cross such a place, or gaps="span" if the '
+            "spacing does not matter."
+        )
 
     @functools.cached_property
     def _uneven_steps(self) -> np.ndarray:

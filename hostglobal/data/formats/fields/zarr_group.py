@@ -16,11 +16,13 @@ from typing import Any
 
 import numpy as np
 
+from hostglobal.base.digest import digest_of, stable_repr
 from hostglobal.base.errors import SourceError
 from hostglobal.base.extras import require_for
 from hostglobal.data.examples.digests import sampled_indices
 from hostglobal.data.formats.fields.stored import (
     OPEN_OPTIONS,
+    FileSizes,
     Place,
     Region,
     Stored,
@@ -63,6 +65,7 @@ class ZarrGroup(Stored):
         from hostglobal.data.formats.fields.zarr_store import ObjectsStore
 
         self._objects = objects
+        self._cheap_to_list: list[str] = []  # variables, which are the same wherever the store lies
         self._store = ObjectsStore(objects, marker)
         with naming_damage(self.name):
             # Told nothing, xarray would try each form in turn, and warn.
@@ -92,6 +95,8 @@ class ZarrGroup(Stored):
         file_count = 0
         for variable in sorted(variables, key=self._file_count):
             file_count += self._file_count(variable)
+            if file_count <= _MOST_LISTED:
+                self._cheap_to_list.append(variable)
             is_cheap = self._objects.can_list and file_count <= _MOST_LISTED
             if is_cheap or self._objects.is_listed_already:
                 to_list.append(variable)
@@ -126,6 +131,21 @@ class ZarrGroup(Stored):
             return None
         file = files.get(self._key(variable, place))
         return 0 if file is None else file.size
+
+    def file_sizes(self) -> FileSizes | None:
+        layouts = []
+        for variable in self._cheap_to_list:
+            array = self._arrays[variable]
+            codecs = stable_repr([array.filters, array.compressors])
+            layouts.append([variable, array.chunks, array.shards, codecs])
+        if not self._objects.can_list and not self._objects.is_listed_already:
+            return FileSizes(digest_of(layouts), None)
+
+        sizes = []
+        for variable in self._cheap_to_list:
+            files = self._objects.listed[variable]
+            sizes.append([files[key].size if key in files else 0 for key in self._keys(variable)])
+        return FileSizes(digest_of(layouts), digest_of(sizes))
 
     def _list(self, variable: str) -> str | None:
         """Lists a variable's files, and says which are missing, if any are."""

@@ -13,6 +13,7 @@ from hostglobal.data.video.track import Track
 from hostglobal.io.storage.files import File
 
 TOLERANCE = 1e-4  # seconds between a frame and its timestamp, which is LeRobot's own default
+LONGER_VIDEOS = "longer-videos"
 _ANY_LENGTH = 1 << 40
 
 
@@ -32,14 +33,29 @@ class Camera(NamedTuple):
             )
 
 
+class Ending(NamedTuple):
+    """When a video file must end, by the episodes that the metadata puts in it.
+
+    Attributes:
+      last_row: The earliest time that the last of their rows can have.
+      stop: The time from which it may have no frame, or infinity if that is not known.
+    """
+
+    last_row: float
+    stop: float
+
+
 class EpisodeVideo(Frames):
     """An episode in a video. Its index i is the frame that is shown i / fps after `start`."""
 
-    def __init__(self, camera: Camera, file: File, start: float, fps: float) -> None:
+    def __init__(
+        self, camera: Camera, file: File, start: float, fps: float, ending: Ending
+    ) -> None:
         super().__init__(file, (_ANY_LENGTH, *camera.shape), is_resized=camera.is_resized)
         self._camera = camera
         self._start = start
         self._fps = fps
+        self._ending = ending
 
     def frames_at(self, track: Track, indices: np.ndarray) -> np.ndarray:
         self._camera.check_shape(self.name, track.shape)
@@ -64,7 +80,23 @@ class EpisodeVideo(Frames):
                 f"put one. The nearest is at {shown[row]:.4f} s. Copy the dataset again, or encode "
                 f"that video with a frame for each row, at {self._fps} a second."
             )
+        self._check_ending(float(track.times[-1]) * tick)
         return frames
+
+    def _check_ending(self, last_shown: float) -> None:
+        """Another episode's video has frames at the same times, and only its length shows that."""
+        slack = 0.1 / self._fps
+        if last_shown < self._ending.last_row - slack:
+            raise SourceError(
+                f"{self.name} has its last frame at {last_shown:.4f} s, but the dataset has rows "
+                f"for it up to {self._ending.last_row:.4f} s. Copy the dataset again."
+            )
+        if last_shown > self._ending.stop - slack:
+            raise SourceError(
+                f"{self.name} has frames up to {last_shown:.4f} s, but its episodes end before "
+                f"{self._ending.stop:.4f} s, so it may be the video of others. Copy the dataset "
+                f'again; or if rows were left out on purpose, pass allow="{LONGER_VIDEOS}".'
+            )
 
     # Each fetch makes its own, and a task may have several.
 
@@ -75,7 +107,7 @@ class EpisodeVideo(Frames):
         return hash(self._key())
 
     def _key(self) -> tuple[Any, ...]:
-        return self.file.stamp, self._camera, self._start, self._fps
+        return self.file.stamp, self._camera, self._start, self._fps, self._ending
 
 
 class StoredImage(Readable):

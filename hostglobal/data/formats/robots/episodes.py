@@ -42,8 +42,12 @@ class Expected:
     fps: float
     text_indices: Mapping[str, Collection[int]]
 
-    def check(self, rows: Dataset) -> None:
-        """Raises unless the Parquet files agree."""
+    def check(self, rows: Dataset) -> np.ndarray:
+        """Raises unless the Parquet files agree.
+
+        Returns:
+          For each episode, whether the rows of its file skip no frame of their videos.
+        """
         episodes = self.episodes
         order, bounds = in_order_of_rows(episodes)
         self._check_counts(rows)
@@ -59,14 +63,17 @@ class Expected:
         common = digest_of([self.fps, bool(episodes.videos), texts])
         keys = []
         for shard, start, stop in zip(rows.shards, bounds.tolist(), bounds[1:].tolist()):
-            check = ["lerobot", common, table[start:stop]]
+            check = ["lerobot", "skips", common, table[start:stop]]
             keys.append(shard.derived_key(check, reads_named_columns=True))
 
         def check_file(number: int) -> Summary:
-            self._check_file(rows.shard(number), order[bounds[number] : bounds[number + 1]])
-            return {}
+            numbers = order[bounds[number] : bounds[number + 1]]
+            return {"skips": self._check_file(rows.shard(number), numbers)}
 
-        checks.findings(keys, check_file, is_network_bound=episodes.rows.files[0].is_remote)
+        is_remote = episodes.rows.files[0].is_remote
+        findings = checks.findings(keys, check_file, is_network_bound=is_remote)
+        skips_none = np.array([not finding["skips"] for finding in findings])
+        return np.asarray(skips_none[episodes.rows.file_numbers])
 
     @functools.cached_property
     def _durations(self) -> np.ndarray:
@@ -99,8 +106,8 @@ class Expected:
                 "has to itself. Mend its from_timestamp and to_timestamp."
             )
 
-    def _check_file(self, shard: Shard[Dataset], numbers: np.ndarray) -> None:
-        """Checks a file that is said to have the episodes with these numbers."""
+    def _check_file(self, shard: Shard[Dataset], numbers: np.ndarray) -> bool:
+        """Checks a file that should have these episodes, and says whether it skips any frame."""
         episodes = self.episodes
         columns = shard.read_columns([*CHECKED_COLUMNS, *self.text_indices])
         places, ranks = pieces(episodes.lengths[numbers])
@@ -132,7 +139,7 @@ class Expected:
         for name, indices in self.text_indices.items():
             refuse(~np.isin(values[name], list(indices)), name, "has no text in meta/")
         if not episodes.videos:
-            return
+            return False
 
         # A time must name one frame of the episode's own stretch of video. Most are float32.
         seconds = values["timestamp"].astype(np.float64)
@@ -144,6 +151,7 @@ class Expected:
         durations = self._durations[episode_of_row]
         is_late = (durations >= 0) & (frames >= durations)
         refuse(is_late, "timestamp", "is past the episode's to_timestamp in a video")
+        return bool((frames != ranks).any())
 
     def _disagreement(self, file: str, problem: str) -> SourceError:
         return SourceError(

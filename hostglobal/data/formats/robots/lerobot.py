@@ -6,6 +6,7 @@ task's text, and a `Lazy` for each camera. No video is read until one of those i
 
 import dataclasses
 import functools
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -24,14 +25,21 @@ from hostglobal.data.examples.digests import digest_of_examples, sampled_indices
 from hostglobal.data.formats.arrow.by_block import BlockDataset
 from hostglobal.data.formats.arrow.parquet import ParquetFormat
 from hostglobal.data.formats.arrow.values import joined
-from hostglobal.data.formats.robots.cameras import Camera, EpisodeVideo, StoredImage
+from hostglobal.data.formats.robots.cameras import (
+    LONGER_VIDEOS,
+    Camera,
+    Ending,
+    EpisodeVideo,
+    StoredImage,
+)
 from hostglobal.data.formats.robots.episodes import CHECKED_COLUMNS, Expected, in_order_of_rows
-from hostglobal.data.formats.robots.metadata import Metadata
+from hostglobal.data.formats.robots.metadata import Metadata, malformed
 from hostglobal.data.formats.robots.stats import StoredStats
 from hostglobal.data.identity import Identity
 from hostglobal.data.keys import Key
 from hostglobal.data.lazy.array import Lazy
 from hostglobal.data.lazy.pieces import Slab
+from hostglobal.data.series import Series
 from hostglobal.data.view import View, ViewShard
 from hostglobal.io.cache.blocks import BlockCache
 from hostglobal.io.storage import background
@@ -40,6 +48,7 @@ from hostglobal.io.storage.ranges import read_ranges
 
 _SAMPLED_BYTES = 4096  # from the middle of a video
 _CHECKED_VIDEOS = 3  # of each camera, before training
+_PLAIN_DTYPE = re.compile(r"(u?int|b?float)\d*|double|bool|(large_)?string")
 
 
 def lerobot(
@@ -47,6 +56,7 @@ def lerobot(
     *,
     columns: Sequence[str] | None = None,
     size: Positive | tuple[Positive, Positive] | None = None,
+    allow: str | Sequence[str] | None = None,
 ) -> Dataset:
     """A source of the frames of a LeRobot dataset, of version 2.0, 2.1 or 3.0.
 
@@ -58,17 +68,20 @@ def lerobot(
       path: The folder that has `meta/info.json`; local, or a URL.
       columns: The keys to give; all by default. No video of another camera is needed.
       size: The height and width, or one side of a square, to which whole pictures are resized.
+      allow: `"longer-videos"` accepts a video that goes on after the last of its episodes.
 
     Raises:
-      SourceError: A file is missing or damaged, episodes disagree with their metadata, or a frame
-        is not where its timestamp says.
+      SourceError: A file is missing or damaged, episodes or videos disagree with their metadata, or
+        a frame is not where its timestamp says.
 
     Example:
       >>> frames = hg.sources.lerobot("data/robot", size=224)
       >>> chunks = frames.windows({"action": range(50)}, by="episode_index", edge="pad")
     """
     resized = None if size is None else arguments.height_and_width(size)
-    return RobotDataset(Metadata(path), arguments.names("columns", columns), resized)
+    allows_longer = LONGER_VIDEOS in arguments.allowed(allow, [LONGER_VIDEOS])
+    names = arguments.names("columns", columns)
+    return RobotDataset(Metadata(path), names, resized, allows_longer=allows_longer)
 
 
 class _RobotShard(ViewShard["RobotDataset"]):
@@ -98,7 +111,7 @@ class _RobotShard(ViewShard["RobotDataset"]):
         return columns
 
 
-class RobotDataset(View):
+class RobotDataset(View, Series):
     """The rows of a dataset's Parquet files, with their texts and their cameras.
 
     Attributes:
@@ -112,7 +125,12 @@ class RobotDataset(View):
     shard_type = _RobotShard
 
     def __init__(
-        self, metadata: Metadata, columns: list[str] | None, resized: tuple[int, int] | None
+        self,
+        metadata: Metadata,
+        columns: list[str] | None,
+        resized: tuple[int, int] | None,
+        *,
+        allows_longer: bool,
     ) -> None:
         self.fps = metadata.fps
         self.stats = StoredStats(metadata)
@@ -138,12 +156,50 @@ class RobotDataset(View):
         text_indices = {f"{name}_index": texts for name, texts in self.texts.items()}
         stored = [*self.plain_columns, *of_kind("image"), *CHECKED_COLUMNS, *text_indices]
         self._rows = BlockDataset(ParquetFormat(episodes.rows.files, list(dict.fromkeys(stored))))
-        Expected(episodes, self.fps, text_indices).check(self._rows)
+        skips_no_frame = Expected(episodes, self.fps, text_indices).check(self._rows)
 
         super().__init__([self._rows])
         self._episodes = episodes
         self._episode_order, self._episode_bounds = in_order_of_rows(episodes)
         self.schema = dataclasses.replace(self.schema, columns=self.columns)
+        self._endings = {
+            camera: self._endings_of(camera, skips_no_frame, allows_longer)
+            for camera in episodes.videos
+        }
+
+    def _endings_of(
+        self, camera: str, skips_no_frame: np.ndarray, allows_longer: bool
+    ) -> np.ndarray:
+        """A row with the values of an `Ending`, for each of a camera's files."""
+        stored, starts, stops = self._episodes.videos[camera]
+        lengths = self._episodes.lengths
+
+        # Version 2 states no stop. Its video has a frame for each row, unless rows were dropped.
+        stops = np.where(np.isinf(stops) & skips_no_frame, lengths / self.fps, stops)
+        if allows_longer:
+            stops = np.full(len(stops), np.inf)
+
+        by_episode = np.column_stack([starts + (lengths - 1) / self.fps, stops])
+        by_file = np.zeros((len(stored.files), 2))
+        np.maximum.at(by_file, stored.file_numbers, by_episode)
+        return by_file
+
+    # No window leaves its episode.
+
+    def has_gap_between(self, earlier: np.ndarray, later: np.ndarray) -> np.ndarray:
+        earlier_episodes = self._episode_stops.searchsorted(earlier, side="right")
+        later_episodes = self._episode_stops.searchsorted(later, side="right")
+        return np.asarray(earlier_episodes != later_episodes)
+
+    def has_gap_at_joint(self, index: int, other: Series | None, other_index: int) -> bool:
+        if other is not self:
+            return True
+        return bool(self.has_gap_between(np.array([index]), np.array([other_index]))[0])
+
+    @functools.cached_property
+    def _episode_stops(self) -> np.ndarray:
+        """The index after each episode's last, in the order of the rows."""
+        return np.cumsum(self._episodes.lengths[self._episode_order])
 
     # Reading.
 
@@ -176,8 +232,10 @@ class RobotDataset(View):
 
     def _video_of(self, camera: Camera, episode_number: int) -> EpisodeVideo:
         stored, starts, _ = self._episodes.videos[camera.key]
-        file = stored.files[stored.file_numbers[episode_number]]
-        return EpisodeVideo(camera, file, float(starts[episode_number]), self.fps)
+        file_number = stored.file_numbers[episode_number]
+        start = float(starts[episode_number])
+        ending = Ending(*self._endings[camera.key][file_number].tolist())
+        return EpisodeVideo(camera, stored.files[file_number], start, self.fps, ending)
 
     def _rows_with_images(self, indices: np.ndarray) -> dict[str, Any]:
         """The stored columns, with a `Lazy` for each image. Windows drop most of those unread."""
@@ -202,7 +260,7 @@ class RobotDataset(View):
     def what_is_added_to(self, shard: int) -> list[Any]:
         """JSON of all that a shard's examples depend on, beside their Parquet file."""
         numbers = self._episode_order[self._episode_bounds[shard] : self._episode_bounds[shard + 1]]
-        added: list[Any] = [self._outline_digest]
+        added: list[Any] = ["runs end with episodes", self._outline_digest]
         for stored, starts, _ in self._episodes.videos.values():
             file_numbers = dict.fromkeys(stored.file_numbers[numbers].tolist())
             added.append([stored.files[number].stamp for number in file_numbers])
@@ -247,7 +305,7 @@ class RobotDataset(View):
     def _check_some_videos(self) -> None:
         """Raises unless the last episodes of some videos start and end on frames of theirs."""
         episode_ends = np.zeros_like(self._episodes.lengths)
-        episode_ends[self._episode_order] = np.cumsum(self._episodes.lengths[self._episode_order])
+        episode_ends[self._episode_order] = self._episode_stops
 
         to_check = []
         for camera in self._video_cameras:
@@ -278,6 +336,19 @@ def _kinds_of_columns(metadata: Metadata, wanted: list[str] | None) -> Mapping[s
     for name in wanted or ():
         if name not in kinds:
             raise SourceError(f"{metadata.folder} has no column {name!r}. {suggest(name, kinds)}")
+
+    # A camera whose dtype is misspelled would else be looked for in the Parquet files.
+    for name in wanted or kinds:
+        if kinds[name] != "plain":
+            continue
+        dtype = metadata.features[name]["dtype"]
+        shape = metadata.features[name].get("shape")
+        has_picture_shape = isinstance(shape, list) and len(shape) == 3
+        if has_picture_shape and not _PLAIN_DTYPE.fullmatch(str(dtype)):
+            problem = (
+                f'{name!r} has the dtype {dtype!r:.60}, and not "video", "image" or a number\'s'
+            )
+            raise malformed(metadata.info_file, problem)
     return {name: kinds[name] for name in wanted or kinds}
 
 

@@ -286,3 +286,47 @@ def test_a_saved_state_still_fits():
     """States hold these digests, so they may never change."""
     fingerprint = hg.sources.lerobot(FIXTURES / "lerobot-3.0/dataset").fingerprint
     assert (str(fingerprint), fingerprint.sample) == ("02411cc9e2442e28", "2d51713dddcfec95")
+
+
+@either_version
+@pytest.mark.parametrize("across_files", [None, True])
+def test_no_window_crosses_an_episode_even_without_by(version, across_files):
+    frames = hg.sources.lerobot(FIXTURES / f"lerobot-{version}/dataset", columns=["index"])
+    padded = frames.windows({"index": range(3)}, edge="pad", across_files=across_files)
+    assert padded[11]["index"].tolist() == [11, 12, 12]
+    assert padded[11]["index_is_pad"].tolist() == [False, False, True]
+
+    numbers = hg.sources.of({"index": np.arange(45)})
+    views = [frames.map(dict), hg.sources.zip([numbers, frames])]
+    for view in views:
+        assert len(view.windows(4, across_files=across_files)) == 10 + 0 + 18 + 5
+    assert len(frames[2:].windows(4, across_files=across_files)) == 8 + 0 + 18 + 5
+    twice = hg.sources.concat([frames, frames])
+    assert len(twice.windows(4, across_files=across_files)) == 2 * 33
+
+
+@pytest.mark.parametrize(("version", "longer", "replaced"), [("2.1", 2, 0), ("3.0", 0, 1)])
+def test_a_video_that_outlasts_its_episodes_is_refused(copy, version, longer, replaced):
+    folder = copy(version)
+    videos = wrist_videos(folder)
+    shutil.copy(videos[longer], videos[replaced])
+    with pytest.raises(hg.SourceError, match=rf"{videos[replaced].name} has frames up to"):
+        hg.Loader(hg.sources.lerobot(folder), batch_size=8, mesh=make_mesh(), epochs=None)
+    assert hg.sources.lerobot(folder, allow="longer-videos").fingerprint
+
+
+def test_a_video_that_is_too_short_gives_none_of_its_frames(copy):
+    folder = copy("3.0")
+    longer, shorter = wrist_videos(folder)
+    shutil.copy(shorter, longer)
+    with pytest.raises(hg.SourceError, match=r"file-000\.mp4 has its last frame at 0\.7000 s"):
+        np.asarray(hg.sources.lerobot(folder)[0][WRIST])
+
+
+def test_a_camera_of_an_unknown_dtype_is_named(copy):
+    folder = copy("2.1")
+    info = folder / "meta/info.json"
+    info.write_text(info.read_text().replace('"dtype": "video"', '"dtype": "Video"'))
+    with pytest.raises(hg.SourceError, match=r"info\.json .* has the dtype 'Video'"):
+        hg.sources.lerobot(folder)
+    assert len(hg.sources.lerobot(folder, columns=["action"])) == 45
