@@ -153,15 +153,15 @@ def with_delay(url, rounds, folder):
         np.save(folder / "order.npy", (times - times.min()) // np.timedelta64(6, "h"))
 
         peer = functools.partial(peer_epoch, url, folder / "order.npy")
-        settings = [("rows", 16), ("batches", 2), ("batches", 4), ("batches", 8)]
-        by, workers = min(settings, key=lambda setting: peer(*setting))
-        name = f"xarray by {by}, under a DataLoader with {workers} workers"
-        samplers = {
-            "hostglobal": functools.partial(our_epoch, url, shuffle),
-            name: functools.partial(peer, by, workers),
-        }
+        samplers = {"hostglobal": functools.partial(our_epoch, url, shuffle)}
+        targets = {}
+        for by, choices in (("rows", (8, 16)), ("batches", (2, 4, 8))):
+            workers = min(choices, key=functools.partial(peer, by))
+            name = f"xarray by {by}, under a DataLoader with {workers} workers"
+            samplers[name] = functools.partial(peer, by, workers)
+            targets[name] = target
         work = f"windows of {WINDOW} from Zarr, shuffle={shuffle}, 30 ms a request"
-        results += compare(work, in_turns(samplers, rounds, warm=0), {name: target})
+        results += compare(work, in_turns(samplers, rounds, warm=0), targets)
     return results
 
 

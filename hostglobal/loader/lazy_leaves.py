@@ -9,6 +9,7 @@ and the lifter is told that the leaf is `PartlyRead`.
 """
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -28,7 +29,7 @@ from hostglobal.base import buffers, trees
 from hostglobal.data.examples.containers import Columns, Examples, has_lazy, one_by_one
 from hostglobal.data.lazy.array import Lazy, requests_for
 from hostglobal.data.lazy.pieces import Request
-from hostglobal.data.lazy.reading import try_to_fill
+from hostglobal.data.lazy.reading import Filling
 from hostglobal.loader.processing import Failure, Processed, Seats
 from hostglobal.stream.padding import PaddedTo
 
@@ -86,8 +87,11 @@ class LazyReader:
         self._host = host
         self._pads = pads
 
-    def read(self, processed: Processed, seats: Seats | None) -> None:
-        """Replaces each `Lazy` in the examples, or adds a failure. No seats give zeros."""
+    def start(self, processed: Processed, seats: Seats | None) -> None:
+        """Puts an array in the place of each `Lazy`, which is filled by `processed.finish()`.
+
+        With no seats, the arrays are zeros.
+        """
         stored = processed.examples
         if not has_lazy(stored.tree if isinstance(stored, Columns) else list(stored)):
             return
@@ -106,15 +110,7 @@ class LazyReader:
                 owners += [(place, path)] * len(of_leaf)
             examples.append(treedef.unflatten(leaves))
         processed.examples = examples
-
-        failed = try_to_fill(requests)
-        if failed is not None:
-            suspects = sorted({owners[number] for number in failed.numbers})
-            place, path = suspects[0]
-            stage = f"reading {path} of"
-            if len(suspects) > 1:
-                stage += " several examples, among them"
-            processed.failures[place] = Failure(failed.error, stage, is_on_every_host=False)
+        processed.unfinished = functools.partial(_failures_of, Filling(requests), owners)
 
     def _cuttings(
         self, example: Any, leaves: Sequence[Any], seat: _Seat | None
@@ -174,6 +170,19 @@ class LazyReader:
             lengths = pad.lengths if fixed_length is None else (fixed_length,)
             padded = Padded(lengths, pad.is_left)
         return cutting_of(self._grid, self._host, path, split, shape, row_shard, padded)
+
+
+def _failures_of(filling: Filling, owners: Sequence[tuple[int, str]]) -> dict[int, Failure]:
+    """Waits for some reads. Gives the failure of any, by the place of the example to blame."""
+    failed = filling.wait()
+    if failed is None:
+        return {}
+    suspects = sorted({owners[number] for number in failed.numbers})
+    place, path = suspects[0]
+    stage = f"reading {path} of"
+    if len(suspects) > 1:
+        stage += " several examples, among them"
+    return {place: Failure(failed.error, stage, is_on_every_host=False)}
 
 
 def _without_meshes(rule: Rule) -> Rule:

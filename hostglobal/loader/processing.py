@@ -71,6 +71,17 @@ class Processed:
     transform_seconds: float = 0.0
     reuse_checks: list[ReuseCheck] = dataclasses.field(default_factory=list)
     wasted_loads: int = 0  # of blocks, in a worker
+    fetch_seconds: float = 0.0  # in which `finish` waited
+    # Waits for the `Lazy` leaves that come from a store, and gives any further failures.
+    unfinished: Callable[[], dict[int, Failure]] | None = None
+
+    def finish(self) -> None:
+        """Waits until the examples have all their values."""
+        if self.unfinished is not None:
+            start = time.perf_counter()
+            self.failures |= self.unfinished()
+            self.unfinished = None
+            self.fetch_seconds = time.perf_counter() - start
 
 
 def is_examples_fault(error: BaseException | None) -> bool:
@@ -109,9 +120,10 @@ class ExampleProcessor:
         *,
         on_threads: bool = False,
     ) -> Processed:
-        """Processes the examples at `positions`. With `on_threads`, it also makes reuse checks.
+        """Processes the examples at `positions`. With no `seats`, only their shapes are wanted.
 
-        Examples that have no `seats` are wanted only for their shapes.
+        With `on_threads`, it also makes reuse checks, and leaves it to the caller to `finish`. So
+        the thread starts on later steps' examples while these wait for a store.
         """
         start = time.perf_counter()
         failures: dict[int, Failure] = {}
@@ -133,8 +145,10 @@ class ExampleProcessor:
         # Reading a `Lazy` counts as decoding, since the same threads or workers speed it up.
         if Lazy.has_been_made and self.lazy_reader is not None:
             transformed_at = time.perf_counter()
-            self.lazy_reader.read(processed, seats)
+            self.lazy_reader.start(processed, seats)
             processed.decode_seconds += time.perf_counter() - transformed_at
+        if not on_threads:
+            processed.finish()
         return processed
 
     def may_skip(self, error: BaseException) -> bool:

@@ -177,6 +177,7 @@ class BatchReader:
             pieces.append((rows, processed.examples))
             for row_in_piece, failure in processed.failures.items():
                 failures[int(rows[row_in_piece])] = failure
+            fetch_seconds += processed.fetch_seconds
             decode_seconds += processed.decode_seconds
             transform_seconds += processed.transform_seconds
 

@@ -2,12 +2,12 @@
 
 Windows overlap, and a padded one repeats a frame. So requests are grouped by readable, and those
 that touch along the first dimension become one read. Readables that wait for a store are read side
-by side.
+by side, on other threads, while the caller goes on.
 """
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import wait
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ import numpy as np
 from hostglobal.base.errors import SourceError, array_type
 from hostglobal.data.lazy.pieces import Request
 from hostglobal.data.lazy.readable import Readable, Selection
+from hostglobal.io.storage import spool
 from hostglobal.io.storage.background import Pool
 
 # These threads may wait for the shared ones, and so cannot be among them.
@@ -37,39 +38,42 @@ class Failed(NamedTuple):
 
 def fill(requests: Sequence[Request]) -> None:
     """Copies each request's values to its target."""
-    failed = try_to_fill(requests)
+    failed = Filling(requests).wait()
     if failed is not None:
         raise failed.error
 
 
-def try_to_fill(requests: Sequence[Request]) -> Failed | None:
-    """As `fill`, but gives the first failure, so that the caller can say whose it is."""
-    numbers_by_readable: dict[Readable, list[int]] = {}
-    for number, request in enumerate(requests):
-        numbers_by_readable.setdefault(request.readable, []).append(number)
+class Filling:
+    """Starts the reads that wait for a store, and makes all others at once."""
 
-    started = []
-    calls_here = []
-    for readable, numbers in numbers_by_readable.items():
-        reads = _merged(requests, numbers)
-        for together in [reads] if readable.reads_many else [[read] for read in reads]:
-            call = functools.partial(_read_into, readable, together, requests)
-            if readable.waits_for_store and len(numbers_by_readable) > 1:
-                started.append(_pool.submit(call))
-            else:
-                calls_here.append(call)
+    def __init__(self, requests: Sequence[Request]) -> None:
+        numbers_by_readable: dict[Readable, list[int]] = {}
+        for number, request in enumerate(requests):
+            numbers_by_readable.setdefault(request.readable, []).append(number)
 
-    def outcomes() -> Iterator[Failed | None]:
+        self._started: list[Future[Failed | None]] = []
+        calls_here = []
+        for readable, numbers in numbers_by_readable.items():
+            reads = _merged(requests, numbers)
+            for together in [reads] if readable.reads_many else [[read] for read in reads]:
+                call = functools.partial(_read_into, readable, together, requests)
+                if readable.waits_for_store:
+                    self._started.append(_pool.submit(spool.for_another_thread(call)))
+                else:
+                    calls_here.append(call)
+
+        self._failed: Failed | None = None
         for call in calls_here:
-            yield call()
-        for future in started:
-            yield future.result()
+            self._failed = self._failed or call()
 
-    try:
-        return next(filter(None, outcomes()), None)
-    finally:
-        # A target's memory may be used again as soon as this returns.
-        wait([future for future in started if not future.cancel()])
+    def wait(self) -> Failed | None:
+        """Waits until every target is filled, or else gives the first failure."""
+        for future in self._started:
+            if self._failed is None:
+                self._failed = future.result()
+            else:
+                future.cancel()
+        return self._failed
 
 
 def _merged(requests: Sequence[Request], numbers: Iterable[int]) -> list[_Read]:

@@ -74,6 +74,10 @@ class BlockCache:
         was_loaded = np.zeros_like(self._was_loaded)
         return vars(self) | {"held": {}, "traffic": BlockTraffic(), "_was_loaded": was_loaded}
 
+    def load_together(self, numbers: Sequence[int]) -> list[tuple[Any, int]]:
+        """As `load` for each of some blocks. A subclass may have a quicker way."""
+        return [self.load(number) for number in numbers]
+
     def numbers_of(self, indices: np.ndarray) -> np.ndarray:
         """The number of the block that has each of these examples."""
         return self.starts.searchsorted(indices, side="right") - 1
@@ -211,10 +215,23 @@ class _Memory:
 
     def get(self, owner: BlockCache, number: int) -> "Future[Any]":
         """A block, which is loaded in the background unless it is here or on its way."""
+        return self.get_together(owner, [number])[0]
+
+    def get_together(self, owner: BlockCache, numbers: Sequence[int]) -> "list[Future[Any]]":
+        """As `get` for each of some blocks, but those that it lacks are loaded by one job."""
         with self._changed:
-            future = self._find(owner, number) or self._start(owner, number)
-            self._accounts[weakref.ref(owner), number].is_wanted = True
-            return future
+            futures = []
+            to_load = {}
+            for number in numbers:
+                future = self._find(owner, number)
+                if future is None:
+                    future = self._make_room(owner, number)
+                    to_load[number] = future
+                self._accounts[weakref.ref(owner), number].is_wanted = True
+                futures.append(future)
+            if to_load:
+                self._start(owner, to_load)
+            return futures
 
     def prefetch(self, owner: BlockCache, number: int) -> None:
         """Starts on a block ahead of need, unless more than its owner's `spare` would lie ahead."""
@@ -230,7 +247,7 @@ class _Memory:
                 if bytes_ahead > owner.spare:
                     break
             if bytes_ahead <= owner.spare:
-                self._start(owner, number)
+                self._start(owner, {number: self._make_room(owner, number)})
 
     def _find(self, owner: BlockCache, number: int) -> "Future[Any] | None":
         """A block that is here or on its way, which then counts as just used."""
@@ -240,20 +257,24 @@ class _Memory:
         self._accounts.move_to_end(key)
         return owner.held[number]
 
-    def _start(self, owner: BlockCache, number: int) -> "Future[Any]":
-        """Makes room for a block, and has it loaded in the background."""
+    def _make_room(self, owner: BlockCache, number: int) -> "Future[Any]":
+        """Enters a block that is about to be loaded, and drops others if it does not fit."""
         future: Future[Any] = Future()
         size = int(owner.sizes[number])
         owner.held[number] = future
         self._accounts[weakref.ref(owner, self._note_death), number] = _Account(size)
         self._bytes += size
         self._trim()
-
-        # A process that is exiting cancels its jobs, and then nobody may wait for this block.
-        load = functools.partial(self._load, owner, number, future)
-        job = background.submit(spool.for_another_thread(load))
-        job.add_done_callback(functools.partial(_pass_on_cancelling, future))
         return future
+
+    def _start(self, owner: BlockCache, futures: "Mapping[int, Future[Any]]") -> None:
+        """Has some blocks loaded in the background. `futures` are theirs, by their numbers."""
+        load = functools.partial(self._load, owner, futures)
+        job = background.submit(spool.for_another_thread(load))
+
+        # A process that is exiting cancels its jobs, and then nobody may wait for these blocks.
+        for future in futures.values():
+            job.add_done_callback(functools.partial(_pass_on_cancelling, future))
 
     def _note_death(self, _: object) -> None:
         self._has_dead_owners = True  # this may run at any line, and so takes no lock
@@ -284,32 +305,35 @@ class _Memory:
         if owner is not None:
             del owner.held[number]
 
-    def _load(self, owner: BlockCache, number: int, future: "Future[Any]") -> None:
-        """Loads a block, on a background thread, and gives it or its error to `future`."""
-        working_bytes = 2 * int(owner.sizes[number])  # its raw bytes, and a copy
+    def _load(self, owner: BlockCache, futures: "Mapping[int, Future[Any]]") -> None:
+        """Loads blocks, on a background thread, and gives each or the error to its future."""
+        numbers = list(futures)
+        working_bytes = 2 * int(owner.sizes[numbers].sum())  # their raw bytes, and a copy
         self._wait_for_room(working_bytes)
 
-        block = None
-        size = 0
+        loaded: list[tuple[Any, int]] = [(None, 0)] * len(numbers)
         failure = None
         try:
             with metering() as meter:
-                block, size = owner.load(number)
-            owner.count_load(number, meter.nbytes)
+                loaded = owner.load_together(numbers)
+            for number in numbers:
+                owner.count_load(number, meter.nbytes // len(numbers))
         except BaseException as error:
             failure = error
 
         with self._changed:
             self._loading_bytes -= working_bytes
-            # While it loaded, it may have been dropped, and even been started again.
-            if owner.held.get(number) is future:
-                self._settle((weakref.ref(owner), number), size, has_failed=failure is not None)
+            for number, (_, size) in zip(numbers, loaded):
+                # While it loaded, it may have been dropped, and even been started again.
+                if owner.held.get(number) is futures[number]:
+                    self._settle((weakref.ref(owner), number), size, has_failed=failure is not None)
             self._changed.notify_all()
 
-        if failure is None:
-            future.set_result(block)
-        else:
-            future.set_exception(failure)
+        for future, (block, _) in zip(futures.values(), loaded):
+            if failure is None:
+                future.set_result(block)
+            else:
+                future.set_exception(failure)
 
     def _wait_for_room(self, working_bytes: int) -> None:
         """Waits until a load fits beside those under way, or is the only one."""

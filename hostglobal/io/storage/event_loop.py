@@ -7,10 +7,11 @@ while they run on this thread's event loop. The thread starts at the first reque
 import asyncio
 import concurrent.futures
 import contextlib
+import functools
 import os
 import threading
-from collections.abc import Awaitable, Callable, Sequence
-from typing import TypeVar
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from typing import Any, TypeVar
 
 from hostglobal.base import exit_hooks
 from hostglobal.base.errors import SourceError
@@ -41,17 +42,26 @@ class _LoopThread:
 
     def run(self, jobs: Sequence[Job[Result]]) -> list[Result]:
         """Runs jobs together, and gives their results in order. One that fails cancels the rest."""
+        future = self._submit(functools.partial(self._run_all, jobs))
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # in case the wait was interrupted, as by Ctrl-C
+
+    async def run_for_another_loop(self, job: Job[Result]) -> Result:
+        """Runs one job, for a library that has an event loop of its own."""
+        return await asyncio.wrap_future(self._submit(functools.partial(self._run_in_turn, job)))
+
+    def _submit(
+        self, work: Callable[[], Coroutine[Any, Any, Result]]
+    ) -> concurrent.futures.Future[Result]:
         self.refuse_if_forked()
         with self._lock:
             if self._is_closed:
                 raise concurrent.futures.CancelledError
             if self._loop is None:
                 self._loop = self._start()
-            future = asyncio.run_coroutine_threadsafe(self._run_all(jobs), self._loop)
-        try:
-            return future.result()
-        finally:
-            future.cancel()  # in case the wait was interrupted, as by Ctrl-C
+            return asyncio.run_coroutine_threadsafe(work(), self._loop)
 
     def _start(self) -> asyncio.AbstractEventLoop:
         self._process_id = os.getpid()
@@ -94,5 +104,6 @@ async def _cancel_other_tasks() -> None:
 
 _thread = _LoopThread()
 run = _thread.run
+run_for_another_loop = _thread.run_for_another_loop
 refuse_if_forked = _thread.refuse_if_forked
 exit_hooks.register(exit_hooks.Stage.REQUESTS, _thread.close)

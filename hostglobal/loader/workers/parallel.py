@@ -121,6 +121,8 @@ class ParallelReader:
                 )
                 self.stop(None)  # even for a thread that is stuck, which may yet write to it
                 return None
+            for _, processed in results:
+                processed.finish()
             read = self._reader.assemble(job.where, results, job.fetch_seconds)
         except Exception:
             self.stop(READER_GRACE)
@@ -253,9 +255,10 @@ class ParallelReader:
             try:
                 return workers.process(task)
             except UnsendableLazyError as error:
-                if not self._parts_kept_here:
-                    logger.warning("%s", error)
-                self._parts_kept_here.add(task.part)
+                with self._processing_here:  # several tasks may find it out at once
+                    if not self._parts_kept_here:
+                        logger.warning("%s", error)
+                    self._parts_kept_here.add(task.part)
 
         task.turn.end()
         # The user's code has a process to itself in a worker, and need not be safe on threads.

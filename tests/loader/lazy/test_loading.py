@@ -1,10 +1,13 @@
 """`Lazy` leaves with a loader's other features, and when they fail."""
 
+import threading
+
 import jax
 import numpy as np
 import pytest
 
 import hostglobal as hg
+from hostglobal.data.lazy.readable import Readable
 from tests.data.lazy.arrays import Counted, Unpicklable
 from tests.helpers import assert_stores, drain, logged, make_mesh, outcome
 
@@ -84,6 +87,23 @@ def test_a_read_after_the_transform_is_never_skipped_but_one_inside_it_is(thread
 
     loader = load(Fields(Damaged(VALUES)), transform=lambda e, _: e["x"] + 0, **options)
     assert [int(valid.sum()) for _, valid in loader] == [8, 7]
+
+
+def test_two_threads_have_the_reads_of_three_steps_under_way():
+    all_are_waiting = threading.Barrier(3)
+
+    class InAStore(Readable):
+        shape = (3, 4)
+        dtype = np.dtype(np.int32)
+        name = "the store"
+        waits_for_store = True
+
+        def read(self, selections):
+            all_are_waiting.wait(timeout=20)
+            return [np.full((1, 4), selection[0][0], np.int32) for selection in selections]
+
+    loader = load(Fields(InAStore()), batch_size=1, mesh=make_mesh(data=1), read_threads=2)
+    assert [int(batch["x"][0, 0]) for batch in loader] == [0, 1, 2]
 
 
 def test_an_excluded_example_is_not_read():

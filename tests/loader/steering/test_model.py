@@ -160,6 +160,7 @@ def test_any_calls_give_the_model_s_batches_and_counts(tmp_path, monkeypatch, ki
 
 
 @pytest.mark.parametrize("kind", ["pad", "rolling pack"])
+@pytest.mark.program
 def test_a_steered_run_moves_between_topologies_and_workers(run_hosts, tmp_path, kind):
     rng = random.Random(kind)
     world = World(tmp_path / "data", kind, rng)

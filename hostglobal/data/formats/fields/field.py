@@ -5,6 +5,9 @@ decoded whole, on a background thread, and then kept among the process's decoded
 examples and the windows that share it fetch it once, for as long as memory allows, and a chunk that
 no selection touches is never fetched.
 
+A call of xarray and zarr costs more than a small chunk does. So small chunks that are wanted
+together, and follow each other along the examples' dimension, are read by one call, as a *run*.
+
 A variable that has no chunks is read just where it is selected, and nothing of it is kept.
 """
 
@@ -36,6 +39,8 @@ logger = logging.getLogger("hostglobal")
 _MOST_COMING = 64  # chunks that one read has asked for, and has not yet copied from
 _COMING_SHARE = 1 / 16  # of the limit on memory, that those may take
 _CHUNK_OVERHEAD = 2048  # bytes that it takes to keep account of one
+_MOST_RUN_BYTES = 4 << 20
+_MOST_RUN_CHUNKS = 8  # zarr fetches up to 10 at a time
 _TOLERATED_WASTE = 4  # bytes that are decoded for each that is used
 
 
@@ -60,11 +65,22 @@ class _Chunks(BlockCache):
     """A field's decoded chunks. They may be millions, so it has no table with a row for each."""
 
     def __init__(self, field: "Field", count: int, chunk_bytes: int) -> None:
-        super().__init__(field.name, rows=[], sizes=[], load=field.load_chunk)
+        super().__init__(field.name, rows=[], sizes=[], load=self._load_alone)
+        self._field = field
         self.sizes = np.broadcast_to(np.int64(chunk_bytes), count)
         self.traffic = field.traffic
         self.decoded_bytes = 0
         self.used_bytes = 0
+
+    def _load_alone(self, number: int) -> tuple[np.ndarray, int]:
+        return self.load_together([number])[0]
+
+    def load_together(self, numbers: Sequence[int]) -> list[tuple[np.ndarray, int]]:
+        # They were one run, but another thread may have started on some of it meanwhile.
+        chunks: dict[int, np.ndarray] = {}
+        for run in self._field.runs_of(numbers):
+            chunks.update(zip(run, self._field.read_run(run)))
+        return [(chunks[number], chunks[number].nbytes + _CHUNK_OVERHEAD) for number in numbers]
 
     def count_load(self, number: int, nbytes: int) -> None:
         self.traffic.fetched_bytes += nbytes
@@ -165,9 +181,11 @@ class Field(Readable):
         at_once = int(np.clip(room // self._kept.sizes[0], 2, _MOST_COMING))
 
         # Those that are here go first, or loading the others might push them out.
+        missing = [number for number in numbers if number not in self._kept.held]
+        here = [[number] for number in sorted(set(numbers).difference(missing))]
         coming: collections.deque[tuple[int, Future[np.ndarray]]] = collections.deque()
-        for number in sorted(numbers, key=lambda number: number not in self._kept.held):
-            coming.append((number, memory.get(self._kept, number)))
+        for run in [*here, *self.runs_of(missing)]:
+            coming.extend(zip(run, memory.get_together(self._kept, run)))
             while coming and (len(coming) >= at_once or coming[0][1].done()):
                 oldest, future = coming.popleft()
                 yield oldest, future.result()
@@ -175,16 +193,40 @@ class Field(Readable):
             oldest, future = coming.popleft()
             yield oldest, future.result()
 
-    def load_chunk(self, number: int) -> tuple[np.ndarray, int]:
-        """Fetches and decodes one chunk, and says how much memory it takes."""
-        file, place = self._locate(number)
+    def runs_of(self, numbers: Sequence[int]) -> list[list[int]]:
+        """Puts each of some chunks into a run."""
+        most_bytes = min(_MOST_RUN_BYTES, settings.memory() * _COMING_SHARE)
+        longest = min(_MOST_RUN_CHUNKS, most_bytes // int(self._kept.sizes[0]))
+
+        runs: list[list[int]] = []
+        open_runs: dict[tuple[int, Place], list[int]] = {}  # by the file and place that would go on
+        for number in sorted(numbers):
+            file, place = self._locate(number)
+            run = open_runs.pop((id(file), place), None)
+            if run is None:
+                run = []
+                runs.append(run)
+            run.append(number)
+            if file.stored.reads_runs and len(run) < longest:
+                open_runs[id(file), (place[0] + 1, *place[1:])] = run
+        return runs
+
+    def read_run(self, numbers: Sequence[int]) -> list[np.ndarray]:
+        """Fetches and decodes the chunks of one run."""
+        file, place = self._locate(numbers[0])
         assert file.chunks is not None
+        counts = (len(numbers), *[1] * (len(place) - 1))
         region = tuple(
-            slice(index * chunk, min((index + 1) * chunk, size))
-            for index, chunk, size in zip(place, file.chunks, file.shape)
+            slice(index * chunk, min((index + count) * chunk, size))
+            for index, count, chunk, size in zip(place, counts, file.chunks, file.shape)
         )
         values = self._read_from(file, region)
-        return values, values.nbytes + _CHUNK_OVERHEAD
+        if len(numbers) == 1:
+            return [values]
+
+        # Each gets memory of its own, since each is freed in its own time.
+        starts = range(0, len(values), file.chunks[0])
+        return [values[start : start + file.chunks[0]].copy() for start in starts]
 
     def stored_bytes(self, selections: Sequence[Selection]) -> int | None:
         parts_by_chunk, unchunked = self._cut(selections)

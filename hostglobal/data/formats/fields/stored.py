@@ -34,10 +34,12 @@ class Stored:
     Attributes:
       name: What errors call it.
       file: The file that stands for it, unless it is a user's `Dataset`.
+      reads_runs: Whether `read` may be given several chunks at once.
     """
 
     name = "the Dataset"
     file: File | None = None
+    reads_runs = False
 
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
@@ -53,7 +55,7 @@ class Stored:
         self._dataset = self._dataset[list(variables)].copy(deep=False)
 
     def read(self, variable: str, region: Region) -> np.ndarray:
-        """The decoded values of a region, which is one chunk if the variable has chunks."""
+        """The decoded values of a region, which is whole chunks if the variable has chunks."""
         return np.asarray(self.dataset.variables[variable][region].values)
 
     def first_absent(self, variable: str) -> str | None:

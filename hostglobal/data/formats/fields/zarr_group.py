@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from hostglobal.base.digest import digest_of, stable_repr
-from hostglobal.base.errors import SourceError
+from hostglobal.base.errors import HostGlobalError, SourceError
 from hostglobal.base.extras import require_for
 from hostglobal.data.examples.digests import sampled_indices
 from hostglobal.data.formats.fields.stored import (
@@ -56,6 +56,8 @@ def _one_array(objects: Objects) -> SourceError:
 
 class ZarrGroup(Stored):
     """The group in a folder. Workers get its metadata as it was when it was opened."""
+
+    reads_runs = True
 
     def __init__(self, objects: Objects, marker: File) -> None:
         self.name = objects.name
@@ -115,11 +117,30 @@ class ZarrGroup(Stored):
             self._store.required = frozenset(variables)
 
     def read(self, variable: str, region: Region) -> np.ndarray:
+        with naming_damage(f"{self.name}/{variable}"):
+            try:
+                return super().read(variable, region)
+            except HostGlobalError:
+                raise
+            except Exception:
+                self._read_each_file(variable, region)  # since zarr does not say which it was
+                raise
+
+    def _read_each_file(self, variable: str, region: Region) -> None:
+        """Raises the error of the first file of a region that cannot be read."""
         file_shape = _file_shape(self._arrays[variable])
-        place = [cut.start // size for cut, size in zip(region, file_shape)]
-        place += [0] * (len(file_shape) - len(region))  # xarray joins characters into text
-        with naming_damage(f"{self.name}/{self._key(variable, place)}"):
-            return super().read(variable, region)
+        indices_by_dim = [
+            range(cut.start // size, -(-cut.stop // size)) for cut, size in zip(region, file_shape)
+        ]
+        for place in itertools.product(*indices_by_dim):
+            in_file = tuple(
+                slice(max(cut.start, index * size), min(cut.stop, (index + 1) * size))
+                for cut, index, size in zip(region, place, file_shape)
+            )
+            # xarray joins characters into text, which then has a dimension less.
+            key = self._key(variable, place + (0,) * (len(file_shape) - len(place)))
+            with naming_damage(f"{self.name}/{key}"):
+                super().read(variable, in_file)
 
     def first_absent(self, variable: str) -> str | None:
         key = self._store.first_absent.get(variable)

@@ -17,8 +17,10 @@ from zarr.core.buffer import Buffer, BufferPrototype
 from hostglobal.base.errors import SourceError
 from hostglobal.data.formats.fields.stored import absent_chunk
 from hostglobal.data.formats.fields.zarr_objects import Objects
+from hostglobal.io.storage import event_loop
 from hostglobal.io.storage.background import Pool
-from hostglobal.io.storage.files import File
+from hostglobal.io.storage.files import File, count_read
+from hostglobal.io.storage.remote import NetworkFile
 
 _METADATA = ("zarr.json", ".zgroup", ".zarray", ".zattrs", ".zmetadata")
 _MOST_REMEMBERED = 512  # files of shards, and their indexes
@@ -79,15 +81,24 @@ class ObjectsStore(Store):
         if key.rpartition("/")[2] in _METADATA:
             content = await _on_a_thread(self.metadata, key)
         elif byte_range is None:
-            content = await _on_a_thread(self._whole_chunk, key)
+            content = await self._whole_chunk(key)
         else:
             content = await self._part_of_shard(key, byte_range)
         return None if content is None else prototype.buffer.from_bytes(content)
 
-    def _whole_chunk(self, key: str) -> bytes | None:
-        content = self._objects.read(key)
+    async def _whole_chunk(self, key: str) -> bytes | None:
+        # A request for a file that is known needs no thread to wait for it.
+        file = self._objects.listed.get(key.partition("/")[0], {}).get(key)
+        content: bytes | None
+        if isinstance(file, NetworkFile):
+            request = functools.partial(file.get, 0, file.size)
+            content = await event_loop.run_for_another_loop(request)
+            count_read(file.size)
+        else:
+            content = await _on_a_thread(self._objects.read, key)
+
         if content is None:
-            self._check_may_be_absent(key)
+            await _on_a_thread(self._check_may_be_absent, key)
         elif key.partition("/")[0] in self.blosc:
             # Blosc trusts the length in its header, and would read on past the end of a cut file.
             stated_size = int.from_bytes(content[12:16], "little")

@@ -75,8 +75,9 @@ def lerobot(
         a frame is not where its timestamp says.
 
     Example:
-      >>> frames = hg.sources.lerobot("data/robot", size=224)
-      >>> chunks = frames.windows({"action": range(50)}, by="episode_index", edge="pad")
+      >>> def chunks_of_actions(path):
+      ...     frames = hg.sources.lerobot(path, size=224)
+      ...     return frames.windows({"action": range(50)}, by="episode_index", edge="pad")
     """
     resized = None if size is None else arguments.height_and_width(size)
     allows_longer = LONGER_VIDEOS in arguments.allowed(allow, [LONGER_VIDEOS])

@@ -77,6 +77,15 @@ def test_a_cut_chunk_is_an_error_that_names_it(tmp_path, form, kept_bytes):
         read_all(hg.sources.xarray(path, allow="absent-chunks"))
 
 
+def test_a_damaged_chunk_among_several_that_are_read_at_once_is_the_one_that_is_named(tmp_path):
+    path = write(tmp_path, "3.zarr")
+    chunk = path / CHUNK_FILES["3.zarr"]
+    chunk.write_bytes(chunk.read_bytes()[:-9])
+    source = hg.sources.xarray(path)
+    with pytest.raises(hg.SourceError, match="t2m/c/1/2/0 is damaged"):
+        np.asarray(source.read_batch(np.arange(len(source)))["t2m"])
+
+
 def test_a_chunk_that_is_rewritten_mid_run_is_an_error(tmp_path, is_listed):
     path = write(tmp_path, "3.zarr")
     source = hg.sources.xarray(path)
