@@ -124,7 +124,7 @@ def fill_beside_trl(chats, folder):
 def bytes_to_count(folder):
     names = [str(path) for path in folder.glob("*.jpg")]
     with metering() as meter:
-        sizes = files.sizes_of_files(names)
+        sizes = files.measure_files([files.ImageFile(name, name) for name in names])
     total = sum(size.nbytes for size in sizes)
     return (
         f"Counting sizes reads {meter.nbytes / total:.1%} of JPEGs of {total // len(names):,} bytes"

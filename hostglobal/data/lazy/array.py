@@ -165,8 +165,9 @@ _Entry = int | slice | np.ndarray | None
 
 def _spelled_out(key: Any, ndim: int) -> list[_Entry] | None:
     """An index with an entry for every dimension, or None if only numpy can tell what it means."""
+    given = key if isinstance(key, tuple) else (key,)
     entries: list[Any] = []
-    for entry in key if isinstance(key, tuple) else (key,):
+    for entry in given:
         if entry is not None and entry is not ... and not isinstance(entry, slice):
             picked = np.asarray(entry)
             if picked.dtype.kind not in "iu" or picked.ndim > 1 or not picked.size:
@@ -195,7 +196,8 @@ def _indexed(piece: Piece, entries: Sequence[_Entry]) -> Piece:
     for dim, (cut, size) in enumerate(zip(cuts, piece.shape)):
         if isinstance(cut, slice):
             continue
-        for index in (cut,) if isinstance(cut, int) else (cut.min(), cut.max()):
+        extremes = (cut,) if isinstance(cut, int) else (cut.min(), cut.max())
+        for index in extremes:
             if not -size <= index < size:
                 raise IndexError(f"index {index} is outside dimension {dim}, of size {size}")
 

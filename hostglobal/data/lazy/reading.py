@@ -55,7 +55,8 @@ class Filling:
         calls_here = []
         for readable, numbers in numbers_by_readable.items():
             reads = _merged(requests, numbers)
-            for together in [reads] if readable.reads_many else [[read] for read in reads]:
+            reads_by_call = [reads] if readable.reads_many else [[read] for read in reads]
+            for together in reads_by_call:
                 call = functools.partial(_read_into, readable, together, requests)
                 if readable.waits_for_store:
                     self._started.append(_pool.submit(spool.for_another_thread(call)))
