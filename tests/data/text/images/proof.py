@@ -1,7 +1,8 @@
 """Holds masks against `transformers`' text, on every template in TRL's wheel that prints images.
 
 As in chat/proof.py, each text of the assistant's starts with `A` and a digit, and any other with
-`U`. Image n expands to `In.`, so the text shows where each one went. As a script, it prints all.
+`U`. Image n expands to `In.` and its token, so the text shows where each one went. As a script, it
+prints all.
 """
 
 import collections
@@ -55,10 +56,6 @@ def image_count(chat):
     return sum(part == IMAGE for message in chat["messages"] for part in message["content"])
 
 
-def named(height, width):
-    return f"I{height}."
-
-
 def token_in(with_image, without):
     """The tag that a template adds for an image, or None. Of several, it is the middle one."""
     if not with_image or not without:
@@ -72,6 +69,10 @@ def token_in(with_image, without):
 
 def ours(path, token, renderable):
     """For each kind, our `pieces`, or why it is refused."""
+
+    def named(height, width):
+        return f"I{height}.{token}"
+
     tokenizer = tokenizer_for(path.read_text())
     options = {"tokenizer": tokenizer, "template": path, "variables": NAMES}
     options |= {"images": hg.ImageSlots(token=token, expand=named), "allow": "dropped-text"}
@@ -99,7 +100,8 @@ def ours(path, token, renderable):
 def fault_in(found, kind, rendered, token, prompt):
     """What is wrong with our pieces, if anything."""
     between = rendered.split(token)
-    expected = between[0] + "".join(f"I{n}.{rest}" for n, rest in enumerate(between[1:], start=1))
+    images = [f"I{n}.{token}{rest}" for n, rest in enumerate(between[1:], start=1)]
+    expected = between[0] + "".join(images)
     whole = "".join(found)
     others = found[::2]
     targets = found[1::2]
@@ -107,6 +109,8 @@ def fault_in(found, kind, rendered, token, prompt):
         return "the text differs"
     if any(re.search(r"A\d ", x) for x in others) or any(re.search(r"[UI]\d", x) for x in targets):
         return "planted text is on the wrong side"
+    if any(token in x for x in targets):
+        return "an image is a target"
     if kind == "a prompt":
         return None
 
@@ -116,7 +120,7 @@ def fault_in(found, kind, rendered, token, prompt):
         targets = [targets[0] + "".join(targets[1:])]
     if len(targets) != answer_count or not all(re.search(f"({TAG})\\Z", x) for x in targets):
         return "the targets are not whole turns"
-    if kind == "one image" and bare(others[0]) != bare(prompt.replace(token, "I1.")):
+    if kind == "one image" and bare(others[0]) != bare(prompt.replace(token, f"I1.{token}")):
         return "the turn does not start where the prompt ends"
     return None
 

@@ -26,14 +26,14 @@ def test_no_mask_is_wrong_and_the_manual_has_the_counts():
 @pytest.mark.parametrize(
     "wrong",
     [
-        ["<u>I1.U1 ask.<e><a>", "A1 say.", "<e>"],
-        ["<u>I1.U1 ask.<e>", "<a>A1 say.<e>"],
-        ["<u>", "I1.", "U1 ask.<e><a>", "A1 say.<e>"],
+        ["<u>I1.<i>U1 ask.<e><a>", "A1 say.", "<e>"],
+        ["<u>I1.<i>U1 ask.<e>", "<a>A1 say.<e>"],
+        ["<u>", "I1.<i>", "U1 ask.<e><a>", "A1 say.<e>"],
         ["<u><i>U1 ask.<e><a>", "A1 say.<e>"],
-        ["<u>I2.U1 ask.<e><a>", "A1 say.<e>"],
+        ["<u>I2.<i>U1 ask.<e><a>", "A1 say.<e>"],
     ],
 )
 def test_the_proof_notices_a_wrong_mask_or_image(wrong):
     expected = "one image", "<u><i>U1 ask.<e><a>A1 say.<e>", "<i>", "<u><i>U1 ask.<e><a>"
-    assert proof.fault_in(["<u>I1.U1 ask.<e><a>", "A1 say.<e>"], *expected) is None
+    assert proof.fault_in(["<u>I1.<i>U1 ask.<e><a>", "A1 say.<e>"], *expected) is None
     assert proof.fault_in(wrong, *expected)
