@@ -134,18 +134,11 @@ class Ranges(Protocol):
     def read(self, starts: Sequence[int], sizes: Sequence[int]) -> list[bytes]: ...
 
 
-class SeekableFile(io.RawIOBase):
-    """A `File` for libraries that seek and read, such as pyarrow.
+class FileObject(io.RawIOBase):
+    """A file object that has a position in some bytes. A subclass says how they are read."""
 
-    `fetched` has ranges that were read beforehand, by their start and size. A library that asks
-    for one of those gets it without a request.
-    """
-
-    def __init__(
-        self, file: Ranges, fetched: Mapping[tuple[int, int], bytes] | None = None
-    ) -> None:
+    def __init__(self, file: Ranges) -> None:
         self._file = file
-        self._fetched = fetched or {}
         self._position = 0
 
     def readable(self) -> bool:
@@ -161,6 +154,20 @@ class SeekableFile(io.RawIOBase):
             offset += self._file.size
         self._position = offset
         return offset
+
+
+class SeekableFile(FileObject):
+    """A `File` for libraries that seek and read, such as pyarrow.
+
+    `fetched` has ranges that were read beforehand, by their start and size. A library that asks
+    for one of those gets it without a request.
+    """
+
+    def __init__(
+        self, file: Ranges, fetched: Mapping[tuple[int, int], bytes] | None = None
+    ) -> None:
+        super().__init__(file)
+        self._fetched = fetched or {}
 
     def read(self, size: int = -1) -> bytes:
         if size < 0:

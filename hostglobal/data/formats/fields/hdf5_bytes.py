@@ -15,7 +15,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from hostglobal.io.storage.files import File
+from hostglobal.io.storage.files import File, FileObject
 
 _LEAST_GAP_BYTES = 1 << 14  # ranges that are closer than this are fetched as one
 _EXACT_ATTEMPTS = 8  # a call that needs more reads many small pieces, and is given long ones
@@ -46,12 +46,12 @@ class _Call:
         bisect.insort(self.pieces, (start, content), key=lambda piece: piece[0])
 
 
-class Hdf5Bytes(io.RawIOBase):
+class Hdf5Bytes(FileObject):
     """The bytes of a file. Whatever may read them must be called through `call`."""
 
     def __init__(self, file: File) -> None:
-        self._file = file
-        self._position = 0
+        super().__init__(file)
+        self._is_remote = file.is_remote
         self._lock = threading.Lock()
         self._call = _Call(None)
 
@@ -104,7 +104,7 @@ class Hdf5Bytes(io.RawIOBase):
             return 0
 
         content = call.find(start, stop)
-        if content is None and not self._file.is_remote:
+        if content is None and not self._is_remote:
             content = self._read_from_disk(call, start, stop)
         if content is None:
             call.lacking.append((start, stop))
@@ -127,20 +127,6 @@ class Hdf5Bytes(io.RawIOBase):
             raise
         call.pieces = [(start, content)]
         return memoryview(content)[: stop - start]
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        if whence == io.SEEK_CUR:
-            offset += self._position
-        elif whence == io.SEEK_END:
-            offset += self._file.size
-        self._position = offset
-        return offset
 
 
 def _joined(spans: Sequence[Span]) -> list[Span]:
