@@ -1,6 +1,7 @@
 # Every target installs what it needs into $(VENV).
 PYTHON ?= python3
 VENV ?= .venv
+TRAINER_PYTHON ?= python3.12
 # Further requirements for `make test`, such as torch and torchdata.
 WITH ?=
 # The tests start hundreds of interpreters, each of which would compile the package again.
@@ -16,7 +17,7 @@ TOUCH_PYARROW := loader/results/test_columns.py laws/test_every_format.py \
 	data/formats/arrow/test_arrow.py \
 	data/formats/arrow/test_arrow_files.py::test_one_table_from_every_writer_is_one_source
 
-.PHONY: demo test test-programs test-jax test-pyarrow test-trainers lint docs generated bench soak dev
+.PHONY: demo test test-programs test-jax test-pyarrow test-trainers lint docs generated bench soak compare dev
 
 demo: $(VENV)/.demo
 	$(BIN)/hostglobal launch --hosts 2 --devices 2 pipelines/digits.py
@@ -62,6 +63,18 @@ bench: dev
 
 soak: dev
 	$(BIN)/python -m benchmarks.reliability $(BENCH_ARGS)
+
+# The README's comparison. Levanter needs Python 3.12 and an older datasets, so it lies apart.
+compare: dev .venv-others/.done
+	$(BIN)/python -m benchmarks.others hostglobal grain datasets
+	.venv-others/bin/python -m benchmarks.others levanter zephon
+
+.venv-others/.done:
+	$(TRAINER_PYTHON) -m venv .venv-others
+	.venv-others/bin/pip install --quiet uv
+	.venv-others/bin/uv pip install --quiet --python .venv-others/bin/python --editable . \
+		marin-levanter==0.2.227.dev40316220070 "zephon[parquet]==0.2.0"
+	touch $@
 
 dev: $(VENV)/.dev $(VENV)/oracles
 	$(if $(WITH),$(BIN)/python -m pip install --quiet $(WITH))
