@@ -29,7 +29,11 @@ def derive_key(seed: int, purpose: str) -> int:
 
 
 def example_rng(key: int, position: int) -> np.random.Generator:
-    """The generator of the example at a position. Philox gives each key a stream of its own."""
+    """The generator of the example at a position. Philox gives each key a stream of its own.
+
+    Its bits must never change, or a resumed run would get other batches. numpy may still change how
+    a method such as `normal` uses them. It has no seed sequence, and so cannot `spawn`.
+    """
     return np.random.Generator(np.random.Philox(key=np.array([key, position], np.uint64)))
 
 

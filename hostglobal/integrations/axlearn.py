@@ -187,6 +187,7 @@ class Input(input_base.Input):  # type: ignore[misc]
             element = next(self._stream, None)
             if element is None:
                 return
+            # So a batch goes to the devices, back to the host, and to the devices again.
             batch, valid = global_to_host_array(element)
             if trainers.excluded_count(self._loader) != excluded_count:
                 excluded_count = trainers.excluded_count(self._loader)
@@ -207,7 +208,11 @@ class Input(input_base.Input):  # type: ignore[misc]
         state_arrays.as_array(self._stream.state(), self._state_bytes)
 
     def element_spec(self) -> Any:
-        """The shapes and dtypes of what `batches` yields."""
+        """The shapes and dtypes of what `batches` yields.
+
+        If AXLearn asks for them before a restore, a `Rolling` builds its first wave to tell, even
+        though the run goes on in a later one.
+        """
         batch_spec, _ = self._loader.element_spec
         return jax.tree.map(_host_spec, batch_spec)
 

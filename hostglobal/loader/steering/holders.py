@@ -163,7 +163,10 @@ class Holders:
         return [self.of_part(part)[holder] for part in self.parts_with([holder])]
 
     def _check_numbers_name_records(self, holder: Holder, aliases: list[Holder]) -> None:
-        """Refuses what has no one record for each number, since others would be excluded."""
+        """Refuses what has no one record for each number, since others would be excluded.
+
+        A file that is cut in two ways is not noticed in a `Rolling`.
+        """
         if holder.file is not None:
             counts = {count for alias in aliases for count in self._counts_of(alias)} - {None}
             if len(counts) > 1 or holder in self._cut_in_two_ways:

@@ -162,6 +162,7 @@ def _choose_files(
     """Chooses among the formats that a dataset is stored in, and gives each instruction's file."""
     main_format = info.file_format.value if info.file_format else "tfrecord"
     listed_formats = [main_format, *(other.value for other in info.alternative_file_formats)]
+    # ArrayRecord's reader takes only local or mounted files.
     readable = ("tfrecord",) if is_url(folder.name) else ("array_record", "tfrecord")
     formats = [file_format for file_format in listed_formats if file_format in readable]
     if not formats and "array_record" in listed_formats:
