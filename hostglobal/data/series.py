@@ -27,6 +27,10 @@ class Series(abc.ABC):
         `other` is None if that dataset is no series.
         """
 
+    def goes_on_in(self, index: int, other: "Series", other_index: int) -> bool:
+        """Whether its data shows an example of `other`, perhaps itself, to be the next step."""
+        return False
+
 
 class OnGrid:
     """A dataset whose arrays have named dimensions.

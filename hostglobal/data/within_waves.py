@@ -106,6 +106,10 @@ def sides_of(step: Division, dataset: Dataset) -> dict[str, Dataset]:
     }
 
 
+def is_in_wave() -> bool:
+    return _is_in_wave.get()
+
+
 def check_types_are_stated(found: Mapping[str, str], stated: Collection[str]) -> None:
     """In a wave, refuses the columns of a CSV file whose types were found from its cells.
 

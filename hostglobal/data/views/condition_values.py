@@ -30,6 +30,7 @@ _TIME_IN_PARTS = re.compile(
 )
 # Such as 20240102, 2024-1-2 and 01/02/2024. A year or a month alone sorts rightly as text.
 _OTHER_DATE = re.compile(r"\d{8}|\d+[-/.]\d+[-/.]\d+|\d{4}[-/]\d$|\d{4}/")
+_YEAR_OR_MONTH = re.compile(r"\d{4}(-\d\d)?")
 _FLAGS = {"true": True, "false": False}
 
 
@@ -61,6 +62,19 @@ def time_in(value: Any) -> Time | None:
     except ValueError:
         return None
     return Time(whole_seconds, (match["fraction"] or "").rstrip("0"))
+
+
+def is_year_or_month(value: Any) -> bool:
+    """Whether it is text such as `2020` or `2020-02`."""
+    return isinstance(value, str) and _YEAR_OR_MONTH.fullmatch(value) is not None
+
+
+def is_finer_than_a_month(sample: Any) -> bool:
+    """Whether one of a column's values is numpy's or cftime's time, and can tell days apart."""
+    if isinstance(sample, np.datetime64):
+        unit, _ = np.datetime_data(sample.dtype)
+        return unit not in ("Y", "M")
+    return is_a(sample, "cftime", "datetime")
 
 
 def starts_like_a_date(value: Any) -> bool:

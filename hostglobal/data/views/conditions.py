@@ -24,6 +24,8 @@ from hostglobal.data.views.condition_values import (
     Unparsed,
     as_type_of,
     flag_in,
+    is_finer_than_a_month,
+    is_year_or_month,
     spells_null,
     starts_like_a_date,
     time_in,
@@ -85,6 +87,10 @@ class Condition:
         """Whether it leaves out the text `None` or `nan`, written in YAML where a null may be."""
         return self._operator == "!=" and spells_null(self._values)
 
+    @property
+    def names_only_a_null(self) -> bool:
+        return self._has_null and not self._values
+
     def _listed(self, value: Any) -> list[Any]:
         """The values of `in` or `not in`."""
         if isinstance(value, Mapping) and list(value) == ["file"]:
@@ -124,6 +130,19 @@ class Condition:
     def _is_ordered_by_a_date(self) -> bool:
         return self._is_ordering and starts_like_a_date(self._values[0])
 
+    @functools.cached_property
+    def _unclear_period(self) -> str | None:
+        """A year or a month in it, if that would keep other times than its first instant does."""
+        if self._operator in ("<", ">="):
+            return None
+        return next(filter(is_year_or_month, self._values), None)
+
+    def _period_error(self) -> ConfigError:
+        return ConfigError(
+            f"{self}: {self._unclear_period!r} could be all of that period, or only its first "
+            'instant. Compare by "<" and ">=", with the start of a period; or give a whole date.'
+        )
+
     def test(self, column: Column, name: RecordName) -> np.ndarray:
         """Which of a column's values meet it."""
         is_null = missing_in(column)
@@ -151,6 +170,9 @@ class Condition:
         if names_only_flags and all(flag_in(text) is not None for text in texts):
             is_in = np.array([flag_in(text) in self._flags for text in texts])
             return np.asarray(is_in != self._is_negated)
+
+        if self._unclear_period and all(map(time_in, texts)):
+            raise self._period_error()
 
         is_met = self._test(texts, rows, name)
         if self._times:
@@ -237,6 +259,9 @@ class Condition:
         is_all_text = set(map(type, self._values)) <= {str, Unparsed}
         if self._is_list and type(sample) is str and is_all_text:
             return frozenset(map(str.__str__, self._values))  # perhaps millions of ids
+
+        if is_finer_than_a_month(sample) and self._unclear_period:
+            raise self._period_error()
 
         converted = []
         for value in self._values:

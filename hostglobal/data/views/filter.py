@@ -16,11 +16,13 @@ from hostglobal.base.progress import show_sign_of_life
 from hostglobal.data import checks
 from hostglobal.data.dataset import Dataset, Shard
 from hostglobal.data.examples.columns import no_column
+from hostglobal.data.selection import Selection
 from hostglobal.data.step import Step
 from hostglobal.data.views import conditions, function_keys
 from hostglobal.data.views.conditions import Condition
 from hostglobal.data.views.grouping import Assignment, Grouping
 from hostglobal.data.views.versioned import Versioned
+from hostglobal.data.views.windowed import Windowed
 from hostglobal.io.cache.entries import Summary
 
 Alternatives = list[list[Condition]]  # of which one must hold, with all its conditions
@@ -78,6 +80,9 @@ def matches(dataset: Dataset, given: Any) -> np.ndarray:
 
 
 def _by_conditions(dataset: Dataset, alternatives: Alternatives) -> Dataset:
+    for condition in itertools.chain(*alternatives):
+        _refuse_null_in_a_window(dataset, condition)
+
     grouping = _grouping_by(dataset, alternatives)
     summaries = [summary for summary in grouping.summaries if "left" in summary]
     _check_columns_exist(summaries)
@@ -91,6 +96,19 @@ def _by_conditions(dataset: Dataset, alternatives: Alternatives) -> Dataset:
         if leaves_nothing_out:
             _refuse_if_it_has_nulls(dataset, condition)
     return grouping.view("kept")
+
+
+def _refuse_null_in_a_window(dataset: Dataset, condition: Condition) -> None:
+    """A stacked column is never null, so a test for that would miss the nulls within it."""
+    if not condition.names_only_a_null:
+        return
+    while isinstance(dataset, Selection) and len(dataset.sources) == 1:
+        dataset = dataset.sources[0]
+    if isinstance(dataset, Windowed) and dataset.places.offsets.stacks(condition.column):
+        raise ConfigError(
+            f"{condition}: a window has several values of {condition.column!r}, and this would "
+            "find no null among them. Filter before you make the windows."
+        )
 
 
 def _grouping_by(dataset: Dataset, alternatives: Alternatives) -> Grouping:

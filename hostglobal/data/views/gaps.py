@@ -25,9 +25,30 @@ class _Use(NamedTuple):
     indices: np.ndarray
 
 
+def has_series(dataset: Dataset) -> bool:
+    return any(isinstance(view, Series) for view in lineage.chain_of(dataset))
+
+
+def first_that_goes_on(dataset: Dataset, indices: np.ndarray) -> int | None:
+    """The first of these examples that some series shows to be one step before the next."""
+    uses_before = list(_uses(dataset, indices))
+    uses_after = list(_uses(dataset, indices + 1))
+    for row, index in enumerate(indices.tolist()):
+        for before, after in itertools.product(_at(uses_before, row), _at(uses_after, row)):
+            series, series_index = before
+            if series.goes_on_in(series_index, *after):
+                return int(index)
+    return None
+
+
+def _at(uses: list[_Use], row: int) -> list[tuple[Series, int]]:
+    """The series that one example comes from, each with its index there."""
+    return [(use.series, int(use.indices[row])) for use in uses if use.indices[row] != _ELSEWHERE]
+
+
 def without_gaps(dataset: Dataset, indices: np.ndarray, goes_on: np.ndarray) -> np.ndarray:
     """Given whether a run goes on after each of these examples, the same with gaps ending it."""
-    if not any(isinstance(view, Series) for view in lineage.chain_of(dataset)):
+    if not has_series(dataset):
         return goes_on
 
     # Only places that a window could cross are asked about, since a series may refuse its gaps.

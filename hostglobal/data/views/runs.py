@@ -17,7 +17,7 @@ from hostglobal.base.digest import digest_of
 from hostglobal.base.errors import ConfigError
 from hostglobal.data import checks
 from hostglobal.data.dataset import Dataset, Origin, Shard
-from hostglobal.data.views import file_order, gaps, lineage, seams
+from hostglobal.data.views import file_order, gaps, lineage, seams, time_order
 from hostglobal.data.views.seams import Seam
 from hostglobal.data.views.split import texts_in
 from hostglobal.io.cache.entries import Summary
@@ -93,6 +93,33 @@ class Runs:
                 f"{self._describe(*min(places))}, as it is at the end of the file before. Pass "
                 "across_files=True if that is one run, so that its windows go on into the next "
                 "file; or across_files=False if each file starts anew."
+            )
+
+    def refuse_if_a_series_is_cut_by_files(self) -> None:
+        """Raises if a coordinate, such as the time, goes on evenly from one file into the next."""
+        if not gaps.has_series(self._dataset):
+            return
+        index = gaps.first_that_goes_on(self._dataset, np.array(self._file_ends(), np.int64))
+        if index is not None:
+            raise ConfigError(
+                f"{self._dataset.record_name(index + 1)} is the next step after "
+                f"{self._dataset.record_name(index)}. Pass across_files=True if they are one "
+                "series, so that its windows go on into the next file; or across_files=False if "
+                "each file starts anew."
+            )
+
+    def refuse_if_time_goes_back(self) -> None:
+        """Raises if a run would go on in a file whose times are earlier."""
+        if not self._file_ends():
+            return
+        find = functools.partial(time_order.first_jump_back, self._dataset, self._links_back)
+        jump = checks.of_whole(self._dataset, ["time order", self.by, *self.sort_key], find)
+        if jump["index"] is not None:
+            raise ConfigError(
+                f"{self._dataset.record_name(jump['index'])} follows "
+                f"{self._dataset.record_name(jump['index'] - 1)}, but its {jump['column']!r} is "
+                "earlier, so a window there would go back in time. Open the files by a list, in "
+                f'the order of their times; or pass allow="{SCATTERED_RUNS}" if that is meant.'
             )
 
     def refuse_if_scattered(self, across_files: bool) -> None:
@@ -206,6 +233,13 @@ class Runs:
 
     def _files_within_runs(self) -> Iterator[tuple[str, str]]:
         """The pairs of files that follow each other with no change in `by`."""
+        for index in self._file_ends():
+            for before, after in zip(*self._dataset.origins(index + np.arange(2))):
+                if before["file"] and after["file"]:
+                    yield before["file"], after["file"]
+
+    def _file_ends(self) -> list[int]:
+        """The examples after which another file follows, with no change in `by`."""
         last_examples = [later.start - 1 for _, later in self._alike_shards()]
         for shard, facts in zip(self._filled, self._facts):
             if facts["goes_on_at"] is not None:
@@ -213,11 +247,20 @@ class Runs:
                 values = self._values(shard)
                 numbers = np.flatnonzero(is_file_end & (values[1:] == values[:-1]))
                 last_examples.extend(shard.start + numbers)
+        return last_examples
 
-        for index in last_examples:
-            for before, after in zip(*self._dataset.origins(index + np.arange(2))):
-                if before["file"] and after["file"]:
-                    yield before["file"], after["file"]
+    def _links_back(self, shard: Shard[Dataset]) -> tuple[np.ndarray, np.ndarray]:
+        """For each example, whether its run comes to it within a file; and from another file."""
+        is_linked, is_file_end = self._links(shard)
+        values = self._values(shard)
+        is_equal = values[1:] == values[:-1]
+        is_joined = shard.number in self._joined_shards
+        return np.append(False, is_linked & is_equal), np.append(is_joined, is_file_end & is_equal)
+
+    @functools.cached_property
+    def _joined_shards(self) -> set[int]:
+        """The numbers of the shards in which a run goes on from the one before."""
+        return {later.number for _, later in self._joints()}
 
     def _return_within_a_file(self) -> list[int] | None:
         """The shard and the number at which a value first comes back in its own shard, if any."""

@@ -92,6 +92,10 @@ class Offsets:
         self.before = max(0, -int(self.held[0]))
         self.after = max(0, int(self.held[-1]))
 
+    def stacks(self, column: str) -> bool:
+        """Whether a window has several values of a column, and not just that at offset 0."""
+        return isinstance(self.size, int) or column in self.size
+
     @property
     def span(self) -> int:
         """The length of the shortest run in which a window needs no padding."""

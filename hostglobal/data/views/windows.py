@@ -1,6 +1,7 @@
 """`windows`: neighbouring examples, stacked. This module has the step, and these do its work:
 
-runs.py             the runs that no window may leave, with seams.py and file_order.py
+runs.py             the runs that no window may leave, with seams.py, file_order.py and
+                    time_order.py
 window_offsets.py   which examples a window holds, counted from its own
 window_places.py    where the windows lie in their source
 window_stacking.py  makes windows of the examples that they hold
@@ -14,6 +15,7 @@ from typing import Literal
 from hostglobal.base import arguments
 from hostglobal.base.arguments import Positive, WindowSize
 from hostglobal.base.errors import ConfigError
+from hostglobal.data import within_waves
 from hostglobal.data.dataset import Dataset
 from hostglobal.data.step import Step
 from hostglobal.data.views import lineage
@@ -42,14 +44,14 @@ class Windows(Step):
         `stride`-th example, and repeats the run's nearest example where it does not fit. It marks
         those places in `NAME_is_pad` for each column that `size` names, or else in `is_pad`.
       across_files: Whether a window may go on into the next file. By default it may not, and
-        a value of `by` that goes on there is an error.
+        a value of `by` or a coordinate of `xarray` that goes on there is an error.
       allow: `"scattered-runs"` accepts a value of `by` that comes back after another's, and a
         source whose records a split, `groups` or `select` has scattered.
 
     Raises:
       ConfigError: Windows would be lost, and neither argument says that this is meant; or they
-        would cross files whose numbers are out of order. Or `size` names a column that the source
-        lacks, or padding would replace one that it has.
+        would cross files whose numbers or times are out of order. Or `size` names a column that the
+        source lacks, or padding would replace one that it has.
       SourceError: No run of examples is long enough.
 
     Example:
@@ -115,5 +117,12 @@ class Windows(Step):
             runs.refuse_unclear_seams(across_files)
             if self.by is not None:
                 runs.refuse_if_scattered(across_files)
-        if self.by is not None and self.across_files is None:
+            if across_files:
+                runs.refuse_if_time_goes_back()
+
+        if self.across_files is not None:
+            return
+        if self.by is not None:
             runs.refuse_if_cut_by_files()
+        elif not within_waves.is_in_wave():  # there, no window can cross files
+            runs.refuse_if_a_series_is_cut_by_files()

@@ -6,6 +6,7 @@ import importlib
 import sys
 from decimal import Decimal
 
+import cftime
 import numpy as np
 import pyarrow
 import pytest
@@ -336,3 +337,22 @@ def test_numpys_times_are_compared_with_iso_text_without_rounding():
     for text in ("now", "2024-01-02T00:00:00+01:00"):
         with pytest.raises(hg.ConfigError, match="cannot be compared"):
             source.filter([("day", "<", text)])
+
+
+def cftime_of(day):
+    return cftime.DatetimeAllLeap(*map(int, day.split("-")))
+
+
+@pytest.mark.parametrize("spell", [np.datetime64, str, cftime_of])
+def test_a_year_or_a_month_is_refused_where_it_could_be_all_of_it_or_its_start(spell):
+    days = ["2019-12-31", "2020-02-01", "2020-02-29", "2021-01-01"]
+    source = hg.sources.of([{"day": spell(day)} for day in days])
+    for unclear in [("<=", "2020"), (">", "2020-02"), ("!=", "2020"), ("not in", ["2020-02"])]:
+        with pytest.raises(hg.ConfigError, match="all of that period, or only its first instant"):
+            source.filter([("day", *unclear)])
+    assert len(source.filter([("day", ">=", "2020"), ("day", "<", "2021")])) == 2
+
+
+def test_a_column_of_months_takes_a_month():
+    for months in (np.array(["2020-01", "2020-02"], "datetime64[M]"), ["2020-01", "2020-02"]):
+        assert len(hg.sources.of({"month": months}).filter([("month", "<=", "2020-01")])) == 1

@@ -81,7 +81,12 @@ def test_frozen_checks_are_not_made_again(cache_folder, monkeypatch):
     shutil.copytree(FIXTURES / "checks_v1/checks", cache_folder / "checks")
     frozen = files_of(cache_folder / "checks")
     assert checked_views(monkeypatch) == [3, 3, 6, 3]
-    assert files_of(cache_folder / "checks") == frozen
+
+    # The fixture has every check but that of the order of times.
+    present = files_of(cache_folder / "checks")
+    (added,) = present.keys() - frozen.keys()
+    assert present.pop(added).endswith(b'{"column":null,"index":null}')
+    assert present == frozen
 
 
 def frozen_log(monkeypatch):

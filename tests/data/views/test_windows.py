@@ -1,9 +1,11 @@
 """Windows across files, and the inputs that would lose windows or masks."""
 
+import datetime
 import itertools
 import random
 
 import numpy as np
+import pyarrow.parquet
 import pytest
 
 import hostglobal as hg
@@ -221,3 +223,48 @@ def test_a_group_that_others_interrupt_is_refused(tmp_path):
         files(tmp_path / "days", "aab", "aab").groups("user")["a"].windows(2, across_files=True)
     with pytest.raises(hg.ConfigError, match="other groups or sides"):
         files(tmp_path / "two", "aaccaacc").split(HALVES, by="user")["a"].windows(2, by="user")
+
+
+def readings(folder, spell):
+    """Two machines take turns for three days of each month. `made` is a time that has no order."""
+    paths = []
+    for month, name in enumerate(["jan", "feb"], start=1):
+        rows = [
+            {"made": f"{2000 + day % 2}-01-01", "at": spell(2024, month, day), "machine": machine}
+            for day in (1, 2, 3)
+            for machine in "ab"
+        ]
+        paths.append(folder / f"{name}.parquet")
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), paths[-1])
+    return paths
+
+
+@pytest.mark.parametrize(
+    "spell", [datetime.datetime, datetime.date, lambda *parts: str(datetime.date(*parts))]
+)
+def test_windows_do_not_join_files_against_their_times(tmp_path, spell):
+    in_order = hg.sources.parquet(readings(tmp_path, spell))
+    by_name = hg.sources.parquet(tmp_path / "*.parquet")
+
+    def by_machine(source, **options):
+        order = np.argsort(source.column("machine"), kind="stable")
+        return source.select(order).windows(2, by="machine", across_files=True, **options)
+
+    goes_back = r"record 0 of .*jan\.parquet follows .*feb\.parquet, but its 'at' is earlier"
+    with pytest.raises(hg.ConfigError, match=goes_back):
+        by_machine(by_name)
+    with pytest.raises(hg.ConfigError, match=goes_back):
+        by_name.windows(2, across_files=True)
+    assert len(by_machine(in_order)) == len(by_machine(by_name, allow=SCATTERED)) == 10
+    assert len(in_order.windows(2, across_files=True)) == 11
+    assert len(by_name.windows(2)) == 10
+
+
+def test_a_filter_for_nulls_must_come_before_the_windows_that_would_hide_them():
+    source = hg.sources.of([{"x": x, "y": x} for x in [0, 1, None, 3, 4]])
+    for windows in (source.windows(2), source.windows({"x": [0, 1]})[1:]):
+        with pytest.raises(hg.ConfigError, match="Filter before you make the windows"):
+            windows.filter([("x", "!=", None)])
+    assert len(source.windows({"x": [0, 1]}).filter([("y", "!=", None)])) == 3
+    whole = source.filter([("x", "!=", None)]).windows(2)
+    assert [window["x"].tolist() for window in whole] == [[0, 1], [3, 4]]

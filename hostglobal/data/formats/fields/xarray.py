@@ -298,6 +298,18 @@ class Fields(Root, Series, OnGrid):
             raise self._unclear_gap(index, after, "both sources")
         return "cut" in rules
 
+    def goes_on_in(self, index: int, other: Series, other_index: int) -> bool:
+        if not isinstance(other, Fields) or other._dim != self._dim:
+            return False
+        if self._coordinate is None or other._coordinate is None:
+            return False
+        if isinstance(self._coordinate[index], str | bytes):  # labels have no steps
+            return False
+        if other is self:
+            return other_index == index + 1 and not self._uneven_steps[index]
+        is_end_to_start = index == len(self) - 1 and other_index == 0
+        return is_end_to_start and follows_on(self._coordinate, other._coordinate)
+
     def _unclear_gap(self, index: int, after: str, whom: str) -> ConfigError:
         assert self._coordinate is not None
         return ConfigError(

@@ -132,7 +132,7 @@ def test_windows_of_a_strided_slice_point_to_offsets():
 @pytest.mark.parametrize("options", [[], ["--check"], ["--share", "0/2"]])
 def test_prepare_says_that_there_is_nothing_to_cache(tmp_path, capsys, options):
     two_files(tmp_path, {}, {})
-    steps = "[windows: {size: 2}, filter: 'builtins:len']"
+    steps = "[windows: {size: 2, across_files: false}, filter: 'builtins:len']"
     config = tmp_path / "fields.yaml"
     config.write_text(f"batch_size: 2\nsource: {{kind: xarray, paths: '*.nc', then: {steps}}}")
     assert main(["prepare", str(config), *options]) == 0

@@ -108,7 +108,7 @@ def test_files_are_shards_in_order_of_which_only_some_stay_open(tmp_path, monkey
         source = hg.sources.xarray(given)
         assert times_of(source) == list(expected["time"].values)
     assert_has(source, expected)
-    assert len(source.windows(3)) == 3 * 6
+    assert len(source.windows(3, across_files=False)) == 3 * 6
     across = source.windows(20, across_files=True)[1]
     np.testing.assert_array_equal(across["t2m"][::3], expected["t2m"][1:21:3])
 
@@ -241,7 +241,7 @@ def test_it_is_a_kind_in_yaml(tmp_path):
           variables: [count]
           then:
             - filter: [[time, ">=", 2020-01-03]]
-            - windows: {size: 2}
+            - windows: {size: 2, across_files: false}
         batch_size: 8
         shuffle: false
         remainder: drop
