@@ -129,9 +129,12 @@ def device_dtype(dtype: np.dtype, x64: bool, path: str) -> np.dtype:
     """The dtype that a leaf has on a device."""
     if not _can_go_to_device(dtype):
         what = {"S": "byte strings", "U": "strings", "T": "strings", "O": "Python objects"}
+        advice = _KEEP_OFF_DEVICE
+        if dtype.kind == "O":
+            advice += " If it is numbers with some None among them, fill those in or filter them."
         raise DtypeError(
             f"{path} holds {what.get(dtype.kind, 'values')} of dtype {dtype}, which cannot go to "
-            f"a device. {_KEEP_OFF_DEVICE}"
+            f"a device. {advice}"
         )
     return np.dtype(dtype.name if x64 else _NARROWED.get(dtype.name, dtype.name))
 

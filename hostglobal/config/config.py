@@ -73,16 +73,22 @@ class Config:
         """Says which part of the data this host should read, as `hg.host_shard` does."""
         return host_shard(partition=self.partition, mesh=self.mesh)
 
-    def wrap(self, host_batches: Iterable[Any], **overrides: Any) -> GlobalIterator:
+    def wrap(
+        self, host_batches: Iterable[Any], which: str | None = None, **overrides: Any
+    ) -> GlobalIterator:
         """Makes a `GlobalIterator` with the file's settings.
 
         Args:
           host_batches: This host's batches.
+          which: The name of one of the file's `loaders`, as for `loader`.
           **overrides: Arguments of `GlobalIterator`, which win over the file's.
 
         Raises:
           ConfigError: An argument is invalid, or the mesh does not fit the devices.
         """
+        if which is not None:
+            return variant(self, which).wrap(host_batches, **overrides)
+
         section = self._section
         if section.settings.microbatches is not None:
             raise section.document.error(

@@ -24,6 +24,7 @@ from hostglobal.data.examples import stacking
 from hostglobal.data.examples.containers import Unstacked
 from hostglobal.data.examples.json_types import stackable_values
 from hostglobal.data.examples.stacking import UNTYPED, Piece, PieceRows
+from hostglobal.data.text.images.slots import IMAGES
 from hostglobal.loader.lazy_leaves import HeldPart
 
 
@@ -223,10 +224,16 @@ class _Collator:
             row = number if rows is None else int(rows[number][0])
             return f"{structure} at index {self._name(row)}"
 
-        return SourceError(
-            f"examples differ in structure: {path} is {describe(0)}, but {describe(odd_node)}. "
+        advice = (
             "Give every example the same keys and no None, with a transform if need be, or give "
             'what differs the partition "host" or "skip". A key that some lack can only be "skip".'
+        )
+        pair = (nodes[0], nodes[odd_node])
+        if sum(isinstance(node, dict) and IMAGES in node for node in pair) == 1:
+            advice += " To mix chats with and without images, give both parts the same images=."
+        return SourceError(
+            f"examples differ in structure: {path} is {describe(0)}, but {describe(odd_node)}. "
+            + advice
         )
 
 

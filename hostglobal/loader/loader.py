@@ -374,8 +374,9 @@ class Loader(Stream[LoaderFeed]):
         Returns:
           A dict for each row that is not padding, with its `position`, `part`, `epoch`, `index` and
           `records`. Each record has its `file` and its number there, as `record`. In a packed row
-          it also has the `span` of its tokens, as a start and a stop. A row of a `Rolling` also has
-          its `wave`, within which its `index` counts. A record that is excluded has `excluded`.
+          it also has a `span`: the start and the stop of these tokens within their document. A row
+          of a `Rolling` also has its `wave`, within which its `index` counts. A record that is
+          excluded has `excluded`.
 
         Raises:
           ConfigError: The stream has no such step.

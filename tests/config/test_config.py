@@ -162,6 +162,14 @@ def test_wrap_follows_the_file_and_then_its_arguments(load):
     assert config.host_shard().batch_size(config.batch_size) == 4
 
 
+def test_wrap_takes_the_settings_of_one_of_the_files_loaders(load):
+    config = load("batch_size: 8\nloaders: {train: {}, eval: {remainder: pad}}")
+    ((_, valid),) = config.wrap([np.arange(5)], "eval", with_valid=True)
+    assert valid.tolist() == [True] * 5 + [False] * 3
+    with pytest.raises(hg.ConfigError, match='Did you mean "eval"'):
+        config.wrap([], "evals")
+
+
 def test_overrides_replace_keys_and_are_named_in_errors(load):
     config = load(CLEAN, "mesh.seq=4", "batch_size=8", "partition.id=[data]")
     assert (config.mesh.shape["data"], config.batch_size, config.partition["id"]) == (

@@ -52,7 +52,7 @@ def no_column(name: str, choices: Sequence[str]) -> NoColumnError:
     """The error for a column that no example has, which suggests one of `choices`."""
     return NoColumnError(
         f"no example has the column {name!r}. {suggest(name, choices)} If the source was opened "
-        "with columns=, it must be among those."
+        "with columns=, it must be among those. After tokenizing, a map sees only those in keep=."
     )
 
 

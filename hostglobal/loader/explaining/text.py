@@ -32,7 +32,7 @@ def render(facts: Mapping[str, Any]) -> str:
     ]
     lazy_rows = [_lazy_row(leaf) for leaf in facts["leaves"] if "lazy" in leaf]
     if lazy_rows:
-        lazy_header = ["lazy leaf", "chunks", "a host holds", "and fetches up to"]
+        lazy_header = ["lazy leaf", "chunks", "a host holds", "and fetches about"]
         paragraphs.append(table(lazy_header, lazy_rows, _MOST_LEAVES))
     paragraphs += [textwrap.fill(printable(note), _WIDTH) for note in facts["notes"]]
     return "\n\n".join(paragraphs)

@@ -65,5 +65,5 @@ def test_explain_gives_the_bytes_fetched_and_names_chunks_that_waste_them(run, c
 def test_the_texts_of_explain_and_show(run):
     text = run((1, 32, 20), "explain", "--hosts=8")
     assert "only their own blocks: 0 B a step are repeats" in text
-    assert text.split("and fetches up to\n")[1].split()[:4] == ["t", "[1,", "32,", "20]"]
+    assert text.split("and fetches about\n")[1].split()[:4] == ["t", "[1,", "32,", "20]"]
     assert "t: float32[32, 20] [5120.0, 5121.0," in run((1, 32, 20), "show", "--step=1")

@@ -149,6 +149,8 @@ class Record:
             if is_optional and self._records.any_has(name):
                 return None
             choices = suggest(name, self.column_names())
+            if name == "messages" and "conversations" in self.column_names():
+                choices = 'Did you mean "conversations"?'  # as ShareGPT and LLaVA call it
             raise UnusableRecordError.of_missing_column(
                 name, f"{choices} If records have another name for it, pass that name instead."
             ) from None
