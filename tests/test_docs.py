@@ -19,6 +19,7 @@ import pytest
 
 import hostglobal as hg
 from hostglobal.cli import main
+from hostglobal.config.schema import TRAIN_EVAL_OVERLAP
 from tests.data.text import corpus
 from tests.helpers import ROOT, make_mesh, warnings_of_subprocesses
 from tools import api_page
@@ -158,3 +159,13 @@ def test_every_page_is_in_the_sites_menu_and_on_its_first_page():
     menu, first = ((ROOT / name).read_text() for name in ("mkdocs.yml", "docs/index.md"))
     for page in (str(x.relative_to(ROOT / "docs")) for x in (ROOT / "docs").glob("*/*.md")):
         assert page in menu and page in first
+
+
+def test_the_page_of_refusals_has_every_name_for_allow():
+    arguments = re.findall(r"^\| `allow` \|(.*)", api_page.PAGE.read_text(), re.M)
+    name = r"[a-z]+(?:-[a-z]+)+"
+    taken = set(re.findall(rf'"({name})(?::DIGEST)?"', " ".join(arguments))) | {TRAIN_EVAL_OVERLAP}
+
+    page = (ROOT / "docs/reference/refusals.md").read_text()
+    table = page.partition("## Names for `allow`")[2].partition("\n## ")[0]
+    assert set(re.findall(rf"`({name})(?::DIGEST)?`", table)) == taken
