@@ -176,8 +176,13 @@ class LoaderFeed:
         self._has_begun = True
 
     def fetch(self) -> HostBatch | None:
-        with contextlib.suppress(NoLongerWantedError):
-            return self._fetch()
+        try:
+            with contextlib.suppress(NoLongerWantedError):
+                return self._fetch()
+        finally:
+            # A close may have come in the middle of the step, which then took hold of waves again.
+            if self._keeper is not None and self._keeper.is_closed:
+                self._keeper.close()
         raise StateError("this loader was closed or moved while it waited for a wave.")
 
     def _fetch(self) -> HostBatch | None:

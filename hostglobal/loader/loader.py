@@ -218,9 +218,6 @@ class Loader(Stream[LoaderFeed]):
         if parallel is not None:
             parallel.close()
         self._feed.release_waves()
-        if isinstance(self._spec, RollingSpec):
-            for waves in self._spec.all_waves:
-                waves.release()
         return True
 
     def _restart(self, place: Place | None, *, has_met_peers: bool = False) -> None:

@@ -58,7 +58,8 @@ class WaveKeeper:
         self._start = start
         self._held_until = start  # the position after the last step that is held
         self._compares_samples = compares_samples
-        self._is_closed = False
+        self._has_stopped_waiting = False
+        self.is_closed = False
 
         self._steps: collections.deque[_HeldStep] = collections.deque()  # planned, but not begun
         self._step_begun: _HeldStep | None = None
@@ -74,16 +75,19 @@ class WaveKeeper:
 
     def stop_waiting(self) -> None:
         """Ends any wait, for good."""
-        self._is_closed = True
+        self._has_stopped_waiting = True
 
     def close(self) -> None:
         """Ends any wait, and lets go of every wave. It takes no lock, for finalizers' sake."""
-        self._is_closed = True
+        self.is_closed = True
+        self.stop_waiting()
         self._steps = collections.deque()
         self._step_begun = None
         self._latest_builds = {}
         self._next_builds = {}
         self._inherited = []
+        for waves in self.spec.all_waves:
+            waves.release()
 
     def hold_present_waves(self) -> None:
         """Opens each part's present wave, as a run's first act."""
@@ -122,7 +126,7 @@ class WaveKeeper:
         return True
 
     def _new_wait(self) -> Wait:
-        return Wait(self.spec.wait_options, is_wanted=lambda: not self._is_closed)
+        return Wait(self.spec.wait_options, is_wanted=lambda: not self._has_stopped_waiting)
 
     def _hold(self, part: int, visit: Visit, wait: Wait) -> Build[Wave]:
         """Opens a visit's wave, and gives what keeps it open."""
@@ -159,7 +163,7 @@ class WaveKeeper:
 
     def begin_step(self) -> WaveNews:
         """Takes the oldest step that is held, and lets go of the one before it."""
-        if self._is_closed:
+        if self._has_stopped_waiting:
             raise NoLongerWantedError
         self._step_begun = self._steps.popleft()
         return self._step_begun.news

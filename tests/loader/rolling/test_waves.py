@@ -88,6 +88,26 @@ def test_waves_that_were_read_are_freed(tmp_path):
     eventually(lambda: gc.collect() >= 0 and not alive)
 
 
+def test_a_wave_that_is_done_just_after_a_close_is_freed(folder, monkeypatch):
+    monkeypatch.setattr(building, "_TICK", 20)  # so the wave ends the reader's wait, not the close
+    alive = weakref.WeakSet()
+    is_closed = threading.Event()
+
+    def function(files):
+        if alive:
+            is_closed.wait(20)
+        source = hg.sources.jsonl(files)
+        alive.add(source._dataset)
+        return source
+
+    with load(hg.Rolling(folder, function, files=1)) as loader:
+        take(loader, 2)
+        time.sleep(0.2)  # for the reader to begin its wait
+    is_closed.set()
+    loader._run.read_thread.join(20)
+    eventually(lambda: gc.collect() >= 0 and not alive)
+
+
 def working(seconds):
     """Does what a long tokenizing does: it takes time, and keeps saying how far it has come."""
     with progress_bar("tokenizing", 100, "file") as advance:
