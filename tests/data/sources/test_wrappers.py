@@ -116,6 +116,7 @@ def test_hosts_notice_an_unseeded_split_and_accept_a_seeded_one(
     run_hosts, folder, cache_folder, wrapper
 ):
     def host():
+        hg.configure(cache="", memory="")  # forgets what earlier tests chose on these hosts
         os.environ["HOSTGLOBAL_CACHE"] = str(cache_folder)
         source = writers.read(folder, "parquet")
         seeded, unseeded = (
