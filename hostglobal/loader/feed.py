@@ -34,7 +34,7 @@ from hostglobal.loader.parts import share_out_memory
 from hostglobal.loader.read import BatchReader, Read
 from hostglobal.loader.read_ahead import start_reading, steps_ahead
 from hostglobal.loader.restoring import restored
-from hostglobal.loader.rolling.building import NoLongerWantedError
+from hostglobal.loader.rolling.building import NoLongerWantedError, waiting_only_while
 from hostglobal.loader.rolling_spec import RollingSpec
 from hostglobal.loader.spec import StreamSpec
 from hostglobal.loader.state import StreamIdentity
@@ -176,13 +176,22 @@ class LoaderFeed:
         self._has_begun = True
 
     def fetch(self) -> HostBatch | None:
+        keeper = self._keeper
+        if keeper is None:
+            return self._fetch()
+
+        # A close frees the waves of the step under way. To build them again would be a waste, and
+        # the wait's signs of life would put off the timeouts of this host's other streams.
         try:
-            with contextlib.suppress(NoLongerWantedError):
+            with (
+                contextlib.suppress(NoLongerWantedError),
+                waiting_only_while(keeper.is_waiting_wanted),
+            ):
                 return self._fetch()
         finally:
             # A close may have come in the middle of the step, which then took hold of waves again.
-            if self._keeper is not None and self._keeper.is_closed:
-                self._keeper.close()
+            if keeper.is_closed:
+                keeper.close()
         raise StateError("this loader was closed or moved while it waited for a wave.")
 
     def _fetch(self) -> HostBatch | None:

@@ -125,8 +125,12 @@ class WaveKeeper:
         self._held_until = spec.steering.first_unskipped(stop)
         return True
 
+    def is_waiting_wanted(self) -> bool:
+        """Whether this run still has a use for a wave that is not open."""
+        return not self._has_stopped_waiting
+
     def _new_wait(self) -> Wait:
-        return Wait(self.spec.wait_options, is_wanted=lambda: not self._has_stopped_waiting)
+        return Wait(self.spec.wait_options, self.is_waiting_wanted)
 
     def _hold(self, part: int, visit: Visit, wait: Wait) -> Build[Wave]:
         """Opens a visit's wave, and gives what keeps it open."""

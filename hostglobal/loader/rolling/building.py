@@ -9,14 +9,16 @@ sign on, for the other hosts.
 """
 
 import concurrent.futures
+import contextlib
 import contextvars
 import dataclasses
 import functools
 import logging
 import math
+import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
 
 from hostglobal.base import exit_hooks
@@ -92,6 +94,27 @@ class NoLongerWantedError(Exception):
     """Ends a wait that is not wanted. Do not keep it, since its traceback holds the build."""
 
 
+class _ThisThread(threading.local):
+    """No context variable would do, since a build inherits those, and may outlive its reader."""
+
+    def __init__(self) -> None:
+        self.is_wanted: Callable[[], bool] = lambda: True
+
+
+_this_thread = _ThisThread()
+
+
+@contextlib.contextmanager
+def waiting_only_while(is_wanted: Callable[[], bool]) -> Iterator[None]:
+    """Has each wait that this thread makes inside ask `is_wanted`, unless it has its own."""
+    outer = _this_thread.is_wanted
+    _this_thread.is_wanted = is_wanted
+    try:
+        yield
+    finally:
+        _this_thread.is_wanted = outer
+
+
 class Wait:
     """One wait, for one build or for several in turn.
 
@@ -104,9 +127,9 @@ class Wait:
       last_name: That of the latest build that it was blocked by.
     """
 
-    def __init__(self, options: WaitOptions, is_wanted: Callable[[], bool] = lambda: True) -> None:
+    def __init__(self, options: WaitOptions, is_wanted: Callable[[], bool] | None = None) -> None:
         self._options = options
-        self._is_wanted = is_wanted
+        self._is_wanted = is_wanted or _this_thread.is_wanted
         self._log_after = LOG_AFTER
         self.seconds = 0.0
         self.last_name = ""

@@ -13,6 +13,7 @@ import pytest
 import hostglobal as hg
 from hostglobal.base.progress import progress_bar
 from hostglobal.loader.rolling import building
+from hostglobal.loader.rolling.timeline import Timeline
 from tests.data.text.corpus import END, PARAGRAPHS, write_jsonl, write_parquet, write_tokenizer
 from tests.helpers import drain, eventually, logged
 from tests.io.cache.corpus import builds
@@ -86,6 +87,37 @@ def test_waves_that_were_read_are_freed(tmp_path):
         gc.collect()
         assert 1 <= len(alive) <= 4
     eventually(lambda: gc.collect() >= 0 and not alive)
+
+
+def test_a_closed_loader_does_not_wait_for_a_wave_that_its_close_has_freed(folder, monkeypatch):
+    is_planning = threading.Event()
+    is_closed = threading.Event()
+    is_over = threading.Event()
+    locate = Timeline.locate
+    calls = itertools.count()
+
+    def locate_after_the_close(timeline, counts):
+        is_reader = threading.current_thread() is not threading.main_thread()
+        if is_reader and next(calls) == 1:
+            is_planning.set()
+            is_closed.wait(20)
+            gc.collect()
+        return locate(timeline, counts)
+
+    def function(files):
+        if is_closed.is_set():
+            is_over.wait(20)
+        return hg.sources.jsonl(files)
+
+    monkeypatch.setattr(Timeline, "locate", locate_after_the_close)
+    with load(hg.Rolling(folder, function, files=1)) as loader:
+        take(loader, 1)
+        assert is_planning.wait(20)
+    is_closed.set()
+    reader = loader._run.read_thread
+    reader.join(10)
+    assert not reader.is_alive()
+    is_over.set()
 
 
 def test_a_wave_that_is_done_just_after_a_close_is_freed(folder, monkeypatch):
