@@ -92,7 +92,7 @@ class WaveKeeper:
     def hold_present_waves(self) -> None:
         """Opens each part's present wave, as a run's first act."""
         spec = self.spec
-        wait = self._new_wait()
+        wait = Wait(spec.wait_options)
         spec.open_present_waves(self._held_until, wait)
         counts = spec.counts(self._held_until).tolist()
         for part, timeline in spec.timelines.items():
@@ -108,7 +108,7 @@ class WaveKeeper:
         if not may_wait and not spec.has_open_waves(start, stop):
             return False
 
-        wait = self._new_wait()
+        wait = Wait(spec.wait_options)
         first_counts = spec.counts(start).tolist()
         last_counts = spec.counts(stop).tolist()
         builds = []
@@ -126,11 +126,8 @@ class WaveKeeper:
         return True
 
     def is_waiting_wanted(self) -> bool:
-        """Whether this run still has a use for a wave that is not open."""
+        """Whether this run still has a use for a wave that is not open. The feed's waits ask it."""
         return not self._has_stopped_waiting
-
-    def _new_wait(self) -> Wait:
-        return Wait(self.spec.wait_options, self.is_waiting_wanted)
 
     def _hold(self, part: int, visit: Visit, wait: Wait) -> Build[Wave]:
         """Opens a visit's wave, and gives what keeps it open."""

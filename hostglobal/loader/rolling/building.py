@@ -106,7 +106,10 @@ _this_thread = _ThisThread()
 
 @contextlib.contextmanager
 def waiting_only_while(is_wanted: Callable[[], bool]) -> Iterator[None]:
-    """Has each wait that this thread makes inside ask `is_wanted`, unless it has its own."""
+    """Has each wait that this thread makes inside ask `is_wanted` again and again.
+
+    Once it says no, the wait raises `NoLongerWantedError`.
+    """
     outer = _this_thread.is_wanted
     _this_thread.is_wanted = is_wanted
     try:
@@ -120,16 +123,14 @@ class Wait:
 
     Args:
       options: The timeout, and whom to tell of progress.
-      is_wanted: Is asked again and again. If it says no, the wait raises `NoLongerWantedError`.
 
     Attributes:
       seconds: How long it has been blocked.
       last_name: That of the latest build that it was blocked by.
     """
 
-    def __init__(self, options: WaitOptions, is_wanted: Callable[[], bool] | None = None) -> None:
+    def __init__(self, options: WaitOptions) -> None:
         self._options = options
-        self._is_wanted = is_wanted or _this_thread.is_wanted
         self._log_after = LOG_AFTER
         self.seconds = 0.0
         self.last_name = ""
@@ -148,7 +149,7 @@ class Wait:
         signs_seen = build.watcher.signs_of_life
         silent_seconds = 0.0
         while not build.future.done():
-            if not self._is_wanted():
+            if not _this_thread.is_wanted():
                 raise NoLongerWantedError
             started_at = time.monotonic()
             concurrent.futures.wait([build.future], _TICK)
