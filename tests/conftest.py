@@ -34,6 +34,24 @@ def cache_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def run_hosts(run_hosts, cache_folder):
+    """The plugin's shared hosts, with this test's cache and none of an earlier test's settings."""
+    clusters_used = set()
+
+    def start_afresh():
+        settings.configured.update(cache="", cache_of_file="", memory="", stores={})
+        os.environ["HOSTGLOBAL_CACHE"] = str(cache_folder)
+
+    def run(fn, *, hosts=2, devices=1, **options):
+        if (hosts, devices) not in clusters_used:
+            clusters_used.add((hosts, devices))
+            run_hosts(start_afresh, hosts=hosts, devices=devices)
+        return run_hosts(fn, hosts=hosts, devices=devices, **options)
+
+    return run
+
+
+@pytest.fixture
 def photos(tmp_path):
     """A folder for class folders. pytest's own would be compared, as test splits side by side."""
     (tmp_path / "photos").mkdir()

@@ -90,8 +90,6 @@ def test_the_examples_run(
 ):
     def host():
         os.chdir(tmp_path)
-        hg.configure(cache="", memory="")  # forgets what earlier tests chose on these hosts
-        os.environ["HOSTGLOBAL_CACHE"] = str(cache_folder)
         no_mesh = jax.set_mesh(make_mesh())
         with no_mesh:
             pass  # leaving it again undoes whatever the examples set

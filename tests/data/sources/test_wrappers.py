@@ -1,7 +1,6 @@
 """Users' own classes around our sources."""
 
 import functools
-import os
 
 import jax
 import numpy as np
@@ -112,12 +111,8 @@ def test_a_loader_gives_what_getitem_does_whatever_else_a_class_forwards_or_inhe
 
 
 @pytest.mark.parametrize("wrapper", [Subset, Forwards, Noisy, Preloaded, Keeps, Formats])
-def test_hosts_notice_an_unseeded_split_and_accept_a_seeded_one(
-    run_hosts, folder, cache_folder, wrapper
-):
+def test_hosts_notice_an_unseeded_split_and_accept_a_seeded_one(run_hosts, folder, wrapper):
     def host():
-        hg.configure(cache="", memory="")  # forgets what earlier tests chose on these hosts
-        os.environ["HOSTGLOBAL_CACHE"] = str(cache_folder)
         source = writers.read(folder, "parquet")
         seeded, unseeded = (
             wrapper(source, np.random.default_rng(seed).permutation(48)[:40])

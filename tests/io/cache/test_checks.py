@@ -108,8 +108,6 @@ def test_a_lost_entry_is_rebuilt_once_however_many_threads_and_sources_need_it(
 
 def test_hosts_that_share_a_folder_rebuild_a_lost_entry_once(folder, cache_folder, run_hosts):
     def host():
-        hg.configure(cache="", memory="")  # forgets what earlier tests chose on these hosts
-        os.environ["HOSTGLOBAL_CACHE"] = str(cache_folder)
         source = documents(folder)
         with builds() as built:
             hg.all_reduce(0, mesh=hg.make_mesh({"data": -1}))
