@@ -14,7 +14,10 @@ from collections.abc import Iterator
 from typing import IO
 
 _SECONDS_BETWEEN_BARS = 30.0
-_NOISE = re.compile(rb"\[Gloo\] Rank \d+ is connected to|Expected number of connected peer ranks")
+# What Gloo prints between the numbers of its notice, whenever some devices first connect.
+_GLOO_PHRASES = re.compile(
+    rb"\[Gloo\] Rank | is connected to | peer ranks\. |Expected number of connected peer ranks is :"
+)
 _output_lock = threading.Lock()
 
 
@@ -23,7 +26,7 @@ def relay(pipe: IO[bytes], stream_name: str, host: int) -> None:
     bar_shown_at = time.monotonic()
     with pipe:
         for line in _lines(pipe):
-            if line == b"\r" or _NOISE.search(line):
+            if line == b"\r" or _is_only_gloo_notices(line):
                 continue
             with _output_lock, contextlib.suppress(OSError, ValueError):  # a closed stream
                 stream = getattr(sys, stream_name)  # pytest replaces it for each test
@@ -36,6 +39,12 @@ def relay(pipe: IO[bytes], stream_name: str, host: int) -> None:
                     bar_shown_at = time.monotonic()
                 stream.write(f"[host {host}] {line.decode(errors='replace')}")
                 stream.flush()
+
+
+def _is_only_gloo_notices(line: bytes) -> bool:
+    """Whether a line has nothing of the job's own. Notices of several devices may be jumbled."""
+    rest, phrases_found = _GLOO_PHRASES.subn(b"", line)
+    return phrases_found > 0 and not rest.strip(b"0123456789 \n")
 
 
 def _lines(pipe: IO[bytes]) -> Iterator[bytes]:

@@ -78,7 +78,8 @@ class Hosts:
         numbers = [host, hosts, devices, port, their_end.fileno()]
         # Every connection is to 127.0.0.1, so none may go through a proxy.
         env = {key: value for key, value in os.environ.items() if "_proxy" not in key.lower()}
-        env |= {"JAX_PLATFORMS": "cpu", "PYTHONUNBUFFERED": "1"}
+        env["JAX_PLATFORMS"] = "cpu"
+        env.pop("PYTHONUNBUFFERED", None)  # see `worker._write_whole_lines`
         process = subprocess.Popen(
             [*command_for("hostglobal.testing.worker"), *map(str, numbers)],
             stdin=subprocess.PIPE,  # the host ends itself when this closes, however we die

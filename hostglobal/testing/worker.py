@@ -5,6 +5,7 @@ instead, and exits.
 """
 
 import contextlib
+import io
 import multiprocessing.spawn
 import os
 import runpy
@@ -32,6 +33,7 @@ def main() -> None:
     # A process that was started in the background inherits a Ctrl-C that is ignored.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     _end_with_parent()
+    _write_whole_lines()
 
     try:
         _join_cluster(host, hosts, devices, f"127.0.0.1:{port}")
@@ -76,6 +78,16 @@ def _end_with_parent() -> None:
         os.killpg(0, signal.SIGKILL)
 
     threading.Thread(target=watch, name="lifeline", daemon=True).start()
+
+
+def _write_whole_lines() -> None:
+    """Has each line written at once and in one piece, as it would be on a terminal.
+
+    Gloo prints from its own threads. With no buffer, its words would land inside the job's lines.
+    """
+    assert isinstance(sys.stdout, io.TextIOWrapper)
+    sys.stdout.reconfigure(line_buffering=True)
+    os.environ["PYTHONUNBUFFERED"] = "1"  # for the job's children, which are killed at its end
 
 
 def _join_cluster(host: int, hosts: int, devices: int, address: str) -> None:

@@ -53,6 +53,30 @@ def test_a_script_for_a_real_cluster_runs_with_its_arguments_and_marked_output(t
     assert sorted(done.stderr.splitlines()) == [f"[host {i}] {{'127.0.0.1'}}" for i in (0, 1)]
 
 
+def test_no_line_is_lost_among_the_notices_of_devices_that_connect(tmp_path, monkeypatch):
+    body = """
+        import concurrent.futures, time, jax, hostglobal as hg
+        mesh = hg.make_mesh({"data": -1})
+        ones = hg.host_to_global_array(jax.numpy.ones(2), mesh=mesh, partition="full")
+        summing = concurrent.futures.ThreadPoolExecutor().submit(lambda: float(ones.sum()))
+        count = 0
+        while not summing.done():
+            print(count, "has", count)
+            count += 1
+            time.sleep(1e-5)  # or the sum would wait long for its turns
+        print("[Gloo] Rank 0 is connected to the job's own words")
+        print(count)
+    """
+    monkeypatch.setenv("PYTHONUNBUFFERED", "1")  # as in many containers
+    done = command("launch", "--hosts", 2, "--devices", 1, script(tmp_path, body))
+    assert done.returncode == 0, done.stderr
+    for mark in ("[host 0] ", "[host 1] "):
+        lines = [x.removeprefix(mark) for x in done.stdout.splitlines() if x.startswith(mark)]
+        *counted, own_words, count = lines
+        assert counted == [f"{number} has {number}" for number in range(int(count))]
+        assert own_words.endswith("the job's own words")
+
+
 @pytest.mark.parametrize(
     ("failure", "code", "text"),
     [
