@@ -229,6 +229,12 @@ class _Collator:
             'what differs the partition "host" or "skip". A key that some lack can only be "skip".'
         )
         pair = (nodes[0], nodes[odd_node])
+        if all(isinstance(node, list) for node in pair) and len(pair[0]) != len(pair[1]):
+            advice = (
+                "These lists differ in length. Have a transform make an array for each field of "
+                "their items, and pass pad=hg.Pad(...); or give the list the partition "
+                '"host" or "skip".'
+            )
         if sum(isinstance(node, dict) and IMAGES in node for node in pair) == 1:
             advice += " To mix chats with and without images, give both parts the same images=."
         return SourceError(

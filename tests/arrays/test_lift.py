@@ -105,6 +105,7 @@ def test_a_prefix_tree_reaches_into_any_pytree(batch, partition):
         (ROWS, P("date"), 'Did you mean "data"'),
         (ROWS, P("data", "data"), "twice"),
         (ROWS, P(P.UNCONSTRAINED), "does not say where"),
+        (ROWS, P("data", ...), "has a `...`. Write None"),
         (ROWS, hg.BatchAxes(rows=("dp",)), "the mesh has only"),
         (ROWS[:3], "full", "3 rows.*2 shards.*2 or 4"),
     ],

@@ -246,6 +246,18 @@ def test_ragged_examples_are_named_by_index(odd, message):
         next(loader)
 
 
+def test_lists_of_dicts_that_differ_in_length_can_be_padded_as_the_error_says():
+    source = [{"boxes": [{"left": 7}] * count} for count in (1, 2, 3, 1)]
+    with pytest.raises(hg.SourceError, match="lists differ in length.*array for each field"):
+        next(load(source))
+
+    def as_arrays(example, rng):
+        return {"left": np.array([box["left"] for box in example["boxes"]])}
+
+    batch = next(load(source, transform=as_arrays, pad=hg.Pad({"left": 0}, lengths=[3])))
+    assert batch["left"].tolist() == [[7, 0, 0], [7, 7, 0], [7, 7, 7], [7, 0, 0]]
+
+
 def test_a_stop_iteration_in_a_transform_is_an_error_and_not_the_end():
     steps, error = drain(load(np.arange(8), transform=lambda x, rng: next(iter([x] * int(x < 5)))))
     assert (len(steps), type(error)) == (1, RuntimeError)

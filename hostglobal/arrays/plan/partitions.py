@@ -92,6 +92,11 @@ def _check_bare_spec(spec: PartitionSpec, axis_names: Axes, path: str) -> None:
             f"the partition of {path}, {spec}, does not say where the data goes. Use only axis "
             "names and None; hg.to_partial makes a partial sum afterwards."
         )
+    if Ellipsis in _jax.entries(spec):
+        raise PartitionError(
+            f"the partition of {path}, {spec}, has a `...`. Write None for each dimension that is "
+            "not split. Those after the last axis may be left out."
+        )
     used_axes = axes_in(split_of(spec))
     for name in used_axes:
         if name not in axis_names:
