@@ -1,6 +1,7 @@
 """Every test runs on 8 CPU devices, offline, with a cache and settings of its own."""
 
 import copy
+import gc
 import os
 
 import hypothesis
@@ -8,6 +9,7 @@ import jax
 import pytest
 
 from hostglobal.base import settings
+from hostglobal.io.storage import spool
 
 pytest_plugins = ["hostglobal.testing.plugin"]
 
@@ -26,11 +28,24 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.name != "test_pipelines.py")
 
 
+def pytest_collection_finish():
+    """Spares each later garbage collection the half million objects of the imports."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def cache_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("HOSTGLOBAL_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(settings, "configured", copy.deepcopy(settings.configured))
     return tmp_path / "cache"
+
+
+@pytest.fixture(autouse=True)
+def nothing_spooled():
+    """An earlier test's source lives until it is collected, and would lend what it has fetched."""
+    for earlier in spool._state.spools():
+        earlier.empty()
 
 
 @pytest.fixture

@@ -332,8 +332,6 @@ def held_bytes(tmp_path, monkeypatch):
     folder = tmp_path / "temporary"
     folder.mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(folder))
-    for earlier in spool._state.spools():
-        earlier.empty()
 
     def held_bytes():
         assert not list(folder.iterdir())
