@@ -26,7 +26,7 @@ demo: $(VENV)/.demo
 test: dev
 	$(PYTEST) -n 3 -m "not program" $(PYTEST_ARGS)
 
-# Whole jobs on real hosts: the programs in pipelines/, and slices of the fault campaigns.
+# The slow tests: the programs in pipelines/, slices of the fault campaigns, and long sweeps.
 test-programs: dev
 	$(PYTEST) -m program --dist worksteal $(PYTEST_ARGS)
 

@@ -24,8 +24,9 @@ hypothesis.settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):
-    """The slowest file goes first, so that it does not run alone at the end."""
-    items.sort(key=lambda item: item.path.name != "test_pipelines.py")
+    """The slowest files go first, so that they do not run alone at the end."""
+    slowest = ("test_pipelines.py", "test_docs.py", "test_failing.py")
+    items.sort(key=lambda item: item.path.name not in slowest)
 
 
 def pytest_collection_finish():

@@ -103,6 +103,7 @@ def frozen_source(monkeypatch, suffix):
     return writers.read(FIXTURES / "cache_v1/data", suffix)
 
 
+@pytest.mark.program
 def test_processes_share_the_work_and_a_killed_one_loses_nothing(tmp_path, cache_folder, capsys):
     line = b'{"id": 0, "text": "%s"}\n' % (b"x" * 50)
     for number in range(60):

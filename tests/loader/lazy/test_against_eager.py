@@ -158,7 +158,9 @@ def check_on_host(seeds, folder):
     return split_cases
 
 
-@pytest.mark.parametrize(("hosts", "seeds"), [(2, range(24)), (4, range(24, 44))])
+@pytest.mark.parametrize(
+    ("hosts", "seeds"), [(2, range(24)), pytest.param(4, range(24, 44), marks=pytest.mark.program)]
+)
 def test_lazy_leaves_give_the_eager_batches_and_only_held_blocks_are_read(
     run_hosts, tmp_path, hosts, seeds
 ):

@@ -140,7 +140,9 @@ class World:
 KINDS = ["plain", "pack", "pad", "blocks", "rolling", "rolling pack"]
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(seed, marks=pytest.mark.program) for seed in (1, 2, 3))]
+)
 @pytest.mark.parametrize("kind", KINDS)
 def test_any_calls_give_the_model_s_batches_and_counts(tmp_path, monkeypatch, kind, seed):
     rng = random.Random(f"{kind} {seed}")

@@ -15,6 +15,7 @@ def verdicts(tmp_path_factory):
         return proof.verdicts()
 
 
+@pytest.mark.program
 @pytest.mark.parametrize("kind", proof.KINDS)
 def test_no_mask_is_wrong_and_the_manual_has_the_counts(verdicts, kind):
     found = verdicts[kind]
