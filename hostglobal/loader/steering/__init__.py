@@ -8,6 +8,7 @@ prefetched is dropped by that move. A state has the record, so a resumed run nee
     changes.py      `Steering`, the record, and how each change adds to it
     exclusions.py   the records that are excluded, and what that does to a step's examples
     holders.py      the files that the parts read, and their numbers
+    cuts.py         whether the parts that read a `Rolling`'s file number its records alike
     saved.py        the record as a state has it
     contents.py     the digests by which a state knows a file with excluded records
     finding.py      those files, among data that may have been renamed or changed

@@ -49,7 +49,7 @@ class Holders:
         if part not in self._record_counts:
             name = self._parts[part].name
             counts: dict[Holder, int | None] = {}
-            for file, count in _record_counts(self._parts[part].dataset):
+            for file, count in record_counts(self._parts[part].dataset):
                 holder = Holder(None, name) if file is None else Holder(file)
                 if counts.setdefault(holder, count) != count:
                     self._cut_in_two_ways.add(holder)
@@ -97,7 +97,7 @@ class Holders:
     def roots_with(self, holder: Holder) -> list[Dataset]:
         """The datasets, below any views, by which the first part that has a holder reads it."""
         roots = _roots(self._parts[self._first_part_with(holder)].dataset)
-        return [root for root in roots if holder.file in dict(_record_counts(root))]
+        return [root for root in roots if holder.file in dict(record_counts(root))]
 
     # What a user names.
 
@@ -125,14 +125,14 @@ class Holders:
             numbers_by_holder[holder_of[file, part]].add(number)
 
         for holder, numbers in list(numbers_by_holder.items()):
-            aliases = self._aliases_of(holder)
+            aliases = self.aliases_of(holder)
             self._check_numbers_name_records(holder, aliases)
             self._check_has(holder, max(numbers))
             for alias in aliases:
                 numbers_by_holder[alias] |= numbers
         return dict(numbers_by_holder)
 
-    def _aliases_of(self, holder: Holder) -> list[Holder]:
+    def aliases_of(self, holder: Holder) -> list[Holder]:
         """All by which the parts read the same thing: links to a file, or one object in memory."""
         if holder.file is not None:
             return [Holder(name) for name in self._links.get(holder.file, [holder.file])]
@@ -165,16 +165,12 @@ class Holders:
     def _check_numbers_name_records(self, holder: Holder, aliases: list[Holder]) -> None:
         """Refuses what has no one record for each number, since others would be excluded.
 
-        A file that is cut in two ways is not noticed in a `Rolling`.
+        A `Rolling`'s counts are not known here, so cuts.py checks those.
         """
         if holder.file is not None:
             counts = {count for alias in aliases for count in self._counts_of(alias)} - {None}
             if len(counts) > 1 or holder in self._cut_in_two_ways:
-                raise ConfigError(
-                    f"this loader cuts {holder.file} into records in two ways, as by two values of "
-                    "seq_len, so a number names no one record. To exclude from it, read documents, "
-                    "and Pack those."
-                )
+                raise cut_in_two_ways(holder.file)
             return
 
         (part,) = (part for part in self._parts if part.name == holder.part)
@@ -299,11 +295,11 @@ def _numberings_in_memory(dataset: Dataset) -> frozenset[Hashable]:
     return numberings
 
 
-def _record_counts(dataset: Dataset) -> Iterator[tuple[str | None, int | None]]:
+def record_counts(dataset: Dataset) -> Iterator[tuple[str | None, int | None]]:
     """Yields each file that a dataset draws on, and its number of records if that is known."""
     if isinstance(dataset, View):
         for source in dataset.sources:
-            yield from _record_counts(source)
+            yield from record_counts(source)
     elif isinstance(dataset, Root):
         yield from dataset.record_counts()
     else:  # the waves of a `Rolling`, most of whose files have not been opened
@@ -317,6 +313,13 @@ def _not_a_record(found: Any) -> ConfigError:
     return ConfigError(
         'exclude takes a list of records, each like {"file": "data/0.parquet", "record": 57}, but '
         f"found {found!r:.120}.{advice}"
+    )
+
+
+def cut_in_two_ways(file: str) -> ConfigError:
+    return ConfigError(
+        f"this loader cuts {file} into records in two ways, as by two values of seq_len, so a "
+        "number names no one record. To exclude from it, read documents, and Pack those."
     )
 
 

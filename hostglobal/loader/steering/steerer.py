@@ -29,6 +29,7 @@ from hostglobal.loader.rolling_spec import RollingSpec
 from hostglobal.loader.spec import StreamSpec
 from hostglobal.loader.steering import contents, saved
 from hostglobal.loader.steering.changes import Steering, WholeWeights
+from hostglobal.loader.steering.cuts import Cuts
 from hostglobal.loader.steering.exclusions import MOST_RECORDS, Exclusion, Holder, Mark
 from hostglobal.loader.steering.holders import too_many_records
 from hostglobal.loader.weights import checked_whole_weights
@@ -57,6 +58,7 @@ class Steerer:
         self._options = options
         self._channel = channel
         self._alike: set[str | None] = set()  # the names of parts that are known to stack together
+        self._cuts = Cuts()
 
     def agree_on(self, spec: StreamSpec, position: int, make: Callable[[], Change]) -> Change:
         """Gives the change that `make` works out, once every host has the same; or all raise."""
@@ -127,6 +129,8 @@ class Steerer:
         records = spec.holders.parse(given)
         if not records:
             return Change(spec, position, "exclude([])")
+        if isinstance(spec, RollingSpec):
+            self._cuts.check(spec, position, records)
 
         digest = _digest_of_records(spec, records)
         steering = spec.steering.with_exclusion(Exclusion(Mark(position), records), digest)
