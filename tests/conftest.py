@@ -50,18 +50,27 @@ def nothing_spooled():
 
 
 @pytest.fixture
-def run_hosts(run_hosts, cache_folder):
-    """The plugin's shared hosts, with this test's cache and none of an earlier test's settings."""
+def run_hosts(run_hosts):
+    """The plugin's shared hosts, with this test's cache and stores, and no earlier one's settings.
+
+    A host that lacked the endpoint and keys of the test's bucket would look for a real cloud.
+    """
     clusters_used = set()
 
-    def start_afresh():
+    def storage_variables():
+        prefixes = ("AWS_", "GOOGLE_", "AZURE_", "HOSTGLOBAL_")
+        return {name: value for name, value in os.environ.items() if name.startswith(prefixes)}
+
+    def start_afresh(variables):
         settings.configured.update(cache="", cache_of_file="", memory="", stores={})
-        os.environ["HOSTGLOBAL_CACHE"] = str(cache_folder)
+        for name in storage_variables():
+            del os.environ[name]
+        os.environ.update(variables)
 
     def run(fn, *, hosts=2, devices=1, **options):
         if (hosts, devices) not in clusters_used:
             clusters_used.add((hosts, devices))
-            run_hosts(start_afresh, hosts=hosts, devices=devices)
+            run_hosts(start_afresh, hosts=hosts, devices=devices, args=[storage_variables()])
         return run_hosts(fn, hosts=hosts, devices=devices, **options)
 
     return run

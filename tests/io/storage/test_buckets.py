@@ -12,6 +12,7 @@ import sys
 import threading
 import traceback
 import uuid
+from unittest import mock
 
 import jax
 import numpy as np
@@ -74,18 +75,11 @@ def stream(source, **options):
     return [whole_of(batch).tolist() for batch in load(source, **options)]
 
 
-def in_environment(function):
-    """`function`, for hosts that were started before this test."""
-    names = [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_", "HOSTGLOBAL_"))]
-    environment = {name: os.environ[name] for name in names}
+def without_waiting_out_outages(function):
+    """`function`, for hosts, which the `bucket` fixture's patch does not reach."""
 
     def host():
-        from unittest import mock
-
-        with (
-            mock.patch.dict(os.environ, environment),
-            mock.patch.object(requests, "OUTAGE_SECONDS", 0),
-        ):
+        with mock.patch.object(requests, "OUTAGE_SECONDS", 0):
             return function()
 
     return host
@@ -269,7 +263,7 @@ def test_trouble_twice_changes_nothing_and_for_good_is_an_error_on_every_host(
     assert next(counts) > 2
 
     bucket.proxy.trouble = lambda line: None if "list-type" in line else trouble
-    host = in_environment(lambda: drain(load(writers.read(url, suffix))))
+    host = without_waiting_out_outages(lambda: drain(load(writers.read(url, suffix))))
     for steps, error in run_hosts(host):
         assert (steps, type(error)) == ([], hg.SourceError)
         assert f"{url}/00000.{suffix}" in str(error)
@@ -343,10 +337,10 @@ def test_a_host_that_cannot_open_its_data_tells_the_others(bucket, upload, run_h
     )
 
     def host():
-        os.environ["DATA"] = url + "-typo" * jax.process_index()
-        return outcome(lambda: next(hg.load_config(config).loader()))
+        with mock.patch.dict(os.environ, DATA=url + "-typo" * jax.process_index()):
+            return outcome(lambda: next(hg.load_config(config).loader()))
 
-    elsewhere, there = run_hosts(in_environment(host))
+    elsewhere, there = run_hosts(without_waiting_out_outages(host))
     assert (type(elsewhere), type(there)) == (hg.HostFailedError, hg.SourceError)
     assert "no file matches" in str(elsewhere)
 
