@@ -9,7 +9,7 @@ import jax
 import pytest
 
 from hostglobal.base import settings
-from hostglobal.io.storage import spool
+from hostglobal.io.storage import clients, spool
 
 pytest_plugins = ["hostglobal.testing.plugin"]
 
@@ -58,7 +58,7 @@ def run_hosts(run_hosts):
     clusters_used = set()
 
     def storage_variables():
-        prefixes = ("AWS_", "GOOGLE_", "AZURE_", "HOSTGLOBAL_")
+        prefixes = (*clients._VARIABLE_PREFIXES, "HOSTGLOBAL_")
         return {name: value for name, value in os.environ.items() if name.startswith(prefixes)}
 
     def start_afresh(variables):

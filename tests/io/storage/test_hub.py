@@ -97,19 +97,14 @@ def test_an_epoch_asks_the_hub_once_for_each_file_and_for_no_range(hub, tmp_path
     assert hub.ranges == []
 
 
-def test_each_real_host_asks_once_for_each_file(hub, tmp_path, run_hosts, cache_folder):
+def test_each_real_host_asks_once_for_each_file(hub, tmp_path, run_hosts):
     from huggingface_hub import constants
 
     commit_files(hub, tmp_path, "parquet")
     endpoint = constants.ENDPOINT
 
     def host():
-        from unittest import mock
-
-        with (
-            pointed_at(endpoint),
-            mock.patch.dict("os.environ", HOSTGLOBAL_CACHE=str(cache_folder)),
-        ):
+        with pointed_at(endpoint):
             return epoch(hg.sources.parquet(ROOT))
 
     assert run_hosts(host) == [list(range(120))] * 2
